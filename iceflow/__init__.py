@@ -1,0 +1,1 @@
+"""IceFlow: dataflow on Named Data Networking."""

@@ -1,0 +1,1 @@
+"""Layer 3: flows of TSets, built on actors."""

@@ -1,0 +1,1 @@
+"""The shared flowgraph: membership, grants and placement."""

@@ -1,0 +1,1 @@
+"""Layer 2: actors, their state and their progress."""

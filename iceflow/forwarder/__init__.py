@@ -1,0 +1,1 @@
+"""The embedded forwarder. It knows NDN and nothing of dataflow."""

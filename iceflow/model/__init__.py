@@ -1,0 +1,1 @@
+"""Plain data: tags, times, graphs, and the encoding of records and keys."""

@@ -1,0 +1,1 @@
+"""NDN for one process: names, packets, the face, fetching, signing and trust."""

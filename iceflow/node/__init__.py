@@ -1,0 +1,1 @@
+"""Processes: configuration, the daemon and the local runner."""

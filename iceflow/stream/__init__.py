@@ -1,0 +1,1 @@
+"""Layer 1: named streams of objects, windows and reports."""

@@ -1,0 +1,1 @@
+"""PSync full sync, usable on its own."""
