@@ -59,9 +59,7 @@ class Alarm:
                 return
             self._timer.cancel()
         self._due = due
-        self._timer = (
-            self._clock.call_later(delay, self._ring) if delay > 0 else self._clock.call_soon(self._ring)
-        )
+        self._timer = self._clock.call_later(delay, self._ring) if delay > 0 else self._clock.call_soon(self._ring)
 
     def cancel(self) -> None:
         if self._timer is not None:

@@ -17,9 +17,7 @@ class Drops:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
 
-    def count(
-        self, reason: str, name: Name | None = None, detail: str = "", *, routine: bool = False
-    ) -> None:
+    def count(self, reason: str, name: Name | None = None, detail: str = "", *, routine: bool = False) -> None:
         """`routine` marks what healthy networks do too, such as a duplicate; it is logged only for debugging."""
         self.counts[reason] += 1
         total = self.counts[reason]

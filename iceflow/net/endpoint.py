@@ -318,8 +318,6 @@ class Endpoint:
     def _on_nack(self, interest: Interest, reason: int) -> None:
         group = (self._prefixed if interest.can_be_prefix else self._exact).get(interest.name, ())
         if any(pending.nonce == interest.nonce for pending in group):
-            why: Failure = (
-                "no route" if reason == NO_ROUTE else "congestion" if reason == CONGESTION else "nack"
-            )
+            why: Failure = "no route" if reason == NO_ROUTE else "congestion" if reason == CONGESTION else "nack"
             for pending in list(group):  # the forwarder keeps one record for all of them
                 pending._fail(why)

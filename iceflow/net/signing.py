@@ -25,9 +25,7 @@ class Signer:
 
 
 class Trust(Protocol):
-    def sign(
-        self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None
-    ) -> bytes:
+    def sign(self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None) -> bytes:
         """An encoded Data packet. May be called from any thread."""
 
     def verify(self, data: Data, done: Callable[[Signer | None], None]) -> None:
@@ -40,9 +38,7 @@ class Insecure:
     def __init__(self, drops: Drops) -> None:
         self._drops = drops
 
-    def sign(
-        self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None
-    ) -> bytes:
+    def sign(self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None) -> bytes:
         return make_data(name, content, freshness_ms=freshness_ms, final_block=final_block)
 
     def verify(self, data: Data, done: Callable[[Signer | None], None]) -> None:
