@@ -1,0 +1,115 @@
+"""Tags and times.
+
+A tag is a time, which is an epoch and one counter for each enclosing loop, and user dimensions, which take no part
+in ordering. Times are ordered as in Naiad: one is at or before another when its epoch is, and its loop counters
+are lexicographically.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from iceflow.model.errors import Malformed, RecordError
+
+MAX_TAG_BYTES = 1024  # as written in a name
+MAX_EPOCH = 2**63 - 1
+
+Time: TypeAlias = tuple[int, tuple[int, ...]]
+Value: TypeAlias = "int | str | tuple[Value, ...]"
+
+
+def at_or_before(a: Time, b: Time) -> bool:
+    return a[0] <= b[0] and a[1] <= b[1]
+
+
+def earliest(times: Iterable[Time]) -> list[Time]:
+    """The times that no other is before: an antichain, by rising epoch."""
+    kept: list[Time] = []
+    for time in sorted(times):
+        if not kept or time[1] < kept[-1][1]:
+            kept.append(time)
+    return kept
+
+
+def check_value(dimension: str, value: object) -> None:
+    if type(value) is tuple:
+        for part in value:
+            check_value(dimension, part)
+    elif type(value) not in (int, str):
+        raise RecordError(
+            f"tag dimension {dimension!r} takes an int, a str or a tuple of them, not {type(value).__name__}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Tag:
+    """What a batch of records is labelled with. Get one from a callback or `Actor.tag`, and vary it with `with_`."""
+
+    epoch: int = 0
+    loops: tuple[int, ...] = ()
+    dimensions: tuple[tuple[str, Value], ...] = ()
+
+    @property
+    def time(self) -> Time:
+        return self.epoch, self.loops
+
+    def __getitem__(self, dimension: str) -> Any:
+        for name, value in self.dimensions:
+            if name == dimension:
+                return value
+        raise KeyError(self._undeclared(dimension))
+
+    def with_(self, *, epoch: int | None = None, loops: tuple[int, ...] | None = None, **values: Value) -> "Tag":
+        """A copy with another epoch, other loop counters or other values for declared dimensions."""
+        dimensions = self.dimensions
+        if values:
+            merged = dict(dimensions)
+            for name, value in values.items():
+                if name not in merged:
+                    raise RecordError(self._undeclared(name))
+                check_value(name, value)
+            dimensions = tuple((merged | values).items())
+        return Tag(self.epoch if epoch is None else epoch, self.loops if loops is None else loops, dimensions)
+
+    def _undeclared(self, dimension: str) -> str:
+        declared = ", ".join(name for name, _ in self.dimensions) or "none"
+        return f"the flow declares no tag dimension {dimension!r} (it has: {declared}); add it to `dimensions`"
+
+
+def tag_words(tag: Tag) -> list[bytes]:
+    """The tag as the values of name components: `epoch=0`, `loops=[2]` in loops, then `name=<JSON>` each."""
+    words = [b"epoch=%d" % tag.epoch]
+    if tag.loops:
+        words.append(b"loops=[%b]" % b",".join(b"%d" % counter for counter in tag.loops))
+    for name, value in tag.dimensions:
+        words.append(f"{name}={json.dumps(value, separators=(',', ':'))}".encode())
+    size = sum(len(word) + 4 for word in words)
+    if size > MAX_TAG_BYTES:
+        raise RecordError(f"a tag of {size} bytes is over the limit of {MAX_TAG_BYTES} bytes; keep data in records")
+    return words
+
+
+def parse_tag(words: list[bytes]) -> Tag:
+    if sum(len(word) + 4 for word in words) > MAX_TAG_BYTES:
+        raise Malformed(f"a tag over the limit of {MAX_TAG_BYTES} bytes")
+    try:
+        fields = {name: _frozen(json.loads(text)) for name, _, text in (w.decode().partition("=") for w in words)}
+        epoch, loops = fields.pop("epoch"), fields.pop("loops", ())
+    except (ValueError, KeyError, RecursionError) as error:
+        raise Malformed(f"a bad tag: {error}") from None
+    if type(loops) is not tuple or not all(type(n) is int and 0 <= n <= MAX_EPOCH for n in (epoch, *loops)):
+        raise Malformed("a tag whose time is not whole numbers")
+    return Tag(epoch, loops, tuple(fields.items()))
+
+
+def _frozen(value: Any) -> Any:
+    if type(value) is list:
+        return tuple(map(_frozen, value))
+    if type(value) not in (int, str):
+        raise ValueError(f"a {type(value).__name__}")
+    return value
+
+
+def first_tag(dimensions: Mapping[str, Value], depth: int = 0) -> Tag:
+    return Tag(0, (0,) * depth, tuple(dimensions.items()))
