@@ -25,17 +25,23 @@ class Signer:
 
 
 class Trust(Protocol):
+    certificate: bytes  # this process's own, for others to `learn`; empty without keys
+
     def sign(self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None) -> bytes:
         """An encoded Data packet. May be called from any thread."""
 
     def verify(self, data: Data, done: Callable[[Signer | None], None]) -> None:
         """Call `done` once, at once or after fetching a certificate: with None, after counting why, if it fails."""
 
+    def learn(self, certificate: bytes) -> bool:
+        """Take a certificate that came another way, and save fetching it. Returns whether it is trusted."""
+
 
 class Insecure:
     """No keys: digests catch damage, and anyone can speak for anyone."""
 
     def __init__(self, drops: Drops) -> None:
+        self.certificate = b""
         self._drops = drops
 
     def sign(self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None) -> bytes:
@@ -54,3 +60,7 @@ class Insecure:
             done(None)
         else:
             done(Signer(None, admin=True))
+
+    def learn(self, certificate: bytes) -> bool:
+        """Keeps nothing. Only a peer that has no certificate either can be understood."""
+        return not certificate

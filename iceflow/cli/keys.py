@@ -1,0 +1,47 @@
+"""`iceflow keys`: make an application's trust anchor, and issue keys under it."""
+
+from pathlib import Path
+
+import click
+
+_DIRECTORY = click.Path(path_type=Path)
+
+
+@click.group()
+def keys() -> None:
+    """Make the keys that an application's nodes sign with."""
+
+
+@keys.command()
+@click.argument("directory", metavar="DIR", type=_DIRECTORY)
+@click.option("--app", required=True, metavar="APP", help="The application's NDN prefix, such as /word-count.")
+def init(directory: Path, app: str) -> None:
+    """Write a new trust anchor to DIR.
+
+    Its secret stays there, and is needed only to issue keys.
+    """
+    from iceflow.net.certificate import show_time
+    from iceflow.net.keys import init_keys
+    from iceflow.net.name import from_uri, to_uri
+
+    anchor = init_keys(directory, from_uri(app))
+    until = show_time(anchor.own.not_after)
+    click.echo(f"wrote the trust anchor of {to_uri(anchor.app)} to {directory}, valid until {until}", err=True)
+
+
+@keys.command()
+@click.argument("directory", metavar="DIR", type=_DIRECTORY)
+@click.option("--node", required=True, metavar="NODE", help="The node's name, as given to iceflow-node --name.")
+@click.option("--out", required=True, metavar="DIR2", type=_DIRECTORY, help="The directory to write, for --keys.")
+@click.option("--admin", is_flag=True, help="Also allow this key to scale and drain.")
+@click.option("--days", default=365.0, metavar="N", help="How many days the key is valid.  [default: 365]")
+def issue(directory: Path, node: str, out: Path, admin: bool, days: float) -> None:
+    """Issue a key for one node, under the trust anchor in DIR."""
+    from iceflow.net.certificate import show_time
+    from iceflow.net.keys import DAY, issue_keys
+    from iceflow.net.name import to_uri
+
+    issued = issue_keys(directory, node, out, admin=admin, valid_for=days * DAY)
+    what = "an admin key" if admin else "a key"
+    until = show_time(issued.own.not_after)
+    click.echo(f"wrote {what} for node {node!r} of {to_uri(issued.app)} to {out}, valid until {until}", err=True)

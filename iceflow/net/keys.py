@@ -1,0 +1,298 @@
+"""An application's trust anchor and the keys that it issues, in memory and in directories.
+
+An anchor's directory holds keys.json, anchor.cert and anchor.key; an issued one holds keys.json, anchor.cert,
+node.cert and node.key. Certificates are in base64, as `ndnsec` reads them, and secrets in PKCS #8 PEM.
+"""
+
+import base64
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from random import Random
+from typing import TypeVar
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from iceflow.model.errors import ConfigError
+from iceflow.net.certificate import (
+    ADMIN,
+    NODE,
+    SELF,
+    Certificate,
+    app_of,
+    certificate_name,
+    holder_of,
+    make_certificate,
+    show_time,
+    sign,
+)
+from iceflow.net.name import IMPLICIT_DIGEST, PARAMETERS_DIGEST, Name, generic, split, to_uri
+
+FORMAT = 1
+MAX_APP_BYTES = 200  # encoded; with MAX_NODE_BYTES it keeps a signature within signing.SIGNATURE_BYTES
+MAX_NODE_BYTES = 100
+DAY = 86_400
+NODE_VALID_FOR = 365 * DAY
+ANCHOR_VALID_FOR = 20 * 365 * DAY
+CLOCK_SKEW = 3600  # seconds by which a certificate's validity starts before its issue
+
+_INDEX = "keys.json"
+_FILES = (_INDEX, "anchor.cert", "anchor.key", "node.cert", "node.key")
+_ISSUE = "`iceflow keys issue ANCHOR_DIR --node NODE --out DIR`"
+_REMEDY = {
+    "anchor": "restore it from a backup, or make a new anchor with `iceflow keys init` and issue every key again",
+    "node": f"copy the whole directory again, or issue a new one with {_ISSUE}",
+}
+
+_T = TypeVar("_T")
+
+
+class Keys:
+    """What one node holds: its secret, its certificate, and the anchor's certificate that vouches for it."""
+
+    def __init__(self, anchor: Certificate, own: Certificate, secret: ec.EllipticCurvePrivateKey) -> None:
+        self.anchor = anchor
+        self.own = own
+        self.certificate: bytes = own.wire
+        self.app: Name = app_of(anchor.name)
+        holder = holder_of(self.app, own.name)
+        self.node: str = holder.node or ""
+        self.admin: bool = holder.admin
+        self._secret = secret
+
+    def sign(self, signed: bytes) -> bytes:
+        return sign(self._secret, signed)
+
+    def check(self, now: float) -> None:
+        """Raise ConfigError if other nodes would refuse this key at Unix time `now`."""
+        for certificate, what, remedy in (
+            (self.anchor, "the trust anchor", "make a new one with `iceflow keys init` and issue every key again"),
+            (self.own, "the certificate", f"issue a new one with {_ISSUE}"),
+        ):
+            if lapse := certificate.lapse(now):
+                if now < certificate.not_before:
+                    remedy = f"this host's clock says {show_time(now)}: correct it, or that of the issuing host"
+                raise ConfigError(f"{what} of node {self.node!r} in {to_uri(self.app)} {lapse}; {remedy}")
+
+    def save(self, directory: Path) -> None:
+        _write(directory, "node", {"anchor.cert": self.anchor, "node.cert": self.own}, self._secret)
+
+
+class Anchor:
+    """An application's root of trust, with its secret."""
+
+    def __init__(self, own: Certificate, secret: ec.EllipticCurvePrivateKey, random: Random | None = None) -> None:
+        self.own = own
+        self.app: Name = app_of(own.name)
+        self._secret = secret
+        self._random = random
+
+    @classmethod
+    def create(
+        cls, app: Name, now: float | None = None, *, valid_for: float = ANCHOR_VALID_FOR, random: Random | None = None
+    ) -> "Anchor":
+        """`random` is for simulations only: whoever knows its seed knows this secret and all that are issued."""
+        check_app(app)
+        now = time.time() if now is None else now
+        secret = _new_secret(random)
+        key = secret.public_key()
+        name = certificate_name(app, key, SELF, now)
+        return cls(make_certificate(name, key, now - CLOCK_SKEW, now + valid_for, name, secret), secret, random)
+
+    def issue(
+        self, node: str, *, admin: bool = False, valid_for: float = NODE_VALID_FOR, now: float | None = None
+    ) -> Keys:
+        """A new key for `node`, valid for `valid_for` seconds or until the anchor expires, whichever is sooner."""
+        check_node(node)
+        now = time.time() if now is None else now
+        if not valid_for > 0:
+            raise ConfigError(f"the key of node {node!r} would never be valid; give it a lifetime above 0")
+        if now > self.own.not_after:
+            raise ConfigError(
+                f"the trust anchor of {to_uri(self.app)} {self.own.lapse(now)}; "
+                f"make a new one with `iceflow keys init` and issue every key again"
+            )
+        secret = _new_secret(self._random)
+        key = secret.public_key()
+        name = certificate_name(self.app + NODE + generic(node), key, ADMIN if admin else NODE, now)
+        end = min(now + valid_for, self.own.not_after)
+        return Keys(self.own, make_certificate(name, key, now - CLOCK_SKEW, end, self.own.name, self._secret), secret)
+
+    def save(self, directory: Path) -> None:
+        _write(directory, "anchor", {"anchor.cert": self.own}, self._secret)
+
+
+def init_keys(directory: Path, app: Name, *, now: float | None = None) -> Anchor:
+    anchor = Anchor.create(app, now)
+    anchor.save(directory)
+    return anchor
+
+
+def issue_keys(
+    anchor_dir: Path,
+    node: str,
+    out: Path,
+    *,
+    admin: bool = False,
+    valid_for: float = NODE_VALID_FOR,
+    now: float | None = None,
+) -> Keys:
+    keys = load_anchor(anchor_dir).issue(node, admin=admin, valid_for=valid_for, now=now)
+    keys.save(out)
+    return keys
+
+
+def load_anchor(directory: Path) -> Anchor:
+    _expect(directory, "anchor")
+    own = _read(directory, "anchor", "anchor.cert", _parse_anchor)
+    return Anchor(own, _read(directory, "anchor", "anchor.key", lambda text: _parse_secret(text, own)))
+
+
+def load_keys(directory: Path) -> Keys:
+    """An issued directory whose files belong together. Whether they are valid now is for `Keys.check`."""
+    _expect(directory, "node")
+    anchor = _read(directory, "node", "anchor.cert", _parse_anchor)
+    own = _read(directory, "node", "node.cert", lambda text: _parse_issued(text, anchor))
+    return Keys(anchor, own, _read(directory, "node", "node.key", lambda text: _parse_secret(text, own)))
+
+
+def check_app(app: Name) -> None:
+    if not app:
+        raise ConfigError("the application prefix is empty; give it at least one component, such as /word-count")
+    if len(app) > MAX_APP_BYTES:
+        raise ConfigError(
+            f"the application prefix {to_uri(app)[:40]}... takes {len(app)} bytes, "
+            f"and at most {MAX_APP_BYTES} fit in a signature; choose a shorter one"
+        )
+    if any(part[0] in (IMPLICIT_DIGEST, PARAMETERS_DIGEST) for part in split(app)):
+        raise ConfigError(f"the application prefix {to_uri(app)} holds a digest component; choose one without")
+
+
+def check_node(node: str) -> None:
+    if not node:
+        raise ConfigError("the node name is empty; give the node a name")
+    try:
+        size = len(node.encode())
+    except UnicodeEncodeError:
+        raise ConfigError(f"the node name {node!r} is not valid Unicode; choose another") from None
+    if size > MAX_NODE_BYTES:
+        raise ConfigError(
+            f"the node name {node[:40]!r}... takes {size} bytes, "
+            f"and at most {MAX_NODE_BYTES} fit in a signature; choose a shorter one"
+        )
+
+
+def _new_secret(random: Random | None) -> ec.EllipticCurvePrivateKey:
+    if random is None:
+        return ec.generate_private_key(ec.SECP256R1())
+    return ec.derive_private_key(random.getrandbits(255) + 1, ec.SECP256R1())
+
+
+def _write(
+    directory: Path, kind: str, certificates: dict[str, Certificate], secret: ec.EllipticCurvePrivateKey
+) -> None:
+    """All the files or none. The index comes last, so that a directory cut short by a crash never loads."""
+    pem = secret.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    files = [
+        (f"{kind}.key", pem, 0o600),
+        *((file, base64.encodebytes(certificate.wire), 0o644) for file, certificate in certificates.items()),
+        (_INDEX, json.dumps({"format": FORMAT, "kind": kind}).encode() + b"\n", 0o644),
+    ]
+    for file in _FILES:
+        if os.path.lexists(directory / file):
+            raise ConfigError(
+                f"{directory} already holds {file}, and keys are never overwritten; "
+                f"choose another directory, or remove this one if its keys are no longer needed"
+            )
+    made = []
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for file, content, mode in files:
+            with open(os.open(directory / file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as out:
+                made.append(directory / file)
+                out.write(content)
+                out.flush()
+                os.fsync(out.fileno())
+    except OSError as error:
+        for path in made:
+            with suppress(OSError):
+                path.unlink()
+        raise ConfigError(f"cannot write keys to {directory}: {error.strerror}; choose another directory") from None
+
+
+def _expect(directory: Path, kind: str) -> None:
+    try:
+        (directory / _INDEX).stat()
+    except (FileNotFoundError, NotADirectoryError):
+        fault = f"holds no {_INDEX}" if directory.is_dir() else "is not a directory"
+        command = _ISSUE if kind == "node" else "`iceflow keys init DIR --app APP`"
+        raise ConfigError(f"{directory} {fault}; give a directory made by {command}") from None
+    except OSError:
+        pass  # reading it says why
+    found_format, found_kind = _read(directory, kind, _INDEX, _parse_index)
+    if found_format > FORMAT:
+        raise ConfigError(
+            f"{directory} holds keys in format {found_format}, and this IceFlow reads format {FORMAT}; upgrade IceFlow"
+        )
+    if found_kind != kind:
+        raise ConfigError(
+            f"{directory} holds the trust anchor, which only issues keys; give a directory made by "
+            f"`iceflow keys issue {directory} --node NODE --out DIR`"
+            if kind == "node"
+            else f"{directory} holds a node's key, which cannot issue others; "
+            f"give the directory made by `iceflow keys init`"
+        )
+
+
+def _read(directory: Path, kind: str, file: str, parse: Callable[[bytes], _T]) -> _T:
+    path = directory / file
+    try:
+        return parse(path.read_bytes())
+    except FileNotFoundError:
+        raise ConfigError(f"{path} is missing; {_REMEDY[kind]}") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}; check that it is a file of this user") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is damaged ({error}); {_REMEDY[kind]}") from None
+
+
+def _parse_index(text: bytes) -> tuple[int, str]:
+    match json.loads(text):
+        case {"format": int(found)} if found > FORMAT:
+            return found, ""
+        case {"format": found, "kind": "anchor" | "node" as kind} if found == FORMAT:
+            return FORMAT, kind
+    raise ValueError("it names no known format and kind")
+
+
+def _parse_anchor(text: bytes) -> Certificate:
+    anchor = Certificate(base64.b64decode(text))
+    app_of(anchor.name)
+    if not anchor.signed(anchor.data):
+        raise ValueError("it is not signed by its own key")
+    return anchor
+
+
+def _parse_issued(text: bytes, anchor: Certificate) -> Certificate:
+    own = Certificate(base64.b64decode(text))
+    if own.issuer != anchor.name or not anchor.signed(own.data):
+        raise ValueError("it was not issued by the anchor beside it")
+    holder_of(app_of(anchor.name), own.name)
+    return own
+
+
+def _parse_secret(text: bytes, certificate: Certificate) -> ec.EllipticCurvePrivateKey:
+    try:
+        secret = serialization.load_pem_private_key(text, password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise ValueError("it is not an unencrypted PEM private key") from None
+    if not isinstance(secret, ec.EllipticCurvePrivateKey) or secret.public_key() != certificate.public_key:
+        raise ValueError("it is not the secret of the certificate beside it")
+    return secret

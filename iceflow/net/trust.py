@@ -1,0 +1,272 @@
+"""Signing with a node's key, and verifying packets against the application's anchor and schema."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from hashlib import sha256
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from iceflow.model.errors import Malformed
+from iceflow.net import schema
+from iceflow.net.certificate import KEY, NODE, Certificate, holder_of
+from iceflow.net.clock import Timer
+from iceflow.net.endpoint import Endpoint, Failure, Pending, Request
+from iceflow.net.keys import Keys
+from iceflow.net.name import IMPLICIT_DIGEST, Name, generic, to_uri
+from iceflow.net.packet import SHA256_WITH_ECDSA, Data, make_data, signature_info
+from iceflow.net.signing import Signer
+from iceflow.net.tlv import tlv
+
+UNTRUSTED = "untrusted key"
+EXPIRED = "expired certificate"
+BAD_SIGNATURE = "bad signature"
+NOT_ALLOWED = "not allowed by the schema"
+NO_CERTIFICATE = "no certificate"
+
+MAX_FETCHES = 256  # full: the oldest is given up, since a real certificate comes within a round trip
+MAX_WAITING_PACKETS = 1024  # of at most 8800 bytes; full: the longest queue loses its oldest, and its fetch goes on
+FETCH_SECONDS = 4.0  # no Interest for a certificate is sent later than this after the first
+REFUSAL_SECONDS = 1.0  # short, because a forger may have answered in the name of a real certificate
+
+_BAD_ANSWERS = 3  # to one fetch, before it is given up
+_FIRST_PAUSE = 0.02  # seconds after a failed Interest, doubling
+_LONGEST_PAUSE = 0.5
+_KNOWN = 4096  # only the anchor can add to these; full: the oldest is fetched again when it is needed
+_REFUSED = 256  # full: the oldest is forgotten
+_RECENT = 64  # verified packets; full: the oldest is forgotten
+
+_Done: TypeAlias = Callable[[Signer | None], None]
+_T = TypeVar("_T")
+
+
+class _Known(NamedTuple):
+    """A certificate that the anchor issued. It need not be valid now."""
+
+    certificate: Certificate
+    signer: Signer
+
+
+@dataclass
+class _Fetch:
+    name: Name
+    node: str | None
+    deadline: float
+    waiting: deque[tuple[Data, _Done]] = field(default_factory=deque)
+    step: Pending | Timer | None = None
+    pause: float = _FIRST_PAUSE
+    bad_answers: int = 0
+    fault: str = ""  # of the last bad answer
+
+
+class KeyedTrust:
+    """A packet is accepted if a key that the anchor issued signed it, may sign its name, and is valid now.
+
+    Strangers' packets touch only the tables of fetches and of refusals, and never delay a key that is known.
+    The caller registers `/<app>/node/<node>`, so that others can fetch this node's certificate.
+    """
+
+    def __init__(self, keys: Keys, endpoint: Endpoint) -> None:
+        self.certificate = keys.certificate
+        self._keys = keys
+        self._endpoint = endpoint
+        self._clock = endpoint.clock
+        self._own = _Known(keys.own, Signer(keys.node, keys.admin))
+        self._info = signature_info(SHA256_WITH_ECDSA, keys.own.name)
+        self._known: OrderedDict[Name, _Known] = OrderedDict()
+        self._refused: OrderedDict[Name, tuple[float, str]] = OrderedDict()  # until when, and why
+        self._recent: OrderedDict[bytes, bytes] = OrderedDict()  # packets by their signature
+        self._fetches: dict[Name, _Fetch] = {}
+        self._waiting = 0
+        # Not locally: another process may hold another key of this node, and only it has that certificate.
+        endpoint.serve(keys.app + NODE + generic(keys.node) + KEY, self._serve, locally=False)
+
+    def sign(self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None) -> bytes:
+        return make_data(
+            name, content, freshness_ms=freshness_ms, final_block=final_block, info=self._info, sign=self._keys.sign
+        )
+
+    def verify(self, data: Data, done: _Done) -> None:
+        if data.local:
+            done(self._own.signer)
+            return
+        try:
+            signature_type, key = data.signer()
+        except Malformed as error:
+            self._refuse(data, done, UNTRUSTED, str(error))
+            return
+        if signature_type != SHA256_WITH_ECDSA or key is None:
+            self._refuse(data, done, UNTRUSTED, "no issued key signed it; does its sender run with --insecure?")
+        elif known := self._lookup(key):
+            self._judge(data, done, known)
+        else:
+            self._await(data, done, key)
+
+    def learn(self, certificate: bytes) -> bool:
+        """Take a certificate that came another way. Returns whether the anchor issued it and it is valid now."""
+        try:
+            known = self._examine(certificate)
+        except Malformed as error:
+            self._endpoint.drops.count(UNTRUSTED, detail=f"a certificate was offered, but {error}")
+            return False
+        self._admit(known)
+        lapse = self._lapse(known)
+        if lapse:
+            self._endpoint.drops.count(EXPIRED, known.certificate.name, lapse)
+        return not lapse
+
+    def close(self) -> None:
+        """Stop fetching. Packets that still await a certificate get no answer."""
+        for fetch in list(self._fetches.values()):
+            self._end(fetch)
+
+    def _serve(self, request: Request) -> None:
+        name = self._keys.own.name
+        full_name = name + tlv(IMPLICIT_DIGEST, sha256(self.certificate).digest())
+        if request.name in (name, full_name) or (request.can_be_prefix and name.startswith(request.name)):
+            request.reply(self.certificate)
+
+    def _lookup(self, name: Name) -> _Known | None:
+        return self._own if name == self._keys.own.name else self._known.get(name)
+
+    def _judge(self, data: Data, done: _Done, known: _Known) -> None:
+        app, node = self._keys.app, known.signer.node
+        if lapse := self._lapse(known):
+            self._refuse(data, done, EXPIRED, lapse)
+        elif self._recent.get(data.signature) == data.wire:
+            done(known.signer)
+        elif not known.certificate.signed(data):
+            self._refuse(data, done, BAD_SIGNATURE, f"it was altered, or the key of node {node!r} never signed it")
+        elif not (
+            data.name.startswith(app) and schema.allows(data.name[len(app) :], known.certificate.name[len(app) :])
+        ):
+            role = "an admin key" if known.signer.admin else "not an admin key"
+            self._refuse(data, done, NOT_ALLOWED, f"the key of node {node!r} ({role}) may not sign this name")
+        else:
+            _remember(self._recent, data.signature, data.wire, _RECENT)
+            done(known.signer)
+
+    def _lapse(self, known: _Known) -> str | None:
+        now = self._clock.wall()
+        if lapse := self._keys.anchor.lapse(now):
+            return f"the trust anchor {lapse}; check this host's clock, or make a new anchor and new keys"
+        if lapse := known.certificate.lapse(now):
+            return f"the certificate of node {known.signer.node!r} {lapse}; check the clocks, or issue it a new key"
+        return None
+
+    def _refuse(self, data: Data, done: _Done, reason: str, detail: str) -> None:
+        self._endpoint.drops.count(reason, data.name, detail)
+        done(None)
+
+    def _examine(self, wire: bytes) -> _Known:
+        """Raises Malformed, with the end of a sentence, unless the anchor issued this to a node."""
+        app, anchor = self._keys.app, self._keys.anchor
+        try:
+            known = self._lookup(Data(wire).name)
+            if known and known.certificate.wire == wire:
+                return known
+            certificate = Certificate(wire)
+            signer = holder_of(app, certificate.name)
+        except Malformed as error:
+            raise Malformed(f"it is unusable ({error})") from None
+        if certificate.issuer != anchor.name:
+            raise Malformed(
+                f"it was issued by {to_uri(certificate.issuer)[:200]}, not by this node's anchor; "
+                f"issue all keys from one `iceflow keys init` directory"
+            )
+        if not anchor.signed(certificate.data):
+            raise Malformed("it does not carry the anchor's signature")
+        if not schema.allows(certificate.name[len(app) :], anchor.name[len(app) :]):
+            raise Malformed("the schema allows no certificate of its name")
+        return _Known(certificate, signer)
+
+    def _admit(self, known: _Known) -> None:
+        name = known.certificate.name
+        _remember(self._known, name, known, _KNOWN)
+        self._refused.pop(name, None)
+        if fetch := self._fetches.get(name):
+            self._release(fetch, lambda data, done: self._judge(data, done, known))
+
+    def _await(self, data: Data, done: _Done, key: Name) -> None:
+        now = self._clock.now()
+        try:
+            node = holder_of(self._keys.app, key).node
+            if len(key) > len(self._keys.app) + 200:  # too long to have been issued, and perhaps to be asked for
+                raise Malformed("too long")
+        except Malformed:
+            self._refuse(data, done, UNTRUSTED, f"{to_uri(key)[:200]} is not a node's key in this application")
+            return
+        until, fault = self._refused.get(key, (now, ""))
+        if now < until:
+            self._refuse(data, done, UNTRUSTED, fault)
+            return
+        fetch = self._fetches.get(key)
+        if fetch is None:
+            fetch = self._fetches[key] = _Fetch(key, node, now + FETCH_SECONDS)
+            self._ask(fetch)
+        fetch.waiting.append((data, done))
+        self._waiting += 1
+        if len(self._fetches) > MAX_FETCHES:
+            oldest = next(iter(self._fetches.values()))
+            self._release(oldest, partial(self._refuse, reason=NO_CERTIFICATE, detail="too many keys are unknown"))
+        elif self._waiting > MAX_WAITING_PACKETS:
+            longest = max(self._fetches.values(), key=lambda other: len(other.waiting))
+            self._waiting -= 1
+            self._refuse(*longest.waiting.popleft(), NO_CERTIFICATE, "too many packets await a certificate")
+
+    def _ask(self, fetch: _Fetch) -> None:
+        fetch.step = self._endpoint.express(
+            fetch.name,
+            partial(self._on_answer, fetch),
+            partial(self._on_failure, fetch),
+            past_caches=fetch.bad_answers > 0,
+        )
+
+    def _on_answer(self, fetch: _Fetch, data: Data) -> None:
+        try:
+            known = self._examine(data.wire)
+        except Malformed as error:
+            fetch.bad_answers += 1
+            fetch.fault = f"a certificate came for node {fetch.node!r}, but {error}"
+            if fetch.bad_answers < _BAD_ANSWERS and self._clock.now() < fetch.deadline:
+                self._ask(fetch)
+            else:
+                self._distrust(fetch)
+        else:
+            self._admit(known)
+
+    def _on_failure(self, fetch: _Fetch, why: Failure) -> None:
+        if self._clock.now() + fetch.pause < fetch.deadline:
+            fetch.step = self._clock.call_later(fetch.pause, partial(self._ask, fetch))
+            fetch.pause = min(2 * fetch.pause, _LONGEST_PAUSE)
+        elif fetch.bad_answers:
+            self._distrust(fetch)
+        else:  # silence proves nothing, so it is not remembered
+            prefix = to_uri(self._keys.app + NODE + generic(fetch.node or ""))
+            detail = f"node {fetch.node!r} did not send its certificate ({why}); is it up, and is {prefix} routed?"
+            self._release(fetch, partial(self._refuse, reason=NO_CERTIFICATE, detail=detail))
+
+    def _distrust(self, fetch: _Fetch) -> None:
+        _remember(self._refused, fetch.name, (self._clock.now() + REFUSAL_SECONDS, fetch.fault), _REFUSED)
+        self._release(fetch, partial(self._refuse, reason=UNTRUSTED, detail=fetch.fault))
+
+    def _release(self, fetch: _Fetch, settle: Callable[[Data, _Done], None]) -> None:
+        """End the fetch and settle its packets in order. A reader that finds one malformed holds up no other."""
+        self._end(fetch)
+        for data, done in fetch.waiting:
+            try:
+                settle(data, done)
+            except Malformed as error:
+                self._endpoint.drops.count("malformed", data.name, str(error))
+
+    def _end(self, fetch: _Fetch) -> None:
+        del self._fetches[fetch.name]
+        self._waiting -= len(fetch.waiting)
+        if fetch.step is not None:
+            fetch.step.cancel()
+
+
+def _remember(table: OrderedDict[bytes, _T], key: bytes, value: _T, limit: int) -> None:
+    table[key] = value
+    if len(table) > limit:
+        table.popitem(last=False)
