@@ -1,1 +1,53 @@
-"""IceFlow: dataflow on Named Data Networking."""
+"""IceFlow: dataflow on Named Data Networking.
+
+Everything here is loaded on first use, so that the command line starts at once.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from iceflow import io
+    from iceflow.api.flow import Flow
+    from iceflow.api.tset import TSet
+    from iceflow.engine.actor import Actor, Context
+    from iceflow.model.errors import ConfigError, FlowError, GraphError, IceFlowError, InputError, RecordError
+    from iceflow.model.records import record
+    from iceflow.model.tags import Tag
+
+__all__ = [
+    "Actor",
+    "ConfigError",
+    "Context",
+    "Flow",
+    "FlowError",
+    "GraphError",
+    "IceFlowError",
+    "InputError",
+    "RecordError",
+    "TSet",
+    "Tag",
+    "io",
+    "record",
+]
+
+_HOMES = {
+    "Actor": "engine.actor",
+    "Context": "engine.actor",
+    "Flow": "api.flow",
+    "TSet": "api.tset",
+    "Tag": "model.tags",
+    "record": "model.records",
+} | {name: "model.errors" for name in __all__ if name.endswith("Error")}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "io":
+            return import_module("iceflow.io")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'iceflow' has no attribute {name!r}")
+        return getattr(import_module(f"iceflow.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,5 +1,8 @@
 """The errors that users see. Each message names the place, the cause and, where there is one, the remedy."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class IceFlowError(Exception):
     """The base of every error that IceFlow raises on purpose."""
@@ -10,7 +13,11 @@ class ConfigError(IceFlowError):
 
 
 class GraphError(ConfigError):
-    """A flow that cannot run as it was wired."""
+    """A flow that cannot run as it was wired. `actor` is where to look, if there is one such place."""
+
+    def __init__(self, message: str, actor: str | None = None) -> None:
+        super().__init__(message)
+        self.actor = actor
 
 
 class FlowError(IceFlowError):
@@ -31,3 +38,10 @@ class StoreError(IceFlowError):
 
 class Malformed(ValueError):
     """Bytes from the network that do not parse. Routine: count them and carry on."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, or else all of them."""
+    valid = sorted(choices)
+    close = difflib.get_close_matches(word, valid, n=1, cutoff=0.5)
+    return f"did you mean {close[0]!r}?" if close else f"valid here: {', '.join(valid) or 'nothing'}"

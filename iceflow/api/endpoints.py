@@ -1,0 +1,130 @@
+"""The actors that drive sources and sinks."""
+
+from collections.abc import Awaitable, Callable
+from itertools import groupby
+from typing import Any, Literal, TypeAlias
+
+from iceflow.api.calls import then
+from iceflow.engine.actor import Actor
+from iceflow.engine.connectors import Sink, Source
+from iceflow.model.errors import GraphError, InputError
+from iceflow.model.tags import MAX_EPOCH, Tag
+
+Epochs: TypeAlias = float | Callable[[Any], int] | None
+
+
+class SourceActor(Actor):
+    """Sends what a source reads, and commits the source's position with it.
+
+    It holds the current epoch open. Timed epochs are numbered from the start of the run, so that sources which
+    start or restart at different times still close the same epoch at about the same moment.
+    """
+
+    inputs = ()
+
+    def __init__(self, source: Source[Any], epoch: Epochs = None, when_full: Literal["wait", "drop"] = "wait") -> None:
+        if when_full not in ("wait", "drop"):
+            raise GraphError(f'`when_full` is "wait" or "drop", not {when_full!r}')
+        if not (epoch is None or callable(epoch) or (isinstance(epoch, int | float) and epoch > 0)):
+            raise GraphError(f"`epoch` is a number of seconds or a function from a record to its epoch, not {epoch!r}")
+        self.source = source
+        self._epochs = 1.0 if epoch is None and source.endless else epoch
+        self._drops = when_full == "drop"
+
+    def describe(self) -> str:
+        return f"source {type(self.source).__qualname__}"
+
+    def check(self) -> None:
+        self.source.check()
+
+    def on_start(self) -> Awaitable[None] | None:
+        self._saved = self.state.as_dict("source")
+        self._tag = self.context.first_tag().with_(epoch=self._saved.get("epoch", 0))
+        self._opened_at = self.context.now()
+        self._unsaved = False
+        self.context.hold(self._tag)
+        self.context.wake_after(0, insist=self._drops)
+        return self.source.open(self.context, self._saved.get("position"))
+
+    def on_wake(self) -> Awaitable[None] | None:
+        return then(self.source.read(), self._send)
+
+    def _send(self, records: list[Any] | None) -> None:
+        self._unsaved = records is None or bool(records)
+        if records is None:
+            self.context.hold(None)
+            return
+        if isinstance(self._epochs, int | float):
+            self._close_timed_epoch(self._epochs)
+        if self.context.full:
+            self.context.count("dropped", len(records))
+        elif callable(self._epochs):
+            for epoch, batch in groupby(records, self._epochs):
+                self._advance(epoch)
+                self.send_by("out", batch, self._tag)
+        else:
+            self.send_by("out", records, self._tag)
+        self.context.wake_after(0 if records else self.source.poll_seconds, insist=self._drops)
+
+    def before_commit(self) -> None:
+        if self._unsaved:
+            self._saved["position"] = self.source.position()
+
+    def after_commit(self) -> None:
+        if self._unsaved:
+            self._unsaved = False
+            self.source.acknowledge()
+
+    def on_stop(self) -> None:
+        self.source.close()
+
+    def _close_timed_epoch(self, seconds: float) -> None:
+        now = self.context.now()
+        due = int((self.context.wall() - self.context.started_at) / seconds)
+        if now - self._opened_at > 1.5 * seconds:  # the system clock is behind the founder's, or stepped back
+            due = max(due, self._tag.epoch + 1)
+        if due > self._tag.epoch and not self.context.full:
+            self._opened_at = now
+            self._advance(due)
+
+    def _advance(self, epoch: Any) -> None:
+        if not hasattr(epoch, "__index__") or not self._tag.epoch <= epoch <= MAX_EPOCH:
+            raise InputError(
+                f"`epoch` gave {epoch!r} after {self._tag.epoch}; epochs are whole numbers from 0 that never fall"
+            )
+        if epoch > self._tag.epoch:
+            self._tag = self._tag.with_(epoch=int(epoch))
+            self._saved["epoch"] = self._tag.epoch
+            self.context.hold(self._tag)
+
+
+class SinkActor(Actor):
+    """Gives a sink what arrives, and commits the sink's position with it."""
+
+    outputs = ()
+
+    def __init__(self, sink: Sink[Any]) -> None:
+        self.sink = sink
+
+    def describe(self) -> str:
+        return f"sink {type(self.sink).__qualname__}"
+
+    def check(self) -> None:
+        self.sink.check()
+
+    def on_start(self) -> Awaitable[None] | None:
+        self._saved = self.state.as_dict("sink")
+        self._unsaved = not self.context.resumed
+        return self.sink.open(self.context, self._saved.get("position"))
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> Awaitable[None] | None:
+        self._unsaved = True
+        return self.sink.write(records, tag)
+
+    def before_commit(self) -> None:
+        if self._unsaved:
+            self._unsaved = False
+            self._saved["position"] = self.sink.flush()
+
+    def on_stop(self) -> None:
+        self.sink.close()

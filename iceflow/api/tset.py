@@ -1,0 +1,176 @@
+"""`TSet`: the tagged records at one point of a flow, and the steps that lead on from there."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
+
+from iceflow.api.calls import check_function, is_async
+from iceflow.api.endpoints import SinkActor
+from iceflow.api.operators import Forward, KeyedReduce, Stateful
+from iceflow.api.steps import BatchStep, per_batch, per_record
+from iceflow.api.wiring import Port
+from iceflow.engine.actor import Actor
+from iceflow.engine.connectors import Writable
+from iceflow.engine.program import Combine, Transform
+from iceflow.model.errors import GraphError
+from iceflow.model.graph import Link
+from iceflow.model.options import StepOptions, check_options
+
+if TYPE_CHECKING:
+    from iceflow.api.flow import Flow
+
+T = TypeVar("T")
+U = TypeVar("U")
+K = TypeVar("K")
+V = TypeVar("V")
+
+_RECORDS_PER_CALL = 2048  # small enough for what a chain of steps makes of them to stay in the CPU's cache
+
+
+class TSet(Generic[T]):
+    """A multiset of tagged records. Steps keep a record's tag, and return a new TSet.
+
+    A stateless step without options runs inside the actor before it. Any other step is an actor of its own.
+    """
+
+    def __init__(
+        self, flow: "Flow", ports: tuple[Port, ...], link: Link | None = None, loops: tuple[int, ...] = ()
+    ) -> None:
+        self._flow = flow
+        self._wiring = flow._wiring
+        self._ports = ports  # the union of what these outputs send
+        self._link = link  # how the next step is fed, if that was chosen
+        self._loops = loops
+
+    @overload
+    def map(self, fn: Callable[[T], Awaitable[U]], **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    @overload
+    def map(self, fn: Callable[[T], U], **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    def map(self, fn: Callable[[T], Any], **options: Unpack[StepOptions]) -> "TSet[Any]":
+        return self._per_record("map", fn, options)
+
+    def flat_map(
+        self, fn: Callable[[T], Iterable[U] | Awaitable[Iterable[U]]], **options: Unpack[StepOptions]
+    ) -> "TSet[U]":
+        return self._per_record("flat_map", fn, options)
+
+    def filter(self, fn: Callable[[T], object], **options: Unpack[StepOptions]) -> "TSet[T]":
+        return self._per_record("filter", fn, options)
+
+    def key_by(self, fn: Callable[[T], K], **options: Unpack[StepOptions]) -> "TSet[tuple[K, T]]":
+        return self._per_record("key_by", fn, options)
+
+    def map_batch(
+        self,
+        fn: Callable[[list[T]], Iterable[U] | Awaitable[Iterable[U]]],
+        size: int | None = None,
+        **options: Unpack[StepOptions],
+    ) -> "TSet[U]":
+        """Call `fn` with lists of records that share a tag: whatever has arrived, but at most `size`."""
+        check_function("map_batch", fn)
+        if size is not None and (type(size) is not int or size < 1):
+            raise GraphError(f"`size` of map_batch is a number of records, at least 1, not {size!r}")
+        return self._stateless("map_batch", per_batch(fn), options, size)
+
+    def keyed_reduce(
+        self: "TSet[tuple[K, V]]", fn: Callable[[V, V], V | Awaitable[V]], **options: Unpack[StepOptions]
+    ) -> "TSet[tuple[K, V]]":
+        """One pair for each key and tag, once the tag is complete. `fn` is associative and commutative."""
+        check_function("keyed_reduce", fn)
+        name = self._add(KeyedReduce(fn), "keyed_reduce", options)
+        ports = self._ports
+        if not is_async(fn):
+            to = self._wiring.fresh_name("combine")
+            ports = tuple(
+                self._wiring.fuse(port.actor, Combine(name, port.name, f"{to}-{n}", fn), "combine")
+                for n, port in enumerate(ports)
+            )
+        self._at(ports, self._link)._feed_by_key(Port(name, "in"))
+        return self._at((Port(name, "out"),))
+
+    def stateful(
+        self: "TSet[tuple[K, V]]",
+        fn: Callable[[Any, V], tuple[Any, Iterable[U]] | Awaitable[tuple[Any, Iterable[U]]]],
+        initial: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> "TSet[tuple[K, U]]":
+        """`fn(state, value) -> (state, outputs)`, with one durable state for each key and epochs in order."""
+        check_function("stateful", fn)
+        name = self._add(Stateful(fn, initial), "stateful", options)
+        self._feed_by_key(Port(name, "in"))
+        return self._at((Port(name, "out"),))
+
+    def apply(self, actor: Actor, **options: Unpack[StepOptions]) -> "TSet[Any]":
+        """Pass the records through an actor with one input and one output."""
+        if isinstance(actor, Actor) and (len(actor.inputs) != 1 or len(actor.outputs) != 1):
+            raise GraphError(
+                f"apply needs an actor with one input and one output; add {type(actor).__name__} with flow.actor "
+                f"and wire it with flow.connect"
+            )
+        name = self._add(actor, type(actor).__name__.lower(), options, single=True)
+        self._feed(self._flow, Port(name, actor.inputs[0]))
+        return self._at((Port(name, actor.outputs[0]),))
+
+    def sink(self, sink: Writable[T], **options: Unpack[StepOptions]) -> None:
+        if not hasattr(sink, "as_sink") or isinstance(sink, type):
+            raise GraphError(f"sink takes a sink, such as ice.io.Jsonl(path), not {type(sink).__name__}")
+        writer = sink.as_sink()
+        name = self._add(SinkActor(writer), "sink", options, single=True)
+        if self._wiring.specs[name].max_instances > 1 and not writer.splits:
+            raise GraphError(f"sink {name!r} has one writer; remove `instances` from it", name)
+        self._feed(self._flow, Port(name, "in"))
+
+    def direct(self) -> "TSet[T]":
+        """Each instance feeds the next step's instance of the same number."""
+        return self._at(self._ports, "direct")
+
+    def partition(self) -> "TSet[T]":
+        """Each record goes to one of the next step's instances."""
+        return self._at(self._ports, "partition")
+
+    def broadcast(self) -> "TSet[T]":
+        """Each record goes to all of the next step's instances."""
+        return self._at(self._ports, "broadcast")
+
+    def keyed_partition(self) -> "TSet[T]":
+        """Pairs with equal keys go to the same instance of the next step."""
+        return self._at(self._ports, "keyed_partition")
+
+    def _at(self, ports: tuple[Port, ...], link: Link | None = None) -> "TSet[Any]":
+        return TSet(self._flow, ports, link, self._loops)
+
+    def _add(self, actor: Actor, kind: str, options: StepOptions, *, single: bool = False) -> str:
+        specs = self._wiring.specs
+        widest = max((port.actor for port in self._ports), key=lambda name: specs[name].instances)
+        like = None if single else widest
+        return self._wiring.add(actor, kind, options, like=like, follows=widest, loops=self._loops)
+
+    def _feed(self, flow: "Flow", target: Port, link: Link | None = None, *, feedback: bool = False) -> None:
+        if flow is not self._flow:
+            raise GraphError(f"{target.actor!r} is fed by a TSet of another flow, {self._flow.name!r}", target.actor)
+        for port in self._ports:
+            self._wiring.connect(port, target, link or self._link, feedback=feedback)
+
+    def _feed_by_key(self, target: Port) -> None:
+        if self._link not in (None, "keyed_partition"):
+            raise GraphError(
+                f"{target.actor!r} partitions its input by key; remove the {self._link}() before it", target.actor
+            )
+        self._feed(self._flow, target, "keyed_partition")
+
+    def _per_record(self, kind: str, fn: Callable[[Any], Any], options: StepOptions) -> "TSet[Any]":
+        check_function(kind, fn)
+        return self._stateless(kind, per_record(kind, fn), options, _RECORDS_PER_CALL)
+
+    def _stateless(self, kind: str, step: BatchStep, options: StepOptions, batch: int | None) -> "TSet[Any]":
+        check_options(kind, options)
+        if self._link in (None, "direct") and all(value is None for value in options.values()):
+            label = self._wiring.fresh_name(kind)
+            return self._at(
+                tuple(
+                    self._wiring.fuse(port.actor, Transform(label, port.name, f"{label}-{n}", step, batch), kind)
+                    for n, port in enumerate(self._ports)
+                )
+            )
+        name = self._add(Forward("fed"), kind, options)
+        self._feed(self._flow, Port(name, "in"))
+        return self._at((self._wiring.fuse(name, Transform(name, "fed", "out", step, batch), kind, public=True),))

@@ -1,0 +1,123 @@
+"""What users write: actors, and what the engine offers them."""
+
+from collections.abc import Awaitable, Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+from iceflow.engine.state import State
+from iceflow.model.errors import GraphError
+from iceflow.model.tags import Tag
+
+
+class Context(Protocol):
+    """One running instance, as its actor, source or sink sees it."""
+
+    name: str
+    instance: int  # from 1
+    instances: int
+    state: State
+    resumed: bool  # this start continues from a commit
+    durable: bool  # commits are flushed to disk, so files that they rely on must be too
+    directory: Path | None  # for the instance's own files; created by whoever first needs it. None in simulation
+    started_at: float  # when the run was founded, in Unix seconds
+    full: bool  # some consumer's backlog is full. Only an insistent wake-up ever runs then
+
+    def now(self) -> float:
+        """Seconds on a clock that never falls."""
+
+    def wall(self) -> float:
+        """Unix seconds."""
+
+    def first_tag(self) -> Tag:
+        """The earliest time at this actor, with every dimension at its default."""
+
+    def send_by(self, port: str, records: Iterable[Any], tag: Tag) -> None: ...
+
+    def notify_at(self, tag: Tag) -> None: ...
+
+    def is_first(self, tag: Tag) -> bool:
+        """Whether all times before `tag`'s are known to be complete."""
+
+    def notify_when_first(self, tag: Tag) -> None:
+        """Have `on_first(tag)` called once, when all times before `tag`'s are complete. Durable."""
+
+    def hold(self, tag: Tag | None) -> None:
+        """Keep the right to send at `tag`'s time from `on_wake`, until another is held. None lets go. Durable."""
+
+    def wake_after(self, seconds: float, *, insist: bool = False) -> None:
+        """Have `on_wake` called once, when there is room for output or at once if it `insist`s. Not durable."""
+
+    def count(self, counter: str, amount: int = 1) -> None:
+        """Add to a counter that status and reports show."""
+
+
+class Actor:
+    """A vertex of the flowgraph. Each instance is a copy that runs one callback at a time.
+
+    Every callback may be `def`, and block, or `async def`. What a callback sends and what it changes in `state`
+    take effect together or not at all: after a crash it may run again, but only one run of it is ever seen.
+    """
+
+    inputs: tuple[str, ...] = ("in",)
+    outputs: tuple[str, ...] = ("out",)
+
+    _iceflow_context: Context | None = None
+
+    @property
+    def context(self) -> Context:
+        if self._iceflow_context is None:
+            raise GraphError(
+                f"{type(self).__name__} used its state, or sent, before it was running; do that in on_start, "
+                f"not in __init__"
+            )
+        return self._iceflow_context
+
+    @property
+    def state(self) -> State:
+        """All that survives a crash."""
+        return self.context.state
+
+    def send_by(self, port: str, records: Iterable[Any], tag: Tag) -> None:
+        """Send `records` on an output. `tag` may have any dimensions, but no time before this callback's."""
+        self.context.send_by(port, records, tag)
+
+    def notify_at(self, tag: Tag) -> None:
+        """Have `on_notify(tag)` called once, when no record at or before its time can still arrive."""
+        self.context.notify_at(tag)
+
+    def on_start(self) -> Awaitable[None] | None:
+        """Runs at every start where the instance is hosted. What it sends or requests counts the first time only."""
+        return None
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> Awaitable[None] | None:
+        raise NotImplementedError(f"{type(self).__name__} has an input but defines no on_recv")
+
+    def on_notify(self, tag: Tag) -> Awaitable[None] | None:
+        return None
+
+    def on_first(self, tag: Tag) -> Awaitable[None] | None:
+        """See `Context.notify_when_first`."""
+        return None
+
+    def on_wake(self) -> Awaitable[None] | None:
+        """See `Context.wake_after`."""
+        return None
+
+    def before_commit(self) -> Awaitable[None] | None:
+        """The last chance to change `state` before a commit: flush files here, and store their sizes."""
+        return None
+
+    def after_commit(self) -> Awaitable[None] | None:
+        """All earlier callbacks are now safe from a crash: acknowledge input here."""
+        return None
+
+    def on_stop(self) -> Awaitable[None] | None:
+        """Runs when the instance has finished, or its node stops. It can no longer send."""
+        return None
+
+    def check(self) -> None:
+        """Runs before the flow starts, where it is to be hosted. Raise `ConfigError` for what cannot work."""
+
+    def describe(self) -> str:
+        """What this actor is. Nodes and stored state that disagree about it are refused."""
+        return type(self).__qualname__

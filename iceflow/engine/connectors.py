@@ -1,0 +1,85 @@
+"""Where records enter and leave a flow: the `Source` and `Sink` base classes."""
+
+from collections.abc import Awaitable
+from typing import Any, Generic, Protocol, TypeVar
+
+from iceflow.engine.actor import Context
+from iceflow.model.tags import Tag
+
+T = TypeVar("T")
+
+
+class Source(Generic[T]):
+    """Reads records, and can go back to a position that it gave.
+
+    Each instance works on its own copy, in a thread of its own. `position()` is committed together with the records
+    read so far, so a source that can resume from it is exactly-once. `open` and `read` may be `async def`.
+    """
+
+    endless = False  # endless sources get timed epochs by default
+    splits = False  # whether several instances can share it, by `context.instance` and `context.instances`
+    poll_seconds = 0.02  # the pause after a `read` that had nothing
+
+    def as_source(self) -> "Source[T]":
+        return self
+
+    def check(self) -> None:
+        """Runs before the flow starts. Raise `ConfigError` for what cannot work, such as a missing file."""
+
+    def open(self, context: Context, position: Any) -> Awaitable[None] | None:
+        """Start, at `position` if that is not None."""
+        return None
+
+    def read(self) -> list[T] | Awaitable[list[T] | None] | None:
+        """The next records, up to a megabyte or so; none if none are ready; None at the end. Wait only briefly."""
+        raise NotImplementedError(f"{type(self).__name__} defines no read")
+
+    def position(self) -> Any:
+        """A record that says how far `read` has got."""
+        return None
+
+    def acknowledge(self) -> None:
+        """All that was read has been committed."""
+
+    def close(self) -> None:
+        """Let go of what `open` took."""
+
+
+class Sink(Generic[T]):
+    """Writes records.
+
+    After a crash, what was written since the last committed `flush` comes again. So a sink is at-least-once, and
+    exactly-once if `open` can undo all that came after its position. `open` and `write` may be `async def`.
+    """
+
+    splits = True  # whether several instances may write at once
+
+    def as_sink(self) -> "Sink[T]":
+        return self
+
+    def check(self) -> None:
+        """Runs before the flow starts. Raise `ConfigError` for what cannot work, such as a missing directory."""
+
+    def open(self, context: Context, position: Any) -> Awaitable[None] | None:
+        """Start, at `position` if that is not None."""
+        return None
+
+    def write(self, records: list[T], tag: Tag) -> Awaitable[None] | None:
+        raise NotImplementedError(f"{type(self).__name__} defines no write")
+
+    def flush(self) -> Any:
+        """Make all that was written safe, and return a record that says how far that is."""
+        return None
+
+    def close(self) -> None:
+        """Let go of what `open` took."""
+
+
+class Readable(Protocol[T]):
+    """A source, or something such as a file that can be one."""
+
+    def as_source(self) -> Source[T]: ...
+
+
+class Writable(Protocol[T]):
+    def as_sink(self) -> Sink[T]: ...

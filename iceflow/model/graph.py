@@ -1,0 +1,122 @@
+"""The static flowgraph, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+from iceflow.model.options import Retain
+from iceflow.model.tags import Time, Value
+
+Link: TypeAlias = Literal["direct", "partition", "broadcast", "keyed_partition"]
+LINKS: tuple[Link, ...] = get_args(Link)
+
+
+class InstanceId(NamedTuple):
+    actor: str
+    number: int  # from 1
+
+    def __str__(self) -> str:
+        return f"{self.actor}/{self.number}"
+
+
+@dataclass(frozen=True)
+class ActorSpec:
+    name: str
+    kind: str  # what it runs, for people and for telling graphs apart
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()  # the outputs of the steps fused into it included
+    public: tuple[str, ...] = ()  # the outputs that observers see and that `retain` keeps
+    instances: int = 1
+    max_instances: int = 1
+    loops: tuple[int, ...] = ()  # the loops that it is in, outermost first
+    retain: Retain | None = None
+    buffer_bytes: int | None = None
+    prefetch: bool = True
+    follows: str | None = None  # an actor whose instances its own should run beside
+
+    @property
+    def ids(self) -> list[InstanceId]:
+        return [InstanceId(self.name, n) for n in range(1, self.instances + 1)]
+
+
+@dataclass(frozen=True)
+class Edge:
+    """Crossing an edge pops all but `keep` loop counters, adds 1 to the last if `feedback`, and pushes zeros."""
+
+    source: str
+    output: str
+    target: str
+    input: str
+    link: Link
+    feedback: bool = False
+    keep: int = 0
+    push: int = 0
+
+    def carry(self, time: Time) -> Time:
+        epoch, loops = time
+        loops = loops[: self.keep]
+        if self.feedback:
+            loops = (*loops[:-1], loops[-1] + 1)
+        return epoch, loops + (0,) * self.push
+
+    def joins(self, producer: int, consumer: int) -> bool:
+        return self.link != "direct" or producer == consumer
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`actors` are in an order in which every edge but the feedback edges points forward."""
+
+    name: str
+    actors: Mapping[str, ActorSpec]
+    edges: tuple[Edge, ...]
+    dimensions: Mapping[str, Value] = field(default_factory=dict)
+    params: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def ids(self) -> list[InstanceId]:
+        return [instance for actor in self.actors.values() for instance in actor.ids]
+
+    def edges_into(self, actor: str) -> dict[int, Edge]:
+        """By their number, which is the same on every node."""
+        return {n: edge for n, edge in enumerate(self.edges) if edge.target == actor}
+
+    def edges_from(self, actor: str) -> dict[int, Edge]:
+        return {n: edge for n, edge in enumerate(self.edges) if edge.source == actor}
+
+    def producers(self, consumer: InstanceId) -> list[InstanceId]:
+        found = {
+            producer: None
+            for edge in self.edges_into(consumer.actor).values()
+            for producer in self.actors[edge.source].ids
+            if edge.joins(producer.number, consumer.number)
+        }
+        return list(found)
+
+    def loop_members(self, actor: str) -> list[ActorSpec]:
+        """The actors of the outermost loop that `actor` is in, itself included; none outside loops."""
+        loop = self.actors[actor].loops[:1]
+        return [spec for spec in self.actors.values() if loop and spec.loops[:1] == loop]
+
+    def facts(self) -> dict[str, str]:
+        """All that results depend on, in words. Nodes and stored state must agree on every entry."""
+        facts = {f"parameter {key}": value for key, value in self.params.items()}
+        facts["tag dimensions"] = repr(dict(self.dimensions))
+        for actor in self.actors.values():
+            facts[f"actor {actor.name}"] = actor.kind
+            span = f" to {actor.max_instances}" if actor.max_instances > actor.instances else ""
+            facts[f"instances of {actor.name}"] = f"{actor.instances}{span}"
+        for number, edge in enumerate(self.edges, 1):
+            link = f"{edge.link}, feedback" if edge.feedback else edge.link
+            facts[f"edge {number}"] = f"{edge.source}.{edge.output} -> {edge.target}.{edge.input} ({link})"
+        return facts
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str], there: str) -> str:
+    """What tells two sets of facts apart; empty if nothing does."""
+    found = [
+        f"{key} is {ours.get(key, 'absent')} here and {theirs.get(key, 'absent')} {there}"
+        for key in {**ours, **theirs}
+        if ours.get(key) != theirs.get(key)
+    ]
+    return "; ".join(found[:5]) + (f"; and {len(found) - 5} more" if len(found) > 5 else "")

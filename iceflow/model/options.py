@@ -1,0 +1,95 @@
+"""The options that every step and actor takes, and their checking."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypedDict
+
+from iceflow.model.errors import GraphError, nearest
+
+MAX_INSTANCES = 256  # one for each key group
+MAX_NAME_BYTES = 100
+RESERVED_NAMES = ("node", "sync", "conf", "KEY")
+
+_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+
+
+class StepOptions(TypedDict, total=False):
+    name: str | None
+    instances: int | Mapping[str, int] | None
+    retain: bool | float | str | None
+    buffer_bytes: int | str | None
+    prefetch: bool | None
+
+
+@dataclass(frozen=True)
+class Retain:
+    """How much output stays fetchable after every consumer has reported it. The first bound reached applies."""
+
+    seconds: float = math.inf
+    size_bytes: float = math.inf
+
+
+def check_options(step: str, options: Mapping[str, object]) -> None:
+    for key in options:
+        if key not in StepOptions.__annotations__:
+            raise GraphError(f"{step!r} has no option {key!r}; {nearest(key, StepOptions.__annotations__)}", step)
+    if options.get("prefetch") is not None and not isinstance(options["prefetch"], bool):
+        raise GraphError(f"`prefetch` of {step!r} must be true or false, not {options['prefetch']!r}", step)
+
+
+def check_actor_name(name: object) -> str:
+    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= MAX_NAME_BYTES:
+        raise GraphError(f"an actor's name is printable text of 1 to {MAX_NAME_BYTES} bytes, not {name!r}", str(name))
+    if name in RESERVED_NAMES:
+        raise GraphError(f"{name!r} is part of IceFlow's own namespace; give the actor another name", name)
+    return name
+
+
+def parse_instances(step: str, value: object) -> tuple[int, int]:
+    """The least and the greatest number of instances."""
+    least = most = value
+    if isinstance(value, Mapping) and value and set(value) <= {"min", "max"}:
+        least = value.get("min", 1)
+        most = value.get("max", MAX_INSTANCES)
+    if type(least) is not int or type(most) is not int or not 1 <= least <= most <= MAX_INSTANCES:
+        raise GraphError(
+            f"`instances` of {step!r} must be a number from 1 to {MAX_INSTANCES}, or a `min` and a `max` in that "
+            f"range and order, not {value!r}",
+            step,
+        )
+    return least, most
+
+
+def parse_retain(step: str, value: object) -> Retain | None:
+    if value is None or value is False:
+        return None
+    if value is True or value == "all":
+        return Retain()
+    if (seconds := _amount(value, _SECONDS)) is not None:
+        return Retain(seconds=seconds) if seconds else None
+    if (size := _amount(value, _BYTES)) is not None:
+        return Retain(size_bytes=size)
+    raise GraphError(
+        f"`retain` of {step!r} must be true, a time (60 or '60s', '5min', '2h', '1d') or a size ('500MB'), "
+        f"not {value!r}",
+        step,
+    )
+
+
+def parse_buffer_bytes(step: str, value: object) -> int | None:
+    if value is None:
+        return None
+    size = _amount(value, _BYTES)
+    if size is None or size < 1:
+        raise GraphError(f"`buffer_bytes` of {step!r} must be a size such as 65536 or '4MB', not {value!r}", step)
+    return int(size)
+
+
+def _amount(value: object, units: Mapping[str, int]) -> float | None:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value if 0 <= value < math.inf else None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Za-z]+)", value) if isinstance(value, str) else None
+    return float(match[1]) * units[match[2]] if match and match[2] in units else None
