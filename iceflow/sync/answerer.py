@@ -1,0 +1,130 @@
+"""The answering half of a member: which of the others' sync Interests get a reply, and when."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from iceflow.model.errors import Malformed
+from iceflow.net.clock import Alarm
+from iceflow.net.endpoint import Endpoint, Request
+from iceflow.net.name import Name, version
+from iceflow.net.signing import Trust
+from iceflow.sync.replies import Replies, digest_version
+from iceflow.sync.table import Comparison, Table
+from iceflow.sync.wire import Entry, Summary, read_interest, read_segment
+
+_HELD_INTERESTS = 64  # full: the oldest is forgotten, and its sender renews it
+_MAX_HOLD = 4.0  # whatever lifetime an Interest claims
+_DOUBT = 0.25  # how long an offer that may be stale waits for us to catch up
+_REPLY_BURST = 4
+_REPLIES_PER_SECOND = 200  # beyond that, Interests wait
+
+
+@dataclass(slots=True)
+class _Held:
+    request: Request
+    summary: Summary
+    arrived: float
+    revision: int = -1  # of our table when `comparison` was made
+    comparison: Comparison | None = None
+
+
+class Answerer:
+    """Holds Interests until we have something for them.
+
+    The first reply uses up an Interest for everyone, so one that may hold no news is put off. Every member hears
+    every Interest, so replies are rationed and given in random order: in a crowd, members then serve different askers.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, trust: Trust, group: Name, table: Table, on_behind: Callable[[Summary], None]
+    ) -> None:
+        self._endpoint = endpoint
+        self._clock = endpoint.clock
+        self._group = group
+        self._table = table
+        self._on_behind = on_behind
+        self._replies = Replies(trust)
+        self._held: dict[Name, _Held] = {}
+        self._review = Alarm(self._clock, self._answer)
+        self._allowance = float(_REPLY_BURST)
+        self._allowance_at = self._clock.now()
+
+    def on_interest(self, request: Request) -> None:
+        name = request.name
+        summary, rest = read_interest(name[len(self._group) :], self._table.iblt_bytes)
+        if rest:
+            self._on_segment_interest(request, name[: -len(rest)], summary, *read_segment(rest))
+            return
+        now = self._clock.now()
+        request.expires = min(request.expires, now + _MAX_HOLD)
+        self._held.pop(name, None)
+        self._held[name] = _Held(request, summary, now)
+        if len(self._held) > _HELD_INTERESTS:
+            del self._held[next(iter(self._held))]
+        if summary.iblt != self._table.summary().iblt:
+            self._review.within(0)
+
+    def announce(self, name: Name, entries: list[Entry]) -> None:
+        """Answer our own last Interest. Others in that state wait under its name, even if we never heard them ask."""
+        held = self._held.pop(name, None)
+        (held.request.reply if held else self._endpoint.put)(self._replies.make(name, entries))
+
+    def answered(self, name: Name) -> None:
+        """Another member has replied to `name`."""
+        self._held.pop(name, None)
+
+    def table_changed(self) -> None:
+        if self._held:
+            self._review.within(0)
+
+    def close(self) -> None:
+        self._review.cancel()
+        self._held.clear()
+
+    def _on_segment_interest(self, request: Request, asked: Name, summary: Summary, number: int, index: int) -> None:
+        wire = self._replies.segment(asked + version(number), index)
+        if wire is None and index == 0 and number in map(digest_version, self._table.recent()) and self._spend():
+            wire = self._replies.make(asked, self._table.compare(summary).offer, number)
+        if wire is not None:
+            request.reply(wire)
+
+    def _answer(self) -> None:
+        now = self._clock.now()
+        waiting = list(self._held.values())
+        self._endpoint.random.shuffle(waiting)
+        for held in waiting:
+            name = held.request.name
+            comparison = self._compare(held) if held.request.expires > now else None
+            if comparison is None:
+                del self._held[name]
+            elif not comparison.offer:
+                continue
+            elif not comparison.useful and now < held.arrived + _DOUBT:
+                self._review.within(max(held.arrived + _DOUBT - now, 0.001))
+            elif self._spend():
+                del self._held[name]
+                held.request.reply(self._replies.make(name, comparison.offer))
+            else:
+                self._review.within(1 / _REPLIES_PER_SECOND)
+                return
+
+    def _compare(self, held: _Held) -> Comparison | None:
+        if held.revision != self._table.revision:
+            try:
+                held.comparison = self._table.compare(held.summary)
+            except Malformed as error:
+                self._endpoint.drops.count("malformed", held.request.name, str(error))
+                return None
+            held.revision = self._table.revision
+            if held.comparison.behind:
+                self._on_behind(held.summary)
+        return held.comparison
+
+    def _spend(self) -> bool:
+        now = self._clock.now()
+        self._allowance = min(self._allowance + (now - self._allowance_at) * _REPLIES_PER_SECOND, _REPLY_BURST)
+        self._allowance_at = now
+        if self._allowance < 1:
+            return False
+        self._allowance -= 1
+        return True

@@ -1,0 +1,139 @@
+"""A member of a PSync full-sync group."""
+
+from collections.abc import Callable
+
+from iceflow.model.errors import ConfigError, Malformed
+from iceflow.net.clock import Alarm
+from iceflow.net.endpoint import Endpoint
+from iceflow.net.name import Name, split, to_uri
+from iceflow.net.packet import MAX_PACKET_BYTES
+from iceflow.net.signing import SIGNATURE_BYTES, Trust
+from iceflow.sync.answerer import Answerer
+from iceflow.sync.asker import Asker
+from iceflow.sync.table import MAX_ENTRIES, Table
+from iceflow.sync.wire import IBLT_SLACK_BYTES, MAX_NUMBER, MAX_STATE_BYTES, SEGMENT_BYTES, Entry
+
+_FRAMING_BYTES = 160  # of a reply: count, version, segment, MetaInfo, a PitToken, and all types and lengths
+
+
+class FullSync:
+    """Every member learns the highest number that any member has published for each prefix.
+
+    `on_update(prefix, seq)` reports numbers learned from others, in verified replies only. For one prefix they rise
+    and may skip. The caller registers `group` with the forwarder, sets the multicast strategy on it and then calls
+    `refresh`. All members must use the same `expected_entries`, which sizes the IBLT and limits nothing.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        trust: Trust,
+        group: Name,
+        on_update: Callable[[Name, int], None],
+        *,
+        min_interval: float = 0.005,
+        expected_entries: int = 80,
+    ) -> None:
+        if expected_entries < 1:
+            raise ConfigError(f"sync group {to_uri(group)}: expected_entries must be at least 1")
+        self._table = Table(expected_entries)
+        name_bytes = len(group) + self._table.iblt_bytes + IBLT_SLACK_BYTES
+        excess = name_bytes + SEGMENT_BYTES + SIGNATURE_BYTES + _FRAMING_BYTES - MAX_PACKET_BYTES
+        if excess > 0:
+            raise ConfigError(
+                f"sync group {to_uri(group)[:100]}: replies would be {excess} bytes too large for a packet; "
+                "shorten the prefix or lower expected_entries"
+            )
+        self._endpoint = endpoint
+        self._clock = endpoint.clock
+        self._group = group
+        self._on_update = on_update
+        self._min_interval = min_interval
+        self._closed = False
+        self._unannounced: dict[Name, int] = {}  # each has its place in the table reserved
+        self._next_announcement = self._clock.now()
+        self._announcing = Alarm(self._clock, self._announce)
+        self._announcing.within(0)  # before the first Interest, which then tells what was published at the start
+        self._asker = Asker(endpoint, trust, group, self._table.summary(), self._on_reply)
+        self._answerer = Answerer(endpoint, trust, group, self._table, self._asker.behind)
+        endpoint.serve(group, self._answerer.on_interest, locally=False)
+
+    def publish(self, prefix: Name, seq: int) -> None:
+        """Raise the number of `prefix`; a lower one is ignored. Others hear of it at most every `min_interval`."""
+        if seq <= self.latest(prefix) or self._closed:
+            return
+        if seq > MAX_NUMBER:
+            raise ValueError(f"the number {seq} of {to_uri(prefix)} does not fit in 64 bits")
+        if prefix not in self._unannounced:
+            self._reserve(prefix)
+            self._announcing.within(self._next_announcement - self._clock.now())
+        self._unannounced[prefix] = seq
+
+    def latest(self, prefix: Name) -> int:
+        """The highest number published here or learned, or 0."""
+        return self._unannounced.get(prefix) or self._table.get(prefix)
+
+    def refresh(self) -> None:
+        """Ask the group now, as when routes have just been set up."""
+        if not self._closed:
+            self._asker.refresh()
+
+    def close(self) -> None:
+        """Announce what is still unannounced, once and without waiting, and leave the group."""
+        if not self._closed:
+            self._announce()
+            self._closed = True
+            self._endpoint.unserve(self._group)
+            self._announcing.cancel()
+            self._asker.close()
+            self._answerer.close()
+
+    def _reserve(self, prefix: Name) -> None:
+        if self._table.get(prefix):
+            return
+        try:
+            split(prefix)  # one bad entry would make others refuse every reply that holds it
+        except Malformed:
+            raise ValueError(f"{prefix[:40]!r} is not an encoded name; make one with from_uri") from None
+        if not self._table.reserve(prefix):
+            raise ConfigError(
+                f"sync group {to_uri(self._group)} has no room for {to_uri(prefix)[:100]}: a group holds at most "
+                f"{MAX_ENTRIES} prefixes and {MAX_STATE_BYTES} bytes; use several groups"
+            )
+
+    def _announce(self) -> None:
+        if not self._unannounced:
+            return
+        entries = list(self._unannounced.items())
+        self._unannounced.clear()
+        self._next_announcement = self._clock.now() + self._min_interval
+        for prefix, seq in entries:
+            self._table.advance(prefix, seq, own=True)
+        if self._asker.sent_at is not None:
+            self._answerer.announce(self._asker.name, entries)
+        self._moved()
+
+    def _on_reply(self, asked: Name, entries: list[Entry]) -> None:
+        self._answerer.answered(asked)
+        revision = self._table.revision
+        news: dict[Name, int] = {}
+        for prefix, seq in entries:
+            if seq <= self._table.get(prefix):
+                continue
+            if not self._table.reserve(prefix):
+                self._endpoint.drops.count("sync group full", prefix)
+                continue
+            if seq > self.latest(prefix):
+                news[prefix] = seq
+            if seq >= self.latest(prefix):
+                self._unannounced.pop(prefix, None)
+            self._table.advance(prefix, seq, own=False)
+        if self._table.revision != revision:
+            self._moved()
+        for prefix, seq in news.items():
+            if not self._closed:
+                self._on_update(prefix, seq)
+
+    def _moved(self) -> None:
+        self._asker.move_to(self._table.summary())
+        self._answerer.table_changed()
