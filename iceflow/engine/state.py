@@ -1,0 +1,129 @@
+"""An actor's durable state: sets, lists and dicts, each found by a name and, if wanted, a record key and a tag.
+
+Everything is held in memory. `save` adds the changes to the instance's next commit, and a new `State` on the same
+store has exactly what the last committed `save` had. Use one State from one thread at a time.
+"""
+
+import gc
+from typing import Any
+from weakref import WeakValueDictionary
+
+from iceflow.engine.state_cells import StateDict, StateList, StateSet
+from iceflow.engine.state_log import Log, read_logs
+from iceflow.engine.state_table import Scope, Table
+from iceflow.model.errors import Malformed, RecordError, StoreError
+from iceflow.model.keys import check_keys
+from iceflow.model.tags import Tag
+from iceflow.store import Batch, Store
+
+
+class _NoKey:
+    def __repr__(self) -> str:
+        return "<no key>"
+
+
+NO_KEY: Any = _NoKey()  # None is a key like any other
+_PLAIN_KEYS = (str, int, bytes)
+
+
+class State:
+    """What `self.state` is in an actor.
+
+    Asking again gives the same object, which may be kept for as long as it is not dropped. A value inside it may be
+    changed in place during the callback that fetched or stored it; fetch it again in a later callback.
+    """
+
+    def __init__(self, store: Store) -> None:
+        # A table lives while it is stored, has changes, or has a cell that the actor holds.
+        self._tables: WeakValueDictionary[tuple[str, Tag | None, Scope], Table] = WeakValueDictionary()
+        self._stored: set[Table] = set()
+        self._changed: dict[Table, None] = {}
+        self._last_log = 0
+        collecting = gc.isenabled()
+        gc.disable()  # loading makes no garbage, and looking for some would take longer than the loading
+        try:
+            self._load(store)
+        except Malformed as error:
+            raise StoreError(
+                f"an actor's stored state is damaged: {error}; start the run again with new state directories"
+            ) from None
+        finally:
+            if collecting:
+                gc.enable()
+
+    def as_set(self, name: str, *, key: Any = NO_KEY, tag: Tag | None = None) -> StateSet:
+        table, key = self._place(name, key, tag)
+        return table.cell(key, StateSet)
+
+    def as_list(self, name: str, *, key: Any = NO_KEY, tag: Tag | None = None) -> StateList:
+        table, key = self._place(name, key, tag)
+        return table.cell(key, StateList)
+
+    def as_dict(self, name: str, *, key: Any = NO_KEY, tag: Tag | None = None) -> StateDict:
+        table, key = self._place(name, key, tag)
+        return table.cell(key, StateDict)
+
+    def by_key(self, name: str, *, tag: Tag | None = None) -> StateDict:
+        """One dict from record keys to values, each entry of which is that key's state."""
+        return self._table(name, tag, Scope.ENTRY_PER_KEY).cell(None, StateDict)
+
+    def drop(self, name: str, *, key: Any = NO_KEY, tag: Tag | None = None) -> None:
+        """Forget what these arguments give: with no key also the `by_key` dict, and with one its entry there.
+
+        An object that was dropped keeps its contents, but is no longer state.
+        """
+        table, cell_key = self._place(name, key, tag)
+        table.drop(cell_key)
+        if entries := self._tables.get((name, tag, Scope.ENTRY_PER_KEY)):
+            if key is NO_KEY:
+                entries.drop(None)
+            elif found := entries.find(None):
+                found.pop(key, None)
+
+    def keys(self, name: str, tag: Tag | None = None) -> list[Any]:
+        """The keys that have something under this name and tag, in no set order. An empty container is nothing."""
+        cells = self._table(name, tag, Scope.CELL_PER_KEY).keys()
+        entries = self._table(name, tag, Scope.ENTRY_PER_KEY).find(None) or ()
+        return [*entries, *(key for key in cells if key not in entries)]
+
+    def save(self, batch: Batch) -> None:
+        """Add what changed since the last save. Commit every batch, in order; after an error, load a new State."""
+        for table in list(self._changed):
+            try:
+                table.save(batch, self._new_log)
+            except RecordError as error:
+                raise RecordError(f"state {table.name!r} cannot be stored: {error}") from None
+            if table.log:
+                self._stored.add(table)
+            else:
+                self._stored.discard(table)
+        self._changed.clear()
+
+    def _place(self, name: str, key: Any, tag: Tag | None) -> tuple[Table, Any]:
+        if key is NO_KEY:
+            return self._table(name, tag, Scope.INSTANCE), None
+        if type(key) not in _PLAIN_KEYS:
+            try:
+                check_keys((key,))
+            except RecordError as error:
+                raise RecordError(f"state {name!r}: {error}") from None
+        return self._table(name, tag, Scope.CELL_PER_KEY), key
+
+    def _table(self, name: str, tag: Tag | None, scope: Scope) -> Table:
+        table = self._tables.get((name, tag, scope))
+        if table is None:
+            if type(name) is not str or not (tag is None or isinstance(tag, Tag)):
+                raise RecordError(f"state takes a str as its name and an ice.Tag as its tag, not {name!r} and {tag!r}")
+            table = self._tables[name, tag, scope] = Table(name, tag, scope, self._changed.setdefault)
+        return table
+
+    def _new_log(self) -> Log:
+        self._last_log += 1
+        return Log(self._last_log)
+
+    def _load(self, store: Store) -> None:
+        for log, (name, tag, scope), steps in read_logs(store):
+            table = self._table(name, tag and Tag(*tag), Scope(scope))
+            table.load(log, steps)
+            self._stored.add(table)
+            self._last_log = log.number

@@ -1,0 +1,84 @@
+"""A node's state directory: ours, of a format that we know, and used by one process at a time."""
+
+import fcntl
+import os
+import re
+from pathlib import Path
+from typing import Self
+
+from iceflow.model.errors import StoreError
+from iceflow.store import disk
+
+FORMAT_VERSION = 1
+
+_FORMAT, _NEW_FORMAT, _LOCK = "iceflow-format", "iceflow-format.new", "iceflow-lock"
+_NO_CONTENT = {_NEW_FORMAT, _LOCK, "lost+found"}  # left by a crash during creation, or by mkfs
+
+
+class StateDirectory:
+    """Creates the directory if need be and holds its lock until `close` or the death of the process.
+
+    A program that this process starts does not inherit the lock; a bare fork shares it.
+    """
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self._lock: int | None = None
+        try:
+            disk.make_directories(self.path, durable=True)
+            self._check_format()  # before the lock file is made, so that nothing is left in a stranger's directory
+            self._take_lock()
+            if not self._check_format():
+                self._write_format()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise disk.unusable(self.path, error) from None
+            raise
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _take_lock(self) -> None:
+        self._lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o644)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pid = os.pread(self._lock, 32, 0).strip()
+            holder = f"pid {int(pid)}" if pid.isdigit() else "another process"
+            raise StoreError(
+                f"state directory {self.path} is in use by {holder}; stop that process, or use another directory"
+            ) from None
+        os.pwrite(self._lock, b"%-15d\n" % os.getpid(), 0)
+
+    def _check_format(self) -> bool:
+        """Whether the directory is already ours; False if it is empty."""
+        names = set(os.listdir(self.path))
+        if _FORMAT not in names:
+            if others := names - _NO_CONTENT:
+                raise StoreError(
+                    f"{self.path} is not an IceFlow state directory, and is not empty (it holds {min(others)!r}); "
+                    f"use a new or empty directory"
+                )
+            return False
+        found = re.fullmatch(rb"([1-9]\d{0,8})\s*", (self.path / _FORMAT).read_bytes())
+        if not found:
+            raise disk.damaged(self.path, f"its file {_FORMAT} holds no version number")
+        if int(found[1]) > FORMAT_VERSION:
+            raise disk.too_new(self.path, int(found[1]), FORMAT_VERSION)
+        return True
+
+    def _write_format(self) -> None:
+        new = self.path / _NEW_FORMAT
+        new.write_bytes(b"%d\n" % FORMAT_VERSION)
+        disk.flush(new)
+        new.replace(self.path / _FORMAT)
+        disk.flush(self.path)

@@ -1,0 +1,48 @@
+"""What everything on disk shares: making directory entries durable, and the words for what can go wrong."""
+
+import errno
+import os
+from pathlib import Path
+
+from iceflow.model.errors import StoreError
+
+
+def make_directories(path: Path, *, durable: bool) -> None:
+    missing = [directory for directory in (path, *path.parents) if not directory.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    if durable:
+        for directory in missing:
+            flush(directory.parent)
+
+
+def flush(path: Path) -> None:
+    """Put a file's contents, or a directory's entries, on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def full(path: Path, cause: object) -> StoreError:
+    return StoreError(
+        f"cannot write {path}: the disk is full, or a quota or file size limit was reached ({cause}); "
+        f"free some space and run again, and the run resumes from its last commit"
+    )
+
+
+def damaged(path: Path, cause: object) -> StoreError:
+    return StoreError(f"{path} is damaged: {cause}; start the run again with new state directories on every node")
+
+
+def too_new(path: Path, found: int, known: int) -> StoreError:
+    return StoreError(
+        f"{path} was written by a newer version of IceFlow (format {found}; this one reads format {known}); "
+        f"upgrade IceFlow, or use a new state directory"
+    )
+
+
+def unusable(path: Path, cause: object) -> StoreError:
+    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return full(path, cause.strerror)
+    return StoreError(f"cannot use {path}: {cause}; check the path, its permissions and the disk, then run again")

@@ -1,0 +1,234 @@
+"""The store on disk: SQLite with a write-ahead log.
+
+WHY
+
+SQLite checks neither its pages nor that its log is whole, so three checks are added. Each value has a checksum,
+tested when it is read. A ledger holds the sum of all rows' checksums, tested on opening, which finds rows that were
+lost, renamed or replaced by older ones. A witness file finds a store that has fallen back to an earlier commit.
+"""
+
+import os
+import sqlite3
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+from mmh3 import mmh3_x64_128_utupledigest as _murmur
+
+from iceflow.model.errors import StoreError
+from iceflow.store import disk
+from iceflow.store.batch import Batch, Change, Store
+from iceflow.store.witness import Witness
+
+FORMAT_VERSION = 1
+
+_APPLICATION_ID = int.from_bytes(b"IceF")
+_PAGE_BYTES = 8192
+_CHECKPOINT_BYTES = 8 * 2**20  # a log this long is copied into the database and then reused
+_LOG_BYTES = 32 * 2**20  # a log this long, after a large commit or held up by readers, is cut back
+_SPARE_BYTES = 16 * 2**20  # free pages beyond this, and beyond as many as are in use, go back to the file system
+_SCAN_ROWS, _SCAN_BYTES = 1024, 4 * 2**20  # read at a time
+
+_SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE entries (key BLOB PRIMARY KEY, key_sum INTEGER, value_sum INTEGER, value BLOB);
+CREATE TABLE ledger (commits INTEGER, total INTEGER);
+INSERT INTO ledger VALUES (0, 0);
+CREATE TRIGGER added AFTER INSERT ON entries
+    BEGIN UPDATE ledger SET total = total + new.key_sum + new.value_sum; END;
+CREATE TRIGGER removed AFTER DELETE ON entries
+    BEGIN UPDATE ledger SET total = total - old.key_sum - old.value_sum; END;
+COMMIT;
+"""
+# Python's sqlite3 raises the last two where a damaged file makes SQLite hand it bad text or absurd lengths.
+_FAILURES = (sqlite3.Error, OSError, UnicodeDecodeError, OverflowError)
+
+
+def open_store(path: Path, *, durable: bool) -> Store:
+    """Open or create the store in the file `path`; its other files are beside it, with names that start alike.
+
+    A durable commit is on disk when it returns. Any other survives the death of the process, but not of the machine.
+    """
+    return SqliteStore(Path(path), durable)
+
+
+class SqliteStore:
+    def __init__(self, path: Path, durable: bool) -> None:
+        self._path = path
+        self._log = f"{path}-wal"
+        self._writing, self._reading = threading.Lock(), threading.Lock()  # one for each connection
+        self._closed = False
+        try:
+            with ExitStack() as resources:
+                disk.make_directories(path.parent, durable=durable)
+                self._witness = resources.enter_context(closing(Witness(path)))
+                self._writer = resources.enter_context(closing(self._connect()))
+                self._commits = self._prepare(durable)
+                self._reader = resources.enter_context(closing(self._connect()))
+                self._resources = resources.pop_all()
+        except _FAILURES as error:
+            raise self._explain(error) from None
+
+    def get(self, key: bytes) -> bytes | None:
+        with self._reading:
+            try:
+                rows = self._reader.execute("SELECT value_sum, value FROM entries WHERE key = ?", (key,)).fetchall()
+            except _FAILURES as error:
+                raise self._explain(error) from None
+        return self._checked(key, *rows[0]) if rows else None
+
+    def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+        start, end = prefix, _after(prefix)
+        while rows := self._read_from(start, end):
+            for key, value_sum, value in rows:
+                yield key, self._checked(key, value_sum, value)
+            start = rows[-1][0] + b"\0"
+
+    def commit(self, batch: Batch) -> None:
+        if not batch:
+            return
+        with self._writing:
+            try:
+                try:
+                    self._write(batch)
+                except BaseException:
+                    with suppress(sqlite3.Error):
+                        self._writer.rollback()
+                    raise
+                self._commits += 1
+                self._witness.write(self._commits)
+                if os.stat(self._log).st_size > _LOG_BYTES:
+                    self._checkpoint()
+            except _FAILURES as error:
+                raise self._explain(error) from None
+
+    def close(self) -> None:
+        with self._writing, self._reading:
+            self._closed = True
+            self._resources.close()
+
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+
+    def _number(self, query: str) -> int:
+        number: int = self._writer.execute(query).fetchall()[0][0]
+        return number
+
+    def _prepare(self, durable: bool) -> int:
+        """Create or verify the store, and return its number of commits."""
+        self._writer.executescript(
+            f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}; PRAGMA fullfsync = {int(durable)};"
+            "PRAGMA secure_delete = OFF; PRAGMA cell_size_check = ON; PRAGMA temp_store = MEMORY;"
+            "PRAGMA recursive_triggers = ON;"  # so that a replaced row leaves the ledger
+            f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_BYTES // _PAGE_BYTES};"
+        )
+        version = self._number("PRAGMA user_version")
+        if version == 0 and not self._number("SELECT count(*) FROM sqlite_master"):
+            if not self._witness.is_blank() and self._witness.read() != 0:
+                raise disk.damaged(self._path, "it is empty, though commits were made to it")
+            self._writer.executescript(
+                f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
+                + _SCHEMA
+            )
+        elif self._number("PRAGMA application_id") != _APPLICATION_ID or version < 1:
+            raise disk.damaged(self._path, "it is not an IceFlow store")
+        elif version > FORMAT_VERSION:
+            raise disk.too_new(self._path, version, FORMAT_VERSION)
+        commits = self._verify()
+        if durable and commits:
+            self._checkpoint()  # a killed process may have left a commit that it had written but not yet flushed
+        self._witness.write(commits)
+        if durable:
+            self._witness.flush()
+            disk.flush(self._path.parent)
+        return commits
+
+    def _verify(self) -> int:
+        ledger = self._writer.execute("SELECT commits, total FROM ledger").fetchall()
+        if len(ledger) != 1 or type(ledger[0][0]) is not int:
+            raise disk.damaged(self._path, "its ledger is unreadable")
+        commits: int = ledger[0][0]
+        witnessed = self._witness.read()
+        if witnessed is None and (commits or not self._witness.is_blank()):
+            raise disk.damaged(self._path, f"its commit count in {self._witness.path.name} is missing or unreadable")
+        if witnessed and commits < witnessed:
+            raise disk.damaged(
+                self._path, f"it holds {commits} of its {witnessed} commits, so its log was cut, changed or deleted"
+            )
+        total = 0
+        for key, key_sum, value_sum in self._writer.execute("SELECT key, key_sum, value_sum FROM entries ORDER BY key"):
+            if type(key) is not bytes or type(value_sum) is not int or zlib.crc32(key) != key_sum:
+                raise disk.damaged(self._path, "a key does not match its checksum")
+            total += key_sum + value_sum
+        if total != ledger[0][1]:
+            raise disk.damaged(self._path, "entries are missing or changed")
+        return commits
+
+    def _write(self, batch: Batch) -> None:
+        execute = self._writer.execute
+        execute("BEGIN IMMEDIATE")
+        for change, key, value in batch.changes:
+            if change is Change.PUT:
+                key_sum = zlib.crc32(key)
+                execute("REPLACE INTO entries VALUES (?, ?, ?, ?)", (key, key_sum, _checksum(value, key_sum), value))
+            elif change is Change.DELETE:
+                execute("DELETE FROM entries WHERE key = ?", (key,))
+            elif end := _after(key):
+                execute("DELETE FROM entries WHERE key >= ? AND key < ?", (key, end))
+            else:
+                execute("DELETE FROM entries WHERE key >= ?", (key,))
+        execute("UPDATE ledger SET commits = ?", (self._commits + 1,))
+        execute("COMMIT")
+
+    def _checkpoint(self) -> None:
+        self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+    def _read_from(self, start: bytes, end: bytes) -> list[Any]:
+        """The next few rows. No cursor stays open between calls, so a scan that is left unfinished holds nothing."""
+        query = f"SELECT key, value_sum, value FROM entries WHERE key >= ? {'AND key < ?' if end else ''} ORDER BY key"
+        rows, size = [], 0
+        with self._writing:
+            try:
+                with closing(self._writer.execute(query, (start, end) if end else (start,))) as cursor:
+                    for row in cursor:
+                        rows.append(row)
+                        size += len(row[2]) if type(row[2]) is bytes else 0
+                        if len(rows) == _SCAN_ROWS or size >= _SCAN_BYTES:
+                            break
+            except _FAILURES as error:
+                raise self._explain(error) from None
+        return rows
+
+    def _checked(self, key: object, value_sum: object, value: object) -> bytes:
+        if type(key) is not bytes or type(value) is not bytes or _checksum(value, zlib.crc32(key)) != value_sum:
+            raise disk.damaged(self._path, "a value does not match its checksum")
+        return value
+
+    def _explain(self, error: Exception) -> StoreError:
+        if self._closed:
+            return StoreError(f"{self._path} was used after it was closed")
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE):
+            return disk.full(self._path, error)
+        if not isinstance(error, OSError) and code & 0xFF in _DAMAGE:
+            return disk.damaged(self._path, error)
+        return disk.unusable(self._path, error)
+
+
+# Our statements are fixed and right, so a plain error or a broken constraint means that the schema is damaged.
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
+
+
+def _checksum(value: bytes, key_sum: int) -> int:
+    return _murmur(value, key_sum)[0] & 0xFFFFFFFF
+
+
+def _after(prefix: bytes) -> bytes:
+    """The least key that is above all those with this prefix; empty if there is none."""
+    stem = prefix.rstrip(b"\xff")
+    return stem and stem[:-1] + bytes([stem[-1] + 1])
