@@ -10,6 +10,7 @@ from iceflow.net.certificate import Certificate
 from iceflow.net.drops import Drops
 from iceflow.net.endpoint import Endpoint
 from iceflow.net.keys import DAY, Anchor
+from iceflow.net.link import NO_ROUTE, make_frame
 from iceflow.net.name import digits, from_uri, generic, keyword, split, version
 from iceflow.net.packet import INTEREST, SHA256_WITH_ECDSA, Data, Interest, make_data, signature_info
 from iceflow.net.signing import SIGNATURE_BYTES, Insecure, Signer
@@ -44,6 +45,7 @@ class World:
         self.random = Random(1)
         self.anchor = Anchor.create(APP, self.clock.wall(), random=self.random)
         self.ports, self.asked, self.cache, self.lose = [], [], {}, 0
+        self.unrouted_until = 0.0
 
     def node(self, name, anchor=None, **options):
         return Node(self, (anchor or self.anchor).issue(name, **{"now": self.clock.wall(), **options}))
@@ -59,7 +61,9 @@ class World:
             if self.lose:
                 self.lose -= 1
                 return
-            if name in self.cache:
+            if self.clock.now() < self.unrouted_until:
+                receivers, frame = [sender], make_frame(frame, nack=NO_ROUTE)
+            elif name in self.cache:
                 receivers, frame = [sender], self.cache[name]
         for port in receivers:
             self.clock.call_later(0.005, partial(port.on_frame, frame))
@@ -264,6 +268,14 @@ def test_lost_interests_for_a_certificate_are_repeated(world):
     a, b = world.node("a"), world.node("b")
     world.lose = 2
     assert b.verify(a.window()) == A
+    assert b.drops == {}
+
+
+def test_a_missing_route_is_retried_with_growing_pauses_until_it_exists(world):
+    a, b = world.node("a"), world.node("b")
+    world.unrouted_until = 1.0
+    assert b.verify(a.window()) == A
+    assert 3 < len(world.asked) < 10
     assert b.drops == {}
 
 
