@@ -1,1 +1,5 @@
-"""The embedded forwarder. It knows NDN and nothing of dataflow."""
+"""The embedded forwarder. It knows NDN, not dataflow."""
+
+from iceflow.forwarder.server import serve
+
+__all__ = ["serve"]

@@ -1,0 +1,54 @@
+"""`iceflow forwarder`."""
+
+import click
+
+
+@click.command()
+@click.option(
+    "--listen",
+    metavar="URI",
+    multiple=True,
+    required=True,
+    help="Accept connections at unix:///path, tcp://host:port or udp://host:port. May be repeated.",
+)
+@click.option(
+    "--route",
+    "routes",
+    metavar="PREFIX=URI",
+    multiple=True,
+    help="Send Interests under PREFIX to the forwarder at URI. Repeating a prefix adds a next hop.",
+)
+@click.option(
+    "--multicast",
+    metavar="PREFIX",
+    multiple=True,
+    help="Send Interests under PREFIX to every next hop, and to every IceFlow forwarder that routes PREFIX here.",
+)
+def forwarder(listen: tuple[str, ...], routes: tuple[str, ...], multicast: tuple[str, ...]) -> None:
+    """Run an NDN forwarder until it is interrupted."""
+    import asyncio
+    import signal
+
+    from iceflow.forwarder import serve
+
+    def ready() -> None:
+        click.echo(f"forwarding on {', '.join(listen)}", err=True)
+
+    async def run() -> int:
+        """The signal that ended it."""
+        serving = asyncio.create_task(serve(listen, routes, multicast, ready=ready))
+        received = []
+
+        def stop(number: int) -> None:
+            received.append(number)
+            serving.cancel()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        await asyncio.wait([serving])
+        if not serving.cancelled():
+            serving.result()
+        return received[0]
+
+    if asyncio.run(run()) == signal.SIGINT:
+        raise click.exceptions.Exit(130)

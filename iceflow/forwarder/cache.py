@@ -1,0 +1,90 @@
+"""The content store."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from hashlib import sha256
+
+from iceflow.net.name import IMPLICIT_DIGEST, Name, split
+from iceflow.net.packet import Data, Interest
+
+DIGEST_HEADER = bytes((IMPLICIT_DIGEST, 32))
+
+_OVERHEAD_BYTES = 1024  # for each packet: more than the tables need, so that the sorted indexes stay short
+
+
+def has_digest(name: Name) -> bool:
+    """Whether the last component is an implicit digest."""
+    return name[-34:-32] == DIGEST_HEADER and len(split(name)[-1]) == 34
+
+
+def full_name(name: Name, wire: bytes) -> Name:
+    return name + DIGEST_HEADER + sha256(wire).digest()
+
+
+class ContentStore:
+    """The latest packet of each name. When it is full, the one used longest ago goes.
+
+    Bytewise order of names is NDN's canonical order, so the names under a prefix are a run in a sorted list.
+    """
+
+    def __init__(self, capacity_bytes: int) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.bytes = self.hits = self.misses = 0
+        self._packets: OrderedDict[Name, tuple[bytes, float]] = OrderedDict()  # with the time that it goes stale
+        self._names: list[Name] = []
+        self._fresh: list[Name] = []  # every fresh name, and stale ones that no look-up has met yet
+
+    def __len__(self) -> int:
+        return len(self._packets)
+
+    @property
+    def capacity_packets(self) -> int:
+        return self.capacity_bytes // _OVERHEAD_BYTES
+
+    def add(self, data: Data, now: float) -> None:
+        name, packets = data.name, self._packets
+        if name in packets:
+            self._remove(name, packets.pop(name))
+        packets[name] = (data.wire, now + data.freshness_ms / 1000 if data.freshness_ms else 0.0)
+        self.bytes += len(data.wire) + len(name) + _OVERHEAD_BYTES
+        insort(self._names, name)
+        if data.freshness_ms:
+            insort(self._fresh, name)
+        while self.bytes > self.capacity_bytes:
+            self._remove(*packets.popitem(last=False))
+
+    def find(self, interest: Interest, now: float) -> bytes | None:
+        name = interest.name
+        exact = has_digest(name)
+        if exact:
+            name = name[:-34]
+        elif interest.can_be_prefix:
+            name = self._first_under(name, interest.must_be_fresh, now)
+        found = self._packets.get(name)
+        if (
+            found is None
+            or (interest.must_be_fresh and found[1] <= now)
+            or (exact and full_name(name, found[0]) != interest.name)
+        ):
+            self.misses += 1
+            return None
+        self.hits += 1
+        self._packets.move_to_end(name)
+        return found[0]
+
+    def _first_under(self, prefix: Name, fresh: bool, now: float) -> Name:
+        """The first name that matches, or else `prefix` itself."""
+        names = self._fresh if fresh else self._names
+        start = at = bisect_left(names, prefix)
+        while fresh and at < len(names) and names[at].startswith(prefix) and self._packets[names[at]][1] <= now:
+            at += 1
+        del names[start:at]
+        return names[start] if start < len(names) and names[start].startswith(prefix) else prefix
+
+    def _remove(self, name: Name, packet: tuple[bytes, float]) -> None:
+        self.bytes -= len(packet[0]) + len(name) + _OVERHEAD_BYTES
+        del self._names[bisect_left(self._names, name)]
+        if packet[1]:
+            at = bisect_left(self._fresh, name)
+            if at < len(self._fresh) and self._fresh[at] == name:
+                del self._fresh[at]

@@ -1,0 +1,305 @@
+"""The forwarding pipelines. Frames come in through `receive` and leave through faces; nothing here does I/O."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+
+from iceflow.forwarder.cache import ContentStore
+from iceflow.forwarder.faces import Face
+from iceflow.forwarder.management import Management
+from iceflow.forwarder.neighbours import GREETING, Neighbours
+from iceflow.forwarder.pit import DeadNonces, Entry, InRecord, OutRecord, Pit
+from iceflow.forwarder.prefixes import PrefixTable
+from iceflow.forwarder.routes import Routes
+from iceflow.forwarder.strategy import BestRoute, Multicast, Strategy
+from iceflow.model.errors import Malformed
+from iceflow.net.clock import Alarm, Clock
+from iceflow.net.drops import Drops
+from iceflow.net.link import CONGESTION, Frame
+from iceflow.net.name import Name, generic
+from iceflow.net.packet import DATA, INTEREST, Data, Interest
+from iceflow.net.registrar import MANAGEMENT
+from iceflow.net.tlv import read, tlv
+from iceflow.net.transport import Address
+
+LOCALHOST = generic("localhost")
+LOCALHOP = generic("localhop")
+
+_SCOPES = (LOCALHOST, LOCALHOP)
+_FIRST_FACE_ID = 256  # NFD reserves those below
+_NONCE = 10
+_SWEEP_SECONDS = 0.5
+_REVIEW_SECONDS_PER_ENTRY = 5e-5  # so that a stream of route changes cannot keep the forwarder walking its PIT
+
+
+@dataclass(frozen=True)
+class Limits:
+    cache_bytes: int = 32 << 20  # full: the packet used longest ago goes
+    pending_bytes_per_face: int = 12 << 20  # full: that face's new Interests get a congestion Nack
+    pending_bytes: int = 20 << 20  # full: the same, for all faces beyond a small reserve
+    queue_bytes_per_face: int = 8 << 20  # full: packets for that face are dropped
+    queue_bytes: int = 16 << 20  # full: the same, for all faces beyond a small reserve
+
+
+class Forwarder:
+    strategy_types: tuple[type[Strategy], ...] = (BestRoute, Multicast)  # the first is the default
+
+    def __init__(self, clock: Clock, random: Random, limits: Limits | None = None) -> None:
+        self.clock = clock
+        self.random = random
+        self.limits = limits = limits or Limits()
+        self.drops = Drops()
+        self.faces: dict[int, Face] = {}
+        self.routes = Routes(clock, self._on_route_change)
+        self.pit = Pit(limits.pending_bytes_per_face, limits.pending_bytes)
+        self.cache = ContentStore(limits.cache_bytes)
+        self.strategies = {kind.name: kind(self) for kind in self.strategy_types}
+        self.choices: PrefixTable[Strategy] = PrefixTable()
+        self._default = self.strategies[self.strategy_types[0].name]
+        self.choices.put(b"", self._default)
+        self.neighbours = Neighbours(self)
+        self.management = Management(self)
+        self.dial: Callable[[Address], Face] | None = None  # makes a permanent face; set by whoever owns sockets
+        self.satisfied = self.unsatisfied = 0
+        self._last_face_id = _FIRST_FACE_ID - 1
+        self._dead = DeadNonces()
+        self._sweep_alarm = Alarm(clock, self._sweep)
+        self._sweeping = False
+        self._review_alarm = Alarm(clock, self._review)
+
+    def close(self) -> None:
+        for face in list(self.faces.values()):
+            self.remove_face(face)
+        self._sweep_alarm.cancel()
+        self._review_alarm.cancel()
+
+    def add_face(self, face: Face) -> Face:
+        self._last_face_id += 1
+        face.id = face.peer = self._last_face_id
+        self.faces[face.id] = face
+        return face
+
+    def remove_face(self, face: Face) -> None:
+        """Close the face. Its routes and its pending Interests go with it."""
+        if self.faces.pop(face.id, None) is not None:
+            self.set_up(face, False)
+            self.routes.remove_face(face)
+            self.management.retire(face)
+            face.hang_up()
+
+    def set_up(self, face: Face, up: bool) -> None:
+        """A face that is down keeps its routes but is not a next hop."""
+        face.up = up
+        if up:
+            for entry in self.pit:  # a new connection has seen none of them
+                entry.outs.pop(face, None)
+        else:
+            for entry in list(face.pending):
+                self._withdraw(entry, face)
+        self.routes.changed()
+
+    def receive(self, face: Face, wire: bytes) -> None:
+        """Handle one link-layer frame, whatever its bytes."""
+        face.in_bytes += len(wire)
+        try:
+            frame = Frame(wire)
+            packet = frame.packet
+            if not packet:
+                return
+            if frame.count > 1:
+                raise Malformed("a fragment on a stream")
+            if packet[0] == DATA:
+                face.in_data += 1
+                self.on_data(face, Data(packet), frame)
+            elif packet[0] != INTEREST:
+                raise Malformed(f"a packet of type {packet[0]}")
+            elif frame.nack is None:
+                face.in_interests += 1
+                self.on_interest(face, Interest(packet), frame.token)
+            else:
+                face.in_nacks += 1
+                self.on_nack(face, Interest(packet), frame.nack)
+        except Malformed as error:
+            self.drops.count("malformed", detail=f"{error}, from {face.uri}")
+
+    def on_interest(self, face: Face, interest: Interest, token: bytes | None) -> None:
+        name = interest.name
+        if not name:
+            raise Malformed("an Interest with an empty name")
+        if interest.hop_limit_at is not None:
+            wire, at = interest.wire, interest.hop_limit_at
+            if not wire[at]:
+                self.drops.count("hop limit", name, routine=True)
+                return
+            interest.wire = wire[:at] + bytes((wire[at] - 1,)) + wire[at + 1 :]
+        if name.startswith(_SCOPES) and self._ends_here(face, interest, token):
+            return
+        if interest.nonce is None:
+            interest = _with_nonce(interest, self.random.randbytes(4))
+        now, pit = self.clock.now(), self.pit
+        entry = pit.find(interest)
+        if entry is not None and entry.expires <= now:
+            self._abandon(entry, now)
+            entry = None
+        if self._dead.has(name, interest.nonce, now) or (entry is not None and entry.has_looped(face, interest.nonce)):
+            self.drops.count("loop", name, routine=True)
+            self.strategy_for(name).on_loop(face, interest, token)
+            return
+        if entry is None and (cached := self.cache.find(interest, now)) is not None:
+            self.satisfied += 1
+            face.send_data(cached, token, now)
+            return
+        if not pit.has_room(face) and not self._renews(entry, face, interest):
+            self.drops.count("too many pending", name, f"from {face.uri}")
+            face.send_nack(interest.wire, token, CONGESTION)
+            return
+        if entry is None:
+            entry = pit.insert(interest, self.strategy_for(name))
+            if not self._sweeping:
+                self._sweeping = True
+                self._sweep_alarm.within(_SWEEP_SECONDS)
+        else:
+            entry.strategy = self.strategy_for(name)
+        record = InRecord(face, interest, token, now)
+        pit.add_record(entry, record)
+        entry.strategy.on_interest(entry, record, now)
+
+    def on_data(self, face: Face, data: Data, frame: Frame) -> None:
+        if not face.local and data.name.startswith(LOCALHOST):
+            self.drops.count("out of scope", data.name, f"from {face.uri}")
+            return
+        now = self.clock.now()
+        downstream: dict[tuple[Face, bytes | None], None] = {}
+        solicited = False
+        for entry in self.matching(face, data, frame.token):
+            if entry.expires <= now:
+                continue
+            solicited = True
+            self.satisfied += 1
+            self.pit.remove(entry)
+            if len(entry.outs) > 1 or entry.must_be_fresh:  # a copy may yet come round, and find nothing cached
+                self._bury(entry, now)
+            for record in entry.ins.values():
+                if record.expires > now and record.face.peer != face.peer:
+                    downstream[record.face, record.token] = None
+        if not solicited:
+            self.on_unsolicited(face, data, now)
+            return
+        for out, token in downstream:
+            if out.local or not data.name.startswith(LOCALHOST):
+                out.send_data(data.wire, token, now, frame.congested)
+        if not data.name.startswith(LOCALHOST):  # so no look-up has a scope to check
+            self.cache.add(data, now)
+
+    def on_unsolicited(self, face: Face, data: Data, now: float) -> None:
+        if data.name.startswith(GREETING):
+            self.neighbours.on_answer(face, data)
+        else:
+            self.drops.count("unsolicited", data.name, routine=True)
+
+    def on_nack(self, face: Face, interest: Interest, reason: int) -> None:
+        entry = self.pit.find(interest)
+        out = None if entry is None else entry.outs.get(face)
+        if entry is None or out is None or out.nonce != interest.nonce:
+            self.drops.count("stale nack", interest.name, routine=True)
+            return
+        out.nack = reason
+        entry.strategy.on_nack(entry, self.clock.now())
+
+    def matching(self, face: Face, data: Data, token: bytes | None) -> list[Entry]:
+        """The entries that Data from `face` satisfies. This forwarder sends no PitTokens, so it expects none."""
+        return self.pit.matching(data)
+
+    def strategy_for(self, name: Name) -> Strategy:
+        return self.choices.longest(name) or self._default
+
+    def next_hops(self, entry: Entry, record: InRecord) -> list[Face]:
+        """Where the record's Interest may go, the cheapest first: never back, and never out of its scope."""
+        interest, source = record.interest, record.face
+        hops = [face for face in self.routes.next_hops(interest) if face.peer != source.peer]
+        if entry.name.startswith(LOCALHOST if source.local else _SCOPES) or (
+            interest.hop_limit_at is not None and not interest.wire[interest.hop_limit_at]
+        ):
+            return [face for face in hops if face.local]
+        return hops
+
+    def forward(self, entry: Entry, record: InRecord, face: Face, now: float, hold: float) -> None:
+        interest = record.interest
+        if face in entry.outs and entry.outs[face].nonce != interest.nonce:
+            self._dead.add(entry.name, entry.outs[face].nonce, now)
+        entry.outs[face] = OutRecord(interest.nonce, now, record.expires, hold)
+        face.send_interest(interest.wire)
+
+    def refuse(self, entry: Entry, face: Face, reason: int) -> None:
+        """Nack a downstream face and forget its Interest."""
+        record = entry.ins[face]
+        face.send_nack(record.interest.wire, record.token, reason)
+        self._withdraw(entry, face)
+
+    def _ends_here(self, face: Face, interest: Interest, token: bytes | None) -> bool:
+        """Deal with a scoped Interest if it is for the forwarder itself, or should never have come."""
+        if interest.name.startswith(GREETING):
+            self.neighbours.on_greeting(face, interest, token)
+        elif not face.local and interest.name.startswith(LOCALHOST):
+            self.drops.count(
+                "out of scope", interest.name, f"from {face.uri}, which is not an application on this host"
+            )
+        elif interest.name.startswith(MANAGEMENT):
+            self.management.on_interest(face, interest, token)
+        else:
+            return False
+        return True
+
+    @staticmethod
+    def _renews(entry: Entry | None, face: Face, interest: Interest) -> bool:
+        """Whether the Interest would take no more room than one that it replaces."""
+        return entry is not None and face in entry.ins and len(interest.wire) <= len(entry.ins[face].interest.wire)
+
+    def _withdraw(self, entry: Entry, face: Face) -> None:
+        self.pit.remove_record(entry, face)
+        if not entry.ins:
+            self._abandon(entry, self.clock.now())
+
+    def _abandon(self, entry: Entry, now: float) -> None:
+        self.unsatisfied += 1
+        self.pit.remove(entry)
+        self._bury(entry, now)
+
+    def _bury(self, entry: Entry, now: float) -> None:
+        for out in entry.outs.values():
+            self._dead.add(entry.name, out.nonce, now)
+
+    def _sweep(self) -> None:
+        now = self.clock.now()
+        for entry in self.pit:
+            if entry.expires <= now:
+                self._abandon(entry, now)
+            elif len(entry.ins) > 1 or len(entry.outs) > 1:  # an entry that is renewed for ever must not gather records
+                for face in [face for face, record in entry.ins.items() if record.expires <= now]:
+                    self.on_record_expired(entry, face)
+                entry.outs = {face: out for face, out in entry.outs.items() if face.up}
+        self._sweeping = len(self.pit) > 0
+        if self._sweeping:
+            self._sweep_alarm.within(_SWEEP_SECONDS)
+
+    def on_record_expired(self, entry: Entry, face: Face) -> None:
+        self.pit.remove_record(entry, face)
+
+    def _on_route_change(self) -> None:
+        if pending := len(self.pit):
+            self._review_alarm.within(pending * _REVIEW_SECONDS_PER_ENTRY)
+
+    def _review(self) -> None:
+        now = self.clock.now()
+        for entry in self.pit:
+            entry.strategy.on_new_routes(entry, now)
+
+
+def _with_nonce(interest: Interest, nonce: bytes) -> Interest:
+    """The Interest with a Nonce in its place: after the name, the selectors and the forwarding hint."""
+    wire = interest.wire
+    _, first, end = read(wire, 0, len(wire))
+    at = first
+    while at < end and wire[at] in (7, 33, 18, 30):
+        at = read(wire, at, end)[2]
+    return Interest(tlv(INTEREST, wire[first:at] + tlv(_NONCE, nonce) + wire[at:]))

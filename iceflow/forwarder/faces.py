@@ -1,0 +1,75 @@
+"""A face as the forwarder's tables see it."""
+
+from collections.abc import Callable, Sized
+from typing import TYPE_CHECKING
+
+from iceflow.net.link import make_frame
+from iceflow.net.packet import MAX_PACKET_BYTES
+
+if TYPE_CHECKING:
+    from iceflow.forwarder.pit import Entry
+
+_CONGESTED_BYTES = 64 << 10
+_MARK_SECONDS = 0.1
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+class Face:
+    """One end of a point-to-point link. The transport fills in `transmit`, `backlog` and `hang_up`.
+
+    `transmit` takes one link-layer frame. It may lose it, and must not call back into the forwarder.
+    """
+
+    def __init__(self, uri: str, local_uri: str = "", *, local: bool, permanent: bool = False) -> None:
+        self.id = 0  # given by the forwarder
+        self.uri = uri
+        self.local_uri = local_uri or uri
+        self.local = local  # an application on this host: it may use /localhost, and so manage the forwarder
+        self.permanent = permanent
+        self.up = True
+        self.peer: int | bytes = 0  # equal for faces that are known to lead to the same place
+        self.transmit: Callable[[bytes], None] = _nothing
+        self.hang_up: Callable[[], None] = _nothing
+        self.backlog: Sized = b""  # its length is the bytes that wait for the link
+        self.pending: dict[Entry, None] = {}  # where it has an in-record
+        self.pending_bytes = 0
+        self.in_interests = self.in_data = self.in_nacks = self.in_bytes = 0
+        self.out_interests = self.out_data = self.out_nacks = self.out_bytes = 0
+        self._next_mark: float | None = None
+        self._marks = 0
+
+    def send_interest(self, wire: bytes) -> None:
+        self.out_interests += 1
+        self.out_bytes += len(wire)
+        self.transmit(wire)
+
+    def send_data(self, wire: bytes, token: bytes | None, now: float, congested: bool = False) -> None:
+        if len(self.backlog) > _CONGESTED_BYTES:
+            congested |= self._mark(now)
+        else:
+            self._next_mark = None
+        if token or congested:
+            frame = make_frame(wire, token=token, congested=congested)
+            wire = frame if len(frame) <= MAX_PACKET_BYTES else make_frame(wire, token=token)
+        self.out_data += 1
+        self.out_bytes += len(wire)
+        self.transmit(wire)
+
+    def send_nack(self, interest: bytes, token: bytes | None, reason: int) -> None:
+        frame = make_frame(interest, token=token, nack=reason)
+        self.out_nacks += 1
+        self.out_bytes += len(frame)
+        self.transmit(frame)
+
+    def _mark(self, now: float) -> bool:
+        """As in CoDel: a burst is not congestion, and a queue that stays is marked ever more often."""
+        if self._next_mark is None:
+            self._next_mark, self._marks = now + _MARK_SECONDS, 0
+        if now < self._next_mark:
+            return False
+        self._marks += 1
+        self._next_mark = now + _MARK_SECONDS / (self._marks + 1) ** 0.5
+        return True

@@ -1,0 +1,85 @@
+"""NDNLPv2 fragmentation, for links that carry datagrams."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from iceflow.model.errors import Malformed
+from iceflow.net.link import Frame, make_frame
+from iceflow.net.packet import MAX_PACKET_BYTES
+
+MTU = 1420
+
+_HEADER_BYTES = 80  # the most that a fragment's headers take
+_PIECES = 400
+_PARTIAL_PACKETS = 128  # full: the oldest is given up
+_PATIENCE_SECONDS = 0.5
+_SEQUENCES = 1 << 64
+
+
+class Fragmenter:
+    def __init__(self, first_sequence: int, mtu: int = MTU) -> None:
+        self._sequence = first_sequence
+        self._mtu = mtu
+
+    def cut(self, wire: bytes) -> list[bytes]:
+        """The frame as datagrams. Its own headers go with the first."""
+        if len(wire) <= self._mtu:
+            return [wire]
+        frame, size = Frame(wire), self._mtu - _HEADER_BYTES
+        pieces = [frame.packet[at : at + size] for at in range(0, len(frame.packet), size)]
+        count, first = len(pieces), self._sequence
+        self._sequence = (first + count) % _SEQUENCES
+        head = make_frame(
+            pieces[0], token=frame.token, nack=frame.nack, congested=frame.congested, fragment=(first, 0, count)
+        )
+        return [head, *(make_frame(pieces[n], fragment=((first + n) % _SEQUENCES, n, count)) for n in range(1, count))]
+
+
+@dataclass
+class _Partial:
+    count: int
+    expires: float
+    pieces: dict[int, bytes] = field(default_factory=dict)
+    size: int = 0
+    head: Frame | None = None
+
+
+class Reassembler:
+    """Joins fragments that come in any order, more than once, and from many senders."""
+
+    def __init__(self) -> None:
+        self._partial: dict[tuple[Hashable, int], _Partial] = {}
+
+    def __len__(self) -> int:
+        return len(self._partial)
+
+    def add(self, sender: Hashable, datagram: bytes, now: float) -> bytes | None:
+        """The frame that this datagram is or completes."""
+        frame = Frame(datagram)
+        if frame.count == 1:
+            if len(datagram) > MAX_PACKET_BYTES:
+                raise Malformed(f"a packet of {len(datagram)} bytes")
+            return datagram
+        if frame.sequence is None or frame.count > _PIECES:
+            raise Malformed(f"a fragment without a sequence number, or one of more than {_PIECES}")
+        key = (sender, (frame.sequence - frame.index) % _SEQUENCES)
+        partial = self._partial.get(key)
+        if partial is None or partial.expires <= now:
+            self._partial.pop(key, None)
+            if len(self._partial) >= _PARTIAL_PACKETS:
+                del self._partial[next(iter(self._partial))]
+            partial = self._partial[key] = _Partial(frame.count, now + _PATIENCE_SECONDS)
+        if frame.index in partial.pieces:
+            return None
+        partial.size += len(frame.packet)
+        if frame.count != partial.count or partial.size > MAX_PACKET_BYTES:
+            del self._partial[key]
+            raise Malformed("fragments that disagree on their number, or make too large a packet")
+        partial.pieces[frame.index] = frame.packet
+        if frame.index == 0:
+            partial.head = frame
+        if partial.head is None or len(partial.pieces) < partial.count:
+            return None
+        del self._partial[key]
+        packet, head = b"".join(partial.pieces[n] for n in range(partial.count)), partial.head
+        return make_frame(packet, token=head.token, nack=head.nack, congested=head.congested)

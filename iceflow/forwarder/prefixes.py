@@ -1,0 +1,50 @@
+"""Longest-prefix match on names as bytes."""
+
+from bisect import insort
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+from iceflow.net.name import Name
+
+V = TypeVar("V")
+
+
+class PrefixTable(Generic[V]):
+    """A look-up costs one probe for each distinct length of prefix, however many prefixes there are."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Name, V] = {}  # read it freely; change it through `put` and `remove`
+        self._sizes: list[int] = []  # rising
+        self._counts: dict[int, int] = {}
+
+    def put(self, prefix: Name, value: V) -> None:
+        if prefix not in self.entries:
+            size = len(prefix)
+            self._counts[size] = self._counts.get(size, 0) + 1
+            if self._counts[size] == 1:
+                insort(self._sizes, size)
+        self.entries[prefix] = value
+
+    def remove(self, prefix: Name) -> None:
+        del self.entries[prefix]
+        size = len(prefix)
+        self._counts[size] -= 1
+        if not self._counts[size]:
+            del self._counts[size]
+            self._sizes.remove(size)
+
+    def longest(self, name: Name) -> V | None:
+        for size in reversed(self._sizes):
+            value = self.entries.get(name[:size])
+            if value is not None:
+                return value
+        return None
+
+    def along(self, name: Name) -> Iterator[V]:
+        """The values of all prefixes of `name`, the shortest first."""
+        for size in self._sizes:
+            if size > len(name):
+                return
+            value = self.entries.get(name[:size])
+            if value is not None:
+                yield value

@@ -1,0 +1,204 @@
+"""The forwarder on real sockets."""
+
+import asyncio
+import logging
+import re
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from random import Random
+from typing import Any
+
+from iceflow.forwarder.core import Forwarder, Limits
+from iceflow.forwarder.faces import Face
+from iceflow.forwarder.listen import bind
+from iceflow.forwarder.routes import STATIC, STATIC_COST, Route
+from iceflow.forwarder.udp import UdpChannel
+from iceflow.model.errors import ConfigError
+from iceflow.net.clock import LoopClock
+from iceflow.net.face import Dialer, Outbox, Stream, explain, resolve
+from iceflow.net.name import Name, from_uri
+from iceflow.net.transport import Address, parse_uri
+
+log = logging.getLogger("iceflow")
+
+_CONNECTIONS = 1000  # for each listening socket; full: a new connection is closed
+_ACCEPTS_PER_TURN = 64
+_PAUSE_SECONDS = 0.1
+_GREETING_SECONDS = 1.0  # on UDP, where nothing tells us that the other end has restarted
+
+
+async def serve(
+    listen: Iterable[str | socket.socket],
+    routes: Iterable[str | tuple[str | Name, str]] = (),
+    multicast: Iterable[str | Name] = (),
+    *,
+    ready: Callable[[], object] | None = None,
+    limits: Limits | None = None,
+) -> None:
+    """Forward until cancelled. Bad arguments and addresses that cannot be bound raise `ConfigError`.
+
+    `listen` holds URIs, or listening sockets, which stay the caller's: they are neither closed nor unlinked.
+    A route is "PREFIX=URI" or (prefix, URI). `ready` is called once clients can connect.
+    """
+    places = [place if isinstance(place, socket.socket) else parse_uri(place, udp=True) for place in listen]
+    static = [_parse_route(route) for route in routes]
+    flooded = [_parse_prefix(prefix) for prefix in multicast]
+    forwarder = Forwarder(LoopClock(), Random(), limits)
+    with ExitStack() as cleanup:
+        sockets = []
+        for place in places:
+            sockets += (
+                await bind(place, cleanup) if isinstance(place, Address) else [cleanup.enter_context(place.dup())]
+            )
+        server = _Server(forwarder, sockets)
+        cleanup.callback(server.close)
+        for prefix in flooded:
+            forwarder.choices.put(prefix, forwarder.strategies["multicast"])
+            forwarder.neighbours.open_prefixes.append(prefix)
+        faces: dict[str, Face] = {}
+        for prefix, address in static:
+            if str(address) not in faces:
+                faces[str(address)] = server.dial(address, greet=True)
+            forwarder.routes.add(Route(prefix, faces[str(address)], STATIC, STATIC_COST))
+        if ready is not None:
+            ready()
+        await asyncio.Event().wait()
+
+
+def _parse_prefix(prefix: str | Name) -> Name:
+    if isinstance(prefix, bytes):
+        return prefix
+    if not prefix.startswith("/"):
+        raise ConfigError(f"{prefix!r} is not an NDN prefix; start it with a slash, as in /word-count")
+    return from_uri(prefix)
+
+
+def _parse_route(route: str | tuple[str | Name, str]) -> tuple[Name, Address]:
+    if isinstance(route, str):
+        match = re.fullmatch(r"(.+?)=(\w+://.*)", route)  # a prefix may hold = too
+        if match is None:
+            raise ConfigError(f"{route!r} is not a route; write PREFIX=URI, as in /word-count=tcp://host:6363")
+        route = match[1], match[2]
+    return _parse_prefix(route[0]), parse_uri(route[1], udp=True)
+
+
+class _Server:
+    """Gives the forwarder a face for each connection, accepted or dialled."""
+
+    def __init__(self, forwarder: Forwarder, sockets: list[socket.socket]) -> None:
+        self._forwarder = forwarder
+        self._loop = asyncio.get_running_loop()
+        self._outbox = Outbox(forwarder.drops, forwarder.limits.queue_bytes_per_face, forwarder.limits.queue_bytes)
+        self._channels = [UdpChannel(forwarder, s, listening=True) for s in sockets if s.type == socket.SOCK_DGRAM]
+        self._connections = {sock: 0 for sock in sockets if sock.type != socket.SOCK_DGRAM}
+        self._closed = False
+        for listener in self._connections:
+            listener.setblocking(False)
+            self._watch(listener)
+        forwarder.dial = self.dial
+
+    def close(self) -> None:
+        self._closed = True
+        for listener in self._connections:
+            self._loop.remove_reader(listener.fileno())
+        self._forwarder.close()
+        for channel in self._channels:
+            channel.close()
+
+    def dial(self, address: Address, *, greet: bool = False) -> Face:
+        """A permanent face, which is down until it has connected."""
+        forwarder = self._forwarder
+        face = forwarder.add_face(Face(str(address), local=False, permanent=True))
+        face.up = False
+        if address.protocol == "udp":
+            task = self._loop.create_task(self._keep_udp(face, address, greet))
+            face.hang_up = partial(_stop, task, face.hang_up)
+            return face
+
+        def on_change(stream: Stream | None) -> None:
+            face.backlog = b"" if stream is None else stream.backlog
+            face.peer = face.id
+            if stream is not None and greet:
+                forwarder.neighbours.greet(face)
+            forwarder.set_up(face, stream is not None)
+
+        dialer = Dialer(address, self._outbox, partial(forwarder.receive, face), on_change)
+        face.transmit, face.hang_up = dialer.send, dialer.close
+        return face
+
+    async def _keep_udp(self, face: Face, address: Address, greet: bool) -> None:
+        task, warned = asyncio.current_task(), False
+        while not face.up:
+            try:
+                family, remote = min(await resolve(address), key=lambda found: found[0] != socket.AF_INET)
+                self._channel_to(family, remote).attach(face, remote)
+                face.hang_up = partial(_stop, task, face.hang_up)
+                self._forwarder.set_up(face, True)
+            except OSError as error:
+                if not warned:
+                    log.warning("waiting for a way to %s: %s", address, explain(error))
+                warned = True
+                await asyncio.sleep(_GREETING_SECONDS)
+        delay = 0.01
+        while greet:
+            self._forwarder.neighbours.greet(face)
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _GREETING_SECONDS)
+
+    def _channel_to(self, family: int, remote: Any) -> UdpChannel:
+        """A listening channel if one can reach `remote`, so that two ends that dial each other share one face."""
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(remote)  # sends nothing; the kernel only picks a source address
+            source = probe.getsockname()
+        for channel in self._channels:
+            if channel.socket.family == family and channel.socket.getsockname()[0] in (source[0], "0.0.0.0", "::"):
+                return channel
+        sock = socket.socket(family, socket.SOCK_DGRAM)
+        sock.bind((source[0], 0, *source[2:]))
+        return UdpChannel(self._forwarder, sock, listening=False)
+
+    def _watch(self, listener: socket.socket) -> None:
+        if not self._closed:
+            self._loop.add_reader(listener.fileno(), self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                sock, remote = listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:  # out of descriptors: the connection stays queued, and would wake us for ever
+                self._forwarder.drops.count("cannot accept", detail=explain(error))
+                self._loop.remove_reader(listener.fileno())
+                self._loop.call_later(_PAUSE_SECONDS, self._watch, listener)
+                return
+            if self._connections[listener] < _CONNECTIONS:
+                self._admit(listener, sock, remote)
+            else:
+                self._forwarder.drops.count("too many connections", detail=f"the limit is {_CONNECTIONS}")
+                sock.close()
+
+    def _admit(self, listener: socket.socket, sock: socket.socket, remote: Any) -> None:
+        if sock.family == socket.AF_UNIX:
+            face = Face(f"fd://{sock.fileno()}", f"unix://{listener.getsockname()}", local=True)
+        else:
+            loopback = remote[0] == "::1" or remote[0].removeprefix("::ffff:").startswith("127.")
+            face = Face(str(Address("tcp", *remote[:2])), str(Address("tcp", *sock.getsockname()[:2])), local=loopback)
+        forwarder = self._forwarder
+        stream = Stream(sock, self._outbox, partial(forwarder.receive, face), lambda why: forwarder.remove_face(face))
+
+        def hang_up() -> None:
+            self._connections[listener] -= 1
+            stream.close()
+
+        self._connections[listener] += 1
+        face.transmit, face.backlog, face.hang_up = stream.send, stream.backlog, hang_up
+        forwarder.add_face(face)
+
+
+def _stop(task: "asyncio.Task[None] | None", then: Callable[[], None]) -> None:
+    if task is not None:
+        task.cancel()
+    then()

@@ -1,0 +1,93 @@
+"""Where a forwarder is: URIs, and the search that all NDN clients make."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from iceflow.model.errors import ConfigError
+
+DEFAULT_PORT = 6363
+DEFAULT_URI = "unix:///run/nfd/nfd.sock" if sys.platform == "linux" else "unix:///var/run/nfd/nfd.sock"
+SYSTEM_CONFIGS = ("/usr/local/etc/ndn/client.conf", "/opt/local/etc/ndn/client.conf", "/etc/ndn/client.conf")
+
+_PATH_BYTES = 107 if sys.platform == "linux" else 103
+_FAMILIES = {"": socket.AF_UNSPEC, "4": socket.AF_INET, "6": socket.AF_INET6}
+
+
+class Address(NamedTuple):
+    """`protocol` is unix, tcp or udp. For unix, `host` is the path."""
+
+    protocol: str
+    host: str
+    port: int = 0
+    family: int = socket.AF_UNSPEC
+
+    def __str__(self) -> str:
+        """The URI, in NFD's canonical form if the host is an IP address."""
+        if self.protocol == "unix":
+            return f"unix://{self.host}"
+        if ":" in self.host:
+            return f"{self.protocol}6://[{self.host}]:{self.port}"
+        if self.family == socket.AF_INET or self.host.replace(".", "").isdigit():
+            return f"{self.protocol}4://{self.host}:{self.port}"
+        return f"{self.protocol}{'6' if self.family == socket.AF_INET6 else ''}://{self.host}:{self.port}"
+
+    @property
+    def socket_type(self) -> socket.SocketKind:
+        return socket.SOCK_DGRAM if self.protocol == "udp" else socket.SOCK_STREAM
+
+
+def parse_uri(uri: str, *, udp: bool = False) -> Address:
+    """`udp` admits udp:// too, which only forwarders speak."""
+    scheme, _, rest = uri.partition("://")
+    protocol, ip_version = scheme[:3], scheme[3:]
+    if scheme == "unix":
+        if not rest.startswith("/") or "\0" in rest:
+            raise ConfigError(f"{uri!r} needs an absolute path, as in unix:///run/nfd/nfd.sock (three slashes)")
+        if len(os.fsencode(rest)) > _PATH_BYTES:
+            raise ConfigError(f"{uri!r}: a socket's path has at most {_PATH_BYTES} bytes; choose a shorter one")
+        return Address("unix", rest)
+    if protocol not in ("tcp", "udp") or ip_version not in _FAMILIES or not rest:
+        forms = "unix:///path, tcp://host:port or udp://host:port" if udp else "unix:///path or tcp://host:port"
+        raise ConfigError(f"{uri!r} is not a forwarder's URI; write {forms}")
+    if protocol == "udp" and not udp:
+        raise ConfigError(f"{uri!r}: UDP is only for links between forwarders; use unix:///path or tcp://host:port")
+    try:
+        parts = urlsplit(uri)
+        host, port = parts.hostname, parts.port
+        if not host or parts.path.strip("/") or parts.query or parts.fragment or "@" in rest or "\0" in rest:
+            raise ValueError("it must hold a host, a port and nothing else")
+        host.encode("idna")
+    except ValueError as error:
+        raise ConfigError(f"{uri!r} is not of the form {scheme}://host:port: {error}") from None
+    return Address(protocol, host, DEFAULT_PORT if port is None else port, _FAMILIES[ip_version])
+
+
+def find_forwarder(explicit: str | None = None) -> str:
+    """The first of: `explicit`, NDN_CLIENT_TRANSPORT, `transport=` in a client.conf, NFD's default socket."""
+    if explicit:
+        parse_uri(explicit)
+        return explicit
+    if uri := os.environ.get("NDN_CLIENT_TRANSPORT"):
+        return _checked(uri, "NDN_CLIENT_TRANSPORT")
+    for path in (os.path.expanduser("~/.ndn/client.conf"), *SYSTEM_CONFIGS):
+        try:
+            lines = Path(path).read_text(errors="replace").splitlines()
+        except OSError:
+            continue
+        for number, line in enumerate(lines, 1):
+            key, _, value = line.partition("=")
+            if key.strip() == "transport" and value.strip():
+                return _checked(value.strip(), f"{path}, line {number}")
+    return DEFAULT_URI
+
+
+def _checked(uri: str, place: str) -> str:
+    try:
+        parse_uri(uri)
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from None
+    return uri
