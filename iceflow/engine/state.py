@@ -8,8 +8,10 @@ import gc
 from typing import Any
 from weakref import WeakValueDictionary
 
-from iceflow.engine.state_cells import StateDict, StateList, StateSet
+from iceflow.engine.state_dict import StateDict
+from iceflow.engine.state_list import StateList
 from iceflow.engine.state_log import Log, read_logs
+from iceflow.engine.state_set import StateSet
 from iceflow.engine.state_table import Scope, Table
 from iceflow.model.errors import Malformed, RecordError, StoreError
 from iceflow.model.keys import check_keys

@@ -4,8 +4,8 @@
     value  the raw size (4 bytes), then a payload that holds a list of encoded steps
     step   [what, the cell's key, column, ...]
 
-The first step of a log is [FORMAT_VERSION, name, tag, scope]. A step's columns may be cut anywhere, so that no row is
-much over `_ROW_BYTES` unless a single value is.
+The first step of a log is [FORMAT_VERSION, name, tag, scope]. A step's columns may be cut anywhere; they are cut
+into chunks of about `_ROW_BYTES`, judged by the size of the chunk before.
 """
 
 import struct
@@ -24,7 +24,7 @@ PREFIX = b"s"
 _KEY = struct.Struct(">cQI")
 _ROW_BYTES = 2**20
 _ROW_OVERHEAD_BYTES = 64  # about what the store adds
-_FIRST_CHUNK_ITEMS = 256
+_FIRST_CHUNK_ITEMS = 32
 _MIN_COMPACT_BYTES = 16 * 1024  # a shorter log is left alone
 _GROWTH = 2  # a log is replaced when it is this many times what it needs to be
 

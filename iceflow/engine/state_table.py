@@ -9,8 +9,11 @@ from enum import IntEnum
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from iceflow.engine.state_cells import Cell, Edit, StateDict, StateList, StateSet, apply_edit, filling
+from iceflow.engine.state_cells import Cell, Edit, apply_edit, filling
+from iceflow.engine.state_dict import StateDict
+from iceflow.engine.state_list import StateList
 from iceflow.engine.state_log import Log
+from iceflow.engine.state_set import StateSet
 from iceflow.model.errors import RecordError
 from iceflow.model.keys import check_keys
 from iceflow.model.tags import Tag
@@ -89,8 +92,8 @@ class Table:
                 self._live_items += len(cell) - cell._saved_items
             else:
                 self._set_aside(key, cell)
-        if self.scope is Scope.ENTRY_PER_KEY and (entries := changed.get(None)) is not None:
-            check_keys(entries if entries._whole else entries._assigned)  # type: ignore[attr-defined]
+        if self.scope is Scope.ENTRY_PER_KEY and isinstance(entries := changed.get(None), StateDict):
+            check_keys(entries if entries._whole else entries._assigned)
         log = self.log
         # A lone cell that is saved in full leaves nothing alive in the log.
         superseded = len(self._cells) == 1 and any(cell._whole for cell in changed.values() if cell)

@@ -68,7 +68,7 @@ def keys_of(records: list[Any]) -> list[Any]:
             if not sized or len(pair) != 2:
                 found = type(pair).__name__ + (f" of {len(pair)}" if sized else "")
                 raise RecordError(
-                    f"a keyed step takes (key, value) pairs, but got a record of type {found}; add key_by(...) before it"
+                    f"a keyed step takes (key, value) pairs, not a record of type {found}; add key_by(...) before it"
                 )
     return list(map(itemgetter(0), records))
 

@@ -57,9 +57,9 @@ def pack(value: Any) -> bytes:
         value = columns(value)
     try:
         try:
-            raw = _pack(value, None)
+            return _pack(value, None)
         except UnicodeEncodeError:
-            raw = _pack(value, "surrogatepass")  # slower for every str, so only when there is a lone surrogate
+            return _pack(value, "surrogatepass")  # slower for every str, so only when there is a lone surrogate
     except (ValueError, RecursionError) as error:
         if "recursion" in str(error):
             raise RecordError(
@@ -70,14 +70,15 @@ def pack(value: Any) -> bytes:
         raise RecordError(f"a record cannot be encoded: {error}") from None
     except AttributeError as error:
         raise RecordError(f"a record lacks one of its fields: {error}") from None
-    if len(raw) > MAX_BATCH_BYTES:
-        raise _too_large(f"{len(raw)} bytes")
-    return raw
 
 
 def _pack(value: Any, errors: str | None) -> bytes:
-    raw: bytes = msgpack.Packer(default=to_form, strict_types=True, unicode_errors=errors, buf_size=1024).pack(value)
-    return raw
+    packer = msgpack.Packer(default=to_form, strict_types=True, unicode_errors=errors, autoreset=False, buf_size=1024)
+    packer.pack([value])  # msgpack writes one level more than it reads; this array, cut off below, uses that level up
+    with packer.getbuffer() as buffer:
+        if len(buffer) - 1 > MAX_BATCH_BYTES:
+            raise _too_large(f"{len(buffer) - 1} bytes")
+        return bytes(buffer[1:])
 
 
 def _too_large(size: str) -> TooLarge:

@@ -48,6 +48,6 @@ class Store(Protocol):
         """The entries whose keys start with `prefix`, in key order. A commit made meanwhile may or may not show."""
 
     def commit(self, batch: Batch) -> None:
-        """Apply all of the batch or, also in a crash, none of it."""
+        """Apply all of the batch. After a crash or a StoreError, the store holds all of it or none."""
 
     def close(self) -> None: ...

@@ -1,6 +1,8 @@
 """The store on disk: SQLite with a write-ahead log.
 
-WHY
+LMDB is quicker: without fsync, 15 against 150 µs for a small commit and 0.2 against 2.6 ms for 1 MB; with it, 0.3
+against 0.5 ms and 2 against 8 ms. But it reads through a memory map, so a cut file kills the process with SIGBUS
+where SQLite reports an error; its file never shrinks; and SQLite is fast enough and comes with Python.
 
 SQLite checks neither its pages nor that its log is whole, so three checks are added. Each value has a checksum,
 tested when it is read. A ledger holds the sum of all rows' checksums, tested on opening, which finds rows that were
@@ -29,7 +31,7 @@ _APPLICATION_ID = int.from_bytes(b"IceF")
 _PAGE_BYTES = 8192
 _CHECKPOINT_BYTES = 8 * 2**20  # a log this long is copied into the database and then reused
 _LOG_BYTES = 32 * 2**20  # a log this long, after a large commit or held up by readers, is cut back
-_SPARE_BYTES = 16 * 2**20  # free pages beyond this, and beyond as many as are in use, go back to the file system
+_SPARE_BYTES = 16 * 2**20  # free pages kept for reuse when a file that is mostly free is shrunk
 _SCAN_ROWS, _SCAN_BYTES = 1024, 4 * 2**20  # read at a time
 
 _SCHEMA = f"""
@@ -102,8 +104,7 @@ class SqliteStore:
                     raise
                 self._commits += 1
                 self._witness.write(self._commits)
-                if os.stat(self._log).st_size > _LOG_BYTES:
-                    self._checkpoint()
+                self._give_back_space()
             except _FAILURES as error:
                 raise self._explain(error) from None
 
@@ -184,6 +185,14 @@ class SqliteStore:
                 execute("DELETE FROM entries WHERE key >= ?", (key,))
         execute("UPDATE ledger SET commits = ?", (self._commits + 1,))
         execute("COMMIT")
+
+    def _give_back_space(self) -> None:
+        free, spare = self._number("PRAGMA freelist_count"), _SPARE_BYTES // _PAGE_BYTES
+        if free > 2 * spare and 2 * free > self._number("PRAGMA page_count"):
+            self._writer.executescript(f"PRAGMA incremental_vacuum({free - spare})")
+            self._checkpoint()
+        elif os.stat(self._log).st_size > _LOG_BYTES:
+            self._checkpoint()
 
     def _checkpoint(self) -> None:
         self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
