@@ -1,1 +1,8 @@
 """Sources and sinks."""
+
+from iceflow.engine.connectors import Sink, Source
+from iceflow.io.items import Items
+from iceflow.io.jsonl import Jsonl
+from iceflow.io.lines import Lines
+
+__all__ = ["Items", "Jsonl", "Lines", "Sink", "Source"]

@@ -1,0 +1,6 @@
+"""`python -m iceflow`."""
+
+from iceflow.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""The `iceflow` and `iceflow-node` commands. To start at once, each command imports what it needs when it runs."""
+
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from iceflow.cli import check, forwarder, keys
+from iceflow.model.errors import ConfigError, IceFlowError
+
+_version = click.version_option(package_name="iceflow", message="iceflow %(version)s")
+
+
+@click.group()
+@_version
+def cli() -> None:
+    """Dataflow on Named Data Networking.
+
+    To try it: iceflow run word-count -p input=FILE
+    """
+
+
+cli.add_command(check.check)
+cli.add_command(forwarder.forwarder)
+cli.add_command(keys.keys)
+
+
+def main() -> NoReturn:
+    sys.exit(execute(cli, "iceflow", sys.argv[1:]))
+
+
+def node_main() -> NoReturn:
+    sys.exit(execute(_version(cli.commands["node"]), "iceflow-node", sys.argv[1:]))
+
+
+def execute(command: click.Command, name: str, arguments: list[str]) -> int:
+    """Run a command and return the exit code: 0 done, 1 failed, 2 bad usage or config, 130 interrupted."""
+    try:
+        try:
+            with command.make_context(name, arguments, help_option_names=["-h", "--help"]) as context:
+                command.invoke(context)
+        finally:
+            if sys.stdout is not None:
+                sys.stdout.flush()
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except IceFlowError as error:
+        click.echo(f"iceflow: {error}", err=True)
+        return 2 if isinstance(error, ConfigError) else 1
+    except (KeyboardInterrupt, click.Abort):
+        return 130
+    except BrokenPipeError:  # the reader has all it wants; keep Python's last flush from complaining
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    return 0

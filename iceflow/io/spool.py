@@ -1,0 +1,162 @@
+"""Input that can be read only once, such as a pipe, kept on disk until what was made of it is committed."""
+
+import errno
+import logging
+import os
+import select
+import stat
+from pathlib import Path
+
+from iceflow.io.blocks import BLOCK_BYTES
+from iceflow.io.paths import explained, sync_directory
+from iceflow.model.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class Stream:
+    """A pipe, socket or terminal, read as it comes. What was read is gone."""
+
+    def __init__(self, name: str, fd: int) -> None:
+        self._name = name
+        self._fd = fd
+        self._poll = select.poll()
+        self._poll.register(fd, select.POLLIN)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether there are bytes, or the end, to read."""
+        return bool(self._poll.poll(seconds * 1000))
+
+    def read(self) -> bytes | None:
+        try:
+            return (os.read(self._fd, BLOCK_BYTES) or None) if self.wait(0) else b""
+        except BlockingIOError:
+            return b""
+
+    def sync(self) -> None:
+        """Make all that was read safe."""
+
+    def trim(self, offset: int) -> None:
+        """Nothing before `offset` will be needed again."""
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class Spool(Stream):
+    """A stream whose bytes are moved to files before they are looked at, so that reading can start at `offset`.
+
+    The files are named by the offset of their first byte and follow each other without a gap; the last is being
+    written. From a pipe the kernel moves bytes in one step, so each is in the pipe or in a file whenever the process
+    dies. The spool holds what was read and not trimmed, and at most two blocks more.
+    """
+
+    def __init__(self, name: str, fd: int, offset: int, directory: Path, *, durable: bool) -> None:
+        super().__init__(name, fd)
+        self._directory = directory
+        self._durable = durable
+        self._offset = offset
+        self._splices = hasattr(os, "splice") and stat.S_ISFIFO(os.fstat(fd).st_mode)
+        self._ended = (directory / "ended").exists()
+        directory.mkdir(parents=True, exist_ok=True)
+        self._starts = sorted(int(file.name) for file in directory.glob("[0-9]*")) or [0]
+        self._last = os.open(self._file(self._starts[-1]), os.O_RDWR | os.O_CREAT, 0o600)
+        self._end = self._starts[-1] + os.fstat(self._last).st_size
+        if not self._starts[0] <= offset <= self._end:
+            os.close(self._last)
+            raise self._damaged()
+        self._note_origin()
+        if durable:
+            sync_directory(directory)
+            sync_directory(directory.parent)
+
+    def wait(self, seconds: float) -> bool:
+        return self._ended or self._offset < self._end or super().wait(seconds)
+
+    def read(self) -> bytes | None:
+        if self._offset == self._end and not self._ended:
+            with explained(f"keep {self._name} in {self._directory}"):
+                self._pull()
+        if self._offset == self._end:
+            return None if self._ended else b""
+        start = max(start for start in self._starts if start <= self._offset)
+        with self._file(start).open("rb", buffering=0) as file:
+            block = os.pread(file.fileno(), min(BLOCK_BYTES, self._end - self._offset), self._offset - start)
+        if not block:
+            raise self._damaged()
+        self._offset += len(block)
+        return block
+
+    def sync(self) -> None:
+        if self._durable:
+            with explained(f"keep {self._name} in {self._directory}"):
+                os.fsync(self._last)
+
+    def trim(self, offset: int) -> None:
+        while len(self._starts) > 1 and self._starts[1] <= offset:
+            self._file(self._starts.pop(0)).unlink()
+
+    def close(self) -> None:
+        os.close(self._last)
+        super().close()
+
+    def _pull(self) -> None:
+        if self._end - self._starts[-1] >= BLOCK_BYTES:
+            self._start_file()
+        while (room := BLOCK_BYTES - (self._end - self._offset)) and super().wait(0):
+            try:
+                moved = self._move(room)
+            except BlockingIOError:
+                return
+            self._end += moved
+            if not moved:
+                self._start_file()
+                (self._directory / "ended").touch()
+                self._ended = True
+                return
+
+    def _move(self, most: int) -> int:
+        at = self._end - self._starts[-1]
+        if self._splices:
+            try:
+                return os.splice(self._fd, self._last, most, offset_dst=at)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOSYS):  # which say that this file system cannot
+                    raise
+                self._splices = False
+        block = os.read(self._fd, most)
+        written = 0
+        while written < len(block):
+            written += os.pwrite(self._last, block[written:], at + written)
+        return written
+
+    def _start_file(self) -> None:
+        if self._end > self._starts[-1]:
+            self.sync()
+            fd = os.open(self._file(self._end), os.O_RDWR | os.O_CREAT, 0o600)
+            os.close(self._last)
+            self._last = fd
+            self._starts.append(self._end)
+            if self._durable:
+                sync_directory(self._directory)
+
+    def _note_origin(self) -> None:
+        status, note = os.fstat(self._fd), self._directory / "origin"
+        origin = f"{status.st_dev} {status.st_ino}"
+        if self._end and not self._ended and note.exists() and note.read_text() not in ("", origin):
+            log.warning(
+                "%s is another stream than before, and is taken to carry on after the %d bytes read so far; "
+                "to start again, use an empty state directory",
+                self._name,
+                self._end,
+            )
+        note.write_text(origin)
+
+    def _file(self, start: int) -> Path:
+        return self._directory / f"{start:020}"
+
+    def _damaged(self) -> InputError:
+        return InputError(
+            f"the part of {self._name} that was kept in {self._directory} is missing; "
+            f"start again with an empty state directory"
+        )

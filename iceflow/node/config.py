@@ -1,0 +1,123 @@
+"""YAML configs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from iceflow.api.flow import Flow
+from iceflow.engine.program import Program
+from iceflow.model.errors import nearest
+from iceflow.model.graph import InstanceId
+from iceflow.model.options import parse_buffer_bytes
+from iceflow.node.config_actors import ActorSection, located, step_options
+from iceflow.node.draft import Builder, Draft, parse_actor_list
+from iceflow.node.params import Value, from_flag
+from iceflow.node.scope import Scope, Unresolved
+from iceflow.node.yaml_tree import entries, one_or_many, read_yaml
+
+_KEYS = ("app", "params", "actors", "flow", "nodes", "dimensions", "prefetch", "buffer_bytes")
+
+
+def load_config(path: Path, name: str, params: Mapping[str, str]) -> Draft:
+    """`name` is the file's name in messages."""
+    return _Config(path, read_yaml(path, name), params).load()
+
+
+class _Config:
+    def __init__(self, path: Path, root: Value, params: Mapping[str, str]) -> None:
+        self._path = path
+        self._root = root
+        self._params = params
+        self._top = entries(root, "a config", _KEYS)
+        self._scope = Scope(self._top.get("params"), params)
+
+    def load(self) -> Draft:
+        top, scope = self._top, self._scope
+        if ("actors" in top) == ("flow" in top):
+            raise top.get("flow", self._root).error("a config has either `actors` or `flow: file.py`")
+        for key, value in top.items():
+            if key != "params":
+                scope.check_references(value)
+        nodes = {
+            node: one_or_many(entries(body, f"node {node!r}", ("actors",)).get("actors"))
+            for node, body in entries(top.get("nodes"), "`nodes`").items()
+        }
+        app = None
+        try:
+            if "app" in top:
+                app = scope.get(top["app"], str, "`app`")
+                with located(top["app"]):
+                    Flow(app)
+            defaults = step_options(scope, top, app or self._path.stem)
+            program = self._from_python(app, defaults) if "flow" in top else self._from_actors(app, defaults)
+            if program is not None:
+                placed = {node: self._instances(program, items) for node, items in nodes.items()}
+                return Draft(program.graph.name, scope.needed, program, placed)
+        except Unresolved:
+            pass
+        return Draft(app or self._path.stem, scope.needed)
+
+    def _from_actors(self, app: str | None, defaults: Mapping[str, Any]) -> Program | None:
+        for name in self._params:
+            if name not in self._scope.names:
+                raise self._unknown_flag(name, nearest(name, self._scope.names))
+        declared = self._top.get("dimensions")
+        dimensions = {
+            name: _frozen(self._scope.get(value, Any, f"the dimension {name!r}"))
+            for name, value in entries(declared, "`dimensions`").items()
+        }
+        with located(declared or self._root):
+            flow = Flow(app or self._path.stem, dimensions)
+        return ActorSection(flow, self._scope, self._path.parent, defaults).program(self._top["actors"])
+
+    def _from_python(self, app: str | None, defaults: Mapping[str, Any]) -> Program | None:
+        top, scope = self._top, self._scope
+        if "dimensions" in top:
+            raise top["dimensions"].error("with `flow`, declare the dimensions in Python: ice.Flow(name, dimensions)")
+        file = scope.get(top["flow"], str, "`flow`")
+        if not file.endswith(".py"):
+            raise top["flow"].error(f"`flow` names a Python file, relative to the config, not {file!r}")
+        with located(top["flow"]):
+            builder = Builder(self._path.parent / file)
+        takes = builder.signature.takes
+        values = {name: value for name, value in scope.values.items() if takes(name) or name not in scope.used}
+        for name, where in scope.needed.items():
+            if not takes(name) and name not in scope.used:
+                values[name] = Value(None, where)  # which `arguments` refuses
+        for name, text in self._params.items():
+            if name not in scope.names:
+                if not takes(name):
+                    raise self._unknown_flag(name, builder.signature.hint(name))
+                values[name] = from_flag(name, text, builder.where)
+        arguments = builder.arguments(values)
+        for name in builder.signature.required:
+            if name not in arguments:
+                scope.needed.setdefault(name, builder.where)
+        return None if scope.needed else _with_defaults(builder.program(arguments, app), defaults)
+
+    def _instances(self, program: Program, items: list[Value]) -> tuple[InstanceId, ...]:
+        found: list[InstanceId] = []
+        for item in items:
+            text = self._scope.get(item, str, "each of a node's `actors`")
+            with located(item):
+                found += parse_actor_list(program.graph, [text])
+        return tuple(dict.fromkeys(found))
+
+    def _unknown_flag(self, name: str, hint: str) -> Exception:
+        place = self._root.keys.get("params", self._root)
+        return place.error(f"there is no parameter {name!r} to set with -p; {hint}")
+
+
+def _with_defaults(program: Program, defaults: Mapping[str, Any]) -> Program:
+    buffer_bytes = parse_buffer_bytes(program.graph.name, defaults.get("buffer_bytes"))
+    prefetch = defaults.get("prefetch", True)
+    actors = {
+        name: replace(spec, buffer_bytes=spec.buffer_bytes or buffer_bytes, prefetch=spec.prefetch and prefetch)
+        for name, spec in program.graph.actors.items()
+    }
+    return replace(program, graph=replace(program.graph, actors=actors))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,211 @@
+"""The `actors` of a config, added to a flow and wired."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from iceflow.api.endpoints import SinkActor
+from iceflow.api.flow import Flow
+from iceflow.engine.actor import Actor
+from iceflow.engine.program import Program
+from iceflow.model.errors import ConfigError, GraphError, nearest
+from iceflow.model.graph import LINKS
+from iceflow.model.options import StepOptions, parse_buffer_bytes, parse_instances, parse_retain
+from iceflow.model.tags import Tag
+from iceflow.node.draft import fact
+from iceflow.node.params import Signature, Value
+from iceflow.node.scope import Scope, Unresolved
+from iceflow.node.user_code import blamed, load_object
+from iceflow.node.yaml_tree import entries, one_or_many
+
+_OPTIONS: dict[str, tuple[Any, Any]] = {  # each one's type and its check
+    "instances": (int | dict[str, int] | None, parse_instances),
+    "retain": (bool | float | str | None, parse_retain),
+    "buffer_bytes": (int | str | None, parse_buffer_bytes),
+    "prefetch": (bool | None, None),
+}
+_SOURCE_KEYS = ("epoch", "when_full")
+_ACTOR_KEYS = ("run", "with", "from", "name", *_OPTIONS, *_SOURCE_KEYS)
+_EDGE_KEYS = ("actor", "to", "link", "feedback")
+
+
+@contextmanager
+def located(value: Value, prefix: str = "") -> Iterator[None]:
+    """Put a line in front of errors that have none."""
+    try:
+        yield
+    except ConfigError as error:
+        raise value.error(f"{prefix}{error}") from None
+
+
+def step_options(scope: Scope, fields: Mapping[str, Value], step: str) -> dict[str, Any]:
+    options = {}
+    for key, (annotation, check) in _OPTIONS.items():
+        if key in fields and (option := scope.get(fields[key], annotation, f"`{key}` of {step!r}")) is not None:
+            options[key] = option
+            if check is not None:
+                with located(fields[key]):
+                    check(step, option)
+    return options
+
+
+class StandIn(Actor):
+    """Takes the place of what cannot be made until a parameter is given, so that the wiring can be checked."""
+
+    def __init__(self, kind: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> None:
+        self._kind, self.inputs, self.outputs = kind, inputs, outputs
+
+    def describe(self) -> str:
+        return self._kind
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        raise AssertionError("a flow with a missing parameter was run")
+
+
+class ActorSection:
+    def __init__(self, flow: Flow, scope: Scope, directory: Path, defaults: Mapping[str, Any]) -> None:
+        self._flow = flow
+        self._scope = scope
+        self._directory = directory
+        self._defaults = defaults
+        self._facts = {name: fact(value.plain()) for name, value in scope.values.items()}
+        self._places: dict[str, Value] = {}
+        self._whole = True  # no part of the graph is unknown for want of a parameter
+
+    def program(self, section: Value) -> Program | None:
+        actors = {
+            name: entries(body, f"actor {name!r}", _ACTOR_KEYS) for name, body in entries(section, "`actors`").items()
+        }
+        if not actors:
+            raise section.error("`actors` is empty; start with a source, such as {run: iceflow.io:Lines, with: ...}")
+        self._places = dict(section.keys)
+        for name, fields in actors.items():
+            with self._if_resolved():
+                self._add(name, fields)
+        for name, fields in actors.items():
+            for edge in one_or_many(fields.get("from")):
+                with self._if_resolved():
+                    self._connect(name, edge)
+        if not self._whole:
+            return None
+        try:
+            return self._flow.compile(self._facts)
+        except GraphError as error:
+            raise self._places.get(error.actor or "", section).error(str(error)) from None
+
+    @contextmanager
+    def _if_resolved(self) -> Iterator[None]:
+        try:
+            yield
+        except Unresolved:
+            self._whole = False
+
+    def _add(self, name: str, fields: Mapping[str, Value]) -> None:
+        place = self._places[name]
+        if "run" not in fields:
+            raise place.error(f"actor {name!r} needs `run`: its class, as module:Name or file.py:Name")
+        if "name" in fields and self._scope.get(fields["name"], str, "`name`") != name:
+            raise fields["name"].error(f"an actor's name is its key, {name!r}; remove `name`, or change the key")
+        reference = self._scope.get(fields["run"], str, f"`run` of {name!r}")
+        with located(fields["run"], f"`run` of {name!r}: "):
+            cls = load_object(reference, self._directory)
+        role = _role(name, reference, cls, fields)
+        for key in _SOURCE_KEYS:
+            if key in fields and role != "source":
+                raise fields[key].error(f"`{key}` is for sources, and {name!r} is not one")
+        arguments = self._arguments(name, cls, fields)
+        options = cast(StepOptions, {**self._defaults, **step_options(self._scope, fields, name), "name": name})
+        timing = self._timing(name, fields)
+        if arguments is None:
+            with located(place):
+                self._flow.actor(_stand_in(cls, role), **options)
+            return
+        with located(fields.get("with", place), f"actor {name!r}: "), blamed(""):
+            made = cls(**arguments)
+        with located(place), blamed(""):
+            if role == "source":
+                self._flow.source(made, **timing, **options)
+            elif role == "actor":
+                self._flow.actor(made, **options)
+            else:
+                sink = made.as_sink()
+                if not sink.splits and parse_instances(name, options.get("instances") or 1)[1] > 1:
+                    raise ConfigError(f"sink {name!r} has one writer; remove `instances` from it")
+                self._flow.actor(SinkActor(sink), **options)
+
+    def _arguments(self, name: str, cls: type, fields: Mapping[str, Value]) -> dict[str, Any] | None:
+        """None if one of them needs a parameter that was not given."""
+        signature = Signature(cls)
+        given = entries(fields.get("with"), f"`with` of {name!r}")
+        arguments = {}
+        for key, value in given.items():
+            if not signature.takes(key):
+                raise fields["with"].keys[key].error(f"{cls.__name__} has no argument {key!r}; {signature.hint(key)}")
+            with suppress(Unresolved):
+                arguments[key] = signature.convert(key, self._scope.resolve(value), f"`{key}` of {name!r}")
+                self._facts[f"{name}.{key}"] = fact(arguments[key])
+        for key in signature.required:
+            if key not in given:
+                raise fields.get("with", self._places[name]).error(
+                    f"{cls.__name__} needs the argument {key!r}; add `with: {{{key}: ...}}` to {name!r}"
+                )
+        return arguments if len(arguments) == len(given) else None
+
+    def _timing(self, name: str, fields: Mapping[str, Value]) -> dict[str, Any]:
+        types = {"epoch": float | str | None, "when_full": Literal["wait", "drop"]}
+        timing = {key: self._scope.get(fields[key], types[key], f"`{key}`") for key in types if key in fields}
+        self._facts |= {f"{key} of {name}": value for key, value in timing.items()}
+        if isinstance(timing.get("epoch"), str):
+            with located(fields["epoch"], "`epoch` is a number of seconds, or names a function: "):
+                timing["epoch"] = load_object(timing["epoch"], self._directory)
+        return timing
+
+    def _connect(self, name: str, edge: Value) -> None:
+        what = f"`from` of {name!r}"
+        fields = entries(edge, what, _EDGE_KEYS) if isinstance(edge.data, dict) else {"actor": edge}
+        if "actor" not in fields:
+            raise edge.error(f"{what} needs `actor`: where the records come from")
+        source = self._scope.get(fields["actor"], str, what)
+        if source not in self._places and (actor := source.rsplit(".", 1)[0]) not in self._places:
+            raise fields["actor"].error(f"there is no actor {actor!r}; {nearest(actor, self._places)}")
+        to, link, feedback = (
+            self._scope.get(fields[key], annotation, f"`{key}`") if key in fields else None
+            for key, annotation in (("to", str | None), ("link", str | None), ("feedback", bool | None))
+        )
+        if link is not None and link not in LINKS:
+            raise fields["link"].error(f"there is no link {link!r}; {nearest(link, LINKS)}")
+        if self._whole:
+            with located(fields["actor"]):
+                output = self._flow.output(source)
+            try:
+                self._flow.connect(output, name if to is None else f"{name}.{to}", link, bool(feedback))
+            except GraphError as error:
+                message = str(error).replace(f"as in {name}.", "as in to: ")
+                raise (edge if error.actor else fields.get("to", edge)).error(message) from None
+
+
+def _role(name: str, reference: str, cls: Any, fields: Mapping[str, Value]) -> str:
+    if isinstance(cls, type) and issubclass(cls, Actor):
+        return "actor"
+    reads, writes = (isinstance(cls, type) and hasattr(cls, method) for method in ("as_source", "as_sink"))
+    if not reads and not writes:
+        raise fields["run"].error(f"{reference} is not a subclass of ice.Actor, ice.io.Source or ice.io.Sink")
+    if one_or_many(fields.get("from")):
+        if not writes:
+            raise fields["from"].error(f"{cls.__name__} is a source and takes no input; remove `from` from {name!r}")
+        return "sink"
+    if not reads:
+        raise fields["run"].error(f"{cls.__name__} is a sink, so {name!r} needs `from`: the actor that feeds it")
+    return "source"
+
+
+def _stand_in(cls: Any, role: str) -> StandIn:
+    if role != "actor":
+        return StandIn(f"{role} {cls.__name__}", *(((), ("out",)) if role == "source" else (("in",), ())))
+    constructors = [getattr(vars(base).get("__init__"), "__code__", None) for base in cls.__mro__]
+    if any(code and {"inputs", "outputs"} & set(code.co_names) for code in constructors):
+        raise Unresolved  # its ports may depend on its arguments
+    if not isinstance(cls.inputs, tuple | list) or not isinstance(cls.outputs, tuple | list):
+        raise Unresolved
+    return StandIn(cls.__qualname__, () if cls.on_recv is Actor.on_recv else tuple(cls.inputs), tuple(cls.outputs))

@@ -1,0 +1,89 @@
+"""What loading a target gives, and the parts of it that Python files and configs share."""
+
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from iceflow.api.flow import Flow
+from iceflow.engine.program import Program
+from iceflow.model.errors import ConfigError, nearest
+from iceflow.model.graph import Graph, InstanceId
+from iceflow.node.params import Signature, Value
+from iceflow.node.user_code import blamed, load_file, short_path
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A target, loaded as far as the given parameters allow. It can run only if none is `needed`."""
+
+    app: str
+    needed: Mapping[str, str]  # each required parameter that was not given, and where it is declared
+    program: Program | None = None  # None if the graph itself depends on them
+    nodes: Mapping[str, tuple[InstanceId, ...]] = field(default_factory=dict)
+
+
+class Builder:
+    """The `build(**params)` of a Python file."""
+
+    def __init__(self, path: Path) -> None:
+        self._build: Any = getattr(load_file(path), "build", None)
+        if not callable(self._build):
+            raise ConfigError(f"{path}:1: this file defines no function `build` that returns an ice.Flow")
+        code = getattr(inspect.unwrap(self._build), "__code__", None)
+        self.where = f"{short_path(code.co_filename)}:{code.co_firstlineno}" if code else f"{path}:1"
+        self.signature = Signature(self._build)
+
+    def arguments(self, values: Mapping[str, Value]) -> dict[str, Any]:
+        for name, value in values.items():
+            if not self.signature.takes(name):
+                raise value.error(f"`build` has no parameter {name!r}; {self.signature.hint(name)}")
+        return {name: self.signature.convert(name, value, f"parameter {name!r}") for name, value in values.items()}
+
+    def program(self, arguments: Mapping[str, Any], name: str | None = None) -> Program:
+        facts = {key: fact(value) for key, value in (self.signature.defaults | dict(arguments)).items()}
+        with blamed(self.where):
+            flow = self._build(**arguments)
+            if not isinstance(flow, Flow):
+                raise ConfigError(f"`build` must return its ice.Flow, not {type(flow).__name__}")
+            if name is not None:
+                flow.name = name
+            return flow.compile(facts)
+
+
+def fact(value: Any) -> Any:
+    """A stand-in for `value` whose `repr` is the same in every process."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(fact, value), key=repr)
+    if isinstance(value, list | tuple):
+        return [fact(item) for item in value]
+    if isinstance(value, dict):
+        return {key: fact(item) for key, item in sorted(value.items(), key=lambda entry: repr(entry[0]))}
+    if not isinstance(value, str | bytes | Path) and " at 0x" in repr(value):
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    return value
+
+
+def parse_actor_list(graph: Graph, items: Iterable[str]) -> tuple[InstanceId, ...]:
+    """`A` is every instance that A starts with, and `B/2` instance 2 of B. An item may list several, with commas."""
+    found: dict[InstanceId, None] = {}
+    for item in [items] if isinstance(items, str) else items:
+        for part in [item] if item in graph.actors else item.split(","):
+            if part.strip():
+                found |= dict.fromkeys(_instances(graph, part.strip()))
+    return tuple(found)
+
+
+def _instances(graph: Graph, item: str) -> list[InstanceId]:
+    if item in graph.actors:
+        return graph.actors[item].ids
+    name, _, number = item.rpartition("/") if "/" in item else (item, "", "")
+    if name not in graph.actors:
+        raise ConfigError(f"there is no actor {name!r}; {nearest(name, graph.actors)}")
+    most = graph.actors[name].max_instances
+    if not re.fullmatch(r"[0-9]{1,9}", number) or not 1 <= int(number) <= most:
+        valid = f"its instances are 1 to {most}" if most > 1 else "its only instance is 1"
+        raise ConfigError(f"actor {name!r} has no instance {number!r}; {valid}")
+    return [InstanceId(name, int(number))]

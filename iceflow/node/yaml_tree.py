@@ -1,0 +1,113 @@
+"""Reading YAML into values that know their line, and looking at them."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from iceflow.model.errors import ConfigError, nearest
+from iceflow.node.params import Value, literal
+
+_MAX_VALUES = 100_000  # counting each use of an alias
+_MAX_DEPTH = 50
+_TAG = "tag:yaml.org,2002:"
+_KNOWN_TAGS = ("str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map")
+
+
+def read_yaml(path: Path, name: str) -> Value:
+    """`name` is the file's name in messages."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {name}: {error.strerror}") from None
+    try:
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        root = yaml.compose(text, yaml.SafeLoader)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{name}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(f"{name}:{line}: YAML does not allow the character {chr(error.character)!a}") from None
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(name, text, error) from None
+    except RecursionError:
+        raise ConfigError(f"{name}:1: this is nested more than {_MAX_DEPTH} deep") from None
+    if root is None:
+        raise ConfigError(f"{name}:1: the file is empty; a config has `actors` or `flow`")
+    return _Reader(name).value(root, 0)
+
+
+def entries(value: Value | None, what: str, allowed: Collection[str] | None = None) -> dict[str, Value]:
+    """The entries of a mapping, which may be left out or null. With `allowed`, any other key is refused."""
+    if value is None or value.data is None:
+        return {}
+    if not isinstance(value.data, dict):
+        raise value.error(f"{what} must be a mapping of `key: value`, not {value.shown()}")
+    for key in value.data:
+        if allowed is not None and key not in allowed:
+            raise value.keys[key].error(f"{what} has no key {key!r}; {nearest(key, allowed)}")
+    return value.data
+
+
+def one_or_many(value: Value | None) -> list[Value]:
+    if value is None or value.data is None:
+        return []
+    return value.data if isinstance(value.data, list) else [value]
+
+
+class _Reader:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._count = 0
+
+    def value(self, node: Any, depth: int) -> Value:
+        where = f"{self._name}:{node.start_mark.line + 1}"
+        self._count += 1
+        if depth > _MAX_DEPTH or self._count > _MAX_VALUES:
+            raise ConfigError(f"{where}: a config holds at most {_MAX_VALUES} values, nested {_MAX_DEPTH} deep")
+        tag = node.tag.removeprefix(_TAG)
+        if tag not in _KNOWN_TAGS:
+            raise ConfigError(f"{where}: a config holds only plain values; remove the tag, or put the text in quotes")
+        if isinstance(node, yaml.SequenceNode):
+            return Value([self.value(item, depth + 1) for item in node.value], where)
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, where, depth + 1)
+        if node.style is not None:
+            return Value(node.value, where, node.value, quoted=True)
+        return Value(None if tag == "null" else literal(node.value), where, node.value)
+
+    def _mapping(self, node: Any, where: str, depth: int) -> Value:
+        data: dict[str, Value] = {}
+        keys: dict[str, Value] = {}
+        merged: list[Value] = []
+        for key_node, value_node in node.value:
+            key, value = self.value(key_node, depth), self.value(value_node, depth)
+            if key.text is None:
+                raise key.error(f"a key must be text, not {key.shown()}")
+            if key_node.tag == _TAG + "merge":
+                merged += one_or_many(value)
+            elif key.text in data:
+                line = keys[key.text].where.rpartition(":")[2]
+                raise key.error(f"duplicate key {key.text!r}, first given on line {line}; remove or rename one")
+            else:
+                data[key.text], keys[key.text] = value, key
+        for other in merged:
+            for name, value in entries(other, "what `<<` merges").items():
+                if name not in data:
+                    data[name], keys[name] = value, other.keys[name]
+        return Value(data, where, keys=keys)
+
+
+def _syntax_error(name: str, text: str, error: yaml.MarkedYAMLError) -> ConfigError:
+    line = error.problem_mark.line if error.problem_mark else 0
+    message = f"{name}:{line + 1}: YAML syntax: {error.problem}"
+    if error.context_mark is not None and error.context_mark.line != line:
+        message += f" ({error.context} that starts on line {error.context_mark.line + 1})"
+    source = "".join(text.splitlines()[line : line + 1])
+    if "'\\t'" in str(error.problem):
+        message += "; use spaces, not tabs"
+    elif "${" in source and "'{'" in str(error.problem):
+        message += '; inside { } or [ ], put a reference in quotes: "${name}"'
+    return ConfigError(message)
