@@ -15,7 +15,7 @@ from iceflow.forwarder.strategy import BestRoute, Multicast, Strategy
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm, Clock
 from iceflow.net.drops import Drops
-from iceflow.net.link import CONGESTION, Frame
+from iceflow.net.link import CONGESTION, LP_PACKET, Frame
 from iceflow.net.name import Name, generic
 from iceflow.net.packet import DATA, INTEREST, Data, Interest
 from iceflow.net.registrar import MANAGEMENT
@@ -26,6 +26,7 @@ LOCALHOST = generic("localhost")
 LOCALHOP = generic("localhop")
 
 _SCOPES = (LOCALHOST, LOCALHOP)
+_BARE = Frame(b"")  # the headers of a packet that has none
 _FIRST_FACE_ID = 256  # NFD reserves those below
 _NONCE = 10
 _SWEEP_SECONDS = 0.5
@@ -102,12 +103,14 @@ class Forwarder:
         """Handle one link-layer frame, whatever its bytes."""
         face.in_bytes += len(wire)
         try:
-            frame = Frame(wire)
-            packet = frame.packet
+            frame, packet = _BARE, wire
+            if wire and wire[0] == LP_PACKET:
+                frame = Frame(wire)
+                packet = frame.packet
+                if frame.count > 1:
+                    raise Malformed("a fragment on a stream")
             if not packet:
                 return
-            if frame.count > 1:
-                raise Malformed("a fragment on a stream")
             if packet[0] == DATA:
                 face.in_data += 1
                 self.on_data(face, Data(packet), frame)
@@ -165,7 +168,8 @@ class Forwarder:
         entry.strategy.on_interest(entry, record, now)
 
     def on_data(self, face: Face, data: Data, frame: Frame) -> None:
-        if not face.local and data.name.startswith(LOCALHOST):
+        private = data.name.startswith(LOCALHOST)
+        if private and not face.local:
             self.drops.count("out of scope", data.name, f"from {face.uri}")
             return
         now = self.clock.now()
@@ -186,9 +190,9 @@ class Forwarder:
             self.on_unsolicited(face, data, now)
             return
         for out, token in downstream:
-            if out.local or not data.name.startswith(LOCALHOST):
+            if out.local or not private:
                 out.send_data(data.wire, token, now, frame.congested)
-        if not data.name.startswith(LOCALHOST):  # so no look-up has a scope to check
+        if not private:  # so no look-up has a scope to check
             self.cache.add(data, now)
 
     def on_unsolicited(self, face: Face, data: Data, now: float) -> None:
@@ -206,6 +210,9 @@ class Forwarder:
         out.nack = reason
         entry.strategy.on_nack(entry, self.clock.now())
 
+    def on_record_expired(self, entry: Entry, face: Face) -> None:
+        self.pit.remove_record(entry, face)
+
     def matching(self, face: Face, data: Data, token: bytes | None) -> list[Entry]:
         """The entries that Data from `face` satisfies. This forwarder sends no PitTokens, so it expects none."""
         return self.pit.matching(data)
@@ -216,7 +223,9 @@ class Forwarder:
     def next_hops(self, entry: Entry, record: InRecord) -> list[Face]:
         """Where the record's Interest may go, the cheapest first: never back, and never out of its scope."""
         interest, source = record.interest, record.face
-        hops = [face for face in self.routes.next_hops(interest) if face.peer != source.peer]
+        hops = self.routes.next_hops(interest)
+        if len(hops) != 1 or hops[0].peer == source.peer:
+            hops = [face for face in hops if face.peer != source.peer]
         if entry.name.startswith(LOCALHOST if source.local else _SCOPES) or (
             interest.hop_limit_at is not None and not interest.wire[interest.hop_limit_at]
         ):
@@ -281,9 +290,6 @@ class Forwarder:
         self._sweeping = len(self.pit) > 0
         if self._sweeping:
             self._sweep_alarm.within(_SWEEP_SECONDS)
-
-    def on_record_expired(self, entry: Entry, face: Face) -> None:
-        self.pit.remove_record(entry, face)
 
     def _on_route_change(self) -> None:
         if pending := len(self.pit):

@@ -121,7 +121,7 @@ class Pit:
         del face.pending[entry]
         face.pending_bytes -= size
         self.bytes -= size
-        entry.expires = max((record.expires for record in entry.ins.values()), default=0.0)
+        entry.expires = max([record.expires for record in entry.ins.values()], default=0.0)
 
     def remove(self, entry: Entry) -> None:
         for face, record in entry.ins.items():

@@ -16,7 +16,7 @@ STATIC_COST = 100  # above an application's own registration, which costs 0
 
 _ROUTES = 16384  # full: a new route is refused
 _ROUTES_PER_FACE = 4096  # the same
-_REMEMBERED_HINTS = 1024  # full: all are forgotten
+_REMEMBERED_HINTS = 256  # full: all are forgotten
 
 
 @dataclass(eq=False)

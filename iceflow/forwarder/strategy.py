@@ -48,7 +48,7 @@ class BestRoute(Strategy):
     def on_interest(self, entry: Entry, record: InRecord, now: float) -> None:
         forwarder, outs = self.forwarder, entry.outs
         hops = forwarder.next_hops(entry, record)
-        if not outs or not entry.awaited(now):
+        if not outs or all(face.peer == record.face.peer for face in entry.awaited(now)):  # its sender will not answer
             if hops:
                 forwarder.forward(entry, record, hops[0], now, self.first_hold)
             else:
@@ -78,6 +78,7 @@ class BestRoute(Strategy):
         """Nothing: the consumer's next repeat finds them."""
 
     def try_another(self, entry: Entry, now: float) -> bool:
+        """Send the Interest to a next hop that has not had it, if there is one."""
         for record in reversed(entry.ins.values()):
             if record.expires > now:
                 for face in self.forwarder.next_hops(entry, record):

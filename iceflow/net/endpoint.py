@@ -123,9 +123,12 @@ class Endpoint:
         self._parked: deque[Request] = deque(maxlen=_PARKED_INTERESTS)
         self._local: list[Callable[[], None]] = []
         self._on_up: list[Callable[[], None]] = []
+        self._closed = False
         face.open(self._on_frame, self._up)
 
     def close(self) -> None:
+        """No callback runs after this, not even for an Interest that is expressed later."""
+        self._closed = True
         self._expiry.cancel()
         self._handlers.clear()
         for pending in self._all_pending():
@@ -177,6 +180,9 @@ class Endpoint:
         asked = name + _AGAIN + generic(self.random.randbytes(8)) if wrapped else name
         pending = Pending(self._prefixed if can_be_prefix else self._exact, asked, on_data, on_fail)
         pending.wrapped = wrapped
+        if self._closed:
+            pending.cancel()
+            return pending
         wait = lifetime if timeout is None else timeout
         self._sent += 1
         heapq.heappush(self._deadlines, (now + wait, self._sent, pending))
@@ -228,7 +234,8 @@ class Endpoint:
     def _run_local(self) -> None:
         work, self._local = self._local, []
         for step in work:
-            step()
+            if not self._closed:
+                step()
 
     def _expire(self) -> None:
         now = self.clock.now()
@@ -282,7 +289,7 @@ class Endpoint:
     def _on_interest(self, interest: Interest, token: bytes | None) -> None:
         name = interest.name
         send: Callable[[bytes], None] = self.put if token is None else partial(self.put, token=token)
-        if name.startswith(_AGAIN, -_AGAIN_BYTES):
+        if name.startswith(_AGAIN, -_AGAIN_BYTES) and len(name) > _AGAIN_BYTES:
             send = partial(self._reply_wrapped, name, token)
             name = name[:-_AGAIN_BYTES]
         request = Request(name, self.clock.now() + interest.lifetime_ms / 1000, send)
@@ -304,14 +311,13 @@ class Endpoint:
             self.drops.count("unsolicited", name, routine=True)
         for pending in matches:
             try:
-                pending._satisfy(self._unwrap(data) if pending.wrapped else data)
+                pending._satisfy(self._unwrap(pending, data) if pending.wrapped else data)
             except Malformed as error:
                 self.drops.count("malformed", name, str(error))
 
-    @staticmethod
-    def _unwrap(outer: Data) -> Data:
-        inner = Data(outer.content)
-        if inner.name != outer.name[:-_AGAIN_BYTES]:
+    def _unwrap(self, pending: Pending, outer: Data) -> Data:
+        inner, wanted = Data(outer.content), pending.name[:-_AGAIN_BYTES]
+        if inner.name != wanted and not (pending._table is self._prefixed and inner.name.startswith(wanted)):
             raise Malformed("a wrapped packet of another name")
         return inner
 

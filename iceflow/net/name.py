@@ -4,6 +4,7 @@ A name is the bytes of its components' TLVs without the outer Name element. So n
 and `name.startswith(prefix)` is NDN's prefix relation.
 """
 
+import struct
 from typing import TypeAlias
 
 from iceflow.model.errors import ConfigError, Malformed
@@ -75,7 +76,7 @@ def from_uri(uri: str) -> Name:
 
     try:
         return b"".join(NdnName.from_str(uri))
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, struct.error) as error:
         raise ConfigError(f"{uri!r} is not an NDN name: {error}") from None
 
 

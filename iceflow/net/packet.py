@@ -37,6 +37,8 @@ _CAN_BE_PREFIX = 33
 _HOP_LIMIT = 34
 _PARAMETERS = 36
 
+_HINTS = 8  # further names in a forwarding hint are ignored
+
 
 def _open(wire: bytes, expected: int) -> tuple[Name, int, int]:
     """The packet's name, where its first element starts and where the name ends."""
@@ -88,7 +90,7 @@ class Interest:
             elif kind == _FORWARDING_HINT:
                 while start < at:
                     kind, value, start = read(wire, start, at)
-                    if kind == NAME:
+                    if kind == NAME and len(self.hints) < _HINTS:
                         self.hints += (wire[value:start],)
             elif kind == _CAN_BE_PREFIX:
                 self.can_be_prefix = True
@@ -163,14 +165,16 @@ class Data:
         self._content = (0, 0)
         end = len(wire)
         kind, start, at = read(wire, at, end)
-        if kind == _META_INFO:
-            self._read_meta_info(start, at)
-            kind, start, at = read(wire, at, end)
-        if kind == _CONTENT:
-            self._content = (start, at)
-            kind, start, at = read(wire, at, end)
+        last = NAME
         while kind != _SIGNATURE_INFO:
-            _skip(kind)
+            if kind == _META_INFO and last == NAME:
+                self._read_meta_info(start, at)
+                last = kind
+            elif kind == _CONTENT and last != _CONTENT:
+                self._content = (start, at)
+                last = kind
+            else:
+                _skip(kind)
             kind, start, at = read(wire, at, end)
         self._info = (start, at)
         kind, start, at = read(wire, at, end)

@@ -60,6 +60,7 @@ class Registrar:
         self._endpoint = endpoint
         self._routes: dict[Name, _Command] = {}
         self._strategies: dict[Name, _Command] = {}
+        self._warned = ""  # the cause last reported; many commands tend to fail for one
         self._new_key()
         endpoint.on_up(self._repeat)
 
@@ -145,8 +146,9 @@ class Registrar:
             self._failed(command, "its answer is not a ControlResponse")
             return
         if code == 200:
-            if command.failures >= _PATIENCE and command.verb == _REGISTER:
-                log.info("registered %s", to_uri(command.prefix))
+            if command.failures >= _PATIENCE:
+                log.info("the forwarder has now accepted %s for %s", command.verb, to_uri(command.prefix))
+                self._warned = ""
             self._finish(command)
             return
         if code == 403:
@@ -165,7 +167,8 @@ class Registrar:
         if refused and command.failures >= _PATIENCE and command.verb != _REGISTER:
             self._give_up(command, why)
             return
-        if command.failures == _PATIENCE:
+        if command.failures == _PATIENCE and why != self._warned:
+            self._warned = why
             log.warning(
                 "the forwarder has not accepted %s for %s: %s; still trying. It must be running on this host "
                 "and allow its local applications that command",

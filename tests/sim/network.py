@@ -107,7 +107,7 @@ class Trunk(Link):
 
 
 class ClientFace(Link):
-    """An `endpoint.Face`. As on a socket, what was sent before `close` still arrives; nothing crosses a reconnection."""
+    """An `endpoint.Face`. As on a socket, what was sent before `close` arrives; nothing crosses a reconnection."""
 
     def __init__(self, net, host, delay):
         super().__init__(net, delay)

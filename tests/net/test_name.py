@@ -1,0 +1,67 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ndn.encoding import Component, Name, get_tl_num_size, write_tl_num
+
+from iceflow.model.errors import ConfigError, Malformed
+from iceflow.net import name as names
+from iceflow.net.tlv import elements, nni, read_nni, tlv, varnum
+
+seeded = settings(derandomize=True, deadline=None, database=None)
+numbers = st.integers(0, 2**64 - 1) | st.sampled_from([252, 253, 255, 256, 2**16 - 1, 2**16, 2**32 - 1, 2**32])
+components = st.builds(tlv, st.sampled_from([8, 32, 300, 65535]), st.binary(max_size=300))
+
+
+@seeded
+@given(numbers)
+def test_numbers_are_encoded_as_python_ndn_encodes_them(n):
+    theirs = bytearray(get_tl_num_size(n))
+    write_tl_num(n, theirs)
+    assert varnum(n) == theirs
+    assert names.segment(n) == Component.from_segment(n)
+    assert names.version(n) == Component.from_version(n)
+    assert read_nni(nni(n)) == names.read_number(names.segment(n), names.SEGMENT) == n
+    assert elements(tlv(n, b"x")) == [(n, b"x")]
+
+
+@seeded
+@given(st.lists(components, max_size=6))
+def test_a_name_splits_into_the_components_that_python_ndn_finds(parts):
+    name = b"".join(parts)
+    assert names.split(name) == parts == [bytes(part) for part in Name.from_bytes(tlv(7, name))]
+
+
+@seeded
+@given(st.lists(st.text(min_size=1), max_size=5), numbers)
+def test_a_name_survives_its_uri(words, n):
+    name = b"".join(names.generic(word) for word in words) + names.version(n)
+    assert names.from_uri(names.to_uri(name)) == name
+
+
+def test_a_prefix_of_the_bytes_is_a_prefix_of_whole_components():
+    assert names.from_uri("/app/word/1").startswith(names.from_uri("/app/word"))
+    assert not names.from_uri("/app/words").startswith(names.from_uri("/app/word"))
+
+
+@pytest.mark.parametrize("text", ["", "01", "-1", "+1", " 1", "1_0", "١", "9" * 20])
+def test_a_number_has_one_spelling(text):
+    assert names.read_digits(names.digits(10)) == 10
+    with pytest.raises(Malformed):
+        names.read_digits(names.generic(text))
+
+
+@pytest.mark.parametrize("uri", ["/a=b", "/seg=x", "/seg=-1", "/v=" + "9" * 30, "/sha256digest=zz", "/%zz", "/0=a"])
+def test_a_bad_uri_is_the_users_error(uri):
+    with pytest.raises(ConfigError, match="not an NDN name"):
+        names.from_uri(uri)
+
+
+@settings(seeded, max_examples=500)
+@given(st.binary(max_size=40) | st.builds(tlv, st.integers(0, 70) | numbers, st.binary(max_size=40)))
+def test_any_bytes_can_be_described_and_fail_only_as_malformed(name):
+    assert isinstance(names.to_uri(name), str)
+    try:
+        parts = names.split(name)
+    except Malformed:
+        return
+    assert b"".join(parts) == name
