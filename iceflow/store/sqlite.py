@@ -32,6 +32,7 @@ _PAGE_BYTES = 8192
 _CHECKPOINT_BYTES = 8 * 2**20  # a log this long is copied into the database and then reused
 _LOG_BYTES = 32 * 2**20  # a log this long, after a large commit or held up by readers, is cut back
 _SPARE_BYTES = 16 * 2**20  # free pages kept for reuse when a file that is mostly free is shrunk
+_LOOK_BYTES = 2**20  # written between looks at the files' sizes
 _SCAN_ROWS, _SCAN_BYTES = 1024, 4 * 2**20  # read at a time
 
 _SCHEMA = f"""
@@ -47,6 +48,21 @@ CREATE TRIGGER removed AFTER DELETE ON entries
     BEGIN UPDATE ledger SET total = total - old.key_sum - old.value_sum; END;
 COMMIT;
 """
+# Every call into SQLite gives up the GIL, and waits milliseconds for it if another thread is computing. So a batch is
+# inserted into this view, many changes to a statement. A deletion is the range from `key` up to `value`.
+_CHANGES = """
+CREATE TEMP VIEW changes (what, key, key_sum, value_sum, value) AS SELECT 0, 0, 0, 0, 0;
+CREATE TEMP TRIGGER put INSTEAD OF INSERT ON changes WHEN new.what = 'put'
+    BEGIN REPLACE INTO entries VALUES (new.key, new.key_sum, new.value_sum, new.value); END;
+CREATE TEMP TRIGGER cut INSTEAD OF INSERT ON changes WHEN new.what = 'cut'
+    BEGIN DELETE FROM entries WHERE key >= new.key AND key < new.value; END;
+CREATE TEMP TRIGGER cut_rest INSTEAD OF INSERT ON changes WHEN new.what = 'cut rest'
+    BEGIN DELETE FROM entries WHERE key >= new.key; END;
+CREATE TEMP TRIGGER count INSTEAD OF INSERT ON changes WHEN new.what = 'count'
+    BEGIN UPDATE ledger SET commits = commits + 1; END;
+"""
+_STATEMENT_CHANGES = 100
+_ALONE_BYTES = 16 * 1024  # a larger value bypasses the view, which would copy it
 # Python's sqlite3 raises the last two where a damaged file makes SQLite hand it bad text or absurd lengths.
 _FAILURES = (sqlite3.Error, OSError, UnicodeDecodeError, OverflowError)
 
@@ -65,6 +81,7 @@ class SqliteStore:
         self._log = f"{path}-wal"
         self._writing, self._reading = threading.Lock(), threading.Lock()  # one for each connection
         self._closed = False
+        self._bytes_until_look = 0
         try:
             with ExitStack() as resources:
                 disk.make_directories(path.parent, durable=durable)
@@ -104,7 +121,9 @@ class SqliteStore:
                     raise
                 self._commits += 1
                 self._witness.write(self._commits)
-                self._give_back_space()
+                self._bytes_until_look -= batch.size_bytes + _PAGE_BYTES * len(batch.changes)
+                if self._bytes_until_look < 0:
+                    self._give_back_space()
             except _FAILURES as error:
                 raise self._explain(error) from None
 
@@ -141,6 +160,7 @@ class SqliteStore:
         elif version > FORMAT_VERSION:
             raise disk.too_new(self._path, version, FORMAT_VERSION)
         commits = self._verify()
+        self._writer.executescript(_CHANGES)
         if durable and commits:
             self._checkpoint()  # a killed process may have left a commit that it had written but not yet flushed
         self._witness.write(commits)
@@ -171,28 +191,21 @@ class SqliteStore:
         return commits
 
     def _write(self, batch: Batch) -> None:
-        execute = self._writer.execute
-        execute("BEGIN IMMEDIATE")
-        for change, key, value in batch.changes:
-            if change is Change.PUT:
-                key_sum = zlib.crc32(key)
-                execute("REPLACE INTO entries VALUES (?, ?, ?, ?)", (key, key_sum, _checksum(value, key_sum), value))
-            elif change is Change.DELETE:
-                execute("DELETE FROM entries WHERE key = ?", (key,))
-            elif end := _after(key):
-                execute("DELETE FROM entries WHERE key >= ? AND key < ?", (key, end))
-            else:
-                execute("DELETE FROM entries WHERE key >= ?", (key,))
-        execute("UPDATE ledger SET commits = ?", (self._commits + 1,))
-        execute("COMMIT")
+        statements = _statements(batch)
+        if len(statements) > 1:
+            statements = [("BEGIN IMMEDIATE", []), *statements, ("COMMIT", [])]
+        for statement, parameters in statements:
+            self._writer.execute(statement, parameters)
 
     def _give_back_space(self) -> None:
-        free, spare = self._number("PRAGMA freelist_count"), _SPARE_BYTES // _PAGE_BYTES
-        if free > 2 * spare and 2 * free > self._number("PRAGMA page_count"):
+        pages, spare = self._number("PRAGMA page_count"), _SPARE_BYTES // _PAGE_BYTES
+        if pages > 2 * spare and 2 * (free := self._number("PRAGMA freelist_count")) > pages + spare:
             self._writer.executescript(f"PRAGMA incremental_vacuum({free - spare})")
             self._checkpoint()
         elif os.stat(self._log).st_size > _LOG_BYTES:
             self._checkpoint()
+        # In a large file, even the smallest commit may free much.
+        self._bytes_until_look = 0 if pages > 3 * spare else _LOOK_BYTES
 
     def _checkpoint(self) -> None:
         self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
@@ -231,6 +244,34 @@ class SqliteStore:
 
 # Our statements are fixed and right, so a plain error or a broken constraint means that the schema is damaged.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
+
+
+def _statements(batch: Batch) -> list[tuple[str, list[Any]]]:
+    statements: list[tuple[str, list[Any]]] = []
+    rows: list[tuple[Any, ...]] = [("count", 0, 0, 0, 0)]
+
+    def end_statement() -> None:
+        if rows:
+            places = ", ".join(["(?, ?, ?, ?, ?)"] * len(rows))
+            statements.append((f"INSERT INTO changes VALUES {places}", [field for row in rows for field in row]))
+            rows.clear()
+
+    for change, key, value in batch.changes:
+        if change is Change.PUT:
+            key_sum = zlib.crc32(key)
+            entry = [key, key_sum, _checksum(value, key_sum), value]
+            if len(value) > _ALONE_BYTES:
+                end_statement()
+                statements.append(("REPLACE INTO entries VALUES (?, ?, ?, ?)", entry))
+            else:
+                rows.append(("put", *entry))
+        else:
+            end = key + b"\0" if change is Change.DELETE else _after(key)
+            rows.append(("cut" if end else "cut rest", key, 0, 0, end))
+        if len(rows) == _STATEMENT_CHANGES:
+            end_statement()
+    end_statement()
+    return statements
 
 
 def _checksum(value: bytes, key_sum: int) -> int:

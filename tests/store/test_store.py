@@ -101,19 +101,16 @@ def test_another_thread_sees_only_whole_commits(reopen):
 def test_get_does_not_wait_for_a_commit_under_way(tmp_path):
     midway, go_on = threading.Event(), threading.Event()
 
-    class Slow(list):
-        def __iter__(self):
-            yield from super().__iter__()
+    class Slow(bytearray):
+        def __conform__(self, protocol):  # sqlite3 calls this inside the transaction
             midway.set()
             go_on.wait(30)
+            return bytes(self)
 
     with closing(open_store(tmp_path / "store", durable=True)) as store, ThreadPoolExecutor(1) as pool:
         commit(store, {b"k": b"old"})
-        batch = Batch()
-        batch.put(b"k", b"new")
-        batch.changes = Slow(batch.changes)
-        writing = pool.submit(store.commit, batch)
-        midway.wait(30)
+        writing = pool.submit(commit, store, {b"k": b"new", b"slow": Slow(100_000)})
+        assert midway.wait(30)
         assert store.get(b"k") == b"old"
         go_on.set()
         writing.result()
