@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from iceflow.model.errors import Malformed
-from iceflow.net.clock import Alarm
+from iceflow.net.clock import Alarm, Clock
 from iceflow.net.endpoint import Endpoint, Request
 from iceflow.net.name import Name, version
 from iceflow.net.signing import Trust
@@ -15,8 +15,24 @@ from iceflow.sync.wire import Entry, Summary, read_interest, read_segment
 _HELD_INTERESTS = 64  # full: the oldest is forgotten, and its sender renews it
 _MAX_HOLD = 4.0  # whatever lifetime an Interest claims
 _DOUBT = 0.25  # how long an offer that may be stale waits for us to catch up
-_REPLY_BURST = 4
-_REPLIES_PER_SECOND = 200  # beyond that, Interests wait
+_COMPARISONS = 4  # in one go; older Interests that would need one are forgotten
+_OWN_REPLIES = (4, 400.0)  # a burst and a rate a second, for replies that hold something published here
+_RELAYED_REPLIES = (3, 20.0)  # the same for those that others can give too
+
+
+class _Ration:
+    def __init__(self, clock: Clock, burst: int, per_second: float) -> None:
+        self._clock = clock
+        self.interval = 1 / per_second
+        self._credit = (burst - 0.5) * self.interval
+        self._spent_until = clock.now()
+
+    def take(self) -> bool:
+        now = self._clock.now()
+        if self._spent_until > now + self._credit:
+            return False
+        self._spent_until = max(self._spent_until, now) + self.interval
+        return True
 
 
 @dataclass(slots=True)
@@ -32,22 +48,23 @@ class Answerer:
     """Holds Interests until we have something for them.
 
     The first reply uses up an Interest for everyone, so one that may hold no news is put off. Every member hears
-    every Interest, so replies are rationed and given in random order: in a crowd, members then serve different askers.
+    every Interest, so replies are rationed. Beyond the ration only the newest Interest waits; the other askers see
+    from our own Interest that they are behind, and ask again.
     """
 
     def __init__(
-        self, endpoint: Endpoint, trust: Trust, group: Name, table: Table, on_behind: Callable[[Summary], None]
+        self, endpoint: Endpoint, trust: Trust, group: Name, table: Table, on_foreign: Callable[[Summary, bool], None]
     ) -> None:
         self._endpoint = endpoint
         self._clock = endpoint.clock
         self._group = group
         self._table = table
-        self._on_behind = on_behind
+        self._on_foreign = on_foreign
         self._replies = Replies(trust)
         self._held: dict[Name, _Held] = {}
         self._review = Alarm(self._clock, self._answer)
-        self._allowance = float(_REPLY_BURST)
-        self._allowance_at = self._clock.now()
+        self._own = _Ration(self._clock, *_OWN_REPLIES)
+        self._relayed = _Ration(self._clock, *_RELAYED_REPLIES)
 
     def on_interest(self, request: Request) -> None:
         name = request.name
@@ -83,30 +100,38 @@ class Answerer:
 
     def _on_segment_interest(self, request: Request, asked: Name, summary: Summary, number: int, index: int) -> None:
         wire = self._replies.segment(asked + version(number), index)
-        if wire is None and index == 0 and number in map(digest_version, self._table.recent()) and self._spend():
+        if wire is None and index == 0 and number in map(digest_version, self._table.recent()) and self._own.take():
             wire = self._replies.make(asked, self._table.compare(summary).offer, number)
         if wire is not None:
             request.reply(wire)
 
     def _answer(self) -> None:
         now = self._clock.now()
-        waiting = list(self._held.values())
-        self._endpoint.random.shuffle(waiting)
-        for held in waiting:
+        current = self._table.summary().iblt
+        deferred = False
+        comparisons = 0
+        for held in reversed(list(self._held.values())):  # the newest is the least likely to have had a reply
             name = held.request.name
-            comparison = self._compare(held) if held.request.expires > now else None
+            due = held.revision != self._table.revision and held.summary.iblt != current
+            comparisons += due
+            if held.request.expires <= now or (due and comparisons > _COMPARISONS):
+                del self._held[name]
+                continue
+            comparison = self._compare(held)
             if comparison is None:
                 del self._held[name]
             elif not comparison.offer:
                 continue
             elif not comparison.useful and now < held.arrived + _DOUBT:
                 self._review.within(max(held.arrived + _DOUBT - now, 0.001))
-            elif self._spend():
+            elif (ration := self._own if comparison.own else self._relayed).take():
                 del self._held[name]
                 held.request.reply(self._replies.make(name, comparison.offer))
+            elif deferred:
+                del self._held[name]
             else:
-                self._review.within(1 / _REPLIES_PER_SECOND)
-                return
+                deferred = True
+                self._review.within(ration.interval)
 
     def _compare(self, held: _Held) -> Comparison | None:
         if held.revision != self._table.revision:
@@ -116,15 +141,6 @@ class Answerer:
                 self._endpoint.drops.count("malformed", held.request.name, str(error))
                 return None
             held.revision = self._table.revision
-            if held.comparison.behind:
-                self._on_behind(held.summary)
+            if held.comparison.foreign:
+                self._on_foreign(held.summary, held.comparison.behind)
         return held.comparison
-
-    def _spend(self) -> bool:
-        now = self._clock.now()
-        self._allowance = min(self._allowance + (now - self._allowance_at) * _REPLIES_PER_SECOND, _REPLY_BURST)
-        self._allowance_at = now
-        if self._allowance < 1:
-            return False
-        self._allowance -= 1
-        return True

@@ -15,10 +15,12 @@ from iceflow.sync.wire import SALT_BITS, Entry, Summary
 
 LIFETIME = 1.0
 _RENEWAL = (0.6, 0.9)  # within the lifetime, and beyond the 500 ms for which NDNd suppresses a repeat
-_MIN_PATIENCE = 0.01
+_MIN_PATIENCE = 0.002
 _MAX_PATIENCE = 0.5
+_FETCH_CHECK = 0.05
 _OPEN_INTERESTS = 4  # full: the oldest is cancelled. A reply to an earlier state can still hold news
-_FETCHES = 3  # full: further replies are ignored
+_FETCHES = 3  # full: the newest of the stalled ones is given up, or else the further reply
+_SUSPICION = 2  # replies that fail verification before we take it that a stranger is answering
 _LEADS = 8  # full: the oldest is forgotten
 
 
@@ -52,12 +54,12 @@ class Asker:
         self._fetches: list[Fetch] = []
         self._renewal = Alarm(self._clock, self._renew)
         self._probing = Alarm(self._clock, self._probe)
-        self._round_trip = 0.0
+        self._round_trip = 0.005
         self._quiet_since = self._clock.now()  # the last probe, or the change to this state
         self._probes = 0
         self._refused = 0  # replies to this state that failed verification
         self._retry = False
-        self._leads: dict[bytes, float] = {}  # the IBLTs of members that are ahead, and when each was last seen
+        self._leads: dict[Summary, float] = {}  # of members that are ahead, and when each was last seen
         self._behind_since = 0.0
         self._renewal.within(0)
 
@@ -67,20 +69,25 @@ class Asker:
         self._quiet_since = self._clock.now()
         self._probes = self._refused = 0
         self._retry = False
-        self._leads.clear()
+        self._leads = {lead: seen for lead, seen in self._leads.items() if lead.total > summary.total}
         self._probing.cancel()
         self._renew()
+        if self._leads:
+            self._plan_probe()
 
     def refresh(self) -> None:
         if self.sent_at is not None:
             self._ask(self._salted())
         self._renew()
 
-    def behind(self, other: Summary) -> None:
-        """A member in the state `other` has news for us."""
+    def saw(self, other: Summary, ahead: bool) -> None:
+        """A member in the state `other` has entries that we lack: news for certain if it is `ahead`."""
+        if not ahead and self._refused < _SUSPICION:
+            return  # our reply lets it catch up, and then it is ahead if it has news
         if not self._leads:
             self._behind_since = self._clock.now()
-        self._leads[other.iblt] = self._clock.now()
+        self._leads.pop(other, None)
+        self._leads[other] = self._clock.now()
         if len(self._leads) > _LEADS:
             del self._leads[next(iter(self._leads))]
         self._plan_probe()
@@ -103,23 +110,26 @@ class Asker:
         self._renewal.within(self._endpoint.random.uniform(*_RENEWAL))
 
     def _plan_probe(self) -> None:
-        patience = min(max(_MIN_PATIENCE, 2 * self._round_trip) * 2 ** min(self._probes, 8), _MAX_PATIENCE)
+        patience = min(max(_MIN_PATIENCE, 2 * self._round_trip) * 2 ** min(max(self._probes - 1, 0), 8), _MAX_PATIENCE)
         self._probing.within(self._quiet_since + patience - self._clock.now())
 
     def _probe(self) -> None:
         now = self._clock.now()
-        self._leads = {iblt: seen for iblt, seen in self._leads.items() if now - seen < LIFETIME}
-        if self._fetches or not (self._leads or self._retry):
+        self._leads = {lead: seen for lead, seen in self._leads.items() if now - seen < LIFETIME}
+        if not (self._leads or self._retry):
+            return
+        if not all(fetch.stalled for fetch in self._fetches):
+            self._probing.within(_FETCH_CHECK)
             return
         if self._leads and not self._probes and not self._retry:
             # All who saw the same lead choose the same salt, so that one reply serves them all.
-            self._ask(self._summary.name(self._group, crc32(next(iter(self._leads)))))
+            self._ask(self._summary.name(self._group, crc32(next(reversed(self._leads)).iblt)))
         else:
             self._ask(self._salted())
-        if self._leads and self._refused > 1:
+        if self._leads and self._refused >= _SUSPICION:
             # The first reply takes the Interest, so a near stranger would always win. Only the lead answers this.
             lead = self._endpoint.random.choice(list(self._leads))
-            self._ask(self._salted(), version(digest_version(lead)) + segment(0))
+            self._ask(self._salted(), version(digest_version(lead.iblt)) + segment(0))
         self._probes += 1
         self._quiet_since = now
         self._retry = False
@@ -163,10 +173,16 @@ class Asker:
         if signer is None:
             self._refused += 1
             self._ask_again(asked)
-        elif len(self._fetches) < _FETCHES or data.final_block == segment(0):
+        elif data.final_block == segment(0) or self._make_room():
             fetch = Fetch(self._endpoint, self._trust, partial(self._on_fetched, name, asked))
             self._fetches.append(fetch)
             fetch.start(name, data)
+
+    def _make_room(self) -> bool:
+        if len(self._fetches) == _FETCHES and (stalled := [fetch for fetch in self._fetches if fetch.stalled]):
+            stalled[-1].cancel()
+            self._fetches.remove(stalled[-1])
+        return len(self._fetches) < _FETCHES
 
     def _on_fetched(self, name: Name, asked: Summary, fetch: Fetch, entries: list[Entry] | None) -> None:
         self._fetches.remove(fetch)

@@ -55,7 +55,7 @@ class FullSync:
         self._announcing = Alarm(self._clock, self._announce)
         self._announcing.within(0)  # before the first Interest, which then tells what was published at the start
         self._asker = Asker(endpoint, trust, group, self._table.summary(), self._on_reply)
-        self._answerer = Answerer(endpoint, trust, group, self._table, self._asker.behind)
+        self._answerer = Answerer(endpoint, trust, group, self._table, self._asker.saw)
         endpoint.serve(group, self._answerer.on_interest, locally=False)
 
     def publish(self, prefix: Name, seq: int) -> None:

@@ -2,13 +2,14 @@
 
 import struct
 from functools import lru_cache
+from itertools import compress
+from operator import sub, xor
 from typing import NamedTuple
 
 from mmh3 import mmh3_32_uintdigest as murmur
 
 from iceflow.model.errors import Malformed
 
-CELL_BYTES = 12
 _CHECK_SEED = 11
 
 
@@ -19,6 +20,14 @@ def key_of(entry: bytes) -> int:
 class Difference(NamedTuple):
     ours: list[int]  # keys that only we have
     theirs: list[int]
+
+
+@lru_cache(maxsize=4096)  # the same few keys turn up in one difference after another
+def _place(key: int, run: int) -> tuple[int, tuple[int, int, int]]:
+    """A key's check and its cells."""
+    data = key.to_bytes(4, "little")
+    cells = murmur(data, 0) % run, run + murmur(data, 1) % run, 2 * run + murmur(data, 2) % run
+    return murmur(data, _CHECK_SEED), cells
 
 
 @lru_cache(maxsize=8)
@@ -32,53 +41,56 @@ class Iblt:
     A cell is three numbers of `_fields`: how many keys it has, their XOR, and the XOR of their checks.
     """
 
-    __slots__ = ("_fields", "_run")
+    __slots__ = ("_fields", "_layout", "_run", "size_bytes")
 
     def __init__(self, expected_entries: int) -> None:
         self._run = -(-(expected_entries + expected_entries // 2) // 3)
         self._fields = [0] * (9 * self._run)
-
-    @property
-    def size_bytes(self) -> int:
-        return 3 * self._run * CELL_BYTES
+        self._layout = _layout(3 * self._run)
+        self.size_bytes = self._layout.size
 
     def insert(self, key: int) -> None:
-        self._apply(self._fields, key, 1)
+        self._add(key, 1)
 
     def erase(self, key: int) -> None:
-        self._apply(self._fields, key, -1)
+        self._add(key, -1)
 
     def encode(self) -> bytes:
-        return _layout(3 * self._run).pack(*self._fields)
+        return self._layout.pack(*self._fields)
 
     def minus(self, encoded: bytes) -> Difference | None:
         """How this table differs from an encoded one, or None if by too much to tell."""
         if len(encoded) != self.size_bytes:
             raise Malformed(f"an IBLT of {len(encoded)} bytes in a group that uses {self.size_bytes}")
-        own, other = self._fields, _layout(3 * self._run).unpack(encoded)
-        rest = [0] * len(own)
-        todo = [i for i in range(0, len(own), 3) if own[i + 2] != other[i + 2] or own[i] != other[i]]
-        for i in todo:
-            rest[i : i + 3] = own[i] - other[i], own[i + 1] ^ other[i + 1], own[i + 2] ^ other[i + 2]
+        own, other = self._fields, self._layout.unpack(encoded)
+        counts = list(map(sub, own[0::3], other[0::3]))
+        keys = list(map(xor, own[1::3], other[1::3]))
+        checks = list(map(xor, own[2::3], other[2::3]))
         found = Difference([], [])
-        allowed = 3 * self._run  # an honest key empties a cell for good, but a crafted table can peel for ever
-        while todo:
-            i = todo.pop()
-            count, key = rest[i], rest[i + 1]
-            if count in (1, -1) and rest[i + 2] == murmur(key.to_bytes(4, "little"), _CHECK_SEED):
-                if not allowed:
-                    return None
-                allowed -= 1
-                (found.ours if count == 1 else found.theirs).append(key)
-                todo += self._apply(rest, key, -count)
-        return None if any(rest) else found
+        allowed = len(counts)  # an honest key empties a cell for good, but a crafted table can peel for ever
+        todo = list(compress(range(len(counts)), counts))
+        for cell in todo:  # which grows
+            count = counts[cell]
+            if count != 1 and count != -1:
+                continue
+            key = keys[cell]
+            check, cells = _place(key, self._run)
+            if check != checks[cell]:
+                continue
+            if not allowed:
+                return None
+            allowed -= 1
+            (found.ours if count == 1 else found.theirs).append(key)
+            for i in cells:
+                counts[i] -= count
+                keys[i] ^= key
+                checks[i] ^= check
+            todo += cells
+        return None if any(checks) or any(keys) or any(counts) else found
 
-    def _apply(self, fields: list[int], key: int, count: int) -> tuple[int, int, int]:
-        data, run = key.to_bytes(4, "little"), self._run
-        check = murmur(data, _CHECK_SEED)
-        cells = 3 * (murmur(data, 0) % run), 3 * (run + murmur(data, 1) % run), 3 * (2 * run + murmur(data, 2) % run)
+    def _add(self, key: int, count: int) -> None:
+        check, cells = _place(key, self._run)
         for i in cells:
-            fields[i] += count
-            fields[i + 1] ^= key
-            fields[i + 2] ^= check
-        return cells
+            self._fields[3 * i] += count
+            self._fields[3 * i + 1] ^= key
+            self._fields[3 * i + 2] ^= check

@@ -90,6 +90,7 @@ class Fetch:
     """
 
     def __init__(self, endpoint: Endpoint, trust: Trust, done: Callable[["Fetch", list[Entry] | None], None]) -> None:
+        self.stalled = False  # the last thing that happened was a timeout
         self._endpoint = endpoint
         self._trust = trust
         self._done = done
@@ -119,6 +120,7 @@ class Fetch:
             pending.cancel()
 
     def _add(self, index: int, data: Data) -> None:
+        self.stalled = False
         self._pending.pop(index, None)
         self._pieces[index] = data.content
         self._bytes += len(self._pieces[index])
@@ -155,6 +157,7 @@ class Fetch:
             self._add(index, data)
 
     def _on_fail(self, index: int, tries: int, why: Failure) -> None:
+        self.stalled = True
         if tries < len(_FETCH_TIMEOUTS):
             self._ask(index, tries)
         else:

@@ -1,5 +1,6 @@
 """One member's entries, and how they compare with another member's summary."""
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from iceflow.net.name import Name
@@ -24,9 +25,8 @@ class Comparison(NamedTuple):
     offer: list[Entry]  # includes all that we have and it needs
     useful: bool  # something in `offer` is news to it
     behind: bool  # it has news for us
-
-
-_SAME = Comparison([], useful=False, behind=False)
+    foreign: bool  # it has entries that we do not, old or new
+    own: bool  # something in `offer` was published here, so perhaps nobody else has it
 
 
 class Table:
@@ -83,30 +83,27 @@ class Table:
         """The IBLTs of our last few summaries."""
         return list(self._revisions)
 
-    def since(self, revision: int) -> list[Entry]:
-        """The entries that rose after `revision`."""
-        entries = []
-        for prefix, row in reversed(self._rows.items()):
-            if row.revision <= revision:
-                break
-            if row.seq:
-                entries.append((prefix, row.seq))
-        return entries
-
     def compare(self, other: Summary) -> Comparison:
         """A state that we were in lately is recognised by its bytes, and may then differ by any amount."""
-        total = self.summary().total
+        behind = other.total > self.summary().total
         revision = self._revisions.get(other.iblt)
         if revision is not None:
-            return _SAME if revision == self.revision else Comparison(self.since(revision), useful=True, behind=False)
-        behind = other.total > total
+            return self._offer(self._since(revision), useful=True, behind=False, foreign=False)
         difference = self._iblt.minus(inflate(other.iblt, self.iblt_bytes))
         if difference is None:
-            offer = self.since(0)
-            return Comparison(offer, useful=bool(offer) and not behind, behind=behind)
+            return self._offer(self._since(0), useful=not behind, behind=behind, foreign=True)
         keys, lacking = set(difference.ours), len(difference.theirs)
         rows = [(prefix, row) for prefix, row in self._rows.items() if row.key in keys and row.seq] if keys else []
         # Each entry of ours that it has left behind shows as one key on either side, and adds to its total.
-        useful = len(rows) > lacking or (bool(rows) and not behind) or any(row.own for _, row in rows)
+        useful = len(rows) > lacking or not behind or any(row.own for _, row in rows)
         behind = lacking > len(rows) or (behind and lacking > 0)
-        return Comparison([(prefix, row.seq) for prefix, row in rows], useful, behind)
+        return self._offer(rows, useful=useful, behind=behind, foreign=lacking > 0)
+
+    def _since(self, revision: int) -> list[tuple[Name, _Row]]:
+        recent = takewhile(lambda item: item[1].revision > revision, reversed(self._rows.items()))
+        return [(prefix, row) for prefix, row in recent if row.seq]
+
+    @staticmethod
+    def _offer(rows: list[tuple[Name, _Row]], *, useful: bool, behind: bool, foreign: bool) -> Comparison:
+        offer = [(prefix, row.seq) for prefix, row in rows]
+        return Comparison(offer, useful and bool(offer), behind, foreign, own=any(row.own for _, row in rows))
