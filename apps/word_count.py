@@ -31,7 +31,7 @@ class Count(ice.Actor):
         self.notify_at(tag)
 
     def on_notify(self, tag: ice.Tag) -> None:
-        self.send_by("out", self.state.by_key("counts", tag=tag).items(), tag)
+        self.send_by("out", self.state.by_key("counts", tag=tag).peek_items(), tag)
         self.state.drop("counts", tag=tag)
 
 

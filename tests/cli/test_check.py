@@ -1,0 +1,92 @@
+"""`iceflow check`, and what all commands share."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+
+import click
+import pytest
+
+from iceflow.cli.main import cli, execute
+from iceflow.model.errors import ConfigError, FlowError
+
+
+@pytest.fixture
+def iceflow(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: (execute(cli, "iceflow", list(arguments)), *capsys.readouterr())
+
+
+def test_check_prints_the_graph_and_touches_no_file(iceflow, tmp_path):
+    (tmp_path / "a=b").touch()
+    code, out, err = iceflow("check", "word-count", "-p", "input=a=b", "-p", "output=out")
+    assert (code, err) == (0, "")
+    assert out.splitlines()[0] == "word-count: 4 actors, 5 instances"
+    assert "word-count x1..4 Count from lines-to-words (keyed_partition)" in " ".join(out.split())
+    assert "still needed" not in out
+    assert os.listdir() == ["a=b"]
+
+
+def test_missing_parameters_are_listed_and_the_rest_is_checked(iceflow):
+    code, out, _ = iceflow("check", "word-count")
+    assert (code, out.splitlines()[-1]) == (0, "still needed: -p input=...")
+    code, _, err = iceflow("check", "word-count", "-p", "output=none/out")
+    assert (code, err) == (2, "iceflow: actor 'collect-results': cannot write none/out: there is no directory none\n")
+
+
+def test_a_python_file_is_not_built_without_its_parameters(iceflow, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "unbuilt.py").write_text("def build(edges: str):\n    raise RuntimeError")
+    code, out, _ = iceflow("check", "unbuilt.py")
+    assert (code, out.splitlines()[-1]) == (0, "still needed: -p edges=...")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "word-count", "-p", "input=gone"], "iceflow: actor 'text-to-lines': there is no file gone"),
+        (["check", "word-count", "-p", "input"], "is not KEY=VALUE"),
+        (["check", "word-count", "-p", "input=a", "-p", "input=b"], "given twice"),
+        (["check"], "TARGET"),
+        (["chekc"], "No such command"),
+    ],
+)
+def test_bad_usage_exits_with_2(iceflow, arguments, message):
+    code, out, err = iceflow(*arguments)
+    assert (code, out) == (2, "")
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "message"),
+    [(ConfigError("a"), 2, "iceflow: a\n"), (FlowError("b"), 1, "iceflow: b\n"), (KeyboardInterrupt(), 130, "")],
+)
+def test_each_kind_of_ending_has_its_exit_code(capsys, error, code, message):
+    @click.command()
+    def fail():
+        raise error
+
+    assert (execute(fail, "fail", []), capsys.readouterr().err) == (code, message)
+
+
+def test_version(iceflow):
+    assert iceflow("--version") == (0, f"iceflow {version('iceflow')}\n", "")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "iceflow", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "check" in done.stdout
+    assert "click" in imported
+    assert not imported & {"asyncio", "cryptography", "msgpack", "ndn", "pycrdt", "yaml"}
+
+
+def test_a_closed_standard_output_ends_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "iceflow", "check", "word-count"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")

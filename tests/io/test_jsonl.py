@@ -1,0 +1,72 @@
+import json
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from iceflow.io import Jsonl
+from iceflow.io.jsonl import _BETWEEN
+from iceflow.model.errors import InputError
+from tests.io.harness import FakeContext, read_all, write_all
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+TEXT = st.text() | st.sampled_from([_BETWEEN, f',"{_BETWEEN}",', "\u2028\x85\r\n"])
+VALUES = st.recursive(SCALARS | TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=5)
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return tmp_path_factory.mktemp("jsonl") / "data.jsonl"
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.lists(VALUES, max_size=5))
+def test_what_is_written_is_read_back_by_us_and_by_others(file, records):
+    write_all(Jsonl(file), records)
+    assert read_all(Jsonl(file)) == records
+    assert [json.loads(line) for line in file.read_text().splitlines()] == records
+
+
+def test_blank_lines_and_spaces_are_passed_over(file):
+    file.write_bytes(b'\xef\xbb\xbf{"a": 1}\r\n\r\n  [2] \t\r\n \r\nnull')
+    assert read_all(Jsonl(file)) == [{"a": 1}, [2], None]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('  {"a": }', "Expecting value at column 9"), ("1,2", "Extra data"), ("[1", "Expecting"), ("[" * 10**5, "deep")],
+    ids=["value", "two", "open", "deep"],
+)
+def test_broken_json_is_reported_with_line_cause_and_option(file, line, cause):
+    file.write_text(f"1\n\n{line}\n2]\n")
+    with pytest.raises(InputError, match=f'data.jsonl:3: broken JSON: .*{cause}.*errors="skip"'):
+        read_all(Jsonl(file))
+
+
+def test_skipped_lines_are_counted(file):
+    file.write_bytes(b'1\n{\n"\xff"\n2\n')
+    context = FakeContext()
+    assert read_all(Jsonl(file, errors="skip"), context) == [1, 2]
+    assert context.counters == {"skipped": 2}
+
+
+@dataclass
+class Point:
+    x: int
+
+
+def test_tuples_dataclasses_and_numpy_values_are_written_as_their_json_likes(file):
+    write_all(Jsonl(file), [("é", 1), Point(2), np.arange(2), np.int32(3)])
+    assert file.read_text() == '["é",1]\n{"x":2}\n[0,1]\n3\n'
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [(b"x", "no bytes"), ({1}, "no set"), (float("nan"), "no NaN"), (datetime.min, "no datetime"), ({(1,): 2}, "keys")],
+)
+def test_what_json_cannot_hold_is_refused(file, value, cause):
+    with pytest.raises(InputError, match=rf"cannot write \['bad', .* to .*data.jsonl: .*{cause}"):
+        write_all(Jsonl(file), [1, ["bad", value], 2])

@@ -1,0 +1,246 @@
+"""Standard input, pipes and other input that can be read only once."""
+
+import errno
+import gzip
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import pytest
+
+from iceflow.io import Lines
+from iceflow.io.reading import only_looking
+from iceflow.model.errors import ConfigError, InputError
+from tests.io.harness import (
+    FakeContext,
+    drain,
+    open_source,
+    read_all,
+    read_some,
+    read_with_a_crash_after_every_commit,
+)
+
+MANY = [f"{n} {'x' * 100}" for n in range(60_000)]
+DATA = "\n".join(MANY).encode()
+
+
+class Pipe:
+    def __init__(self):
+        self.reader, writer = os.pipe()
+        self.writer = os.fdopen(writer, "wb")
+        self.lines = Lines(f"/dev/fd/{self.reader}")
+
+    def send(self, data):
+        self.writer.write(data)
+        self.writer.flush()
+
+    def pour(self, data):
+        def run():
+            with suppress(BrokenPipeError), self.writer:
+                self.writer.write(data)
+
+        threading.Thread(target=run, daemon=True).start()
+
+
+@pytest.fixture
+def pipe():
+    pipe = Pipe()
+    yield pipe
+    os.close(pipe.reader)
+    pipe.writer.close()
+
+
+@pytest.fixture
+def context(tmp_path):
+    return FakeContext(tmp_path / "state")
+
+
+def spooled_bytes(context):
+    return sum(file.stat().st_size for file in context.directory.rglob("[0-9]*"))
+
+
+@pytest.mark.parametrize("spools", [True, False])
+def test_a_line_is_passed_on_as_soon_as_it_ends(pipe, context, spools):
+    source = open_source(pipe.lines, context if spools else FakeContext())
+    assert source.read() == source.read() == []
+    pipe.send(b"one\ntw")
+    assert source.read() == ["one"]
+    pipe.send(b"o\r")
+    assert source.read() == ["two"]
+    pipe.pour(b"\nthree")
+    assert drain(source) == ["three"]
+    assert not source.endless
+
+
+def test_what_was_read_and_not_committed_comes_again(pipe, context):
+    source = open_source(pipe.lines, context)
+    pipe.send(b"lost before the first commit\n")
+    source.read()
+    source.close()
+    source = open_source(pipe.lines, context)
+    pipe.send(b"half a ")
+    assert source.read() == ["lost before the first commit"]
+    position = source.position()
+    source.acknowledge()
+    pipe.send(b"line\n")
+    assert source.read() == ["half a line"]
+    source.close()
+    pipe.pour(b"end")
+    assert read_all(pipe.lines, context, position) == ["half a line", "end"]
+
+
+@pytest.mark.parametrize("how", ["splice", "no splice", "splice refused", "durable", "gzip"])
+def test_a_stream_survives_a_crash_after_every_commit(pipe, context, how, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    if how == "no splice":
+        monkeypatch.delattr(os, "splice", raising=False)
+    if how == "splice refused":
+        monkeypatch.setattr(os, "splice", refuse, raising=False)
+    context.durable = how == "durable"
+    pipe.pour(gzip.compress(DATA, 1) if how == "gzip" else DATA)
+    assert read_with_a_crash_after_every_commit(pipe.lines, context) == MANY
+
+
+def test_the_spool_is_trimmed_as_records_are_committed(pipe, context):
+    pipe.pour(DATA)
+    source, largest = open_source(pipe.lines, context), 0
+    while source.read() is not None:
+        source.position()
+        source.acknowledge()
+        largest = max(largest, spooled_bytes(context))
+    source.close()
+    assert 0 < largest < 3 * 2**20 < len(DATA)
+    assert spooled_bytes(context) == 0
+
+
+def test_a_durable_spool_is_on_disk_before_its_position_is_given(pipe, context, monkeypatch):
+    context.durable, synced = True, []
+    source = open_source(pipe.lines, context)
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_size))
+    pipe.send(b"a\nb")
+    source.read()
+    source.position()
+    source.close()
+    assert synced == [3]
+
+
+def test_a_lost_spool_is_an_error(pipe, context, tmp_path):
+    source = open_source(pipe.lines, context)
+    pipe.send(b"a\n")
+    source.read()
+    position = source.position()
+    source.close()
+    with pytest.raises(InputError, match="is missing"):
+        open_source(pipe.lines, FakeContext(tmp_path / "other"), position)
+
+
+def test_another_pipe_carries_on_with_a_warning(pipe, context, caplog):
+    source = open_source(pipe.lines, context)
+    pipe.send(b"a\nb")
+    source.read()
+    position = source.position()
+    source.close()
+    other = Pipe()
+    other.pour(b"c\n")
+    assert read_all(other.lines, context, position) == ["bc"]
+    assert "carry on after the 3 bytes" in caplog.text
+    os.close(other.reader)
+
+
+def test_sockets_and_devices_are_streams_too(context):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(b"a\nb")
+        theirs.shutdown(socket.SHUT_WR)
+        assert read_all(Lines(f"/dev/fd/{ours.fileno()}"), context) == ["a", "b"]
+    assert read_all(Lines(os.devnull)) == []
+
+
+def test_a_named_pipe_waits_for_its_writer_and_outlives_a_reader(tmp_path, context):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    checked = Lines(fifo).as_source()
+    checked.check()
+    source = open_source(checked, context)
+    assert source.read() == []
+    with fifo.open("wb", buffering=0) as writer:
+        writer.write(b"a\n")
+        assert read_some(source) == ["a"]
+        position = source.position()
+        source.close()
+        writer.write(b"while the node is down\n")
+    assert read_all(checked, context, position) == ["while the node is down"]
+    assert read_all(Lines(fifo), context, position) == ["while the node is down"]  # needs no writer once it has ended
+
+
+def test_only_looking_at_a_named_pipe_does_not_wake_its_writer(tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    source = Lines(fifo).as_source()
+    with only_looking():
+        source.check()
+    with pytest.raises(OSError, match="No such device"):
+        os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
+
+
+def test_a_descriptor_that_is_not_open_is_refused():
+    with pytest.raises(ConfigError, match="cannot read /dev/fd/987"):
+        Lines("/dev/fd/987").as_source().check()
+
+
+COPY_THROUGH_KILLS = """
+import ast, os, pathlib, random, signal, sys, time
+from iceflow.io import Lines
+from tests.io.harness import TAG, FakeContext, open_sink, open_source
+
+home = pathlib.Path(sys.argv[1])
+sys.stdin = None
+
+def node(started):
+    saved = ast.literal_eval((home / "commit").read_text()) if (home / "commit").exists() else (None, None)
+    source = open_source(Lines("-"), FakeContext(home / "state"), saved[0])
+    sink = open_sink(Lines(home / "out"), None, saved[1])
+    os.close(started)
+    while (lines := source.read()) is not None:
+        sink.write(lines, TAG)
+        (home / "next").write_text(repr((source.position(), sink.flush())))
+        (home / "next").replace(home / "commit")
+        source.acknowledge()
+
+rng, kills = random.Random(1), 0
+while True:
+    waiting, started = os.pipe()
+    if not (pid := os.fork()):
+        node(started)
+        os._exit(0)
+    os.close(started)
+    os.read(waiting, 1)
+    os.close(waiting)
+    if kills < 40:
+        time.sleep(rng.random() * 0.002)
+        os.kill(pid, signal.SIGKILL)
+    if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) != -signal.SIGKILL:
+        print(kills)
+        sys.exit(code)
+    kills += 1
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "splice"), reason="without splice, a kill can lose the block being moved")
+@pytest.mark.parametrize("stdin", ["pipe", "file"])
+def test_standard_input_loses_nothing_to_kill_9(tmp_path, stdin, pytestconfig):
+    (tmp_path / "in").write_bytes(b"taken by the shell\n" + DATA)
+    with (tmp_path / "in").open("rb", buffering=0) as file:
+        file.readline()
+        done = subprocess.run(
+            [sys.executable, "-c", COPY_THROUGH_KILLS, tmp_path],
+            cwd=pytestconfig.rootpath,
+            stdout=subprocess.PIPE,
+            check=True,
+            **({"input": DATA} if stdin == "pipe" else {"stdin": file}),
+        )
+    assert int(done.stdout) > 0
+    assert (tmp_path / "out").read_text().splitlines() == MANY
