@@ -84,7 +84,11 @@ class Answerer:
     def announce(self, name: Name, entries: list[Entry]) -> None:
         """Answer our own last Interest. Others in that state wait under its name, even if we never heard them ask."""
         held = self._held.pop(name, None)
-        (held.request.reply if held else self._endpoint.put)(self._replies.make(name, entries))
+        wire = self._replies.make(name, entries)
+        if held and held.request.expires > self._clock.now():
+            held.request.reply(wire)  # with its PitToken
+        else:
+            self._endpoint.put(wire)
 
     def answered(self, name: Name) -> None:
         """Another member has replied to `name`."""

@@ -174,6 +174,25 @@ def test_a_lost_announcement_costs_no_renewal(kind):
     assert group.time_to_agree() < 0.02
 
 
+def test_a_lagging_member_asks_instead_of_answering_with_old_numbers():
+    group = Group()
+    a, b = group.settled(2)
+    sent = record(b)
+    a.link.hook = lambda frame, sender: None if parse(frame)[0] == "data" else frame
+    a.publish(prefix(0), 50)
+    group.clock.run(0.1)
+    assert {kind for kind, _ in sent} == {"interest"}
+
+
+def test_an_update_reaches_members_whose_interests_never_reached_the_publisher():
+    group = Group()
+    a, _ = group.settled(2)
+    a.link.hook = lambda frame, sender: frame if sender is a.endpoint else None
+    group.clock.run(2)
+    a.publish(prefix(0), 2)
+    assert group.time_to_agree() < 0.001
+
+
 @forwarders
 @pytest.mark.parametrize("publishers", [1, 4])
 def test_a_busy_group_across_forwarders_does_not_fall_behind(kind, publishers):

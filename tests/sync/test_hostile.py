@@ -78,12 +78,13 @@ def test_a_forged_later_segment_is_refused_and_the_reply_fetched_anew():
         if kind != "data" or split(packet.name)[-1] != segment(1):
             return frame
         group.trunks[0].hook = None
-        return forge(packet.name, packet.content)
+        return forge(packet.name, bytes(100))
 
     group.trunks[0].hook = alter_once
     b = group.join()
     assert group.time_to_agree() < 0.1
     assert b.endpoint.drops.counts["bad signature"] == 1
+    assert b.endpoint.drops.counts["malformed"] == 0, "the forged content was read"
 
 
 class SlowTrust:
