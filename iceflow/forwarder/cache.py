@@ -31,8 +31,8 @@ class ContentStore:
         self.capacity_bytes = capacity_bytes
         self.bytes = self.hits = self.misses = 0
         self._packets: OrderedDict[Name, tuple[bytes, float]] = OrderedDict()  # with the time that it goes stale
-        self._names: list[Name] = []
         self._fresh: list[Name] = []  # every fresh name, and stale ones that no look-up has met yet
+        self._names: list[Name] | None = None  # all names; kept only once a look-up has needed them
 
     def __len__(self) -> int:
         return len(self._packets)
@@ -47,7 +47,8 @@ class ContentStore:
             self._remove(name, packets.pop(name))
         packets[name] = (data.wire, now + data.freshness_ms / 1000 if data.freshness_ms else 0.0)
         self.bytes += len(data.wire) + len(name) + _OVERHEAD_BYTES
-        insort(self._names, name)
+        if self._names is not None:
+            insort(self._names, name)
         if data.freshness_ms:
             insort(self._fresh, name)
         while self.bytes > self.capacity_bytes:
@@ -74,16 +75,22 @@ class ContentStore:
 
     def _first_under(self, prefix: Name, fresh: bool, now: float) -> Name:
         """The first name that matches, or else `prefix` itself."""
-        names = self._fresh if fresh else self._names
+        names = self._fresh if fresh else self._all_names()
         start = at = bisect_left(names, prefix)
         while fresh and at < len(names) and names[at].startswith(prefix) and self._packets[names[at]][1] <= now:
             at += 1
         del names[start:at]
         return names[start] if start < len(names) and names[start].startswith(prefix) else prefix
 
+    def _all_names(self) -> list[Name]:
+        if self._names is None:
+            self._names = sorted(self._packets)
+        return self._names
+
     def _remove(self, name: Name, packet: tuple[bytes, float]) -> None:
         self.bytes -= len(packet[0]) + len(name) + _OVERHEAD_BYTES
-        del self._names[bisect_left(self._names, name)]
+        if self._names is not None:
+            del self._names[bisect_left(self._names, name)]
         if packet[1]:
             at = bisect_left(self._fresh, name)
             if at < len(self._fresh) and self._fresh[at] == name:

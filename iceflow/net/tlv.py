@@ -32,20 +32,23 @@ def read(wire: bytes, at: int, limit: int) -> tuple[int, int, int]:
     """The type of the element at `at`, and where its value starts and ends. It must end by `limit`."""
     try:
         kind = wire[at]
-        at += 1
         if kind >= 253:
-            start, at = at, at + (2 << (kind - 253))
-            kind = int.from_bytes(wire[start:at])
-        size = wire[at]
-        at += 1
+            start, at = at + 1, at + (2 << (kind - 253))
+            kind = int.from_bytes(wire[start : at + 1])
+        size = wire[at + 1]
+        at += 2
+        if size == 253:
+            size = wire[at] << 8 | wire[at + 1]
+            at += 2
+        elif size > 253:
+            start, at = at, at + (2 << (size - 253))
+            size = int.from_bytes(wire[start:at])
     except IndexError:
         raise Malformed("a truncated element") from None
-    if size >= 253:
-        start, at = at, at + (2 << (size - 253))
-        size = int.from_bytes(wire[start:at])
-    if at + size > limit:
+    end = at + size
+    if end > limit:
         raise Malformed("an element longer than its container")
-    return kind, at, at + size
+    return kind, at, end
 
 
 def elements(wire: bytes) -> list[tuple[int, bytes]]:

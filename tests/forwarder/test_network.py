@@ -46,12 +46,13 @@ def chain(seed=1, kind="iceflow", multicast=("/app",), **faults):
 
 @pytest.mark.parametrize("multicast", [(), ("/app",)])
 @pytest.mark.parametrize("home", range(3))
-def test_on_a_chain_everyone_reaches_a_producer_at_the_first_try(home, multicast):
+@pytest.mark.parametrize("askers", [[0], [1], [2], [0, 1, 2]])
+def test_on_a_chain_everyone_reaches_a_producer_at_the_first_try(askers, home, multicast):
     net, hosts, _ = chain(multicast=multicast)
     produce(net, hosts[home])
-    consumers = [consume(net, host, 5, retry=False) for host in hosts]
+    consumers = [consume(net, hosts[n], 5, retry=False) for n in askers]
     net.clock.run(0.1)
-    assert [len(got) for got in consumers] == [5, 5, 5]
+    assert [len(got) for got in consumers] == [5] * len(askers)
 
 
 def test_four_consumers_put_one_consumers_bytes_on_a_link():

@@ -45,7 +45,7 @@ async def test_a_plain_python_ndn_client_registers_serves_and_fetches(version):
         address = parse_uri(uri)
         face = UnixFace(address.host) if address.protocol == "unix" else TcpFace(address.host, address.port)
         await ours.serve(f"{prefix}/ours", b"from iceflow")
-        await ours.fetch("/localhost/nfd/status/general", can_be_prefix=True)
+        await asyncio.sleep(0.1)  # NFD answers before the route is in its FIB, and python-ndn does not retry
         app = appv2.NDNApp(face) if version == "appv2" else v1.NDNApp(face, security.KeychainDigest())
         seen = []
 
