@@ -1,5 +1,6 @@
 """The actors that drive sources and sinks."""
 
+import math
 from collections.abc import Awaitable, Callable
 from itertools import groupby
 from typing import Any, Literal, TypeAlias
@@ -25,7 +26,7 @@ class SourceActor(Actor):
     def __init__(self, source: Source[Any], epoch: Epochs = None, when_full: Literal["wait", "drop"] = "wait") -> None:
         if when_full not in ("wait", "drop"):
             raise GraphError(f'`when_full` is "wait" or "drop", not {when_full!r}')
-        if not (epoch is None or callable(epoch) or (isinstance(epoch, int | float) and epoch > 0)):
+        if not (epoch is None or callable(epoch) or (type(epoch) in (int, float) and 0 < epoch < math.inf)):
             raise GraphError(f"`epoch` is a number of seconds or a function from a record to its epoch, not {epoch!r}")
         self.source = source
         self._epochs = 1.0 if epoch is None and source.endless else epoch

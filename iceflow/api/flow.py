@@ -54,8 +54,11 @@ class Flow:
             )
         source = src.as_source()
         name = self._wiring.add(SourceActor(source, epoch, when_full), "source", options)
-        if self._wiring.specs[name].max_instances > 1 and not source.splits:
+        spec = self._wiring.specs[name]
+        if spec.max_instances > 1 and not source.splits:
             raise GraphError(f"source {name!r} cannot be split between instances; give them to the next step", name)
+        if spec.max_instances > spec.instances:
+            raise GraphError(f"source {name!r} is split once and for all; give `instances` as one number", name)
         return TSet(self, (Port(name, "out"),))
 
     def actor(self, actor: Actor, **options: Unpack[StepOptions]) -> str:
@@ -64,7 +67,7 @@ class Flow:
 
     def connect(self, source: str | TSet[Any], target: str, link: Link | None = None, feedback: bool = False) -> None:
         """Wire an output to an input. Each is `actor.port`, or the name of an actor that has only one."""
-        tset = self.output(source) if isinstance(source, str) else source
+        tset = source if isinstance(source, TSet) else self.output(source)
         tset._feed(self, self._wiring.find(target, "input"), link, feedback=feedback)
 
     def output(self, port: str) -> TSet[Any]:

@@ -44,7 +44,7 @@ class KeyedReduce(Operator):
             values[key] = await self._fn(values[key], value) if key in values else value
 
     def on_notify(self, tag: Tag) -> None:
-        self.send_by("out", self.state.by_key("values", tag=tag).items(), tag)
+        self.send_by("out", self.state.by_key("values", tag=tag).peek_items(), tag)
         self.state.drop("values", tag=tag)
 
 

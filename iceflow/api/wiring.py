@@ -100,6 +100,8 @@ class Wiring:
 
     def find(self, text: str, side: str) -> Port:
         """The port that `actor.port`, or `actor` if it has only one, means. `side` is "input" or "output"."""
+        if not isinstance(text, str):
+            raise GraphError(f"an {side} is named by text, as in 'actor' or 'actor.port', not by {text!r}")
         actor, port = text, None
         if text not in self.specs and "." in text:
             actor, port = text.rsplit(".", 1)

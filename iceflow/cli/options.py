@@ -1,11 +1,14 @@
 """The arguments that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path, readable=False)
 
 
 def target_options(command: F) -> F:
@@ -31,3 +34,42 @@ def _parse_params(context: click.Context, option: click.Parameter, pairs: tuple[
         if params.setdefault(key, value) != value:
             raise click.BadParameter(f"{key} is given twice, as {params[key]!r} and as {value!r}")
     return params
+
+
+def _apply(command: F, *options: Callable[[F], F]) -> F:
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def forwarder_option(default: str) -> Callable[[F], F]:
+    return click.option("--forwarder", metavar="URI", help=f"unix:///path or tcp://host:port. Default: {default}.")
+
+
+def running_options(command: F) -> F:
+    """Gives the command `app: str | None` and `report: Path | None`."""
+    return _apply(
+        command,
+        click.option("--app", metavar="PREFIX", help="The application's NDN prefix. Default: the flow's name."),
+        click.option("--report", metavar="FILE", type=PATH, help="Write the counts of each instance here, as JSON."),
+    )
+
+
+def key_options(command: F) -> F:
+    """Gives the command `keys: Path | None`, `insecure: bool` and `forwarder: str | None`."""
+    return _apply(
+        command,
+        click.option("--keys", metavar="DIR", type=PATH, help="A directory from `iceflow keys issue`."),
+        click.option("--insecure", is_flag=True, help="Use no keys: anyone on the network can forge anything."),
+        forwarder_option("NDN_CLIENT_TRANSPORT, then client.conf, then NFD's socket"),
+    )
+
+
+def access_options(command: F) -> F:
+    """The APP argument, and the ways to reach it, as `iceflow.node.console.open_console` takes them."""
+    return _apply(
+        command,
+        click.argument("app"),
+        key_options,
+        click.option("--state", metavar="DIR", type=PATH, help="The --state of an `iceflow run`, in place of these."),
+    )

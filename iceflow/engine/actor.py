@@ -19,6 +19,8 @@ class Context(Protocol):
     resumed: bool  # this start continues from a commit
     durable: bool  # commits are flushed to disk, so files that they rely on must be too
     directory: Path | None  # for the instance's own files; created by whoever first needs it. None in simulation
+    forwarder: str | None  # the URI that its node was given, if any
+    keyed: bool  # its node has keys, and is not --insecure
     started_at: float  # when the run was founded, in Unix seconds
     full: bool  # some consumer's backlog is full. Only an insistent wake-up ever runs then
 

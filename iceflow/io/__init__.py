@@ -4,5 +4,6 @@ from iceflow.engine.connectors import Sink, Source
 from iceflow.io.items import Items
 from iceflow.io.jsonl import Jsonl
 from iceflow.io.lines import Lines
+from iceflow.io.ndn import Ndn
 
-__all__ = ["Items", "Jsonl", "Lines", "Sink", "Source"]
+__all__ = ["Items", "Jsonl", "Lines", "Ndn", "Sink", "Source"]

@@ -25,6 +25,7 @@ class Signer:
 
 
 class Trust(Protocol):
+    anchor_id: bytes  # tells trust anchors apart, and proves nothing; empty without keys
     certificate: bytes  # this process's own, for others to `learn`; empty without keys
 
     def sign(self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None) -> bytes:
@@ -41,7 +42,7 @@ class Insecure:
     """No keys: digests catch damage, and anyone can speak for anyone."""
 
     def __init__(self, drops: Drops) -> None:
-        self.certificate = b""
+        self.anchor_id = self.certificate = b""
         self._drops = drops
 
     def sign(self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None) -> bytes:

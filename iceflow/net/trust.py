@@ -67,6 +67,7 @@ class KeyedTrust:
     """
 
     def __init__(self, keys: Keys, endpoint: Endpoint) -> None:
+        self.anchor_id = sha256(keys.anchor.wire).digest()[:8]
         self.certificate = keys.certificate
         self._keys = keys
         self._endpoint = endpoint

@@ -19,9 +19,10 @@ ANYONES = [
     "/count/1/head/nonce",
     "/window/1/window/node/1/v=7/1",
     "/sync/conf/v=7/iblt/3/v=9/seg=0",
+    "/sync/32=find/subject/nonce",
     "/sync/32=hello/who/nonce",
 ]
-OWN = ["conf/v=7/4/seg=0", "status/nonce/seg=1", "grant/v=7/count/1/2", f"verdict/v=7/{DIGEST}"]
+OWN = ["conf/v=7/store/4/seg=0", "status/nonce/seg=1", "grant/v=7/count/1/2", f"verdict/v=7/{DIGEST}"]
 NODES = ["a", "1", "window", "head", "node", "admin", "KEY", "text", "a/b=c", "узел"]
 
 

@@ -1,0 +1,61 @@
+"""`iceflow run`."""
+
+import logging
+import os
+import select
+import signal
+from pathlib import Path
+
+import click
+
+from iceflow.cli.options import PATH, forwarder_option, running_options, target_options
+from iceflow.cli.output import log_to_stderr, report_writer
+from iceflow.model.errors import FlowError
+
+
+@click.command()
+@target_options
+@click.option("--workers", type=click.IntRange(1), default=1, metavar="N", help="The number of node processes.")
+@click.option("--state", metavar="DIR", type=PATH, help="Keep the run here; running it again resumes.")
+@forwarder_option("an embedded one on a private socket")
+@running_options
+@click.option("-v", "--verbose", is_flag=True, help="Log what the nodes do, and whom they await.")
+def run(
+    target: str,
+    params: dict[str, str],
+    workers: int,
+    state: Path | None,
+    forwarder: str | None,
+    app: str | None,
+    report: Path | None,
+    verbose: bool,
+) -> None:
+    """Run a bundled app, a YAML file or a Python file on this machine."""
+    from iceflow.node.local import run_locally
+    from iceflow.node.target import load_target
+
+    log_to_stderr(logging.INFO if verbose else logging.WARNING)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    loaded = load_target(target, params)
+    try:
+        run_locally(
+            loaded.program,
+            workers=workers,
+            state=state,
+            forwarder=forwarder,
+            app=app or loaded.app,
+            show_progress=os.isatty(2) and os.environ.get("TERM") != "dumb",
+            on_report=report_writer(report),
+        )
+    except FlowError as error:
+        if not (isinstance(error.__cause__, BrokenPipeError) and _reader_has_left()):
+            raise
+
+
+def _reader_has_left() -> bool:
+    """Whether standard output is a pipe that nobody reads any more, as in `iceflow run ... | head`."""
+    poll = select.poll()
+    poll.register(1, select.POLLERR)
+    return bool(poll.poll(0))

@@ -1,0 +1,49 @@
+"""`iceflow status`."""
+
+import json
+from typing import Any
+
+import click
+
+from iceflow.cli.options import access_options
+
+
+@click.command()
+@access_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, in the shape of --report.")
+def status(as_json: bool, **access: Any) -> None:
+    """Show the nodes and instances of a running application."""
+    import asyncio
+
+    from iceflow.node.console import open_console
+
+    async def ask() -> dict[str, Any]:
+        async with open_console(**access) as console:
+            return await console.report()
+
+    report = asyncio.run(ask())
+    click.echo(json.dumps(report, indent=2) if as_json else _describe(report))
+
+
+def _describe(report: dict[str, Any]) -> str:
+    from iceflow.cluster.report import COUNTS
+
+    state = "failed" if report["failures"] else "done" if report["done"] else "running"
+    nodes = [["node", "alive", "pid", "dropped packets"]]
+    for name, node in report["nodes"].items():
+        drops = ", ".join(f"{reason} {count}" for reason, count in sorted(node["drops"].items()))
+        nodes.append([name, "yes" if node["alive"] else "no", str(node["pid"] or "-"), drops or "-"])
+    instances = [["instance", "node", "state", *(count.replace("_", " ") for count in COUNTS)]]
+    for actor, spec in report["actors"].items():
+        for row in spec["instances"]:
+            alive = report["nodes"].get(row["node"], {}).get("alive")
+            doing = "done" if row["done"] else "running" if alive else "down" if row["node"] else "unplaced"
+            counts = (f"{row[count]:,}" if alive else "-" for count in COUNTS)
+            instances.append([f"{actor}/{row['instance']}", row["node"] or "-", doing, *counts])
+    heading = f"{report['app']}: {state}, founded by {report['founder']}"
+    return "\n\n".join([heading, _table(nodes), _table(instances), *report["failures"]])
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,42 @@
+"""`iceflow tap`."""
+
+import json
+import sys
+from typing import Any
+
+import click
+
+from iceflow.cli.options import access_options
+
+
+@click.command()
+@access_options
+@click.argument("actor")
+@click.option("--tags", is_flag=True, help="Put the instance, the output and the tag before each record.")
+def tap(actor: str, tags: bool, **access: Any) -> None:
+    """Print what an actor sends, one record a line, without holding it back.
+
+    It starts at the oldest output that `retain` has kept, or else now. Records are JSON where they can be.
+    """
+    import asyncio
+
+    from iceflow.model.tags import tag_words
+    from iceflow.node.console import open_console
+
+    async def watch() -> None:
+        async with open_console(**access) as console:
+            async for batch in console.tap(actor):
+                tag = b" ".join(tag_words(batch.tag)).decode()
+                lead = f"{batch.instance}\t{batch.output}\t{tag}\t" if tags else ""
+                sys.stdout.writelines(f"{lead}{_show(record)}\n" for record in batch.records)
+                sys.stdout.flush()
+
+    asyncio.run(watch())
+
+
+def _show(record: Any) -> str:
+    try:
+        text = json.dumps(record, ensure_ascii=False)
+        return text if text.isprintable() else json.dumps(record)
+    except (TypeError, ValueError):
+        return ascii(record).replace("\n", " ")

@@ -1,0 +1,144 @@
+"""Finding the run that is under way, or finding that there is none."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from iceflow.cluster.identity import Identity
+from iceflow.model.errors import FlowError
+from iceflow.net.clock import Alarm
+from iceflow.net.endpoint import Endpoint
+from iceflow.net.signing import Trust
+from iceflow.stream.discovery import Question, answer_questions
+from iceflow.stream.names import AppNames
+
+_SHAPES = {"run": int | None, "founder": str | None, "store": str, "published": int, "done": bool}
+_SEARCH_SECONDS = 0.25
+_SILENT_QUESTIONS = 6  # a node founds a run when this many in a row, since it could be heard itself, went unanswered
+_WATCH_SECONDS = 3.0
+
+
+class Heard(NamedTuple):
+    """A member's answer: its run, and the latest state of the flowgraph that it has published."""
+
+    run: int
+    founder: str
+    node: str
+    store: str
+    published: int
+    done: bool
+
+
+def ask_hello(
+    endpoint: Endpoint,
+    trust: Trust,
+    names: AppNames,
+    done: Callable[[Heard | None], None],
+    run: int | None = None,
+    rank: tuple[str, str] = ("", ""),
+) -> Question:
+    """Members of any run but `run` answer; so do would-be founders before `rank`, for which `done` gets None."""
+
+    def on_answer(fields: dict[str, Any] | None) -> None:
+        if fields is None or fields["run"] is None or fields["founder"] is None:
+            done(None)
+        else:
+            done(Heard(*(fields[key] for key in Heard._fields)))
+
+    return Question(endpoint, trust, names.hello, [run, *rank], _SHAPES, on_answer)
+
+
+class Hello:
+    """Asks for a run until the node has one, and from then on answers for it and listens for a second one.
+
+    Of several nodes that could found a run, the one with the least name does. That is a guess about silence, and so it
+    cannot prevent two runs across a partition; but nothing of one is ever taken by the other, and when they meet they
+    both stop.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        trust: Trust,
+        identity: Identity,
+        *,
+        may_found: bool,
+        on_heard: Callable[[Heard], None],
+        on_silence: Callable[[], None],
+        on_conflict: Callable[[FlowError], None],
+    ) -> None:
+        self.done = False  # a run that is done conflicts with no other
+        self._endpoint = endpoint
+        self._trust = trust
+        self._identity = identity
+        self._names = AppNames(identity.app)
+        self._rank = (identity.node, identity.store) if may_found else ("", "")
+        self._on_heard = on_heard
+        self._on_silence = on_silence
+        self._on_conflict = on_conflict
+        self._silent = 0
+        self._asking = False
+        self._questions: list[Question] = []
+        self._alarm = Alarm(endpoint.clock, self._ask)
+        answer_questions(endpoint, trust, identity.node, self._names.hello, (int | None, str, str), self._answer)
+
+    def start_asking(self) -> None:
+        """Call when the prefix is registered, and again after each reconnection: earlier silence proves nothing."""
+        self._asking = True
+        self._silent = 0
+        self._alarm.within(0)
+
+    def close(self) -> None:
+        self._asking = False
+        self._alarm.cancel()
+        for question in self._questions:
+            question.cancel()
+
+    def _ask(self) -> None:
+        run = self._identity.run
+        if run is None and self._rank[0] and self._silent >= _SILENT_QUESTIONS:
+            self._on_silence()
+            run = self._identity.run
+        if not self._asking:
+            return
+        self._silent += self._endpoint.connected
+
+        def done(heard: Heard | None) -> None:
+            self._questions.remove(question)
+            if question.answered:
+                self._silent = 0
+            if heard is not None:
+                self._hear(heard)
+
+        question = ask_hello(self._endpoint, self._trust, self._names, done, run, self._rank)
+        self._questions.append(question)
+        self._alarm.within(_SEARCH_SECONDS if run is None else _WATCH_SECONDS)
+
+    def _hear(self, heard: Heard) -> None:
+        identity = self._identity
+        if identity.run is None:
+            self._on_heard(heard)
+        elif heard.run != identity.run and not heard.done and not self.done:
+            self._on_conflict(
+                FlowError(
+                    f"two runs of this application have met: node {identity.node!r} is in the one that "
+                    f"{identity.founder!r} founded, and node {heard.node!r} in another that {heard.founder!r} founded. "
+                    f"Their results cannot be joined. Keep one, and give the other's nodes new state directories"
+                )
+            )
+
+    def _answer(self, run: int | None, node: str, store: str) -> dict[str, Any] | None:
+        identity = self._identity
+        if identity.run is None:
+            if run is not None or not (self._rank[0] and self._rank < (node, store)):
+                return None
+        elif run == identity.run:
+            return None
+        elif run is not None and self._asking and not self._questions:
+            self._alarm.within(0.1)  # the question proves nothing; an answer to our own would
+        return {
+            "run": identity.run,
+            "founder": identity.founder,
+            "store": identity.store,
+            "published": identity.published,
+            "done": self.done,
+        }

@@ -1,0 +1,55 @@
+"""What a node remembers of itself and its run."""
+
+from dataclasses import dataclass, field
+from random import Random
+from typing import Self
+
+from iceflow.model.errors import ConfigError
+from iceflow.model.graph import InstanceId, differences
+from iceflow.model.messages import dump, load
+from iceflow.net.name import Name, to_uri
+from iceflow.store import Batch, Store
+
+_KEY = b"node"
+
+
+@dataclass
+class Identity:
+    app: Name
+    node: str
+    store: str
+    facts: dict[str, str]
+    run: int | None = None
+    founder: str | None = None
+    published: int = 0  # how many states of the flowgraph this node has published
+    flowgraph: bytes | None = None
+    grants: dict[InstanceId, tuple[str, str]] = field(default_factory=dict)  # verified: the node and its store
+    started: list[InstanceId] = field(default_factory=list)  # hosted instances whose stores hold a commit
+
+    @classmethod
+    def new(cls, app: Name, node: str, facts: dict[str, str], random: Random) -> Self:
+        return cls(app, node, random.randbytes(8).hex(), facts)
+
+    @classmethod
+    def load(cls, store: Store) -> Self | None:
+        row = store.get(_KEY)
+        if row is None:
+            return None
+        fields = load(row)
+        fields["grants"] = {InstanceId(*instance): tuple(owner) for instance, owner in fields["grants"]}
+        fields["started"] = [InstanceId(*instance) for instance in fields["started"]]
+        return cls(**fields)
+
+    def commit(self, store: Store) -> None:
+        batch = Batch()
+        batch.put(_KEY, dump(vars(self) | {"grants": list(self.grants.items())}))
+        store.commit(batch)
+
+    def check(self, app: Name, node: str, facts: dict[str, str]) -> None:
+        """Refuse to continue this state as anything other than what it was."""
+        ours = {"the application": to_uri(app), "the node's name": node} | facts
+        stored = {"the application": to_uri(self.app), "the node's name": self.node} | self.facts
+        if found := differences(ours, stored, "in the stored state"):
+            raise ConfigError(
+                f"the state directory belongs to another flow: {found}. Run it as it was, or use a new directory"
+            )

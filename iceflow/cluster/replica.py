@@ -1,0 +1,122 @@
+"""Spreading the flowgraph: each node publishes whole states, and PSync says which are the latest."""
+
+from collections.abc import Callable
+from functools import partial
+
+from iceflow.cluster.flowgraph import Flowgraph
+from iceflow.cluster.identity import Identity
+from iceflow.model.errors import Malformed, StoreError
+from iceflow.model.graph import differences
+from iceflow.model.messages import read_message, write_message
+from iceflow.net.clock import Alarm
+from iceflow.net.endpoint import Endpoint
+from iceflow.net.name import Name, digits, split, value_of
+from iceflow.net.segmented import AskDocument, Documents
+from iceflow.net.signing import Trust
+from iceflow.store import Store
+from iceflow.stream.names import RunNames
+from iceflow.stream.site import Site
+from iceflow.sync import FullSync
+
+_RELAY_SECONDS = 1.0  # others' news is passed on this much later, for those who cannot reach its writer
+
+
+def ask_state(
+    endpoint: Endpoint,
+    trust: Trust,
+    names: RunNames,
+    node: str,
+    store: str,
+    number: int,
+    on_state: Callable[[dict[str, str], bytes], None],
+) -> AskDocument:
+    """Fetch one of a node's states: the facts of its graph, and the CRDT."""
+
+    def on_content(content: bytes) -> None:
+        fields = read_message(content, facts={str: str}, flowgraph=bytes)
+        on_state(fields["facts"], fields["flowgraph"])
+
+    name = names.conf(node, store) + digits(number)
+    return AskDocument(endpoint, trust, name, on_content, hint=names.hint(node), speaker=node)
+
+
+class Replica:
+    """This node's copy of the flowgraph. Each state is committed, with its number, before it is published."""
+
+    def __init__(
+        self,
+        site: Site,
+        identity: Identity,
+        store: Store,
+        on_news: Callable[[], None],
+        on_error: Callable[[StoreError], None],
+    ) -> None:
+        self.flowgraph = Flowgraph(site.endpoint.random.getrandbits(52))
+        self._site = site
+        self._identity = identity
+        self._store = store
+        self._on_news = on_news
+        self._on_error = on_error
+        self._prefix = site.names.conf(identity.node, identity.store)
+        self._documents = Documents(site.trust)
+        self._fetching: dict[Name, AskDocument] = {}
+        self._publishing = Alarm(site.clock, self.publish)
+        if identity.flowgraph is not None:
+            self.flowgraph.merge(identity.flowgraph)
+        group = site.names.group("conf")
+        self._sync = FullSync(site.endpoint, site.trust, group, self._on_update, min_interval=0.005)
+        site.endpoint.serve(self._prefix, self._documents.answer)
+        site.registrar.register(group, self._sync.refresh)
+
+    def write(self, key: str, value: bytes) -> None:
+        if self.flowgraph.write(key, value):
+            self._publishing.within(0)
+
+    def publish(self) -> None:
+        self._publishing.cancel()
+        identity = self._identity
+        identity.flowgraph = self.flowgraph.encode()
+        identity.published += 1
+        try:
+            identity.commit(self._store)
+        except StoreError as error:
+            self._on_error(error)
+            return
+        content = write_message(facts=identity.facts, flowgraph=identity.flowgraph)
+        self._documents.add(self._prefix + digits(identity.published), content)
+        self._sync.publish(self._prefix, identity.published)
+
+    def close(self) -> None:
+        self._publishing.cancel()
+        self._sync.close()
+        for fetch in self._fetching.values():
+            fetch.cancel()
+
+    def _on_update(self, prefix: Name, number: int) -> None:
+        site = self._site
+        if prefix == self._prefix:
+            if number > self._identity.published:
+                self._on_error(
+                    StoreError(
+                        f"node {self._identity.node!r} has published more than its state directory holds: it is an "
+                        f"older copy, or a second copy is running. Put the current one back, or start afresh"
+                    )
+                )
+            return
+        try:
+            _, node, _, _, store = split(prefix[len(site.names.app) :])
+            writer = (value_of(node).decode(), value_of(store).decode())
+        except ValueError:
+            site.endpoint.drops.count("malformed", prefix, "not a node's flowgraph")
+            return
+        if prefix in self._fetching:
+            self._fetching[prefix].cancel()
+        on_state = partial(self._on_state, writer[0])
+        self._fetching[prefix] = ask_state(site.endpoint, site.trust, site.names, *writer, number, on_state)
+
+    def _on_state(self, node: str, facts: dict[str, str], state: bytes) -> None:
+        if found := differences(self._identity.facts, facts, f"at node {node!r}"):
+            raise Malformed(f"another graph: {found}")
+        if self.flowgraph.merge(state):
+            self._publishing.within(_RELAY_SECONDS)
+            self._on_news()

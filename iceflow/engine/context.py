@@ -1,0 +1,132 @@
+"""The `Context` that a running actor is given."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from iceflow.engine.agenda import Agenda, When, is_due
+from iceflow.engine.state import State
+from iceflow.model.errors import GraphError, RecordError, nearest
+from iceflow.model.graph import Graph, InstanceId
+from iceflow.model.tags import MAX_EPOCH, Tag, Time, at_or_before, check_value, first_tag
+from iceflow.net.clock import Clock
+
+
+class Host(NamedTuple):
+    """What an instance is told of the node that it runs on. See `Context`."""
+
+    durable: bool = False
+    directory: Path | None = None
+    forwarder: str | None = None
+    keyed: bool = False
+
+
+class RunningContext:
+    """Collects what callbacks ask for, and refuses anything that could make someone's notification early."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        instance: InstanceId,
+        outputs: tuple[str, ...],
+        state: State,
+        agenda: Agenda,
+        clock: Clock,
+        host: Host,
+        *,
+        resumed: bool,
+        started_at: float,
+    ) -> None:
+        self.name, self.instance = instance
+        self.instances = graph.actors[self.name].instances
+        self.state = state
+        self.resumed = resumed
+        self.durable, self.directory, self.forwarder, self.keyed = host
+        self.started_at = started_at
+        self.full = False
+        # For the engine:
+        self.current: Tag | None = None  # the running callback's tag
+        self.muted = False  # what is sent or requested now has been committed before
+        self.frontier: list[Time] = []
+        self.held: Time | None = None
+        self.sends: list[tuple[str, list[Any], Tag]] = []
+        self.wake: tuple[float, bool] | None = None  # when, and whether it insists
+        self.counters: dict[str, int] = {}
+        self._outputs = outputs
+        self._agenda = agenda
+        self._clock = clock
+        self._first = first_tag(graph.dimensions, len(graph.actors[self.name].loops))
+
+    def now(self) -> float:
+        return self._clock.now()
+
+    def wall(self) -> float:
+        return self._clock.wall()
+
+    def first_tag(self) -> Tag:
+        return self._first
+
+    def send_by(self, port: str, records: Iterable[Any], tag: Tag) -> None:
+        if port not in self._outputs:
+            raise GraphError(f"actor {self.name!r} has no output {port!r}; {nearest(str(port), self._outputs)}")
+        if isinstance(records, str | bytes | dict):
+            raise RecordError(f"send_by takes a list of records; put this {type(records).__name__} in one")
+        tag = self._allowed(tag, "send to")
+        if not self.muted and (batch := list(records)):
+            self.sends.append((port, batch, tag))
+
+    def notify_at(self, tag: Tag) -> None:
+        self._request(tag, When.COMPLETE)
+
+    def notify_when_first(self, tag: Tag) -> None:
+        self._request(tag, When.FIRST)
+
+    def is_first(self, tag: Tag) -> bool:
+        return is_due(tag.time, When.FIRST, self.frontier) and not self._agenda.has_before(tag.time)
+
+    def hold(self, tag: Tag | None) -> None:
+        if not self.muted:
+            self.held = None if tag is None else self._allowed(tag, "hold").time
+
+    def wake_after(self, seconds: float, *, insist: bool = False) -> None:
+        self.wake = (self._clock.now() + seconds, insist)
+
+    def count(self, counter: str, amount: int = 1) -> None:
+        self.counters[counter] = self.counters.get(counter, 0) + amount
+
+    def _request(self, tag: Tag, when: When) -> None:
+        tag = self._allowed(tag, "ask for a notification at")
+        if not self.muted:
+            self._agenda.request(tag, when)
+
+    def _allowed(self, tag: Tag, action: str) -> Tag:
+        if tag is self.current and tag is not None:
+            return tag
+        tag = self._completed(tag)
+        rights = [time for time in (self.current.time if self.current else None, self.held) if time is not None]
+        if not any(at_or_before(right, tag.time) for right in rights):
+            limit = f"is before {_words(rights[0])}, which it is at" if rights else "it holds no right to"
+            raise GraphError(f"actor {self.name!r} tried to {action} {_words(tag.time)}, a time that {limit}")
+        return tag
+
+    def _completed(self, tag: Tag) -> Tag:
+        """A tag that was made by hand, such as `Tag(3)`, gets this place's loop counters and the flow's dimensions."""
+        first = self._first
+        if not isinstance(tag, Tag):
+            raise RecordError(f"a tag is an ice.Tag, not {type(tag).__name__}; use the callback's, or tag.with_(...)")
+        if type(tag.loops) is not tuple or len(tag.loops) != len(first.loops):
+            if tag.loops and len(tag.loops) != len(first.loops):
+                raise RecordError(f"actor {self.name!r} is in {len(first.loops)} loops; this tag has {len(tag.loops)}")
+            tag = replace(tag, loops=tuple(tag.loops) or first.loops)
+        if not all(type(n) is int and 0 <= n <= MAX_EPOCH for n in (tag.epoch, *tag.loops)):
+            raise RecordError(f"an epoch or a loop counter is an int from 0 to {MAX_EPOCH}; got {_words(tag.time)}")
+        if type(tag.dimensions) is not tuple or [n for n, _ in tag.dimensions] != [n for n, _ in first.dimensions]:
+            return replace(tag, dimensions=first.with_(**dict(tag.dimensions)).dimensions)  # type: ignore[arg-type]
+        for name, value in tag.dimensions:
+            check_value(name, value)
+        return tag
+
+
+def _words(time: Time) -> str:
+    return f"epoch {time[0]!r}" + (f", loop counters {time[1]}" if time[1] else "")

@@ -1,0 +1,242 @@
+"""One running instance: decides when it takes a turn, and publishes what each turn has committed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+from iceflow.engine import budgets
+from iceflow.engine.context import Host
+from iceflow.engine.core import Core, Outcome, Work
+from iceflow.engine.intake import Intake
+from iceflow.engine.program import Program
+from iceflow.engine.record import Record
+from iceflow.engine.worker import Worker
+from iceflow.model.graph import InstanceId
+from iceflow.net.clock import Alarm
+from iceflow.store import Store
+from iceflow.stream.layout import LogId
+from iceflow.stream.outlet import Outlet
+from iceflow.stream.site import Site
+
+_TIDY_SECONDS = 0.25  # garbage and progress positions wait this long for a commit that they can join
+
+
+@dataclass(frozen=True)
+class Home:
+    """What a node provides for one instance."""
+
+    open_store: Callable[[], Store]
+    worker: Worker
+    host: Host = field(default_factory=Host)
+
+
+class Watcher(Protocol):
+    def on_committed(self, instance: InstanceId, finished: bool) -> None:
+        """The instance has a store with a commit in it, or has finished. Called before that commit is published."""
+
+    def on_failed(self, instance: InstanceId, error: BaseException) -> None: ...
+
+
+@dataclass
+class _Parts:
+    core: Core
+    outlet: Outlet
+    intake: Intake
+
+
+class Instance:
+    """Takes one turn at a time, and none that could make output while a consumer's backlog is full.
+
+    Backlogs on feedback edges never count, so the actors that an instance waits for are always further down an
+    acyclic graph. Progress, reports and collection go on whether or not there is room.
+    """
+
+    def __init__(self, program: Program, instance: InstanceId, site: Site, home: Home, watcher: Watcher) -> None:
+        self.id = instance
+        self.record = Record()  # as last committed
+        self.busy_seconds = 0.0
+        self._program = program
+        self._site = site
+        self._clock = site.clock
+        self._home = home
+        self._watcher = watcher
+        self._store: Store | None = None
+        self._core: Core | None = None
+        self._parts: _Parts | None = None
+        self._busy = True
+        self._halted = False
+        self._more = True
+        self._known = False
+        self._untidy_since: float | None = None
+        self._wake: tuple[float, bool] | None = None
+        self._alarm = Alarm(self._clock, self._schedule)
+        self._soon = Alarm(self._clock, self._schedule)
+        graph = program.graph
+        self._holding_back = [
+            (
+                edge.link == "partition",
+                [c for c in graph.actors[edge.target].ids if edge.joins(instance.number, c.number)],
+            )
+            for edge in graph.edges_from(instance.actor).values()
+            if not edge.feedback
+        ]
+        home.worker.submit(self._load, self._on_loaded, self._fail)
+
+    @property
+    def observed(self) -> bool:
+        return self._parts is not None and self._parts.outlet.observed
+
+    def awaited(self) -> dict[InstanceId, str]:
+        """The instances that this one cannot go on without, and why."""
+        if self._parts is None or self._halted or self.record.finished:
+            return {}
+        outlet, intake = self._parts.outlet, self._parts.intake
+        if self._is_full(outlet):
+            return {consumer: "to take its backlog" for consumer, log in outlet.lanes.items() if log.full}
+        return {
+            producer: f"for input ({inlet.trouble})" if inlet.trouble else "for input"
+            for producer, inlet in intake.inlets.items()
+            if not self._busy
+        } | {member: "for progress" for member in intake.members if not self._busy}
+
+    def status(self) -> dict[str, Any]:
+        parts = self._parts
+        return {
+            "instance": self.id.number,
+            "records_in": self.record.records_in,
+            "records_out": self.record.records_out,
+            "bytes_fetched": parts.intake.bytes_fetched if parts else 0,
+            "bytes_served": parts.outlet.bytes_served if parts else 0,
+            "backlog_bytes": sum(log.backlog_bytes for log in parts.outlet.lanes.values()) if parts else 0,
+            "done": self.record.finished,
+            "counters": self.record.counters,
+        }
+
+    def stop(self, stopped: Callable[[], None]) -> None:
+        """Stop at the end of the turn under way, run `on_stop`, and close the store."""
+
+        def finish(_: object) -> None:
+            self._home.worker.close()
+            stopped()
+
+        self._halted = True
+        self._alarm.cancel()
+        if self._parts is not None:
+            self._parts.outlet.close()
+            self._parts.intake.close()
+        self._home.worker.submit(self._unload, finish, finish)
+
+    def _load(self) -> Core:
+        home = self._home
+        self._store = home.open_store()
+        self._core = Core(
+            self._program,
+            self.id,
+            self._site.names,
+            self._store,
+            self._clock,
+            home.worker,
+            home.host,
+        )
+        return self._core
+
+    def _unload(self) -> None:
+        try:
+            if self._core is not None:
+                self._core.stop()
+        finally:
+            if self._store is not None:
+                self._store.close()
+
+    def _on_loaded(self, core: Core) -> None:
+        if self._halted:
+            return
+        assert self._store is not None
+        graph, record = self._program.graph, core.record.snapshot()
+        spec = graph.actors[self.id.actor]
+        outlet = Outlet(
+            self._site,
+            self.id,
+            self._store,
+            core.writer.lasts,
+            lanes=budgets.lanes(graph, self.id),
+            on_change=self._nudge,
+            on_error=self._fail,
+            loop_members=[m for other in graph.loop_members(spec.name) for m in other.ids if m != self.id],
+            retain=spec.retain,
+        )
+        self._parts = _Parts(core, outlet, Intake(self._site, graph, self.id, record, self._nudge, self._fail))
+        if record.writer is not None:
+            self._note(record, outlet)
+        self._busy = False
+        self._schedule()
+
+    def _nudge(self) -> None:
+        """Look again once the packets that arrived together have all been handled, so that they share a turn."""
+        if not self._busy:
+            self._soon.within(0)
+
+    def _is_full(self, outlet: Outlet) -> bool:
+        lanes = outlet.lanes
+        return any((all if any_will_do else any)(lanes[c].full for c in ids) for any_will_do, ids in self._holding_back)
+
+    def _schedule(self) -> None:
+        if self._busy or self._halted or self._parts is None:
+            return
+        outlet, intake, now = self._parts.outlet, self._parts.intake, self._clock.now()
+        work = Work(progress=intake.take_progress(), full=self._is_full(outlet), publicly=outlet.wants_public)
+        if not work.full:
+            work.deliveries = intake.take_windows()
+        if self._wake is not None and (self._wake[1] or not work.full):
+            if self._wake[0] <= now:
+                work.wake, self._wake = True, None
+            else:
+                self._alarm.within(max(self._wake[0] - now, 1e-4))
+        if self._untidy_since is None and (work.progress or outlet.garbage_rows):
+            self._untidy_since = now
+        if self._untidy_since is not None:
+            work.tidy = now >= self._untidy_since + _TIDY_SECONDS
+            if not work.tidy:
+                self._alarm.within(max(self._untidy_since + _TIDY_SECONDS - now, 1e-4))
+        if work.deliveries or work.progress or work.wake or work.tidy or (self._more and not work.full):
+            if work.deliveries or work.tidy or outlet.garbage_rows > 8:
+                work.garbage = outlet.take_garbage()
+            work.crowded = [LogId.of(consumer) for consumer, log in outlet.lanes.items() if log.full]
+            self._busy = True
+            self._home.worker.submit(
+                partial(self._parts.core.turn, work), partial(self._on_turn, work, now), self._fail
+            )
+
+    def _on_turn(self, work: Work, started: float, outcome: Outcome) -> None:
+        if self._halted:
+            return
+        assert self._parts is not None
+        seconds = self._clock.now() - started
+        self.busy_seconds += seconds
+        self._more = outcome.more
+        self._wake = outcome.wake or self._wake
+        if outcome.committed is not None:
+            record, publication = outcome.committed
+            self._note(record, self._parts.outlet)
+            self._parts.outlet.publish(publication)
+            self._parts.intake.committed(record, work.deliveries, seconds)
+            if work.garbage or not self._parts.outlet.garbage_rows:
+                self._untidy_since = None
+        self._busy = False
+        self._schedule()
+
+    def _note(self, record: Record, outlet: Outlet) -> None:
+        news = not self._known or record.finished != self.record.finished
+        self._known, self.record = True, record
+        outlet.sent, outlet.ended = record.records_out, record.finished
+        if record.finished:
+            self._wake = None
+        if news:
+            self._watcher.on_committed(self.id, record.finished)
+
+    def _fail(self, error: BaseException) -> None:
+        """The turn that failed is not committed. What earlier ones committed is still served."""
+        if not self._halted:
+            self._halted = True
+            self._watcher.on_failed(self.id, error)

@@ -1,0 +1,174 @@
+"""All that one instance reads: its producers' windows and its loop's progress, and its reports on both."""
+
+from collections.abc import Callable
+from functools import partial
+
+from iceflow.engine import budgets
+from iceflow.engine.progress import Changes, parse_changes
+from iceflow.engine.record import Record
+from iceflow.model.errors import Malformed, StoreError
+from iceflow.model.graph import Graph, InstanceId
+from iceflow.net.ask import Ask
+from iceflow.net.clock import Alarm
+from iceflow.stream.head import Head, ask_head
+from iceflow.stream.inlet import Delivery, Inlet
+from iceflow.stream.names import LogKind
+from iceflow.stream.numbered import Numbered
+from iceflow.stream.reader import Reader
+from iceflow.stream.site import Site
+
+_TURN_SECONDS = 0.1  # a turn takes about this much input, going by the measured rate,
+_TURN_BYTES = 4 * 2**20  # and at most this,
+_TURN_RECORDS = 200_000  # and this
+_PROGRESS_ENTRIES = 1024  # fetched but not applied; full: no more are asked for
+_STUCK_SECONDS = 5.0
+
+
+class Intake:
+    def __init__(
+        self,
+        site: Site,
+        graph: Graph,
+        instance: InstanceId,
+        record: Record,
+        on_ready: Callable[[], None],
+        on_error: Callable[[StoreError], None],
+    ) -> None:
+        self.inlets: dict[InstanceId, Inlet] = {}  # of the streams that have not ended
+        self.members: dict[InstanceId, Reader[Changes]] = {}
+        self._site = site
+        self._graph = graph
+        self._id = instance
+        self._on_ready = on_ready
+        self._on_error = on_error
+        self._reports: dict[tuple[InstanceId, LogKind], Numbered] = {}
+        self._progress: list[tuple[InstanceId, int, Changes]] = []
+        self._rate: float | None = None
+        self._closed_bytes = 0
+        self._stuck: dict[InstanceId, int] = {}
+        self._questions: list[Ask] = []
+        self._watch = Alarm(site.clock, self._look_for_stuck_streams)
+        for producer in graph.producers(instance):
+            position = record.position(producer)
+            self._report_on(producer, "window", position.number)
+            if position.frontier is not None and not record.finished:
+                self.inlets[producer] = Inlet(
+                    site,
+                    producer,
+                    instance,
+                    position.number,
+                    budget_bytes=budgets.receive_budget(graph, producer, instance),
+                    on_ready=on_ready,
+                    prefetch=budgets.prefetches(graph, producer.actor, instance.actor),
+                    check=self._check,
+                )
+        loop = graph.loop_members(instance.actor)
+        for member in (member for spec in loop for member in spec.ids if member != instance):
+            self._report_on(member, "progress", record.progress.get(member, 0))
+            self.members[member] = Reader(
+                site,
+                member,
+                site.names.progress(member),
+                record.progress.get(member, 0),
+                parse=partial(parse_changes, [len(spec.loops) for spec in loop]),
+                on_entry=partial(self._on_progress, member),
+                room=lambda: _PROGRESS_ENTRIES - len(self._progress),
+            )
+            self.members[member].start()
+        self._watch.within(_STUCK_SECONDS)
+
+    @property
+    def bytes_fetched(self) -> int:
+        readers: list[Inlet | Reader[Changes]] = [*self.inlets.values(), *self.members.values()]
+        return self._closed_bytes + sum(reader.bytes_fetched for reader in readers)
+
+    def take_progress(self) -> list[tuple[InstanceId, int, Changes]]:
+        taken, self._progress = self._progress, []
+        if len(taken) >= _PROGRESS_ENTRIES // 2:
+            for reader in self.members.values():
+                reader.refill()
+        return taken
+
+    def take_windows(self) -> list[Delivery]:
+        """A turn's worth of what is ready, from each stream in turn."""
+        taken: list[Delivery] = []
+        room, records = min((self._rate or 0) * _TURN_SECONDS, _TURN_BYTES), _TURN_RECORDS
+        while ready := [producer for producer, inlet in self.inlets.items() if inlet.ready]:
+            for producer in ready:
+                inlet = self.inlets[producer] = self.inlets.pop(producer)  # it goes to the back of the queue
+                taken.append(inlet.take())
+                room -= taken[-1].cost
+                records -= sum(listing.records for listing in taken[-1].window.objects)
+                if room <= 0 or records <= 0:
+                    return taken
+        return taken
+
+    def committed(self, record: Record, deliveries: list[Delivery], seconds: float) -> None:
+        """Report what a commit holds, and make room for more. The turn took `seconds`."""
+        for (producer, log), report in self._reports.items():
+            number = record.position(producer).number if log == "window" else record.progress.get(producer, 0)
+            if number > report.last:
+                report.advance(number)
+        if deliveries:
+            rate = sum(delivery.cost for delivery in deliveries) / max(seconds, 1e-5)
+            self._rate = rate if self._rate is None else (self._rate + rate) / 2
+        for delivery in deliveries:
+            inlet = self.inlets[delivery.producer]
+            inlet.rate = self._rate
+            inlet.release(delivery)
+        for producer in [p for p in self.inlets if record.finished or record.position(p).frontier is None]:
+            self._closed_bytes += self.inlets[producer].bytes_fetched
+            self.inlets.pop(producer).close()
+
+    def close(self) -> None:
+        self._watch.cancel()
+        for question in self._questions:
+            question.cancel()
+        for inlet in self.inlets.values():
+            inlet.close()
+        for reader in self.members.values():
+            reader.close()
+        for report in self._reports.values():
+            report.close()
+
+    def _report_on(self, producer: InstanceId, log: LogKind, committed: int) -> None:
+        prefix = self._site.names.reports(self._id, producer, log)
+        self._reports[producer, log] = Numbered(self._site, prefix, committed, lambda number: b"")
+
+    def _on_progress(self, member: InstanceId, number: int, changes: Changes) -> None:
+        self._progress.append((member, number, changes))
+        self._on_ready()
+
+    def _check(self, delivery: Delivery) -> None:
+        edges, depth = self._graph.edges, len(self._graph.actors[delivery.producer.actor].loops)
+        for listing, tag in zip(delivery.window.objects, delivery.tags, strict=True):
+            edge = edges[listing.edge] if listing.edge < len(edges) else None
+            if edge is None or (edge.source, edge.target) != (delivery.producer.actor, self._id.actor):
+                raise Malformed("a window that lists an object for another edge")
+            if len(tag.loops) != depth:
+                raise Malformed("a tag with the wrong number of loop counters")
+
+    def _look_for_stuck_streams(self) -> None:
+        """A window that exists and never comes may have been collected, on a report that this store has forgotten."""
+        for question in self._questions:
+            question.cancel()
+        readers = {producer: inlet.reader for producer, inlet in self.inlets.items()}
+        behind = {p: r.position for p, r in readers.items() if r.known > r.position and p in self._site.hosts}
+        self._questions = [
+            ask_head(self._site, producer, partial(self._on_head, producer, readers[producer]))
+            for producer, position in behind.items()
+            if self._stuck.get(producer) == position
+        ]
+        self._stuck = behind
+        if self.inlets:
+            self._watch.within(_STUCK_SECONDS)
+
+    def _on_head(self, producer: InstanceId, reader: Reader[Delivery], head: Head) -> None:
+        first = head.lanes.get(str(self._id), [0])[0]
+        if head.run == self._site.names.run and first > reader.position + 1:
+            self._on_error(
+                StoreError(
+                    f"the store of {self._id} ends at window {reader.position} of {producer}, but it has reported "
+                    f"window {first - 1}: it is an older copy. Put the current one back, or start afresh"
+                )
+            )

@@ -1,0 +1,54 @@
+"""The one row of an instance's store that every commit rewrites."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import msgpack
+
+from iceflow.model.graph import InstanceId
+from iceflow.model.messages import dump
+from iceflow.model.tags import Time
+from iceflow.store import Batch, Store
+
+_KEY = b"m"
+
+
+class Position(NamedTuple):
+    """The last window that was consumed of one stream."""
+
+    number: int = 0
+    chain: bytes = b""
+    frontier: int | None = 0
+
+
+@dataclass
+class Record:
+    windows: dict[InstanceId, Position] = field(default_factory=dict)
+    progress: dict[InstanceId, int] = field(default_factory=dict)  # the last entry applied of each loop member's log
+    held: Time | None = None
+    finished: bool = False
+    records_in: int = 0
+    records_out: int = 0
+    counters: dict[str, int] = field(default_factory=dict)
+    writer: Any = None
+    loop: Any = None
+
+    def position(self, producer: InstanceId) -> Position:
+        return self.windows.get(producer) or Position()
+
+    def snapshot(self) -> Self:
+        """A copy for the event loop's thread."""
+        return replace(self, windows=dict(self.windows), progress=dict(self.progress), counters=dict(self.counters))
+
+    def save(self, batch: Batch) -> None:
+        batch.put(_KEY, dump(vars(self) | {"windows": [*self.windows.items()], "progress": [*self.progress.items()]}))
+
+    @classmethod
+    def load(cls, store: Store) -> Self | None:
+        row = store.get(_KEY)
+        if row is None:
+            return None
+        fields = msgpack.unpackb(row, use_list=False)
+        fields["windows"] = {InstanceId(*producer): Position(*at) for producer, at in fields["windows"]}
+        fields["progress"] = {InstanceId(*member): number for member, number in fields["progress"]}
+        return cls(**fields)

@@ -1,0 +1,54 @@
+"""Where an instance's callbacks and commits run: beside the event loop, so that they may block."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Worker(Protocol):
+    def submit(self, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[BaseException], None]) -> None:
+        """Run jobs one at a time, in order, then call `done` or `failed` on the clock's thread."""
+
+    def wait_for(self, result: Awaitable[T]) -> T:
+        """From inside a job: run an `async def` callback to its end."""
+
+    def close(self) -> None: ...
+
+
+class ThreadWorker:
+    """A thread for one instance, with an event loop of its own if its actor is asynchronous."""
+
+    def __init__(self, name: str) -> None:
+        self._main = asyncio.get_running_loop()
+        self._own = asyncio.Runner()
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Any, Any] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    def submit(self, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[BaseException], None]) -> None:
+        self._jobs.put((job, done, failed))
+
+    def wait_for(self, result: Awaitable[T]) -> T:
+        return self._own.get_loop().run_until_complete(result)
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        while (task := self._jobs.get()) is not None:
+            self._run(*task)
+            del task
+        self._own.close()
+
+    def _run(self, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[BaseException], None]) -> None:
+        outcome: tuple[Any, Any]
+        try:
+            outcome = (done, job())
+        except BaseException as error:
+            outcome = (failed, error)
+        with contextlib.suppress(RuntimeError):  # the node has stopped waiting
+            self._main.call_soon_threadsafe(*outcome)

@@ -1,0 +1,52 @@
+"""Control messages: versioned msgpack maps, read with their shape checked."""
+
+from typing import Any
+
+import msgpack
+
+from iceflow.model.errors import Malformed
+
+WIRE_FORMAT = 1
+
+
+def dump(value: Any) -> bytes:
+    packed: bytes = msgpack.packb(value, unicode_errors="backslashreplace")
+    return packed
+
+
+def load(content: bytes) -> Any:
+    try:
+        return msgpack.unpackb(content)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise Malformed(f"not msgpack: {error}") from None
+
+
+def write_message(**fields: Any) -> bytes:
+    return dump({"v": WIRE_FORMAT, **fields})
+
+
+def read_message(content: bytes, **shapes: Any) -> dict[str, Any]:
+    """The fields of a message, of which those named must fit their shapes. Others are ignored, for later versions."""
+    message = load(content)
+    if type(message) is not dict:
+        raise Malformed("a message that is not a map")
+    if message.get("v") != WIRE_FORMAT:
+        raise Malformed(f"wire format {str(message.get('v'))[:20]}, while this IceFlow speaks {WIRE_FORMAT}")
+    for field, shape in shapes.items():
+        if not fits(message.setdefault(field, None), shape):
+            raise Malformed(f"a message with a bad {field!r}")
+    return message
+
+
+def fits(value: Any, shape: Any) -> bool:
+    """A shape is a type or a union of types, `[shape]` for a list, a tuple for a row, or `{str: shape}` for a map.
+
+    A whole number is never negative.
+    """
+    if type(shape) is list:
+        return type(value) is list and all(fits(item, shape[0]) for item in value)
+    if type(shape) is tuple:
+        return type(value) is list and len(value) == len(shape) and all(map(fits, value, shape))
+    if type(shape) is dict:
+        return type(value) is dict and all(type(k) is str and fits(v, shape[str]) for k, v in value.items())
+    return isinstance(value, shape) and not (type(value) is int and value < 0)

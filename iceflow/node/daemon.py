@@ -1,0 +1,154 @@
+"""The process around a node: its files, its forwarder, its threads and its signals."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from iceflow.engine.context import Host
+from iceflow.engine.instance import Home
+from iceflow.engine.program import Program
+from iceflow.engine.worker import ThreadWorker
+from iceflow.model.errors import ConfigError, FlowError, IceFlowError
+from iceflow.model.graph import InstanceId
+from iceflow.net.keys import Keys
+from iceflow.node.files import INSTANCE_STORE, NODE_STORE, RUN_FILE, instance_directory
+from iceflow.node.node import Node, Settings
+from iceflow.node.waiting import WaitingLog
+from iceflow.store import StateDirectory, open_store
+from iceflow.stream.session import Session
+
+log = logging.getLogger("iceflow")
+
+_LINGER_SECONDS = 10.0  # how long a node that knows the end stays for members that do not
+_FAREWELL_SECONDS = 0.3  # and then for the others to fetch its word that it knows
+_OBSERVER_SECONDS = 2.0  # or for observers to fetch its last output
+_STOP_SECONDS = 5.0  # a callback that takes longer is abandoned; it runs again at the next start
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: Program
+    settings: Settings
+    state: Path
+    keys: Keys | None
+    forwarder: str | None = None
+    durable: bool = True
+    until_done: bool = False
+    certificates: Sequence[bytes] = ()  # of other nodes, if they are known
+
+
+def tune_interpreter() -> None:
+    """Settings for a process that does nothing but run a node."""
+    sys.setswitchinterval(0.0005)  # a busy callback holds up the network thread this long at each system call
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 50)  # batches make many young tuples, and almost no cycles
+
+
+class Daemon:
+    """Runs one node until it is told to stop, it fails, or with `until_done` the flow is done."""
+
+    def __init__(self, launch: Launch, on_news: Callable[[Node], None] = lambda node: None) -> None:
+        self.node: Node | None = None
+        self.error: IceFlowError | None = None
+        self.report: dict[str, Any] | None = None  # once it has stopped
+        self._launch = launch
+        self._on_news = on_news
+        self._stop = asyncio.Event()
+        self._ended = False
+        self._leaving = False
+
+    async def run(self) -> None:
+        """Raises what ended the node, unless that was a signal or success."""
+        launch, loop = self._launch, asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self.stop)
+        loop.set_exception_handler(self._on_bug)
+        with self._directory(), Session(launch.settings.app, launch.keys, launch.forwarder) as session:
+            for certificate in launch.certificates:
+                session.trust.learn(certificate)
+            store = open_store(launch.state / NODE_STORE, durable=launch.durable)
+            with contextlib.closing(store):
+                node = self.node = Node(launch.program, launch.settings, session.endpoint, session.trust, store, self)
+                waiting = WaitingLog(node, session.endpoint.clock)
+                try:
+                    await self._stop.wait()
+                finally:
+                    waiting.close()
+                    await self._stop_node(node)
+                    self.report = node.report()
+        if self.error is not None:
+            raise self.error
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def home(self, instance: InstanceId) -> Home:
+        launch = self._launch
+        directory = instance_directory(launch.state, instance)
+        store = partial(open_store, directory / INSTANCE_STORE, durable=launch.durable)
+        host = Host(launch.durable, directory / "files", launch.forwarder, launch.keys is not None)
+        return Home(store, ThreadWorker(str(instance)), host)
+
+    def on_change(self) -> None:
+        node = self.node
+        assert node is not None
+        self._on_news(node)
+        ending = node.ending()
+        if ending is False or self._launch.settings.enrolled:  # `iceflow run` ends its nodes itself
+            return
+        if isinstance(ending, FlowError):
+            self.error = self.error or ending
+        elif not self._ended:
+            log.info("the flow is done")
+        leaves = self.error is not None or self._launch.until_done
+        if leaves and not self._ended:
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.stop)
+        if not self._ended:
+            node.survey()  # for the report, while the others are still there
+        self._ended = True
+        if leaves and not self._leaving and node.ending_known_to_all():
+            self._leaving = True
+            observed = any(instance.observed for instance in node.instances.values())
+            asyncio.get_running_loop().call_later(_OBSERVER_SECONDS if observed else _FAREWELL_SECONDS, self.stop)
+
+    def on_error(self, error: IceFlowError, *, shared: bool) -> None:
+        self.error = self.error or error
+        stay = _LINGER_SECONDS if shared and not self._launch.settings.enrolled else 0
+        asyncio.get_running_loop().call_later(stay, self.stop)
+
+    @contextlib.contextmanager
+    def _directory(self) -> Iterator[None]:
+        launch = self._launch
+        if launch.keys is not None and launch.keys.node != launch.settings.name:
+            raise ConfigError(
+                f"these keys were issued to node {launch.keys.node!r}, not to {launch.settings.name!r}; "
+                f"use that name, or issue keys for this one"
+            )
+        with StateDirectory(launch.state):
+            if (launch.state / RUN_FILE).exists():
+                raise ConfigError(f"{launch.state} is the state of an `iceflow run`; give the node its own directory")
+            yield
+
+    async def _stop_node(self, node: Node) -> None:
+        stopped = asyncio.Event()
+        node.stop(stopped.set)
+        try:
+            await asyncio.wait_for(stopped.wait(), _STOP_SECONDS if self.error is None else 1.0)
+        except TimeoutError:
+            log.warning("a callback is still running; stopping without it. It will run again at the next start")
+
+    def _on_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
+        """Protocol code raised. Carrying on could break an invariant; all that was committed is safe."""
+        error = context.get("exception")
+        if not isinstance(error, IceFlowError):
+            loop.default_exception_handler(context)
+            error = IceFlowError(f"node {self._launch.settings.name!r} stopped on an internal error: {error!r}")
+        self.error = self.error or error
+        self.stop()

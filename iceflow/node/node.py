@@ -1,0 +1,293 @@
+"""A node: it joins or founds a run, and hosts the instances that it is granted. No sockets, files or real time."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
+
+from iceflow.cluster.flowgraph import Flowgraph, Offer, facts_of
+from iceflow.cluster.hello import Heard, Hello
+from iceflow.cluster.identity import Identity
+from iceflow.cluster.membership import DONE, Membership, name_taken
+from iceflow.cluster.placement import first_source, may_found
+from iceflow.cluster.replica import ask_state
+from iceflow.cluster.report import Survey, make_report
+from iceflow.cluster.wishes import serve_wishes
+from iceflow.engine.failure import explain
+from iceflow.engine.instance import Home, Instance
+from iceflow.engine.program import Program
+from iceflow.engine.record import Record
+from iceflow.model.errors import ConfigError, FlowError, IceFlowError, StoreError
+from iceflow.model.graph import InstanceId, differences
+from iceflow.model.messages import write_message
+from iceflow.net.clock import Alarm
+from iceflow.net.endpoint import Endpoint
+from iceflow.net.name import Name, to_uri
+from iceflow.net.registrar import Registrar
+from iceflow.net.segmented import AskDocument, Documents
+from iceflow.net.signing import Trust
+from iceflow.store import Store
+from iceflow.stream.names import AppNames, RunNames, draw_run
+from iceflow.stream.site import Site
+
+log = logging.getLogger("iceflow")
+
+
+@dataclass(frozen=True)
+class Settings:
+    app: Name
+    name: str
+    offer: Offer = field(default_factory=Offer)
+    reserved: Mapping[InstanceId, str] = field(default_factory=dict)  # the config's `nodes:`
+    enrolled: bool = False  # its store was given the run beforehand, by `iceflow run`; it looks for no other
+    pid: int = 0
+
+
+class Shell(Protocol):
+    """What a node needs of the process around it."""
+
+    def home(self, instance: InstanceId) -> Home: ...
+
+    def on_change(self) -> None:
+        """An instance has finished, or the flowgraph has changed; see `Node.ending`."""
+
+    def on_error(self, error: IceFlowError, *, shared: bool) -> None:
+        """The node cannot go on. If `shared`, others should hear of it too, so it is best kept up a little longer."""
+
+
+class Node:
+    def __init__(
+        self, program: Program, settings: Settings, endpoint: Endpoint, trust: Trust, store: Store, shell: Shell
+    ) -> None:
+        self.instances: dict[InstanceId, Instance] = {}
+        self.membership: Membership | None = None
+        self.settings = settings
+        self._program = program
+        self._endpoint = endpoint
+        self._trust = trust
+        self._store = store
+        self._shell = shell
+        self._site: Site | None = None
+        self._joining: tuple[Heard, AskDocument] | None = None
+        self._survey: Survey | None = None
+        self._stopped = False
+        graph, facts = program.graph, facts_of(program.graph)
+        identity = Identity.load(store)
+        if identity is None and settings.enrolled:
+            raise StoreError(
+                f"node {settings.name!r} has returned with an empty store, and the run cannot go on without what it "
+                f"had committed; put its directory back, or start afresh with a new state directory"
+            )
+        self._identity = identity or Identity.new(settings.app, settings.name, facts, endpoint.random)
+        self._identity.check(settings.app, settings.name, facts)
+        founds = may_found(graph, settings.offer, settings.reserved)
+        if identity is None:
+            for instance in settings.offer.listed or ():
+                program.check(instance.actor)
+        self._registrar = Registrar(endpoint)
+        self._hello = Hello(
+            endpoint,
+            trust,
+            self._identity,
+            may_found=founds,
+            on_heard=self._consider,
+            on_silence=self._found,
+            on_conflict=partial(self._halt, shared=True),
+        )
+        self._starting = Alarm(endpoint.clock, self._start)
+        self._starting.within(0)
+
+    @property
+    def connected(self) -> bool:
+        return self._endpoint.connected
+
+    def ending(self) -> FlowError | bool:
+        """True if the whole flow is done, the error if it has failed, and False while it runs."""
+        ending = self.membership.ending() if self.membership else None
+        return ending is not None and (ending[0] == DONE or FlowError(ending[1]))
+
+    def ending_known_to_all(self) -> bool:
+        ending = self.membership.ending() if self.membership else None
+        return self.membership is not None and ending is not None and self.membership.known_to_all(ending[0])
+
+    def status(self) -> dict[str, Any]:
+        instances = [{"actor": i.actor} | instance.status() for i, instance in self.instances.items()]
+        return {"pid": self.settings.pid, "instances": instances, "drops": dict(self._endpoint.drops.counts)}
+
+    def survey(self) -> None:
+        """Ask the other nodes for their counts, for `report`."""
+        if self.membership is not None and self._site is not None:
+            others = {member.node for member in self.membership.flowgraph.members.values()} - {self.settings.name}
+            self._survey = Survey(self._endpoint, self._trust, self._site.names, sorted(others))
+
+    def report(self) -> dict[str, Any]:
+        membership, ids = self.membership, self._program.graph.ids
+        hosts = {instance: membership.host(instance) if membership else None for instance in ids}
+        statuses = dict.fromkeys(filter(None, hosts.values())) | (self._survey.statuses if self._survey else {})
+        finished = set(ids) - set(membership.unfinished if membership else ids)
+        return make_report(to_uri(self.settings.app), hosts, statuses | {self.settings.name: self.status()}, finished)
+
+    def stop(self, stopped: Callable[[], None]) -> None:
+        """Stop taking part, and call back when every instance has ended its turn and closed its store."""
+        self._leave()
+        running = set(self.instances)
+
+        def one_stopped(instance: InstanceId) -> None:
+            running.remove(instance)
+            if not running:
+                stopped()
+
+        for instance in self.instances.values():
+            instance.stop(partial(one_stopped, instance.id))
+        if not self.instances:
+            stopped()
+
+    def on_committed(self, instance: InstanceId, finished: bool) -> None:
+        assert self.membership is not None
+        if instance not in self._identity.started:
+            self._identity.started.append(instance)
+            self._commit()
+        if finished and not self._stopped:
+            log.info("%s has finished", instance)
+            self.membership.finished(instance)
+
+    def on_failed(self, instance: InstanceId, error: BaseException) -> None:
+        assert self.membership is not None
+        explained, is_local = explain(error, instance, self.settings.name)
+        if not is_local:
+            self.membership.failed(str(explained))
+        self._halt(explained, shared=not is_local)
+
+    def _start(self) -> None:
+        names = AppNames(self.settings.app)
+        self._registrar.multicast(names.sync)
+        if self.settings.enrolled:
+            self._registrar.register(names.hello)
+        else:
+            self._registrar.register(names.hello, self._hello.start_asking)
+            self._endpoint.on_up(self._on_reconnect)
+        if self._identity.run is not None:
+            self._join()
+
+    def _on_reconnect(self) -> None:
+        if not self._stopped:
+            self._hello.start_asking()
+
+    def _consider(self, heard: Heard) -> None:
+        """Look at a run's flowgraph before joining it, so that a node which is refused leaves no trace in it."""
+        if self._joining is not None:
+            if self._joining[0] == heard:
+                return
+            self._joining[1].cancel()
+
+        def on_state(facts: dict[str, str], state: bytes) -> None:
+            identity, flowgraph = self._identity, Flowgraph(0)
+            flowgraph.merge(state)
+            if found := differences(identity.facts, facts, f"at node {heard.node!r}"):
+                self._halt(ConfigError(f"the run under way has another graph or other parameters: {found}"))
+            elif any(member.node == identity.node for member in flowgraph.members.values()):
+                self._halt(name_taken(identity.node))
+            else:
+                log.info("joining the run that node %r founded", heard.founder)
+                identity.run, identity.founder, identity.flowgraph = heard.run, heard.founder, state
+                self._join()
+
+        names = RunNames(self.settings.app, heard.run)
+        fetch = ask_state(self._endpoint, self._trust, names, heard.node, heard.store, heard.published, on_state)
+        self._joining = (heard, fetch)
+
+    def _found(self) -> None:
+        if self._joining is not None:  # there is a run, though it does not answer just now
+            return
+        try:
+            self._program.check(first_source(self._program.graph).actor)
+        except ConfigError as error:
+            self._halt(error)
+            return
+        log.info("founding a run, as no other answered")
+        self._identity.run = draw_run(self._endpoint.clock.wall(), self._endpoint.random)
+        self._identity.founder = self.settings.name
+        self._join()
+
+    def _join(self) -> None:
+        identity, settings = self._identity, self.settings
+        assert identity.run is not None
+        if not self._commit():
+            return
+        names = RunNames(settings.app, identity.run)
+        self._site = site = Site(self._endpoint, self._registrar, self._trust, names)
+        self._registrar.register(names.hint(settings.name), capture=True)
+        self._registrar.register(names.node(settings.name))
+        self._registrar.register(names.find)
+        status = partial(Documents(self._trust).answer, make=lambda: write_message(**self.status()))
+        self._endpoint.serve(names.status(settings.name), status)
+        if identity.founder == settings.name:
+            serve_wishes(site, self._program.graph, settings.name)
+        self.membership = Membership(
+            site,
+            self._program.graph,
+            identity,
+            self._store,
+            settings.offer,
+            settings.reserved,
+            on_granted=self._host,
+            on_change=self._on_change,
+            on_error=self._halt,
+        )
+        self.membership.start()
+
+    def _host(self, instance: InstanceId) -> None:
+        assert self._site is not None
+        log.info("hosting %s", instance)
+        home, started = self._shell.home(instance), instance in self._identity.started
+
+        def open_store() -> Store:
+            if not started and not self.settings.enrolled:
+                self._program.check(instance.actor)
+            store = home.open_store()
+            if started and Record.load(store) is None:
+                store.close()
+                raise StoreError(
+                    f"the store of {instance} is empty, though it has run on this node; it cannot go on without what "
+                    f"it had committed. Put its files back, or start afresh with new state directories"
+                )
+            return store
+
+        self._registrar.register(self._site.names.instance(instance))
+        self.instances[instance] = Instance(
+            self._program, instance, self._site, replace(home, open_store=open_store), self
+        )
+
+    def _on_change(self) -> None:
+        self._hello.done = self.ending() is True
+        self._shell.on_change()
+
+    def _commit(self) -> bool:
+        try:
+            self._identity.commit(self._store)
+        except StoreError as error:
+            self._halt(error)
+        return not self._stopped
+
+    def _halt(self, error: IceFlowError, *, shared: bool = False) -> None:
+        if not shared:
+            self._leave()
+        self._shell.on_error(error, shared=shared)
+
+    def _leave(self) -> None:
+        if self._stopped:
+            return
+        self._stopped = True
+        self._starting.cancel()
+        self._hello.close()
+        self._registrar.close()
+        if self._joining is not None:
+            self._joining[1].cancel()
+        if self._survey is not None:
+            self._survey.cancel()
+        if self.membership is not None:
+            self.membership.close()
+        if self._site is not None:
+            self._site.close()
+        self._endpoint.close()

@@ -1,0 +1,80 @@
+"""A local run's progress line."""
+
+import contextlib
+import fcntl
+import os
+import termios
+import time
+import tty
+from typing import Any
+
+_REDRAW_SECONDS = 0.1
+_ERASE = b"\r\x1b[K"
+
+
+class ProgressLine:
+    """One line at the bottom of the terminal on standard error.
+
+    The nodes write to a pseudo-terminal instead, and `relay` passes that on, so that the line can be taken away first.
+    """
+
+    def __init__(self) -> None:
+        self._master, self._slave = os.openpty()
+        tty.setraw(self._slave)
+        fcntl.ioctl(self._slave, termios.TIOCSWINSZ, fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8)))
+        os.set_blocking(self._master, False)
+        self._started = self._drawn_at = time.monotonic()
+        self._shown = False
+        self._mid_line = False
+
+    def fileno(self) -> int:
+        return self._master
+
+    def adopt(self) -> None:
+        """In a child: write through the relay whatever would have gone to this terminal."""
+        if os.isatty(1) and os.path.sameopenfile(1, 2):
+            os.dup2(self._slave, 1)
+        os.dup2(self._slave, 2)
+        os.close(self._slave)
+        os.close(self._master)
+
+    def relay(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while chunk := os.read(self._master, 65536):
+                self.erase()
+                self._mid_line = not chunk.endswith(b"\n")
+                while chunk:
+                    chunk = chunk[os.write(2, chunk) :]
+
+    def draw(self, report: dict[str, Any]) -> None:
+        now = time.monotonic()
+        if self._mid_line or now - self._drawn_at < _REDRAW_SECONDS:
+            return
+        self._drawn_at, self._shown = now, True
+        steps = (_describe(name, actor["instances"]) for name, actor in report["actors"].items())
+        line = f"{now - self._started:.1f} s  " + " > ".join(steps)
+        os.write(2, _ERASE + line[: (os.get_terminal_size(2).columns or 80) - 1].encode())
+
+    def erase(self) -> None:
+        if self._shown:
+            self._shown = False
+            os.write(2, _ERASE)
+
+    def close(self) -> None:
+        self.relay()
+        self.erase()
+        os.close(self._master)
+        os.close(self._slave)
+
+
+def _describe(actor: str, instances: list[dict[str, Any]]) -> str:
+    records = sum(row["records_in"] for row in instances) or sum(row["records_out"] for row in instances)
+    return f"{actor} {short_number(records)}" + (" done" if all(row["done"] for row in instances) else "")
+
+
+def short_number(number: float) -> str:
+    for unit in ("", "k", "M", "G"):
+        if number < 999.5:
+            return f"{number:.3g}{unit}"
+        number /= 1000
+    return f"{number:.0f}T"

@@ -1,0 +1,70 @@
+"""Saying in the log whom a node is waiting for."""
+
+import logging
+from collections.abc import Iterable
+
+from iceflow.model.graph import InstanceId
+from iceflow.net.clock import Alarm, Clock
+from iceflow.node.node import Node
+
+log = logging.getLogger("iceflow")
+
+_LOOK_SECONDS = 1.0
+_LONGEST_SILENCE = 300.0
+
+
+def awaited(node: Node) -> list[str]:
+    membership = node.membership
+    if membership is None:
+        return ["a node of this application to answer" + ("" if node.connected else ", once the forwarder does")]
+    if node.ending() is not False:
+        return []
+    waits = []
+    if membership.flowgraph.run is None:
+        waits.append(f"the founder, node {membership.founder!r}")
+    elif unplaced := membership.unplaced:
+        reserved = node.settings.reserved
+        named = (f"{i} (meant for node {reserved[i]!r})" if i in reserved else str(i) for i in unplaced)
+        waits.append(f"a node to be granted {_some(named)}")
+
+    def where(instance: InstanceId) -> str:
+        return f"{instance} on node {membership.host(instance)!r}"
+
+    for instance in node.instances.values():
+        others = {i: why for i, why in instance.awaited().items() if membership.host(i) and i not in node.instances}
+        if others:
+            waits.append(f"{_some(f'{where(i)} {why}' for i, why in others.items())} (for {instance.id})")
+    if not waits and all(instance.record.finished for instance in node.instances.values()):
+        waits.append(f"{_some(map(where, membership.unfinished))} to finish")
+    return waits
+
+
+def _some(items: Iterable[str]) -> str:
+    listed = list(items)
+    return ", ".join(listed[:6]) + (f" and {len(listed) - 6} more" if len(listed) > 6 else "")
+
+
+class WaitingLog:
+    """Logs a wait once the node has got nowhere for a second, and then less and less often."""
+
+    def __init__(self, node: Node, clock: Clock) -> None:
+        self._node = node
+        self._clock = clock
+        self._records = 0
+        self._said: list[str] = []
+        self._silence = self._again_at = 0.0
+        self._alarm = Alarm(clock, self._look)
+        self._alarm.within(_LOOK_SECONDS)
+
+    def close(self) -> None:
+        self._alarm.cancel()
+
+    def _look(self) -> None:
+        self._alarm.within(_LOOK_SECONDS)
+        before = self._records
+        self._records = sum(i.record.records_in + i.record.records_out for i in self._node.instances.values())
+        waits = awaited(self._node) if self._records == before else []
+        if waits and (waits != self._said or self._clock.now() >= self._again_at):
+            self._silence = min(2 * self._silence, _LONGEST_SILENCE) if waits == self._said else 10.0
+            self._said, self._again_at = waits, self._clock.now() + self._silence
+            log.info("awaiting %s", "; ".join(waits))

@@ -1,0 +1,47 @@
+"""The head: a producer's answer to "where are your streams now?"."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import ClassVar
+
+from iceflow.model.graph import InstanceId
+from iceflow.model.messages import read_message, write_message
+from iceflow.net.ask import Ask
+from iceflow.net.name import generic
+from iceflow.net.packet import Data
+from iceflow.net.signing import Signer
+from iceflow.stream.site import Site
+
+MAX_LANES = 48  # as many as fit one packet; further consumers are left out
+
+
+@dataclass(frozen=True)
+class Head:
+    OBSERVING: ClassVar[bytes] = b"observe-"  # a question that starts so asks for public windows from now on
+
+    run: int
+    first: int  # the oldest public window that can be fetched
+    last: int
+    sent: int  # records on the public outputs, in all
+    ended: bool
+    lanes: dict[str, list[int]]  # for each consumer, the oldest window that it has not reported, and the last
+
+    def encode(self) -> bytes:
+        return write_message(**asdict(self) | {"lanes": dict(islice(self.lanes.items(), MAX_LANES))})
+
+    @classmethod
+    def decode(cls, content: bytes) -> "Head":
+        shapes = {"run": int, "first": int, "last": int, "sent": int, "ended": bool, "lanes": {str: (int, int)}}
+        fields = read_message(content, **shapes)
+        return cls(*(fields[name] for name in shapes))
+
+
+def ask_head(site: Site, producer: InstanceId, on_head: Callable[[Head], None], *, observing: bool = False) -> Ask:
+    """The question has a random name, so the answer is newer than this call."""
+
+    def on_data(data: Data, signer: Signer) -> None:
+        on_head(Head.decode(data.content))
+
+    question = (Head.OBSERVING if observing else b"") + site.endpoint.random.randbytes(8).hex().encode()
+    return site.ask(producer, site.names.head(producer) + generic(question), on_data)

@@ -1,0 +1,160 @@
+"""The consumer's side of one stream."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from iceflow.model.graph import InstanceId
+from iceflow.model.records import decode_batch, decompress
+from iceflow.model.tags import Tag, parse_tag
+from iceflow.net.endpoint import Failure
+from iceflow.net.fetch import Fetcher
+from iceflow.net.packet import MAX_PACKET_BYTES
+from iceflow.stream.reader import Reader
+from iceflow.stream.site import Site
+from iceflow.stream.window import Window, chain
+
+TARGET_SECONDS = 1.0
+_FIRST_WINDOW_BYTES = 2 * 2**20  # until the consumer's rate has been measured
+_WINDOWS_AHEAD = 64  # known but not yet being fetched; full: no more are asked for
+
+
+@dataclass(slots=True)
+class Delivery:
+    """One window and, once they have all arrived and matched their digests, its objects."""
+
+    producer: InstanceId
+    window: Window
+    chain: bytes
+    tags: list[Tag]
+    payloads: list[bytes]
+    cost: int
+    number: int = 0
+    missing: int = 0
+
+    def records(self, index: int) -> list[Any]:
+        return decode_batch(decompress(self.payloads[index], self.window.objects[index].raw_bytes))
+
+
+class Inlet:
+    """Fetches a producer's windows after `position`, and their objects, and offers them whole and in order.
+
+    What is being fetched, ready or taken and not yet `released` stays within the receive window: what the consumer
+    processes in the target time or in two round trips, and at most `budget_bytes`. An empty one admits any window.
+    `check` may refuse a window by raising `Malformed`.
+    """
+
+    def __init__(
+        self,
+        site: Site,
+        producer: InstanceId,
+        consumer: InstanceId | None,
+        position: int,
+        *,
+        budget_bytes: int,
+        on_ready: Callable[[], None],
+        prefetch: bool = True,
+        check: Callable[[Delivery], None] | None = None,
+    ) -> None:
+        self.rate: float | None = None  # bytes a second that the consumer can take from this stream
+        self.held_bytes = 0
+        self._site = site
+        self._producer = producer
+        self._budget = budget_bytes
+        self._on_ready = on_ready
+        self._check = check
+        self._listed: deque[Delivery] = deque()
+        self._admitted: deque[Delivery] = deque()
+        self._object_bytes = 0
+        self.fetcher = Fetcher(site.endpoint, partial(site.hint, producer))
+        prefix = site.names.windows(producer, consumer)
+        self.reader = Reader(
+            site,
+            producer,
+            prefix,
+            position,
+            parse=self._parse,
+            on_entry=self._on_window,
+            room=self._room,
+            prefetch=prefetch,
+        )
+        if consumer is not None:
+            site.group(consumer.actor, urgent=not prefetch).watch(prefix, self.reader.announced)
+        self.reader.start()
+
+    @property
+    def receive_window(self) -> int:
+        if self.rate is None:
+            return min(self._budget, _FIRST_WINDOW_BYTES)
+        return min(self._budget, int(self.rate * max(TARGET_SECONDS, 2 * self.fetcher.round_trip)))
+
+    @property
+    def bytes_fetched(self) -> int:
+        return self._object_bytes + self.reader.bytes_fetched
+
+    @property
+    def trouble(self) -> Failure | None:
+        return self.fetcher.trouble or self.reader.trouble
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._admitted) and not self._admitted[0].missing
+
+    def take(self) -> Delivery:
+        """The next window. Only if one is `ready`."""
+        return self._admitted.popleft()
+
+    def release(self, delivery: Delivery) -> None:
+        self.held_bytes -= delivery.cost
+        self._admit()
+        self.reader.refill()
+
+    def close(self) -> None:
+        self.reader.close()
+        self.fetcher.clear()
+        self._listed.clear()
+        self._admitted.clear()
+
+    def _room(self) -> int:
+        """Windows may carry objects, so each needs a packet's worth of the budget. One is always allowed."""
+        return max(min(self._budget // MAX_PACKET_BYTES, _WINDOWS_AHEAD), 1) - len(self._listed)
+
+    def _parse(self, content: bytes) -> Delivery:
+        window = Window.decode(content)
+        tags = [parse_tag(listing.tag) for listing in window.objects]
+        payloads = [listing.inline or b"" for listing in window.objects]
+        delivery = Delivery(self._producer, window, chain(content), tags, payloads, window.cost)
+        if self._check is not None:
+            self._check(delivery)
+        return delivery
+
+    def _on_window(self, number: int, delivery: Delivery) -> None:
+        delivery.number = number
+        self._listed.append(delivery)
+        if delivery.window.frontier is None:
+            self.reader.close()
+        self._admit()
+
+    def _admit(self) -> None:
+        while self._listed and (not self.held_bytes or self.held_bytes + self._listed[0].cost <= self.receive_window):
+            delivery = self._listed.popleft()
+            self._admitted.append(delivery)
+            self.held_bytes += delivery.cost
+            for index, listing in enumerate(delivery.window.objects):
+                if listing.inline is None:
+                    delivery.missing += 1
+                    name = self._site.names.object(self._producer, listing.partition, listing.number, listing.tag)
+                    self.fetcher.fetch(
+                        name, listing.segments, listing.digest, partial(self._on_object, delivery, index)
+                    )
+        if self.ready:
+            self._on_ready()
+
+    def _on_object(self, delivery: Delivery, index: int, payload: bytes) -> None:
+        delivery.payloads[index] = payload
+        delivery.missing -= 1
+        self._object_bytes += len(payload)
+        if self.ready:
+            self._on_ready()

@@ -1,0 +1,63 @@
+"""Serving signed packets that are numbered from 1: windows, progress entries and reports."""
+
+from collections.abc import Callable
+
+from iceflow.net.endpoint import Request
+from iceflow.net.name import Name, digits, read_digits
+from iceflow.stream.site import Site
+
+_HELD_NUMBERS = 256  # full: Interests that have lapsed go first, then those for the highest number
+_HELD_FOR_ONE = 8  # full: the oldest goes
+
+
+class Numbered:
+    """Answers Interests for `<prefix>/<n>` up to `last`, and keeps those for later numbers until they can be answered.
+
+    `content(n)` gives None for an entry that no longer exists. Packets are signed when they are asked for, so
+    entries that are never fetched cost nothing, and old entries carry the node's current key.
+    """
+
+    def __init__(self, site: Site, prefix: Name, last: int, content: Callable[[int], bytes | None]) -> None:
+        self.prefix = prefix
+        self.last = last
+        self.bytes_served = 0
+        self.highest_served = 0
+        self._site = site
+        self._content = content
+        self._held: dict[int, list[Request]] = {}
+        self._signed = (0, b"")
+        site.endpoint.serve(prefix, self._on_request)
+
+    def advance(self, last: int) -> None:
+        self.last = last
+        for number in sorted(n for n in self._held if n <= last):
+            self._answer(number, self._held.pop(number))
+
+    def close(self) -> None:
+        self._held.clear()
+        self._site.endpoint.unserve(self.prefix)
+
+    def _on_request(self, request: Request) -> None:
+        number = read_digits(request.name[len(self.prefix) :])
+        if number <= self.last:
+            self._answer(number, [request])
+            return
+        # A renewal comes shortly before the Interest that it replaces lapses, and one reply does for both.
+        now = self._site.clock.now()
+        others = [held for held in self._held.get(number, ()) if held.expires > now]
+        self._held[number] = [*others[1 - _HELD_FOR_ONE :], request]
+        if len(self._held) > _HELD_NUMBERS:
+            del self._held[max(self._held, key=lambda n: (self._held[n][-1].expires <= now, n))]
+
+    def _answer(self, number: int, requests: list[Request]) -> None:
+        if self._signed[0] != number or not number:
+            content = self._content(number) if number else None
+            if content is None:
+                self._site.endpoint.drops.count("collected", requests[0].name, routine=True)
+                return
+            self._signed = (number, self._site.trust.sign(self.prefix + digits(number), content))
+        wire = self._signed[1]
+        self.highest_served = max(self.highest_served, number)
+        for request in requests:
+            self.bytes_served += len(wire)
+            request.reply(wire)

@@ -1,0 +1,206 @@
+"""Reading an actor's public output from outside its graph, without ever holding it back."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from iceflow.model.graph import InstanceId
+from iceflow.model.tags import Tag
+from iceflow.net.ask import Ask
+from iceflow.net.clock import Alarm
+from iceflow.net.endpoint import Endpoint
+from iceflow.net.name import Name, to_uri
+from iceflow.net.registrar import Registrar
+from iceflow.net.signing import Trust
+from iceflow.stream.discovery import Question
+from iceflow.stream.head import Head, ask_head
+from iceflow.stream.inlet import Delivery, Inlet
+from iceflow.stream.names import AppNames, RunNames
+from iceflow.stream.site import Site
+
+log = logging.getLogger("iceflow")
+
+_LOOK_SECONDS = 0.5
+_BUDGET_BYTES = 4 * 2**20  # for each instance
+
+
+class Batch(NamedTuple):
+    records: list[Any]
+    tag: Tag
+    instance: int = 1
+    output: str = "out"
+
+
+class Found(NamedTuple):
+    run: int
+    hosts: list[str]  # of each instance
+    outputs: list[str]
+
+
+def batches_of(delivery: Delivery, outputs: list[str]) -> list[Batch]:
+    return [
+        Batch(delivery.records(index), tag, delivery.producer.number, outputs[listing.edge % len(outputs)])
+        for index, (listing, tag) in enumerate(zip(delivery.window.objects, delivery.tags, strict=True))
+    ]
+
+
+class Finder:
+    """Asks where an actor runs, again and again for as long as `wanted()`, and says so in the log if nobody knows."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        trust: Trust,
+        app: Name,
+        actor: str,
+        on_found: Callable[[Found], None],
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._ask = partial(Question, endpoint, trust, AppNames(app).find, [actor], lifetime=2 * _LOOK_SECONDS)
+        self._what = f"{actor!r} of {to_uri(app)}"
+        self._on_found = on_found
+        self._wanted = wanted
+        self._unanswered = 0
+        self._questions: list[Question] = []
+        self._alarm = Alarm(endpoint.clock, self._look)
+        self._alarm.within(0)
+
+    def cancel(self) -> None:
+        self._alarm.cancel()
+        for question in self._questions:
+            question.cancel()
+
+    def _look(self) -> None:
+        self._alarm.within(_LOOK_SECONDS)
+        if self._wanted():
+            self._unanswered += 1
+            if self._unanswered >= 8 and self._unanswered & (self._unanswered - 1) == 0:
+                log.warning("awaiting %s: no node that holds these keys has answered", self._what)
+            shapes = {"run": int, "hosts": [str], "outputs": [str]}
+            self._questions = [*self._questions[-2:], self._ask(shapes, self._on_answer)]
+
+    def _on_answer(self, fields: dict[str, Any] | None) -> None:
+        if fields is not None:
+            self._unanswered = 0
+            self._on_found(Found(fields["run"], fields["hosts"], fields["outputs"] or ["out"]))
+
+
+class _Stream:
+    def __init__(self, window: int, records: int) -> None:
+        self.window = window  # the last that was taken or skipped
+        self.records = records  # how many the producer had sent by then
+        self.ended = False
+        self.inlet: Inlet | None = None
+        self.asking: Ask | None = None
+
+    def close(self) -> None:
+        if self.inlet is not None:
+            self.inlet.close()
+        if self.asking is not None:
+            self.asking.cancel()
+        self.inlet = self.asking = None
+
+
+class Observer:
+    """Reads from `position`, or from the oldest output still kept. It reports nothing, so it may be overtaken.
+
+    Records that were collected before it got to them are counted in `missed`. If the application starts a new run,
+    it goes on with that one.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        trust: Trust,
+        app: Name,
+        actor: str,
+        on_ready: Callable[[], None],
+        position: Any = None,
+    ) -> None:
+        self.missed = 0
+        self._endpoint = endpoint
+        self._trust = trust
+        self._app = app
+        self._actor = actor
+        self._on_ready = on_ready
+        self._run: int | None = position[0] if position else None
+        self._streams = [_Stream(*at) for at in (position[1] if position else ())]
+        self._outputs: list[str] = []
+        self._site: Site | None = None
+        self._finder = Finder(endpoint, trust, app, actor, self._on_found, self._look)
+
+    @property
+    def position(self) -> Any:
+        return self._run, [(stream.window, stream.records) for stream in self._streams]
+
+    @property
+    def ended(self) -> bool:
+        return self._site is not None and all(stream.ended for stream in self._streams)
+
+    def take(self) -> list[Batch]:
+        """The next window of each instance that has one ready."""
+        batches = []
+        for stream in self._streams:
+            if stream.inlet is not None and stream.inlet.ready:
+                delivery = stream.inlet.take()
+                stream.inlet.release(delivery)
+                window = delivery.window
+                batches += batches_of(delivery, self._outputs)
+                self._skip_to(stream, window.offset or 0)
+                stream.window = delivery.number
+                stream.records += sum(listing.records for listing in window.objects)
+                stream.ended = window.frontier is None
+                if stream.inlet is not None and stream.inlet.ready:
+                    self._on_ready()
+        return batches
+
+    def close(self) -> None:
+        self._finder.cancel()
+        for stream in self._streams:
+            stream.close()
+
+    def _skip_to(self, stream: _Stream, sent: int) -> None:
+        self.missed += max(sent - stream.records, 0)
+        stream.records = max(sent, stream.records)
+
+    def _on_found(self, found: Found) -> None:
+        if self._site is not None and found.run == self._run:
+            return
+        if found.run != self._run or len(found.hosts) != len(self._streams):
+            for stream in self._streams:
+                stream.close()
+            self._run, self._streams = found.run, [_Stream(0, 0) for _ in found.hosts]
+        self._outputs = found.outputs
+        self._site = Site(self._endpoint, Registrar(self._endpoint), self._trust, RunNames(self._app, found.run))
+        for number, host in enumerate(found.hosts, 1):
+            self._site.place(InstanceId(self._actor, number), host)
+        self._look()
+
+    def _look(self) -> bool:
+        """Ask each instance for its head, which also tells it that it is observed. Returns whether one seems gone."""
+        if self._site is None:
+            return True
+        silent = any(stream.asking is not None for stream in self._streams)
+        for number, stream in enumerate(self._streams, 1):
+            if stream.asking is None and not stream.ended:
+                producer = InstanceId(self._actor, number)
+                stream.asking = ask_head(self._site, producer, partial(self._on_head, producer, stream), observing=True)
+        return silent
+
+    def _on_head(self, producer: InstanceId, stream: _Stream, head: Head) -> None:
+        stream.asking = None
+        if head.run != self._run or self._site is None or (stream.inlet is not None and stream.inlet.ready):
+            return
+        if stream.inlet is None or head.first > stream.window + 1:
+            stream.close()
+            stream.window = max(stream.window, head.first - 1)
+            stream.inlet = Inlet(
+                self._site, producer, None, stream.window, budget_bytes=_BUDGET_BYTES, on_ready=self._on_ready
+            )
+        stream.inlet.reader.announced(head.last)
+        if head.ended and stream.window >= head.last:
+            self._skip_to(stream, head.sent)
+            stream.ended = True
+            stream.close()
+            self._on_ready()

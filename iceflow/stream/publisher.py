@@ -1,0 +1,195 @@
+"""Layer 1: publishing to a named stream, with no graph."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from typing import Any, Self
+
+from iceflow.model.errors import ConfigError, RecordError, StoreError
+from iceflow.model.graph import InstanceId, differences
+from iceflow.model.messages import dump, load
+from iceflow.model.options import check_actor_name, parse_buffer_bytes, parse_retain
+from iceflow.model.tags import MAX_EPOCH, Tag
+from iceflow.net.name import to_uri
+from iceflow.net.registrar import Registrar
+from iceflow.store import Batch, MemoryStore, StateDirectory, Store, open_store
+from iceflow.stream.discovery import answer_questions
+from iceflow.stream.head import MAX_LANES
+from iceflow.stream.layout import PUBLIC, LogId
+from iceflow.stream.names import RunNames, app_prefix, draw_run
+from iceflow.stream.outlet import Lane, Outlet
+from iceflow.stream.session import Session, choose_keys
+from iceflow.stream.site import Site
+from iceflow.stream.writer import OBJECT_BYTES, Writer
+
+_KEY = b"publisher"
+
+
+class Publisher:
+    """The one writer of the stream `/<app>/<stream>`. Use it in an `async with`.
+
+    Each of the named `subscribers` gets every record: `send` waits while one of them is `buffer_bytes` behind.
+    Anyone else with a key may listen in, and reads as far back as `retain` keeps. With `state`, a record is on disk
+    when `send` returns, and a new publisher on that directory continues the stream.
+    """
+
+    def __init__(
+        self,
+        app: str,
+        stream: str,
+        *,
+        keys: str | PathLike[str] | None = None,
+        insecure: bool = False,
+        forwarder: str | None = None,
+        state: str | PathLike[str] | None = None,
+        subscribers: Sequence[str] = (),
+        retain: bool | float | str | None = None,
+        buffer_bytes: int | str = "16MiB",
+    ) -> None:
+        if isinstance(subscribers, str) or len(subscribers) > MAX_LANES or stream in subscribers:
+            raise ConfigError(f"`subscribers` is a list of at most {MAX_LANES} names, other than the stream's own")
+        self._app = app_prefix(app)
+        self._id = InstanceId(check_actor_name(stream), 1)
+        self._keys = choose_keys(keys, insecure)
+        self._forwarder = forwarder
+        self._state = state
+        self._retain = parse_retain(stream, retain)
+        self._limit = parse_buffer_bytes(stream, buffer_bytes) or 1
+        self._subscribers = [InstanceId(check_actor_name(name), 1) for name in sorted(set(subscribers))]
+        self._stack = contextlib.ExitStack()
+        self._changed = asyncio.Event()
+        self._turn = asyncio.Lock()
+        self._error: BaseException | None = None
+        self._saved: dict[str, Any] = {}
+
+    @property
+    def sent(self) -> int:
+        """How many records have been committed, earlier publishers' on the same state included."""
+        return self._outlet.sent
+
+    async def __aenter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            self._store: Store = MemoryStore()
+            if self._state is not None:
+                directory = stack.enter_context(StateDirectory(str(self._state)))
+                self._store = open_store(directory.path / "stream.db", durable=True)
+                stack.callback(self._store.close)
+            session = stack.enter_context(Session(self._app, self._keys, self._forwarder))
+            self._open(session, stack)
+            self._stack = stack.pop_all()
+        await self._commit([], self._saved["frontier"])
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        async with self._turn:
+            self._stack.close()
+
+    async def send(self, records: Iterable[Any], epoch: int | None = None) -> None:
+        """Commit and publish one batch. Epochs never fall; the default is the last one used, at first 0."""
+        current = self._saved["frontier"]
+        if current is None:
+            raise RecordError(f"the stream {self._id.actor!r} has ended, and takes no more records")
+        if epoch is not None and (type(epoch) is not int or not current <= epoch <= MAX_EPOCH):
+            raise RecordError(f"epochs are whole numbers that never fall, so {epoch!r} cannot follow {current}")
+        if isinstance(records, str | bytes | dict):
+            raise RecordError(f"send takes a list of records; put this {type(records).__name__} in one")
+        batch = list(records)
+        while any(log.full for log in self._outlet.lanes.values()):
+            await self._change()
+        await self._commit(batch, current if epoch is None else epoch)
+
+    async def end(self) -> None:
+        """End the stream, and wait until every named subscriber has reported all of it."""
+        await self._commit([], None)
+        while any(log.backlog_bytes for log in self._outlet.lanes.values()):
+            await self._change()
+        await self._commit([], None)
+
+    def _open(self, session: Session, stack: contextlib.ExitStack) -> None:
+        endpoint, row = session.endpoint, self._store.get(_KEY)
+        facts = {
+            "the stream": f"{to_uri(self._app)}/{self._id.actor}",
+            "subscribers": str([s.actor for s in self._subscribers]),
+        }
+        run = draw_run(endpoint.clock.wall(), endpoint.random)
+        self._saved = load(row) if row else {"facts": facts, "run": run, "frontier": 0, "sent": 0, "writer": None}
+        if found := differences(facts, self._saved["facts"], "in the stored state"):
+            raise ConfigError(f"{self._state} belongs to another stream: {found}")
+        names, registrar = RunNames(self._app, self._saved["run"]), Registrar(endpoint)
+        site = Site(endpoint, registrar, session.trust, names)
+        stack.callback(registrar.close)
+        stack.callback(site.close)
+        for subscriber in self._subscribers:
+            site.place(subscriber, None)
+        self._writer = Writer(names, self._id, self._saved["writer"], max(min(self._limit // 4, OBJECT_BYTES), 256))
+        self._outlet = Outlet(
+            site,
+            self._id,
+            self._store,
+            self._writer.lasts,
+            lanes=dict.fromkeys(self._subscribers, Lane(self._limit)),
+            on_change=self._changed.set,
+            on_error=self._fail,
+            retain=self._retain,
+        )
+        stack.callback(self._outlet.close)
+        node = session.node or f"{self._id.actor}-publisher"
+        where = {"run": names.run, "hosts": [node], "outputs": ["out"]}
+        answer_questions(
+            endpoint, session.trust, node, names.find, (str,), lambda actor: where if actor == self._id.actor else None
+        )
+        registrar.multicast(names.sync)
+        registrar.register(names.hint(node), capture=True)
+        for prefix in (names.node(node), names.instance(self._id), names.find):
+            registrar.register(prefix)
+
+    async def _commit(self, records: list[Any], frontier: int | None) -> None:
+        async def in_turn() -> None:
+            async with self._turn:
+                self._raise_error()
+                await self._write(records, frontier)
+
+        await asyncio.shield(in_turn())  # a cancelled caller must not leave a commit unpublished
+
+    async def _write(self, records: list[Any], frontier: int | None) -> None:
+        logs = [LogId.of(s) for s in self._subscribers] + ([PUBLIC] if self._outlet.wants_public else [])
+        if self._saved["frontier"] is None or (frontier is not None and frontier < self._saved["frontier"]):
+            frontier = self._saved["frontier"]  # another task got ahead while this one waited for room
+        if records and frontier is None:
+            raise RecordError(f"the stream {self._id.actor!r} has ended, and takes no more records")
+        listings = (
+            self._writer.put("out", Tag(frontier or 0), records, shared=len(logs) > 1) if records and logs else []
+        )
+        for log in logs:
+            for listing in listings:
+                self._writer.list_for(log, 0, listing)
+        batch, sent = Batch(), self._saved["sent"] + len(records)
+        publication = self._writer.seal(dict.fromkeys(logs, frontier), batch, sent)
+        self._saved |= {"frontier": frontier, "sent": sent, "writer": self._writer.saved}
+        batch.put(_KEY, dump(self._saved))
+        for key in self._outlet.take_garbage():
+            batch.delete(key)
+        try:
+            if self._state is None:
+                self._store.commit(batch)
+            else:
+                await asyncio.to_thread(self._store.commit, batch)
+        except StoreError as error:
+            self._fail(error)
+            raise
+        self._outlet.sent, self._outlet.ended = sent, frontier is None
+        self._outlet.publish(publication)
+
+    async def _change(self) -> None:
+        self._raise_error()
+        self._changed.clear()
+        await self._changed.wait()
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = error
+        self._changed.set()
+
+    def _raise_error(self) -> None:
+        if self._error is not None:
+            raise self._error

@@ -1,0 +1,70 @@
+"""A real connection to a forwarder, with the keys to use it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from random import Random
+from typing import Protocol, Self, TypeVar
+
+from iceflow.model.errors import ConfigError
+from iceflow.net.clock import LoopClock
+from iceflow.net.endpoint import Endpoint
+from iceflow.net.face import SocketFace
+from iceflow.net.keys import Keys, load_keys
+from iceflow.net.name import Name, to_uri
+from iceflow.net.signing import Insecure, Trust
+from iceflow.net.transport import find_forwarder
+from iceflow.net.trust import KeyedTrust
+
+T = TypeVar("T")
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> None: ...
+
+
+def choose_keys(
+    keys: str | PathLike[str] | None, insecure: bool, spelling: str = "`keys` or `insecure=True`"
+) -> Keys | None:
+    """Load an issued directory, or the keys of an `iceflow run` from its state. Going without must be asked for."""
+    if (keys is None) != insecure:
+        raise ConfigError(f"give either {spelling}: a directory from `iceflow keys issue`, or no authentication at all")
+    if keys is None:
+        return None
+    loaded = load_keys(Path(keys, "keys") if Path(keys, "keys").is_dir() else Path(keys))
+    loaded.check(time.time())
+    return loaded
+
+
+class Session:
+    """Make it on the running event loop. Without `keys` nothing is authenticated."""
+
+    def __init__(self, app: Name, keys: Keys | None, forwarder: str | None) -> None:
+        if keys is not None and keys.app != app:
+            raise ConfigError(
+                f"these keys are for the application {to_uri(keys.app)}, not for {to_uri(app)}; "
+                f"use that application's keys"
+            )
+        self.app = app
+        self.node = keys.node if keys else ""
+        self.forwarder = find_forwarder(forwarder)
+        self.endpoint = Endpoint(SocketFace(self.forwarder), LoopClock(), Random())
+        self.trust: Trust = KeyedTrust(keys, self.endpoint) if keys else Insecure(self.endpoint.drops)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.endpoint.close()
+
+
+async def answer_of(start: Callable[[Callable[[T], None]], Cancellable]) -> T:
+    """Await what protocol code gives to a callback, and cancel its work if that is no longer wanted."""
+    answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    work = start(lambda value: None if answer.done() else answer.set_result(value))
+    try:
+        return await answer
+    finally:
+        work.cancel()

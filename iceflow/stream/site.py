@@ -1,0 +1,94 @@
+"""What all the streams of one run share within one process."""
+
+from collections.abc import Callable
+
+from iceflow.model.graph import InstanceId
+from iceflow.net.ask import Ask
+from iceflow.net.endpoint import Endpoint
+from iceflow.net.name import Name
+from iceflow.net.packet import Data
+from iceflow.net.registrar import Registrar
+from iceflow.net.signing import Signer, Trust
+from iceflow.stream.names import RunNames
+from iceflow.sync import FullSync
+
+_SYNC_INTERVAL = 0.25  # while pending Interests carry the news, sync only has to repair their loss
+_URGENT_SYNC_INTERVAL = 0.002
+
+
+class Group:
+    """One consumer actor's sync group: which of its streams exist, and how far they are."""
+
+    def __init__(self, site: "Site", actor: str, urgent: bool) -> None:
+        self._watchers: dict[Name, list[Callable[[int], None]]] = {}
+        prefix = site.names.group(actor)
+        interval = _URGENT_SYNC_INTERVAL if urgent else _SYNC_INTERVAL
+        self._sync = FullSync(site.endpoint, site.trust, prefix, self._tell, min_interval=interval)
+        site.registrar.register(prefix, self._sync.refresh)
+
+    def announce(self, stream: Name, last: int) -> None:
+        self._sync.publish(stream, last)
+        self._tell(stream, last)
+
+    def watch(self, stream: Name, on_last: Callable[[int], None]) -> None:
+        self._watchers.setdefault(stream, []).append(on_last)
+        if last := self._sync.latest(stream):
+            on_last(last)
+
+    def close(self) -> None:
+        self._watchers.clear()
+        self._sync.close()
+
+    def _tell(self, stream: Name, last: int) -> None:
+        for on_last in self._watchers.get(stream, ()):
+            on_last(last)
+
+
+class Site:
+    """The network, the trust, the run's names, and which node hosts each instance.
+
+    An instance's packets are asked of its host, by a ForwardingHint, and only that host's key may sign them.
+    """
+
+    def __init__(self, endpoint: Endpoint, registrar: Registrar, trust: Trust, names: RunNames) -> None:
+        self.endpoint = endpoint
+        self.clock = endpoint.clock
+        self.registrar = registrar
+        self.trust = trust
+        self.names = names
+        self.hosts: dict[InstanceId, str | None] = {}  # None: any key holder, wherever the instance's prefix leads
+        self._waiting: dict[InstanceId, list[Callable[[], None]]] = {}
+        self._groups: dict[str, Group] = {}
+
+    def place(self, instance: InstanceId, node: str | None) -> None:
+        self.hosts[instance] = node
+        for callback in self._waiting.pop(instance, ()):
+            callback()
+
+    def when_placed(self, instance: InstanceId, callback: Callable[[], None]) -> None:
+        if instance in self.hosts:
+            callback()
+        else:
+            self._waiting.setdefault(instance, []).append(callback)
+
+    def hint(self, instance: InstanceId) -> Name | None:
+        node = self.hosts.get(instance)
+        return None if node is None else self.names.hint(node)
+
+    def ask(
+        self, instance: InstanceId, name: Name, on_data: Callable[[Data, Signer], None], *, patient: bool = False
+    ) -> Ask:
+        """Ask an instance that has been placed for a signed packet."""
+        hint, speaker = self.hint(instance), self.hosts[instance]
+        return Ask(self.endpoint, self.trust, name, on_data, hint=hint, speaker=speaker, patient=patient)
+
+    def group(self, actor: str, *, urgent: bool) -> Group:
+        if actor not in self._groups:
+            self._groups[actor] = Group(self, actor, urgent)
+        return self._groups[actor]
+
+    def close(self) -> None:
+        self._waiting.clear()
+        for group in self._groups.values():
+            group.close()
+        self._groups.clear()

@@ -1,0 +1,114 @@
+"""Layer 1: subscribing to a named stream, with no graph."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from functools import partial
+from os import PathLike
+from typing import Self
+
+from iceflow.model.errors import ConfigError, nearest
+from iceflow.model.graph import InstanceId
+from iceflow.model.options import check_actor_name
+from iceflow.net.registrar import Registrar
+from iceflow.stream.head import Head, ask_head
+from iceflow.stream.inlet import Inlet
+from iceflow.stream.names import RunNames, app_prefix
+from iceflow.stream.numbered import Numbered
+from iceflow.stream.observer import Batch, Finder, Found, Observer, batches_of
+from iceflow.stream.session import Session, answer_of, choose_keys
+from iceflow.stream.site import Site
+
+_BUDGET_BYTES = 16 * 2**20
+_LINGER_SECONDS = 2.0  # on leaving, for the publisher to fetch the last report
+
+
+class Subscriber:
+    """Reads `/<app>/<stream>`: a `Publisher`'s stream, or an actor's output. Use `async with`, then `async for`.
+
+    With a `name` from the publisher's `subscribers`, it misses nothing. A batch counts as handled when the next is
+    asked for, so a later subscriber of that name repeats at most the batches whose report had not been fetched.
+    Without a name it listens in: it never holds the stream back, and counts in `missed` what was gone before it came.
+    """
+
+    def __init__(
+        self,
+        app: str,
+        stream: str,
+        *,
+        name: str | None = None,
+        keys: str | PathLike[str] | None = None,
+        insecure: bool = False,
+        forwarder: str | None = None,
+    ) -> None:
+        self.missed = 0
+        self._app = app_prefix(app)
+        self._stream = check_actor_name(stream)
+        self._name = None if name is None else check_actor_name(name)
+        self._keys = choose_keys(keys, insecure)
+        self._forwarder = forwarder
+        self._stack = contextlib.ExitStack()
+        self._ready = asyncio.Event()
+        self._reports: Numbered | None = None
+
+    async def __aenter__(self) -> Self:
+        self._session = self._stack.enter_context(Session(self._app, self._keys, self._forwarder))
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        with self._stack, contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while self._reports is not None and self._reports.highest_served < self._reports.last:
+                    await asyncio.sleep(0.01)
+
+    def __aiter__(self) -> AsyncIterator[Batch]:
+        return self._listen() if self._name is None else self._consume(InstanceId(self._name, 1))
+
+    async def _wait(self) -> None:
+        await self._ready.wait()
+        self._ready.clear()
+
+    async def _listen(self) -> AsyncIterator[Batch]:
+        observer = Observer(self._session.endpoint, self._session.trust, self._app, self._stream, self._ready.set)
+        self._stack.callback(observer.close)
+        while not observer.ended:
+            await self._wait()
+            batches = observer.take()
+            self.missed = observer.missed
+            for batch in batches:
+                yield batch
+        self.missed = observer.missed
+
+    async def _consume(self, me: InstanceId) -> AsyncIterator[Batch]:
+        endpoint, trust, producer = self._session.endpoint, self._session.trust, InstanceId(self._stream, 1)
+        found: Found = await answer_of(partial(Finder, endpoint, trust, self._app, self._stream))
+        registrar = Registrar(endpoint)
+        site = Site(endpoint, registrar, trust, RunNames(self._app, found.run))
+        self._stack.callback(registrar.close)
+        self._stack.callback(site.close)
+        site.place(producer, found.hosts[0])
+        head: Head = await answer_of(partial(ask_head, site, producer))
+        if str(me) not in head.lanes:
+            known = [lane.rpartition("/")[0] for lane in head.lanes]
+            raise ConfigError(f"{self._stream!r} has no subscriber {me.actor!r}; {nearest(me.actor, known)}")
+        first, last = head.lanes[str(me)]
+        if head.ended and first > last:
+            return
+        self._reports = Numbered(site, site.names.reports(me, producer, "window"), first - 1, lambda number: b"")
+        self._reports.highest_served = first - 1
+        registrar.multicast(site.names.sync)
+        registrar.register(site.names.instance(me))
+        if self._session.node:
+            registrar.register(site.names.node(self._session.node))  # where its certificate is
+        inlet = Inlet(site, producer, me, first - 1, budget_bytes=_BUDGET_BYTES, on_ready=self._ready.set)
+        self._stack.callback(inlet.close)
+        while True:
+            while not inlet.ready:
+                await self._wait()
+            delivery = inlet.take()
+            for batch in batches_of(delivery, found.outputs):
+                yield batch
+            self._reports.advance(delivery.number)
+            if delivery.window.frontier is None:
+                return
+            inlet.release(delivery)

@@ -1,0 +1,69 @@
+"""Windows: the signed manifests that tell a consumer its next objects and the producer's frontier."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import NamedTuple
+
+from iceflow.model.errors import Malformed
+from iceflow.model.limits import MAX_BATCH_BYTES
+from iceflow.model.messages import read_message, write_message
+from iceflow.net.name import Name
+from iceflow.net.packet import MAX_PACKET_BYTES
+
+ENTRY_BYTES = 7000  # the most content in a window or a progress entry; leaves room for signature and two names
+_PACKET_COST = 512  # what a window counts for in budgets beside its objects, so that empty ones are bounded too
+_SEGMENT_OVERHEAD = 256  # two sets of headers and digests: see `Endpoint` on wrapped packets
+_LEAST_SEGMENT_BYTES = 1024
+
+
+class Listing(NamedTuple):
+    """One object, as a window lists it."""
+
+    edge: int  # the graph's edge that it travels on; in a public window, the number of the output
+    partition: int
+    number: int
+    tag: list[bytes]  # the values of the name components that hold the tag
+    records: int
+    raw_bytes: int  # after decompression; this is what budgets count
+    segments: int
+    digest: bytes  # SHA-256 of the payload
+    inline: bytes | None = None  # the payload itself, if it is small
+
+
+_LISTING = (int, int, int, [bytes], int, int, int, bytes, bytes | None)
+
+
+@dataclass(frozen=True)
+class Window:
+    objects: list[Listing]
+    frontier: int | None  # no later window lists an earlier epoch; None when the stream has ended
+    previous: bytes  # `chain` of the window before, so that a history that was rewritten cannot go unnoticed
+    offset: int | None = None  # in a public window, how many records the producer had sent before these
+
+    def encode(self) -> bytes:
+        extra = {} if self.offset is None else {"offset": self.offset}
+        return write_message(objects=self.objects, frontier=self.frontier, previous=self.previous, **extra)
+
+    @classmethod
+    def decode(cls, content: bytes) -> "Window":
+        fields = read_message(content, objects=[_LISTING], frontier=int | None, previous=bytes, offset=int | None)
+        objects = [Listing(*row) for row in fields["objects"]]
+        for listing in objects:
+            if listing.raw_bytes > MAX_BATCH_BYTES:
+                raise Malformed(f"an object of {listing.raw_bytes} bytes, over the limit of {MAX_BATCH_BYTES}")
+            if not 1 <= listing.segments <= listing.raw_bytes // _LEAST_SEGMENT_BYTES + 2:
+                raise Malformed(f"{listing.segments} segments for an object of {listing.raw_bytes} bytes")
+        return cls(objects, fields["frontier"], fields["previous"], fields["offset"])
+
+    @property
+    def cost(self) -> int:
+        """The bytes that this window counts for in a backlog or a receive window."""
+        return _PACKET_COST + sum(listing.raw_bytes for listing in self.objects)
+
+
+def chain(content: bytes) -> bytes:
+    return sha256(content).digest()[:8]
+
+
+def segment_bytes(name: Name) -> int:
+    return min(8192, MAX_PACKET_BYTES - _SEGMENT_OVERHEAD - 2 * len(name))

@@ -1,0 +1,154 @@
+"""Making objects and windows, for one commit at a time. Nothing here touches the network."""
+
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from iceflow.model.graph import InstanceId
+from iceflow.model.records import TooLarge, compress, encode_batch
+from iceflow.model.tags import Tag, tag_words
+from iceflow.store import Batch
+from iceflow.stream.layout import PROGRESS, PUBLIC, SEGMENTS_PER_ROW, LogId, object_keys
+from iceflow.stream.names import RunNames
+from iceflow.stream.window import ENTRY_BYTES, Listing, Window, chain, segment_bytes
+
+OBJECT_BYTES = 2**20
+_OBJECT_RECORDS = 100_000  # small records take ten times their encoded size once decoded
+_INLINE_BYTES = 5000
+_INLINE_SHARED_BYTES = 512  # an object with several readers is better fetched by name, once for each link
+_LISTING_BYTES = 96
+
+
+@dataclass
+class Publication:
+    """What one commit stored, and what may be published once that commit has returned."""
+
+    rows: dict[bytes, bytes] = field(default_factory=dict)  # the objects' payloads, by store key
+    entries: list[tuple[LogId, int, bytes, Window | None]] = field(default_factory=list)
+
+
+class Writer:
+    """Numbers a producer's objects and log entries. Numbers only rise, provided that `saved` is committed with them."""
+
+    def __init__(self, names: RunNames, producer: InstanceId, saved: Any = None, object_bytes: int = OBJECT_BYTES):
+        self.pending_bytes = 0  # put since the last `seal`
+        self._names = names
+        self._producer = producer
+        self._object_bytes = object_bytes
+        partitions, heads = saved or ({}, [])
+        self._partitions = {share: list(at) for share, at in partitions.items()}  # its partition and last object
+        self._heads: dict[LogId, tuple[int, bytes, int | None]] = {
+            LogId(actor, number): (last, previous, frontier) for actor, number, last, previous, frontier in heads
+        }
+        self._record_bytes: dict[str, float] = {}
+        self._listed: dict[LogId, list[Listing]] = {}
+        self._next = Publication()
+
+    @property
+    def saved(self) -> Any:
+        return self._partitions, [(*log, *head) for log, head in self._heads.items()]
+
+    @property
+    def lasts(self) -> dict[LogId, int]:
+        return {log: head[0] for log, head in self._heads.items()}
+
+    def open(self, share: str) -> None:
+        """Give a share of some output its partition, if it has none."""
+        self._partitions.setdefault(share, [len(self._partitions) + 1, 0])
+
+    def put(self, share: str, tag: Tag, records: list[Any], *, shared: bool, pieces: int = 1) -> list[Listing]:
+        """Make objects of `records`, of about equal size and if possible a multiple of `pieces` in number."""
+        words = tag_words(tag)
+        encoded: list[tuple[bytes, int]] = []
+        at = 0
+        record_bytes = self._record_bytes.get(share) or (len(encode_batch(records[:1])) if len(records) > 1 else 1)
+        step = self._step(len(records), record_bytes, pieces)
+        while at < len(records):
+            chunk = records[at : at + step]
+            try:
+                raw = encode_batch(chunk)
+            except TooLarge:
+                if len(chunk) == 1:
+                    raise
+                step = len(chunk) // 2
+                continue
+            self._record_bytes[share] = record_bytes = len(raw) / len(chunk)
+            if len(raw) > 2 * self._object_bytes and len(chunk) > 1:
+                step = self._step(len(chunk), record_bytes, 2)
+                continue
+            encoded.append((raw, len(chunk)))
+            at += len(chunk)
+            if 4 * len(raw) < self._object_bytes and pieces == 1:
+                step = self._step(len(records) - at, record_bytes, 1)
+        # Only now, so that a record that cannot be encoded leaves nothing behind.
+        return [self._store(share, words, raw, count, shared) for raw, count in encoded]
+
+    def list_for(self, log: LogId, edge: int, listing: Listing) -> None:
+        self._listed.setdefault(log, []).append(listing._replace(edge=edge))
+
+    def add_progress(self, content: bytes) -> None:
+        self._append(PROGRESS, content, None)
+
+    def seal(self, frontiers: dict[LogId, int | None], batch: Batch, sent: int = 0) -> Publication:
+        """Write windows for all that was listed and for each frontier that moved, and add everything to `batch`.
+
+        `sent` is how many records the public outputs have sent in all.
+        """
+        for log in {**self._listed, **frontiers}:
+            listings = self._listed.pop(log, [])
+            before = self._heads.get(log, (0, b"", 0))[2]
+            frontier = frontiers.get(log, before)
+            if listings or frontier != before:
+                offset = sent - sum(listing.records for listing in listings) if log == PUBLIC else None
+                self._write_windows(log, listings, before, frontier, offset)
+        sealed, self._next, self.pending_bytes = self._next, Publication(), 0
+        for key, row in sealed.rows.items():
+            batch.put(key, row)
+        for log, number, content, _ in sealed.entries:
+            batch.put(log.key(number), content)
+        return sealed
+
+    def _step(self, records: int, record_bytes: float, pieces: int) -> int:
+        fitting = min(max(int(self._object_bytes / record_bytes), 1), _OBJECT_RECORDS)
+        rounds = max(round(records / (fitting * pieces)), 1)
+        return -(-records // (rounds * pieces))
+
+    def _store(self, share: str, words: list[bytes], raw: bytes, records: int, shared: bool) -> Listing:
+        self.open(share)
+        self._partitions[share][1] += 1
+        partition, number = self._partitions[share]
+        payload = compress(raw)
+        size = segment_bytes(self._names.object(self._producer, partition, number, words))
+        segments = -(-len(payload) // size)
+        size *= SEGMENTS_PER_ROW
+        for row, key in enumerate(object_keys(partition, number, segments)):
+            self._next.rows[key] = payload[row * size : (row + 1) * size]
+        self.pending_bytes += len(raw)
+        inline = payload if len(payload) <= (_INLINE_SHARED_BYTES if shared else _INLINE_BYTES) else None
+        return Listing(0, partition, number, words, records, len(raw), segments, sha256(payload).digest(), inline)
+
+    def _write_windows(
+        self, log: LogId, listings: list[Listing], before: int | None, frontier: int | None, offset: int | None
+    ) -> None:
+        """A window fits one packet, and is fetched and consumed whole, so it lists about one full object's worth."""
+        groups: list[list[Listing]] = [[]]
+        size = raw = 0
+        for listing in listings:
+            own = _LISTING_BYTES + sum(len(word) + 3 for word in listing.tag) + len(listing.inline or b"")
+            if groups[-1] and (size + own > ENTRY_BYTES - 100 or raw + listing.raw_bytes > self._object_bytes):
+                groups.append([])
+                size = raw = 0
+            groups[-1].append(listing)
+            size += own
+            raw += listing.raw_bytes
+        for group in groups:
+            previous = self._heads.get(log, (0, b""))[1]
+            window = Window(group, frontier if group is groups[-1] else before, previous, offset)
+            self._append(log, window.encode(), window)
+            if offset is not None:
+                offset += sum(listing.records for listing in group)
+
+    def _append(self, log: LogId, content: bytes, window: Window | None) -> None:
+        number = self._heads.get(log, (0,))[0] + 1
+        self._heads[log] = (number, chain(content), window.frontier if window else 0)
+        self._next.entries.append((log, number, content, window))
