@@ -31,10 +31,11 @@ class VirtualClock:
     def call_soon(self, callback):
         return self.call_later(0, callback)
 
-    def call_later(self, delay, callback):
+    def call_later(self, delay, callback, owner=None):
+        """The callback is dropped if by then it has an `owner` that is not `alive`."""
         timer = Timer(callback)
         self._count += 1
-        heapq.heappush(self._queue, (self.time + max(delay, 0), self._count, timer))
+        heapq.heappush(self._queue, (self.time + max(delay, 0), self._count, timer, owner))
         return timer
 
     def run_until(self, condition, limit=60.0):
@@ -45,8 +46,8 @@ class VirtualClock:
             if not queue or queue[0][0] > end:
                 self.time = end
                 return False
-            self.time, _, timer = heapq.heappop(queue)
-            if timer.callback is not None:
+            self.time, _, timer, owner = heapq.heappop(queue)
+            if timer.callback is not None and (owner is None or owner.alive):
                 timer.callback()
         return True
 

@@ -41,13 +41,13 @@ class Link:
 
     `loss` and `duplication` are probabilities. A frame takes `delay` plus up to `jitter` seconds, so jitter reorders.
     `hook(frame, sender)` returns the frame to carry, or None to drop it; `sender` is a SimForwarder or an Endpoint.
-    `bytes` counts what each sender put on the link.
+    `tap(frame, sender)` only looks, before the hook. `bytes` counts what each sender put on the link.
     """
 
     def __init__(self, net, delay):
         self.delay = delay
         self.bytes = Counter()
-        self.hook = None
+        self.hook = self.tap = None
         self._clock, self._random = net.clock, net.random
         self.heal()
 
@@ -70,6 +70,8 @@ class Link:
     def carry(self, sender, deliver, frame):
         assert len(frame) <= MAX_PACKET_BYTES, f"a frame of {len(frame)} bytes would close a real connection"
         self.bytes[sender] += len(frame)
+        if self.tap is not None:
+            self.tap(frame, sender)
         if self.hook is not None and (frame := self.hook(frame, sender)) is None:
             return
         random = self._random.random

@@ -1,0 +1,107 @@
+"""The invariants about time, judged on the callbacks that were committed."""
+
+import copy
+from dataclasses import replace
+from functools import cache
+
+from iceflow.model.graph import InstanceId
+from iceflow.model.tags import at_or_before
+from tests.sim.process import Violation
+
+
+class History:
+    """One instance's callbacks. They wait in `journal` until they are committed; a crash takes them back."""
+
+    def __init__(self, instance):
+        self.journal = []
+        self.pending = set()  # (callback, tag)
+        self.notifications = 0
+        self._instance = instance
+        self._complete = []  # the latest times that on_notify has been called for
+        self._first = []  # and on_first
+        self._frontier = None
+
+    def commit(self):
+        for event, value in self.journal:
+            getattr(self, f"_{event}")(value)
+        self.journal.clear()
+
+    def _received(self, time):
+        early = [t for t in self._complete if at_or_before(time, t)]
+        early += [t for t in self._first if t != time and at_or_before(time, t)]
+        if early:
+            raise Violation(f"early: {self._instance} got records of {time} after it was notified of {early[0]}")
+
+    def _requested(self, request):
+        self.pending.add(request)
+
+    def _notified(self, request):
+        if request not in self.pending:
+            raise Violation(f"{self._instance} got {request} twice, or without asking")
+        self.pending.remove(request)
+        self.notifications += 1
+        time, latest = request[1].time, self._complete if request[0] == "on_notify" else self._first
+        if not any(at_or_before(time, other) for other in latest):
+            latest[:] = [*(other for other in latest if not at_or_before(other, time)), time]
+
+    def _reached(self, frontier):
+        before, self._frontier = self._frontier, frontier
+        if before is not None and not all(any(at_or_before(old, new) for old in before) for new in frontier):
+            raise Violation(f"the frontier of {self._instance} fell from {before} to {frontier}")
+
+
+class _Journalled:
+    """Mixed into an actor's class, to write down what it is called with and what it asks for."""
+
+    def on_start(self):
+        context = self.context
+        self._journal_ = self._histories_()[InstanceId(context.name, context.instance)].journal
+        self._journal_.clear()
+        self._running_ = None
+        context.notify_at = self._requesting_(context.notify_at, "on_notify")
+        context.notify_when_first = self._requesting_(context.notify_when_first, "on_first")
+        return super().on_start()
+
+    def _requesting_(self, request, callback):
+        def requesting(tag):
+            request(tag)
+            first = self.context.first_tag()
+            tag = first.with_(epoch=tag.epoch, loops=tuple(tag.loops) or first.loops, **dict(tag.dimensions))
+            if (callback, tag) != self._running_ and not self.context.muted:
+                self._journal_.append(("requested", (callback, tag)))
+
+        return requesting
+
+    def on_recv(self, port, records, tag):
+        self._running_ = None
+        self._journal_.append(("received", tag.time))
+        return super().on_recv(port, records, tag)
+
+    def on_notify(self, tag):
+        self._running_ = ("on_notify", tag)
+        self._journal_.append(("notified", self._running_))
+        return super().on_notify(tag)
+
+    def on_first(self, tag):
+        self._running_ = ("on_first", tag)
+        self._journal_.append(("notified", self._running_))
+        return super().on_first(tag)
+
+    def before_commit(self):
+        self._running_ = None
+        self._journal_.append(("reached", self.context.frontier))
+        return super().before_commit()
+
+
+@cache
+def _journalled_class(kind):
+    return type(kind.__name__, (_Journalled, kind), {"__qualname__": kind.__qualname__})
+
+
+def journalled(program, histories):
+    """The same program, whose actors write to `histories`."""
+    actors = {name: copy.copy(actor) for name, actor in program.actors.items()}
+    for actor in actors.values():
+        actor.__class__ = _journalled_class(type(actor))
+        actor._histories_ = lambda: histories  # a function, so that the actor's copies share it
+    return replace(program, actors=actors)

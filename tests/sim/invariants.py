@@ -1,0 +1,196 @@
+"""The invariants about names, commits and room, checked from outside: on what stores commit and links carry."""
+
+from collections import defaultdict
+
+from iceflow.engine import budgets
+from iceflow.engine.record import Record
+from iceflow.net.link import Frame
+from iceflow.net.name import digits, read_digits, segment, split, to_uri
+from iceflow.net.packet import DATA, Data, Interest
+from iceflow.store.batch import Change
+from iceflow.stream.layout import PROGRESS, PUBLIC, LogId, object_key
+from iceflow.stream.window import Window, chain
+from tests.sim.history import History
+from tests.sim.process import Violation
+
+
+class Stream:
+    """All that was ever committed of one log, and how far each of its readers has committed."""
+
+    def __init__(self, producer, log, readers):
+        self.producer, self.log = producer, log
+        self.contents, self.windows = [], []
+        self.costs = [0]  # of the first n windows together
+        self.read = dict.fromkeys(readers, 0)
+
+    def __str__(self):
+        return f"the stream from {self.producer} to {self.log.actor}/{self.log.number}"
+
+    @property
+    def backlog_bytes(self):
+        return self.costs[-1] - self.costs[min(self.read.values())]
+
+
+class Watch:
+    """Is told of every commit and of every packet that a node sends, and raises `Violation`."""
+
+    def __init__(self, graph, disks, contents):
+        self.histories = {instance: History(instance) for instance in graph.ids}
+        self.streams = {}  # by producer and LogId
+        self.greatest_backlog_bytes = 0
+        self._graph = graph
+        self._disks = disks
+        self._contents = contents  # of every name that was ever answered
+        self._lanes = {producer: budgets.lanes(graph, producer) for producer in graph.ids}
+        self._logs = defaultdict(dict)  # each producer's streams by their prefix in its store
+        self._listed = defaultdict(list)  # for a producer and an object's key: the streams and windows that list it
+        self._names = None
+        self._served, self._reports, self._segments = {}, {}, {}
+        for producer in graph.ids:
+            members = [m for spec in graph.loop_members(producer.actor) for m in spec.ids if m != producer]
+            readers = {LogId.of(c): [c] for c in self._lanes[producer]} | {PUBLIC: [], PROGRESS: members}
+            for log, ids in readers.items():
+                self.streams[producer, log] = self._logs[producer][log.prefix] = Stream(producer, log, ids)
+        self._budgets = {(p, c): budgets.receive_budget(graph, p, c) for p in graph.ids for c in self._lanes[p]}
+
+    def on_run(self, names):
+        """The run has been founded."""
+        self._names = names
+        for (producer, log), stream in self.streams.items():
+            if log == PROGRESS:
+                self._served[names.progress(producer)] = stream
+            else:
+                self._served[names.windows(producer, next(iter(stream.read), None))] = stream
+            for reader in stream.read:
+                kind = "progress" if log == PROGRESS else "window"
+                self._reports[names.reports(reader, producer, kind)] = (stream, reader)
+
+    def on_commit(self, instance, batch):
+        logs, full, grown = self._logs[instance], self._held_back(instance), False
+        for change, key, value in batch.changes:
+            stream = logs.get(key[:-8])
+            if stream is not None and change is Change.PUT:
+                grown |= self._append(stream, int.from_bytes(key[-8:]), value)
+            elif stream is not None:
+                self._collect(stream, int.from_bytes(key[-8:]))
+            elif change is Change.DELETE:
+                for listing_stream, number in self._listed.get((instance, key), ()):
+                    self._collect(listing_stream, number)
+        if full and grown:
+            raise Violation(f"no room: {instance} made output while its backlog for {full} was full")
+        if (record := Record.load(self._disks[instance])) is None:
+            return
+        for producer, position in record.windows.items():
+            self._consume(self.streams[producer, LogId.of(instance)], instance, position.number, position.chain)
+        for member, number in record.progress.items():
+            self._consume(self.streams[member, PROGRESS], instance, number, None)
+        self.histories[instance].commit()
+
+    def on_frame(self, frame, hosted):
+        """A node that hosts the instances `hosted` sends this."""
+        packet = Frame(frame).packet
+        if self._names is None or not packet:
+            return
+        if packet[0] != DATA:
+            self._check_asked(Interest(packet).name, hosted)
+            return
+        data = Data(packet)
+        name = data.name
+        if name.startswith(self._names.sync) or b"\x08\x04head" in name or b"\x08\x06status" in name:
+            return  # answers to a question of the moment
+        if b"\x20\x05again" in name:
+            data = Data(data.content)
+            name = data.name
+        if self._contents.setdefault(name, data.content) != data.content:
+            raise Violation(f"two contents: {to_uri(name)}")
+        last = split(name)[-1]
+        prefix = name[: -len(last)]
+        if stream := self._served.get(prefix):
+            number = read_digits(last)
+            if stream.contents[number - 1 : number] != [data.content]:
+                raise Violation(f"seen before it was committed: {to_uri(name)}")
+        elif prefix in self._reports:
+            stream, reader = self._reports[prefix]
+            if read_digits(last) > stream.read[reader]:
+                raise Violation(f"seen before it was committed: {to_uri(name)}")
+        elif last[0] == segment(0)[0] and prefix not in self._segments and self._is_object(name):
+            raise Violation(f"seen before it was committed: {to_uri(name)}")
+
+    def leftovers(self):
+        """What should be gone once the flow is done and all reports have arrived."""
+        found = [f"{i} was never given {sorted(map(str, h.pending))}" for i, h in self.histories.items() if h.pending]
+        for instance, disk in self._disks.items():
+            if self._graph.actors[instance.actor].retain is None:
+                rows = [key for prefix in (b"w", b"o", b"n") for key, _ in disk.scan(prefix)]
+                found += [f"the store of {instance} still has {len(rows)} rows, such as {row}" for row in rows[:1]]
+        return found
+
+    def _is_object(self, name):
+        return any(name.startswith(self._names.data(producer) + digits(1)[:1]) for producer in self._logs)
+
+    def _held_back(self, producer):
+        """An actor that the producer has no room for, if there is one."""
+        for edge in self._graph.edges_from(producer.actor).values():
+            lanes = self._lanes[producer].items()
+            full = [
+                self.streams[producer, LogId.of(consumer)].backlog_bytes >= lane.limit_bytes
+                for consumer, lane in lanes
+                if consumer.actor == edge.target and edge.joins(producer.number, consumer.number)
+            ]
+            if not edge.feedback and (all if edge.link == "partition" else any)(full):
+                return edge.target
+        return None
+
+    def _append(self, stream, number, content):
+        """Returns whether the entry lists objects."""
+        if number != len(stream.contents) + 1:
+            raise Violation(f"two contents, or a gap: entry {number} follows {len(stream.contents)} in {stream}")
+        stream.contents.append(content)
+        if stream.log == PROGRESS:
+            return False
+        window, producer = Window.decode(content), stream.producer
+        before = stream.windows[-1].frontier if stream.windows else 0
+        if before is None or (window.frontier is not None and window.frontier < before):
+            raise Violation(f"the frontier fell from {before} to {window.frontier} in {stream}")
+        stream.windows.append(window)
+        stream.costs.append(stream.costs[-1] + window.cost)
+        if stream.read:
+            self.greatest_backlog_bytes = max(self.greatest_backlog_bytes, stream.backlog_bytes)
+        for listing in window.objects:
+            key = object_key(listing.partition, listing.number, 0)
+            if int(listing.tag[0].removeprefix(b"epoch=")) < before:
+                raise Violation(f"early: {listing.tag} follows the frontier {before} in {stream}")
+            if self._disks[producer].get(key) is None:
+                raise Violation(f"window {number} of {stream} was committed without its objects")
+            self._listed[producer, key].append((stream, number))
+            name = self._names.object(producer, listing.partition, listing.number, listing.tag)
+            self._segments[name] = self._listed[producer, key]
+        return bool(window.objects)
+
+    def _collect(self, stream, number):
+        for reader, read in stream.read.items():
+            if read < number:
+                raise Violation(f"collected before its report: entry {number} of {stream}; {reader} is at {read}")
+
+    def _consume(self, stream, reader, number, digest):
+        before = stream.read[reader]
+        if number == before:
+            return
+        if number < before:
+            raise Violation(f"{reader} went back from entry {before} to {number} of {stream}")
+        if number > len(stream.contents) or (digest is not None and digest != chain(stream.contents[number - 1])):
+            raise Violation(f"seen before it was committed: {reader} has taken entry {number} of {stream}")
+        if stream.log != PROGRESS and not self._fits(stream, reader, number):
+            raise Violation(f"no room: {reader} held windows {before + 1} to {number} of {stream} at once")
+        stream.read[reader] = number
+
+    def _fits(self, stream, reader, number):
+        read = stream.read[reader]
+        return number <= read + 1 or stream.costs[number] - stream.costs[read] <= self._budgets[stream.producer, reader]
+
+    def _check_asked(self, name, hosted):
+        """An object may be asked for only when it fits the receive window of some consumer on that node."""
+        if name.endswith(segment(0)) and (listed := self._segments.get(name[: -len(segment(0))])):
+            here = [(stream, reader, n) for stream, n in listed for reader in stream.read if reader in hosted]
+            if here and not any(self._fits(*place) for place in here) and all(stream.read for stream, _ in listed):
+                raise Violation(f"no room: {to_uri(name)} was asked for beyond the receive window")

@@ -1,0 +1,374 @@
+"""Production nodes on a virtual clock, a simulated network and simulated disks, from a seed.
+
+    def build():
+        flow = ice.Flow("double")
+        flow.source(Listed(range(100))).map(lambda n: 2 * n, instances=2).sink(Collect(), name="out")
+        return flow
+
+    results = simulate(build, seed)         # faults, then healing; {"out": [(tag, record), ...]}
+
+    world = World(build(), seed, nodes=2)   # or step by step
+    world.run(0.01); world.crash("n2"); world.run(1); world.start("n2")
+    results = world.finish()
+
+The invariants are checked all the while, and a breach raises `Violation`. `docs/simulation.md` has more.
+"""
+
+from collections import defaultdict
+from functools import partial
+from itertools import pairwise
+from random import Random
+from zlib import crc32
+
+from iceflow.cluster.flowgraph import Offer, facts_of
+from iceflow.cluster.identity import Identity
+from iceflow.cluster.placement import spread
+from iceflow.engine.context import Host as HostFacts
+from iceflow.engine.instance import Home
+from iceflow.engine.program import Program
+from iceflow.model.errors import IceFlowError
+from iceflow.model.graph import InstanceId
+from iceflow.net.keys import Anchor
+from iceflow.net.signing import Insecure
+from iceflow.net.trust import KeyedTrust
+from iceflow.node.node import Node, Settings
+from iceflow.store import MemoryStore
+from iceflow.stream.names import AppNames, RunNames, app_prefix, draw_run
+from tests.sim.clock import VirtualClock
+from tests.sim.connectors import Collect, Listed
+from tests.sim.faults import Faults
+from tests.sim.history import journalled
+from tests.sim.invariants import Watch
+from tests.sim.network import KINDS, Network
+from tests.sim.process import Killed, OpenStore, ProcessClock, SimWorker, Violation
+
+__all__ = ["Collect", "Listed", "Violation", "World", "simulate"]
+
+
+class Host:
+    """A node's machine. Its stores outlive its processes; `node`, `endpoint` and `clock` are the latest process's."""
+
+    def __init__(self, settings, program, forwarder, keys):
+        self.name = settings.name
+        self.settings, self.program, self.forwarder, self.keys = settings, program, forwarder, keys
+        self.store = MemoryStore()  # the node's own
+        self.disks = defaultdict(MemoryStore)  # by instance
+        self.skew = 0.0
+        self.node = self.endpoint = self.trust = self.clock = None
+        self.error = None  # what ended the latest process
+
+    @property
+    def up(self):
+        return self.clock is not None and self.clock.alive
+
+
+class _Process:
+    """The `Shell` of one life of a node. After its death its code may run on a little, to no effect."""
+
+    def __init__(self, world, host):
+        self._world, self._host, self._clock = world, host, host.clock
+
+    def store(self, instance):
+        disk = self._host.store if instance is None else self._host.disks[instance]
+        return OpenStore(disk, partial(self._commit, instance, disk))
+
+    def home(self, instance):
+        worker = SimWorker(self._clock, self._world.duration)
+        return Home(partial(self.store, instance), worker, HostFacts(keyed=self._host.keys is not None))
+
+    def on_change(self):
+        self._world.changed = True
+
+    def on_error(self, error, *, shared):
+        if self._clock.alive:
+            self._world.failed(self._host, error)
+            self._clock.call_later(10 if shared else 0, partial(self._world.crash, self._host.name, "stops"))
+
+    def _commit(self, instance, disk, batch):
+        world, host = self._world, self._host
+        if not self._clock.alive:
+            return
+        death = world.on_commit and world.on_commit(host, instance)
+        if death != "before":
+            disk.commit(batch)
+            world.committed(instance, disk, batch)
+        if death:
+            world.crash(host.name, f"is killed {death} a commit of {instance or 'its own'}")
+            if instance is not None:
+                raise Killed
+
+
+class World:
+    """One run of a flow.
+
+    nodes       a number, for n1, n2, ... with the instances spread as `iceflow run` does; or for each node's name an
+                `Offer`, or a list such as ["read", "count/2"]
+    forwarders  a number, or a list of kinds ("iceflow", "nfd", "ndnd"). They form a line, and nodes take them in turn
+    routing     "hints" routes each node's prefix; "multicast" floods the application's
+    enrolled    as by `iceflow run`; if false, the nodes found and join the run by hello, as daemons do
+    keys        whether packets are signed with issued keys
+    reserved    the config's `nodes:`, from instance to node
+    after       an earlier World of the same application, whose network, caches and anchor this one takes over
+    start       false leaves every node down until `start(name)`
+    check       false turns the invariants off, for a test that breaks them on purpose by swapping stores
+
+    `on_commit(host, instance)` may be set; `instance` is None for a node's own store. If it returns "before" or
+    "after", the node is killed at that side of the commit. `on_start(host)` is called for each new process.
+    """
+
+    def __init__(
+        self,
+        flow,
+        seed=0,
+        *,
+        nodes=3,
+        forwarders=1,
+        routing="hints",
+        enrolled=True,
+        keys=False,
+        reserved=None,
+        cache_bytes=None,
+        delay=0.001,
+        after=None,
+        start=True,
+        check=True,
+    ):
+        program = flow if isinstance(flow, Program) else flow.compile()
+        self.seed, self.graph = seed, program.graph
+        self.app = app_prefix(self.graph.name)
+        self.random = Random(f"world {seed}")
+        self.clock = after.clock if after else VirtualClock()
+        self.net = after.net if after else Network(self.clock, Random(f"network {seed}"))
+        self.names = None  # the `RunNames`, once there is a run
+        self.hosts = {}
+        self.errors = []  # (node, error), of every process that has ended by itself
+        self.story = []  # what happened, in words
+        self.digest = 0  # of when every packet was sent, and its size
+        self.commits = 0
+        self.changed = True  # whether the run may have ended since that was last looked at
+        self.on_commit = self.on_start = None
+        self.job_seconds = 0.0003  # the mean pause before and after each turn
+        self.disks = {}  # of every instance that has committed
+        self.contents = after.contents if after else {}
+        self.watch = Watch(self.graph, self.disks, self.contents) if check else None
+        self.program = journalled(program, self.watch.histories) if check else program
+        self.anchor = after.anchor if after else None
+        if keys and self.anchor is None:
+            self.anchor = Anchor.create(self.app, self.clock.wall(), random=self.random)
+        self._done = False
+        self._enrolled, self._reserved = enrolled, reserved or {}
+        offers = self._offers(nodes)
+        if after is None:
+            self._lay_out(["iceflow"] * forwarders if type(forwarders) is int else forwarders, cache_bytes, delay)
+        self._routing = after._routing if after else routing
+        for number, (name, offer) in enumerate(offers.items()):
+            self.add(name, offer, number % len(self.net.forwarders), enrolled=enrolled)
+        if enrolled:
+            self._enrol()
+        for name in self.hosts if start else ():
+            self.start(name)
+
+    def add(self, name, offer=None, forwarder=0, *, enrolled=False, program=None):
+        """A new machine, which is down until it is started. One of the same name is replaced, stores and all."""
+        if name in self.hosts:
+            self.crash(name)
+        settings = Settings(self.app, name, offer or Offer(), self._reserved, enrolled=enrolled)
+        keys = self.anchor and self.anchor.issue(name, now=self.clock.wall())
+        self.hosts[name] = Host(settings, program or self.program, self.net.forwarders[forwarder], keys)
+        self.route(AppNames(self.app).node(name), forwarder)
+        return self.hosts[name]
+
+    def route(self, prefix, forwarder):
+        """Lead a prefix along the line, to the forwarder of this number."""
+        for number, (left, right) in enumerate(pairwise(self.net.forwarders)):
+            trunk, side = left.trunks[-1], left if number < forwarder else right
+            if self._routing == "multicast":
+                for end in (left, right):
+                    end.multicast(self.app)
+                    if self.app not in trunk.routes[end]:
+                        trunk.route(end, self.app)
+            elif prefix not in trunk.routes[side]:
+                trunk.route(side, prefix)
+
+    def start(self, name):
+        """Start a node's process, unless it is running."""
+        host = self.hosts[name]
+        if host.up:
+            return
+        self.note(f"{name} starts")
+        host.error, host.clock = None, ProcessClock(self.clock, host.skew)
+        host.endpoint = endpoint = self.net.endpoint(host.forwarder, clock=host.clock)
+        host.trust = KeyedTrust(host.keys, endpoint) if host.keys else Insecure(endpoint.drops)
+        self.net.face(endpoint).tap = partial(self._sent, host)
+        for other in self.hosts.values() if host.keys and host.settings.enrolled else ():
+            host.trust.learn(other.keys.certificate)
+        process = _Process(self, host)
+        try:
+            host.node = Node(host.program, host.settings, endpoint, host.trust, process.store(None), process)
+        except IceFlowError as error:
+            self.failed(host, error)
+            self.crash(name, "stops")
+        if self.on_start is not None:
+            self.on_start(host)
+
+    def crash(self, name, how="is killed"):
+        """As `kill -9`: only what the node has committed is left."""
+        host = self.hosts[name]
+        if host.up:
+            self.note(f"{name} {how}")
+            host.clock.alive = False
+            self.net.face(host.endpoint).close()
+            self.changed = True
+
+    def restart(self, name, down=0.0):
+        self.crash(name)
+        self.clock.call_later(down, partial(self.start, name))
+
+    def step_wall(self, name, skew):
+        host = self.hosts[name]
+        host.skew = skew
+        if host.up:
+            host.clock.skew = skew
+
+    def host_of(self, instance):
+        """The machine that has the store of an instance, such as "count/2"."""
+        (wanted,) = self.instances(instance)
+        return next(host for host in self.hosts.values() if wanted in host.disks)
+
+    def instances(self, text):
+        actor, _, number = str(text).partition("/")
+        return [InstanceId(actor, int(number))] if number else self.graph.actors[actor].ids
+
+    def run(self, seconds):
+        self.clock.run(seconds)
+
+    def run_until(self, condition, limit=60.0):
+        """Run until `condition()` holds, which it must within `limit` seconds."""
+        if not self.clock.run_until(condition, limit):
+            raise Violation(f"stuck: what was awaited did not happen in {limit} s\n{self.describe()}")
+
+    def ended(self):
+        """Whether every node is up and knows that the flow is done, or any has failed."""
+        if self.changed:
+            self.changed = False
+            self._done = all(host.up and host.node.ending() is True for host in self.hosts.values())
+        return self._done or bool(self.errors)
+
+    def finish(self, limit=120.0):
+        """Run to the end, and on until all is collected. Returns `results`, or raises the first node's error."""
+        self.run_until(self.ended, limit)
+        deadline = self.clock.now() + 30
+        while self.watch and not self.errors and (left := self.watch.leftovers()):
+            if self.clock.now() > deadline:
+                raise Violation(f"not drained: {'; '.join(left)}")
+            self.run(0.1)
+        if self.errors:
+            raise self.errors[0][1]
+        return self.results
+
+    @property
+    def results(self):
+        """What each `Collect` sink has got, by its name, as (tag, record)."""
+        sinks = {name: getattr(actor, "sink", None) for name, actor in self.program.actors.items()}
+        return {name: sink.rows for name, sink in sinks.items() if isinstance(sink, Collect)}
+
+    def describe(self):
+        lines = list(self.story[-40:])
+        for host in self.hosts.values():
+            if not host.up:
+                lines.append(f"{host.name} is down")
+                continue
+            lines.append(f"{host.name}: ending {host.node.ending()!r}, drops {dict(host.endpoint.drops.counts)}")
+            for instance in host.node.instances.values():
+                awaited = ", ".join(f"{other} {why}" for other, why in instance.awaited().items())
+                lines.append(
+                    f"  {instance.id} " + ("has finished" if instance.record.finished else f"awaits {awaited}")
+                )
+        return "\n".join(lines)
+
+    def note(self, text):
+        self.story.append(f"{self.clock.now():8.4f} {text}")
+
+    def duration(self):
+        return self.random.expovariate(1 / self.job_seconds)
+
+    def failed(self, host, error):
+        self.note(f"{host.name} fails: {error}")
+        host.error = host.error or error
+        self.errors.append((host.name, error))
+
+    def committed(self, instance, disk, batch):
+        self.commits += 1
+        if instance is not None:
+            self.disks[instance] = disk
+            if self.watch:
+                self.watch.on_commit(instance, batch)
+        elif self.names is None and (run := Identity.load(disk).run) is not None:
+            self.names = RunNames(self.app, run)
+            if self.watch:
+                self.watch.on_run(self.names)
+
+    def _sent(self, host, frame, sender):
+        if sender is host.endpoint:
+            self.digest = crc32(b"%a %d" % (self.clock.time, len(frame)), self.digest)
+            if self.watch:
+                self.watch.on_frame(frame, host.disks)
+
+    def _offers(self, nodes):
+        if type(nodes) is int:
+            names = [f"n{number}" for number in range(1, nodes + 1)]
+            places = spread(self.graph, names, {})
+            nodes = {name: [instance for instance, node in places.items() if node == name] for name in names}
+        return {
+            name: offer if isinstance(offer, Offer) else Offer(tuple(i for text in offer for i in self.instances(text)))
+            for name, offer in nodes.items()
+        }
+
+    def _lay_out(self, kinds, cache_bytes, delay):
+        sync = AppNames(self.app).sync
+        for kind in kinds:
+            self.net.forwarder(kind, multicast=[sync] if len(kinds) > 1 else [], cache_bytes=cache_bytes)
+        for left, right in pairwise(self.net.forwarders):
+            self.net.link(left, right, routes=[sync], delay=delay)
+
+    def _enrol(self):
+        run, founder = draw_run(self.clock.wall(), self.random), next(iter(self.hosts))
+        for host in self.hosts.values():
+            identity = Identity.new(self.app, host.name, facts_of(self.graph), self.random)
+            identity.run, identity.founder = run, founder
+            identity.commit(host.store)
+            self.committed(None, host.store, None)
+
+
+def draw_setting(random):
+    """Options for a `World`: its forwarders and their caches, how its run is founded, and whether it has keys."""
+    return {
+        "forwarders": [random.choice(list(KINDS)) for _ in range(random.choice([1, 1, 1, 2, 2, 3]))],
+        "routing": random.choice(["hints", "hints", "multicast"]),
+        "cache_bytes": random.choice([None, None, 0, 20_000]),
+        "delay": random.choice([0.0002, 0.002, 0.02]),
+        "enrolled": random.random() < 0.75,
+        "keys": random.random() < 0.1,
+    }
+
+
+def weather(world, seconds=4.0):
+    """Cause faults until the flow is done or `seconds` have passed, then heal and finish. Returns the results."""
+    faults = Faults(world)
+    world.clock.run_until(world.ended, seconds)
+    faults.heal()
+    return world.finish()
+
+
+def simulate(build, seed, nodes=3, faults=True, **options):
+    """Run the flow that `build()` returns to its end, and return what each `Collect` sink got, as (tag, record).
+
+    With `faults`, the seed also draws those of the `World`'s options that are not given.
+    """
+    setting = draw_setting(Random(f"setting {seed}")) if faults else {}
+    world = World(build(), seed, nodes=nodes, **setting | options)
+    try:
+        return weather(world) if faults else world.finish()
+    except Exception as error:
+        error.add_note(f"in the simulation of seed {seed}, with {setting | options}:\n" + "\n".join(world.story))
+        raise
