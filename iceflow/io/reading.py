@@ -55,6 +55,10 @@ class FileSource(Source[T]):
     def parse(self, lines: list[str], reader: LineReader) -> list[T]:
         raise NotImplementedError
 
+    def files(self) -> list[str | int]:
+        fd = descriptor(self.path, 0)
+        return [self.path if fd is None else fd]
+
     def check(self) -> None:
         """Also keeps a named pipe open, so that its writer and its content outlive a node forked from here."""
         first = find_inputs(self.path)[0]

@@ -41,6 +41,10 @@ class FileSink(Sink[T]):
         """Whole lines, each with its end."""
         raise NotImplementedError
 
+    def files(self) -> list[str | int]:
+        fd = descriptor(self.path, 1)
+        return [self.path if fd is None else fd]
+
     def check(self) -> None:
         if self.charset.errors == "skip":
             raise ConfigError('errors="skip" is for reading; a sink takes "replace" or "backslashreplace"')

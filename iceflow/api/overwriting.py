@@ -1,0 +1,79 @@
+"""Refuses a flow that would write over its own input, or write one file from two places."""
+
+import glob
+import os
+import stat
+from collections.abc import Hashable, Mapping
+from fnmatch import fnmatchcase
+
+from iceflow.api.endpoints import SinkActor, SourceActor
+from iceflow.engine.actor import Actor
+from iceflow.model.errors import GraphError
+
+_STANDARD = {0: "standard input", 1: "standard output", 2: "standard error"}
+
+
+def refuse_overwriting(actors: Mapping[str, Actor]) -> None:
+    """Compare the files that sources and sinks name in their `files()`, as they are on this host.
+
+    A file is a path, for a source also a glob, or the number of an open descriptor. Pipes and devices lose nothing by
+    being shared. Nor does a file that sinks reach only through descriptors, because those are never cut back.
+    """
+    sinks = [(name, file) for name, a in actors.items() if isinstance(a, SinkActor) for file in _files(a.sink)]
+    sources = [(name, file) for name, a in actors.items() if isinstance(a, SourceActor) for file in _files(a.source)]
+    written: dict[Hashable, tuple[str, str | int]] = {}
+    for sink, file in sinks:
+        if (identity := _identity(file)) is None:
+            continue
+        other, theirs = written.setdefault(identity, (sink, file))
+        if other != sink and (isinstance(file, str) or isinstance(theirs, str)):
+            raise GraphError(
+                f"sinks {other!r} and {sink!r} would both write {_both(theirs, file)}; "
+                f"give each its own file, or merge their records into one sink",
+                sink,
+            )
+    for source, pattern in sources if written else ():
+        for file in _expand(pattern, [file for _, file in written.values() if isinstance(file, str)]):
+            if (identity := _identity(file)) in written:
+                sink, theirs = written[identity]
+                through = "" if file == pattern else f" as part of {pattern}"
+                raise GraphError(
+                    f"sink {sink!r} would write over {_both(theirs, file)}, which source {source!r} reads{through}; "
+                    f"write to another file",
+                    sink,
+                )
+
+
+def _files(connector: object) -> list[str | int]:
+    files = getattr(connector, "files", None)  # a user's subclass may keep data of its own under this name
+    return [f if isinstance(f, int) else os.fspath(f) for f in files()] if callable(files) else []
+
+
+def _identity(file: str | int) -> Hashable | None:
+    """Equal for all the names of a regular file, or of one that is yet to be made; None for anything else."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return os.path.realpath(file) if isinstance(file, str) else None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def _expand(pattern: str | int, outputs: list[str]) -> list[str | int]:
+    """The files that `pattern` stands for, now or once the `outputs` have been made."""
+    if isinstance(pattern, int) or os.path.lexists(pattern) or glob.escape(pattern) == pattern:
+        return [pattern]
+    directories, name = os.path.split(pattern)
+    if name == "**":
+        directories, name = pattern, "*"
+    found: list[str | int] = list(glob.iglob(pattern, recursive=True))
+    places = glob.glob(os.path.join(".", directories, ""), recursive=True)
+    for output in outputs:
+        for base in {os.path.basename(output), os.path.basename(os.path.realpath(output))}:
+            if fnmatchcase(base, name) and (name.startswith(".") or not base.startswith(".")):
+                found += (os.path.join(place, base).removeprefix("./") for place in places)
+    return found
+
+
+def _both(first: str | int, second: str | int) -> str:
+    one, other = (_STANDARD.get(f, f"descriptor {f}") if isinstance(f, int) else f for f in (first, second))
+    return one if one == other else f"{one} (the same file as {other})"

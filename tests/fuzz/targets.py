@@ -1,0 +1,222 @@
+"""One target for each parser of bytes from the network: good inputs to start from, and a function that reads any."""
+
+import dataclasses
+import time
+import tracemalloc
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import numpy as np
+
+from iceflow.engine.progress import parse_changes
+from iceflow.forwarder.fragments import Fragmenter, Reassembler
+from iceflow.model.errors import Malformed, RecordError
+from iceflow.model.messages import write_message
+from iceflow.model.records import compress, decode_batch, decompress, encode_batch, record
+from iceflow.model.tags import Tag, parse_tag, tag_words
+from iceflow.net.link import Frame, Framer, make_frame
+from iceflow.net.name import from_uri, generic, segment, split, to_uri, version
+from iceflow.net.packet import (
+    DATA,
+    MAX_PACKET_BYTES,
+    Data,
+    Interest,
+    make_data,
+    make_interest,
+    signature_info,
+    with_parameters,
+)
+from iceflow.stream.head import Head
+from iceflow.stream.window import Listing, Window
+from iceflow.sync import wire
+from iceflow.sync.table import Table
+
+MAX_INPUT_BYTES = 20_000
+MAX_CPU_SECONDS = 5.0  # for one input, with every allocation traced
+MAX_MEMORY_BYTES = 32 * 2**20
+
+NAME = from_uri("/app/actor/1/data/2/3/v=4/epoch%3D0")
+
+
+class Target(NamedTuple):
+    read: Callable[[bytes], None]
+    samples: list[bytes]
+
+
+def attempt(target, data, *, traced=True):
+    """Whether the input parsed. Raises if the parser does anything but that or Malformed, or takes too much."""
+    started = time.thread_time()
+    if traced:
+        tracemalloc.start()
+    try:
+        target.read(data)
+        return True
+    except Malformed:
+        return False
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < MAX_MEMORY_BYTES, f"{len(data)} bytes of input took {peak} bytes of memory"
+        assert time.thread_time() - started < MAX_CPU_SECONDS, f"{len(data)} bytes of input took too long"
+
+
+def read_frame(frame):
+    packet = Frame(frame).packet
+    parsed = Data(packet) if packet[:1] == bytes([DATA]) else Interest(packet)
+    to_uri(parsed.name)
+    assert b"".join(split(parsed.name)) == parsed.name
+    if isinstance(parsed, Data):
+        assert parsed.content in parsed.signed
+        parsed.signer()
+
+
+def framing(data):
+    """The first byte says how the stream is cut."""
+    size, stream, framer = 1 + sum(data[:1]), data[1:], Framer()
+    frames = [frame for at in range(0, len(stream), size) for frame in framer.feed(stream[at : at + size])]
+    assert frames == Framer().feed(stream)
+    assert stream.startswith(b"".join(frames)) and all(len(frame) <= MAX_PACKET_BYTES for frame in frames)
+    for frame in frames:
+        read_frame(frame)
+
+
+def framing_samples():
+    name, trailer = with_parameters(NAME, b"parameters")
+    interest = make_interest(name, b"1234", can_be_prefix=True, must_be_fresh=True, hint=NAME, trailer=trailer)
+    data = make_data(NAME, b"text", freshness_ms=5, final_block=segment(1), info=signature_info(3, generic("key")))
+    frames = [interest, data, make_frame(interest, token=b"token", nack=150), make_frame(data, congested=True)]
+    return [*(b"\x06" + frame for frame in frames), b"\x00" + data + interest, b"\xff" + make_data(NAME, bytes(300))]
+
+
+def fragments(data):
+    """Datagrams, each behind a byte for its sender and its delay, and two for its length."""
+    reassembler, now, at, refusal = Reassembler(), 0.0, 0, None
+    while at + 3 <= len(data):
+        sender, delay, size = data[at] & 3, data[at] >> 2, int.from_bytes(data[at + 1 : at + 3])
+        datagram, at, now = data[at + 3 : at + 3 + size], at + 3 + size, now + delay / 50
+        try:
+            if (whole := reassembler.add(sender, datagram, now)) is not None:
+                assert len(Frame(whole).packet) <= MAX_PACKET_BYTES
+        except Malformed as error:  # a face carries on after one
+            refusal = error
+        assert len(reassembler) <= 128
+    if refusal:
+        raise refusal
+
+
+def fragments_samples():
+    def joined(datagrams):
+        return b"".join(b"\x01" + len(datagram).to_bytes(2) + datagram for datagram in datagrams)
+
+    small = Fragmenter(2**64 - 2, mtu=100).cut(make_frame(make_data(NAME, bytes(30)), token=b"t", congested=True))
+    large = Fragmenter(7).cut(make_data(NAME, bytes(8600)))
+    return [joined(small), joined(small[::-1] + small[:1]), joined(large), joined([make_interest(NAME, b"1234")])]
+
+
+def windows(data):
+    """The first byte chooses a window, a head, a progress entry, or a tag's words."""
+    kind, content = sum(data[:1]) % 4, data[1:]
+    if kind == 0:
+        window = Window.decode(content)
+        assert window.cost > 0 and Window.decode(window.encode()) == window
+        for listing in window.objects:
+            hash(parse_tag(listing.tag))
+    elif kind == 1:
+        Head.decode(content).encode()
+    elif kind == 2:
+        dict(parse_changes([1, 2], content))
+    else:
+        hash(parse_tag(content.split(b"/")))
+
+
+def windows_samples():
+    tag = tag_words(Tag(3, (1, 2), (("query", "a"), ("path", (1, ("b",))))))
+    listings = [Listing(0, 1, 2, tag, 10, 20_000, 3, bytes(32)), Listing(1, 1, 3, tag[:1], 1, 2, 1, bytes(32), b"ab")]
+    return [
+        b"\x00" + Window(listings, 3, bytes(8)).encode(),
+        b"\x00" + Window([], None, b"", offset=2**40).encode(),
+        b"\x01" + Head(2**62, 1, 5, 1000, False, {"count/1": [1, 4], "count/2": [5, 5]}).encode(),
+        b"\x02" + write_message(up=[(0, 1, [2], 3), (3, 0, [0, 7], 1)], down=[(1, 0, [0], 1)]),
+        b"\x03" + b"/".join(tag),
+    ]
+
+
+def table_of(numbers):
+    table = Table(8)
+    for prefix, number in numbers.items():
+        table.reserve(generic(prefix))
+        table.advance(generic(prefix), number, own=False)
+    return table
+
+
+def sync(data):
+    """The first byte chooses an Interest's name, a reply, or what either holds, so as to get past zlib's checksum."""
+    kind, content, table = sum(data[:1]) % 4, data[1:], table_of({"a": 1, "b": 2})
+    if kind == 0:
+        summary, rest = wire.read_interest(content, table.iblt_bytes)
+        table.compare(summary)
+        if rest:
+            wire.read_segment(rest)
+    elif kind == 1:
+        table.compare(wire.Summary(wire.deflate(content), 3))
+    else:
+        for prefix, number in wire.decode_state(wire.inflate(content, wire.MAX_STATE_BYTES) if kind == 2 else content):
+            if table.reserve(prefix):
+                table.advance(prefix, number, own=False)
+        table.summary().name(b"")
+
+
+def sync_samples():
+    summary = table_of({"a": 2, "c": 300}).summary()
+    state = wire.encode_state([(NAME, 1), (generic("a"), wire.MAX_NUMBER), (b"", 300)])
+    return [
+        b"\x00" + summary.name(b""),
+        b"\x00" + summary.name(b"", salt=12345) + version(7) + segment(1),
+        b"\x01" + zlib.decompress(summary.iblt),
+        b"\x02" + wire.deflate(state),
+        b"\x03" + state,
+    ]
+
+
+@record(name="fuzz.Pair")
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    left: object
+    right: object
+
+
+def records(data):
+    """Two bytes give the size of a payload; zeros mean that bare records follow."""
+    size, content = int.from_bytes(data[:2]), data[2:]
+    try:
+        batch = decode_batch(decompress(content, size) if size else content)
+    except RecordError as error:  # well-formed, but of a class that this process lacks: the user is told, and can act
+        assert "this process" in str(error)
+        return
+    with suppress(RecordError):
+        encode_batch(batch)
+
+
+def records_samples():
+    batches = [
+        [None, True, -1, 2**70, 1.5, "é\ud800", b"b", [1], {"k": (1, 2)}],
+        [("word", n) for n in range(5)],
+        [{1}, frozenset({(2,)}), Counter("ab"), Pair(1, Pair((), None)), datetime(2020, 1, 2, tzinfo=UTC)],
+        [np.arange(6, dtype="<i2").reshape(2, 3), np.float32(2), np.zeros(1, [("a", "u1"), ("b", "M8[s]", 2)])],
+        ["the same line"] * 100,
+    ]
+    encoded = [encode_batch(batch) for batch in batches]
+    return [b"\0\0" + raw for raw in encoded[:-1]] + [len(raw).to_bytes(2) + compress(raw) for raw in encoded[-2:]]
+
+
+TARGETS = {
+    "framing": Target(framing, framing_samples()),
+    "fragments": Target(fragments, fragments_samples()),
+    "windows": Target(windows, windows_samples()),
+    "sync": Target(sync, sync_samples()),
+    "records": Target(records, records_samples()),
+}

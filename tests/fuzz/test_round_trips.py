@@ -1,0 +1,97 @@
+"""Control messages arrive as they were sent, and those of another shape are refused."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from iceflow.engine.progress import LoopProgress, parse_changes
+from iceflow.model.errors import Malformed
+from iceflow.model.graph import ActorSpec, Edge, Graph, InstanceId
+from iceflow.model.limits import MAX_BATCH_BYTES
+from iceflow.model.messages import dump, read_message, write_message
+from iceflow.model.tags import MAX_EPOCH, Tag, parse_tag, tag_words
+from iceflow.stream.head import MAX_LANES, Head
+from iceflow.stream.window import ENTRY_BYTES, Listing, Window
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)
+numbers = st.integers(0, MAX_EPOCH)
+dimensions = st.dictionaries(st.sampled_from(["query", "path"]), numbers | st.text(max_size=5) | st.tuples(numbers))
+tags = st.builds(Tag, numbers, st.lists(numbers, max_size=3).map(tuple), dimensions.map(lambda d: tuple(d.items())))
+sizes, digests = st.integers(0, MAX_BATCH_BYTES), st.binary(min_size=32, max_size=32)
+listings = st.builds(
+    Listing, numbers, numbers, numbers, tags.map(tag_words), numbers, sizes, st.just(1), digests, st.none() | digests
+)
+windows = st.builds(Window, st.lists(listings, max_size=3), st.none() | numbers, digests, st.none() | numbers)
+lanes = st.dictionaries(st.text(max_size=8), st.lists(numbers, min_size=2, max_size=2), max_size=4)
+heads = st.builds(Head, numbers, numbers, numbers, numbers, st.booleans(), lanes)
+plain = st.recursive(
+    st.none() | st.booleans() | numbers | st.text(max_size=4) | st.binary(max_size=4) | st.floats(allow_nan=False),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=6,
+)
+
+BACK = Edge("body", "out", "body", "in", "partition", feedback=True, keep=1)
+LOOP = Graph("loop", {"body": ActorSpec("body", "body", ("in",), ("out",), loops=(0,))}, (BACK,))
+
+
+@seeded
+@given(windows)
+def test_a_window_and_its_tags_arrive_equal(window):
+    arrived = Window.decode(window.encode())
+    assert arrived == window
+    assert [tag_words(parse_tag(row.tag)) for row in arrived.objects] == [row.tag for row in window.objects]
+
+
+@pytest.mark.parametrize(
+    ("size", "segments", "why"), [(MAX_BATCH_BYTES + 1, 1, "limit"), (10, 0, "segments"), (10, 10**6, "segments")]
+)
+def test_a_window_cannot_make_its_reader_fetch_or_hold_without_bound(size, segments, why):
+    with pytest.raises(Malformed, match=why):
+        Window.decode(Window([Listing(0, 1, 1, [b"epoch=0"], 1, size, segments, bytes(32))], 0, b"").encode())
+
+
+@seeded
+@given(heads)
+def test_a_head_arrives_equal(head):
+    assert Head.decode(head.encode()) == head
+
+
+def test_a_head_of_very_many_consumers_still_fits_a_packet():
+    content = Head(1, 1, 1, 1, False, {f"{'a' * 64}/{n}": [MAX_EPOCH] * 2 for n in range(1000)}).encode()
+    assert len(content) <= ENTRY_BYTES
+    assert len(Head.decode(content).lanes) == MAX_LANES
+
+
+@seeded
+@given(
+    st.dictionaries(st.tuples(numbers, st.integers(0, 2**62)), st.integers(-(2**40), 2**40).filter(bool), max_size=8),
+    st.sampled_from([0, 500]),
+)
+def test_progress_entries_fit_a_packet_and_give_every_change_with_increases_first(counts, further):
+    counts = {(MAX_EPOCH - n, 2**62): (-1) ** n * 2**40 for n in range(further)} | counts
+    progress = LoopProgress(LOOP, InstanceId("body", 1))
+    for (epoch, lap), change in counts.items():
+        progress.count_objects(BACK, (epoch, (lap,)), change)
+    entries = progress.take_entries()
+    changes = [change for entry in entries for change in parse_changes([1], entry)]
+    assert dict(changes) == {(0, (epoch, (lap + 1,))): change for (epoch, lap), change in counts.items()}
+    assert changes == sorted(changes, key=lambda change: change[1] < 0)
+    assert all(len(entry) <= ENTRY_BYTES for entry in entries)
+
+
+@seeded
+@given(st.dictionaries(st.sampled_from("abc"), plain))
+def test_a_message_arrives_equal_and_one_of_another_version_is_refused(fields):
+    assert read_message(write_message(**fields)) == {"v": 1, **fields}
+    with pytest.raises(Malformed, match="wire format 2"):
+        read_message(dump({"v": 2, **fields}))
+
+
+@seeded
+@given(plain)
+def test_a_field_of_another_shape_is_refused(value):
+    if type(value) is list and all(type(item) is bytes for item in value):
+        assert read_message(write_message(field=value), field=[bytes])["field"] == value
+    else:
+        with pytest.raises(Malformed, match="field"):
+            read_message(write_message(field=value), field=[bytes])
