@@ -26,6 +26,10 @@ class Source(Generic[T]):
     def check(self) -> None:
         """Runs before the flow starts. Raise `ConfigError` for what cannot work, such as a missing file."""
 
+    def files(self) -> list[str | int]:
+        """The paths, globs or descriptors that it reads, so that a flow which would write over them is refused."""
+        return []
+
     def open(self, context: Context, position: Any) -> Awaitable[None] | None:
         """Start, at `position` if that is not None."""
         return None
@@ -59,6 +63,10 @@ class Sink(Generic[T]):
 
     def check(self) -> None:
         """Runs before the flow starts. Raise `ConfigError` for what cannot work, such as a missing directory."""
+
+    def files(self) -> list[str | int]:
+        """The paths or descriptors that it writes, so that a flow which would write over its input is refused."""
+        return []
 
     def open(self, context: Context, position: Any) -> Awaitable[None] | None:
         """Start, at `position` if that is not None."""
