@@ -47,6 +47,9 @@ class Collect(ice.io.Sink[Row]):
     def check(self) -> None:
         self.file.check()
 
+    def files(self) -> list[str | int]:
+        return self.file.files()
+
     def open(self, context: ice.Context, position: Any) -> None:
         written, self.top = position or (None, [])
         self.file.open(context, written)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from iceflow import io
     from iceflow.api.flow import Flow
+    from iceflow.api.loops import Loop
     from iceflow.api.tset import TSet
     from iceflow.engine.actor import Actor, Context
     from iceflow.model.errors import ConfigError, FlowError, GraphError, IceFlowError, InputError, RecordError
@@ -24,6 +25,7 @@ __all__ = [
     "GraphError",
     "IceFlowError",
     "InputError",
+    "Loop",
     "RecordError",
     "TSet",
     "Tag",
@@ -35,6 +37,7 @@ _HOMES = {
     "Actor": "engine.actor",
     "Context": "engine.actor",
     "Flow": "api.flow",
+    "Loop": "api.loops",
     "TSet": "api.tset",
     "Tag": "model.tags",
     "record": "model.records",

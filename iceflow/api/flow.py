@@ -6,6 +6,8 @@ from os import PathLike
 from typing import Any, Literal, TypeVar, Unpack
 
 from iceflow.api.endpoints import Epochs, SourceActor
+from iceflow.api.loops import Loop
+from iceflow.api.overwriting import refuse_overwriting
 from iceflow.api.tset import TSet
 from iceflow.api.wiring import Port, Wiring
 from iceflow.engine.actor import Actor
@@ -30,6 +32,7 @@ class Flow:
         self.name = name
         self.dimensions = dict(dimensions or {})
         self._wiring = Wiring()
+        self._loops: dict[tuple[int, ...], Loop] = {}
         try:
             for dimension, default in self.dimensions.items():
                 if not isinstance(dimension, str) or not dimension.isidentifier() or dimension in ("epoch", "loops"):
@@ -62,8 +65,8 @@ class Flow:
         return TSet(self, (Port(name, "out"),))
 
     def actor(self, actor: Actor, **options: Unpack[StepOptions]) -> str:
-        """Add an actor, of which each instance gets a copy. Returns its name, for `connect`."""
-        return self._wiring.add(actor, type(actor).__name__.lower(), options)
+        """Add an actor, of which each instance gets a copy, to the loop body being built if any. Returns its name."""
+        return self._wiring.add(actor, type(actor).__name__.lower(), options, loops=self._wiring.open_loops)
 
     def connect(self, source: str | TSet[Any], target: str, link: Link | None = None, feedback: bool = False) -> None:
         """Wire an output to an input. Each is `actor.port`, or the name of an actor that has only one."""
@@ -78,7 +81,9 @@ class Flow:
     def compile(self, params: Mapping[str, object] | None = None) -> Program:
         """Check the whole graph. `params` are whatever it was built from; nodes must agree on them."""
         facts = {key: repr(value) for key, value in (params or {}).items()}
-        return self._wiring.program(self.name, self.dimensions, facts)
+        program = self._wiring.program(self.name, self.dimensions, facts)
+        refuse_overwriting(program.actors)
+        return program
 
     def run(
         self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None

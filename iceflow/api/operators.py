@@ -26,6 +26,20 @@ class Forward(Operator):
         self.send_by(self.outputs[0], records, tag)
 
 
+class Distinct(Operator):
+    """Takes `keyed_by_value` pairs."""
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        seen = self.state.by_key("seen", tag=tag)
+        new = {key: boxed for key, boxed in records if key not in seen}
+        seen.update(dict.fromkeys(new))
+        self.send_by("out", [key if boxed is None else boxed[0] for key, boxed in new.items()], tag)
+        self.notify_at(tag)
+
+    def on_notify(self, tag: Tag) -> None:
+        self.state.drop("seen", tag=tag)
+
+
 class KeyedReduce(Operator):
     def __init__(self, fn: Callable[[Any, Any], Any]) -> None:
         self._fn = fn

@@ -44,6 +44,10 @@ def refuse_overwriting(actors: Mapping[str, Actor]) -> None:
                 )
 
 
+def reads_standard_input(actors: Mapping[str, Actor]) -> bool:
+    return any(isinstance(actor, SourceActor) and 0 in _files(actor.source) for actor in actors.values())
+
+
 def _files(connector: object) -> list[str | int]:
     files = getattr(connector, "files", None)  # a user's subclass may keep data of its own under this name
     return [f if isinstance(f, int) else os.fspath(f) for f in files()] if callable(files) else []

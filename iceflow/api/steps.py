@@ -1,6 +1,9 @@
 """Stateless steps, as functions on batches. They run inside the actor that makes their input."""
 
+import operator
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import fields, is_dataclass
+from datetime import UTC, datetime
 from itertools import chain, compress
 from typing import Any, TypeAlias
 
@@ -9,6 +12,9 @@ from iceflow.model.tags import Tag
 
 BatchStep: TypeAlias = Callable[[list[Any], Tag], list[Any] | Awaitable[list[Any]]]
 _Assemble: TypeAlias = Callable[[list[Any], Iterable[Any]], Iterable[Any]]
+
+_KEYS = frozenset({str, int, bytes, bool, type(None)})
+_STANDS_FOR = b"\x00iceflow: stands for"
 
 # How each step makes its output of its input and of the function's result for each record.
 PER_RECORD: dict[str, _Assemble] = {
@@ -40,3 +46,44 @@ def per_batch(fn: Callable[[list[Any]], Any]) -> BatchStep:
         return list(await fn(records))
 
     return async_step if is_async(fn) else step
+
+
+def keyed_by_value(records: list[Any], tag: Tag) -> list[Any]:
+    """`(record, None)` for a record that can be a key, and else `(a key that stands for it, (record,))`."""
+    if set(map(type, records)) <= _KEYS:
+        return [(record, None) for record in records]
+    keys = [_as_key(record) for record in records]
+    return [(key, None if key is record else (record,)) for key, record in zip(keys, records, strict=True)]
+
+
+def keep_first(first: Any, second: Any) -> Any:
+    return first
+
+
+def _as_key(record: Any) -> Any:
+    """Equal records give equal keys, and the others do not. All NaNs count as one."""
+    if type(record) in _KEYS:
+        return record
+    if type(record) is tuple:
+        parts = tuple(map(_as_key, record))
+        return record if all(map(operator.is_, parts, record)) else parts
+    if isinstance(record, dict | set | frozenset):
+        items = record.items() if isinstance(record, dict) else record
+        return (_STANDS_FOR, isinstance(record, dict), *sorted(map(_as_key, items), key=_rank))
+    if isinstance(record, list):
+        return (_STANDS_FOR, "list", *map(_as_key, record))
+    if isinstance(record, datetime):
+        return (_STANDS_FOR, "datetime", (record.astimezone(UTC) if record.tzinfo else record).isoformat())
+    if is_dataclass(record):
+        values = (getattr(record, field.name) for field in fields(record) if field.compare)
+        return (_STANDS_FOR, "record", type(record).__qualname__, *map(_as_key, values))
+    if getattr(record, "shape", ()):  # a NumPy array
+        return (_STANDS_FOR, "array", record.shape, record.dtype.str, record.tobytes())
+    return (_STANDS_FOR, "nan") if record != record else record
+
+
+def _rank(key: Any) -> tuple[int, Any]:
+    """A total order on keys, in which equal ones are level."""
+    if type(key) is tuple:
+        return 4, [_rank(part) for part in key]
+    return (0, 0) if key is None else (1 if isinstance(key, str) else 2 if isinstance(key, bytes) else 3, key)

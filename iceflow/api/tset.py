@@ -1,12 +1,13 @@
 """`TSet`: the tagged records at one point of a flow, and the steps that lead on from there."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, overload
 
 from iceflow.api.calls import check_function, is_async
 from iceflow.api.endpoints import SinkActor
-from iceflow.api.operators import Forward, KeyedReduce, Stateful
-from iceflow.api.steps import BatchStep, per_batch, per_record
+from iceflow.api.joins import ConstantJoin, Join
+from iceflow.api.operators import Distinct, Forward, KeyedReduce, Stateful
+from iceflow.api.steps import BatchStep, keep_first, keyed_by_value, per_batch, per_record
 from iceflow.api.wiring import Port
 from iceflow.engine.actor import Actor
 from iceflow.engine.connectors import Writable
@@ -17,6 +18,7 @@ from iceflow.model.options import StepOptions, check_options
 
 if TYPE_CHECKING:
     from iceflow.api.flow import Flow
+    from iceflow.api.loops import Loop
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -37,9 +39,14 @@ class TSet(Generic[T]):
     ) -> None:
         self._flow = flow
         self._wiring = flow._wiring
-        self._ports = ports  # the union of what these outputs send
+        self._outputs = ports
         self._link = link  # how the next step is fed, if that was chosen
         self._loops = loops
+
+    @property
+    def _ports(self) -> tuple[Port, ...]:
+        """The outputs whose union this is."""
+        return self._outputs
 
     @overload
     def map(self, fn: Callable[[T], Awaitable[U]], **options: Unpack[StepOptions]) -> "TSet[U]": ...
@@ -77,14 +84,8 @@ class TSet(Generic[T]):
         """One pair for each key and tag, once the tag is complete. `fn` is associative and commutative."""
         check_function("keyed_reduce", fn)
         name = self._add(KeyedReduce(fn), "keyed_reduce", options)
-        ports = self._ports
-        if not is_async(fn):
-            to = self._wiring.fresh_name("combine")
-            ports = tuple(
-                self._wiring.fuse(port.actor, Combine(name, port.name, f"{to}-{n}", fn), "combine")
-                for n, port in enumerate(ports)
-            )
-        self._at(ports, self._link)._feed_by_key(Port(name, "in"))
+        combined = self if is_async(fn) else self._fused(lambda source, to: Combine(name, source, to, fn), "combine")
+        combined._feed_by_key(Port(name, "in"))
         return self._at((Port(name, "out"),))
 
     def stateful(
@@ -98,6 +99,76 @@ class TSet(Generic[T]):
         name = self._add(Stateful(fn, initial), "stateful", options)
         self._feed_by_key(Port(name, "in"))
         return self._at((Port(name, "out"),))
+
+    def merge(self, *others: "TSet[T]", **options: Unpack[StepOptions]) -> "TSet[T]":
+        """All the records of this TSet and of `others`."""
+        parts = [self, *(self._partner("merge", other) for other in others)]
+        if _are_plain("merge", options) and all(part._link is None for part in parts):
+            return self._at(tuple(port for part in parts for port in part._ports))
+        name = self._at(tuple(port for part in parts for port in part._ports))._add(Forward(), "merge", options)
+        for part in parts:
+            part._feed(self._flow, Port(name, "in"))
+        return self._at((Port(name, "out"),))
+
+    def distinct(self, **options: Unpack[StepOptions]) -> "TSet[T]":
+        """Each record once for each tag, as soon as it first arrives."""
+        name = self._add(Distinct(), "distinct", options)
+        pairs = self._fused(lambda source, to: Transform(name, source, to, keyed_by_value), "key")
+        pairs._fused(lambda source, to: Combine(name, source, to, keep_first), "combine")._feed_by_key(Port(name, "in"))
+        return self._at((Port(name, "out"),))
+
+    @overload
+    def join(
+        self: "TSet[tuple[K, V]]",
+        other: "TSet[tuple[K, U]]",
+        how: Literal["inner"] = "inner",
+        **options: Unpack[StepOptions],
+    ) -> "TSet[tuple[K, tuple[V, U]]]": ...
+    @overload
+    def join(
+        self: "TSet[tuple[K, V]]", other: "TSet[tuple[K, U]]", how: Literal["left"], **options: Unpack[StepOptions]
+    ) -> "TSet[tuple[K, tuple[V, U | None]]]": ...
+    def join(self, other: "TSet[Any]", how: str = "inner", **options: Unpack[StepOptions]) -> "TSet[Any]":
+        """`(key, (ours, theirs))` for equal key and tag. A "left" join gives the rest too, with None for theirs."""
+        if how not in ("inner", "left"):
+            raise GraphError(f'`how` of join is "inner" or "left", not {how!r}')
+        self._partner("join", other)
+        if (constant := other._constant()) is not None:
+            varying, actor = self, ConstantJoin(keep_unmatched=how == "left", swapped=False)
+        elif how == "inner" and (constant := self._constant()) is not None:
+            varying, actor = other, ConstantJoin(keep_unmatched=False, swapped=True)
+        else:
+            name = self._at(self._ports + other._ports)._add(Join(keep_unmatched=how == "left"), "join", options)
+            self._feed_by_key(Port(name, "left"))
+            other._feed_by_key(Port(name, "right"))
+            return self._at((Port(name, "out"),))
+        name = varying._add(actor, "join", options)
+        varying._feed_by_key(Port(name, "varying"))
+        constant._feed_by_key(Port(name, "constant"))
+        return self._at((Port(name, "out"),))
+
+    @overload
+    def iterate(
+        self,
+        body: "Callable[[Loop, TSet[T]], tuple[TSet[T], TSet[U]]]",
+        rounds: int | None = None,
+        **options: Unpack[StepOptions],
+    ) -> "TSet[U]": ...
+    @overload
+    def iterate(
+        self, body: "Callable[[Loop, TSet[T]], TSet[T]]", rounds: int | None = None, **options: Unpack[StepOptions]
+    ) -> "TSet[T]": ...
+    def iterate(
+        self, body: Callable[..., Any], rounds: int | None = None, **options: Unpack[StepOptions]
+    ) -> "TSet[Any]":
+        """Pass the records through `body(loop, tset)`, which returns `again` or `(again, out)`, and `again` once more.
+
+        It ends when `again` is empty or after `rounds` passes, and gives every round's `out`, or else the last pass's
+        `again`. Rounds overlap unless a step waits for its tag. The options are those of the loop's first actor.
+        """
+        from iceflow.api.loops import iterate
+
+        return iterate(self, body, rounds, options)
 
     def apply(self, actor: Actor, **options: Unpack[StepOptions]) -> "TSet[Any]":
         """Pass the records through an actor with one input and one output."""
@@ -138,6 +209,28 @@ class TSet(Generic[T]):
     def _at(self, ports: tuple[Port, ...], link: Link | None = None) -> "TSet[Any]":
         return TSet(self._flow, ports, link, self._loops)
 
+    def _constant(self) -> "TSet[T] | None":
+        """The TSet outside the loop, if this one is that in every round."""
+        return None
+
+    def _partner(self, step: str, other: "TSet[U]") -> "TSet[U]":
+        if not isinstance(other, TSet):
+            raise GraphError(f"{step} takes a TSet, not {type(other).__name__}; for a list use ice.io.Items")
+        if other._flow is not self._flow:
+            raise GraphError(f"{step} cannot mix TSets of the flows {self._flow.name!r} and {other._flow.name!r}")
+        if other._loops != self._loops:
+            raise GraphError(
+                f"{step} needs TSets of the same loop; bring one from outside in with loop.enter(...), "
+                f"and take one from inside out by returning it from the body"
+            )
+        return other
+
+    def _fused(self, make: Callable[[str, str], Transform | Combine], kind: str) -> "TSet[Any]":
+        """Hang the step that `make(source, to)` gives on each of this TSet's outputs."""
+        wiring = self._wiring
+        ports = tuple(wiring.fuse(actor, make(port, wiring.fresh_name(kind)), kind) for actor, port in self._ports)
+        return self._at(ports, self._link)
+
     def _add(self, actor: Actor, kind: str, options: StepOptions, *, single: bool = False) -> str:
         specs = self._wiring.specs
         widest = max((port.actor for port in self._ports), key=lambda name: specs[name].instances)
@@ -162,15 +255,14 @@ class TSet(Generic[T]):
         return self._stateless(kind, per_record(kind, fn), options, _RECORDS_PER_CALL)
 
     def _stateless(self, kind: str, step: BatchStep, options: StepOptions, batch: int | None) -> "TSet[Any]":
-        check_options(kind, options)
-        if self._link in (None, "direct") and all(value is None for value in options.values()):
+        if _are_plain(kind, options) and self._link in (None, "direct"):
             label = self._wiring.fresh_name(kind)
-            return self._at(
-                tuple(
-                    self._wiring.fuse(port.actor, Transform(label, port.name, f"{label}-{n}", step, batch), kind)
-                    for n, port in enumerate(self._ports)
-                )
-            )
+            return self._at(self._fused(lambda source, to: Transform(label, source, to, step, batch), kind)._ports)
         name = self._add(Forward("fed"), kind, options)
         self._feed(self._flow, Port(name, "in"))
         return self._at((self._wiring.fuse(name, Transform(name, "fed", "out", step, batch), kind, public=True),))
+
+
+def _are_plain(kind: str, options: StepOptions) -> bool:
+    check_options(kind, options)
+    return all(value is None for value in options.values())

@@ -29,6 +29,7 @@ class Wiring:
     """Actors, fused steps and edges. Each addition is checked at once, and refused if it could never run."""
 
     def __init__(self) -> None:
+        self.open_loops: tuple[int, ...] = ()  # those whose bodies are being built just now
         self.specs: dict[str, ActorSpec] = {}
         self._actors: dict[str, Actor] = {}
         self._fused: dict[str, tuple[Transform | Combine, ...]] = {}

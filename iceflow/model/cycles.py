@@ -15,12 +15,15 @@ def resolve_loops(
 
     Loops that the actors already name stay whole, so a cycle around one becomes the loop that encloses it.
     """
-    order = _forward_order(actors, edges)
+    order = _in_order({name: name for name in actors}, [(e.source, e.target) for e in edges if not e.feedback])
     unit: dict[str, Hashable] = {name: actors[name].loops[:1] or name for name in order}
     after: dict[Hashable, list[Hashable]] = {u: [] for u in unit.values()}
     for edge in edges:
         if unit[edge.source] != unit[edge.target] or not actors[edge.source].loops:
             after[unit[edge.source]].append(unit[edge.target])
+    # A way out of a loop and back into it needs a feedback edge of its own.
+    crossing = [(unit[e.source], unit[e.target]) for e in edges if unit[e.source] != unit[e.target] and not e.feedback]
+    _in_order({u: name for name, u in reversed(unit.items())}, crossing)
     reach = {u: _reachable(after, after[u]) for u in after}
     first_free = 1 + max((loop for actor in actors.values() for loop in actor.loops), default=0)
     placed = {}
@@ -32,15 +35,15 @@ def resolve_loops(
     return placed, tuple(_timed(edge, placed[edge.source].loops, placed[edge.target].loops) for edge in edges)
 
 
-def _forward_order(actors: Mapping[str, ActorSpec], edges: Sequence[Edge]) -> list[str]:
-    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter(dict.fromkeys(actors, ()))
-    for edge in edges:
-        if not edge.feedback:
-            sorter.add(edge.target, edge.source)
+def _in_order(names: Mapping[Hashable, str], arrows: Iterable[tuple[Hashable, Hashable]]) -> list[str]:
+    """The names of the vertices, so ordered that all arrows point forward. Refuses a cycle."""
+    sorter: graphlib.TopologicalSorter[Hashable] = graphlib.TopologicalSorter(dict.fromkeys(names, ()))
+    for source, target in arrows:
+        sorter.add(target, source)
     try:
-        return list(sorter.static_order())
+        return [names[vertex] for vertex in sorter.static_order()]
     except graphlib.CycleError as error:
-        cycle = error.args[1]
+        cycle = [names[vertex] for vertex in error.args[1]]
         raise GraphError(
             f"the cycle {' -> '.join(cycle)} has no feedback edge; mark the edge that closes it with `feedback`",
             cycle[0],

@@ -49,4 +49,4 @@ def fits(value: Any, shape: Any) -> bool:
         return type(value) is list and len(value) == len(shape) and all(map(fits, value, shape))
     if type(shape) is dict:
         return type(value) is dict and all(type(k) is str and fits(v, shape[str]) for k, v in value.items())
-    return isinstance(value, shape) and not (type(value) is int and value < 0)
+    return type(value) in getattr(shape, "__args__", (shape,)) and not (type(value) is int and value < 0)

@@ -72,6 +72,20 @@ class Tag:
             dimensions = tuple((merged | values).items())
         return Tag(self.epoch if epoch is None else epoch, self.loops if loops is None else loops, dimensions)
 
+    def in_round(self, counter: int) -> "Tag":
+        """The same tag with another counter for the innermost loop."""
+        if not self.loops:
+            raise RecordError("this tag has no loop counter, since its actor is in no loop")
+        return Tag(self.epoch, (*self.loops[:-1], counter), self.dimensions)
+
+    def after_rounds(self) -> "Tag":
+        """Later than every round of the innermost loop: a notification for it comes when the loop has ended."""
+        return self.in_round(MAX_EPOCH)
+
+    def after_input(self) -> "Tag":
+        """Later than every epoch and round: a notification for it comes when nothing at all can still arrive."""
+        return Tag(MAX_EPOCH, (MAX_EPOCH,) * len(self.loops), self.dimensions)
+
     def _undeclared(self, dimension: str) -> str:
         declared = ", ".join(name for name, _ in self.dimensions) or "none"
         return f"the flow declares no tag dimension {dimension!r} (it has: {declared}); add it to `dimensions`"

@@ -14,6 +14,7 @@ from iceflow.node.config_actors import ActorSection, located, step_options
 from iceflow.node.draft import Builder, Draft, parse_actor_list
 from iceflow.node.params import Value, from_flag
 from iceflow.node.scope import Scope, Unresolved
+from iceflow.node.user_code import load_object
 from iceflow.node.yaml_tree import entries, one_or_many, read_yaml
 
 _KEYS = ("app", "params", "actors", "flow", "nodes", "dimensions", "prefetch", "buffer_bytes")
@@ -76,10 +77,11 @@ class _Config:
         if "dimensions" in top:
             raise top["dimensions"].error("with `flow`, declare the dimensions in Python: ice.Flow(name, dimensions)")
         file = scope.get(top["flow"], str, "`flow`")
-        if not file.endswith(".py"):
-            raise top["flow"].error(f"`flow` names a Python file, relative to the config, not {file!r}")
+        if not file.endswith(".py") and ":" not in file:
+            raise top["flow"].error(f"`flow` names a Python file, relative to the config, or module:function: {file!r}")
         with located(top["flow"]):
-            builder = Builder(self._path.parent / file)
+            build = None if file.endswith(".py") else load_object(file, self._path.parent)
+            builder = Builder(self._path.parent / file, build)
         takes = builder.signature.takes
         values = {name: value for name, value in scope.values.items() if takes(name) or name not in scope.used}
         for name, where in scope.needed.items():

@@ -26,10 +26,10 @@ class Draft:
 
 
 class Builder:
-    """The `build(**params)` of a Python file."""
+    """The `build(**params)` of a Python file, or another such function `build`."""
 
-    def __init__(self, path: Path) -> None:
-        self._build: Any = getattr(load_file(path), "build", None)
+    def __init__(self, path: Path, build: Any = None) -> None:
+        self._build: Any = build or getattr(load_file(path), "build", None)
         if not callable(self._build):
             raise ConfigError(f"{path}:1: this file defines no function `build` that returns an ice.Flow")
         code = getattr(inspect.unwrap(self._build), "__code__", None)

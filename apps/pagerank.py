@@ -1,0 +1,72 @@
+"""PageRank, on `iterate`. Ranks start at 1/n, and the rank of nodes without links is spread evenly."""
+
+import operator
+from typing import Any
+
+import iceflow as ice
+
+from .edges import Edge, Edges
+
+Ranks = ice.TSet[tuple[str, float]]
+Linked = tuple[str, tuple[float, set[str]]]  # a node, its rank, and where it links to
+
+
+class Rank(ice.Actor):
+    """Once a round is complete, makes each node's new rank of its shares and of the totals over all nodes."""
+
+    inputs = ("shares", "totals")
+
+    def __init__(self, damping: float) -> None:
+        self.damping = damping
+
+    def on_recv(self, port: str, records: list[Any], tag: ice.Tag) -> None:
+        sums = self.state.by_key(port, tag=tag) if port == "shares" else self.state.as_dict(port, tag=tag)
+        sums.fold(records, operator.add)
+        self.notify_at(tag)
+
+    def on_notify(self, tag: ice.Tag) -> None:
+        totals, shares = self.state.as_dict("totals", tag=tag), self.state.by_key("shares", tag=tag)
+        base = (1 - self.damping + self.damping * totals["dangling"]) / totals["nodes"]
+        self.send_by("out", [(node, base + self.damping * share) for node, share in shares.items()], tag)
+        self.state.drop("totals", tag=tag)
+        self.state.drop("shares", tag=tag)
+
+
+def links_of(batch: list[Edge]) -> list[tuple[str, set[str]]]:
+    links: dict[str, set[str]] = {node: set() for edge in batch for node in edge}
+    for source, target in batch:
+        links[source].add(target)
+    return list(links.items())
+
+
+def shares_of(batch: list[Linked]) -> list[tuple[str, float]]:
+    shares = {node: 0.0 for node, _ in batch}  # a node that nobody links to still has a rank
+    for _, (rank, targets) in batch:
+        for target in targets:
+            shares[target] = shares.get(target, 0.0) + rank / len(targets)
+    return list(shares.items())
+
+
+def totals_of(batch: list[Linked]) -> list[tuple[str, float]]:
+    return [("nodes", len(batch)), ("dangling", sum(rank for _, (rank, targets) in batch if not targets))]
+
+
+def build(edges: str, rounds: int, damping: float = 0.85, output: str = "-") -> ice.Flow:
+    if not 0 <= damping <= 1:
+        raise ice.ConfigError(f"damping is a probability, from 0 to 1, not {damping}")
+    flow = ice.Flow("pagerank")
+
+    def rank(linked: ice.TSet[Linked], damping: float, name: str) -> Ranks:
+        flow.actor(Rank(damping), name=name, instances=2)
+        flow.connect(linked.map_batch(shares_of), f"{name}.shares", link="keyed_partition")
+        flow.connect(linked.map_batch(totals_of), f"{name}.totals", link="broadcast")
+        return flow.output(name)
+
+    def one_round(loop: ice.Loop, ranks: Ranks) -> Ranks:
+        return rank(ranks.join(loop.enter(links), name="join"), damping, "rank")
+
+    read = flow.source(Edges(edges), name="edges")
+    links = read.map_batch(links_of).keyed_reduce(operator.or_, name="links", instances=2)
+    equal = rank(links.map(lambda pair: (pair[0], (0.0, pair[1]))), 0.0, "start")  # undamped, all get 1/n
+    equal.iterate(one_round, rounds=rounds, name="round").sink(ice.io.Lines(output), name="write")
+    return flow

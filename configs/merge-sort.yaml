@@ -1,0 +1,18 @@
+# Sorts lines by code point: iceflow run merge-sort -p input=FILE
+app: merge-sort
+params: {input: null, output: "-", small: 20000}
+dimensions: {path: []}
+actors:
+  read:   {run: "iceflow.io:Lines", with: {path: "${input}"}}
+  gather: {run: "iceflow.apps.merge_sort:Gather", from: read}
+  split:
+    run: "iceflow.apps.merge_sort:Split"
+    with: {small: "${small}"}
+    instances: 2
+    from: [gather, {actor: split.halves, link: partition, feedback: true}]
+  unsplit:
+    run: "iceflow.apps.merge_sort:Unsplit"
+    instances: 2
+    from: [split.sorted, {actor: merge, feedback: true}]
+  merge: {run: "iceflow.apps.merge_sort:Merge", instances: 2, from: {actor: unsplit.halves, link: keyed_partition}}
+  write: {run: "iceflow.io:Lines", with: {path: "${output}"}, from: unsplit.lines}

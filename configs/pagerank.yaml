@@ -1,0 +1,4 @@
+# The rank of every node after some rounds: iceflow run pagerank -p edges=FILE -p rounds=20
+app: pagerank
+params: {edges: null, rounds: null, damping: 0.85, output: "-"}
+flow: "iceflow.apps.pagerank:build"

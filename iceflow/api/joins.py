@@ -1,0 +1,84 @@
+"""The actors behind `join`."""
+
+from typing import Any
+
+from iceflow.api.operators import Operator
+from iceflow.engine.state_dict import StateDict
+from iceflow.model.tags import Tag
+
+
+def _remember(table: StateDict, pairs: list[Any]) -> None:
+    for key, value in pairs:
+        table.setdefault(key, []).append(value)
+
+
+class Join(Operator):
+    """A symmetric hash join: a match is sent as soon as its second half arrives. It never refuses either input."""
+
+    inputs = ("left", "right")
+
+    def __init__(self, *, keep_unmatched: bool) -> None:
+        self._keep_unmatched = keep_unmatched
+
+    def describe(self) -> str:
+        return "left join" if self._keep_unmatched else "join"
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        matches = self.state.by_key("right" if port == "left" else "left", tag=tag).peek
+        if port == "left":
+            self.send_by("out", [(key, (ours, theirs)) for key, ours in records for theirs in matches(key, ())], tag)
+        else:
+            self.send_by("out", [(key, (ours, theirs)) for key, theirs in records for ours in matches(key, ())], tag)
+        _remember(self.state.by_key(port, tag=tag), records)
+        self.notify_at(tag)
+
+    def on_notify(self, tag: Tag) -> None:
+        if self._keep_unmatched:
+            left, right = self.state.by_key("left", tag=tag).peek_items(), self.state.by_key("right", tag=tag)
+            self.send_by("out", [(key, (v, None)) for key, values in left if key not in right for v in values], tag)
+        self.state.drop("left", tag=tag)
+        self.state.drop("right", tag=tag)
+
+
+class ConstantJoin(Operator):
+    """A join, inside a loop, with a TSet that is the same in every round: that side is shuffled and indexed once.
+
+    It all arrives in round 0. What the other side sends before that round is complete waits; later rounds never do.
+    """
+
+    inputs = ("varying", "constant")
+
+    def __init__(self, *, keep_unmatched: bool, swapped: bool) -> None:
+        self._unmatched = (None,) if keep_unmatched else ()
+        self._swapped = swapped
+
+    def describe(self) -> str:
+        return f"{'left ' * len(self._unmatched)}join with a constant {'left' if self._swapped else 'right'} side"
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        first = tag.in_round(0)
+        self.notify_at(tag.after_rounds())
+        if port == "constant":
+            _remember(self.state.by_key("constant", tag=first), records)
+        elif self.state.as_set("complete", tag=first):
+            self._probe(records, tag)
+        else:
+            self.state.as_list("waiting", tag=tag).extend(records)
+            self.notify_at(tag)
+
+    def on_notify(self, tag: Tag) -> None:
+        first = tag.in_round(0)
+        if tag == tag.after_rounds():
+            self.state.drop("constant", tag=first)
+            self.state.drop("complete", tag=first)
+        else:
+            self.state.as_set("complete", tag=first).add(True)
+            self._probe(list(self.state.as_list("waiting", tag=tag).peek_items()), tag)
+            self.state.drop("waiting", tag=tag)
+
+    def _probe(self, records: list[Any], tag: Tag) -> None:
+        matches, unmatched = self.state.by_key("constant", tag=tag.in_round(0)).peek, self._unmatched
+        if self._swapped:
+            self.send_by("out", [(key, (c, v)) for key, v in records for c in matches(key, unmatched)], tag)
+        else:
+            self.send_by("out", [(key, (v, c)) for key, v in records for c in matches(key, unmatched)], tag)

@@ -1,0 +1,138 @@
+"""`iterate` and `loop.enter`."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from iceflow.api.calls import check_function
+from iceflow.api.operators import Forward, Operator
+from iceflow.api.tset import TSet
+from iceflow.api.wiring import Port
+from iceflow.engine.program import Transform
+from iceflow.model.errors import GraphError
+from iceflow.model.options import StepOptions
+from iceflow.model.tags import Tag
+
+T = TypeVar("T")
+
+
+class Loop:
+    """What the body of an `iterate` is given."""
+
+    def __init__(self, head: TSet[Any], outer: "Loop | None") -> None:
+        self._head = head
+        self._outer = outer
+
+    def enter(self, tset: TSet[T]) -> TSet[T]:
+        """A TSet from outside the loop, present in every round of its own epoch."""
+        inside = self._head._loops
+        if not isinstance(tset, TSet) or tset._flow is not self._head._flow:
+            raise GraphError("loop.enter takes a TSet of the same flow")
+        if len(tset._loops) >= len(inside) or tset._loops != inside[: len(tset._loops)]:
+            raise GraphError("loop.enter takes a TSet from outside the loop; this one is already inside a body")
+        if self._outer is not None and len(tset._loops) < len(inside) - 1:
+            tset = self._outer.enter(tset)
+        return _Entered(tset, self._head)
+
+
+class _Entered(TSet[T]):
+    """The actor that repeats it is added only if some step needs that; a join does not."""
+
+    def __init__(self, outside: TSet[T], head: TSet[Any]) -> None:
+        super().__init__(head._flow, (), loops=head._loops)
+        self._outside = outside
+        self._head = head
+
+    def _constant(self) -> TSet[T]:
+        return self._outside
+
+    @cached_property
+    def _ports(self) -> tuple[Port, ...]:
+        name = self._head._add(Repeat(), "enter", {})
+        self._outside._feed(self._flow, Port(name, "records"))
+        signal = self._head._fused(lambda source, to: Transform(name, source, to, _one_signal, None), "signal")
+        signal._feed(self._flow, Port(name, "rounds"), "broadcast")
+        return (Port(name, "out"),)
+
+
+def _one_signal(records: list[Any], tag: Tag) -> list[None]:
+    return [None]
+
+
+class Repeat(Operator):
+    """Sends what entered the loop in round 0, and again in every later round that it hears of.
+
+    No round is complete while something may still enter, so the open rounds are all that a late arrival has missed.
+    """
+
+    inputs = ("records", "rounds")
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        now = self.context.first_tag().with_(epoch=tag.epoch, loops=tag.loops)  # rounds know no dimensions
+        first = now.in_round(0)
+        rounds, entered = self.state.as_set("rounds", tag=first), self.state.as_set("dimensions", tag=first)
+        if port == "records":
+            entered.add(tag.dimensions)
+            self.state.as_list("records", tag=tag).extend(records)
+            for counter in (0, *sorted(rounds)):
+                self.send_by("out", records, tag.in_round(counter))
+            self.notify_at(now.after_rounds())
+        elif now != first and now.loops[-1] not in rounds:
+            rounds.add(now.loops[-1])
+            for dimensions in sorted(entered, key=repr):
+                kept = self.state.as_list("records", tag=Tag(*first.time, dimensions))
+                self.send_by("out", kept.peek_items(), Tag(*now.time, dimensions))
+            self.notify_at(now)
+
+    def on_notify(self, tag: Tag) -> None:
+        first = tag.in_round(0)
+        self.state.as_set("rounds", tag=first).discard(tag.loops[-1])
+        if tag == tag.after_rounds():
+            for dimensions in self.state.as_set("dimensions", tag=first):
+                self.state.drop("records", tag=Tag(*first.time, dimensions))
+            self.state.drop("dimensions", tag=first)
+
+
+def iterate(start: TSet[Any], body: Callable[..., Any], rounds: int | None, options: StepOptions) -> TSet[Any]:
+    check_function("iterate", body)
+    if rounds is not None and (type(rounds) is not int or rounds < 0):
+        raise GraphError(f"`rounds` of iterate is a whole number from 0, or None, not {rounds!r}")
+    flow, wiring = start._flow, start._wiring
+    inside = (*start._loops, wiring.number())
+    name = TSet(flow, start._ports, loops=inside)._add(Forward(), "iterate", options)
+    (start if rounds != 0 else start._fused(_nothing, "nothing"))._feed(flow, Port(name, "in"))
+    head = TSet[Any](flow, (Port(name, "out"),), loops=inside)
+    loop = flow._loops[inside] = Loop(head, flow._loops.get(start._loops))
+    around, wiring.open_loops = wiring.open_loops, inside
+    try:
+        result = body(loop, head)
+    finally:
+        wiring.open_loops = around
+    parts = result if isinstance(result, tuple) and len(result) == 2 else (result,)
+    if not all(isinstance(part, TSet) for part in parts):
+        raise GraphError(f"the body of {name!r} must return the TSet `again`, or `(again, out)`, not {result!r}", name)
+    again, *out = (head._partner(f"the result of {name!r}", part) for part in parts)
+    last = -1 if rounds is None else rounds - 1  # without `rounds`, the last pass is the one whose `again` is empty
+    fed_back = again if rounds is None else _in_rounds(again, lambda counter: counter < last, f"before round {rounds}")
+    fed_back._feed(flow, Port(name, "in"), feedback=True)
+    if not out and rounds == 0:
+        return start
+    leaving = out[0] if out else _in_rounds(again, lambda counter: counter == last, "last round")
+    return TSet(flow, leaving._ports, loops=start._loops)
+
+
+def _nothing(source: str, to: str) -> Transform:
+    return Transform(to, source, to, lambda records, tag: [], None)
+
+
+def _in_rounds(tset: TSet[T], wanted: Callable[[int], bool], kind: str) -> TSet[T]:
+    """The records of some rounds of the TSet's own loop. Its actors may lie in deeper ones, and have more counters."""
+    wiring, ports = tset._wiring, []
+    for actor, port in tset._ports:
+        place = len(tset._loops) - len(wiring.specs[actor].loops) - 1  # from the end: a cycle may yet enclose all
+
+        def select(records: list[Any], tag: Tag, place: int = place) -> list[Any]:
+            return records if wanted(tag.loops[place]) else []
+
+        ports.append(wiring.fuse(actor, Transform(actor, port, wiring.fresh_name("rounds"), select, None), kind))
+    return tset._at(tuple(ports), tset._link)
