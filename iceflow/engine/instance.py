@@ -81,6 +81,7 @@ class Instance:
             for edge in graph.edges_from(instance.actor).values()
             if not edge.feedback
         ]
+        site.endpoint.reserve(site.names.instance(instance))
         home.worker.submit(self._load, self._on_loaded, self._fail)
 
     @property

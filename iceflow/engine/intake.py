@@ -51,6 +51,10 @@ class Intake:
         for producer in graph.producers(instance):
             position = record.position(producer)
             self._report_on(producer, "window", position.number)
+            prefetch = budgets.prefetches(graph, producer.actor, instance.actor)
+            if position.number:  # a producer whose store ends before this learns that it is an older copy
+                group = site.group(instance.actor, urgent=not prefetch)
+                group.announce(site.names.windows(producer, instance), position.number)
             if position.frontier is not None and not record.finished:
                 self.inlets[producer] = Inlet(
                     site,
@@ -59,7 +63,7 @@ class Intake:
                     position.number,
                     budget_bytes=budgets.receive_budget(graph, producer, instance),
                     on_ready=on_ready,
-                    prefetch=budgets.prefetches(graph, producer.actor, instance.actor),
+                    prefetch=prefetch,
                     check=self._check,
                 )
         loop = graph.loop_members(instance.actor)

@@ -43,6 +43,7 @@ class LoopProgress:
         members = graph.loop_members(instance.actor)
         self._inputs = {spec.name: 2 * number for number, spec in enumerate(members)}
         self._input = self._inputs[instance.actor]
+        self._alone = sum(spec.instances for spec in members) == 1  # then nobody reads its log
         self._zeros = (0,) * len(graph.actors[instance.actor].loops)
         self._leaving: dict[int, list[tuple[Edge, int]]] = {place + 1: [] for place in self._inputs.values()}
         for edge in graph.edges:
@@ -97,6 +98,8 @@ class LoopProgress:
         """The log entries for what changed here. If one is not enough, increases come first, which is always safe."""
         changes = sorted(self._unpublished.items(), key=lambda change: change[1] < 0)
         self._unpublished.clear()
+        if self._alone:
+            return []
         entries = []
         for at in range(0, len(changes), self._per_entry):
             part = changes[at : at + self._per_entry]

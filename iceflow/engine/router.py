@@ -1,6 +1,7 @@
 """Deciding which consumer instances get which records."""
 
 from collections.abc import Callable, Collection
+from functools import cache
 from typing import Any
 
 from iceflow.engine.failure import StepError
@@ -108,7 +109,7 @@ class Router:
     def _send_keyed(
         self, port: str, shares: int, edges: list[tuple[int, Edge, list[LogId]]], records: list[Any], tag: Tag
     ) -> None:
-        owners = [group * shares // KEY_GROUPS for group in range(KEY_GROUPS)]
+        owners = _owners(shares)
         for share, part in enumerate(_keyed(edges[0][1], lambda: split_by_key(records, owners, shares))):
             if part:
                 for listing in self._writer.put(_share(port, share, shares), tag, part, shared=len(edges) > 1):
@@ -125,6 +126,12 @@ class Router:
     def _list(self, log: LogId, number: int, edge: Edge, listing: Listing, tag: Tag) -> None:
         self._writer.list_for(log, number, listing)
         self._on_listed(edge, tag.time, 1)
+
+
+@cache
+def _owners(shares: int) -> list[int]:
+    """The share that each key group belongs to."""
+    return [group * shares // KEY_GROUPS for group in range(KEY_GROUPS)]
 
 
 def _share(port: str, share: int, shares: int) -> str:

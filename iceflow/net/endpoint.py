@@ -152,6 +152,13 @@ class Endpoint:
             if request.expires > now:
                 self._soon(partial(self._handle, handler, request))
 
+    def reserve(self, prefix: Name) -> None:
+        """Keep this process's own Interests under `prefix` here, until a longer prefix is served that takes them.
+
+        NDNd sends no Interest to a face that has asked for the same name, for as long as anyone keeps asking.
+        """
+        self.serve(prefix, self._park)
+
     def unserve(self, prefix: Name) -> None:
         self._handlers.pop(prefix, None)
 
@@ -251,6 +258,13 @@ class Endpoint:
             if served is not None:
                 return served
         return None
+
+    def _park(self, request: Request) -> None:
+        served = self._handler_for(request.name)
+        if served is None or served[0] == self._park:
+            self._parked.append(request)
+        else:  # it has been served since the Interest was expressed
+            self._handle(served[0], request)
 
     def _handle(self, handler: Handler, request: Request) -> None:
         try:

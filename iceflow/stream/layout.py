@@ -1,5 +1,6 @@
 """Where a producer's logs and objects lie in its store."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from iceflow.model.graph import InstanceId
@@ -20,10 +21,15 @@ class LogId(NamedTuple):
 
     @property
     def prefix(self) -> bytes:
-        return b"w" + generic(self.actor) + digits(self.number)
+        return _prefix(*self)
 
     def key(self, entry: int) -> bytes:
         return self.prefix + entry.to_bytes(8)
+
+
+@lru_cache(maxsize=4096)
+def _prefix(actor: str, number: int) -> bytes:
+    return b"w" + generic(actor) + digits(number)
 
 
 PUBLIC = LogId("public", 0)  # instances count from 1, so these two stand for no consumer

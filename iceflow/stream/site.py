@@ -1,6 +1,7 @@
 """What all the streams of one run share within one process."""
 
 from collections.abc import Callable
+from functools import partial
 
 from iceflow.model.graph import InstanceId
 from iceflow.net.ask import Ask
@@ -57,13 +58,16 @@ class Site:
         self.trust = trust
         self.names = names
         self.hosts: dict[InstanceId, str | None] = {}  # None: any key holder, wherever the instance's prefix leads
+        self._hints: dict[InstanceId, Name | None] = {}
         self._waiting: dict[InstanceId, list[Callable[[], None]]] = {}
         self._groups: dict[str, Group] = {}
 
     def place(self, instance: InstanceId, node: str | None) -> None:
+        """Those who wait are told a moment later, so that an instance that is placed here has reserved its names."""
         self.hosts[instance] = node
-        for callback in self._waiting.pop(instance, ()):
-            callback()
+        self._hints[instance] = None if node is None else self.names.hint(node)
+        if instance in self._waiting:
+            self.clock.call_soon(partial(self._tell_placed, instance))
 
     def when_placed(self, instance: InstanceId, callback: Callable[[], None]) -> None:
         if instance in self.hosts:
@@ -72,8 +76,7 @@ class Site:
             self._waiting.setdefault(instance, []).append(callback)
 
     def hint(self, instance: InstanceId) -> Name | None:
-        node = self.hosts.get(instance)
-        return None if node is None else self.names.hint(node)
+        return self._hints.get(instance)
 
     def ask(
         self, instance: InstanceId, name: Name, on_data: Callable[[Data, Signer], None], *, patient: bool = False
@@ -92,3 +95,7 @@ class Site:
         for group in self._groups.values():
             group.close()
         self._groups.clear()
+
+    def _tell_placed(self, instance: InstanceId) -> None:
+        for callback in self._waiting.pop(instance, ()):
+            callback()

@@ -1,0 +1,35 @@
+"""`python -m tests.sim FIRST [END]`: run one seed and tell its story, or the seeds from FIRST up to END."""
+
+import argparse
+import logging
+import sys
+import time
+import traceback
+
+from tests.sim.seeds import replay_command, run_seed
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.sim", description="Run seeds of the simulator.")
+    parser.add_argument("first", type=int)
+    parser.add_argument("end", type=int, nargs="?", help="the first seed that is not run")
+    arguments = parser.parse_args()
+    if arguments.end is None:
+        world = run_seed(arguments.first)
+        print(*world.story, f"{world.clock.now():8.4f} done, after {world.commits} commits", sep="\n")
+        print(f"digest {world.digest:08x}")
+        return 0
+    logging.disable(logging.WARNING)
+    seeds, failed, commits, started = range(arguments.first, arguments.end), 0, 0, time.process_time()
+    for seed in seeds:
+        try:
+            commits += run_seed(seed).commits
+        except Exception as error:
+            failed += 1
+            summary = traceback.format_exception_only(error)[0].splitlines()[0][:200]
+            print(f"seed {seed}: {summary}\n    {replay_command(seed)}", flush=True)
+    print(f"{len(seeds)} seeds, {failed} failed; {commits} commits in {time.process_time() - started:.1f} s of CPU")
+    return 1 if failed else 0
+
+
+sys.exit(main())

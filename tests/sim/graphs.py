@@ -1,0 +1,301 @@
+"""Random flows, each with a plain Python reference for its results.
+
+Records are (key, value) pairs of small numbers. The reference works on lists of `Row`.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from operator import add
+from random import Random
+from typing import NamedTuple
+
+import iceflow as ice
+from tests.sim.actors import Hold, InOrder, Postpone, Shade, Shrink, Stamp
+from tests.sim.connectors import Collect, Listed
+
+
+class Row(NamedTuple):
+    epoch: int
+    shade: int
+    key: int
+    value: int
+
+
+class Stage(NamedTuple):
+    words: str
+    build: Callable  # from a TSet to a TSet
+    reference: Callable = list  # from rows to rows
+
+
+def chain(*stages):
+    def through(part):
+        def run(data):
+            for stage in stages:
+                data = getattr(stage, part)(data)
+            return data
+
+        return run
+
+    return Stage(" > ".join(stage.words for stage in stages), through("build"), through("reference"))
+
+
+def totals(rows):
+    sums = Counter()
+    for row in rows:
+        sums[row[:3]] += row.value
+    return sums
+
+
+def summed(rows):
+    return [Row(*place, value) for place, value in totals(rows).items()]
+
+
+def shrunk(rows):
+    return [row._replace(value=row.value // 8) for row in rows if row.value]
+
+
+async def slow_add(a, b):
+    await asyncio.sleep(0.0001)
+    return a + b
+
+
+class Plan:
+    """Draws a flow from `seed`. `words` describes it, and `realise` builds it for some input."""
+
+    def __init__(self, seed):
+        self._random = random = Random(f"plan {seed}")
+        self._coin = Random(f"coin {seed}")  # no crash takes a throw back
+        self._left = random.choice([1, 2, 2, 3, 3, 4])
+        self._sources = [
+            ({"batch": random.choice([3, 8, 30]), "pause": random.choice([0, 0.002, 0.02])}, self._options())
+            for _ in range(random.choice([1, 1, 1, 2]))
+        ]
+        self._stages = []
+        while self._left > 0:
+            self._stages.append((self._stage(0), random.random() < 0.15))
+        self._sink = ({"pause": random.choice([0, 0, 0.002])}, self._options())
+        stages = [stage.words + " (+ sink)" * tapped for stage, tapped in self._stages]
+        self.words = " > ".join([f"sources{self._sources}", *stages, f"sink{self._sink}"])
+
+    def realise(self, seed):
+        """A flow with input from `seed`, and for each sink the Counter of rows that it should get."""
+        random, flow = Random(f"input {seed}"), ice.Flow("sim", dimensions={"shade": 0})
+        parts, rows, expected = [], [], {}
+        for reading, options in self._sources:
+            epochs = random.choice([[0], [0, 1], [0, 1, 2], [1, 4, 5]])
+            count = random.choice([0, 1, 10, 10, 20, 20, 20, 40])
+            drawn = sorted(
+                Row(random.choice(epochs), 0, random.randrange(6), random.randrange(64)) for _ in range(count)
+            )
+            source = flow.source(Listed(map(tuple, drawn), **reading), epoch=lambda row: row[0], **options)
+            parts.append(source.map(lambda row: row[2:]))
+            rows += drawn
+        tset = parts[0].merge(*parts[1:])
+        for number, (stage, tapped) in enumerate(self._stages):
+            tset, rows = stage.build(tset), stage.reference(rows)
+            if tapped:
+                tset.sink(Collect(), name=f"tap-{number}")
+                expected[f"tap-{number}"] = Counter(rows)
+        tset.sink(Collect(**self._sink[0]), name="out", **self._sink[1])
+        return flow, expected | {"out": Counter(rows)}
+
+    def _options(self):
+        choice = self._random.choice
+        options = {
+            "instances": choice([1, 1, 1, 1, 2, 2, 2, 3]),
+            "buffer_bytes": choice([None, None, None, None, 1, 1500, 20_000]),
+            "prefetch": choice([None] * 7 + [False]),
+        }
+        return {key: value for key, value in options.items() if value is not None}
+
+    def _stage(self, depth, *, calm=False):
+        """`depth` is the number of loops around it. A `calm` stage makes no value greater."""
+        self._left -= 1
+        kinds = [self._hold, self._hold, self._order, self._distinct, self._bulk, self._filter, self._shade]
+        if not calm:
+            kinds += [self._map, self._broadcast, self._reduce, self._coins, self._join, self._diamond]
+            kinds += [self._rounds] * (3 if depth < 2 else 0)
+        kinds += [self._until_empty] * (2 if depth < 2 else 0)
+        if not depth:
+            kinds += [self._stateful, self._stateful, self._postpone, self._cycle]
+        return self._random.choice(kinds)(depth, self._options())
+
+    def _link(self):
+        link = self._random.choice(["partition", "keyed_partition", "default"])
+        return Stage(link, lambda tset: tset if link == "default" else getattr(tset, link)())
+
+    def _hold(self, depth, options):
+        return chain(self._link(), Stage(f"hold{options}", lambda tset: tset.apply(Hold(), **options)))
+
+    def _postpone(self, depth, options):
+        return Stage(
+            f"postpone{options}",
+            lambda tset: tset.apply(Postpone(), **options),
+            lambda rows: [row._replace(epoch=row.epoch + row.value % 2) for row in rows],
+        )
+
+    def _order(self, depth, options):
+        second = self._options()
+        link = self._link() if second["instances"] != options["instances"] else Stage("direct", ice.TSet.direct)
+        stamp = Stage(f"stamp{options}", lambda tset: tset.apply(Stamp(), **options))
+        return chain(stamp, link, Stage(f"in order{second}", lambda tset: tset.apply(InOrder(), **second)))
+
+    def _distinct(self, depth, options):
+        return Stage(f"distinct{options}", lambda tset: tset.distinct(**options), lambda rows: list(set(rows)))
+
+    def _bulk(self, depth, options):
+        size = self._random.choice([700, 6000, 30_000])
+
+        def padding(value):
+            return Random(value).randbytes(size if value % 4 == 0 else 10)
+
+        def unpad(pair):
+            assert pair[1][1] == padding(pair[1][0])
+            return pair[0], pair[1][0]
+
+        pad = Stage(f"pad({size})", lambda tset: tset.map(lambda pair: (pair[0], (pair[1], padding(pair[1])))))
+        return chain(pad, self._link(), Stage(f"unpad{options}", lambda tset: tset.map(unpad, **options)))
+
+    def _filter(self, depth, options):
+        return Stage(
+            "filter",
+            lambda tset: tset.filter(lambda pair: pair[1] % 5),
+            lambda rows: [row for row in rows if row.value % 5],
+        )
+
+    def _shade(self, depth, options, shades=2):
+        return Stage(
+            f"shade({shades}){options}",
+            lambda tset: tset.apply(Shade(shades), **options),
+            lambda rows: [row._replace(shade=row.value % shades) for row in rows],
+        )
+
+    def _map(self, depth, options):
+        async def scramble(pair):
+            await asyncio.sleep(0.0005)
+            return [(pair[1] % 6, (pair[0] + 7 * pair[1]) % 64)] * (pair[1] % 3)
+
+        options = self._random.choice([options, {}])
+        return Stage(
+            f"async flat_map{options}",
+            lambda tset: tset.flat_map(scramble, **options),
+            lambda rows: [Row(e, s, v % 6, (k + 7 * v) % 64) for e, s, k, v in rows for _ in range(v % 3)],
+        )
+
+    def _broadcast(self, depth, options):
+        options = options | {"instances": 2 if depth else self._random.choice([2, 3])}
+        return Stage(
+            f"broadcast{options}",
+            lambda tset: tset.broadcast().map_batch(list, **options),
+            lambda rows: rows * options["instances"],
+        )
+
+    def _reduce(self, depth, options):
+        fn = self._random.choice([add, add, slow_add])
+        return Stage(f"reduce({fn.__name__}){options}", lambda tset: tset.keyed_reduce(fn, **options), summed)
+
+    def _stateful(self, depth, options):
+        def reference(rows):
+            seen, made = Counter(), []
+            for row in sorted(rows):
+                seen[row.key] += 1
+                made += [row, row._replace(value=seen[row.key])]
+            return made
+
+        def build(tset):
+            return tset.stateful(lambda seen, value: (seen + 1, [value, seen + 1]), 0, **options)
+
+        shaded = any("shade" in stage.words for stage, _ in self._stages)  # shades of one epoch come in any order
+        return chain(*[self._shade(depth, {}, 1)] * shaded, Stage(f"stateful{options}", build, reference))
+
+    def _coins(self, depth, options):
+        """A random number goes two ways, and cancels out only if both saw the same throw."""
+        second = self._options()
+
+        def build(tset):
+            thrown = tset.map(lambda pair: (*pair, self._coin.getrandbits(self._coin.choice([4, 30]))))
+            plus = thrown.map(lambda row: (row[0], row[1] + row[2]), **second)
+            return plus.merge(thrown.map(lambda row: (row[0], -row[2]))).keyed_reduce(add, **options)
+
+        return Stage(f"coins{second}{options}", build, summed)
+
+    def _join(self, depth, options):
+        def build(tset):
+            joined = tset.join(tset.keyed_reduce(add, instances=1), **options)
+            return joined.map(lambda pair: (pair[0], sum(pair[1]) % 64))
+
+        def reference(rows):
+            sums = totals(rows)
+            return [row._replace(value=(row.value + sums[row[:3]]) % 64) for row in rows]
+
+        return Stage(f"join with own sums{options}", build, reference)
+
+    def _diamond(self, depth, options):
+        side, options = self._stage(max(depth, 1) + 1), self._random.choice([options, {}])
+        return Stage(
+            f"merge with ({side.words}){options}",
+            lambda tset: tset.merge(side.build(tset), **options),
+            lambda rows: rows + side.reference(rows),
+        )
+
+    def _rounds(self, depth, options):
+        rounds, inner = self._random.choice([1, 2, 2, 3]), self._stage(depth + 1)
+        entering = self._random.choice([None, None, None, "merge", "join"])
+
+        def build(start):
+            def body(loop, tset):
+                if entering == "merge":
+                    tset = tset.merge(loop.enter(start.filter(lambda pair: pair[0] == 0)))
+                elif entering == "join":
+                    tset = tset.join(loop.enter(start.keyed_reduce(add, instances=1)))
+                    tset = tset.map(lambda pair: (pair[0], sum(pair[1]) % 64))
+                return inner.build(tset)
+
+            return start.iterate(body, rounds, **options)
+
+        def reference(start):
+            rows, sums = start, totals(start)
+            for _ in range(rounds):
+                if entering == "merge":
+                    running = {row.epoch for row in rows}
+                    rows = rows + [row for row in start if row.key == 0 and row.epoch in running]
+                elif entering == "join":
+                    rows = [r._replace(value=(r.value + sums[r[:3]]) % 64) for r in rows if r[:3] in sums]
+                rows = inner.reference(rows)
+            return rows
+
+        return Stage(f"{rounds} rounds{options} of (enter: {entering} > {inner.words})", build, reference)
+
+    def _until_empty(self, depth, options):
+        inner = self._stage(depth + 1, calm=True)
+        nested = "until empty" in inner.words
+
+        def body(loop, tset):
+            out = inner.build(tset)
+            return (tset if nested else out).filter(lambda pair: pair[1]).map(lambda p: (p[0], p[1] // 8)), out
+
+        def reference(rows):
+            made = []
+            while rows:
+                out = inner.reference(rows)
+                made, rows = made + out, shrunk(rows if nested else out)
+            return made
+
+        return Stage(f"until empty{options} ({inner.words})", lambda tset: tset.iterate(body, **options), reference)
+
+    def _cycle(self, depth, options):
+        """A loop that is wired by hand."""
+        inner = self._random.choice([Stage("nothing", lambda tset: tset), self._hold(depth, self._options())])
+
+        def build(tset):
+            flow = tset._flow
+            head = flow.actor(Shrink(), **options)
+            flow.connect(tset, head)
+            flow.connect(inner.build(flow.output(f"{head}.again")), head, link="keyed_partition", feedback=True)
+            return flow.output(f"{head}.out")
+
+        def reference(rows):
+            return rows + reference(shrunk(rows)) if rows else []
+
+        return Stage(f"cycle{options} through ({inner.words})", build, reference)
