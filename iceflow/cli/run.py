@@ -1,7 +1,6 @@
 """`iceflow run`."""
 
 import logging
-import os
 import select
 import signal
 from pathlib import Path
@@ -31,8 +30,10 @@ def run(
     verbose: bool,
 ) -> None:
     """Run a bundled app, a YAML file or a Python file on this machine."""
+    from iceflow.api.overwriting import reads_standard_input
     from iceflow.node.local import run_locally
     from iceflow.node.target import load_target
+    from iceflow.node.terminal import has_room_for_progress
 
     log_to_stderr(logging.INFO if verbose else logging.WARNING)
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -46,7 +47,7 @@ def run(
             state=state,
             forwarder=forwarder,
             app=app or loaded.app,
-            show_progress=os.isatty(2) and os.environ.get("TERM") != "dumb",
+            show_progress=has_room_for_progress(reads_standard_input=reads_standard_input(loaded.program.actors)),
             on_report=report_writer(report),
         )
     except FlowError as error:

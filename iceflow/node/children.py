@@ -7,10 +7,13 @@ import pickle
 import signal
 import socket
 import sys
+import threading
 import traceback
 import warnings
-from collections.abc import Callable, Coroutine
+import weakref
+from collections.abc import Callable, Coroutine, Sequence
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 from iceflow.forwarder import serve
@@ -25,31 +28,66 @@ Leash: TypeAlias = "Connection[Any, Any]"
 Main: TypeAlias = Callable[[Leash], Coroutine[Any, Any, None]]
 
 
-class Child:
-    """A process that runs `main`, and that ends if its parent does. `prepare` runs in it first."""
+_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+_SWEEP = "import shutil, sys\nfor path in sys.argv[1:]: shutil.rmtree(path, ignore_errors=True)"
 
-    def __init__(self, main: Main, prepare: Callable[[], None], on_orphaned: Callable[[], None]) -> None:
-        self.leash, theirs = Pipe()
+# Each end of a leash is open in one process only, so that its closing means that process's death. No fork keeps one:
+# not a sibling, not another thread's run, and not a process that the user's code makes.
+_leashes: "weakref.WeakSet[Leash]" = weakref.WeakSet()
+_forking = threading.Lock()
+
+
+def _drop_leashes() -> None:
+    global _forking
+    _forking = threading.Lock()
+    for leash in list(_leashes):
+        leash.close()
+
+
+os.register_at_fork(after_in_child=_drop_leashes)
+
+
+class Child:
+    """A process that runs `main`. If its parent dies it ends, and removes the directories in `scratch`."""
+
+    def __init__(self, main: Main, scratch: Sequence[Path]) -> None:
+        self._main = main
+        self._scratch = scratch
+        self._pid = 0
+        self._status: int | None = 0
+        self.leash, self._theirs = Pipe()
+        _leashes.update((self.leash, self._theirs))
+
+    def start(self, prepare: Callable[[], None] | None) -> None:
+        """`prepare` runs in the process first. Signals wait until both sides know which they are."""
         _flush()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # the child uses none of its parent's threads
-            self.pid = os.fork()
-        if self.pid == 0:
-            self.leash.close()
-            _live(main, theirs, prepare, on_orphaned)
-        theirs.close()
-        self._status: int | None = None
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
+        try:
+            with _forking, warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # the child uses none of its parent's threads
+                _leashes.discard(self._theirs)
+                try:
+                    self._pid, self._status = os.fork(), None
+                except OSError as error:
+                    raise IceFlowError(f"cannot start another process: {error.strerror}; use fewer workers") from None
+                finally:
+                    _leashes.add(self._theirs)
+            if not self._pid:
+                _live(self._main, self._theirs, prepare, self._scratch)
+        finally:
+            self._theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def signal(self, number: int) -> None:
         if self._status is None:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                os.kill(self._pid, number)
 
     def poll(self, *, wait: bool = False) -> int | None:
         """The exit code, or minus the signal that ended it; None while it runs."""
         if self._status is None:
             try:
-                pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
+                pid, status = os.waitpid(self._pid, 0 if wait else os.WNOHANG)
                 self._status = os.waitstatus_to_exitcode(status) if pid else None
             except ChildProcessError:  # the program that runs the flow reaps all children itself
                 self._status = -signal.SIGKILL
@@ -62,10 +100,11 @@ def _flush() -> None:
             stream.flush()
 
 
-def _live(main: Main, leash: Leash, prepare: Callable[[], None], on_orphaned: Callable[[], None]) -> NoReturn:
+def _live(main: Main, leash: Leash, prepare: Callable[[], None] | None, scratch: Sequence[Path]) -> NoReturn:
     def orphaned() -> None:
+        """A new program ends all threads at once. So the last child to get here sweeps up after every writer."""
         try:
-            on_orphaned()
+            os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", _SWEEP, *map(str, scratch)])
         finally:
             os._exit(1)
 
@@ -73,12 +112,17 @@ def _live(main: Main, leash: Leash, prepare: Callable[[], None], on_orphaned: Ca
         asyncio.get_running_loop().add_reader(leash.fileno(), orphaned)  # the parent never writes
         await main(leash)
 
-    code = 1
+    code, parent = 1, os.getppid()
     try:
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
+        for number in (signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                # The parent decides what these do. Ignoring them would be inherited by the user's subprocesses.
+                signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        prepare()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
+        if prepare is not None:
+            prepare()
         tune_interpreter()
         asyncio.SelectorEventLoop().run_until_complete(leashed())
         code = 0
@@ -86,6 +130,8 @@ def _live(main: Main, leash: Leash, prepare: Callable[[], None], on_orphaned: Ca
         traceback.print_exc()
     finally:
         _flush()
+        if os.getppid() != parent:
+            orphaned()
         os._exit(code)
 
 
@@ -117,7 +163,11 @@ async def node_main(launch: Launch, leash: Leash) -> None:
     try:
         await daemon.run()
     except IceFlowError as error:
-        leash.send(("error", (error, _pickled(error.__cause__))))
+        cause = error.__cause__
+        with contextlib.suppress(OSError):
+            leash.send(
+                ("error", (error, _pickled(cause), f"{type(cause).__name__}: {cause}" if cause is not None else ""))
+            )
     finally:
         telling.cancel()
         if daemon.node is not None:
@@ -125,12 +175,7 @@ async def node_main(launch: Launch, leash: Leash) -> None:
 
 
 def _pickled(cause: BaseException | None) -> bytes | None:
-    """The user's exception, or one that reads the same if it cannot be rebuilt in the parent."""
-    if cause is None:
-        return None
     try:
-        pickled = pickle.dumps(cause)
-        pickle.loads(pickled)
+        return pickle.dumps(cause)
     except Exception:
-        return pickle.dumps(RuntimeError(f"{type(cause).__name__}: {cause}"))
-    return pickled
+        return None

@@ -6,48 +6,63 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from iceflow.cluster.flowgraph import facts_of
 from iceflow.cluster.identity import Identity
-from iceflow.model.errors import ConfigError
-from iceflow.model.graph import Graph
+from iceflow.engine.program import Program
+from iceflow.model.errors import ConfigError, StoreError
+from iceflow.model.graph import Graph, differences
+from iceflow.model.messages import fits
 from iceflow.net.keys import ANCHOR_VALID_FOR, Anchor, Keys, load_anchor
-from iceflow.net.name import Name
+from iceflow.net.name import Name, to_uri
 from iceflow.node.files import NODE_STORE, RUN_FILE
 from iceflow.store import StateDirectory, disk, open_store
 from iceflow.stream.names import draw_run
 
 log = logging.getLogger("iceflow")
 
+FORMAT_VERSION = 1
+
+_SHAPES: dict[str, Any] = {"ready": bool, "nodes": [str], "facts": {str: str}, "report": dict | None}
+
 
 class RunState:
-    """Opens a locked state directory, and founds a run in it if it has none.
+    """Opens a locked state directory, and founds a run in it if it has none. Refuses one of another flow.
 
     Every node is given the run before any starts, so none has to look for it, and a node's store is never
-    legitimately empty afterwards. `check` is called before a new run is made.
+    legitimately empty afterwards.
     """
 
-    def __init__(self, path: Path, app: Name, graph: Graph, workers: int, durable: bool, check: Callable[[], None]):
+    def __init__(self, path: Path, app: Name, program: Program, workers: int, *, durable: bool) -> None:
+        self.app = app
+        self.durable = durable
         self._path = path
-        self._durable = durable
         if (path / NODE_STORE).exists():
             raise ConfigError(f"{path} is the state of an iceflow-node; give the run its own directory")
         self._record = _read(path)
-        if self._record is None and (path / "nodes").exists():
+        if not self._record and (path / "nodes").exists():
             raise disk.damaged(path, f"its file {RUN_FILE} is missing")
-        self.resumed = self._record is not None and self._record["ready"]
-        if not self.resumed:
-            check()
-            self._found(app, graph, workers)
-        assert self._record is not None
+        facts = {"the application": to_uri(app)} | facts_of(program.graph)
+        if not self._record.get("ready"):
+            for actor in program.actors:
+                program.check(actor)
+            self._record = {"format": FORMAT_VERSION, "facts": facts}
+            self._found(program.graph, workers)
+        elif found := differences(facts, self._record["facts"], "in the stored state"):
+            raise ConfigError(f"{path} belongs to another flow: {found}. Run it as it was, or use a new directory")
         self.nodes: list[str] = self._record["nodes"]
-        if len(self.nodes) != workers:
-            log.warning("resuming on %d workers, as this run began: instances stay with their state", len(self.nodes))
-        self._anchor = load_anchor(path / "anchor")
+        self.final_report: dict[str, Any] | None = self._record.get("report")
+        if len(self.nodes) != workers and self.final_report is None:
+            log.warning(
+                "resuming with --workers %d, as this run began: instances stay with their state", len(self.nodes)
+            )
+        try:
+            self._anchor = load_anchor(path / "anchor")
+        except ConfigError as error:
+            raise disk.damaged(path, str(error).partition("; ")[0]) from None
 
     def node_directory(self, node: str) -> Path:
         return self._path / "nodes" / node
@@ -59,55 +74,71 @@ class RunState:
         """For the commands that are given this directory."""
         self._write(forwarder=uri)
 
-    def _found(self, app: Name, graph: Graph, workers: int) -> None:
-        random, nodes = Random(), [f"worker-{n}" for n in range(1, workers + 1)]
-        self._record = None
+    def note_finished(self, report: dict[str, Any]) -> None:
+        """Only a short cut: without it, the nodes start again and find that they are done."""
+        gone = {name: node | {"pid": None, "alive": False} for name, node in report["nodes"].items()}
+        if self.durable:
+            with contextlib.suppress(StoreError):
+                self._write(report=report | {"nodes": gone})
+
+    def _found(self, graph: Graph, workers: int) -> None:
+        app, random, nodes = self.app, Random(), [f"worker-{n}" for n in range(1, workers + 1)]
         self._write(ready=False, nodes=nodes)
         for part in ("anchor", "keys", "nodes"):  # left by a start that was interrupted before anything ran
             shutil.rmtree(self._path / part, ignore_errors=True)
         anchor = Anchor.create(app)
-        anchor.save(self._path / "anchor")
-        anchor.issue("admin", admin=True, valid_for=ANCHOR_VALID_FOR).save(self._path / "keys")
+        try:
+            anchor.save(self._path / "anchor")
+            anchor.issue("admin", admin=True, valid_for=ANCHOR_VALID_FOR).save(self._path / "keys")
+        except ConfigError as error:
+            raise disk.unusable(self._path, error.__context__ or error) from None
         run = draw_run(time.time(), random)
         for node in nodes:
             identity = Identity.new(app, node, facts_of(graph), random)
             identity.run, identity.founder = run, nodes[0]
             with (
                 StateDirectory(self.node_directory(node)) as directory,
-                contextlib.closing(open_store(directory.path / NODE_STORE, durable=self._durable)) as store,
+                contextlib.closing(open_store(directory.path / NODE_STORE, durable=self.durable)) as store,
             ):
                 identity.commit(store)
         self._write(ready=True)
 
     def _write(self, **changes: Any) -> None:
-        self._record = (self._record or {}) | changes
+        self._record |= changes
         new = self._path / f"{RUN_FILE}.new"
         try:
             new.write_text(json.dumps(self._record))
-            if self._durable:
+            if self.durable:
                 disk.flush(new)
             os.replace(new, self._path / RUN_FILE)
-            if self._durable:
+            if self.durable:
                 disk.flush(self._path)
         except OSError as error:
             raise disk.unusable(self._path, error) from None
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def _read(path: Path) -> dict[str, Any]:
+    """Empty if there is no run."""
     try:
         record = json.loads((path / RUN_FILE).read_bytes())
     except FileNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
+        return {}
+    except OSError as error:
+        raise disk.unusable(path, error) from None
+    except ValueError as error:
         raise disk.damaged(path, f"{RUN_FILE}: {error}") from None
-    if not (isinstance(record, dict) and type(record.get("ready")) is bool and type(record.get("nodes")) is list):
+    if type(record) is not dict or type(record.get("format")) is not int:
+        raise disk.damaged(path, f"{RUN_FILE} does not describe a run")
+    if record["format"] > FORMAT_VERSION:
+        raise disk.too_new(path / RUN_FILE, record["format"], FORMAT_VERSION)
+    if not all(fits(record.get(key), shape) for key, shape in _SHAPES.items()) or not record["nodes"]:
         raise disk.damaged(path, f"{RUN_FILE} does not describe a run")
     return record
 
 
 def forwarder_of(state: Path) -> str:
     """The forwarder of the run that uses this directory."""
-    record = _read(state) if state.is_dir() else None
-    if record is None or "forwarder" not in record:
+    record = _read(state) if state.is_dir() else {}
+    if "forwarder" not in record:
         raise ConfigError(f"{state} is not the --state of an `iceflow run`; for a daemon give --keys and --forwarder")
     return str(record["forwarder"])

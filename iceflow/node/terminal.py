@@ -3,13 +3,28 @@
 import contextlib
 import fcntl
 import os
+import select
+import stat
 import termios
 import time
 import tty
+import unicodedata
+from itertools import accumulate
 from typing import Any
 
 _REDRAW_SECONDS = 0.1
+_RELAY_READS = 256  # more than a pseudo-terminal holds, and a bound if some process never stops writing
 _ERASE = b"\r\x1b[K"
+
+
+def has_room_for_progress(*, reads_standard_input: bool) -> bool:
+    """Whether standard error is a terminal on which nobody else is about to write: the user, or `| head`."""
+    if not os.isatty(2) or os.environ.get("TERM") == "dumb" or (reads_standard_input and os.isatty(0)):
+        return False
+    with contextlib.suppress(OSError):
+        os.tcgetpgrp(2)  # it is our shell's terminal, and so that of whatever reads the pipe
+        return not stat.S_ISFIFO(os.fstat(1).st_mode)
+    return True
 
 
 class ProgressLine:
@@ -40,31 +55,53 @@ class ProgressLine:
 
     def relay(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            while chunk := os.read(self._master, 65536):
+            for _ in range(_RELAY_READS):
+                chunk = os.read(self._master, 65536)
                 self.erase()
                 self._mid_line = not chunk.endswith(b"\n")
-                while chunk:
-                    chunk = chunk[os.write(2, chunk) :]
+                _show(chunk)
 
     def draw(self, report: dict[str, Any]) -> None:
         now = time.monotonic()
-        if self._mid_line or now - self._drawn_at < _REDRAW_SECONDS:
+        if self._mid_line or now - self._drawn_at < _REDRAW_SECONDS or _in_background():
             return
         self._drawn_at, self._shown = now, True
         steps = (_describe(name, actor["instances"]) for name, actor in report["actors"].items())
         line = f"{now - self._started:.1f} s  " + " > ".join(steps)
-        os.write(2, _ERASE + line[: (os.get_terminal_size(2).columns or 80) - 1].encode())
+        with contextlib.suppress(OSError):
+            _show(_ERASE + _cut(line, (os.get_terminal_size(2).columns or 80) - 1).encode())
 
     def erase(self) -> None:
         if self._shown:
             self._shown = False
-            os.write(2, _ERASE)
+            _show(_ERASE)
 
     def close(self) -> None:
         self.relay()
         self.erase()
         os.close(self._master)
         os.close(self._slave)
+
+
+def _show(data: bytes) -> None:
+    """A terminal that has gone away is no reason to stop tidying up."""
+    with contextlib.suppress(OSError):
+        while data:
+            select.select([], [2], [])
+            data = data[os.write(2, data) :]
+
+
+def _in_background() -> bool:
+    try:
+        return os.tcgetpgrp(2) != os.getpgrp()
+    except OSError:
+        return False
+
+
+def _cut(line: str, columns: int) -> str:
+    """A line that wraps cannot be erased."""
+    widths = accumulate(1 + (unicodedata.east_asian_width(character) in "WF") for character in line)
+    return line[: sum(width <= columns for width in widths)]
 
 
 def _describe(actor: str, instances: list[dict[str, Any]]) -> str:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import weakref
 from pathlib import Path
 from typing import Self
 
@@ -18,12 +19,13 @@ _NO_CONTENT = {_NEW_FORMAT, _LOCK, "lost+found"}  # left by a crash during creat
 class StateDirectory:
     """Creates the directory if need be and holds its lock until `close` or the death of the process.
 
-    A program that this process starts does not inherit the lock; a bare fork shares it.
+    No process that this one starts or forks shares the lock, so none can keep it by outliving this one.
     """
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self._lock: int | None = None
+        _opened.add(self)
         try:
             disk.make_directories(self.path, durable=True)
             self._check_format()  # before the lock file is made, so that nothing is left in a stranger's directory
@@ -82,3 +84,14 @@ class StateDirectory:
         disk.flush(new)
         new.replace(self.path / _FORMAT)
         disk.flush(self.path)
+
+
+_opened: "weakref.WeakSet[StateDirectory]" = weakref.WeakSet()
+
+
+def _close_all() -> None:
+    for directory in list(_opened):
+        directory.close()
+
+
+os.register_at_fork(after_in_child=_close_all)

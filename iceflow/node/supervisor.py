@@ -1,0 +1,171 @@
+"""Keeps the processes of a local run going, and ends them. It takes no part in the dataflow."""
+
+import logging
+import pickle
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from iceflow.cluster.report import make_report
+from iceflow.model.errors import FlowError, IceFlowError
+from iceflow.model.graph import InstanceId
+from iceflow.node.children import Child, Main
+from iceflow.node.terminal import ProgressLine
+
+log = logging.getLogger("iceflow")
+
+FORWARDER = "the forwarder"
+
+_STOP_SECONDS = 6.0
+_KILLS_IN_VAIN = 20  # a process that is killed this often, with no record processed between, is not started again
+_CRASHES_IN_VAIN = 3  # nor is one that crashes this often
+_HEALTHY_SECONDS = 60.0
+
+
+@dataclass
+class _Slot:
+    main: Main
+    child: Child | None = None
+    status: dict[str, Any] | None = None
+    started_at: float = 0.0
+    restarts: int = 0
+    in_vain: int = 0
+    records_at_death: int = -1
+
+
+class Supervisor:
+    """Runs each of `mains` in a process: the nodes by their names, and perhaps `FORWARDER`.
+
+    If this process dies, those end too, and remove the directories in `scratch`.
+    """
+
+    def __init__(
+        self,
+        app: str,
+        hosts: Mapping[InstanceId, str],
+        mains: Mapping[str, Main],
+        progress: ProgressLine | None,
+        scratch: Sequence[Path],
+    ) -> None:
+        self._app = app
+        self._hosts = hosts
+        self._slots = {name: _Slot(main) for name, main in mains.items()}
+        self._progress = progress
+        self._scratch = scratch
+        self._error: IceFlowError | None = None
+
+    def report(self) -> dict[str, Any]:
+        nodes = {name: slot for name, slot in self._slots.items() if name != FORWARDER}
+        report = make_report(self._app, self._hosts, {name: slot.status for name, slot in nodes.items()})
+        for name, slot in nodes.items():
+            report["nodes"][name]["restarts"] = slot.restarts
+        return report
+
+    def supervise(self, timeout: float | None) -> None:
+        """Return when the flow is done, and raise what a node stopped for. However it ends, call `stop`."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        for slot in self._slots.values():
+            self._start(slot)
+        while True:
+            self._listen(0.1)
+            if self._error is not None:
+                raise self._error
+            report = self.report()
+            if report["done"] and all(node["alive"] for node in report["nodes"].values()):
+                return
+            if deadline is not None and time.monotonic() > deadline:
+                raise FlowError(f"the flow did not finish within its timeout of {timeout} s") from TimeoutError()
+            for name, slot in self._slots.items():
+                assert slot.child is not None
+                if (code := slot.child.poll(wait=slot.child.leash.closed)) is not None:
+                    self._restart(name, slot, code, report)
+            if self._progress is not None:
+                self._progress.draw(report)
+
+    def stop(self) -> None:
+        """The forwarder goes last, so that no node complains of losing it. A second Ctrl-C ends the wait."""
+        nodes = [slot.child for name, slot in self._slots.items() if slot.child and name != FORWARDER]
+        try:
+            for child in nodes:
+                child.signal(signal.SIGTERM)
+            deadline = time.monotonic() + _STOP_SECONDS
+            while time.monotonic() < deadline and any(not c.leash.closed and c.poll() is None for c in nodes):
+                self._listen(0.1)
+            self._listen(0)
+        finally:
+            children = [slot.child for slot in reversed(self._slots.values()) if slot.child]
+            for child in children:
+                child.signal(signal.SIGKILL)
+            for child in children:
+                child.poll(wait=True)
+                child.leash.close()
+
+    def _start(self, slot: _Slot) -> None:
+        slot.child = Child(slot.main, self._scratch)
+        slot.child.start(self._progress.adopt if self._progress else None)
+        slot.started_at = time.monotonic()
+
+    def _listen(self, seconds: float) -> None:
+        leashes = {s.child.leash: s for s in self._slots.values() if s.child and not s.child.leash.closed}
+        ready = wait([*leashes, *([self._progress.fileno()] if self._progress else [])], seconds)
+        if self._progress is not None:
+            self._progress.relay()
+        for leash, slot in leashes.items():
+            if leash in ready:
+                self._read(slot)
+
+    def _read(self, slot: _Slot) -> None:
+        assert slot.child is not None
+        leash = slot.child.leash
+        try:
+            while leash.poll():
+                kind, content = leash.recv()
+                if kind == "status":
+                    slot.status = content
+                elif self._error is None:
+                    self._error = _with_cause(*content)
+        except (EOFError, OSError):
+            leash.close()
+
+    def _restart(self, name: str, slot: _Slot, code: int, report: dict[str, Any]) -> None:
+        assert slot.child is not None
+        self._read(slot)
+        slot.child.leash.close()
+        if self._error is not None:
+            raise self._error
+        rows = [row for actor in report["actors"].values() for row in actor["instances"]]
+        records = sum(row["records_in"] + row["records_out"] for row in rows)
+        healthy = records > slot.records_at_death or time.monotonic() - slot.started_at > _HEALTHY_SECONDS
+        slot.in_vain = 1 if healthy else slot.in_vain + 1
+        slot.records_at_death = max(records, slot.records_at_death)
+        who = name if name == FORWARDER else f"node {name!r}"
+        if slot.in_vain >= (_KILLS_IN_VAIN if code in (-signal.SIGKILL, -signal.SIGTERM, 0) else _CRASHES_IN_VAIN):
+            hosted = ", ".join(str(instance) for instance, host in self._hosts.items() if host == name)
+            raise FlowError(
+                f"{who} {_how(code)}, {slot.in_vain} times in a row with no progress between; "
+                f"it hosts {hosted or 'nothing'}. Look for a crash in native code, or a lack of memory"
+            )
+        if self._progress is not None:
+            self._progress.erase()
+        log.warning("%s %s; starting it again", who, _how(code))
+        slot.restarts += 1
+        self._start(slot)
+
+
+def _with_cause(error: IceFlowError, pickled: bytes | None, likeness: str) -> IceFlowError:
+    """The cause is the user's exception, or one that reads the same if that cannot be rebuilt in this process."""
+    if likeness:
+        try:
+            error.__cause__ = pickle.loads(pickled or b"")
+        except Exception:
+            error.__cause__ = RuntimeError(likeness)
+    return error
+
+
+def _how(code: int) -> str:
+    names = {-number: number.name for number in signal.Signals}
+    return f"was ended by {names.get(code, f'signal {-code}')}" if code < 0 else f"exited with code {code}"
