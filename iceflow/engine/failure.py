@@ -4,7 +4,7 @@ import errno
 import traceback
 from pathlib import Path
 
-from iceflow.model.errors import ConfigError, FlowError, IceFlowError, StoreError
+from iceflow.model.errors import ConfigError, FlowError, IceFlowError, InputError, StoreError
 from iceflow.model.graph import InstanceId
 
 _PACKAGE = f"{Path(__file__).parent.parent}/"
@@ -30,7 +30,7 @@ def explain(error: BaseException, instance: InstanceId, node: str) -> tuple[IceF
     if isinstance(cause, StoreError):
         return cause, True
     where = f"actor {step!r} (instance {instance.number}" if step == instance.actor else f"step {step!r} (in {instance}"
-    trace = _users_traceback(cause)
+    trace = "" if isinstance(cause, InputError) else _users_traceback(cause)
     summary = f"{type(cause).__name__}: {cause}\n{trace.rstrip()}" if trace else str(cause)
     explained = FlowError(f"{where}, on node {node!r}) failed: {summary}")
     explained.__cause__ = cause

@@ -112,6 +112,8 @@ class Endpoint:
         self.random = random
         self.drops = Drops()
         self.connected = False  # the face has been up at least once
+        # Is given the name of each Data packet that nothing awaits.
+        self.on_unsolicited: Callable[[Name], None] = partial(self.drops.count, "unsolicited", routine=True)
         self._face = face
         self._exact: dict[Name, list[Pending]] = {}
         self._prefixed: dict[Name, list[Pending]] = {}
@@ -322,7 +324,7 @@ class Endpoint:
             if name.startswith(prefix):
                 matches += group
         if not matches and not data.local:
-            self.drops.count("unsolicited", name, routine=True)
+            self.on_unsolicited(name)
         for pending in matches:
             try:
                 pending._satisfy(self._unwrap(pending, data) if pending.wrapped else data)
