@@ -2,6 +2,8 @@
 
 import logging
 import os
+import signal
+import threading
 from pathlib import Path
 
 import click
@@ -9,6 +11,8 @@ import click
 from iceflow.cli.options import PATH, key_options, running_options, target_options
 from iceflow.cli.output import log_to_stderr, report_writer
 from iceflow.model.errors import ConfigError, nearest
+
+_EXIT_SECONDS = 2.0
 
 
 @click.command()
@@ -35,6 +39,8 @@ def node(
     report: Path | None,
 ) -> None:
     """Run one node of an application. Nodes find each other by name, and may start in any order."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until the daemon takes over, nothing needs closing
+
     import asyncio
 
     from iceflow.cluster.flowgraph import Offer
@@ -61,11 +67,25 @@ def node(
         )
     reserved = {instance: host for host, instances in reversed([*loaded.nodes.items()]) for instance in instances}
     settings = Settings(app_prefix(app or loaded.app), name, Offer(listed, spare), reserved, pid=os.getpid())
-    launch = Launch(loaded.program, settings, state.absolute(), held, forwarder, until_done=until_done)
+    launch = Launch(
+        loaded.program, settings, state.absolute(), held, forwarder, until_done=until_done, reports=report is not None
+    )
     daemon = Daemon(launch)
     tune_interpreter()
     try:
-        asyncio.run(daemon.run())
-    finally:
-        if daemon.report is not None:
-            write_report(daemon.report)
+        try:
+            asyncio.run(daemon.run())
+        finally:
+            if daemon.report is not None:
+                write_report(daemon.report)
+    except BaseException as error:
+        _exit_soon(130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, ConfigError) else 1)
+        raise
+    _exit_soon(0)
+
+
+def _exit_soon(code: int) -> None:
+    """Python waits at exit for any thread that user code left running, and for a blocked standard output."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [code])
+    timer.daemon = True
+    timer.start()

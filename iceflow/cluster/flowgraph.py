@@ -9,19 +9,33 @@ pycrdt can lose updates that arrive out of order. It holds offers and facts, and
     outcome/<store>      each node: its finished instances, its failure, and the endings that it knows of
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pycrdt import Doc, Map
 
-from iceflow.model.errors import Malformed
+from iceflow.model.errors import ConfigError, Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.keys import KEY_GROUPS
 from iceflow.model.messages import read_message, write_message
+from iceflow.model.options import MAX_INSTANCES
+from iceflow.net.keys import check_node
+
+_STORE_CHARACTERS = 64
 
 
 def facts_of(graph: Graph) -> dict[str, str]:
     return graph.facts() | {"the number of key groups": str(KEY_GROUPS)}
+
+
+def read_node(name: str) -> str:
+    """A node's name from the network. It goes into names and logs, so it must be one that a key could be issued to."""
+    try:
+        check_node(name)
+    except ConfigError:
+        raise Malformed(f"{name[:40]!r} cannot be a node's name") from None
+    return name
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,9 @@ class Run:
     @classmethod
     def decode(cls, value: bytes) -> Self:
         fields = read_message(value, founder=str, facts={str: str}, actors={str: int})
-        return cls(fields["founder"], fields["facts"], fields["actors"])
+        if not all(1 <= count <= MAX_INSTANCES for count in fields["actors"].values()):
+            raise Malformed(f"an actor with no instances, or more than {MAX_INSTANCES}")
+        return cls(read_node(fields["founder"]), fields["facts"], fields["actors"])
 
 
 @dataclass(frozen=True)
@@ -73,7 +89,7 @@ class Member:
     def decode(cls, value: bytes) -> Self:
         fields = read_message(value, node=str, store=str, certificate=bytes, listed=[(str, int)], open=bool, spare=bool)
         listed = None if fields["open"] else tuple(InstanceId(*row) for row in fields["listed"])
-        return cls(fields["node"], fields["store"], Offer(listed, fields["spare"]), fields["certificate"])
+        return cls(read_node(fields["node"]), fields["store"], Offer(listed, fields["spare"]), fields["certificate"])
 
 
 @dataclass
@@ -95,38 +111,51 @@ class Outcome:
 
 
 class Flowgraph:
-    """One replica. `client_id` must never have been used before: pycrdt diverges silently if one is reused."""
+    """One replica. `client_id` must never have been used before: pycrdt diverges silently if one is reused.
 
-    def __init__(self, client_id: int) -> None:
+    A signed state may still come from a faulty node. A value that does not parse is told to `on_malformed` and leaves
+    the last good one in force, and a key that this replica wrote is written again if another has changed it.
+    """
+
+    def __init__(self, client_id: int = 0, on_malformed: Callable[[str], None] = lambda why: None) -> None:
         self.run: Run | None = None
         self.members: dict[str, Member] = {}  # by store
         self.outcomes: dict[str, Outcome] = {}
         self.grants: dict[str, bytes] = {}  # by instance; not yet verified
+        self._on_malformed = on_malformed
         self._doc: Doc[Any] = Doc(client_id=client_id)
         self._map: Map[bytes] = self._doc.get("flowgraph", type=Map)
         self._values: dict[str, bytes] = {}
+        self._own: dict[str, bytes] = {}
 
     def encode(self) -> bytes:
         return self._doc.get_update()
 
     def write(self, key: str, value: bytes) -> bool:
         """Returns whether that changed anything."""
+        self._own[key] = value
         if self._values.get(key) == value:
             return False
-        self._map[key] = value
+        self._map[key] = self._values[key] = value
         self._read(key, value)
         return True
 
     def merge(self, state: bytes) -> bool:
         """Take in another replica's whole, verified state. Returns whether it held news."""
-        try:
-            self._doc.apply_update(state)
-        except ValueError as error:
-            raise Malformed(f"not a flowgraph: {error}") from None
-        values = {key: bytes(value) for key, value in self._map.items() if isinstance(value, bytes | bytearray)}
-        news = [key for key in sorted(values) if self._values.get(key) != values[key]]
+        _apply(Doc(client_id=0), state)  # a failure halfway must not touch the real document
+        _apply(self._doc, state)
+        values = {key: bytes(v) if isinstance(v, bytes | bytearray) else b"" for key, v in self._map.items()}
+        news = [key for key in sorted(values | self._own) if self._values.get(key) != values.get(key)]
         for key in news:
-            self._read(key, values[key])
+            if key in self._own:
+                self._on_malformed(f"another node changed this one's entry {key!r}")
+                self._map[key] = self._own[key]
+                continue
+            self._values[key] = values[key]
+            try:
+                self._read(key, values[key])
+            except Malformed as error:
+                self._on_malformed(f"the entry {key[:100]!r}: {error}")
         return bool(news)
 
     def failures(self) -> dict[str, str]:
@@ -136,13 +165,24 @@ class Flowgraph:
         return {failure: message for failure, message in found if failure not in dismissed}
 
     def _read(self, key: str, value: bytes) -> None:
-        self._values[key] = value
         kind, _, rest = key.partition("/")
         if kind == "run":
             self.run = Run.decode(value)
         elif kind == "member":
-            self.members[rest] = Member.decode(value)
+            member = Member.decode(value)
+            if member.store != rest or len(rest) > _STORE_CHARACTERS:
+                raise Malformed("a member that does not name its store")
+            self.members[rest] = member
         elif kind == "outcome":
             self.outcomes[rest] = Outcome.decode(value)
         elif kind == "grant":
             self.grants[rest] = value
+
+
+def _apply(doc: Doc[Any], state: bytes) -> None:
+    try:
+        doc.apply_update(state)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in pycrdt's Rust is no Exception
+        raise Malformed(f"not a flowgraph: {error}") from None

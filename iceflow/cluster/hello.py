@@ -1,14 +1,14 @@
 """Finding the run that is under way, or finding that there is none."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from iceflow.cluster.identity import Identity
 from iceflow.model.errors import FlowError
 from iceflow.net.clock import Alarm
 from iceflow.net.endpoint import Endpoint
 from iceflow.net.signing import Trust
-from iceflow.stream.discovery import Question, answer_questions
+from iceflow.stream.discovery import Answer, Questions, answer_questions
 from iceflow.stream.names import AppNames
 
 _SHAPES = {"run": int | None, "founder": str | None, "store": str, "published": int, "done": bool}
@@ -28,23 +28,22 @@ class Heard(NamedTuple):
     done: bool
 
 
-def ask_hello(
-    endpoint: Endpoint,
-    trust: Trust,
-    names: AppNames,
-    done: Callable[[Heard | None], None],
-    run: int | None = None,
-    rank: tuple[str, str] = ("", ""),
-) -> Question:
-    """Members of any run but `run` answer; so do would-be founders before `rank`, for which `done` gets None."""
+def hello_questions(
+    endpoint: Endpoint, trust: Trust, names: AppNames, on_answer: Callable[[Heard | None], None]
+) -> Questions:
+    """Ask these `(run, node, store)`: the asker's run or None, and its rank if it could found one, or else "", "".
 
-    def on_answer(fields: dict[str, Any] | None) -> None:
+    Members of any other run answer. So do would-be founders of an earlier rank; for those, and for an answer that was
+    refused, `on_answer` gets None.
+    """
+
+    def on_fields(fields: Answer | None) -> None:
         if fields is None or fields["run"] is None or fields["founder"] is None:
-            done(None)
+            on_answer(None)
         else:
-            done(Heard(*(fields[key] for key in Heard._fields)))
+            on_answer(Heard(*(fields[key] for key in Heard._fields)))
 
-    return Question(endpoint, trust, names.hello, [run, *rank], _SHAPES, on_answer)
+    return Questions(endpoint, trust, names.hello, _SHAPES, on_fields)
 
 
 class Hello:
@@ -68,18 +67,17 @@ class Hello:
     ) -> None:
         self.done = False  # a run that is done conflicts with no other
         self._endpoint = endpoint
-        self._trust = trust
         self._identity = identity
-        self._names = AppNames(identity.app)
         self._rank = (identity.node, identity.store) if may_found else ("", "")
         self._on_heard = on_heard
         self._on_silence = on_silence
         self._on_conflict = on_conflict
         self._silent = 0
         self._asking = False
-        self._questions: list[Question] = []
+        names = AppNames(identity.app)
+        self._questions = hello_questions(endpoint, trust, names, self._hear)
         self._alarm = Alarm(endpoint.clock, self._ask)
-        answer_questions(endpoint, trust, identity.node, self._names.hello, (int | None, str, str), self._answer)
+        answer_questions(endpoint, trust, identity.node, names.hello, (int | None, str, str), self._answer)
 
     def start_asking(self) -> None:
         """Call when the prefix is registered, and again after each reconnection: earlier silence proves nothing."""
@@ -90,31 +88,22 @@ class Hello:
     def close(self) -> None:
         self._asking = False
         self._alarm.cancel()
-        for question in self._questions:
-            question.cancel()
+        self._questions.cancel()
 
     def _ask(self) -> None:
-        run = self._identity.run
-        if run is None and self._rank[0] and self._silent >= _SILENT_QUESTIONS:
-            self._on_silence()
-            run = self._identity.run
-        if not self._asking:
-            return
-        self._silent += self._endpoint.connected
-
-        def done(heard: Heard | None) -> None:
-            self._questions.remove(question)
-            if question.answered:
-                self._silent = 0
-            if heard is not None:
-                self._hear(heard)
-
-        question = ask_hello(self._endpoint, self._trust, self._names, done, run, self._rank)
-        self._questions.append(question)
-        self._alarm.within(_SEARCH_SECONDS if run is None else _WATCH_SECONDS)
-
-    def _hear(self, heard: Heard) -> None:
         identity = self._identity
+        if identity.run is None and self._rank[0] and self._silent >= _SILENT_QUESTIONS:
+            self._on_silence()
+        if self._asking:
+            self._silent += 1
+            self._questions.ask(identity.run, *self._rank)
+            self._alarm.within(_SEARCH_SECONDS if identity.run is None else _WATCH_SECONDS)
+
+    def _hear(self, heard: Heard | None) -> None:
+        identity = self._identity
+        self._silent = 0  # even a forged answer may have taken the place of a true one
+        if heard is None:
+            return
         if identity.run is None:
             self._on_heard(heard)
         elif heard.run != identity.run and not heard.done and not self.done:
@@ -126,14 +115,14 @@ class Hello:
                 )
             )
 
-    def _answer(self, run: int | None, node: str, store: str) -> dict[str, Any] | None:
+    def _answer(self, run: int | None, node: str, store: str) -> Answer | None:
         identity = self._identity
         if identity.run is None:
             if run is not None or not (self._rank[0] and self._rank < (node, store)):
                 return None
         elif run == identity.run:
             return None
-        elif run is not None and self._asking and not self._questions:
+        elif run is not None and self._asking and not self._questions.open:
             self._alarm.within(0.1)  # the question proves nothing; an answer to our own would
         return {
             "run": identity.run,

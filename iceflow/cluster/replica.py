@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from iceflow.cluster.flowgraph import Flowgraph
+from iceflow.cluster.flowgraph import Flowgraph, read_node
 from iceflow.cluster.identity import Identity
 from iceflow.model.errors import Malformed, StoreError
 from iceflow.model.graph import differences
@@ -51,7 +51,8 @@ class Replica:
         on_news: Callable[[], None],
         on_error: Callable[[StoreError], None],
     ) -> None:
-        self.flowgraph = Flowgraph(site.endpoint.random.getrandbits(52))
+        on_malformed = partial(site.endpoint.drops.count, "malformed", site.names.group("conf"))
+        self.flowgraph = Flowgraph(site.endpoint.random.getrandbits(52), on_malformed)
         self._site = site
         self._identity = identity
         self._store = store
@@ -61,6 +62,7 @@ class Replica:
         self._documents = Documents(site.trust)
         self._fetching: dict[Name, AskDocument] = {}
         self._publishing = Alarm(site.clock, self.publish)
+        self._unsaved = False
         if identity.flowgraph is not None:
             self.flowgraph.merge(identity.flowgraph)
         group = site.names.group("conf")
@@ -70,27 +72,36 @@ class Replica:
 
     def write(self, key: str, value: bytes) -> None:
         if self.flowgraph.write(key, value):
+            self._unsaved = True
             self._publishing.within(0)
+
+    def commit(self) -> bool:
+        """Save the node's identity with the flowgraph as it is now. Returns whether that worked."""
+        self._unsaved = False
+        self._identity.flowgraph = self.flowgraph.encode()
+        try:
+            self._identity.commit(self._store)
+        except StoreError as error:
+            self._on_error(error)
+            return False
+        return True
 
     def publish(self) -> None:
         self._publishing.cancel()
         identity = self._identity
-        identity.flowgraph = self.flowgraph.encode()
         identity.published += 1
-        try:
-            identity.commit(self._store)
-        except StoreError as error:
-            self._on_error(error)
-            return
-        content = write_message(facts=identity.facts, flowgraph=identity.flowgraph)
-        self._documents.add(self._prefix + digits(identity.published), content)
-        self._sync.publish(self._prefix, identity.published)
+        if self.commit():
+            content = write_message(facts=identity.facts, flowgraph=identity.flowgraph)
+            self._documents.add(self._prefix + digits(identity.published), content)
+            self._sync.publish(self._prefix, identity.published)
 
     def close(self) -> None:
         self._publishing.cancel()
         self._sync.close()
         for fetch in self._fetching.values():
             fetch.cancel()
+        if self._unsaved:  # such as the others' word that they know the end, which a restart would wait for in vain
+            self.commit()
 
     def _on_update(self, prefix: Name, number: int) -> None:
         site = self._site
@@ -105,7 +116,9 @@ class Replica:
             return
         try:
             _, node, _, _, store = split(prefix[len(site.names.app) :])
-            writer = (value_of(node).decode(), value_of(store).decode())
+            writer = (read_node(value_of(node).decode()), value_of(store).decode())
+            if prefix != site.names.conf(*writer):
+                raise Malformed("of another form")
         except ValueError:
             site.endpoint.drops.count("malformed", prefix, "not a node's flowgraph")
             return
@@ -118,5 +131,6 @@ class Replica:
         if found := differences(self._identity.facts, facts, f"at node {node!r}"):
             raise Malformed(f"another graph: {found}")
         if self.flowgraph.merge(state):
+            self._unsaved = True
             self._publishing.within(_RELAY_SECONDS)
             self._on_news()

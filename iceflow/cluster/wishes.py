@@ -62,8 +62,9 @@ def _refusal(graph: Graph, actor: str, instances: int) -> str | None:
     if spec is None:
         return f"there is no actor {actor[:100]!r}; {nearest(actor[:100], graph.actors)}"[:2000]
     if instances != spec.instances:
+        count = f"{spec.instances} instance{'s' * (spec.instances != 1)}"
         return (
-            f"actor {actor!r} keeps its {spec.instances} instances: this version cannot change that while a flow runs. "
+            f"actor {actor!r} keeps its {count}: this version cannot change that while a flow runs. "
             f"Set `instances` and start a new run"
         )
     return None

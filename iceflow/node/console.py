@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 
 from iceflow.cluster.flowgraph import Flowgraph, Run
 from iceflow.cluster.grants import verify_grant
-from iceflow.cluster.hello import Heard, ask_hello
+from iceflow.cluster.hello import Heard, hello_questions
 from iceflow.cluster.replica import ask_state
-from iceflow.cluster.report import Survey, make_report
+from iceflow.cluster.report import Statuses, Survey, make_report
 from iceflow.cluster.wishes import ask_to_scale
 from iceflow.model.errors import ConfigError, IceFlowError, nearest
 from iceflow.model.graph import InstanceId
@@ -21,8 +22,11 @@ from iceflow.stream.names import AppNames, RunNames, app_prefix
 from iceflow.stream.observer import Batch, Observer
 from iceflow.stream.session import Cancellable, Session, answer_of, choose_keys
 
+log = logging.getLogger("iceflow")
+
 _FIND_SECONDS = 5.0
-_ANSWER_SECONDS = 2.0  # a node that takes longer counts as not alive
+_ASK_SECONDS = 0.25
+_STATE_SECONDS = 2.0  # for the flowgraph of a node that has answered; then another may
 
 
 @contextlib.asynccontextmanager
@@ -35,8 +39,7 @@ async def open_console(
     with Session(app_prefix(app), held, forwarder) as session:
         try:
             async with asyncio.timeout(_FIND_SECONDS):
-                while (console := await _look(session)) is None:
-                    await asyncio.sleep(0.1)
+                console = await _find(session)
         except TimeoutError:
             where = f"at {session.forwarder}"
             raise IceFlowError(
@@ -48,20 +51,36 @@ async def open_console(
         yield console
 
 
-async def _look(session: Session) -> "Console | None":
-    endpoint, trust = session.endpoint, session.trust
-    heard: Heard | None = await answer_of(partial(ask_hello, endpoint, trust, AppNames(session.app)))
-    if heard is None:
-        return None
-    names, flowgraph = RunNames(session.app, heard.run), Flowgraph(0)
+async def _find(session: Session) -> "Console":
+    answers: asyncio.Queue[Heard] = asyncio.Queue()
+
+    def on_answer(heard: Heard | None) -> None:
+        if heard is not None:
+            answers.put_nowait(heard)
+
+    questions = hello_questions(session.endpoint, session.trust, AppNames(session.app), on_answer)
+    try:
+        while True:
+            questions.ask(None, "", "")
+            with contextlib.suppress(TimeoutError):
+                heard = await asyncio.wait_for(answers.get(), _ASK_SECONDS)
+                names = RunNames(session.app, heard.run)
+                flowgraph = await asyncio.wait_for(_flowgraph_of(session, names, heard), _STATE_SECONDS)
+                if flowgraph.run is not None:
+                    return Console(session, names, flowgraph, flowgraph.run)
+    finally:
+        questions.cancel()
+
+
+async def _flowgraph_of(session: Session, names: RunNames, heard: Heard) -> Flowgraph:
+    flowgraph = Flowgraph()
 
     def fetch(done: Callable[[bool], None]) -> Cancellable:
         writer = (heard.node, heard.store, heard.published)
-        return ask_state(endpoint, trust, names, *writer, lambda facts, state: done(flowgraph.merge(state)))
+        return ask_state(session.endpoint, session.trust, names, *writer, lambda _, state: done(flowgraph.merge(state)))
 
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(answer_of(fetch), _ANSWER_SECONDS)
-    return None if flowgraph.run is None else Console(session, names, flowgraph, flowgraph.run)
+    await answer_of(fetch)
+    return flowgraph
 
 
 class Console:
@@ -78,8 +97,6 @@ class Console:
     async def report(self) -> dict[str, Any]:
         session, flowgraph = self._session, self._flowgraph
         nodes = sorted({member.node for member in flowgraph.members.values()})
-        everyone = asyncio.Event()
-        survey = Survey(session.endpoint, session.trust, self._names, nodes, lambda _: everyone.set())
         hosts: dict[InstanceId, str | None] = dict.fromkeys(self._run.ids)
 
         def place(instance: InstanceId, owner: tuple[str, str] | None) -> None:
@@ -91,11 +108,9 @@ class Console:
                 verify_grant(
                     session.trust, drops, self._names, self._run.founder, instance, grant, partial(place, instance)
                 )
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(everyone.wait(), _ANSWER_SECONDS)
-        survey.cancel()
+        statuses: Statuses = await answer_of(partial(Survey, session.endpoint, session.trust, self._names, nodes))
         finished = [instance for outcome in flowgraph.outcomes.values() for instance in outcome.finished]
-        report = make_report(to_uri(session.app), hosts, survey.statuses, finished)
+        report = make_report(to_uri(session.app), hosts, statuses, finished)
         return report | {"founder": self._run.founder, "failures": list(flowgraph.failures().values())}
 
     async def tap(self, actor: str) -> AsyncIterator[Batch]:
@@ -106,7 +121,11 @@ class Console:
             while not observer.ended:
                 await ready.wait()
                 ready.clear()
-                for batch in observer.take():
+                batches = observer.take()
+                if observer.missed:
+                    log.warning("%d records of %s were gone before they were read", observer.missed, actor)
+                    observer.missed = 0
+                for batch in batches:
                     yield batch
 
     async def scale(self, actor: str, instances: int) -> None:

@@ -43,6 +43,7 @@ class Launch:
     durable: bool = True
     until_done: bool = False
     certificates: Sequence[bytes] = ()  # of other nodes, if they are known
+    reports: bool = False  # its report is wanted, so it asks the others for their counts even if it is stopped early
 
 
 def tune_interpreter() -> None:
@@ -63,6 +64,7 @@ class Daemon:
         self._on_news = on_news
         self._stop = asyncio.Event()
         self._ended = False
+        self._lingering = False
         self._leaving = False
 
     async def run(self) -> None:
@@ -79,6 +81,8 @@ class Daemon:
                 waiting = WaitingLog(node, session.endpoint.clock)
                 try:
                     await self._stop.wait()
+                    if launch.reports and not self._ended:
+                        await self._survey(node)
                 finally:
                     waiting.close()
                     await self._stop_node(node)
@@ -108,10 +112,9 @@ class Daemon:
         elif not self._ended:
             log.info("the flow is done")
         leaves = self.error is not None or self._launch.until_done
-        if leaves and not self._ended:
+        if leaves and not self._lingering:
+            self._lingering = True
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.stop)
-        if not self._ended:
-            node.survey()  # for the report, while the others are still there
         self._ended = True
         if leaves and not self._leaving and node.ending_known_to_all():
             self._leaving = True
@@ -135,6 +138,13 @@ class Daemon:
             if (launch.state / RUN_FILE).exists():
                 raise ConfigError(f"{launch.state} is the state of an `iceflow run`; give the node its own directory")
             yield
+
+    @staticmethod
+    async def _survey(node: Node) -> None:
+        surveyed = asyncio.Event()
+        node.survey(lambda _: surveyed.set())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(surveyed.wait(), _STOP_SECONDS)  # a node that halts meanwhile never calls back
 
     async def _stop_node(self, node: Node) -> None:
         stopped = asyncio.Event()

@@ -1,4 +1,4 @@
-"""A node: it joins or founds a run, and hosts the instances that it is granted. No sockets, files or real time."""
+"""A node: it hosts the instances that its run grants it. No sockets, files or real time."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -6,29 +6,30 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
-from iceflow.cluster.flowgraph import Flowgraph, Offer, facts_of
-from iceflow.cluster.hello import Heard, Hello
+from iceflow.cluster.endings import DONE
+from iceflow.cluster.entrance import Entrance
+from iceflow.cluster.flowgraph import Offer, facts_of
+from iceflow.cluster.hello import Hello
 from iceflow.cluster.identity import Identity
-from iceflow.cluster.membership import DONE, Membership, name_taken
+from iceflow.cluster.membership import Membership
 from iceflow.cluster.placement import first_source, may_found
-from iceflow.cluster.replica import ask_state
-from iceflow.cluster.report import Survey, make_report
-from iceflow.cluster.wishes import serve_wishes
+from iceflow.cluster.replays import count_unsolicited
+from iceflow.cluster.report import Statuses, Survey, make_report
 from iceflow.engine.failure import explain
 from iceflow.engine.instance import Home, Instance
 from iceflow.engine.program import Program
 from iceflow.engine.record import Record
-from iceflow.model.errors import ConfigError, FlowError, IceFlowError, StoreError
-from iceflow.model.graph import InstanceId, differences
+from iceflow.model.errors import FlowError, IceFlowError, StoreError
+from iceflow.model.graph import InstanceId
 from iceflow.model.messages import write_message
 from iceflow.net.clock import Alarm
 from iceflow.net.endpoint import Endpoint
 from iceflow.net.name import Name, to_uri
 from iceflow.net.registrar import Registrar
-from iceflow.net.segmented import AskDocument, Documents
+from iceflow.net.segmented import Documents
 from iceflow.net.signing import Trust
 from iceflow.store import Store
-from iceflow.stream.names import AppNames, RunNames, draw_run
+from iceflow.stream.names import AppNames, RunNames
 from iceflow.stream.site import Site
 
 log = logging.getLogger("iceflow")
@@ -63,14 +64,15 @@ class Node:
         self.instances: dict[InstanceId, Instance] = {}
         self.membership: Membership | None = None
         self.settings = settings
+        self.graph = program.graph
         self._program = program
         self._endpoint = endpoint
         self._trust = trust
         self._store = store
         self._shell = shell
         self._site: Site | None = None
-        self._joining: tuple[Heard, AskDocument] | None = None
         self._survey: Survey | None = None
+        self._surveyed = settings.enrolled  # `iceflow run` collects the counts itself
         self._stopped = False
         graph, facts = program.graph, facts_of(program.graph)
         identity = Identity.load(store)
@@ -81,18 +83,25 @@ class Node:
             )
         self._identity = identity or Identity.new(settings.app, settings.name, facts, endpoint.random)
         self._identity.check(settings.app, settings.name, facts)
-        founds = may_found(graph, settings.offer, settings.reserved)
         if identity is None:
             for instance in settings.offer.listed or ():
                 program.check(instance.actor)
         self._registrar = Registrar(endpoint)
+        self._entrance = Entrance(
+            endpoint,
+            trust,
+            self._identity,
+            check=partial(program.check, first_source(graph).actor),
+            on_entered=self._join,
+            on_refused=self._halt,
+        )
         self._hello = Hello(
             endpoint,
             trust,
             self._identity,
-            may_found=founds,
-            on_heard=self._consider,
-            on_silence=self._found,
+            may_found=may_found(graph, settings.offer, settings.reserved),
+            on_heard=self._entrance.consider,
+            on_silence=self._entrance.found,
             on_conflict=partial(self._halt, shared=True),
         )
         self._starting = Alarm(endpoint.clock, self._start)
@@ -104,25 +113,28 @@ class Node:
 
     def ending(self) -> FlowError | bool:
         """True if the whole flow is done, the error if it has failed, and False while it runs."""
-        ending = self.membership.ending() if self.membership else None
-        return ending is not None and (ending[0] == DONE or FlowError(ending[1]))
+        ending = self.membership.endings.current if self.membership else None
+        return ending is not None and (ending == DONE or FlowError(ending.failure))
 
     def ending_known_to_all(self) -> bool:
-        ending = self.membership.ending() if self.membership else None
-        return self.membership is not None and ending is not None and self.membership.known_to_all(ending[0])
+        return self.membership is not None and self.membership.endings.known_to_all
 
     def status(self) -> dict[str, Any]:
         instances = [{"actor": i.actor} | instance.status() for i, instance in self.instances.items()]
         return {"pid": self.settings.pid, "instances": instances, "drops": dict(self._endpoint.drops.counts)}
 
-    def survey(self) -> None:
+    def survey(self, done: Callable[[Statuses], None]) -> None:
         """Ask the other nodes for their counts, for `report`."""
-        if self.membership is not None and self._site is not None:
-            others = {member.node for member in self.membership.flowgraph.members.values()} - {self.settings.name}
-            self._survey = Survey(self._endpoint, self._trust, self._site.names, sorted(others))
+        if self.membership is None or self._site is None or self._stopped:
+            done({})
+            return
+        if self._survey is not None:
+            self._survey.cancel()
+        others = [node for node in self.membership.nodes if node != self.settings.name]
+        self._survey = Survey(self._endpoint, self._trust, self._site.names, others, done)
 
     def report(self) -> dict[str, Any]:
-        membership, ids = self.membership, self._program.graph.ids
+        membership, ids = self.membership, self.graph.ids
         hosts = {instance: membership.host(instance) if membership else None for instance in ids}
         statuses = dict.fromkeys(filter(None, hosts.values())) | (self._survey.statuses if self._survey else {})
         finished = set(ids) - set(membership.unfinished if membership else ids)
@@ -150,13 +162,13 @@ class Node:
             self._commit()
         if finished and not self._stopped:
             log.info("%s has finished", instance)
-            self.membership.finished(instance)
+            self.membership.endings.finished(instance)
 
     def on_failed(self, instance: InstanceId, error: BaseException) -> None:
         assert self.membership is not None
         explained, is_local = explain(error, instance, self.settings.name)
         if not is_local:
-            self.membership.failed(str(explained))
+            self.membership.endings.failed(str(explained))
         self._halt(explained, shared=not is_local)
 
     def _start(self) -> None:
@@ -174,42 +186,6 @@ class Node:
         if not self._stopped:
             self._hello.start_asking()
 
-    def _consider(self, heard: Heard) -> None:
-        """Look at a run's flowgraph before joining it, so that a node which is refused leaves no trace in it."""
-        if self._joining is not None:
-            if self._joining[0] == heard:
-                return
-            self._joining[1].cancel()
-
-        def on_state(facts: dict[str, str], state: bytes) -> None:
-            identity, flowgraph = self._identity, Flowgraph(0)
-            flowgraph.merge(state)
-            if found := differences(identity.facts, facts, f"at node {heard.node!r}"):
-                self._halt(ConfigError(f"the run under way has another graph or other parameters: {found}"))
-            elif any(member.node == identity.node for member in flowgraph.members.values()):
-                self._halt(name_taken(identity.node))
-            else:
-                log.info("joining the run that node %r founded", heard.founder)
-                identity.run, identity.founder, identity.flowgraph = heard.run, heard.founder, state
-                self._join()
-
-        names = RunNames(self.settings.app, heard.run)
-        fetch = ask_state(self._endpoint, self._trust, names, heard.node, heard.store, heard.published, on_state)
-        self._joining = (heard, fetch)
-
-    def _found(self) -> None:
-        if self._joining is not None:  # there is a run, though it does not answer just now
-            return
-        try:
-            self._program.check(first_source(self._program.graph).actor)
-        except ConfigError as error:
-            self._halt(error)
-            return
-        log.info("founding a run, as no other answered")
-        self._identity.run = draw_run(self._endpoint.clock.wall(), self._endpoint.random)
-        self._identity.founder = self.settings.name
-        self._join()
-
     def _join(self) -> None:
         identity, settings = self._identity, self.settings
         assert identity.run is not None
@@ -222,11 +198,10 @@ class Node:
         self._registrar.register(names.find)
         status = partial(Documents(self._trust).answer, make=lambda: write_message(**self.status()))
         self._endpoint.serve(names.status(settings.name), status)
-        if identity.founder == settings.name:
-            serve_wishes(site, self._program.graph, settings.name)
+        self._endpoint.on_unsolicited = partial(count_unsolicited, self._endpoint.drops, names)
         self.membership = Membership(
             site,
-            self._program.graph,
+            self.graph,
             identity,
             self._store,
             settings.offer,
@@ -260,8 +235,19 @@ class Node:
         )
 
     def _on_change(self) -> None:
-        self._hello.done = self.ending() is True
+        """The others stay until this node acknowledges the ending, so it first collects their last counts."""
+        assert self.membership is not None
+        ending = self.ending()
+        self._hello.done = ending is True
+        if self._surveyed:
+            self.membership.endings.acknowledge()
+        elif ending is not False and self._survey is None:
+            self.survey(self._on_surveyed)
         self._shell.on_change()
+
+    def _on_surveyed(self, statuses: Statuses) -> None:
+        self._surveyed = True
+        self._on_change()
 
     def _commit(self) -> bool:
         try:
@@ -282,8 +268,7 @@ class Node:
         self._starting.cancel()
         self._hello.close()
         self._registrar.close()
-        if self._joining is not None:
-            self._joining[1].cancel()
+        self._entrance.close()
         if self._survey is not None:
             self._survey.cancel()
         if self.membership is not None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 
+from iceflow.cluster.placement import first_source, may_found
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm, Clock
 from iceflow.node.node import Node
@@ -16,16 +17,15 @@ _LONGEST_SILENCE = 300.0
 def awaited(node: Node) -> list[str]:
     membership = node.membership
     if membership is None:
-        return ["a node of this application to answer" + ("" if node.connected else ", once the forwarder does")]
+        return [_a_run(node) if node.connected else "the forwarder"]
     if node.ending() is not False:
         return []
     waits = []
     if membership.flowgraph.run is None:
         waits.append(f"the founder, node {membership.founder!r}")
     elif unplaced := membership.unplaced:
-        reserved = node.settings.reserved
-        named = (f"{i} (meant for node {reserved[i]!r})" if i in reserved else str(i) for i in unplaced)
-        waits.append(f"a node to be granted {_some(named)}")
+        granting = "" if membership.founder == node.settings.name else f" by the founder, node {membership.founder!r}"
+        waits.append(f"a node to be granted {_some(_meant(node, i) for i in unplaced)}{granting}")
 
     def where(instance: InstanceId) -> str:
         return f"{instance} on node {membership.host(instance)!r}"
@@ -37,6 +37,17 @@ def awaited(node: Node) -> list[str]:
     if not waits and all(instance.record.finished for instance in node.instances.values()):
         waits.append(f"{_some(map(where, membership.unfinished))} to finish")
     return waits
+
+
+def _a_run(node: Node) -> str:
+    if may_found(node.graph, node.settings.offer, node.settings.reserved):
+        return "a run to join; if none answers, this node founds one"
+    return f"a run to join; it is founded by the node that hosts {_meant(node, first_source(node.graph))}"
+
+
+def _meant(node: Node, instance: InstanceId) -> str:
+    host = node.settings.reserved.get(instance)
+    return str(instance) if host is None else f"{instance} (meant for node {host!r})"
 
 
 def _some(items: Iterable[str]) -> str:

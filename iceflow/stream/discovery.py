@@ -1,69 +1,84 @@
-"""Questions to whoever hears them: the only names, beside status queries, that hold no run id.
+"""Questions to whoever hears them.
 
 A question is `<prefix>/<subject>/<nonce>` under the multicast sync prefix. The nonce keeps caches from answering and
-old answers from being replayed. The subject starts with the id of the asker's trust anchor, so that processes under
-another anchor stay silent; nothing else about it is trusted.
+old answers from being replayed. The first answer uses a question up, so the subject says who should keep silent: all
+under another trust anchor, and the holders of certificates that the asker has refused. Nothing in it is trusted.
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from hashlib import sha256
+from typing import Any, TypeAlias
 
 from iceflow.model.errors import Malformed
 from iceflow.model.messages import dump, fits, load, read_message, write_message
-from iceflow.net.endpoint import Endpoint, Failure, Pending, Request
+from iceflow.net.endpoint import Endpoint, Pending, Request
 from iceflow.net.name import Name, generic, split, value_of
 from iceflow.net.packet import Data
 from iceflow.net.signing import Signer, Trust
 
+Answer: TypeAlias = dict[str, Any]
 
-class Question:
-    """Asks once. `done` gets the first answer's verified fields, or None; `answered` says if None was a bad answer."""
+_SHUNNED = 16  # full: the oldest may answer again
+_SHUN_SECONDS = 30.0  # a certificate may have been refused by a clock that is then set right
+
+
+class Questions:
+    """`on_answer` gets the verified fields of each answer, which fit `shapes`; or None if an answer was refused."""
 
     def __init__(
         self,
         endpoint: Endpoint,
         trust: Trust,
         prefix: Name,
-        subject: list[Any],
         shapes: dict[str, Any],
-        done: Callable[[dict[str, Any] | None], None],
-        *,
-        lifetime: float = 1.0,
+        on_answer: Callable[[Answer | None], None],
     ) -> None:
-        self.answered = False
         self._endpoint = endpoint
         self._trust = trust
+        self._prefix = prefix
         self._shapes = shapes
-        self._done: Callable[[dict[str, Any] | None], None] | None = done
-        name = prefix + generic(dump([trust.anchor_id, *subject])) + generic(endpoint.random.randbytes(8))
-        self._pending: Pending = endpoint.express(name, self._received, self._failed, lifetime=lifetime)
+        self._on_answer = on_answer
+        self._open: list[Pending] = []
+        self._shunned: dict[bytes, float] = {}  # until when
+        self._cancelled = False
+
+    @property
+    def open(self) -> bool:
+        return any(pending.waiting for pending in self._open)
+
+    def ask(self, *subject: Any) -> None:
+        endpoint, now = self._endpoint, self._endpoint.clock.now()
+        shunned = [mark for mark, until in self._shunned.items() if now < until]
+        name = self._prefix + generic(dump([self._trust.anchor_id, shunned, *subject]))
+        self._open = [pending for pending in self._open if pending.waiting]
+        self._open.append(endpoint.express(name + generic(endpoint.random.randbytes(8)), self._on_data, lambda _: None))
 
     def cancel(self) -> None:
-        self._done = None
-        self._pending.cancel()
+        self._cancelled = True
+        for pending in self._open:
+            pending.cancel()
 
-    def _failed(self, why: Failure) -> None:
-        self._finish(None)
-
-    def _received(self, data: Data) -> None:
-        self.answered = True
+    def _on_data(self, data: Data) -> None:
         try:
             fields = read_message(data.content, node=str, certificate=bytes, **self._shapes)
-        except Malformed as error:
-            self._endpoint.drops.count("malformed", data.name, str(error))
-            self._finish(None)
+        except Malformed:
+            self._on_answer(None)
+            raise
+        if self._trust.learn(fields["certificate"]):  # it stands or falls by the anchor's signature, whoever sent it
+            self._trust.verify(data, partial(self._on_verified, data.name, fields))
             return
+        self._shunned[_mark(fields["certificate"])] = self._endpoint.clock.now() + _SHUN_SECONDS
+        if len(self._shunned) > _SHUNNED:
+            del self._shunned[min(self._shunned, key=self._shunned.__getitem__)]
+        self._on_answer(None)
 
-        def verified(signer: Signer | None) -> None:
-            self._finish(fields if signer is not None and signer.may_speak_for(fields["node"]) else None)
-
-        self._trust.learn(fields["certificate"])  # it stands or falls by the anchor's signature, whoever sent it
-        self._trust.verify(data, verified)
-
-    def _finish(self, fields: dict[str, Any] | None) -> None:
-        done, self._done = self._done, None
-        if done is not None:
-            done(fields)
+    def _on_verified(self, name: Name, fields: Answer, signer: Signer | None) -> None:
+        if signer is not None and not signer.may_speak_for(fields["node"]):
+            self._endpoint.drops.count("wrong signer", name, f"node {signer.node!r} answered as another")
+            signer = None
+        if not self._cancelled:
+            self._on_answer(None if signer is None else fields)
 
 
 def answer_questions(
@@ -72,22 +87,26 @@ def answer_questions(
     node: str,
     prefix: Name,
     shape: tuple[Any, ...],
-    answer: Callable[..., dict[str, Any] | None],
-    *,
-    locally: bool = False,
+    answer: Callable[..., Answer | None],
 ) -> None:
     """Call `answer` with each question's subject, which fits `shape`, and send the fields that it returns, if any."""
+    mark = _mark(trust.certificate)
 
     def on_request(request: Request) -> None:
         parts = split(request.name[len(prefix) :])
-        subject = load(value_of(parts[0])) if len(parts) == 2 else None
-        if not fits(subject, (bytes, *shape)):
+        subject: Any = load(value_of(parts[0])) if len(parts) == 2 else None
+        if not fits(subject, (bytes, [bytes], *shape)):
             raise Malformed("a question of another form")
-        assert subject is not None
         if subject[0] != trust.anchor_id:
             detail = "a process under another trust anchor, or without keys, is looking for this application"
             endpoint.drops.count("untrusted key", prefix, detail)
-        elif (fields := answer(*subject[1:])) is not None:
+        elif mark in subject[1]:
+            endpoint.drops.count("shunned", prefix, "a process refuses this one's certificate; has it expired?")
+        elif (fields := answer(*subject[2:])) is not None:
             request.reply(trust.sign(request.name, write_message(node=node, certificate=trust.certificate, **fields)))
 
-    endpoint.serve(prefix, on_request, locally=locally)
+    endpoint.serve(prefix, on_request, locally=False)
+
+
+def _mark(certificate: bytes) -> bytes:
+    return sha256(certificate).digest()[:8]

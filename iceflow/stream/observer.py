@@ -1,6 +1,7 @@
 """Reading an actor's public output from outside its graph, without ever holding it back."""
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from iceflow.net.endpoint import Endpoint
 from iceflow.net.name import Name, to_uri
 from iceflow.net.registrar import Registrar
 from iceflow.net.signing import Trust
-from iceflow.stream.discovery import Question
+from iceflow.stream.discovery import Answer, Questions
 from iceflow.stream.head import Head, ask_head
 from iceflow.stream.inlet import Delivery, Inlet
 from iceflow.stream.names import AppNames, RunNames
@@ -23,6 +24,7 @@ log = logging.getLogger("iceflow")
 
 _LOOK_SECONDS = 0.5
 _BUDGET_BYTES = 4 * 2**20  # for each instance
+_LEFT_RUNS = 16  # are remembered, so that one which answers again is not read a second time
 
 
 class Batch(NamedTuple):
@@ -57,19 +59,19 @@ class Finder:
         on_found: Callable[[Found], None],
         wanted: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._ask = partial(Question, endpoint, trust, AppNames(app).find, [actor], lifetime=2 * _LOOK_SECONDS)
+        shapes = {"run": int, "hosts": [str], "outputs": [str]}
+        self._questions = Questions(endpoint, trust, AppNames(app).find, shapes, self._on_answer)
+        self._actor = actor
         self._what = f"{actor!r} of {to_uri(app)}"
         self._on_found = on_found
         self._wanted = wanted
         self._unanswered = 0
-        self._questions: list[Question] = []
         self._alarm = Alarm(endpoint.clock, self._look)
         self._alarm.within(0)
 
     def cancel(self) -> None:
         self._alarm.cancel()
-        for question in self._questions:
-            question.cancel()
+        self._questions.cancel()
 
     def _look(self) -> None:
         self._alarm.within(_LOOK_SECONDS)
@@ -77,11 +79,10 @@ class Finder:
             self._unanswered += 1
             if self._unanswered >= 8 and self._unanswered & (self._unanswered - 1) == 0:
                 log.warning("awaiting %s: no node that holds these keys has answered", self._what)
-            shapes = {"run": int, "hosts": [str], "outputs": [str]}
-            self._questions = [*self._questions[-2:], self._ask(shapes, self._on_answer)]
+            self._questions.ask(self._actor)
 
-    def _on_answer(self, fields: dict[str, Any] | None) -> None:
-        if fields is not None:
+    def _on_answer(self, fields: Answer | None) -> None:
+        if fields is not None and fields["hosts"]:
             self._unanswered = 0
             self._on_found(Found(fields["run"], fields["hosts"], fields["outputs"] or ["out"]))
 
@@ -91,6 +92,7 @@ class _Stream:
         self.window = window  # the last that was taken or skipped
         self.records = records  # how many the producer had sent by then
         self.ended = False
+        self.replaced = False  # its last head came from another run
         self.inlet: Inlet | None = None
         self.asking: Ask | None = None
 
@@ -126,7 +128,9 @@ class Observer:
         self._on_ready = on_ready
         self._run: int | None = position[0] if position else None
         self._streams = [_Stream(*at) for at in (position[1] if position else ())]
+        self._left: deque[int | None] = deque(maxlen=_LEFT_RUNS)
         self._outputs: list[str] = []
+        self._registrar = Registrar(endpoint)
         self._site: Site | None = None
         self._finder = Finder(endpoint, trust, app, actor, self._on_found, self._look)
 
@@ -165,14 +169,15 @@ class Observer:
         stream.records = max(sent, stream.records)
 
     def _on_found(self, found: Found) -> None:
-        if self._site is not None and found.run == self._run:
+        if found.run in self._left or (self._site is not None and found.run == self._run):
             return
         if found.run != self._run or len(found.hosts) != len(self._streams):
+            self._left.append(self._run)
             for stream in self._streams:
                 stream.close()
             self._run, self._streams = found.run, [_Stream(0, 0) for _ in found.hosts]
         self._outputs = found.outputs
-        self._site = Site(self._endpoint, Registrar(self._endpoint), self._trust, RunNames(self._app, found.run))
+        self._site = Site(self._endpoint, self._registrar, self._trust, RunNames(self._app, found.run))
         for number, host in enumerate(found.hosts, 1):
             self._site.place(InstanceId(self._actor, number), host)
         self._look()
@@ -181,16 +186,16 @@ class Observer:
         """Ask each instance for its head, which also tells it that it is observed. Returns whether one seems gone."""
         if self._site is None:
             return True
-        silent = any(stream.asking is not None for stream in self._streams)
+        gone = any(stream.asking is not None or stream.replaced for stream in self._streams)
         for number, stream in enumerate(self._streams, 1):
             if stream.asking is None and not stream.ended:
                 producer = InstanceId(self._actor, number)
                 stream.asking = ask_head(self._site, producer, partial(self._on_head, producer, stream), observing=True)
-        return silent
+        return gone
 
     def _on_head(self, producer: InstanceId, stream: _Stream, head: Head) -> None:
-        stream.asking = None
-        if head.run != self._run or self._site is None or (stream.inlet is not None and stream.inlet.ready):
+        stream.asking, stream.replaced = None, head.run != self._run
+        if stream.replaced or self._site is None or (stream.inlet is not None and stream.inlet.ready):
             return
         if stream.inlet is None or head.first > stream.window + 1:
             stream.close()

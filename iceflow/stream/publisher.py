@@ -24,6 +24,7 @@ from iceflow.stream.site import Site
 from iceflow.stream.writer import OBJECT_BYTES, Writer
 
 _KEY = b"publisher"
+_LISTENER_SECONDS = 2.0
 
 
 class Publisher:
@@ -77,8 +78,8 @@ class Publisher:
                 stack.callback(self._store.close)
             session = stack.enter_context(Session(self._app, self._keys, self._forwarder))
             self._open(session, stack)
+            await self._commit([], self._saved["frontier"])
             self._stack = stack.pop_all()
-        await self._commit([], self._saved["frontier"])
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -100,11 +101,13 @@ class Publisher:
         await self._commit(batch, current if epoch is None else epoch)
 
     async def end(self) -> None:
-        """End the stream, and wait until every named subscriber has reported all of it."""
+        """End the stream, and wait until every named subscriber has reported all of it. Listeners get a moment."""
         await self._commit([], None)
         while any(log.backlog_bytes for log in self._outlet.lanes.values()):
             await self._change()
-        await self._commit([], None)
+        await self._commit([], None)  # deletes what was reported
+        if self._outlet.observed:
+            await asyncio.sleep(_LISTENER_SECONDS)
 
     def _open(self, session: Session, stack: contextlib.ExitStack) -> None:
         endpoint, row = session.endpoint, self._store.get(_KEY)

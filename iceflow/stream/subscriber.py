@@ -7,7 +7,7 @@ from functools import partial
 from os import PathLike
 from typing import Self
 
-from iceflow.model.errors import ConfigError, nearest
+from iceflow.model.errors import ConfigError, FlowError, nearest
 from iceflow.model.graph import InstanceId
 from iceflow.model.options import check_actor_name
 from iceflow.net.registrar import Registrar
@@ -21,6 +21,7 @@ from iceflow.stream.site import Site
 
 _BUDGET_BYTES = 16 * 2**20
 _LINGER_SECONDS = 2.0  # on leaving, for the publisher to fetch the last report
+_QUIET_SECONDS = 2.0  # then a named subscriber asks whether the publisher is still the same
 
 
 class Subscriber:
@@ -50,6 +51,7 @@ class Subscriber:
         self._stack = contextlib.ExitStack()
         self._ready = asyncio.Event()
         self._reports: Numbered | None = None
+        self._batches = self._listen() if self._name is None else self._consume(InstanceId(self._name, 1))
 
     async def __aenter__(self) -> Self:
         self._session = self._stack.enter_context(Session(self._app, self._keys, self._forwarder))
@@ -62,11 +64,22 @@ class Subscriber:
                     await asyncio.sleep(0.01)
 
     def __aiter__(self) -> AsyncIterator[Batch]:
-        return self._listen() if self._name is None else self._consume(InstanceId(self._name, 1))
+        """A second loop goes on where the first one stopped."""
+        return self._batches
 
     async def _wait(self) -> None:
         await self._ready.wait()
         self._ready.clear()
+
+    async def _find(self) -> Found:
+        return await answer_of(partial(Finder, self._session.endpoint, self._session.trust, self._app, self._stream))
+
+    async def _check_run(self, run: int) -> None:
+        if (await self._find()).run != run:
+            raise FlowError(
+                f"the publisher of {self._stream!r} has started afresh, and what it had not delivered is lost; "
+                f"subscribe again, and give it a `state` directory so that it can continue"
+            )
 
     async def _listen(self) -> AsyncIterator[Batch]:
         observer = Observer(self._session.endpoint, self._session.trust, self._app, self._stream, self._ready.set)
@@ -81,7 +94,7 @@ class Subscriber:
 
     async def _consume(self, me: InstanceId) -> AsyncIterator[Batch]:
         endpoint, trust, producer = self._session.endpoint, self._session.trust, InstanceId(self._stream, 1)
-        found: Found = await answer_of(partial(Finder, endpoint, trust, self._app, self._stream))
+        found = await self._find()
         registrar = Registrar(endpoint)
         site = Site(endpoint, registrar, trust, RunNames(self._app, found.run))
         self._stack.callback(registrar.close)
@@ -104,7 +117,10 @@ class Subscriber:
         self._stack.callback(inlet.close)
         while True:
             while not inlet.ready:
-                await self._wait()
+                try:
+                    await asyncio.wait_for(self._wait(), _QUIET_SECONDS)
+                except TimeoutError:
+                    await self._check_run(found.run)
             delivery = inlet.take()
             for batch in batches_of(delivery, found.outputs):
                 yield batch
