@@ -85,6 +85,7 @@ class Core:
         self._fusion = Fusion(program.fused.get(instance.actor, ()), self._router.send, worker.wait_for)
         self._edges_in = graph.edges_into(instance.actor)
         members = {spec.name for spec in graph.loop_members(instance.actor)}
+        self._alone = sum(graph.actors[name].instances for name in members) == 1  # so nobody reads its progress
         # Frontiers travel in windows, except between the members of a loop.
         self._entering = [producer for producer in graph.producers(instance) if producer.actor not in members]
         self._leaving = [LogId.of(c) for c in budgets.lanes(graph, instance) if c.actor not in members]
@@ -179,7 +180,8 @@ class Core:
             for index, (listing, sent) in enumerate(zip(delivery.window.objects, delivery.tags, strict=True)):
                 edge = self._edges_in[listing.edge]
                 self._count_objects(edge, sent.time, -1)
-                arrived = Tag(*edge.carry(sent.time), sent.dimensions) if sent.loops or edge.push else sent
+                same_time = edge.keep == len(sent.loops) and not (edge.push or edge.feedback)
+                arrived = sent if same_time else Tag(*edge.carry(sent.time), sent.dimensions)
                 if (edge.input, arrived) == (port, tag):
                     records += delivery.records(index)
                     continue
@@ -251,7 +253,8 @@ class Core:
             record.finished = frontier is None
             self._changed |= record.finished or record.held != self._context.held
             for entry in self._loop.take_entries() if self._loop else ():
-                self.writer.add_progress(entry)
+                if not self._alone:
+                    self.writer.add_progress(entry)
             self._agenda.save(batch)
             try:
                 self._state.save(batch)

@@ -10,29 +10,36 @@ logs interleave, a member never sees less outstanding work than there is.
 """
 
 import heapq
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Collection, Iterable
+from typing import Any, TypeAlias, TypeVar
 
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.messages import read_message, write_message
-from iceflow.model.tags import Time, at_or_before, earliest
-from iceflow.stream.window import ENTRY_BYTES
+from iceflow.model.tags import Time, earliest
+from iceflow.stream.window import ENTRY_BYTES, are_counts
 
+K = TypeVar("K")
 Pointstamp: TypeAlias = tuple[int, Time]  # the place is twice the actor's number in the loop, plus 1 for its output
 Changes: TypeAlias = list[tuple[Pointstamp, int]]
 
 
 def parse_changes(depths: list[int], content: bytes) -> Changes:
     """`depths` is the number of loop counters at each of the loop's actors."""
-    row = (int, int, [int], int)
-    message = read_message(content, up=[row], down=[row])
-    changes = []
-    for sign, rows in ((1, message["up"]), (-1, message["down"])):
-        for place, epoch, loops, count in rows:
-            if place >= 2 * len(depths) or len(loops) != depths[place // 2]:
-                raise Malformed("a pointstamp that is not in this loop")
-            changes.append(((place, (epoch, tuple(loops))), sign * count))
+    message = read_message(content, up=list, down=list)
+    changes: Changes = []
+    numbers: list[Any] = []
+    try:
+        for sign, rows in ((1, message["up"]), (-1, message["down"])):
+            for place, epoch, loops, count in rows:
+                if type(loops) is not list or len(loops) != depths[place // 2]:
+                    raise ValueError
+                numbers += (place, epoch, count, *loops)
+                changes.append(((place, (epoch, tuple(loops))), count if sign > 0 else -count))
+        if not are_counts(numbers):
+            raise ValueError
+    except (TypeError, ValueError, IndexError):
+        raise Malformed("a pointstamp that is not in this loop") from None
     return changes
 
 
@@ -43,7 +50,6 @@ class LoopProgress:
         members = graph.loop_members(instance.actor)
         self._inputs = {spec.name: 2 * number for number, spec in enumerate(members)}
         self._input = self._inputs[instance.actor]
-        self._alone = sum(spec.instances for spec in members) == 1  # then nobody reads its log
         self._zeros = (0,) * len(graph.actors[instance.actor].loops)
         self._leaving: dict[int, list[tuple[Edge, int]]] = {place + 1: [] for place in self._inputs.values()}
         for edge in graph.edges:
@@ -51,26 +57,29 @@ class LoopProgress:
                 self._leaving[self._inputs[edge.source] + 1].append((edge, self._inputs[edge.target]))
         self._per_entry = ENTRY_BYTES // (32 + 9 * max(len(spec.loops) for spec in members))
         self._unpublished: dict[Pointstamp, int] = {}
-        self._frontier: list[Time] | None = None
+        self._counts: list[dict[Time, int]] = [{} for _ in range(2 * len(members))]  # by place
+        self._earliest: list[list[Time]] = [[] for _ in self._counts]  # of each place's times
+        self._touched: set[int] = set()  # the places for which that has to be worked out again
+        self._frontier: list[Time] = []
         # Every member starts with a claim on its input at the earliest time, which all the others assume.
-        self._counts: dict[Pointstamp, int] = {
-            (self._inputs[spec.name], (0, (0,) * len(spec.loops))): spec.instances for spec in members
-        }
+        counts = [((self._inputs[spec.name], (0, (0,) * len(spec.loops))), spec.instances) for spec in members]
         self._claims: list[Pointstamp] = [(self._input, (0, self._zeros))]
         if saved is not None:
-            self._counts, self._claims = dict(saved[0]), list(saved[1])
+            counts, self._claims = saved[0], list(saved[1])
+        self.learn(counts)
 
     @property
     def saved(self) -> Any:
-        return list(self._counts.items()), self._claims
+        counts = [((place, time), n) for place, times in enumerate(self._counts) for time, n in times.items()]
+        return counts, self._claims
 
     def within(self, edge: Edge) -> bool:
         return edge.source in self._inputs and edge.target in self._inputs
 
     def learn(self, changes: Changes) -> None:
-        for pointstamp, change in changes:
-            _add(self._counts, pointstamp, change)
-        self._frontier = None
+        for (place, time), change in changes:
+            _add(self._counts[place], time, change)
+            self._touched.add(place)
 
     def count_objects(self, edge: Edge, sent_at: Time, change: int) -> None:
         """Objects were sent on, or with a negative `change` taken from, an edge `within` the loop."""
@@ -90,7 +99,13 @@ class LoopProgress:
 
     def frontier(self) -> list[Time]:
         """The earliest times at which a record could still reach this actor."""
-        if self._frontier is None:
+        moved = False
+        while self._touched:
+            place = self._touched.pop()
+            times = _earliest(self._counts[place])
+            moved |= times != self._earliest[place]
+            self._earliest[place] = times
+        if moved:
             self._frontier = self._propagate()
         return self._frontier
 
@@ -98,8 +113,6 @@ class LoopProgress:
         """The log entries for what changed here. If one is not enough, increases come first, which is always safe."""
         changes = sorted(self._unpublished.items(), key=lambda change: change[1] < 0)
         self._unpublished.clear()
-        if self._alone:
-            return []
         entries = []
         for at in range(0, len(changes), self._per_entry):
             part = changes[at : at + self._per_entry]
@@ -109,9 +122,10 @@ class LoopProgress:
         return entries
 
     def _change(self, pointstamp: Pointstamp, change: int) -> None:
-        _add(self._counts, pointstamp, change)
+        place, time = pointstamp
+        _add(self._counts[place], time, change)
         _add(self._unpublished, pointstamp, change)
-        self._frontier = None
+        self._touched.add(place)
 
     def _propagate(self) -> list[Time]:
         """Carry every pointstamp along the edges. A lap of a cycle gives a later time, which stops at the earlier one.
@@ -119,11 +133,11 @@ class LoopProgress:
         A negative count, seen when a consumer's log is ahead of the producer's, is treated as outstanding too.
         """
         reached: dict[int, list[Time]] = {}
-        todo = sorted((time, place) for place, time in self._counts)
+        todo = sorted((time, place) for place, times in enumerate(self._earliest) for time in times)
         while todo:
             time, place = heapq.heappop(todo)
             known = reached.setdefault(place, [])
-            if any(at_or_before(earlier, time) for earlier in known):
+            if known and known[-1][1] <= time[1]:  # times come by rising epoch, so the last has the least counters
                 continue
             known.append(time)
             if place % 2:
@@ -134,8 +148,14 @@ class LoopProgress:
         return earliest(reached.get(self._input, ()))
 
 
-def _add(counts: dict[Pointstamp, int], pointstamp: Pointstamp, change: int) -> None:
-    if total := counts.get(pointstamp, 0) + change:
-        counts[pointstamp] = total
+def _earliest(times: Collection[Time]) -> list[Time]:
+    if times and (least := min(times))[0] == max(times)[0]:  # within one epoch, times are totally ordered
+        return [least]
+    return earliest(times)
+
+
+def _add(counts: dict[K, int], key: K, change: int) -> None:
+    if total := counts.get(key, 0) + change:
+        counts[key] = total
     else:
-        counts.pop(pointstamp, None)
+        counts.pop(key, None)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from iceflow.model.graph import InstanceId
@@ -19,6 +19,11 @@ from iceflow.stream.window import Window, chain
 TARGET_SECONDS = 1.0
 _FIRST_WINDOW_BYTES = 2 * 2**20  # until the consumer's rate has been measured
 _WINDOWS_AHEAD = 64  # known but not yet being fetched; full: no more are asked for
+
+
+@lru_cache(maxsize=4096)  # a tag comes again in window after window, and on edge after edge
+def _tag(*words: bytes) -> Tag:
+    return parse_tag(list(words))
 
 
 @dataclass(slots=True)
@@ -123,7 +128,7 @@ class Inlet:
 
     def _parse(self, content: bytes) -> Delivery:
         window = Window.decode(content)
-        tags = [parse_tag(listing.tag) for listing in window.objects]
+        tags = [_tag(*listing.tag) for listing in window.objects]
         payloads = [listing.inline or b"" for listing in window.objects]
         delivery = Delivery(self._producer, window, chain(content), tags, payloads, window.cost)
         if self._check is not None:

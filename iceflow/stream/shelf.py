@@ -49,9 +49,10 @@ class Rows:
 
 @dataclass(slots=True)
 class _Object:
-    name: Name
+    tag: list[bytes]
     segments: int
     windows: int = 0
+    name: Name = b""  # once it has been asked for; one that rides in its windows never is
 
 
 class Shelf:
@@ -68,7 +69,7 @@ class Shelf:
         """Note one more window that lists this object. Returns what to `release` when that window goes."""
         key = (listing.partition, listing.number)
         if key not in self._objects:
-            self._objects[key] = _Object(self._site.names.object(self._producer, *key, listing.tag), listing.segments)
+            self._objects[key] = _Object(listing.tag, listing.segments)
         self._objects[key].windows += 1
         return key
 
@@ -88,6 +89,8 @@ class Shelf:
         second = read(name, first, len(name))[2]
         key = (read_digits(name[first:second]), read_digits(name[second : read(name, second, len(name))[2]]))
         kept = self._objects.get(key)
+        if kept is not None and not kept.name:
+            kept.name = self._site.names.object(self._producer, *key, kept.tag)
         if kept is not None and request.can_be_prefix and kept.name.startswith(name):
             number = 0
         elif kept is not None and name.startswith(kept.name):

@@ -1,8 +1,11 @@
 """Windows: the signed manifests that tell a consumer its next objects and the producer's frontier."""
 
+import itertools
+from collections.abc import Collection
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import NamedTuple
+from types import NoneType
+from typing import Any, NamedTuple
 
 from iceflow.model.errors import Malformed
 from iceflow.model.limits import MAX_BATCH_BYTES
@@ -13,7 +16,7 @@ from iceflow.net.packet import MAX_PACKET_BYTES
 ENTRY_BYTES = 7000  # the most content in a window or a progress entry; leaves room for signature and two names
 _PACKET_COST = 512  # what a window counts for in budgets beside its objects, so that empty ones are bounded too
 _SEGMENT_OVERHEAD = 256  # two sets of headers and digests: see `Endpoint` on wrapped packets
-_LEAST_SEGMENT_BYTES = 1024
+LEAST_SEGMENT_BYTES = 1024  # however long the name
 
 
 class Listing(NamedTuple):
@@ -30,7 +33,24 @@ class Listing(NamedTuple):
     inline: bytes | None = None  # the payload itself, if it is small
 
 
-_LISTING = (int, int, int, [bytes], int, int, int, bytes, bytes | None)
+def are_counts(values: Collection[Any]) -> bool:
+    """Whether all are whole numbers from 0. For long lists this is much quicker than a message's shape."""
+    return set(map(type, values)) <= {int} and min(values, default=0) >= 0
+
+
+def _listings(rows: list[Any]) -> list[Listing]:
+    if not rows:
+        return []
+    if set(map(type, rows)) == {list} and set(map(len, rows)) == {len(Listing._fields)}:
+        edges, partitions, numbers, tags, records, sizes, segments, digests, inlines = zip(*rows, strict=True)
+        if (
+            are_counts(edges + partitions + numbers + records + sizes + segments)
+            and set(map(type, tags)) == {list}
+            and set(map(type, itertools.chain(digests, *tags))) == {bytes}
+            and set(map(type, inlines)) <= {bytes, NoneType}
+        ):
+            return list(map(Listing._make, rows))
+    raise Malformed("a message with a bad 'objects'")
 
 
 @dataclass(frozen=True)
@@ -46,12 +66,12 @@ class Window:
 
     @classmethod
     def decode(cls, content: bytes) -> "Window":
-        fields = read_message(content, objects=[_LISTING], frontier=int | None, previous=bytes, offset=int | None)
-        objects = [Listing(*row) for row in fields["objects"]]
+        fields = read_message(content, objects=list, frontier=int | None, previous=bytes, offset=int | None)
+        objects = _listings(fields["objects"])
         for listing in objects:
             if listing.raw_bytes > MAX_BATCH_BYTES:
                 raise Malformed(f"an object of {listing.raw_bytes} bytes, over the limit of {MAX_BATCH_BYTES}")
-            if not 1 <= listing.segments <= listing.raw_bytes // _LEAST_SEGMENT_BYTES + 2:
+            if not 1 <= listing.segments <= listing.raw_bytes // LEAST_SEGMENT_BYTES + 2:
                 raise Malformed(f"{listing.segments} segments for an object of {listing.raw_bytes} bytes")
         return cls(objects, fields["frontier"], fields["previous"], fields["offset"])
 

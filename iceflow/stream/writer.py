@@ -8,9 +8,9 @@ from iceflow.model.graph import InstanceId
 from iceflow.model.records import TooLarge, compress, encode_batch
 from iceflow.model.tags import Tag, tag_words
 from iceflow.store import Batch
-from iceflow.stream.layout import PROGRESS, PUBLIC, SEGMENTS_PER_ROW, LogId, object_keys
+from iceflow.stream.layout import PROGRESS, PUBLIC, SEGMENTS_PER_ROW, LogId, object_key
 from iceflow.stream.names import RunNames
-from iceflow.stream.window import ENTRY_BYTES, Listing, Window, chain, segment_bytes
+from iceflow.stream.window import ENTRY_BYTES, LEAST_SEGMENT_BYTES, Listing, Window, chain, segment_bytes
 
 OBJECT_BYTES = 2**20
 _OBJECT_RECORDS = 100_000  # small records take ten times their encoded size once decoded
@@ -59,9 +59,11 @@ class Writer:
     def put(self, share: str, tag: Tag, records: list[Any], *, shared: bool, pieces: int = 1) -> list[Listing]:
         """Make objects of `records`, of about equal size and if possible a multiple of `pieces` in number."""
         words = tag_words(tag)
+        if len(records) == 1:
+            return [self._store(share, words, encode_batch(records), 1, shared)]
         encoded: list[tuple[bytes, int]] = []
         at = 0
-        record_bytes = self._record_bytes.get(share) or (len(encode_batch(records[:1])) if len(records) > 1 else 1)
+        record_bytes = self._record_bytes.get(share) or len(encode_batch(records[:1]))
         step = self._step(len(records), record_bytes, pieces)
         while at < len(records):
             chunk = records[at : at + step]
@@ -84,7 +86,7 @@ class Writer:
         return [self._store(share, words, raw, count, shared) for raw, count in encoded]
 
     def list_for(self, log: LogId, edge: int, listing: Listing) -> None:
-        self._listed.setdefault(log, []).append(listing._replace(edge=edge))
+        self._listed.setdefault(log, []).append(Listing._make((edge, *listing[1:])))
 
     def add_progress(self, content: bytes) -> None:
         self._append(PROGRESS, content, None)
@@ -118,11 +120,13 @@ class Writer:
         self._partitions[share][1] += 1
         partition, number = self._partitions[share]
         payload = compress(raw)
-        size = segment_bytes(self._names.object(self._producer, partition, number, words))
+        size = LEAST_SEGMENT_BYTES
+        if len(payload) > size:
+            size = segment_bytes(self._names.object(self._producer, partition, number, words))
         segments = -(-len(payload) // size)
         size *= SEGMENTS_PER_ROW
-        for row, key in enumerate(object_keys(partition, number, segments)):
-            self._next.rows[key] = payload[row * size : (row + 1) * size]
+        for row, at in enumerate(range(0, len(payload), size)):
+            self._next.rows[object_key(partition, number, row)] = payload[at : at + size]
         self.pending_bytes += len(raw)
         inline = payload if len(payload) <= (_INLINE_SHARED_BYTES if shared else _INLINE_BYTES) else None
         return Listing(0, partition, number, words, records, len(raw), segments, sha256(payload).digest(), inline)

@@ -15,9 +15,8 @@ def main():
     parser.add_argument("end", type=int, nargs="?", help="the first seed that is not run")
     arguments = parser.parse_args()
     if arguments.end is None:
-        world = run_seed(arguments.first)
-        print(*world.story, f"{world.clock.now():8.4f} done, after {world.commits} commits", sep="\n")
-        print(f"digest {world.digest:08x}")
+        run = run_seed(arguments.first)
+        print(*run.story, f"{run.commits} commits, digest {run.digest:08x}", sep="\n")
         return 0
     logging.disable(logging.WARNING)
     seeds, failed, commits, started = range(arguments.first, arguments.end), 0, 0, time.process_time()

@@ -2,6 +2,15 @@
 
 from functools import partial
 
+from iceflow.net.registrar import MANAGEMENT
+from tests.sim.network import parse
+
+
+def altered(frame, content):
+    """The frame with one bit changed: of its content, or if it has none of its signature."""
+    at = frame.rfind(content) + len(content) // 2 if content else len(frame) - 1
+    return frame[:at] + bytes([frame[at] ^ 1]) + frame[at + 1 :]
+
 
 class Faults:
     """Makes links noisy, and causes a number of incidents: some at random times, and most at commits.
@@ -13,24 +22,27 @@ class Faults:
         self._world = world
         self._clock = world.clock
         self._random = random = world.random
-        self._left = random.choice([1, 2, 3, 5, 8])
-        self._chance = random.choice([0.01, 0.03, 0.1])
+        self._left = random.choice([1, 2, 3, 5, 8])  # at commits
+        self._chance = random.choice([0.02, 0.05, 0.15])
+        self._damage = random.choice([0] * 6 + [0.03])
         self._noise = {
             "loss": random.choice([0, 0, 0, 0.01, 0.03, 0.1]),
             "duplication": random.choice([0, 0, 0.05, 0.3]),
             "jitter": random.choice([0, 0, 0.002, 0.03]),
         }
-        world.note(f"faults: {self._left} incidents, {self._noise}")
+        world.note(f"faults: up to {self._left} at commits, {self._noise}, damage {self._damage}")
+        self._noise["hook"] = self._alter if self._damage else None
         for link in world.net.links:
             link.set(**self._noise)
         world.on_start = lambda host: world.net.face(host.endpoint).set(**self._noise)
         world.on_commit = self._at_commit
-        self._timer = self._clock.call_later(random.expovariate(2), self._at_any_time)
+        for _ in range(random.randrange(3)):
+            self._clock.call_later(random.expovariate(random.choice([1, 10])), self._incident)
 
     def heal(self):
         world = self._world
         world.note("healed")
-        self._timer.cancel()
+        self._damage = 0
         world.on_start = world.on_commit = None
         world.net.heal()
         for name in world.hosts:
@@ -42,21 +54,21 @@ class Faults:
     def _at_commit(self, host, instance):
         if not self._left or self._random.random() >= self._chance:
             return None
-        if self._random.random() < 0.35:
-            self._clock.call_soon(self._incident)
-            return None
         self._left -= 1
+        if self._random.random() < 0.35:
+            self._clock.call_later(self._random.expovariate(500), self._incident)
+            return None
         self._clock.call_later(self._outage(), partial(self._world.start, host.name))
         return self._random.choice(["before", "after"])
 
-    def _at_any_time(self):
-        self._incident()
-        if self._left:
-            self._timer = self._clock.call_later(self._random.expovariate(2), self._at_any_time)
+    def _alter(self, frame, sender):
+        if self._random.random() >= self._damage:
+            return frame
+        kind, packet = parse(frame)
+        return altered(frame, packet.content) if kind == "data" and not packet.name.startswith(MANAGEMENT) else frame
 
     def _incident(self):
-        if self._left and self._world.on_commit is not None:
-            self._left -= 1
+        if self._world.on_commit is not None:
             kinds = [
                 self._crash,
                 self._crash,

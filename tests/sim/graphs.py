@@ -66,10 +66,10 @@ class Plan:
     def __init__(self, seed):
         self._random = random = Random(f"plan {seed}")
         self._coin = Random(f"coin {seed}")  # no crash takes a throw back
-        self._left = random.choice([1, 2, 2, 3, 3, 4])
+        self._left = random.choice([1, 1, 1, 2, 2, 2, 3, 4])
         self._sources = [
             ({"batch": random.choice([3, 8, 30]), "pause": random.choice([0, 0.002, 0.02])}, self._options())
-            for _ in range(random.choice([1, 1, 1, 2]))
+            for _ in range(random.choice([1, 1, 1, 1, 1, 2]))
         ]
         self._stages = []
         while self._left > 0:
@@ -84,7 +84,7 @@ class Plan:
         parts, rows, expected = [], [], {}
         for reading, options in self._sources:
             epochs = random.choice([[0], [0, 1], [0, 1, 2], [1, 4, 5]])
-            count = random.choice([0, 1, 10, 10, 20, 20, 20, 40])
+            count = random.choice([0, 1, 8, 8, 12, 12, 12, 20, 20, 40])
             drawn = sorted(
                 Row(random.choice(epochs), 0, random.randrange(6), random.randrange(64)) for _ in range(count)
             )
@@ -103,9 +103,10 @@ class Plan:
     def _options(self):
         choice = self._random.choice
         options = {
-            "instances": choice([1, 1, 1, 1, 2, 2, 2, 3]),
+            "instances": choice([1] * 9 + [2] * 5 + [3]),
             "buffer_bytes": choice([None, None, None, None, 1, 1500, 20_000]),
             "prefetch": choice([None] * 7 + [False]),
+            "retain": choice([None] * 20 + [True, 0.2]),
         }
         return {key: value for key, value in options.items() if value is not None}
 

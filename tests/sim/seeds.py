@@ -1,8 +1,10 @@
 """One seed: a random flow, in a random setting, through random faults, against its reference."""
 
 import contextlib
+import gc
 from collections import Counter
 from random import Random
+from typing import NamedTuple
 from unittest.mock import patch
 
 from iceflow.cluster.flowgraph import Offer
@@ -29,34 +31,54 @@ def replay_command(seed):
     return f"python -m tests.sim {seed}"
 
 
+class Summary(NamedTuple):
+    story: list[str]
+    commits: int
+    digest: int  # equal for equal runs
+
+
 def run_seed(seed):
-    """Returns the `World` at its end. Whatever is raised carries the seed, and the command that replays it."""
-    random, plan = Random(f"seed {seed}"), Plan(seed)
+    """Whatever is raised carries the story so far, the seed, and the command that replays it."""
+    story = []
+    gc.disable()  # a world is one large cycle, so one collection at its end is all that helps
+    try:
+        return _run(seed, story)
+    except Exception as error:
+        error.add_note("\n".join([*story, f"Seed {seed} failed. Replay it with: {replay_command(seed)}"]))
+        raise
+    finally:
+        gc.collect(0)
+        gc.enable()
+
+
+def _run(seed, story):
+    random, plan, earlier = Random(f"seed {seed}"), Plan(seed), None
     setting = draw_setting(random) | {"nodes": random.choice([1, 2, 2, 2, 3, 3])}
     lowered = {limit: value for limit, value in _LOWERED.items() if random.random() < 0.15}
-    world = None
-    try:
-        with contextlib.ExitStack() as stack:
-            for limit, value in lowered.items():
-                stack.enter_context(patch(limit, value))
-            if random.random() < 0.08:  # an earlier run, with other input, warms the caches and is killed
-                world = World(plan.realise(-1 - seed)[0], -1 - seed, **setting)
-                world.clock.run_until(world.ended, 3)
-                for name in world.hosts:
-                    world.crash(name)
-            flow, expected = plan.realise(seed)
-            program = flow.compile()
-            if random.random() < 0.3:
-                setting["nodes"] = _scattered(program.graph.ids, setting["nodes"], random)
-            world = World(program, seed, after=world, **setting)
-            world.job_seconds = random.choice([0.00005, 0.0003, 0.003])
-            world.note(f"flow: {plan.words}\n         setting: {setting}\n         lowered: {list(lowered)}")
-            _compare(weather(world), expected)
-    except Exception as error:
-        story = "\n".join(world.story) if world else plan.words
-        error.add_note(f"{story}\nSeed {seed} failed. Replay it with: {replay_command(seed)}")
-        raise
-    return world
+    story += [f"flow: {plan.words}", f"setting: {setting}", f"lowered: {list(lowered)}"]
+    with contextlib.ExitStack() as stack:
+        for limit, value in lowered.items():
+            stack.enter_context(patch(limit, value))
+        if random.random() < 0.06:
+            story.append("an earlier run, with other input, has warmed the caches and been killed")
+            earlier = World(plan.realise(-1 - seed)[0], -1 - seed, **setting)
+            earlier.clock.run_until(earlier.ended, 3)
+            for name in earlier.hosts:
+                earlier.crash(name)
+        flow, expected = plan.realise(seed)
+        program = flow.compile()
+        unlisted = not setting["enrolled"] and random.random() < 0.25
+        if unlisted:
+            setting["nodes"] = {f"n{n + 1}": Offer() for n in range(setting["nodes"])}
+        elif random.random() < 0.3:
+            setting["nodes"] = _scattered(program.graph.ids, setting["nodes"], random)
+        world = World(program, seed, after=earlier, **setting)
+        world.story, world.job_seconds = story, random.choice([0.00005, 0.0003, 0.003])
+        if unlisted:  # any of them may found a run, so a partition now would rightly end in an error
+            world.run_until(lambda: all(host.node.membership for host in world.hosts.values()))
+        _compare(weather(world), expected)
+    world.note("done")
+    return Summary(story, world.commits, world.digest)
 
 
 def _scattered(instances, count, random):

@@ -352,10 +352,11 @@ def draw_setting(random):
     }
 
 
-def weather(world, seconds=4.0):
+def weather(world, seconds=5.0):
     """Cause faults until the flow is done or `seconds` have passed, then heal and finish. Returns the results."""
     faults = Faults(world)
-    world.clock.run_until(world.ended, seconds)
+    if world.clock.run_until(world.ended, seconds):
+        world.run(0.4)  # the last reports, and the commits that collect, get their share
     faults.heal()
     return world.finish()
 
