@@ -1,0 +1,81 @@
+"""Running whole processes, and measuring them from outside. Memory figures need Linux."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+HERE = Path(__file__).parent
+WORK = HERE / ".work"
+
+
+class Measured(NamedTuple):
+    seconds: float
+    peak_mb: float  # of the largest single process
+
+
+def iceflow_run(target: str | Path, *options: str | Path, workers: int = 2, **params: object) -> list[str | Path]:
+    flags = [word for key, value in params.items() for word in ("-p", f"{key}={value}")]
+    return [sys.executable, "-m", "iceflow", "run", target, "--workers", str(workers), *flags, *options]
+
+
+def measure(command: Sequence[str | Path]) -> Measured:
+    """A child's peak starts at this process's own, so whoever calls this must stay small."""
+    started = time.perf_counter()
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"exit code {process.returncode} from {' '.join(map(str, command))}")
+    return Measured(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6)
+
+
+@contextlib.contextmanager
+def running(command: Sequence[str | Path]) -> Iterator[subprocess.Popen[bytes]]:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def status(app: str, state: Path) -> dict[str, Any]:
+    command: list[str | Path] = [sys.executable, "-m", "iceflow", "status", app, "--state", state, "--json"]
+    report: dict[str, Any] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return report
+
+
+def resident_mb(parent: int) -> list[float]:
+    """Of each child of a process, in the order in which they were started."""
+    sizes = []
+    for pid in Path(f"/proc/{parent}/task/{parent}/children").read_text().split():
+        with contextlib.suppress(OSError):
+            sizes.append(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6)
+    return sizes
+
+
+def disk_mb(directory: Path) -> float:
+    total = 0
+    for path in directory.rglob("*"):
+        with contextlib.suppress(OSError):
+            total += path.stat().st_size
+    return total / 1e6
+
+
+def last_line(path: Path) -> str:
+    """The last whole line of a file that is being written."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 4096, 0))
+        lines = file.read().split(b"\n")
+        return lines[-2].decode() if len(lines) > 1 else ""
+    return ""
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print("| " + " | ".join(row) + " |", flush=True)
