@@ -19,19 +19,25 @@ Statuses: TypeAlias = dict[str, dict[str, Any] | None]
 
 COUNTS = ("records_in", "records_out", "bytes_fetched", "bytes_served", "backlog_bytes")
 
-_ANSWER_SECONDS = 2.0  # a node that takes longer counts as not alive
+ANSWER_SECONDS = 2.0  # a node that takes longer counts as not alive
 
 
 class Survey:
     """Asks nodes for their status. `done` gets them when all have answered, or with gaps when the time is up."""
 
     def __init__(
-        self, endpoint: Endpoint, trust: Trust, names: RunNames, nodes: Sequence[str], done: Callable[[Statuses], None]
+        self,
+        endpoint: Endpoint,
+        trust: Trust,
+        names: RunNames,
+        nodes: Sequence[str],
+        done: Callable[[Statuses], None],
+        seconds: float = ANSWER_SECONDS,
     ) -> None:
         self.statuses: Statuses = dict.fromkeys(nodes)
         self._done = done
         self._deadline = Alarm(endpoint.clock, self._finish)
-        self._deadline.within(_ANSWER_SECONDS if nodes else 0)
+        self._deadline.within(seconds if nodes else 0)
         self._asking = [
             AskDocument(
                 endpoint,

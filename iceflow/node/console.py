@@ -24,9 +24,11 @@ from iceflow.stream.session import Cancellable, Session, answer_of, choose_keys
 
 log = logging.getLogger("iceflow")
 
-_FIND_SECONDS = 5.0
+_QUESTIONS = 20
 _ASK_SECONDS = 0.25
 _STATE_SECONDS = 2.0  # for the flowgraph of a node that has answered; then another may
+_STATE_ATTEMPTS = 4
+_VERDICT_SECONDS = 10.0
 
 
 @contextlib.asynccontextmanager
@@ -37,39 +39,43 @@ async def open_console(
         keys, forwarder = keys or state, forwarder or forwarder_of(state)
     held = choose_keys(keys, insecure, "--keys DIR, the --state of a run, or --insecure")
     with Session(app_prefix(app), held, forwarder) as session:
-        try:
-            async with asyncio.timeout(_FIND_SECONDS):
-                console = await _find(session)
-        except TimeoutError:
-            where = f"at {session.forwarder}"
-            raise IceFlowError(
-                f"no node of {to_uri(session.app)} that trusts these keys answered through the forwarder {where}; "
-                f"is it running, and is {to_uri(AppNames(session.app).sync)} routed from here?"
-                if session.endpoint.connected
-                else f"there is no forwarder {where}; is the application running?"
-            ) from None
-        yield console
+        yield await _find(session)
 
 
 async def _find(session: Session) -> "Console":
-    answers: asyncio.Queue[Heard] = asyncio.Queue()
+    """It counts questions, not seconds, so that a slow start on a busy host does not use up its patience."""
+    names, answers, silent = AppNames(session.app), asyncio.Queue[Heard](), list[str]()
 
     def on_answer(heard: Heard | None) -> None:
         if heard is not None:
             answers.put_nowait(heard)
 
-    questions = hello_questions(session.endpoint, session.trust, AppNames(session.app), on_answer)
+    questions = hello_questions(session.endpoint, session.trust, names, on_answer)
     try:
-        while True:
+        for _ in range(_QUESTIONS):
             questions.ask(None, "", "")
             with contextlib.suppress(TimeoutError):
                 heard = await asyncio.wait_for(answers.get(), _ASK_SECONDS)
-                names = RunNames(session.app, heard.run)
-                flowgraph = await asyncio.wait_for(_flowgraph_of(session, names, heard), _STATE_SECONDS)
+                silent.append(heard.node)
+                run = RunNames(session.app, heard.run)
+                flowgraph = await asyncio.wait_for(_flowgraph_of(session, run, heard), _STATE_SECONDS)
                 if flowgraph.run is not None:
-                    return Console(session, names, flowgraph, flowgraph.run)
+                    return Console(session, run, flowgraph, flowgraph.run)
+            if len(silent) == _STATE_ATTEMPTS:
+                break
     finally:
         questions.cancel()
+    if silent:
+        route = to_uri(names.node(silent[-1]))
+        raise IceFlowError(
+            f"node {silent[-1]!r} answered, but its flowgraph did not come; is {route} routed from here?"
+        )
+    if not session.endpoint.connected:
+        raise IceFlowError(f"there is no forwarder at {session.forwarder}; is the application running?")
+    raise IceFlowError(
+        f"no node of {to_uri(session.app)} that trusts these keys answered through the forwarder at "
+        f"{session.forwarder}; is it running, and is {to_uri(names.sync)} routed from here?"
+    )
 
 
 async def _flowgraph_of(session: Session, names: RunNames, heard: Heard) -> Flowgraph:
@@ -135,7 +141,7 @@ class Console:
             ask_to_scale, session.endpoint, session.trust, self._names, session.node, founder, actor, instances
         )
         try:
-            refused: str | None = await asyncio.wait_for(answer_of(ask), _FIND_SECONDS)
+            refused: str | None = await asyncio.wait_for(answer_of(ask), _VERDICT_SECONDS)
         except TimeoutError:
             raise IceFlowError(f"the founder, node {founder!r}, did not answer; nothing was changed") from None
         if refused is not None:

@@ -14,7 +14,7 @@ from iceflow.cluster.identity import Identity
 from iceflow.cluster.membership import Membership
 from iceflow.cluster.placement import first_source, may_found
 from iceflow.cluster.replays import count_unsolicited
-from iceflow.cluster.report import Statuses, Survey, make_report
+from iceflow.cluster.report import ANSWER_SECONDS, Statuses, Survey, make_report
 from iceflow.engine.failure import explain
 from iceflow.engine.instance import Home, Instance
 from iceflow.engine.program import Program
@@ -33,6 +33,8 @@ from iceflow.stream.names import AppNames, RunNames
 from iceflow.stream.site import Site
 
 log = logging.getLogger("iceflow")
+
+_LAST_SURVEY_SECONDS = 6.0  # the final counts cannot be asked for again
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ class Node:
         instances = [{"actor": i.actor} | instance.status() for i, instance in self.instances.items()]
         return {"pid": self.settings.pid, "instances": instances, "drops": dict(self._endpoint.drops.counts)}
 
-    def survey(self, done: Callable[[Statuses], None]) -> None:
+    def survey(self, done: Callable[[Statuses], None], seconds: float = ANSWER_SECONDS) -> None:
         """Ask the other nodes for their counts, for `report`."""
         if self.membership is None or self._site is None or self._stopped:
             done({})
@@ -131,7 +133,7 @@ class Node:
         if self._survey is not None:
             self._survey.cancel()
         others = [node for node in self.membership.nodes if node != self.settings.name]
-        self._survey = Survey(self._endpoint, self._trust, self._site.names, others, done)
+        self._survey = Survey(self._endpoint, self._trust, self._site.names, others, done, seconds)
 
     def report(self) -> dict[str, Any]:
         membership, ids = self.membership, self.graph.ids
@@ -242,7 +244,7 @@ class Node:
         if self._surveyed:
             self.membership.endings.acknowledge()
         elif ending is not False and self._survey is None:
-            self.survey(self._on_surveyed)
+            self.survey(self._on_surveyed, _LAST_SURVEY_SECONDS)
         self._shell.on_change()
 
     def _on_surveyed(self, statuses: Statuses) -> None:

@@ -1,0 +1,133 @@
+"""The CRDT, and what a faulty member can and cannot do with it."""
+
+import contextlib
+from itertools import permutations
+from random import Random
+
+import pytest
+from pycrdt import Doc, Map
+
+from iceflow.cluster.flowgraph import Flowgraph, Member, Offer, Outcome, Run
+from iceflow.cluster.grants import make_grant
+from iceflow.cluster.identity import Identity
+from iceflow.model.errors import Malformed
+from iceflow.model.graph import InstanceId
+from tests.cluster.flows import DOUBLED, daemons, finish, hosted, listing
+
+
+def member(name):
+    return Member(name, f"store-{name}", Offer())
+
+
+def test_replicas_agree_in_whatever_order_states_arrive():
+    states = []
+    for number, name in enumerate("ab", 1):
+        writer = Flowgraph(number)
+        writer.write(f"member/store-{name}", member(name).encode())
+        for seen in ([], ["done"]):
+            writer.write(f"outcome/store-{name}", Outcome(seen=seen).encode())
+            states.append(writer.encode())
+    for order in permutations(states):
+        reader = Flowgraph(9)
+        for state in order:
+            reader.merge(state)
+        assert reader.members == {"store-a": member("a"), "store-b": member("b")}
+        assert [outcome.seen for outcome in reader.outcomes.values()] == [["done"], ["done"]]
+        assert not reader.merge(order[0])
+
+
+BAD_ENTRIES = [
+    ("member/0", b"\xc1"),
+    ("member/0", 7),
+    ("member/0", member("another").encode()),
+    ("member/0", Member("n" * 9000, "0", Offer()).encode()),
+    ("outcome/0", member("a").encode()),
+    ("run", Run("a", {}, {"read": 10**12}).encode()),
+]
+
+
+@pytest.mark.parametrize(("key", "value"), BAD_ENTRIES, ids=range(len(BAD_ENTRIES)))
+def test_a_malformed_entry_is_reported_once_and_hides_no_other(key, value):
+    doc, complaints = Doc(client_id=1), []
+    doc.get("flowgraph", type=Map).update({key: value, "member/store-a": member("a").encode()})
+    replica, restarted = Flowgraph(2, complaints.append), Flowgraph(3)
+    replica.merge(doc.get_update())
+    replica.merge(doc.get_update())
+    restarted.merge(replica.encode())
+    assert len(complaints) == 1
+    for flowgraph in (replica, restarted):
+        assert (flowgraph.members, flowgraph.outcomes, flowgraph.run) == ({"store-a": member("a")}, {}, None)
+
+
+@pytest.mark.parametrize("harm", ["overwrite", "delete"])
+def test_a_replica_restores_its_own_entries(harm):
+    owner, doc, reader = Flowgraph(1), Doc(client_id=2), Flowgraph(3)
+    owner.write("member/store-a", member("a").encode())
+    entries = doc.get("flowgraph", type=Map)
+    doc.apply_update(owner.encode())
+    if harm == "delete":
+        del entries["member/store-a"]
+    else:
+        entries["member/store-a"] = member("b").encode()
+    assert owner.merge(doc.get_update())
+    for state in (owner.encode(), doc.get_update()):
+        reader.merge(state)
+    assert owner.members == reader.members == {"store-a": member("a")}
+
+
+def test_a_damaged_state_is_refused_or_taken_and_a_good_one_still_merges_afterwards():
+    random, damaged, good = Random(1), Flowgraph(1), Flowgraph(2)
+    for name in "bcd":
+        damaged.write(f"member/store-{name}", member(name).encode())
+    good.write("member/store-a", member("a").encode())
+    for _ in range(500):
+        state, replica = bytearray(damaged.encode()), Flowgraph(3)
+        state[random.randrange(4, len(state))] = random.randrange(256)
+        with contextlib.suppress(Malformed):
+            replica.merge(bytes(state))
+        replica.merge(good.encode())
+        assert replica.members["store-a"] == member("a")
+
+
+def faulty_member(forge):
+    """Node x has a good key, and publishes the entries that `forge(world, store)` gives."""
+    world = daemons({"a": ["read", "out"], "x": []}, keys=True)
+    world.run(5)
+    x = world.hosts["x"]
+    for key, value in forge(world, Identity.load(x.store).store).items():
+        with contextlib.suppress(Malformed):  # it cannot read it back itself
+            x.node.membership.flowgraph.write(key, value)
+    x.node.membership.endings.finished(InstanceId("double", 1))  # which it was never granted; this publishes
+    world.run(1)
+    world.crash("x")
+    world.run(2)
+    del world.hosts["x"]
+    return world
+
+
+def test_a_signed_flowgraph_full_of_nonsense_wedges_no_replica_even_across_a_restart():
+    nonsense = dict.fromkeys(["run", "member/0", "outcome/0", "grant/read/1", "grant/double/1"], b"\xc1")
+    world = faulty_member(lambda world, store: nonsense)
+    assert world.hosts["a"].endpoint.drops.counts["malformed"] >= 1
+    world.restart("a")
+    world.add("b", listing(world, "double"))
+    world.start("b")
+    assert finish(world) == DOUBLED
+
+
+def test_a_grant_that_the_founder_did_not_sign_places_nothing():
+    def forge(world, store):
+        instance = InstanceId("double", 1)
+        return {f"grant/{instance}": make_grant(world.hosts["x"].trust, world.names, "a", instance, "x", store)}
+
+    world = faulty_member(forge)
+    world.add("c", listing(world))
+    world.start("c")
+    world.run(5)
+    c = world.hosts["c"]
+    assert c.node.membership.host(InstanceId("double", 1)) is None
+    assert c.endpoint.drops.counts["not allowed by the schema"] >= 1
+    world.add("b", listing(world, "double"))
+    world.start("b")
+    assert finish(world) == DOUBLED
+    assert hosted(world)["b"] == ["double/1", "double/2"]

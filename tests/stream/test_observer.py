@@ -1,0 +1,67 @@
+"""Observing a simulated flow from outside its graph."""
+
+import pytest
+
+from iceflow.net.trust import KeyedTrust
+from iceflow.stream.observer import Observer
+from tests.cluster.flows import daemons, doubling, finish
+from tests.sim.world import Listed
+
+
+class Watcher:
+    def __init__(self, world, position=None, *, reading=True):
+        self.records, self.reading = [], reading
+        self.endpoint = world.net.endpoint(world.net.forwarders[-1])
+        trust = KeyedTrust(world.anchor.issue("watcher", now=world.clock.wall()), self.endpoint)
+        self.observer = Observer(
+            self.endpoint, trust, world.app, "double", lambda: world.clock.call_soon(self.read), position
+        )
+
+    def read(self):
+        if self.reading:
+            self.records += [record for batch in self.observer.take() for record in batch.records]
+
+    def crash(self):
+        self.observer.close()
+        self.endpoint.close()
+        return self.observer.position
+
+
+@pytest.mark.parametrize("kind", ["iceflow", "nfd", "ndnd"])
+def test_within_retain_an_observer_gets_each_record_once_across_its_own_and_the_producers_crashes(kind):
+    flow = doubling(Listed(range(400), pause=0.2), retain=True)
+    world = daemons(flow=flow, keys=True, forwarders=[kind] * 3, check=False)
+    world.net.links[1].set(loss=0.05, jitter=0.01)
+    records, position = [], None
+    for _ in range(4):
+        watcher = Watcher(world, position)
+        world.run_until(lambda watcher=watcher: len(watcher.records) > 30)
+        position = watcher.crash()
+        records += watcher.records
+        world.restart("b", down=0.5)
+    watcher = Watcher(world, position)
+    world.run_until(lambda: watcher.observer.ended)
+    assert sorted(records + watcher.records) == [2 * n for n in range(400)]
+    assert watcher.observer.missed == 0
+
+
+def test_an_observer_that_stalls_holds_nothing_back_and_then_counts_exactly_what_it_missed():
+    flow = doubling(Listed(range(3000), pause=0.01), retain="10kB", buffer_bytes=4096)
+    world = daemons(flow=flow, keys=True, check=False)
+    watcher = Watcher(world, reading=False)
+    assert finish(world) == [2 * n for n in range(3000)]
+    watcher.reading = True
+    watcher.read()
+    world.run_until(lambda: watcher.observer.ended)
+    assert watcher.observer.missed > 0
+    assert len(set(watcher.records)) == len(watcher.records) == 3000 - watcher.observer.missed
+
+
+def test_a_time_in_retain_keeps_output_that_long_and_no_longer():
+    world = daemons(flow=doubling(retain=30), keys=True, check=False)
+    finish(world)
+    for wait, kept in ((15, 100), (20, 0)):
+        world.run(wait)
+        watcher = Watcher(world)
+        world.run_until(lambda watcher=watcher: watcher.observer.ended)
+        assert (len(watcher.records), watcher.observer.missed) == (kept, 100 - kept)

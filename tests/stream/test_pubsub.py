@@ -1,0 +1,181 @@
+"""Layer 1, over a real forwarder."""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+from random import Random
+
+import pytest
+
+from iceflow.model.errors import ConfigError, FlowError, RecordError
+from iceflow.net.keys import Anchor
+from iceflow.net.name import from_uri
+from iceflow.stream import Publisher, Subscriber
+from tests.support.daemons import unique_app
+from tests.support.forwarders import forwarder_uri
+
+
+@pytest.fixture(scope="module")
+def uri():
+    with forwarder_uri() as uri:
+        yield uri
+
+
+class Stream:
+    """Makes the ends of one stream, each with a key of its own."""
+
+    def __init__(self, directory, uri):
+        self.app, self._directory, self._uri = unique_app(), directory, uri
+        self._anchor = Anchor.create(from_uri(self.app))
+
+    def _access(self, node):
+        if not (self._directory / node).exists():
+            self._anchor.issue(node).save(self._directory / node)
+        return {"keys": self._directory / node, "forwarder": self._uri}
+
+    def publisher(self, **options):
+        return Publisher(self.app, "news", **self._access("writer"), **options)
+
+    def subscriber(self, name=None):
+        return Subscriber(self.app, "news", name=name, **self._access(name or "listener"))
+
+    async def read(self, name=None):
+        async with self.subscriber(name) as subscriber:
+            return [record async for batch in subscriber for record in batch.records]
+
+
+@pytest.fixture
+def stream(tmp_path, uri):
+    return Stream(tmp_path, uri)
+
+
+async def test_named_subscribers_get_every_record_in_order_whenever_they_come(stream):
+    records = [*range(50), ("a", {1: b"b"}), Random(1).randbytes(300_000)]
+    early = asyncio.create_task(stream.read("early"))
+    async with stream.publisher(subscribers=["early", "late"]) as publisher:
+        for record in records:
+            await publisher.send([record])
+        ending = asyncio.create_task(publisher.end())
+        assert await early == records
+        assert not ending.done()
+        assert await stream.read("late") == records
+        await ending
+        assert await stream.read("late") == []
+
+
+async def test_send_waits_for_a_subscriber_that_is_too_far_behind(stream):
+    async with stream.publisher(subscribers=["slow"], buffer_bytes=20_000) as publisher:
+
+        async def send_all():
+            for n in range(100):
+                await publisher.send([bytes([n]) * 2000])
+            await publisher.end()
+
+        sending = asyncio.create_task(send_all())
+        await asyncio.sleep(0.1)
+        assert 0 < publisher.sent <= 10
+        assert await stream.read("slow") == [bytes([n]) * 2000 for n in range(100)]
+        await sending
+
+
+async def test_a_publisher_continues_its_stream_from_its_state(stream, tmp_path):
+    options = {"subscribers": ["reader"], "state": tmp_path / "state"}
+    async with stream.subscriber("reader") as subscriber:
+        async with stream.publisher(**options) as publisher:
+            await publisher.send([1], epoch=3)
+            first = await anext(aiter(subscriber))
+            await publisher.send([2])
+        async with stream.publisher(**options) as publisher:
+            assert publisher.sent == 2
+            await publisher.send([3], epoch=4)
+            ending = asyncio.create_task(publisher.end())
+            batches = [first] + [batch async for batch in subscriber]
+            await ending
+    assert [(batch.tag.epoch, batch.records) for batch in batches] == [(3, [1]), (3, [2]), (4, [3])]
+    with pytest.raises(ConfigError, match="belongs to another stream: subscribers"):
+        await stream.publisher(state=tmp_path / "state").__aenter__()
+
+
+async def test_the_next_subscriber_of_a_name_gets_the_batch_that_the_last_one_left_unhandled(stream):
+    async with stream.publisher(subscribers=["reader"]) as publisher:
+        await publisher.send([1])
+        async with stream.subscriber("reader") as subscriber:
+            async for batch in subscriber:
+                if batch.records == [2]:
+                    break
+                await publisher.send([2])
+        _, records = await asyncio.gather(publisher.end(), stream.read("reader"))
+    assert records in ([2], [1, 2])
+
+
+async def test_a_named_subscriber_is_told_when_its_publisher_has_lost_the_stream(stream):
+    async with stream.subscriber("reader") as subscriber:
+        async with stream.publisher(subscribers=["reader"]) as publisher:
+            await publisher.send([1])
+            await anext(aiter(subscriber))
+        async with stream.publisher(subscribers=["reader"]):
+            with pytest.raises(FlowError, match="has started afresh"):
+                await anext(aiter(subscriber))
+
+
+async def test_a_listener_reads_what_retain_has_kept_and_counts_the_rest(stream):
+    records = [bytes([n]) * 1000 for n in range(100)]
+    async with stream.publisher(retain="20kB") as publisher, stream.subscriber() as listener:
+        for record in records:
+            await publisher.send([record])
+        await publisher.end()
+        heard = [record async for batch in listener for record in batch.records]
+    assert 10 <= len(heard) <= 20
+    assert heard == records[listener.missed :]
+
+
+async def test_a_listener_goes_on_with_a_publisher_that_starts_afresh(stream):
+    async with stream.subscriber() as listener:
+        for record in ("first", "second"):
+            async with stream.publisher(retain=True) as publisher:
+                await publisher.send([record])
+                assert (await asyncio.wait_for(anext(aiter(listener)), 60)).records == [record]
+
+
+async def test_mistakes_are_explained_and_leave_the_stream_usable(stream, uri):
+    with pytest.raises(ConfigError, match="either `keys` or `insecure=True`"):
+        Publisher(stream.app, "news", forwarder=uri)
+    async with stream.publisher(subscribers=["reader"]) as publisher:
+        await publisher.send([1], epoch=5)
+        for records, epoch, message in (
+            ([2], 4, "never fall"),
+            ("text", 5, "list of records"),
+            ([print], 5, "function"),
+        ):
+            with pytest.raises(RecordError, match=message):
+                await publisher.send(records, epoch)
+        with pytest.raises(ConfigError, match="did you mean 'reader'"):
+            await stream.read("raeder")
+        assert (await asyncio.gather(publisher.end(), stream.read("reader")))[1] == [1]
+        with pytest.raises(RecordError, match="has ended"):
+            await publisher.send([2])
+
+
+def test_the_manuals_examples_run(uri, tmp_path, pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "streams.md").read_text().replace("/weather", unique_app())
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", manual, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    commands = re.search(r"```sh\n(.*?)```", manual, re.DOTALL)[1].splitlines()
+    expected = re.search(r"```text\n(.*?)```", manual, re.DOTALL)[1]
+    env = os.environ | {"NDN_CLIENT_TRANSPORT": uri, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    output, background = "", []
+    try:
+        for command in commands:
+            if command.endswith(" &"):
+                background.append(subprocess.Popen(command.split()[:-1], cwd=tmp_path, env=env))
+            else:
+                run = subprocess.run(command.split(), cwd=tmp_path, env=env, capture_output=True, text=True, timeout=90)
+                assert run.returncode == 0, run.stderr
+                output += "" if "keys" in command else run.stdout
+        assert [process.wait(90) for process in background] == [0]
+    finally:
+        for process in background:
+            process.kill()
+    assert output == expected
