@@ -10,16 +10,20 @@ from iceflow.api.endpoints import SinkActor, SourceActor
 from iceflow.engine.actor import Actor
 from iceflow.model.errors import GraphError
 
+_REPORT = "--report"
 _STANDARD = {0: "standard input", 1: "standard output", 2: "standard error"}
 
 
-def refuse_overwriting(actors: Mapping[str, Actor]) -> None:
+def refuse_overwriting(actors: Mapping[str, Actor], report: str | None = None) -> None:
     """Compare the files that sources and sinks name in their `files()`, as they are on this host.
 
     A file is a path, for a source also a glob, or the number of an open descriptor. Pipes and devices lose nothing by
     being shared. Nor does a file that sinks reach only through descriptors, because those are never cut back.
+    `report` is a further path that the run writes.
     """
     sinks = [(name, file) for name, a in actors.items() if isinstance(a, SinkActor) for file in _files(a.sink)]
+    if report is not None:
+        sinks.append((_REPORT, report))
     sources = [(name, file) for name, a in actors.items() if isinstance(a, SourceActor) for file in _files(a.source)]
     written: dict[Hashable, tuple[str, str | int]] = {}
     for sink, file in sinks:
@@ -28,8 +32,7 @@ def refuse_overwriting(actors: Mapping[str, Actor]) -> None:
         other, theirs = written.setdefault(identity, (sink, file))
         if other != sink and (isinstance(file, str) or isinstance(theirs, str)):
             raise GraphError(
-                f"sinks {other!r} and {sink!r} would both write {_both(theirs, file)}; "
-                f"give each its own file, or merge their records into one sink",
+                f"{_who(other)} and {_who(sink)} would both write {_both(theirs, file)}; give each its own file",
                 sink,
             )
     for source, pattern in sources if written else ():
@@ -38,7 +41,7 @@ def refuse_overwriting(actors: Mapping[str, Actor]) -> None:
                 sink, theirs = written[identity]
                 through = "" if file == pattern else f" as part of {pattern}"
                 raise GraphError(
-                    f"sink {sink!r} would write over {_both(theirs, file)}, which source {source!r} reads{through}; "
+                    f"{_who(sink)} would write over {_both(theirs, file)}, which source {source!r} reads{through}; "
                     f"write to another file",
                     sink,
                 )
@@ -76,6 +79,10 @@ def _expand(pattern: str | int, outputs: list[str]) -> list[str | int]:
             if fnmatchcase(base, name) and (name.startswith(".") or not base.startswith(".")):
                 found += (os.path.join(place, base).removeprefix("./") for place in places)
     return found
+
+
+def _who(sink: str) -> str:
+    return sink if sink == _REPORT else f"sink {sink!r}"
 
 
 def _both(first: str | int, second: str | int) -> str:

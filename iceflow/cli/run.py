@@ -30,7 +30,7 @@ def run(
     verbose: bool,
 ) -> None:
     """Run a bundled app, a YAML file or a Python file on this machine."""
-    from iceflow.api.overwriting import reads_standard_input
+    from iceflow.api.overwriting import reads_standard_input, refuse_overwriting
     from iceflow.node.local import run_locally
     from iceflow.node.target import load_target
     from iceflow.node.terminal import has_room_for_progress
@@ -40,6 +40,8 @@ def run(
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     loaded = load_target(target, params)
+    if report is not None:
+        refuse_overwriting(loaded.program.actors, str(report))
     try:
         run_locally(
             loaded.program,

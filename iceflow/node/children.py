@@ -29,22 +29,30 @@ Main: TypeAlias = Callable[[Leash], Coroutine[Any, Any, None]]
 
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
-_SWEEP = "import shutil, sys\nfor path in sys.argv[1:]: shutil.rmtree(path, ignore_errors=True)"
+_PR_SET_PDEATHSIG = 1
+_SWEEP = """
+import shutil, sys, time
+for pause in (0.05, 0):  # twice, for what a dying node still made
+    for path in sys.argv[1:]:
+        shutil.rmtree(path, ignore_errors=True)
+    time.sleep(pause)
+"""
+
+# No thread forks while another holds this: a child would inherit that one's work half done, such as SQLite's locks.
+no_forks = threading.RLock()
 
 # Each end of a leash is open in one process only, so that its closing means that process's death. No fork keeps one:
 # not a sibling, not another thread's run, and not a process that the user's code makes.
 _leashes: "weakref.WeakSet[Leash]" = weakref.WeakSet()
-_forking = threading.Lock()
 
 
-def _drop_leashes() -> None:
-    global _forking
-    _forking = threading.Lock()
+def _after_fork() -> None:
+    no_forks.release()
     for leash in list(_leashes):
         leash.close()
 
 
-os.register_at_fork(after_in_child=_drop_leashes)
+os.register_at_fork(before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=_after_fork)
 
 
 class Child:
@@ -55,28 +63,32 @@ class Child:
         self._scratch = scratch
         self._pid = 0
         self._status: int | None = 0
-        self.leash, self._theirs = Pipe()
-        _leashes.update((self.leash, self._theirs))
+        with no_forks:
+            self.leash, self._theirs = Pipe()
+            _leashes.update((self.leash, self._theirs))
 
-    def start(self, prepare: Callable[[], None] | None) -> None:
+    def start(self, prepare: Callable[[], None]) -> None:
         """`prepare` runs in the process first. Signals wait until both sides know which they are."""
         _flush()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
         try:
-            with _forking, warnings.catch_warnings():
+            with no_forks, warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # the child uses none of its parent's threads
                 _leashes.discard(self._theirs)
-                try:
-                    self._pid, self._status = os.fork(), None
-                except OSError as error:
-                    raise IceFlowError(f"cannot start another process: {error.strerror}; use fewer workers") from None
-                finally:
-                    _leashes.add(self._theirs)
+                self._pid, self._status = os.fork(), None
+                if self._pid:
+                    self._theirs.close()
             if not self._pid:
+                _leashes.add(self._theirs)
                 _live(self._main, self._theirs, prepare, self._scratch)
+        except OSError as error:
+            raise IceFlowError(f"cannot start another process: {error.strerror}; use fewer workers") from None
         finally:
-            self._theirs.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def let_go(self) -> None:
+        with no_forks:
+            self.leash.close()
 
     def signal(self, number: int) -> None:
         if self._status is None:
@@ -94,13 +106,22 @@ class Child:
         return self._status
 
 
+def die_with_parent() -> None:
+    """On Linux. Unlike the leash, this also ends a process that is stuck in native code; but it sweeps nothing up."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
 
 
-def _live(main: Main, leash: Leash, prepare: Callable[[], None] | None, scratch: Sequence[Path]) -> NoReturn:
+def _live(main: Main, leash: Leash, prepare: Callable[[], None], scratch: Sequence[Path]) -> NoReturn:
     def orphaned() -> None:
         """A new program ends all threads at once. So the last child to get here sweeps up after every writer."""
         try:
@@ -121,8 +142,7 @@ def _live(main: Main, leash: Leash, prepare: Callable[[], None] | None, scratch:
                 signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
-        if prepare is not None:
-            prepare()
+        prepare()
         tune_interpreter()
         asyncio.SelectorEventLoop().run_until_complete(leashed())
         code = 0

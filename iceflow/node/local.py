@@ -18,7 +18,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.net.name import to_uri
 from iceflow.net.schema import load_checker
 from iceflow.net.transport import parse_uri
-from iceflow.node.children import Leash, Main, forwarder_main, node_main
+from iceflow.node.children import Leash, Main, forwarder_main, no_forks, node_main
 from iceflow.node.daemon import Launch
 from iceflow.node.node import Settings
 from iceflow.node.run_state import RunState
@@ -55,8 +55,9 @@ def run_locally(
         if state is None:
             stack.push(_say_that_nothing_is_kept)
         path = scratch[0] / "state" if state is None else Path(state).absolute()
-        stack.enter_context(StateDirectory(path))
-        run = RunState(path, prefix, program, workers, durable=state is not None)
+        with no_forks:
+            stack.enter_context(StateDirectory(path))
+            run = RunState(path, prefix, program, workers, durable=state is not None)
         if run.final_report is not None:
             log.warning("the run in %s has finished already; to run the flow again, use a new state directory", state)
             on_report(run.final_report)
@@ -92,14 +93,15 @@ def _check_arguments(workers: int, timeout: float | None, forwarder: str | None)
 
 
 def _nodes(program: Program, run: RunState, hosts: Mapping[InstanceId, str], forwarder: str) -> dict[str, Main]:
-    keys = {node: run.issue(node) for node in run.nodes}
-    load_checker()  # once, rather than in every node
+    with no_forks:
+        keys = {node: run.issue(node) for node in run.nodes}
+        load_checker()  # once, rather than in every node
 
     async def main(node: str, leash: Leash) -> None:
         offer = Offer(tuple(instance for instance, host in hosts.items() if host == node))
         launch = Launch(
             program,
-            Settings(run.app, node, offer, enrolled=True, pid=getpid()),
+            Settings(run.app, node, offer, hosts, enrolled=True, pid=getpid()),
             run.node_directory(node),
             keys[node],
             forwarder,

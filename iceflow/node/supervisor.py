@@ -13,7 +13,7 @@ from typing import Any
 from iceflow.cluster.report import make_report
 from iceflow.model.errors import FlowError, IceFlowError
 from iceflow.model.graph import InstanceId
-from iceflow.node.children import Child, Main
+from iceflow.node.children import Child, Main, die_with_parent
 from iceflow.node.terminal import ProgressLine
 
 log = logging.getLogger("iceflow")
@@ -102,11 +102,17 @@ class Supervisor:
                 child.signal(signal.SIGKILL)
             for child in children:
                 child.poll(wait=True)
-                child.leash.close()
+                child.let_go()
 
     def _start(self, slot: _Slot) -> None:
+        def prepare() -> None:
+            if self._slots.get(FORWARDER, slot) is not slot:  # the forwarder runs no user code, and will sweep up
+                die_with_parent()
+            if self._progress is not None:
+                self._progress.adopt()
+
         slot.child = Child(slot.main, self._scratch)
-        slot.child.start(self._progress.adopt if self._progress else None)
+        slot.child.start(prepare)
         slot.started_at = time.monotonic()
 
     def _listen(self, seconds: float) -> None:
@@ -129,12 +135,12 @@ class Supervisor:
                 elif self._error is None:
                     self._error = _with_cause(*content)
         except (EOFError, OSError):
-            leash.close()
+            slot.child.let_go()
 
     def _restart(self, name: str, slot: _Slot, code: int, report: dict[str, Any]) -> None:
         assert slot.child is not None
         self._read(slot)
-        slot.child.leash.close()
+        slot.child.let_go()
         if self._error is not None:
             raise self._error
         rows = [row for actor in report["actors"].values() for row in actor["instances"]]

@@ -1,0 +1,41 @@
+# Needs only Python 3.11 or later. To choose one: make test PYTHON=python3.13
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?= -n 2
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/installed
+	@$(BIN)/iceflow run word-count -p input=apps/demo.txt --workers 2
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	  echo "IceFlow needs Python 3.11 or later, and $(PYTHON) is $$($(PYTHON) -V 2>/dev/null | grep . || echo missing or too old)." >&2; \
+	  echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.11" >&2; exit 1; }
+	@echo "Making $(VENV)" >&2
+	@$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing IceFlow in $(VENV)" >&2
+	@$(INSTALL) --editable . >&2
+	@touch $@
+
+$(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing IceFlow and its development tools in $(VENV)" >&2
+	@$(INSTALL) --editable '.[dev]' >&2
+	@touch $(VENV)/installed $@

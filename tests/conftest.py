@@ -1,0 +1,18 @@
+import contextlib
+import signal
+
+import pytest
+
+from tests.support.runs import Shell
+
+
+def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored, and the processes under test would inherit that.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    with contextlib.closing(Shell(tmp_path)) as shell:
+        yield shell

@@ -1,0 +1,78 @@
+"""What users install is whole, and works away from the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from build import ProjectBuilder, check_dependency
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.support.runs import ROOT, counts_in
+
+PACKAGES = {"iceflow": "iceflow", "apps": "iceflow/apps", "configs": "iceflow/configs"}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from the source distribution, and without a registry if this environment's setuptools will do."""
+    tree = tmp_path_factory.mktemp("tree")
+    for directory in PACKAGES:
+        shutil.copytree(ROOT / directory, tree / directory, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in filter(Path.is_file, ROOT.glob("[!.]*")):
+        shutil.copy(file, tree)
+    command = [sys.executable, "-m", "build"]
+    if not any(
+        missing for needed in ProjectBuilder(tree).build_system_requires for missing in check_dependency(needed)
+    ):
+        command.append("--no-isolation")
+    build = subprocess.run(command, cwd=tree, capture_output=True, text=True)
+    assert build.returncode == 0, build.stdout + build.stderr
+    (built,) = tree.glob("dist/*.whl")
+    return built
+
+
+def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(wheel):
+    tree = wheel.parents[1]
+    sources = {
+        f"{home}/{file.relative_to(tree / directory)}"
+        for directory, home in PACKAGES.items()
+        for file in (tree / directory).rglob("*")
+        if file.is_file() and file.suffix != ".md"
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == sources
+
+
+def test_an_installed_wheel_counts_words_outside_the_checkout(shell, wheel):
+    home = shell.directory / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
+    python = home / "bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-index", "--no-deps", wheel]
+    subprocess.run(pip, check=True)
+    # It borrows the dependencies. A directory added so brings none of its own .pth files, and so not the checkout.
+    (site,) = home.glob("lib/*/site-packages")
+    (site / "borrowed.pth").write_text("\n".join({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")}))
+
+    def output(*command):
+        return shell.start(*command, env={"PYTHONPATH": ""}).finish().out
+
+    demo = Path(output(python, "-c", "import iceflow.apps; print(iceflow.apps.__path__[0])").strip(), "demo.txt")
+    assert demo.is_relative_to(home)
+    rows = output(home / "bin/iceflow", "run", "word-count", "-p", f"input={demo}", "--workers", 2)
+    assert counts_in(rows) == Counter(demo.read_text(encoding="utf-8").split())
+    assert output(home / "bin/iceflow-node", "--version").startswith("iceflow ")
+
+
+def test_every_requirement_is_pinned_to_a_version_that_it_allows():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if not line.startswith("#")]
+    pins = {canonicalize_name(name): version for name, version in (line.split("==") for line in lines)}
+    for requirement in map(Requirement, project["dependencies"] + project["optional-dependencies"]["dev"]):
+        assert pins[canonicalize_name(requirement.name)] in requirement.specifier
