@@ -7,6 +7,7 @@ from iceflow.cluster.identity import Identity
 from iceflow.model.errors import FlowError
 from iceflow.net.clock import Alarm
 from iceflow.net.endpoint import Endpoint
+from iceflow.net.registrar import Registrar
 from iceflow.net.signing import Trust
 from iceflow.stream.discovery import Answer, Questions, answer_questions
 from iceflow.stream.names import AppNames
@@ -57,6 +58,7 @@ class Hello:
     def __init__(
         self,
         endpoint: Endpoint,
+        registrar: Registrar,
         trust: Trust,
         identity: Identity,
         *,
@@ -66,7 +68,7 @@ class Hello:
         on_conflict: Callable[[FlowError], None],
     ) -> None:
         self.done = False  # a run that is done conflicts with no other
-        self._endpoint = endpoint
+        self._registrar = registrar
         self._identity = identity
         self._rank = (identity.node, identity.store) if may_found else ("", "")
         self._on_heard = on_heard
@@ -74,30 +76,46 @@ class Hello:
         self._on_conflict = on_conflict
         self._silent = 0
         self._asking = False
-        names = AppNames(identity.app)
+        self._confirming = False
+        self._names = names = AppNames(identity.app)
         self._questions = hello_questions(endpoint, trust, names, self._hear)
         self._alarm = Alarm(endpoint.clock, self._ask)
         answer_questions(endpoint, trust, identity.node, names.hello, (int | None, str, str), self._answer)
+        endpoint.on_up(self._forget_silence)
 
-    def start_asking(self) -> None:
-        """Call when the prefix is registered, and again after each reconnection: earlier silence proves nothing."""
-        self._asking = True
-        self._silent = 0
-        self._alarm.within(0)
+    def start(self, *, asking: bool) -> None:
+        """A node that is not `asking` only answers."""
+        self._registrar.multicast(self._names.sync)
+        self._registrar.register(self._names.hello, self._start_asking if asking else None)
 
     def close(self) -> None:
         self._asking = False
         self._alarm.cancel()
         self._questions.cancel()
 
+    def _start_asking(self) -> None:
+        self._asking = True
+        self._alarm.within(0)
+
+    def _forget_silence(self) -> None:
+        self._silent = 0
+
+    @property
+    def _has_heard_nothing(self) -> bool:
+        return self._identity.run is None and bool(self._rank[0]) and self._silent >= _SILENT_QUESTIONS
+
     def _ask(self) -> None:
-        identity = self._identity
-        if identity.run is None and self._rank[0] and self._silent >= _SILENT_QUESTIONS:
+        if self._has_heard_nothing and not self._confirming:
+            self._confirming = True  # the silence may be the forwarder's own, so it must answer a command first
+            self._registrar.register(self._names.hello, self._on_confirmed)
+        self._silent += 1
+        self._questions.ask(self._identity.run, *self._rank)
+        self._alarm.within(_SEARCH_SECONDS if self._identity.run is None else _WATCH_SECONDS)
+
+    def _on_confirmed(self) -> None:
+        self._confirming = False
+        if self._has_heard_nothing:
             self._on_silence()
-        if self._asking:
-            self._silent += 1
-            self._questions.ask(identity.run, *self._rank)
-            self._alarm.within(_SEARCH_SECONDS if identity.run is None else _WATCH_SECONDS)
 
     def _hear(self, heard: Heard | None) -> None:
         identity = self._identity

@@ -29,7 +29,7 @@ from iceflow.net.registrar import Registrar
 from iceflow.net.segmented import Documents
 from iceflow.net.signing import Trust
 from iceflow.store import Store
-from iceflow.stream.names import AppNames, RunNames
+from iceflow.stream.names import RunNames
 from iceflow.stream.site import Site
 
 log = logging.getLogger("iceflow")
@@ -99,6 +99,7 @@ class Node:
         )
         self._hello = Hello(
             endpoint,
+            self._registrar,
             trust,
             self._identity,
             may_found=may_found(graph, settings.offer, settings.reserved),
@@ -174,19 +175,9 @@ class Node:
         self._halt(explained, shared=not is_local)
 
     def _start(self) -> None:
-        names = AppNames(self.settings.app)
-        self._registrar.multicast(names.sync)
-        if self.settings.enrolled:
-            self._registrar.register(names.hello)
-        else:
-            self._registrar.register(names.hello, self._hello.start_asking)
-            self._endpoint.on_up(self._on_reconnect)
+        self._hello.start(asking=not self.settings.enrolled)
         if self._identity.run is not None:
             self._join()
-
-    def _on_reconnect(self) -> None:
-        if not self._stopped:
-            self._hello.start_asking()
 
     def _join(self) -> None:
         identity, settings = self._identity, self.settings

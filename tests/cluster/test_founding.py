@@ -161,3 +161,27 @@ def test_a_node_can_join_after_the_founder_has_renewed_an_expired_key():
     world.restart("a")
     world.start("b")
     assert finish(world) == DOUBLED
+
+
+def test_silence_while_its_forwarder_is_down_makes_no_node_found_a_second_run():
+    world = daemons({"a": ["read", "out"], "b": Offer()}, forwarders=2, start=False)
+    world.start("b")
+    world.run(0.5)
+    world.hosts["b"].forwarder.restart(down=10)
+    world.start("a")
+    assert finish(world) == DOUBLED
+    assert Identity.load(world.hosts["b"].store).founder == "a"
+
+
+def test_a_node_that_returns_with_an_older_copy_of_its_store_stops():
+    world = daemons(flow=doubling(Listed(range(100), endless=True)), check=False)
+    world.run(5)
+    older = Identity.load(world.hosts["b"].store)
+    for _ in range(3):
+        world.restart("b")
+        world.run(3)
+    world.crash("b")
+    older.commit(world.hosts["b"].store)
+    world.start("b")
+    world.run(5)
+    assert "it is an older copy" in str(world.hosts["b"].error)
