@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import pickle
+import selectors
 import signal
 import socket
 import sys
@@ -115,6 +116,28 @@ def die_with_parent() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
+def unshared_loop() -> asyncio.AbstractEventLoop:
+    """An event loop whose sockets and signals no fork of this process keeps, such as a user's `multiprocessing.Pool`.
+
+    Otherwise a fork that outlives its node holds the node's face open, and the forwarder goes on sending Interests
+    there; and a SIGTERM for the fork stops the node instead.
+    """
+    selector, inherited = selectors.DefaultSelector(), True
+
+    def detach() -> None:
+        nonlocal inherited
+        if inherited:
+            inherited = False
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            nothing, watched = os.open(os.devnull, os.O_RDWR), {key.fd for key in (selector.get_map() or {}).values()}
+            for fd in watched - {nothing}:  # their numbers stay taken, since objects still refer to them
+                os.dup2(nothing, fd, inheritable=False)
+
+    os.register_at_fork(after_in_child=detach)
+    return asyncio.SelectorEventLoop(selector)
+
+
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
@@ -144,7 +167,7 @@ def _live(main: Main, leash: Leash, prepare: Callable[[], None], scratch: Sequen
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
         prepare()
         tune_interpreter()
-        asyncio.SelectorEventLoop().run_until_complete(leashed())
+        unshared_loop().run_until_complete(leashed())
         code = 0
     except BaseException:
         traceback.print_exc()

@@ -177,3 +177,20 @@ def test_a_failed_run_resumes_once_its_code_is_corrected(shell):
     """
     assert script(shell, code).out == "True\n"
     assert are_squares(shell.read("out"))
+
+
+def test_a_step_may_use_a_process_pool(shell):
+    code = """
+        import multiprocessing
+
+        def square(n):
+            if n < 2:
+                with multiprocessing.get_context("fork").Pool(2) as pool:
+                    pool.apply_async(time.sleep, (600,))  # leaving the block sends SIGTERM to this one
+                    return pool.apply(pow, (n, 2))
+            return n * n
+
+        squares(fn=square).run(workers=2)
+    """
+    run = script(shell, code)
+    assert are_squares(run.out) and run.err == ""

@@ -185,7 +185,7 @@ def test_a_subprocess_that_outlives_its_killed_node_holds_nothing_up(shell, star
         import iceflow as ice
 
         def step(n):
-            if not os.path.exists("pid"):
+            if n == 20_000 and not os.path.exists("pid"):
                 pid = {start}
                 if pid == 0:
                     time.sleep(600)
@@ -197,7 +197,8 @@ def test_a_subprocess_that_outlives_its_killed_node_holds_nothing_up(shell, star
 
         def build():
             flow = ice.Flow("job")
-            flow.source(ice.io.Items(range(3))).map(step, name="step").sink(ice.io.Lines("-"))
+            numbers = flow.source(ice.io.Items(range(60_000)), buffer_bytes=20_000)
+            numbers.map(step, name="step").sink(ice.io.Lines("out"))
             return flow
         """,
     )
@@ -207,4 +208,5 @@ def test_a_subprocess_that_outlives_its_killed_node_holds_nothing_up(shell, star
     assert run.group() == [survivor], run.err
     with contextlib.suppress(ProcessLookupError):
         os.kill(survivor, signal.SIGKILL)
-    assert run.finish().out == "0\n1\n2\n"
+    run.finish()
+    assert shell.read("out").split() == list(map(str, range(60_000)))
