@@ -111,8 +111,10 @@ class Core:
         self._router.crowded, self._router.publicly = work.crowded, work.publicly
         for member, number, changes in work.progress:
             assert self._loop is not None
+            if changes.previous != record.progress_of(member).chain:
+                raise self._diverged(f"progress entry {number} of {member}")
             self._loop.learn(changes)
-            record.progress[member] = number
+            record.progress[member] = Position(number, changes.chain)
         more = False
         if not record.finished:
             try:
@@ -193,12 +195,15 @@ class Core:
 
     def _accept(self, delivery: Delivery) -> None:
         if delivery.window.previous != self.record.position(delivery.producer).chain:
-            raise StoreError(
-                f"window {delivery.number} of {delivery.producer} does not continue what {self._id} read before: one "
-                f"of their stores was replaced by an older or an empty one. Put the current one back, or start afresh"
-            )
+            raise self._diverged(f"window {delivery.number} of {delivery.producer}")
         self.record.windows[delivery.producer] = Position(delivery.number, delivery.chain, delivery.window.frontier)
         self._changed = True
+
+    def _diverged(self, entry: str) -> StoreError:
+        return StoreError(
+            f"{entry} does not continue what {self._id} read before: one of their stores was replaced by an older or "
+            f"an empty one. Put the current one back, or start afresh"
+        )
 
     def _notify(self, actor: Actor, *, blocked: bool) -> bool:
         deadline = self._clock.now() + _TURN_SECONDS

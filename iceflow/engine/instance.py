@@ -164,8 +164,9 @@ class Instance:
             lanes=budgets.lanes(graph, self.id),
             on_change=self._nudge,
             on_error=self._fail,
-            loop_members=[m for other in graph.loop_members(spec.name) for m in other.ids if m != self.id],
+            loop_members=[m for other in graph.loop_members(spec.name) for m in other.ids],
             retain=spec.retain,
+            resumed=record.writer is not None,
         )
         self._parts = _Parts(core, outlet, Intake(self._site, graph, self.id, record, self._nudge, self._fail))
         if record.writer is not None:

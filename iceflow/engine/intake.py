@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from iceflow.engine import budgets
 from iceflow.engine.progress import Changes, parse_changes
-from iceflow.engine.record import Record
+from iceflow.engine.record import Position, Record
 from iceflow.model.errors import Malformed, StoreError
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.net.ask import Ask
@@ -13,7 +14,7 @@ from iceflow.net.clock import Alarm
 from iceflow.stream.head import Head, ask_head
 from iceflow.stream.inlet import Delivery, Inlet
 from iceflow.stream.names import LogKind
-from iceflow.stream.numbered import Numbered
+from iceflow.stream.numbered import Reports
 from iceflow.stream.reader import Reader
 from iceflow.stream.site import Site
 
@@ -41,20 +42,16 @@ class Intake:
         self._id = instance
         self._on_ready = on_ready
         self._on_error = on_error
-        self._reports: dict[tuple[InstanceId, LogKind], Numbered] = {}
+        self._reports: dict[tuple[InstanceId, LogKind], Reports] = {}
         self._progress: list[tuple[InstanceId, int, Changes]] = []
         self._rate: float | None = None
         self._closed_bytes = 0
-        self._stuck: dict[InstanceId, int] = {}
+        self._stuck: dict[tuple[InstanceId, LogKind], int] = {}
         self._questions: list[Ask] = []
         self._watch = Alarm(site.clock, self._look_for_stuck_streams)
         for producer in graph.producers(instance):
             position = record.position(producer)
-            self._report_on(producer, "window", position.number)
-            prefetch = budgets.prefetches(graph, producer.actor, instance.actor)
-            if position.number:  # a producer whose store ends before this learns that it is an older copy
-                group = site.group(instance.actor, urgent=not prefetch)
-                group.announce(site.names.windows(producer, instance), position.number)
+            self._report_on(producer, "window", position)
             if position.frontier is not None and not record.finished:
                 self.inlets[producer] = Inlet(
                     site,
@@ -63,21 +60,23 @@ class Intake:
                     position.number,
                     budget_bytes=budgets.receive_budget(graph, producer, instance),
                     on_ready=on_ready,
-                    prefetch=prefetch,
+                    prefetch=budgets.prefetches(graph, producer.actor, instance.actor),
                     check=self._check,
                 )
         loop = graph.loop_members(instance.actor)
         for member in (member for spec in loop for member in spec.ids if member != instance):
-            self._report_on(member, "progress", record.progress.get(member, 0))
+            applied, prefix = record.progress_of(member), site.names.progress(member)
+            self._report_on(member, "progress", applied)
             self.members[member] = Reader(
                 site,
                 member,
-                site.names.progress(member),
-                record.progress.get(member, 0),
+                prefix,
+                applied.number,
                 parse=partial(parse_changes, [len(spec.loops) for spec in loop]),
                 on_entry=partial(self._on_progress, member),
                 room=lambda: _PROGRESS_ENTRIES - len(self._progress),
             )
+            site.group(loop[0].name).watch(prefix, self.members[member].announced)
             self.members[member].start()
         self._watch.within(_STUCK_SECONDS)
 
@@ -110,9 +109,10 @@ class Intake:
     def committed(self, record: Record, deliveries: list[Delivery], seconds: float) -> None:
         """Report what a commit holds, and make room for more. The turn took `seconds`."""
         for (producer, log), report in self._reports.items():
-            number = record.position(producer).number if log == "window" else record.progress.get(producer, 0)
-            if number > report.last:
-                report.advance(number)
+            position = record.position(producer) if log == "window" else record.progress_of(producer)
+            if position.number > report.last:
+                report.chain = position.chain
+                report.advance(position.number)
         if deliveries:
             rate = sum(delivery.cost for delivery in deliveries) / max(seconds, 1e-5)
             self._rate = rate if self._rate is None else (self._rate + rate) / 2
@@ -135,9 +135,9 @@ class Intake:
         for report in self._reports.values():
             report.close()
 
-    def _report_on(self, producer: InstanceId, log: LogKind, committed: int) -> None:
+    def _report_on(self, producer: InstanceId, log: LogKind, committed: Position) -> None:
         prefix = self._site.names.reports(self._id, producer, log)
-        self._reports[producer, log] = Numbered(self._site, prefix, committed, lambda number: b"")
+        self._reports[producer, log] = Reports(self._site, prefix, committed.number, committed.chain)
 
     def _on_progress(self, member: InstanceId, number: int, changes: Changes) -> None:
         self._progress.append((member, number, changes))
@@ -153,26 +153,29 @@ class Intake:
                 raise Malformed("a tag with the wrong number of loop counters")
 
     def _look_for_stuck_streams(self) -> None:
-        """A window that exists and never comes may have been collected, on a report that this store has forgotten."""
+        """An entry that exists and never comes may have been collected, on a report that this store has forgotten."""
         for question in self._questions:
             question.cancel()
-        readers = {producer: inlet.reader for producer, inlet in self.inlets.items()}
-        behind = {p: r.position for p, r in readers.items() if r.known > r.position and p in self._site.hosts}
+        readers: dict[tuple[InstanceId, LogKind], Reader[Any]] = {}
+        readers |= {(producer, "window"): inlet.reader for producer, inlet in self.inlets.items()}
+        readers |= {(member, "progress"): reader for member, reader in self.members.items()}
+        behind = {log: r.position for log, r in readers.items() if r.known > r.position and log[0] in self._site.hosts}
         self._questions = [
-            ask_head(self._site, producer, partial(self._on_head, producer, readers[producer]))
-            for producer, position in behind.items()
-            if self._stuck.get(producer) == position
+            ask_head(self._site, log[0], partial(self._on_head, *log, readers[log]))
+            for log, position in behind.items()
+            if self._stuck.get(log) == position
         ]
         self._stuck = behind
-        if self.inlets:
+        if readers:
             self._watch.within(_STUCK_SECONDS)
 
-    def _on_head(self, producer: InstanceId, reader: Reader[Delivery], head: Head) -> None:
-        first = head.lanes.get(str(self._id), [0])[0]
+    def _on_head(self, producer: InstanceId, log: LogKind, reader: Reader[Any], head: Head) -> None:
+        first = head.lanes.get(str(self._id), [0])[0] if log == "window" else head.progress
         if head.run == self._site.names.run and first > reader.position + 1:
+            entry = "window" if log == "window" else "progress entry"
             self._on_error(
                 StoreError(
-                    f"the store of {self._id} ends at window {reader.position} of {producer}, but it has reported "
-                    f"window {first - 1}: it is an older copy. Put the current one back, or start afresh"
+                    f"the store of {self._id} ends at {entry} {reader.position} of {producer}, but it has reported "
+                    f"{entry} {first - 1}: it is an older copy. Put the current one back, or start afresh"
                 )
             )

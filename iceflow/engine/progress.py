@@ -17,17 +17,24 @@ from iceflow.model.errors import Malformed
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.messages import read_message, write_message
 from iceflow.model.tags import Time, earliest
-from iceflow.stream.window import ENTRY_BYTES, are_counts
+from iceflow.stream.window import ENTRY_BYTES, are_counts, chain
 
 K = TypeVar("K")
 Pointstamp: TypeAlias = tuple[int, Time]  # the place is twice the actor's number in the loop, plus 1 for its output
-Changes: TypeAlias = list[tuple[Pointstamp, int]]
+
+
+class Changes(list[tuple[Pointstamp, int]]):
+    """One entry of a member's log. Entries are chained as windows are, so that a rewritten log is noticed."""
+
+    previous: bytes
+    chain: bytes
 
 
 def parse_changes(depths: list[int], content: bytes) -> Changes:
     """`depths` is the number of loop counters at each of the loop's actors."""
-    message = read_message(content, up=list, down=list)
-    changes: Changes = []
+    message = read_message(content, up=list, down=list, previous=bytes)
+    changes = Changes()
+    changes.previous, changes.chain = message["previous"], chain(content)
     numbers: list[Any] = []
     try:
         for sign, rows in ((1, message["up"]), (-1, message["down"])):
@@ -64,19 +71,20 @@ class LoopProgress:
         # Every member starts with a claim on its input at the earliest time, which all the others assume.
         counts = [((self._inputs[spec.name], (0, (0,) * len(spec.loops))), spec.instances) for spec in members]
         self._claims: list[Pointstamp] = [(self._input, (0, self._zeros))]
+        self._chain = b""  # of the last entry that was taken
         if saved is not None:
-            counts, self._claims = saved[0], list(saved[1])
+            counts, self._claims, self._chain = saved[0], list(saved[1]), saved[2]
         self.learn(counts)
 
     @property
     def saved(self) -> Any:
         counts = [((place, time), n) for place, times in enumerate(self._counts) for time, n in times.items()]
-        return counts, self._claims
+        return counts, self._claims, self._chain
 
     def within(self, edge: Edge) -> bool:
         return edge.source in self._inputs and edge.target in self._inputs
 
-    def learn(self, changes: Changes) -> None:
+    def learn(self, changes: Iterable[tuple[Pointstamp, int]]) -> None:
         for (place, time), change in changes:
             _add(self._counts[place], time, change)
             self._touched.add(place)
@@ -118,7 +126,8 @@ class LoopProgress:
             part = changes[at : at + self._per_entry]
             up = [(place, *time, count) for (place, time), count in part if count > 0]
             down = [(place, *time, -count) for (place, time), count in part if count < 0]
-            entries.append(write_message(up=up, down=down))
+            entries.append(write_message(up=up, down=down, previous=self._chain))
+            self._chain = chain(entries[-1])
         return entries
 
     def _change(self, pointstamp: Pointstamp, change: int) -> None:

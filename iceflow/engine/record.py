@@ -14,7 +14,7 @@ _KEY = b"m"
 
 
 class Position(NamedTuple):
-    """The last window that was consumed of one stream."""
+    """The last window that was consumed of one stream, or the last entry of a progress log."""
 
     number: int = 0
     chain: bytes = b""
@@ -24,7 +24,7 @@ class Position(NamedTuple):
 @dataclass
 class Record:
     windows: dict[InstanceId, Position] = field(default_factory=dict)
-    progress: dict[InstanceId, int] = field(default_factory=dict)  # the last entry applied of each loop member's log
+    progress: dict[InstanceId, Position] = field(default_factory=dict)  # in each loop member's log
     held: Time | None = None
     finished: bool = False
     records_in: int = 0
@@ -35,6 +35,9 @@ class Record:
 
     def position(self, producer: InstanceId) -> Position:
         return self.windows.get(producer) or Position()
+
+    def progress_of(self, member: InstanceId) -> Position:
+        return self.progress.get(member) or Position()
 
     def snapshot(self) -> Self:
         """A copy for the event loop's thread."""
@@ -49,6 +52,6 @@ class Record:
         if row is None:
             return None
         fields = msgpack.unpackb(row, use_list=False)
-        fields["windows"] = {InstanceId(*producer): Position(*at) for producer, at in fields["windows"]}
-        fields["progress"] = {InstanceId(*member): number for member, number in fields["progress"]}
+        for logs in ("windows", "progress"):
+            fields[logs] = {InstanceId(*producer): Position(*at) for producer, at in fields[logs]}
         return cls(**fields)

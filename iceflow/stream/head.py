@@ -14,6 +14,15 @@ from iceflow.net.signing import Signer
 from iceflow.stream.site import Site
 
 MAX_LANES = 48  # as many as fit one packet; further consumers are left out
+_SHAPES = {
+    "run": int,
+    "first": int,
+    "last": int,
+    "sent": int,
+    "ended": bool,
+    "lanes": {str: (int, int)},
+    "progress": int,
+}
 
 
 @dataclass(frozen=True)
@@ -26,15 +35,15 @@ class Head:
     sent: int  # records on the public outputs, in all
     ended: bool
     lanes: dict[str, list[int]]  # for each consumer, the oldest window that it has not reported, and the last
+    progress: int = 1  # the oldest progress entry that some member of its loop has not reported
 
     def encode(self) -> bytes:
         return write_message(**asdict(self) | {"lanes": dict(islice(self.lanes.items(), MAX_LANES))})
 
     @classmethod
     def decode(cls, content: bytes) -> "Head":
-        shapes = {"run": int, "first": int, "last": int, "sent": int, "ended": bool, "lanes": {str: (int, int)}}
-        fields = read_message(content, **shapes)
-        return cls(*(fields[name] for name in shapes))
+        fields = read_message(content, **_SHAPES)
+        return cls(*(fields[name] for name in _SHAPES))
 
 
 def ask_head(site: Site, producer: InstanceId, on_head: Callable[[Head], None], *, observing: bool = False) -> Ask:

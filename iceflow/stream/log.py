@@ -6,17 +6,18 @@ from functools import partial
 from typing import NamedTuple
 
 from iceflow.model.graph import InstanceId
+from iceflow.model.messages import read_message
 from iceflow.net.ask import Ask
 from iceflow.net.clock import Alarm
-from iceflow.net.name import Name, digits
+from iceflow.net.name import Name, digits, generic
 from iceflow.net.packet import Data
 from iceflow.net.signing import Signer
 from iceflow.stream.layout import PROGRESS, LogId
 from iceflow.stream.names import LogKind
-from iceflow.stream.numbered import Numbered
+from iceflow.stream.numbered import WHERE, Numbered
 from iceflow.stream.shelf import Rows, Shelf
 from iceflow.stream.site import Site
-from iceflow.stream.window import Window
+from iceflow.stream.window import Window, chain
 
 _REPORT_INTERVAL = 0.1  # while the backlog is small, one report covers all the entries of this many seconds
 
@@ -79,7 +80,11 @@ class Log:
 
 
 class ReportedLog(Log):
-    """A log whose entries stay until each of its readers has reported them. Only a signed report counts."""
+    """A log whose entries stay until each of its readers has reported them. Only a signed report counts.
+
+    With `on_stale`, for a store that was loaded, each reader is first asked where it is. If it has read what this log
+    does not hold, the store is an older copy, and would give the same names other contents.
+    """
 
     def __init__(
         self,
@@ -94,6 +99,7 @@ class ReportedLog(Log):
         readers: Sequence[InstanceId],
         limit_bytes: int,
         on_collected: Callable[[], None],
+        on_stale: Callable[[InstanceId, int], None] | None = None,
     ) -> None:
         super().__init__(site, log, prefix, first, rows, shelf)
         self.limit_bytes = limit_bytes
@@ -101,6 +107,8 @@ class ReportedLog(Log):
         self._producer = producer
         self._reported = dict.fromkeys(readers, first - 1)
         self._on_collected = on_collected
+        self._on_stale = on_stale
+        self._unchecked = set(readers if on_stale else ())
         self._alarm = Alarm(site.clock, self._ask)
         self._closed = False
         for reader in readers:
@@ -122,21 +130,40 @@ class ReportedLog(Log):
             ask.cancel()
 
     def _plan(self) -> None:
-        if self._entries and len(self.asking) < len(self._reported) and not self._closed:
-            self._alarm.within(0 if 4 * self.backlog_bytes >= self.limit_bytes else _REPORT_INTERVAL)
+        if (self._entries or self._unchecked) and len(self.asking) < len(self._reported) and not self._closed:
+            urgent = self._unchecked or 4 * self.backlog_bytes >= self.limit_bytes
+            self._alarm.within(0 if urgent else _REPORT_INTERVAL)
 
     def _ask(self) -> None:
         """Ask for the report that frees a quarter of the limit, so that room comes back before the reader runs dry."""
         for reader, reported in self._reported.items():
-            if reader in self.asking or reported >= self.last or reader not in self._site.hosts:
+            if reader in self.asking or reader not in self._site.hosts:
                 continue
-            target, freed = reported, 0
-            while target < self.last and 4 * freed < self.limit_bytes:
-                target += 1
-                freed += self._entries[target - self.first].cost
-            kind: LogKind = "progress" if self._id == PROGRESS else "window"
-            name = self._site.names.reports(reader, self._producer, kind) + digits(target)
-            self.asking[reader] = self._site.ask(reader, name, partial(self._on_report, reader, target), patient=True)
+            if reader in self._unchecked:
+                question = WHERE + self._site.endpoint.random.randbytes(8).hex().encode()
+                self._ask_reader(reader, generic(question), partial(self._on_position, reader))
+            elif reported < self.last:
+                target, freed = reported, 0
+                while target < self.last and 4 * freed < self.limit_bytes:
+                    target += 1
+                    freed += self._entries[target - self.first].cost
+                self._ask_reader(reader, digits(target), partial(self._on_report, reader, target))
+
+    def _ask_reader(self, reader: InstanceId, what: Name, on_data: Callable[[Data, Signer], None]) -> None:
+        kind: LogKind = "progress" if self._id == PROGRESS else "window"
+        name = self._site.names.reports(reader, self._producer, kind) + what
+        self.asking[reader] = self._site.ask(reader, name, on_data, patient=True)
+
+    def _on_position(self, reader: InstanceId, data: Data, signer: Signer) -> None:
+        position = read_message(data.content, number=int, chain=bytes)
+        number: int = position["number"]
+        if number > self.last or (number >= self.first and chain(self._content(number) or b"") != position["chain"]):
+            assert self._on_stale is not None
+            self._on_stale(reader, number)
+            return
+        del self.asking[reader]
+        self._unchecked.remove(reader)
+        self._plan()
 
     def _on_report(self, reader: InstanceId, number: int, data: Data, signer: Signer) -> None:
         del self.asking[reader]

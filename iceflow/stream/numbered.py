@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 
+from iceflow.model.messages import write_message
 from iceflow.net.endpoint import Request
-from iceflow.net.name import Name, digits, read_digits
+from iceflow.net.name import Name, digits, read_digits, value_of
 from iceflow.stream.site import Site
+
+WHERE = b"where-"  # with random characters after it, in place of a report's number: asks for the reader's position
 
 _HELD_NUMBERS = 256  # full: Interests that have lapsed go first, then those for the highest number
 _HELD_FOR_ONE = 8  # full: the oldest goes
@@ -61,3 +64,17 @@ class Numbered:
         for request in requests:
             self.bytes_served += len(wire)
             request.reply(wire)
+
+
+class Reports(Numbered):
+    """A reader's reports on one log: it has committed the entries up to `last`, whose digest is `chain`."""
+
+    def __init__(self, site: Site, prefix: Name, last: int, chain: bytes) -> None:
+        super().__init__(site, prefix, last, lambda number: b"")
+        self.chain = chain
+
+    def _on_request(self, request: Request) -> None:
+        if value_of(request.name[len(self.prefix) :]).startswith(WHERE):
+            request.reply(self._site.trust.sign(request.name, write_message(number=self.last, chain=self.chain)))
+        else:
+            super()._on_request(request)

@@ -10,7 +10,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.model.options import Retain
 from iceflow.net.clock import Alarm
 from iceflow.net.endpoint import Request
-from iceflow.net.name import value_of
+from iceflow.net.name import Name, value_of
 from iceflow.store import Store
 from iceflow.stream.head import Head
 from iceflow.stream.layout import PROGRESS, PUBLIC, LogId
@@ -35,7 +35,8 @@ class Lane(NamedTuple):
 class Outlet:
     """Serves what a producer has committed, and nothing else, until it is no longer needed.
 
-    `on_change` is called when a backlog shrinks or there is garbage; `on_error` when the store proves to be stale.
+    `on_change` is called when a backlog shrinks or there is garbage; `on_error` when a store that was
+    `resumed` proves to be an older copy.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Outlet:
         on_error: Callable[[StoreError], None],
         loop_members: Sequence[InstanceId] = (),
         retain: Retain | None = None,
+        resumed: bool = False,
     ) -> None:
         self.ended = False  # the producer has finished
         self.sent = 0  # records on its public outputs, in all
@@ -70,23 +72,28 @@ class Outlet:
             key = next((key for key, _ in store.scan(log.prefix)), None)
             return lasts.get(log, 0) + 1 if key is None else int.from_bytes(key[-8:])
 
-        reported = partial(
-            ReportedLog, site, rows=self._rows, shelf=self._shelf, producer=producer, on_collected=on_change
-        )
+        def reported(log: LogId, prefix: Name, readers: list[InstanceId], limit_bytes: int) -> ReportedLog:
+            return ReportedLog(
+                site,
+                log,
+                prefix,
+                first(log),
+                self._rows,
+                self._shelf,
+                producer=producer,
+                readers=readers,
+                limit_bytes=limit_bytes,
+                on_collected=on_change,
+                on_stale=partial(self._on_stale, log) if resumed else None,
+            )
+
         for consumer, lane in lanes.items():
             log, prefix = LogId.of(consumer), site.names.windows(producer, consumer)
-            self._logs[log] = self.lanes[consumer] = reported(
-                log, prefix, first(log), readers=[consumer], limit_bytes=lane.limit_bytes
-            )
+            self._logs[log] = self.lanes[consumer] = reported(log, prefix, [consumer], lane.limit_bytes)
             self._groups[log] = site.group(consumer.actor, urgent=not lane.prefetch)
-        if loop_members:
-            self._logs[PROGRESS] = reported(
-                PROGRESS,
-                site.names.progress(producer),
-                first(PROGRESS),
-                readers=loop_members,
-                limit_bytes=_PROGRESS_LIMIT_BYTES,
-            )
+        if readers := [member for member in loop_members if member != producer]:
+            self._groups[PROGRESS] = site.group(loop_members[0].actor)
+            self._logs[PROGRESS] = reported(PROGRESS, site.names.progress(producer), readers, _PROGRESS_LIMIT_BYTES)
         self._logs[PUBLIC] = Log(
             site, PUBLIC, site.names.windows(producer, None), first(PUBLIC), self._rows, self._shelf
         )
@@ -94,8 +101,9 @@ class Outlet:
             for _, content in store.scan(log.prefix):
                 kept.append(content, None if log == PROGRESS else Window.decode(content))
             self._announce(log)
-        for log, group in self._groups.items():
-            group.watch(self._logs[log].served.prefix, partial(self._check_history, log))
+        for consumer in () if resumed else lanes:  # for readers that cannot be asked where they are
+            log = LogId.of(consumer)
+            self._groups[log].watch(self._logs[log].served.prefix, partial(self._on_announced, log, consumer))
         site.endpoint.serve(site.names.head(producer), self._on_head)
 
     @property
@@ -151,14 +159,18 @@ class Outlet:
             self._expiry.within(max(left, 0.1))
         self._on_change()
 
-    def _check_history(self, log: LogId, announced: int) -> None:
-        if announced > self._logs[log].last:
-            self._on_error(
-                StoreError(
-                    f"the store of {self._producer} ends at window {self._logs[log].last} for {log.actor}/{log.number},"
-                    f" but window {announced} was published: it is an older copy. Put the current one back"
-                )
+    def _on_announced(self, log: LogId, reader: InstanceId, number: int) -> None:
+        if number > self._logs[log].last:
+            self._on_stale(log, reader, number)
+
+    def _on_stale(self, log: LogId, reader: InstanceId, number: int) -> None:
+        entry = "progress entry" if log == PROGRESS else "window"
+        self._on_error(
+            StoreError(
+                f"{reader} was sent a {entry} {number} of {self._producer} that the store of {self._producer} does "
+                f"not know: that store is an older copy. Put the current one back, or start afresh"
             )
+        )
 
     def _on_head(self, request: Request) -> None:
         question = value_of(request.name[len(self._site.names.head(self._producer)) :])
@@ -166,5 +178,6 @@ class Outlet:
             self._observed_at = self._site.clock.now()
         public = self._logs[PUBLIC]
         lanes = {str(consumer): [log.first, log.last] for consumer, log in self.lanes.items()}
-        head = Head(self._site.names.run, public.first, public.last, self.sent, self.ended, lanes)
+        progress = self._logs[PROGRESS].first if PROGRESS in self._logs else 1
+        head = Head(self._site.names.run, public.first, public.last, self.sent, self.ended, lanes, progress)
         request.reply(self._site.trust.sign(request.name, head.encode()))

@@ -18,14 +18,20 @@ _URGENT_SYNC_INTERVAL = 0.002
 
 
 class Group:
-    """One consumer actor's sync group: which of its streams exist, and how far they are."""
+    """One consumer actor's sync group: which of its streams exist, and how far they are.
 
-    def __init__(self, site: "Site", actor: str, urgent: bool) -> None:
+    The group of a loop's first actor also has the progress logs of all the loop's members.
+    """
+
+    def __init__(self, site: "Site", actor: str) -> None:
         self._watchers: dict[Name, list[Callable[[int], None]]] = {}
         prefix = site.names.group(actor)
-        interval = _URGENT_SYNC_INTERVAL if urgent else _SYNC_INTERVAL
-        self._sync = FullSync(site.endpoint, site.trust, prefix, self._tell, min_interval=interval)
+        self._sync = FullSync(site.endpoint, site.trust, prefix, self._tell, min_interval=_SYNC_INTERVAL)
         site.registrar.register(prefix, self._sync.refresh)
+
+    def hurry(self) -> None:
+        """Some stream has no prefetch, so only sync carries its news."""
+        self._sync.min_interval = _URGENT_SYNC_INTERVAL
 
     def announce(self, stream: Name, last: int) -> None:
         self._sync.publish(stream, last)
@@ -85,9 +91,11 @@ class Site:
         hint, speaker = self.hint(instance), self.hosts[instance]
         return Ask(self.endpoint, self.trust, name, on_data, hint=hint, speaker=speaker, patient=patient)
 
-    def group(self, actor: str, *, urgent: bool) -> Group:
+    def group(self, actor: str, *, urgent: bool = False) -> Group:
         if actor not in self._groups:
-            self._groups[actor] = Group(self, actor, urgent)
+            self._groups[actor] = Group(self, actor)
+        if urgent:
+            self._groups[actor].hurry()
         return self._groups[actor]
 
     def close(self) -> None:

@@ -48,7 +48,7 @@ class FullSync:
         self._clock = endpoint.clock
         self._group = group
         self._on_update = on_update
-        self._min_interval = min_interval
+        self.min_interval = min_interval
         self._closed = False
         self._unannounced: dict[Name, int] = {}  # each has its place in the table reserved
         self._next_announcement = self._clock.now()
@@ -106,7 +106,7 @@ class FullSync:
             return
         entries = list(self._unannounced.items())
         self._unannounced.clear()
-        self._next_announcement = self._clock.now() + self._min_interval
+        self._next_announcement = self._clock.now() + self.min_interval
         for prefix, seq in entries:
             self._table.advance(prefix, seq, own=True)
         if self._asker.sent_at is not None:

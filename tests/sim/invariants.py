@@ -5,13 +5,17 @@ from collections import defaultdict
 from iceflow.engine import budgets
 from iceflow.engine.record import Record
 from iceflow.net.link import Frame
-from iceflow.net.name import digits, read_digits, segment, split, to_uri
+from iceflow.net.name import digits, generic, keyword, read_digits, segment, split, to_uri
 from iceflow.net.packet import DATA, Data, Interest
 from iceflow.store.batch import Change
 from iceflow.stream.layout import PROGRESS, PUBLIC, LogId, object_key
+from iceflow.stream.numbered import WHERE
 from iceflow.stream.window import Window, chain
 from tests.sim.history import History
 from tests.sim.process import Violation
+
+# Answers to these describe the moment. Their names are random, so only a repeated Interest gets a second one.
+_QUESTIONS = (generic("head"), generic("status"), WHERE)
 
 
 class Stream:
@@ -82,8 +86,8 @@ class Watch:
             return
         for producer, position in record.windows.items():
             self._consume(self.streams[producer, LogId.of(instance)], instance, position.number, position.chain)
-        for member, number in record.progress.items():
-            self._consume(self.streams[member, PROGRESS], instance, number, None)
+        for member, position in record.progress.items():
+            self._consume(self.streams[member, PROGRESS], instance, position.number, position.chain)
         self.histories[instance].commit()
 
     def on_frame(self, frame, hosted):
@@ -96,9 +100,9 @@ class Watch:
             return
         data = Data(packet)
         name = data.name
-        if name.startswith(self._names.sync) or b"\x08\x04head" in name or b"\x08\x06status" in name:
-            return  # answers to a question of the moment
-        if b"\x20\x05again" in name:
+        if name.startswith(self._names.sync) or any(word in name for word in _QUESTIONS):
+            return
+        if keyword("again") in name:
             data = Data(data.content)
             name = data.name
         if self._contents.setdefault(name, data.content) != data.content:
@@ -178,7 +182,7 @@ class Watch:
             return
         if number < before:
             raise Violation(f"{reader} went back from entry {before} to {number} of {stream}")
-        if number > len(stream.contents) or (digest is not None and digest != chain(stream.contents[number - 1])):
+        if number > len(stream.contents) or digest != chain(stream.contents[number - 1]):
             raise Violation(f"seen before it was committed: {reader} has taken entry {number} of {stream}")
         if stream.log != PROGRESS and not self._fits(stream, reader, number):
             raise Violation(f"no room: {reader} held windows {before + 1} to {number} of {stream} at once")

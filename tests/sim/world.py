@@ -239,6 +239,9 @@ class World:
         actor, _, number = str(text).partition("/")
         return [InstanceId(actor, int(number))] if number else self.graph.actors[actor].ids
 
+    def offer(self, listed):
+        return Offer(tuple(instance for text in listed for instance in self.instances(text)))
+
     def run(self, seconds):
         self.clock.run(seconds)
 
@@ -319,10 +322,7 @@ class World:
             names = [f"n{number}" for number in range(1, nodes + 1)]
             places = spread(self.graph, names, {})
             nodes = {name: [instance for instance, node in places.items() if node == name] for name in names}
-        return {
-            name: offer if isinstance(offer, Offer) else Offer(tuple(i for text in offer for i in self.instances(text)))
-            for name, offer in nodes.items()
-        }
+        return {name: offer if isinstance(offer, Offer) else self.offer(offer) for name, offer in nodes.items()}
 
     def _lay_out(self, kinds, cache_bytes, delay):
         sync = AppNames(self.app).sync

@@ -1,0 +1,119 @@
+"""Random flows through random faults, and proof that the simulator notices when a rule is broken."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from iceflow.engine import agenda
+from iceflow.engine.core import Core
+from iceflow.engine.instance import Instance
+from iceflow.engine.intake import Intake
+from iceflow.engine.progress import LoopProgress
+from iceflow.model.errors import IceFlowError
+from iceflow.stream.inlet import Inlet
+from iceflow.stream.log import ReportedLog
+from tests.sim.seeds import run_seed
+from tests.sim.world import Violation
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_a_random_flow_keeps_the_invariants_through_faults_and_ends_with_the_right_result(seed):
+    assert run_seed(seed).story[-1].endswith("done")
+
+
+def test_seed_9_in_which_ndnd_would_not_send_a_node_an_interest_that_it_had_itself_asked_for():
+    assert "ndnd" in run_seed(9).story[1]
+
+
+def test_seed_27_in_which_a_loop_has_only_one_instance():
+    assert run_seed(27).story[-1].endswith("done")
+
+
+def test_a_seed_gives_the_same_run_in_any_process_whatever_its_hash_seed():
+    script = "from tests.sim.seeds import run_seed; print([run_seed(seed).digest for seed in range(4, -1, -1)][::-1])"
+    printed = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "12345"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert printed.stdout.strip() == str([run_seed(seed).digest for seed in range(5)])
+
+
+def first_failure(words):
+    """The first seed's failure that has these words in it."""
+    for seed in range(150):
+        try:
+            run_seed(seed)
+        except (Violation, IceFlowError) as failure:
+            if words in str(failure):
+                return seed, failure
+    pytest.fail(f"no seed failed with {words!r}")
+
+
+def test_publishing_before_committing_fails_and_the_failure_says_how_to_replay_it(monkeypatch):
+    turn = Core.turn
+
+    def commit_one_turn_late(core, work):
+        store, late = core._store, vars(core).setdefault("late", [])
+        if late:
+            store.commit(late.pop())
+        core._store = SimpleNamespace(commit=late.append)
+        try:
+            return turn(core, work)
+        finally:
+            core._store = store
+
+    monkeypatch.setattr(Core, "turn", commit_one_turn_late)
+    seed, failure = first_failure("seen before it was committed")
+    assert failure.__notes__[-1].endswith(f"Seed {seed} failed. Replay it with: python -m tests.sim {seed}")
+
+
+def test_collecting_before_the_report_fails(monkeypatch):
+    def take_an_interest_for_a_report(log):
+        log.collect(log.served.highest_served)
+        log._on_collected()
+        if log.first <= log.last:
+            log._alarm.within(0.01)
+
+    monkeypatch.setattr(ReportedLog, "_ask", take_an_interest_for_a_report)
+    assert first_failure("collected before its report")
+
+
+def test_reporting_before_committing_fails(monkeypatch):
+    take = Intake.take_windows
+
+    def report_on_taking(intake):
+        deliveries = take(intake)
+        for delivery in deliveries:
+            intake._reports[delivery.producer, "window"].advance(delivery.number)
+        return deliveries
+
+    monkeypatch.setattr(Intake, "take_windows", report_on_taking)
+    assert first_failure("/report/")
+
+
+def test_notifying_without_waiting_fails(monkeypatch):
+    monkeypatch.setattr(agenda, "is_due", lambda time, when, frontier: True)
+    assert first_failure("early")
+
+
+def test_not_counting_the_objects_in_flight_in_a_loop_fails(monkeypatch):
+    monkeypatch.setattr(LoopProgress, "count_objects", lambda *counted: None)
+    assert first_failure("early")
+
+
+def test_computing_with_a_full_backlog_fails(monkeypatch):
+    monkeypatch.setattr(Instance, "_is_full", lambda instance, outlet: False)
+    assert first_failure("while its backlog")
+
+
+def test_fetching_beyond_the_receive_window_fails(monkeypatch):
+    monkeypatch.setattr(Inlet, "receive_window", 2**40)
+    assert first_failure("no room")
