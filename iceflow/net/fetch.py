@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
+from typing import NamedTuple
 
 from iceflow.net.clock import Alarm
 from iceflow.net.endpoint import Endpoint, Failure, Pending
@@ -31,11 +32,17 @@ class _Object:
         self.suspicious = False
 
 
+class _Flight(NamedTuple):
+    pending: Pending
+    sent: float
+
+
 class Fetcher:
     """Fetches objects in the order given, and never gives up. Only content with the promised digest is delivered.
 
     The number of Interests in flight grows additively, and shrinks multiplicatively, once a round trip, on a loss or
-    a congestion mark.
+    a congestion mark. An overdue Interest is lost if a later one has been answered. Plain silence may be a process that
+    has stalled, so it gets one Interest sent again as a probe, and the rest only once that has been answered.
     """
 
     def __init__(self, endpoint: Endpoint, hint: Callable[[], Name | None]) -> None:
@@ -46,12 +53,16 @@ class Fetcher:
         self._clock = endpoint.clock
         self._hint = hint
         self._queue: deque[tuple[_Object, int, bool]] = deque()  # object, segment, whether it was asked before
-        self._flying: dict[tuple[_Object, int], Pending] = {}
+        self._flying: dict[tuple[_Object, int], _Flight] = {}  # oldest first
         self._window = _FIRST_WINDOW
         self._threshold = _MOST_WINDOW
         self._variation = 0.0
         self._timeout = 0.5
         self._decreased_at = -1.0
+        self._answered = -1.0  # when the latest Interest that was surely answered had been sent
+        self._heard_at = -1.0
+        self._probed_at = -1.0
+        self._overdue = Alarm(self._clock, self._look_for_losses)
         self._pause = 0.0
         self._paused = False
         self._resume = Alarm(self._clock, self._unpause)
@@ -64,8 +75,9 @@ class Fetcher:
         self._queue.clear()
         self._resume.cancel()
         self._paused = False
-        for pending in self._flying.values():
-            pending.cancel()
+        self._overdue.cancel()
+        for flight in self._flying.values():
+            flight.pending.cancel()
         self._flying.clear()
 
     def _enqueue(self, wanted: _Object) -> None:
@@ -83,26 +95,49 @@ class Fetcher:
             self._resume.within(self._pause)
 
     def _pump(self) -> None:
-        if self._paused or not self._queue:
-            return
-        now, hint = self._clock.now(), self._hint()
-        while self._queue and len(self._flying) < self._window:
-            wanted, number, repeated = self._queue.popleft()
-            self._flying[wanted, number] = self._endpoint.express(
-                wanted.name + segment(number),
-                partial(self._received, wanted, number, now, repeated),
-                partial(self._failed, wanted, number, now),
-                lifetime=_MOST_TIMEOUT,
-                timeout=self._timeout,
-                hint=hint,
-                past_caches=wanted.suspicious,
-            )
+        while self._queue and len(self._flying) < self._window and not self._paused:
+            self._send(*self._queue.popleft())
+
+    def _send(self, wanted: _Object, number: int, repeated: bool) -> None:
+        now = self._clock.now()
+        pending = self._endpoint.express(
+            wanted.name + segment(number),
+            partial(self._received, wanted, number, now, repeated),
+            partial(self._failed, wanted, number, now),
+            lifetime=_MOST_TIMEOUT,
+            hint=self._hint(),
+            past_caches=wanted.suspicious,
+        )
+        self._flying[wanted, number] = _Flight(pending, now)
+        self._overdue.within(self._timeout)
+
+    def _look_for_losses(self) -> None:
+        now, timeout = self._clock.now(), self._timeout
+        quiet = now - self._heard_at >= timeout / 4
+        for (wanted, number), (pending, sent) in list(self._flying.items()):
+            if sent + timeout > now:
+                self._overdue.within(max(sent + timeout - now, 0.001))
+                break
+            if sent < self._answered or (quiet and sent < self._probed_at < self._heard_at):
+                pending.cancel()
+                self._lose(wanted, number, sent, "timeout")
+                continue
+            if quiet and now - self._probed_at >= timeout:
+                pending.cancel()
+                self._lose(wanted, number, sent, "timeout")
+                self._send(*self._queue.popleft())
+                self._probed_at = now
+            self._overdue.within(timeout / 4)
+            break
+        self._pump()
 
     def _received(self, wanted: _Object, number: int, sent: float, repeated: bool, data: Data) -> None:
         del self._flying[wanted, number]
         self.trouble = None
+        self._heard_at = self._clock.now()
         if not repeated:  # else it is not known which Interest was answered
-            self._measure(self._clock.now() - sent)
+            self._answered = max(self._answered, sent)
+            self._measure(self._heard_at - sent)
         if data.congested:
             self._decrease(sent)
         elif self._window < _MOST_WINDOW:
@@ -127,6 +162,10 @@ class Fetcher:
         self._enqueue(wanted)
 
     def _failed(self, wanted: _Object, number: int, sent: float, why: Failure) -> None:
+        self._lose(wanted, number, sent, why)
+        self._pump()
+
+    def _lose(self, wanted: _Object, number: int, sent: float, why: Failure) -> None:
         del self._flying[wanted, number]
         self._queue.appendleft((wanted, number, True))
         self.retries += 1
@@ -135,7 +174,6 @@ class Fetcher:
             self._timeout = min(self._timeout * 2, _MOST_TIMEOUT)
         if why not in ("timeout", "reconnected"):
             self._back_off()
-        self._pump()
 
     def _decrease(self, sent: float) -> bool:
         if sent < self._decreased_at:

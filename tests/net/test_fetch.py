@@ -1,5 +1,6 @@
 """Fetching segmented objects, across simulated forwarders."""
 
+from functools import partial
 from hashlib import sha256
 from random import Random
 
@@ -90,9 +91,32 @@ def test_losses_close_the_window():
     pair.clock.run(30)
     before = pair.asked
     pair.clock.run(10)
-    assert pair.asked - before <= 10 and pair.fetcher.trouble == "timeout"
+    assert pair.asked - before <= 20 and pair.fetcher.trouble == "timeout"
     pair.link.heal()
     assert pair.finishes() and pair.fetcher.trouble is None
+
+
+def test_a_producer_that_stalls_is_not_asked_for_the_whole_flight_again():
+    pair = Pair().route()
+    pair.fetch(1000)
+    pair.clock.run(0.1)
+    held, face = [], pair.net.face(pair.producer)
+    face.hook = lambda frame, sender: held.append(frame) if sender is pair.producer else frame
+    pair.clock.run(1)
+    face.hook = None
+    for number, frame in enumerate(held):
+        pair.clock.call_later(number * 0.0005, partial(face.send, frame))
+    assert len(held) > 200 and pair.finishes() and pair.asked < 1005
+
+
+def test_a_whole_flight_that_was_lost_is_asked_for_again_once_a_probe_is_answered():
+    pair = Pair().route()
+    pair.fetch(1)
+    assert pair.finishes()
+    pair.link.cut()
+    pair.fetch(16)
+    pair.clock.call_later(0.1, pair.link.heal)
+    assert pair.finishes(limit=0.6) and pair.fetcher.retries == 16
 
 
 def test_congestion_marks_keep_the_window_small():
