@@ -197,8 +197,8 @@ def test_a_subprocess_that_outlives_its_killed_node_holds_nothing_up(shell, star
 
         def build():
             flow = ice.Flow("job")
-            numbers = flow.source(ice.io.Items(range(60_000)), buffer_bytes=20_000)
-            numbers.map(step, name="step").sink(ice.io.Lines("out"))
+            numbers = flow.source(ice.io.Items(range(200_000)), buffer_bytes=20_000)
+            numbers.map(step, name="step").map(abs, name="spread", instances=2).sink(ice.io.Lines("out"))
             return flow
         """,
     )
@@ -209,4 +209,4 @@ def test_a_subprocess_that_outlives_its_killed_node_holds_nothing_up(shell, star
     with contextlib.suppress(ProcessLookupError):
         os.kill(survivor, signal.SIGKILL)
     run.finish()
-    assert shell.read("out").split() == list(map(str, range(60_000)))
+    assert sorted(map(int, shell.read("out").split())) == list(range(200_000))

@@ -77,6 +77,12 @@ def test_a_harmed_state_is_refused_by_name(shell, crashed, pattern, harm, words)
     assert words in crashed.start().refusal(1)
 
 
+def test_output_that_was_written_but_never_committed_is_cut_off(shell, crashed):
+    with (shell.directory / "out").open("a") as file:
+        file.write("[0, [0, 0, 0, 0]]\n[1, [")
+    crashed.complete(4000)
+
+
 def test_a_run_resumes_once_a_vanished_node_is_put_back(shell, crashed):
     node = shell.directory / "state/nodes/worker-2"
     away = node.rename(shell.directory / "away")
