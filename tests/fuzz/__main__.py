@@ -21,6 +21,8 @@ except ImportError:
 with atheris.instrument_imports(include=["iceflow"]) if atheris else contextlib.nullcontext():
     from tests.fuzz.targets import MAX_INPUT_BYTES, TARGETS, attempt
 
+TRACED_ONE_IN = 100  # tracemalloc is slow, and itself leaks at each start; libFuzzer's limit covers the other inputs
+
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
@@ -46,7 +48,7 @@ def main():
 
     def one(data):
         try:
-            outcomes[attempt(target, data, traced=outcomes.total() % 8 == 0)] += 1  # tracing memory is slow
+            outcomes[attempt(target, data, traced=outcomes.total() % TRACED_ONE_IN == 0)] += 1
         except Exception:
             traceback.print_exc()
             (failure := options.work / f"{name}.failure").write_bytes(data)
