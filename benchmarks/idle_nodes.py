@@ -24,10 +24,19 @@ ICEFLOW = [sys.executable, "-m", "iceflow"]
 CONFIG = """
 app: idle
 actors:
-  read:  {run: "iceflow.io:Lines", with: {path: input, follow: true}}
+  read:  {run: "silence.py:Silence"}
   split: {run: "iceflow.apps.word_count:LinesToWords", from: read, instances: %d}
   count: {run: "iceflow.apps.word_count:Count", from: {actor: split, link: keyed_partition}, instances: %d}
   write: {run: "iceflow.io:Lines", from: count, with: {path: output}}
+"""
+SOURCE = """
+import iceflow as ice
+
+class Silence(ice.io.Source):
+    endless = True
+
+    def read(self):
+        return []
 """
 
 
@@ -49,20 +58,20 @@ def cpu_seconds(pid: int) -> float:
 
 def await_all(directory: Path, access: list[str], nodes: int) -> None:
     """Until every node answers, and every instance has a node."""
-    deadline = time.monotonic() + 120
-    while time.monotonic() < deadline:
+    deadline, logs = time.monotonic() + 120, [log for log in directory.glob("*.log") if log.stem != "forwarder"]
+    while time.monotonic() < deadline and not any("iceflow: " in log.read_text() for log in logs):
         status = subprocess.run([*ICEFLOW, "status", "idle", "--json", *access], cwd=directory, capture_output=True)
         report = json.loads(status.stdout or '{"nodes": {}, "actors": {}}')
         placed = all(instance["node"] for actor in report["actors"].values() for instance in actor["instances"])
         if placed and sum(node["alive"] for node in report["nodes"].values()) == nodes:
             return
-    raise SystemExit("\n".join(["the nodes did not come up:", *(log.read_text() for log in directory.glob("*.log"))]))
+    raise SystemExit("\n".join(["the nodes did not come up:", *(log.read_text() for log in logs)]))
 
 
 def measure(directory: Path, nodes: int, seconds: float) -> dict[str, float]:
     splitters, counters = (nodes - 1) // 2, (nodes - 2) // 2
     (directory / "idle.yaml").write_text(CONFIG % (splitters, counters))
-    (directory / "input").touch()
+    (directory / "silence.py").write_text(SOURCE)
     instances = ["read", *(f"split/{n + 1}" for n in range(splitters)), *(f"count/{n + 1}" for n in range(counters))]
     anchor, uri = Anchor.create(from_uri("/idle")), f"unix://{directory}/nfd.sock"
     with contextlib.ExitStack() as stack:

@@ -45,6 +45,7 @@ def node(
 
     from iceflow.cluster.flowgraph import Offer
     from iceflow.net.keys import check_node
+    from iceflow.node.children import unshared_loop
     from iceflow.node.daemon import Daemon, Launch, tune_interpreter
     from iceflow.node.node import Settings
     from iceflow.node.target import load_target, parse_actor_list
@@ -74,7 +75,8 @@ def node(
     tune_interpreter()
     try:
         try:
-            asyncio.run(daemon.run())
+            with asyncio.Runner(loop_factory=unshared_loop) as runner:
+                runner.run(daemon.run())
         finally:
             if daemon.report is not None:
                 write_report(daemon.report)

@@ -15,6 +15,7 @@ from iceflow.stream.names import AppNames
 _SHAPES = {"run": int | None, "founder": str | None, "store": str, "published": int, "done": bool}
 _SEARCH_SECONDS = 0.25
 _SILENT_QUESTIONS = 6  # a node founds a run when this many in a row, since it could be heard itself, went unanswered
+_RIVAL_QUESTIONS = 34  # and this many more once it has seen a node before it in rank, which may merely be busy
 _WATCH_SECONDS = 3.0
 
 
@@ -98,7 +99,7 @@ class Hello:
         self._alarm.within(0)
 
     def _forget_silence(self) -> None:
-        self._silent = 0
+        self._silent = min(self._silent, 0)
 
     @property
     def _has_heard_nothing(self) -> bool:
@@ -119,7 +120,7 @@ class Hello:
 
     def _hear(self, heard: Heard | None) -> None:
         identity = self._identity
-        self._silent = 0  # even a forged answer may have taken the place of a true one
+        self._forget_silence()  # even a forged answer may have taken the place of a true one
         if heard is None:
             return
         if identity.run is None:
@@ -136,6 +137,10 @@ class Hello:
     def _answer(self, run: int | None, node: str, store: str) -> Answer | None:
         identity = self._identity
         if identity.run is None:
+            if run is not None:
+                self._forget_silence()  # there is a run, and its answer may be on the way
+            elif node and (node, store) < self._rank:
+                self._silent = -_RIVAL_QUESTIONS
             if run is not None or not (self._rank[0] and self._rank < (node, store)):
                 return None
         elif run == identity.run:

@@ -18,6 +18,7 @@ from iceflow.engine.program import Program
 from iceflow.engine.worker import ThreadWorker
 from iceflow.model.errors import ConfigError, FlowError, IceFlowError
 from iceflow.model.graph import InstanceId
+from iceflow.net import schema
 from iceflow.net.keys import Keys
 from iceflow.node.files import INSTANCE_STORE, NODE_STORE, RUN_FILE, instance_directory
 from iceflow.node.node import Node, Settings
@@ -53,6 +54,11 @@ def tune_interpreter() -> None:
     gc.set_threshold(100_000, 20, 50)  # batches make many young tuples, and almost no cycles
 
 
+def _load_schema(keys: Keys) -> None:
+    """The checker is slow to import. A node that did so in mid-run would fall silent, and another might found a run."""
+    schema.allows(keys.own.name[len(keys.app) :], keys.anchor.name[len(keys.app) :])
+
+
 class Daemon:
     """Runs one node until it is told to stop, it fails, or with `until_done` the flow is done."""
 
@@ -72,6 +78,8 @@ class Daemon:
         launch, loop = self._launch, asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self.stop)
         loop.set_exception_handler(self._on_bug)
+        if launch.keys is not None and not launch.settings.enrolled:
+            _load_schema(launch.keys)
         with self._directory(), Session(launch.settings.app, launch.keys, launch.forwarder) as session:
             for certificate in launch.certificates:
                 session.trust.learn(certificate)

@@ -25,6 +25,7 @@ from iceflow.stream.writer import OBJECT_BYTES, Writer
 
 _KEY = b"publisher"
 _LISTENER_SECONDS = 2.0
+_FAREWELL_SECONDS = 0.3  # for subscribers to see that their last report has arrived
 
 
 class Publisher:
@@ -106,8 +107,8 @@ class Publisher:
         while any(log.backlog_bytes for log in self._outlet.lanes.values()):
             await self._change()
         await self._commit([], None)  # deletes what was reported
-        if self._outlet.observed:
-            await asyncio.sleep(_LISTENER_SECONDS)
+        if self._outlet.observed or self._subscribers:
+            await asyncio.sleep(_LISTENER_SECONDS if self._outlet.observed else _FAREWELL_SECONDS)
 
     def _open(self, session: Session, stack: contextlib.ExitStack) -> None:
         endpoint, row = session.endpoint, self._store.get(_KEY)

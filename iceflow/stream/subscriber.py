@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from os import PathLike
 from typing import Self
@@ -21,6 +21,7 @@ from iceflow.stream.site import Site
 
 _BUDGET_BYTES = 16 * 2**20
 _LINGER_SECONDS = 2.0  # on leaving, for the publisher to fetch the last report
+_LAST_LINGER_SECONDS = 15.0  # the same at the end of the stream, where the publisher cannot finish without it
 _QUIET_SECONDS = 2.0  # then a named subscriber asks whether the publisher is still the same
 
 
@@ -50,7 +51,8 @@ class Subscriber:
         self._forwarder = forwarder
         self._stack = contextlib.ExitStack()
         self._ready = asyncio.Event()
-        self._reports: Numbered | None = None
+        self._farewell: Callable[[], Awaitable[None]] | None = None
+        self._ended = False
         self._batches = self._listen() if self._name is None else self._consume(InstanceId(self._name, 1))
 
     async def __aenter__(self) -> Self:
@@ -59,9 +61,8 @@ class Subscriber:
 
     async def __aexit__(self, *exception: object) -> None:
         with self._stack, contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LINGER_SECONDS):
-                while self._reports is not None and self._reports.highest_served < self._reports.last:
-                    await asyncio.sleep(0.01)
+            if self._farewell is not None:
+                await asyncio.wait_for(self._farewell(), _LAST_LINGER_SECONDS if self._ended else _LINGER_SECONDS)
 
     def __aiter__(self) -> AsyncIterator[Batch]:
         """A second loop goes on where the first one stopped."""
@@ -107,8 +108,8 @@ class Subscriber:
         first, last = head.lanes[str(me)]
         if head.ended and first > last:
             return
-        self._reports = Numbered(site, site.names.reports(me, producer, "window"), first - 1, lambda number: b"")
-        self._reports.highest_served = first - 1
+        reports = Numbered(site, site.names.reports(me, producer, "window"), first - 1, lambda number: b"")
+        self._farewell = partial(_until_collected, site, producer, me, reports)
         registrar.multicast(site.names.sync)
         registrar.register(site.names.instance(me))
         if self._session.node:
@@ -124,7 +125,17 @@ class Subscriber:
             delivery = inlet.take()
             for batch in batches_of(delivery, found.outputs):
                 yield batch
-            self._reports.advance(delivery.number)
+            reports.advance(delivery.number)
             if delivery.window.frontier is None:
+                self._ended = True
                 return
             inlet.release(delivery)
+
+
+async def _until_collected(site: Site, producer: InstanceId, me: InstanceId, reports: Numbered) -> None:
+    """Having served a report is not enough: it may be lost, and the publisher may yet need the certificate."""
+    while True:
+        head: Head = await answer_of(partial(ask_head, site, producer))
+        if head.run != site.names.run or head.lanes[str(me)][0] > reports.last:
+            return
+        await asyncio.sleep(0.02)

@@ -185,3 +185,14 @@ def test_a_node_that_returns_with_an_older_copy_of_its_store_stops():
     world.start("b")
     world.run(5)
     assert "it is an older copy" in str(world.hosts["b"].error)
+
+
+def test_a_node_that_has_seen_an_earlier_rival_sits_out_its_stall():
+    world = daemons({"a": Offer(), "b": Offer()})
+    world.run(1)
+    link = world.net.face(world.hosts["a"].endpoint)
+    link.cut()
+    world.run(5)
+    link.heal()
+    assert finish(world) == DOUBLED
+    assert Identity.load(world.hosts["b"].store).founder == "a"

@@ -65,7 +65,7 @@ class Consumer:
             try:
                 _, _, context = await self.ndn.express(name, pass_all, lifetime=1000, **options)
                 return bytes(context["raw_packet"])
-            except (InterestNack, InterestTimeout):
+            except (InterestNack, InterestTimeout, KeyError):  # python-ndn's error for Data just at the deadline
                 await asyncio.sleep(0.1)
 
     def check(self, packet, certificate, node):

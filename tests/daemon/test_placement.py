@@ -19,11 +19,12 @@ def test_two_would_be_founders_started_together_make_one_run(app):
     nodes = [app.node(name, "--actors", "read,square,write", "--until-done") for name in "ab"]
     for node in nodes:
         node.says("founding", "joining")
+    app.status(alive="ab")  # a run that ends at once would not wait for a member that it has not heard of
     app.ends(1000, *nodes)
     assert sorted((node.log.count("founding"), node.log.count("hosting")) for node in nodes) == [(0, 0), (1, 3)]
 
 
-def test_nodes_without_a_list_share_the_instances_and_a_spare_gets_none(tmp_path, uri):
+def test_nodes_without_a_list_take_what_is_left_and_a_spare_gets_none(tmp_path, uri):
     with Squares(tmp_path, uri, instances=2) as app:
         config = tmp_path / "app.yaml"  # keeps b and c from founding, so that both are waiting when a does
         config.write_text(
@@ -34,8 +35,9 @@ def test_nodes_without_a_list_share_the_instances_and_a_spare_gets_none(tmp_path
         for node in others:
             node.says("awaiting a run")
         a = app.node("a", "--until-done", target=config)
+        app.status(alive=["a", "b", "c", "spare"])
         app.ends(1000, a, *others)
-    assert set(hosts(a.report).values()) == {"a", "b", "c"}
+    assert {node for instance, node in hosts(a.report).items() if instance != "read/1"} <= {"b", "c"}
 
 
 def test_a_spare_takes_what_nobody_offers(app):

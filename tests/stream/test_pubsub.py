@@ -13,6 +13,7 @@ from iceflow.model.errors import ConfigError, FlowError, RecordError
 from iceflow.net.keys import Anchor
 from iceflow.net.name import from_uri
 from iceflow.stream import Publisher, Subscriber
+from tests.forwarder.clients import until
 from tests.support.daemons import unique_app
 from tests.support.forwarders import forwarder_uri
 
@@ -82,17 +83,22 @@ async def test_send_waits_for_a_subscriber_that_is_too_far_behind(stream):
 
 async def test_a_publisher_continues_its_stream_from_its_state(stream, tmp_path):
     options = {"subscribers": ["reader"], "state": tmp_path / "state"}
-    async with stream.subscriber("reader") as subscriber:
-        async with stream.publisher(**options) as publisher:
-            await publisher.send([1], epoch=3)
-            first = await anext(aiter(subscriber))
-            await publisher.send([2])
-        async with stream.publisher(**options) as publisher:
-            assert publisher.sent == 2
-            await publisher.send([3], epoch=4)
-            ending = asyncio.create_task(publisher.end())
-            batches = [first] + [batch async for batch in subscriber]
-            await ending
+    batches = []
+
+    async def read():
+        async with stream.subscriber("reader") as subscriber:
+            async for batch in subscriber:
+                batches.append(batch)
+
+    reading = asyncio.create_task(read())
+    async with stream.publisher(**options) as publisher:
+        await publisher.send([1], epoch=3)
+        await until(lambda: batches)
+        await publisher.send([2])
+    async with stream.publisher(**options) as publisher:
+        assert publisher.sent == 2
+        await publisher.send([3], epoch=4)
+        await asyncio.gather(publisher.end(), reading)
     assert [(batch.tag.epoch, batch.records) for batch in batches] == [(3, [1]), (3, [2]), (4, [3])]
     with pytest.raises(ConfigError, match="belongs to another stream: subscribers"):
         await stream.publisher(state=tmp_path / "state").__aenter__()
