@@ -1,7 +1,7 @@
 """An actor's durable state: sets, lists and dicts, each found by a name and, if wanted, a record key and a tag.
 
-Everything is held in memory. `save` adds the changes to the instance's next commit, and a new `State` on the same
-store has exactly what the last committed `save` had. Use one State from one thread at a time.
+Everything but `on_disk` is held in memory. `save` adds the changes to the instance's next commit, and a new `State` on
+the same store has exactly what the last committed `save` had. Use one State from one thread at a time.
 """
 
 import gc
@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from iceflow.engine.state_dict import StateDict
+from iceflow.engine.state_disk import DiskRows, Stage
 from iceflow.engine.state_list import StateList
 from iceflow.engine.state_log import Log, read_logs
 from iceflow.engine.state_set import StateSet
@@ -41,6 +42,8 @@ class State:
         self._stored: set[Table] = set()
         self._changed: dict[Table, None] = {}
         self._last_log = 0
+        self._store = store
+        self._stages: dict[str, Stage] = {}
         collecting = gc.isenabled()
         gc.disable()  # loading makes no garbage, and looking for some would take longer than the loading
         try:
@@ -69,6 +72,14 @@ class State:
         """One dict from record keys to values, each entry of which is that key's state."""
         return self._table(name, tag, Scope.ENTRY_PER_KEY).cell(None, StateDict)
 
+    def on_disk(self, name: str) -> DiskRows:
+        """Rows of bytes that are read from the store when asked for. `drop` and `keys` do not know of them."""
+        if type(name) is not str:
+            raise RecordError(f"state takes a str as its name, not {name!r}")
+        if name not in self._stages:
+            self._stages[name] = Stage(self._store, name)
+        return self._stages[name].rows
+
     def drop(self, name: str, *, key: Any = NO_KEY, tag: Tag | None = None) -> None:
         """Forget what these arguments give: with no key also the `by_key` dict, and with one its entry there.
 
@@ -89,7 +100,7 @@ class State:
         return [*entries, *(key for key in cells if key not in entries)]
 
     def save(self, batch: Batch) -> None:
-        """Add what changed since the last save. Commit every batch, in order; after an error, load a new State."""
+        """Add what changed since the last save. Commit the batch before any other use; after an error, load anew."""
         for table in list(self._changed):
             try:
                 table.save(batch, self._new_log)
@@ -100,6 +111,8 @@ class State:
             else:
                 self._stored.discard(table)
         self._changed.clear()
+        for stage in self._stages.values():
+            stage.save(batch)
 
     def _place(self, name: str, key: Any, tag: Tag | None) -> tuple[Table, Any]:
         if key is NO_KEY:
