@@ -93,12 +93,12 @@ class Membership:
         self._replica.close()
 
     def _review(self) -> None:
-        if self._closed:
-            return
-        for member in self.flowgraph.members.values():
+        for member in list(self.flowgraph.members.values()):  # a certificate may release states that awaited it
             if member.certificate not in self._certificates:
                 self._certificates.add(member.certificate)
                 self._site.trust.learn(member.certificate)
+        if self._closed:
+            return
         if self._founding is not None:
             self._founding.grant()
         else:

@@ -1,6 +1,7 @@
 """Saying in the log whom a node is waiting for."""
 
 import logging
+from collections import deque
 from collections.abc import Iterable
 
 from iceflow.cluster.placement import first_source, may_found
@@ -12,6 +13,7 @@ log = logging.getLogger("iceflow")
 
 _LOOK_SECONDS = 1.0
 _LONGEST_SILENCE = 300.0
+_BURST_LINES, _BURST_SECONDS = 6, 30.0  # the most, however often what it awaits changes
 
 
 def awaited(node: Node) -> list[str]:
@@ -64,6 +66,7 @@ class WaitingLog:
         self._records = 0
         self._said: list[str] = []
         self._silence = self._again_at = 0.0
+        self._lines: deque[float] = deque(maxlen=_BURST_LINES)  # when the last ones were logged
         self._alarm = Alarm(clock, self._look)
         self._alarm.within(_LOOK_SECONDS)
 
@@ -75,7 +78,11 @@ class WaitingLog:
         before = self._records
         self._records = sum(i.record.records_in + i.record.records_out for i in self._node.instances.values())
         waits = awaited(self._node) if self._records == before else []
-        if waits and (waits != self._said or self._clock.now() >= self._again_at):
+        now = self._clock.now()
+        if len(self._lines) == _BURST_LINES and now < self._lines[0] + _BURST_SECONDS:
+            return
+        if waits and (waits != self._said or now >= self._again_at):
+            self._lines.append(now)
             self._silence = min(2 * self._silence, _LONGEST_SILENCE) if waits == self._said else 10.0
-            self._said, self._again_at = waits, self._clock.now() + self._silence
+            self._said, self._again_at = waits, now + self._silence
             log.info("awaiting %s", "; ".join(waits))

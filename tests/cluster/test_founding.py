@@ -9,6 +9,7 @@ from iceflow.cluster.flowgraph import Offer
 from iceflow.cluster.identity import Identity
 from iceflow.model.graph import InstanceId
 from tests.cluster.flows import DOUBLED, daemons, doubling, finish, hosted, listing
+from tests.sim.network import parse
 from tests.sim.world import Listed
 
 EVERYTHING = ["double/1", "double/2", "out/1", "read/1"]
@@ -196,3 +197,18 @@ def test_a_node_that_has_seen_an_earlier_rival_sits_out_its_stall():
     link.heal()
     assert finish(world) == DOUBLED
     assert Identity.load(world.hosts["b"].store).founder == "a"
+
+
+def test_a_crowd_joins_while_certificates_come_only_inside_the_flowgraph():
+    """Learning one then releases the states that awaited it, in the middle of taking in another."""
+    world = daemons({"a": ["read", "out"], "b": ["double"], **{f"n{n}": [] for n in range(4)}}, keys=True, start=False)
+
+    def without_certificates(frame, sender):
+        kind, packet = parse(frame)
+        return None if kind == "interest" and b"KEY" in packet.name and b"localhost" not in packet.name else frame
+
+    for name, host in world.hosts.items():
+        world.start(name)
+        if name != "a":
+            world.net.face(host.endpoint).set(hook=without_certificates, jitter=0.05)
+    assert finish(world) == DOUBLED

@@ -34,7 +34,7 @@ def test_nodes_without_a_list_take_what_is_left_and_a_spare_gets_none(tmp_path, 
         others.append(app.node("spare", "--spare", "--until-done", target=config))
         for node in others:
             node.says("awaiting a run")
-        a = app.node("a", "--until-done", target=config)
+        a = app.node("a", "--until-done", target=config).says("hosting")
         app.status(alive=["a", "b", "c", "spare"])
         app.ends(1000, a, *others)
     assert {node for instance, node in hosts(a.report).items() if instance != "read/1"} <= {"b", "c"}
