@@ -164,8 +164,10 @@ class Forwarder:
         else:
             entry.strategy = self.strategy_for(name)
         record = InRecord(face, interest, token, now)
+        joins = bool(entry.outs) and face not in entry.ins and self._is_under_way(entry, record, now)
         pit.add_record(entry, record)
-        entry.strategy.on_interest(entry, record, now)
+        if not joins:
+            entry.strategy.on_interest(entry, record, now)
 
     def on_data(self, face: Face, data: Data, frame: Frame) -> None:
         private = data.name.startswith(LOCALHOST)
@@ -244,6 +246,18 @@ class Forwarder:
         record = entry.ins[face]
         face.send_nack(record.interest.wire, record.token, reason)
         self._withdraw(entry, face)
+
+    def _is_under_way(self, entry: Entry, record: InRecord, now: float) -> bool:
+        """Whether a further consumer can just wait: all its next hops have the Interest, for half its lifetime or more.
+
+        Sent on as a repeat, it would pass the Data on the link, and fetch a second copy from the next cache.
+        """
+        hops, awaited, until = self.next_hops(entry, record), entry.awaited(now), (now + record.expires) / 2
+        return (
+            not entry.can_be_prefix
+            and bool(hops)
+            and all(hop in awaited and entry.outs[hop].expires >= until for hop in hops)
+        )
 
     def _ends_here(self, face: Face, interest: Interest, token: bytes | None) -> bool:
         """Deal with a scoped Interest if it is for the forwarder itself, or should never have come."""
