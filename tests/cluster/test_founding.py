@@ -199,13 +199,16 @@ def test_a_node_that_has_seen_an_earlier_rival_sits_out_its_stall():
     assert Identity.load(world.hosts["b"].store).founder == "a"
 
 
-def test_a_crowd_joins_while_certificates_come_only_inside_the_flowgraph():
-    """Learning one then releases the states that awaited it, in the middle of taking in another."""
-    world = daemons({"a": ["read", "out"], "b": ["double"], **{f"n{n}": [] for n in range(4)}}, keys=True, start=False)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_crowd_joins_while_certificates_at_first_come_only_inside_the_flowgraph(seed):
+    nodes = {"a": ["read", "out"], "b": ["double"], **{f"n{n}": [] for n in range(6)}}
+    world = daemons(nodes, seed, keys=True, start=False)
+    until = world.clock.now() + 3
 
     def without_certificates(frame, sender):
         kind, packet = parse(frame)
-        return None if kind == "interest" and b"KEY" in packet.name and b"localhost" not in packet.name else frame
+        asks = kind == "interest" and b"KEY" in packet.name and b"localhost" not in packet.name
+        return None if asks and world.clock.now() < until else frame
 
     for name, host in world.hosts.items():
         world.start(name)
