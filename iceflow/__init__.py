@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from iceflow import io
+    from iceflow.api.collections import Collection, CollectionLoop
     from iceflow.api.flow import Flow
     from iceflow.api.loops import Loop
+    from iceflow.api.programs import WorkerFlow, program
     from iceflow.api.tset import TSet
     from iceflow.engine.actor import Actor, Context
     from iceflow.model.errors import ConfigError, FlowError, GraphError, IceFlowError, InputError, RecordError
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Actor",
+    "Collection",
+    "CollectionLoop",
     "ConfigError",
     "Context",
     "Flow",
@@ -29,17 +33,23 @@ __all__ = [
     "RecordError",
     "TSet",
     "Tag",
+    "WorkerFlow",
     "io",
+    "program",
     "record",
 ]
 
 _HOMES = {
     "Actor": "engine.actor",
+    "Collection": "api.collections",
+    "CollectionLoop": "api.collections",
     "Context": "engine.actor",
     "Flow": "api.flow",
     "Loop": "api.loops",
     "TSet": "api.tset",
     "Tag": "model.tags",
+    "WorkerFlow": "api.programs",
+    "program": "api.programs",
     "record": "model.records",
 } | {name: "model.errors" for name in __all__ if name.endswith("Error")}
 

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from iceflow.model.errors import GraphError
 
@@ -28,3 +29,16 @@ def is_async(fn: object) -> bool:
 def check_function(step: str, fn: object) -> None:
     if not callable(fn):
         raise GraphError(f"{step} takes a function, not {type(fn).__name__}")
+
+
+def fact(value: Any) -> Any:
+    """A stand-in for `value` whose `repr` is the same in every process."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(fact, value), key=repr)
+    if isinstance(value, list | tuple):
+        return [fact(item) for item in value]
+    if isinstance(value, dict):
+        return {key: fact(item) for key, item in sorted(value.items(), key=lambda entry: repr(entry[0]))}
+    if not isinstance(value, str | bytes | Path) and " at 0x" in repr(value):
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    return value

@@ -1,13 +1,24 @@
 """`Flow`: a graph of steps and actors."""
 
+import os
 import pkgutil
-from collections.abc import Mapping
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import Any, Literal, TypeVar, Unpack
 
-from iceflow.api.endpoints import Epochs, SourceActor
+from iceflow.api.endpoints import Epochs, SinkActor, SourceActor
 from iceflow.api.loops import Loop
+from iceflow.api.operators import Forward
 from iceflow.api.overwriting import refuse_overwriting
+from iceflow.api.side_inputs import Cached
+from iceflow.api.spooling import Replay, Spool, spooled
 from iceflow.api.tset import TSet
 from iceflow.api.wiring import Port, Wiring
 from iceflow.engine.actor import Actor
@@ -21,6 +32,7 @@ from iceflow.model.tags import Value, check_value, first_tag, tag_words
 T = TypeVar("T")
 
 _RUNNER = "iceflow.node.local:run_locally"  # a higher layer fills in `Runner`; it is loaded on first use
+_building = ContextVar("building", default=False)
 
 
 class Flow:
@@ -32,6 +44,8 @@ class Flow:
         self.name = name
         self.dimensions = dict(dimensions or {})
         self._wiring = Wiring()
+        self._own_actors: list[str] = []  # the user's: they may have effects, whether or not anything reads them
+        self._uncomputed: list[str] = []  # the caches that no run has filled yet
         self._loops: dict[tuple[int, ...], Loop] = {}
         try:
             for dimension, default in self.dimensions.items():
@@ -66,7 +80,9 @@ class Flow:
 
     def actor(self, actor: Actor, **options: Unpack[StepOptions]) -> str:
         """Add an actor, of which each instance gets a copy, to the loop body being built if any. Returns its name."""
-        return self._wiring.add(actor, type(actor).__name__.lower(), options, loops=self._wiring.open_loops)
+        name = self._wiring.add(actor, type(actor).__name__.lower(), options, loops=self._wiring.open_loops)
+        self._own_actors.append(name)
+        return name
 
     def connect(self, source: str | TSet[Any], target: str, link: Link | None = None, feedback: bool = False) -> None:
         """Wire an output to an input. Each is `actor.port`, or the name of an actor that has only one."""
@@ -79,15 +95,106 @@ class Flow:
         return TSet(self, (found,), loops=self._wiring.specs[found.actor].loops)
 
     def compile(self, params: Mapping[str, object] | None = None) -> Program:
-        """Check the whole graph. `params` are whatever it was built from; nodes must agree on them."""
-        facts = {key: repr(value) for key, value in (params or {}).items()}
-        program = self._wiring.program(self.name, self.dimensions, facts)
-        refuse_overwriting(program.actors)
-        return program
+        """Check the whole graph. `params` are whatever it was built from; nodes must agree on them.
+
+        Unnamed steps that lead to no sink or actor are left out, unless there is none at all.
+        """
+        return self._compiled(self._needed(), params)
 
     def run(
         self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
         """Run on `workers` processes until the flow is done, and return the report. Raises `FlowError`."""
-        runner: Runner = pkgutil.resolve_name(_RUNNER)
-        return runner(self.compile(), workers=workers, state=state, timeout=timeout)
+        return self._run(self._needed(), workers, state, timeout)
+
+    # What TSets ask of their flow. A worker program's flow answers differently.
+
+    def _note(self, tset: TSet[Any]) -> None:
+        """A TSet was made."""
+
+    def _sunk(self, name: str) -> None:
+        """A sink was added."""
+
+    def _value_of(self, tset: TSet[Any]) -> Callable[[], Any] | None:
+        """What gives the whole of a TSet on every instance, if that needs no edge."""
+        return None
+
+    def _cache(self, tset: TSet[Any], cached: Cached) -> TSet[Any]:
+        name = tset._add(Forward(), "cache", {"instances": tset.instances})
+        tset._feed(self, Port(name, "in"))
+        self._uncomputed.append(name)
+        return TSet(self, (Port(name, "out"),), copies=tset._copies, cached=cached)
+
+    def _collect(
+        self, tset: TSet[Any], workers: int, state: str | PathLike[str] | None, timeout: float | None
+    ) -> list[Any]:
+        if _building.get():
+            raise GraphError(
+                "collect would run the flow while `build` is making it; end it in a sink, or write an @ice.program"
+            )
+        with tempfile.TemporaryDirectory(prefix="iceflow-") as scratch:
+            directory = Path(scratch if state is None else state, "collected").absolute()
+            wiring = self._wiring.copy()
+            _add_spool(wiring, "collect", tset._ports, directory, 1)
+            wiring.keep([name for name, spec in wiring.specs.items() if not spec.outputs])
+            self._run(wiring, workers, state, timeout)
+            return [record for _, records in spooled(directory, 1) for record in records]
+
+    def _needed(self) -> Wiring:
+        wiring = self._wiring.copy()
+        if ends := [*self._own_actors, *(name for name, spec in wiring.specs.items() if not spec.outputs)]:
+            wiring.keep([*ends, *wiring.named.values(), *(n for n, spec in wiring.specs.items() if spec.retain)])
+        return wiring
+
+    def _compiled(self, wiring: Wiring, params: Mapping[str, object] | None = None) -> Program:
+        program = wiring.program(
+            self.name, self.dimensions, {key: repr(value) for key, value in (params or {}).items()}
+        )
+        refuse_overwriting(program.actors)
+        return program
+
+    def _run(
+        self, wiring: Wiring, workers: int, state: str | PathLike[str] | None, timeout: float | None
+    ) -> dict[str, Any]:
+        """What is cached on the way is kept for this flow's later runs. A run with `state` keeps its own graph."""
+        caching = {
+            name: Path(tempfile.mkdtemp(prefix="iceflow-"))
+            for name in self._uncomputed
+            if name in wiring.specs and state is None
+        }
+        for name, directory in caching.items():
+            weakref.finalize(self, _remove, directory, os.getpid())
+            _add_spool(wiring, f"keep-{name}", (Port(name, "out"),), directory, wiring.specs[name].instances)
+        report = run_program(self._compiled(wiring), workers, state, timeout)
+        for name, directory in caching.items():
+            self._uncomputed.remove(name)
+            self._wiring.substitute(name, Replay(partial(spooled, directory)))
+        return report
+
+
+def run_program(
+    program: Program, workers: int, state: str | PathLike[str] | None, timeout: float | None
+) -> dict[str, Any]:
+    runner: Runner = pkgutil.resolve_name(_RUNNER)
+    return runner(program, workers=workers, state=state, timeout=timeout)
+
+
+@contextmanager
+def only_building() -> Iterator[None]:
+    """While a target's `build` is called: every node calls it, so nothing may run."""
+    token = _building.set(True)
+    try:
+        yield
+    finally:
+        _building.reset(token)
+
+
+def _add_spool(wiring: Wiring, kind: str, ports: tuple[Port, ...], directory: Path, instances: int) -> None:
+    name = wiring.add(SinkActor(Spool(directory)), kind, {"instances": instances}, follows=ports[0].actor)
+    for port in ports:
+        wiring.connect(port, Port(name, "in"), None)
+
+
+def _remove(directory: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not one of the forked nodes
+        shutil.rmtree(directory, ignore_errors=True)

@@ -40,6 +40,18 @@ class Distinct(Operator):
         self.state.drop("seen", tag=tag)
 
 
+class Gather(Operator):
+    """Takes pairs, all under one key, so that they all reach one instance."""
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        self.state.as_list("records", tag=tag).extend(record for _, record in records)
+        self.notify_at(tag)
+
+    def on_notify(self, tag: Tag) -> None:
+        self.send_by("out", [list(self.state.as_list("records", tag=tag).peek_items())], tag)
+        self.state.drop("records", tag=tag)
+
+
 class KeyedReduce(Operator):
     def __init__(self, fn: Callable[[Any, Any], Any]) -> None:
         self._fn = fn

@@ -1,20 +1,24 @@
 """`TSet`: the tagged records at one point of a flow, and the steps that lead on from there."""
 
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, overload
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, Unpack, overload
 
+from iceflow.api import collectives, side_inputs
 from iceflow.api.calls import check_function, is_async
 from iceflow.api.endpoints import SinkActor
 from iceflow.api.joins import ConstantJoin, Join
 from iceflow.api.operators import Distinct, Forward, KeyedReduce, Stateful
-from iceflow.api.steps import BatchStep, keep_first, keyed_by_value, per_batch, per_record
+from iceflow.api.side_inputs import Cached
+from iceflow.api.steps import keep_first, keyed_by_value, per_batch, per_record
 from iceflow.api.wiring import Port
 from iceflow.engine.actor import Actor
 from iceflow.engine.connectors import Writable
 from iceflow.engine.program import Combine, Transform
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Link
-from iceflow.model.options import StepOptions, check_options
+from iceflow.model.options import StepOptions, check_options, parse_buffer_bytes
 
 if TYPE_CHECKING:
     from iceflow.api.flow import Flow
@@ -24,6 +28,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 K = TypeVar("K")
 V = TypeVar("V")
+Many: TypeAlias = Iterable[U] | Awaitable[Iterable[U]]
+Inputs: TypeAlias = Mapping[str, "TSet[Any]"]
 
 _RECORDS_PER_CALL = 2048  # small enough for what a chain of steps makes of them to stay in the CPU's cache
 
@@ -35,48 +41,113 @@ class TSet(Generic[T]):
     """
 
     def __init__(
-        self, flow: "Flow", ports: tuple[Port, ...], link: Link | None = None, loops: tuple[int, ...] = ()
+        self,
+        flow: "Flow",
+        ports: tuple[Port, ...],
+        link: Link | None = None,
+        loops: tuple[int, ...] = (),
+        *,
+        copies: bool = False,
+        cached: Cached | None = None,
     ) -> None:
         self._flow = flow
         self._wiring = flow._wiring
         self._outputs = ports
         self._link = link  # how the next step is fed, if that was chosen
         self._loops = loops
+        self._copies = copies  # every instance has the same records, as after `all_reduce`
+        self._cached = cached
+        flow._note(self)
 
     @property
-    def _ports(self) -> tuple[Port, ...]:
-        """The outputs whose union this is."""
-        return self._outputs
+    def flow(self) -> "Flow":
+        return self._flow
+
+    @property
+    def instances(self) -> int:
+        """How many instances make it, which is how many the next step gets by default."""
+        return max(self._wiring.specs[port.actor].instances for port in self._ports)
 
     @overload
     def map(self, fn: Callable[[T], Awaitable[U]], **options: Unpack[StepOptions]) -> "TSet[U]": ...
     @overload
     def map(self, fn: Callable[[T], U], **options: Unpack[StepOptions]) -> "TSet[U]": ...
-    def map(self, fn: Callable[[T], Any], **options: Unpack[StepOptions]) -> "TSet[Any]":
-        return self._per_record("map", fn, options)
+    @overload
+    def map(self, fn: Callable[..., Awaitable[U]], inputs: Inputs, **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    @overload
+    def map(self, fn: Callable[..., U], inputs: Inputs, **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    def map(self, fn: Callable[..., Any], inputs: Inputs | None = None, **options: Unpack[StepOptions]) -> "TSet[Any]":
+        """`fn(record)`. Each of `inputs` is a further keyword argument: a whole TSet, cached or of the same tag."""
+        return self._stateless("map", fn, inputs, options)
 
+    @overload
+    def flat_map(self, fn: Callable[[T], Many[U]], **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    @overload
+    def flat_map(self, fn: Callable[..., Many[U]], inputs: Inputs, **options: Unpack[StepOptions]) -> "TSet[U]": ...
     def flat_map(
-        self, fn: Callable[[T], Iterable[U] | Awaitable[Iterable[U]]], **options: Unpack[StepOptions]
-    ) -> "TSet[U]":
-        return self._per_record("flat_map", fn, options)
+        self, fn: Callable[..., Any], inputs: Inputs | None = None, **options: Unpack[StepOptions]
+    ) -> "TSet[Any]":
+        return self._stateless("flat_map", fn, inputs, options)
 
-    def filter(self, fn: Callable[[T], object], **options: Unpack[StepOptions]) -> "TSet[T]":
-        return self._per_record("filter", fn, options)
+    @overload
+    def filter(self, fn: Callable[[T], object], **options: Unpack[StepOptions]) -> "TSet[T]": ...
+    @overload
+    def filter(self, fn: Callable[..., object], inputs: Inputs, **options: Unpack[StepOptions]) -> "TSet[T]": ...
+    def filter(self, fn: Callable[..., Any], inputs: Inputs | None = None, **options: Unpack[StepOptions]) -> "TSet[T]":
+        return self._stateless("filter", fn, inputs, options)
 
     def key_by(self, fn: Callable[[T], K], **options: Unpack[StepOptions]) -> "TSet[tuple[K, T]]":
-        return self._per_record("key_by", fn, options)
+        return self._stateless("key_by", fn, None, options)
 
+    @overload
+    def map_batch(
+        self, fn: Callable[[list[T]], Many[U]], size: int | None = None, **options: Unpack[StepOptions]
+    ) -> "TSet[U]": ...
+    @overload
+    def map_batch(
+        self, fn: Callable[..., Many[U]], size: int | None = None, *, inputs: Inputs, **options: Unpack[StepOptions]
+    ) -> "TSet[U]": ...
     def map_batch(
         self,
-        fn: Callable[[list[T]], Iterable[U] | Awaitable[Iterable[U]]],
+        fn: Callable[..., Any],
         size: int | None = None,
+        *,
+        inputs: Inputs | None = None,
         **options: Unpack[StepOptions],
-    ) -> "TSet[U]":
+    ) -> "TSet[Any]":
         """Call `fn` with lists of records that share a tag: whatever has arrived, but at most `size`."""
-        check_function("map_batch", fn)
         if size is not None and (type(size) is not int or size < 1):
             raise GraphError(f"`size` of map_batch is a number of records, at least 1, not {size!r}")
-        return self._stateless("map_batch", per_batch(fn), options, size)
+        return self._stateless("map_batch", fn, inputs, options, size)
+
+    def reduce(self, fn: Callable[[T, T], T | Awaitable[T]], **options: Unpack[StepOptions]) -> "TSet[T]":
+        """One record for each tag that has any, once the tag is complete. `fn` is associative and commutative."""
+        check_function("reduce", fn)
+        return collectives.reduce(self, fn, options, "reduce")
+
+    def all_reduce(self, fn: Callable[[T, T], T | Awaitable[T]], **options: Unpack[StepOptions]) -> "TSet[T]":
+        """Like `reduce`, with a copy of the result for every instance."""
+        check_function("all_reduce", fn)
+        return collectives.to_all(self, collectives.reduce(self, fn, {}, "reduce"), options, "all_reduce")
+
+    def gather(self, **options: Unpack[StepOptions]) -> "TSet[list[T]]":
+        """One unordered list for each tag that has any records, once the tag is complete."""
+        return collectives.gather(self, options, "gather")
+
+    def all_gather(self, **options: Unpack[StepOptions]) -> "TSet[list[T]]":
+        """Like `gather`, with a copy of the list for every instance."""
+        return collectives.to_all(self, collectives.gather(self, {}, "gather"), options, "all_gather")
+
+    def keyed_gather(
+        self: "TSet[tuple[K, V]]", memory_bytes: int | str = "64MiB", **options: Unpack[StepOptions]
+    ) -> "TSet[tuple[K, list[V]]]":
+        """`(key, list)` for each key and tag, once the tag is complete. An instance spills what exceeds the budget."""
+        from iceflow.api.grouping import KeyedGather
+
+        budget = parse_buffer_bytes("keyed_gather", memory_bytes, "memory_bytes")
+        name = self._add(KeyedGather(budget or 1), "keyed_gather", options)
+        self._feed_by_key(Port(name, "in"))
+        return self._at((Port(name, "out"),))
 
     def keyed_reduce(
         self: "TSet[tuple[K, V]]", fn: Callable[[V, V], V | Awaitable[V]], **options: Unpack[StepOptions]
@@ -178,6 +249,7 @@ class TSet(Generic[T]):
                 f"and wire it with flow.connect"
             )
         name = self._add(actor, type(actor).__name__.lower(), options, single=True)
+        self._flow._own_actors.append(name)
         self._feed(self._flow, Port(name, actor.inputs[0]))
         return self._at((Port(name, actor.outputs[0]),))
 
@@ -189,10 +261,28 @@ class TSet(Generic[T]):
         if self._wiring.specs[name].max_instances > 1 and not writer.splits:
             raise GraphError(f"sink {name!r} has one writer; remove `instances` from it", name)
         self._feed(self._flow, Port(name, "in"))
+        self._flow._sunk(name)
+
+    def cache(self, as_: Callable[[list[T]], Any] = list) -> "TSet[T]":
+        """The same records, computed once. As an input of a step it is all of them, of every epoch, as an `as_`."""
+        check_function("`as_` of cache", as_)
+        if self._loops:
+            raise GraphError(
+                "cache cannot be called in a loop; in one, a TSet of the same loop can be an input as it is"
+            )
+        return self._flow._cache(self, Cached(as_))
+
+    def collect(
+        self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None
+    ) -> list[T]:
+        """Run what this TSet and the flow's sinks need, as `Flow.run` does, and return its records in any order."""
+        if self._loops:
+            raise GraphError("collect cannot be called in a loop; return the TSet from the body as `out`")
+        return self._flow._collect(self, workers, state, timeout)
 
     def direct(self) -> "TSet[T]":
         """Each instance feeds the next step's instance of the same number."""
-        return self._at(self._ports, "direct")
+        return self._at(self._ports, "direct", copies=self._copies)
 
     def partition(self) -> "TSet[T]":
         """Each record goes to one of the next step's instances."""
@@ -206,8 +296,13 @@ class TSet(Generic[T]):
         """Pairs with equal keys go to the same instance of the next step."""
         return self._at(self._ports, "keyed_partition")
 
-    def _at(self, ports: tuple[Port, ...], link: Link | None = None) -> "TSet[Any]":
-        return TSet(self._flow, ports, link, self._loops)
+    @property
+    def _ports(self) -> tuple[Port, ...]:
+        """The outputs whose union this is."""
+        return self._outputs
+
+    def _at(self, ports: tuple[Port, ...], link: Link | None = None, *, copies: bool = False) -> "TSet[Any]":
+        return TSet(self._flow, ports, link, self._loops, copies=copies)
 
     def _constant(self) -> "TSet[T] | None":
         """The TSet outside the loop, if this one is that in every round."""
@@ -250,17 +345,36 @@ class TSet(Generic[T]):
             )
         self._feed(self._flow, target, "keyed_partition")
 
-    def _per_record(self, kind: str, fn: Callable[[Any], Any], options: StepOptions) -> "TSet[Any]":
-        check_function(kind, fn)
-        return self._stateless(kind, per_record(kind, fn), options, _RECORDS_PER_CALL)
+    def _unlinked(self, step: str) -> "TSet[T]":
+        if self._link is not None:
+            raise GraphError(f"{step!r} is a link itself; remove the {self._link}() before it", step)
+        return self
 
-    def _stateless(self, kind: str, step: BatchStep, options: StepOptions, batch: int | None) -> "TSet[Any]":
-        if _are_plain(kind, options) and self._link in (None, "direct"):
+    def _stateless(
+        self, kind: str, fn: Callable[..., Any], inputs: Inputs | None, options: StepOptions, size: int | None = None
+    ) -> "TSet[Any]":
+        check_function(kind, fn)
+        make = per_batch if kind == "map_batch" else partial(per_record, kind)
+        batch = size if kind == "map_batch" else _RECORDS_PER_CALL
+        if inputs:
+            side_inputs.check_inputs(self, kind, inputs)
+            values = {name: value for name, side in inputs.items() if (value := self._flow._value_of(side))}
+            fn = side_inputs.with_values(fn, values) if values else fn
+            inputs = {name: side for name, side in inputs.items() if name not in values}
+        step, direct = make(fn), self._link in (None, "direct")
+        if inputs:
+            port = Port(side_inputs.add_step(self, kind, fn, make, batch, inputs, options), "out")
+        elif _are_plain(kind, options) and direct:
             label = self._wiring.fresh_name(kind)
-            return self._at(self._fused(lambda source, to: Transform(label, source, to, step, batch), kind)._ports)
-        name = self._add(Forward("fed"), kind, options)
-        self._feed(self._flow, Port(name, "in"))
-        return self._at((self._wiring.fuse(name, Transform(name, "fed", "out", step, batch), kind, public=True),))
+            fused = self._fused(lambda source, to: Transform(label, source, to, step, batch), kind)
+            return self._at(fused._ports, copies=self._copies)
+        else:
+            name = self._add(Forward("fed"), kind, options)
+            self._feed(self._flow, Port(name, "in"))
+            port = self._wiring.fuse(name, Transform(name, "fed", "out", step, batch), kind, public=True)
+        return self._at(
+            (port,), copies=self._copies and direct and self._wiring.are_paired(self._ports[0].actor, port.actor)
+        )
 
 
 def _are_plain(kind: str, options: StepOptions) -> bool:

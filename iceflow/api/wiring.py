@@ -1,8 +1,9 @@
 """The graph of a flow while it is being built."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from iceflow.engine.actor import Actor
 from iceflow.engine.program import Combine, Program, Transform
@@ -26,22 +27,33 @@ class Port(NamedTuple):
 
 
 class Wiring:
-    """Actors, fused steps and edges. Each addition is checked at once, and refused if it could never run."""
+    """Actors, fused steps and edges. Each addition is checked at once, and refused if it could never run.
 
-    def __init__(self) -> None:
+    With `reuse_names`, a name may be given again, as in a worker program's loop, and then means the later actor.
+    """
+
+    def __init__(self, *, reuse_names: bool = False) -> None:
         self.open_loops: tuple[int, ...] = ()  # those whose bodies are being built just now
-        self.specs: dict[str, ActorSpec] = {}
-        self._actors: dict[str, Actor] = {}
-        self._fused: dict[str, tuple[Transform | Combine, ...]] = {}
+        self.specs: dict[str, ActorSpec] = {}  # without the fused steps
+        self.actors: dict[str, Actor] = {}
+        self.named: dict[str, str] = {}  # the actor that each given name means
+        self._fused: dict[Port, tuple[Transform | Combine, str]] = {}  # each step, and its kind, by its output
         self._edges: list[Edge] = []
         self._numbers = 0
+        self._reuse_names = reuse_names
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin.specs, twin.actors, twin.named = dict(self.specs), dict(self.actors), dict(self.named)
+        twin._fused, twin._edges = dict(self._fused), list(self._edges)
+        return twin
 
     def number(self) -> int:
         self._numbers += 1
         return self._numbers
 
     def fresh_name(self, kind: str) -> str:
-        while (name := f"{kind}-{self.number()}") in self.specs:
+        while (name := f"{kind}-{self.number()}") in self.named:
             pass
         return name
 
@@ -59,6 +71,8 @@ class Wiring:
         given = options.get("name")
         name = self.fresh_name(kind) if given is None else check_actor_name(given)
         check_options(name, options)
+        if self._reuse_names and name in self.named:
+            name = self.fresh_name(name)
         if name in self.specs:
             raise GraphError(f"two steps are called {name!r}; give one another name", name)
         if not isinstance(actor, Actor):
@@ -84,19 +98,22 @@ class Wiring:
             prefetch=options.get("prefetch") is not False,
             follows=follows if given is None else None,
         )
-        self._actors[name] = actor
+        self.actors[name] = actor
+        if given is not None:
+            self.named[given] = name
         return name
+
+    def substitute(self, name: str, actor: Actor) -> None:
+        """Have an actor without inputs send what the one called `name` did."""
+        self.actors[name] = actor
+        self.specs[name] = replace(self.specs[name], kind=actor.describe(), inputs=(), follows=None)
+        self._edges = [edge for edge in self._edges if edge.target != name]
 
     def fuse(self, actor: str, step: Transform | Combine, kind: str, *, public: bool = False) -> Port:
         """Run `step` inside `actor`. If it is `public`, its result is what the actor's name stands for."""
-        spec = self.specs[actor]
-        self.specs[actor] = replace(
-            spec,
-            kind=kind if public else f"{spec.kind} | {kind}",
-            outputs=(*spec.outputs, step.to),
-            public=(step.to,) if public else spec.public,
-        )
-        self._fused[actor] = (*self._fused.get(actor, ()), step)
+        if public:
+            self.specs[actor] = replace(self.specs[actor], kind=kind, public=(step.to,))
+        self._fused[Port(actor, step.to)] = (step, "" if public else f" | {kind}")
         return Port(actor, step.to)
 
     def find(self, text: str, side: str) -> Port:
@@ -104,8 +121,9 @@ class Wiring:
         if not isinstance(text, str):
             raise GraphError(f"an {side} is named by text, as in 'actor' or 'actor.port', not by {text!r}")
         actor, port = text, None
-        if text not in self.specs and "." in text:
+        if text not in self.specs and text not in self.named and "." in text:
             actor, port = text.rsplit(".", 1)
+        actor = self.named.get(actor, actor)
         if actor not in self.specs:
             raise GraphError(f"there is no actor {actor!r}; {nearest(actor, self.specs)}")
         ports = self.specs[actor].inputs if side == "input" else self.specs[actor].public
@@ -117,35 +135,71 @@ class Wiring:
             raise GraphError(f"actor {actor!r} has no {side} {port!r}; {nearest(port, ports)}")
         return Port(actor, ports[0] if port is None else port)
 
+    def are_paired(self, source: str, target: str) -> bool:
+        """Whether a direct link can join them."""
+        up, down = self.specs[source], self.specs[target]
+        return up.instances == up.max_instances == down.instances == down.max_instances
+
     def connect(self, source: Port, target: Port, link: Link | None, *, feedback: bool = False) -> None:
-        up, down = self.specs[source.actor], self.specs[target.actor]
-        paired = up.instances == up.max_instances == down.instances == down.max_instances
+        up, down = source.actor, target.actor
+        paired = self.are_paired(up, down)
         if link is not None and link not in LINKS:
-            raise GraphError(f"there is no link {link!r}; {nearest(str(link), LINKS)}", down.name)
+            raise GraphError(f"there is no link {link!r}; {nearest(str(link), LINKS)}", down)
         if link == "direct" and not paired:
             raise GraphError(
-                f"a direct link needs equal, fixed instance counts, and {up.name!r} and {down.name!r} do not have "
+                f"a direct link needs equal, fixed instance counts, and {up!r} and {down!r} do not have "
                 f"them; change one, or use a partition link",
-                down.name,
+                down,
             )
         edges = [*self._edges, Edge(*source, *target, link or ("direct" if paired else "partition"), feedback)]
-        if not feedback and any(edge.source == down.name for edge in edges):
+        if not feedback and any(edge.source == down for edge in edges):
             resolve_loops(self.specs, [edge for edge in edges if not edge.feedback])  # refuses a bare cycle
         self._edges = edges
+
+    def keep(self, actors: Collection[str], ports: Iterable[Port] = ()) -> None:
+        """Forget every actor and step that these do not depend on."""
+        feeding: dict[str, list[Port]] = {}
+        for edge in self._edges:
+            feeding.setdefault(edge.target, []).append(Port(edge.source, edge.output))
+        needed: set[Port] = set()
+        todo = [*ports, *(Port(actor, "") for actor in actors)]
+        while todo:
+            if (port := todo.pop()) in needed:
+                continue
+            needed.add(port)
+            if port in self._fused:
+                todo.append(Port(port.actor, self._fused[port][0].source))
+            elif port.name:
+                todo.append(Port(port.actor, ""))  # stands for the actor itself
+            else:
+                todo += feeding.get(port.actor, ())
+                todo += (Port(port.actor, name) for name in self.specs[port.actor].public)
+        self.specs = {name: spec for name, spec in self.specs.items() if (name, "") in needed}
+        self.actors = {name: self.actors[name] for name in self.specs}
+        self._fused = {port: step for port, step in self._fused.items() if port in needed}
+        self._edges = [edge for edge in self._edges if edge.target in self.specs]
 
     def program(self, name: str, dimensions: Mapping[str, Value], params: Mapping[str, str]) -> Program:
         if not self.specs:
             raise GraphError(f"flow {name!r} is empty; start it with flow.source(...)")
         fed = {(edge.target, edge.input) for edge in self._edges}
         for spec in self.specs.values():
-            receives = type(self._actors[spec.name]).on_recv is not Actor.on_recv
+            receives = type(self.actors[spec.name]).on_recv is not Actor.on_recv
             for port in spec.inputs:
                 if receives and (spec.name, port) not in fed:
                     raise GraphError(f"nothing is connected to the input {port!r} of {spec.name!r}", spec.name)
                 if not receives and (spec.name, port) in fed:
                     raise GraphError(f"{spec.name!r} has an input, but {spec.kind} defines no on_recv", spec.name)
-        specs, edges = resolve_loops(self.specs, self._edges)
-        return Program(Graph(name, specs, edges, dimensions, params), dict(self._actors), dict(self._fused))
+        fused: dict[str, list[tuple[Transform | Combine, str]]] = {}
+        for output, step in self._fused.items():
+            fused.setdefault(output.actor, []).append(step)
+        specs = dict(self.specs)
+        for actor, steps in fused.items():
+            kind = specs[actor].kind + "".join(words for _, words in steps)
+            outputs = (*specs[actor].outputs, *(step.to for step, _ in steps))
+            specs[actor] = replace(specs[actor], kind=kind, outputs=outputs)
+        graph = Graph(name, *resolve_loops(specs, self._edges), dimensions, params)
+        return Program(graph, dict(self.actors), {actor: tuple(s for s, _ in steps) for actor, steps in fused.items()})
 
 
 def _ports(actor: str, side: str, ports: object) -> tuple[str, ...]:

@@ -22,6 +22,7 @@ _EXIT_SECONDS = 2.0
 @key_options
 @click.option("--actors", metavar="A,B/2", help="Host these actors or instances, whatever the config's `nodes:` says.")
 @click.option("--spare", is_flag=True, help="Host only what no other node offers to.")
+@click.option("--workers", type=click.IntRange(1), metavar="N", help="How many workers a worker program has in all.")
 @click.option("--until-done", is_flag=True, help="Exit when the whole flow is done.")
 @running_options
 def node(
@@ -34,6 +35,7 @@ def node(
     forwarder: str | None,
     actors: str | None,
     spare: bool,
+    workers: int | None,
     until_done: bool,
     app: str | None,
     report: Path | None,
@@ -58,7 +60,7 @@ def node(
     check_node(name)
     log_to_stderr(logging.INFO, f"%(asctime)s {name.replace('%', '%%')}: %(message)s")
     write_report = report_writer(report)
-    loaded = load_target(target, params)
+    loaded = load_target(target, params, workers)
     listed = None if spare else loaded.nodes.get(name)
     if actors is not None:
         listed = parse_actor_list(loaded.program.graph, [actors])

@@ -39,7 +39,7 @@ def run(
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    loaded = load_target(target, params)
+    loaded = load_target(target, params, workers)
     if report is not None:
         refuse_overwriting(loaded.program.actors, str(report))
     try:

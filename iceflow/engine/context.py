@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from iceflow.engine.agenda import Agenda, When, is_due
 from iceflow.engine.state import State
+from iceflow.engine.worker import Worker
 from iceflow.model.errors import GraphError, RecordError, nearest
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.tags import MAX_EPOCH, Tag, Time, at_or_before, check_value, first_tag
 from iceflow.net.clock import Clock
+from iceflow.stream.names import RunNames, run_started_at
 
 
 class Host(NamedTuple):
@@ -32,20 +34,22 @@ class RunningContext:
         outputs: tuple[str, ...],
         state: State,
         agenda: Agenda,
+        names: RunNames,
         clock: Clock,
+        worker: Worker,
         host: Host,
         *,
         resumed: bool,
-        started_at: float,
     ) -> None:
         self.name, self.instance = instance
         self.instances = graph.actors[self.name].instances
         self.state = state
         self.resumed = resumed
         self.durable, self.directory, self.forwarder, self.keyed = host
-        self.started_at = started_at
+        self.started_at = run_started_at(names.run)
         self.full = False
         # For the engine:
+        self.names, self.clock, self.worker = names, clock, worker
         self.current: Tag | None = None  # the running callback's tag
         self.muted = False  # what is sent or requested now has been committed before
         self.frontier: list[Time] = []
@@ -55,14 +59,13 @@ class RunningContext:
         self.counters: dict[str, int] = {}
         self._outputs = outputs
         self._agenda = agenda
-        self._clock = clock
         self._first = first_tag(graph.dimensions, len(graph.actors[self.name].loops))
 
     def now(self) -> float:
-        return self._clock.now()
+        return self.clock.now()
 
     def wall(self) -> float:
-        return self._clock.wall()
+        return self.clock.wall()
 
     def first_tag(self) -> Tag:
         return self._first
@@ -90,7 +93,7 @@ class RunningContext:
             self.held = None if tag is None else self._allowed(tag, "hold").time
 
     def wake_after(self, seconds: float, *, insist: bool = False) -> None:
-        self.wake = (self._clock.now() + seconds, insist)
+        self.wake = (self.clock.now() + seconds, insist)
 
     def count(self, counter: str, amount: int = 1) -> None:
         self.counters[counter] = self.counters.get(counter, 0) + amount

@@ -28,7 +28,7 @@ from iceflow.net.clock import Clock
 from iceflow.store import Batch, Store
 from iceflow.stream.inlet import Delivery
 from iceflow.stream.layout import PUBLIC, LogId
-from iceflow.stream.names import RunNames, run_started_at
+from iceflow.stream.names import RunNames
 from iceflow.stream.writer import Publication, Writer
 
 # A turn stops delivering notifications at the first of these, so that it commits, and can be held back.
@@ -66,7 +66,10 @@ class Core:
         clock: Clock,
         worker: Worker,
         host: Host,
+        *,
+        nested: bool = False,
     ) -> None:
+        self._nested = nested
         graph = self._graph = program.graph
         self._id = instance
         self._store = store
@@ -95,10 +98,11 @@ class Core:
             tuple(self._prototype.outputs),
             self._state,
             self._agenda,
+            names,
             clock,
+            worker,
             host,
             resumed=saved is not None,
-            started_at=run_started_at(names.run),
         )
         self._context.held = record.held
         self._context.counters = record.counters
@@ -126,6 +130,15 @@ class Core:
         committed = self._commit(work)
         wake, context.wake = context.wake, None
         return Outcome(committed, wake, more)
+
+    def after_commit(self) -> None:
+        """The last commit is safe. For a `nested` instance that is only so when its host has committed."""
+        if self._actor is not None:
+            self._context.held = None  # so that it cannot send
+            self._call(None, self._actor.after_commit)
+            self._context.held = self.record.held
+        if self.record.finished:
+            self.stop()
 
     def stop(self) -> None:
         actor, self._actor = self._actor, None
@@ -166,6 +179,8 @@ class Core:
         try:
             if (result := callback(*arguments)) is not None and hasattr(result, "__await__"):
                 self._worker.wait_for(result)
+        except StepError:  # of a nested instance
+            raise
         except BaseException as error:
             raise StepError(self._id.actor, error) from None
         while context.sends:
@@ -275,10 +290,6 @@ class Core:
             batch.delete(key)
         self._store.commit(batch)
         self._changed = False
-        if self._actor is not None:
-            self._context.held = None  # so that it cannot send
-            self._call(None, self._actor.after_commit)
-            self._context.held = record.held
-        if record.finished:
-            self.stop()
+        if not self._nested:
+            self.after_commit()
         return record.snapshot(), publication

@@ -27,7 +27,7 @@ def explain(error: BaseException, instance: InstanceId, node: str) -> tuple[IceF
     if isinstance(error, StoreError | ConfigError):
         return error, True
     step, cause = (error.step, error.error) if isinstance(error, StepError) else (instance.actor, error)
-    if isinstance(cause, StoreError):
+    if isinstance(cause, StoreError) or type(cause) is ConfigError:  # a worker program learns of these only now
         return cause, True
     where = f"actor {step!r} (instance {instance.number}" if step == instance.actor else f"step {step!r} (in {instance}"
     trace = "" if isinstance(cause, InputError) else _users_traceback(cause)

@@ -18,7 +18,7 @@ from iceflow.stream.numbered import Reports
 from iceflow.stream.reader import Reader
 from iceflow.stream.site import Site
 
-_TURN_SECONDS = 0.1  # a turn takes about this much input, going by the measured rate,
+_TURN_SECONDS = 0.25  # a turn takes about this much input, going by the measured rate,
 _TURN_BYTES = 4 * 2**20  # and at most this,
 _TURN_RECORDS = 200_000  # and this
 _PROGRESS_ENTRIES = 1024  # fetched but not applied; full: no more are asked for

@@ -7,7 +7,7 @@ from typing import Any
 from iceflow.engine.failure import StepError
 from iceflow.model.errors import RecordError
 from iceflow.model.graph import Edge, Graph, InstanceId
-from iceflow.model.keys import KEY_GROUPS, check_keys, keys_of, split_by_key
+from iceflow.model.keys import KEY_GROUPS, check_keys, keys_of, share_of, split_by_key
 from iceflow.model.tags import Tag, Time
 from iceflow.stream.layout import PUBLIC, LogId
 from iceflow.stream.window import Listing
@@ -131,7 +131,7 @@ class Router:
 @cache
 def _owners(shares: int) -> list[int]:
     """The share that each key group belongs to."""
-    return [group * shares // KEY_GROUPS for group in range(KEY_GROUPS)]
+    return [share_of(group, shares) for group in range(KEY_GROUPS)]
 
 
 def _share(port: str, share: int, shares: int) -> str:

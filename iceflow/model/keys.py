@@ -28,6 +28,11 @@ def key_group(key: Any) -> int:
     return _hash(key, 0) % KEY_GROUPS
 
 
+def share_of(group: int, shares: int) -> int:
+    """Which of `shares` instances, from 0, owns a key group."""
+    return group * shares // KEY_GROUPS
+
+
 def check_keys(keys: Collection[Any]) -> None:
     """Raise what `key_group` would raise for any of these."""
     for depth in range(MAX_KEY_NESTING + 1):

@@ -79,12 +79,12 @@ def parse_retain(step: str, value: object) -> Retain | None:
     )
 
 
-def parse_buffer_bytes(step: str, value: object) -> int | None:
+def parse_buffer_bytes(step: str, value: object, option: str = "buffer_bytes") -> int | None:
     if value is None:
         return None
     size = _amount(value, _BYTES)
     if size is None or size < 1:
-        raise GraphError(f"`buffer_bytes` of {step!r} must be a size such as 65536 or '4MB', not {value!r}", step)
+        raise GraphError(f"`{option}` of {step!r} must be a size such as 65536 or '4MB', not {value!r}", step)
     return int(size)
 
 

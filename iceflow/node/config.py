@@ -17,16 +17,18 @@ from iceflow.node.scope import Scope, Unresolved
 from iceflow.node.user_code import load_object
 from iceflow.node.yaml_tree import entries, one_or_many, read_yaml
 
-_KEYS = ("app", "params", "actors", "flow", "nodes", "dimensions", "prefetch", "buffer_bytes")
+_KEYS = ("app", "params", "actors", "flow", "workers", "nodes", "dimensions", "prefetch", "buffer_bytes")
+_ONLY_PROGRAMS = "`workers` is for a `flow` that is an @ice.program; give steps and actors `instances`"
 
 
-def load_config(path: Path, name: str, params: Mapping[str, str]) -> Draft:
+def load_config(path: Path, name: str, params: Mapping[str, str], workers: int | None = None) -> Draft:
     """`name` is the file's name in messages."""
-    return _Config(path, read_yaml(path, name), params).load()
+    return _Config(path, read_yaml(path, name), params, workers).load()
 
 
 class _Config:
-    def __init__(self, path: Path, root: Value, params: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, root: Value, params: Mapping[str, str], workers: int | None) -> None:
+        self._workers = workers
         self._path = path
         self._root = root
         self._params = params
@@ -60,6 +62,8 @@ class _Config:
         return Draft(app or self._path.stem, scope.needed)
 
     def _from_actors(self, app: str | None, defaults: Mapping[str, Any]) -> Program | None:
+        if "workers" in self._top:
+            raise self._top["workers"].error(_ONLY_PROGRAMS)
         for name in self._params:
             if name not in self._scope.names:
                 raise self._unknown_flag(name, nearest(name, self._scope.names))
@@ -96,7 +100,10 @@ class _Config:
         for name in builder.signature.required:
             if name not in arguments:
                 scope.needed.setdefault(name, builder.where)
-        return None if scope.needed else _with_defaults(builder.program(arguments, app), defaults)
+        if "workers" in top and not builder.is_program:
+            raise top["workers"].error(_ONLY_PROGRAMS)
+        workers = self._workers or (scope.get(top["workers"], int, "`workers`") if "workers" in top else 1)
+        return None if scope.needed else _with_defaults(builder.program(arguments, app, workers), defaults)
 
     def _instances(self, program: Program, items: list[Value]) -> tuple[InstanceId, ...]:
         found: list[InstanceId] = []

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, cast
 
+from iceflow.api.calls import fact
 from iceflow.api.endpoints import SinkActor
 from iceflow.api.flow import Flow
 from iceflow.engine.actor import Actor
@@ -13,7 +14,6 @@ from iceflow.model.errors import ConfigError, GraphError, nearest
 from iceflow.model.graph import LINKS
 from iceflow.model.options import StepOptions, parse_buffer_bytes, parse_instances, parse_retain
 from iceflow.model.tags import Tag
-from iceflow.node.draft import fact
 from iceflow.node.params import Signature, Value
 from iceflow.node.scope import Scope, Unresolved
 from iceflow.node.user_code import blamed, load_object

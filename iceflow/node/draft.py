@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from iceflow.api.flow import Flow
+from iceflow.api.calls import fact
+from iceflow.api.flow import Flow, only_building
+from iceflow.api.programs import WorkerProgram
 from iceflow.engine.program import Program
 from iceflow.model.errors import ConfigError, nearest
 from iceflow.model.graph import Graph, InstanceId
@@ -26,26 +28,31 @@ class Draft:
 
 
 class Builder:
-    """The `build(**params)` of a Python file, or another such function `build`."""
+    """The `build(**params)` or the `@ice.program` of a Python file, or `build`, which is one of the two."""
 
     def __init__(self, path: Path, build: Any = None) -> None:
-        self._build: Any = build or getattr(load_file(path), "build", None)
-        if not callable(self._build):
-            raise ConfigError(f"{path}:1: this file defines no function `build` that returns an ice.Flow")
-        code = getattr(inspect.unwrap(self._build), "__code__", None)
+        self._build: Any = build or _target_in(path)
+        self.is_program = isinstance(self._build, WorkerProgram)
+        function = self._build.main if self.is_program else self._build
+        if not callable(function):
+            raise ConfigError(
+                f"{path}:1: this file defines no function `build` that returns an ice.Flow, and no @ice.program"
+            )
+        code = getattr(inspect.unwrap(function), "__code__", None)
         self.where = f"{short_path(code.co_filename)}:{code.co_firstlineno}" if code else f"{path}:1"
-        self.signature = Signature(self._build)
+        self.signature = Signature(function, skip=int(self.is_program))
+        self._name = "the program" if self.is_program else "`build`"
 
     def arguments(self, values: Mapping[str, Value]) -> dict[str, Any]:
         for name, value in values.items():
             if not self.signature.takes(name):
-                raise value.error(f"`build` has no parameter {name!r}; {self.signature.hint(name)}")
+                raise value.error(f"{self._name} has no parameter {name!r}; {self.signature.hint(name)}")
         return {name: self.signature.convert(name, value, f"parameter {name!r}") for name, value in values.items()}
 
-    def program(self, arguments: Mapping[str, Any], name: str | None = None) -> Program:
+    def program(self, arguments: Mapping[str, Any], name: str | None = None, workers: int = 1) -> Program:
         facts = {key: fact(value) for key, value in (self.signature.defaults | dict(arguments)).items()}
-        with blamed(self.where):
-            flow = self._build(**arguments)
+        with blamed(self.where), only_building():
+            flow = self._build.flow(workers, arguments) if self.is_program else self._build(**arguments)
             if not isinstance(flow, Flow):
                 raise ConfigError(f"`build` must return its ice.Flow, not {type(flow).__name__}")
             if name is not None:
@@ -53,17 +60,17 @@ class Builder:
             return flow.compile(facts)
 
 
-def fact(value: Any) -> Any:
-    """A stand-in for `value` whose `repr` is the same in every process."""
-    if isinstance(value, set | frozenset):
-        return sorted(map(fact, value), key=repr)
-    if isinstance(value, list | tuple):
-        return [fact(item) for item in value]
-    if isinstance(value, dict):
-        return {key: fact(item) for key, item in sorted(value.items(), key=lambda entry: repr(entry[0]))}
-    if not isinstance(value, str | bytes | Path) and " at 0x" in repr(value):
-        return getattr(value, "__qualname__", type(value).__qualname__)
-    return value
+def _target_in(path: Path) -> Any:
+    module = load_file(path)
+    programs = {id(found): found for found in vars(module).values() if isinstance(found, WorkerProgram)}
+    if hasattr(module, "build") or not programs:
+        return getattr(module, "build", None)
+    if len(programs) > 1:
+        names = ", ".join(found.name for found in programs.values())
+        raise ConfigError(
+            f"{path}:1: this file has several programs ({names}); keep one, or name one in a config's `flow`"
+        )
+    return programs.popitem()[1]
 
 
 def parse_actor_list(graph: Graph, items: Iterable[str]) -> tuple[InstanceId, ...]:

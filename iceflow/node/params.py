@@ -92,10 +92,10 @@ def convert(value: Value, annotation: Any, what: str) -> Any:
 
 
 class Signature:
-    """The keyword arguments that a class or function takes."""
+    """The keyword arguments that a class or function takes, after the first `skip`."""
 
-    def __init__(self, receiver: Callable[..., Any]) -> None:
-        parameters = inspect.signature(receiver).parameters.values()
+    def __init__(self, receiver: Callable[..., Any], skip: int = 0) -> None:
+        parameters = list(inspect.signature(receiver).parameters.values())[skip:]
         function = receiver.__init__ if isinstance(receiver, type) else inspect.unwrap(receiver)  # type: ignore[misc]
         self._globals = {**vars(sys.modules.get(receiver.__module__, sys)), **getattr(function, "__globals__", {})}
         self._rest = next((p for p in parameters if p.kind is p.VAR_KEYWORD), None)

@@ -21,9 +21,12 @@ class Target:
     nodes: Mapping[str, tuple[InstanceId, ...]]
 
 
-def load_target(target: str, params: Mapping[str, str]) -> Target:
-    """`target` is a bundled app's name, a YAML file or a Python file. Every mistake is a `ConfigError`."""
-    draft = load_draft(target, params)
+def load_target(target: str, params: Mapping[str, str], workers: int | None = None) -> Target:
+    """`target` is a bundled app's name, a YAML file or a Python file. Every mistake is a `ConfigError`.
+
+    `workers` matters only to a worker program, where it overrides the config's.
+    """
+    draft = load_draft(target, params, workers)
     if draft.needed:
         names = list(draft.needed)
         what = f"the parameter {names[0]!r} is" if len(names) == 1 else f"the parameters {', '.join(names)} are"
@@ -32,7 +35,7 @@ def load_target(target: str, params: Mapping[str, str]) -> Target:
     return Target(draft.program, draft.app, draft.nodes)
 
 
-def load_draft(target: str, params: Mapping[str, str]) -> Draft:
+def load_draft(target: str, params: Mapping[str, str], workers: int | None = None) -> Draft:
     """Like `load_target`, but parameters may be missing."""
     apps = bundled_apps()
     path = apps.get(target, Path(target))
@@ -43,10 +46,10 @@ def load_draft(target: str, params: Mapping[str, str]) -> Draft:
             raise ConfigError(f"there is no file {target}")
         raise ConfigError(f"there is no bundled app or file {target!r}; {nearest(target, apps)}")
     if path.suffix == ".py":
-        return _load_python(path, params)
+        return _load_python(path, params, workers or 1)
     from iceflow.node.config import load_config  # PyYAML takes a while to import
 
-    return load_config(path, path.name if target in apps else target, params)
+    return load_config(path, path.name if target in apps else target, params, workers)
 
 
 def bundled_apps() -> dict[str, Path]:
@@ -58,11 +61,11 @@ def flags_for(needed: Mapping[str, str]) -> str:
     return " ".join(f"-p {name}=..." for name in needed)
 
 
-def _load_python(path: Path, params: Mapping[str, str]) -> Draft:
+def _load_python(path: Path, params: Mapping[str, str], workers: int) -> Draft:
     builder = Builder(path)
     arguments = builder.arguments({name: from_flag(name, text, builder.where) for name, text in params.items()})
     needed = {name: builder.where for name in builder.signature.required if name not in arguments}
     if needed:
         return Draft(path.stem, needed)
-    program = builder.program(arguments)
+    program = builder.program(arguments, workers=workers)
     return Draft(program.graph.name, {}, program)

@@ -42,3 +42,7 @@ def object_key(partition: int, number: int, row: int) -> bytes:
 
 def object_keys(partition: int, number: int, segments: int) -> list[bytes]:
     return [object_key(partition, number, row) for row in range(-(-segments // SEGMENTS_PER_ROW))]
+
+
+def is_stream_key(key: bytes) -> bool:
+    return key.startswith((b"w", b"o"))

@@ -1,0 +1,65 @@
+"""Reductions and gathers over all instances."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from iceflow.api.calls import is_async
+from iceflow.api.operators import Forward, Gather, KeyedReduce
+from iceflow.api.wiring import Port
+from iceflow.engine.program import Combine, Transform
+from iceflow.model.options import StepOptions
+from iceflow.model.tags import Tag
+
+if TYPE_CHECKING:
+    from iceflow.api.tset import TSet
+
+FAN_IN = 4  # the most instances whose partial results one instance of a reduction's tree takes
+
+
+def reduce(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], options: StepOptions, kind: str) -> "TSet[Any]":
+    """Each instance reduces what it has, and the partial results go up a tree, as pairs under the key None."""
+    wiring = tset._wiring
+    root = tset._add(KeyedReduce(fn), kind, options, single=True)
+
+    def fold(records: list[Any], tag: Tag) -> list[Any]:
+        return [(None, functools.reduce(fn, records))]
+
+    async def fold_awaiting(records: list[Any], tag: Tag) -> list[Any]:
+        value = records[0]
+        for record in records[1:]:
+            value = await fn(value, record)
+        return [(None, value)]
+
+    level = tset._unlinked(root)
+    level = level._fused(lambda source, to: Transform(root, source, to, fold_awaiting if is_async(fn) else fold), kind)
+    if not is_async(fn):
+        level = level._fused(lambda source, to: Combine(root, source, to, fn), "combine")
+    while (width := sum(wiring.specs[port.actor].instances for port in level._ports)) > FAN_IN:
+        branch = level._add(KeyedReduce(fn), f"{kind}-tree", {"instances": min(-(-width // FAN_IN), 64)})
+        level._feed(tset._flow, Port(branch, "in"), "partition")
+        level = level._at((Port(branch, "out"),))
+    level._feed_by_key(Port(root, "in"))
+    return tset._at((wiring.fuse(root, Transform(root, "out", "value", _values, None), kind, public=True),))
+
+
+def gather(tset: "TSet[Any]", options: StepOptions, kind: str) -> "TSet[Any]":
+    name = tset._add(Gather(), kind, options, single=True)
+    records = tset._unlinked(name)._fused(lambda source, to: Transform(name, source, to, _under_one_key), kind)
+    records._feed_by_key(Port(name, "in"))
+    return tset._at((Port(name, "out"),))
+
+
+def to_all(tset: "TSet[Any]", result: "TSet[Any]", options: StepOptions, kind: str) -> "TSet[Any]":
+    """A copy of `result` for each instance, by default of `tset`'s. It is one object, which they all fetch by name."""
+    name = tset._add(Forward(), kind, options if options.get("instances") else {**options, "instances": tset.instances})
+    result._feed(tset._flow, Port(name, "in"), "broadcast")
+    return tset._at((Port(name, "out"),), copies=True)
+
+
+def _values(records: list[Any], tag: Tag) -> list[Any]:
+    return [value for _, value in records]
+
+
+def _under_one_key(records: list[Any], tag: Tag) -> list[Any]:
+    return [(None, record) for record in records]

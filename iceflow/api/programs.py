@@ -1,0 +1,182 @@
+"""Worker programs: plain Python that every worker runs, in which `cache`, `collect` and `sink` block."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Mapping
+from os import PathLike
+from typing import Any, NoReturn, overload
+
+from iceflow.api.calls import fact, is_async
+from iceflow.api.flow import Flow, run_program
+from iceflow.api.operators import Forward
+from iceflow.api.overwriting import refuse_overwriting
+from iceflow.api.program_worker import Action, ProgramWorker
+from iceflow.api.side_inputs import Cached, once
+from iceflow.api.spooling import Batches, Replay
+from iceflow.api.tset import TSet
+from iceflow.api.wiring import Port, Wiring
+from iceflow.engine.program import Program, Transform
+from iceflow.model.errors import GraphError
+from iceflow.model.records import decode_batch, encode_batch
+from iceflow.model.tags import Tag, Value
+
+
+class WorkerFlow(Flow):
+    """The `flow` of one worker. Steps are lazy; each action runs those that it needs, as a bounded flow of its own.
+
+    Instance n of a step runs on worker (n - 1) modulo `workers`. What no TSet refers to any more is freed.
+    """
+
+    def __init__(
+        self, name: str, dimensions: Mapping[str, Value], host: ProgramWorker, perform: Callable[[Action], None]
+    ) -> None:
+        super().__init__(name, dimensions)
+        self.worker: int = host.context.instance - 1
+        self.workers: int = host.context.instances
+        self._wiring = Wiring(reuse_names=True)
+        self._host = host
+        self._perform = perform
+        self._actions = 0
+        self._tsets: weakref.WeakSet[TSet[Any]] = weakref.WeakSet()
+        self._replays: dict[str, int] = {}  # the action whose result each of these actors sends
+
+    def compile(self, params: Mapping[str, object] | None = None) -> NoReturn:
+        raise GraphError("a worker program is already running; its steps run when it calls cache, collect or sink")
+
+    def run(self, workers: int = 1, state: object = None, timeout: float | None = None) -> NoReturn:
+        self.compile()
+
+    def _note(self, tset: TSet[Any]) -> None:
+        self._tsets.add(tset)
+
+    def _sunk(self, name: str) -> None:
+        self._act("sink", [name], together=True)
+
+    def _cache(self, tset: TSet[Any], cached: Cached) -> TSet[Any]:
+        copies = tset._copies and tset._link in (None, "direct")
+        number = self._keep(
+            tset if len(tset._ports) == 1 and tset._link is None else _forwarded(tset), "cached", "cache"
+        )
+        replay = Replay(functools.partial(self._kept, "cached", number))
+        name = self._wiring.add(replay, "cache", {"instances": tset.instances})
+        self._replays[name] = number
+        return TSet(self, (Port(name, "out"),), copies=copies, cached=cached)
+
+    def _collect(self, tset: TSet[Any], workers: int, state: object, timeout: float | None) -> list[Any]:
+        if (workers, state, timeout) != (1, None, None):
+            raise GraphError("in a worker program collect takes no arguments; give them when the program is run")
+        number = self._keep(_forwarded(tset.broadcast(), self.workers), "collected", "collect")
+        batches = self._kept("collected", number, self.worker + 1)
+        return [record for _, records in batches for record in decode_batch(encode_batch(records))]  # the caller's own
+
+    def _value_of(self, tset: TSet[Any]) -> Callable[[], Any] | None:
+        cached = tset._cached
+        if cached is None:
+            return None
+        whole = (
+            tset
+            if self.workers == 1 == tset.instances or (tset._copies and tset.instances >= self.workers)
+            else cached.whole
+        )
+        if whole is None:
+            whole = cached.whole = self._cache(_forwarded(once(tset).broadcast(), self.workers), Cached(list))
+
+        def value() -> Any:  # it refers to `whole`, whose records therefore stay
+            batches = self._kept("cached", self._replays[whole._ports[0].actor], self.worker + 1)
+            return cached.as_([record for _, records in batches for record in records])
+
+        return value
+
+    def _keep(self, tset: TSet[Any], table: str, kind: str) -> int:
+        """Run `tset`'s steps, and commit what each of its instances here sends. Returns the action's number."""
+        host, number = self._host, self._actions + 1
+
+        def keep(records: list[Any], tag: Tag) -> list[Any]:
+            host.state.as_list(table, key=(number, host.running)).append((tag.epoch, tag.dimensions, records))
+            return []
+
+        self._act(kind, [], tset._fused(lambda source, to: Transform(kind, source, to, keep, None), kind)._ports)
+        return number
+
+    def _kept(self, table: str, number: int, instance: int) -> Batches:
+        kept = self._host.state.as_list(table, key=(number, instance)).peek_items()
+        return [(Tag(epoch, (), dimensions), records) for epoch, dimensions, records in kept]
+
+    def _act(self, kind: str, actors: list[str], ports: tuple[Port, ...] = (), *, together: bool = False) -> None:
+        if self._wiring.open_loops:
+            raise GraphError(
+                f"{kind} runs at once in a worker program, so it cannot be called in the body of an iterate"
+            )
+        needed = self._wiring.copy()
+        needed.keep(actors, ports)
+        program = needed.program(self.name, self.dimensions, {})
+        if together:
+            refuse_overwriting(program.actors)
+        self._own_actors = [name for name in self._own_actors if name not in needed.specs]
+        self._wiring.keep([*self._own_actors, *actors], [*ports, *(p for t in self._tsets for p in t._outputs)])
+        self._replays = {name: number for name, number in self._replays.items() if name in self._wiring.specs}
+        self._loops.clear()
+        self._actions += 1
+        self._perform(Action(kind, program, together, set(self._replays.values())))
+
+
+def _forwarded(tset: TSet[Any], instances: int | None = None) -> TSet[Any]:
+    name = tset._add(Forward(), "forward", {"instances": instances or tset.instances})
+    tset._feed(tset._flow, Port(name, "in"))
+    return tset._at((Port(name, "out"),))
+
+
+class WorkerProgram:
+    """A function that `@ice.program` has marked."""
+
+    def __init__(self, main: Callable[..., object], name: str | None, dimensions: Mapping[str, Value] | None) -> None:
+        if not callable(main) or is_async(main):
+            raise GraphError("@ice.program marks a plain `def main(flow, ...)`; its steps may be `async def`")
+        self.main = main
+        described = Flow(name or getattr(main, "__name__", "program"), dimensions)
+        self.name, self._dimensions = described.name, described.dimensions
+
+    def flow(self, workers: int, params: Mapping[str, Any]) -> Flow:
+        """The graph that is deployed: one actor, `worker`, whose instances all reach each other."""
+        main, name, dimensions = self.main, self.name, self._dimensions
+        try:
+            inspect.signature(main).bind(None, **params)
+        except TypeError as error:
+            raise GraphError(f"the program {name!r} cannot be called as main(flow, ...) with these: {error}") from None
+
+        def run(host: ProgramWorker, perform: Callable[[Action], None]) -> None:
+            main(WorkerFlow(name, dimensions, host, perform), **params)
+
+        flow = Flow(name)
+        flow.actor(ProgramWorker(run, getattr(main, "__name__", name)), name="worker", instances=workers)
+        flow.connect("worker.one", "worker", link="keyed_partition", feedback=True)
+        flow.connect("worker.all", "worker", link="broadcast", feedback=True)
+        return flow
+
+    def compile(self, workers: int, params: Mapping[str, Any] | None = None) -> Program:
+        return self.flow(workers, params or {}).compile({key: fact(value) for key, value in (params or {}).items()})
+
+    def run(
+        self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None, **params: Any
+    ) -> dict[str, Any]:
+        """Run `main(flow, **params)` on each of `workers` processes, and return the report. Raises `FlowError`."""
+        return run_program(self.compile(workers, params), workers, state, timeout)
+
+
+@overload
+def program(main: Callable[..., object], /) -> WorkerProgram: ...
+@overload
+def program(
+    *, name: str | None = None, dimensions: Mapping[str, Value] | None = None
+) -> Callable[[Callable[..., object]], WorkerProgram]: ...
+def program(
+    main: Callable[..., object] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    dimensions: Mapping[str, Value] | None = None,
+) -> Any:
+    """Mark `main(flow, **params)` as a worker program. `name` is its NDN prefix; the default is the function's name."""
+    mark = functools.partial(WorkerProgram, name=name, dimensions=dimensions)
+    return mark if main is None else mark(main)

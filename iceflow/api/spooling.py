@@ -1,0 +1,69 @@
+"""Getting records out of a local run, and into a later one: for `collect` and `cache`."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from iceflow.api.operators import Operator
+from iceflow.engine.actor import Context
+from iceflow.engine.connectors import Sink
+from iceflow.model.errors import InputError
+from iceflow.model.records import decode_batch, encode_batch, pack, unpack
+from iceflow.model.tags import Tag
+
+Batches = Iterable[tuple[Tag, list[Any]]]
+
+
+class Spool(Sink[Any]):
+    """Writes each instance's batches, with their tags, to a file of its own in `directory`, exactly once."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def open(self, context: Context, position: Any) -> None:
+        self._directory.mkdir(parents=True, exist_ok=True)
+        self._durable = context.durable
+        self._file = (self._directory / str(context.instance)).open("ab")
+        if self._file.tell() < (position or 0):
+            raise InputError(f"{self._file.name} has lost records that were committed; start afresh")
+        self._file.truncate(position or 0)
+        self._file.seek(position or 0)
+
+    def write(self, records: list[Any], tag: Tag) -> None:
+        for part in (pack((tag.epoch, tag.dimensions)), encode_batch(records)):
+            self._file.write(len(part).to_bytes(8))
+            self._file.write(part)
+
+    def flush(self) -> int:
+        self._file.flush()
+        if self._durable:
+            os.fsync(self._file.fileno())
+        return self._file.tell()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def spooled(directory: Path, instance: int) -> Iterator[tuple[Tag, list[Any]]]:
+    with (directory / str(instance)).open("rb") as file:
+        while size := file.read(8):
+            epoch, dimensions = unpack(file.read(int.from_bytes(size)))
+            yield Tag(epoch, (), dimensions), decode_batch(file.read(int.from_bytes(file.read(8))))
+
+
+class Replay(Operator):
+    """Each instance sends what `batches` gives for its number: what that instance of a cached TSet had."""
+
+    inputs = ()
+
+    def __init__(self, batches: Callable[[int], Batches]) -> None:
+        self._batches = batches
+
+    def describe(self) -> str:
+        return "cached"
+
+    def on_start(self) -> None:
+        if not self.context.resumed:
+            for tag, records in self._batches(self.context.instance):
+                self.send_by("out", records, tag)
