@@ -76,7 +76,8 @@ class KeyedGather(Operator):
             self.notify_at(tag)
 
     def on_wake(self) -> None:
-        due, self._arrived_bytes = self._piece_bytes + _CATCH_UP * self._arrived_bytes, 0
+        due: float = self._piece_bytes + _CATCH_UP * self._arrived_bytes
+        self._arrived_bytes = 0
         while self._queue and due > 0:
             due -= self._step()
         if self._queue:

@@ -1,0 +1,49 @@
+"""Lloyd's k-means, as a worker program. The points stay in their workers; only sums and centres travel."""
+
+import numpy as np
+
+import iceflow as ice
+
+from .numbers import Block, Numbers
+
+DISTANCES = 2**16  # worked out at a time, so that they stay in the CPU's cache
+
+
+def sums_by_center(points: Block, centers: list[Block]) -> Block:
+    """A row for each centre: the sum of the points that are nearest to it, and then their number."""
+    (at,) = centers
+    if points.shape[1] != at.shape[1]:
+        raise ice.InputError(
+            f"the points have {points.shape[1]} columns and the centres have {at.shape[1]}; give both the same"
+        )
+    # Distances less a term that all centres share, taken from the centres' middle to keep rounding errors small.
+    middle = at.mean(axis=0)
+    slopes, offsets = -2 * (at - middle).T, ((at - middle) * (at + middle)).sum(axis=1)
+    step = DISTANCES // len(at) + 1
+    nearest = np.concatenate(
+        [(points[start : start + step] @ slopes + offsets).argmin(axis=1) for start in range(0, len(points), step)]
+    )
+    return np.stack([np.bincount(nearest, weights, len(at)) for weights in (*points.T, None)], axis=1)
+
+
+def average(sums: Block, centers: list[Block]) -> Block:
+    """A centre that no point is nearest to stays where it is."""
+    counts = sums[:, -1:]
+    return np.where(counts > 0, sums[:, :-1] / np.maximum(counts, 1), centers[0])
+
+
+def spread(blocks: ice.TSet[Block], workers: int) -> ice.TSet[Block]:
+    shares = blocks.flat_map(lambda block: np.array_split(block, min(workers, len(block))))
+    return shares.map(np.asfortranarray, instances=workers)
+
+
+@ice.program(name="k-means")
+def main(flow: ice.WorkerFlow, points: str, centers: str, rounds: int, output: str = "-") -> None:
+    if rounds < 0:
+        raise ice.ConfigError(f"rounds is a count, 0 or more, not {rounds}")
+    blocks = spread(flow.source(Numbers(points), name="points"), flow.workers).cache()
+    means = flow.source(Numbers(centers), name="centers").gather().map(np.concatenate).cache()
+    for _ in range(rounds):
+        sums = blocks.map(sums_by_center, inputs={"centers": means}).all_reduce(np.add)
+        means = sums.map(average, inputs={"centers": means}).cache()
+    flow.source(ice.io.Items(means.collect()[0].tolist())).sink(ice.io.Lines(output), name="write")

@@ -1,0 +1,25 @@
+"""The loop of the `k-means` app with a clock around it. The first round is not timed."""
+
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+
+import iceflow as ice
+from apps.k_means import average, spread, sums_by_center
+from apps.numbers import Numbers
+
+
+@ice.program
+def main(flow: ice.WorkerFlow, points: str, centers: str, rounds: int, output: str) -> None:
+    blocks = spread(flow.source(Numbers(points)), flow.workers).cache()
+    means = flow.source(Numbers(centers)).gather().map(np.concatenate).cache()
+    times = []
+    for _ in range(1 + rounds):
+        sums = blocks.map(sums_by_center, inputs={"centers": means}).all_reduce(np.add)
+        means = sums.map(average, inputs={"centers": means}).cache()
+        times.append(time.perf_counter())
+    result = {"seconds": (times[-1] - times[0]) / rounds, "centers": means.collect()[0].tolist()}
+    if flow.worker == 0:
+        Path(output).write_text(json.dumps(result))
