@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from iceflow.api.calls import is_async
 from iceflow.api.operators import Forward, Gather, KeyedReduce
+from iceflow.api.spooling import Replay
 from iceflow.api.wiring import Port
 from iceflow.engine.program import Combine, Transform
 from iceflow.model.options import StepOptions
@@ -18,9 +19,32 @@ FAN_IN = 4  # the most instances whose partial results one instance of a reducti
 
 
 def reduce(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], options: StepOptions, kind: str) -> "TSet[Any]":
-    """Each instance reduces what it has, and the partial results go up a tree, as pairs under the key None."""
-    wiring = tset._wiring
+    """The instances' partial results go up a tree."""
     root = tset._add(KeyedReduce(fn), kind, options, single=True)
+    level = _partial_results(tset, fn, root)
+    while (width := sum(tset._wiring.specs[port.actor].instances for port in level._ports)) > FAN_IN:
+        branch = level._add(KeyedReduce(fn), f"{kind}-tree", {"instances": min(-(-width // FAN_IN), 64)})
+        level._feed(tset._flow, Port(branch, "in"), "partition")
+        level = level._at((Port(branch, "out"),))
+    level._feed_by_key(Port(root, "in"))
+    return tset._at((_value_of(tset, root, kind),))
+
+
+def all_reduce(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], options: StepOptions) -> "TSet[Any]":
+    """Two partial results need no tree: everyone fetches both, which saves a hop, and as `fn` commutes all agree.
+
+    A cached TSet is sent in one turn, so each of its instances has one partial result for each tag.
+    """
+    (first, *others), wiring = tset._ports, tset._wiring
+    if others or tset.instances > 2 or is_async(fn) or not isinstance(wiring.actors[first.actor], Replay):
+        return to_all(tset, reduce(tset, fn, {}, "reduce"), options, "all_reduce")
+    name = tset._add(KeyedReduce(fn), "all_reduce", options)
+    _partial_results(tset, fn, name)._feed(tset._flow, Port(name, "in"), "broadcast")
+    return tset._at((_value_of(tset, name, "all_reduce"),), copies=True)
+
+
+def _partial_results(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], step: str) -> "TSet[Any]":
+    """What each instance has, reduced where it is, as pairs under the key None."""
 
     def fold(records: list[Any], tag: Tag) -> list[Any]:
         return [(None, functools.reduce(fn, records))]
@@ -31,16 +55,14 @@ def reduce(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], options: StepOption
             value = await fn(value, record)
         return [(None, value)]
 
-    level = tset._unlinked(root)
-    level = level._fused(lambda source, to: Transform(root, source, to, fold_awaiting if is_async(fn) else fold), kind)
-    if not is_async(fn):
-        level = level._fused(lambda source, to: Combine(root, source, to, fn), "combine")
-    while (width := sum(wiring.specs[port.actor].instances for port in level._ports)) > FAN_IN:
-        branch = level._add(KeyedReduce(fn), f"{kind}-tree", {"instances": min(-(-width // FAN_IN), 64)})
-        level._feed(tset._flow, Port(branch, "in"), "partition")
-        level = level._at((Port(branch, "out"),))
-    level._feed_by_key(Port(root, "in"))
-    return tset._at((wiring.fuse(root, Transform(root, "out", "value", _values, None), kind, public=True),))
+    if is_async(fn):
+        return tset._unlinked(step)._fused(lambda source, to: Transform(step, source, to, fold_awaiting), "reduce")
+    folded = tset._unlinked(step)._fused(lambda source, to: Transform(step, source, to, fold), "reduce")
+    return folded._fused(lambda source, to: Combine(step, source, to, fn), "combine")
+
+
+def _value_of(tset: "TSet[Any]", reducer: str, kind: str) -> Port:
+    return tset._wiring.fuse(reducer, Transform(reducer, "out", "value", _values, None), kind, public=True)
 
 
 def gather(tset: "TSet[Any]", options: StepOptions, kind: str) -> "TSet[Any]":

@@ -72,7 +72,7 @@ class ProgramWorker(Operator):
 
     Actions are numbered, and fingerprinted by their graph and all before it. How many have finished, their results,
     the one under way and its messages are all state, so after a restart `main` runs again and catches up at once.
-    The workers talk over feedback edges, so that none ever waits for room at another.
+    The workers talk as peers, so none ever waits for room at another; the last message of each says that it has ended.
     """
 
     outputs = ("one", "all")
@@ -93,10 +93,11 @@ class ProgramWorker(Operator):
         self._nested: Nested | None = None
         self._unsettled: list[Nested] = []
         self._sent = False
-        self._keys: dict[int, int] = {}  # one that each worker owns
+        others = [worker for worker in range(1, self.context.instances + 1) if worker != self.context.instance]
+        self._keys: dict[int, int] = {}  # for each other worker, a key that leads to it
         key = 0
-        while len(self._keys) < self.context.instances:
-            self._keys.setdefault(share_of(key_group(key), self.context.instances) + 1, key)
+        while len(self._keys) < len(others):
+            self._keys.setdefault(others[share_of(key_group(key), len(others))], key)
             key += 1
         self.context.hold(self.context.first_tag())
         self.context.wake_after(0)
@@ -108,7 +109,7 @@ class ProgramWorker(Operator):
         return self._nested.running.number
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
-        self.state.as_list("inbox").extend(message for _, message in records if message[0] != self.context.instance)
+        self.state.as_list("inbox").extend(message for _, message in records)
         self.on_wake()
 
     def on_wake(self) -> None:
@@ -180,7 +181,7 @@ class ProgramWorker(Operator):
             return False
         if action.together and self.context.instance not in finished_at:
             finished_at.add(self.context.instance)
-            self._send([worker for worker in self._keys if worker != self.context.instance], action.kind)
+            self._send(list(self._keys), action.kind)
         return not action.together or len(finished_at) == self.context.instances
 
     def _take(self, action: Action, message: Any) -> Any:

@@ -18,6 +18,8 @@ from iceflow.api.tset import TSet
 from iceflow.api.wiring import Port, Wiring
 from iceflow.engine.program import Program, Transform
 from iceflow.model.errors import GraphError
+from iceflow.model.graph import ActorSpec, Edge, Graph, Link
+from iceflow.model.options import parse_instances
 from iceflow.model.records import decode_batch, encode_batch
 from iceflow.model.tags import Tag, Value
 
@@ -137,25 +139,25 @@ class WorkerProgram:
         described = Flow(name or getattr(main, "__name__", "program"), dimensions)
         self.name, self._dimensions = described.name, described.dimensions
 
-    def flow(self, workers: int, params: Mapping[str, Any]) -> Flow:
+    def compile(self, workers: int, params: Mapping[str, Any] | None = None, name: str | None = None) -> Program:
         """The graph that is deployed: one actor, `worker`, whose instances all reach each other."""
-        main, name, dimensions = self.main, self.name, self._dimensions
+        main, name, dimensions, params = self.main, name or self.name, self._dimensions, params or {}
         try:
-            inspect.signature(main).bind(None, **params)
+            call = inspect.signature(main).bind(None, **params)
         except TypeError as error:
             raise GraphError(f"the program {name!r} cannot be called as main(flow, ...) with these: {error}") from None
+        call.apply_defaults()
 
         def run(host: ProgramWorker, perform: Callable[[Action], None]) -> None:
             main(WorkerFlow(name, dimensions, host, perform), **params)
 
-        flow = Flow(name)
-        flow.actor(ProgramWorker(run, getattr(main, "__name__", name)), name="worker", instances=workers)
-        flow.connect("worker.one", "worker", link="keyed_partition", feedback=True)
-        flow.connect("worker.all", "worker", link="broadcast", feedback=True)
-        return flow
-
-    def compile(self, workers: int, params: Mapping[str, Any] | None = None) -> Program:
-        return self.flow(workers, params or {}).compile({key: fact(value) for key, value in (params or {}).items()})
+        worker = ProgramWorker(run, getattr(main, "__name__", name))
+        count = parse_instances("worker", workers)[0]
+        spec = ActorSpec("worker", worker.describe(), worker.inputs, worker.outputs, (), count, count)
+        links: dict[str, Link] = {"one": "keyed_partition", "all": "broadcast"} if count > 1 else {}
+        edges = tuple(Edge("worker", port, "worker", "in", link, True, peers=True) for port, link in links.items())
+        facts = {key: repr(fact(value)) for key, value in list(call.arguments.items())[1:]}
+        return Program(Graph(name, {"worker": spec}, edges, params=facts), {"worker": worker})
 
     def run(
         self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None, **params: Any

@@ -11,14 +11,14 @@ from iceflow.api.endpoints import SinkActor
 from iceflow.api.joins import ConstantJoin, Join
 from iceflow.api.operators import Distinct, Forward, KeyedReduce, Stateful
 from iceflow.api.side_inputs import Cached
-from iceflow.api.steps import keep_first, keyed_by_value, per_batch, per_record
+from iceflow.api.steps import PER_RECORD, keep_first, keyed_by_value, listing, per_batch, per_record
 from iceflow.api.wiring import Port
 from iceflow.engine.actor import Actor
 from iceflow.engine.connectors import Writable
 from iceflow.engine.program import Combine, Transform
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Link
-from iceflow.model.options import StepOptions, check_options, parse_buffer_bytes
+from iceflow.model.options import StepOptions, check_options, parse_buffer_bytes, parse_instances
 
 if TYPE_CHECKING:
     from iceflow.api.flow import Flow
@@ -57,6 +57,7 @@ class TSet(Generic[T]):
         self._loops = loops
         self._copies = copies  # every instance has the same records, as after `all_reduce`
         self._cached = cached
+        self._rounds_of: tuple[Loop, ...] = ()  # the loops whose own TSet this is, but for stateless steps
         flow._note(self)
 
     @property
@@ -128,7 +129,7 @@ class TSet(Generic[T]):
     def all_reduce(self, fn: Callable[[T, T], T | Awaitable[T]], **options: Unpack[StepOptions]) -> "TSet[T]":
         """Like `reduce`, with a copy of the result for every instance."""
         check_function("all_reduce", fn)
-        return collectives.to_all(self, collectives.reduce(self, fn, {}, "reduce"), options, "all_reduce")
+        return collectives.all_reduce(self, fn, _fixed("all_reduce", options))
 
     def gather(self, **options: Unpack[StepOptions]) -> "TSet[list[T]]":
         """One unordered list for each tag that has any records, once the tag is complete."""
@@ -136,6 +137,7 @@ class TSet(Generic[T]):
 
     def all_gather(self, **options: Unpack[StepOptions]) -> "TSet[list[T]]":
         """Like `gather`, with a copy of the list for every instance."""
+        options = _fixed("all_gather", options)
         return collectives.to_all(self, collectives.gather(self, {}, "gather"), options, "all_gather")
 
     def keyed_gather(
@@ -263,14 +265,15 @@ class TSet(Generic[T]):
         self._feed(self._flow, Port(name, "in"))
         self._flow._sunk(name)
 
-    def cache(self, as_: Callable[[list[T]], Any] = list) -> "TSet[T]":
+    def cache(self, as_: Callable[[list[T]], Any] = list, **options: Unpack[StepOptions]) -> "TSet[T]":
         """The same records, computed once. As an input of a step it is all of them, of every epoch, as an `as_`."""
         check_function("`as_` of cache", as_)
         if self._loops:
             raise GraphError(
                 "cache cannot be called in a loop; in one, a TSet of the same loop can be an input as it is"
             )
-        return self._flow._cache(self, Cached(as_))
+        tset = self if _are_plain("cache", options) else self._stateless("cache", list, None, _fixed("cache", options))
+        return self._flow._cache(tset, Cached(as_))
 
     def collect(
         self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None
@@ -354,27 +357,37 @@ class TSet(Generic[T]):
         self, kind: str, fn: Callable[..., Any], inputs: Inputs | None, options: StepOptions, size: int | None = None
     ) -> "TSet[Any]":
         check_function(kind, fn)
-        make = per_batch if kind == "map_batch" else partial(per_record, kind)
+        fn = listing(fn) if kind in ("flat_map", "map_batch") else fn
+        make = partial(per_record, kind) if kind in PER_RECORD else per_batch
         batch = size if kind == "map_batch" else _RECORDS_PER_CALL
         if inputs:
-            side_inputs.check_inputs(self, kind, inputs)
-            values = {name: value for name, side in inputs.items() if (value := self._flow._value_of(side))}
+            inputs = side_inputs.checked(self, kind, inputs)
+            sides = () if self._wiring.open_loops else inputs.items()  # a value takes an action; a body can call none
+            values = {name: value for name, side in sides if (value := self._flow._value_of(side))}
             fn = side_inputs.with_values(fn, values) if values else fn
             inputs = {name: side for name, side in inputs.items() if name not in values}
         step, direct = make(fn), self._link in (None, "direct")
         if inputs:
-            port = Port(side_inputs.add_step(self, kind, fn, make, batch, inputs, options), "out")
+            ports: tuple[Port, ...] = (Port(side_inputs.add_step(self, kind, fn, make, batch, inputs, options), "out"),)
         elif _are_plain(kind, options) and direct:
             label = self._wiring.fresh_name(kind)
-            fused = self._fused(lambda source, to: Transform(label, source, to, step, batch), kind)
-            return self._at(fused._ports, copies=self._copies)
+            ports = self._fused(lambda source, to: Transform(label, source, to, step, batch), kind)._ports
         else:
             name = self._add(Forward("fed"), kind, options)
             self._feed(self._flow, Port(name, "in"))
-            port = self._wiring.fuse(name, Transform(name, "fed", "out", step, batch), kind, public=True)
-        return self._at(
-            (port,), copies=self._copies and direct and self._wiring.are_paired(self._ports[0].actor, port.actor)
-        )
+            ports = (self._wiring.fuse(name, Transform(name, "fed", "out", step, batch), kind, public=True),)
+        paired = direct and self._wiring.are_paired(self._ports[0].actor, ports[0].actor)
+        result = self._at(ports, copies=self._copies and paired)
+        result._rounds_of = self._rounds_of
+        return result
+
+
+def _fixed(kind: str, options: StepOptions) -> StepOptions:
+    """For a step whose instances each hold a copy or a share: a range means its least."""
+    given = options.get("instances")
+    return (
+        options if given is None else {**options, "instances": parse_instances(options.get("name") or kind, given)[0]}
+    )
 
 
 def _are_plain(kind: str, options: StepOptions) -> bool:

@@ -22,7 +22,7 @@ from iceflow.engine.router import Router
 from iceflow.engine.state import State
 from iceflow.engine.worker import Worker
 from iceflow.model.errors import FlowError, GraphError, StoreError
-from iceflow.model.graph import Edge, InstanceId
+from iceflow.model.graph import InstanceId
 from iceflow.model.tags import Tag, Time
 from iceflow.net.clock import Clock
 from iceflow.store import Batch, Store
@@ -83,13 +83,15 @@ class Core:
         self._agenda = Agenda(store)
         self._loop = LoopProgress(graph, instance, record.loop) if graph.actors[instance.actor].loops else None
         self.writer = Writer(names, instance, record.writer, budgets.object_bytes(graph, instance))
+        # Not a method: with no cycle of references, a nested instance and what its steps hold are freed at once.
+        self._count_objects = self._loop.count_objects if self._loop else lambda edge, sent_at, change: None
         self._router = Router(graph, instance, self.writer, self._count_objects)
         self._router.sent = record.records_out
         self._fusion = Fusion(program.fused.get(instance.actor, ()), self._router.send, worker.wait_for)
         self._edges_in = graph.edges_into(instance.actor)
         members = {spec.name for spec in graph.loop_members(instance.actor)}
         self._alone = sum(graph.actors[name].instances for name in members) == 1  # so nobody reads its progress
-        # Frontiers travel in windows, except between the members of a loop.
+        members.add(instance.actor)  # frontiers travel in windows, except between the members of a loop, or peers
         self._entering = [producer for producer in graph.producers(instance) if producer.actor not in members]
         self._leaving = [LogId.of(c) for c in budgets.lanes(graph, instance) if c.actor not in members]
         self._context = RunningContext(
@@ -259,10 +261,6 @@ class Core:
     def _held_times(self) -> list[Time]:
         held = self._context.held
         return [*self._agenda.times, *([] if held is None else [held])]
-
-    def _count_objects(self, edge: Edge, sent_at: Time, change: int) -> None:
-        if self._loop is not None and self._loop.within(edge):
-            self._loop.count_objects(edge, sent_at, change)
 
     def _commit(self, work: Work) -> tuple[Record, Publication] | None:
         record, batch = self.record, Batch()

@@ -98,6 +98,7 @@ class Nested:
             if is_progress:
                 depths = [len(spec.loops) for spec in self._graph.loop_members(consumer.actor)]
                 work.progress.append((producer, number, parse_changes(depths, content)))
+                work.tidy = True  # it comes only once, so it must be committed even if nothing else changes
                 continue
             window, apart = Window.decode(content), iter(parcel.payloads)
             tags = [parse_tag(listing.tag) for listing in window.objects]
@@ -167,4 +168,5 @@ class Nested:
             if hosts:
                 self._send(sorted(hosts), parcel)
         while waiting:  # grouping may have changed their order
-            waiting = [early for parcel in waiting if (early := self.deliver(parcel))]
+            before, waiting = waiting, [early for parcel in waiting if (early := self.deliver(parcel))]
+            assert waiting != before, f"a gap in a log of {producer}"

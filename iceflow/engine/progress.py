@@ -90,8 +90,9 @@ class LoopProgress:
             self._touched.add(place)
 
     def count_objects(self, edge: Edge, sent_at: Time, change: int) -> None:
-        """Objects were sent on, or with a negative `change` taken from, an edge `within` the loop."""
-        self._change((self._inputs[edge.target], edge.carry(sent_at)), change)
+        """Objects were sent on, or with a negative `change` taken from, an edge. Only those `within` count."""
+        if self.within(edge):
+            self._change((self._inputs[edge.target], edge.carry(sent_at)), change)
 
     def claim(self, entering: int | None, held: Iterable[Time]) -> None:
         """Replace this instance's claims: the earliest epoch that may yet enter here, and the times it may send at."""

@@ -41,7 +41,11 @@ class ActorSpec:
 
 @dataclass(frozen=True)
 class Edge:
-    """Crossing an edge pops all but `keep` loop counters, adds 1 to the last if `feedback`, and pushes zeros."""
+    """Crossing an edge pops all but `keep` loop counters, adds 1 to the last if `feedback`, and pushes zeros.
+
+    A feedback edge between `peers` leads from each instance of one actor to the others, and is part of no loop: it
+    changes no time, and no frontier accounts for it. They must agree by themselves when they have all heard enough.
+    """
 
     source: str
     output: str
@@ -51,16 +55,17 @@ class Edge:
     feedback: bool = False
     keep: int = 0
     push: int = 0
+    peers: bool = False
 
     def carry(self, time: Time) -> Time:
         epoch, loops = time
         loops = loops[: self.keep]
-        if self.feedback:
+        if self.feedback and not self.peers:
             loops = (*loops[:-1], loops[-1] + 1)
         return epoch, loops + (0,) * self.push
 
     def joins(self, producer: int, consumer: int) -> bool:
-        return self.link != "direct" or producer == consumer
+        return producer != consumer if self.peers else self.link != "direct" or producer == consumer
 
 
 @dataclass(frozen=True)

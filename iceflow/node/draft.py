@@ -52,7 +52,9 @@ class Builder:
     def program(self, arguments: Mapping[str, Any], name: str | None = None, workers: int = 1) -> Program:
         facts = {key: fact(value) for key, value in (self.signature.defaults | dict(arguments)).items()}
         with blamed(self.where), only_building():
-            flow = self._build.flow(workers, arguments) if self.is_program else self._build(**arguments)
+            if isinstance(self._build, WorkerProgram):
+                return self._build.compile(workers, arguments, name)
+            flow = self._build(**arguments)
             if not isinstance(flow, Flow):
                 raise ConfigError(f"`build` must return its ice.Flow, not {type(flow).__name__}")
             if name is not None:

@@ -1,5 +1,6 @@
 """Worker programs, in simulation with faults and in real processes."""
 
+import gc
 import operator
 import random
 import subprocess
@@ -56,7 +57,8 @@ def test_an_action_gives_one_result_however_often_its_steps_and_main_run(workers
 
 
 @WORKERS
-def test_an_action_may_hold_loops_joins_epochs_actors_and_more_instances_than_workers(workers):
+@pytest.mark.parametrize("seed", range(3))
+def test_an_action_may_hold_loops_joins_epochs_actors_and_more_instances_than_workers(workers, seed):
     class Twice(ice.Actor):
         async def on_recv(self, port, records, tag):
             self.send_by("out", records * 2, tag)
@@ -70,7 +72,7 @@ def test_an_action_may_hold_loops_joins_epochs_actors_and_more_instances_than_wo
 
         steps.iterate(body, 3).sink(out)
 
-    assert run(main, workers, workers) == [("k", 22), ("k", 44)]
+    assert run(main, workers, seed) == [("k", 22), ("k", 44)]
 
 
 def test_main_can_decide_by_what_it_has_collected():
@@ -89,16 +91,21 @@ def test_cached_data_stays_on_its_worker_and_old_rounds_are_freed():
     @ice.program(name="test")
     def main(flow):
         blobs = flow.source(Listed(range(2)), instances=2).map(lambda n: random.randbytes(100_000)).cache()
+        size = blobs.map(len).cache()
         for number in range(30):
             blobs = blobs.map(lambda blob: blob[::-1]).cache()
-            blobs.map(len).all_reduce(max).cache()
+            size = blobs.map(lambda blob, size: len(blob), inputs={"size": size}).all_reduce(max).cache()
             sizes[number] = (
                 len(flow._wiring.specs),
                 sum(len(row) for d in world.disks.values() for _, row in d.scan(b"")),
             )
 
     world = World(main.compile(2), nodes=2)
-    world.finish()
+    gc.disable()  # a node collects cycles only rarely
+    try:
+        world.finish()
+    finally:
+        gc.enable()
     assert sizes[29][0] == sizes[5][0]
     assert max(size for _, size in sizes.values()) < 6 * 200_000
     assert sum(sum(link.bytes.values()) for link in world.net.links) < 400_000  # the blobs would be 6 MB
@@ -164,3 +171,18 @@ def test_a_file_with_a_program_is_a_target(tmp_path):
     )
     command = [sys.executable, "-m", "iceflow", "run", "job.py", "-p", "up_to=101", "--workers", "3"]
     assert subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout == "5050\n" * 3
+
+
+def test_a_cached_tset_is_an_input_in_the_body_of_an_iterate_and_outside_it():
+    def main(flow, out):
+        step = flow.source(Listed([2, 3]), instances=2).cache()
+
+        def add(numbers):
+            return numbers.map(lambda n, step: n + sum(step), inputs={"step": step})
+
+        numbers = flow.source(Listed([1, 2]), instances=2)
+        for _ in range(2):
+            numbers = add(numbers.iterate(lambda loop, inside: add(inside), 2)).cache()
+        numbers.sink(out)
+
+    assert run(main, 2) == [31, 32]
