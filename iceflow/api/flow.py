@@ -46,6 +46,7 @@ class Flow:
         self._wiring = Wiring()
         self._own_actors: list[str] = []  # the user's: they may have effects, whether or not anything reads them
         self._uncomputed: list[str] = []  # the caches that no run has filled yet
+        self._spent: set[str] = set()  # the actors before a filled cache: they run again only if something needs them
         self._loops: dict[tuple[int, ...], Loop] = {}
         try:
             for dimension, default in self.dimensions.items():
@@ -142,8 +143,10 @@ class Flow:
 
     def _needed(self) -> Wiring:
         wiring = self._wiring.copy()
-        if ends := [*self._own_actors, *(name for name, spec in wiring.specs.items() if not spec.outputs)]:
-            wiring.keep([*ends, *wiring.named.values(), *(n for n, spec in wiring.specs.items() if spec.retain)])
+        ends = [*self._own_actors, *(name for name, spec in wiring.specs.items() if not spec.outputs)]
+        if not self._spent.issuperset(ends):
+            wanted = [*ends, *wiring.named.values(), *(name for name, spec in wiring.specs.items() if spec.retain)]
+            wiring.keep([name for name in wanted if name not in self._spent])
         return wiring
 
     def _compiled(self, wiring: Wiring, params: Mapping[str, object] | None = None) -> Program:
@@ -168,6 +171,9 @@ class Flow:
         report = run_program(self._compiled(wiring), workers, state, timeout)
         for name, directory in caching.items():
             self._uncomputed.remove(name)
+            before = self._wiring.copy()
+            before.keep([name])
+            self._spent |= before.specs.keys() - {name}
             self._wiring.substitute(name, Replay(partial(spooled, directory)))
         return report
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from iceflow.api.calls import check_function
 from iceflow.api.operators import Forward, Operator
+from iceflow.api.side_inputs import once
 from iceflow.api.tset import TSet
 from iceflow.api.wiring import Port
 from iceflow.engine.program import Transform
@@ -22,6 +23,7 @@ class Loop:
     def __init__(self, head: TSet[Any], outer: "Loop | None") -> None:
         self._head = head
         self._outer = outer
+        self._is_input = False  # the body uses the loop's TSet as a side input, in which copies must count once
 
     def enter(self, tset: TSet[T]) -> TSet[T]:
         """A TSet from outside the loop, present in every round of its own epoch."""
@@ -39,7 +41,8 @@ class _Entered(TSet[T]):
     """The actor that repeats it is added only if some step needs that; a join does not."""
 
     def __init__(self, outside: TSet[T], head: TSet[Any]) -> None:
-        super().__init__(head._flow, (), loops=head._loops)
+        super().__init__(head._flow, (), outside._link, head._loops, copies=outside._copies)
+        self._rounds_of = outside._rounds_of
         self._outside = outside
         self._head = head
 
@@ -48,8 +51,9 @@ class _Entered(TSet[T]):
 
     @cached_property
     def _ports(self) -> tuple[Port, ...]:
-        name = self._head._add(Repeat(), "enter", {})
-        self._outside._feed(self._flow, Port(name, "records"))
+        records = self._at(self._outside._ports)
+        name = records._add(Repeat(), "enter", {})
+        records._feed(self._flow, Port(name, "records"))
         signal = self._head._fused(lambda source, to: Transform(name, source, to, _one_signal, None), "signal")
         signal._feed(self._flow, Port(name, "rounds"), "broadcast")
         return (Port(name, "out"),)
@@ -100,9 +104,9 @@ def iterate(start: TSet[Any], body: Callable[..., Any], rounds: int | None, opti
     flow, wiring = start._flow, start._wiring
     inside = (*start._loops, wiring.number())
     name = TSet(flow, start._ports, loops=inside)._add(Forward(), "iterate", options)
-    (start if rounds != 0 else start._fused(_nothing, "nothing"))._feed(flow, Port(name, "in"))
     head = TSet[Any](flow, (Port(name, "out"),), loops=inside)
     loop = flow._loops[inside] = Loop(head, flow._loops.get(start._loops))
+    head._rounds_of = (inside, *start._rounds_of)
     around, wiring.open_loops = wiring.open_loops, inside
     try:
         result = body(loop, head)
@@ -114,11 +118,13 @@ def iterate(start: TSet[Any], body: Callable[..., Any], rounds: int | None, opti
     again, *out = (head._partner(f"the result of {name!r}", part) for part in parts)
     last = -1 if rounds is None else rounds - 1  # without `rounds`, the last pass is the one whose `again` is empty
     fed_back = again if rounds is None else _in_rounds(again, lambda counter: counter < last, f"before round {rounds}")
-    fed_back._feed(flow, Port(name, "in"), feedback=True)
-    if not out and rounds == 0:
-        return start
+    first = start if rounds != 0 else start._fused(_nothing, "nothing")
+    for tset, feedback in ((first, False), (fed_back, True)):
+        (once(tset) if loop._is_input and tset._copies else tset)._feed(flow, Port(name, "in"), feedback=feedback)
+    if rounds == 0:
+        return TSet(flow, out[0]._fused(_nothing, "nothing")._ports, loops=start._loops) if out else start
     leaving = out[0] if out else _in_rounds(again, lambda counter: counter == last, "last round")
-    return TSet(flow, leaving._ports, loops=start._loops)
+    return TSet(flow, leaving._ports, loops=start._loops, copies=leaving._copies)
 
 
 def _nothing(source: str, to: str) -> Transform:
@@ -135,4 +141,4 @@ def _in_rounds(tset: TSet[T], wanted: Callable[[int], bool], kind: str) -> TSet[
             return records if wanted(tag.loops[place]) else []
 
         ports.append(wiring.fuse(actor, Transform(actor, port, wiring.fresh_name("rounds"), select, None), kind))
-    return tset._at(tuple(ports), tset._link)
+    return tset._at(tuple(ports), tset._link, copies=tset._copies)

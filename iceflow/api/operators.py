@@ -1,11 +1,13 @@
 """The actors behind the steps that keep state. They use nothing that an application's actors could not."""
 
 import copy
-from collections.abc import Awaitable, Callable
+import reprlib
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Self
 
 from iceflow.api.calls import is_async
 from iceflow.engine.actor import Actor
+from iceflow.model.errors import RecordError
 from iceflow.model.tags import Tag
 
 
@@ -100,7 +102,7 @@ class Stateful(Operator):
         states, fn = self.state.by_key("state"), self._fn
         results: list[tuple[Any, Any]] = []
         for key, value in records:
-            states[key], outputs = fn(states[key] if key in states else self._fresh(), value)
+            states[key], outputs = _parts(fn(states[key] if key in states else self._fresh(), value))
             results += [(key, output) for output in outputs]
         self.send_by("out", results, tag)
         return None
@@ -108,8 +110,19 @@ class Stateful(Operator):
     async def _apply_awaiting(self, records: list[Any], tag: Tag) -> None:
         states = self.state.by_key("state")
         for key, value in records:
-            states[key], outputs = await self._fn(states[key] if key in states else self._fresh(), value)
+            states[key], outputs = _parts(await self._fn(states[key] if key in states else self._fresh(), value))
             self.send_by("out", [(key, output) for output in outputs], tag)
 
     def _fresh(self) -> Any:
         return self._initial if self._initial is None or type(self._initial) is int else copy.deepcopy(self._initial)
+
+
+def _parts(result: Any) -> tuple[Any, Iterator[Any]]:
+    try:
+        state, outputs = result
+        return state, iter(outputs)
+    except (TypeError, ValueError):
+        raise RecordError(
+            f"the function of stateful must return (state, outputs), with the outputs in a list, "
+            f"not {reprlib.repr(result)}"
+        ) from None

@@ -24,10 +24,12 @@ class Cached:
     """What a cached TSet knows of itself."""
 
     as_: Callable[[list[Any]], Any]
-    whole: "TSet[Any] | None" = None  # all of it in one place, once some step has needed that
+    listed: "TSet[Any] | None" = None  # all of it as one record, once some step has needed that
+    whole: "TSet[Any] | None" = None  # in a worker program: all of it on every worker
 
 
-def check_inputs(tset: "TSet[Any]", kind: str, inputs: Mapping[str, "TSet[Any]"]) -> None:
+def checked(tset: "TSet[Any]", kind: str, inputs: Mapping[str, "TSet[Any]"]) -> dict[str, "TSet[Any]"]:
+    """`inputs`, with a cached TSet in place of its `loop.enter`, which it does not need."""
     if not isinstance(inputs, Mapping) or not all(isinstance(name, str) and name.isidentifier() for name in inputs):
         raise GraphError(f"`inputs` of {kind} maps the names of the function's keyword arguments to TSets")
     for name, side in inputs.items():
@@ -37,6 +39,13 @@ def check_inputs(tset: "TSet[Any]", kind: str, inputs: Mapping[str, "TSet[Any]"]
             except GraphError as error:
                 remedy = "; or cache() it" if getattr(side, "_flow", None) is tset._flow else ""
                 raise GraphError(f"{error}{remedy}") from None
+    return {name: _entered_cache(side) or side for name, side in inputs.items()}
+
+
+def _entered_cache(tset: "TSet[Any]") -> "TSet[Any] | None":
+    while (outside := tset._constant()) is not None:
+        tset = outside
+    return tset if tset._cached else None
 
 
 def with_values(fn: Callable[..., Any], values: Mapping[str, Callable[[], Any]]) -> Callable[..., Any]:
@@ -69,12 +78,14 @@ def add_step(
     tset._feed(tset._flow, Port(name, "records"))
     for argument, side in inputs.items():
         port = Port(name, _port(argument))
+        for loop in side._rounds_of:
+            tset._flow._loops[loop]._is_input = True
         if side._cached is not None:
-            if side._cached.whole is None:
+            if side._cached.listed is None:
                 whole = side._add(Whole(), "whole", {}, single=True)
                 once(side)._feed(tset._flow, Port(whole, "in"))
-                side._cached.whole = side._at((Port(whole, "out"),))
-            side._cached.whole._feed(tset._flow, port, "broadcast")
+                side._cached.listed = side._at((Port(whole, "out"),))
+            side._cached.listed._feed(tset._flow, port, "broadcast")
         elif side._copies and tset._wiring.are_paired(side._ports[0].actor, name):
             side._feed(tset._flow, port, "direct")
         else:

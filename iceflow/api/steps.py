@@ -1,5 +1,6 @@
 """Stateless steps, as functions on batches. They run inside the actor that makes their input."""
 
+import inspect
 import operator
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import fields, is_dataclass
@@ -14,6 +15,7 @@ BatchStep: TypeAlias = Callable[[list[Any], Tag], list[Any] | Awaitable[list[Any
 _Assemble: TypeAlias = Callable[[list[Any], Iterable[Any]], Iterable[Any]]
 
 _KEYS = frozenset({str, int, bytes, bool, type(None)})
+_NUMPY_KEYS = "biufSU"  # the kinds of NumPy scalar that can be keys; arrays and the other kinds cannot
 _STANDS_FOR = b"\x00iceflow: stands for"
 
 # How each step makes its output of its input and of the function's result for each record.
@@ -23,6 +25,15 @@ PER_RECORD: dict[str, _Assemble] = {
     "filter": compress,
     "key_by": lambda records, results: zip(results, records, strict=True),
 }
+
+
+def listing(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, or, if it is an `async def` that yields, one that returns the list of what it yields."""
+
+    async def listed(*arguments: Any, **inputs: Any) -> list[Any]:
+        return [record async for record in fn(*arguments, **inputs)]
+
+    return listed if inspect.isasyncgenfunction(fn) else fn
 
 
 def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
@@ -77,7 +88,7 @@ def _as_key(record: Any) -> Any:
     if is_dataclass(record):
         values = (getattr(record, field.name) for field in fields(record) if field.compare)
         return (_STANDS_FOR, "record", type(record).__qualname__, *map(_as_key, values))
-    if getattr(record, "shape", ()):  # a NumPy array
+    if hasattr(record, "dtype") and (record.__hash__ is None or record.dtype.kind not in _NUMPY_KEYS):
         return (_STANDS_FOR, "array", record.shape, record.dtype.str, record.tobytes())
     return (_STANDS_FOR, "nan") if record != record else record
 

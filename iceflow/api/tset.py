@@ -57,7 +57,7 @@ class TSet(Generic[T]):
         self._loops = loops
         self._copies = copies  # every instance has the same records, as after `all_reduce`
         self._cached = cached
-        self._rounds_of: tuple[Loop, ...] = ()  # the loops whose own TSet this is, but for stateless steps
+        self._rounds_of: tuple[tuple[int, ...], ...] = ()  # the loops whose own TSet this is, but for stateless steps
         flow._note(self)
 
     @property

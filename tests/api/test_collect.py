@@ -78,3 +78,12 @@ def test_mypy_knows_the_types_of_records(tmp_path, pytestconfig):
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "typed.py"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_named_steps_before_a_filled_cache_do_not_run_again(tmp_path):
+    flow = ice.Flow("test")
+    cached = flow.source(ice.io.Items([1]), name="read").map(abs, name="costly").cache()
+    cached.sink(ice.io.Lines(tmp_path / "out"))
+    assert "costly" in flow.run()["actors"]
+    assert not {"read", "costly"} & set(flow.run()["actors"])
+    assert (tmp_path / "out").read_text() == "1\n"

@@ -191,3 +191,75 @@ def test_mistakes_are_refused_with_their_remedy():
     ]:
         with pytest.raises(ice.GraphError, match=remedy):
             mistake()
+
+
+def seen_as_input(flow, side):
+    return flow.source(Listed([0])).map(lambda _, side: side, inputs={"side": side})
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_all_result_that_goes_round_a_loop_counts_once_as_its_input(seed):
+    def wire(flow):
+        points = flow.source(Listed([1, 2, 3, 4]), instances=2)
+
+        def body(loop, centers):
+            pulled = loop.enter(points).map(lambda p, centers: p + sum(centers), inputs={"centers": centers.map(abs)})
+            return pulled.all_reduce(max)
+
+        return seen_as_input(flow, points.all_reduce(min).iterate(body, 3))
+
+    assert outcome(wire, seed) == [(0, [1 + 3 * 4])]
+
+
+def test_every_instance_keeps_its_copy_in_a_loop_whose_tset_is_no_input():
+    def wire(flow):
+        models = flow.source(Listed([1, 3]), instances=2)
+        return models.iterate(lambda loop, ms: ms.map(lambda m: m + 1).all_reduce(operator.add).map(lambda m: m / 2), 3)
+
+    assert outcome(wire, faults=False) == [(0, 5.0)] * 2
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_an_entered_input_counts_copies_once_and_keeps_its_cached_form(cached):
+    def wire(flow):
+        total = flow.source(Listed([1, 2]), instances=2).all_reduce(operator.add)
+        total = total.cache(as_=tuple) if cached else total
+
+        def body(loop, records):
+            return records.map(lambda _, total: total, inputs={"total": loop.enter(total)})
+
+        return flow.source(Listed([0])).iterate(body, 2)
+
+    assert outcome(wire, faults=False) == [(0, (3,) if cached else [3])]
+
+
+def test_all_results_and_caches_take_the_options_of_a_step():
+    def wire(flow):
+        numbers, elastic = flow.source(Listed([1, 2]), instances=2), {"min": 2, "max": 3}
+        total = numbers.all_reduce(operator.add, instances=elastic).cache(name="total", instances=elastic)
+        size = numbers.all_gather(instances=elastic).map(len)
+        return seen_as_input(flow, total).merge(seen_as_input(flow, size))
+
+    assert outcome(wire, faults=False) == [(0, [2]), (0, [3])]
+
+
+def test_an_asynchronous_function_may_yield():
+    async def twice(n, step):
+        yield n
+        yield n + step[0]
+
+    async def negated(batch):
+        for n in batch:
+            yield -n
+
+    def wire(flow):
+        step = flow.source(Listed([10])).cache()
+        return flow.source(Listed([1])).flat_map(twice, inputs={"step": step}).map_batch(negated)
+
+    assert outcome(wire, faults=False) == [(0, -11), (0, -1)]
+
+
+@pytest.mark.parametrize("result", [None, (1, 2), (1, [], 3)])
+def test_a_stateful_function_that_returns_the_wrong_shape_is_told_the_right_one(result):
+    with pytest.raises(ice.FlowError, match=r"must return \(state, outputs\)"):
+        outcome(lambda flow: flow.source(Listed([("k", 1)])).stateful(lambda state, value: result), faults=False)

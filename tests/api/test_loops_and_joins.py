@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from random import Random
 
+import numpy as np
 import pytest
 
 import iceflow as ice
@@ -225,3 +226,29 @@ def test_a_way_out_of_a_loop_and_back_in_needs_its_own_feedback_edge():
     with pytest.raises(ice.GraphError, match="has no feedback edge"):
         flow.connect("outside", "door")
         flow.compile()
+
+
+def test_a_loop_of_no_rounds_gives_nothing_of_what_entered_it():
+    def wire(source):
+        extra = source([7])
+        return source([1]).iterate(lambda loop, numbers: (numbers, numbers.merge(loop.enter(extra))), 0)
+
+    assert outcome(wire, faults=False) == Counter()
+
+
+def test_an_entered_tset_keeps_its_instances_and_its_link():
+    flow = ice.Flow("test")
+    wide, one = flow.source(Listed([]), instances=3), flow.source(Listed([5]))
+
+    def body(loop, numbers):
+        assert loop.enter(wide).instances == 3
+        return numbers, loop.enter(one.broadcast()).map(abs, instances=2)
+
+    flow.source(Listed([0])).iterate(body, 2).sink(Collect(), name="out")
+    assert [record for _, record in World(flow).finish()["out"]] == [5] * 4
+
+
+def test_distinct_takes_numpy_values_that_cannot_be_keys():
+    values = [np.array(3), np.array([3]), np.datetime64("2030-01-01"), np.datetime64("2030-01-02"), np.complex64(1j)]
+    result = outcome(lambda source: source(values * 2).distinct().map(repr), faults=False)
+    assert result == at(0, map(repr, values))
