@@ -156,8 +156,8 @@ class ReportedLog(Log):
 
     def _on_position(self, reader: InstanceId, data: Data, signer: Signer) -> None:
         position = read_message(data.content, number=int, chain=bytes)
-        number: int = position["number"]
-        if number > self.last or (number >= self.first and chain(self._content(number) or b"") != position["chain"]):
+        number, theirs = position["number"], position["chain"]
+        if number > self.last or (theirs and number >= self.first and chain(self._content(number) or b"") != theirs):
             assert self._on_stale is not None
             self._on_stale(reader, number)
             return

@@ -67,7 +67,10 @@ class Numbered:
 
 
 class Reports(Numbered):
-    """A reader's reports on one log: it has committed the entries up to `last`, whose digest is `chain`."""
+    """A reader's reports on one log: it has committed the entries up to `last`, whose digest is `chain`.
+
+    An empty `chain` means that it does not know the digest.
+    """
 
     def __init__(self, site: Site, prefix: Name, last: int, chain: bytes) -> None:
         super().__init__(site, prefix, last, lambda number: b"")

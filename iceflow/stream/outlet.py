@@ -35,8 +35,8 @@ class Lane(NamedTuple):
 class Outlet:
     """Serves what a producer has committed, and nothing else, until it is no longer needed.
 
-    `on_change` is called when a backlog shrinks or there is garbage; `on_error` when a store that was
-    `resumed` proves to be an older copy.
+    `on_change` is called when a backlog shrinks or there is garbage; `on_error` when the store proves to be an older
+    copy. If it was `resumed`, each reader is asked where it is before any of its reports counts.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class Outlet:
             for _, content in store.scan(log.prefix):
                 kept.append(content, None if log == PROGRESS else Window.decode(content))
             self._announce(log)
-        for consumer in () if resumed else lanes:  # for readers that cannot be asked where they are
+        for consumer in lanes:  # sync also knows of windows that a reader has not committed
             log = LogId.of(consumer)
             self._groups[log].watch(self._logs[log].served.prefix, partial(self._on_announced, log, consumer))
         site.endpoint.serve(site.names.head(producer), self._on_head)

@@ -136,6 +136,7 @@ class Publisher:
             on_change=self._changed.set,
             on_error=self._fail,
             retain=self._retain,
+            resumed=row is not None,
         )
         stack.callback(self._outlet.close)
         node = session.node or f"{self._id.actor}-publisher"

@@ -14,7 +14,7 @@ from iceflow.net.registrar import Registrar
 from iceflow.stream.head import Head, ask_head
 from iceflow.stream.inlet import Inlet
 from iceflow.stream.names import RunNames, app_prefix
-from iceflow.stream.numbered import Numbered
+from iceflow.stream.numbered import Reports
 from iceflow.stream.observer import Batch, Finder, Found, Observer, batches_of
 from iceflow.stream.session import Session, answer_of, choose_keys
 from iceflow.stream.site import Site
@@ -108,7 +108,7 @@ class Subscriber:
         first, last = head.lanes[str(me)]
         if head.ended and first > last:
             return
-        reports = Numbered(site, site.names.reports(me, producer, "window"), first - 1, lambda number: b"")
+        reports = Reports(site, site.names.reports(me, producer, "window"), first - 1, b"")
         self._farewell = partial(_until_collected, site, producer, me, reports)
         registrar.multicast(site.names.sync)
         registrar.register(site.names.instance(me))
@@ -123,8 +123,14 @@ class Subscriber:
                 except TimeoutError:
                     await self._check_run(found.run)
             delivery = inlet.take()
+            if reports.chain not in (b"", delivery.window.previous):
+                raise FlowError(
+                    f"window {delivery.number} of {self._stream!r} does not follow the one that was read before it: "
+                    f"the publisher's `state` is an older copy. Put the current one back, or start afresh"
+                )
             for batch in batches_of(delivery, found.outputs):
                 yield batch
+            reports.chain = delivery.chain
             reports.advance(delivery.number)
             if delivery.window.frontier is None:
                 self._ended = True
@@ -132,7 +138,7 @@ class Subscriber:
             inlet.release(delivery)
 
 
-async def _until_collected(site: Site, producer: InstanceId, me: InstanceId, reports: Numbered) -> None:
+async def _until_collected(site: Site, producer: InstanceId, me: InstanceId, reports: Reports) -> None:
     """Having served a report is not enough: it may be lost, and the publisher may yet need the certificate."""
     while True:
         head: Head = await answer_of(partial(ask_head, site, producer))

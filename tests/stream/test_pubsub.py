@@ -1,15 +1,17 @@
 """Layer 1, over a real forwarder."""
 
 import asyncio
+import contextlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 from random import Random
 
 import pytest
 
-from iceflow.model.errors import ConfigError, FlowError, RecordError
+from iceflow.model.errors import ConfigError, FlowError, RecordError, StoreError
 from iceflow.net.keys import Anchor
 from iceflow.net.name import from_uri
 from iceflow.stream import Publisher, Subscriber
@@ -37,7 +39,7 @@ class Stream:
         return {"keys": self._directory / node, "forwarder": self._uri}
 
     def publisher(self, **options):
-        return Publisher(self.app, "news", **self._access("writer"), **options)
+        return Publisher(self.app, "news", **self._access("writer") | options)
 
     def subscriber(self, name=None):
         return Subscriber(self.app, "news", name=name, **self._access(name or "listener"))
@@ -102,6 +104,50 @@ async def test_a_publisher_continues_its_stream_from_its_state(stream, tmp_path)
     assert [(batch.tag.epoch, batch.records) for batch in batches] == [(3, [1]), (3, [2]), (4, [3])]
     with pytest.raises(ConfigError, match="belongs to another stream: subscribers"):
         await stream.publisher(state=tmp_path / "state").__aenter__()
+
+
+async def test_an_older_copy_of_a_publishers_state_is_an_error_at_both_ends(stream, tmp_path):
+    """The copy goes on to write as many windows as the original had, so numbers alone would not give it away."""
+    current, older = ({"subscribers": ["reader"], "state": tmp_path / name} for name in ("current", "older"))
+    async with stream.publisher(**current) as publisher:
+        await publisher.send([1])
+    shutil.copytree(current["state"], older["state"])
+    async with stream.subscriber("reader") as subscriber:
+        async with stream.publisher(**current) as publisher:
+            await publisher.send([2])
+            assert [(await anext(aiter(subscriber))).records for _ in range(2)] == [[1], [2]]
+        async with stream.publisher(**older, forwarder=f"unix://{tmp_path}/down") as publisher:
+            await publisher.send(["other"])
+            await publisher.send([3])
+        reading = asyncio.ensure_future(anext(aiter(subscriber)))
+        with pytest.raises(StoreError, match="older copy"):
+            async with stream.publisher(**older) as publisher:
+                try:
+                    await publisher.end()
+                finally:
+                    await asyncio.wait([reading])
+        with pytest.raises(FlowError, match="older copy"):
+            await reading
+
+
+async def test_a_subscriber_that_has_handled_nothing_yet_does_not_make_a_resumed_publisher_seem_old(stream, tmp_path):
+    """It starts after a report that the publisher had fetched, but forgot by stopping before its next commit."""
+    options = {"subscribers": ["reader"], "state": tmp_path / "state", "buffer_bytes": 2000}  # a report a window
+    async with contextlib.AsyncExitStack() as stack:
+        second = await stack.enter_async_context(stream.subscriber("reader"))
+        async with stream.publisher(**options) as publisher:
+            await publisher.send([1])
+            await publisher.send([2])
+            async with stream.subscriber("reader") as first:
+                assert [(await anext(aiter(first))).records for _ in range(2)] == [[1], [2]]
+            records = (await anext(aiter(second))).records
+        async with stream.publisher(**options) as publisher:
+            ending = asyncio.create_task(publisher.end())
+            await asyncio.wait([ending], timeout=1.5)  # the subscriber is asked where it is meanwhile
+            assert not ending.done()
+            records += [record async for batch in second for record in batch.records]
+            await asyncio.gather(stack.aclose(), ending)
+    assert records in ([2], [1, 2])
 
 
 async def test_the_next_subscriber_of_a_name_gets_the_batch_that_the_last_one_left_unhandled(stream):
