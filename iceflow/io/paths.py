@@ -66,15 +66,6 @@ def find_inputs(path: str) -> list[str]:
     return found
 
 
-def sync_directory(directory: PathArgument) -> None:
-    """Make the names in a directory survive a power cut."""
-    fd = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
 @contextmanager
 def explained(doing: str) -> Iterator[None]:
     """Turn a failure of the system into an `InputError`. A reader that went away is not a failure."""

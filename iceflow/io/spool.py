@@ -8,8 +8,9 @@ import stat
 from pathlib import Path
 
 from iceflow.io.blocks import BLOCK_BYTES
-from iceflow.io.paths import explained, sync_directory
+from iceflow.io.paths import explained
 from iceflow.model.errors import InputError
+from iceflow.store import disk
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +68,8 @@ class Spool(Stream):
             raise self._damaged()
         self._note_origin()
         if durable:
-            sync_directory(directory)
-            sync_directory(directory.parent)
+            disk.flush(directory)
+            disk.flush(directory.parent)
 
     def wait(self, seconds: float) -> bool:
         return self._ended or self._offset < self._end or super().wait(seconds)
@@ -138,7 +139,7 @@ class Spool(Stream):
             self._last = fd
             self._starts.append(self._end)
             if self._durable:
-                sync_directory(self._directory)
+                disk.flush(self._directory)
 
     def _note_origin(self) -> None:
         status, note = os.fstat(self._fd), self._directory / "origin"

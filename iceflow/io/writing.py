@@ -4,6 +4,7 @@ import fcntl
 import os
 import select
 import stat
+from pathlib import Path
 from typing import Any, TypeVar
 
 import mmh3
@@ -11,10 +12,11 @@ import mmh3
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Sink
 from iceflow.io.blocks import BLOCK_BYTES
-from iceflow.io.paths import descriptor, explained, sync_directory
+from iceflow.io.paths import descriptor, explained
 from iceflow.io.text import Charset
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.tags import Tag
+from iceflow.store import disk
 
 T = TypeVar("T")
 
@@ -120,7 +122,7 @@ class FileSink(Sink[T]):
         if os.fstat(self._fd).st_size != size:
             os.ftruncate(self._fd, size)
         if self._durable:
-            sync_directory(os.path.dirname(os.path.realpath(self.path)))
+            disk.flush(Path(self.path).resolve().parent)
 
     def _verify(self, size: int, digest: bytes) -> None:
         if not os.path.exists(self.path):

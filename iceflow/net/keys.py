@@ -32,10 +32,9 @@ from iceflow.net.certificate import (
     sign,
 )
 from iceflow.net.name import IMPLICIT_DIGEST, PARAMETERS_DIGEST, Name, generic, split, to_uri
+from iceflow.net.signing import MAX_APP_BYTES, MAX_NODE_BYTES
 
 FORMAT = 1
-MAX_APP_BYTES = 200  # encoded; with MAX_NODE_BYTES it keeps a signature within signing.SIGNATURE_BYTES
-MAX_NODE_BYTES = 100
 DAY = 86_400
 NODE_VALID_FOR = 365 * DAY
 ANCHOR_VALID_FOR = 20 * 365 * DAY

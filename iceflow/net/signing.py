@@ -11,6 +11,8 @@ from iceflow.net.name import Name
 from iceflow.net.packet import DIGEST_SHA256, Data, make_data
 
 SIGNATURE_BYTES = 600  # the most that signing adds to a packet: key name, signature and their framing
+MAX_APP_BYTES = 200  # encoded; these two keep a key's name within that
+MAX_NODE_BYTES = 100
 
 
 @dataclass(frozen=True)

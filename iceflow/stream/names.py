@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 from iceflow.model.errors import ConfigError
 from iceflow.model.graph import InstanceId
 from iceflow.net.name import Name, digits, from_uri, generic, keyword, split, version
+from iceflow.net.signing import MAX_APP_BYTES
 
-MAX_APP_BYTES = 200
 _RANDOM_RUN_BITS = 21
 
 LogKind: TypeAlias = Literal["window", "progress"]

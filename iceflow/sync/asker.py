@@ -127,7 +127,7 @@ class Asker:
         else:
             self._ask(self._salted())
         if self._leads and self._refused >= _SUSPICION:
-            # The first reply takes the Interest, so a near stranger would always win. Only the lead answers this.
+            # The first reply takes the Interest, so a near stranger would always win. Only `lead` answers this.
             lead = self._endpoint.random.choice(list(self._leads))
             self._ask(self._salted(), version(digest_version(lead.iblt)) + segment(0))
         self._probes += 1
