@@ -19,18 +19,22 @@ from tests.support.runs import ROOT, counts_in
 PACKAGES = {"iceflow": "iceflow", "apps": "iceflow/apps", "configs": "iceflow/configs"}
 
 
+def builds_offline():
+    """Whether this environment's setuptools will do, so that a build needs no registry."""
+    needs = ProjectBuilder(ROOT).build_system_requires
+    return not any(missing for needed in needs for missing in check_dependency(needed))
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from the source distribution, and without a registry if this environment's setuptools will do."""
+    """Built from the source distribution."""
     tree = tmp_path_factory.mktemp("tree")
     for directory in PACKAGES:
         shutil.copytree(ROOT / directory, tree / directory, ignore=shutil.ignore_patterns("__pycache__"))
     for file in filter(Path.is_file, ROOT.glob("[!.]*")):
         shutil.copy(file, tree)
     command = [sys.executable, "-m", "build"]
-    if not any(
-        missing for needed in ProjectBuilder(tree).build_system_requires for missing in check_dependency(needed)
-    ):
+    if builds_offline():
         command.append("--no-isolation")
     build = subprocess.run(command, cwd=tree, capture_output=True, text=True)
     assert build.returncode == 0, build.stdout + build.stderr
@@ -50,15 +54,29 @@ def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(wheel):
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == sources
 
 
-def test_an_installed_wheel_counts_words_outside_the_checkout(shell, wheel):
+def git_url(wheel, directory):
+    """A repository of the sources that the wheel was built from."""
+    git = ["git", "--git-dir", directory / "iceflow.git", "--work-tree", wheel.parents[1]]
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    subprocess.run(["git", "init", "--quiet", "--bare", directory / "iceflow.git"], check=True)
+    subprocess.run([*git, "add", "pyproject.toml", "README.md", *PACKAGES], cwd=wheel.parents[1], check=True)
+    subprocess.run([*git, *author, "commit", "--quiet", "--no-verify", "--message", "Sources"], check=True)
+    return f"git+{(directory / 'iceflow.git').as_uri()}"
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_counts_words_outside_the_checkout(shell, wheel, origin):
+    if origin == "git" and not shutil.which("git"):
+        pytest.skip("git is not installed")
     home = shell.directory / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
     python = home / "bin/python"
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-index", "--no-deps", wheel]
-    subprocess.run(pip, check=True)
     # It borrows the dependencies. A directory added so brings none of its own .pth files, and so not the checkout.
     (site,) = home.glob("lib/*/site-packages")
     (site / "borrowed.pth").write_text("\n".join({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")}))
+    options = ["--no-deps", "--ignore-installed", *(["--no-index", "--no-build-isolation"] if builds_offline() else [])]
+    source = wheel if origin == "wheel" else git_url(wheel, shell.directory)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *options, source], cwd=home, check=True)
 
     def output(*command):
         return shell.start(*command, env={"PYTHONPATH": ""}).finish().out

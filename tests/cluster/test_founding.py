@@ -1,5 +1,6 @@
 """The races of founding, joining and granting, on whole nodes in simulation."""
 
+from functools import partial
 from itertools import permutations
 from random import Random
 
@@ -8,7 +9,8 @@ import pytest
 from iceflow.cluster.flowgraph import Offer
 from iceflow.cluster.identity import Identity
 from iceflow.model.graph import InstanceId
-from tests.cluster.flows import DOUBLED, daemons, doubling, finish, hosted, listing
+from iceflow.net.name import generic
+from tests.cluster.flows import DOUBLED, PAIR, daemons, doubling, finish, hosted, listing
 from tests.sim.network import parse
 from tests.sim.world import Listed
 
@@ -214,4 +216,37 @@ def test_a_crowd_joins_while_certificates_at_first_come_only_inside_the_flowgrap
         world.start(name)
         if name != "a":
             world.net.face(host.endpoint).set(hook=without_certificates, jitter=0.05)
+    assert finish(world) == DOUBLED
+
+
+def test_a_certificate_from_one_state_may_release_another_state_that_brings_a_further_member():
+    """b holds x's state, which knows y, for want of x's certificate; then a's state, which does not, brings that."""
+    world = daemons({**PAIR, "x": [], "y": []}, keys=True, start=False)
+    unreachable = {"a": [], "b": []}  # parts of the names that each cannot ask for
+
+    def conf(node):
+        return generic("node") + generic(node) + generic("conf")
+
+    def censor(name, frame, sender):
+        kind, packet = parse(frame)
+        asks = kind == "interest" and sender is world.hosts[name].endpoint
+        return None if asks and any(part in packet.name for part in unreachable[name]) else frame
+
+    for name in unreachable:
+        world.start(name)
+        world.net.face(world.hosts[name].endpoint).set(hook=partial(censor, name))
+    world.run_until(lambda: world.results["out"])
+    world.clock.run(3)
+    unreachable["b"] = [generic("KEY"), conf("y"), conf("a"), conf("x")]
+    world.start("x")
+    world.clock.run(3)
+    unreachable["a"] = [conf("x"), conf("y")]
+    world.start("y")
+    world.clock.run(3)
+    for node in "xa":
+        assert world.hosts["b"].node.membership.nodes == ["a", "b"]
+        unreachable["b"].remove(conf(node))
+        world.clock.run(2)
+    assert world.hosts["b"].node.membership.nodes == ["a", "b", "x", "y"]
+    unreachable.update(a=[], b=[])
     assert finish(world) == DOUBLED

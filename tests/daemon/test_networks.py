@@ -90,11 +90,7 @@ async def bytes_across_the_link(directory, consumers):
 
 
 async def test_four_consumers_behind_one_link_cost_it_little_more_than_one(tmp_path):
-    """A host that stalls a process makes it ask again, which is no fault of sharing; so there are three attempts."""
     one = await bytes_across_the_link(tmp_path / "one", 1)
-    for attempt in range(3):
-        four = await bytes_across_the_link(tmp_path / f"four-{attempt}", 4)
-        print(f"{one:,} bytes for one consumer, {four:,} for four: {four / one:.3f}")
-        if four <= 1.15 * one:
-            break
+    four = await bytes_across_the_link(tmp_path / "four", 4)
+    print(f"{one:,} bytes for one consumer, {four:,} for four: {four / one:.3f}")
     assert RECORDS * RECORD_BYTES < four <= 1.15 * one

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-COMMAND = [sys.executable, "-c", "from iceflow.cli.forwarder import forwarder; forwarder()"]
+COMMAND = [sys.executable, "-m", "iceflow", "forwarder"]
 
 
 def free_port():
