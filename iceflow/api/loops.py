@@ -116,6 +116,12 @@ def iterate(start: TSet[Any], body: Callable[..., Any], rounds: int | None, opti
     if not all(isinstance(part, TSet) for part in parts):
         raise GraphError(f"the body of {name!r} must return the TSet `again`, or `(again, out)`, not {result!r}", name)
     again, *out = (head._partner(f"the result of {name!r}", part) for part in parts)
+    if rounds is not None and wiring.has_feedback_in(inside):
+        raise GraphError(
+            f"a feedback edge in the body of {name!r} would count as one of its `rounds`; put that cycle in an "
+            f"inner iterate",
+            name,
+        )
     last = -1 if rounds is None else rounds - 1  # without `rounds`, the last pass is the one whose `again` is empty
     fed_back = again if rounds is None else _in_rounds(again, lambda counter: counter < last, f"before round {rounds}")
     first = start if rounds != 0 else start._fused(_nothing, "nothing")

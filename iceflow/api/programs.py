@@ -5,7 +5,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from os import PathLike
-from typing import Any, NoReturn, overload
+from typing import Any, NoReturn, Unpack, overload
 
 from iceflow.api.calls import fact, is_async
 from iceflow.api.flow import Flow, run_program
@@ -16,10 +16,11 @@ from iceflow.api.side_inputs import Cached, once
 from iceflow.api.spooling import Batches, Replay
 from iceflow.api.tset import TSet
 from iceflow.api.wiring import Port, Wiring
+from iceflow.engine.actor import Actor
 from iceflow.engine.program import Program, Transform
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import ActorSpec, Edge, Graph, Link
-from iceflow.model.options import parse_instances
+from iceflow.model.options import StepOptions, parse_instances
 from iceflow.model.records import decode_batch, encode_batch
 from iceflow.model.tags import Tag, Value
 
@@ -42,6 +43,14 @@ class WorkerFlow(Flow):
         self._actions = 0
         self._tsets: weakref.WeakSet[TSet[Any]] = weakref.WeakSet()
         self._replays: dict[str, int] = {}  # the action whose result each of these actors sends
+
+    def actor(self, actor: Actor, **options: Unpack[StepOptions]) -> str:
+        if isinstance(actor, Actor) and not actor.outputs:
+            raise GraphError(
+                f"no action would ever run {type(actor).__name__}, which has no outputs; in a worker program, make "
+                f"it an ice.io.Sink, or give it an output and collect that"
+            )
+        return super().actor(actor, **options)
 
     def compile(self, params: Mapping[str, object] | None = None) -> NoReturn:
         raise GraphError("a worker program is already running; its steps run when it calls cache, collect or sink")

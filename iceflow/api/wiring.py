@@ -140,6 +140,9 @@ class Wiring:
         up, down = self.specs[source], self.specs[target]
         return up.instances == up.max_instances == down.instances == down.max_instances
 
+    def has_feedback_in(self, loops: tuple[int, ...]) -> bool:
+        return any(edge.feedback and self.specs[edge.target].loops == loops for edge in self._edges)
+
     def connect(self, source: Port, target: Port, link: Link | None, *, feedback: bool = False) -> None:
         up, down = source.actor, target.actor
         paired = self.are_paired(up, down)

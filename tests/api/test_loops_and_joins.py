@@ -212,6 +212,18 @@ def test_mistakes_with_loops_are_refused_as_they_are_made():
         a.join(b, "outer")
 
 
+def test_a_cycle_of_actors_may_not_use_up_the_rounds_of_an_iterate():
+    flow = ice.Flow("test")
+
+    def body(loop, inside):
+        step = inside.map(abs, name="step")
+        flow.connect(step.filter(bool), "step", feedback=True)
+        return step
+
+    with pytest.raises(ice.GraphError, match="inner iterate"):
+        flow.source(Listed([])).iterate(body, rounds=3)
+
+
 def test_a_way_out_of_a_loop_and_back_in_needs_its_own_feedback_edge():
     class Pass(ice.Actor):
         def on_recv(self, port, records, tag):

@@ -128,6 +128,14 @@ def test_workers_that_call_different_actions_fail_rather_than_hang(deviate):
         run(main, 2, faults=False)
 
 
+def test_an_actor_that_no_action_could_run_is_refused():
+    class Printer(ice.Actor):
+        outputs = ()
+
+    with pytest.raises(ice.FlowError, match="no action would ever run Printer"):
+        run(lambda flow, out: flow.actor(Printer()), 1, faults=False)
+
+
 def test_a_main_that_calls_other_actions_after_a_restart_is_refused():
     lives = Counter()
 
