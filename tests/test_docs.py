@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/flows.md", "docs/actors.md", "docs/loops.md", "docs/programs.md", "docs/collections.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/flows.md", "docs/actors.md", "docs/loops.md", "docs/programs.md", "docs/collections.md"]
+)
 def test_the_examples_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -1,0 +1,95 @@
+"""The connected components of a graph whose edges come and go, on incremental collections."""
+
+import re
+import reprlib
+from typing import Any
+
+import iceflow as ice
+from iceflow.io.reading import FileSource
+from iceflow.io.text import Charset, LineReader
+from iceflow.model.tags import MAX_EPOCH
+
+Pair = tuple[int, int]
+Row = tuple[int, list[tuple[Pair, bool]]]  # an epoch and, unless that is all, an edge and whether it is to be there
+
+ROW = re.compile(r"([0-9]{1,19})(?:\s+([+-])\s+(-?[0-9]{1,99})\s+(-?[0-9]{1,99}))?")
+
+
+def components(edges: ice.Collection[Pair]) -> ice.Collection[Pair]:
+    """(node, smallest node of its component). In each round, a node takes the least of its id and the labels nearby."""
+    links = edges.flat_map(lambda edge: [edge, (edge[1], edge[0])])
+    nodes = links.map(lambda link: (link[0], link[0])).distinct(name="nodes")
+
+    def spread(loop: ice.CollectionLoop, labels: ice.Collection[Pair]) -> ice.Collection[Pair]:
+        offers = labels.join(loop.enter(links), name="offers").map(lambda match: (match[1][1], match[1][0]))
+        return offers.concat(loop.enter(nodes)).reduce(lambda node, offered: [min(offered)], name="least")
+
+    return nodes.iterate(spread, name="labels")
+
+
+class Changes(FileSource[Row]):
+    """Blank lines and `#` comments are passed over."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path, Charset.checked("utf-8", "strict"))
+        self.epoch = 0  # of the last row
+
+    def open(self, context: ice.Context, position: Any) -> None:
+        self.epoch, place = position or (0, None)
+        super().open(context, place)
+
+    def position(self) -> Any:
+        return self.epoch, super().position()
+
+    def parse(self, lines: list[str], reader: LineReader) -> list[Row]:
+        rows: list[Row] = []
+        for index, line in enumerate(map(str.strip, lines)):
+            if not line or line.startswith("#"):
+                continue
+            if not (row := ROW.fullmatch(line)) or int(row[1]) > MAX_EPOCH:
+                raise ice.InputError(
+                    f"{reader.place(index)}: a change is an epoch, + or -, and two integers, as in '0 + 4 7', not "
+                    f"{reprlib.repr(line)}; correct the line, or start it with # to leave it out"
+                )
+            if int(row[1]) < self.epoch:
+                raise ice.InputError(f"{reader.place(index)}: epoch {row[1]} follows {self.epoch}; sort rows by epoch")
+            self.epoch, ends = int(row[1]), [int(end) for end in row.groups()[2:] if end]
+            rows.append((self.epoch, [((min(ends), max(ends)), row[2] == "+")] if ends else []))
+        return rows
+
+
+class Present(ice.Actor):
+    """The edges are a set: only a row that changes it is passed on. Rows come in order, as they have one sender."""
+
+    def on_recv(self, port: str, records: list[tuple[Pair, bool]], tag: ice.Tag) -> None:
+        present, changes = self.state.by_key("present"), []
+        for edge, wanted in records:
+            if wanted and edge not in present:
+                present[edge] = None
+                changes.append((edge, 1))
+            elif not wanted and edge in present:
+                del present[edge]
+                changes.append((edge, -1))
+        self.send_by("out", changes, tag)
+
+
+class Rows(ice.Actor):
+    """Epoch by epoch and node by node, with a node's old label before its new one."""
+
+    def on_recv(self, port: str, records: list[tuple[Pair, int]], tag: ice.Tag) -> None:
+        self.state.as_list("rows", tag=tag).extend((node, diff, label) for (node, label), diff in records)
+        self.notify_at(tag)
+
+    def on_notify(self, tag: ice.Tag) -> None:
+        rows = sorted(self.state.as_list("rows", tag=tag))
+        self.send_by("out", [(tag.epoch, "+" if diff > 0 else "-", node, label) for node, diff, label in rows], tag)
+        self.state.drop("rows", tag=tag)
+
+
+def build(changes: str, output: str = "-", instances: int = 2) -> ice.Flow:
+    flow = ice.Flow("components")
+    rows = flow.source(Changes(changes), epoch=lambda row: row[0], name="changes").flat_map(lambda row: row[1])
+    edges = ice.Collection[Pair](rows.keyed_partition().apply(Present(), name="edges", instances=instances))
+    labels = components(edges).changes(name="sums")
+    labels.apply(Rows(), name="rows").sink(ice.io.Lines(output), name="write")
+    return flow
