@@ -27,6 +27,7 @@ _ROW_OVERHEAD_BYTES = 64  # about what the store adds
 _FIRST_CHUNK_ITEMS = 32
 _MIN_COMPACT_BYTES = 16 * 1024  # a shorter log is left alone
 _GROWTH = 2  # a log is replaced when it is this many times what it needs to be
+_PATIENCE = 64  # after a replacement that gained little, the next waits for this many times the dead items
 
 
 class Log:
@@ -41,17 +42,25 @@ class Log:
         self.items = 0  # written in all steps; the table counts them
         self._rows = 0
         self._bytes = 0
-        self._base_bytes = 0  # when the log was new
+        self._base_bytes = 0  # when the log last had nothing dead in it
+        self._base_items = 0
+        self._spare_items = 0  # dead ones that are put up with, since those before them turned out to be small
         self._steps: list[bytes] = []  # of the row being filled
         self._step_bytes = 0
 
     def is_wasteful(self, live_items: int) -> bool:
         if self._bytes < _MIN_COMPACT_BYTES:
             return False
+        spare_items = self._spare_items if _GROWTH * live_items >= self._base_items else 0
         # Counts of items miss one large value that is written again and again among many small ones.
-        return self.items > _GROWTH * live_items or (
+        return self.items > _GROWTH * live_items + spare_items or (
             self.items > live_items and self._bytes > _GROWTH * self._base_bytes
         )
+
+    def learn_from(self, replaced: "Log") -> None:
+        """Counts of items also mislead when small values come and go beside a few large ones that stay."""
+        if replaced.items > self.items and 4 * (replaced._bytes - self._bytes) < self._bytes:
+            self._spare_items = _PATIENCE * (replaced.items - self.items)
 
     def begin(self, header: list[Any]) -> None:
         self._steps.append(pack([FORMAT_VERSION, *header]))
@@ -73,10 +82,10 @@ class Log:
             start += count
             count = max(1, min(8 * count, count * _ROW_BYTES // len(step)))
 
-    def end(self, batch: Batch, *, new: bool) -> None:
+    def end(self, batch: Batch, live_items: int) -> None:
         self._end_row(batch)
-        if new:
-            self._base_bytes = self._bytes
+        if self.items <= live_items:
+            self._base_bytes, self._base_items = self._bytes, self.items
 
     def delete(self, batch: Batch) -> None:
         batch.delete_prefix(_KEY.pack(PREFIX, self.number, 0)[:-4])

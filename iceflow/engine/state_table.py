@@ -101,6 +101,8 @@ class Table:
             written = self._write_changes(batch, log, changed)
             if written and log.is_wasteful(self._live_items):
                 self._replace_log(batch, new_log)
+                assert self.log is not None
+                self.log.learn_from(log)
         else:
             self._replace_log(batch, new_log)
         self._dropped = {}
@@ -159,7 +161,7 @@ class Table:
                 log.write(batch, int(edit), key, columns)
                 log.items += len(columns[0])
         _write_cells(batch, log, whole)
-        log.end(batch, new=False)
+        log.end(batch, self._live_items)
         return batch.size_bytes > before
 
     def _replace_log(self, batch: Batch, new_log: Callable[[], Log]) -> None:
@@ -170,7 +172,7 @@ class Table:
             tag = self.tag and (self.tag.epoch, self.tag.loops, self.tag.dimensions)
             self.log.begin([self.name, tag, int(self.scope)])
             _write_cells(batch, self.log, self._cells.items())
-            self.log.end(batch, new=True)
+            self.log.end(batch, self.log.items)
 
 
 def _write_cells(batch: Batch, log: Log, cells: Iterable[tuple[Any, Any]]) -> None:

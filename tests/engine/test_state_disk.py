@@ -137,3 +137,21 @@ def test_a_state_on_an_empty_view_does_not_ask_the_store():
     for prefix in (b"1", b"9"):
         assert State(rows.view(prefix)).keys("anything") == []
     assert store.reads == reads
+
+
+def test_large_values_are_seldom_rewritten_while_small_ones_come_and_go_beside_them():
+    store, random = MemoryStore(), Random(0)
+    state = State(store)
+    for number in range(4):
+        state.as_list("kept", key="large").append(random.randbytes(250_000))
+        state.as_list("kept", key=0).append(number)
+        save(state, store)
+    written = 0
+    for number in range(1, 400):
+        state.as_list("kept", key=number).append(number)
+        state.drop("kept", key=number - 1)
+        written += save(state, store).size_bytes
+    assert written < 3_000_000
+    state.drop("kept", key="large")
+    save(state, store)
+    assert sum(len(value) for _, value in store.scan(b"")) < 50_000
