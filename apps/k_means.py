@@ -6,7 +6,7 @@ import iceflow as ice
 
 from .numbers import Block, Numbers
 
-DISTANCES = 2**16  # worked out at a time, so that they stay in the CPU's cache
+DISTANCES = 2**15  # worked out at a time, so that they stay in the CPU's cache
 
 
 def sums_by_center(points: Block, centers: list[Block]) -> Block:
@@ -19,10 +19,13 @@ def sums_by_center(points: Block, centers: list[Block]) -> Block:
     # Distances less a term that all centres share, taken from the centres' middle to keep rounding errors small.
     middle = at.mean(axis=0)
     slopes, offsets = -2 * (at - middle).T, ((at - middle) * (at + middle)).sum(axis=1)
-    step = DISTANCES // len(at) + 1
-    nearest = np.concatenate(
-        [(points[start : start + step] @ slopes + offsets).argmin(axis=1) for start in range(0, len(points), step)]
-    )
+    distances = np.empty((DISTANCES // len(at) + 1, len(at)))  # used again and again: fresh memory is slow
+    nearest = np.empty(len(points), np.intp)
+    for start in range(0, len(points), len(distances)):
+        some = points[start : start + len(distances)]
+        to_each = np.matmul(some, slopes, out=distances[: len(some)])
+        to_each += offsets
+        to_each.argmin(axis=1, out=nearest[start : start + len(some)])
     return np.stack([np.bincount(nearest, weights, len(at)) for weights in (*points.T, None)], axis=1)
 
 
@@ -33,6 +36,7 @@ def average(sums: Block, centers: list[Block]) -> Block:
 
 
 def spread(blocks: ice.TSet[Block], workers: int) -> ice.TSet[Block]:
+    """Every worker gets a share of each block, stored by column."""
     shares = blocks.flat_map(lambda block: np.array_split(block, min(workers, len(block))))
     return shares.map(np.asfortranarray, instances=workers)
 

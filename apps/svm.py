@@ -12,9 +12,9 @@ from .numbers import Block, Numbers
 Shard = tuple[Block, Block]  # scaled features, and a column of 1 or -1 for each class that is told from the rest
 
 _PENALTY = 1e-4  # on the square of the weights
-_RATE = 0.5
+_RATE = 1.0
 _BATCH_ROWS = 32
-_LEAST_STEPS = 200  # a small shard is passed over several times a round
+_LEAST_STEPS = 400  # a small shard is passed over several times a round
 _MOST_CLASSES = 1000
 
 
