@@ -11,6 +11,7 @@ from typing import Any
 from iceflow.api.operators import Operator
 from iceflow.engine.nested import Nested, Parcel
 from iceflow.engine.program import Program
+from iceflow.engine.state_list import StateList
 from iceflow.model.errors import FlowError
 from iceflow.model.keys import key_group, share_of
 from iceflow.model.messages import dump
@@ -102,11 +103,23 @@ class ProgramWorker(Operator):
         self.context.hold(self.context.first_tag())
         self.context.wake_after(0)
 
-    @property
-    def running(self) -> int:
-        """The number of the nested instance whose turn it is."""
+    def keep(self, table: str, batch: Any) -> None:
+        """Add to the result of the action under way, for the nested instance whose turn it is.
+
+        Each cached result has a name of its own, so that those which come and go never get a lasting one rewritten.
+        """
         assert self._nested is not None and self._nested.running is not None
-        return self._nested.running.number
+        self._result(table, self._number, self._nested.running.number).append(batch)
+        if table == "cached":
+            self.state.as_set("caches").add((self._number, self._nested.running.number))
+
+    def kept(self, table: str, action: int, instance: int) -> Collection[Any]:
+        return self._result(table, action, instance).peek_items()
+
+    def _result(self, table: str, action: int, instance: int) -> StateList:
+        if table == "cached":
+            return self.state.as_list(f"cached {action} {instance}")
+        return self.state.as_list(table, key=(action, instance))
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         self.state.as_list("inbox").extend(message for _, message in records)
@@ -154,9 +167,10 @@ class ProgramWorker(Operator):
             if self._number > self._saved.get("finished", 0):
                 break
         self._saved.update(begun=self._number, fingerprint=self._fingerprint)
-        for key in self.state.keys("cached"):
-            if key[0] < self._number and key[0] not in action.live:
-                self.state.drop("cached", key=key)
+        caches = self.state.as_set("caches")
+        for number, instance in [cache for cache in caches if cache[0] < self._number and cache[0] not in action.live]:
+            caches.remove((number, instance))
+            self.state.drop(f"cached {number} {instance}")
         if action.program is not None:
             rows = self.state.on_disk("action")
             self._nested = Nested(action.program, f"action-{self._number}", self.context, rows, self._send)

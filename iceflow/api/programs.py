@@ -104,14 +104,14 @@ class WorkerFlow(Flow):
         host, number = self._host, self._actions + 1
 
         def keep(records: list[Any], tag: Tag) -> list[Any]:
-            host.state.as_list(table, key=(number, host.running)).append((tag.epoch, tag.dimensions, records))
+            host.keep(table, (tag.epoch, tag.dimensions, records))
             return []
 
         self._act(kind, [], tset._fused(lambda source, to: Transform(kind, source, to, keep, None), kind)._ports)
         return number
 
     def _kept(self, table: str, number: int, instance: int) -> Batches:
-        kept = self._host.state.as_list(table, key=(number, instance)).peek_items()
+        kept = self._host.kept(table, number, instance)
         return [(Tag(epoch, (), dimensions), records) for epoch, dimensions, records in kept]
 
     def _act(self, kind: str, actors: list[str], ports: tuple[Port, ...] = (), *, together: bool = False) -> None:
