@@ -86,7 +86,7 @@ class Rows(ice.Actor):
         self.state.drop("rows", tag=tag)
 
 
-def build(changes: str, output: str = "-", instances: int = 2) -> ice.Flow:
+def build(changes: str, output: str = "-", instances: int = 1) -> ice.Flow:
     flow = ice.Flow("components")
     rows = flow.source(Changes(changes), epoch=lambda row: row[0], name="changes").flat_map(lambda row: row[1])
     edges = ice.Collection[Pair](rows.keyed_partition().apply(Present(), name="edges", instances=instances))

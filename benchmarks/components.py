@@ -56,9 +56,10 @@ def main() -> None:
     parser.add_argument("--edges", type=int, default=100_000, help="at random, between half as many nodes")
     parser.add_argument("--changes", type=int, default=20, help="fringe edges, each removed and then added again")
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--instances", type=int, default=1, help="of each step")
     options = parser.parse_args()
     edges = list(nx.gnm_random_graph(options.edges // 2, options.edges, seed=1).edges)
-    command = iceflow_run("components", workers=options.workers, changes="-", instances=options.workers)
+    command = iceflow_run("components", workers=options.workers, changes="-", instances=options.instances)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:
             app = Running(process)

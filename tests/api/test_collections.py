@@ -134,6 +134,11 @@ def test_a_removal_takes_away_what_a_cycle_would_keep_alive(seed):
     check(lambda roots, edges: reached(roots.map(lambda root: root[0]), edges), reference, inputs, seed)
 
 
+def test_a_node_that_loses_its_short_path_is_still_reached_by_the_long_one():
+    edges = [(0, edge, 1) for edge in [(0, 3), (0, 1), (1, 2), (2, 3), (3, 4)]] + [(1, (0, 3), -1)]
+    check(reached, lambda roots, edges: dict.fromkeys(range(5), 1), [[(0, 0, 1)], edges], seed=0)
+
+
 @SEEDS
 def test_the_result_replaces_the_start_even_if_the_body_only_maps(seed):
     def halve(n):
