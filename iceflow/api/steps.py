@@ -41,7 +41,8 @@ def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
 
     def step(records: list[Any], tag: Tag) -> list[Any]:
         # Not `map`: it would take a StopIteration from `fn` for the end of the batch, and lose the rest.
-        return list(assemble(records, [fn(record) for record in records]))
+        results = [fn(record) for record in records]
+        return results if kind == "map" else list(assemble(records, results))
 
     async def async_step(records: list[Any], tag: Tag) -> list[Any]:
         return list(assemble(records, [await fn(record) for record in records]))
