@@ -4,7 +4,7 @@ import hashlib
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,7 +113,7 @@ class ProgramWorker(Operator):
         if table == "cached":
             self.state.as_set("caches").add((self._number, self._nested.running.number))
 
-    def kept(self, table: str, action: int, instance: int) -> Collection[Any]:
+    def kept(self, table: str, action: int, instance: int) -> Iterable[Any]:
         return self._result(table, action, instance).peek_items()
 
     def _result(self, table: str, action: int, instance: int) -> StateList:
