@@ -18,10 +18,12 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 from iceflow.forwarder import serve
+from iceflow.forwarder.core import Limits
 from iceflow.model.errors import IceFlowError
 from iceflow.node.daemon import Daemon, Launch, tune_interpreter
 from iceflow.node.node import Node
 
+_CACHE_BYTES = 8 * 2**20  # on one machine a miss costs little
 _STATUS_SECONDS = 0.2
 
 # A private pipe between a child and its parent. It carries only what is shown: status, and a final error.
@@ -179,7 +181,7 @@ def _live(main: Main, leash: Leash, prepare: Callable[[], None], scratch: Sequen
 
 
 async def forwarder_main(listener: socket.socket, leash: Leash) -> None:
-    await serve([listener])
+    await serve([listener], limits=Limits(cache_bytes=_CACHE_BYTES))
 
 
 async def node_main(launch: Launch, leash: Leash) -> None:

@@ -21,7 +21,7 @@ _FIRST_WINDOW_BYTES = 2 * 2**20  # until the consumer's rate has been measured
 _WINDOWS_AHEAD = 64  # known but not yet being fetched; full: no more are asked for
 
 
-@lru_cache(maxsize=4096)  # a tag comes again in window after window, and on edge after edge
+@lru_cache(maxsize=256)  # a tag comes again in window after window, and on edge after edge
 def _tag(*words: bytes) -> Tag:
     return parse_tag(list(words))
 

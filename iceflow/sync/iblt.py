@@ -22,7 +22,7 @@ class Difference(NamedTuple):
     theirs: list[int]
 
 
-@lru_cache(maxsize=4096)  # the same few keys turn up in one difference after another
+@lru_cache(maxsize=512)  # the same few keys turn up in one difference after another
 def _place(key: int, run: int) -> tuple[int, tuple[int, int, int]]:
     """A key's check and its cells."""
     data = key.to_bytes(4, "little")

@@ -140,7 +140,7 @@ def windows_samples():
         b"\x00" + Window(listings, 3, bytes(8)).encode(),
         b"\x00" + Window([], None, b"", offset=2**40).encode(),
         b"\x01" + Head(2**62, 1, 5, 1000, False, {"count/1": [1, 4], "count/2": [5, 5]}).encode(),
-        b"\x02" + write_message(up=[(0, 1, [2], 3), (3, 0, [0, 7], 1)], down=[(1, 0, [0], 1)]),
+        b"\x02" + write_message(up=[(0, 1, [2], 3), (3, 0, [0, 7], 1)], down=[(1, 0, [0], 1)], previous=bytes(8)),
         b"\x03" + b"/".join(tag),
     ]
 
