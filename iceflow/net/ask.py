@@ -16,6 +16,15 @@ _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.5
 
 
+def is_own_turn(failures: int) -> bool:
+    """Whether this retry should have a name that nobody else asks for.
+
+    NDNd never sends an Interest to a next hop that has itself asked for the name, and retries keep that record alive.
+    So once a neighbour has asked for a shared name, asking for it again and again may never get anywhere.
+    """
+    return failures % 4 == 3
+
+
 class Ask:
     """Fetches and verifies one packet, retrying with new nonces until it has it or is cancelled.
 
@@ -48,6 +57,7 @@ class Ask:
         self._patient = patient
         self._pause = _FIRST_PAUSE
         self._suspicious = False
+        self._timeouts = 0
         self._retry = Alarm(endpoint.clock, self._send)
         self._pending: Pending | None = None
         self._send()
@@ -77,11 +87,12 @@ class Ask:
             timeout=self._timeout,
             hint=self._hint,
             trailer=self._trailer,
-            past_caches=self._suspicious and not self._trailer,
+            past_caches=(self._suspicious or is_own_turn(self._timeouts)) and not self._trailer,
         )
 
     def _failed(self, why: Failure) -> None:
         self.trouble = None if why == "timeout" and self._patient else why
+        self._timeouts += why == "timeout"
         if why in ("timeout", "reconnected"):
             self._timeout = min(self._timeout * 2, RENEW_AFTER)
             self._send()

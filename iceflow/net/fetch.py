@@ -6,6 +6,7 @@ from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
+from iceflow.net.ask import is_own_turn
 from iceflow.net.clock import Alarm
 from iceflow.net.endpoint import Endpoint, Failure, Pending
 from iceflow.net.name import Name, segment
@@ -21,7 +22,7 @@ _LONGEST_PAUSE = 0.5
 
 
 class _Object:
-    __slots__ = ("digest", "done", "missing", "name", "parts", "suspicious")
+    __slots__ = ("digest", "done", "losses", "missing", "name", "parts", "suspicious")
 
     def __init__(self, name: Name, segments: int, digest: bytes, done: Callable[[bytes], None]) -> None:
         self.name = name
@@ -30,6 +31,7 @@ class _Object:
         self.parts = [b""] * segments
         self.missing = segments
         self.suspicious = False
+        self.losses: dict[int, int] = {}  # by segment
 
 
 class _Flight(NamedTuple):
@@ -106,7 +108,7 @@ class Fetcher:
             partial(self._failed, wanted, number, now),
             lifetime=_MOST_TIMEOUT,
             hint=self._hint(),
-            past_caches=wanted.suspicious,
+            past_caches=wanted.suspicious or is_own_turn(wanted.losses.get(number, 0)),
         )
         self._flying[wanted, number] = _Flight(pending, now)
         self._overdue.within(self._timeout)
@@ -168,6 +170,7 @@ class Fetcher:
     def _lose(self, wanted: _Object, number: int, sent: float, why: Failure) -> None:
         del self._flying[wanted, number]
         self._queue.appendleft((wanted, number, True))
+        wanted.losses[number] = wanted.losses.get(number, 0) + 1
         self.retries += 1
         self.trouble = why
         if self._decrease(sent) and why == "timeout":

@@ -9,6 +9,7 @@ from iceflow.model.errors import Malformed
 from iceflow.net.ask import Ask
 from iceflow.net.keys import Anchor
 from iceflow.net.name import from_uri
+from iceflow.net.packet import make_interest
 from iceflow.net.registrar import Registrar
 from iceflow.net.trust import KeyedTrust
 from tests.sim.clock import VirtualClock
@@ -152,3 +153,13 @@ def test_a_cancelled_ask_sends_and_delivers_nothing_more():
     pair.ask().cancel()
     pair.clock.run(5)
     assert pair.got == [] and len(pair.interests) == 1
+
+
+@pytest.mark.parametrize("patient", [False, True])
+def test_it_gets_round_a_forwarder_that_will_not_ask_a_next_hop_which_has_itself_asked(patient):
+    pair = Pair("ndnd")
+    pair.ask(patient=patient)
+    pair.clock.run(0.1)
+    pair.net.face(pair.producer).send(make_interest(NAME, b"1234", 1000))
+    pair.route().clock.run(5)
+    assert pair.got == [(b"x", "a")]
