@@ -1,7 +1,7 @@
 # Needs only Python 3.11 or later. To choose one: make test PYTHON=python3.13
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST_ARGS ?= -n 3
+PYTEST_ARGS ?= -n 2
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
