@@ -14,11 +14,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Unpack
 
-from iceflow.api.endpoints import Epochs, SinkActor, SourceActor
 from iceflow.api.loops import Loop
 from iceflow.api.operators import Forward
 from iceflow.api.overwriting import refuse_overwriting
 from iceflow.api.side_inputs import Cached
+from iceflow.api.sink_actor import SinkActor
+from iceflow.api.source_actor import Epochs, SourceActor
 from iceflow.api.spooling import Replay, Spool, spooled
 from iceflow.api.tset import TSet
 from iceflow.api.wired import Wired

@@ -9,7 +9,7 @@ budget is first dealt out again. Weights estimate the bytes that pairs take once
 """
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -39,8 +39,12 @@ class KeyedGather(Operator):
     """Sends `(key, values)` once for each key and tag. One key's list is one record, so that must fit in memory."""
 
     def __init__(self, memory_bytes: int) -> None:
+        self._budget_bytes = memory_bytes
         self._half_bytes = memory_bytes // 2
         self._piece_bytes = min(memory_bytes // 8 + 1, _PIECE_BYTES)
+
+    def stored_options(self) -> Mapping[str, object]:
+        return {"memory_bytes": self._budget_bytes}
 
     def on_start(self) -> None:
         self._disk = self.state.on_disk("parts")

@@ -6,8 +6,10 @@ import stat
 from collections.abc import Hashable, Mapping
 from fnmatch import fnmatchcase
 
-from iceflow.api.endpoints import SinkActor, SourceActor, files_of
+from iceflow.api.sink_actor import SinkActor
+from iceflow.api.source_actor import SourceActor
 from iceflow.engine.actor import Actor
+from iceflow.engine.connectors import files_of
 from iceflow.model.errors import GraphError
 
 _REPORT = "--report"

@@ -1,24 +1,21 @@
 """Stateless steps, as functions on batches. They run inside the actor that makes their input."""
 
 import inspect
-import operator
 import reprlib
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import fields, is_dataclass
-from datetime import UTC, datetime
 from itertools import chain, compress, repeat
 from typing import Any, TypeAlias
 
 from iceflow.api.calls import is_async
+from iceflow.model.equality import as_key
 from iceflow.model.errors import RecordError
-from iceflow.model.keys import ALWAYS_KEYS, NUMPY_KEY_KINDS
+from iceflow.model.keys import ALWAYS_KEYS
 from iceflow.model.tags import Tag
 from iceflow.model.times import Timed, like
 
 BatchStep: TypeAlias = Callable[[list[Any], Tag], list[Any] | Awaitable[list[Any]]]
 _Assemble: TypeAlias = Callable[[list[Any], Iterable[Any]], Iterable[Any]]
 
-_STANDS_FOR = b"\x00iceflow: stands for"
 
 # How each step makes its output of its input and of the function's result for each record.
 PER_RECORD: dict[str, _Assemble] = {
@@ -89,38 +86,9 @@ def keyed_by_value(records: list[Any], tag: Tag) -> list[Any]:
     """`(record, None)` for a record that can be a key, and else `(a key that stands for it, (record,))`."""
     if set(map(type, records)) <= ALWAYS_KEYS:
         return like(records, [(record, None) for record in records])
-    keys = [_as_key(record) for record in records]
+    keys = [as_key(record) for record in records]
     return like(records, [(k, None if k is record else (record,)) for k, record in zip(keys, records, strict=True)])
 
 
 def keep_first(first: Any, second: Any) -> Any:
     return first
-
-
-def _as_key(record: Any) -> Any:
-    """Equal records give equal keys, and the others do not. All NaNs count as one."""
-    if type(record) in ALWAYS_KEYS:
-        return record
-    if type(record) is tuple:
-        parts = tuple(map(_as_key, record))
-        return record if all(map(operator.is_, parts, record)) else parts
-    if isinstance(record, dict | set | frozenset):
-        items = record.items() if isinstance(record, dict) else record
-        return (_STANDS_FOR, isinstance(record, dict), *sorted(map(_as_key, items), key=_rank))
-    if isinstance(record, list):
-        return (_STANDS_FOR, "list", *map(_as_key, record))
-    if isinstance(record, datetime):
-        return (_STANDS_FOR, "datetime", (record.astimezone(UTC) if record.tzinfo else record).isoformat())
-    if is_dataclass(record):
-        values = (getattr(record, field.name) for field in fields(record) if field.compare)
-        return (_STANDS_FOR, "record", type(record).__qualname__, *map(_as_key, values))
-    if hasattr(record, "dtype") and (record.__hash__ is None or record.dtype.kind not in NUMPY_KEY_KINDS):
-        return (_STANDS_FOR, "array", record.shape, record.dtype.str, record.tobytes())
-    return (_STANDS_FOR, "nan") if record != record else record
-
-
-def _rank(key: Any) -> tuple[int, Any]:
-    """A total order on keys, in which equal ones are level."""
-    if type(key) is tuple:
-        return 4, [_rank(part) for part in key]
-    return (0, 0) if key is None else (1 if isinstance(key, str) else 2 if isinstance(key, bytes) else 3, key)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from iceflow.api.endpoints import SourceActor
+from iceflow.api.source_actor import SourceActor
 from iceflow.engine.actor import Actor
 from iceflow.engine.program import Fused, Program, Stamp
 from iceflow.model.errors import GraphError

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, Unp
 
 from iceflow.api import collectives, keyed, stateless
 from iceflow.api.calls import check_function
-from iceflow.api.endpoints import SinkActor
 from iceflow.api.operators import Forward
 from iceflow.api.side_inputs import Cached
+from iceflow.api.sink_actor import SinkActor
 from iceflow.api.wired import Wired
 from iceflow.api.wiring import Port
 from iceflow.engine.actor import Actor

@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar, Unpack, overload
 
 from iceflow.api import keyed, stateless
 from iceflow.api.calls import check_function, is_async
-from iceflow.api.endpoints import SourceActor
+from iceflow.api.source_actor import SourceActor
 from iceflow.api.steps import BatchStep, per_record
 from iceflow.api.tset import TSet
 from iceflow.api.window_actors import WindowGather, WindowReduce

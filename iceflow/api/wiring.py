@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple, Self
 
+from iceflow.api.calls import fact
 from iceflow.api.fixed_counts import with_fixed_counts
 from iceflow.api.operators import Operator
 from iceflow.api.timing import with_event_time
@@ -110,6 +111,7 @@ class Wiring:
             prefetch=options.get("prefetch") is not False,
             on_error=on_error,
             follows=follows if given is None else None,
+            stored_options={option: repr(fact(value)) for option, value in actor.stored_options().items()},
         )
         self.actors[name] = actor
         if given is not None:
@@ -188,7 +190,8 @@ class Wiring:
                 f"them; change one, or use a partition link",
                 down,
             )
-        edges = [*self._edges, Edge(*source, *target, link or ("direct" if paired else "partition"), feedback)]
+        default: Link = "direct" if paired else "partition"
+        edges = [*self._edges, Edge(*source, *target, link or default, feedback, chosen=link is not None)]
         if not feedback and any(edge.source == down for edge in edges):
             resolve_loops(self.specs, [edge for edge in edges if not edge.feedback])  # refuses a bare cycle
         self._edges = edges

@@ -1,6 +1,6 @@
 """What users write: actors, and what the engine offers them."""
 
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -59,6 +59,15 @@ class Context(Protocol):
 
     def count(self, counter: str, amount: int = 1) -> None:
         """Add to a counter that status and reports show."""
+
+    def count_loss(self, kind: str, step: str, cause: str, records: int = 1) -> None:
+        """Count records that are missing from the results as "late", "dropped" or "skipped", and report a problem."""
+
+    def report_problem(self, kind: str, message: str) -> None:
+        """List a problem in the run's report until it is cleared. It replaces this instance's last one of `kind`."""
+
+    def clear_problem(self, kind: str) -> None:
+        """Take this instance's problem of `kind`, if it has one, off the run's report."""
 
     def reject(self, record: Any, error: BaseException) -> None:
         """Treat a record by the step's `on_error`: raise `error`, or count the record and perhaps divert it."""
@@ -148,6 +157,10 @@ class Actor:
     def why_rooted(self) -> str | None:
         """Why an instance must not move to another node, if there is a reason."""
         return None
+
+    def stored_options(self) -> Mapping[str, object]:
+        """The options that give its stored state its meaning. A run does not resume with other ones."""
+        return {}
 
     def describe(self) -> str:
         """What this actor is. Nodes and stored state that disagree about it are refused."""

@@ -1,12 +1,25 @@
 """Where records enter and leave a flow: the `Source` and `Sink` base classes."""
 
-from collections.abc import Awaitable
-from typing import Any, Generic, Protocol, TypeVar
+import os
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from iceflow.engine.actor import Context
 from iceflow.model.tags import Tag
 
 T = TypeVar("T")
+
+
+class SplitReport(NamedTuple):
+    """Which splits a source's last read was from, and which may give more.
+
+    A split is a sequence of records with an order of its own, such as one file of a glob. Event time advances in each
+    split separately. A split's name stays the same for as long as it is open, also across restarts and renames.
+    """
+
+    runs: Sequence[tuple[str, int]]  # the records of the read, in order: a split, and how many came from it
+    open: Collection[str]  # those that may give more. One that has not been started can stand for all such
+    silent: Collection[str] = ()  # those open ones that the read looked at, and found nothing new in
 
 
 class Source(Generic[T]):
@@ -21,6 +34,7 @@ class Source(Generic[T]):
     endless = False  # endless sources get timed epochs by default
     splits = False  # whether several instances can share it, by `context.instance` and `context.instances`
     poll_seconds = 0.02  # the pause after a `read` that had nothing
+    plain_records = False  # each record is newly made of plain data, so the engine need not copy or check it
 
     def as_source(self) -> "Source[T]":
         return self
@@ -43,6 +57,18 @@ class Source(Generic[T]):
     def position(self) -> Any:
         """A record that says how far `read` has got. It is committed after a `read` that gave or rejected some."""
         return None
+
+    def split_report(self) -> SplitReport | None:
+        """Describe the last `read`. A source that reads only one split on each instance always returns None."""
+        return None
+
+    def is_pipe(self) -> bool:
+        """Whether it reads a stream whose end, if it has one, may be arbitrarily far off."""
+        return False
+
+    def stored_options(self) -> Mapping[str, object]:
+        """The options that give its positions and records their meaning. A run does not resume with other ones."""
+        return {}
 
     def acknowledge(self) -> None:
         """All that was read has been committed."""
@@ -83,6 +109,10 @@ class Sink(Generic[T]):
         """Make all that was written safe, and return a record that says how far that is."""
         return None
 
+    def stored_options(self) -> Mapping[str, object]:
+        """The options that give its positions and its output their meaning. A run does not resume with other ones."""
+        return {}
+
     def close(self) -> None:
         """Let go of what `open` took."""
 
@@ -95,3 +125,8 @@ class Readable(Protocol[T]):
 
 class Writable(Protocol[T]):
     def as_sink(self) -> Sink[T]: ...
+
+
+def files_of(connector: object) -> list[str | int]:
+    files = getattr(connector, "files", None)  # a user's subclass may keep data of its own under this name
+    return [f if isinstance(f, int) else os.fspath(f) for f in files()] if callable(files) else []

@@ -1,13 +1,14 @@
 """The `Context` that a running actor is given."""
 
-import logging
 import math
 from collections.abc import Awaitable, Iterable
 from dataclasses import replace
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from iceflow.engine.agenda import Agenda, When, is_due
+from iceflow.engine.problems import LOSSES, Problems
 from iceflow.engine.program import ERRORS
 from iceflow.engine.state import State
 from iceflow.engine.worker import Worker
@@ -20,8 +21,6 @@ from iceflow.stream.local_runs import LocalRun
 from iceflow.stream.names import RunNames, run_started_at
 
 T = TypeVar("T")
-
-log = logging.getLogger("iceflow")
 
 
 class Host(NamedTuple):
@@ -72,8 +71,8 @@ class RunningContext:
         self.sends: list[tuple[str, list[Any], Tag]] = []
         self.wake: tuple[float, bool] | None = None  # when, and whether it insists
         self.counters: dict[str, int] = {}
+        self.problems = Problems(self.name, {})
         self._outputs = outputs
-        self._warned: set[str] = set()  # the steps whose first skipped record has been logged
         self._agenda = agenda
         self._first = first_tag(graph.dimensions, len(graph.actors[self.name].loops))
 
@@ -112,7 +111,24 @@ class RunningContext:
         self.wake = (self.clock.now() + seconds, insist)
 
     def count(self, counter: str, amount: int = 1) -> None:
-        self.counters[counter] = self.counters.get(counter, 0) + amount
+        if not isinstance(counter, str):
+            raise RecordError(f"a counter's name is text, not {type(counter).__name__}; give str({counter!r})")
+        if not isinstance(amount, Real) or not math.isfinite(amount):
+            raise RecordError(f"the counter {counter!r} can only rise by a finite number, not by {amount!r}")
+        if counter not in LOSSES:
+            self._add(str(counter), int(amount) if isinstance(amount, Integral) else float(amount))
+        elif amount:
+            self.count_loss(counter, self.name, "", int(amount))
+
+    def count_loss(self, kind: str, step: str, cause: str, records: int = 1) -> None:
+        self._add(kind, records)
+        self.problems.add_loss(kind, step, records, cause)
+
+    def report_problem(self, kind: str, message: str) -> None:
+        self.problems.report(str(kind), str(message))
+
+    def clear_problem(self, kind: str) -> None:
+        self.problems.clear(kind)
 
     def wait_for(self, result: Awaitable[T]) -> T:
         return self.worker.wait_for(result)
@@ -131,12 +147,15 @@ class RunningContext:
 
     def bad_record(self, step: str, record: Any, error: BaseException, *, diverted: bool) -> dict[str, Any]:
         """Count it, and return what the step's `errors` would hold of it."""
-        self.count("diverted" if diverted else "skipped")
         cause = str(error) if isinstance(error, IceFlowError) else f"{type(error).__name__}: {error}"
-        if not diverted and step not in self._warned:
-            self._warned.add(step)
-            log.warning("step %r skips a record, and will only count any more: %.300s", step, cause)
+        if diverted:
+            self.count("diverted")
+        else:
+            self.count_loss("skipped", step, cause)
         return {"step": step, "record": record, "error": cause}
+
+    def _add(self, counter: str, amount: Any) -> None:
+        self.counters[counter] = self.counters.get(counter, 0) + amount
 
     def _request(self, tag: Tag, when: When) -> None:
         tag = self._allowed(tag, "ask for a notification at")

@@ -117,6 +117,8 @@ class Core:
             resumed=saved is not None,
         )
         context.held, context.counters = record.held, record.counters
+        self.problems = context.problems
+        self.problems.losses = record.losses
         context.frontier = self._loop.frontier() if self._loop else [(record.entering, ())]
         steps, timed = program.fused.get(instance.actor, ()), program.timed.get(instance.actor, ())
         self._watermarks = Watermarks(steps, record.watermarks)
@@ -320,6 +322,7 @@ class Core:
         if not (batch or self._changed or work.tidy or work.garbage):
             return None
         record.held, record.records_out = self._context.held, self._router.sent
+        record.losses = self.problems.losses
         record.writer, record.loop = self.writer.saved, self._loop and self._loop.saved
         record.state_kinds = (self._state.unkeyed, self._state.keyed)
         record.fixed = None if self._state_stays else self._handover.why_fixed()

@@ -118,7 +118,8 @@ class Instance:
     def status(self) -> dict[str, Any]:
         parts = self._parts
         intake, outlet = (parts.intake, parts.outlet) if parts else (None, None)
-        return metrics.status(self.id, self.record, self._stopwatch, intake, outlet)
+        problems = parts.core.problems.listed() if parts else []
+        return metrics.status(self.id, self.record, self._stopwatch, intake, outlet) | {"problems": problems}
 
     def stop(self, stopped: Callable[[], None]) -> None:
         """Stop at the end of the turn under way, run `on_stop`, and close the store."""

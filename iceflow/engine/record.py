@@ -1,5 +1,6 @@
 """The one row of an instance's store that every commit rewrites."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -35,6 +36,7 @@ class Record:
     records_in: int = 0
     records_out: int = 0
     counters: dict[str, int] = field(default_factory=dict)
+    losses: Mapping[str, Mapping[str, tuple[int, str]]] = field(default_factory=dict)  # see `Problems`
     writer: Any = None
     loop: Any = None
     watermarks: Any = None

@@ -18,10 +18,10 @@ from msgpack import ExtType
 
 from iceflow.model.errors import RecordError
 from iceflow.model.record_classes import find_class, registration
-from iceflow.model.times import Timed
+from iceflow.model.times import LateTime, Timed
 
-TUPLE, COLUMNS, SET, FROZENSET, BIG_INT, DATETIME, DATACLASS, ARRAY, SCALAR, COUNTER, TIMED = (
-    ExtType(code, b"") for code in range(1, 12)
+TUPLE, COLUMNS, SET, FROZENSET, BIG_INT, DATETIME, DATACLASS, ARRAY, SCALAR, COUNTER, TIMED, LATE_TIME = (
+    ExtType(code, b"") for code in range(1, 13)
 )
 
 _MIN_ROWS = 4  # fewer tuples are quicker one by one
@@ -97,6 +97,7 @@ _WRITERS: dict[type, Callable[[Any], list[Any]]] = {
     datetime: _write_datetime,
     Counter: lambda value: [COUNTER, *(part for item in value.items() for part in item)],
     Timed: lambda value: [TIMED, value.times, columns(list(value))],
+    LateTime: lambda value: [LATE_TIME, int(value), value.watermark, value.step],
 }
 
 
@@ -109,9 +110,14 @@ def _read_columns(items: list[Any]) -> list[Any]:
 
 def _read_timed(items: list[Any]) -> Timed:
     times, records = items
-    if not len(_expect(list, records)) == len(_expect(list, times)) == countOf(map(type, times), int):
+    if len(_expect(list, records)) != len(_expect(list, times)) or not {int, LateTime}.issuperset(map(type, times)):
         raise ValueError("a batch needs one whole time for each record")
     return Timed(records, times)
+
+
+def _read_late_time(items: list[Any]) -> LateTime:
+    time, watermark, step = items
+    return LateTime(_expect(int, time), _expect(int, watermark), _expect(str, step))
 
 
 def _read_big_int(items: list[Any]) -> int:
@@ -178,4 +184,5 @@ READERS: dict[int, Callable[[list[Any]], Any]] = {
     SCALAR.code: _read_scalar,
     COUNTER.code: lambda items: Counter(dict(zip(items[::2], items[1::2], strict=True))),
     TIMED.code: _read_timed,
+    LATE_TIME.code: _read_late_time,
 }

@@ -36,6 +36,7 @@ class ActorSpec:
     on_error: OnError = "fail"
     fixed: str | None = None  # why the number of its instances cannot change, if that is known before it runs
     follows: str | None = None  # an actor whose instances its own should run beside
+    stored_options: Mapping[str, str] = field(default_factory=dict)  # see `Actor.stored_options`; each value's repr
 
     @property
     def ids(self) -> list[InstanceId]:
@@ -60,6 +61,7 @@ class Edge:
     push: int = 0
     peers: bool = False
     timed: bool = False  # it lies on a way from `with_time` to a time window, and so carries a watermark
+    chosen: bool = True  # the flow's author or a step asked for this link, which is therefore not just the default
 
     def carry(self, time: Time) -> Time:
         epoch, loops = time

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 from iceflow.model.errors import RecordError
 
@@ -27,6 +27,22 @@ class Timed(list[Any]):
     def __init__(self, records: Iterable[Any] = (), times: Iterable[int] = ()) -> None:
         super().__init__(records)
         self.times = list(times)
+
+
+class LateTime(int):
+    """The event time of a record that was behind its split's watermark. It travels wherever a time does.
+
+    A window takes the record only if it ends after `watermark`. Since no actor's watermark is ahead of any split's,
+    such a window is still open when the record arrives.
+    """
+
+    watermark: int  # of the record's split, when the record was read
+    step: str  # the `with_time` that gave it this time
+
+    def __new__(cls, time: int, watermark: int, step: str) -> Self:
+        late = super().__new__(cls, time)
+        late.watermark, late.step = watermark, step
+        return late
 
 
 def cut(records: list[Any], start: int = 0, end: int | None = None) -> list[Any]:

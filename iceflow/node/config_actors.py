@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 from iceflow.api.calls import fact
-from iceflow.api.endpoints import SinkActor
 from iceflow.api.flow import Flow
+from iceflow.api.sink_actor import SinkActor
 from iceflow.engine.actor import Actor
 from iceflow.engine.program import Program
 from iceflow.model.errors import ConfigError, GraphError, nearest

@@ -6,7 +6,8 @@ from functools import partial
 from random import Random
 from typing import Any, TypeVar
 
-from iceflow.api.endpoints import SinkActor, SourceActor
+from iceflow.api.sink_actor import SinkActor
+from iceflow.api.source_actor import SourceActor
 from iceflow.engine.instance import Home
 from iceflow.engine.program import Program
 from iceflow.forwarder.core import Forwarder

@@ -5,7 +5,8 @@ from random import Random
 
 import pytest
 
-from iceflow.api.endpoints import SinkActor, SourceActor
+from iceflow.api.sink_actor import SinkActor
+from iceflow.api.source_actor import SourceActor
 from iceflow.node.target import load_target
 from tests.apps import references as ref
 from tests.sim.world import Collect, Listed, World, simulate

@@ -1,29 +1,19 @@
-"""The actors that drive sources and sinks."""
+"""The actor that drives a source."""
 
-import errno
 import math
-import os
-import select
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from itertools import groupby, islice
 from typing import Any, Literal, TypeAlias
 
 from iceflow.api.breath import Breath
 from iceflow.api.calls import then
 from iceflow.engine.actor import Actor
-from iceflow.engine.connectors import Sink, Source
+from iceflow.engine.connectors import Source, files_of
 from iceflow.model.errors import GraphError, InputError, RecordError
 from iceflow.model.records import encode_batch
-from iceflow.model.tags import MAX_EPOCH, Tag
+from iceflow.model.tags import MAX_EPOCH
 
 Epochs: TypeAlias = float | Callable[[Any], int] | None
-
-READER_CHECK_SECONDS = 0.5
-
-
-def files_of(connector: object) -> list[str | int]:
-    files = getattr(connector, "files", None)  # a user's subclass may keep data of its own under this name
-    return [f if isinstance(f, int) else os.fspath(f) for f in files()] if callable(files) else []
 
 
 def _can_be_stored(records: list[Any]) -> bool:
@@ -55,6 +45,10 @@ class SourceActor(Actor):
 
     def describe(self) -> str:
         return f"source {type(self.source).__qualname__}"
+
+    def stored_options(self) -> Mapping[str, object]:
+        epochs = "a function" if callable(self._epochs) else self._epochs and float(self._epochs)
+        return {**self.source.stored_options(), "epoch": epochs}
 
     @property
     def has_timed_epochs(self) -> bool:
@@ -149,49 +143,3 @@ class SourceActor(Actor):
             self._tag = self._tag.with_(epoch=int(epoch))
             self._saved["epoch"] = self._tag.epoch
             self.context.hold(self._tag)
-
-
-class SinkActor(Actor):
-    """Gives a sink what arrives, and commits the sink's position with it."""
-
-    outputs = ()
-    state_stays = True
-
-    def __init__(self, sink: Sink[Any]) -> None:
-        self.sink = sink
-
-    def describe(self) -> str:
-        return f"sink {type(self.sink).__qualname__}"
-
-    def why_fixed(self) -> str | None:
-        return None if self.sink.splits else "it is a sink with one writer"
-
-    def check(self) -> None:
-        self.sink.check()
-
-    def on_start(self) -> Awaitable[None] | None:
-        self._saved = self.state.as_dict("sink")
-        self._unsaved = not self.context.resumed
-        if 1 in files_of(self.sink):
-            self.context.wake_after(READER_CHECK_SECONDS)
-        return self.sink.open(self.context, self._saved.get("position"))
-
-    def on_wake(self) -> None:
-        """An idle flow would otherwise learn that nobody reads its output only from its next write."""
-        poll = select.poll()
-        poll.register(1, select.POLLERR)
-        if any(events & select.POLLERR for _, events in poll.poll(0)):
-            raise BrokenPipeError(errno.EPIPE, "Broken pipe")
-        self.context.wake_after(READER_CHECK_SECONDS)
-
-    def on_recv(self, port: str, records: list[Any], tag: Tag) -> Awaitable[None] | None:
-        self._unsaved = True
-        return self.sink.write(records, tag)
-
-    def before_commit(self) -> None:
-        if self._unsaved:
-            self._unsaved = False
-            self._saved["position"] = self.sink.flush()
-
-    def on_stop(self) -> None:
-        self.sink.close()
