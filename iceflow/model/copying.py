@@ -1,0 +1,100 @@
+"""Keeping one function's changes to a record from reaching anybody else who has it.
+
+Functions may change their records, their state and their left arguments in place. So a record is copied wherever two
+parties would otherwise hold one mutable object. Immutable records are never copied, and are recognised in bulk.
+"""
+
+import copy
+from collections.abc import Iterator
+from datetime import date, datetime, time, timedelta
+from itertools import chain
+from typing import Any
+
+# Other immutable types are handled rightly too, only more slowly: `copy.deepcopy` returns them, or an equal value.
+IMMUTABLE: frozenset[type] = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, object, date, datetime, time, timedelta}
+)
+
+_are_immutable = IMMUTABLE.issuperset
+_DEEPEST_SCAN = 8  # records that are nested deeper are copied without being looked at
+
+
+def detached(value: Any) -> Any:
+    """Return an equal value that shares nothing mutable with `value`."""
+    try:
+        return _copied(value)
+    except RecursionError:
+        return _deep_copied(value)
+
+
+def all_detached(records: list[Any]) -> list[Any]:
+    """Return `records` if none of them can be changed in place, or else a list of copies."""
+    if next(_mutable_levels(records), None) is None:
+        return records
+    return list(map(detached, records))
+
+
+def without_repeats(records: list[Any]) -> list[Any]:
+    """Return `records` if no mutable object occurs in them twice, or else a list of copies."""
+    seen: set[int] = set()
+    count = 0
+    for level in _mutable_levels(records):
+        seen.update(map(id, level))
+        count += len(level)
+        if len(seen) < count:
+            return list(map(detached, records))
+    return records
+
+
+def is_table(value: Any) -> bool:
+    """Whether `value` is a data frame or the like, which gives its columns and not its rows when it is iterated."""
+    return hasattr(type(value), "columns") and hasattr(type(value), "shape")
+
+
+def _copied(value: Any) -> Any:
+    kind = type(value)
+    if kind in IMMUTABLE:
+        return value
+    if kind is tuple:
+        return value if _are_immutable(map(type, value)) else tuple([_copied(part) for part in value])
+    if kind is dict:
+        flat = _are_immutable(map(type, value.values()))
+        return value.copy() if flat else {key: _copied(part) for key, part in value.items()}
+    if kind is list:
+        return value.copy() if _are_immutable(map(type, value)) else [_copied(part) for part in value]
+    if kind is set:
+        return value.copy()
+    if hasattr(kind, "__iceflow_plain__"):  # a container of an actor's state stands for a builtin one
+        return _copied(value.__iceflow_plain__())
+    return _deep_copied(value)
+
+
+def _deep_copied(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value  # a handle, such as a file or a lock, may pass between fused steps; it is meant to be shared
+
+
+def _mutable_levels(values: list[Any]) -> Iterator[list[Any]]:
+    """Yield the objects that may be mutable: first those among `values`, then those one level inside, and so on."""
+    for _ in range(_DEEPEST_SCAN):
+        kinds = set(map(type, values))
+        if kinds <= IMMUTABLE:
+            return
+        if not kinds.isdisjoint(IMMUTABLE):
+            values = [value for value in values if type(value) not in IMMUTABLE]
+            kinds -= IMMUTABLE
+        if kinds != {tuple}:
+            yield [value for value in values if type(value) is not tuple] if tuple in kinds else values
+        if kinds == {dict}:
+            values = list(chain.from_iterable(map(dict.values, values)))
+        else:
+            values = list(chain.from_iterable(values if kinds <= {tuple, list} else map(_parts, values)))
+    yield values * 2  # what lies deeper may be mutable, and may repeat
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return value
+    return value.values() if isinstance(value, dict) else getattr(value, "__dict__", {}).values()
