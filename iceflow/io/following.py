@@ -9,9 +9,11 @@ from typing import Any, Generic, TypeVar
 import mmh3
 
 from iceflow.engine.actor import Context
+from iceflow.engine.connectors import SplitReport
 from iceflow.io.blocks import BLOCK_BYTES
+from iceflow.io.log_names import stem_of, superseded
 from iceflow.io.paths import as_glob, explained, matches, neighbour
-from iceflow.io.rotation import Family, Look, age, stem_of
+from iceflow.io.rotation import Family, Look, age
 from iceflow.io.tail import Start, Tail
 from iceflow.model.records import pack, unpack
 from iceflow.store import disk
@@ -39,6 +41,9 @@ class Follower(Generic[T]):
         self._context = context
         self._is_glob = as_glob(path) is not None
         self._next_look = 0.0
+        self._runs: list[tuple[str, int]] = []
+        self._splits: set[str] = set()
+        self._superseded: set[str] = set()
         self._note = context.directory / _FIRST_LOOK if context.directory and position is None else None
         if self._note is not None and self._note.exists():
             position, self._note = unpack(self._note.read_bytes()), None
@@ -49,6 +54,7 @@ class Follower(Generic[T]):
             log.warning("waiting for %s, which is not there yet%s", path, neighbour(path))
 
     def read(self) -> list[T] | None:
+        self._runs = []
         if self._context.instance > 1 and not self._is_glob:
             return None
         if (began := time.monotonic()) >= self._next_look:
@@ -65,6 +71,8 @@ class Follower(Generic[T]):
                     with explained(f"read {tail.path}"):
                         batch, taken = tail.take()
                     records += batch
+                    if batch:
+                        self._runs.append((tail.split, len(batch)))
                     size += taken
                     if size >= BLOCK_BYTES // 2:
                         self._families[stem] = self._families.pop(stem)
@@ -73,6 +81,15 @@ class Follower(Generic[T]):
                     tail.close()
                 open_files += tail.fd is not None
         return records
+
+    def split_report(self) -> SplitReport:
+        """Files that were written under one name are one split. It closes once it is read and has a successor."""
+        tails = self._tails()
+        if (splits := {tail.split for tail in tails}) != self._splits:
+            self._splits, self._superseded = splits, superseded(splits)
+        unread = {tail.split for tail in tails if tail.due}
+        growing = {tail.split for tail in tails if not tail.ended} - self._superseded
+        return SplitReport(self._runs, unread | growing, growing - unread - {split for split, _ in self._runs})
 
     def position(self) -> Any:
         return [(os.fsencode(stem), family.saved()) for stem, family in self._families.items()]

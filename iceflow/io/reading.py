@@ -3,13 +3,13 @@
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from iceflow.engine.actor import Context
-from iceflow.engine.connectors import Source
+from iceflow.engine.connectors import Source, SplitReport
 from iceflow.io.blocks import BLOCK_BYTES, Blocks, FileBlocks
 from iceflow.io.following import Follower
 from iceflow.io.inventory import Inventory, changed_input
@@ -48,11 +48,15 @@ class FileSource(Source[T]):
     """
 
     poll_seconds = 0.001  # `read` itself waits for a stream
+    plain_records = True
 
     def __init__(self, path: str, charset: Charset, *, follow: bool = False) -> None:
         self.path = path
         self.charset = charset
         self.endless = follow
+        self.many_splits = as_glob(path) is not None
+        self._runs: list[tuple[str, int]] = []
+        self._inventory: Inventory | None = None
         self._index = 0
         self._notes: Any = None
         self._held_pipe: int | None = None
@@ -71,6 +75,27 @@ class FileSource(Source[T]):
     def files(self) -> list[str | int]:
         fd = descriptor(self.path, 0)
         return [(as_glob(self.path) or self.path) if fd is None else fd]
+
+    def is_pipe(self) -> bool:
+        try:
+            mode = input_mode(self.path)
+        except OSError:
+            return False
+        return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
+
+    def stored_options(self) -> Mapping[str, object]:
+        return {"follow": self.endless}
+
+    def input_digest(self) -> str | None:
+        """A digest of the names and contents of bounded input in regular files, and None for any other input.
+
+        Before `open` it reads all the files, and raises as `check` does if they are missing.
+        """
+        if self._inventory is not None:
+            return self._inventory.digest.hex()
+        if self._follows_files() or self.is_pipe():
+            return None
+        return Inventory(self.path, find_inputs(self.path), None).digest.hex()
 
     def check(self) -> None:
         """Also keeps a named pipe open, so that its writer and its content outlive a node forked from here."""
@@ -113,6 +138,7 @@ class FileSource(Source[T]):
         if self._stream is not None and self._records is not None and self._idle:
             self._stream.wait(WAIT_SECONDS)  # not straight after records: that would hold up their commit
         records: list[T] = []
+        self._runs = []
         size, last_file = 0, self._index + _FILES_PER_READ
         while size < BLOCK_BYTES // 2 and self._index < last_file:
             current = self._records or self._next_share()
@@ -127,10 +153,19 @@ class FileSource(Source[T]):
                 self._finish(current.reader)
                 continue
             records += batch
+            if batch and self.many_splits:
+                self._runs.append((self._shares[self._index].path, len(batch)))
             if self._stream is not None and not self._stream.wait(0):
                 break
         self._idle = not records
         return records
+
+    def split_report(self) -> SplitReport | None:
+        if not self.many_splits:
+            return None
+        if self._follower is not None:
+            return self._follower.split_report()
+        return SplitReport(self._runs, [share.path for share in self._shares[self._index : self._index + 2]])
 
     def position(self) -> Any:
         if self._follower is not None:
@@ -161,7 +196,7 @@ class FileSource(Source[T]):
             inventory.save()
         else:
             inventory.require(digest)
-        self._digest = inventory.digest
+        self._inventory, self._digest = inventory, inventory.digest
         self._shared = self.splits and self._context.instances > 1 and descriptor(self.path, 0) is None
         instance, instances = (self._context.instance, self._context.instances) if self._shared else (1, 1)
         self._shares = shares_of(inventory.entries, instance, instances, self.charset.encoding)

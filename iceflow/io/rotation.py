@@ -18,14 +18,6 @@ File: TypeAlias = tuple[str, os.stat_result]
 
 QUIET_SECONDS = 5.0  # a file that has left the glob and not changed for so long is taken to be complete
 
-_DATE = re.compile(r"[-_]?(19|20)[0-9]{2}[-_]?[01][0-9][-_]?[0-3][0-9][-_T0-9:]*$")
-
-
-def stem_of(path: str) -> str:
-    """What rotation leaves of a path: `logs/app` for `logs/app.log`, `logs/app.log.1` and `logs/app-2026-01-31.log`."""
-    directory, name = os.path.split(path)
-    return os.path.join(directory, _DATE.sub("", name[:1] + name[1:].partition(".")[0]))
-
 
 class Look:
     """The files that are to be followed at one moment, and what else is in their directories."""

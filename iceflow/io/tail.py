@@ -59,6 +59,11 @@ class Tail(Generic[T]):
         tail.path, tail.origin, tail.mark = os.fsdecode(path), os.fsdecode(origin), Mark(*mark)
         return tail
 
+    @property
+    def split(self) -> str:
+        """Its name for event time, which rotation does not change."""
+        return os.path.join(os.path.dirname(self.path), self.origin)
+
     def saved(self) -> Any:
         names = os.fsencode(self.path), os.fsencode(self.origin)
         return (*names, self.key, self.seen, self.digest, self.carry, self.begin, self.stop, (*self.mark,), self.notes)

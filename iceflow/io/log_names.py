@@ -1,0 +1,41 @@
+"""What the names of log files say about how the files belong together."""
+
+import os
+import re
+from collections.abc import Collection
+
+_DATE_AT_END = re.compile(r"[-_]?(19|20)[0-9]{2}[-_]?[01][0-9][-_]?[0-3][0-9][-_T0-9:]*$")
+_DATE = re.compile(
+    r"(?<![0-9])(?:19|20)[0-9]{2}"
+    r"(?:[-_./]?(?:0[1-9]|1[0-2])[-_./]?[0-3][0-9](?:[-_./T ]?[0-2][0-9](?:[-_:.]?[0-5][0-9]){0,2})?"
+    r"|[-_./](?:0[1-9]|1[0-2]))(?![0-9])"
+)
+_PACKED = re.compile(r"\.(gz|bz2|xz|zst)$")
+_ROTATION_MARK = re.compile(r"([-._][-_.0-9T:]+|[-._](old|bak))$|\.[0-9]+(?=\.[^./]+$)")
+
+
+def stem_of(path: str) -> str:
+    """What rotation leaves of a path: `logs/app` for `logs/app.log`, `logs/app.log.1` and `logs/app-2026-01-31.log`."""
+    directory, name = os.path.split(path)
+    return os.path.join(directory, _DATE_AT_END.sub("", name[:1] + name[1:].partition(".")[0]))
+
+
+def without_packing(path: str) -> str:
+    return _PACKED.sub("", path)
+
+
+def superseded(paths: Collection[str]) -> set[str]:
+    """The paths that have a successor among the others, so that their writers have moved on.
+
+    `app.log.1`, `app.1.log` and `app-2026-01-01.log` are succeeded by `app.log`, and a dated name by a later date.
+    """
+    latest: dict[str, str] = {}
+    for path in sorted(paths, key=without_packing):
+        latest[_DATE.sub("\0", without_packing(path))] = path
+    found = set(paths) - set(latest.values())
+    for path in latest.values():
+        plain = without_packing(path)
+        undated = re.sub("[-_.]?\0", "", _DATE.sub("\0", plain))
+        if any(name != path and name in paths for name in (_ROTATION_MARK.sub("", plain), undated)):
+            found.add(path)
+    return found
