@@ -60,6 +60,7 @@ class Callbacks:
         if actor is not None:
             self._call_without_rights(actor.on_stop)
             self._context.resumed = True
+            self._context.wake_ups.clear()
 
     def receive(self, port: str, records: list[Any], tag: Tag) -> None:
         actor = self.actor

@@ -11,6 +11,7 @@ from iceflow.engine.agenda import Agenda, When, is_due
 from iceflow.engine.problems import LOSSES, Problems
 from iceflow.engine.program import ERRORS
 from iceflow.engine.state import State
+from iceflow.engine.wake_ups import WakeUps
 from iceflow.engine.worker import Worker
 from iceflow.model.errors import GraphError, IceFlowError, RecordError, nearest
 from iceflow.model.graph import Graph, InstanceId
@@ -70,6 +71,7 @@ class RunningContext:
         self.floor: int | None = None  # outside loops, an epoch that no consumer has been told is complete
         self.sends: list[tuple[str, list[Any], Tag]] = []
         self.wake: tuple[float, bool] | None = None  # when, and whether it insists
+        self.wake_ups = WakeUps()
         self.counters: dict[str, int] = {}
         self.problems = Problems(self.name, {})
         self._outputs = outputs
@@ -109,6 +111,7 @@ class RunningContext:
 
     def wake_after(self, seconds: float, *, insist: bool = False) -> None:
         self.wake = (self.clock.now() + seconds, insist)
+        self.wake_ups.add(self.wake[0], insist=insist)
 
     def count(self, counter: str, amount: int = 1) -> None:
         if not isinstance(counter, str):
