@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from iceflow.cluster.flowgraph import Run
+from iceflow.cluster.health import problems_of
 from iceflow.cluster.plan import Owner, Plan
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
@@ -33,18 +34,31 @@ _INPUT = _OTHER | dict.fromkeys(("records", "bytes", "retries", "receive_window"
 _INPUT |= {"round_trip": float, "trouble": str | None}
 _OUTPUT = _OTHER | dict.fromkeys(("records", "backlog_records", "backlog_bytes", "limit_bytes"), int)
 _OUTPUT |= {"limit_records": int | None, "full": bool}
+_PROBLEM = {"kind": str, "step": str | None, "message": str}
+_NOT_IN_ROWS = ("actor", "process_cpu_seconds", "problems", "losses")  # the report has these elsewhere
+
+
+def _has(fields: Mapping[str, Any], shapes: Mapping[str, Any]) -> bool:
+    return all(key in fields and fits(fields[key], shape) for key, shape in shapes.items())
+
+
+def _has_valid_problems(teller: Mapping[str, Any]) -> bool:
+    """The fields are optional, since a node of release 0.1.0 sends neither."""
+    problems = teller.get("problems", [])
+    return (
+        fits(problems, [dict])
+        and all(_has(problem, _PROBLEM) for problem in problems)
+        and fits(teller.get("losses", []), [(str, str, int, str)])
+    )
 
 
 def _is_row(row: Mapping[str, Any]) -> bool:
-    def has(fields: Mapping[str, Any], shapes: Mapping[str, Any]) -> bool:
-        return all(key in fields and fits(fields[key], shape) for key, shape in shapes.items())
-
     return (
-        has(row, _ROW)
+        _has(row, _ROW)
         and all(type(count) in (int, float) for count in row["counters"].values())
         and row["seconds"].keys() == {"busy", "blocked", "starved"}
-        and all(has(end, _INPUT) for end in row["inputs"])
-        and all(has(end, _OUTPUT) for end in row["outputs"])
+        and all(_has(end, _INPUT) for end in row["inputs"])
+        and all(_has(end, _OUTPUT) for end in row["outputs"])
     )
 
 
@@ -103,6 +117,8 @@ class Survey:
         status = read_message(content, pid=int, instances=[dict], drops={str: int}, unable={str: str}, clock=float)
         if not all(map(_is_row, status["instances"])):
             raise Malformed("a status without its counts")
+        if not all(map(_has_valid_problems, (status, *status["instances"]))):
+            raise Malformed("a status with a bad list of problems")
         try:
             json.dumps(status, allow_nan=False)
         except (TypeError, ValueError, RecursionError):
@@ -128,9 +144,7 @@ def make_report(
     """`statuses` has each node's `Node.status`, or None for one that did not answer; its instances count zeros."""
     ended, at_work = set(finished), dict.fromkeys(plan.ids)
     told = {
-        (node, row["actor"], row["instance"]): {
-            k: v for k, v in row.items() if k not in ("actor", "process_cpu_seconds")
-        }
+        (node, row["actor"], row["instance"]): {k: v for k, v in row.items() if k not in _NOT_IN_ROWS}
         for node, status in statuses.items()
         for row in (status["instances"] if status else ())
     }
@@ -153,4 +167,5 @@ def make_report(
     }
     done = all(row["done"] for actor in actors.values() for row in actor["instances"])
     change = plan.change and {"actor": plan.change.actor, "from": plan.change.old, "to": plan.change.new}
-    return {"app": app, "done": done, "nodes": nodes, "actors": actors, "edges": run.edges, "rescaling": change}
+    report = {"app": app, "done": done, "nodes": nodes, "actors": actors, "edges": run.edges, "rescaling": change}
+    return report | {"problems": problems_of(statuses)}

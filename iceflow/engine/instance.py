@@ -118,8 +118,10 @@ class Instance:
     def status(self) -> dict[str, Any]:
         parts = self._parts
         intake, outlet = (parts.intake, parts.outlet) if parts else (None, None)
-        problems = parts.core.problems.listed() if parts else []
-        return metrics.status(self.id, self.record, self._stopwatch, intake, outlet) | {"problems": problems}
+        return metrics.status(self.id, self.record, self._stopwatch, intake, outlet) | {
+            "problems": parts.core.problems.conditions() if parts and not self.record.finished else [],
+            "losses": parts.core.problems.loss_rows() if parts else [],
+        }
 
     def stop(self, stopped: Callable[[], None]) -> None:
         """Stop at the end of the turn under way, run `on_stop`, and close the store."""

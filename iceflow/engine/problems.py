@@ -26,7 +26,7 @@ class Problems:
         before, cause = steps.get(step, (0, cause[:_CAUSE_CHARACTERS]))
         self.losses = {**self.losses, kind: {**steps, step: (before + records, cause)}}
         if not before:
-            log.warning("step %r: %s; any more will only be counted", step, _loss_message(kind, records, cause))
+            log.warning("step %r: %s; any more will only be counted", step, loss_message(kind, records, cause))
 
     def report(self, kind: str, message: str) -> None:
         if kind not in self._conditions:
@@ -37,15 +37,14 @@ class Problems:
         if kind in self._conditions:
             self._conditions = {other: message for other, message in self._conditions.items() if other != kind}
 
-    def listed(self) -> list[dict[str, str]]:
-        losses = [
-            {"kind": kind, "step": step, "message": _loss_message(kind, *loss)}
-            for kind, steps in self.losses.items()
-            for step, loss in steps.items()
-        ]
-        return losses + [{"kind": k, "step": self._actor, "message": text} for k, text in self._conditions.items()]
+    def conditions(self) -> list[dict[str, str]]:
+        return [{"kind": kind, "step": self._actor, "message": text} for kind, text in self._conditions.items()]
+
+    def loss_rows(self) -> list[list[str | int]]:
+        """A row of kind, step, records and cause for each loss."""
+        return [[kind, step, *loss] for kind, steps in self.losses.items() for step, loss in steps.items()]
 
 
-def _loss_message(kind: str, records: int, cause: str) -> str:
-    counted = f"{records:,} record{'' if records == 1 else 's'} {LOSSES[kind]}"
+def loss_message(kind: str, records: int, cause: str) -> str:
+    counted = f"{records:,} record{'' if records == 1 else 's'} {LOSSES.get(kind, kind)}"
     return f"{counted} ({cause})" if cause else counted
