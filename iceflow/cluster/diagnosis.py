@@ -3,19 +3,23 @@
 Being busy proves nothing, since batches shrink until an instance is. So the search starts from queues that stand.
 Their consumer is blocked, and the cause lies further down; or busy, and is the cause; or starved although data waits
 for it, which is the network. Without such a queue, the limit is work on a complete epoch, a loop's rounds, or a source.
+
+If the report lists problems, the sentence names the first, so that such a flow is never said just to keep up.
 """
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from iceflow.cluster.figures import short_number, short_time
+from iceflow.cluster.figures import listed, short_number, short_time, some
+from iceflow.cluster.health import awaited_instances, describe
 from iceflow.cluster.rates import InstanceRates, Rates, Report, StreamRates
-from iceflow.model.graph import InstanceId
 from iceflow.model.tags import MAX_EPOCH
 
-Cause: TypeAlias = Literal["cpu", "waiting", "network", "down", "unplaced", "failed", "done", "none", "unknown"]
+Cause: TypeAlias = Literal[
+    "cpu", "waiting", "network", "down", "unplaced", "problem", "failed", "done", "none", "unknown"
+]
 
 _ALWAYS = 0.97  # a share of time
 _SATURATED = 0.8
@@ -24,7 +28,6 @@ _HELD_BACK = 0.25  # a producer that is blocked for this share of the time is sl
 _AT_TIMES = 0.1
 _STANDING_SECONDS = 1.5  # a queue stands if it lasts longer than this, than a few round trips, and than the span
 _SKEWED = 1.4  # times an even share of the records
-_NAMED = 4  # a sentence lists at most this many
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,30 @@ def diagnose(report: Report, rates: Rates) -> Diagnosis:
     """`rates` end at `report`, and should span a second or more."""
     if failures := report.get("failures"):
         return Diagnosis("failed", f"The flow has failed: {_first_line(failures[0])}")
+    problems = report.get("problems", ())
     if report["done"]:
-        return Diagnosis("done", "The flow is done.")
-    if found := _missing(report, rates) or _behind_a_queue(rates):
+        return Diagnosis("done", f"The flow is done, but {_trouble(problems)}" if problems else "The flow is done.")
+    if missing := _missing(report, rates):
+        return missing
+    limit = _limit(rates)
+    if not problems:
+        return limit
+    stalls = [problem for problem in problems if problem["kind"] == "stalled"]
+    if limit.cause == "network" or (limit.cause in ("cpu", "waiting") and not stalls):
+        return replace(limit, sentence=f"{limit.sentence} The flow also {_trouble(problems)}")
+    problems = [*stalls, *(problem for problem in problems if problem["kind"] != "stalled")]
+    step, node = problems[0]["step"], problems[0]["node"]
+    actor = step if step in rates.actors else None
+    return Diagnosis("problem", f"The flow {_trouble(problems)}", actor, None, (node,) if node else ())
+
+
+def _trouble(problems: Sequence[Mapping[str, Any]]) -> str:
+    lead = "a problem" if len(problems) == 1 else f"{some(len(problems), 'problem')}, the first"
+    return f"has {lead} {'in' if problems[0]['step'] else 'on'} {describe(problems[0])}."
+
+
+def _limit(rates: Rates) -> Diagnosis:
+    if found := _behind_a_queue(rates):
         return found
     if not all(actor.measured for actor in rates.actors.values()):
         return Diagnosis("unknown", "It is too early to tell: some instances have only just started.")
@@ -60,27 +84,19 @@ def diagnose(report: Report, rates: Rates) -> Diagnosis:
 
 
 def _missing(report: Report, rates: Rates) -> Diagnosis | None:
-    """A node that is down matters if it has work left, or output that is still to be fetched."""
-    wanted = {s.producer for edge in rates.edges for s in edge.streams if s.open}
-    down = {name for name, node in report["nodes"].items() if not node["alive"] and not node.get("drained")}
-    hosts = {i.id: i.node for i in rates.instances.values()} | {
-        InstanceId(name, row["instance"]): row["node"]
-        for name, actor in report["actors"].items()
-        for row in actor.get("retired", ())
-    }
-    unfinished = {i.id for i in rates.instances.values() if i.state == "down"}
-    lost = [i for i, node in hosts.items() if i in unfinished or (node in down and i in wanted)]
+    hosts = awaited_instances(report)
+    lost = list(hosts)
     if lost and not any(node["alive"] for node in report["nodes"].values()):
         sentence = "No node answers: the application has ended, or is out of reach."
         return Diagnosis("down", sentence, nodes=tuple(report["nodes"]))
     if lost:
-        nodes = tuple(dict.fromkeys(str(hosts[i]) for i in lost))
-        who = f"Node {nodes[0]} is" if len(nodes) == 1 else f"Nodes {_listed(nodes)} are"
-        sentence = f"{who} down or out of reach, so the flow waits for {_listed(lost)}."
+        nodes = tuple(dict.fromkeys(hosts.values()))
+        who = f"Node {nodes[0]} is" if len(nodes) == 1 else f"Nodes {listed(nodes)} are"
+        sentence = f"{who} down or out of reach, so the flow waits for {listed(lost)}."
         return Diagnosis("down", sentence, *lost[0], nodes)
     unplaced = [i.id for i in rates.instances.values() if i.state == "unplaced"]
     if unplaced:
-        return Diagnosis("unplaced", f"The flow waits for a node to host {_listed(unplaced)}.", *unplaced[0])
+        return Diagnosis("unplaced", f"The flow waits for a node to host {listed(unplaced)}.", *unplaced[0])
     return None
 
 
@@ -142,7 +158,7 @@ def _in_a_loop(rates: Rates) -> Diagnosis | None:
         ways = [s for s in ways if s.producer in rates.instances and len(_nodes_of(rates, s)) == 2]
         if working >= _MOSTLY or not ways:
             return _own_work(rates, busiest, " of its loop")
-        names = _listed([actor for actor in rates.actors if actor in loop])
+        names = listed([actor for actor in rates.actors if actor in loop])
         slowest = max(ways, key=lambda stream: (stream.trouble is not None, stream.round_trip, stream.records))
         return _network(rates, slowest, f"the loop of {names} waits {1 - working:.0%} of the time between its steps")
     return None
@@ -256,13 +272,6 @@ def _loop_of(rates: Rates, actor: str) -> set[str]:
     """The actors that share a cycle with this one, itself included; none if it is on no cycle."""
     after = _reachable(rates, actor, feedback=True)
     return {other for other in after if actor in _reachable(rates, other, feedback=True)} if actor in after else set()
-
-
-def _listed(names: Sequence[object]) -> str:
-    words = [str(name) for name in names]
-    if len(words) > _NAMED:
-        words[_NAMED - 1 :] = [f"{len(words) - _NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _first_line(text: str) -> str:

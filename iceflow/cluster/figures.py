@@ -1,5 +1,9 @@
 """Figures in a few characters, for people."""
 
+from collections.abc import Sequence
+
+_NAMED = 4  # a sentence lists at most this many
+
 
 def short_number(number: float) -> str:
     if 0 < number < 1:
@@ -27,3 +31,10 @@ def short_time(seconds: float) -> str:
 
 def some(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[object]) -> str:
+    words = [str(name) for name in names]
+    if len(words) > _NAMED:
+        words[_NAMED - 1 :] = [f"{len(words) - _NAMED + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

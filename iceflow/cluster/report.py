@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from iceflow.cluster.flowgraph import Run
-from iceflow.cluster.health import problems_of
+from iceflow.cluster.health import problems_of, unplaced_steps
 from iceflow.cluster.plan import Owner, Plan
+from iceflow.engine.problems import LossRow
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.messages import fits, read_message
@@ -59,6 +60,8 @@ def _is_row(row: Mapping[str, Any]) -> bool:
         and row["seconds"].keys() == {"busy", "blocked", "starved"}
         and all(_has(end, _INPUT) for end in row["inputs"])
         and all(_has(end, _OUTPUT) for end in row["outputs"])
+        and all(fits(end.get("idle_seconds", 0.0), float) for end in row["inputs"])
+        and all(fits(end.get("unacknowledged_seconds", 0.0), float) for end in row["outputs"])
     )
 
 
@@ -140,8 +143,14 @@ def make_report(
     statuses: Mapping[str, Mapping[str, Any] | None],
     finished: Iterable[InstanceId] = (),
     drained: Collection[str] = (),
+    final_losses: Mapping[InstanceId, Sequence[LossRow]] | None = None,
+    *,
+    self_placing: bool = False,
 ) -> dict[str, Any]:
-    """`statuses` has each node's `Node.status`, or None for one that did not answer; its instances count zeros."""
+    """`statuses` has each node's `Node.status`, or None for one that did not answer; its instances count zeros.
+
+    A run that is `self_placing` has all its nodes, so an instance without one is only starting.
+    """
     ended, at_work = set(finished), dict.fromkeys(plan.ids)
     told = {
         (node, row["actor"], row["instance"]): {k: v for k, v in row.items() if k not in _NOT_IN_ROWS}
@@ -168,4 +177,5 @@ def make_report(
     done = all(row["done"] for actor in actors.values() for row in actor["instances"])
     change = plan.change and {"actor": plan.change.actor, "from": plan.change.old, "to": plan.change.new}
     report = {"app": app, "done": done, "nodes": nodes, "actors": actors, "edges": run.edges, "rescaling": change}
-    return report | {"problems": problems_of(statuses)}
+    unplaced = [] if self_placing else unplaced_steps(report)
+    return report | {"problems": unplaced + problems_of(report, statuses, final_losses or {})}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from iceflow.engine import budgets, metrics
@@ -10,9 +11,12 @@ from iceflow.engine.backpressure import Backpressure
 from iceflow.engine.context import Host
 from iceflow.engine.core import Core, Outcome, Work
 from iceflow.engine.intake import Intake
+from iceflow.engine.problems import loss_rows
 from iceflow.engine.program import Program
 from iceflow.engine.record import Record
 from iceflow.engine.shape import Order, Phase
+from iceflow.engine.stacks import Call, call_in_thread
+from iceflow.engine.watchdog import Watchdog
 from iceflow.engine.worker import Worker
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm
@@ -34,6 +38,7 @@ class Home:
     worker: Worker
     host: Host = field(default_factory=Host)
     erase: Callable[[], None] = lambda: None  # removes its store, which is not open, and its files
+    find_call: Callable[[], Call | None] | None = None  # for a worker that has no thread to look at
 
 
 class Watcher(Protocol):
@@ -81,8 +86,18 @@ class Instance:
         self._soon = Alarm(self._clock, self._schedule)
         self._pressure = Backpressure()
         self._stopwatch = metrics.Stopwatch(self._clock)
+        self._turn_started = self._clock.now()
+        self._watchdog = Watchdog(
+            instance.actor,
+            home.find_call or partial(call_in_thread, str(instance)),
+            is_source=not program.graph.edges_into(instance.actor),
+        )
         site.endpoint.reserve(site.names.instance(instance))
         home.worker.submit(self._load, self._on_loaded, self._fail)
+
+    @property
+    def loaded(self) -> bool:
+        return self._parts is not None
 
     @property
     def observed(self) -> bool:
@@ -91,6 +106,11 @@ class Instance:
     @property
     def active(self) -> bool:
         return self.record.shape.is_active(self._program.graph, self.id)
+
+    @property
+    def directory(self) -> Path | None:
+        """Where its store and its files are, if they are on a disk."""
+        return self._home.host.directory and self._home.host.directory.parent
 
     @property
     def _is_joining(self) -> bool:
@@ -115,12 +135,20 @@ class Instance:
             if not self._busy
         } | {member: "for progress" for member in intake.members if not self._busy}
 
+    def look_for_problems(self) -> None:
+        """Call it about once a second."""
+        now = self._clock.now()
+        self._watchdog.look_at_turn(self._turn_started if self._busy and not self._halted else None, now)
+        if self._parts is not None and not self._halted:
+            self._watchdog.look_at_streams(self._parts.intake.inlets, self._parts.outlet.lanes, now)
+
     def status(self) -> dict[str, Any]:
-        parts = self._parts
+        parts, watchdog = self._parts, self._watchdog
         intake, outlet = (parts.intake, parts.outlet) if parts else (None, None)
-        return metrics.status(self.id, self.record, self._stopwatch, intake, outlet) | {
-            "problems": parts.core.problems.conditions() if parts and not self.record.finished else [],
-            "losses": parts.core.problems.loss_rows() if parts else [],
+        conditions = [*watchdog.conditions(), *(parts.core.problems.conditions() if parts else ())]
+        return metrics.status(self.id, self.record, self._stopwatch, watchdog, intake, outlet) | {
+            "problems": conditions if self.active and not self.record.finished else [],
+            "losses": loss_rows(parts.core.problems.losses) if parts else [],
         }
 
     def stop(self, stopped: Callable[[], None]) -> None:
@@ -226,6 +254,7 @@ class Instance:
         work.crowded = [LogId.of(consumer) for consumer, log in outlet.lanes.items() if log.full or log.behind]
         work.order, self._ordered, self._busy = self._order, False, True
         self._stopwatch.turn_to("busy")
+        self._turn_started = now
         self._home.worker.submit(partial(self._parts.core.turn, work), partial(self._on_turn, work, now), self._fail)
 
     def _on_turn(self, work: Work, started: float, outcome: Outcome) -> None:

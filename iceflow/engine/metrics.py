@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 from iceflow.engine.cpu import ThreadTimes
 from iceflow.engine.intake import Intake
 from iceflow.engine.record import Record
+from iceflow.engine.watchdog import Watchdog
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Clock
 from iceflow.stream.outlet import Outlet
@@ -38,7 +39,12 @@ class Stopwatch:
 
 
 def status(
-    instance: InstanceId, record: Record, stopwatch: Stopwatch, intake: Intake | None, outlet: Outlet | None
+    instance: InstanceId,
+    record: Record,
+    stopwatch: Stopwatch,
+    watchdog: Watchdog,
+    intake: Intake | None,
+    outlet: Outlet | None,
 ) -> dict[str, Any]:
     inlets, lanes = intake.inlets if intake else {}, outlet.lanes if outlet else {}
     return {
@@ -66,6 +72,7 @@ def status(
                 "retries": inlet.fetcher.retries,
                 "behind": max(inlet.reader.known - record.position(producer).number, 0),
                 "trouble": inlet.trouble,
+                "idle_seconds": watchdog.idle_inputs.seconds.get(producer, 0.0),
             }
             for producer, inlet in sorted(inlets.items())
             if producer.actor != instance.actor or record.shape.change is None
@@ -80,6 +87,7 @@ def status(
                 "limit_records": lane.pace and int(lane.pace.limit),
                 "limit_bytes": lane.limit_bytes,
                 "full": lane.full or lane.behind,
+                "unacknowledged_seconds": watchdog.unacknowledged.seconds.get(consumer, 0.0),
             }
             for consumer, lane in sorted(lanes.items())
             if outlet is not None and consumer in outlet.open_lanes

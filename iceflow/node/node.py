@@ -30,6 +30,7 @@ from iceflow.net.registrar import Registrar
 from iceflow.net.segmented import Documents
 from iceflow.net.signing import Trust
 from iceflow.node.hosting import Hosting
+from iceflow.node.surroundings import Surroundings
 from iceflow.store import Store
 from iceflow.stream.names import RunNames
 from iceflow.stream.site import Site
@@ -37,6 +38,7 @@ from iceflow.stream.site import Site
 log = logging.getLogger("iceflow")
 
 _LAST_SURVEY_SECONDS = 6.0  # the final counts cannot be asked for again
+_LOOK_SECONDS = 1.0  # for problems
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,9 @@ class Node:
         )
         self._starting = Alarm(endpoint.clock, self._start)
         self._starting.within(0)
+        self._surroundings = Surroundings(endpoint.clock.now())
+        self._looking = Alarm(endpoint.clock, self._look_for_problems)
+        self._looking.within(_LOOK_SECONDS)
 
     @property
     def instances(self) -> Mapping[InstanceId, Instance]:
@@ -150,6 +155,7 @@ class Node:
             "pid": self.settings.pid,
             "clock": float(self._endpoint.clock.now()),
             "instances": instances,
+            "problems": self._surroundings.conditions(),
             "drops": dict(self._endpoint.drops.counts),
             "unable": {actor: why for actor in asked_about if (why := self._why_unable(actor))},
         }
@@ -169,14 +175,15 @@ class Node:
         """`statuses` gives the nodes to show. By default: the instances' hosts, and those last surveyed."""
         membership, own = self.membership, {self.settings.name: self.status()}
         app, run = to_uri(self.settings.app), Run.of(self.graph)
+        enrolled = self.settings.enrolled
         if membership is None:
-            return make_report(app, run, Plan.first(self.graph), own)
+            return make_report(app, run, Plan.first(self.graph), own, self_placing=enrolled)
         plan = membership.plan
         if statuses is None:
             surveyed = self._survey.statuses if self._survey else {}
             statuses = dict.fromkeys(owner.node for owner in plan.owners.values()) | surveyed
         finished = set(plan.ids) - set(membership.unfinished)
-        return make_report(app, run, plan, statuses | own, finished, membership.drained)
+        return make_report(app, run, plan, statuses | own, finished, membership.drained, self_placing=enrolled)
 
     def stop(self, stopped: Callable[[], None]) -> None:
         """Stop taking part, and call back when every instance has ended its turn and closed its store."""
@@ -192,6 +199,14 @@ class Node:
         if not is_local:
             self.membership.endings.failed(str(explained))
         self._halt(explained, shared=not is_local)
+
+    def _look_for_problems(self) -> None:
+        self._looking.within(_LOOK_SECONDS)
+        self._surroundings.look_at_forwarder(self._endpoint.clock.now(), connected=self._endpoint.connected)
+        if directory := next((instance.directory for instance in self.instances.values()), None):
+            self._surroundings.look_at_disk(directory)
+        for instance in self.instances.values():
+            instance.look_for_problems()
 
     def _start(self) -> None:
         self._hello.start(asking=not self.settings.enrolled)
@@ -291,6 +306,7 @@ class Node:
             return
         self._stopped = True
         self._starting.cancel()
+        self._looking.cancel()
         self._hello.close()
         self._registrar.close()
         self._entrance.close()

@@ -51,7 +51,8 @@ class Process:
 
     def home(self, instance: InstanceId) -> Home:
         is_source = isinstance(self._program.actors[instance.actor], SourceActor)
-        return Home(lambda: self._stores[instance], _SourceWorker(self, instance) if is_source else _Worker(self))
+        worker = _SourceWorker(self, instance) if is_source else _Worker(self)
+        return Home(lambda: self._stores[instance], worker, find_call=worker.find_call)
 
     def on_change(self) -> None:
         self.done = self.node.ending() is True

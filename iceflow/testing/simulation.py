@@ -42,6 +42,7 @@ class Simulation:
         identity.run, identity.founder = draw_run(self.clock.wall(), self._random), _NODE
         identity.commit(self._stores[None])
         self._process = self._start()
+        self._report_at_restart: dict[str, Any] | None = None  # it stands in until the stores have been read again
 
     def __enter__(self) -> Self:
         return self
@@ -59,6 +60,7 @@ class Simulation:
         """As `kill -9`, and a new start `down` seconds later: only what was committed is left."""
         check_seconds("`down`", down)
         if self._is_running():
+            self._report_at_restart = self.report()
             self._process.kill()
         self.clock.run(down)
         if not self._process.done:
@@ -86,7 +88,9 @@ class Simulation:
 
     def report(self) -> dict[str, Any]:
         """What has been committed so far, in the shape that `flow.run` returns."""
-        return self._process.node.report()
+        node = self._process.node
+        loaded = bool(node.instances) and all(instance.loaded for instance in node.instances.values())
+        return node.report() if loaded or self._report_at_restart is None else self._report_at_restart
 
     def close(self) -> None:
         """Run `on_stop`, and close sources and sinks. A flow that is done or has failed is closed already."""

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from typing import Any, TypeVar
 
+from iceflow.engine.stacks import Call, fused_step_of_caller
+from iceflow.engine.watchdog import STALLED_SECONDS
 from iceflow.model.errors import IceFlowError
 from iceflow.net.clock import Clock
 
@@ -23,6 +25,7 @@ class _Skipping(selectors.SelectSelector):
     """Adds to `elapsed` the time that it is asked to wait."""
 
     elapsed = 0.0
+    longest = (0.0, 0.0)  # the length of the longest single wait, and when it began
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if timeout is None or self.elapsed > _LONGEST_SLEEP_SECONDS:
@@ -30,6 +33,7 @@ class _Skipping(selectors.SelectSelector):
                 "an `async def` waits for something that virtual time never brings, such as a socket or a thread; "
                 "give it a stand-in that only sleeps, or use flow.run"
             )
+        self.longest = max(self.longest, (timeout, self.elapsed))
         self.elapsed += timeout
         return []
 
@@ -48,7 +52,7 @@ class _HastyLoop(asyncio.SelectorEventLoop):
         """Run from time 0, also inside another loop, as in a notebook or an `async def` test."""
         outer = asyncio._get_running_loop()
         asyncio._set_running_loop(None)
-        self.waits.elapsed = 0.0
+        self.waits.elapsed, self.waits.longest = 0.0, (0.0, 0.0)
         task = asyncio.ensure_future(result, loop=self)
         try:
             return self.run_until_complete(task)
@@ -79,6 +83,7 @@ class VirtualWorker:
         self._duration = duration
         self._jobs: deque[tuple[Callable[[], Any], Callable[[Any], None], Callable[[BaseException], None]]] = deque()
         self._slept = 0.0
+        self._long_sleeps: list[tuple[float, float, Call]] = []  # in the job under way: from when, and until when
 
     def submit(self, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[BaseException], None]) -> None:
         self._jobs.append((job, done, failed))
@@ -90,7 +95,15 @@ class VirtualWorker:
         try:
             return loop.complete(result)
         finally:
+            seconds, offset = loop.waits.longest
+            if seconds >= STALLED_SECONDS:
+                start = self._clock.now() + self._slept + offset
+                self._long_sleeps.append((start, start + seconds, Call(start, fused_step_of_caller())))
             self._slept += loop.time()
+
+    def find_call(self) -> Call | None:
+        """A job has already returned when its time passes, so only the long sleeps that it took are known."""
+        return next((call for start, end, call in self._long_sleeps if start <= self._clock.now() < end), None)
 
     def close(self) -> None:
         pass
@@ -100,7 +113,7 @@ class VirtualWorker:
 
     def _run(self) -> None:
         job, done, failed = self._jobs[0]
-        self._slept = 0.0
+        self._slept, self._long_sleeps = 0.0, []
         try:
             outcome = partial(done, job())
         except Killed:

@@ -1,0 +1,42 @@
+"""The problems of a node as a whole: its forwarder and its disk."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from iceflow.cluster.figures import short_size
+
+log = logging.getLogger("iceflow")
+
+_NO_FORWARDER_SECONDS = 2.0  # a forwarder that is only being started again is back sooner
+_LOW_SHARE, _LOW_BYTES = 0.1, 2**30  # a disk is low when it has less free than both of these
+
+
+class Surroundings:
+    def __init__(self, now: float) -> None:
+        self._connected_at = now
+        self._messages: dict[str, str] = {}
+
+    def conditions(self) -> list[dict[str, str | None]]:
+        return [{"kind": kind, "step": None, "message": message} for kind, message in self._messages.items()]
+
+    def look_at_forwarder(self, now: float, *, connected: bool) -> None:
+        """The connection itself logs why it fails."""
+        if connected:
+            self._connected_at = now
+            self._messages.pop("disconnected", None)
+        elif (seconds := now - self._connected_at) >= _NO_FORWARDER_SECONDS:
+            self._messages["disconnected"] = f"it has had no connection to its forwarder for {seconds:.0f} s"
+
+    def look_at_disk(self, directory: Path) -> None:
+        try:
+            total, _, free = shutil.disk_usage(directory)
+        except OSError:  # an instance's directory is missing until it has started, and after it has moved away
+            return
+        if free >= min(_LOW_SHARE * total, _LOW_BYTES):
+            self._messages.pop("disk-low", None)
+            return
+        message = f"only {short_size(free)} of {short_size(total)} are free on the disk that holds {directory}"
+        if "disk-low" not in self._messages:
+            log.warning("%s", message)
+        self._messages["disk-low"] = message
