@@ -28,6 +28,7 @@ from iceflow.engine.watermarks import Watermarks
 from iceflow.engine.worker import Worker
 from iceflow.model.errors import FlowError, StoreError
 from iceflow.model.graph import InstanceId
+from iceflow.model.splits import SPLITS
 from iceflow.model.tags import Tag, Time
 from iceflow.net.clock import Clock
 from iceflow.store import Batch, Store
@@ -159,8 +160,7 @@ class Core:
             promises |= self._rescaling.follow(work.order, promises, running=running)
         self._changed |= bool(work.deliveries) or before != (record.shape, self._callbacks.sends)
         committed = self._commit(work, promises)
-        wake, context.wake = context.wake, None
-        return Outcome(committed, wake, more or (running and before[0] != record.shape))
+        return Outcome(committed, context.wake_ups.next, more or (running and before[0] != record.shape))
 
     def after_commit(self) -> None:
         """The last commit is safe. For a `nested` instance that is only so when its host has committed."""
@@ -183,6 +183,8 @@ class Core:
         for port, records, tag in self._inputs.batches(work.deliveries, self._watermarks.arrived):
             if port is None:
                 self._handover.take(records)
+            elif port == SPLITS:
+                callbacks.receive(port, records, tag)
             elif record.shape.promises:
                 self._receive(port, records, tag)
             else:
@@ -222,15 +224,15 @@ class Core:
         first, deadline = self._router.sent, self._clock.now() + _READ_SECONDS * work.reads
         for done in range(1, work.reads + 1):
             self._wake(held_back=work.was_full)
-            now, wake, sent = self._clock.now(), self._context.wake, self._router.sent - first
+            now, wake, sent = self._clock.now(), self._context.wake_ups.next, self._router.sent - first
             if done == work.reads or wake is None or not wake[0] <= now < deadline:
                 return
             if not 0 < sent * (done + 1) / done <= work.allowance:
                 return
-            self._context.wake = None
 
     def _wake(self, *, held_back: bool) -> None:
         sent = self._router.sent
+        self._context.wake_ups.remove_due(self._clock.now())
         self._callbacks.call(None, self._callbacks.actor.on_wake)
         for clock in self._watermarks.clocks.values():
             if held_back or self._router.sent > sent:

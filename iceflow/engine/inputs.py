@@ -7,6 +7,7 @@ from iceflow.engine.record import Position, Record
 from iceflow.model.change import Stage
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import Edge, Graph, InstanceId
+from iceflow.model.splits import SPLITS, split_news_in
 from iceflow.model.tags import MAX_EPOCH, Tag, Time
 from iceflow.model.times import AFTER_ALL, Timed, extend
 from iceflow.stream.inlet import Delivery
@@ -82,12 +83,13 @@ class Inputs:
                 same_time = edge.keep == len(sent.loops) and not (edge.push or edge.feedback)
                 arrived = sent if same_time else Tag(*edge.carry(sent.time), sent.dimensions)
                 more = list(more) if type(more) is Timed and not edge.timed else more
-                if (edge.input, arrived, type(more)) == (port, tag, type(records)):
+                to = SPLITS if edge.split_news and split_news_in(more) else edge.input
+                if to != SPLITS and (to, arrived, type(more)) == (port, tag, type(records)):
                     extend(records, more)
                     continue
                 if records:
                     yield port, records, tag
-                port, records, tag = edge.input, more, arrived
+                port, records, tag = to, more, arrived
         if records:
             yield port, records, tag
 

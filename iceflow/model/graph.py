@@ -61,6 +61,7 @@ class Edge:
     push: int = 0
     peers: bool = False
     timed: bool = False  # it lies on a way from `with_time` to a time window, and so carries a watermark
+    split_news: bool = False  # it lies between a source of several splits and a `with_time`; see `SplitNews`
     chosen: bool = True  # the flow's author or a step asked for this link, which is therefore not just the default
 
     def carry(self, time: Time) -> Time:
