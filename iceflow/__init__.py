@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         RecordError,
         StoreError,
     )
-    from iceflow.model.records import record
+    from iceflow.model.records import record, register
     from iceflow.model.tags import Tag
 
 __all__ = [
@@ -55,6 +55,7 @@ __all__ = [
     "io",
     "program",
     "record",
+    "register",
     "testing",
 ]
 
@@ -76,6 +77,7 @@ _HOMES = {
     "WorkerProgram": "api.programs",
     "program": "api.programs",
     "record": "model.records",
+    "register": "model.records",
 } | {name: "model.errors" for name in __all__ if name.endswith("Error")}
 
 if not TYPE_CHECKING:

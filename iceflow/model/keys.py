@@ -5,9 +5,9 @@ it. docs/records.md gives the encoding.
 """
 
 import struct
-import sys
-from collections.abc import Collection, Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Sequence
+from datetime import datetime
+from functools import cache, partial
 from itertools import chain
 from math import isnan
 from operator import countOf, itemgetter
@@ -15,14 +15,17 @@ from typing import Any
 
 from mmh3 import mmh3_32_uintdigest as _murmur
 
+from iceflow.model.class_layouts import Equality
+from iceflow.model.comparison import MISSING, simplifier_for
 from iceflow.model.errors import RecordError
 from iceflow.model.limits import MAX_KEY_NESTING
+from iceflow.model.record_classes import layout_of, per_class
+from iceflow.model.standard_forms import zone_name
 from iceflow.model.times import Timed, cut
 
 KEY_GROUPS = 256
 
 ALWAYS_KEYS = frozenset({str, int, bytes, bool, type(None)})
-NUMPY_KEY_KINDS = "biufSU"  # of the NumPy scalars that can be keys; arrays and the other kinds cannot
 _int64 = struct.Struct("<q").pack
 _float64 = struct.Struct("<d").pack
 
@@ -83,7 +86,7 @@ def keys_of(records: list[Any]) -> list[Any]:
     """The keys of (key, value) pairs, which are tuples or lists of two. The keys themselves are not checked."""
     if countOf(map(type, records), tuple) != len(records) or countOf(map(len, records), 2) != len(records):
         for pair in records:
-            sized = type(pair) in (tuple, list)
+            sized = isinstance(pair, tuple | list)
             if not sized or len(pair) != 2:
                 found = type(pair).__name__ + (f" of {len(pair)}" if sized else "")
                 raise RecordError(
@@ -123,7 +126,7 @@ def _hash(key: Any, depth: int) -> int:
         return _murmur(key.to_bytes(key.bit_length() // 8 + 1, "little", signed=True))
     if kind is tuple:
         if depth >= MAX_KEY_NESTING:
-            raise RecordError(f"a key is nested deeper than the limit of {MAX_KEY_NESTING} levels; flatten it")
+            raise _too_deep()
         return _murmur(struct.pack(f"<{len(key)}I", *[_hash(part, depth + 1) for part in key]))
     if kind is bytes:
         return _murmur(key)
@@ -133,16 +136,42 @@ def _hash(key: Any, depth: int) -> int:
         if isnan(key):
             raise RecordError("NaN cannot be a key, since it equals nothing, not even itself; use None in its place")
         return _hash(int(key), depth) if key.is_integer() else _murmur(_float64(key))
-    return _hash(_from_numpy(key), depth)
+    if kind is frozenset:
+        if depth >= MAX_KEY_NESTING:
+            raise _too_deep()
+        return _murmur(struct.pack(f"<{len(key)}I", *sorted(_hash(part, depth + 1) for part in key)))
+    return _hash(_reducer(kind)(key), depth)
 
 
-def _from_numpy(key: Any) -> Any:
-    numpy = sys.modules.get("numpy")
-    if numpy and isinstance(key, numpy.generic) and key.dtype.kind in NUMPY_KEY_KINDS:
-        if key.dtype.kind == "f":
-            return int(key) if key.is_integer() else float(key)
-        return key.item()
-    raise RecordError(
-        f"a value of type {type(key).__qualname__} cannot be a key; "
-        f"use None, bool, int, float, str, bytes or a tuple of them"
-    )
+def _too_deep() -> RecordError:
+    return RecordError(f"a key is nested deeper than the limit of {MAX_KEY_NESTING} levels; flatten it")
+
+
+@per_class
+def _reducer(kind: type) -> Callable[[Any], Any]:
+    """Return what turns a key of this type into the simpler key whose hash it has, or raise RecordError."""
+    layout = layout_of(kind)
+    if kind.__hash__ is None or (layout and not layout.frozen):
+        raise _not_a_key(kind, "since it can be changed in place", layout.how_to_freeze if layout else "")
+    if simplify := simplifier_for(kind):
+        return partial(_simple_key, simplify)
+    if layout and layout.equality is Equality.BY_PARTS:
+        return layout.compared
+    if layout and layout.equality is Equality.CUSTOM:
+        # Nothing says which values the class's own __eq__ takes for equal, so all must meet in one key group.
+        return lambda key: ()
+    raise _not_a_key(kind, "since it would not equal its own copy" if layout else "since it has no stable hash", "")
+
+
+def _simple_key(simplify: Callable[[Any], Any], key: Any) -> Any:
+    if isinstance(key, datetime) and key.fold and zone_name(key.tzinfo):
+        key = key.replace(fold=0)  # Python takes both passes through a repeated hour for equal
+    simple = simplify(key)
+    if simple is MISSING:
+        raise RecordError(f"{key!r} cannot be a key, since it equals nothing, not even itself; use None in its place")
+    return simple
+
+
+def _not_a_key(kind: type, cause: str, remedy: str) -> RecordError:
+    remedy = remedy or "use a str, a number, a tuple or another immutable value that stands for it"
+    return RecordError(f"a value of type {kind.__qualname__} cannot be a key, {cause}; {remedy}")

@@ -3,3 +3,5 @@
 MAX_BATCH_BYTES = 512 * 2**20  # one record or one batch, encoded and not compressed
 MAX_NESTING = 500  # containers within containers; msgpack's own stack refuses somewhere between here and 1,024
 MAX_KEY_NESTING = 32  # tuples within tuples in a key
+MAX_FRACTION_BITS = 2**18  # of a numerator or a denominator; reducing a fraction takes quadratic time
+MAX_DECIMAL_KEY_DIGITS = 10_000  # of a Decimal key that is written out without an exponent

@@ -10,10 +10,11 @@ from typing import Any, cast
 import msgpack
 
 from iceflow.model.errors import Malformed, RecordError
-from iceflow.model.forms import COLUMNS, READERS, columns, to_form
+from iceflow.model.forms import READERS, columns, to_form
 from iceflow.model.limits import MAX_BATCH_BYTES, MAX_NESTING
+from iceflow.model.markers import COLUMNS
 from iceflow.model.payload import compress, decompress
-from iceflow.model.record_classes import record
+from iceflow.model.record_classes import record, register
 from iceflow.model.times import Timed
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "encode_pairs",
     "pack",
     "record",
+    "register",
     "unpack",
 ]
 

@@ -1,11 +1,10 @@
 import dataclasses
-import enum
 import os
 import random
 import subprocess
 import sys
 import tracemalloc
-from collections import Counter, OrderedDict, defaultdict, namedtuple
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone
@@ -163,12 +162,10 @@ def test_numpy_scalars_keep_their_types():
     ("value", "words"),
     [
         (object(), "type object cannot be a record"),
-        (dataclasses.make_dataclass("Bare", ["x"])(1), "Bare.*@ice.record"),
-        (type("Child", (Point,), {})(1), "Child.*@ice.record"),
-        (namedtuple("Row", "a b")(1, 2), r"Row.*tuple\(\.\.\.\)"),
-        (defaultdict(list), r"defaultdict.*dict\(\.\.\.\)"),
-        (OrderedDict(), "OrderedDict"),
-        (enum.IntEnum("Level", "LOW").LOW, r"Level.*\.value"),
+        (type("Plain", (), {})(), r"Plain.*ice\.register"),
+        (type("Stack", (list,), {})(), r"Stack.*list\(\.\.\.\)"),
+        (defaultdict(random.random), r"defaultdict.*dict\(\.\.\.\)"),
+        (iter([]), r"list\(\.\.\.\)"),
         (np.array([None]), "dtype object"),
         (np.ma.array([1]), "MaskedArray"),
     ],
