@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta
+from enum import Enum
 from typing import Any
 
 from iceflow.model.class_layouts import equality_owner
@@ -155,3 +156,12 @@ _SIMPLIFIERS: dict[str, Callable[[Any], Any]] = {
     "pandas.NaTType": lambda value: MISSING,
     "pandas.NAType": lambda value: MISSING,
 }
+_LIBRARIES = {"numpy", *(name.partition(".")[0] for name in _SIMPLIFIERS)}
+
+
+def is_immutable(kind: type) -> bool:
+    """Whether nothing about a value of this type, or within it, can be changed in place."""
+    if issubclass(kind, Enum):
+        return True  # a member has no copies
+    is_users_subclass = library_name(kind).partition(".")[0] not in _LIBRARIES
+    return not is_users_subclass and not issubclass(kind, tuple | frozenset) and simplifier_for(kind) is not None
