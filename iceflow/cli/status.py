@@ -12,7 +12,7 @@ from iceflow.cli.options import access_options
 @access_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, in the shape of --report.")
 def status(as_json: bool, **access: Any) -> None:
-    """Show the nodes and instances of a running application, and what limits it."""
+    """Show the nodes and instances of a running application, its problems, and what limits it."""
     import asyncio
 
     from iceflow.node.console import open_console
@@ -27,11 +27,16 @@ def status(as_json: bool, **access: Any) -> None:
 
 
 def _describe(report: dict[str, Any]) -> str:
+    from iceflow.cluster.figures import some
+    from iceflow.cluster.health import describe
     from iceflow.cluster.rates import state_of
     from iceflow.cluster.report import COUNTS
     from iceflow.view.text import aligned, harmless, harmless_lines
 
     state = "failed" if report["failures"] else "done" if report["done"] else "running"
+    if report["problems"]:
+        state += f" with {some(len(report['problems']), 'problem')}"
+    problems = "\n".join(harmless(f"{problem['kind']}: {describe(problem)}") for problem in report["problems"])
     nodes = [["node", "alive", "pid", "dropped packets"]]
     for name, node in report["nodes"].items():
         drops = ", ".join(f"{reason} {count}" for reason, count in sorted(node["drops"].items()))
@@ -48,4 +53,4 @@ def _describe(report: dict[str, Any]) -> str:
     heading = [f"{report['app']}: {state}, founded by {report['founder']}", report["diagnosis"]["sentence"]]
     tables = ("\n".join(aligned([[*map(harmless, row)] for row in rows])) for rows in (nodes, instances))
     failures = ("\n".join(harmless_lines(failure)) for failure in report["failures"])
-    return "\n\n".join(["\n".join(map(harmless, heading)), *tables, *failures])
+    return "\n\n".join(filter(None, ["\n".join(map(harmless, heading)), problems, *tables, *failures]))

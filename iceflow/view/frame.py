@@ -4,6 +4,7 @@ import textwrap
 from typing import Literal, NamedTuple
 
 from iceflow.cluster.figures import some
+from iceflow.cluster.health import describe
 from iceflow.view.history import Snapshot
 from iceflow.view.tables import Table, tables_of
 from iceflow.view.text import cells, cut, harmless, harmless_lines
@@ -25,11 +26,20 @@ def frame_of(snapshot: Snapshot, columns: int | None = None) -> tuple[list[Line]
     head = [Line(harmless(f"{report['app']}: {snapshot.activity}, {counts}"), "strong")]
     sentence = harmless(snapshot.diagnosis.sentence)
     head += map(Line, textwrap.wrap(sentence, columns, break_on_hyphens=False) if columns else [sentence])
-    body = [line for table in tables_of(snapshot) for line in (Line(""), *_table(table, columns))]
+    body = _problems(snapshot, columns)
+    body += [line for table in tables_of(snapshot) for line in (Line(""), *_table(table, columns))]
     body += [Line(text) for failure in report.get("failures", ()) for text in ("", *harmless_lines(failure))]
     if columns:
         head, body = ([line._replace(text=cut(line.text, columns)) for line in part] for part in (head, body))
     return head, body
+
+
+def _problems(snapshot: Snapshot, columns: int | None) -> list[Line]:
+    """They are wrapped and not cut, since the remedy tends to come last."""
+    texts = [harmless(f"{problem['kind']}: {describe(problem)}") for problem in snapshot.problems]
+    if columns:
+        texts = [part for text in texts for part in textwrap.wrap(text, columns, subsequent_indent=_GAP)]
+    return [Line(""), *(Line(text, "blamed") for text in texts)] if texts else []
 
 
 def _table(table: Table, room: int | None) -> list[Line]:

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from iceflow.cluster.diagnosis import Cause, Diagnosis, diagnose
+from iceflow.cluster.figures import some
+from iceflow.cluster.health import Problem
 from iceflow.cluster.rates import Rates, Report, rates_between
 
 Reporter: TypeAlias = Callable[[], Awaitable[Report]]
@@ -47,15 +49,19 @@ class Snapshot(NamedTuple):
         return {**self.report, "diagnosis": self.diagnosis.as_json()}
 
     @property
+    def problems(self) -> list[Problem]:
+        return list(self.report.get("problems", ()))
+
+    @property
     def state(self) -> str:
         return "failed" if self.report.get("failures") else "done" if self.report["done"] else "running"
 
     @property
     def activity(self) -> str:
-        change = self.report.get("rescaling")
+        change, activity = self.report.get("rescaling"), self.state
         if change and self.state == "running":
-            return f"rescaling {change['actor']} from {change['from']} to {change['to']}"
-        return self.state
+            activity = f"rescaling {change['actor']} from {change['from']} to {change['to']}"
+        return f"{activity} with {some(len(self.problems), 'problem')}" if self.problems else activity
 
 
 class History:
@@ -111,7 +117,7 @@ async def measure(report: Reporter, *, with_rates: bool = True) -> Snapshot:
     """From two reports a second apart. Without `with_rates`, one will do if the diagnosis needs no more."""
     history = History()
     first = history.add(await report(), time.time())
-    if first.diagnosis.cause != "unknown" and not with_rates:
+    if first.diagnosis.cause not in ("unknown", "problem") and not with_rates:
         return first
     await asyncio.sleep(SAMPLE_SECONDS)
     return history.add(await report(), time.time())

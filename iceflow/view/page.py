@@ -6,6 +6,7 @@ from itertools import groupby
 from xml.etree.ElementTree import Element, tostring
 
 from iceflow.cluster.figures import short_number, some
+from iceflow.cluster.health import describe
 from iceflow.view.history import Figures, Point, Snapshot
 from iceflow.view.live import draw_live, hue_of
 from iceflow.view.markup import add, number
@@ -18,6 +19,7 @@ _CAUSES = {  # the badge, and its tone
     "network": ("Network", "warn"),
     "down": ("Node down", "bad"),
     "unplaced": ("Unplaced", "bad"),
+    "problem": ("Problem", "bad"),
     "failed": ("Failed", "bad"),
     "done": ("Done", "good"),
     "none": ("Keeping up", "good"),
@@ -67,9 +69,15 @@ def _header(header: Element, snapshot: Snapshot) -> None:
 
 def _verdict(main: Element, snapshot: Snapshot) -> None:
     badge, tone = _CAUSES[snapshot.diagnosis.cause]
-    section = add(main, "section", f"card verdict {tone}")
+    section = add(main, "section", f"card verdict {'bad' if snapshot.problems else tone}")
     add(section, "strong", "badge", badge)
     add(section, "p", text=snapshot.diagnosis.sentence, id="diagnosis")
+    if snapshot.problems:
+        problems = add(section, "ul", id="problems", aria_label="Problems")
+        for problem in snapshot.problems:
+            item = add(problems, "li")
+            add(item, "b", text=problem["kind"])
+            add(item, "span", text=describe(problem))
     for failure in snapshot.report.get("failures", ()):
         add(section, "pre", "failure").text = "\n".join(harmless_lines(failure))
 

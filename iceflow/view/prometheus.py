@@ -1,6 +1,7 @@
 """A snapshot in Prometheus's text format. What a node that is down would count is left out, never 0."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from prometheus_client import generate_latest
@@ -8,6 +9,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from iceflow.cluster.diagnosis import Cause
+from iceflow.cluster.health import KINDS, Problem
 from iceflow.cluster.rates import state_of
 from iceflow.view.history import Snapshot
 from iceflow.view.text import harmless
@@ -59,6 +61,7 @@ class _Figures(Collector):
         self._add("failed", "Whether the flow has failed.", bool(report.get("failures")))
         for cause in get_args(Cause):
             self._add("diagnosis", "1 for the present cause.", diagnosis.cause == cause, cause=cause)
+        self._problems(snapshot.problems)
         for name, node in report["nodes"].items():
             self._fields(_NODE, node, node=name)
             for reason, count in node["drops"].items():
@@ -76,12 +79,20 @@ class _Figures(Collector):
     def collect(self) -> Iterator[Metric]:
         return iter(self._families.values())
 
+    def _problems(self, problems: Sequence[Problem]) -> None:
+        """The usual kinds are there even at 0, so that an alert can tell a healthy flow from a missing metric."""
+        kinds = dict.fromkeys(KINDS, 0) | Counter(problem["kind"] for problem in problems)
+        for kind, count in kinds.items():
+            self._add("problems", "How many problems of a kind the report lists.", count, kind=kind)
+        for kind, step, node in dict.fromkeys((p["kind"], p["step"] or "", p["node"] or "") for p in problems):
+            self._add("problem", "1 for each problem that the report lists.", 1, kind=kind, step=step, node=node)
+
     def _instance(self, row: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
         self._fields(_INSTANCE, row, **labels)
         for state, seconds in row.get("seconds", {}).items():
             self._add("instance_seconds_total", "Time spent busy, blocked and starved.", seconds, **labels, state=state)
         for counter, count in row["counters"].items():
-            self._add("actor_count", "An actor's own counters, such as dropped.", count, **labels, counter=counter)
+            self._add("actor_counter", "An actor's own counters, such as dropped.", count, **labels, counter=counter)
         own = f"{labels['actor']}/{labels['number']}"
         for end in row.get("inputs", ()):
             ends = {"source": end["actor"], "target": labels["actor"]}

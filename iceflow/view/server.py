@@ -93,9 +93,7 @@ class Server:
         if path in _ASSETS:
             return _response(200, _asset(path[1:]).encode(), _ASSETS[path])
         if path == "/health":
-            health = {"state": self._snapshot.state, "diagnosis": self._snapshot.diagnosis.as_json()}
-            status = 503 if self._snapshot.state == "failed" else 200
-            return _response(status, json.dumps(health).encode() + b"\n", "application/json")
+            return _health(self._snapshot, strict="strict" in request.query)
         if path not in _VIEWS:
             return _response(404, f"the routes are {', '.join(_VIEWS)} and /health\n".encode())
         content_type, make = _VIEWS[path]
@@ -106,6 +104,13 @@ class Server:
         except Exception:
             log.exception("%s could not be made", path)
             return _response(500, b"this could not be made; see the log\n")
+
+
+def _health(snapshot: Snapshot, *, strict: bool) -> web.Response:
+    """Without `strict` it serves as a liveness check, so a problem that no restart would cure leaves it at 200."""
+    health = {"state": snapshot.state, "diagnosis": snapshot.diagnosis.as_json(), "problems": snapshot.problems}
+    unhealthy = snapshot.state == "failed" or (strict and snapshot.problems)
+    return _response(503 if unhealthy else 200, json.dumps(health).encode() + b"\n", "application/json")
 
 
 def _response(status: int, body: bytes, content_type: str = "text/plain; charset=utf-8", **more: str) -> web.Response:
