@@ -1,10 +1,11 @@
 """Calling users' functions, which may be `def` or `async def`."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from iceflow.model.copying import is_table
 from iceflow.model.errors import GraphError
 
 T = TypeVar("T")
@@ -29,6 +30,11 @@ def blocking(fn: Callable[..., Any], wait_for: Callable[[Awaitable[Any]], Any]) 
 
 def is_async(fn: object) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def is_one_record(result: object) -> bool:
+    """Whether what a function gave in place of several records is surely meant as one, though it can be iterated."""
+    return isinstance(result, str | bytes | bytearray | Mapping) or is_table(result) or hasattr(result, "model_dump")
 
 
 def check_function(step: str, fn: object) -> None:

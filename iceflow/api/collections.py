@@ -5,10 +5,13 @@ import operator
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable
+from types import CoroutineType
 from typing import Any, Generic, TypeVar, Unpack
 
+from iceflow.api import keyed
 from iceflow.api.calls import check_function, is_async
 from iceflow.api.collections_actors import CollectionJoin, CollectionReduce, Variable, check_records
+from iceflow.api.steps import several_records
 from iceflow.api.tset import TSet
 from iceflow.engine.actor import Actor
 from iceflow.model.errors import GraphError, RecordError
@@ -48,11 +51,15 @@ class Collection(Generic[T]):
 
     def flat_map(self, fn: Callable[[T], Iterable[U]], **options: Unpack[StepOptions]) -> "Collection[U]":
         _check_plain("flat_map", fn)
-        return self._stateless(lambda batch: [(made, diff) for record, diff in batch for made in fn(record)], options)
+
+        def expand(batch: _Changes) -> _Changes:
+            return [(made, diff) for record, diff in batch for made in several_records("flat_map", fn(record))]
+
+        return self._stateless(expand, options)
 
     def filter(self, fn: Callable[[T], object], **options: Unpack[StepOptions]) -> "Collection[T]":
         _check_plain("filter", fn)
-        return self._stateless(lambda batch: [change for change in batch if fn(change[0])], options)
+        return self._stateless(lambda batch: [change for change in batch if _is_true(fn(change[0]))], options)
 
     def negate(self, **options: Unpack[StepOptions]) -> "Collection[T]":
         return self._stateless(lambda batch: [(record, -diff) for record, diff in batch], options)
@@ -63,7 +70,7 @@ class Collection(Generic[T]):
 
     def consolidate(self, **options: Unpack[StepOptions]) -> "Collection[T]":
         """The same collection, with the changes of each time added up, and those that cancel left out."""
-        sums = self._open.map_batch(_of_keys).keyed_reduce(operator.add, **options)
+        sums = keyed.reduce(self._open.map_batch(_of_keys), operator.add, options, any_epochs=True)
         return self._of(sums.filter(operator.itemgetter(1)))
 
     def join(
@@ -90,8 +97,8 @@ class Collection(Generic[T]):
                 values = {value: count for value, count in values.items() if count > 0}
             return _counted(key, fn(key, values)) if values else {}
 
-        keyed = self._open.map_batch(lambda batch: [(k, (v, diff)) for (k, v), diff in _of_pairs(batch)])
-        return self._keyed(keyed, CollectionReduce(self._depth, "reduce", logic), options)
+        pairs = self._open.map_batch(lambda batch: [(k, (v, diff)) for (k, v), diff in _of_pairs(batch)])
+        return self._keyed(pairs, CollectionReduce(self._depth, "reduce", logic), options)
 
     def distinct(self, **options: Unpack[StepOptions]) -> "Collection[T]":
         """Once, each record whose multiplicity is positive."""
@@ -197,9 +204,16 @@ def _check_plain(step: str, fn: object) -> None:
         raise GraphError(f"{step} of a collection takes a plain def; await in a step of the TSet that it is made of")
 
 
+def _is_true(result: object) -> bool:
+    if type(result) is CoroutineType:
+        result.close()
+        raise RecordError("filter of a collection cannot await; await in a step of the TSet that it is made of")
+    return bool(result)
+
+
 def _checked(batch: list[Any]) -> _Changes:
     for change in batch:
-        if type(change) not in (tuple, list) or len(change) != 2 or type(change[1]) is not int:
+        if not isinstance(change, tuple | list) or len(change) != 2 or type(change[1]) is not int:
             raise RecordError(
                 f"a Collection is made of (record, diff), where diff is an int such as 1 or -1, "
                 f"not of {reprlib.repr(change)}"
@@ -218,7 +232,7 @@ def _of_pairs(batch: _Changes) -> _Changes:
     try:
         keys_of(records)
     except RecordError:
-        odd = next(record for record in records if type(record) is not tuple or len(record) != 2)
+        odd = next(record for record in records if not isinstance(record, tuple) or len(record) != 2)
         raise RecordError(f"join and reduce take (key, value) pairs, not {reprlib.repr(odd)}; map to pairs") from None
     return batch
 

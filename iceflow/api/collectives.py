@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from iceflow.api.calls import is_async
@@ -9,6 +10,7 @@ from iceflow.api.operators import Forward, Gather, KeyedReduce
 from iceflow.api.spooling import Replay
 from iceflow.api.wiring import Port
 from iceflow.engine.program import Combine, Transform
+from iceflow.model.copying import detached
 from iceflow.model.options import StepOptions
 from iceflow.model.tags import Tag
 
@@ -20,10 +22,10 @@ FAN_IN = 4  # the most instances whose partial results one instance of a reducti
 
 def reduce(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], options: StepOptions, kind: str) -> "TSet[Any]":
     """The instances' partial results go up a tree."""
-    root = tset._add(KeyedReduce(fn), kind, options, single=True)
+    root = tset._add(KeyedReduce(fn, kind), kind, options, single=True)
     level = _partial_results(tset, fn, root)
     while (width := sum(tset._wiring.specs[port.actor].instances for port in level._ports)) > FAN_IN:
-        branch = level._add(KeyedReduce(fn), f"{kind}-tree", {"instances": min(-(-width // FAN_IN), 64)})
+        branch = level._add(KeyedReduce(fn, kind), f"{kind}-tree", {"instances": min(-(-width // FAN_IN), 64)})
         level._feed(tset._flow, Port(branch, "in"), "partition")
         level = level._at((Port(branch, "out"),))
     level._feed_by_key(Port(root, "in"))
@@ -38,7 +40,7 @@ def all_reduce(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], options: StepOp
     (first, *others), wiring = tset._ports, tset._wiring
     if others or tset.instances > 2 or is_async(fn) or not isinstance(wiring.actors[first.actor], Replay):
         return to_all(tset, reduce(tset, fn, {}, "reduce"), options, "all_reduce")
-    name = tset._add(KeyedReduce(fn), "all_reduce", options)
+    name = tset._add(KeyedReduce(fn, "all_reduce"), "all_reduce", options)
     _partial_results(tset, fn, name)._feed(tset._flow, Port(name, "in"), "broadcast")
     return tset._at((_value_of(tset, name, "all_reduce"),), copies=True)
 
@@ -47,10 +49,10 @@ def _partial_results(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], step: str
     """What each instance has, reduced where it is, as pairs under the key None."""
 
     def fold(records: list[Any], tag: Tag) -> list[Any]:
-        return [(None, functools.reduce(fn, records))]
+        return [(None, functools.reduce(fn, islice(records, 1, None), detached(records[0])))]
 
     async def fold_awaiting(records: list[Any], tag: Tag) -> list[Any]:
-        value = records[0]
+        value = detached(records[0])
         for record in records[1:]:
             value = await fn(value, record)
         return [(None, value)]
@@ -62,12 +64,13 @@ def _partial_results(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], step: str
 
 
 def _value_of(tset: "TSet[Any]", reducer: str, kind: str) -> Port:
-    return tset._wiring.fuse(reducer, Transform(reducer, "out", "value", _values, None), kind, public=True)
+    step = Transform(reducer, "out", "value", _values, None, role="route")
+    return tset._wiring.fuse(reducer, step, kind, public=True)
 
 
 def gather(tset: "TSet[Any]", options: StepOptions, kind: str) -> "TSet[Any]":
     name = tset._add(Gather(), kind, options, single=True)
-    records = tset._unlinked(name)._fused(lambda source, to: Transform(name, source, to, _under_one_key), kind)
+    records = tset._unlinked(name)._fused(functools.partial(Transform, name, apply=_under_one_key, role="route"), kind)
     records._feed_by_key(Port(name, "in"))
     return tset._out_of(name)
 

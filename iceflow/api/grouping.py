@@ -38,6 +38,8 @@ class _Part(NamedTuple):
 class KeyedGather(Operator):
     """Sends `(key, values)` once for each key and tag. One key's list is one record, so that must fit in memory."""
 
+    per_tag = "keyed_gather"
+
     def __init__(self, memory_bytes: int) -> None:
         self._budget_bytes = memory_bytes
         self._half_bytes = memory_bytes // 2
@@ -189,7 +191,7 @@ class KeyedGather(Operator):
     def _deal(self, tag: Tag, path: bytes, chunks: list[bytes]) -> None:
         """Add pairs to the parts below `path`. Keys are hashed with the depth, since they have so far hashed alike."""
         pairs, depth = list(_decode(chunks)), len(path)
-        salted = [(depth, *key) if type(key) is tuple else (depth, key) for key in keys_of(pairs)]
+        salted = [(depth, *key) if isinstance(key, tuple) else (depth, key) for key in keys_of(pairs)]
         parts, batch = self.state.as_dict("parts", tag=tag), Batch()
         for digit, share in enumerate(split_by_key(list(zip(salted, pairs, strict=True)), _OWNERS, _FANOUT)):
             if not share:

@@ -5,6 +5,7 @@ from typing import Any
 
 from iceflow.api.operators import Operator
 from iceflow.engine.state_dict import StateDict
+from iceflow.model.copying import Sharing
 from iceflow.model.tags import Tag
 from iceflow.model.times import BEFORE_ALL, Timed
 
@@ -22,6 +23,8 @@ class Join(Operator):
 
     inputs = ("left", "right")
     keyed = True
+    per_tag = "join"
+    sends_as = Sharing.SHARED
 
     def __init__(self, *, keep_unmatched: bool) -> None:
         self._keep_unmatched = keep_unmatched
@@ -64,6 +67,8 @@ class ConstantJoin(Operator):
     """
 
     inputs = ("varying", "constant")
+    per_tag = "join"
+    sends_as = Sharing.SHARED
 
     def __init__(self, *, keep_unmatched: bool, swapped: bool) -> None:
         self._unmatched = (None,) if keep_unmatched else ()

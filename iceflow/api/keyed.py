@@ -1,6 +1,7 @@
 """Adding the steps that partition their input by key."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from iceflow.api.calls import check_function, is_async
@@ -25,9 +26,12 @@ def gather(tset: "TSet[Any]", memory_bytes: int | str, options: StepOptions) -> 
     return tset._out_of(name)
 
 
-def reduce(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], options: StepOptions) -> "TSet[Any]":
+def reduce(
+    tset: "TSet[Any]", fn: Callable[[Any, Any], Any], options: StepOptions, *, any_epochs: bool = False
+) -> "TSet[Any]":
+    """`any_epochs` is for a caller that adds up the results of all epochs, so that their bounds do not matter."""
     check_function("keyed_reduce", fn)
-    name = tset._add(KeyedReduce(fn), "keyed_reduce", options)
+    name = tset._add(KeyedReduce(fn, None if any_epochs else "keyed_reduce"), "keyed_reduce", options)
     combined = tset if is_async(fn) else tset._fused(lambda source, to: Combine(name, source, to, fn), "combine")
     combined._feed_by_key(Port(name, "in"))
     return tset._out_of(name)
@@ -42,7 +46,7 @@ def stateful(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], initial: Any, opt
 
 def distinct(tset: "TSet[Any]", options: StepOptions) -> "TSet[Any]":
     name = tset._add(Distinct(), "distinct", options)
-    pairs = tset._fused(lambda source, to: Transform(name, source, to, keyed_by_value, per_record=True), "key")
+    pairs = tset._fused(partial(Transform, name, apply=keyed_by_value, per_record=True, role="route"), "key")
     pairs._fused(lambda source, to: Combine(name, source, to, keep_first), "combine")._feed_by_key(Port(name, "in"))
     return tset._out_of(name)
 

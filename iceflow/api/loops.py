@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from iceflow.api.calls import check_function
 from iceflow.api.operators import Forward, Operator
@@ -10,9 +10,13 @@ from iceflow.api.side_inputs import once
 from iceflow.api.tset import TSet
 from iceflow.api.wiring import Port
 from iceflow.engine.program import Transform
+from iceflow.model.copying import Sharing
 from iceflow.model.errors import GraphError
 from iceflow.model.options import StepOptions
 from iceflow.model.tags import Tag
+
+if TYPE_CHECKING:
+    from iceflow.api.flow import Flow
 
 T = TypeVar("T")
 
@@ -54,9 +58,27 @@ class _Entered(TSet[T]):
         records = self._at(self._outside._ports)
         name = records._add(Repeat(), "enter", {})
         records._feed(self._flow, Port(name, "records"))
-        signal = self._head._fused(lambda source, to: Transform(name, source, to, _one_signal, None), "signal")
+        signal = self._head._fused(
+            lambda source, to: Transform(name, source, to, _one_signal, None, role="route"), "signal"
+        )
         signal._feed(self._flow, Port(name, "rounds"), "broadcast")
         return (Port(name, "out"),)
+
+
+class _NoResult(TSet[Any]):
+    """What a loop gives that runs only for what its body writes. It is refused as soon as it is used."""
+
+    def __init__(self, flow: "Flow", name: str, loops: tuple[int, ...]) -> None:
+        super().__init__(flow, (), loops=loops)
+        self.refusal = GraphError(
+            f"the loop {name!r} can never give a record, since it runs until `again` is empty and has no `out`; "
+            f"return `(again, out)` from its body, or give iterate `rounds`",
+            name,
+        )
+
+    @property
+    def _ports(self) -> tuple[Port, ...]:
+        raise self.refusal
 
 
 def _one_signal(records: list[Any], tag: Tag) -> list[None]:
@@ -70,6 +92,8 @@ class Repeat(Operator):
     """
 
     inputs = ("records", "rounds")
+    per_tag = "loop.enter"
+    sends_as = Sharing.SHARED
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         now = self.context.first_tag().with_(epoch=tag.epoch, loops=tag.loops)  # rounds know no dimensions
@@ -130,11 +154,16 @@ def iterate(start: TSet[Any], body: Callable[..., Any], rounds: int | None, opti
     if rounds == 0:
         return TSet(flow, out[0]._fused(_nothing, "nothing")._ports, loops=start._loops) if out else start
     leaving = out[0] if out else _in_rounds(again, lambda counter: counter == last, "last round")
+    if not out and rounds is None:
+        nothing = _NoResult(flow, name, start._loops)
+        if not wiring.has_effects_in(inside, flow._own_actors):
+            raise nothing.refusal
+        return nothing
     return TSet(flow, leaving._ports, loops=start._loops, copies=leaving._copies)
 
 
 def _nothing(source: str, to: str) -> Transform:
-    return Transform(to, source, to, lambda records, tag: [], None)
+    return Transform(to, source, to, lambda records, tag: [], None, role="route")
 
 
 def _in_rounds(tset: TSet[T], wanted: Callable[[int], bool], kind: str) -> TSet[T]:
@@ -146,5 +175,6 @@ def _in_rounds(tset: TSet[T], wanted: Callable[[int], bool], kind: str) -> TSet[
         def select(records: list[Any], tag: Tag, place: int = place) -> list[Any]:
             return records if wanted(tag.loops[place]) else []
 
-        ports.append(wiring.fuse(actor, Transform(actor, port, wiring.fresh_name("rounds"), select, None), kind))
+        step = Transform(actor, port, wiring.fresh_name("rounds"), select, None, role="route")
+        ports.append(wiring.fuse(actor, step, kind))
     return tset._at(tuple(ports), tset._link, copies=tset._copies)

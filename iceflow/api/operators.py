@@ -7,8 +7,9 @@ from itertools import chain, repeat
 from operator import sub
 from typing import Any, Self
 
-from iceflow.api.calls import blocking
+from iceflow.api.calls import blocking, is_one_record
 from iceflow.engine.actor import Actor
+from iceflow.model.copying import IMMUTABLE, Sharing, detached
 from iceflow.model.errors import RecordError
 from iceflow.model.tags import Tag
 from iceflow.model.times import Timed, like
@@ -30,6 +31,9 @@ class Operator(Actor):
     handles_time = True
     rejects = False  # whether it can follow an `on_error` policy
     keyed = False  # all its state is by key
+    sends_as = Sharing.OWNED
+    sides: tuple[str, ...] = ()  # the outputs for records that it sets aside
+    per_tag: str | None = None  # the name of its step, if its results depend on where epochs begin and end
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
@@ -58,6 +62,7 @@ class Distinct(Operator):
 
     timed_inputs = None
     keyed = True
+    per_tag = "distinct"
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         seen = self.state.by_key("seen", tag=tag)
@@ -77,6 +82,8 @@ class Distinct(Operator):
 class Gather(Operator):
     """Takes pairs, all under one key, so that they all reach one instance."""
 
+    per_tag = "gather"
+
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         self.state.as_list("records", tag=tag).extend(record for _, record in records)
         self.notify_at(tag)
@@ -89,8 +96,9 @@ class Gather(Operator):
 class KeyedReduce(Operator):
     keyed = True
 
-    def __init__(self, fn: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, fn: Callable[[Any, Any], Any], per_tag: str | None) -> None:
         self._fn = fn
+        self.per_tag = per_tag
 
     def on_start(self) -> None:
         self._merge = blocking(self._fn, self.context.wait_for)
@@ -133,7 +141,8 @@ class Stateful(Operator):
         for key, value in records:
             try:
                 state, outputs = _parts(fn(states[key] if key in states else self._fresh(), value))
-                results += [(key, output) for output in outputs]
+                # An output may be part of the state, which the next call is free to change.
+                results += [(key, output if type(output) in IMMUTABLE else detached(output)) for output in outputs]
                 states[key] = state
             except Exception as error:
                 self.context.reject((key, value), error)
@@ -144,13 +153,13 @@ class Stateful(Operator):
         self.send_by("out", results, tag)
 
     def _fresh(self) -> Any:
-        return self._initial if self._initial is None or type(self._initial) is int else copy.deepcopy(self._initial)
+        return detached(self._initial)
 
 
 def _parts(result: Any) -> tuple[Any, Iterator[Any]]:
     try:
         state, outputs = result
-        if type(outputs) is list or not isinstance(outputs, str | bytes | dict):  # surely meant as one output
+        if type(outputs) is list or not is_one_record(outputs):
             return state, iter(outputs)
     except (TypeError, ValueError):
         pass

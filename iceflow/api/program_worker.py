@@ -218,8 +218,7 @@ class ProgramWorker(Operator):
 
     def _finish(self, action: Action) -> None:
         if self._nested is not None:
-            for counter, amount in self._nested.counters():
-                self.context.count(counter, amount)
+            self._nested.pass_on_counts()
             self._unsettled.append(self._nested)
             leftovers = Batch()
             leftovers.delete_prefix(b"")

@@ -19,6 +19,7 @@ from iceflow.api.wired import Wired
 from iceflow.api.wiring import Port, Wiring
 from iceflow.engine.actor import Actor
 from iceflow.engine.program import Program, Transform
+from iceflow.model.copying import all_detached
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import ActorSpec, Edge, Graph, Link
 from iceflow.model.options import StepOptions, parse_instances
@@ -96,7 +97,7 @@ class WorkerFlow(Flow):
 
         def value() -> Any:  # it refers to `whole`, whose records therefore stay
             batches = self._kept("cached", self._replays[whole._ports[0].actor], self.worker + 1)
-            return cached.as_([record for _, records in batches for record in records])
+            return cached.as_(all_detached([record for _, records in batches for record in records]))
 
         return value
 
@@ -108,7 +109,11 @@ class WorkerFlow(Flow):
             host.keep(table, (tag.epoch, tag.dimensions, records))
             return []
 
-        self._act(kind, [], tset._fused(lambda source, to: Transform(kind, source, to, keep, None), kind)._ports)
+        self._act(
+            kind,
+            [],
+            tset._fused(lambda source, to: Transform(kind, source, to, keep, None, role="select"), kind)._ports,
+        )
         return number
 
     def _kept(self, table: str, number: int, instance: int) -> Batches:

@@ -7,10 +7,14 @@ from typing import Any, Literal, TypeAlias
 
 from iceflow.api.breath import Breath
 from iceflow.api.calls import then
+from iceflow.api.split_teller import SplitTeller
+from iceflow.api.steps import several_records
 from iceflow.engine.actor import Actor
 from iceflow.engine.connectors import Source, files_of
+from iceflow.model.copying import Sharing, all_detached
 from iceflow.model.errors import GraphError, InputError, RecordError
 from iceflow.model.records import encode_batch
+from iceflow.model.splits import SplitNews
 from iceflow.model.tags import MAX_EPOCH
 
 Epochs: TypeAlias = float | Callable[[Any], int] | None
@@ -33,6 +37,7 @@ class SourceActor(Actor):
     """
 
     inputs = ()
+    announces_splits = False  # a `with_time` needs to know which split each record is from
 
     def __init__(self, source: Source[Any], epoch: Epochs = None, when_full: Literal["wait", "drop"] = "wait") -> None:
         if when_full not in ("wait", "drop"):
@@ -42,6 +47,8 @@ class SourceActor(Actor):
         self.source = source
         self._epochs = 1.0 if epoch is None and source.endless else epoch
         self._drops = when_full == "drop"
+        self.epoch_was_chosen = epoch is not None
+        self.sends_as = Sharing.PLAIN if source.plain_records else Sharing.SHARED
 
     def describe(self) -> str:
         return f"source {type(self.source).__qualname__}"
@@ -49,6 +56,10 @@ class SourceActor(Actor):
     def stored_options(self) -> Mapping[str, object]:
         epochs = "a function" if callable(self._epochs) else self._epochs and float(self._epochs)
         return {**self.source.stored_options(), "epoch": epochs}
+
+    @property
+    def epochs(self) -> Epochs:
+        return self._epochs
 
     @property
     def has_timed_epochs(self) -> bool:
@@ -67,6 +78,12 @@ class SourceActor(Actor):
         self._unsaved = False
         self._breath, self._commit_began = Breath(), 0.0
         self._unsent = self.state.as_list("unsent")
+        self._splits = SplitTeller(self._saved) if self.announces_splits else None
+        if "position" in self._saved and type(self.source).position is Source.position and not self.source.endless:
+            raise InputError(
+                f"{type(self.source).__name__} has no position(), so after this restart it would give its first "
+                f"records again; define position() and start from it in open(), and run with a new state directory"
+            )
         self.context.hold(self._tag)
         self.context.wake_after(0, insist=self._drops)
         return self.source.open(self.context, self._saved.get("position"))
@@ -79,14 +96,20 @@ class SourceActor(Actor):
         return then(self.source.read(), self._on_read)
 
     def _on_read(self, records: list[Any] | None) -> None:
+        if records is not None and type(records) is not list:
+            records = list(several_records(f"{type(self.source).__name__}.read", records))
         moved = records is None or bool(records) or self.context.rejected > self._rejected
-        self._unsaved |= moved
-        if records is None and self._unsent:
-            self.context.wake_after(0)
-        elif records is None:
-            self.context.hold(None)
-        elif len(records) > 2 * self.context.allowance and not self.context.full and _can_be_stored(records):
-            self._unsent.extend(records)
+        self._unsaved |= moved or self.source.position_moved
+        if records is None:
+            if self._unsent:
+                self.context.wake_after(0)
+            else:
+                self.context.hold(None)
+            return
+        if self._splits is not None and not self.context.full:
+            self._splits.note(self.source.split_report())
+        if len(records) > 2 * self.context.allowance and not self.context.full and _can_be_stored(records):
+            self._unsent.extend(records if self.source.plain_records else all_detached(records))
             self._send(self._ration())
         else:
             self._send(records, self._breath.after(len(records)) if moved else self.source.poll_seconds)
@@ -102,14 +125,29 @@ class SourceActor(Actor):
         if isinstance(self._epochs, int | float):
             self._close_timed_epoch(self._epochs)
         if self.context.full:
-            self.context.count("dropped", len(records))
-        elif callable(self._epochs):
-            for epoch, batch in groupby(records, self._epochs):
-                self._advance(epoch)
-                self.send_by("out", batch, self._tag)
+            if records:
+                cause = 'its consumers were behind, and it has when_full="drop"'
+                self.context.count_loss("dropped", self.context.name, cause, len(records))
+        elif self._splits is None:
+            self._send_in_epochs(records)
         else:
-            self.send_by("out", records, self._tag)
+            for part in self._splits.by_split(records):
+                if isinstance(part, SplitNews):
+                    self.context.announce_splits(part, self._tag)
+                else:
+                    self._send_in_epochs(part)
         self.context.wake_after(pause, insist=self._drops)
+
+    def _send_in_epochs(self, records: list[Any]) -> None:
+        if not callable(epoch_of := self._epochs):
+            self.send_by("out", records, self._tag)
+            return
+        # Not the key of `groupby`: that would take a StopIteration from the function for the end of the records.
+        epochs, at = [epoch_of(record) for record in records], 0
+        for epoch, run in groupby(epochs):
+            start, at = at, at + len(list(run))
+            self._advance(epoch)
+            self.send_by("out", records[start:at], self._tag)
 
     def before_commit(self) -> None:
         if self._unsaved:

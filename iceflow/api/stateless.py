@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from iceflow.api import side_inputs
 from iceflow.api.calls import check_function
 from iceflow.api.operators import Forward
-from iceflow.api.steps import PER_RECORD, listing, per_batch, per_record
+from iceflow.api.steps import PER_RECORD, ROLES, listing, per_batch, per_record
 from iceflow.api.wiring import Port
 from iceflow.engine.program import ERRORS, Stamp, Transform
 from iceflow.model.options import StepOptions, check_options
@@ -67,7 +67,8 @@ def add(tset: "TSet[Any]", kind: str, make: Callable[..., Transform], options: S
     ports, sides = [], dict[str, tuple[Port, ...]]()
     for (actor, source), to in places:
         prefix = f"{to} " if fused else ""
-        step = replace(make(label, source, to), on_error=policy, errors=prefix + ERRORS if policy == "divert" else None)
+        errors = prefix + ERRORS if policy == "divert" else None
+        step = replace(make(label, source, to), role=ROLES.get(kind, "map"), on_error=policy, errors=errors)
         step = replace(step, late=prefix + "late") if isinstance(step, Stamp) else step
         ports.append(wiring.fuse(actor, step, kind, public=not fused))
         for side in step.sides:

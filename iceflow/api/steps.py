@@ -4,9 +4,12 @@ import inspect
 import reprlib
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import chain, compress, repeat
-from typing import Any, TypeAlias
+from types import CoroutineType, GeneratorType
+from typing import Any, TypeAlias, cast
 
-from iceflow.api.calls import is_async
+from iceflow.api.calls import is_async, is_one_record
+from iceflow.engine.program import Role
+from iceflow.model.copying import IMMUTABLE, detached, is_table
 from iceflow.model.equality import as_key
 from iceflow.model.errors import RecordError
 from iceflow.model.keys import ALWAYS_KEYS
@@ -16,6 +19,10 @@ from iceflow.model.times import Timed, like
 BatchStep: TypeAlias = Callable[[list[Any], Tag], list[Any] | Awaitable[list[Any]]]
 _Assemble: TypeAlias = Callable[[list[Any], Iterable[Any]], Iterable[Any]]
 
+
+_PLAIN_LISTS = frozenset({list, tuple})
+
+ROLES: dict[str, Role] = {"filter": "select", "with_time": "select", "flat_map": "expand", "map_batch": "expand"}
 
 # How each step makes its output of its input and of the function's result for each record.
 PER_RECORD: dict[str, _Assemble] = {
@@ -30,7 +37,7 @@ def listing(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, or, if it is an `async def` that yields, one that returns the list of what it yields."""
 
     async def listed(*arguments: Any, **inputs: Any) -> list[Any]:
-        return [record async for record in fn(*arguments, **inputs)]
+        return [detached(record) async for record in fn(*arguments, **inputs)]
 
     return listed if inspect.isasyncgenfunction(fn) else fn
 
@@ -38,26 +45,25 @@ def listing(fn: Callable[..., Any]) -> Callable[..., Any]:
 def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
     assemble = PER_RECORD[kind]
 
-    def timed(records: Timed, results: list[Any]) -> Timed:
-        if kind == "flat_map":
-            results = [list(result) for result in results]
-            return Timed(assemble(records, results), chain.from_iterable(map(repeat, records.times, map(len, results))))
-        return Timed(
-            assemble(records, results), compress(records.times, results) if kind == "filter" else records.times
-        )
-
     def finish(records: list[Any], results: list[Any]) -> list[Any]:
-        try:
-            return timed(records, results) if type(records) is Timed else list(assemble(records, results))
-        except TypeError:
-            for result in results if kind == "flat_map" else ():
-                _iterable(kind, result)
-            raise
+        if kind == "flat_map" and not _PLAIN_LISTS.issuperset(map(type, results)):
+            results = [list(several_records(kind, result)) for result in results]
+        if type(records) is not Timed:
+            return results if kind == "map" else list(assemble(records, results))
+        times: Iterable[int] = records.times
+        if kind == "flat_map":
+            times = chain.from_iterable(map(repeat, times, map(len, results)))
+        return Timed(assemble(records, results), compress(times, results) if kind == "filter" else times)
 
-    def step(records: list[Any], tag: Tag) -> list[Any]:
+    async def finish_awaiting(records: list[Any], results: list[Any]) -> list[Any]:
+        return finish(records, [await result if type(result) is CoroutineType else result for result in results])
+
+    def step(records: list[Any], tag: Tag) -> list[Any] | Awaitable[list[Any]]:
         # Not `map`: it would take a StopIteration from `fn` for the end of the batch, and lose the rest.
         results = [fn(record) for record in records]
-        return results if kind == "map" and type(records) is not Timed else finish(records, results)
+        # A plain function may return a coroutine. A map's is loud enough, as a record that cannot be sent or used.
+        awaits = CoroutineType in map(type, results[:1] if kind == "map" else results)
+        return finish_awaiting(records, results) if awaits else finish(records, results)
 
     async def async_step(records: list[Any], tag: Tag) -> list[Any]:
         return finish(records, [await fn(record) for record in records])
@@ -66,20 +72,31 @@ def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
 
 
 def per_batch(fn: Callable[[list[Any]], Any]) -> BatchStep:
-    def step(records: list[Any], tag: Tag) -> list[Any]:
-        return list(_iterable("map_batch", fn(records)))
+    async def awaiting(result: Awaitable[Any]) -> list[Any]:
+        return list(several_records("map_batch", await result))
 
-    async def async_step(records: list[Any], tag: Tag) -> list[Any]:
-        return list(_iterable("map_batch", await fn(records)))
+    def step(records: list[Any], tag: Tag) -> list[Any] | Awaitable[list[Any]]:
+        result = fn(records)
+        return awaiting(result) if type(result) is CoroutineType else list(several_records("map_batch", result))
 
-    return async_step if is_async(fn) else step
+    return step
 
 
-def _iterable(kind: str, result: Any) -> Any:
+def several_records(kind: str, result: Any) -> Iterable[Any]:
+    """The records that a function of `flat_map` or `map_batch` has given."""
+    if type(result) is GeneratorType and result.gi_code.co_name != "<genexpr>":
+        # It may go on to change what it has yielded.
+        return [record if type(record) in IMMUTABLE else detached(record) for record in result]
+    if type(result) not in _PLAIN_LISTS and is_one_record(result):
+        parts = 'its rows, as with .to_dict("records") or .to_dicts()' if is_table(result) else "list(...) of its parts"
+        raise RecordError(
+            f"the function of {kind} has returned a {type(result).__name__}, which may be meant as one record or as "
+            f"several; put it in a list to keep it whole, or return {parts}"
+        )
     if not (hasattr(result, "__iter__") or hasattr(result, "__getitem__")):
         shown = reprlib.repr(result)
         raise RecordError(f"the function of {kind} must return a list or another iterable, not {shown}") from None
-    return result
+    return cast(Iterable[Any], result)
 
 
 def keyed_by_value(records: list[Any], tag: Tag) -> list[Any]:

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from iceflow.api.lateness import Route, with_late_policies
+from iceflow.api.operators import Operator
+from iceflow.api.side_input_actors import WithInputs
 from iceflow.api.source_actor import SourceActor
 from iceflow.engine.actor import Actor
-from iceflow.engine.program import Fused, Program, Stamp
+from iceflow.engine.program import Fused, Program, Stamp, takes_batches
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Graph
 
@@ -14,8 +17,7 @@ def with_event_time(program: Program) -> Program:
     """The program with its timed outputs and edges marked. Refuses one in which time would be missing or a guess."""
     graph, fused = program.graph, program.fused
     stamps = [(actor, step) for actor, steps in fused.items() for step in steps if isinstance(step, Stamp)]
-    for actor, stamp in stamps:
-        _check_split(program, actor, stamp)
+    routes = {(actor, stamp.to): _route_from_source(program, actor, stamp) for actor, stamp in stamps}
     ways = _Ways(graph, program.actors, {(a, step.to): step for a, steps in fused.items() for step in steps})
     for name in graph.actors:
         if _needs_time(program.actors[name]):
@@ -23,21 +25,9 @@ def with_event_time(program: Program) -> Program:
                 if (loser := ways.loser(edge.source, edge.output)) is not None:
                     raise GraphError(_missing(program, name, loser), name)
                 ways.mark_edge(number)
-    alone = sum(graph.actors[actor].instances for actor, _ in stamps) == 1
-    read = {(edge.source, edge.output) for edge in graph.edges}
-    read |= {(actor, step.source) for actor, steps in fused.items() for step in steps}
-    return replace(
-        program,
-        graph=replace(graph, edges=tuple(replace(e, timed=n in ways.edges) for n, e in enumerate(graph.edges))),
-        fused={
-            actor: tuple(
-                replace(step, alone=alone, heeded=(actor, step.late) in read) if isinstance(step, Stamp) else step
-                for step in steps
-            )
-            for actor, steps in fused.items()
-        },
-        timed=ways.outputs,
-    )
+    edges = tuple(replace(edge, timed=number in ways.edges) for number, edge in enumerate(graph.edges))
+    program = replace(program, graph=replace(graph, edges=edges), timed=ways.outputs)
+    return with_late_policies(program, routes) if stamps else program
 
 
 def _needs_time(actor: Actor) -> bool:
@@ -60,7 +50,8 @@ class _Ways:
             if isinstance(step, Stamp):
                 return None
             port = step.source
-        own = port in self._actors[actor].outputs  # and not what some step has set aside
+        maker = self._actors[actor]
+        own = port in maker.outputs and not (isinstance(maker, Operator) and port in maker.sides)
         return self._losers.get(actor, actor) if own else actor
 
     def mark_edge(self, number: int) -> None:
@@ -75,8 +66,29 @@ class _Ways:
                 self.outputs.setdefault(actor, set()).add(port)
                 if (step := self._steps.get((actor, port))) is None:
                     todo += self._inputs[actor]
+                    if isinstance(maker := self._actors[actor], WithInputs) and maker.takes_batches:
+                        self._refuse_batches(actor, actor, port)
                     break
                 port = step.source
+                if takes_batches(step):
+                    self._refuse_batches(step.step, actor, port)
+
+    def _refuse_batches(self, step: str, actor: str, port: str) -> None:
+        """A window's results come in batches of one time. Records that have a time each cannot keep it in a batch."""
+        if self._has_own_times(actor, port):
+            raise GraphError(
+                f"{step!r} is a map_batch between with_time and a window, and nothing says which record's time each "
+                f"of its results has. Call with_time after map_batch, or give map_batch size=1",
+                actor,
+            )
+
+    def _has_own_times(self, actor: str, port: str) -> bool:
+        while (step := self._steps.get((actor, port))) is not None:
+            if isinstance(step, Stamp):
+                return True
+            port = step.source
+        edges = () if _needs_time(self._actors[actor]) else [self._graph.edges[n] for n in self._inputs[actor]]
+        return any(self._has_own_times(edge.source, edge.output) for edge in edges)
 
     def _look_at(self, name: str) -> str | None:
         actor, edges = self._actors[name], self._graph.edges_into(name)
@@ -102,16 +114,16 @@ def _missing(program: Program, name: str, loser: str) -> str:
     return f"{name!r} needs records with an event time, and {why}"
 
 
-def _check_split(program: Program, actor: str, stamp: Stamp) -> None:
-    """Each instance must see one source split, whole and in its order."""
-    graph = program.graph
+def _route_from_source(program: Program, actor: str, stamp: Stamp) -> Route:
+    """Each instance must see what one instance of a source reads, whole and in its order."""
+    graph, numbers = program.graph, []
     if stamp.idle is not None and not isinstance(program.actors[actor], SourceActor):
         raise GraphError(
             f"`idle` of {stamp.step!r} works only inside a source, which alone can tell silence from delay; give no "
             f"`name` or other option to with_time, nor to a step before it",
             actor,
         )
-    while edges := list(graph.edges_into(actor).values()):
+    while edges := list(graph.edges_into(actor).items()):
         if graph.actors[actor].loops:
             raise GraphError(
                 f"{stamp.step!r} judges what is late by the order of a source's records, and those from the loop of "
@@ -119,9 +131,9 @@ def _check_split(program: Program, actor: str, stamp: Stamp) -> None:
                 actor,
             )
         ports = program.actors[actor].timed_inputs
-        edges = [edge for edge in edges if edge.input in ports] if ports else edges
-        up, down = graph.actors[edges[0].source], graph.actors[actor]
-        if len(edges) > 1 or not (edges[0].link == "direct" or up.max_instances == down.max_instances == 1):
+        (number, edge), *others = [(n, edge) for n, edge in edges if not ports or edge.input in ports]
+        up, down = graph.actors[edge.source], graph.actors[actor]
+        if others or not (edge.link == "direct" or up.max_instances == down.max_instances == 1):
             raise GraphError(
                 f"{stamp.step!r} judges what is late by the order of a source's records, and {actor!r} gets them "
                 f"dealt out or mixed. Call with_time before that step; to work in parallel before it, split the source "
@@ -129,3 +141,5 @@ def _check_split(program: Program, actor: str, stamp: Stamp) -> None:
                 actor,
             )
         actor = up.name
+        numbers.append(number)
+    return Route(actor, numbers)

@@ -49,9 +49,9 @@ class TSet(Wired, Generic[T]):
         return max(self._wiring.specs[port.actor].instances for port in self._ports)
 
     @property
-    def late(self) -> "TSet[T]":
-        """On the result of `with_time`: the records that came too late, and so are not in it."""
-        return self._side("late", "`late` belongs to the TSet that with_time returns")
+    def late(self) -> "TSet[Any]":
+        """Of `with_time`: the late records, which then leave its result. Of a window: the pairs that came too late."""
+        return self._side("late", "`late` belongs to the TSet that with_time or a window returns")
 
     @property
     def errors(self) -> "TSet[dict[str, Any]]":
@@ -153,18 +153,26 @@ class TSet(Wired, Generic[T]):
     def with_time(
         self,
         fn: Callable[[T], Any],
-        lateness: float | timedelta = 0,
+        lateness: float | timedelta | None = None,
         idle: float | timedelta | None = None,
+        *,
+        unit: Literal["s", "ms", "us", "ns"] = "s",
+        max_ahead: float | timedelta | None = None,
+        late: Literal["fail", "drop"] = "fail",
         **options: Unpack[StepOptions],
     ) -> "TSet[T]":
-        """Give each record the event time `fn(record)`: Unix seconds, or an aware datetime.
+        """Give each record the event time `fn(record)`: an aware datetime, or a number of `unit` since 1970.
 
-        A record more than `lateness` seconds behind the greatest earlier time of its source split goes to `late`.
-        Once a split has had no record for `idle` seconds, its time runs on with the clock.
+        A record is late if it is more than `lateness` seconds behind the greatest earlier time of its split. By
+        default that is 0 for endless sources and pipes, and nothing from any other source is late. A late record that
+        no window takes, and that nothing reads from `.late`, fails the flow unless `late` is "drop".
+
+        Once a split has had no record for `idle` seconds, its time runs on with the clock. A record is bad if it is
+        more than `max_ahead` ahead of both the clock and its split; for endless sources the default is a day.
         """
         from iceflow.api.windows import with_time
 
-        return with_time(self, fn, lateness, idle, options)
+        return with_time(self, fn, options, lateness=lateness, idle=idle, unit=unit, max_ahead=max_ahead, late=late)
 
     def window(self: "TSet[tuple[K, V]]", window: "Window") -> "Windowed[K, V]":
         """Group pairs that have event times by key and by `ice.Fixed`, `ice.Sliding` or `ice.Sessions` windows."""

@@ -1,20 +1,27 @@
 """The actors behind time windows. They take `(key, (time, value))`, and keep all their state by key."""
 
 import heapq
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from iceflow.api.calls import blocking
 from iceflow.api.operators import Operator
-from iceflow.api.window_shapes import Window
+from iceflow.api.window_marks import KeyMarks
+from iceflow.api.window_shapes import Sliding, Window
 from iceflow.engine.state_dict import StateDict
-from iceflow.model.tags import Tag
-from iceflow.model.times import AFTER_ALL, Timed, to_seconds
+from iceflow.model.copying import Sharing, detached
+from iceflow.model.errors import RecordError
+from iceflow.model.tags import MAX_EPOCH, Tag
+from iceflow.model.times import AFTER_ALL, BEFORE_ALL, LateTime, Timed, to_seconds
+
+LATE = "late"  # the output for the records that no window takes
+
+_STALLED_SECONDS = 60
 
 _Closed = list[tuple[int, int, int, Any]]  # each window's start, end, epoch and value
 
@@ -30,14 +37,26 @@ class _Key:
     due: int = AFTER_ALL  # the end that it is waiting for in the heap
 
 
+class LatePolicy(NamedTuple):
+    """What becomes of the late records that none of a step's windows takes."""
+
+    heeded: bool = False  # something reads them
+    droppable: frozenset[str] = frozenset()  # the `with_time` steps that allow theirs to be dropped
+    expected: bool = False  # some `with_time` of the flow passes late records on
+
+
 class WindowReduce(Operator):
     """A result has the greatest epoch of its records, so that epoch stays open for as long as the window does.
+
+    A key's results must reach the next step in the order of their times. So none has an earlier epoch than the last.
 
     If it is `prompt`, for epochs that only tell when records came, none is kept open; a result has the current one.
     """
 
     timed_inputs = None
     keyed = True
+    outputs, sides = ("out", LATE), (LATE,)
+    late_policy = LatePolicy()  # worked out when the flow is compiled
 
     def __init__(self, window: Window, fn: Callable[[Any, Any], Any], *, prompt: bool) -> None:
         self._window, self._fn, self._prompt = window, fn, prompt
@@ -51,6 +70,10 @@ class WindowReduce(Operator):
         self._heap: list[tuple[int, int, _Key]] = []
         self._order = count()
         self._epochs = Counter[int]()  # of the open windows
+        self._last_epochs = KeyMarks(self.state, "last epoch")  # of each key's results, while earlier ones are open
+        self._session_ends = KeyMarks(self.state, "last end")  # while a late record could fall into that session
+        self._newest = BEFORE_ALL  # the start of the latest window
+        self._moved = (self.context.now(), BEFORE_ALL)  # when the watermark last did, and `_newest` then
         for scope in self.state.tags("open"):
             for key in self.state.keys("open", scope):
                 found = self._find(key, scope)
@@ -58,32 +81,100 @@ class WindowReduce(Operator):
                 self._await_first(found)
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
-        scope, spans = tag.with_(epoch=0), self._window._spans
-        add = self._join_sessions if self._window._merges else self._add
+        scope = tag.with_(epoch=0)
+        any_late = LateTime in map(type, map(itemgetter(0), map(itemgetter(1), records)))
         for key, events in _by_key(records).items():
             found = self._find(key, scope)
-            for time, value in self._take(found, events):
-                for start, end in spans(time):
-                    add(found, start, end, tag.epoch, value)
+            for kind, run in groupby(events, lambda event: type(event[0])) if any_late else [(int, iter(events))]:
+                if kind is LateTime:
+                    for time, value in run:
+                        self._enter_late(found, time, value, tag)
+                else:
+                    for time, value in self._take(found, list(run)):
+                        self._enter(found, self._window._spans(time), value, tag)
             self._await_first(found)
         self._hold(tag)
+        self._report_if_held_open()
 
     def on_watermark(self, watermark: int, tag: Tag) -> None:
         results: dict[Tag, list[tuple[int, Any]]] = {}
+        earliest = tag.epoch if self._prompt else min([tag.epoch, *self._epochs])  # that a later result can have
         while self._heap and self._heap[0][0] <= watermark:
             due, _, found = heapq.heappop(self._heap)
-            if due == found.due:
-                for start, end, epoch, value in self._close(found, watermark):
-                    at = Tag(max(epoch, tag.epoch) if self._prompt else epoch, (), found.scope.dimensions)
-                    row = ((found.key, (to_seconds(start), to_seconds(end))), value)
-                    results.setdefault(at, []).append((end - 1, row))
+            if due != found.due:
+                continue
+            last_epoch = self._last_epochs.get(found.key, found.scope, earliest)
+            for start, end, epoch, value in self._close(found, watermark):
+                last_epoch = max(last_epoch, epoch, earliest)
+                row = ((found.key, (to_seconds(start), to_seconds(end))), value)
+                results.setdefault(Tag(last_epoch, (), found.scope.dimensions), []).append((end - 1, row))
+            if last_epoch > earliest:
+                self._last_epochs.set(found.key, found.scope, last_epoch)
         for at in sorted(results, key=lambda result: result.epoch):
             rows = sorted(results[at], key=itemgetter(0))
             self.send_by("out", Timed(map(itemgetter(1), rows), map(itemgetter(0), rows)), at)
+        self._last_epochs.forget_up_to(MAX_EPOCH if watermark == AFTER_ALL else earliest)
+        self._session_ends.forget_up_to(watermark - self._window._lengths[0])
         self._hold(tag)
+        self._moved = (self.context.now(), self._newest)
+        self.context.clear_problem("stalled")
 
     def on_wake(self) -> None:
         self._hold(self.context.first_tag())
+
+    def _enter(self, found: _Key, spans: list[tuple[int, int]], value: Any, tag: Tag) -> None:
+        add = self._join_sessions if self._window._merges else self._add
+        copies = len(spans) > 1 and detached(value) is not value  # the function may change either argument
+        for start, end in spans:
+            add(found, start, end, tag.epoch, detached(value) if copies else value)
+
+    def _enter_late(self, found: _Key, time: LateTime, value: Any, tag: Tag) -> None:
+        """Add the value to those of its windows whose end had not passed in its own split."""
+        spans = self._window._spans(time)
+        if self._window._merges:
+            still_open = spans if self._fits_open_session(found, time, spans[0][1]) else []
+        else:
+            still_open = [(start, end) for start, end in spans if end > time.watermark]
+        if still_open:
+            ((_, value),) = self._take(found, [(time, value)])
+            self._enter(found, [(int(start), end) for start, end in still_open], value, tag)
+        if spans and not still_open:
+            self._turn_away(found.key, time, value, tag)
+        elif len(still_open) < len(spans):
+            self.context.count_loss("late", self.context.name, "its later sliding windows still took it")
+
+    def _fits_open_session(self, found: _Key, time: LateTime, end: int) -> bool:
+        """Whether the session that the record belongs to is open, and would be merged with none that has ended."""
+        at = bisect_right(found.starts, time)
+        if at and (end_before := found.windows.peek(found.starts[at - 1])[0]) > time:
+            return bool(end_before > time.watermark)
+        return end > time.watermark and self._session_ends.get(found.key, found.scope, BEFORE_ALL) <= time
+
+    def _turn_away(self, key: Any, time: LateTime, value: Any, tag: Tag) -> None:
+        if self.late_policy.heeded:
+            self.context.count("late")
+            self.send_by(LATE, [(key, self._as_given(value))], tag)
+            return
+        behind = f"the time {to_seconds(time)} came when its split's watermark was {to_seconds(time.watermark)}"
+        if time.step not in self.late_policy.droppable:
+            raise RecordError(
+                f"a record is late, and its window has closed: {behind}. Give {time.step!r} a greater `lateness`, or "
+                f'read `.late` of the window\'s result, or allow with_time to discard such records with late="drop"'
+            )
+        self.context.count_loss("late", self.context.name, behind)
+
+    def _report_if_held_open(self) -> None:
+        since, newest = self._moved
+        overdue = self._heap and self._heap[0][0] <= self._newest and self._newest > newest
+        if self._prompt and overdue and self.context.now() - since > _STALLED_SECONDS:
+            self.context.report_problem(
+                "stalled",
+                "records keep coming, but no window closes, because a silent source or file holds the watermark back; "
+                "give its with_time `idle`",
+            )
+
+    def _as_given(self, value: Any) -> Any:
+        return value
 
     def _take(self, found: _Key, events: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
         """The times and values to reduce."""
@@ -102,6 +193,7 @@ class WindowReduce(Operator):
     def _add(self, found: _Key, start: int, end: int, epoch: int, value: Any) -> None:
         if (before := found.windows.peek(start)) is None:
             found.starts.insert(bisect_left(found.starts, start), start)
+            self._newest = max(self._newest, start)
         else:
             self._epochs[before[1]] -= 1
             epoch, value = max(epoch, before[1]), self._merge(before[2], value)
@@ -126,6 +218,8 @@ class WindowReduce(Operator):
         closed: list[Any] = [(start, *windows.pop(start)) for start in starts[:over]]
         del starts[:over]
         self._epochs.subtract(window[2] for window in closed)
+        if closed and self._window._merges and self.late_policy.expected:
+            self._session_ends.set(found.key, found.scope, closed[-1][1])
         closed = self._finish(found, closed)
         found.due = AFTER_ALL
         self._await_first(found)
@@ -147,8 +241,14 @@ class WindowReduce(Operator):
 class WindowGather(WindowReduce):
     """A value is kept once, however many windows it is in, until the last of them closes."""
 
-    def __init__(self, window: Window, *, prompt: bool) -> None:
+    def __init__(self, window: Window, *, prompt: bool, joins: bool = False) -> None:
+        """If it `joins`, each value comes as `(side, value)`."""
         super().__init__(window, lambda ours, theirs: None, prompt=prompt)
+        self._joins = joins
+        self.sends_as = Sharing.SHARED if isinstance(window, Sliding) else Sharing.OWNED
+
+    def _as_given(self, value: Any) -> Any:
+        return value[1] if self._joins else value
 
     def _take(self, found: _Key, events: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
         panes = self._window._panes([time for time, _ in events])
@@ -166,9 +266,12 @@ class WindowGather(WindowReduce):
         if found.starts:
             needed = events[bisect_left(times, found.starts[0]) :]
             self.state.as_list("values", key=found.key, tag=found.scope).extend(needed)
+        lists = [slice(bisect_left(times, start), bisect_left(times, end)) for start, end, _, _ in closed]
+        if LateTime not in map(type, times):
+            return [(*window[:3], values[part]) for window, part in zip(closed, lists, strict=True)]
         return [
-            (start, end, epoch, values[bisect_left(times, start) : bisect_left(times, end)])
-            for start, end, epoch, _ in closed
+            (start, end, epoch, [value for t, value in events[part] if type(t) is not LateTime or t.watermark < end])
+            for (start, end, epoch, _), part in zip(closed, lists, strict=True)
         ]
 
 

@@ -1,10 +1,10 @@
 """The kinds of time window. Lengths are seconds or timedeltas, and all arithmetic is on whole microseconds."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import TypeAlias
 
-from iceflow.model.errors import GraphError, RecordError
-from iceflow.model.times import to_micros, to_seconds
+from iceflow.model.errors import GraphError
+from iceflow.model.times import LONGEST, LateTime, to_micros, to_seconds
 
 Duration: TypeAlias = float | timedelta
 
@@ -13,11 +13,8 @@ _MOST_OVERLAP = 100_000  # windows that one record is in
 
 def duration(what: str, value: Duration, least: int = 1) -> int:
     """In microseconds."""
-    try:
-        if not isinstance(value, datetime) and (micros := to_micros(value)) >= least:
-            return micros
-    except RecordError:
-        pass
+    if (micros := to_micros(value)) is not None and least <= micros <= LONGEST:
+        return micros
     raise GraphError(f"{what} is a number of seconds from {to_seconds(least):g}, or a timedelta, not {value!r}")
 
 
@@ -43,6 +40,13 @@ class Window:
     def _panes(self, times: list[int]) -> list[int]:
         """For each time the earliest one that has the same windows, so that values can be merged ahead."""
         return times
+
+    def _mergeable_panes(self, times: list[int]) -> tuple[list[int], set[int]]:
+        """The panes, and the indices of the late records that some of their windows must not take."""
+        if LateTime not in map(type, times):
+            return self._panes(times), set()
+        late = [(at, time) for at, time in enumerate(times) if type(time) is LateTime]
+        return self._panes(times), {at for at, time in late if any(e <= time.watermark for _, e in self._spans(time))}
 
 
 class Fixed(Window):

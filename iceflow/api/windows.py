@@ -1,5 +1,6 @@
 """`with_time` and `window`."""
 
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, Unpack, overload
@@ -9,7 +10,7 @@ from iceflow.api.calls import check_function, is_async
 from iceflow.api.source_actor import SourceActor
 from iceflow.api.steps import BatchStep, per_record
 from iceflow.api.tset import TSet
-from iceflow.api.window_actors import WindowGather, WindowReduce
+from iceflow.api.window_actors import LATE, WindowGather, WindowReduce
 from iceflow.api.window_shapes import Duration, Window, duration
 from iceflow.api.wiring import Port
 from iceflow.engine.program import Combine, Stamp, Transform
@@ -17,7 +18,7 @@ from iceflow.model.errors import GraphError
 from iceflow.model.keys import keys_of
 from iceflow.model.options import StepOptions
 from iceflow.model.tags import Tag
-from iceflow.model.times import SECOND, Timed, to_micros
+from iceflow.model.times import SECOND, UNIT_NANOSECONDS, Timed
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -26,46 +27,58 @@ Windows: TypeAlias = TSet[tuple[tuple[K, tuple[float, float]], V]]
 
 
 def with_time(
-    tset: TSet[Any], fn: Callable[[Any], Any], lateness: Duration, idle: Duration | None, options: StepOptions
+    tset: TSet[Any],
+    fn: Callable[[Any], Any],
+    options: StepOptions,
+    *,
+    lateness: Duration | None,
+    idle: Duration | None,
+    unit: str,
+    max_ahead: Duration | None,
+    late: str,
 ) -> TSet[Any]:
     check_function("with_time", fn)
     if tset._loops:
         raise GraphError("with_time cannot be called in a loop; call it, and window, before the loop")
+    if not isinstance(unit, str) or unit not in UNIT_NANOSECONDS:
+        raise GraphError(f'`unit` of with_time is "s", "ms", "us" or "ns", not {unit!r}')
+    if late not in ("fail", "drop"):
+        raise GraphError(f'`late` of with_time is "fail" or "drop", not {late!r}')
+    limits = {"lateness": lateness, "max_ahead": max_ahead}
     stamp = partial(
         Stamp,
-        apply=_interleaving(fn if options.get("on_error") in (None, "fail") else _checking(fn)),
+        apply=_interleaving(fn),
         per_record=True,
-        lateness=duration("`lateness`", lateness, 0),
+        unit=unit,
+        lateness=_limit("`lateness`", lateness),
+        max_ahead=_limit("`max_ahead`", max_ahead),
         idle=None if idle is None else duration("`idle`", idle) / SECOND,
+        drops_late=late == "drop",
+        defaults=frozenset(option for option, value in limits.items() if value is None),
     )
     return stateless.add(tset, "with_time", stamp, options)
+
+
+def _limit(what: str, value: Duration | None) -> int | None:
+    return None if value is None or value == math.inf else duration(what, value, 0)
 
 
 def _interleaving(fn: Callable[[Any], Any]) -> BatchStep:
     times_of = per_record("map", fn)
 
-    def interleave(records: list[Any], times: Any) -> list[Any]:
+    def interleave(records: list[Any], times: list[Any]) -> list[Any]:
         both = records * 2
         both[0::2], both[1::2] = records, times
         return both
 
-    async def awaiting(records: list[Any], tag: Tag) -> list[Any]:
-        return interleave(records, [await fn(record) for record in records])
+    async def awaiting(records: list[Any], times: Awaitable[list[Any]]) -> list[Any]:
+        return interleave(records, await times)
 
-    return awaiting if is_async(fn) else lambda records, tag: interleave(records, times_of(records, tag))
+    def step(records: list[Any], tag: Tag) -> list[Any] | Awaitable[list[Any]]:
+        times = times_of(records, tag)
+        return interleave(records, times) if isinstance(times, list) else awaiting(records, times)
 
-
-def _checking(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`fn`, but it raises for a record whose time is none, so that the step's policy applies to that record."""
-
-    def checked(time: Any) -> Any:
-        to_micros(time)
-        return time
-
-    async def awaiting(record: Any) -> Any:
-        return checked(await fn(record))
-
-    return awaiting if is_async(fn) else lambda record: checked(fn(record))
+    return step
 
 
 class Windowed(Generic[K, V]):
@@ -79,12 +92,12 @@ class Windowed(Generic[K, V]):
         self._pairs, self._window = pairs, window
 
     def reduce(self, fn: Callable[[V, V], V | Awaitable[V]], **options: Unpack[StepOptions]) -> Windows[K, V]:
-        """One value for each key and window. `fn` is associative and commutative, and changes neither argument."""
+        """One value for each key and window. `fn` is associative and commutative."""
         check_function("reduce", fn)
         name = self._pairs._add(WindowReduce(self._window, fn, prompt=self._is_live()), "window", options)
         if is_async(fn) or self._window._merges:
             return self._feed(self._then(self._pairs, name, _with_times), name)
-        panes = self._window._panes
+        panes = self._window._mergeable_panes
         return self._feed(self._pairs._fused(lambda source, to: Combine(name, source, to, fn, panes), "combine"), name)
 
     def gather(self, **options: Unpack[StepOptions]) -> Windows[K, list[V]]:
@@ -109,12 +122,14 @@ class Windowed(Generic[K, V]):
             other = other._pairs
         left, right = self._pairs, self._pairs._partner("join", other)
         both = Windowed[Any, Any](left._at(left._ports + right._ports), self._window)
-        name = both._pairs._add(WindowGather(self._window, prompt=both._is_live()), "window-join", options)
+        name = both._pairs._add(WindowGather(self._window, prompt=both._is_live(), joins=True), "window-join", options)
         for side, pairs in enumerate((left, right)):
             self._feed(self._then(pairs, name, partial(_with_times, side=side)), name)
         matches = per_record("flat_map", partial(_matches, unmatched=[None] if how == "left" else []))
-        step = Transform(name, "out", "matches", matches, per_record=True)
-        return left._at((left._wiring.fuse(name, step, f"{how} join in {self._window}", public=True),))
+        step = Transform(name, "out", "matches", matches, per_record=True, role="expand")
+        joined = left._at((left._wiring.fuse(name, step, f"{how} join in {self._window}", public=True),))
+        joined._sides = {LATE: (Port(name, LATE),)}
+        return joined
 
     def _is_live(self) -> bool:
         actors = self._pairs._wiring.upstream(self._pairs._ports).actors.values()
@@ -122,12 +137,14 @@ class Windowed(Generic[K, V]):
 
     @staticmethod
     def _then(pairs: TSet[Any], name: str, apply: Callable[[Any, Tag], list[Any]]) -> TSet[Any]:
-        return pairs._fused(lambda source, to: Transform(name, source, to, apply, per_record=True), "window")
+        return pairs._fused(partial(Transform, name, apply=apply, per_record=True, role="key"), "window")
 
     @staticmethod
     def _feed(events: TSet[Any], name: str) -> TSet[Any]:
         events._feed_by_key(Port(name, "in"))
-        return events._out_of(name)
+        results = events._out_of(name)
+        results._sides = {LATE: (Port(name, LATE),)}
+        return results
 
 
 def _with_times(pairs: Timed, tag: Tag, side: int | None = None) -> list[Any]:

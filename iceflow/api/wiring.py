@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 from iceflow.api.calls import fact
+from iceflow.api.epochs import check_epochs, with_lasting_inputs
 from iceflow.api.fixed_counts import with_fixed_counts
 from iceflow.api.operators import Operator
 from iceflow.api.timing import with_event_time
@@ -101,7 +102,7 @@ class Wiring:
             actor.describe(),
             inputs=_ports(name, "inputs", actor.inputs),
             outputs=(*outputs, ERRORS) if on_error == "divert" and ERRORS not in outputs else outputs,
-            public=outputs,
+            public=tuple(port for port in outputs if not (isinstance(actor, Operator) and port in actor.sides)),
             instances=least,
             max_instances=most,
             loops=loops,
@@ -165,7 +166,9 @@ class Wiring:
         return Port(actor, ports[0] if port is None else port)
 
     def _is_side(self, port: Port) -> bool:
-        return port in self.errors_of(port.actor) or port in self._sides()
+        actor = self.actors[port.actor]
+        own = isinstance(actor, Operator) and port.name in actor.sides
+        return own or port in self.errors_of(port.actor) or port in self._sides()
 
     def _sides(self) -> dict[Port, Port]:
         """For what a fused step sets aside, the step's main output."""
@@ -178,6 +181,11 @@ class Wiring:
 
     def has_feedback_in(self, loops: tuple[int, ...]) -> bool:
         return any(edge.feedback and self.specs[edge.target].loops == loops for edge in self._edges)
+
+    def has_effects_in(self, loops: tuple[int, ...], own_actors: Collection[str]) -> bool:
+        """Whether a sink or one of the user's actors lies in this loop."""
+        inside = (spec for spec in self.specs.values() if spec.loops[: len(loops)] == loops)
+        return any(not spec.public or spec.name in own_actors for spec in inside)
 
     def connect(self, source: Port, target: Port, link: Link | None, *, feedback: bool = False) -> None:
         up, down = source.actor, target.actor
@@ -194,6 +202,7 @@ class Wiring:
         edges = [*self._edges, Edge(*source, *target, link or default, feedback, chosen=link is not None)]
         if not feedback and any(edge.source == down for edge in edges):
             resolve_loops(self.specs, [edge for edge in edges if not edge.feedback])  # refuses a bare cycle
+        check_epochs(self.actors, edges)
         self._edges = edges
 
     def keep(self, actors: Collection[str], ports: Iterable[Port] = ()) -> None:
@@ -242,7 +251,7 @@ class Wiring:
             specs[actor] = replace(specs[actor], kind=kind, outputs=outputs)
         graph = Graph(name, *resolve_loops(specs, self._edges), dimensions, params)
         steps_of = {actor: tuple(step for step, _ in steps) for actor, steps in fused.items()}
-        return with_fixed_counts(with_event_time(Program(graph, dict(self.actors), steps_of)))
+        return with_fixed_counts(with_event_time(with_lasting_inputs(Program(graph, dict(self.actors), steps_of))))
 
 
 def _ports(actor: str, side: str, ports: object) -> tuple[str, ...]:

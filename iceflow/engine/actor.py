@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from iceflow.engine.state import State
+from iceflow.model.copying import Sharing
 from iceflow.model.errors import GraphError
+from iceflow.model.splits import SplitNews
 from iceflow.model.tags import Tag
 from iceflow.stream.local_runs import LocalRun
 
@@ -43,6 +45,9 @@ class Context(Protocol):
 
     def send_by(self, port: str, records: Iterable[Any], tag: Tag) -> None: ...
 
+    def announce_splits(self, news: SplitNews, tag: Tag) -> None:
+        """Tell the `with_time` steps that follow, after all that has been sent so far."""
+
     def notify_at(self, tag: Tag) -> None: ...
 
     def is_first(self, tag: Tag) -> bool:
@@ -55,7 +60,10 @@ class Context(Protocol):
         """Keep the right to send at `tag`'s time from `on_wake`, until another is held. None lets go. Durable."""
 
     def wake_after(self, seconds: float, *, insist: bool = False) -> None:
-        """Have `on_wake` called once, when there is room for output or at once if it `insist`s. Not durable."""
+        """Have `on_wake` called after `seconds`, when there is room for output or at once if it `insist`s.
+
+        Each call asks for a wake-up of its own, and those that are due together share one call. Not durable.
+        """
 
     def count(self, counter: str, amount: int = 1) -> None:
         """Add to a counter that status and reports show."""
@@ -88,6 +96,7 @@ class Actor:
     timed_inputs: tuple[str, ...] | None = None  # those whose event times its outputs keep; None for all
     handles_time = False  # it takes and sends `Timed` batches, rather than get one event time's records at a time
     state_stays = False  # its state is each instance's own affair, and no reason not to add or remove instances
+    sends_as: Sharing | None = None  # who else holds the records that it sends; with None, `send_by` copies them
 
     _iceflow_context: Context | None = None
 

@@ -10,7 +10,9 @@ from iceflow.engine.context import RunningContext
 from iceflow.engine.failure import StepError
 from iceflow.engine.fusion import Fusion
 from iceflow.engine.watermarks import Watermarks
+from iceflow.model.copying import Sharing
 from iceflow.model.errors import GraphError
+from iceflow.model.splits import SPLITS, SplitNews
 from iceflow.model.tags import Tag
 from iceflow.model.times import Timed, moments
 
@@ -46,7 +48,7 @@ class Callbacks:
                 f"create such things in on_start"
             ) from None
         context = actor._iceflow_context = self._context
-        context.muted = muted
+        context.muted, context.copies_sends = muted, actor.sends_as is None
         self.call(context.first_tag(), actor.on_start)
         context.muted = False
         self._actor = actor
@@ -64,6 +66,9 @@ class Callbacks:
 
     def receive(self, port: str, records: list[Any], tag: Tag) -> None:
         actor = self.actor
+        if port == SPLITS:
+            self._fusion.announce(SplitNews.from_batch(records), tag)
+            return
         if type(records) is Timed:
             self._watermarks.received(records.times, tag)
             if not actor.handles_time:
@@ -87,13 +92,16 @@ class Callbacks:
             raise StepError(context.name, error) from None
         while context.sends:
             sends, context.sends = context.sends, []
-            self.sends += len(sends)
             for port, records, sent_at in sends:
+                if isinstance(records, SplitNews):
+                    self._fusion.announce(records, sent_at)
+                    continue
+                self.sends += 1
                 if port in self._timed:
                     records = self._watermarks.stamped(records, time, tag)
                 elif type(records) is Timed:
                     records = list(records)
-                self._fusion.send(port, records, sent_at)
+                self._fusion.send(port, records, sent_at, self._prototype.sends_as or Sharing.OWNED)
 
     def _call_without_rights(self, callback: Callable[[], Any]) -> None:
         context = self._context

@@ -35,6 +35,7 @@ class Source(Generic[T]):
     splits = False  # whether several instances can share it, by `context.instance` and `context.instances`
     poll_seconds = 0.02  # the pause after a `read` that had nothing
     many_splits = False  # one instance may read several splits, and then describes each read in `split_report`
+    position_moved = False  # the last read gave no records, but its position should be committed
     plain_records = False  # each record is newly made of plain data, so the engine need not copy or check it
 
     def as_source(self) -> "Source[T]":

@@ -1,22 +1,25 @@
 """The `Context` that a running actor is given."""
 
 import math
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from iceflow.engine.agenda import Agenda, When, is_due
-from iceflow.engine.problems import LOSSES, Problems
+from iceflow.engine.problems import Problems
 from iceflow.engine.program import ERRORS
 from iceflow.engine.state import State
 from iceflow.engine.wake_ups import WakeUps
 from iceflow.engine.worker import Worker
+from iceflow.model.copying import all_detached, detached, is_table
 from iceflow.model.errors import GraphError, IceFlowError, RecordError, nearest
-from iceflow.model.graph import Graph, InstanceId
+from iceflow.model.graph import Edge, Graph, InstanceId
+from iceflow.model.records import encode_batch
+from iceflow.model.splits import SPLITS, SplitNews
 from iceflow.model.tags import MAX_EPOCH, Tag, Time, at_or_before, check_value, first_tag
-from iceflow.model.times import Timed, cut
+from iceflow.model.times import Timed, cut, like
 from iceflow.net.clock import Clock
 from iceflow.stream.local_runs import LocalRun
 from iceflow.stream.names import RunNames, run_started_at
@@ -69,8 +72,10 @@ class RunningContext:
         self.frontier: list[Time] = []
         self.held: Time | None = None
         self.floor: int | None = None  # outside loops, an epoch that no consumer has been told is complete
-        self.sends: list[tuple[str, list[Any], Tag]] = []
-        self.wake: tuple[float, bool] | None = None  # when, and whether it insists
+        self.sends: list[tuple[str, list[Any] | SplitNews, Tag]] = []
+        self.copies_sends = True  # so that the actor may go on changing what it has sent
+        self.edges_out: Sequence[Edge] = list(graph.edges_from(self.name).values())
+        self.read_outputs = {edge.output for edge in self.edges_out}  # fused steps add those that they read
         self.wake_ups = WakeUps()
         self.counters: dict[str, int] = {}
         self.problems = Problems(self.name, {})
@@ -90,11 +95,15 @@ class RunningContext:
     def send_by(self, port: str, records: Iterable[Any], tag: Tag) -> None:
         if port not in self._outputs:
             raise GraphError(f"actor {self.name!r} has no output {port!r}; {nearest(str(port), self._outputs)}")
-        if isinstance(records, str | bytes | dict):
+        if type(records) is not list and (isinstance(records, str | bytes | dict) or is_table(records)):
             raise RecordError(f"send_by takes a list of records; put this {type(records).__name__} in one")
         tag = self._allowed(tag, "send to")
         if not self.muted and (batch := cut(records) if type(records) is Timed else list(records)):
-            self.sends.append((port, batch, tag))
+            own = all_detached(batch) if self.copies_sends else batch
+            self.sends.append((port, batch if own is batch else like(batch, own), tag))
+
+    def announce_splits(self, news: SplitNews, tag: Tag) -> None:
+        self.sends.append((SPLITS, news, self._allowed(tag, "send to")))
 
     def notify_at(self, tag: Tag) -> None:
         self._request(tag, When.COMPLETE)
@@ -110,21 +119,20 @@ class RunningContext:
             self.held = None if tag is None else self._allowed(tag, "hold").time
 
     def wake_after(self, seconds: float, *, insist: bool = False) -> None:
-        self.wake = (self.clock.now() + seconds, insist)
-        self.wake_ups.add(self.wake[0], insist=insist)
+        self.wake_ups.add(self.clock.now() + seconds, insist=insist)
 
     def count(self, counter: str, amount: int = 1) -> None:
         if not isinstance(counter, str):
             raise RecordError(f"a counter's name is text, not {type(counter).__name__}; give str({counter!r})")
         if not isinstance(amount, Real) or not math.isfinite(amount):
             raise RecordError(f"the counter {counter!r} can only rise by a finite number, not by {amount!r}")
-        if counter not in LOSSES:
-            self._add(str(counter), int(amount) if isinstance(amount, Integral) else float(amount))
+        if counter not in ("dropped", "skipped"):
+            self.add_to_counter(str(counter), int(amount) if isinstance(amount, Integral) else float(amount))
         elif amount:
             self.count_loss(counter, self.name, "", int(amount))
 
     def count_loss(self, kind: str, step: str, cause: str, records: int = 1) -> None:
-        self._add(kind, records)
+        self.add_to_counter(kind, records)
         self.problems.add_loss(kind, step, records, cause)
 
     def report_problem(self, kind: str, message: str) -> None:
@@ -144,20 +152,26 @@ class RunningContext:
         times += [] if self.floor is None else [(self.floor, ())]
         tag = self.current or (Tag(*times[0], self._first.dimensions) if times else None)
         diverted = self.on_error == "divert" and tag is not None and not self.full
-        described = self.bad_record(self.name, record, error, diverted=diverted)
+        described = self.bad_record(self.name, record, error, ERRORS if diverted else None)
         if diverted and tag is not None:
             self.sends.append((ERRORS, [described], tag))
 
-    def bad_record(self, step: str, record: Any, error: BaseException, *, diverted: bool) -> dict[str, Any]:
-        """Count it, and return what the step's `errors` would hold of it."""
+    def bad_record(self, step: str, record: Any, error: BaseException, errors: str | None) -> dict[str, Any]:
+        """Count it, and return what the output `errors`, if it is diverted to one, is to get."""
         cause = str(error) if isinstance(error, IceFlowError) else f"{type(error).__name__}: {error}"
-        if diverted:
-            self.count("diverted")
-        else:
+        if errors is None:
             self.count_loss("skipped", step, cause)
-        return {"step": step, "record": record, "error": cause}
+            return {}
+        self.count("diverted")
+        if errors not in self.read_outputs:
+            self.problems.add_loss("skipped", step, 1, f"nothing reads its `errors`; {cause}")
+        try:
+            encode_batch([record])
+        except RecordError:  # between fused steps, any object may pass for a record
+            record = f"{record!r:.1000}"
+        return {"step": step, "record": detached(record), "error": cause}
 
-    def _add(self, counter: str, amount: Any) -> None:
+    def add_to_counter(self, counter: str, amount: Any) -> None:
         self.counters[counter] = self.counters.get(counter, 0) + amount
 
     def _request(self, tag: Tag, when: When) -> None:

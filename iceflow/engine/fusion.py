@@ -1,74 +1,50 @@
-"""Running the steps that are fused into an actor."""
+"""Running the steps that are fused into an actor.
 
-import logging
-from collections import defaultdict
+Fused steps pass objects to each other, where actors pass bytes. Results must not depend on which it is, so a user's
+function only ever gets records that nobody else holds: they are copied first wherever that is not so already.
+"""
+
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, Protocol, TypeVar
 
+from iceflow.engine.combining import Combiner
 from iceflow.engine.failure import StepError
-from iceflow.engine.program import Combine, Fused, Stamp, Transform
-from iceflow.engine.watermarks import SplitClock
+from iceflow.engine.program import ERRORS, Combine, Fused, Stamp, Transform
+from iceflow.engine.split_clocks import SplitClocks
+from iceflow.engine.transforms import transformed
+from iceflow.model.copying import Sharing, all_detached, without_repeats
 from iceflow.model.errors import RecordError
+from iceflow.model.graph import Edge
 from iceflow.model.keys import check_keys, keys_of
 from iceflow.model.records import encode_batch
+from iceflow.model.splits import SPLITS, SplitNews
 from iceflow.model.tags import Tag
-from iceflow.model.times import Timed, all_to_micros, at_time, cut, extend, moments
-
-log = logging.getLogger("iceflow")
+from iceflow.model.times import LateTime, Timed, all_to_micros, event_time, like, to_seconds
 
 T = TypeVar("T")
-Reject = Callable[[Any, Exception], None]
 
-_COMBINED_KEYS = 200_000  # full: what has been combined so far is sent on
+# Takes an output, its records, their tag, the step that made them, and whether the actor may yet change them.
+# Returns whether it has kept them.
+Emit = Callable[[str, list[Any], Tag, str, bool], bool]
 
 
 class Runtime(Protocol):
+    name: str
+    on_error: str
+    edges_out: Sequence[Edge]
+    read_outputs: set[str]
+
+    def now(self) -> float: ...
+
+    def wall(self) -> float: ...
+
     def wait_for(self, result: Awaitable[T]) -> T: ...
 
     def count(self, counter: str, amount: int = 1) -> None: ...
 
-    def bad_record(self, step: str, record: Any, error: BaseException, *, diverted: bool) -> dict[str, Any]: ...
-
-
-def transformed(
-    step: Transform, records: list[Any], tag: Tag, wait_for: Callable[[Awaitable[Any]], Any], reject: Reject | None
-) -> Iterator[list[Any]]:
-    """What `step` makes of a batch, in pieces. With `reject`, that gets each record for which the step raises.
-
-    A step that works on whole lists gets the records of one event time at a time, so that its results have that time.
-    """
-
-    def call(some: list[Any]) -> list[Any]:
-        results = step.apply(some, tag)
-        return results if isinstance(results, list) else wait_for(results)
-
-    def attempt(some: list[Any]) -> list[Any]:
-        if reject is None:
-            return call(some)
-        if not step.per_record and len(some) > 1:
-            try:
-                return call(cut(some))
-            except Exception:
-                pass  # find the records that are to blame
-        made = cut(some, 0, 0)
-        for at, record in enumerate(some):
-            try:
-                extend(made, call(cut(some, at, at + 1)))
-            except Exception as error:
-                reject(record, error)
-        return made
-
-    if type(records) is Timed and not step.per_record:
-        made = Timed()
-        for time, run in moments(records):
-            for piece in transformed(step, run, tag, wait_for, reject):
-                extend(made, at_time(piece, time))
-        yield made
-        return
-    size = step.batch or len(records) or 1
-    for at in range(0, len(records), size):
-        yield attempt(cut(records, at, at + size))
+    def bad_record(self, step: str, record: Any, error: BaseException, errors: str | None) -> dict[str, Any]: ...
 
 
 class Fusion:
@@ -81,109 +57,178 @@ class Fusion:
         self,
         steps: Sequence[Fused],
         timed: Collection[str],
-        clocks: dict[str, SplitClock],
-        emit: Callable[[str, list[Any], Tag], None],
+        clocks: dict[str, SplitClocks],
+        emit: Emit,
         runtime: Runtime,
     ) -> None:
         self._timed = timed
         self._clocks = clocks
         self._emit = emit
         self._runtime = runtime
+        self._combiner = Combiner()
         self._steps: dict[str, list[Fused]] = {}
+        self._makers: dict[str, Transform] = {}  # the step that answers for an output's records, unless the actor does
         for step in steps:
             self._steps.setdefault(step.source, []).append(step)
-        self._combined: dict[tuple[str, Tag], dict[Any, Any]] = {}
-        self._panes: dict[tuple[str, Tag], defaultdict[int, dict[Any, Any]]] = {}
-        self._warned = False
-        self._paned = 0  # records that have gone into those
+            if isinstance(step, Transform) and (step.role in ("map", "expand") or step.on_error != "fail"):
+                self._makers[step.to] = step
+            elif step.source in self._makers:
+                self._makers[step.to] = self._makers[step.source]
+        runtime.read_outputs.update(self._steps)
+        self._checked = self._outputs_to_check(steps)
 
-    def send(self, port: str, records: list[Any], tag: Tag) -> None:
-        self._emit(port, records, tag)
-        for step in self._steps.get(port, ()):
-            keeps_time = step.to in self._timed and not isinstance(step, Stamp)
-            given = list(records) if type(records) is Timed and not keeps_time else records
+    def send(self, port: str, records: list[Any], tag: Tag, sharing: Sharing = Sharing.OWNED) -> None:
+        maker, steps = self._makers.get(port), self._steps.get(port, [])
+        leaving = records
+        if port in self._checked and (sharing is not Sharing.PLAIN or self._checked[port]):
+            leaving = self._sendable(maker, records, tag, as_pairs=self._checked[port])
+        name = maker.step if maker else self._runtime.name
+        if leaving and self._emit(port, leaving, tag, name, sharing is Sharing.SHARED):
+            sharing = Sharing.SHARED
+        for step in steps:
             try:
-                if isinstance(step, Stamp):
-                    self._stamp(step, given, tag)
-                elif isinstance(step, Transform):
-                    self._transform(step, given, tag)
-                elif step.panes is not None and type(given) is Timed:
-                    self._combine_panes(step, given, step.panes(given.times), tag)
-                elif type(given) is Timed:  # merging would lose the times, and only saves bytes
-                    self.send(step.to, given, tag)
-                else:
-                    self._combine(step, given, tag)
+                given = leaving if _only_routes(step) else records
+                self._run(step, given, tag, sharing if step is steps[-1] else Sharing.SHARED)
             except StepError:
                 raise
             except BaseException as error:
                 raise StepError(step.step, error) from None
+            if not _calls_function(step):  # so it got no copies, and what follows it may still hold the records
+                sharing = Sharing.SHARED
+
+    def announce(self, news: SplitNews, tag: Tag) -> None:
+        """Tell this instance's `with_time` steps, and those of the actors that follow."""
+        for clocks in self._clocks.values():
+            clocks.learn(news, self._runtime.now(), self._runtime.wall())
+        if not news.repeats:
+            self._emit(SPLITS, news.as_batch(), tag, self._runtime.name, False)
 
     def flush(self) -> None:
-        while self._combined:
-            self._release(next(iter(self._combined)))
-        waiting, self._panes, self._paned = self._panes, {}, 0
-        for (port, tag), panes in waiting.items():
-            self.send(port, [(key, (time, v)) for time, values in panes.items() for key, v in values.items()], tag)
+        for port, records, tag in self._combiner.take_all():
+            self.send(port, records, tag)
 
-    def _transform(self, step: Transform, records: list[Any], tag: Tag) -> None:
+    def _run(self, step: Fused, records: list[Any], tag: Tag, sharing: Sharing) -> None:
+        if not records:
+            return
+        if type(records) is Timed and (step.to not in self._timed or isinstance(step, Stamp)):
+            records = list(records)
+        if _calls_function(step) and sharing in (Sharing.SHARED, Sharing.REPEATED):
+            own = all_detached(records) if sharing is Sharing.SHARED else without_repeats(records)
+            records, sharing = records if own is records else like(records, own), Sharing.OWNED
+        if isinstance(step, Combine):
+            for port, merged, at in self._combiner.add(step, records, tag):
+                self.send(port, merged, at)
+            return
+        sharing = {"map": Sharing.OWNED, "expand": Sharing.REPEATED}.get(step.role, sharing)
         for made in self._pieces(step, records, tag):
+            if isinstance(step, Stamp):
+                made = self._stamp(step, made[0::2], made[1::2], tag)
             if made:
-                self.send(step.to, made, tag)
+                self.send(step.to, made, tag, sharing)
 
     def _pieces(self, step: Transform, records: list[Any], tag: Tag) -> Iterator[list[Any]]:
         reject = None if step.on_error == "fail" else partial(self._reject, step, tag)
         return transformed(step, records, tag, self._runtime.wait_for, reject)
 
-    def _reject(self, step: Transform, tag: Tag, record: Any, error: Exception) -> None:
-        described = self._runtime.bad_record(step.step, record, error, diverted=step.errors is not None)
-        if step.errors is not None:
+    def _reject(self, step: Transform | None, tag: Tag, record: Any, error: Exception) -> None:
+        """Follow the policy of `step`, or with None the actor's."""
+        if step is None:
+            name, policy, errors = self._runtime.name, self._runtime.on_error, ERRORS
+        else:
+            name, policy, errors = step.step, step.on_error, step.errors or ERRORS
+        if policy == "fail":
+            raise error
+        described = self._runtime.bad_record(name, record, error, errors if policy == "divert" else None)
+        if policy == "divert":
+            self.send(errors, [described], tag)
+
+    def _stamp(self, step: Stamp, records: list[Any], values: list[Any], tag: Tag) -> list[Any]:
+        """Return the records that go on, with their times. `values` are what the step's function gave for each."""
+        try:
+            times = all_to_micros(values, step.unit)
+        except RecordError:
+            records, times = self._with_valid_times(step, records, values, tag)
+        late, too_far_ahead = self._clocks[step.to].judge(times, self._runtime.wall())
+        for at in too_far_ahead:
+            self._reject(step, tag, records[at], _too_far_ahead(step, times[at]))
+        left_out = set(too_far_ahead)
+        if step.heeded and late:
+            self._runtime.count("late", len(late))
+            self.send(step.late, [records[at] for at in late], tag, Sharing.SHARED)
+            left_out.update(late)
+        else:
+            for at, watermark in late.items():
+                times[at] = LateTime(times[at], watermark, step.step)
+        if left_out:
+            stays = [at not in left_out for at in range(len(records))]
+            records, times = list(compress(records, stays)), list(compress(times, stays))
+        return Timed(records, times) if step.to in self._timed else records
+
+    def _with_valid_times(
+        self, step: Stamp, records: list[Any], values: list[Any], tag: Tag
+    ) -> tuple[list[Any], list[int]]:
+        valid, times = [], []
+        for record, value in zip(records, values, strict=True):
             try:
-                encode_batch([described])
-            except RecordError:  # between fused steps, any object may pass for a record
-                described["record"] = f"{record!r:.1000}"
-            self.send(step.errors, [described], tag)
+                times.append(event_time(value, step.unit))
+                valid.append(record)
+            except RecordError as error:
+                self._reject(step, tag, record, error)
+        return valid, times
 
-    def _stamp(self, step: Stamp, records: list[Any], tag: Tag) -> None:
-        for made in self._pieces(step, records, tag):
-            in_time, late = self._clocks[step.to].judge(made[0::2], all_to_micros(made[1::2]))
-            if late:
-                self._runtime.count("late", len(late))
-                if not step.heeded and not self._warned:
-                    self._warned = True
-                    log.warning("%r leaves out late records; raise its `lateness`, or read its `.late`", step.step)
-                self.send(step.late, late, tag)
-            if in_time:
-                self.send(step.to, in_time if step.to in self._timed else list(in_time), tag)
+    def _outputs_to_check(self, steps: Sequence[Fused]) -> dict[str, bool]:
+        """The outputs whose records leave the actor, and have a maker with a policy for those that cannot.
 
-    def _combine(self, step: Combine, records: list[Any], tag: Tag) -> None:
-        values = self._combined.setdefault((step.to, tag), {})
-        merge = step.merge
-        if type(records[0]) is not tuple:  # a str of two characters would unpack as well
-            keys_of(records)
-        try:
-            for key, value in records:
-                values[key] = merge(values[key], value) if key in values else value
-        except (TypeError, ValueError):
-            check_keys(keys_of(records))  # says it better, if the fault is in the records
-            raise
-        if len(values) >= _COMBINED_KEYS:
-            self._release((step.to, tag))
+        With each, whether they must be pairs with a valid key.
+        """
+        readers = [(edge.output, edge.link == "keyed_partition") for edge in self._runtime.edges_out]
+        readers += [
+            (step.source, isinstance(step, Combine) or step.role == "key") for step in steps if _only_routes(step)
+        ]
+        # What these carry was checked further up, or was made by the engine.
+        exempt = {ERRORS, *(step.to for step in steps if _only_routes(step))}
+        exempt.update(step.errors for step in steps if isinstance(step, Transform) and step.errors)
+        checked: dict[str, bool] = {}
+        for port, keyed in readers:
+            if port not in exempt and (self._makers.get(port) or self._runtime).on_error != "fail":
+                checked[port] = keyed or checked.get(port, False)
+        return checked
 
-    def _combine_panes(self, step: Combine, records: list[Any], times: list[int], tag: Tag) -> None:
-        panes = self._panes.setdefault((step.to, tag), defaultdict(dict))
-        merge = step.merge
-        if type(records[0]) is not tuple:
-            keys_of(records)
-        try:
-            for (key, value), time in zip(records, times, strict=True):
-                values = panes[time]
-                values[key] = merge(values[key], value) if key in values else value
-        except (TypeError, ValueError):
+    def _sendable(self, maker: Transform | None, records: list[Any], tag: Tag, *, as_pairs: bool) -> list[Any]:
+        if _why_unsendable(records, as_pairs) is None:
+            return records
+        faults = [_why_unsendable([record], as_pairs) for record in records]
+        for record, fault in zip(records, faults, strict=True):
+            if fault is not None:
+                self._reject(maker, tag, record, fault)
+        good = [fault is None for fault in faults]
+        kept = compress(records, good)
+        return Timed(kept, compress(records.times, good)) if type(records) is Timed else list(kept)
+
+
+def _only_routes(step: Fused) -> bool:
+    """Whether the step is part of the way to the next actor, rather than one that the flow's author added."""
+    return isinstance(step, Combine) or step.role in ("route", "key")
+
+
+def _calls_function(step: Fused) -> bool:
+    return isinstance(step, Combine) or not _only_routes(step)
+
+
+def _why_unsendable(records: list[Any], as_pairs: bool) -> RecordError | None:
+    try:
+        encode_batch(records)
+        if as_pairs:
             check_keys(keys_of(records))
-            raise
-        self._paned += len(records)
-        if self._paned >= _COMBINED_KEYS:
-            self.flush()
+    except RecordError as error:
+        return error
+    return None
 
-    def _release(self, slot: tuple[str, Tag]) -> None:
-        self.send(slot[0], list(self._combined.pop(slot).items()), slot[1])
+
+def _too_far_ahead(step: Stamp, time: int) -> RecordError:
+    assert step.max_ahead is not None
+    return RecordError(
+        f"the event time {to_seconds(time)} is more than {to_seconds(step.max_ahead)} s ahead of both the clock and "
+        f"all earlier records, and would make those that follow late; correct it, or give with_time a greater "
+        f'`max_ahead`, or on_error="skip"'
+    )

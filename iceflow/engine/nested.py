@@ -6,7 +6,7 @@ inside the host's callbacks, commit into the host's next commit, and their windo
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from iceflow.engine.actor import Context
 from iceflow.engine.context import Host, RunningContext
@@ -132,8 +132,14 @@ class Nested:
             core = self._unsettled.popitem()[1]
             core.after_commit()
 
-    def counters(self) -> Iterator[tuple[str, Any]]:
-        return (item for core in self._cores.values() for item in core.record.counters.items())
+    def pass_on_counts(self) -> None:
+        """Add the counters and the losses of a flow that has finished to the host's."""
+        for record in (core.record for core in self._cores.values()):
+            for counter, amount in record.counters.items():
+                self._host.add_to_counter(counter, amount)
+            for kind, steps in record.losses.items():
+                for step, (records, cause) in steps.items():
+                    self._host.problems.add_loss(kind, step, records, cause)
 
     def stop(self) -> None:
         for core in self._cores.values():

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from iceflow.engine.actor import Actor
 from iceflow.model.errors import ConfigError
@@ -12,6 +12,15 @@ from iceflow.model.options import OnError
 from iceflow.model.tags import Tag
 
 ERRORS = "errors"  # the output of an actor that diverts bad records
+
+# What a step does to records, which decides when they must be copied or checked.
+Role: TypeAlias = Literal[
+    "map",  # a user's function makes a new record of each
+    "expand",  # a user's function makes any number, among which one object may occur several times
+    "select",  # a user's function looks at each, and the same records go on
+    "route",  # the engine wraps or picks them on their way to the next actor
+    "key",  # likewise, and they must be (key, value) pairs
+]
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Transform:
     apply: Callable[[list[Any], Tag], list[Any] | Awaitable[list[Any]]]
     batch: int | None = 2048  # the most records in one call, so that a chain's results stay in the CPU's cache
     per_record: bool = False  # it treats each record by itself, and looks after their event times
+    role: Role = "map"
     on_error: OnError = "fail"
     errors: str | None = None  # the output for the records that it diverts
 
@@ -35,13 +45,18 @@ class Transform:
 
 @dataclass(frozen=True)
 class Stamp(Transform):
-    """Gives records event times, and makes one source split's watermark. `apply` puts each record's time after it."""
+    """Gives records event times, and makes their splits' watermark. `apply` puts each record's time after it."""
 
     late: str = ""  # the output for late records
-    lateness: int = 0  # in microseconds
+    unit: str = "s"  # of the times that are numbers
+    lateness: int | None = 0  # in microseconds; None if nothing is late, and windows close when the input ends
+    max_ahead: int | None = None  # in microseconds
     idle: float | None = None  # in seconds
-    heeded: bool = True  # something reads the late records
-    alone: bool = True  # the flow has no other split
+    drops_late: bool = False  # late records that no window takes may be dropped
+    defaults: frozenset[str] = frozenset()  # which of `lateness` and `max_ahead` are left to the kind of source
+    heeded: bool = True  # something reads `late`, so late records go there and not on
+    alone: bool = True  # no other instance of the flow gives event times
+    told_of_splits: bool = False  # its source reads several splits on one instance, and sends `SplitNews`
 
     @property
     def sides(self) -> tuple[str, ...]:
@@ -56,12 +71,18 @@ class Combine:
     source: str
     to: str
     merge: Callable[[Any, Any], Any]
-    # Given each record's event time, the time of its pane. Only values of one pane merge, into `(key, (time, value))`.
-    panes: Callable[[list[int]], list[int]] | None = None
+    # Given the records' event times: the time of each one's pane, and the indices of those that must not be merged.
+    # Only values of one pane merge, into `(key, (time, value))`.
+    panes: Callable[[list[int]], tuple[list[int], set[int]]] | None = None
     sides: tuple[str, ...] = ()
 
 
 Fused: TypeAlias = Transform | Combine
+
+
+def takes_batches(step: Fused) -> bool:
+    """Whether the step is a `map_batch` whose function may get more than one record."""
+    return isinstance(step, Transform) and not step.per_record and step.role != "route" and step.batch != 1
 
 
 @dataclass(frozen=True)

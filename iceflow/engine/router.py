@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from iceflow.engine.failure import StepError
+from iceflow.model.copying import all_detached
 from iceflow.model.errors import RecordError
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.keys import check_keys, group_owners, keys_of, split_by_key
+from iceflow.model.splits import SPLITS
 from iceflow.model.tags import Tag, Time
-from iceflow.model.times import cut, extend
+from iceflow.model.times import cut, extend, like
 from iceflow.stream.layout import PUBLIC, LogId
 from iceflow.stream.window import Listing
 from iceflow.stream.writer import Writer
@@ -25,6 +27,8 @@ class _Output:
         self.keyed: dict[int, list[tuple[int, Edge, list[LogId]]]] = {}
         self.waiting: list[tuple[Tag, list[Any]]] = []
         self.waiting_records = 0
+        self.maker = ""  # the step that made the waiting records
+        self.shared = False  # the actor may still change them
 
 
 class Router:
@@ -71,12 +75,17 @@ class Router:
     def waiting_records(self) -> int:
         return sum(output.waiting_records for output in self._outputs.values())
 
-    def send(self, port: str, records: list[Any], tag: Tag) -> None:
+    def send(self, port: str, records: list[Any], tag: Tag, maker: str, shared: bool) -> bool:
+        """Return whether the records are kept. Whoever has sent `shared` ones calls `detach` before they may change."""
+        if port == SPLITS:
+            self._send_split_news(records, tag)
+            return False
         output = self._outputs[port]
         if output.public is not None:
             self.sent += len(records)
         if not (output.whole or output.keyed or (self.publicly and output.public is not None)):
-            return
+            return False
+        output.maker, output.shared = maker, shared
         if output.waiting and output.waiting[-1][0] == tag:
             extend(output.waiting[-1][1], records)
         else:
@@ -84,6 +93,13 @@ class Router:
         output.waiting_records += len(records)
         if output.waiting_records >= _WAITING_RECORDS:
             self._flush(port, output)
+        return True
+
+    def detach(self) -> None:
+        for output in self._outputs.values():
+            if output.shared:
+                output.waiting = [(tag, like(records, all_detached(records))) for tag, records in output.waiting]
+                output.shared = False
 
     def flush(self) -> None:
         for port, output in self._outputs.items():
@@ -93,11 +109,22 @@ class Router:
     def _flush(self, port: str, output: _Output) -> None:
         waiting, output.waiting, output.waiting_records = output.waiting, [], 0
         public = output.public if self.publicly else None
-        for tag, records in waiting:
-            if output.whole or public is not None:
-                self._send_whole(port, output.whole, public, records, tag)
-            for shares, edges in output.keyed.items():
-                self._send_keyed(port, shares, edges, records, tag)
+        try:
+            for tag, records in waiting:
+                if output.whole or public is not None:
+                    self._send_whole(port, output.whole, public, records, tag)
+                for shares, edges in output.keyed.items():
+                    self._send_keyed(port, shares, edges, records, tag)
+        except RecordError as error:
+            raise StepError(output.maker, error) from None
+
+    def _send_split_news(self, news: list[Any], tag: Tag) -> None:
+        for port, output in self._outputs.items():
+            if edges := [way for way in output.whole if way[1].split_news]:
+                self._flush(port, output)
+                (listing,) = self.writer.put(port, tag, news, shared=len(edges) > 1)
+                for number, edge, (log,) in edges:
+                    self._list(log, number, edge, listing, tag)
 
     def _send_whole(
         self, port: str, edges: list[tuple[int, Edge, list[LogId]]], public: int | None, records: list[Any], tag: Tag

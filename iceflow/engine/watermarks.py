@@ -1,92 +1,39 @@
-"""Watermarks. A watermark promises that no later record of a stream has an earlier event time.
+"""Watermarks. A watermark promises that no later record of a stream has an earlier event time, but for a `LateTime`.
 
-It is made in each source split, by a `SplitClock`, which sets aside every record that would break the promise. So
-nothing further on is ever late, and which records are depends only on their order in their split.
+It is made where `with_time` runs, by `SplitClocks`, and each actor passes on the least of those that reach it.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import compress
 from typing import Any
 
 from iceflow.engine.agenda import Agenda
 from iceflow.engine.program import Fused, Stamp
+from iceflow.engine.split_clocks import SplitClocks
 from iceflow.model.errors import RecordError
 from iceflow.model.tags import Tag, parse_tag, tag_words
-from iceflow.model.times import AFTER_ALL, BEFORE_ALL, SECOND, Timed, at_time, to_seconds
-
-_IDLE_STEP_SECONDS = 0.25  # the clock of an idle split moves this often, since each move is a commit
-
-
-class SplitClock:
-    """The greatest event time of one split. Once the split is idle, it runs on at the pace of real time."""
-
-    def __init__(self, stamp: Stamp, greatest: int = BEFORE_ALL) -> None:
-        self.greatest = greatest
-        self._stamp = stamp
-        self._looked_at: float | None = None  # when the source last found nothing, if it has done nothing else since
-        self._quiet = 0.0  # seconds of silence that the clock has not run on by
-        self._idle = False
-
-    @property
-    def watermark(self) -> int:
-        return max(self.greatest - self._stamp.lateness, BEFORE_ALL)
-
-    def judge(self, records: list[Any], times: list[int]) -> tuple[Timed, list[Any]]:
-        """Those that are in time, and those that are late."""
-        lateness, greatest, late = self._stamp.lateness, self.greatest, []
-        bound = greatest - lateness
-        for at, time in enumerate(times):
-            if time > greatest:
-                greatest, bound = time, time - lateness
-            elif time < bound:
-                late.append(at)
-        self.greatest, self._quiet, self._idle = greatest, 0.0, False
-        if not late:
-            return Timed(records, times), []
-        in_time = [True] * len(records)
-        for at in late:
-            in_time[at] = False
-        return Timed(compress(records, in_time), compress(times, in_time)), [records[at] for at in late]
-
-    def heard(self) -> None:
-        """The source has had records, or could not look for any. That time is no silence, but only `judge` ends one."""
-        self._looked_at = None
-
-    def found_nothing(self, now: float, wall: float) -> None:
-        idle = self._stamp.idle
-        if idle is None:
-            return
-        if self._looked_at is not None:
-            self._quiet += now - self._looked_at
-        self._looked_at = now
-        if (quiet := self._quiet) >= (_IDLE_STEP_SECONDS if self._idle else idle):
-            self._quiet, self._idle = 0.0, True
-            if self.greatest > BEFORE_ALL:
-                self.greatest += int(quiet * SECOND)
-            elif not self._stamp.alone:  # with no record to go by, it would hold the other splits back for ever
-                self.greatest = int(wall * SECOND)
+from iceflow.model.times import AFTER_ALL, BEFORE_ALL, LateTime, Timed, at_time, to_seconds
 
 
 class Watermarks:
     """One instance's. What leaves it is what has arrived, held back by each tag that awaits a notification."""
 
     def __init__(self, steps: Sequence[Fused], saved: Any = None) -> None:
-        greatest, self.arrived, self.passed, self._latest, spans = saved or ({}, *[BEFORE_ALL] * 3, ())
+        clocks, self.arrived, self.passed, self._latest, spans = saved or ({}, *[BEFORE_ALL] * 3, ())
         stamps = [step for step in steps if isinstance(step, Stamp)]
-        self.clocks = {stamp.to: SplitClock(stamp, greatest.get(stamp.to, BEFORE_ALL)) for stamp in stamps}
-        self.spans = {parse_tag(list(words)): tuple(span) for words, span in spans}  # the least and greatest time
+        self.clocks = {stamp.to: SplitClocks(stamp, clocks.get(stamp.to)) for stamp in stamps}
+        self.spans = {parse_tag(list(words)): _loaded_span(*span) for words, span in spans}
         self._sources = {step.to: step.source for step in steps}
 
     @property
     def saved(self) -> Any:
-        greatest = {port: clock.greatest for port, clock in self.clocks.items()}
-        spans = tuple((tuple(tag_words(tag)), span) for tag, span in self.spans.items())
-        return greatest, self.arrived, self.passed, self._latest, spans
+        clocks = {port: clock.saved for port, clock in self.clocks.items()}
+        spans = tuple((tuple(tag_words(tag)), _saved_span(*span)) for tag, span in self.spans.items())
+        return clocks, self.arrived, self.passed, self._latest, spans
 
     def received(self, times: Iterable[int], tag: Tag) -> None:
         times = [*times, *self.spans.get(tag, ())]
         self.spans[tag] = (min(times), max(times))
-        self._latest = max(self._latest, self.spans[tag][1])
+        self._latest = max(self._latest, int(self.spans[tag][1]))
 
     def adopt(self, saved: Any) -> None:
         """Take over what another instance held back, with some of its keys."""
@@ -98,7 +45,7 @@ class Watermarks:
     def stamped(self, records: list[Any], time: int | None, tag: Tag | None) -> Timed:
         """What a callback has sent, with times: `time` if it has one, or else the latest of its tag or its instance."""
         if type(records) is Timed:
-            if len(records.times) != len(records) or min(records.times) < self.passed:
+            if len(records.times) != len(records) or self._breaks_promise(records.times):
                 raise RecordError(f"each record needs a time, and none before the watermark {to_seconds(self.passed)}")
             return records
         if time is None:
@@ -112,9 +59,21 @@ class Watermarks:
         self.spans = {tag: span for tag, span in self.spans.items() if tag in awaited}
         least = min([self.arrived, *(span[0] for span in self.spans.values())])
         if self.passed < least < AFTER_ALL:  # only the end of the stream says that nothing more comes
-            self.passed = least
+            self.passed = int(least)
 
     def of(self, port: str) -> int:
         while port not in self.clocks and port in self._sources:
             port = self._sources[port]
         return self.clocks[port].watermark if port in self.clocks else int(self.passed)
+
+    def _breaks_promise(self, times: list[int]) -> bool:
+        return min(times) < self.passed and any(time < self.passed and type(time) is not LateTime for time in times)
+
+
+def _saved_span(least: int, greatest: int) -> tuple[Any, ...]:
+    """The least and the greatest event time of a tag's records. The greatest is passed on, so it stays late."""
+    return int(least), int(greatest), *((greatest.watermark, greatest.step) if type(greatest) is LateTime else ())
+
+
+def _loaded_span(least: int, greatest: int, *lateness: Any) -> tuple[int, int]:
+    return least, LateTime(greatest, *lateness) if lateness else greatest

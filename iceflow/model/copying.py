@@ -6,17 +6,27 @@ parties would otherwise hold one mutable object. Immutable records are never cop
 
 import copy
 from collections.abc import Iterator
-from datetime import date, datetime, time, timedelta
+from enum import Enum, auto
 from itertools import chain
 from typing import Any
 
-# Other immutable types are handled rightly too, only more slowly: `copy.deepcopy` returns them, or an equal value.
-IMMUTABLE: frozenset[type] = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, range, object, date, datetime, time, timedelta}
-)
+from iceflow.model.comparison import is_immutable
+from iceflow.model.record_classes import per_class
+
+# Other types that cannot be changed in place, such as Decimal and enums, are added when they are first met.
+IMMUTABLE: set[type] = {type(None), bool, int, float, complex, str, bytes, range, object}
 
 _are_immutable = IMMUTABLE.issuperset
 _DEEPEST_SCAN = 8  # records that are nested deeper are copied without being looked at
+
+
+class Sharing(Enum):
+    """Who else may hold the mutable parts of a batch's records."""
+
+    PLAIN = auto()  # nobody, and they are certain to be encodable
+    OWNED = auto()  # nobody
+    REPEATED = auto()  # other records of the batch
+    SHARED = auto()  # anybody
 
 
 def detached(value: Any) -> Any:
@@ -66,7 +76,18 @@ def _copied(value: Any) -> Any:
         return value.copy()
     if hasattr(kind, "__iceflow_plain__"):  # a container of an actor's state stands for a builtin one
         return _copied(value.__iceflow_plain__())
+    if _learn_immutable(kind):
+        return value
+    if isinstance(value, tuple) and not hasattr(value, "__dict__") and _are_immutable(map(type, value)):
+        return value  # a named tuple
     return _deep_copied(value)
+
+
+@per_class
+def _learn_immutable(kind: type) -> bool:
+    if is_immutable(kind):
+        IMMUTABLE.add(kind)
+    return kind in IMMUTABLE
 
 
 def _deep_copied(value: Any) -> Any:
@@ -80,7 +101,7 @@ def _mutable_levels(values: list[Any]) -> Iterator[list[Any]]:
     """Yield the objects that may be mutable: first those among `values`, then those one level inside, and so on."""
     for _ in range(_DEEPEST_SCAN):
         kinds = set(map(type, values))
-        if kinds <= IMMUTABLE:
+        if all([_learn_immutable(kind) for kind in kinds - IMMUTABLE]):
             return
         if not kinds.isdisjoint(IMMUTABLE):
             values = [value for value in values if type(value) not in IMMUTABLE]

@@ -1,12 +1,13 @@
 """Event times: whole microseconds since 1970, which travel beside the records of a batch."""
 
+import math
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import groupby
-from numbers import Real
-from typing import Any, Self
+from numbers import Integral, Number
+from typing import Any, Self, cast
 
 from iceflow.model.errors import RecordError
 
@@ -14,9 +15,13 @@ SECOND = 10**6
 BEFORE_ALL = -(2**62)  # the watermark of a stream that has promised nothing
 AFTER_ALL = 2**62  # and of one that has ended
 
-_MOST_SECONDS = 2**61 // SECOND  # so that a time and a duration add up to less than AFTER_ALL
+LONGEST = 2**61  # of a length of time, so that a time and a length add up to less than AFTER_ALL
+UNIT_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+_EXACT_FLOATS = 2**53  # below this, a float holds every whole number of microseconds
 _ORIGIN = datetime(1970, 1, 1, tzinfo=UTC)
 _TICK = timedelta(microseconds=1)
+_YEAR_5001 = (datetime(5001, 1, 1, tzinfo=UTC) - _ORIGIN) // _TICK
 
 
 class Timed(list[Any]):
@@ -67,44 +72,56 @@ def at_time(records: list[Any], time: int) -> Timed:
 
 
 def moments(records: Timed) -> Iterator[tuple[int, list[Any]]]:
-    """The runs of neighbouring records that share a time."""
+    """The runs of neighbouring records that share a time. Each late record is a run by itself."""
     at = 0
-    for time, run in groupby(records.times):
+    for _, run in groupby(records.times, lambda time: object() if type(time) is LateTime else time):
         start, at = at, at + len(list(run))
-        yield time, records[start:at]
+        yield records.times[start], records[start:at]
 
 
-def to_micros(value: Any) -> int:
-    """Of Unix seconds, an aware datetime, or a timedelta."""
-    if isinstance(value, datetime):
-        if value.utcoffset() is None:
-            raise RecordError(
-                f"the event time {value.isoformat()} has no time zone; give it one, as in .replace(tzinfo=datetime.UTC)"
-            )
-        value = value - _ORIGIN
-    if isinstance(value, timedelta):
-        value = value // _TICK
-        if abs(value) <= _MOST_SECONDS * SECOND:
-            return int(value)
-    elif isinstance(value, int):
-        if abs(value) <= _MOST_SECONDS and not isinstance(value, bool):
-            return value * SECOND
-    elif isinstance(value, Real) and abs(float(value)) <= _MOST_SECONDS:
-        return round(float(value) * SECOND) if float(value) % 1 else int(float(value)) * SECOND
-    hint = "convert text with float(...) or datetime.fromisoformat(...)" if isinstance(value, str | bytes) else ""
-    raise RecordError(
-        f"an event time is Unix seconds or an aware datetime, not {reprlib.repr(value)}" + (hint and f"; {hint}")
-    )
+def event_time(value: Any, unit: str = "s") -> int:
+    """The microseconds since 1970 of an aware datetime, or of a number in `unit`."""
+    if isinstance(value, datetime) and value.utcoffset() is None:
+        raise RecordError(
+            f"the event time {value.isoformat()} has no time zone; give it one, as in .replace(tzinfo=datetime.UTC)"
+        )
+    micros = to_micros(value - _ORIGIN if isinstance(value, datetime) else value, unit)
+    if micros is None:
+        hint = "; convert text with float(...) or datetime.fromisoformat(...)" if isinstance(value, str | bytes) else ""
+        raise RecordError(f"an event time is Unix seconds or an aware datetime, not {reprlib.repr(value)}{hint}")
+    if micros >= _YEAR_5001:
+        units = 'if it counts milliseconds or less, give with_time unit="ms", "us" or "ns"'
+        remedy = "correct it" if isinstance(value, datetime) else f'it was read with unit="{unit}"; {units}'
+        raise RecordError(f"the event time {reprlib.repr(value)} is past the year 5000; {remedy}")
+    if micros < -LONGEST:
+        raise RecordError(f"the event time {reprlib.repr(value)} is more than 70,000 years before 1970; correct it")
+    return micros
 
 
-def all_to_micros(values: list[Any]) -> list[int]:
-    kinds = set(map(type, values))
-    if kinds == {int} and max(map(abs, values)) <= _MOST_SECONDS:
-        return [value * SECOND for value in values]
-    if kinds == {float} and min(values) > -(2.0**33) and max(values) < 2.0**33:  # there whole seconds stay exact
+def all_to_micros(values: list[Any], unit: str = "s") -> list[int]:
+    """`event_time` of each."""
+    kinds, scale = set(map(type, values)), UNIT_NANOSECONDS[unit] // 1000
+    if kinds == {int} and scale and min(values) * scale >= -LONGEST and max(values) * scale < _YEAR_5001:
+        return [value * scale for value in values]
+    if kinds == {float} and scale and min(values) * scale > -_EXACT_FLOATS and max(values) * scale < _EXACT_FLOATS:
         with suppress(ValueError):  # NaN
-            return [(value * 1e6).__round__() for value in values]
-    return list(map(to_micros, values))
+            factor = float(scale)
+            return [(value * factor).__round__() for value in values]
+    return [event_time(value, unit) for value in values]
+
+
+def to_micros(value: Any, unit: str = "s") -> int | None:
+    """The microseconds in a timedelta, or in a finite number in `unit`. None for anything else."""
+    nanoseconds = UNIT_NANOSECONDS[unit]
+    if isinstance(value, timedelta):
+        return value // _TICK
+    if isinstance(value, bool) or not isinstance(value, Number) or isinstance(value, complex):
+        return None
+    if isinstance(value, Integral):
+        return int(value) * nanoseconds // 1000
+    if not math.isfinite(number := float(cast(float, value))):
+        return None
+    return round(number * (nanoseconds / 1000)) if number % 1 else int(number) * nanoseconds // 1000
 
 
 def to_seconds(micros: int) -> int | float:

@@ -143,7 +143,7 @@ def test_a_step_after_a_merge_diverts_from_all_its_inputs():
     assert sorted(bad["record"] for bad in outcome(wire)[0]) == [*BAD, "x"]
 
 
-@pytest.mark.parametrize("step", [step for step in STEPS if step != "with_time"])
+@pytest.mark.parametrize("step", [step for step in STEPS if step not in ("with_time", "map_batch")])
 def test_the_records_that_remain_keep_their_event_times(step):
     def wire(texts):
         results, number = STEPS[step](texts.with_time(TEXTS.index), on_error="skip")
@@ -154,13 +154,13 @@ def test_the_records_that_remain_keep_their_event_times(step):
 
 def test_a_time_that_is_none_is_a_bad_record_and_moves_no_watermark():
     def wire(times):
-        timed = times.with_time(lambda time: time, on_error="divert")
+        timed = times.with_time(lambda time: time, lateness=0, on_error="divert")
         return timed, timed.errors, timed.late
 
     good, errors, late, _ = outcome(wire, [1, float("inf"), "9", None, 10**400, 2, 0])
     assert good == [1, 2] and late == [0]
     assert [bad["record"] for bad in errors] == [float("inf"), "9", None, 10**400]
-    assert all(bad["error"].startswith("an event time is Unix seconds") for bad in errors)
+    assert all(bad["error"].startswith(("an event time is Unix", "the event time")) for bad in errors)
 
 
 def test_bad_records_can_leave_a_loop():

@@ -134,7 +134,7 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_result_comes_when_the_watermark_reaches_its_end_and_not_before(way):
-    story = Story(lambda pairs: WAYS[way](pairs).window(ice.Fixed(10)).gather(instances=2), lateness=5)
+    story = Story(lambda pairs: WAYS[way](pairs).window(ice.Fixed(10)).gather(instances=2), epoch=1, lateness=5)
     assert story.after(("k", 3), ("other", 14.999999), seconds=3) == []
     assert story.after(("k", 9.999999), seconds=3) == []
     assert story.after(("other", 15), seconds=3) == [(("k", (0, 10)), [3, 9.999999])]
@@ -264,7 +264,7 @@ def test_a_result_has_the_greatest_epoch_of_its_records_and_keeps_it_open(batch)
 
 
 def test_an_open_window_does_not_hold_timed_epochs_back():
-    story = Story(lambda pairs: pairs.merge(pairs.window(ice.Fixed(10)).reduce(max)).gather())
+    story = Story(lambda pairs: pairs.merge(pairs.window(ice.Fixed(10)).reduce(max)).gather(), epoch=1)
     assert story.after(("k", 1), seconds=5.5) == [[("k", 1)]]
     assert len(story.after(("k", 10), seconds=1)[0]) == 2 and story.out.rows[-1][0].epoch == 5
 
@@ -350,6 +350,13 @@ def in_a_closed_cycle(flow):
         (lambda flow: untimed(flow).with_time(second, lateness=-1), "`lateness` is a number of seconds from 0"),
         (lambda flow: untimed(flow).with_time(second, idle=0), "`idle` is a number of seconds"),
         (lambda flow: untimed(flow).with_time(second, idle=1, name="t"), "`idle` of 't' works only inside a source"),
+        (lambda flow: untimed(flow).with_time(second, unit="min"), '`unit` of with_time is "s", "ms"'),
+        (lambda flow: untimed(flow).with_time(second, late="skip"), '`late` of with_time is "fail" or "drop"'),
+        (lambda flow: untimed(flow).with_time(second, max_ahead="1d"), "`max_ahead` is a number of seconds"),
+        (lambda flow: windowed(timed(flow).map_batch(list)), "map_batch between with_time and a window.*size=1"),
+        (lambda flow: windowed(timed(flow).map(tuple, name="m").map_batch(list, 2)), "map_batch between"),
+        (lambda flow: windowed(timed(flow).map_batch(list, inputs={"x": untimed(flow)})), "map_batch between"),
+        (lambda flow: windowed(timed(flow).window(ice.Fixed(1)).gather().late), "'w' needs records with an event time"),
         (lambda flow: timed(flow).window(10), r"window takes ice\.Fixed\(s\)"),
         (lambda flow: timed(flow).map(tuple).late, "with_time"),
         (lambda flow: windowed(untimed(flow)), "'w' needs records with an event time.*'plain'.*add with_time"),
@@ -388,8 +395,10 @@ def test_what_cannot_work_is_refused_before_it_runs(wire, words):
         (True, "not True"),
         (float("nan"), "not nan"),
         (float("inf"), "not inf"),
-        (1_700_000_000_000_000_000, "Unix seconds"),
-        (10**400, "Unix seconds"),
+        (1_700_000_000_000_000_000, "past the year 5000.*`?unit"),
+        (10**400, "past the year 5000"),
+        (datetime.max.replace(tzinfo=UTC), "past the year 5000; correct it"),
+        (-1e300, "years before 1970"),
         (datetime(2026, 1, 1, tzinfo=UTC).date(), "aware datetime"),
     ],
     ids=lambda value: str(value)[:20],

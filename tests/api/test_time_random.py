@@ -74,7 +74,7 @@ STEPS = {
         lambda pairs, o: pairs.filter(lambda pair: pair[1] % 4, **o),
         lambda rows: [row for row in rows if row.value % 4],
     ),
-    "map_batch": (lambda pairs, o: pairs.map_batch(lambda batch: list(map(bump, batch)), size=5, **o), bumped),
+    "map_batch": (lambda pairs, o: pairs.map_batch(lambda batch: list(map(bump, batch)), size=1, **o), bumped),
     "key_by": (
         lambda pairs, o: pairs.map(operator.itemgetter(1)).key_by(lambda value: "ab"[value % 2], **o),
         lambda rows: [row._replace(key="ab"[row.value % 2]) for row in rows],

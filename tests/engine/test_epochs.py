@@ -25,7 +25,7 @@ def counts(world):
 
 def test_an_endless_source_closes_an_epoch_each_second_even_while_it_is_idle():
     source = Listed([1, 2], endless=True)
-    world = World(counting(source), nodes=APART)
+    world = World(counting(source, epoch=1), nodes=APART)
     world.run(0.9)
     assert counts(world) == []
     world.run(2.6)

@@ -185,7 +185,7 @@ def test_finish_says_what_it_is_waiting_for_and_can_be_called_again():
 
 
 def test_finish_gives_up_on_a_loop_that_never_ends():
-    run, _ = simulation(ListSource([1]), lambda tset: tset.iterate(lambda _, again: again.map(abs)))
+    run, _ = simulation(ListSource([1]), lambda tset: tset.iterate(lambda _, again: (again.map(abs), again)))
     with pytest.raises(ice.FlowError, match=r"not done after 300 turns.*`turns`"):
         run.finish(turns=300)
 

@@ -1,0 +1,121 @@
+"""The actors behind side inputs."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+from iceflow.api.operators import Operator
+from iceflow.engine.program import Transform, takes_batches
+from iceflow.engine.transforms import transformed
+from iceflow.model.copying import Sharing
+from iceflow.model.tags import Tag
+from iceflow.model.times import cut, extend
+
+MakeStep = Callable[[Callable[..., Any]], Callable[[str, str, str], Transform]]
+
+
+def input_port(argument: str) -> str:
+    return f"input {argument}"
+
+
+class FirstCopy(Operator):
+    timed_inputs = None
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        if self.context.instance == 1:
+            self.send_by("out", records, tag)
+
+
+class Whole(Operator):
+    """When its input has ended, sends all of it as one list, at the earliest time, so that any record can use it."""
+
+    def on_start(self) -> None:
+        self.context.hold(self.context.first_tag())
+        self.notify_at(self.context.first_tag().after_input())
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        self.state.as_list("records").extend(records)
+
+    def on_notify(self, tag: Tag) -> None:
+        self.send_by("out", [list(self.state.as_list("records").peek_items())], self.context.first_tag())
+        self.state.drop("records")
+        self.context.hold(None)
+
+
+class WithInputs(Operator):
+    """Records wait until the cached inputs are here, and, if there are other inputs, until their tag is complete.
+
+    `forms` has what each cached input is to be made into, and None for each other input.
+    The other inputs are those of the record's tag, unless they are `lasting`: then they hold for every epoch.
+    """
+
+    timed_inputs = ("records",)
+    rejects = True
+    sends_as = Sharing.SHARED  # results may hold parts of the inputs
+    lasting: Collection[str] = ()  # ports; worked out when the flow is compiled
+
+    def __init__(
+        self,
+        kind: str,
+        fn: Callable[..., Any],
+        make: MakeStep,
+        forms: Mapping[str, Callable[[list[Any]], Any] | None],
+    ) -> None:
+        self.inputs = ("records", *map(input_port, forms))
+        self._kind, self._fn, self._make = kind, fn, make
+        self._forms = {input_port(name): (name, form) for name, form in forms.items() if form is not None}
+        self.by_tag = {input_port(name): name for name, form in forms.items() if form is None}
+
+    def describe(self) -> str:
+        return f"{self._kind} with inputs"
+
+    @property
+    def takes_batches(self) -> bool:
+        """Whether its function gets several records in one call."""
+        return takes_batches(self._make(self._fn)("", "", ""))
+
+    def on_start(self) -> None:
+        stored = self.state.as_dict("cached")
+        self._values = {name: form(stored.peek(port)) for port, (name, form) in self._forms.items() if port in stored}
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        if port in self._forms:
+            name, form = self._forms[port]
+            (self.state.as_dict("cached")[port],) = records
+            self._values[name] = form(records[0])
+        elif port in self.lasting:
+            self.state.as_list(port, tag=tag.with_(epoch=0)).extend(records)
+            return
+        elif self.by_tag:
+            self.state.as_list(port, tag=tag).extend([records] if port == "records" else records)
+            self.notify_at(tag)
+            return
+        else:
+            self.state.as_list("early").append((tag.epoch, tag.loops, tag.dimensions, records))
+        if len(self._values) == len(self._forms):
+            for *when, batch in self.state.as_list("early").peek_items():
+                self._apply(self._values, batch, Tag(*when))
+            self.state.drop("early")
+        elif self.context.timed and port == "records":
+            self.notify_at(tag)  # which holds the watermark back
+
+    def on_notify(self, tag: Tag) -> None:
+        taken = {}
+        for port in ("records", *self.by_tag):
+            if port in self.lasting:
+                taken[port] = list(self.state.as_list(port, tag=tag.with_(epoch=0)).peek_items())
+            else:
+                taken[port] = list(self.state.as_list(port, tag=tag).peek_items())
+                self.state.drop(port, tag=tag)
+        if batches := taken["records"]:
+            records = cut(batches[0])
+            for batch in batches[1:]:
+                extend(records, batch)
+            self._apply(self._values | {name: taken[port] for port, name in self.by_tag.items()}, records, tag)
+
+    def _apply(self, values: Mapping[str, Any], records: list[Any], tag: Tag) -> None:
+        context = self.context
+        step = self._make(partial(self._fn, **values))(context.name, "records", "out")
+        reject = None if context.on_error == "fail" else context.reject
+        for made in transformed(step, records, tag, context.wait_for, reject):
+            self.send_by("out", made, tag)
