@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from iceflow.cluster.health import log_losses
 from iceflow.engine.context import Host
 from iceflow.engine.instance import Home
 from iceflow.engine.program import Program
@@ -110,6 +111,8 @@ class Daemon:
                     waiting.close()
                     await self._stop_node(node)
                     self.report = node.report()
+                    if not launch.settings.enrolled:  # `iceflow run` says it for all its nodes
+                        log_losses(self.report)
         if self.error is not None:
             raise self.error
 

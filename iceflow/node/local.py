@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from iceflow.cluster.flowgraph import Offer
+from iceflow.cluster.health import log_losses
 from iceflow.cluster.placement import spread
 from iceflow.engine.program import Program
 from iceflow.model.errors import ConfigError, StoreError
@@ -64,6 +65,7 @@ def run_locally(
             run = RunState(path, prefix, program, workers, durable=state is not None)
         if run.final_report is not None:
             log.warning("the run in %s has finished already; to run the flow again, use a new state directory", state)
+            log_losses(run.final_report)
             on_report(run.final_report)
             return run.final_report
         mains: dict[str, Main] = {}
@@ -86,6 +88,7 @@ def run_locally(
             supervisor.supervise(timeout)
         finally:
             supervisor.stop()
+            log_losses(supervisor.report())
             on_report(supervisor.report())
         run.note_finished(supervisor.report())
     return supervisor.report()
