@@ -8,6 +8,7 @@ from typing import Any
 from iceflow.cluster.flowgraph import Member
 from iceflow.cluster.plan import Owner, Plan
 from iceflow.cluster.report import Statuses
+from iceflow.engine.stream_limit import why_too_wide
 from iceflow.model.change import Change
 from iceflow.model.errors import nearest
 from iceflow.model.graph import Graph, InstanceId
@@ -73,7 +74,11 @@ def why_not_scale(graph: Graph, plan: Plan, actor: str, count: int | None) -> st
     least, most = (spec.instances, spec.max_instances) if ranged else (1, MAX_INSTANCES)
     if count is None:
         return None if ranged else f"actor {actor!r} has no `min` and `max` of `instances` to be scaled between"
-    return None if least <= count <= most else f"actor {actor!r} may have {least} to {most} instances, not {count}"
+    if not least <= count <= most:
+        return f"actor {actor!r} may have {least} to {most} instances, not {count}"
+    widest = Counter(instance.actor for instance in plan.owners)  # a stream keeps its entry after it has closed
+    too_wide = why_too_wide(graph.resized(widest | Counter({actor: count})), rescaled=actor)
+    return too_wide and too_wide[1]
 
 
 def scaled(actor: str, count: int, now: Situation) -> dict[str, Any]:
@@ -87,12 +92,26 @@ def scaled(actor: str, count: int, now: Situation) -> dict[str, Any]:
             raise Refused(f"actor {actor!r} cannot be rescaled: {row['fixed']}")
         if row["done"]:
             raise Refused(f"actor {actor!r} has come to the end of its input")
+    if _is_untried(actor, now):
+        raise Refused(
+            f"actor {actor!r} is still working on its first records, so it is not yet known whether its state can "
+            f"move; try again in a moment"
+        )
     owners = dict(plan.owners)
     for instance in own:
         if instance not in owners:
             member = now.host_for(instance, owners)
             owners[instance] = Owner(member.node, member.store)
     return {"change": change, "counts": {**plan.counts, actor: count}, "owners": owners}
+
+
+def _is_untried(actor: str, now: Situation) -> bool:
+    """Whether a user's actor with keyed input has been sent records, and has yet to show what state it keeps."""
+    rows = now.rows().values()
+    keyed = any(edge.link == "keyed_partition" for edge in now.graph.edges_into(actor).values())
+    sent = any(output["records"] for row in rows for output in row["outputs"] if output["actor"] == actor)
+    taken = any(row["records_in"] for row in rows if row["actor"] == actor)
+    return keyed and sent and not taken and not now.graph.actors[actor].built_in
 
 
 def why_not_drain(members: Mapping[str, Member], node: str) -> str | None:

@@ -7,9 +7,10 @@ pycrdt can lose updates that arrive out of order. It holds offers and facts, and
     plan/<term>          each founder: its latest signed plan
     member/<store>       each node: its name, certificate and offer
     outcome/<store>      each node: what its instances have done, its failure, and the endings that it knows of
+    inputs/<store>       each node: digests of the bounded inputs that its instances have read
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from pycrdt import Doc, Map
 
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.model.graph import Graph, InstanceId
+from iceflow.model.input_digests import InputDigest, InputDigests
 from iceflow.model.keys import KEY_GROUPS
 from iceflow.model.messages import read_message, write_message
 from iceflow.model.options import MAX_INSTANCES
@@ -28,7 +30,7 @@ _EDGE = {"source": str, "output": str, "target": str, "input": str, "link": str,
 
 
 def facts_of(graph: Graph) -> dict[str, str]:
-    return graph.facts() | {"the number of key groups": str(KEY_GROUPS)}
+    return graph.facts() | {"the number of key groups": str(KEY_GROUPS)} | graph.option_facts()
 
 
 def read_node(name: str) -> str:
@@ -125,6 +127,15 @@ class Outcome:
         return cls(finished, settled, received, fields["failures"], fields["dismissed"], fields["seen"])
 
 
+def encode_inputs(inputs: Mapping[InstanceId, InputDigests]) -> bytes:
+    return write_message(inputs=[(instance, list(read.values())) for instance, read in sorted(inputs.items())])
+
+
+def _decode_inputs(value: bytes) -> dict[InstanceId, InputDigests]:
+    rows = read_message(value, inputs=[((str, int), [(str, str, str)])])["inputs"]
+    return {InstanceId(*instance): {row[1]: InputDigest(*row) for row in read} for instance, read in rows}
+
+
 class Flowgraph:
     """One replica. `client_id` must never have been used before: pycrdt diverges silently if one is reused.
 
@@ -136,6 +147,7 @@ class Flowgraph:
         self.run: Run | None = None
         self.members: dict[str, Member] = {}  # by store
         self.outcomes: dict[str, Outcome] = {}
+        self.inputs: dict[str, dict[InstanceId, InputDigests]] = {}
         self.plans: dict[str, bytes] = {}  # by term; not yet verified
         self._on_malformed = on_malformed
         self._doc: Doc[Any] = Doc(client_id=client_id)
@@ -190,6 +202,8 @@ class Flowgraph:
             self.members[rest] = member
         elif kind == "outcome":
             self.outcomes[rest] = Outcome.decode(value)
+        elif kind == "inputs":
+            self.inputs[rest] = _decode_inputs(value)
         elif kind == "plan":
             self.plans[rest] = value
 

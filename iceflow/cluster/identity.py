@@ -49,10 +49,11 @@ class Identity:
         store.commit(batch)
 
     def check(self, app: Name, node: str, facts: dict[str, str]) -> None:
-        """Refuse to continue this state as anything other than what it was."""
+        """Refuse to continue this state as anything other than what it was, and adopt the facts that it lacks."""
         ours = {"the application": to_uri(app), "the node's name": node} | facts
         stored = {"the application": to_uri(self.app), "the node's name": self.node} | self.facts
         if found := differences(ours, stored, "in the stored state"):
             raise ConfigError(
                 f"the state directory belongs to another flow: {found}. Run it as it was, or use a new directory"
             )
+        self.facts = facts

@@ -8,7 +8,7 @@ from typing import Any
 from iceflow.cluster.autoscaler import Autoscaler, elastic
 from iceflow.cluster.endings import Endings
 from iceflow.cluster.entrance import name_taken
-from iceflow.cluster.flowgraph import Member, Offer, Run
+from iceflow.cluster.flowgraph import Member, Offer, Run, encode_inputs
 from iceflow.cluster.founder import Founder
 from iceflow.cluster.identity import Identity
 from iceflow.cluster.plan import Plan
@@ -17,6 +17,7 @@ from iceflow.cluster.replica import Replica
 from iceflow.cluster.wishes import Wishes
 from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import Graph, InstanceId
+from iceflow.model.input_digests import InputDigests, disagreement
 from iceflow.net.clock import Alarm
 from iceflow.store import Store
 from iceflow.stream.discovery import answer_questions
@@ -50,6 +51,7 @@ class Membership:
         self._on_change = on_change
         self._on_error = on_error
         self._certificates: set[bytes] = set()
+        self._inputs_differ = False
         self._closed = False
         self._reviewing = Alarm(site.clock, self._review)
         self._replica = replica = Replica(site, identity, store, self._review, on_error)
@@ -99,6 +101,14 @@ class Membership:
     def host(self, instance: InstanceId) -> str | None:
         return self._site.hosts.get(instance)
 
+    def note_inputs(self, instance: InstanceId, digests: InputDigests) -> None:
+        """Tell the others what one of this node's instances has read."""
+        store = self._identity.store
+        self._replica.write(
+            f"inputs/{store}", encode_inputs(self.flowgraph.inputs.get(store, {}) | {instance: digests})
+        )
+        self._compare_inputs()
+
     def close(self) -> None:
         self._closed = True
         self._reviewing.cancel()
@@ -124,6 +134,7 @@ class Membership:
                 self._site.trust.learn(member.certificate)
         if self._closed:
             return
+        self._compare_inputs()
         if self.founding is None and self.founder == self._identity.node:
             self._begin_founding()
         if self.founding is not None:
@@ -132,6 +143,12 @@ class Membership:
             self.plans.verify()
         if not self._closed:
             self._on_change()
+
+    def _compare_inputs(self) -> None:
+        inputs = {instance: read for told in self.flowgraph.inputs.values() for instance, read in told.items()}
+        if not self._inputs_differ and (found := disagreement(inputs)):
+            self._inputs_differ = True
+            self.endings.failed(found)
 
     def _obey(self) -> None:
         me, site = self._identity, self._site

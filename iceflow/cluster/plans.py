@@ -114,9 +114,12 @@ class Plans:
         return False
 
     def _accept(self, plan: Plan) -> None:
-        identity = self._identity
+        identity, before = self._identity, self.current
         self.current, identity.plan = plan, plan.encode()
         if plan.successor is not None:
             identity.founder, identity.term = plan.successor, identity.term + 1
         if self._replica.commit():
             self._on_plan()
+        # `iceflow status` reads the plan from any node, so a rescale or a drain must not wait for the next relay.
+        if identity.founder != identity.node and not self._closed and (plan.drained or plan.change or before.change):
+            self._replica.publish()

@@ -19,7 +19,7 @@ from iceflow.engine.handover import Handover
 from iceflow.engine.inputs import Inputs, diverged
 from iceflow.engine.program import Program
 from iceflow.engine.progress import Changes, LoopProgress
-from iceflow.engine.record import Position, Record
+from iceflow.engine.record import Position, Record, keep_options
 from iceflow.engine.rescaling import Rescaling
 from iceflow.engine.router import Router
 from iceflow.engine.shape import Order, Phase
@@ -118,6 +118,7 @@ class Core:
             resumed=saved is not None,
         )
         context.held, context.counters = record.held, record.counters
+        context.inputs = record.inputs
         self.problems = context.problems
         self.problems.losses = record.losses
         context.frontier = self._loop.frontier() if self._loop else [(record.entering, ())]
@@ -131,6 +132,8 @@ class Core:
         self._rescaling = Rescaling(
             program.graph, instance, record, self._inputs, self._router, self._handover, state_stays=self._state_stays
         )
+        if nested:
+            keep_options(store, graph.actors[instance.actor])
         self._changed = saved is None  # something has happened that no commit holds
 
     def turn(self, work: Work) -> Outcome:
@@ -324,7 +327,7 @@ class Core:
         if not (batch or self._changed or work.tidy or work.garbage):
             return None
         record.held, record.records_out = self._context.held, self._router.sent
-        record.losses = self.problems.losses
+        record.losses, record.inputs = self.problems.losses, self._context.inputs
         record.writer, record.loop = self.writer.saved, self._loop and self._loop.saved
         record.state_kinds = (self._state.unkeyed, self._state.keyed)
         record.fixed = None if self._state_stays else self._handover.why_fixed()

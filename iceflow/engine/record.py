@@ -7,13 +7,16 @@ from typing import Any, NamedTuple, Self
 import msgpack
 
 from iceflow.engine.shape import Shape
-from iceflow.model.graph import InstanceId
-from iceflow.model.messages import dump
+from iceflow.model.errors import ConfigError
+from iceflow.model.graph import ActorSpec, InstanceId, differences
+from iceflow.model.input_digests import InputDigest, InputDigests
+from iceflow.model.messages import dump, load
 from iceflow.model.tags import Time
 from iceflow.model.times import BEFORE_ALL
 from iceflow.store import Batch, Store
 
 _KEY = b"m"
+_OPTIONS_KEY = b"O"
 
 
 class Position(NamedTuple):
@@ -37,11 +40,13 @@ class Record:
     records_out: int = 0
     counters: dict[str, int] = field(default_factory=dict)
     losses: Mapping[str, Mapping[str, tuple[int, str]]] = field(default_factory=dict)  # see `Problems`
+    inputs: InputDigests = field(default_factory=dict)
     writer: Any = None
     loop: Any = None
     watermarks: Any = None
     shape: Shape = field(default_factory=Shape)
     state_kinds: tuple[str | None, str | None] = (None, None)  # see `State.unkeyed` and `State.keyed`
+    stray_state: str | None = None  # see `KeyWatch.stray`
     fixed: str | None = None  # why these rule out a hand-over
 
     def position(self, producer: InstanceId) -> Position:
@@ -66,4 +71,17 @@ class Record:
         fields = msgpack.unpackb(row, use_list=False)
         for logs in ("windows", "progress"):
             fields[logs] = {InstanceId(*producer): Position(*at) for producer, at in fields[logs]}
+        fields["inputs"] = {files: InputDigest(*read) for files, read in fields.get("inputs", {}).items()}
         return cls(**fields | {"shape": Shape.load(fields["shape"])})
+
+
+def keep_options(store: Store, spec: ActorSpec) -> None:
+    """Store the options of a step of a worker program, or refuse other ones. Its node's facts do not have them."""
+    options = {f"`{option}` of step {spec.name!r}": value for option, value in spec.stored_options.items()}
+    if (row := store.get(_OPTIONS_KEY)) is None:
+        if options:
+            batch = Batch()
+            batch.put(_OPTIONS_KEY, dump(options))
+            store.commit(batch)
+    elif found := differences(options, load(row), "in the stored state"):
+        raise ConfigError(f"the action under way has other options: {found}. Run it as it was, or use a new directory")

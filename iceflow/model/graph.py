@@ -10,6 +10,10 @@ from iceflow.model.tags import Time, Value
 Link: TypeAlias = Literal["direct", "partition", "broadcast", "keyed_partition"]
 LINKS: tuple[Link, ...] = get_args(Link)
 
+_OPTION = "option "
+_HAS_OPTIONS = "the format of its options"  # a fact that is missing from what release 0.1.0 stored
+_UNSET = (None, "None", "'auto'")  # a parameter that is absent, or is left to its default meaning
+
 
 class InstanceId(NamedTuple):
     actor: str
@@ -37,6 +41,7 @@ class ActorSpec:
     fixed: str | None = None  # why the number of its instances cannot change, if that is known before it runs
     follows: str | None = None  # an actor whose instances its own should run beside
     stored_options: Mapping[str, str] = field(default_factory=dict)  # see `Actor.stored_options`; each value's repr
+    built_in: bool = True  # IceFlow's own code runs it, so the engine need not watch how it uses its state
 
     @property
     def ids(self) -> list[InstanceId]:
@@ -136,12 +141,25 @@ class Graph:
             facts[f"edge {number}"] = f"{edge.source}.{edge.output} -> {edge.target}.{edge.input} ({link})"
         return facts
 
+    def option_facts(self) -> dict[str, str]:
+        """The options that give the actors' stored state its meaning. They are compared like the other facts."""
+        return {_HAS_OPTIONS: "1"} | {
+            f"{_OPTION}`{option}` of step {actor.name!r}": value
+            for actor in self.actors.values()
+            for option, value in actor.stored_options.items()
+        }
+
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str], there: str) -> str:
-    """What tells two sets of facts apart; empty if nothing does."""
-    found = [
-        f"{key} is {ours.get(key, 'absent')} here and {theirs.get(key, 'absent')} {there}"
-        for key in {**ours, **theirs}
-        if ours.get(key) != theirs.get(key)
-    ]
+    """What tells two sets of facts apart; empty if nothing does. Options count only if both sets have them."""
+    keys = [key for key in {**ours, **theirs} if key != _HAS_OPTIONS and _differ(key, ours.get(key), theirs.get(key))]
+    if _HAS_OPTIONS not in ours or _HAS_OPTIONS not in theirs:
+        keys = [key for key in keys if not key.startswith(_OPTION)]
+    found = [f"{key} is {ours.get(key, 'absent')} here and {theirs.get(key, 'absent')} {there}" for key in keys]
     return "; ".join(found[:5]) + (f"; and {len(found) - 5} more" if len(found) > 5 else "")
+
+
+def _differ(key: str, ours: str | None, theirs: str | None) -> bool:
+    """A flow may gain a parameter, as long as that is left unset."""
+    is_new = key.startswith("parameter ") and None in (ours, theirs)
+    return ours != theirs and not (is_new and ours in _UNSET and theirs in _UNSET)

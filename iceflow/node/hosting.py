@@ -16,6 +16,7 @@ from iceflow.engine.record import Record
 from iceflow.engine.shape import Order
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
+from iceflow.node.input_check import check_input
 from iceflow.store import Store
 from iceflow.stream.site import Site
 
@@ -100,6 +101,8 @@ class Hosting:
             self._commit()
         if self._closed:
             return
+        if record.inputs:
+            self._membership.note_inputs(instance, record.inputs)
         if record.shape.settled:
             self._membership.endings.settled(instance, record.shape.settled)
         if record.finished:
@@ -165,15 +168,25 @@ class Hosting:
             if new and not started and not self._checked:
                 self._program.check(instance.actor)
             store = home.open_store()
-            if started and Record.load(store) is None:
+            try:
+                if started:
+                    self._check_stored(instance, Record.load(store))
+            except BaseException:
                 store.close()
-                raise StoreError(
-                    f"the store of {instance} is empty, though it has run on this node; it cannot go on without what "
-                    f"it had committed. Put its files back, or start afresh with new state directories"
-                )
+                raise
             return store
 
         return replace(home, open_store=open_store)
+
+    def _check_stored(self, instance: InstanceId, record: Record | None) -> None:
+        if record is None:
+            raise StoreError(
+                f"the store of {instance} is empty, though it has run on this node; it cannot go on without what "
+                f"it had committed. Put its files back, or start afresh with new state directories"
+            )
+        for read in record.inputs.values():
+            if not self._checked and (record.finished or read.action):
+                check_input(self._program, instance.actor, read)
 
     def _received(self, instance: InstanceId, generation: int) -> None:
         self._identity.received[instance] = generation

@@ -5,28 +5,32 @@ import json
 import logging
 import shutil
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from iceflow.cluster.flowgraph import facts_of
+from iceflow.cluster.flowgraph import Flowgraph, Outcome, facts_of
 from iceflow.cluster.identity import Identity
 from iceflow.engine.program import Program
 from iceflow.model.errors import ConfigError, IceFlowError, StoreError
 from iceflow.model.graph import Graph, differences
+from iceflow.model.input_digests import InputDigest
 from iceflow.model.messages import fits
 from iceflow.net.keys import ANCHOR_VALID_FOR, Anchor, Keys, load_anchor
 from iceflow.net.name import Name, to_uri
 from iceflow.node.files import NODE_STORE, RUN_FILE
+from iceflow.node.input_check import check_input, refuse_pipes
 from iceflow.store import StateDirectory, disk, open_store
 from iceflow.store.directory import is_in_use
 from iceflow.stream.names import draw_run
 
 log = logging.getLogger("iceflow")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SHAPES: dict[str, Any] = {"ready": bool, "nodes": [str], "facts": {str: str}, "report": dict | None}
+_INPUTS = [(str, str, str, str)]  # a step, and the fields of an `InputDigest`
 
 
 class RunState:
@@ -53,6 +57,12 @@ class RunState:
             self._found(program.graph, workers)
         elif found := differences(facts, self._record["facts"], "in the stored state"):
             raise ConfigError(f"{path} belongs to another flow: {found}. Run it as it was, or use a new directory")
+        elif self._record.get("report") is None:
+            _check_inputs(program, self._inputs_read())
+            self._record |= {"format": FORMAT_VERSION, "facts": facts}  # `note_forwarder` stores them
+        else:
+            refuse_pipes(program)
+            _check_inputs(program, self._record.get("inputs", []))
         self.nodes: list[str] = self._record["nodes"]
         self.final_report: dict[str, Any] | None = self._record.get("report")
         if len(self.nodes) != workers and self.final_report is None:
@@ -79,7 +89,28 @@ class RunState:
         gone = {name: node | {"pid": None, "alive": False} for name, node in report["nodes"].items()}
         if self.durable:
             with contextlib.suppress(StoreError):
-                self._write(report=report | {"nodes": gone})
+                self._write(report=report | {"nodes": gone}, inputs=self._inputs_read())
+
+    def _inputs_read(self) -> list[tuple[str, ...]]:
+        """The inputs that no source will open again. A node reports by itself if its store cannot be used."""
+        flowgraph = Flowgraph()
+        for node in self._record["nodes"]:
+            path = self.node_directory(node) / NODE_STORE
+            with contextlib.suppress(StoreError):
+                if path.exists():
+                    with contextlib.closing(open_store(path, durable=self.durable)) as store:
+                        identity = Identity.load(store)
+                    if identity is not None and identity.flowgraph is not None:
+                        flowgraph.merge(identity.flowgraph)
+        return sorted(
+            {
+                (instance.actor, *read)
+                for store, inputs in flowgraph.inputs.items()
+                for instance, digests in inputs.items()
+                for read in digests.values()
+                if read.action or instance in flowgraph.outcomes.get(store, Outcome()).finished
+            }
+        )
 
     def _found(self, graph: Graph, workers: int) -> None:
         app, random, nodes = self.app, Random(), [f"worker-{n}" for n in range(1, workers + 1)]
@@ -113,6 +144,11 @@ class RunState:
             raise disk.unusable(self._path, error) from None
 
 
+def _check_inputs(program: Program, inputs: Iterable[Sequence[str]]) -> None:
+    for step, *read in inputs:
+        check_input(program, step, InputDigest(*read))
+
+
 def _read(path: Path) -> dict[str, Any]:
     """Empty if there is no run."""
     try:
@@ -127,7 +163,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise disk.damaged(path, f"{RUN_FILE} does not describe a run")
     if record["format"] > FORMAT_VERSION:
         raise disk.too_new(path / RUN_FILE, record["format"], FORMAT_VERSION)
-    if not all(fits(record.get(key), shape) for key, shape in _SHAPES.items()) or not record["nodes"]:
+    shaped = all(fits(record.get(key), shape) for key, shape in _SHAPES.items())
+    if not (shaped and record["nodes"] and fits(record.get("inputs", []), _INPUTS)):
         raise disk.damaged(path, f"{RUN_FILE} does not describe a run")
     return record
 

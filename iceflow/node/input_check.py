@@ -1,0 +1,35 @@
+"""Refusing to resume a run, or to give its results again, once input that it has read to the end has changed.
+
+A source that is still reading finds that out by itself, from its position.
+"""
+
+from contextlib import suppress
+
+from iceflow.api.source_actor import SourceActor
+from iceflow.engine.program import Program
+from iceflow.io.lines import Lines
+from iceflow.model.errors import ConfigError
+from iceflow.model.input_digests import InputDigest
+
+_REMEDY = "Put the input back as it was, or use a new state directory"
+
+
+def check_input(program: Program, step: str, read: InputDigest) -> None:
+    """Raise `ConfigError` if this host now has other input for `step`. Files that have been removed are not other."""
+    actor = program.actors[step]
+    source = actor.source if isinstance(actor, SourceActor) else Lines(read.files).as_source()
+    now = None
+    with suppress(ConfigError):
+        now = source.input_digest()
+    if now not in (None, read.digest):
+        raise ConfigError(f"the {read.subject} of {step!r} has changed since this run read it. {_REMEDY}")
+
+
+def refuse_pipes(program: Program) -> None:
+    """For a run that has finished: nothing tells whether a pipe now holds what it held then."""
+    for step, actor in program.actors.items():
+        if isinstance(actor, SourceActor) and actor.source.is_pipe():
+            raise ConfigError(
+                f"this run has finished, and its results are for what {step!r} read from its pipe or standard input "
+                f"then. To read that again, use a new state directory"
+            )
