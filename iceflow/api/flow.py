@@ -4,10 +4,11 @@ import math
 import os
 import pkgutil
 import shutil
+import stat
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from os import PathLike
@@ -18,18 +19,19 @@ from iceflow.api.loops import Loop
 from iceflow.api.operators import Forward
 from iceflow.api.overwriting import refuse_overwriting
 from iceflow.api.side_inputs import Cached
-from iceflow.api.sink_actor import SinkActor
+from iceflow.api.sink_actor import SinkActor, with_sink_inputs
 from iceflow.api.source_actor import Epochs, SourceActor
 from iceflow.api.spooling import Replay, Spool, spooled
 from iceflow.api.tset import TSet
 from iceflow.api.wired import Wired
 from iceflow.api.wiring import Port, Wiring
 from iceflow.engine.actor import Actor
-from iceflow.engine.connectors import Readable
+from iceflow.engine.connectors import Readable, files_of
 from iceflow.engine.program import Program, Runner
 from iceflow.model.errors import ConfigError, GraphError, RecordError
 from iceflow.model.graph import Link
 from iceflow.model.options import StepOptions
+from iceflow.model.record_classes import forget_classes
 from iceflow.model.tags import Value, check_value, first_tag, tag_words
 
 T = TypeVar("T")
@@ -51,6 +53,8 @@ class Flow:
         self._own_actors: list[str] = []  # the user's: they may have effects, whether or not anything reads them
         self._uncomputed: list[str] = []  # the caches that no run has filled yet
         self._spent: set[str] = set()  # the actors before a filled cache: they run again only if something needs them
+        self._written: dict[str, Path | None] = {}  # the sinks that a run has completed, and that run's state
+        self._drained: dict[int, Path | None] = {}  # the descriptors of pipes that a run has read, and its state
         self._loops: dict[tuple[int, ...], Loop] = {}
         try:
             for dimension, default in self.dimensions.items():
@@ -143,7 +147,9 @@ class Flow:
             directory = Path(scratch if state is None else state, "collected").absolute()
             wiring = self._wiring.copy()
             _add_spool(wiring, "collect", tset._ports, directory, 1)
-            wiring.keep([name for name, spec in wiring.specs.items() if not spec.public])
+            # A sink that is complete is not written again. A stored run, though, must be given the graph that it had.
+            written = {name for name, run in self._written.items() if run is None or run != _state_path(state)}
+            wiring.keep([name for name, spec in wiring.specs.items() if not spec.public and name not in written])
             self._run(wiring, workers, state, timeout)
             return [record for _, records in spooled(directory, 1) for record in records]
 
@@ -156,11 +162,12 @@ class Flow:
         return wiring
 
     def _compiled(self, wiring: Wiring, params: Mapping[str, object] | None = None) -> Program:
+        forget_classes()  # a notebook may have defined a record class again since the last run
         program = wiring.program(
             self.name, self.dimensions, {key: repr(value) for key, value in (params or {}).items()}
         )
         refuse_overwriting(program.actors)
-        return program
+        return with_sink_inputs(program)
 
     def _run(
         self, wiring: Wiring, workers: int, state: str | PathLike[str] | None, timeout: float | None
@@ -177,7 +184,12 @@ class Flow:
         for name, directory in caching.items():
             weakref.finalize(self, _remove, directory, os.getpid())
             _add_spool(wiring, f"keep-{name}", (Port(name, "out"),), directory, wiring.specs[name].instances)
-        report = run_program(self._compiled(wiring), workers, state, timeout)
+        program = self._compiled(wiring)
+        with self._draining(program, _state_path(state)):
+            report = run_program(program, workers, state, timeout)
+        for name, actor in self._wiring.actors.items():
+            if isinstance(actor, SinkActor) and name in wiring.specs:
+                self._written.setdefault(name, _state_path(state))
         for name, directory in caching.items():
             self._uncomputed.remove(name)
             before = self._wiring.copy()
@@ -185,6 +197,25 @@ class Flow:
             self._spent |= before.specs.keys() - {name}
             self._wiring.substitute(name, Replay(partial(spooled, directory)))
         return report
+
+    @contextmanager
+    def _draining(self, program: Program, state: Path | None) -> Iterator[None]:
+        """Wraps a run. What it takes from a pipe is gone, so only a resume of that run may read the pipe again."""
+        pipes = _inherited_pipes(program)
+        for fd, source in pipes.items():
+            if fd in self._drained and (state is None or state != self._drained[fd]):
+                raise ConfigError(
+                    f"source {source!r} reads {'standard input' if fd == 0 else f'descriptor {fd}'}, a pipe that an "
+                    f"earlier run of this flow has already read; call .cache() on the source's TSet before the first "
+                    f"run, or give each result a sink and run the flow once"
+                )
+        try:
+            yield
+        except ConfigError:  # it was refused before anything ran
+            pipes = {}
+            raise
+        finally:
+            self._drained |= dict.fromkeys(pipes, state)
 
 
 def run_program(
@@ -219,6 +250,21 @@ def only_importing(script: str) -> Iterator[None]:
         yield
     finally:
         _importing.reset(token)
+
+
+def _state_path(state: str | PathLike[str] | None) -> Path | None:
+    return None if state is None else Path(state).resolve()
+
+
+def _inherited_pipes(program: Program) -> dict[int, str]:
+    """The descriptors of the pipes and sockets that sources read, each with its source's name."""
+    pipes = {}
+    for name, actor in program.actors.items():
+        for file in files_of(actor.source) if isinstance(actor, SourceActor) else ():
+            with suppress(OSError):  # the source's own check reports it
+                if isinstance(file, int) and stat.S_IFMT(os.fstat(file).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
+                    pipes[file] = name
+    return pipes
 
 
 def _add_spool(wiring: Wiring, kind: str, ports: tuple[Port, ...], directory: Path, instances: int) -> None:

@@ -1,18 +1,21 @@
 """`Csv`: tables of delimited text."""
 
 import csv
-import dataclasses
 import io
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import IO, Any
 
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Sink, Source
 from iceflow.io.csv_layout import CsvOptions
 from iceflow.io.csv_reading import CsvRecords
+from iceflow.io.csv_rows import reader_of
 from iceflow.io.lines import TextFile
+from iceflow.io.output_file import Existing
 from iceflow.io.paths import PathArgument
+from iceflow.io.plain_values import PLAIN_SCALARS, UNWRITABLE, is_frame_type, is_numpy_number, to_plain
 from iceflow.io.reading import FileSource
 from iceflow.io.text import Charset, LineReader, Records
 from iceflow.io.writing import FileSink
@@ -25,7 +28,8 @@ class Csv(TextFile):
     As a source it gives dicts of `str`, or tuples with `header=False` and no `columns`. The `delimiter`, and how many
     lines of title to `skip`, are told from the top of each file unless given. `fill` completes short rows.
 
-    As a sink it takes dicts, dataclasses, tuples and lists. The header is `columns`, or else the first record's names.
+    As a sink it takes dicts, other records with named fields, tuples, lists and frames. The header is `columns`, or
+    else the first record's names.
     """
 
     def __init__(
@@ -41,8 +45,9 @@ class Csv(TextFile):
         follow: bool = False,
         encoding: str = "utf-8",
         errors: str = "strict",
+        existing: Existing = None,
     ) -> None:
-        super().__init__(path, follow=follow, encoding=encoding, errors=errors)
+        super().__init__(path, follow=follow, encoding=encoding, errors=errors, existing=existing)
         if not isinstance(header, bool):
             raise ConfigError(f"`header` is True or False, not {header!r}; names go in `columns`")
         if columns is not None and not _are_names(columns):
@@ -59,13 +64,14 @@ class Csv(TextFile):
         self._options = CsvOptions(header, None if columns is None else tuple(columns), delimiter, quote, skip, fill)
 
     def as_source(self) -> Source[Any]:
+        self._require_readable()
         return CsvSource(self.path, self.charset, self._options, follow=self.follow)
 
     def as_sink(self) -> Sink[Any]:
         self._require_writable()
         if self._options.skip is not None:
             raise ConfigError(f"`skip` is for reading; remove it from the sink that writes {self.path}")
-        return CsvSink(self.path, self.charset, self._options)
+        return CsvSink(self.path, self.charset, self._options, self.existing)
 
 
 class CsvSource(FileSource[Any]):
@@ -80,46 +86,85 @@ class CsvSource(FileSource[Any]):
 
 
 class CsvSink(FileSink[Any]):
-    """The columns are fixed by `columns` or by the first record that is written, and are part of the position.
+    """The columns are fixed by `columns`, or else by the first record that is written, and are part of the position.
 
-    They are None until then, and empty if that record had no names.
+    They are None until then, and empty if that record had no names. Named records that are added to a file take the
+    columns of its header.
     """
 
-    def __init__(self, path: str, charset: Charset, options: CsvOptions) -> None:
-        super().__init__(path, charset)
+    def __init__(self, path: str, charset: Charset, options: CsvOptions, existing: Existing = None) -> None:
+        super().__init__(path, charset, existing)
         self._options = options
         self._columns: tuple[Any, ...] | None = options.columns
+        self._first_row: list[str] = []  # of the file that it adds to
+
+    def stored_options(self) -> Mapping[str, object]:
+        options = self._options
+        layout = {"header": options.header, "columns": options.columns, "delimiter": options.delimiter or ","}
+        return {**super().stored_options(), **layout, "quote": options.quote}
 
     def open(self, context: Context, position: Any) -> None:
         written, self._columns = position or (None, self._options.columns)
         super().open(context, written)
-        if position is None and self._columns and self._options.header:
-            self.write_text(self._text([self._columns]))
 
     def flush(self) -> Any:
         return super().flush(), self._columns
 
+    def header(self) -> str:
+        return self._text([self._columns]) if self._columns and self._options.header else ""
+
+    def continue_text(self, text: IO[str]) -> None:
+        if not self._options.header:
+            return
+        rows = reader_of(text, self._options.delimiter or ",", self._options.quote, spaced=False)
+        self._first_row = [name.strip() for name in next(filter(None, rows), [])]
+        names = [str(name).strip() for name in self._columns or ()]
+        if names and self._first_row and names != self._first_row:
+            raise ConfigError(
+                f"cannot add to {self.path}: its header is {reprlib.repr(self._first_row)}, and the sink's columns "
+                f"are {reprlib.repr(names)}; give the same columns and delimiter, or write to another file"
+            )
+
     def encode(self, records: list[Any]) -> bytes:
-        columns = tuple(_named(records[0]) or ()) if self._columns is None else self._columns
-        rows = [
-            tuple(r.values()) if type(r) is dict and tuple(r) == columns else self._row(r, columns) for r in records
-        ]
-        if nested := [kind.__name__ for kind in set(map(type, chain.from_iterable(rows))) if _is_nested(kind)]:
-            raise self.unwritable(records[0], f"a field holds one value, not a {nested[0]}")
         try:
-            text = self._text([columns, *rows] if self._columns is None and columns and self._options.header else rows)
+            tables = any(map(is_frame_type, set(map(type, records))))
+            given = [row for record in records for row in _rows_in(record)] if tables else records
+            if not given:
+                return b""
+            columns = self._columns_for(given[0]) if self._columns is None else self._columns
+            rows: list[Sequence[Any]] = [
+                tuple(r.values()) if type(r) is dict and tuple(r) == columns else self._row(r, columns) for r in given
+            ]
+            if not PLAIN_SCALARS.issuperset(map(type, chain.from_iterable(rows))):
+                rows = [list(map(_field, row)) for row in rows]
+            if self._columns is None and columns and self._options.header:
+                self.encode_text(self._text([columns]))  # a record whose names cannot be written fixes no columns
+            data = self.encode_text(self._text(rows))
         except csv.Error:
             raise self.unwritable(records[0], "it cannot do without quotes", "remove quote=None") from None
-        data = self.encode_text(text)
+        except UNWRITABLE as error:
+            raise self.unwritable(records[0], error) from None
         self._columns = columns
         return data
 
+    def _columns_for(self, record: Any) -> tuple[Any, ...]:
+        names = tuple(_named(record) or ())
+        by_text = {str(name).strip(): name for name in names}
+        if len(set(map(str, names))) < len(names):
+            raise self.unwritable(record, "two of its keys would be the same column")
+        return tuple(by_text.get(name, name) for name in self._first_row) if names and self._first_row else names
+
     def _row(self, record: Any, columns: tuple[Any, ...]) -> Sequence[Any]:
-        if (named := _named(record)) is not None:
+        named = None if type(record) is tuple else _named(record)
+        # A named tuple whose names are not the columns' is still a tuple.
+        if named is not None and not (isinstance(record, tuple) and named.keys().isdisjoint(columns)):
             if extra := [name for name in named if name not in columns]:
-                raise self.unwritable(record, f"there is no column {extra[0]!r}", "name them all with columns=[...]")
+                remedy = "write to another file" if self._first_row else "name them all with columns=[...]"
+                raise self.unwritable(record, f"there is no column {extra[0]!r}", remedy)
             if columns:
                 return [named.get(name, self._options.fill) for name in columns]
+        if not isinstance(record, tuple | list) and isinstance(plain := to_plain(record), list):
+            record = plain
         if not isinstance(record, tuple | list) or not record:
             raise self.unwritable(record, "a row is a dict, a dataclass, a tuple or a list, with at least one field")
         if columns and len(record) != len(columns):
@@ -139,15 +184,24 @@ class CsvSink(FileSink[Any]):
         return text.getvalue()
 
 
+def _rows_in(record: Any) -> list[Any]:
+    return list(to_plain(record)) if is_frame_type(type(record)) else [record]
+
+
 def _named(record: Any) -> dict[Any, Any] | None:
-    if dataclasses.is_dataclass(record):
-        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-    return record if isinstance(record, dict) else None
+    if isinstance(record, dict):
+        return record
+    fields = None if type(record) in (tuple, list) else to_plain(record)
+    return fields if isinstance(fields, dict) else None
 
 
-def _is_nested(kind: type) -> bool:
-    containers = (tuple, list, dict, set, frozenset, bytes)
-    return issubclass(kind, containers) or dataclasses.is_dataclass(kind) or kind.__name__ == "ndarray"
+def _field(value: Any) -> Any:
+    if is_numpy_number(value):
+        return str(value)
+    plain = to_plain(value)
+    if isinstance(plain, list | dict | set | frozenset | bytes):
+        raise TypeError(f"a field holds one value, not a {type(value).__name__}")
+    return plain
 
 
 def _is_separator(value: Any) -> bool:

@@ -1,28 +1,34 @@
 """`Jsonl`: one JSON value a line."""
 
 import json
+import re
 from typing import Any
 
 from iceflow.engine.connectors import Sink, Source
-from iceflow.io.json_text import to_json
+from iceflow.io.json_text import encode_json, to_json
 from iceflow.io.lines import TextFile
+from iceflow.io.plain_values import UNWRITABLE
 from iceflow.io.reading import FileSource
 from iceflow.io.text import LineReader
 from iceflow.io.writing import FileSink
+from iceflow.model.errors import InputError
 
 _BETWEEN = "iceflow: next record"
 _UNICODE_LINE_ENDS = "\x85\u2028\u2029"  # JSON allows them raw, but some readers end a line there
+_OPENS_DOCUMENT = re.compile(r"\{|\[|\[\s*\{.*[,{\[]|\[\s*\{|\[\s*\[.*,")  # the first of its lines
+_JSON_NAME = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
 
 
 class Jsonl(TextFile):
     """JSON Lines in a file, the files of a glob, or `-` for standard input or output. Blank lines are passed over."""
 
     def as_source(self) -> Source[Any]:
+        self._require_readable()
         return JsonlSource(self.path, self.charset, follow=self.follow)
 
     def as_sink(self) -> Sink[Any]:
         self._require_writable()
-        return JsonlSink(self.path, self.charset)
+        return JsonlSink(self.path, self.charset, self.existing)
 
 
 class JsonlSource(FileSource[Any]):
@@ -39,9 +45,13 @@ class JsonlSource(FileSource[Any]):
                 if end < len(text):
                     raise json.JSONDecodeError("Extra data", text, end)
             except (ValueError, RecursionError) as error:
+                if reader.first == 1 and _OPENS_DOCUMENT.fullmatch(text) and not "".join(lines[:index]).strip():
+                    raise _not_json_lines(reader, text) from None
                 reader.reject(index, line, f"broken JSON: {_cause(error, line)}; put one whole value on each line")
             else:
                 records.append(value)
+        if reader.first == 1 and len(records) == 1 and type(records[0]) is list and _JSON_NAME.search(reader.name):
+            raise InputError(f"{_not_json_lines(reader, '[')}. If the array is one record, name the file .jsonl")
         return records
 
 
@@ -53,22 +63,33 @@ class JsonlSink(FileSink[Any]):
                 text = text.replace(end, f"\\u{ord(end):04x}")
         return text + "\n"
 
+    def encode_text(self, text: str) -> bytes:
+        return encode_json(text, self.charset.encoding)
+
     def _format_together(self, records: list[Any]) -> str | None:
         """One call of the encoder for the batch, with a marker between records that then becomes the line end."""
         marked: list[Any] = [_BETWEEN] * (2 * len(records) - 1)
         marked[::2] = records
         try:
             text = to_json(marked)
-        except (TypeError, ValueError, RecursionError):
+        except UNWRITABLE:
             return None
         return text[1:-1].replace(f',"{_BETWEEN}",', "\n") if text.count(_BETWEEN) == len(records) - 1 else None
 
     def _format_one(self, record: Any) -> str:
         try:
             return to_json(record)
-        except (TypeError, ValueError, RecursionError) as error:
-            cause = "JSON has no NaN or infinity" if "Out of range float" in str(error) else error
-            raise self.unwritable(record, cause) from None
+        except UNWRITABLE as error:
+            raise self.unwritable(record, error) from None
+
+
+def _not_json_lines(reader: LineReader, first_line: str) -> InputError:
+    """A fault of the whole file: to skip its lines would leave a few fragments, and look like success."""
+    what, selector = ("one JSON array", ".[]") if first_line.startswith("[") else ("indented JSON", ".")
+    return InputError(
+        f"{reader.name} is {what}, not JSON Lines with one record on each line; convert it, "
+        f"as with `jq -c '{selector}'`, or load it with json.load and give the records to ice.io.Items"
+    )
 
 
 def _cause(error: Exception, line: str) -> str:

@@ -1,51 +1,68 @@
 """`FileSink`: what all sinks that write lines to a file or a stream share."""
 
+import codecs
 import fcntl
+import io
 import os
 import reprlib
-import select
-import stat
-import zlib
-from pathlib import Path
-from typing import Any, TypeVar
-
-import mmh3
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any, TypeVar
 
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Sink
-from iceflow.io.blocks import BLOCK_BYTES, GZIP_FORMAT
+from iceflow.engine.sink_input import SinkInput, current_sink_input
+from iceflow.io.blocks import BLOCK_BYTES
+from iceflow.io.file_locks import LockedFile
+from iceflow.io.output_file import Existing, OutputFile, Place, refuse_to_replace
+from iceflow.io.output_stream import OutputStream
+from iceflow.io.packing import packing_for
 from iceflow.io.paths import descriptor, explained
+from iceflow.io.reading import _will_run
 from iceflow.io.text import OR_SKIP, Charset
-from iceflow.model.errors import ConfigError, InputError
+from iceflow.io.write_journal import Journal
+from iceflow.model.errors import ConfigError, IceFlowError, InputError
 from iceflow.model.tags import Tag
-from iceflow.store import disk
 
 T = TypeVar("T")
 
-_VERSION = 1
-_GZIP_LEVEL = 6
+_VERSION = 2
+_WRITE_BYTES = 2**20  # text is held back until the next flush, or until there is this much
+_MARKS = {  # longest first, because that of UTF-32 begins with that of UTF-16
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
 
 
 class FileSink(Sink[T]):
-    """Subclasses make text of the records.
+    """Encodes and packs the text that subclasses make of the records, and gives it to an output.
 
-    A regular file that is named by its path belongs to the sink: its position is the file's size and digest, and
-    `open` cuts off what came later, so each record is there exactly once. Anything else, such as an inherited
-    descriptor, a pipe or a device, is only ever added to, in whole lines and at least once.
-
-    A name that ends in `.gz` gets one gzip member for each commit, so the file is whole wherever it is cut back to.
+    The output is an `OutputFile` for a regular file that is named by its path, and an `OutputStream` for anything
+    else. Each file gets its own byte-order mark and header, so also the one that is begun after a rotation.
+    A position is a version and the output's `Place`.
     """
 
     splits = False
 
-    def __init__(self, path: str, charset: Charset) -> None:
+    def __init__(self, path: str, charset: Charset, existing: Existing = None) -> None:
         self.path = path
         self.charset = charset
+        self.existing = existing
         self._name = "standard output" if path == "-" else path
-        self._fd = -1
-        self._begun = False  # something has been written, so no byte-order mark is due
-        self._packs = path.lower().endswith(".gz")
-        self._member: zlib._Compress | None = None
+        self._packing = packing_for(path)
+        self._is_open = False
+        self._waiting: list[bytes] = []
+        self._waiting_bytes = 0
+
+    def header(self) -> str:
+        """The lines that a file begins with."""
+        return ""
+
+    def continue_text(self, text: IO[str]) -> None:
+        """Prepare to add to a file that begins with `text`. Raises `ConfigError` if the records would not fit it."""
 
     def format(self, records: list[T]) -> str:
         """Whole lines, each with its end. Raises `unwritable(...)` if one of the records cannot be written."""
@@ -66,7 +83,15 @@ class FileSink(Sink[T]):
     def unwritable(
         self, record: Any, cause: object, remedy: str = "convert it in a step before the sink"
     ) -> InputError:
-        return InputError(f"cannot write {reprlib.repr(record)} to {self._name}: {cause}; {remedy}, {OR_SKIP}")
+        try:
+            shown = reprlib.repr(record)
+        except ValueError:  # it has an integer with too many digits
+            shown = "a record"
+        return InputError(f"cannot write {shown} to {self._name}: {cause}; {remedy}, {OR_SKIP}")
+
+    def stored_options(self) -> Mapping[str, object]:
+        encoding = self.charset.encoding + (" with a byte-order mark" if self.charset.marked else "")
+        return {"encoding": encoding, "packing": self._packing and self._packing.module}
 
     def files(self) -> list[str | int]:
         fd = descriptor(self.path, 1)
@@ -85,27 +110,36 @@ class FileSink(Sink[T]):
         elif os.path.exists(self.path):
             if not os.access(self.path, os.W_OK):
                 raise ConfigError(f"cannot write {self.path}: it is read-only")
+            if os.path.isfile(self.path) and _will_run.get():
+                self._check_for_new_run()
         elif not os.path.isdir(directory := os.path.dirname(self.path) or "."):
             raise ConfigError(f"cannot write {self.path}: there is no directory {directory}")
         elif not os.access(directory, os.W_OK | os.X_OK):
             raise ConfigError(f"cannot write {self.path}: the directory {directory} is not writable")
 
     def open(self, context: Context, position: Any) -> None:
-        version, size, digest, self._begun = position or (_VERSION, 0, b"", False)
-        if version != _VERSION:
+        version, *place = position or (_VERSION,)
+        if version > _VERSION:
             raise InputError(f"the position in {self._name} was stored by a newer IceFlow; upgrade")
-        self._context, self._durable = context, context.durable
-        self._size, self._digest = 0, mmh3.mmh3_x64_128()
-        inherited = descriptor(self.path, 1)
-        self._owned = inherited is None and (os.path.isfile(self.path) or not os.path.exists(self.path))
-        with explained(f"write {self._name}"):
-            if self._owned:
-                self._open_own_file(size, digest)
-            else:
-                self._fd = os.open(self.path, os.O_WRONLY) if inherited is None else os.dup(inherited)
-            self._regular = stat.S_ISREG(os.fstat(self._fd).st_mode)
-        if self._packs and not size:
-            self._member = _new_member()  # an empty file is not gzip
+        sink_input = current_sink_input()
+        self._context = context
+        self._input = sink_input or SinkInput()
+        self._ends_at_close = sink_input is None  # other code drives it, and has no other way to end it
+        self._journal = Journal(context, sink_input, self.path)
+        with explained(f"write {self._name}"), ExitStack() as on_failure:
+            output = self._output = self._open_output()
+            on_failure.callback(output.close)
+            if version == 1:
+                place = [*(output.convert(*place) if isinstance(output, OutputFile) else Place(begun=place[2]))]
+            committed = Place(*place)
+            # A sink that wraps this one may not keep its position, and then nothing is known to be uncommitted.
+            is_lost = position is None and sink_input is not None and context.resumed
+            output.resume(committed, [] if is_lost else self._journal.uncommitted(committed.writes))
+            self._journal.forget()
+            if output.has_text_of_others():
+                self._look_at_text()
+            on_failure.pop_all()
+        self._is_open = True
 
     def write(self, records: list[T], tag: Tag) -> None:
         try:
@@ -118,23 +152,43 @@ class FileSink(Sink[T]):
         self._add(self.encode_text(text))
 
     def is_terminal(self) -> bool:
-        return os.isatty(self._fd)
+        return os.isatty(self._output.fd)
 
     def flush(self) -> Any:
-        self._end_member()
-        if self._durable and self._regular:
+        if self._waiting or (self._input.ended and not self._output.place.begun):
+            self._write_out()
+        if self._context.durable:
             with explained(f"write {self._name}"):
-                os.fsync(self._fd)
-        return (_VERSION, self._size, self._digest.digest(), self._begun)
+                self._output.sync()
+        return (_VERSION, *self._output.place)
 
     def close(self) -> None:
-        if self._fd >= 0:
-            try:
-                self._end_member()
-            finally:
-                fd, self._fd = self._fd, -1
-                with explained(f"write {self._name}"):
-                    os.close(fd)
+        if self._is_open:
+            self._is_open = False
+            with explained(f"write {self._name}"), ExitStack() as stack:
+                stack.callback(self._output.close)
+                stack.callback(self._journal.close)
+                is_file = isinstance(self._output, OutputFile)
+                if self._waiting or (self._ends_at_close and is_file and not self._output.place.begun):
+                    self._write_out()
+
+    def _check_for_new_run(self) -> None:
+        sink_input = current_sink_input() or SinkInput()
+        try:
+            LockedFile(self.path, os.O_RDWR).close()
+        except OSError as error:
+            raise ConfigError(f"cannot write {self.path}: {error.strerror}") from None
+        if os.path.getsize(self.path) and self.existing == "append":
+            self._check_start_of_text()
+        elif os.path.getsize(self.path) and self.existing is None and sink_input.endless:
+            raise refuse_to_replace(self.path)
+
+    def _open_output(self) -> OutputFile | OutputStream:
+        inherited, durable = descriptor(self.path, 1), self._context.durable
+        if inherited is None and (os.path.isfile(self.path) or not os.path.exists(self.path)):
+            return OutputFile(self.path, self.existing, self._input, self._journal, durable=durable)
+        fd = os.open(self.path, os.O_WRONLY) if inherited is None else os.dup(inherited)
+        return OutputStream(fd, self._name, self._input, self._journal, durable=durable)
 
     def _encode_or_reject(self, record: T) -> bytes:
         try:
@@ -144,69 +198,61 @@ class FileSink(Sink[T]):
             return b""
 
     def _add(self, data: bytes) -> None:
-        if not data:
-            return
-        if self.charset.marked and not self._begun:
-            data = self.encode_text("\ufeff") + data
-        self._begun = True
-        if self._packs:
-            self._member = self._member or _new_member()
-            data = self._member.compress(data)
-        self._put(data)
+        if data:
+            self._waiting.append(data)
+            self._waiting_bytes += len(data)
+            if self._waiting_bytes >= _WRITE_BYTES:
+                self._write_out()
 
-    def _end_member(self) -> None:
-        member, self._member = self._member, None
-        if member is not None:
-            self._put(member.flush())
-
-    def _put(self, data: bytes) -> None:
+    def _write_out(self) -> None:
+        pieces, self._waiting, self._waiting_bytes = self._waiting, [], 0
         with explained(f"write {self._name}"):
-            self._write(data)
-        if self._owned:
-            self._size += len(data)
-            self._digest.update(data)
+            if self._output.start_write():
+                pieces.insert(0, self.encode_text(self._lead_in()))
+            data = b"".join(pieces)
+            self._output.write(data if self._packing is None else self._packing.pack(data))
 
-    def _open_own_file(self, size: int, digest: bytes) -> None:
-        if size:
-            self._verify(size, digest)
-        self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        if os.fstat(self._fd).st_size != size:
-            os.ftruncate(self._fd, size)
-        if self._durable:
-            disk.flush(Path(self.path).resolve().parent)
+    def _lead_in(self) -> str:
+        """What must come before the first records in a file, or after the text that others have put there."""
+        ending = self._look_at_text() if self._output.has_text_of_others() else b""
+        mark = self.encode_text("\ufeff") if self.charset.encoding.startswith("utf") else b""
+        if ending in (b"", mark):
+            return ("\ufeff" if self.charset.marked and not ending else "") + self.header()
+        return "" if ending.endswith((self.encode_text("\n"), self.encode_text("\r"))) else "\n"
 
-    def _verify(self, size: int, digest: bytes) -> None:
-        if not os.path.exists(self.path):
-            raise self._altered("is gone")
-        with open(self.path, "rb") as file:
-            while block := file.read(min(BLOCK_BYTES, size - self._size)):
-                self._size += len(block)
-                self._digest.update(block)
-        if self._size < size:
-            raise self._altered(f"has only {self._size} of the {size} bytes that this run wrote")
-        if self._digest.digest() != digest:
-            raise self._altered("was altered after this run wrote it")
+    def _look_at_text(self) -> bytes:
+        """Make sure that the file can be added to, and return the last bytes of its text."""
+        self._check_start_of_text()
+        with self._reading() as file:
+            if self._packing is None:
+                file.seek(max(0, os.path.getsize(self.path) - 8))
+            ending = b""
+            while block := file.read(BLOCK_BYTES):
+                ending = (ending + block[-8:])[-8:]
+        return ending
 
-    def _altered(self, how: str) -> InputError:
-        return InputError(
-            f"{self.path} {how}, so the run cannot resume; put it back as it was, "
-            f"or start again with an empty state directory"
-        )
+    def _check_start_of_text(self) -> None:
+        with self._reading() as file:
+            start = file.read(4)
+        mark = next((mark for mark in _MARKS if start.startswith(mark)), b"")
+        if _MARKS.get(mark, self.charset.encoding) != self.charset.encoding:
+            raise ConfigError(
+                f'cannot add to {self.path}, which is in another encoding; pass encoding="{_MARKS[mark]}"'
+            )
+        if start and not mark and self.charset.marked and self.charset.encoding != "utf-8":
+            raise ConfigError(f"cannot add to {self.path}, which has no byte-order mark; pass the encoding that it has")
+        with self._reading() as file:
+            file.read(len(mark))
+            self.continue_text(io.TextIOWrapper(file, self.charset.encoding, "replace", newline=""))
 
-    def _write(self, data: bytes) -> None:
-        """A pipe takes `PIPE_BUF` bytes whole or not at all, so neither a kill nor another writer breaks a line."""
-        view, start = memoryview(data), 0
-        while start < len(data):
-            end = len(data)
-            if not self._regular:
-                end = data.rfind(b"\n", start, start + select.PIPE_BUF) + 1 or data.find(b"\n", start) + 1 or end
-            try:
-                start += os.write(self._fd, view[start:end])
-            except BlockingIOError:  # whoever shares the descriptor made it non-blocking
-                poll = select.poll()
-                poll.register(self._fd, select.POLLOUT)
-                poll.poll()
-
-
-def _new_member() -> "zlib._Compress":
-    return zlib.compressobj(_GZIP_LEVEL, wbits=GZIP_FORMAT)
+    @contextmanager
+    def _reading(self) -> Iterator[IO[bytes]]:
+        try:
+            with open(self.path, "rb") if self._packing is None else self._packing.open(self.path) as file:
+                yield file
+        except IceFlowError:
+            raise
+        except Exception as error:  # each library has its own for damaged data
+            raise ConfigError(
+                f"cannot add to {self.path}, because what it has cannot be read ({error}); mend it, or move it away"
+            ) from None

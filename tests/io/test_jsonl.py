@@ -1,6 +1,5 @@
 import json
 from dataclasses import dataclass
-from datetime import datetime
 
 import numpy as np
 import pytest
@@ -56,8 +55,8 @@ def test_skipped_lines_are_counted(file):
 def test_a_record_that_cannot_be_written_is_left_out_alone(file):
     context = FakeContext(on_error="skip")
     write_all(Jsonl(file, encoding="ascii"), [1, b"x", "é", 2], context)
-    assert file.read_text() == "1\n2\n"
-    assert [record for record, _ in context.bad] == [b"x", "é"]
+    assert file.read_text() == '1\n"\\u00e9"\n2\n'
+    assert [record for record, _ in context.bad] == [b"x"]
 
 
 @dataclass
@@ -72,8 +71,45 @@ def test_tuples_dataclasses_and_numpy_values_are_written_as_their_json_likes(fil
 
 @pytest.mark.parametrize(
     ("value", "cause"),
-    [(b"x", "no bytes"), ({1}, "no set"), (float("nan"), "no NaN"), (datetime.min, "no datetime"), ({(1,): 2}, "keys")],
+    [(b"x", "no bytes"), ({1}, "no set"), ({(1,): 2}, "keys"), ({"k": {1: "a", "1": "b"}}, "both be written as '1'")],
 )
 def test_what_json_cannot_hold_is_refused(file, value, cause):
     with pytest.raises(InputError, match=rf"cannot write \['bad', .* to .*data.jsonl: .*{cause}"):
         write_all(Jsonl(file), [1, ["bad", value], 2])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii", "utf-16"])
+def test_whatever_the_source_reads_the_sink_writes(tmp_path, encoding):
+    text = '{"a":NaN,"b":[Infinity,-Infinity]}\n"cut \\ud83d"\n{"\\udc00":"\\ud83d\\ude00 \\u00e9"}\n'
+    (tmp_path / "in.jsonl").write_text(text)
+    write_all(Jsonl(tmp_path / "out.jsonl", encoding=encoding), read_all(Jsonl(tmp_path / "in.jsonl")))
+    written = (tmp_path / "out.jsonl").read_text(encoding).splitlines()
+    assert [json.dumps(json.loads(line), separators=(",", ":")) for line in written] == text.splitlines()
+
+
+ROWS = [{"a": 1, "b": [2, 3]}, {"a": 4, "b": []}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "what"),
+    [
+        ("rows.jsonl", json.dumps(ROWS, indent=2), "one JSON array"),
+        ("rows.jsonl", '\n[{"a": 1},\n {"a": 2}]\n', "one JSON array"),
+        ("rows.jsonl", "[[1, 2],\n [3, 4]]\n", "one JSON array"),
+        ("rows.json", json.dumps(ROWS), "one JSON array"),
+        ("rows.json", "[1, 2, 3]\n", "one JSON array"),
+        ("rows.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS), "indented JSON"),
+    ],
+)
+def test_a_json_document_is_named_as_such_and_never_skipped_into_fragments(tmp_path, name, text, what):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{name} is {what}, not JSON Lines.*jq -c"):
+        read_all(Jsonl(tmp_path / name), FakeContext(on_error="skip"))
+
+
+@pytest.mark.parametrize(
+    ("name", "records"), [("one.jsonl", [ROWS]), ("two.json", [ROWS, ROWS]), ("one.json", ROWS[:1])]
+)
+def test_json_lines_whose_records_are_arrays_or_whose_name_is_json_are_read(tmp_path, name, records):
+    write_all(Jsonl(tmp_path / name), records)
+    assert read_all(Jsonl(tmp_path / name)) == records
