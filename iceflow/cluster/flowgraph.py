@@ -16,11 +16,12 @@ from typing import Any, Self
 
 from pycrdt import Doc, Map
 
+from iceflow.engine.problems import LossRow
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.input_digests import InputDigest, InputDigests
 from iceflow.model.keys import KEY_GROUPS
-from iceflow.model.messages import read_message, write_message
+from iceflow.model.messages import fits, read_message, write_message
 from iceflow.model.options import MAX_INSTANCES
 from iceflow.net.keys import check_node
 
@@ -115,16 +116,22 @@ class Outcome:
     failures: dict[str, str] = field(default_factory=dict)  # a message by a unique id
     dismissed: list[str] = field(default_factory=list)  # failures after which this node was started again
     seen: list[str] = field(default_factory=list)  # "done", and the failures, that this node knows of
+    losses: dict[InstanceId, list[LossRow]] = field(default_factory=dict)  # of the finished instances that had any
 
     def encode(self) -> bytes:
-        return write_message(**vars(self) | {key: list(getattr(self, key).items()) for key in _BY_INSTANCE})
+        return write_message(
+            **vars(self) | {key: list(getattr(self, key).items()) for key in (*_BY_INSTANCE, "losses")}
+        )
 
     @classmethod
     def decode(cls, value: bytes) -> Self:
         shapes = {key: [((str, int), int)] for key in _BY_INSTANCE}
         fields = read_message(value, failures={str: str}, dismissed=[str], seen=[str], **shapes)
         finished, settled, received = ({InstanceId(*i): number for i, number in fields[key]} for key in _BY_INSTANCE)
-        return cls(finished, settled, received, fields["failures"], fields["dismissed"], fields["seen"])
+        if not fits(fields.setdefault("losses", []), [((str, int), [(str, str, int, str)])]):  # 0.1.0 wrote none
+            raise Malformed("an outcome with bad losses")
+        losses = {InstanceId(*i): [tuple(row) for row in rows] for i, rows in fields["losses"]}
+        return cls(finished, settled, received, fields["failures"], fields["dismissed"], fields["seen"], losses)
 
 
 def encode_inputs(inputs: Mapping[InstanceId, InputDigests]) -> bytes:
@@ -132,7 +139,7 @@ def encode_inputs(inputs: Mapping[InstanceId, InputDigests]) -> bytes:
 
 
 def _decode_inputs(value: bytes) -> dict[InstanceId, InputDigests]:
-    rows = read_message(value, inputs=[((str, int), [(str, str, str)])])["inputs"]
+    rows = read_message(value, inputs=[((str, int), [(str, str, str, str)])])["inputs"]
     return {InstanceId(*instance): {row[1]: InputDigest(*row) for row in read} for instance, read in rows}
 
 

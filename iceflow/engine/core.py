@@ -17,6 +17,7 @@ from iceflow.engine.failure import StepError
 from iceflow.engine.fusion import Fusion
 from iceflow.engine.handover import Handover
 from iceflow.engine.inputs import Inputs, diverged
+from iceflow.engine.problems import losses_in_counters
 from iceflow.engine.program import Program
 from iceflow.engine.progress import Changes, LoopProgress
 from iceflow.engine.record import Position, Record, keep_options
@@ -120,6 +121,8 @@ class Core:
         context.held, context.counters = record.held, record.counters
         context.inputs = record.inputs
         self.problems = context.problems
+        if record.losses is None:
+            record.losses = losses_in_counters(program, instance.actor, record.counters)
         self.problems.losses = record.losses
         context.frontier = self._loop.frontier() if self._loop else [(record.entering, ())]
         steps, timed = program.fused.get(instance.actor, ()), program.timed.get(instance.actor, ())
@@ -232,6 +235,7 @@ class Core:
                 return
             if not 0 < sent * (done + 1) / done <= work.allowance:
                 return
+            self._router.detach()  # a source may fill the same objects again
 
     def _wake(self, *, held_back: bool) -> None:
         sent = self._router.sent
@@ -324,6 +328,7 @@ class Core:
             batch.put(_OBSERVED_KEY, b"1")
         elif self.observed and not work.observed:
             batch.delete(_OBSERVED_KEY)
+        self._changed |= record.losses is not self.problems.losses
         if not (batch or self._changed or work.tidy or work.garbage):
             return None
         record.held, record.records_out = self._context.held, self._router.sent

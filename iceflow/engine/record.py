@@ -1,11 +1,11 @@
 """The one row of an instance's store that every commit rewrites."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import msgpack
 
+from iceflow.engine.problems import Losses
 from iceflow.engine.shape import Shape
 from iceflow.model.errors import ConfigError
 from iceflow.model.graph import ActorSpec, InstanceId, differences
@@ -39,7 +39,7 @@ class Record:
     records_in: int = 0
     records_out: int = 0
     counters: dict[str, int] = field(default_factory=dict)
-    losses: Mapping[str, Mapping[str, tuple[int, str]]] = field(default_factory=dict)  # see `Problems`
+    losses: Losses | None = None  # None before the first commit, and in what release 0.1.0 stored
     inputs: InputDigests = field(default_factory=dict)
     writer: Any = None
     loop: Any = None

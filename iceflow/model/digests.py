@@ -10,9 +10,10 @@ from typing import Any
 import mmh3
 import msgpack
 
-from iceflow.model.copying import IMMUTABLE
 from iceflow.model.errors import RecordError
 from iceflow.model.forms import to_form
+
+SCALARS = (type(None), bool, int, float, str, bytes)
 
 _VALUES_AT_ONCE = 1024
 _BYTES_AT_ONCE = 2**20
@@ -69,6 +70,5 @@ def _stand_in(value: Any) -> Any:
         return [type(value).__qualname__, *(getattr(value, name, None) for name in value.__dataclass_fields__)]
     if " at 0x" not in (text := repr(value)):
         return text
-    plain = IMMUTABLE - {object}
-    attributes = {name: part for name, part in getattr(value, "__dict__", {}).items() if type(part) in plain}
+    attributes = {name: part for name, part in getattr(value, "__dict__", {}).items() if type(part) in SCALARS}
     return [getattr(value, "__qualname__", type(value).__qualname__), attributes]

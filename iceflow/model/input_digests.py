@@ -11,6 +11,7 @@ _MOST_FILES = 256  # that one worker of a program remembers; full: the one that 
 class InputDigest(NamedTuple):
     digest: str  # see `Source.input_digest`
     files: str = ""  # the path or glob, if the source reads one
+    options: str = ""  # how it was read; see `reading_options_of`
     action: str = ""  # which action of a worker program read it; empty in an ordinary flow
 
     @property
@@ -19,6 +20,12 @@ class InputDigest(NamedTuple):
 
 
 InputDigests: TypeAlias = Mapping[str, InputDigest]  # of one instance, by `files`
+
+
+def reading_options_of(source: object) -> str:
+    """The options with which a file source makes records of its input, in words."""
+    options = getattr(source, "reading_options", dict)()
+    return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
 
 def after_action(known: InputDigests, action: str, read: InputDigests, written: Collection[object]) -> InputDigests:

@@ -9,20 +9,26 @@ from iceflow.api.source_actor import SourceActor
 from iceflow.engine.program import Program
 from iceflow.io.lines import Lines
 from iceflow.model.errors import ConfigError
-from iceflow.model.input_digests import InputDigest
-
-_REMEDY = "Put the input back as it was, or use a new state directory"
+from iceflow.model.input_digests import InputDigest, reading_options_of
 
 
 def check_input(program: Program, step: str, read: InputDigest) -> None:
     """Raise `ConfigError` if this host now has other input for `step`. Files that have been removed are not other."""
     actor = program.actors[step]
     source = actor.source if isinstance(actor, SourceActor) else Lines(read.files).as_source()
+    if not read.action and (options := reading_options_of(source)) != read.options:
+        raise ConfigError(
+            f"{step!r} has read its {read.subject} with {read.options}, and now has {options}. "
+            f"Run it as it was, or use a new state directory"
+        )
     now = None
     with suppress(ConfigError):
         now = source.input_digest()
     if now not in (None, read.digest):
-        raise ConfigError(f"the {read.subject} of {step!r} has changed since this run read it. {_REMEDY}")
+        raise ConfigError(
+            f"the {read.subject} of {step!r} has changed since this run read it. "
+            f"Put the input back as it was, or use a new state directory"
+        )
 
 
 def refuse_pipes(program: Program) -> None:

@@ -11,6 +11,7 @@ from random import Random
 from typing import Any
 
 from iceflow.cluster.flowgraph import Flowgraph, Outcome, facts_of
+from iceflow.cluster.health import stored_problems
 from iceflow.cluster.identity import Identity
 from iceflow.engine.program import Program
 from iceflow.model.errors import ConfigError, IceFlowError, StoreError
@@ -30,7 +31,7 @@ log = logging.getLogger("iceflow")
 FORMAT_VERSION = 2
 
 _SHAPES: dict[str, Any] = {"ready": bool, "nodes": [str], "facts": {str: str}, "report": dict | None}
-_INPUTS = [(str, str, str, str)]  # a step, and the fields of an `InputDigest`
+_INPUTS = [(str, str, str, str, str)]  # a step, and the fields of an `InputDigest`
 
 
 class RunState:
@@ -65,6 +66,8 @@ class RunState:
             _check_inputs(program, self._record.get("inputs", []))
         self.nodes: list[str] = self._record["nodes"]
         self.final_report: dict[str, Any] | None = self._record.get("report")
+        if self.final_report is not None:
+            self.final_report["problems"] = stored_problems(self.final_report, program)
         if len(self.nodes) != workers and self.final_report is None:
             log.warning(
                 "resuming with --workers %d, as this run began: instances stay with their state", len(self.nodes)
