@@ -22,9 +22,10 @@ def init(directory: Path, app: str) -> None:
     """
     from iceflow.net.certificate import show_time
     from iceflow.net.keys import init_keys
-    from iceflow.net.name import from_uri, to_uri
+    from iceflow.net.name import to_uri
+    from iceflow.stream.names import app_prefix
 
-    anchor = init_keys(directory, from_uri(app))
+    anchor = init_keys(directory, app_prefix(app))
     until = show_time(anchor.own.not_after)
     click.echo(f"wrote the trust anchor of {to_uri(anchor.app)} to {directory}, valid until {until}", err=True)
 

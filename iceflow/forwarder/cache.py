@@ -4,21 +4,14 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from hashlib import sha256
 
-from iceflow.net.name import IMPLICIT_DIGEST, Name, split
+from iceflow.net.name import IMPLICIT_DIGEST_HEADER, Name
 from iceflow.net.packet import Data, Interest
-
-DIGEST_HEADER = bytes((IMPLICIT_DIGEST, 32))
 
 _OVERHEAD_BYTES = 1024  # for each packet: more than the tables need, so that the sorted indexes stay short
 
 
-def has_digest(name: Name) -> bool:
-    """Whether the last component is an implicit digest."""
-    return name[-34:-32] == DIGEST_HEADER and len(split(name)[-1]) == 34
-
-
 def full_name(name: Name, wire: bytes) -> Name:
-    return name + DIGEST_HEADER + sha256(wire).digest()
+    return name + IMPLICIT_DIGEST_HEADER + sha256(wire).digest()
 
 
 class ContentStore:
@@ -56,7 +49,7 @@ class ContentStore:
 
     def find(self, interest: Interest, now: float) -> bytes | None:
         name = interest.name
-        exact = has_digest(name)
+        exact = interest.has_implicit_digest
         if exact:
             name = name[:-34]
         elif interest.can_be_prefix:

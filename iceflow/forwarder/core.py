@@ -19,7 +19,6 @@ from iceflow.net.link import CONGESTION, LP_PACKET, Frame
 from iceflow.net.name import Name, generic
 from iceflow.net.packet import DATA, INTEREST, Data, Interest
 from iceflow.net.registrar import MANAGEMENT
-from iceflow.net.tlv import read, tlv
 from iceflow.net.transport import Address
 
 LOCALHOST = generic("localhost")
@@ -28,7 +27,6 @@ LOCALHOP = generic("localhop")
 _SCOPES = (LOCALHOST, LOCALHOP)
 _BARE = Frame(b"")  # the headers of a packet that has none
 _FIRST_FACE_ID = 256  # NFD reserves those below
-_NONCE = 10
 _SWEEP_SECONDS = 0.5
 _REVIEW_SECONDS_PER_ENTRY = 5e-5  # so that a stream of route changes cannot keep the forwarder walking its PIT
 
@@ -127,8 +125,6 @@ class Forwarder:
 
     def on_interest(self, face: Face, interest: Interest, token: bytes | None) -> None:
         name = interest.name
-        if not name:
-            raise Malformed("an Interest with an empty name")
         if interest.hop_limit_at is not None:
             wire, at = interest.wire, interest.hop_limit_at
             if not wire[at]:
@@ -138,7 +134,7 @@ class Forwarder:
         if name.startswith(_SCOPES) and self._ends_here(face, interest, token):
             return
         if interest.nonce is None:
-            interest = _with_nonce(interest, self.random.randbytes(4))
+            interest = interest.with_nonce(self.random.randbytes(4))
         now, pit = self.clock.now(), self.pit
         entry = pit.find(interest)
         if entry is not None and entry.expires <= now:
@@ -194,7 +190,7 @@ class Forwarder:
         for out, token in downstream:
             if out.local or not private:
                 out.send_data(data.wire, token, now, frame.congested)
-        if not private:  # so no look-up has a scope to check
+        if not private and not frame.no_cache:  # nothing private is cached, so no look-up has a scope to check
             self.cache.add(data, now)
 
     def on_unsolicited(self, face: Face, data: Data, now: float) -> None:
@@ -313,13 +309,3 @@ class Forwarder:
         now = self.clock.now()
         for entry in self.pit:
             entry.strategy.on_new_routes(entry, now)
-
-
-def _with_nonce(interest: Interest, nonce: bytes) -> Interest:
-    """The Interest with a Nonce in its place: after the name, the selectors and the forwarding hint."""
-    wire = interest.wire
-    _, first, end = read(wire, 0, len(wire))
-    at = first
-    while at < end and wire[at] in (7, 33, 18, 30):
-        at = read(wire, at, end)[2]
-    return Interest(tlv(INTEREST, wire[first:at] + tlv(_NONCE, nonce) + wire[at:]))

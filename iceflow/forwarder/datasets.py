@@ -33,26 +33,29 @@ _CRITERIA: dict[int, Callable[[Face], int | str]] = {  # the fields of a FaceQue
 
 
 def encode(forwarder: "Forwarder", dataset: str, arguments: list[Name]) -> bytes | None:
-    """The dataset's content, or None if there is no such dataset."""
+    """The dataset's content, or None if there is no such dataset.
+
+    As in NFD, further name components are ignored. A signed request has some.
+    """
     match dataset, arguments:
-        case "status/general", []:
+        case "status/general", _:
             return bytes(_general(forwarder).encode())
-        case "faces/list", []:
+        case "faces/list", _:
             items = [_face(face) for face in forwarder.faces.values()]
-        case "faces/query", [query]:
+        case "faces/query", [query, *_]:
             items = [_face(face) for face in forwarder.faces.values() if _selects(query, face)]
-        case "faces/channels", []:
+        case "faces/channels", _:
             items = []
-        case "fib/list", []:
+        case "fib/list", _:
             items = [_fib_entry(forwarder, prefix) for prefix in sorted(forwarder.routes.rib.entries)]
-        case "rib/list", []:
+        case "rib/list", _:
             items = [
                 _model(nfd.RibEntry, name=split(prefix), routes=[_route(r, forwarder.clock.now()) for r in routes])
                 for prefix, routes in sorted(forwarder.routes.rib.entries.items())
             ]
-        case "strategy-choice/list", []:
+        case "strategy-choice/list", _:
             items = [_choice(prefix, strategy.name) for prefix, strategy in sorted(forwarder.choices.entries.items())]
-        case "cs/info", []:
+        case "cs/info", _:
             items = [_cache(forwarder)]
         case _:
             return None

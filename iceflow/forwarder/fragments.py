@@ -82,4 +82,4 @@ class Reassembler:
             return None
         del self._partial[key]
         packet, head = b"".join(partial.pieces[n] for n in range(partial.count)), partial.head
-        return make_frame(packet, token=head.token, nack=head.nack, congested=head.congested)
+        return make_frame(packet, token=head.token, nack=head.nack, no_cache=head.no_cache, congested=head.congested)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.routes import APPLICATION, Route
 from iceflow.model.errors import ConfigError, Malformed
-from iceflow.net.name import Name, generic, segment, split, value_of, version
+from iceflow.net.name import SEGMENT, VERSION, Name, generic, segment, split, value_of, version
 from iceflow.net.packet import NAME, Interest, make_data
 from iceflow.net.registrar import (
     CHILD_INHERIT,
@@ -37,7 +37,7 @@ _PERMANENT = 2
 _PREFIX_COMPONENTS, _PREFIX_BYTES = 32, 1024
 _CHOICES = 4096  # full: a new strategy choice is refused
 _PERMANENT_FACES = 256  # full: a new face is refused
-_SEGMENT_BYTES = 4400
+_SEGMENT_BYTES = 8000  # with the request's name. NFD's are as large, and some clients read only the first
 _SNAPSHOTS = 4  # datasets kept for their later segments; full: the oldest goes
 
 
@@ -89,6 +89,8 @@ class Management:
         for base, segments in self._snapshots.items():
             if name.startswith(base):
                 return segments.get(name[len(base) :] or segment(0))
+        if arguments and arguments[-1][0] in (VERSION, SEGMENT):  # of a snapshot that is gone
+            return None
         from iceflow.forwarder.datasets import encode  # slow to import, and few runs ask
 
         content = encode(self._forwarder, verb, arguments)
@@ -98,7 +100,8 @@ class Management:
             return None
         self._version = max(self._version + 1, int(self._forwarder.clock.wall() * 1000))
         base = name + version(self._version)
-        pieces = [content[at : at + _SEGMENT_BYTES] for at in range(0, len(content) or 1, _SEGMENT_BYTES)]
+        size = max(_SEGMENT_BYTES - len(name), _SEGMENT_BYTES // 2)
+        pieces = [content[at : at + size] for at in range(0, len(content) or 1, size)]
         last = segment(len(pieces) - 1)
         if len(self._snapshots) >= _SNAPSHOTS:
             del self._snapshots[next(iter(self._snapshots))]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from iceflow.forwarder.cache import full_name, has_digest
+from iceflow.forwarder.cache import full_name
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.prefixes import PrefixTable
 from iceflow.net.name import Name
@@ -97,7 +97,7 @@ class Pit:
 
     def insert(self, interest: Interest, strategy: "Strategy") -> Entry:
         entry = Entry(interest, strategy)
-        if has_digest(entry.name):
+        if interest.has_implicit_digest:
             self._with_digest.add(entry)
         if entry.can_be_prefix:
             self._prefixed[entry.must_be_fresh].put(entry.name, entry)

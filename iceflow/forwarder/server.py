@@ -18,7 +18,7 @@ from iceflow.forwarder.udp import UdpChannel
 from iceflow.model.errors import ConfigError
 from iceflow.net.clock import LoopClock
 from iceflow.net.connections import Dialer, Outbox, Stream, explain, resolve
-from iceflow.net.name import Name, from_uri
+from iceflow.net.name import Name, from_uri, is_uri
 from iceflow.net.transport import Address, parse_uri
 
 log = logging.getLogger("iceflow")
@@ -70,7 +70,7 @@ async def serve(
 def _parse_prefix(prefix: str | Name) -> Name:
     if isinstance(prefix, bytes):
         return prefix
-    if not prefix.startswith("/"):
+    if not is_uri(prefix):
         raise ConfigError(f"{prefix!r} is not an NDN prefix; start it with a slash, as in /word-count")
     return from_uri(prefix)
 

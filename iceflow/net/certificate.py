@@ -17,9 +17,9 @@ from cryptography.hazmat.primitives.hashes import SHA256
 
 from iceflow.model.errors import Malformed
 from iceflow.net.name import VERSION, Name, generic, read_number, split, value_of, version
-from iceflow.net.packet import SHA256_WITH_ECDSA, Data, make_data, signature_info
+from iceflow.net.packet import SHA256_WITH_ECDSA, VALIDITY_PERIOD, Data, known_fields, make_data, signature_info
 from iceflow.net.signing import Signer
-from iceflow.net.tlv import elements, tlv
+from iceflow.net.tlv import tlv
 
 KEY = generic("KEY")
 NODE = generic("node")
@@ -27,8 +27,6 @@ ADMIN = generic("admin")
 SELF = generic("self")
 
 _KEY_CONTENT = 2
-_SIGNATURE_INFO = 22
-_VALIDITY = 253
 _NOT_BEFORE = 254
 _NOT_AFTER = 255
 _FRESHNESS_MS = 3_600_000
@@ -48,12 +46,13 @@ class Certificate:
         parts = split(data.name)
         if data.content_type != _KEY_CONTENT or len(parts) < 4 or parts[-4] != KEY:
             raise Malformed("not a certificate")
+        if not data.freshness_ms:
+            raise Malformed("a certificate without a FreshnessPeriod")
         signature_type, issuer = data.signer()
         if signature_type != SHA256_WITH_ECDSA or issuer is None:
             raise Malformed("a certificate that is not signed by a named ECDSA key")
         self.issuer: Name = issuer
-        info = dict(elements(data.signed))[_SIGNATURE_INFO]
-        validity = dict(elements(dict(elements(info)).get(_VALIDITY, b"")))
+        validity = known_fields(data.validity_period or b"", (_NOT_BEFORE, _NOT_AFTER))
         self.not_before = _read_time(validity.get(_NOT_BEFORE, b""))
         self.not_after = _read_time(validity.get(_NOT_AFTER, b""))
         try:
@@ -90,14 +89,14 @@ def make_certificate(
     issuer_secret: ec.EllipticCurvePrivateKey,
 ) -> Certificate:
     """Times are Unix seconds, and are rounded down to whole ones."""
-    validity = tlv(_VALIDITY, tlv(_NOT_BEFORE, _write_time(not_before)) + tlv(_NOT_AFTER, _write_time(not_after)))
+    period = tlv(_NOT_BEFORE, _write_time(not_before)) + tlv(_NOT_AFTER, _write_time(not_after))
     return Certificate(
         make_data(
             name,
             _encode(key),
             freshness_ms=_FRESHNESS_MS,
             content_type=_KEY_CONTENT,
-            info=signature_info(SHA256_WITH_ECDSA, issuer, validity),
+            info=signature_info(SHA256_WITH_ECDSA, issuer, tlv(VALIDITY_PERIOD, period)),
             sign=partial(sign, issuer_secret),
         )
     )

@@ -17,20 +17,24 @@ _FRAG_COUNT = 83
 _PIT_TOKEN = 98
 _NACK = 800
 _NACK_REASON = 801
+_CACHE_POLICY = 820
+_CACHE_POLICY_TYPE = 821
 _CONGESTION_MARK = 832
-_UNUSED_HEADERS = (817, 821)  # critical, but known
+_UNUSED_HEADERS = (817,)  # critical, but known
+_NO_CACHE = 1
 
 
 class Frame:
     """What one link-layer packet holds. `packet` is empty for an idle one, and a piece if `count` is over 1."""
 
-    __slots__ = ("congested", "count", "index", "nack", "packet", "sequence", "token")
+    __slots__ = ("congested", "count", "index", "nack", "no_cache", "packet", "sequence", "token")
 
     def __init__(self, wire: bytes) -> None:
         self.packet = wire
         self.token: bytes | None = None
         self.nack: int | None = None  # the reason; 0 if none was given
         self.congested = False
+        self.no_cache = False  # the sender asks this forwarder not to cache the Data
         self.sequence: int | None = None
         self.index = 0
         self.count = 1
@@ -53,6 +57,10 @@ class Frame:
                 self.nack = next((read_nni(v) for k, v in elements(value) if k == _NACK_REASON), 0)
             elif kind == _CONGESTION_MARK:
                 self.congested = read_nni(value) > 0
+            elif kind == _CACHE_POLICY:
+                if read_nni(dict(elements(value)).get(_CACHE_POLICY_TYPE, b"")) != _NO_CACHE:
+                    raise Malformed("an unknown cache policy")
+                self.no_cache = True
             elif kind == _SEQUENCE:
                 self.sequence = read_nni(value)
             elif kind == _FRAG_INDEX:
@@ -70,6 +78,7 @@ def make_frame(
     *,
     token: bytes | None = None,
     nack: int | None = None,
+    no_cache: bool = False,
     congested: bool = False,
     fragment: tuple[int, int, int] | None = None,
 ) -> bytes:
@@ -83,6 +92,8 @@ def make_frame(
         headers += tlv(_PIT_TOKEN, token)
     if nack is not None:
         headers += tlv(_NACK, tlv(_NACK_REASON, nni(nack)) if nack else b"")
+    if no_cache:
+        headers += tlv(_CACHE_POLICY, tlv(_CACHE_POLICY_TYPE, nni(_NO_CACHE)))
     if congested:
         headers += tlv(_CONGESTION_MARK, b"\x01")
     return tlv(LP_PACKET, headers + tlv(_FRAGMENT, packet)) if headers else packet

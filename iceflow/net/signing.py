@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Protocol
 
-from iceflow.model.errors import Malformed
 from iceflow.net.drops import Drops
 from iceflow.net.name import Name
 from iceflow.net.packet import DIGEST_SHA256, Data, make_data
@@ -51,11 +50,7 @@ class Insecure:
         return make_data(name, content, freshness_ms=freshness_ms, final_block=final_block)
 
     def verify(self, data: Data, done: Callable[[Signer | None], None]) -> None:
-        try:
-            keyed = data.signer()[0] != DIGEST_SHA256
-        except Malformed:
-            keyed = False
-        if keyed:
+        if data.signer()[0] != DIGEST_SHA256:
             self._drops.count("untrusted key", data.name, "its sender uses keys, and this process has none")
             done(None)
         elif sha256(data.signed).digest() != data.signature:

@@ -14,7 +14,10 @@ def varnum(n: int) -> bytes:
 
 
 def tlv(kind: int, value: bytes) -> bytes:
-    return varnum(kind) + varnum(len(value)) + value
+    size = len(value)
+    if kind < 253 and size < 253:
+        return _BYTE[kind] + _BYTE[size] + value
+    return varnum(kind) + varnum(size) + value
 
 
 def nni(n: int) -> bytes:

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from iceflow.model.errors import ConfigError
 from iceflow.model.graph import InstanceId
-from iceflow.net.name import Name, digits, from_uri, generic, keyword, split, version
+from iceflow.net.name import Name, digits, from_uri, generic, is_uri, keyword, split, version
 from iceflow.net.signing import MAX_APP_BYTES
 
 _RANDOM_RUN_BITS = 21
@@ -15,8 +15,8 @@ LogKind: TypeAlias = Literal["window", "progress"]
 
 
 def app_prefix(text: str) -> Name:
-    """`/a/b` is an NDN URI. Without the leading slash it is plain text, split into components at its slashes."""
-    name = from_uri(text) if text.startswith("/") else b"".join(generic(part) for part in text.split("/") if part)
+    """`/a/b` and `ndn:/a/b` are NDN URIs. Anything else is plain text, split into components at its slashes."""
+    name = from_uri(text) if is_uri(text) else b"".join(generic(part) for part in text.split("/") if part)
     if not 0 < len(name) <= MAX_APP_BYTES or len(split(name)) > 16:
         raise ConfigError(f"an application's prefix has 1 to 16 components and at most {MAX_APP_BYTES} bytes: {text!r}")
     if split(name)[0] in (generic("localhost"), generic("localhop")):
@@ -56,6 +56,10 @@ class AppNames:
 
     @property
     def sync(self) -> Name:
+        """The prefix of all sync groups and questions. A process registers this prefix, and never a longer one.
+
+        A longer one would hide the routes to other hosts wherever those lack the ChildInherit flag, as NLSR 24.08's do.
+        """
         return self.app + generic("sync")
 
     @property

@@ -1,8 +1,14 @@
 from random import Random
 
+import pytest
+
 from iceflow.forwarder.cache import ContentStore
+from iceflow.forwarder.fragments import Reassembler
+from iceflow.net.link import make_frame
 from iceflow.net.name import digits
 from iceflow.net.packet import Data, Interest, make_data, make_interest
+from iceflow.net.tlv import tlv
+from tests.forwarder.bench import Bench
 
 
 def test_the_packet_used_longest_ago_goes_first():
@@ -37,3 +43,18 @@ def test_it_answers_as_a_scan_of_its_packets_in_canonical_order_would():
         assert found == (model[matches[0]][0] if matches else None)
         if matches:
             model[matches[0]] = model.pop(matches[0])
+
+
+@pytest.mark.parametrize("fragmented", [False, True])
+def test_data_marked_no_cache_is_delivered_and_not_kept(fragmented):
+    bench, packet = Bench(), make_data(digits(1), b"text")
+    producer, consumer = bench.face("/1"), bench.face()
+    frame = tlv(100, tlv(820, tlv(821, b"\1")) + tlv(80, packet))
+    if fragmented:
+        reassembler = Reassembler()
+        reassembler.add("peer", make_frame(packet[:9], no_cache=True, fragment=(7, 0, 2)), 0)
+        frame = reassembler.add("peer", make_frame(packet[9:], fragment=(8, 1, 2)), 0)
+    consumer.ask("/1")
+    producer.send(frame)
+    consumer.ask("/1")
+    assert (producer.take(), consumer.frames) == (["interest /1"] * 2, [packet])

@@ -109,3 +109,8 @@ def test_strategy_choices_are_listed_until_unset(bench):
         "/": "/localhost/nfd/strategy/best-route/v=5",
         "/a": "/localhost/nfd/strategy/multicast/v=5",
     }
+
+
+def test_a_segment_of_a_snapshot_that_is_gone_gets_no_answer(bench):
+    bench.operator.ask("/localhost/nfd/faces/list/v=1/seg=1", can_be_prefix=True)
+    assert bench.operator.frames == []

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import socket
+import subprocess
 import sys
 from uuid import uuid4
 
@@ -105,3 +107,15 @@ async def test_clients_that_flood_and_never_read_neither_grow_it_nor_stall_the_o
         assert len(answers) > 10 and not any(isinstance(answer, str) for answer in answers)
         assert "queue full" in forwarder.log and "too many pending" in forwarder.log
         assert forwarder.peak_megabytes() < 100
+
+
+def test_pynfdc_which_signs_its_requests_reads_the_datasets(tmp_path):
+    with ForwarderProcess(multicast=["ndn:/flooded"]) as forwarder:
+        env = os.environ | {"NDN_CLIENT_TRANSPORT": forwarder.uri, "HOME": str(tmp_path)}
+
+        def pynfdc(*words):
+            return subprocess.check_output([sys.executable, "-m", "ndn.bin.nfdc", *words], env=env, text=True)
+
+        assert "iceflow" in pynfdc("Get-Status")
+        assert "/flooded" in pynfdc("Get-Strategy")
+        assert "Local URI\t" + forwarder.uri in pynfdc("Get-Face", forwarder.uri)

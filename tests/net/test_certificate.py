@@ -13,7 +13,8 @@ from iceflow.model.errors import Malformed
 from iceflow.net.certificate import Certificate, make_certificate
 from iceflow.net.keys import Anchor
 from iceflow.net.name import from_uri, split, to_uri
-from iceflow.net.packet import make_data
+from iceflow.net.packet import SHA256_WITH_ECDSA, make_data, signature_info
+from iceflow.net.tlv import tlv
 
 NOW = 1_800_000_000  # 2027-01-15 08:00:00 UTC
 ANCHOR = Anchor.create(from_uri("/org/app"), NOW, random=Random(1))
@@ -75,3 +76,36 @@ def test_ordinary_data_and_keys_of_other_curves_are_not_certificates():
     secret = ec.derive_private_key(5, ec.SECP384R1())
     with pytest.raises(Malformed, match="P-256"):
         make_certificate(KEYS.own.name, secret.public_key(), NOW, NOW + 1, ANCHOR.own.name, secret)
+
+
+PERIOD = tlv(254, b"20270101T000000") + tlv(255, b"20280101T000000")
+
+
+def certificate_with(extra, freshness_ms=1000):
+    info = signature_info(SHA256_WITH_ECDSA, ANCHOR.own.name, extra)
+    key = KEYS.own.data.content
+    return Certificate(make_data(KEYS.own.name, key, freshness_ms=freshness_ms, content_type=2, info=info))
+
+
+def test_extensions_that_are_not_critical_are_ignored():
+    signature_time, description = tlv(40, b"\1"), tlv(258, tlv(512, tlv(513, b"owner") + tlv(514, b"us")))
+    assert certificate_with(signature_time + tlv(253, PERIOD) + description).lapse(NOW) is None
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        tlv(253, PERIOD) + tlv(257, b"critical"),
+        tlv(253, PERIOD + tlv(257, b"critical")),
+        tlv(253, PERIOD) * 2,
+        tlv(253, PERIOD + tlv(255, b"20990101T000000")),
+    ],
+)
+def test_a_critical_element_that_is_unknown_or_repeated_spoils_a_certificate(extra):
+    with pytest.raises(Malformed, match="critical"):
+        certificate_with(extra)
+
+
+def test_a_certificate_needs_a_freshness_period():
+    with pytest.raises(Malformed, match="FreshnessPeriod"):
+        certificate_with(tlv(253, PERIOD), freshness_ms=0)

@@ -1,5 +1,6 @@
 from collections import Counter
 from hashlib import sha256
+from itertools import permutations
 from random import Random
 
 import pytest
@@ -83,7 +84,7 @@ def test_we_read_python_ndns_data(name, content, freshness, final, key):
     assert (data.signed, data.signature) == (b"".join(signature.signature_covered_part), signature.signature_value_buf)
 
 
-@pytest.mark.parametrize("place", [1, 2, 3, 5])
+@pytest.mark.parametrize("place", [1, 2, 3, 4, 5])
 def test_an_unknown_element_is_skipped_unless_it_is_critical(place):
     parts = [tlv(*part) for part in elements(elements(make_data(generic("a"), b"text", freshness_ms=7))[0][1])]
 
@@ -95,6 +96,92 @@ def test_an_unknown_element_is_skipped_unless_it_is_critical(place):
     for critical in (201, 4):
         with pytest.raises(Malformed):
             Data(with_element(critical))
+
+
+A = tlv(7, generic("a"))
+INFO, VALUE = tlv(22, tlv(27, b"\0")), tlv(23, bytes(32))
+PARAMETERS = tlv(36, b"parameters")
+DIGEST = tlv(2, sha256(PARAMETERS).digest())
+
+
+def parses(kind, *parts):
+    try:
+        kind(tlv(5 if kind is Interest else 6, b"".join(parts)))
+    except Malformed:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_taken"),
+    [
+        (
+            (tlv(33, b""), tlv(18, b""), tlv(30, A), tlv(10, b"1234"), tlv(12, b"\1")),
+            lambda fields: parses(Interest, A, *fields),
+        ),
+        ((tlv(20, b""), tlv(21, b"text"), INFO, VALUE), lambda fields: parses(Data, A, *fields)),
+        (
+            (tlv(24, b"\0"), tlv(25, b"\1"), tlv(26, segment(0))),
+            lambda fields: parses(Data, A, tlv(20, b"".join(fields)), INFO, VALUE),
+        ),
+        ((tlv(27, b"\3"), tlv(28, A)), lambda fields: parses(Data, A, tlv(22, b"".join(fields)), VALUE)),
+    ],
+    ids=["Interest", "Data", "MetaInfo", "SignatureInfo"],
+)
+def test_critical_fields_are_taken_once_each_and_in_order_with_unknown_ones_only_if_not_critical(fields, is_taken):
+    assert [order for order in permutations(fields) if is_taken(order)] == [fields]
+    for at in range(len(fields)):
+        assert not is_taken((*fields[: at + 1], *fields[at:]))
+    for at in range(len(fields) + 1):
+        taken = [kind for kind in (4, 200, 201, 1000, 1001) if is_taken((*fields[:at], tlv(kind, b"?"), *fields[at:]))]
+        assert taken == [200, 1000]
+
+
+@pytest.mark.parametrize(
+    "field",
+    [tlv(33, b"x"), tlv(18, b"x"), tlv(10, b"123"), tlv(12, b"123"), tlv(34, b""), tlv(30, A + tlv(201, b""))],
+)
+def test_an_interest_with_a_field_of_the_wrong_form_is_refused(field):
+    assert parses(Interest, A) and not parses(Interest, A, field)
+
+
+def test_fields_that_are_not_critical_are_ignored_when_they_are_out_of_order():
+    trailer = PARAMETERS + tlv(34, b"\5") + tlv(36, b"others")
+    interest = Interest(tlv(5, tlv(7, tlv(2, sha256(trailer).digest())) + trailer))
+    assert (interest.parameters, interest.hop_limit_at) == (b"parameters", None)
+
+
+def test_parameters_must_match_the_one_digest_in_the_name():
+    a = generic("a")
+    assert parses(Interest, tlv(7, a + DIGEST), PARAMETERS)
+    assert parses(Interest, tlv(7, a + DIGEST + segment(0)), tlv(200, b"not covered"), PARAMETERS)
+    assert parses(Interest, tlv(7, generic(DIGEST)))
+    assert not parses(Interest, tlv(7, a + DIGEST), tlv(36, b"others"))
+    assert not parses(Interest, tlv(7, a + DIGEST), PARAMETERS, tlv(200, b"covered"))
+    assert not parses(Interest, tlv(7, a + DIGEST + DIGEST), PARAMETERS)
+    assert not parses(Interest, tlv(7, a + DIGEST))
+    assert not parses(Interest, tlv(7, a), PARAMETERS)
+
+
+@pytest.mark.parametrize(
+    "component", [tlv(1, bytes(31)), tlv(2, bytes(33)), tlv(0, b""), tlv(65536, b""), b"\x08\x02a"]
+)
+def test_an_invalid_component_is_refused_in_every_name_of_a_packet(component):
+    name = tlv(7, generic("a") + component)
+    assert not parses(Interest, name)
+    assert not parses(Interest, A, tlv(30, name))
+    assert not parses(Data, name, INFO, VALUE)
+    assert not parses(Data, A, tlv(22, tlv(27, b"\3") + tlv(28, name)), VALUE)
+
+
+def test_the_signature_covers_everything_before_its_value():
+    signed = A + INFO + tlv(200, b"?")
+    assert Data(tlv(6, signed + VALUE + tlv(200, b"!"))).signed == signed
+
+
+def test_a_missing_nonce_is_put_in_its_place():
+    before, after = A + tlv(200, b"?") + tlv(33, b""), tlv(12, b"\1")
+    assert Interest(tlv(5, before + after)).with_nonce(b"1234").wire == tlv(5, before + tlv(10, b"1234") + after)
 
 
 def test_thousands_of_forwarding_hints_cost_no_more_than_a_few():

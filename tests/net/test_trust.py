@@ -180,8 +180,6 @@ def test_packets_without_a_node_key_of_this_application_are_refused_without_a_fe
         claiming(world.anchor.own.name),
         claiming(made_up_key("x" * 8000)),
         claiming(APP + from_uri("/node/%FF/KEY/1/node/v=1")),
-        claiming(APP + b"\x08\x7f"),
-        make_data(WINDOW, b"", info=tlv(22, b"")),
     ]
     assert [b.start(wire) for wire in packets] == [[None]] * len(packets)
     assert b.drops == {"untrusted key": len(packets)}
@@ -195,7 +193,9 @@ def test_a_node_key_cannot_issue_certificates(world):
     validity = tlv(253, dict(elements(dict(elements(wanted.data.signed))[22]))[253])
     for issuer in (boss.keys.own.name, world.anchor.own.name):
         info = signature_info(SHA256_WITH_ECDSA, issuer, validity)
-        wire = make_data(wanted.name, wanted.data.content, content_type=2, info=info, sign=boss.keys.sign)
+        wire = make_data(
+            wanted.name, wanted.data.content, freshness_ms=1, content_type=2, info=info, sign=boss.keys.sign
+        )
         assert boss.keys.own.signed(Certificate(wire).data)
         assert not b.trust.learn(wire)
     assert b.drops == {"untrusted key": 2}
