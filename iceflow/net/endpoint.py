@@ -9,6 +9,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm, Clock
+from iceflow.net.commands import CommandKey
 from iceflow.net.drops import Drops
 from iceflow.net.link import CONGESTION, NO_ROUTE, Frame, make_frame
 from iceflow.net.name import Name, generic, keyword
@@ -115,6 +116,7 @@ class Endpoint:
         self.random = random
         self.drops = Drops()
         self.connected = False  # the face has been up at least once
+        self.command_key: CommandKey | None = None  # the issued key, if any, for signing commands to the forwarder
         # Is given the name of each Data packet that nothing awaits.
         self.on_unsolicited: Callable[[Name], None] = partial(self.drops.count, "unsolicited", routine=True)
         self._face = face
@@ -130,6 +132,11 @@ class Endpoint:
         self._on_up: list[Callable[[], None]] = []
         self._closed = False
         face.open(self._on_frame, self._up, self.drops)
+
+    @property
+    def has_forwarder(self) -> bool:
+        """Whether the face is up now. A face without a socket, as in a simulation, never goes down."""
+        return self.connected and getattr(self._face, "up", True)
 
     def close(self) -> None:
         """No callback runs after this, not even for an Interest that is expressed later."""

@@ -4,17 +4,16 @@ Importing python-ndn's management models loads all of its cryptography, which wo
 start-up. So the three commands are encoded here, and tests hold them equal to those models.
 """
 
-import hmac
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from hashlib import sha256
 
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Timer
+from iceflow.net.commands import CommandKey
 from iceflow.net.endpoint import Endpoint, Failure, Pending
-from iceflow.net.name import PARAMETERS_DIGEST, Name, generic, to_uri
+from iceflow.net.name import Name, generic, to_uri
 from iceflow.net.packet import NAME, Data
 from iceflow.net.tlv import elements, nni, read_nni, tlv
 
@@ -26,8 +25,6 @@ CONTROL_RESPONSE, STATUS_CODE, STATUS_TEXT, CONTROL_PARAMETERS, STRATEGY, FLAGS 
 CHILD_INHERIT, CAPTURE = 1, 2
 
 _REGISTER, _UNREGISTER, _SET_STRATEGY = "rib/register", "rib/unregister", "strategy-choice/set"
-_SIGNATURE_TYPE, _KEY_LOCATOR, _PARAMETERS, _NONCE, _TIME, _INFO, _VALUE = 27, 28, 36, 38, 40, 44, 46
-_HMAC_WITH_SHA256 = 4
 _RETRY_SECONDS = (0.005, 2.0)
 _PATIENCE = 3  # failures of one command before it is reported
 
@@ -52,8 +49,10 @@ class Registrar:
 
     `on_done` runs once, when the forwarder first agrees. All commands are in flight together.
 
-    NFD refuses a command whose timestamp is not later than the last one of the same key, and takes all digest
-    signers of a host for one key. Each connection therefore signs with a throwaway key of its own.
+    Commands are signed with the endpoint's issued key, which a forwarder that checks signatures can be told to trust.
+    But NFD also refuses a timestamp that is not later than the last one of the same key, even if it checks nothing
+    else, and several processes may hold one key. So every second attempt is signed with a throwaway key, as are all
+    those of a process without keys.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -61,7 +60,7 @@ class Registrar:
         self._routes: dict[Name, _Command] = {}
         self._strategies: dict[Name, _Command] = {}
         self._warned = ""  # the cause last reported; many commands tend to fail for one
-        self._new_key()
+        self._throwaway = CommandKey.throwaway(endpoint.random)
         endpoint.on_up(self._repeat)
 
     def register(self, prefix: Name, on_done: Callable[[], None] | None = None, *, capture: bool = False) -> None:
@@ -98,7 +97,7 @@ class Registrar:
             self._send(command)
 
     def _repeat(self) -> None:
-        self._new_key()
+        self._throwaway = CommandKey.throwaway(self._endpoint.random)
         self._routes = {prefix: command for prefix, command in self._routes.items() if self._renew(command)}
         for command in (*self._strategies.values(), *self._routes.values()):
             self._send(command)
@@ -110,33 +109,24 @@ class Registrar:
         command.failures = 0
         return command.verb != _UNREGISTER
 
-    def _new_key(self) -> None:
-        random = self._endpoint.random
-        self._key_name = generic("localhost") + generic("iceflow") + generic("KEY") + generic(random.randbytes(8))
-        self._key = random.randbytes(32)
-        self._stamp_ms = 0
-
     def _send(self, command: _Command) -> None:
         command.stop()
         module, verb = command.verb.split("/")
         parameters = tlv(CONTROL_PARAMETERS, tlv(NAME, command.prefix) + command.fields)
-        name, trailer = self._sign(MANAGEMENT + generic(module) + generic(verb) + generic(parameters))
-        command.attempt = self._endpoint.express(
+        endpoint = self._endpoint
+        key = endpoint.command_key if endpoint.command_key and command.failures % 2 == 0 else self._throwaway
+        name, trailer = key.sign(
+            MANAGEMENT + generic(module) + generic(verb) + generic(parameters),
+            endpoint.clock.wall(),
+            endpoint.random.randbytes(8),
+        )
+        command.attempt = endpoint.express(
             name,
             partial(self._on_data, command),
             partial(self._on_fail, command),
             must_be_fresh=True,
             trailer=trailer,
         )
-
-    def _sign(self, name: Name) -> tuple[Name, bytes]:
-        """The name and trailer of a signed Interest, packet format 0.3."""
-        self._stamp_ms = max(self._stamp_ms + 1, int(self._endpoint.clock.wall() * 1000))
-        info = tlv(_SIGNATURE_TYPE, nni(_HMAC_WITH_SHA256)) + tlv(_KEY_LOCATOR, tlv(NAME, self._key_name))
-        info += tlv(_NONCE, self._endpoint.random.randbytes(8)) + tlv(_TIME, nni(self._stamp_ms))
-        trailer = tlv(_PARAMETERS, b"") + tlv(_INFO, info)
-        trailer += tlv(_VALUE, hmac.digest(self._key, name + trailer, "sha256"))
-        return name + tlv(PARAMETERS_DIGEST, sha256(trailer).digest()), trailer
 
     def _on_data(self, command: _Command, data: Data) -> None:
         try:
@@ -151,8 +141,8 @@ class Registrar:
                 self._warned = ""
             self._finish(command)
             return
-        if code == 403:
-            self._new_key()  # if the wall clock has stepped back, the old key's timestamps are ahead of it
+        if code == 403:  # if the wall clock has stepped back, the old key's timestamps are ahead of it
+            self._throwaway = CommandKey.throwaway(self._endpoint.random)
         text = response.get(STATUS_TEXT, b"")[:200].decode(errors="replace")
         self._failed(command, f"it answered {code} {text}")
 
@@ -170,20 +160,29 @@ class Registrar:
         if command.failures == _PATIENCE and why != self._warned:
             self._warned = why
             log.warning(
-                "the forwarder has not accepted %s for %s: %s; still trying. It must be running on this host "
-                "and allow its local applications that command",
-                *(command.verb, to_uri(command.prefix), why),
+                "the forwarder has not accepted %s for %s: %s; still trying. %s",
+                *(command.verb, to_uri(command.prefix), why, self._remedy()),
             )
         first, longest = _RETRY_SECONDS
         delay = min(first * 2 ** min(command.failures, 16), longest) * self._endpoint.random.uniform(0.5, 1.0)
         command.attempt = self._endpoint.clock.call_later(delay, partial(self._send, command))
+
+    def _remedy(self) -> str:
+        """NFD may also stay silent about a key that it does not know, while it tries to fetch the certificate."""
+        trusting = "as a trust-anchor of rib.localhost_security in its nfd.conf"
+        if key := self._endpoint.command_key:
+            remedy = f"add the node.cert of this process's keys ({to_uri(key.name)}) {trusting}"
+        else:
+            remedy = f"this process needs --keys, and the node.cert of those keys must be added {trusting}"
+        return f"It must be running on this host. If it checks who signs its commands, {remedy}"
 
     def _give_up(self, command: _Command, why: str) -> None:
         uri = to_uri(command.prefix)
         if command.verb == _SET_STRATEGY:
             log.warning(
                 "the forwarder would not choose multicast for %s: %s; unless that is its strategy already, "
-                "run `nfdc strategy set %s /localhost/nfd/strategy/multicast`",
+                "run `nfdc strategy set %s /localhost/nfd/strategy/multicast`, or give the node.cert of this "
+                "process's keys the privilege strategy-choice in the authorizations of nfd.conf",
                 *(uri, why, uri),
             )
         else:

@@ -11,7 +11,8 @@ from iceflow.model.errors import ConfigError
 
 DEFAULT_PORT = 6363
 DEFAULT_URI = "unix:///run/nfd/nfd.sock" if sys.platform == "linux" else "unix:///var/run/nfd/nfd.sock"
-SYSTEM_CONFIGS = ("/usr/local/etc/ndn/client.conf", "/opt/local/etc/ndn/client.conf", "/etc/ndn/client.conf")
+# ndn-cxx looks under the prefix that it was installed in, which by default is /usr/local, and then in /etc.
+SYSTEM_CONFIGS = ("/usr/local/etc/ndn/client.conf", "/etc/ndn/client.conf")
 
 _PATH_BYTES = 107 if sys.platform == "linux" else 103
 _FAMILIES = {"": socket.AF_UNSPEC, "4": socket.AF_INET, "6": socket.AF_INET6}
@@ -67,25 +68,42 @@ def parse_uri(uri: str, *, udp: bool = False) -> Address:
 
 
 def find_forwarder(explicit: str | None = None) -> str:
-    """The first of: `explicit`, NDN_CLIENT_TRANSPORT, `transport=` in a client.conf, NFD's default socket."""
+    """`explicit`, or else the forwarder that a client built on ndn-cxx would use.
+
+    NDN_CLIENT_TRANSPORT decides if it is set, and otherwise the first client.conf that exists. If the one that decides
+    names no transport, the result is NFD's default socket: the search does not go on.
+    """
     if explicit:
         parse_uri(explicit)
         return explicit
-    if uri := os.environ.get("NDN_CLIENT_TRANSPORT"):
+    if (uri := os.environ.get("NDN_CLIENT_TRANSPORT")) is not None:
         return _checked(uri, "NDN_CLIENT_TRANSPORT")
     for path in (os.path.expanduser("~/.ndn/client.conf"), *SYSTEM_CONFIGS):
-        try:
-            lines = Path(path).read_text(errors="replace").splitlines()
-        except OSError:
-            continue
-        for number, line in enumerate(lines, 1):
-            key, _, value = line.partition("=")
-            if key.strip() == "transport" and value.strip():
-                return _checked(value.strip(), f"{path}, line {number}")
+        if os.path.exists(path):
+            return _configured_transport(path)
+    return DEFAULT_URI
+
+
+def _configured_transport(path: str) -> str:
+    try:
+        lines = os.fsdecode(Path(path).read_bytes()).split("\n")
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read {path}, which says where the forwarder is: {error.strerror}; "
+            f"make it readable, or set NDN_CLIENT_TRANSPORT"
+        ) from None
+    for number, line in enumerate(lines, 1):
+        key, _, value = (part.strip() for part in line.partition("="))
+        if key.startswith("["):  # what follows belongs to a section
+            break
+        if key == "transport":
+            return _checked(value, f"{path}, line {number}")
     return DEFAULT_URI
 
 
 def _checked(uri: str, place: str) -> str:
+    if not uri:
+        return DEFAULT_URI
     try:
         parse_uri(uri)
     except ConfigError as error:

@@ -11,6 +11,7 @@ from iceflow.model.errors import Malformed
 from iceflow.net import schema
 from iceflow.net.certificate import KEY, NODE, Certificate, holder_of
 from iceflow.net.clock import Timer
+from iceflow.net.commands import CommandKey
 from iceflow.net.endpoint import Endpoint, Failure, Pending, Request
 from iceflow.net.keys import Keys
 from iceflow.net.name import IMPLICIT_DIGEST, Name, generic, to_uri
@@ -79,6 +80,7 @@ class KeyedTrust:
         self._recent: OrderedDict[bytes, bytes] = OrderedDict()  # packets by their signature
         self._fetches: dict[Name, _Fetch] = {}
         self._waiting = 0
+        endpoint.command_key = CommandKey(SHA256_WITH_ECDSA, keys.own.name, keys.sign)
         # Not locally: another process may hold another key of this node, and only it has that certificate.
         endpoint.serve(keys.app + NODE + generic(keys.node) + KEY, self._serve, locally=False)
 
@@ -91,11 +93,7 @@ class KeyedTrust:
         if data.local:
             done(self._own.signer)
             return
-        try:
-            signature_type, key = data.signer()
-        except Malformed as error:
-            self._refuse(data, done, UNTRUSTED, str(error))
-            return
+        signature_type, key = data.signer()
         if signature_type != SHA256_WITH_ECDSA or key is None:
             self._refuse(data, done, UNTRUSTED, "no issued key signed it; does its sender run with --insecure?")
         elif known := self._lookup(key):

@@ -7,13 +7,17 @@ from random import Random
 from uuid import uuid4
 
 import pytest
+from Cryptodome.PublicKey import ECC
 from ndn import encoding as ndn
 from ndn.app_support import nfd_mgmt
+from ndn.security.validator.known_key_validator import verify_ecdsa
 
-from iceflow.net.name import digits, from_uri
-from iceflow.net.packet import make_data
+from iceflow.net.keys import Anchor
+from iceflow.net.name import digits, from_uri, to_uri
+from iceflow.net.packet import make_data, make_interest
 from iceflow.net.registrar import Registrar
 from iceflow.net.tlv import nni, tlv
+from iceflow.net.trust import KeyedTrust
 from iceflow.testing import VirtualClock
 from tests.forwarder.clients import Client
 from tests.sim.network import Network, parse
@@ -40,6 +44,22 @@ class Bench:
         elif self.refusal:
             return make_data(parse(frame)[1].name, tlv(101, tlv(102, nni(self.refusal)) + tlv(103, b"not you")))
         return frame
+
+    def issue(self):
+        """Give the endpoint a key, and return its certificate."""
+        keys = Anchor.create(A, self.clock.wall(), random=Random(2)).issue("node", now=self.clock.wall())
+        KeyedTrust(keys, self.endpoint)
+        return keys.own
+
+    def accept_only(self, is_accepted):
+        """Refuse the commands whose signature `is_accepted` rejects, as an NFD with a policy does."""
+
+        def hook(frame, sender):
+            if sender is self.endpoint:
+                self.refusal = None if is_accepted(ndn.parse_interest(frame)[3]) else 403
+            return self.hook(frame, sender)
+
+        self.net.face(self.endpoint).hook = hook
 
     def on_done(self):
         self.done.append(self.clock.now())
@@ -82,6 +102,46 @@ def test_two_processes_never_share_a_key_and_so_a_timestamp_sequence(bench):
     bench.clock.run(0.1)
     keys = [b"".join(ndn.parse_interest(wire)[3].signature_info.key_locator.name) for wire in bench.commands]
     assert len(keys) == len(set(keys)) == 2
+
+
+def test_a_forwarder_that_trusts_only_the_nodes_certificate_accepts_its_first_command(bench):
+    certificate = bench.issue()
+    bench.accept_only(
+        lambda signature: (
+            b"".join(signature.signature_info.key_locator.name) == certificate.name
+            and verify_ecdsa(ECC.import_key(certificate.data.content), signature)
+        )
+    )
+    bench.registrar.register(A, bench.on_done)
+    bench.clock.run(1)
+    assert len(bench.done) == len(bench.commands) == 1
+
+
+def test_a_key_whose_timestamps_another_process_has_used_up_does_not_hold_a_node_back(bench, caplog):
+    certificate = bench.issue()
+    bench.accept_only(lambda signature: b"".join(signature.signature_info.key_locator.name) != certificate.name)
+    bench.registrar.register(A, bench.on_done)
+    bench.clock.run(0.05)
+    assert (len(bench.done), caplog.messages) == (1, [])
+
+
+def test_timestamps_follow_a_clock_that_has_stepped_far_back(bench):
+    bench.issue()
+    key, now = bench.endpoint.command_key, bench.clock.wall()
+    signed = [key.sign(A, wall, bytes(8)) for wall in (now, now - 1, now - 3600)]
+    wires = [make_interest(name, b"1234", trailer=trailer) for name, trailer in signed]
+    times = [ndn.parse_interest(wire)[3].signature_info.signature_time - int(now * 1000) for wire in wires]
+    assert times == [0, 1, -3_600_000]
+
+
+@pytest.mark.parametrize("keyed", [True, False])
+def test_a_refused_route_is_reported_with_the_certificate_that_the_forwarder_must_trust(bench, caplog, keyed):
+    wanted = to_uri(bench.issue().name) if keyed else "needs --keys"
+    bench.refusal = 403
+    bench.registrar.register(A)
+    bench.clock.run(5)
+    (message,) = caplog.messages
+    assert wanted in message and "node.cert" in message and "rib.localhost_security" in message
 
 
 def test_ten_prefixes_take_one_round_trip(bench):

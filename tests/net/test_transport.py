@@ -56,7 +56,6 @@ def test_each_place_overrides_the_one_before(configs, monkeypatch):
     user, system = configs
     assert find_forwarder(None).endswith("/run/nfd/nfd.sock")
     system.write_text("transport=unix:///system\n")
-    user.write_text(";transport=unix:///commented\npib=pib-sqlite3\n")
     assert find_forwarder(None) == "unix:///system"
     user.write_text("; a comment\n transport = unix:///user \n")
     assert find_forwarder(None) == "unix:///user"
@@ -71,4 +70,27 @@ def test_a_bad_setting_is_reported_with_its_place(configs, monkeypatch):
         find_forwarder(None)
     monkeypatch.setenv("NDN_CLIENT_TRANSPORT", "nfd.sock")
     with pytest.raises(ConfigError, match="NDN_CLIENT_TRANSPORT"):
+        find_forwarder(None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", ";transport=unix:///commented\npib=pib-sqlite3\n", "transport=\n", "[other]\ntransport=unix:///other\n"],
+)
+def test_only_the_first_config_that_exists_is_read(configs, text):
+    user, system = configs
+    system.write_text("transport=unix:///system\n")
+    user.write_text(text)
+    assert find_forwarder(None) == transport.DEFAULT_URI
+
+
+def test_an_empty_variable_means_the_default_socket(configs, monkeypatch):
+    configs[0].write_text("transport=unix:///user\n")
+    monkeypatch.setenv("NDN_CLIENT_TRANSPORT", "")
+    assert find_forwarder(None) == transport.DEFAULT_URI
+
+
+def test_a_config_that_cannot_be_read_is_not_passed_over(configs):
+    configs[0].mkdir()
+    with pytest.raises(ConfigError, match=r"cannot read .*client\.conf.*NDN_CLIENT_TRANSPORT"):
         find_forwarder(None)
