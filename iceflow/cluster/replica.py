@@ -69,7 +69,7 @@ class Replica:
         group = site.names.group("conf")
         self._sync = FullSync(site.endpoint, site.trust, group, self._on_update, min_interval=0.005)
         site.endpoint.serve(self._prefix, self._documents.answer)
-        site.registrar.register(group, self._sync.refresh)
+        site.registrar.register(site.names.sync, self._sync.refresh)
 
     def write(self, key: str, value: bytes) -> None:
         if self.flowgraph.write(key, value):

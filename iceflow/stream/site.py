@@ -30,9 +30,8 @@ class Group:
         self._watchers: dict[Name, dict[Callable[[int], None], None]] = {}
         self._site = site
         self._urgent = False
-        prefix = site.names.group(actor)
-        self._sync = FullSync(site.endpoint, site.trust, prefix, self._tell)
-        site.registrar.register(prefix, self._sync.refresh)
+        self._sync = FullSync(site.endpoint, site.trust, site.names.group(actor), self._tell)
+        site.registrar.register(site.names.sync, self._sync.refresh)
 
     def hurry(self) -> None:
         """Some stream has no prefetch, so only sync carries its news."""
