@@ -29,6 +29,7 @@ from iceflow.testbed.topology import Topology
 
 log = logging.getLogger("iceflow")
 
+_WAIT_OR_ITS_END = r"(awaiting .*)|that wait is over"  # as `iceflow.node.waiting` logs them
 _POLL_SECONDS = 0.02
 _FAREWELL_SECONDS = 1.0  # for the other nodes to leave by themselves, once one has
 
@@ -43,11 +44,13 @@ class Application:
         params: Mapping[str, object] | None = None,
         *,
         place: Mapping[str, str] | None = None,
-        faults: Iterable[str] = (),
+        faults: str | Iterable[str] = (),
         app: str | None = None,
         workers: int | None = None,
     ) -> None:
         self.topology = topology if isinstance(topology, Topology) else Topology.load(topology)
+        faults = list(faults) if isinstance(faults, Iterable) and not isinstance(faults, str) else [faults]
+        _check_arguments(params, place, faults)
         texts = {key: str(v).lower() if isinstance(v, bool) else str(v) for key, v in (params or {}).items()}
         loaded = load_target(os.fspath(target), texts, workers)
         self.program = loaded.program
@@ -197,8 +200,27 @@ class Application:
         log.info("%.1f s: %s %s", time.monotonic() - self._began, words, fault.target)
 
     def _awaited(self) -> str:
-        last = {host: re.findall(r"awaiting .*", process.log)[-1:] for host, process in self.nodes.items()}
-        return "".join(f"\n  {host} was last {lines[0]}" for host, lines in last.items() if lines)
+        """A line for each node that is down, or whose log says that it is waiting now."""
+        lines = []
+        for host, process in self.nodes.items():
+            if host in self._killed:
+                lines.append(f"\n  the node on {host} is down")
+            elif (said := re.findall(_WAIT_OR_ITS_END, process.log)) and said[-1]:
+                lines.append(f"\n  {host} is {said[-1]}")
+        return "".join(lines)
+
+
+def _check_arguments(params: object, place: object, faults: Sequence[object]) -> None:
+    if not isinstance(params, Mapping | None):
+        raise ConfigError(f"params must be a dict, such as {{'input': 'book.txt'}}, not {params!r}")
+    if place is not None and not (
+        isinstance(place, Mapping) and all(isinstance(text, str) for pair in place.items() for text in pair)
+    ):
+        raise ConfigError(
+            f"place must be a dict from actors to hosts, such as {{'read': 'a', 'count': 'b,c'}}, not {place!r}"
+        )
+    if not all(isinstance(fault, str) for fault in faults):
+        raise ConfigError(f"faults must be a list of texts, such as ['cut a:b at=2s for=1s'], not {faults!r}")
 
 
 def _failure(host: str, process: Process) -> Exception:

@@ -12,6 +12,7 @@ from iceflow.model.errors import ConfigError, nearest
 from iceflow.testbed.paths import Face, Link, faces_between, routes_to
 
 _SECTIONS = ("nodes", "switches", "links", "faces")
+_WIRELESS_SECTIONS = ("[stations]", "[cars]", "[accesspoints]", "[adhocnetwork]", "[mobility]", "[wmediumd]")
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,31}")  # it becomes a file's name, and Mini-NDN hands it to a shell
 _NUMBER = r"([0-9]+\.?[0-9]*|\.[0-9]+)"
 _SECONDS = {"s": 1.0, "sec": 1.0, "ms": 1e-3, "msec": 1e-3, "us": 1e-6, "usec": 1e-6}
@@ -114,6 +115,12 @@ class _Parser:
             self.line = number
             if words[0].startswith("["):
                 heading = " ".join(words)
+                if heading.lower() in _WIRELESS_SECTIONS:
+                    raise self._error(
+                        f"{heading} belongs to a Wi-Fi topology, and the testbed emulates only wired links; list the "
+                        f"hosts under [nodes], and stand in for each radio link with one such as "
+                        f"`a:b bw=20 delay=5ms loss=2` under [links]"
+                    )
                 current = sections.get(heading[1:-1]) if heading.endswith("]") else None
                 if current is None:
                     raise self._error(f"{heading!r} is not a section; {nearest(heading, map('[{}]'.format, sections))}")

@@ -32,7 +32,7 @@ def test_all_that_mini_ndn_writes_is_understood():
         ("", 1, "there are no hosts"),
         ("a: _\n", 1, "in no section"),
         ("[nodes]\na: _\n[link]\n", 3, "did you mean '[links]'"),
-        ("[stations]\nsta1: _\n", 1, "not a section"),
+        ("[routers]\nsta1: _\n", 1, "not a section"),
         ("[nodes]\na: _\nA: _\n", 3, "on line 2 already"),
         ("[nodes]\na: _\n[switches]\na:\n", 4, "on line 2 already"),
         ("[nodes]\n../a: _\n", 2, "not a name"),
@@ -117,3 +117,9 @@ def test_routes_lead_along_shortest_paths_even_over_links_without_delay(seed):
                 way.append(int(hops[str(way[-1])]))
                 assert len(way) <= len(graph)
             assert networkx.path_weight(graph, way, "weight") == least
+
+
+@pytest.mark.parametrize("section", ["[stations]", "[accessPoints]", "[cars]", "[adhocNetwork]", "[mobility]"])
+def test_a_wireless_section_is_refused_as_such_wherever_it_comes(section):
+    with pytest.raises(ConfigError, match=r"topology:3: .* Wi-Fi topology.*\[links\]"):
+        Topology.parse(f"[nodes]\na: _\n{section}\np: range=40\n")
