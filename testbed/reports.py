@@ -9,7 +9,7 @@ def merge_reports(reports: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """`reports` is by node, and not empty.
 
     The one that knows most says which instances there are, and where, since the run may have rescaled. A node's own
-    word on its counts comes first: across a bad link, others may not have heard it.
+    word on its counts and problems comes first: across a bad link, others may not have heard it.
     """
 
     def knowledge(report: dict[str, Any]) -> tuple[bool, int]:
@@ -25,6 +25,10 @@ def merge_reports(reports: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     for actor, row in _rows(merged):
         row |= own.get((row["node"], actor, row["instance"]), {})
     merged["nodes"] |= {node: dict(report["nodes"][node]) for node, report in reports.items()}
+    merged["problems"] = [
+        *(problem for problem in merged["problems"] if problem["node"] not in reports),
+        *(problem for node, report in reports.items() for problem in report["problems"] if problem["node"] == node),
+    ]
     return merged
 
 
