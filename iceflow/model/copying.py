@@ -101,7 +101,7 @@ def _mutable_levels(values: list[Any]) -> Iterator[list[Any]]:
     """Yield the objects that may be mutable: first those among `values`, then those one level inside, and so on."""
     for _ in range(_DEEPEST_SCAN):
         kinds = set(map(type, values))
-        if all([_learn_immutable(kind) for kind in kinds - IMMUTABLE]):
+        if not {kind for kind in kinds - IMMUTABLE if not _learn_immutable(kind)}:
             return
         if not kinds.isdisjoint(IMMUTABLE):
             values = [value for value in values if type(value) not in IMMUTABLE]
