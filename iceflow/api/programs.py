@@ -4,6 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from os import PathLike
 from typing import Any, NoReturn, Unpack, overload
 
@@ -19,7 +20,9 @@ from iceflow.api.wired import Wired
 from iceflow.api.wiring import Port, Wiring
 from iceflow.engine.actor import Actor
 from iceflow.engine.program import Program, Transform
+from iceflow.engine.stream_limit import why_too_wide
 from iceflow.model.copying import all_detached
+from iceflow.model.digests import SCALARS, digest_of
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import ActorSpec, Edge, Graph, Link
 from iceflow.model.options import StepOptions, parse_instances
@@ -173,8 +176,18 @@ class WorkerProgram:
         )
         links: dict[str, Link] = {"one": "keyed_partition", "all": "broadcast"} if count > 1 else {}
         edges = tuple(Edge("worker", port, "worker", "in", link, True, peers=True) for port, link in links.items())
-        facts = {key: repr(fact(value)) for key, value in list(call.arguments.items())[1:]}
-        return Program(Graph(name, {"worker": spec}, edges, params=facts), {"worker": worker})
+        arguments = list(call.arguments.items())[1:]
+        facts = {key: repr(fact(value)) for key, value in arguments}
+        # The `repr` of an array, a table or a plain object leaves out most of what it holds.
+        digests = {
+            key: f"a value with the digest {digest_of(value).hex()[:16]}"
+            for key, value in arguments
+            if type(value) not in SCALARS
+        }
+        graph = Graph(name, {"worker": replace(spec, stored_options=digests)}, edges, params=facts)
+        if too_wide := why_too_wide(graph):
+            raise GraphError(too_wide[1])
+        return Program(graph, {"worker": worker})
 
     def run(
         self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None, **params: Any

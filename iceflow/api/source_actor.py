@@ -13,6 +13,7 @@ from iceflow.engine.actor import Actor
 from iceflow.engine.connectors import Source, files_of
 from iceflow.model.copying import Sharing, all_detached
 from iceflow.model.errors import GraphError, InputError, RecordError
+from iceflow.model.input_digests import InputDigest, reading_options_of
 from iceflow.model.records import encode_batch
 from iceflow.model.splits import SplitNews
 from iceflow.model.tags import MAX_EPOCH
@@ -75,7 +76,7 @@ class SourceActor(Actor):
         self._saved = self.state.as_dict("source")
         self._tag = self.context.first_tag().with_(epoch=self._saved.get("epoch", 0))
         self._opened_at = self.context.now()
-        self._unsaved = False
+        self._unsaved = self._input_noted = False
         self._breath, self._commit_began = Breath(), 0.0
         self._unsent = self.state.as_list("unsent")
         self._splits = SplitTeller(self._saved) if self.announces_splits else None
@@ -152,6 +153,7 @@ class SourceActor(Actor):
     def before_commit(self) -> None:
         if self._unsaved:
             self._saved["position"] = self.source.position()
+            self._note_input()
             self._commit_began = self.context.now()
 
     def after_commit(self) -> None:
@@ -162,6 +164,17 @@ class SourceActor(Actor):
 
     def on_stop(self) -> None:
         self.source.close()
+
+    def _note_input(self) -> None:
+        if self._input_noted or self.source.endless:
+            return
+        files = files_of(self.source)
+        if self.context.instance > 1 and any(type(file) is int for file in files):  # only the first one reads those
+            return
+        if (digest := self.source.input_digest()) is not None:
+            path = files[0] if len(files) == 1 and isinstance(files[0], str) else ""
+            self.context.inputs = {path: InputDigest(digest, path, reading_options_of(self.source))}
+            self._input_noted = True
 
     def _close_timed_epoch(self, seconds: float) -> None:
         now = self.context.now()

@@ -73,7 +73,7 @@ class WindowReduce(Operator):
         self._last_epochs = KeyMarks(self.state, "last epoch")  # of each key's results, while earlier ones are open
         self._session_ends = KeyMarks(self.state, "last end")  # while a late record could fall into that session
         self._newest = BEFORE_ALL  # the start of the latest window
-        self._moved = (self.context.now(), BEFORE_ALL)  # when the watermark last did, and `_newest` then
+        self._overdue: tuple[float, int] | None = None  # since when a window has awaited the watermark; `_newest` then
         for scope in self.state.tags("open"):
             for key in self.state.keys("open", scope):
                 found = self._find(key, scope)
@@ -116,7 +116,7 @@ class WindowReduce(Operator):
         self._last_epochs.forget_up_to(MAX_EPOCH if watermark == AFTER_ALL else earliest)
         self._session_ends.forget_up_to(watermark - self._window._lengths[0])
         self._hold(tag)
-        self._moved = (self.context.now(), self._newest)
+        self._overdue = None
         self.context.clear_problem("stalled")
 
     def on_wake(self) -> None:
@@ -164,9 +164,10 @@ class WindowReduce(Operator):
         self.context.count_loss("late", self.context.name, behind)
 
     def _report_if_held_open(self) -> None:
-        since, newest = self._moved
-        overdue = self._heap and self._heap[0][0] <= self._newest and self._newest > newest
-        if self._prompt and overdue and self.context.now() - since > _STALLED_SECONDS:
+        if not (self._prompt and self._heap and self._heap[0][0] <= self._newest):
+            return
+        since, newest = self._overdue = self._overdue or (self.context.now(), self._newest)
+        if self._newest > newest and self.context.now() - since > _STALLED_SECONDS:
             self.context.report_problem(
                 "stalled",
                 "records keep coming, but no window closes, because a silent source or file holds the watermark back; "

@@ -12,6 +12,7 @@ from iceflow.api.operators import Operator
 from iceflow.api.timing import with_event_time
 from iceflow.engine.actor import Actor
 from iceflow.engine.program import ERRORS, Fused, Program, Stamp
+from iceflow.engine.stream_limit import why_too_wide
 from iceflow.model.cycles import resolve_loops
 from iceflow.model.errors import GraphError, nearest
 from iceflow.model.graph import LINKS, ActorSpec, Edge, Graph, Link
@@ -112,6 +113,7 @@ class Wiring:
             prefetch=options.get("prefetch") is not False,
             on_error=on_error,
             follows=follows if given is None else None,
+            built_in=type(actor).__module__.startswith("iceflow.api."),
             stored_options={option: repr(fact(value)) for option, value in actor.stored_options().items()},
         )
         self.actors[name] = actor
@@ -250,6 +252,8 @@ class Wiring:
             outputs = (*specs[actor].outputs, *(port for step, _ in steps for port in (step.to, *step.sides)))
             specs[actor] = replace(specs[actor], kind=kind, outputs=outputs)
         graph = Graph(name, *resolve_loops(specs, self._edges), dimensions, params)
+        if too_wide := why_too_wide(graph):
+            raise GraphError(too_wide[1], too_wide[0])
         steps_of = {actor: tuple(step for step, _ in steps) for actor, steps in fused.items()}
         return with_fixed_counts(with_event_time(with_lasting_inputs(Program(graph, dict(self.actors), steps_of))))
 

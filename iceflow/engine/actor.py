@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from iceflow.engine.state import State
 from iceflow.model.copying import Sharing
 from iceflow.model.errors import GraphError
+from iceflow.model.input_digests import InputDigests
 from iceflow.model.splits import SplitNews
 from iceflow.model.tags import Tag
 from iceflow.stream.local_runs import LocalRun
@@ -32,6 +33,7 @@ class Context(Protocol):
     allowance: float  # about how many records this turn should send, for its consumers to keep to their target time
     timed: bool  # some of its input has event times, which a window further on needs
     on_error: str  # the step's policy for bad records
+    inputs: InputDigests  # the bounded inputs that it has read. It is committed; replace it rather than change it
     rejected: int  # how many of those it has had since it started
 
     def now(self) -> float:

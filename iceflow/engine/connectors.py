@@ -72,6 +72,14 @@ class Source(Generic[T]):
         """The options that give its positions and records their meaning. A run does not resume with other ones."""
         return {}
 
+    def input_digest(self) -> str | None:
+        """A digest of the whole of a bounded input as this host sees it, or None if that is not known.
+
+        It is asked for at each commit, and of a source that has not been opened when a run is started again. A run
+        does not answer for input with another digest, and instances that share an input must agree on it.
+        """
+        return None
+
     def acknowledge(self) -> None:
         """All that was read has been committed."""
 

@@ -16,6 +16,7 @@ from iceflow.engine.worker import Worker
 from iceflow.model.copying import all_detached, detached, is_table
 from iceflow.model.errors import GraphError, IceFlowError, RecordError, nearest
 from iceflow.model.graph import Edge, Graph, InstanceId
+from iceflow.model.input_digests import InputDigests
 from iceflow.model.records import encode_batch
 from iceflow.model.splits import SPLITS, SplitNews
 from iceflow.model.tags import MAX_EPOCH, Tag, Time, at_or_before, check_value, first_tag
@@ -64,6 +65,7 @@ class RunningContext:
         self.allowance = math.inf
         self.on_error: str = graph.actors[self.name].on_error
         self.rejected = 0
+        self.inputs: InputDigests = {}
         self.timed = any(edge.timed for edge in graph.edges_into(self.name).values())
         # For the engine:
         self.names, self.clock, self.worker = names, clock, worker

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, cast
 
 from iceflow.engine.actor import Context
+from iceflow.engine.connectors import files_of
 from iceflow.engine.context import Host, RunningContext
 from iceflow.engine.core import Core, Work
 from iceflow.engine.program import Program
 from iceflow.engine.progress import parse_changes
 from iceflow.engine.state_disk import DiskRows
 from iceflow.model.graph import InstanceId
+from iceflow.model.input_digests import after_action
 from iceflow.model.tags import parse_tag
 from iceflow.store import Batch
 from iceflow.stream.inlet import Delivery
@@ -65,6 +67,9 @@ class Nested:
         host = self._host = cast(RunningContext, context)
         self._graph = program.graph
         self._send = send
+        self._label = label
+        sinks = (getattr(actor, "sink", None) for actor in program.actors.values())
+        host.inputs = after_action(host.inputs, label, {}, [file for sink in sinks for file in files_of(sink)])
         self._cores: dict[InstanceId, Core] = {}
         for number, instance in enumerate(program.graph.ids):
             if self._host_of(instance) == host.instance:
@@ -115,7 +120,10 @@ class Nested:
         while self._work:
             instance = self.running = next(instance for instance in self._cores if instance in self._work)
             core = self._cores[instance]
+            inputs = core.record.inputs
             outcome = core.turn(self._work.pop(instance))
+            if core.record.inputs is not inputs:
+                self._host.inputs = after_action(self._host.inputs, self._label, core.record.inputs, ())
             if outcome.wake is not None and not core.record.finished:
                 self._wakes[instance] = outcome.wake[0]
             if outcome.more:

@@ -91,12 +91,12 @@ def test_a_silent_file_beside_a_busy_one_goes_idle_or_is_a_problem(tmp_path, idl
     lines = ice.Flow("silent").source(ice.io.Lines(tmp_path / "*.log", follow=True))
     (out,) = sinks_of(counts(lines.with_time(int, lateness=5, idle=idle)))
     with Simulation(lines.flow) as run:
-        for time in range(5, 80, 5):
+        for time in range(5, 90, 5):
             run.advance(5)
             append(tmp_path / "busy.log", time)
-        run.advance(1)
-        assert by_start(out.records) == (dict.fromkeys(range(0, 70, 10), 2) | {0: 3} if idle else {})
+        run.advance(2)
+        assert by_start(out.records) == (dict.fromkeys(range(0, 80, 10), 2) | {0: 3} if idle else {})
         assert problems_in(run.report()) == ([] if idle else [("stalled", "counts")])
-        append(tmp_path / "quiet.log", 76)
+        append(tmp_path / "quiet.log", 86)
         run.advance(1)
         assert problems_in(run.report()) == []
