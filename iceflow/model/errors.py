@@ -24,6 +24,10 @@ class FlowError(IceFlowError):
     """A run failed. Where user code raised, that exception is the cause. The command line exits with 1."""
 
 
+class ReaderLeft(FlowError):
+    """A run stopped because nobody reads its standard output any more, as in `iceflow run ... | head`."""
+
+
 class RecordError(IceFlowError):
     """A record, key or tag of a type that cannot be sent, or beyond a stated limit."""
 

@@ -1,4 +1,4 @@
-"""The processes of a local run. They are forked, so they have the flow's code, lambdas included, without pickling."""
+"""The processes of a local run. Each starts as a fork, so it has the flow's code and data without pickling."""
 
 import asyncio
 import contextlib
@@ -13,14 +13,22 @@ import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from iceflow.model.errors import IceFlowError
 from iceflow.node.daemon import tune_interpreter
+from iceflow.node.script_files import flush_standard_streams
 
-# A private pipe between a child and its parent. It carries only what is shown: status, and a final error.
+# A private pipe between a child and its parent. It carries status, a final error, and what users' code writes.
 Leash: TypeAlias = "Connection[Any, Any]"
-Main: TypeAlias = Callable[[Leash], Coroutine[Any, Any, None]]
+
+
+class Role(NamedTuple):
+    """What a child does: `main` runs on an event loop, after `begin` and before `end`."""
+
+    main: Callable[[Leash], Coroutine[Any, Any, None]]
+    begin: Callable[[Leash], None] = lambda leash: None
+    end: Callable[[], None] = lambda: None
 
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
@@ -51,10 +59,10 @@ os.register_at_fork(before=no_forks.acquire, after_in_parent=no_forks.release, a
 
 
 class Child:
-    """A process that runs `main`. If its parent dies it ends, and removes the directories in `scratch`."""
+    """A process that plays `role`. If its parent dies it ends, and removes the directories in `scratch`."""
 
-    def __init__(self, main: Main, scratch: Sequence[Path]) -> None:
-        self._main = main
+    def __init__(self, role: Role, scratch: Sequence[Path]) -> None:
+        self._role = role
         self._scratch = scratch
         self._pid = 0
         self._status: int | None = 0
@@ -64,7 +72,7 @@ class Child:
 
     def start(self, prepare: Callable[[], None]) -> None:
         """`prepare` runs in the process first. Signals wait until both sides know which they are."""
-        _flush()
+        flush_standard_streams()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
         try:
             with no_forks, warnings.catch_warnings():
@@ -74,8 +82,7 @@ class Child:
                 if self._pid:
                     self._theirs.close()
             if not self._pid:
-                _leashes.add(self._theirs)
-                _live(self._main, self._theirs, prepare, self._scratch)
+                live(self._role, self._theirs, self._scratch, prepare)
         except OSError as error:
             raise IceFlowError(f"cannot start another process: {error.strerror}; use fewer workers") from None
         finally:
@@ -132,13 +139,9 @@ def unshared_loop() -> asyncio.AbstractEventLoop:
     return asyncio.SelectorEventLoop(selector)
 
 
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
+def live(role: Role, leash: Leash, scratch: Sequence[Path], prepare: Callable[[], None] = lambda: None) -> NoReturn:
+    """The whole life of a child, which begins with the signals that could end it blocked."""
 
-
-def _live(main: Main, leash: Leash, prepare: Callable[[], None], scratch: Sequence[Path]) -> NoReturn:
     def orphaned() -> None:
         """A new program ends all threads at once. So the last child to get here sweeps up after every writer."""
         try:
@@ -148,25 +151,28 @@ def _live(main: Main, leash: Leash, prepare: Callable[[], None], scratch: Sequen
 
     async def leashed() -> None:
         asyncio.get_running_loop().add_reader(leash.fileno(), orphaned)  # the parent never writes
-        await main(leash)
+        await role.main(leash)
 
     code, parent = 1, os.getppid()
     try:
+        _leashes.add(leash)
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 # The parent decides what these do. Ignoring them would be inherited by the user's subprocesses.
                 signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
         prepare()
+        role.begin(leash)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
         tune_interpreter()
         unshared_loop().run_until_complete(leashed())
+        role.end()
         code = 0
     except BaseException:
         traceback.print_exc()
     finally:
-        _flush()
+        flush_standard_streams()
         if os.getppid() != parent:
             orphaned()
         os._exit(code)

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import importlib
 import logging
+import resource
 import signal
 import socket
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from iceflow.cluster.health import log_losses
+from iceflow.cluster.identity import Identity
 from iceflow.engine.context import Host
 from iceflow.engine.instance import Home
 from iceflow.engine.program import Program
@@ -38,6 +40,7 @@ OBSERVER_SECONDS = 2.0  # how long a node stays after the end, for observers to 
 _LINGER_SECONDS = 10.0  # how long a node that knows the end stays for members that do not
 _FAREWELL_SECONDS = 0.3  # and then, if it has no observers, for the others to fetch its word that it knows
 _STOP_SECONDS = 5.0  # a callback that takes longer is abandoned; it runs again at the next start
+_OPEN_FILES = 2**20  # some programs that a step may start close every possible descriptor, one by one
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -54,10 +57,14 @@ class Launch:
     reports: bool = False  # its report is wanted, so it asks the others for their counts even if it is stopped early
     http: socket.socket | None = None  # listening, for the live page
     local_run: LocalRun | None = None
+    on_starting: Callable[[int], None] = lambda earlier_starts: None  # before any of the flow's code runs
 
 
 def tune_interpreter() -> None:
     """Settings for a process that does nothing but run a node."""
+    with contextlib.suppress(ValueError, OSError):  # each instance keeps several files open
+        allowed, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(most_files, _OPEN_FILES)), most_files))
     sys.setswitchinterval(0.0005)  # a busy callback holds up the network thread this long at each system call
     gc.freeze()
     gc.set_threshold(100_000, 20, 50)  # batches make many young tuples, and almost no cycles
@@ -97,6 +104,8 @@ class Daemon:
                 session.trust.learn(certificate)
             store = open_store(launch.state / NODE_STORE, durable=launch.durable)
             with contextlib.closing(store):
+                identity = Identity.load(store)
+                launch.on_starting(identity.starts if identity else 0)
                 node = self.node = Node(launch.program, launch.settings, session.endpoint, session.trust, store, self)
                 waiting = WaitingLog(node, session.endpoint.clock)
                 reports = NodeReports(node, session, lambda: self.error)

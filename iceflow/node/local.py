@@ -6,7 +6,7 @@ import socket
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
-from os import PathLike, getpid
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,20 @@ from iceflow.cluster.flowgraph import Offer
 from iceflow.cluster.health import log_losses
 from iceflow.cluster.placement import spread
 from iceflow.engine.program import Program
+from iceflow.forwarder import serve
+from iceflow.forwarder.core import Limits
 from iceflow.model.errors import ConfigError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.net.name import to_uri
 from iceflow.net.transport import parse_uri
-from iceflow.node.child_mains import forwarder_main, node_main
-from iceflow.node.children import Leash, Main, no_forks
+from iceflow.node.children import Leash, Role, no_forks
 from iceflow.node.daemon import Launch
 from iceflow.node.live_page import NoticeBoard
 from iceflow.node.node import Settings
 from iceflow.node.run_state import RunState
-from iceflow.node.supervisor import FORWARDER, Supervisor
+from iceflow.node.supervisor import Supervisor
 from iceflow.node.terminal import ProgressLine
+from iceflow.node.workers import Workers
 from iceflow.store import StateDirectory, disk
 from iceflow.stream.local_runs import SCRATCH_PREFIX, LocalRun, announce
 from iceflow.stream.names import app_prefix
@@ -33,6 +35,7 @@ from iceflow.stream.names import app_prefix
 log = logging.getLogger("iceflow")
 
 MAX_WORKERS = 256
+_CACHE_BYTES = 8 * 2**20  # the embedded forwarder's: on one machine a miss costs little
 _SOCKET_DIRECTORY_BYTES = 80  # a longer path leaves no room for a socket's name
 
 
@@ -68,22 +71,22 @@ def run_locally(
             log_losses(run.final_report)
             on_report(run.final_report)
             return run.final_report
-        mains: dict[str, Main] = {}
+        embedded = None
         if forwarder is None:
             if len(bytes(scratch[0])) > _SOCKET_DIRECTORY_BYTES:
                 scratch.append(_temporary(stack, "/tmp"))
             listener = stack.enter_context(_listen(scratch[-1] / "nfd.sock"))
             forwarder = f"unix://{listener.getsockname()}"
-            mains[FORWARDER] = partial(forwarder_main, listener)
+            embedded = Role(partial(_forward, listener))
         run.note_forwarder(forwarder)
-        local_run = LocalRun(scratch[0], forwarder, embedded=FORWARDER in mains)
+        local_run = LocalRun(scratch[0], forwarder, embedded=embedded is not None)
         with no_forks:
             stack.enter_context(announce(local_run, run.issue("listener")))
         hosts = spread(program.graph, run.nodes, {})
-        mains |= _nodes(program, run, hosts, local_run)
+        nodes = stack.enter_context(Workers(program, _launches(program, run, hosts, local_run), scratch))
         progress = stack.enter_context(contextlib.closing(ProgressLine())) if show_progress else None
         board = NoticeBoard(http, scratch[0] / "report.json") if http is not None else None
-        supervisor = Supervisor(to_uri(prefix), program.graph, hosts, mains, progress, scratch, board)
+        supervisor = Supervisor(to_uri(prefix), program.graph, hosts, embedded, nodes, progress, scratch, board)
         try:
             supervisor.supervise(timeout)
         finally:
@@ -103,15 +106,17 @@ def _check_arguments(workers: int, timeout: float | None, forwarder: str | None)
         parse_uri(forwarder)
 
 
-def _nodes(program: Program, run: RunState, hosts: Mapping[InstanceId, str], local_run: LocalRun) -> dict[str, Main]:
+def _launches(
+    program: Program, run: RunState, hosts: Mapping[InstanceId, str], local_run: LocalRun
+) -> dict[str, Launch]:
     with no_forks:
         keys = {node: run.issue(node) for node in run.nodes}
 
-    async def main(node: str, leash: Leash) -> None:
+    def launch(node: str) -> Launch:
         offer = Offer(tuple(instance for instance, host in hosts.items() if host == node))
-        launch = Launch(
+        return Launch(
             program,
-            Settings(run.app, node, offer, hosts, enrolled=True, pid=getpid()),
+            Settings(run.app, node, offer, hosts, enrolled=True),
             run.node_directory(node),
             keys[node],
             local_run.forwarder,
@@ -119,9 +124,12 @@ def _nodes(program: Program, run: RunState, hosts: Mapping[InstanceId, str], loc
             certificates=[other.certificate for other in keys.values()],
             local_run=local_run,
         )
-        await node_main(launch, leash)
 
-    return {node: partial(main, node) for node in run.nodes}
+    return {node: launch(node) for node in run.nodes}
+
+
+async def _forward(listener: socket.socket, leash: Leash) -> None:
+    await serve([listener], limits=Limits(cache_bytes=_CACHE_BYTES))
 
 
 def _temporary(stack: contextlib.ExitStack, parent: str | None = None) -> Path:

@@ -1,11 +1,12 @@
 """Keeps the processes of a local run going, and ends them. It takes no part in the dataflow."""
 
 import logging
-import pickle
+import math
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -14,25 +15,30 @@ from iceflow.cluster.flowgraph import Run
 from iceflow.cluster.report import ANSWER_SECONDS, make_report, placed
 from iceflow.model.errors import FlowError, IceFlowError
 from iceflow.model.graph import Graph, InstanceId
-from iceflow.node.children import Child, Main, die_with_parent
+from iceflow.node.children import Child, Role, die_with_parent
 from iceflow.node.daemon import OBSERVER_SECONDS
 from iceflow.node.live_page import NoticeBoard
 from iceflow.node.terminal import ProgressLine
+from iceflow.node.worker_process import Message, rebuilt_error
+from iceflow.node.workers import Workers
 
 log = logging.getLogger("iceflow")
 
-FORWARDER = "the forwarder"
+_FORWARDER = "the forwarder"
 _SERVER = "the server of --http"
 
 _STOP_SECONDS = 6.0
 _KILLS_IN_VAIN = 20  # a process that is killed this often, with no record processed between, is not started again
 _CRASHES_IN_VAIN = 3  # nor is one that crashes this often
 _HEALTHY_SECONDS = 60.0
+_SLOW_EXIT_SECONDS = 10.0
+_READ_SECONDS = 0.1  # a worker that keeps writing does not hold up the others for longer
 
 
 @dataclass
 class _Slot:
-    main: Main
+    name: str
+    role: Callable[[], Role]
     child: Child | None = None
     status: dict[str, Any] | None = None
     started_at: float = 0.0
@@ -40,10 +46,11 @@ class _Slot:
     restarts: int = 0
     in_vain: int = 0
     records_at_death: int = -1
+    has_ended_well: bool = False  # it said so: an exit code of 0 alone may come from `os._exit` in users' code
 
 
 class Supervisor:
-    """Runs each of `mains` in a process: the nodes by their names, and perhaps `FORWARDER`.
+    """Runs each of the `workers` in a process, and the `forwarder` if there is one.
 
     With `board`, one more serves what is posted there. If this process dies, those end too, and remove the
     directories in `scratch`.
@@ -54,7 +61,8 @@ class Supervisor:
         app: str,
         graph: Graph,
         hosts: Mapping[InstanceId, str],
-        mains: Mapping[str, Main],
+        forwarder: Role | None,
+        workers: Workers,
         progress: ProgressLine | None,
         scratch: Sequence[Path],
         board: NoticeBoard | None = None,
@@ -63,11 +71,12 @@ class Supervisor:
         self._run = Run.of(graph)
         self._plan = placed(graph, hosts)
         self._drained: list[str] = []
-        self._slots = {name: _Slot(main) for name, main in mains.items()}
-        self._nodes = {name: slot for name, slot in self._slots.items() if name != FORWARDER}
+        self._workers = workers
+        self._nodes = {name: _Slot(name, partial(workers.role_of, name)) for name in workers.names}
+        self._slots = ({_FORWARDER: _Slot(_FORWARDER, lambda: forwarder)} if forwarder else {}) | self._nodes
         self._board = board
         if board is not None:
-            self._slots[_SERVER] = _Slot(board.serve)
+            self._slots[_SERVER] = _Slot(_SERVER, lambda: Role(board.serve))
         self._progress = progress
         self._scratch = scratch
         self._error: IceFlowError | None = None
@@ -87,6 +96,7 @@ class Supervisor:
             report = self.report()
             if report["done"] and all(node["alive"] for node in report["nodes"].values()):
                 self._stay_for_observers()
+                self._let_workers_exit(deadline)
                 return
             if deadline is not None and time.monotonic() > deadline:
                 raise FlowError(f"the flow did not finish within its timeout of {timeout} s") from TimeoutError()
@@ -108,7 +118,8 @@ class Supervisor:
             deadline = time.monotonic() + _STOP_SECONDS
             while time.monotonic() < deadline and any(not c.leash.closed and c.poll() is None for c in nodes):
                 self._listen(0.1)
-            self._listen(0)
+            for slot in self._nodes.values():
+                self._read(slot)
         finally:
             children = [slot.child for slot in reversed(self._slots.values()) if slot.child]
             for child in children:
@@ -123,6 +134,24 @@ class Supervisor:
             deadline = time.monotonic() + OBSERVER_SECONDS
             while time.monotonic() < deadline:
                 self._listen(0.1)
+
+    def _let_workers_exit(self, deadline: float | None) -> None:
+        """Exit handlers and unflushed files are part of a flow's work, so they get the time that they need."""
+        running = {name: slot.child for name, slot in self._nodes.items() if slot.child}
+        for child in running.values():
+            child.signal(signal.SIGTERM)
+        slow_at, has_said = time.monotonic() + _SLOW_EXIT_SECONDS, False
+        while running := {name: c for name, c in running.items() if not c.leash.closed and c.poll() is None}:
+            if deadline is not None and time.monotonic() > max(deadline, slow_at):
+                raise FlowError("the flow is done, but its exit handlers outlasted its timeout") from TimeoutError()
+            if time.monotonic() > slow_at and not has_said:
+                has_said = True
+                log.warning("the flow is done; waiting for the exit handlers and pools of %s", ", ".join(running))
+            self._listen(0.1)
+        for slot in self._nodes.values():
+            self._read(slot)
+        if self._error is not None:
+            raise self._error
 
     def _report_of(self, statuses: Mapping[str, dict[str, Any] | None]) -> dict[str, Any]:
         report = make_report(self._app, self._run, self._plan, statuses, drained=self._drained)
@@ -143,14 +172,14 @@ class Supervisor:
 
     def _start(self, slot: _Slot) -> None:
         def prepare() -> None:
-            if self._slots.get(FORWARDER, slot) is not slot:  # the forwarder runs no user code, and will sweep up
+            if self._slots.get(_FORWARDER, slot) is not slot:  # the forwarder runs no user code, and will sweep up
                 die_with_parent()
             if self._progress is not None:
                 self._progress.adopt()
             if self._board is not None and slot is not self._slots[_SERVER]:
                 self._board.listener.close()
 
-        slot.child = Child(slot.main, self._scratch)
+        slot.child, slot.has_ended_well = Child(slot.role(), self._scratch), False
         slot.child.start(prepare)
         slot.started_at = time.monotonic()
 
@@ -161,21 +190,35 @@ class Supervisor:
             self._progress.relay()
         for leash, slot in leashes.items():
             if leash in ready:
-                self._read(slot)
+                self._read(slot, time.monotonic() + _READ_SECONDS)
 
-    def _read(self, slot: _Slot) -> None:
-        assert slot.child is not None
+    def _read(self, slot: _Slot, until: float | None = None) -> None:
+        """Without `until`, it reads to the end if the process has ended."""
+        if slot.child is None:
+            return
         leash = slot.child.leash
+        if until is None:
+            until = time.monotonic() + _READ_SECONDS if slot.child.poll() is None else math.inf
         try:
-            while leash.poll():
-                kind, content = leash.recv()
-                if kind == "status":
-                    slot.status, slot.heard_at = content, time.monotonic()
-                    self._learn(content)
-                elif self._error is None:
-                    self._error = _with_cause(*content)
+            while leash.poll() and time.monotonic() < until:
+                self._hear(slot, *leash.recv())
         except (EOFError, OSError):
             slot.child.let_go()
+
+    def _hear(self, slot: _Slot, kind: Message, content: Any) -> None:
+        if kind == "status":
+            slot.status, slot.heard_at = content, time.monotonic()
+            self._learn(content)
+        elif kind == "error":
+            self._error = self._error or rebuilt_error(*content)
+        else:
+            slot.has_ended_well |= kind == "ended"
+            if self._progress is not None and kind in ("write", "log"):
+                self._progress.erase()
+            try:
+                self._workers.hear(slot.name, kind, content)
+            except FlowError as error:
+                self._error = self._error or error
 
     def _learn(self, status: dict[str, Any]) -> None:
         """Of the latest plan that any node has. Until that has placed everything, where it is meant to go stands in."""
@@ -189,33 +232,28 @@ class Supervisor:
         slot.child.let_go()
         if self._error is not None:
             raise self._error
+        if self._workers.take_back(name):
+            self._start(slot)
+            return
         rows = [row for actor in report["actors"].values() for row in actor["instances"]]
         records = sum(row["records_in"] + row["records_out"] for row in rows)
         healthy = records > slot.records_at_death or time.monotonic() - slot.started_at > _HEALTHY_SECONDS
         slot.in_vain = 1 if healthy else slot.in_vain + 1
         slot.records_at_death = max(records, slot.records_at_death)
         who = f"node {name!r}" if name in self._nodes else name
-        if slot.in_vain >= (_KILLS_IN_VAIN if code in (-signal.SIGKILL, -signal.SIGTERM, 0) else _CRASHES_IN_VAIN):
+        was_stopped = code in (-signal.SIGKILL, -signal.SIGTERM) or slot.has_ended_well
+        if slot.in_vain >= (_KILLS_IN_VAIN if was_stopped else _CRASHES_IN_VAIN):
             hosted = ", ".join(str(instance) for instance, owner in self._plan.owners.items() if owner.node == name)
             raise FlowError(
                 f"{who} {_how(code)}, {slot.in_vain} times in a row with no progress between; "
-                f"it hosts {hosted or 'nothing'}. Look for a crash in native code, or a lack of memory"
+                f"it hosts {hosted or 'nothing'}. "
+                "Look for a call of os._exit, a crash in native code, or a lack of memory"
             )
         if self._progress is not None:
             self._progress.erase()
         log.warning("%s %s; starting it again", who, _how(code))
         slot.restarts += 1
         self._start(slot)
-
-
-def _with_cause(error: IceFlowError, pickled: bytes | None, likeness: str) -> IceFlowError:
-    """The cause is the user's exception, or one that reads the same if that cannot be rebuilt in this process."""
-    if likeness:
-        try:
-            error.__cause__ = pickle.loads(pickled or b"")
-        except Exception:
-            error.__cause__ = RuntimeError(likeness)
-    return error
 
 
 def _how(code: int) -> str:

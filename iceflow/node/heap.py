@@ -1,0 +1,85 @@
+"""Finding the objects that users' code has made, and telling users' modules from libraries."""
+
+import functools
+import gc
+import os
+import site
+import sys
+from collections.abc import Callable, Iterator
+from itertools import compress
+from types import CodeType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+
+def live_objects(is_wanted: Callable[[type], bool]) -> list[Any]:
+    """Return the objects whose type is wanted, except those that `gc.freeze` has set aside."""
+    objects = gc.get_objects()
+    wanted = set(filter(is_wanted, set(map(type, objects))))
+    return list(compress(objects, map(wanted.__contains__, map(type, objects))))
+
+
+def package_of(module_name: object) -> str:
+    return module_name.partition(".")[0] if isinstance(module_name, str) else ""
+
+
+def is_users_module(name: object) -> bool:
+    """Whether this is the script, or Python source that is not IceFlow, the standard library or installed."""
+    if name == "__main__":
+        return True
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    file = vars(module).get("__file__") if issubclass(type(module), ModuleType) else None
+    if not isinstance(file, str) or package_of(name) == "iceflow":
+        return False
+    return file.endswith(".py") and not file.startswith(_library_directories())
+
+
+def reachable_from(root: object) -> Iterator[Any]:
+    """Yield the objects that `root` holds, and those that its code names. Libraries' code is not followed."""
+    seen: dict[int, Any] = {}
+    waiting = [root]
+    while waiting:
+        item = waiting.pop()
+        if id(item) not in seen:
+            seen[id(item)] = item
+            yield item
+            waiting += filter(gc.is_tracked, _parts_of(item))
+
+
+def _parts_of(item: Any) -> list[Any]:
+    kind = type(item)
+    if kind is FunctionType:
+        named = _named_by(item.__code__, item.__globals__)
+        return [item.__closure__, item.__defaults__, item.__kwdefaults__, *named]
+    if kind is GeneratorType:
+        frame = item.gi_frame
+        return [*gc.get_referents(item), *_named_by(frame.f_code, frame.f_globals)] if frame else []
+    if issubclass(kind, type):
+        return [*vars(item).values(), *item.__bases__] if is_users_module(item.__module__) else []
+    is_namespace = issubclass(kind, ModuleType) or (kind is dict and "__builtins__" in item)
+    return [] if is_namespace else gc.get_referents(item)
+
+
+def _named_by(code: CodeType, namespace: dict[str, Any]) -> list[Any]:
+    """The globals that `code` names, and the attributes that it names of modules among them, as in `np.random.rand`."""
+    if not is_users_module(namespace.get("__name__")):
+        return []
+    names, found = _names_in(code), {}
+    namespaces = [namespace]
+    for current in namespaces:
+        for value in (current[name] for name in names if name in current):
+            if id(value) not in found and issubclass(type(value), ModuleType):
+                namespaces.append(vars(value))
+            found[id(value)] = value
+    return list(found.values())
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+@functools.cache
+def _library_directories() -> tuple[str, ...]:
+    installed = [entry for entry in sys.path if os.path.basename(entry) in ("site-packages", "dist-packages")]
+    return tuple(
+        os.path.join(place, "") for place in (os.path.dirname(os.__file__), *site.getsitepackages(), *installed)
+    )
