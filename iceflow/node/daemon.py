@@ -99,7 +99,7 @@ class Daemon:
         loop.set_exception_handler(self._on_bug)
         if launch.http is not None:  # slow: a node that fell silent for it in mid-run might be taken for absent
             importlib.import_module("iceflow.view.server")
-        with self._directory(), Session(launch.settings.app, launch.keys, launch.forwarder) as session:
+        with self._directory() as directory, Session(launch.settings.app, launch.keys, launch.forwarder) as session:
             for certificate in launch.certificates:
                 session.trust.learn(certificate)
             store = open_store(launch.state / NODE_STORE, durable=launch.durable)
@@ -107,6 +107,7 @@ class Daemon:
                 identity = Identity.load(store)
                 launch.on_starting(identity.starts if identity else 0)
                 node = self.node = Node(launch.program, launch.settings, session.endpoint, session.trust, store, self)
+                directory.mark_as_current()  # only now: state that the node has refused stays as it was
                 waiting = WaitingLog(node, session.endpoint.clock)
                 reports = NodeReports(node, session, lambda: self.error)
                 serving = loop.create_task(reports.serve(launch.http)) if launch.http is not None else None
@@ -163,17 +164,17 @@ class Daemon:
         asyncio.get_running_loop().call_later(stay, self.stop)
 
     @contextlib.contextmanager
-    def _directory(self) -> Iterator[None]:
+    def _directory(self) -> Iterator[StateDirectory]:
         launch = self._launch
         if launch.keys is not None and launch.keys.node != launch.settings.name:
             raise ConfigError(
                 f"these keys were issued to node {launch.keys.node!r}, not to {launch.settings.name!r}; "
                 f"use that name, or issue keys for this one"
             )
-        with StateDirectory(launch.state):
+        with StateDirectory(launch.state) as directory:
             if (launch.state / RUN_FILE).exists():
                 raise ConfigError(f"{launch.state} is the state of an `iceflow run`; give the node its own directory")
-            yield
+            yield directory
 
     @staticmethod
     async def _survey(node: Node) -> None:

@@ -11,7 +11,7 @@ from typing import Self
 from iceflow.model.errors import ConfigError, StoreError
 from iceflow.store import disk
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FORMAT, _LOCK = "iceflow-format", "iceflow-lock"
 _NO_CONTENT = {f"{_FORMAT}.new", _LOCK, "lost+found"}  # left by a crash during creation, or by mkfs
@@ -42,6 +42,15 @@ class StateDirectory:
             if isinstance(error, OSError):
                 raise disk.unusable(self.path, error) from None
             raise
+
+    def mark_as_current(self) -> None:
+        """Call this before writing to a directory of an earlier format, so that earlier releases then refuse it."""
+        version = b"%d\n" % FORMAT_VERSION
+        try:
+            if (self.path / _FORMAT).read_bytes() != version:
+                disk.replace_file(self.path / _FORMAT, version, durable=True)
+        except OSError as error:
+            raise disk.unusable(self.path, error) from None
 
     def close(self) -> None:
         lock, self._lock = self._lock, None

@@ -40,7 +40,7 @@ def test_a_strangers_directory_is_refused_and_left_as_it_was(tmp_path):
     assert os.listdir(tmp_path) == ["thesis.tex"]
 
 
-@pytest.mark.parametrize(("text", "words"), [("2\n", "newer version"), ("", "damaged"), ("one", "damaged")])
+@pytest.mark.parametrize(("text", "words"), [("3\n", "newer version"), ("", "damaged"), ("one", "damaged")])
 def test_a_format_that_is_newer_or_unreadable_is_refused(tmp_path, text, words):
     StateDirectory(tmp_path).close()
     (tmp_path / "iceflow-format").write_text(text)
