@@ -166,7 +166,8 @@ def live(role: Role, leash: Leash, scratch: Sequence[Path], prepare: Callable[[]
         role.begin(leash)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
         tune_interpreter()
-        unshared_loop().run_until_complete(leashed())
+        loop = unshared_loop()  # it is kept, and with it the handler that lets SIGTERM spare the exit handlers
+        loop.run_until_complete(leashed())
         role.end()
         code = 0
     except BaseException:

@@ -18,7 +18,8 @@ from iceflow.model.errors import FlowError
 from iceflow.node.heap import live_objects, package_of
 from iceflow.node.script_files import is_file_type, is_open_for_writing
 
-_LEFT_OPEN = ("iceflow", "asyncio", "multiprocessing", "builtins")  # their objects hold nothing that awaits writing
+# Their objects hold nothing that awaits writing, and the node may still need them.
+_LEFT_OPEN = ("iceflow", "asyncio", "socket", "_socket", "ssl", "multiprocessing", "builtins")
 
 
 def forget_exit_handlers() -> None:
