@@ -15,11 +15,12 @@ from iceflow.io.csv_rows import reader_of
 from iceflow.io.lines import TextFile
 from iceflow.io.output_file import Existing
 from iceflow.io.paths import PathArgument
-from iceflow.io.plain_values import PLAIN_SCALARS, UNWRITABLE, is_frame_type, is_numpy_number, to_plain
+from iceflow.io.plain_values import PLAIN_SCALARS, UNWRITABLE, is_frame_type, is_numpy_number, named_fields, to_plain
 from iceflow.io.reading import FileSource
 from iceflow.io.text import Charset, LineReader, Records
 from iceflow.io.writing import FileSink
 from iceflow.model.errors import ConfigError
+from iceflow.model.record_classes import encoder_of
 
 
 class Csv(TextFile):
@@ -191,8 +192,12 @@ def _rows_in(record: Any) -> list[Any]:
 def _named(record: Any) -> dict[Any, Any] | None:
     if isinstance(record, dict):
         return record
-    fields = None if type(record) in (tuple, list) else to_plain(record)
-    return fields if isinstance(fields, dict) else None
+    if type(record) in (tuple, list):
+        return None
+    if encoder_of(type(record)) is None and (fields := named_fields(record)) is not None:
+        return dict(fields)
+    plain = to_plain(record)
+    return plain if isinstance(plain, dict) else None
 
 
 def _field(value: Any) -> Any:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from iceflow.engine.connectors import Sink, Source
-from iceflow.io.json_text import encode_json, to_json
+from iceflow.io.json_text import encode_json, to_json_lines
 from iceflow.io.lines import TextFile
 from iceflow.io.plain_values import UNWRITABLE
 from iceflow.io.reading import FileSource
@@ -13,7 +13,6 @@ from iceflow.io.text import LineReader
 from iceflow.io.writing import FileSink
 from iceflow.model.errors import InputError
 
-_BETWEEN = "iceflow: next record"
 _UNICODE_LINE_ENDS = "\x85\u2028\u2029"  # JSON allows them raw, but some readers end a line there
 _OPENS_DOCUMENT = re.compile(r"\{|\[|\[\s*\{.*[,{\[]|\[\s*\{|\[\s*\[.*,")  # the first of its lines
 _JSON_NAME = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
@@ -57,30 +56,17 @@ class JsonlSource(FileSource[Any]):
 
 class JsonlSink(FileSink[Any]):
     def format(self, records: list[Any]) -> str:
-        text = self._format_together(records) or "\n".join(map(self._format_one, records))
+        try:
+            text = to_json_lines(records)
+        except UNWRITABLE as error:
+            raise self.unwritable(records[0], error) from None
         if not text.isascii():
             for end in _UNICODE_LINE_ENDS:
                 text = text.replace(end, f"\\u{ord(end):04x}")
-        return text + "\n"
+        return text
 
     def encode_text(self, text: str) -> bytes:
         return encode_json(text, self.charset.encoding)
-
-    def _format_together(self, records: list[Any]) -> str | None:
-        """One call of the encoder for the batch, with a marker between records that then becomes the line end."""
-        marked: list[Any] = [_BETWEEN] * (2 * len(records) - 1)
-        marked[::2] = records
-        try:
-            text = to_json(marked)
-        except UNWRITABLE:
-            return None
-        return text[1:-1].replace(f',"{_BETWEEN}",', "\n") if text.count(_BETWEEN) == len(records) - 1 else None
-
-    def _format_one(self, record: Any) -> str:
-        try:
-            return to_json(record)
-        except UNWRITABLE as error:
-            raise self.unwritable(record, error) from None
 
 
 def _not_json_lines(reader: LineReader, first_line: str) -> InputError:

@@ -33,7 +33,7 @@ def to_plain(value: Any) -> Any:
         return to_plain(encode(value))
     if isinstance(value, enum.Enum):
         return to_plain(value.value)
-    if (fields := _fields(value)) is not None:
+    if (fields := named_fields(value)) is not None:
         return _object(fields)
     if _is(value, "numpy", "ndarray", "generic"):
         return _from_numpy(value)
@@ -80,8 +80,8 @@ def _is(value: Any, library: str, *names: str) -> bool:
     return isinstance(value, _classes(library, *names))
 
 
-def _fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The names and values of whatever has named fields."""
+def named_fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The names and values of a dict, a dataclass, a named tuple or a pydantic model. None for anything else."""
     if isinstance(value, dict):
         return value.items()
     if dataclasses.is_dataclass(value):

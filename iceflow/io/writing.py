@@ -65,7 +65,10 @@ class FileSink(Sink[T]):
         """Prepare to add to a file that begins with `text`. Raises `ConfigError` if the records would not fit it."""
 
     def format(self, records: list[T]) -> str:
-        """Whole lines, each with its end. Raises `unwritable(...)` if one of the records cannot be written."""
+        """Whole lines, each with its end. Raises `unwritable(...)` if one of the records cannot be written.
+
+        The records are then given again one by one, so the error need be right only for a list of one.
+        """
         raise NotImplementedError
 
     def encode(self, records: list[T]) -> bytes:

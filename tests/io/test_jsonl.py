@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iceflow.io import Jsonl
-from iceflow.io.jsonl import _BETWEEN
+from iceflow.io.json_text import _BETWEEN
 from iceflow.model.errors import InputError
 from tests.io.harness import FakeContext, read_all, write_all
 
