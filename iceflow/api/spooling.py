@@ -8,6 +8,7 @@ from typing import Any
 from iceflow.api.operators import Operator
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Sink
+from iceflow.model.copying import Sharing
 from iceflow.model.errors import InputError
 from iceflow.model.records import decode_batch, encode_batch, pack, unpack
 from iceflow.model.tags import Tag
@@ -58,6 +59,7 @@ class Replay(Operator):
     """Each instance sends what `batches` gives for its number: what that instance of a cached TSet had."""
 
     inputs = ()
+    sends_as = Sharing.SHARED  # a worker program keeps the records, and sends them again
 
     def __init__(self, batches: Callable[[int], Batches]) -> None:
         self._batches = batches
