@@ -1,18 +1,22 @@
 """`Mqtt`: messages from and to an MQTT broker."""
 
 import hashlib
-import importlib.util
 import json
 import os
+import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Sink, Source
-from iceflow.io.json_text import to_json
-from iceflow.io.mqtt_broker import Broker, filter_fault, text_fault, topic_fault
-from iceflow.model.errors import ConfigError, InputError
+from iceflow.io.json_text import encode_json, to_json
+from iceflow.io.mqtt_broker import Broker
+from iceflow.io.mqtt_topics import filter_fault, text_fault, topic_fault
+from iceflow.io.plain_values import UNWRITABLE, is_shown_whole, to_plain
+from iceflow.model.errors import ConfigError, InputError, RecordError
+from iceflow.model.limits import MAX_NESTING
+from iceflow.model.records import pack
 from iceflow.model.tags import Tag
 
 _WAIT_SECONDS = 0.05
@@ -27,6 +31,8 @@ class Mqtt:
 
     As a source it subscribes to `topic`, one filter or several, and gives (topic, payload). As a sink it publishes
     each record to `topic`, or takes (topic, payload) if there is none. At `qos=1` both are at-least-once.
+    `retained` says what a source does with the messages that the broker kept from before it subscribed: "keep" gives
+    them like any other, "skip" leaves them out, and "mark" makes every record (topic, payload, is_retained).
     The password is read from the environment variable `password_env`, so that it is never among a flow's parameters.
     """
 
@@ -40,6 +46,7 @@ class Mqtt:
         client_id: str | None = None,
         session_seconds: int | None = None,
         retain: bool = False,
+        retained: Literal["keep", "skip", "mark"] = "keep",
         password_env: str = "ICEFLOW_MQTT_PASSWORD",
         ca_file: str | os.PathLike[str] | None = None,
         cert_file: str | os.PathLike[str] | None = None,
@@ -50,6 +57,8 @@ class Mqtt:
             raise ConfigError(f"`qos` is 0 or 1, not {qos!r}; a source at 1 also gets what was published at 2")
         if format not in _READERS:
             raise ConfigError(f'`format` is "text", "json" or "bytes", not {format!r}')
+        if retained not in ("keep", "skip", "mark"):
+            raise ConfigError(f'`retained` is "keep", "skip" or "mark", not {retained!r}')
         if client_id is not None and (fault := text_fault(client_id)):
             raise ConfigError(f"{client_id!r} cannot be a `client_id`: {fault}")
         if session_seconds is not None and not (
@@ -57,19 +66,20 @@ class Mqtt:
         ):
             raise ConfigError(f"`session_seconds` is a whole number from 1 to 2**32 - 1, not {session_seconds!r}")
         self.topic, self.qos, self.format, self.retain = topic, qos, format, retain
-        self.client_id, self.session_seconds = client_id, session_seconds
+        self.client_id, self.session_seconds, self.retained = client_id, session_seconds, retained
 
-    def as_source(self) -> Source[tuple[str, Any]]:
+    def as_source(self) -> Source[tuple[Any, ...]]:
         return MqttSource(self)
 
     def as_sink(self) -> Sink[Any]:
         return MqttSink(self)
 
 
-class MqttSource(Source[tuple[str, Any]]):
+class MqttSource(Source[tuple[Any, ...]]):
     """Its real position is its session at the broker. The one that it commits only says that there is a session."""
 
     endless = True
+    plain_records = True
     poll_seconds = 0.001  # `read` itself waits
 
     def __init__(self, options: Mqtt) -> None:
@@ -81,38 +91,46 @@ class MqttSource(Source[tuple[str, Any]]):
             if fault := filter_fault(pattern):
                 raise ConfigError(f"cannot subscribe to {pattern!r}: {fault}")
         if options.retain:
-            raise ConfigError("Mqtt's `retain` is for a sink; a source always gets the retained messages")
+            raise ConfigError("Mqtt's `retain` is for a sink; a source takes `retained`")
 
     def check(self) -> None:
         _check(self._options)
 
+    def stored_options(self) -> Mapping[str, object]:
+        """With another `topic` or `client_id` the source would leave its session, and what waits there, behind."""
+        options = self._options
+        return {
+            "topic": options.topic if isinstance(options.topic, str) else self._filters,
+            "client_id": options.client_id,
+            "format": options.format,
+            "retained": options.retained,
+        }
+
     def open(self, context: Context, position: Any) -> None:
         _need_paho()
-        from iceflow.io.mqtt_subscriber import Subscriber
+        from iceflow.io.mqtt_subscriber import Subscriber, Subscription
 
         options = self._options
         lasting = context.durable or options.client_id is not None
         self._context = context
-        self._subscriber = Subscriber(
-            options.broker,
-            _client_id(options, context),
-            context.name,
+        subscription = Subscription(
             self._filters,
             options.qos,
             options.session_seconds or (_SESSION_SECONDS if lasting else _PASSING_SESSION_SECONDS),
-            had_session=position is not None,
+            wants_retained=options.retained != "skip",
+            may_hold_others=options.client_id is not None,
         )
+        client_id = _client_id(options, context)
+        self._subscriber = Subscriber(options.broker, client_id, context, subscription, has_read=position is not None)
         self._subscriber.start()
 
-    def read(self) -> list[tuple[str, Any]]:
-        messages, lost_sessions = self._subscriber.take(_WAIT_SECONDS)
-        if lost_sessions:
-            self._context.count("lost_sessions", lost_sessions)
-        decode, records = _READERS[self._options.format], []
-        for topic, payload in messages:
+    def read(self) -> list[tuple[Any, ...]]:
+        decode, marks = _READERS[self._options.format], self._options.retained == "mark"
+        records: list[tuple[Any, ...]] = []
+        for topic, payload, is_retained in self._subscriber.take(_WAIT_SECONDS):
             try:
-                records.append((topic, decode(payload)))
-            except (ValueError, RecursionError) as error:
+                records.append((topic, decode(payload), is_retained) if marks else (topic, decode(payload)))
+            except (ValueError, RecursionError, RecordError) as error:
                 self._context.reject((topic, payload), self._unreadable(topic, payload, error))
         return records
 
@@ -129,7 +147,7 @@ class MqttSource(Source[tuple[str, Any]]):
         if isinstance(error, UnicodeError):
             cause = 'is not UTF-8 text; read it with format="bytes"'
         else:
-            detail = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            detail = "it is nested too deeply" if isinstance(error, RecursionError | RecordError) else error
             cause = f'is not JSON ({detail}); read it with format="text"'
         return InputError(
             f"{self._options.broker}, topic {topic!r}: the payload {reprlib.repr(payload)} {cause}, or give the "
@@ -145,6 +163,8 @@ class MqttSink(Sink[Any]):
             raise ConfigError(f"cannot publish to {options.topic!r}: {fault}")
         if options.session_seconds is not None:
             raise ConfigError("Mqtt's `session_seconds` is for a source; a sink needs no session")
+        if options.retained != "keep":
+            raise ConfigError("Mqtt's `retained` is for a source; a sink takes `retain`")
 
     def check(self) -> None:
         _check(self._options)
@@ -156,25 +176,33 @@ class MqttSink(Sink[Any]):
         options = self._options
         self._context = context
         self._publisher = Publisher(
-            options.broker, _client_id(options, context), context.name, options.qos, retain=options.retain
+            options.broker, _client_id(options, context), context, options.qos, retain=options.retain
         )
         self._publisher.start()
 
     def write(self, records: list[Any], tag: Tag) -> None:
+        from iceflow.io.mqtt_publisher import Outgoing
+
         for record in records:
             try:
-                message = self._message(record)
-            except (TypeError, ValueError, RecursionError) as error:
+                message = Outgoing(*self._message(record), record)
+            except (*UNWRITABLE, RecordError) as error:
                 where = f"{reprlib.repr(record)} to {self._options.broker}"
                 self._context.reject(record, InputError(f"cannot publish {where}: {error}"))
             else:
                 self._publisher.put(message)
+        self._reject_refused()
 
     def flush(self) -> None:
         self._publisher.drain()
+        self._reject_refused()
 
     def close(self) -> None:
         self._publisher.close()
+
+    def _reject_refused(self) -> None:
+        for record, error in self._publisher.take_refused():
+            self._context.reject(record, error)
 
     def _message(self, record: Any) -> tuple[str, bytes]:
         topic: Any = self._options.topic
@@ -196,8 +224,12 @@ def _check(options: Mqtt) -> None:
 
 
 def _need_paho() -> None:
-    if not (importlib.util.find_spec("paho") and importlib.util.find_spec("paho.mqtt.enums")):
-        raise ConfigError("Mqtt needs paho-mqtt 2.1 or later; install IceFlow with its extra: 'iceflow[mqtt]'")
+    try:
+        from paho.mqtt import __version__ as version
+    except ImportError:
+        version = "0.0"
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 2):
+        raise ConfigError("Mqtt needs paho-mqtt 2.2 or later; install IceFlow with its extra: 'iceflow[mqtt]'")
 
 
 def _client_id(options: Mqtt, context: Context) -> str:
@@ -206,26 +238,36 @@ def _client_id(options: Mqtt, context: Context) -> str:
     return options.client_id or "iceflow" + hashlib.sha256(instance.encode()).hexdigest()[:16]
 
 
+def _read_json(payload: bytes) -> Any:
+    value = json.loads(payload)
+    if len(payload) > 2 * MAX_NESTING and payload.count(b"[") + payload.count(b"{") > MAX_NESTING:
+        pack([(None, value)])  # raises RecordError if it is nested too deeply to be a record
+    return value
+
+
 def _write_text(value: Any) -> bytes:
-    if isinstance(value, bytes | tuple | list | dict | set | None):
-        other = "bytes" if isinstance(value, bytes) else "json"
-        raise TypeError(f'a {type(value).__name__} is not text; convert it, or pass format="{other}"')
-    return str(value).encode()
+    if not isinstance(value, bytes | tuple | list | dict | set | frozenset | None):
+        if is_shown_whole(value):
+            return str(value).encode()
+        if isinstance(plain := to_plain(value), str | int | float):
+            return str(plain).encode()
+    other = "bytes" if isinstance(value, bytes | bytearray) else "json"
+    raise TypeError(f'a {type(value).__name__} is not text; convert it, or pass format="{other}"')
 
 
 def _write_bytes(value: Any) -> bytes:
-    if not isinstance(value, bytes):
+    if not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(f'format="bytes" takes bytes, not {type(value).__name__}')
-    return value
+    return bytes(value)
 
 
 _READERS: dict[str, Callable[[bytes], Any]] = {
     "text": lambda payload: payload.decode("utf-8-sig"),
-    "json": json.loads,
+    "json": _read_json,
     "bytes": bytes,
 }
 _WRITERS: dict[str, Callable[[Any], bytes]] = {
     "text": _write_text,
-    "json": lambda value: to_json(value).encode(),
+    "json": lambda value: encode_json(to_json(value)),
     "bytes": _write_bytes,
 }

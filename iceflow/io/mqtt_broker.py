@@ -1,9 +1,8 @@
-"""Where an MQTT broker is, how to log in to it, and what it takes for a topic."""
+"""Where an MQTT broker is, and how to log in to it."""
 
 import os
-import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 from urllib.parse import unquote, urlsplit
 
 from iceflow.model.errors import ConfigError
@@ -13,10 +12,8 @@ if TYPE_CHECKING:
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 _FORM = "mqtt://[user@]host[:port], or mqtts://... for TLS"
-_FORBIDDEN = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef\ufffe\uffff]")  # brokers hang up on these
-_LEVEL = r"(\+|[^/+#]*)"
-_FILTER = re.compile(rf"({_LEVEL}/)*({_LEVEL}|#)")
-_MAX_TEXT_BYTES = 65_535
+_STRICT_CHECKS = range(78, 95)  # OpenSSL's codes for the faults that only its strict verification finds
+_WRONG_DATES = (9, 10)
 
 
 @dataclass(frozen=True)
@@ -87,20 +84,14 @@ class Broker:
             raise ConfigError(f"cannot read the `{option}` {file}: {error.strerror}") from None
         return context
 
-
-def text_fault(text: object) -> str | None:
-    """Why this cannot be a topic or a client id, if it cannot."""
-    if not isinstance(text, str) or not text:
-        return "it must be text, and not empty"
-    if found := _FORBIDDEN.search(text):
-        return f"MQTT does not allow the character {found[0]!a}"
-    return f"it is longer than {_MAX_TEXT_BYTES} bytes" if len(text.encode()) > _MAX_TEXT_BYTES else None
-
-
-def topic_fault(topic: Any) -> str | None:
-    return text_fault(topic) or ("+ and # are only for subscribing" if "+" in topic or "#" in topic else None)
-
-
-def filter_fault(pattern: str) -> str | None:
-    rule = "+ and # each stand for a whole level, and # comes last"
-    return text_fault(pattern) or (None if _FILTER.fullmatch(pattern) else rule)
+    def certificate_advice(self, verify_code: int) -> str:
+        if verify_code in _STRICT_CHECKS:
+            return (
+                "Python 3.13 and later verify certificates strictly, so make the authority's certificate again, with "
+                "the same key and subject: `openssl req -new -x509 -days 3650 -key ca.key -out ca.crt -addext "
+                "keyUsage=critical,keyCertSign,cRLSign`. If the broker's own certificate is at fault, issue it again "
+                "with the extensions subjectAltName and authorityKeyIdentifier"
+            )
+        if verify_code in _WRONG_DATES:
+            return "check this host's clock, and renew the certificate if it has expired"
+        return "use a host name that it lists, and give its authority's certificate as `ca_file`"

@@ -17,15 +17,16 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
+from iceflow.engine.actor import Context
 from iceflow.io.mqtt_broker import Broker
+from iceflow.io.mqtt_client import LenientClient
 from iceflow.model.errors import ConfigError, InputError
 
 log = logging.getLogger("iceflow")
 
 _KEEPALIVE_SECONDS = 30
-_FIRST_PAUSE_SECONDS = 0.1  # doubles with each attempt,
+FIRST_PAUSE_SECONDS = 0.1  # doubles with each attempt,
 _LONGEST_PAUSE_SECONDS = 10.0  # up to this, and starts again after a connection that lasted as long
-_REMINDER_SECONDS = 60.0
 _GOODBYE_SECONDS = 1.0
 
 _BAD_VERSION, _BAD_CLIENT_ID = 0x84, 0x85
@@ -44,17 +45,19 @@ class Link:
 
     _keeps_session = False
 
-    def __init__(self, broker: Broker, client_id: str, step: str) -> None:
+    def __init__(self, broker: Broker, client_id: str, context: Context) -> None:
         self._broker = broker
         self._client_id = client_id
-        self._step = step
+        self._context = context  # the link's thread uses it only to report and clear problems
+        self._step = context.name
         self._tls = broker.tls()
         self._changed = threading.Condition()
         self._error: Exception | None = None  # final
         self._trouble: str | None = None  # why the connection has to be made again
         self._version5 = True
         self._online = False
-        self._told: tuple[str, float] | None = None
+        self._reported: str | None = None  # the trouble that is in the report
+        self._pause = FIRST_PAUSE_SECONDS
         self._closing = threading.Event()
         self._bell, self._rope = socket.socketpair()
         self._rope.setblocking(False)
@@ -69,21 +72,25 @@ class Link:
         self._thread.join(2 * _GOODBYE_SECONDS)
         self._rope.close()
 
-    def _prepare(self, client: Client, request: Properties) -> None:
+    def _prepare(self, client: LenientClient, request: Properties) -> None:
         """Set callbacks, and the properties of CONNECT."""
         raise NotImplementedError
 
     def _connected(self, client: Client, session_present: bool, offer: Any) -> None:
         raise NotImplementedError
 
-    def _send(self, client: Client) -> None:
+    def _send(self, client: LenientClient) -> None:
         raise NotImplementedError
 
-    def _receive(self, client: Client) -> None:
+    def _receive(self, client: LenientClient) -> None:
         raise NotImplementedError
 
     def _disconnected(self) -> None:
         raise NotImplementedError
+
+    def _objected(self, reason: ReasonCode) -> None:
+        """The broker has ended the connection, for a reason that will not pass by itself."""
+        self._fail(InputError(f"{self._broker} ended the connection: {reason}"))
 
     def _has_room(self) -> bool:
         return True
@@ -103,7 +110,6 @@ class Link:
             self._changed.notify_all()
 
     def _run(self) -> None:
-        pause = _FIRST_PAUSE_SECONDS
         try:
             while not self._closing.is_set():
                 if not self._has_room():
@@ -115,21 +121,21 @@ class Link:
                     return
                 if version5 == self._version5:
                     if time.monotonic() - began > _LONGEST_PAUSE_SECONDS:
-                        pause = _FIRST_PAUSE_SECONDS
-                    self._tell_trouble()
-                    self._closing.wait(pause * random.uniform(0.5, 1))
-                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                        self._pause = FIRST_PAUSE_SECONDS
+                    self._report_trouble()
+                    self._closing.wait(self._pause * random.uniform(0.5, 1))
+                    self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         except Exception as error:
             self._fail(error)
         finally:
             self._bell.close()
 
-    def _tell_trouble(self) -> None:
+    def _report_trouble(self) -> None:
         trouble = self._trouble or "it closed the connection, as it does when it stops or another client uses this id"
-        now = time.monotonic()
-        if self._told is None or self._told[0] != trouble or now - self._told[1] > _REMINDER_SECONDS:
-            log.warning("%s waits for %s: %s", self._step, self._broker, trouble)
-            self._told = trouble, now
+        if trouble != self._reported:
+            self._context.clear_problem("disconnected")  # so that the new cause is logged too
+            self._context.report_problem("disconnected", f"{self._step} waits for {self._broker}: {trouble}")
+            self._reported = trouble
 
     def _converse(self) -> None:
         """One connection, from its start to its end."""
@@ -139,7 +145,7 @@ class Link:
         except ssl.SSLCertVerificationError as error:
             raise ConfigError(
                 f"{self._step}: the certificate of {self._broker} is not trusted: {error.verify_message.rstrip('.')}; "
-                f"use a host name that it lists, and give its authority's certificate as `ca_file`"
+                f"{self._broker.certificate_advice(error.verify_code)}"
             ) from None
         except ssl.SSLError as error:
             self._trouble = f"TLS failed ({error.reason}); check that the port is the one for TLS"
@@ -155,9 +161,9 @@ class Link:
                 self._disconnected()
                 _hang_up(client, patient=self._closing.is_set())
 
-    def _connect(self) -> Client:
+    def _connect(self) -> LenientClient:
         broker, request = self._broker, Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
-        client = Client(
+        client = LenientClient(
             CallbackAPIVersion.VERSION2,
             self._client_id,
             clean_session=None if self._version5 else not self._keeps_session,
@@ -176,7 +182,7 @@ class Link:
         client.connect(broker.host, broker.port, _KEEPALIVE_SECONDS, **options)
         return client
 
-    def _serve(self, client: Client) -> None:
+    def _serve(self, client: LenientClient) -> None:
         while (sock := client.socket()) is not None and not (self._error or self._trouble):
             closing = self._closing.is_set()
             if self._online:
@@ -184,14 +190,14 @@ class Link:
             if closing or client.socket() is None:
                 return
             room = self._has_room()
-            decrypted = room and isinstance(sock, ssl.SSLSocket) and sock.pending() > 0
+            buffered = room and client.has_unparsed_input()
             poll = select.poll()
             poll.register(self._bell, select.POLLIN)
             poll.register(sock, select.POLLIN * room | select.POLLOUT * client.want_write())
-            events = dict(poll.poll(0 if decrypted else 1000))
+            events = dict(poll.poll(0 if buffered else 1000))
             if self._bell.fileno() in events:
                 self._bell.recv(4096)
-            if decrypted or events.get(sock.fileno(), 0) & ~select.POLLOUT:
+            if buffered or events.get(sock.fileno(), 0) & ~select.POLLOUT:
                 self._receive(client)
                 _hurry(sock, "TCP_QUICKACK")  # a broker that uses Nagle's algorithm holds its next packets until then
             if client.want_write():
@@ -200,9 +206,10 @@ class Link:
 
     def _on_connect(self, client: Client, _: Any, flags: ConnectFlags, reason: ReasonCode, offer: Any) -> None:
         if not reason.is_failure:
-            if self._told is not None:
+            if self._reported is not None:
+                self._context.clear_problem("disconnected")
                 log.warning("%s is connected to %s", self._step, self._broker)
-            self._online, self._told = True, None
+            self._online, self._reported = True, None
             self._connected(client, flags.session_present, offer)
         elif reason.value == _BAD_VERSION and self._version5:
             self._version5 = False
@@ -223,7 +230,7 @@ class Link:
             elif not self._online:
                 self._trouble = "it hung up before the login; check the port, mqtt:// or mqtts://, and `cert_file`"
         elif reason.is_failure and reason.value not in PASSING:
-            self._fail(InputError(f"{self._broker} ended the connection: {reason}"))
+            self._objected(reason)
         else:
             self._trouble = f"it ended the connection with '{reason}'"
 

@@ -2,22 +2,32 @@
 
 import contextlib
 import datetime
+import decimal
 import json
 import socket
+import ssl
+import subprocess
 import sys
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
 
+import numpy as np
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from paho.mqtt.client import topic_matches_sub
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
 
-from iceflow.io import Mqtt
+from iceflow.io import Mqtt, mqtt_backlog, mqtt_subscriber
+from iceflow.io.mqtt_topics import may_match, without_overlaps
 from iceflow.model.errors import ConfigError, InputError
 from tests.io.harness import TAG, open_sink, open_source
-from tests.support.mosquitto import HOST, Mosquitto, Relay
+from tests.support.mosquitto import HOST, Mosquitto, Relay, find
 from tests.support.runs import PATIENCE, wait_until
 
 SECRET = "s3cr:t/@word"
@@ -30,7 +40,19 @@ class Context:
     started_at: float = 1.0
     durable: bool = False
     counters: Counter = field(default_factory=Counter)
+    resumed: bool = False
+    directory: Path | None = None
     rejected: list = field(default_factory=list)
+    problems: dict = field(default_factory=dict)
+
+    def report_problem(self, kind, message):
+        self.problems[kind] = message
+
+    def clear_problem(self, kind):
+        self.problems.pop(kind, None)
+
+    def count_loss(self, kind, step, cause, records=1):
+        self.counters[kind] += records
 
     def count(self, counter, amount=1):
         self.counters[counter] += amount
@@ -150,7 +172,7 @@ def test_a_broken_connection_repeats_neither_uncommitted_nor_retained_messages(b
         assert payloads(source, "end") == ["same"] * 30 + ["end"]
 
 
-def test_a_commit_never_acknowledges_the_packet_ids_of_a_forgotten_session(broker, caplog):
+def test_a_commit_never_acknowledges_the_packet_ids_of_a_forgotten_session(broker):
     context = Context()
     with subscribed(broker, context=context) as source:
         broker.publish("in/a", numbers(0, 5))
@@ -162,7 +184,7 @@ def test_a_commit_never_acknowledges_the_packet_ids_of_a_forgotten_session(broke
         source.acknowledge()
         assert payloads(source, "9", commit=False) == numbers(5, 10)
     assert context.counters == {"lost_sessions": 1}
-    assert "has forgotten the session" in caplog.text
+    assert "has forgotten the session" in context.problems["dropped"]
     with reading(Mqtt(broker.url, "in/#"), position=True) as source:
         broker.publish("in/a", ["end"])
         assert payloads(source, "end") == [*numbers(5, 10), "end"]
@@ -174,26 +196,163 @@ def test_a_brokers_small_in_flight_limit_does_not_limit_a_commit(tmp_path):
         assert payloads(source, "499", commit=False) == numbers(0, 500)
 
 
-def test_a_source_that_is_not_read_leaves_messages_with_the_broker(broker):
-    with subscribed(broker, format="bytes") as source:
+@pytest.mark.parametrize("qos", [0, 1])
+def test_a_default_broker_loses_nothing_of_a_burst_that_the_flow_takes_only_afterwards(tmp_path, qos):
+    sent, context = [f"{n:0300}" for n in range(20_000)], Context(directory=tmp_path / "instance")
+    with Mosquitto.with_defaults(tmp_path) as broker, subscribed(broker, context=context) as source:
+        with writing(Mqtt(broker.url, "in/a", qos=qos)) as sink:
+            sink.write(sent, TAG)
+            sink.flush()
+        assert len(first := source.read()) < 5000  # the flow is given a megabyte or so at a time
+        assert [payload for _, payload in first] + payloads(source, sent[-1]) == sent
+    assert context.problems == {} and context.counters == {}
+
+
+def test_a_source_with_a_full_backlog_says_so_and_leaves_messages_with_the_broker(broker, monkeypatch):
+    monkeypatch.setattr(mqtt_backlog, "TOTAL_BYTES", 12 * 2**20)
+    monkeypatch.setattr(mqtt_backlog, "_FILE_BYTES", 3 * 2**20)
+    with subscribed(broker, context=(context := Context()), format="bytes") as source:
         sent = [bytes([n]) * 2**19 for n in range(48)]
         broker.publish("in/a", sent)
-        held = []
-        wait_until(lambda: held.extend(source.read()) or len(held) >= 8)
-        assert len(held) + len(source.read()) == 8  # 4 MiB
-        source.acknowledge()
-        assert payloads(source, sent[-1]) == sent[8:]
+        assert "max_queued_messages" in wait_until(lambda: context.problems.get("overflowed"))
+        assert payloads(source, sent[-1]) == sent
 
 
-def test_a_source_says_why_it_waits_and_starts_when_the_broker_does(broker, caplog):
+def test_a_source_says_when_the_broker_may_send_it_no_more(broker, monkeypatch):
+    monkeypatch.setattr(mqtt_subscriber, "IN_FLIGHT", 10)
+    with subscribed(broker, context=(context := Context())) as source:
+        broker.publish("in/a", numbers(0, 9))
+        assert payloads(source, "8", commit=False) == numbers(0, 9) and context.problems == {}
+        broker.publish("in/a", numbers(9, 20))
+        wait_until(lambda: "overflowed" in context.problems)
+        assert payloads(source, "19") == numbers(9, 20)
+
+
+def test_what_a_source_at_qos_0_has_no_room_for_is_counted(broker, monkeypatch):
+    monkeypatch.setattr(mqtt_backlog, "TOTAL_BYTES", 1)
+    context, got = Context(), []
+    with subscribed(broker, context=context, qos=0) as source:
+        broker.publish("in/a", numbers(0, 900))
+        wait_until(lambda: got.extend(source.read()) or len(got) + context.counters["dropped"] == 900)
+    assert 0 < len(got) < 900
+
+
+@pytest.mark.parametrize(("subscribed_at", "published_at"), [(0, 1), (1, 0), (1, 1)])
+def test_a_broken_connection_is_reported_as_a_loss_only_at_qos_0(broker, subscribed_at, published_at):
+    with Relay(broker) as relay, subscribed(broker, relay.url, context := Context(), qos=subscribed_at) as source:
+        broker.publish("in/a", ["before"], qos=published_at)
+        payloads(source, "before")
+        relay.cut()
+        wait_until(lambda: broker.log.count(" in/#\n") == 2)
+    assert list(context.problems) == ([] if subscribed_at == published_at else ["dropped"])
+
+
+def test_a_sink_at_qos_0_reports_a_broken_connection_as_a_loss(broker):
+    with Relay(broker) as relay, writing(Mqtt(relay.url, "out", qos=0), context := Context()) as sink:
+        sink.write(["x"], TAG)
+        sink.flush()
+        relay.cut()
+        assert "QoS 0" in context.problems["dropped"]
+
+
+def test_properties_that_the_client_library_dislikes_do_not_hold_a_message_up(broker):
+    properties = Properties(PacketTypes.PUBLISH)
+    properties.UserProperty, properties.ContentType = [("\ufeffname", "a\ufeff" * 100)], "\ufefftext/plain"
+    properties.MessageExpiryInterval, properties.PayloadFormatIndicator = 600, 1
+    properties.ResponseTopic, properties.CorrelationData = "back\ufeff", b"\x0b\x01"
+    with reading(Mqtt(broker.url, ["in/+", "in/#"])) as source:
+        wait_until(lambda: broker.has_subscriber("in/#"))
+        broker.publish("in/\ufeff", ["odd", "end"], properties=properties)
+        assert payloads(source, "end") == ["odd", "end"]
+
+
+@pytest.mark.parametrize("old", [False, True], ids=["5", "3.1.1"])
+def test_overlapping_filters_give_each_message_once(tmp_path, old):
+    filters = ["a/+/c", "a/b/+", "a/b/c", "a/b/c", "end"]
+    with Mosquitto(tmp_path, allow_duplicate_messages="true") as broker, Relay(broker, old=old) as relay:
+        broker.publish("a/b/c", ["retained"], retain=True)
+        with reading(Mqtt(relay.url, filters)) as source:
+            wait_until(lambda: broker.has_subscriber("end"))
+            for topic in ("a/b/c", "a/x/c", "a/b/x", "a/x/x", "a/b/c"):
+                broker.publish(topic, [topic] * 2)
+            broker.publish("end", ["end"])
+            twice = [topic for topic in ("a/b/c", "a/x/c", "a/b/x", "a/b/c") for _ in range(2)]
+            assert payloads(source, "end") == ["retained", *twice, "end"]
+
+
+def test_merged_filters_match_each_wanted_topic_exactly_once():
+    filters = ["#", "a", "a/#", "a/+", "+/b", "+/+", "a/b/#", "+/b/a", "b/#", "+", "$SYS/#"]
+    topics = ["/".join(levels) for size in (1, 2, 3) for levels in product("ab", repeat=size)] + ["$SYS/b"]
+    for chosen, topic in product(product(filters, repeat=3), topics):
+        matches = sum(topic_matches_sub(pattern, topic) for pattern in without_overlaps(chosen))
+        assert any(topic_matches_sub(pattern, topic) for pattern in chosen) <= matches <= 1
+    for pattern, topic in product(filters[:-1], topics):
+        assert may_match(pattern, topic) == topic_matches_sub(pattern, topic)
+
+
+def test_a_session_that_another_run_left_gives_only_the_topics_of_this_one(broker):
+    with subscribed(broker, client_id="site"):
+        pass
+    with reading(Mqtt(broker.url, "in/a", client_id="site")) as source:
+        wait_until(lambda: broker.has_subscriber("in/a"))
+        broker.publish("in/b", ["unwanted"])
+        broker.publish("in/a", ["wanted", "end"])
+        assert payloads(source, "end") == ["wanted", "end"]
+
+
+@pytest.mark.parametrize("old", [False, True], ids=["5", "3.1.1"])
+@pytest.mark.parametrize(
+    ("retained", "expected"),
+    [("skip", [("in/a", "new")]), ("mark", [("in/a", "old", True), ("in/a", "new", False)])],
+)
+def test_retained_messages_can_be_left_out_or_marked(broker, old, retained, expected):
+    broker.publish("in/a", ["old"], retain=True)
+    with Relay(broker, old=old) as relay, subscribed(broker, relay.url, retained=retained) as source:
+        broker.publish("in/a", ["new"], retain=True)
+        records = []
+        wait_until(lambda: records.extend(source.read()) or expected[-1] in records)
+    assert records == expected
+
+
+@pytest.mark.parametrize("old", [False, True], ids=["5", "3.1.1"])
+def test_a_resumed_run_is_not_given_the_retained_messages_again(broker, old):
+    broker.publish("in/a", ["retained"], retain=True)
+    with Relay(broker, old=old) as relay:
+        with subscribed(broker, relay.url) as source:
+            payloads(source, "retained")
+        with reading(Mqtt(relay.url, "in/#"), position=True) as source:
+            for word in ("first", "second"):
+                broker.publish("in/a", [word])
+                assert payloads(source, word) == [word]
+
+
+def test_a_new_session_gives_only_the_retained_messages_that_are_news(broker):
+    broker.publish("in/a", ["from before"], retain=True)
+    with Relay(broker) as relay, subscribed(broker, relay.url, client_id="site") as source:
+        broker.publish("in/b", ["seen when it was new"], retain=True)
+        payloads(source, "seen when it was new")
+        relay.holding = True
+        relay.cut(wait=False)
+        with broker.client("site", version5=True) as other:  # starts the session afresh, and ends it
+            other.loop()
+        broker.publish("in/c", ["missed"], retain=True)
+        relay.holding = False
+        found = payloads(source, "missed")
+        broker.publish("in/a", ["end"])
+        assert found + payloads(source, "end") == ["missed", "end"]
+
+
+def test_a_source_says_why_it_waits_and_starts_when_the_broker_does(broker):
     broker.publish("in/a", ["retained"], retain=True)
     broker.stop()
-    with reading(Mqtt(broker.url, "in/#")) as source:
-        wait_until(lambda: f"step waits for {broker.url}: Connection refused" in caplog.text)
+    with reading(Mqtt(broker.url, "in/#"), context := Context()) as source:
+        assert wait_until(lambda: context.problems) == {
+            "disconnected": f"step waits for {broker.url}: Connection refused"
+        }
         assert source.read() == []
         broker.start()
         assert payloads(source, "retained") == ["retained"]
-    assert caplog.messages[1:] == [f"step is connected to {broker.url}"]
+    assert context.problems == {}
 
 
 def test_bad_payloads_are_rejected_with_topic_cause_and_remedy(broker):
@@ -255,28 +414,49 @@ def test_a_login_takes_its_password_from_the_environment(tmp_path, monkeypatch, 
             assert payloads(source, "in") == ["in"]
 
 
+def test_a_sink_writes_the_whole_of_a_value_or_rejects_it(broker):
+    price, array, context = decimal.Decimal("19.90"), np.arange(2000), Context()
+    with broker.listening("out") as heard:
+        for format, records in (("text", [array, object(), price]), ("json", [array, [price, "\ud83d"]])):
+            with writing(Mqtt(broker.url, "out", format=format), context) as sink:
+                sink.write(records, TAG)
+                sink.flush()
+        wait_until(lambda: len(heard) == 3)
+    assert heard[0][1] == b"19.90" and len(context.rejected) == 2
+    assert [json.loads(payload) for _, payload in heard[1:]] == [list(range(2000)), ["19.90", "\ud83d"]]
+
+
 @pytest.mark.parametrize(
     ("settings", "record", "message"),
     [
         ({"acl_file": "topic readwrite open"}, ("shut", "x"), "refused a message for 'shut': Not authorized"),
-        ({"max_packet_size": 200}, ("a", "x" * 300), "300 bytes for 'a' is too large"),
-        ({"max_qos": 0}, ("a", "x"), "takes only QoS 0"),
+        ({"max_packet_size": 200}, ("open", "x" * 189), "189 bytes for 'open' is too large"),
+        ({"message_size_limit": 200}, ("open", "x" * 300), "takes a payload of 300 bytes"),
+        ({}, ("open/\U0001fffe", "x"), "does not allow the character"),
     ],
 )
-def test_a_message_that_the_broker_will_never_take_is_an_error(tmp_path, settings, record, message):
+def test_a_message_that_the_broker_will_never_take_is_rejected_and_the_rest_are_sent(
+    tmp_path, settings, record, message
+):
     if "acl_file" in settings:
         (tmp_path / "acl").write_text(settings["acl_file"])
         settings = {"acl_file": tmp_path / "acl"}
-    with Mosquitto(tmp_path, **settings) as broker, writing(Mqtt(broker.url)) as sink:  # noqa: SIM117
-        with pytest.raises(InputError, match=message):
-            sink.write([record], TAG)
+    context, largest = Context(), "x" * 188
+    with Mosquitto(tmp_path, **settings) as broker, broker.listening("open") as heard:
+        with writing(Mqtt(broker.url), context) as sink:
+            sink.write([("open", "first"), record, ("open", largest)], TAG)
             sink.flush()
+        wait_until(lambda: ("open", largest.encode()) in heard)
+    [(rejected, cause)] = context.rejected
+    assert rejected == record and message in cause
+    assert heard[0] == ("open", b"first") and context.problems == {}
 
 
-def test_a_broker_that_hangs_up_on_a_message_without_a_reason_is_logged(tmp_path, caplog):
-    with Mosquitto(tmp_path, message_size_limit=200) as broker, writing(Mqtt(broker.url, "a")) as sink:
-        sink.write(["x" * 300], TAG)
-        wait_until(lambda: "check that it takes 300 bytes for 'a'" in caplog.text)
+def test_a_broker_that_takes_only_qos_0_is_an_error(tmp_path):
+    with Mosquitto(tmp_path, max_qos=0) as broker, writing(Mqtt(broker.url, "a")) as sink:  # noqa: SIM117
+        with pytest.raises(InputError, match="takes only QoS 0"):
+            sink.write(["x"], TAG)
+            sink.flush()
 
 
 @pytest.mark.parametrize(
@@ -305,10 +485,32 @@ def self_signed(path):
     return path
 
 
-def test_tls_to_a_plain_port_is_pointed_out(broker, caplog):
-    with reading(Mqtt(f"mqtts://{HOST}:{broker.port}", "in/#")):
-        wait_until(lambda: "waits for" in caplog.text)
-    assert "check that the port is the one for TLS" in caplog.text
+def test_tls_to_a_plain_port_is_pointed_out(broker):
+    with reading(Mqtt(f"mqtts://{HOST}:{broker.port}", "in/#"), context := Context()):
+        assert "check that the port is the one for TLS" in wait_until(lambda: context.problems.get("disconnected"))
+
+
+def test_an_authority_that_strict_verification_refuses_can_be_mended_as_the_error_says(tmp_path, monkeypatch):
+    def openssl(arguments):
+        subprocess.run([find("openssl"), *arguments.split()], cwd=tmp_path, check=True, capture_output=True)
+
+    def as_in_python_3_13(**options):
+        context = default_context(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    default_context, new_key = ssl.create_default_context, "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+    monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
+    openssl(f"req -new -x509 {new_key} -extensions v3_ca -keyout ca.key -out ca.crt -subj /CN=authority")
+    openssl(f"req -new {new_key} -keyout broker.key -out broker.csr -subj /CN=localhost")
+    openssl("x509 -req -in broker.csr -CA ca.crt -CAkey ca.key -CAcreateserial -out broker.crt")
+    with Mosquitto(tmp_path, certfile=tmp_path / "broker.crt", keyfile=tmp_path / "broker.key") as broker:
+        url = f"mqtts://localhost:{broker.port}"
+        with reading(Mqtt(url, "in/#", ca_file=tmp_path / "ca.crt")) as source:
+            command = refusal(source).split("`")[1]
+        openssl(command.removeprefix("openssl") + " -subj /CN=authority")
+        with subscribed(broker, url, ca_file=tmp_path / "ca.crt") as source:
+            assert source.read() == []
 
 
 def test_tls_verifies_the_broker_and_can_show_a_certificate(tmp_path):
@@ -335,6 +537,7 @@ def test_tls_verifies_the_broker_and_can_show_a_certificate(tmp_path):
         (lambda: Mqtt(f"mqtt://{HOST}", "a", ca_file="ca.pem"), "mqtts://"),
         (lambda: Mqtt(f"mqtt://{HOST}", "a", qos=2), "`qos` is 0 or 1"),
         (lambda: Mqtt(f"mqtt://{HOST}", "a", format="xml"), "`format` is"),
+        (lambda: Mqtt(f"mqtt://{HOST}", "a", retained=True), "`retained` is"),
         (lambda: Mqtt(f"mqtt://{HOST}").as_source(), "needs a `topic`"),
         (lambda: Mqtt(f"mqtt://{HOST}", "a/#/b").as_source(), "# comes last"),
         (lambda: Mqtt(f"mqtt://{HOST}", "a/#").as_sink(), "only for subscribing"),
@@ -349,6 +552,9 @@ def test_mistakes_are_found_before_anything_connects(make, message):
 
 
 def test_without_the_client_library_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "paho", None)
+    monkeypatch.setattr("paho.mqtt.__version__", "2.1.0")
+    with pytest.raises(ConfigError, match=r"2\.2 or later"):
+        Mqtt(f"mqtt://{HOST}", "a").as_source().check()
+    monkeypatch.setitem(sys.modules, "paho.mqtt", None)
     with pytest.raises(ConfigError, match=r"iceflow\[mqtt\]"):
         Mqtt(f"mqtt://{HOST}", "a").as_source().check()

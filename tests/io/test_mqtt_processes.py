@@ -166,4 +166,64 @@ def test_bad_payloads_fail_the_flow_or_are_acknowledged_and_counted(shell, broke
     run.finish(130)
     assert json.loads(shell.read("report"))["actors"]["read"]["instances"][0]["counters"] == {"skipped": 2500}
     broker.publish("in/a", ["oops"], retain=True)
+    shell.write("out", "")
     assert "topic 'in/a': the payload b'oops' is not JSON" in start(shell, broker).finish(1).err
+
+
+def test_a_flow_that_is_slower_than_a_burst_loses_nothing_through_a_default_broker(shell, tmp_path):
+    shell.write(
+        "slow.py",
+        """
+        import os, time
+        import iceflow as ice
+
+        def when_released(message):
+            while not os.path.exists("released"):
+                time.sleep(0.05)
+            return message[1]
+
+        def build(url: str):
+            flow = ice.Flow("slow")
+            flow.source(ice.io.Mqtt(url, "in/#")).map(when_released).sink(ice.io.Lines("out"))
+            return flow
+        """,
+    )
+    with Mosquitto.with_defaults(tmp_path) as broker:
+        run = shell.run("slow.py", params={"url": broker.url})
+        run.until(lambda: broker.has_subscriber("in/#"))
+        broker.publish("in/a", range(20_000))
+        shell.write("released", "")
+        run.until(lambda: 19_999 in written(shell) or "being dropped" in broker.log)
+    assert written(shell) == list(range(20_000))
+
+
+def test_records_that_the_broker_refuses_are_diverted(shell, tmp_path):
+    shell.write(
+        "refused.py",
+        """
+        import iceflow as ice
+
+        def build(url: str):
+            flow = ice.Flow("refused")
+            pairs = flow.source(ice.io.Items([("a", "fits"), ("a/#", "wildcard"), ("a", "long" * 100)]))
+            pairs.sink(ice.io.Mqtt(url), name="publish", on_error="divert")
+            flow.output("publish.errors").map(lambda bad: bad["record"][1][:8]).sink(ice.io.Lines("out"))
+            return flow
+        """,
+    )
+    with Mosquitto(tmp_path, max_packet_size=200) as broker:
+        shell.run("refused.py", params={"url": broker.url}).finish()
+    assert shell.read("out").split() == ["wildcard", "longlong"]
+
+
+def test_the_report_lists_a_broker_that_is_away_until_it_is_back(shell, broker):
+    def disconnected():
+        status = shell.status("relay", "--state", "state")
+        return status and sorted(p["step"] for p in status["problems"] if p["kind"] == "disconnected")
+
+    run = start(shell, broker)
+    run.until(lambda: broker.has_subscriber("in/#"))
+    broker.stop()
+    run.until(lambda: disconnected() == ["publish", "read"])
+    broker.start()
+    run.until(lambda: disconnected() == [])

@@ -8,9 +8,10 @@ import shutil
 import socket
 import subprocess
 import threading
+from itertools import islice
 
 import pytest
-from paho.mqtt.client import Client
+from paho.mqtt.client import Client, MQTTv5
 from paho.mqtt.enums import CallbackAPIVersion
 
 from tests.support.runs import PATIENCE, wait_until
@@ -26,7 +27,10 @@ def find(program):
 
 
 class Mosquitto:
-    """Saves its sessions when it is stopped. Keywords are lines of its config, and `users` maps names to passwords."""
+    """Saves its sessions when it is stopped. Keywords are lines of its config, and `users` maps names to passwords.
+
+    A keyword of None leaves that setting at Mosquitto's default.
+    """
 
     def __init__(self, directory, users=None, **settings):
         self._program = find("mosquitto")
@@ -48,7 +52,7 @@ class Mosquitto:
             file = config["password_file"] = self._directory / "passwords"
             file.write_text("".join(f"{user}:{password}\n" for user, password in users.items()))
             subprocess.run([find("mosquitto_passwd"), "-U", file], check=True, capture_output=True)
-        lines = [f"{key} {value}\n" for key, value in (config | settings).items()]
+        lines = [f"{key} {value}\n" for key, value in (config | settings).items() if value is not None]
         lines += [f"log_type {kind}\n" for kind in ("error", "warning", "notice", "information", "subscribe")]
         (self._directory / "config").write_text("".join(lines))
         self._process = None
@@ -78,12 +82,17 @@ class Mosquitto:
         self._process.kill()
         self._process.wait()
 
+    @classmethod
+    def with_defaults(cls, directory):
+        return cls(directory, persistence=None, max_queued_messages=None)
+
     def has_subscriber(self, topic):
         return f" {topic}\n" in self.log
 
     @contextlib.contextmanager
-    def client(self, name="", login=None):
-        client = Client(CallbackAPIVersion.VERSION2, name, clean_session=not name)
+    def client(self, name="", login=None, *, version5=False):
+        options = {"protocol": MQTTv5} if version5 else {"clean_session": not name}
+        client = Client(CallbackAPIVersion.VERSION2, name, **options)
         if login:
             client.username_pw_set(*login)
         client.max_inflight_messages = 0
@@ -97,11 +106,12 @@ class Mosquitto:
 
     def publish(self, topic, payloads, login=None, **options):
         """Returns when the broker has acknowledged them all."""
-        with self.client(login=login) as client:
+        with self.client(login=login, version5="properties" in options) as client:
             client.socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sent = [client.publish(topic, payload, **{"qos": 1} | options) for payload in payloads]
-            while not sent[-1].is_published():
-                assert client.loop() == 0, self.log
+            payloads = iter(payloads)
+            while sent := [client.publish(topic, payload, **{"qos": 1} | options) for payload in islice(payloads, 500)]:
+                while not sent[-1].is_published():
+                    assert client.loop() == 0, self.log
 
     @contextlib.contextmanager
     def listening(self, topic):
@@ -125,6 +135,7 @@ class Relay:
         self.connections = 0
         self.swallowing = False  # what the client sends goes nowhere
         self.swallowed = 0
+        self.holding = False  # new connections are refused
         self._cut, self._closed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -137,11 +148,11 @@ class Relay:
         self._thread.join()
         self._server.close()
 
-    def cut(self):
+    def cut(self, *, wait=True):
         """Break the connection, and wait for the next."""
         before = self.connections
         self._cut.set()
-        wait_until(lambda: self.connections > before)
+        wait_until(lambda: self.connections > before or not wait)
 
     def _run(self):
         while not self._closed.is_set():
@@ -151,6 +162,8 @@ class Relay:
 
     def _pass_on(self, client):
         hello = client.recv(4096)
+        if self.holding:
+            return
         if self._old and b"MQTT\x05" in hello:
             client.sendall(b"\x20\x02\x00\x01")
             return
