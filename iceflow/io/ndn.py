@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Source
-from iceflow.model.errors import ConfigError, Malformed
+from iceflow.model.errors import ConfigError, InputError, Malformed, nearest
 from iceflow.net.keys import Keys
 from iceflow.net.name import split, to_uri, value_of
-from iceflow.stream.local_runs import LocalRun, find_run
+from iceflow.stream.gaps import Gap, Missed, Since, check_listening
+from iceflow.stream.local_runs import FinishMark, LocalRun, find_run
 from iceflow.stream.names import app_prefix
 from iceflow.stream.observer import Observer
 from iceflow.stream.session import Session, choose_keys
@@ -25,13 +27,16 @@ _LOOK_SECONDS = 0.2  # for the other local run, and whether it is still there
 class Ndn(Source[Any]):
     """What the actor `/<app>/<actor>` of a running application sends, on all its outputs or on `output`.
 
-    It never holds that application back. It reads as far back as the actor's `retain` keeps, and resumes exactly
-    within that; records that were gone are counted as `missed`. It ends when the actor has finished.
+    It reads everything `since` that actor's "start", or from "now" on, resumes exactly, and ends when the actor has
+    finished. It never holds that application back, so it relies on the actor's `retain` when it is late, slow or down.
+    Records that are gone fail the flow; with `missed="drop"` they are counted as dropped instead.
+
     `keys` are keys of the other application, or the state directory of its `iceflow run`. One local run needs none
     to read another of the same user: it waits for that run, and takes its keys from its temporary directory.
     """
 
     poll_seconds = 0.0  # `read` does the waiting, and the connection is served only meanwhile
+    plain_records = True
 
     def __init__(
         self,
@@ -42,7 +47,10 @@ class Ndn(Source[Any]):
         forwarder: str | None = None,
         output: str | None = None,
         endless: bool = True,
+        since: Since = "start",
+        missed: Missed = "fail",
     ) -> None:
+        check_listening(since, missed)
         app, _, actor = name.rstrip("/").rpartition("/")
         try:
             self._app = app_prefix(app)
@@ -55,55 +63,114 @@ class Ndn(Source[Any]):
         self._insecure = insecure
         self._forwarder = forwarder
         self._output = output
+        self._since = since
+        self._missed = missed
+
+    def stored_options(self) -> Mapping[str, object]:
+        return {"name": f"{to_uri(self._app)}/{self._actor}", "output": self._output}
 
     async def open(self, context: Context, position: Any) -> None:
         self._context = context
-        self._position = position
+        # The engine commits a position only with records. One that has moved without any is kept here, under `since`,
+        # so that a reader which has failed on its first records can be started again from "now".
+        self._saved = context.state.as_dict("ndn")
+        self._position = self._saved.get(self._since, position)
         self._ready = asyncio.Event()
         self._observer: Observer | None = None
         self._own_run = context.local_run if self._keys is None and not self._insecure else None
         self._other_run: LocalRun | None = None
         self._look_at = context.now()
-        self._said_awaiting = False
+        self._finish_mark: FinishMark | None = None
+        self._other_has_finished = False
         if self._own_run is None:
             insecure = self._insecure or (self._keys is None and not context.keyed)
             keys = choose_keys(self._keys, insecure, f"`keys` or `insecure=True` to Ndn({self._name!r})")
             self._connect(keys, self._forwarder or context.forwarder)
 
     async def read(self) -> list[Any] | None:
-        if self._own_run is not None and not (self._observer and self._observer.ended):
+        if self._own_run is not None and not (self._observer and self._observer.has_read_ends):
             self._follow_other_run(self._own_run)
         if self._observer is None:
             await asyncio.sleep(_WAIT_SECONDS)
             return []
-        if not self._observer.ended:
+        observer = self._observer
+        if not observer.ended:
             await asyncio.sleep(0)  # serve the connection even if something is ready
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._ready.wait(), _WAIT_SECONDS)
         self._ready.clear()
-        batches = self._observer.take()
-        if missed := self._observer.missed:
-            self._observer.missed = 0
-            self._context.count("missed", missed)
-            log.warning(
-                "%d records of %s were gone before they were read; give it a longer `retain`", missed, self._name
-            )
+        self._check_outputs(observer)
+        batches = observer.take()
+        for gap in observer.take_gaps():
+            self._on_gap(gap)
+        if self._other_has_finished and not (batches or observer.has_read_ends):
+            self._on_gap(Gap("finished", observer.unread))
+            return None
+        self._report_reach(observer)
         records = [record for batch in batches if self._output in (None, batch.output) for record in batch.records]
-        return None if not records and self._observer.ended else records
+        self._keep_position(observer.position, with_records=bool(records))
+        return None if not records and observer.ended else records
 
     def position(self) -> Any:
-        return self._position if self._observer is None else self._observer.position
+        return self._position
 
     def close(self) -> None:
+        self._disconnect()
+        if self._finish_mark is not None:
+            self._finish_mark.close()
+
+    def _check_outputs(self, observer: Observer) -> None:
+        if observer.is_sink:
+            raise ConfigError(f"{self._name} is a sink, and has no output; read the actor that feeds it")
+        if observer.outputs and self._output is not None and self._output not in observer.outputs:
+            raise ConfigError(f"{self._name} has no output {self._output!r}; {nearest(self._output, observer.outputs)}")
+
+    def _on_gap(self, gap: Gap) -> None:
+        if self._missed == "fail":
+            raise InputError(gap.explain(self._name))
+        if gap.records:
+            self._context.count("missed", gap.records)
+            self._context.count_loss("dropped", self._context.name, gap.describe(self._name), gap.records)
+        else:
+            log.warning("%s", gap.describe(self._name))
+
+    def _report_reach(self, observer: Observer) -> None:
+        if self._own_run is not None and self._other_run is None:
+            return  # it has said that it awaits the other run
+        if observer.out_of_reach:
+            hosts = ", ".join(f"node {node!r}" for node in observer.awaited)
+            why = f"no answer from {hosts}" if hosts else "no node that holds these keys has answered"
+            self._context.report_problem("disconnected", f"the writer of {self._name} is out of reach: {why}")
+        else:
+            self._context.clear_problem("disconnected")
+
+    def _keep_position(self, position: Any, *, with_records: bool) -> None:
+        if with_records or _records_passed(position) != _records_passed(self._position):
+            for since in list(self._saved):
+                del self._saved[since]
+            if not with_records:
+                self._saved[self._since] = position
+        self._position = position
+
+    def _disconnect(self) -> None:
         if self._observer is not None:
             self._observer.close()
             self._session.endpoint.close()
 
     def _connect(self, keys: Keys | None, forwarder: str | None) -> None:
-        position = self.position()
-        self.close()
+        caught_up = self._observer is not None and self._observer.caught_up
+        self._disconnect()
         self._session = session = Session(self._app, keys, forwarder)
-        self._observer = Observer(session.endpoint, session.trust, self._app, self._actor, self._ready.set, position)
+        self._observer = Observer(
+            session.endpoint,
+            session.trust,
+            self._app,
+            self._actor,
+            self._ready.set,
+            self._position,
+            since=self._since,
+            caught_up=caught_up,
+        )
 
     def _follow_other_run(self, own: LocalRun) -> None:
         """A run that is started again has another socket, and other keys too unless it resumes."""
@@ -112,16 +179,26 @@ class Ndn(Source[Any]):
         self._look_at = self._context.now() + _LOOK_SECONDS
         if self._other_run is not None and self._other_run.live:
             return
+        self._other_run = None
+        self._other_has_finished = self._finish_mark is not None and self._finish_mark.is_set
+        if self._other_has_finished:
+            return
         named = self._forwarder or (None if own.embedded else own.forwarder)
         if found := find_run(self._app, own, named):
             other, keys = found
-            self._other_run, self._said_awaiting = other, False
+            if self._finish_mark is not None:
+                self._finish_mark.close()
+            self._other_run, self._finish_mark = other, FinishMark(other)
             self._connect(keys, self._forwarder or (named if named and not other.embedded else other.forwarder))
-        elif not self._said_awaiting:
-            self._said_awaiting = True
-            log.warning(
-                "awaiting an `iceflow run` or `flow.run` of %s by this user on this machine; to read any other "
-                "application, give Ndn(%r) `keys=` or `insecure=True`",
-                to_uri(self._app),
-                self._name,
+        else:
+            self._context.report_problem(
+                "disconnected",
+                f"awaiting an `iceflow run` or `flow.run` of {to_uri(self._app)} by this user on this machine; to "
+                f"read any other application, give Ndn({self._name!r}) `keys=` or `insecure=True`",
             )
+
+
+def _records_passed(position: Any) -> tuple[int | None, list[int | None]]:
+    """A position without its windows, which also pass while nothing is sent."""
+    run, streams = position or (None, ())
+    return run, [stream and stream[1] for stream in streams]

@@ -120,10 +120,11 @@ class Console:
             return self
 
     async def tap(self, actor: str) -> AsyncIterator[Batch]:
-        """Ends when the actor has finished, and all that can still be had of its output has been given."""
+        """Ends when the actor has finished. It goes on past records that are gone, and raises for them at the end."""
         self._check(actor)
-        session, ready, given, awaited = self._session, asyncio.Event(), False, list[str]()
-        observer = Observer(session.endpoint, session.trust, session.app, actor, ready.set, from_now=True)
+        session, ready, awaited = self._session, asyncio.Event(), list[str]()
+        given = incomplete = False
+        observer = Observer(session.endpoint, session.trust, session.app, actor, ready.set, since="kept")
         with contextlib.closing(observer):
             while not observer.ended:
                 with contextlib.suppress(TimeoutError):
@@ -133,9 +134,9 @@ class Console:
                 if observer.is_sink:
                     raise self._has_no_output(actor)
                 batches = observer.take()
-                if observer.missed:
-                    log.warning("%d records of %s were gone before they were read", observer.missed, actor)
-                    observer.missed = 0
+                for gap in observer.take_gaps():
+                    incomplete = True
+                    log.warning("%s", gap.describe(actor))
                 for batch in batches:
                     given = True
                     yield batch
@@ -143,10 +144,13 @@ class Console:
                 hosts = ", ".join(f"node {node!r}" for node in awaited)
                 if awaited and quiet and (await self.reopened())._has_finished(actor) and observer.stalled:
                     log.warning("%s has finished, and what is left of its output went with %s", actor, hosts)
-                    return
+                    incomplete |= given
+                    break
                 if awaited and awaited != before:
                     log.warning("awaiting %s, where %s runs", hosts, actor)
-        if not given:
+        if incomplete:
+            raise IceFlowError(f"some output of {actor} is missing above; a longer `retain` keeps it for slow readers")
+        if not given and observer.ended:
             log.warning("%s has finished, and has kept no output; `retain` keeps it for later readers", actor)
 
     async def scale(self, actor: str, instances: int | None) -> None:

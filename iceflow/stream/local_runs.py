@@ -9,7 +9,7 @@ import os
 import stat
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from iceflow.model.errors import ConfigError, IceFlowError, Malformed
 from iceflow.model.messages import read_message, write_message
@@ -21,7 +21,7 @@ from iceflow.store.directory import is_in_use
 
 SCRATCH_PREFIX = "iceflow-"
 
-_CARD, _FACTS = "card", "facts"
+_CARD, _FACTS, _FINISHED = "card", "facts", "finished"
 
 
 class LocalRun(NamedTuple):
@@ -34,12 +34,44 @@ class LocalRun(NamedTuple):
         return is_in_use(self.scratch / _CARD)
 
 
+class FinishMark:
+    """Tells a run that has finished from one that was stopped, and may resume.
+
+    The run writes to a file as it finishes, and then removes its directory. So a reader keeps that file open.
+    """
+
+    def __init__(self, run: LocalRun) -> None:
+        self._file: BinaryIO | None = None
+        with contextlib.suppress(OSError):  # the run has just ended
+            self._file = (run.scratch / _CARD / _FINISHED).open("rb")
+
+    @property
+    def is_set(self) -> bool:
+        return self._file is not None and os.fstat(self._file.fileno()).st_size > 0
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+class _Card(StateDirectory):
+    def __exit__(self, *exception: object) -> None:
+        if exception[0] is None:
+            with contextlib.suppress(OSError):
+                (self.path / _FINISHED).write_text("yes")
+        self.close()
+
+
 def announce(run: LocalRun, keys: Keys) -> StateDirectory:
-    """Let other runs find this one, and read it with `keys`, until what is returned is closed."""
+    """Let other runs find this one, and read it with `keys`, until what is returned is closed.
+
+    Leaving it as a context manager, without an exception, says that the run has finished.
+    """
     with contextlib.ExitStack() as stack:
-        card = stack.enter_context(StateDirectory(run.scratch / _CARD, durable=False))
+        card = stack.enter_context(_Card(run.scratch / _CARD, durable=False))
         facts = write_message(app=keys.app, forwarder=os.fsencode(run.forwarder), embedded=run.embedded)
         try:
+            (card.path / _FINISHED).touch()
             keys.save(card.path / "keys", durable=False)
             disk.replace_file(card.path / _FACTS, facts, durable=False)  # last, so that the keys are whole by then
         except (ConfigError, OSError) as error:

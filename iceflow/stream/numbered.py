@@ -77,10 +77,12 @@ class Reports(Numbered):
         super().__init__(site, prefix, last, lambda number: b"")
         self.chain = chain
         self.turn_seconds = 0.0  # how long it aims to take from one commit to the next
+        self.given = last  # the last entry that a `Subscriber` has passed on whole, whether or not it is handled yet
 
     def _on_request(self, request: Request) -> None:
         if value_of(request.name[len(self.prefix) :]).startswith(WHERE):
-            position = write_message(number=self.last, chain=self.chain, turn_ms=round(1000 * self.turn_seconds))
+            turn_ms = round(1000 * self.turn_seconds)
+            position = write_message(number=self.last, chain=self.chain, turn_ms=turn_ms, given=self.given)
             request.reply(self._site.trust.sign(request.name, position))
         else:
             super()._on_request(request)

@@ -1,10 +1,11 @@
 """Reading an actor's public output from outside its graph, without ever holding it back."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from iceflow.model.graph import InstanceId
 from iceflow.model.tags import Tag
@@ -15,6 +16,7 @@ from iceflow.net.name import Name, to_uri
 from iceflow.net.registrar import Registrar
 from iceflow.net.signing import Trust
 from iceflow.stream.discovery import Answer, Questions
+from iceflow.stream.gaps import Gap, Since
 from iceflow.stream.head import Head, ask_head
 from iceflow.stream.inlet import Delivery, Inlet
 from iceflow.stream.names import AppNames, RunNames
@@ -25,6 +27,8 @@ log = logging.getLogger("iceflow")
 _LOOK_SECONDS = 0.5
 _LAST_LOOK_SECONDS = 1.0  # an application that does not answer by then has gone
 _SILENT_SECONDS = 3.0  # a host that takes longer to answer is awaited
+_AWAY_SECONDS = 2.0  # an observer that has not run for longer may have missed news
+_UNBROKEN_SECONDS = 5.0  # a producer that is asked this often never stops keeping its output for observers
 _BUDGET_BYTES = 4 * 2**20  # for each instance
 _LEFT_RUNS = 16  # are remembered, so that one which answers again is not read a second time
 
@@ -98,10 +102,14 @@ class Finder:
 
 
 class _Stream:
-    def __init__(self, window: int, records: int, *, counted: bool = True) -> None:
+    def __init__(self, window: int = 0, records: int = 0, chain: bytes = b"") -> None:
         self.window = window  # the last that was taken or skipped
         self.records = records  # how many the producer had sent by then
-        self.counted = counted  # what is skipped next counts as missed
+        self.chain = chain  # the digest of that window, if it was taken
+        self.anchored = True  # it is settled where reading begins
+        self.counted = True  # what is skipped next counts as missed
+        self.known_sent = records  # how many the producer is known to have sent
+        self.heard_at = -math.inf  # when the last head that came was asked for
         self.ended = False
         self.resting = False  # its instance has been scaled away, and all that it sent has been taken
         self.replaced = False  # its last head came from another run
@@ -118,10 +126,11 @@ class _Stream:
 
 
 class Observer:
-    """Reads from `position`, or from the oldest output still kept. It reports nothing, so it may be overtaken.
+    """Reads from `position`. It reports nothing, so it may be overtaken; `take_gaps` tells what that has cost.
 
-    Records that were collected before it got to them are counted in `missed`. If the application starts a new run,
-    it goes on with that one. With `from_now`, what was gone before it began to read is not counted.
+    Without a position it begins `since` the "start", "now", or the oldest output that is still "kept". If the
+    application starts a new run, it goes on with that one. `caught_up` says that the observer which gave the position
+    was `caught_up` just now.
     """
 
     def __init__(
@@ -133,20 +142,24 @@ class Observer:
         on_ready: Callable[[], None],
         position: Any = None,
         *,
-        from_now: bool = False,
+        since: Since | Literal["kept"] = "start",
+        caught_up: bool = False,
     ) -> None:
-        self.missed = 0
-        self.is_sink = False  # the actor has turned out to have no output
-        self._from_now = from_now
+        self.missed = 0  # records, in all gaps so far
+        self.outputs: list[str] | None = None  # once the actor has been found. A sink has none
+        self._since = since
         self._endpoint = endpoint
         self._trust = trust
         self._app = app
         self._actor = actor
         self._on_ready = on_ready
         self._run: int | None = position[0] if position else None
-        self._streams = [_Stream(*at) for at in (position[1] if position else ())]
+        self._streams = [_Stream(*at) if at else self._first_stream() for at in (position[1] if position else ())]
+        self._gaps: list[Gap] = []
+        self._looked_at = self._attentive_since = endpoint.clock.now()
+        for stream in self._streams if caught_up else ():
+            stream.heard_at = self._attentive_since
         self._left: deque[int | None] = deque(maxlen=_LEFT_RUNS)
-        self._outputs: list[str] = []
         self._instances = 0  # the most that any head has spoken of
         self._last_look: float | None = None  # when that ends; it begins when the first stream has ended
         self._found_all = False  # it has been told of the instances since then
@@ -156,15 +169,45 @@ class Observer:
 
     @property
     def position(self) -> Any:
-        return self._run, [(stream.window, stream.records) for stream in self._streams]
+        return self._run, [(s.window, s.records, s.chain) if s.anchored else None for s in self._streams]
+
+    @property
+    def is_sink(self) -> bool:
+        return self.outputs == []
+
+    @property
+    def unread(self) -> int:
+        """How many records are known to have been sent, and have not been taken."""
+        return sum(max(stream.known_sent - stream.records, 0) for stream in self._streams)
+
+    @property
+    def caught_up(self) -> bool:
+        """Whether it has taken all that the actor had sent when that last answered, and has been asking ever since."""
+        attentive = self._endpoint.clock.now() - self._looked_at <= _AWAY_SECONDS
+        return not self.unread and all(
+            stream.ended or not stream.anchored or (attentive and stream.heard_at >= self._attentive_since)
+            for stream in self._streams
+        )
+
+    @property
+    def out_of_reach(self) -> bool:
+        """Whether it has looked in vain for some seconds, for the actor or for an instance that has more to give."""
+        if self._site is None:
+            return self._looked_at - self._attentive_since > _SILENT_SECONDS
+        return bool(self.awaited)
+
+    @property
+    def has_read_ends(self) -> bool:
+        """Unlike `ended`, it does not wait for the last look."""
+        return self._last_look is not None and self._instances <= len(self._streams) and self._all_read
 
     @property
     def ended(self) -> bool:
         """The count may have changed since the last heads, so at the end it looks for instances once more."""
-        if self._last_look is None or self._instances > len(self._streams):
+        if self._last_look is None or not self.has_read_ends:
             return False
         sure = self._found_all and all(stream.asking is None for stream in self._streams if stream.resting)
-        return self._all_read and (sure or self._endpoint.clock.now() >= self._last_look)
+        return sure or self._endpoint.clock.now() >= self._last_look
 
     @property
     def awaited(self) -> list[str]:
@@ -190,9 +233,11 @@ class Observer:
                 delivery = stream.inlet.take()
                 stream.inlet.release(delivery)
                 window = delivery.window
-                batches += batches_of(delivery, self._outputs)
+                batches += batches_of(delivery, self.outputs or [])
+                if stream.chain not in (b"", window.previous):
+                    self._rewind(stream, window.offset or 0)
                 self._skip_to(stream, window.offset or 0)
-                stream.window = delivery.number
+                stream.window, stream.chain, stream.counted = delivery.number, delivery.chain, True
                 stream.records += window.records
                 if window.frontier is None:
                     self._end(stream)
@@ -200,14 +245,24 @@ class Observer:
                     self._on_ready()
         return batches
 
+    def take_gaps(self) -> list[Gap]:
+        """Those found since the last call. Call it after `take`, whose batches may come from beyond them."""
+        gaps, self._gaps = self._gaps, []
+        return gaps
+
     def close(self) -> None:
         self._finder.cancel()
         for stream in self._streams:
             stream.close()
 
+    def _first_stream(self) -> _Stream:
+        stream = _Stream()
+        stream.anchored = stream.counted = self._since == "start"
+        return stream
+
     def _is_silent(self, stream: _Stream) -> bool:
         unanswered = stream.asking is not None and not (stream.ended or stream.resting)
-        return unanswered and self._endpoint.clock.now() - stream.asked_at > _SILENT_SECONDS
+        return unanswered and self._looked_at - max(stream.asked_at, self._attentive_since) > _SILENT_SECONDS
 
     def _end(self, stream: _Stream) -> None:
         stream.ended = True
@@ -215,15 +270,40 @@ class Observer:
             self._last_look = self._endpoint.clock.now() + _LAST_LOOK_SECONDS
             self._finder.hurry()
 
+    def _add_gap(self, gap: Gap) -> None:
+        self.missed += gap.records
+        self._gaps.append(gap)
+        self._on_ready()
+
     def _skip_to(self, stream: _Stream, sent: int) -> None:
-        if stream.counted:
-            self.missed += max(sent - stream.records, 0)
-        stream.records, stream.counted = max(sent, stream.records), True
+        if stream.counted and sent > stream.records:
+            self._add_gap(Gap("overtaken" if stream.records else "earlier", sent - stream.records))
+        stream.records = max(sent, stream.records)
+
+    def _rewind(self, stream: _Stream, sent: int) -> None:
+        self._add_gap(Gap("older copy", 0))
+        stream.records = stream.known_sent = sent
+
+    def _anchor(self, stream: _Stream, head: Head) -> None:
+        """Settle where a stream begins that is not read from its start.
+
+        The turn that is under way when the producer first hears of an observer is not kept for it. So nothing counts
+        as missed before the first window, for as long as the producer cannot have forgotten the observer again.
+        """
+        if not stream.anchored:
+            stream.anchored = True
+            stream.window = head.last if self._since == "now" else head.first - 1
+        elif head.first > stream.window + 1 or self._endpoint.clock.now() - stream.heard_at > _UNBROKEN_SECONDS:
+            stream.counted = True
 
     def _on_found(self, found: Found) -> None:
         if found.run in self._left or (found.run != self._run and self._last_look is not None and self._all_read):
             return
         if found.run != self._run:
+            if not self.caught_up:
+                self._add_gap(Gap("afresh", self.unread))
+            if any(stream.anchored for stream in self._streams):
+                self._since = "start"
             self._left.append(self._run)
             for stream in self._streams:
                 stream.close()
@@ -231,8 +311,9 @@ class Observer:
             self._last_look = None
         self._found_all = self._last_look is not None
         self._site = self._site or Site(self._endpoint, self._registrar, self._trust, RunNames(self._app, found.run))
-        self._streams += [_Stream(0, 0, counted=not self._from_now) for _ in found.hosts[len(self._streams) :]]
-        self._outputs, self.is_sink, self._from_now = found.outputs, not found.outputs, False
+        added = found.hosts[len(self._streams) :]
+        self._streams += [_Stream() for _ in added] if self._streams else [self._first_stream() for _ in added]
+        self.outputs = found.outputs
         for number, host in enumerate(found.hosts, 1):
             self._site.place(InstanceId(self._actor, number), host)
         self._look()
@@ -241,6 +322,10 @@ class Observer:
 
     def _look(self) -> bool:
         """Ask each instance for its head, which also tells it that it is observed. Returns whether one is missing."""
+        now = self._endpoint.clock.now()
+        if now - self._looked_at > _AWAY_SECONDS:
+            self._attentive_since = now
+        self._looked_at = now
         if self._site is None:
             return True
         gone = any(stream.asking is not None or stream.replaced for stream in self._streams)
@@ -251,27 +336,35 @@ class Observer:
         for number, stream in enumerate(self._streams, 1):
             producer = InstanceId(self._actor, number)
             if stream.asking is None and not stream.ended and producer in self._site.hosts:
-                stream.asking = ask_head(self._site, producer, partial(self._on_head, producer, stream), observing=True)
-                stream.asked_at = self._endpoint.clock.now()
+                on_head = partial(self._on_head, producer, stream, stream.window)
+                stream.asking, stream.asked_at = ask_head(self._site, producer, on_head, observing=True), now
         return gone or max(self._instances, len(self._streams)) > len(self._site.hosts)
 
-    def _on_head(self, producer: InstanceId, stream: _Stream, head: Head) -> None:
+    def _on_head(self, producer: InstanceId, stream: _Stream, window_when_asked: int, head: Head) -> None:
         stream.asking, stream.replaced = None, head.run != self._run
         if stream.replaced or self._site is None:
             return
         self._instances = max(self._instances, head.instances)
+        self._anchor(stream, head)
+        stream.heard_at, stream.known_sent = stream.asked_at, head.sent
+        if head.last < window_when_asked:
+            self._rewind(stream, head.sent)
+            stream.close()
+            stream.window, stream.chain = head.last, b""
         if stream.inlet is not None and stream.inlet.ready:
             return
-        if stream.inlet is None or head.first > stream.window + 1:
+        if head.first > stream.window + 1:
             stream.close()
-            stream.window = max(stream.window, head.first - 1)
+            stream.window, stream.chain = head.first - 1, b""
+        if stream.window >= head.last:
+            self._skip_to(stream, head.sent)
+        if stream.inlet is None:
             stream.inlet = Inlet(
                 self._site, producer, None, stream.window, budget_bytes=_BUDGET_BYTES, on_ready=self._on_ready
             )
         stream.inlet.reader.announced(head.last)
         stream.resting = producer.number > head.instances and stream.window >= head.last
         if stream.resting or (head.ended and stream.window >= head.last):
-            self._skip_to(stream, head.sent)
             if head.ended:
                 self._end(stream)
             stream.close()

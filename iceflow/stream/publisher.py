@@ -2,31 +2,44 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Sequence
+import logging
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from os import PathLike
 from typing import Any, Self
 
-from iceflow.model.errors import ConfigError, RecordError, StoreError
+from iceflow.model.copying import all_detached
+from iceflow.model.errors import ConfigError, FlowError, RecordError, StoreError
 from iceflow.model.graph import InstanceId, differences
-from iceflow.model.messages import dump, load
+from iceflow.model.messages import dump, load, read_message
 from iceflow.model.options import check_actor_name, parse_buffer_bytes, parse_retain
 from iceflow.model.tags import MAX_EPOCH, Tag
-from iceflow.net.name import to_uri
+from iceflow.net.ask import Ask
+from iceflow.net.name import generic, to_uri
+from iceflow.net.packet import Data
 from iceflow.net.registrar import Registrar
+from iceflow.net.signing import Signer
 from iceflow.store import Batch, MemoryStore, StateDirectory, Store, open_store
 from iceflow.stream.discovery import answer_questions
 from iceflow.stream.head import MAX_LANES
 from iceflow.stream.layout import PUBLIC, LogId
 from iceflow.stream.names import RunNames, app_prefix, draw_run
+from iceflow.stream.numbered import WHERE
 from iceflow.stream.outlet import Lane, Outlet
-from iceflow.stream.session import Session, choose_keys
+from iceflow.stream.session import Session, answer_of, choose_keys
 from iceflow.stream.site import Site
 from iceflow.stream.window import Promise
 from iceflow.stream.writer import OBJECT_BYTES, Writer
 
+log = logging.getLogger("iceflow")
+
 _KEY = b"publisher"
 _LISTENER_SECONDS = 2.0
 _FAREWELL_SECONDS = 0.3  # for subscribers to see that their last report has arrived
+# On leaving, how long a named subscriber may take nothing. With `state` a later publisher can deliver the rest.
+_PATIENCE_SECONDS, _PATIENCE_WITH_STATE_SECONDS = 10.0, 1.0
+_ASK_SECONDS = 0.05
 
 
 class Publisher:
@@ -34,7 +47,8 @@ class Publisher:
 
     Each of the named `subscribers` gets every record: `send` waits while one of them is `buffer_bytes` behind.
     Anyone else with a key may listen in, and reads as far back as `retain` keeps. With `state`, a record is on disk
-    when `send` returns, and a new publisher on that directory continues the stream.
+    when `send` returns, and a new publisher on that directory continues the stream. Without `state`, leaving the block
+    waits until the named subscribers have all that was sent, and raises `FlowError` if one does not take it.
     """
 
     def __init__(
@@ -65,6 +79,9 @@ class Publisher:
         self._turn = asyncio.Lock()
         self._error: BaseException | None = None
         self._saved: dict[str, Any] = {}
+        self._sent_at = -math.inf  # when records were last published, if listeners have not been given time since
+        self._last_windows: dict[InstanceId, int] = {}  # for each named subscriber, the last one with records
+        self._leaving = False
 
     @property
     def sent(self) -> int:
@@ -84,9 +101,24 @@ class Publisher:
             self._stack = stack.pop_all()
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """A cancellation or an interrupt leaves at once. No other error is hidden behind one about subscribers."""
+        self._leaving = True
+        self._changed.set()
         async with self._turn:
-            self._stack.close()
+            with self._stack:
+                if self._error is not None:
+                    return
+                if error is None or isinstance(error, Exception):
+                    lacking = await self._deliver()
+                else:
+                    lacking = [s for s in self._subscribers if self._outlet.lanes[s].backlog_records]
+                if not lacking or self._state is not None:
+                    return
+                message = self._undelivered(lacking)
+        if error is None:
+            raise FlowError(message)
+        log.warning("%s", message)
 
     async def send(self, records: Iterable[Any], epoch: int | None = None) -> None:
         """Commit and publish one batch. Epochs never fall; the default is the last one used, at first 0."""
@@ -97,19 +129,57 @@ class Publisher:
             raise RecordError(f"epochs are whole numbers that never fall, so {epoch!r} cannot follow {current}")
         if isinstance(records, str | bytes | dict):
             raise RecordError(f"send takes a list of records; put this {type(records).__name__} in one")
-        batch = list(records)
-        while any(log.full for log in self._outlet.lanes.values()):
+        batch = all_detached(list(records))  # other tasks run before it is encoded
+        while any(lane.full for lane in self._outlet.lanes.values()):
             await self._change()
         await self._commit(batch, current if epoch is None else epoch)
 
     async def end(self) -> None:
         """End the stream, and wait until every named subscriber has reported all of it. Listeners get a moment."""
         await self._commit([], None)
-        while any(log.backlog_bytes for log in self._outlet.lanes.values()):
+        while any(lane.backlog_bytes for lane in self._outlet.lanes.values()):
             await self._change()
         await self._commit([], None)  # deletes what was reported
         if self._outlet.observed or self._subscribers:
             await asyncio.sleep(_LISTENER_SECONDS if self._outlet.observed else _FAREWELL_SECONDS)
+        self._sent_at = -math.inf
+
+    async def _deliver(self) -> list[InstanceId]:
+        """Give the readers time to fetch what was sent. Returns the named subscribers that have not."""
+        delivered = await asyncio.gather(*map(self._deliver_to, self._subscribers))
+        if self._outlet.observed:
+            await asyncio.sleep(max(self._sent_at + _LISTENER_SECONDS - self._site.clock.now(), 0))
+        return [subscriber for subscriber, done in zip(self._subscribers, delivered, strict=True) if not done]
+
+    async def _deliver_to(self, subscriber: InstanceId) -> bool:
+        """It asks instead of awaiting reports, since a subscriber reports a batch only when it wants the next one."""
+        lane, given, loop = self._outlet.lanes[subscriber], 0, asyncio.get_running_loop()
+        patience = _PATIENCE_SECONDS if self._state is None else _PATIENCE_WITH_STATE_SECONDS
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience) as deadline:
+                while lane.backlog_records and given < self._last_windows.get(subscriber, lane.last):
+                    await asyncio.sleep(_ASK_SECONDS)
+                    before, given = given, await answer_of(partial(self._ask_given, subscriber))
+                    if given > before:
+                        deadline.reschedule(loop.time() + patience)
+        return not lane.backlog_records or given >= self._last_windows.get(subscriber, lane.last)
+
+    def _ask_given(self, subscriber: InstanceId, on_answer: Callable[[int], None]) -> Ask:
+        def on_data(data: Data, signer: Signer) -> None:
+            position = read_message(data.content, number=int, given=int | None)
+            on_answer(max(position["number"], position["given"] or 0))
+
+        site = self._site
+        question = generic(WHERE + site.endpoint.random.randbytes(8).hex().encode())
+        return site.ask(subscriber, site.names.reports(subscriber, self._id, "window") + question, on_data)
+
+    def _undelivered(self, subscribers: list[InstanceId]) -> str:
+        lanes = self._outlet.lanes
+        counts = ", ".join(f"{lanes[s].backlog_records:,} by subscriber {s.actor!r}" for s in subscribers)
+        return (
+            f"the publisher of {self._id.actor!r} was left with records that are not acknowledged ({counts}), and they "
+            f"are lost; `await end()` first, which waits for every subscriber, or give it a `state` directory"
+        )
 
     def _open(self, session: Session, stack: contextlib.ExitStack) -> None:
         endpoint, row = session.endpoint, self._store.get(_KEY)
@@ -122,7 +192,7 @@ class Publisher:
         if found := differences(facts, self._saved["facts"], "in the stored state"):
             raise ConfigError(f"{self._state} belongs to another stream: {found}")
         names, registrar = RunNames(self._app, self._saved["run"]), Registrar(endpoint)
-        site = Site(endpoint, registrar, session.trust, names)
+        site = self._site = Site(endpoint, registrar, session.trust, names)
         stack.callback(registrar.close)
         stack.callback(site.close)
         for subscriber in self._subscribers:
@@ -138,6 +208,7 @@ class Publisher:
             on_error=self._fail,
             retain=self._retain,
             resumed=row is not None,
+            observed=self._saved.get("observed", False),
         )
         stack.callback(self._outlet.close)
         node = session.node or f"{self._id.actor}-publisher"
@@ -167,12 +238,13 @@ class Publisher:
         listings = (
             self._writer.put("out", Tag(frontier or 0), records, shared=len(logs) > 1) if records and logs else []
         )
-        for log in logs:
+        for log_id in logs:
             for listing in listings:
-                self._writer.list_for(log, 0, listing)
+                self._writer.list_for(log_id, 0, listing)
         batch, sent = Batch(), self._saved["sent"] + len(records)
         publication = self._writer.seal(dict.fromkeys(logs, Promise(frontier)), batch, sent)
         self._saved |= {"frontier": frontier, "sent": sent, "writer": self._writer.saved}
+        self._saved["observed"] = self._outlet.observed  # so that a later publisher keeps its first records for them
         batch.put(_KEY, dump(self._saved))
         for key in self._outlet.take_garbage():
             batch.delete(key)
@@ -186,6 +258,9 @@ class Publisher:
             raise
         self._outlet.sent, self._outlet.ended = sent, frontier is None
         self._outlet.publish(publication)
+        if records:
+            self._sent_at = self._site.clock.now()
+            self._last_windows = {subscriber: lane.last for subscriber, lane in self._outlet.lanes.items()}
 
     async def _change(self) -> None:
         self._raise_error()
@@ -199,3 +274,5 @@ class Publisher:
     def _raise_error(self) -> None:
         if self._error is not None:
             raise self._error
+        if self._leaving:
+            raise RecordError(f"the publisher of {self._id.actor!r} has been left; use it inside its `async with`")

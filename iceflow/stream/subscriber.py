@@ -10,7 +10,9 @@ from typing import Self
 from iceflow.model.errors import ConfigError, FlowError, nearest
 from iceflow.model.graph import InstanceId
 from iceflow.model.options import check_actor_name
+from iceflow.net.name import to_uri
 from iceflow.net.registrar import Registrar
+from iceflow.stream.gaps import Missed, Since, check_listening
 from iceflow.stream.head import Head, ask_head
 from iceflow.stream.inlet import Inlet
 from iceflow.stream.names import RunNames, app_prefix
@@ -30,7 +32,9 @@ class Subscriber:
 
     With a `name` from the publisher's `subscribers`, it misses nothing. A batch counts as handled when the next is
     asked for, so a later subscriber of that name repeats at most the batches whose report had not been fetched.
-    Without a name it listens in: it never holds the stream back, and counts in `missed` what was gone before it came.
+
+    Without a name it listens in, `since` the stream's "start" or from "now" on, and never holds the stream back.
+    Records that are gone before it has read them raise `FlowError`; with `missed="drop"` they are only counted.
     """
 
     def __init__(
@@ -42,8 +46,15 @@ class Subscriber:
         keys: str | PathLike[str] | None = None,
         insecure: bool = False,
         forwarder: str | None = None,
+        since: Since = "start",
+        missed: Missed = "fail",
     ) -> None:
+        check_listening(since, missed)
+        if name is not None and (since, missed) != ("start", "fail"):
+            raise ConfigError("a subscriber with a `name` gets every record, so it takes neither `since` nor `missed`")
         self.missed = 0
+        self._since = since
+        self._drops_missed = missed == "drop"
         self._app = app_prefix(app)
         self._stream = check_actor_name(stream)
         self._name = None if name is None else check_actor_name(name)
@@ -53,20 +64,35 @@ class Subscriber:
         self._ready = asyncio.Event()
         self._farewell: Callable[[], Awaitable[None]] | None = None
         self._ended = False
+        self._turn = asyncio.Lock()
         self._batches = self._listen() if self._name is None else self._consume(InstanceId(self._name, 1))
+        self._next: asyncio.Future[Batch | None] | None = None
 
     async def __aenter__(self) -> Self:
         self._session = self._stack.enter_context(Session(self._app, self._keys, self._forwarder))
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        if self._next is not None:
+            self._next.cancel()
         with self._stack, contextlib.suppress(TimeoutError):
             if self._farewell is not None:
                 await asyncio.wait_for(self._farewell(), _LAST_LINGER_SECONDS if self._ended else _LINGER_SECONDS)
 
     def __aiter__(self) -> AsyncIterator[Batch]:
         """A second loop goes on where the first one stopped."""
-        return self._batches
+        return self
+
+    async def __anext__(self) -> Batch:
+        """A wait that is cancelled, as by a timeout, loses nothing: the next call takes it over. A failure stays."""
+        async with self._turn:
+            if self._next is None:
+                self._next = asyncio.ensure_future(anext(self._batches, None))
+            batch = await asyncio.shield(self._next)
+            if batch is None:
+                raise StopAsyncIteration
+            self._next = None
+            return batch
 
     async def _wait(self) -> None:
         await self._ready.wait()
@@ -83,15 +109,23 @@ class Subscriber:
             )
 
     async def _listen(self) -> AsyncIterator[Batch]:
-        observer = Observer(self._session.endpoint, self._session.trust, self._app, self._stream, self._ready.set)
+        session, stream = self._session, f"{to_uri(self._app)}/{self._stream}"
+        observer = Observer(
+            session.endpoint, session.trust, self._app, self._stream, self._ready.set, since=self._since
+        )
         self._stack.callback(observer.close)
-        while not observer.ended:
+        while True:
             await self._wait()
-            batches = observer.take()
-            self.missed = observer.missed
+            if observer.is_sink:
+                raise ConfigError(f"{stream} is a sink, and has no output; read the actor that feeds it")
+            batches, gaps = observer.take(), observer.take_gaps()
+            self.missed, ended = observer.missed, observer.ended
+            if gaps and not self._drops_missed:
+                raise FlowError(gaps[0].explain(stream))
             for batch in batches:
                 yield batch
-        self.missed = observer.missed
+            if ended:
+                return
 
     async def _consume(self, me: InstanceId) -> AsyncIterator[Batch]:
         endpoint, trust, producer = self._session.endpoint, self._session.trust, InstanceId(self._stream, 1)
@@ -128,7 +162,10 @@ class Subscriber:
                     f"window {delivery.number} of {self._stream!r} does not follow the one that was read before it: "
                     f"the publisher's `state` is an older copy. Put the current one back, or start afresh"
                 )
-            for batch in batches_of(delivery, found.outputs):
+            batches = batches_of(delivery, found.outputs)
+            for batch in batches:
+                if batch is batches[-1]:
+                    reports.given = delivery.number
                 yield batch
             reports.chain = delivery.chain
             reports.advance(delivery.number)

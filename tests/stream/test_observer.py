@@ -10,12 +10,12 @@ from tests.sim.world import Listed
 
 
 class Watcher:
-    def __init__(self, world, position=None, *, reading=True):
+    def __init__(self, world, position=None, *, reading=True, **options):
         self.records, self.reading = [], reading
         self.endpoint = world.net.endpoint(world.net.forwarders[-1])
         trust = KeyedTrust(world.anchor.issue("watcher", now=world.clock.wall()), self.endpoint)
         self.observer = Observer(
-            self.endpoint, trust, world.app, "double", lambda: world.clock.call_soon(self.read), position
+            self.endpoint, trust, world.app, "double", lambda: world.clock.call_soon(self.read), position, **options
         )
 
     def read(self):
@@ -113,3 +113,35 @@ def test_an_instance_whose_observers_had_left_keeps_nothing_after_a_restart(idle
     watcher = Watcher(idle)
     idle.run_until(lambda: watcher.observer.ended)
     assert (watcher.records, watcher.observer.missed) == ([], 100)
+
+
+def test_from_now_it_misses_nothing_that_was_sent_while_it_was_down_without_saying_so(idle):
+    watcher = Watcher(idle, since="now")
+    idle.run(3)
+    position = watcher.crash()
+    idle.run(12)
+    Released.released = True
+    idle.run_until(idle.ended)
+    watcher = Watcher(idle, position, since="now")
+    idle.run_until(lambda: watcher.observer.ended)
+    assert [gap.records for gap in watcher.observer.take_gaps()] == [100]
+
+
+@pytest.mark.parametrize("retain", [None, True])
+def test_from_now_it_gets_an_unbroken_rest_of_a_busy_stream(retain):
+    world = daemons(flow=doubling(Listed(range(400), pause=0.2), instances=1, retain=retain), keys=True, check=False)
+    world.run(6)
+    watcher = Watcher(world, since="now")
+    world.run_until(lambda: watcher.observer.ended)
+    assert 0 < len(watcher.records) < 400
+    assert watcher.records == [2 * n for n in range(400 - len(watcher.records), 400)]
+    assert watcher.observer.take_gaps() == []
+
+
+def test_a_position_in_a_run_that_has_been_replaced_is_a_gap(idle):
+    watcher = Watcher(idle)
+    idle.run(3)
+    run, streams = watcher.crash()
+    watcher = Watcher(idle, (run - 1, streams))
+    idle.run(3)
+    assert [gap.cause for gap in watcher.observer.take_gaps()] == ["afresh"]

@@ -41,8 +41,8 @@ class Stream:
     def publisher(self, **options):
         return Publisher(self.app, "news", **self._access("writer") | options)
 
-    def subscriber(self, name=None):
-        return Subscriber(self.app, "news", name=name, **self._access(name or "listener"))
+    def subscriber(self, name=None, **options):
+        return Subscriber(self.app, "news", name=name, **self._access(name or "listener"), **options)
 
     async def read(self, name=None):
         async with self.subscriber(name) as subscriber:
@@ -172,15 +172,103 @@ async def test_a_named_subscriber_is_told_when_its_publisher_has_lost_the_stream
                 await anext(aiter(subscriber))
 
 
-async def test_a_listener_reads_what_retain_has_kept_and_counts_the_rest(stream):
+async def test_a_listener_that_may_drop_records_reads_what_retain_has_kept_and_counts_the_rest(stream):
     records = [bytes([n]) * 1000 for n in range(100)]
-    async with stream.publisher(retain="20kB") as publisher, stream.subscriber() as listener:
+    async with stream.publisher(retain="20kB") as publisher, stream.subscriber(missed="drop") as listener:
         for record in records:
             await publisher.send([record])
         await publisher.end()
         heard = [record async for batch in listener for record in batch.records]
     assert 10 <= len(heard) <= 20
     assert heard == records[listener.missed :]
+
+
+async def test_a_late_listener_fails_unless_it_reads_from_now(stream):
+    async with stream.publisher() as publisher:
+        await publisher.send([1, 2, 3])
+        async with stream.subscriber() as late:
+            for _ in range(2):  # a second loop must not take the failure for the end
+                with pytest.raises(FlowError, match=r'3 records of .* were gone.*`retain`.*since="now"'):
+                    await anext(aiter(late))
+    async with stream.publisher(retain=True) as publisher, stream.subscriber(since="now") as listener:
+        await publisher.send(["kept, but earlier"])
+        reading = asyncio.ensure_future(anext(aiter(listener)))
+        while not (await asyncio.wait([reading], timeout=0.1))[0]:
+            await publisher.send(["later"])
+        assert (reading.result().records, listener.missed) == (["later"], 0)
+
+
+@pytest.mark.parametrize("name", [None, "reader"])
+async def test_a_wait_that_timed_out_does_not_end_the_stream(stream, name):
+    options = {"subscribers": [name] if name else [], "retain": True}
+    async with stream.subscriber(name) as subscriber, stream.publisher(**options) as publisher:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(aiter(subscriber)), 0.2)
+        await publisher.send([1])
+        assert (await anext(aiter(subscriber))).records == [1]
+
+
+async def test_leaving_a_publisher_delivers_what_it_took_to_slow_subscribers_and_listeners(stream):
+    records, got = [Random(n).randbytes(20_000) for n in range(8)], {"slow": [], None: []}
+
+    async def read(name):
+        async with stream.subscriber(name) as subscriber:
+            async for batch in subscriber:
+                got[name] += batch.records
+                await asyncio.sleep(0.05)
+
+    reading = [asyncio.create_task(read(name)) for name in got]
+    with pytest.raises(KeyError):
+        async with stream.publisher(subscribers=["slow"], retain=True) as publisher:
+            await publisher.send(records[:1])
+            await until(lambda: all(got.values()))
+            for record in records[1:]:
+                await publisher.send([record])
+            raise KeyError("the program's own error")
+    assert got["slow"] == records
+    await until(lambda: got[None] == records)
+    with pytest.raises(RecordError, match="has been left"):
+        await publisher.send([1])
+    for task in reading:
+        task.cancel()
+
+
+async def test_leaving_a_publisher_raises_if_a_subscriber_never_came(stream, monkeypatch):
+    monkeypatch.setattr("iceflow.stream.publisher._PATIENCE_SECONDS", 0.2)
+    with pytest.raises(FlowError, match=r"2 by subscriber 'absent'.*`state`"):
+        async with stream.publisher(subscribers=["absent"]) as publisher:
+            await publisher.send([1, 2])
+
+
+async def test_a_record_is_sent_as_it_was_when_send_took_it(stream):
+    record = {"text": "x" * 3000, "seen": [0]}
+    async with stream.publisher(subscribers=["reader"], buffer_bytes=2000) as publisher:
+        await publisher.send([record])
+        record["seen"].append(1)
+        waiting = asyncio.create_task(publisher.send([record]))  # there is no room for it yet
+        await asyncio.sleep(0)
+        record["seen"].append(2)
+        reading = asyncio.create_task(stream.read("reader"))
+        await waiting
+        await publisher.end()
+    assert [record["seen"] for record in await reading] == [[0], [0, 1]]
+
+
+async def test_a_listener_notices_an_older_copy_of_the_publishers_state(stream, tmp_path):
+    current, older = ({"retain": True, "state": tmp_path / name} for name in ("current", "older"))
+    async with stream.publisher(**current) as publisher:
+        await publisher.send([1])
+    shutil.copytree(current["state"], older["state"])
+    async with stream.publisher(**older, forwarder=f"unix://{tmp_path}/down") as publisher:
+        await publisher.send(["other"])
+        await publisher.send([3])
+    async with stream.subscriber() as listener:
+        async with stream.publisher(**current) as publisher:
+            await publisher.send([2])
+            assert [(await anext(aiter(listener))).records for _ in range(2)] == [[1], [2]]
+        async with stream.publisher(**older):
+            with pytest.raises(FlowError, match="older copy"):
+                await anext(aiter(listener))
 
 
 async def test_a_listener_goes_on_with_a_publisher_that_starts_afresh(stream):
