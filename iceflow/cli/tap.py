@@ -17,6 +17,7 @@ def tap(actor: str, tags: bool, **access: Any) -> None:
     """Print what an actor sends, one record a line, without holding it back.
 
     It starts at the oldest output that `retain` has kept, or else now. Records are JSON where they can be.
+    If output was gone before it could be printed, it says so, goes on, and exits with 1.
     """
     import asyncio
 
@@ -35,8 +36,11 @@ def tap(actor: str, tags: bool, **access: Any) -> None:
 
 
 def _show(record: Any) -> str:
+    from iceflow.io.plain_values import UNWRITABLE, to_plain
+
     try:
+        record = to_plain(record)  # also where JSON then fails, since Python shortens long arrays and tables
         text = json.dumps(record, ensure_ascii=False)
         return text if text.isprintable() else json.dumps(record)
-    except (TypeError, ValueError):
+    except UNWRITABLE:
         return ascii(record).replace("\n", " ")

@@ -9,6 +9,7 @@ from iceflow.cluster.identity import Identity
 from iceflow.cluster.plan import Plan
 from iceflow.cluster.plans import Plans, is_drained
 from iceflow.cluster.replica import Replica
+from iceflow.engine.problems import LossRow
 from iceflow.model.graph import InstanceId
 from iceflow.model.options import MAX_INSTANCES
 
@@ -36,6 +37,15 @@ def unfinished(plan: Plan, flowgraph: Flowgraph) -> list[InstanceId]:
     return [instance for instance in ids if instance not in finished]
 
 
+def final_losses(plan: Plan, flowgraph: Flowgraph) -> dict[InstanceId, list[LossRow]]:
+    """Those of the instances that have finished, as their owners have told them."""
+    return {
+        instance: outcome.losses[instance]
+        for instance, owner in plan.owners.items()
+        if (outcome := flowgraph.outcomes.get(owner.store)) and instance in outcome.losses
+    }
+
+
 class Endings:
     """A run is done when every instance's owner says that it has finished, and failed while any failure stands.
 
@@ -57,6 +67,7 @@ class Endings:
             known = [failure for _, outcome in sorted(flowgraph.outcomes.items()) for failure in outcome.failures]
             seen = [DONE.id] if DONE.id in before.seen else []
             self._own = Outcome(dict(before.finished), dict(before.settled), dismissed=known, seen=seen)
+            self._own.losses = dict(before.losses)
         self.received()
 
     @property
@@ -79,6 +90,12 @@ class Endings:
     def finished(self, instance: InstanceId, siblings: int) -> None:
         self._own.finished[instance] = siblings
         self._write()
+
+    def lost(self, instance: InstanceId, losses: list[LossRow]) -> None:
+        """Tell of a finished instance's losses, so that reports still have them when this node has left."""
+        if self._own.losses.get(instance) != losses:
+            self._own.losses[instance] = losses
+            self._write()
 
     def settled(self, instance: InstanceId, version: int) -> None:
         self._own.settled[instance] = version

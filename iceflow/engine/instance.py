@@ -43,7 +43,7 @@ class Home:
 
 class Watcher(Protocol):
     def on_committed(self, instance: InstanceId, record: Record) -> None:
-        """Its store has a commit, or it has finished, or settled a change. Called before that commit is published."""
+        """Its store has a commit, or it has finished, settled a change or read new input. Called before publishing."""
 
     def on_failed(self, instance: InstanceId, error: BaseException) -> None: ...
 
@@ -286,6 +286,7 @@ class Instance:
     def _note(self, record: Record, outlet: Outlet) -> None:
         before, self.record = self.record, record
         news = not self._known or (record.finished, record.shape.settled) != (before.finished, before.shape.settled)
+        news |= record.inputs != before.inputs
         self._known = True
         outlet.sent, outlet.ended = record.records_out, record.finished
         if record.finished or not self.active:

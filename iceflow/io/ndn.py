@@ -11,7 +11,7 @@ from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Source
 from iceflow.model.errors import ConfigError, InputError, Malformed, nearest
 from iceflow.net.keys import Keys
-from iceflow.net.name import split, to_uri, value_of
+from iceflow.net.name import is_uri, split, to_uri, value_of
 from iceflow.stream.gaps import Gap, Missed, Since, check_listening
 from iceflow.stream.local_runs import FinishMark, LocalRun, find_run
 from iceflow.stream.names import app_prefix
@@ -54,7 +54,7 @@ class Ndn(Source[Any]):
         app, _, actor = name.rstrip("/").rpartition("/")
         try:
             self._app = app_prefix(app)
-            self._actor = value_of(split(app_prefix(f"/{actor}" if name.startswith("/") else actor))[0]).decode()
+            self._actor = value_of(split(app_prefix(f"/{actor}" if is_uri(name) else actor))[0]).decode()
         except (ConfigError, Malformed, UnicodeError):
             raise ConfigError(f"Ndn takes a name of the form /<app>/<actor>, not {name!r}") from None
         self.endless = endless

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from iceflow.cluster.endings import unfinished
+from iceflow.cluster.endings import final_losses, unfinished
 from iceflow.cluster.flowgraph import Flowgraph, Run
 from iceflow.cluster.hello import Heard, hello_questions
 from iceflow.cluster.plan import Plan, verify_plan
@@ -109,7 +109,9 @@ class Console:
         nodes, drained = sorted({m.node for m in members}), {m.node for m in members if is_drained(plan, m)}
         statuses: Statuses = await answer_of(partial(Survey, session.endpoint, session.trust, self._names, nodes))
         finished = set(plan.ids) - set(unfinished(plan, flowgraph))
-        report = make_report(to_uri(session.app), self._run, plan, statuses, finished, drained)
+        report = make_report(
+            to_uri(session.app), self._run, plan, statuses, finished, drained, final_losses(plan, flowgraph)
+        )
         return report | {"founder": self._heard.founder, "failures": list(flowgraph.failures().values())}
 
     async def reopened(self) -> "Console":

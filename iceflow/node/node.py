@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-from iceflow.cluster.endings import DONE
+from iceflow.cluster.endings import DONE, final_losses
 from iceflow.cluster.entrance import Entrance
 from iceflow.cluster.flowgraph import Offer, Run, facts_of
 from iceflow.cluster.hello import Hello
@@ -18,6 +18,7 @@ from iceflow.cluster.replays import count_unsolicited
 from iceflow.cluster.report import ANSWER_SECONDS, Statuses, Survey, asked_about, make_report
 from iceflow.engine.failure import explain
 from iceflow.engine.instance import Home, Instance
+from iceflow.engine.problems import loss_rows
 from iceflow.engine.program import Program
 from iceflow.io.reading import only_looking
 from iceflow.model.errors import FlowError, IceFlowError, StoreError
@@ -183,7 +184,8 @@ class Node:
             surveyed = self._survey.statuses if self._survey else {}
             statuses = dict.fromkeys(owner.node for owner in plan.owners.values()) | surveyed
         finished = set(plan.ids) - set(membership.unfinished)
-        return make_report(app, run, plan, statuses | own, finished, membership.drained, self_placing=enrolled)
+        losses = final_losses(plan, membership.flowgraph)
+        return make_report(app, run, plan, statuses | own, finished, membership.drained, losses, self_placing=enrolled)
 
     def stop(self, stopped: Callable[[], None]) -> None:
         """Stop taking part, and call back when every instance has ended its turn and closed its store."""
@@ -202,7 +204,7 @@ class Node:
 
     def _look_for_problems(self) -> None:
         self._looking.within(_LOOK_SECONDS)
-        self._surroundings.look_at_forwarder(self._endpoint.clock.now(), connected=self._endpoint.connected)
+        self._surroundings.look_at_forwarder(self._endpoint.clock.now(), connected=self._endpoint.has_forwarder)
         if directory := next((instance.directory for instance in self.instances.values()), None):
             self._surroundings.look_at_disk(directory)
         for instance in self.instances.values():
@@ -223,7 +225,6 @@ class Node:
         self._site = site = Site(self._endpoint, self._registrar, self._trust, names)
         self._registrar.register(names.hint(settings.name), capture=True)
         self._registrar.register(names.node(settings.name))
-        self._registrar.register(names.find)
         self._endpoint.serve(names.status(settings.name), partial(self._on_status, Documents(self._trust)))
         self._endpoint.on_unsolicited = partial(count_unsolicited, self._endpoint.drops, names)
         self.membership = Membership(
@@ -270,6 +271,9 @@ class Node:
         """The others stay until this node acknowledges the ending, so it first collects their last counts."""
         assert self.membership is not None and self._hosting is not None
         self._hosting.follow()
+        for instance in self.instances.values():
+            if instance.record.finished and instance.record.losses:
+                self.membership.endings.lost(instance.id, loss_rows(instance.record.losses))
         if (
             not self._said_drained
             and self.settings.name in self.membership.drained

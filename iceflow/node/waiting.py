@@ -62,7 +62,10 @@ def _some(items: Iterable[str]) -> str:
 
 
 class WaitingLog:
-    """Logs a wait once the node has got nowhere for a second, and then less and less often."""
+    """Logs a wait once the node has got nowhere for a second, then less and less often, and once more when it ends.
+
+    So the last of these lines always describes the present, which the testbed relies on to explain a time-out.
+    """
 
     def __init__(self, node: Node, clock: Clock) -> None:
         self._node = node
@@ -83,10 +86,12 @@ class WaitingLog:
         self._records = sum(i.record.records_in + i.record.records_out for i in self._node.instances.values())
         waits = awaited(self._node) if self._records == before else []
         now = self._clock.now()
-        if len(self._lines) == _BURST_LINES and now < self._lines[0] + _BURST_SECONDS:
-            return
-        if waits and (waits != self._said or now >= self._again_at):
+        may_log = len(self._lines) < _BURST_LINES or now >= self._lines[0] + _BURST_SECONDS
+        if may_log and waits and (waits != self._said or now >= self._again_at):
             self._lines.append(now)
             self._silence = min(2 * self._silence, _LONGEST_SILENCE) if waits == self._said else 10.0
             self._said, self._again_at = waits, now + self._silence
             log.info("awaiting %s", "; ".join(waits))
+        elif self._said and waits != self._said:
+            self._said = []
+            log.info("that wait is over")

@@ -16,7 +16,7 @@ from iceflow.model.messages import dump, load, read_message
 from iceflow.model.options import check_actor_name, parse_buffer_bytes, parse_retain
 from iceflow.model.tags import MAX_EPOCH, Tag
 from iceflow.net.ask import Ask
-from iceflow.net.name import generic, to_uri
+from iceflow.net.name import generic, stored_uri
 from iceflow.net.packet import Data
 from iceflow.net.registrar import Registrar
 from iceflow.net.signing import Signer
@@ -184,7 +184,7 @@ class Publisher:
     def _open(self, session: Session, stack: contextlib.ExitStack) -> None:
         endpoint, row = session.endpoint, self._store.get(_KEY)
         facts = {
-            "the stream": f"{to_uri(self._app)}/{self._id.actor}",
+            "the stream": f"{stored_uri(self._app)}/{self._id.actor}",
             "subscribers": str([s.actor for s in self._subscribers]),
         }
         run = draw_run(endpoint.clock.wall(), endpoint.random)
@@ -218,7 +218,7 @@ class Publisher:
         )
         registrar.multicast(names.sync)
         registrar.register(names.hint(node), capture=True)
-        for prefix in (names.node(node), names.instance(self._id), names.find):
+        for prefix in (names.node(node), names.instance(self._id), names.sync):
             registrar.register(prefix)
 
     async def _commit(self, records: list[Any], frontier: int | None) -> None:

@@ -13,26 +13,34 @@ from iceflow.node.local import run_locally
 from tests.support.daemons import ICEFLOW, Deployment, Squares, squares, until
 from tests.support.forwarders import forwarder_uri
 
-COPY = """
+BARE_COPY = """
 app: copy
-params: {name: null, keys: null, output: null, since: start, missed: fail}
+params: {name: null, output: null}
 actors:
-  read:
-    run: "iceflow.io:Ndn"
-    with: {name: "${name}", keys: "${keys}", since: "${since}", missed: "${missed}"}
+  read:  {run: "iceflow.io:Ndn", with: {name: "${name}"}}
   write: {run: "iceflow.io:Lines", from: read, with: {path: "${output}"}}
 """
-BARE_COPY = COPY.replace(" keys: null,", "").replace(', keys: "${keys}"', "")
+COPY_WITH_OPTIONS = """
+import iceflow as ice
+
+def build(name: str, keys: str, output: str):
+    flow = ice.Flow("copy")
+    flow.source(ice.io.Ndn(name, keys=keys, **{options}), name="read").sink(ice.io.Lines(output), name="write")
+    return flow
+"""
 
 
 @contextlib.contextmanager
 def two_applications(directory, **params):
-    (directory / "copy.yaml").write_text(COPY)
+    def start_copy(**options):
+        (directory / "copy_flow.py").write_text(COPY_WITH_OPTIONS.format(options=options))
+        return second.node("c", "--actors", "read,write", "--until-done")
+
     with forwarder_uri() as uri, Squares(directory / "first", uri, **params) as first:
         params = {"name": f"{first.app}/square", "keys": first.keys("guest"), "output": directory / "copied"}
-        with Deployment(directory / "second", uri, directory / "copy.yaml", params) as second:
+        with Deployment(directory / "second", uri, directory / "copy_flow.py", params) as second:
             first.node("a", "--actors", "read,square,write")
-            yield first, lambda **more: second.node("c", "--actors", "read,write", "--until-done", params=more)
+            yield first, start_copy
 
 
 def copied(directory):

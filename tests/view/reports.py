@@ -16,7 +16,7 @@ class Scene:
             self.edges.append(ends | {"link": "keyed_partition", "feedback": "<" in edge})
         actors = dict.fromkeys(edge[end] for edge in self.edges for end in ("source", "target"))
         self.instances = {(actor, n): {} for actor in actors for n in range(1, instances.get(actor, 1) + 1)}
-        self.streams = {}
+        self.streams, self.problems = {}, []
 
     def set(self, who, **figures):
         """Of "work" or "work/2": node, busy, blocked, cpu, rate, frontier, done."""
@@ -50,7 +50,7 @@ class Scene:
             actors.setdefault(instance[0], {"instances": []})["instances"].append(self._row(instance, now, alive))
         done = all(figures.get("done") for figures in self.instances.values())
         facts = {"app": self.app, "done": done, "founder": "a", "failures": self.failures}
-        return facts | {"nodes": nodes, "actors": actors, "edges": self.edges}
+        return facts | {"nodes": nodes, "actors": actors, "edges": self.edges, "problems": self.problems}
 
     def _named(self, who):
         return [(actor, n) for actor, n in self.instances if who in (actor, f"{actor}/{n}")]

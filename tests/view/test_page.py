@@ -67,3 +67,13 @@ def test_a_fresh_page_has_the_history_and_shows_30_instances_by_node(browser):
             "return [...document.querySelectorAll('path.rate')].every(p => p.getBBox().width)"
         )
         assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_problems_are_listed_and_turn_the_verdict_red(browser):
+    scene = Scene("read>parse")
+    with serving(scene) as port:
+        browser.get(f"http://127.0.0.1:{port}/")
+        shows(browser, ".verdict.good .badge", "Keeping up")
+        scene.problems = [{"kind": "skipped", "step": "parse", "node": "a", "message": MARKUP}]
+        shows(browser, ".verdict.bad .badge", "Problem")
+        assert texts(browser, "#problems li > *") == ["skipped", f"step 'parse' on node a: {MARKUP}"]
