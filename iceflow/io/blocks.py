@@ -1,17 +1,18 @@
-"""Inputs as blocks of bytes: unpacked if they turn out to be gzip, and made UTF-8 if they are UTF-16 or UTF-32."""
+"""Inputs as blocks of bytes: unpacked if they turn out to be packed, and made UTF-8 if they are UTF-16 or UTF-32."""
 
 import codecs
 import os
 import zlib
+from collections.abc import Iterator
 from typing import Protocol
 
+from iceflow.io.unpacking import Unpacker, may_become_magic, packing_of
 from iceflow.model.errors import InputError
 
 BLOCK_BYTES = 2**20
 
 GZIP_FORMAT = zlib.MAX_WBITS | 16
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _BOMS = {  # UTF-32's first, as it begins like UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -29,8 +30,8 @@ def is_wide(encoding: str) -> bool:
 
 
 def is_plain(head: bytes, encoding: str) -> bool:
-    """Whether a file that begins with these four bytes can be read from the middle."""
-    return not head.startswith(_GZIP_MAGIC) and not is_wide(_declared(head) or encoding)
+    """Whether a file that begins with these `MAGIC_BYTES` can be read from the middle."""
+    return packing_of(head) is None and not is_wide(_declared(head) or encoding)
 
 
 def _declared(head: bytes) -> str | None:
@@ -77,56 +78,46 @@ class FileBlocks:
 
 
 class Unpacked:
-    """An input that is read from its first byte, and gunzipped if that is what it needs."""
+    """An input that is read from its first byte, and unpacked if that is what it needs."""
 
     def __init__(self, name: str, raw: Blocks) -> None:
         self.packed: bool | None = None  # None until the first bytes are seen
         self._name = name
         self._raw = raw
-        self._input = b""
-        self._member: zlib._Decompress | None = None
+        self._head = b""
+        self._ready: Iterator[bytes] = iter(())
 
     def read(self) -> bytes | None:
         if self.packed is None:
             return self._sniff()
-        return self._inflate() if self.packed else self._raw.read()
+        if not self.packed:
+            return self._raw.read()
+        while (block := next(self._ready, None)) is None:
+            if (more := self._raw.read()) is None:
+                self._unpacker.finish()
+            if not more:
+                return more
+            self._ready = self._unpacker.unpack(more)
+        return block
 
     def close(self) -> None:
         self._raw.close()
 
     def _sniff(self) -> bytes | None:
         block = self._raw.read()
-        head = self._input + (block or b"")
-        if block is not None and head in (b"", _GZIP_MAGIC[:1]):
-            self._input = head
+        head, self._head = self._head + (block or b""), b""
+        while block and may_become_magic(head):
+            block = self._raw.read()
+            head += block or b""
+        if block is not None and may_become_magic(head):
+            self._head = head
             return b""
-        self.packed = head.startswith(_GZIP_MAGIC)
-        self._input = head if self.packed else b""
-        return self.read() if self.packed else head or None
-
-    def _inflate(self) -> bytes | None:
-        while True:
-            if self._member is None:
-                self._input = self._input.lstrip(b"\0")  # members may be followed by padding
-                if self._input:
-                    self._member = zlib.decompressobj(GZIP_FORMAT)
-            if self._member is not None:
-                try:
-                    block = self._member.decompress(self._input, BLOCK_BYTES)
-                except zlib.error as error:
-                    raise InputError(f"{self._name} is a damaged gzip file: {error}") from None
-                self._input = self._member.unconsumed_tail
-                if self._member.eof:
-                    self._input, self._member = self._member.unused_data, None
-                if block:
-                    return block
-            if not self._input:
-                more = self._raw.read()
-                if more is None and self._member is not None:
-                    raise InputError(f"{self._name} is a gzip file whose end is missing")
-                if not more:
-                    return more
-                self._input = more
+        if (packing := packing_of(head)) is None:
+            self.packed = False
+            return head or None
+        self.packed, self._unpacker = True, Unpacker(self._name, packing, BLOCK_BYTES)
+        self._ready = self._unpacker.unpack(head)
+        return self.read()
 
 
 class Narrowed:
@@ -137,6 +128,7 @@ class Narrowed:
 
     def __init__(self, raw: Blocks, encoding: str, errors: str) -> None:
         self.encoding = encoding
+        self.declared = ""  # by a byte-order mark
         self._raw = raw
         self._errors = _LEAVE_A_TRACE if errors == "strict" else errors
         self._head: bytes | None = b""  # None once the encoding is known
@@ -167,6 +159,7 @@ class Narrowed:
         self._raw.close()
 
     def _choose(self, head: bytes) -> None:
-        self._head, self.encoding = None, _declared(head) or self.encoding
+        self._head, self.declared = None, _declared(head) or ""
+        self.encoding = self.declared or self.encoding
         if is_wide(self.encoding):
             self._decoder = codecs.getincrementaldecoder(self.encoding)(self._errors)

@@ -14,7 +14,8 @@ DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 20
 
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*[\r\n]*', re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?[0-9.,]+")
+_NUMBER = re.compile(r" *[-+$€£]?\.?[0-9][-+0-9.,:/ TZeE%]*")  # or a date, or a time
+_PERIOD = re.compile(r" *(19|20)[0-9]{2}([-/.][0-9]{2}){0,2} *")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class CsvOptions:
     quote: str | None = '"'
     skip: int | None = None
     fill: str | None = None
+    repeated_header: str | None = None
 
 
 class Layout(NamedTuple):
@@ -33,19 +35,11 @@ class Layout(NamedTuple):
     width: int
     names: tuple[str, ...] | None  # the keys of the records, unless they are tuples
     header: tuple[str, ...]  # as it is in the file, if it has one
-    has_cr: bool  # its lines end in CRLF or CR, so those inside a field stand for LF
-
-    @property
-    def header_is_numbers(self) -> bool:
-        return bool(self.header) and all(map(_NUMBER.fullmatch, self.header[: self.width]))
+    header_is_quoted: bool
 
 
-def is_blank(row: list[str]) -> bool:
-    return not any(row) or (len(row) == 1 and row[0].isspace())
-
-
-def with_lf(field: str) -> str:
-    return field.replace("\r\n", "\n").replace("\r", "\n")
+def is_number(field: str) -> bool:
+    return _NUMBER.fullmatch(field) is not None
 
 
 class _Row(NamedTuple):
@@ -90,10 +84,12 @@ class Top:
             self._fail(
                 row, "the quotes of the first row do not pair up; correct them, or pass delimiter= or quote=None"
             )
-        header = tuple(with_lf(field).strip() for field in row.fields) if self._options.header else ()
+        header = tuple(field.strip() for field in row.fields) if self._options.header else ()
+        if header and self._options.skip is None:
+            self._require_names(row)
         names = self._names(row, header) if header else self._options.columns
-        has_cr = self._lines[row.end - 1].endswith(("\r", "\r\n"))
-        layout = Layout(row.delimiter, row.spaced, len(names or row.fields), names, header, has_cr)
+        quoted = self._lines[row.start][0] == self._options.quote
+        layout = Layout(row.delimiter, row.spaced, len(names or row.fields), names, header, quoted)
         return layout, row.end if header else row.start
 
     def goes_on_with(self, layout: Layout) -> bool:
@@ -119,8 +115,9 @@ class Top:
 
     def _next(self, at: int, delimiter: str) -> _Row | None:
         """The first row from `at` on that is not blank."""
+        blank = f" \r\n{self._delimiters}" + '"' * self._options.header  # quoted empty fields are data, not names
         for index in range(at, len(self._lines)):
-            if self._lines[index].strip(f' \r\n"{self._delimiters}'):
+            if self._lines[index].strip(blank):
                 return self._row(index, delimiter)
         if not self._ended:
             raise Unfinished
@@ -132,7 +129,7 @@ class Top:
         return [row for row in rows if len(row.fields) > 1] or rows[:1]
 
     def _after_titles(self, first: list[_Row]) -> list[_Row]:
-        """Titles stand above a row of names that is as wide as the row below it."""
+        """Lines that could be titles might also be a table of one column, so they need a clear header below them."""
         rows, titles = first, list[_Row]()
         while title := self._title_among(rows):
             titles.append(title)
@@ -140,16 +137,45 @@ class Top:
                 return first
         if not titles or not rows[0].fields:
             return first
-        named = [row for row in rows if self._options.header and not any(map(_NUMBER.fullmatch, row.fields))]
-        if not any(map(self._is_borne_out, named)):
+        if not any(self._is_header_below(titles, row) for row in rows):
             below = rows[0]
             self._fail(
                 titles[0],
                 f"this line looks like a title, and line {below.start + 1} has {len(below.fields)} fields separated by "
-                f"{below.delimiter!r}; pass skip={below.start} if the table starts there, or skip=0 if it starts here",
+                f"{below.delimiter!r}; pass skip={below.start} if the table starts there, or skip=0 if it starts here"
+                + (", with a delimiter= that is in no value" if len(titles[0].fields) == 1 else ""),
             )
         self.titles = [title.start + 1 for title in titles]
         return rows
+
+    def _is_header_below(self, titles: list[_Row], row: _Row) -> bool:
+        """Names that fit the row below them, and either stand over numbers or are set off from the titles."""
+        if not self._options.header or any(map(is_number, row.fields)) or not self._is_borne_out(row):
+            return False
+        if any(not title.alone and self._is_borne_out(title) for title in titles):
+            return False
+        below = self._next(row.end, row.delimiter)
+        set_off = titles[-1].end < row.start and (below is None or below.start == row.end)
+        over_numbers = below is not None and any(map(is_number, below.fields))
+        if all(self._lines[title.start].startswith("#") for title in titles):
+            return True
+        return (set_off and over_numbers) if row.spaced else (set_off or over_numbers)  # `Smith, John` is one value
+
+    def _require_names(self, row: _Row) -> None:
+        """Numbers in the first row suggest data, unless they are a run of years or dates over other values."""
+        if not (numbers := {at: field for at, field in enumerate(row.fields) if is_number(field)}):
+            return
+        periods = list(numbers.values())
+        is_run = len(set(periods)) == len(periods) > 1 and sorted(periods) in (periods, periods[::-1])
+        if is_run and 0 not in numbers and all(map(_PERIOD.fullmatch, periods)):
+            below = self._next(row.end, row.delimiter)
+            if below and not all(_PERIOD.fullmatch(field) for at, field in enumerate(below.fields) if at in numbers):
+                return
+        self._fail(
+            row,
+            f"{reprlib.repr(periods[0])} looks more like a value than a column's name; pass header=False if this row "
+            f"is data, skip={row.start} if it is the header, or skip={row.end} if it is a title",
+        )
 
     def _title_among(self, readings: list[_Row]) -> _Row | None:
         """One reading as a lone field is enough, as in `"Sales; March",,`; prose must be prose in all of them."""
@@ -164,7 +190,10 @@ class Top:
         if row.alone or not row.spaced or not row.fields:
             return row.alone
         below = self._next(row.end, row.delimiter)
-        return below is not None and not below.spaced and not self._is_borne_out(row)
+        if below is None or below.spaced:
+            return False
+        like_names = all(below.fields) and not any(map(is_number, below.fields))
+        return not self._is_borne_out(row) or (like_names and row.delimiter + " " not in self._lines[below.start])
 
     def _is_borne_out(self, row: _Row) -> bool:
         below = self._next(row.end, row.delimiter)

@@ -35,8 +35,14 @@ class Inventory:
         self._pattern = input_name(pattern)
         self._file = directory / _FILE_NAME if directory else None
         self._before = self._load()
-        self.entries = [_look_at(path, self._before.get(path)) for path in paths]
+        self._seen = {path: _look_at(path, self._before.get(path)) for path in paths}
+        self.entries = [entry for entry, _ in self._seen.values()]
         self.digest = mmh3.mmh3_x64_128_digest(json.dumps([entry[:3] for entry in self.entries]).encode())
+
+    def content_digest(self) -> str:
+        """Leaves out the paths, since each host may keep its copy somewhere else."""
+        contents = [(entry.size, entry.digest) for entry in self.entries]
+        return mmh3.mmh3_x64_128_digest(json.dumps(contents).encode()).hex()
 
     def save(self) -> None:
         if self._file is not None:
@@ -47,6 +53,16 @@ class Inventory:
     def require(self, digest: bytes) -> None:
         if digest != self.digest:
             raise changed_input(self._difference())
+
+    def open(self, path: str) -> int:
+        """A descriptor of one of the files, unless another has taken its name, as happens when logs are rotated."""
+        fd, (entry, inode) = open_input(path), self._seen[path]
+        if os.fstat(fd).st_ino != inode and _look_at(path, None)[0].digest != entry.digest:
+            os.close(fd)
+            raise InputError(
+                f"{path} was replaced before it could be read; read copies that stay as they are, or pass follow=True"
+            )
+        return fd
 
     def _load(self) -> dict[str, Entry]:
         try:
@@ -72,17 +88,18 @@ def changed_input(what: str) -> InputError:
     )
 
 
-def _look_at(path: str, before: Entry | None) -> Entry:
+def _look_at(path: str, before: Entry | None) -> tuple[Entry, int]:
+    """Also gives the file's inode."""
     with explained(f"read {input_name(path)}"):
         fd = open_input(path)
         with closing(FileBlocks(path, fd)) as blocks:
             status, start = os.fstat(fd), os.lseek(fd, 0, os.SEEK_CUR)
             stamp = f"{status.st_ino} {start} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
             if before is not None and before.stamp == stamp:
-                return before
+                return before, status.st_ino
             settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
             digest, size = mmh3.mmh3_x64_128(), 0
             while block := blocks.read():
                 digest.update(block)
                 size += len(block)
-    return Entry(path, min(size, status.st_size), digest.digest().hex(), stamp if settled else "")
+    return Entry(path, min(size, status.st_size), digest.digest().hex(), stamp if settled else ""), status.st_ino

@@ -10,6 +10,7 @@ _DATE = re.compile(
     r"(?:[-_./]?(?:0[1-9]|1[0-2])[-_./]?[0-3][0-9](?:[-_./T ]?[0-2][0-9](?:[-_:.]?[0-5][0-9]){0,2})?"
     r"|[-_./](?:0[1-9]|1[0-2]))(?![0-9])"
 )
+_BACKUP_MARKS = ("~", ".bak", ".orig")
 _PACKED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _ROTATION_MARK = re.compile(r"([-._][-_.0-9T:]+|[-._](old|bak))$|\.[0-9]+(?=\.[^./]+$)")
 
@@ -24,6 +25,20 @@ def without_packing(path: str) -> str:
     return _PACKED.sub("", path)
 
 
+def is_rotation_of(name: str, original: str) -> bool:
+    """As `app.log.1`, `app.log.gz` and `app-2026-01-31.log` are of `app.log`."""
+    return name != original and (name.startswith(original) or _undated(without_packing(name)) == original)
+
+
+def is_backup(path: str, original: str) -> bool:
+    """Whether it has a name that an editor gives to the old version of the file named `original`."""
+    return path.endswith(_BACKUP_MARKS) and os.path.basename(path) in [original + mark for mark in _BACKUP_MARKS]
+
+
+def differ_only_in_date(one: str, other: str) -> bool:
+    return one != other and _DATE.sub("\0", without_packing(one)) == _DATE.sub("\0", without_packing(other))
+
+
 def superseded(paths: Collection[str]) -> set[str]:
     """The paths that have a successor among the others, so that their writers have moved on.
 
@@ -35,7 +50,10 @@ def superseded(paths: Collection[str]) -> set[str]:
     found = set(paths) - set(latest.values())
     for path in latest.values():
         plain = without_packing(path)
-        undated = re.sub("[-_.]?\0", "", _DATE.sub("\0", plain))
-        if any(name != path and name in paths for name in (_ROTATION_MARK.sub("", plain), undated)):
+        if any(name != path and name in paths for name in (_ROTATION_MARK.sub("", plain), _undated(plain))):
             found.add(path)
     return found
+
+
+def _undated(path: str) -> str:
+    return re.sub("[-_.]?\0", "", _DATE.sub("\0", path))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
+from iceflow.io.globbing import Match, expand
 from iceflow.model.errors import ConfigError, InputError, nearest
 
 PathArgument: TypeAlias = str | os.PathLike[str]
@@ -56,21 +57,28 @@ def as_glob(path: str) -> str | None:
     return None if glob.escape(rest) == rest else glob.escape(literal) + rest
 
 
-def matches(path: str) -> list[str]:
-    """The regular files that `path` stands for now, sorted."""
+def matches(path: str, *, awaited: bool = False) -> list[Match]:
+    """The regular files that `path` stands for now, sorted. If files are `awaited`, so is the target of a link."""
     pattern = as_glob(path)
-    return sorted(set(filter(os.path.isfile, [path] if pattern is None else glob.iglob(pattern, recursive=True))))
+    try:
+        return expand(pattern or glob.escape(path), links_may_dangle=awaited)
+    except OSError as error:
+        within = f", which {path} takes in" if pattern else ""
+        raise InputError(f"cannot read {error.filename}{within}: {error.strerror}") from None
 
 
 def find_inputs(path: str) -> list[str]:
     """One file or stream, or else the regular files that a glob matches, sorted. Each can be read."""
     found = [path]
-    if descriptor(path, 0) is None and not os.path.lexists(path):
-        if as_glob(path) is None:
-            raise ConfigError(f"there is no file {path}{neighbour(path)}")
-        found = matches(path)
+    if descriptor(path, 0) is None and not os.path.exists(path):
+        try:
+            found = [match.path for match in matches(path)]
+        except InputError as error:
+            raise ConfigError(str(error)) from None
         if not found:
-            raise ConfigError(f"no file matches {path}")
+            raise ConfigError(
+                f"no file matches {path}" if as_glob(path) else f"there is no file {path}{neighbour(path)}"
+            )
     for name in found:
         try:
             mode = input_mode(name)

@@ -14,6 +14,7 @@ from iceflow.io.blocks import BLOCK_BYTES, Blocks, FileBlocks
 from iceflow.io.following import Follower
 from iceflow.io.inventory import Inventory, changed_input
 from iceflow.io.paths import as_glob, descriptor, explained, find_inputs, input_mode, input_name, open_input
+from iceflow.io.reading_options import OptionsInUse
 from iceflow.io.shares import Share, shares_of
 from iceflow.io.spool import Spool, Stream
 from iceflow.io.text import Charset, LineReader, LineRecords, Mark, Records
@@ -23,19 +24,19 @@ T = TypeVar("T")
 
 WAIT_SECONDS = 0.05
 
-_VERSION = 1
+_VERSION = 2
 _FILES_PER_READ = 1024
-_will_run = ContextVar("will_run", default=True)
+will_run = ContextVar("will_run", default=True)
 
 
 @contextmanager
 def only_looking() -> Iterator[None]:
     """For checks that no run follows: they leave named pipes, and so their writers, alone."""
-    token = _will_run.set(False)
+    token = will_run.set(False)
     try:
         yield
     finally:
-        _will_run.reset(token)
+        will_run.reset(token)
 
 
 class FileSource(Source[T]):
@@ -43,8 +44,9 @@ class FileSource(Source[T]):
 
     One whose `parse` carries nothing over from line to line may set `splits`.
 
-    A position is a version, the digest of all files (empty for a stream), the index of one of this instance's shares,
-    the notes of its `Records` and a `Mark` in it. When following it is a version and the follower's position.
+    A position is a version, the options in use, the digest of all files (empty for a stream), the index of one of
+    this instance's shares, the notes of its `Records` and a `Mark` in it. When following, the follower's position
+    comes after the options. Version 1 had no options.
     """
 
     poll_seconds = 0.001  # `read` itself waits for a stream
@@ -60,6 +62,7 @@ class FileSource(Source[T]):
         self._index = 0
         self._notes: Any = None
         self._held_pipe: int | None = None
+        self._pipe_opening = ""
         self._records: Records[T] | None = None
         self._stream: Stream | None = None
         self._follower: Follower[T] | None = None
@@ -86,16 +89,20 @@ class FileSource(Source[T]):
     def stored_options(self) -> Mapping[str, object]:
         return {"follow": self.endless}
 
+    def reading_options(self) -> Mapping[str, object]:
+        """The options that decide what is made of the bytes. Some may be corrected on a resume: see `OptionsInUse`."""
+        return {"encoding": self.charset.encoding, "errors": self.charset.errors}
+
     def input_digest(self) -> str | None:
-        """A digest of the names and contents of bounded input in regular files, and None for any other input.
+        """A digest of the contents of bounded input in regular files, and None for any other input.
 
         Before `open` it reads all the files, and raises as `check` does if they are missing.
         """
         if self._inventory is not None:
-            return self._inventory.digest.hex()
+            return self._inventory.content_digest()
         if self._follows_files() or self.is_pipe():
             return None
-        return Inventory(self.path, find_inputs(self.path), None).digest.hex()
+        return Inventory(self.path, find_inputs(self.path), None).content_digest()
 
     def check(self) -> None:
         """Also keeps a named pipe open, so that its writer and its content outlive a node forked from here."""
@@ -103,15 +110,18 @@ class FileSource(Source[T]):
             return
         first = find_inputs(self.path)[0]
         named_pipe = descriptor(first, 0) is None and stat.S_ISFIFO(input_mode(first))
-        if named_pipe and self._held_pipe is None and _will_run.get():
-            self._held_pipe = open_input(first)
+        if named_pipe and self._held_pipe is None and will_run.get():
+            self._held_pipe, self._pipe_opening = open_input(first), os.urandom(8).hex()
             weakref.finalize(self, os.close, self._held_pipe)
 
     def open(self, context: Context, position: Any) -> None:
-        version, *place = position or (_VERSION,)
-        if version != _VERSION:
+        version, *place = position or (1,)
+        if version not in (1, _VERSION):
             raise InputError(f"the position in {input_name(self.path)} was stored by a newer IceFlow; upgrade")
         self._context = context
+        self._in_use = OptionsInUse(
+            input_name(self.path), self.reading_options(), place.pop(0) if version > 1 else None
+        )
         if len(place) == 1 or (not place and self._follows_files()):
             self.poll_seconds = WAIT_SECONDS
             self._follower = Follower(self.path, self._start, context, *place)
@@ -134,7 +144,9 @@ class FileSource(Source[T]):
 
     def read(self) -> list[T] | None:
         if self._follower is not None:
-            return self._follower.read()
+            followed = self._follower.read()
+            self.position_moved = self._follower.position_moved
+            return followed
         if self._stream is not None and self._records is not None and self._idle:
             self._stream.wait(WAIT_SECONDS)  # not straight after records: that would hold up their commit
         records: list[T] = []
@@ -169,11 +181,11 @@ class FileSource(Source[T]):
 
     def position(self) -> Any:
         if self._follower is not None:
-            return (_VERSION, self._follower.position())
+            return (_VERSION, self._in_use.saved(), self._follower.position())
         if self._stream is not None:
             self._stream.sync()
         self._given = self._mark
-        return (_VERSION, self._digest, self._index, self._notes, *self._mark)
+        return (_VERSION, self._in_use.saved(), self._digest, self._index, self._notes, *self._mark)
 
     def acknowledge(self) -> None:
         if self._stream is not None:
@@ -210,8 +222,15 @@ class FileSource(Source[T]):
             if directory is None:
                 self._stream = Stream(name, fd)
             else:
-                spool = directory / "spool-v1"
-                self._stream = Spool(name, fd, self._mark.raw_offset, spool, durable=self._context.durable)
+                self._stream = Spool(
+                    name,
+                    fd,
+                    self._mark.raw_offset,
+                    directory / "spool-v1",
+                    durable=self._context.durable,
+                    live=self.endless or os.isatty(fd),
+                    opening=self._pipe_opening,
+                )
         except BaseException:
             os.close(fd)
             raise
@@ -224,11 +243,11 @@ class FileSource(Source[T]):
         return open_input(self.path)
 
     def _next_share(self) -> Records[T] | None:
-        if self._index < len(self._shares):
+        if self._inventory is not None and self._index < len(self._shares):
             share = self._shares[self._index]
             name = input_name(share.path)
             with explained(f"read {name}"):
-                self._blocks = FileBlocks(name, open_input(share.path), self._mark.raw_offset, share.size)
+                self._blocks = FileBlocks(name, self._inventory.open(share.path), self._mark.raw_offset, share.size)
             self._records = self._start(name, self._blocks, self._mark, self._notes)
         return self._records
 
@@ -247,7 +266,7 @@ class FileSource(Source[T]):
         return current.read(wanted=wanted)
 
     def _start(self, name: str, raw: Blocks, mark: Mark, notes: Any) -> Records[T]:
-        return self.records(LineReader(name, raw, mark, self.charset, self._context), notes)
+        return self.records(LineReader(name, raw, mark, self.charset, self._context, self._in_use), notes)
 
     def _finish(self, reader: LineReader) -> None:
         self._records = None

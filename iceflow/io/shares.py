@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from iceflow.io.blocks import is_plain
 from iceflow.io.inventory import Entry
+from iceflow.io.unpacking import MAGIC_BYTES
 
 
 class Share(NamedTuple):
@@ -34,4 +35,4 @@ def shares_of(files: list[Entry], instance: int, instances: int, encoding: str) 
 
 def _can_be_split(path: str, encoding: str) -> bool:
     with open(path, "rb") as file:
-        return is_plain(file.read(4), encoding)
+        return is_plain(file.read(MAGIC_BYTES), encoding)

@@ -1,7 +1,6 @@
 """Input that can be read only once, such as a pipe, kept on disk until what was made of it is committed."""
 
 import errno
-import logging
 import os
 import select
 import stat
@@ -9,10 +8,13 @@ from pathlib import Path
 
 from iceflow.io.blocks import BLOCK_BYTES
 from iceflow.io.paths import explained
+from iceflow.io.repetition import Repetition, Summary
 from iceflow.model.errors import InputError
+from iceflow.model.records import pack, unpack
 from iceflow.store import disk
 
-log = logging.getLogger(__name__)
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_UNFINISHED = "being compared: "
 
 
 class Stream:
@@ -29,10 +31,7 @@ class Stream:
         return bool(self._poll.poll(seconds * 1000))
 
     def read(self) -> bytes | None:
-        try:
-            return (os.read(self._fd, BLOCK_BYTES) or None) if self.wait(0) else b""
-        except BlockingIOError:
-            return b""
+        return self._take(BLOCK_BYTES)
 
     def sync(self) -> None:
         """Make all that was read safe."""
@@ -43,6 +42,12 @@ class Stream:
     def close(self) -> None:
         os.close(self._fd)
 
+    def _take(self, most: int) -> bytes | None:
+        try:
+            return (os.read(self._fd, most) or None) if self._poll.poll(0) else b""
+        except BlockingIOError:
+            return b""
+
 
 class Spool(Stream):
     """A stream whose bytes are moved to files before they are looked at, so that reading can start at `offset`.
@@ -50,9 +55,14 @@ class Spool(Stream):
     The files are named by the offset of their first byte and follow each other without a gap; the last is being
     written. From a pipe the kernel moves bytes in one step, so each is in the pipe or in a file whenever the process
     dies. The spool holds what was read and not trimmed, and at most two blocks more.
+
+    A stream that is not the one of the last start is first compared with that one: see `Repetition`. A named pipe
+    looks the same to every command, so `opening` tells apart the times that it was opened.
     """
 
-    def __init__(self, name: str, fd: int, offset: int, directory: Path, *, durable: bool) -> None:
+    def __init__(
+        self, name: str, fd: int, offset: int, directory: Path, *, durable: bool, live: bool, opening: str
+    ) -> None:
         super().__init__(name, fd)
         self._directory = directory
         self._durable = durable
@@ -66,15 +76,28 @@ class Spool(Stream):
         if not self._starts[0] <= offset <= self._end:
             os.close(self._last)
             raise self._damaged()
-        self._note_origin()
+        self._origin = _origin_of(fd, "" if self._ended else opening)
+        self._repetition = None
+        if self._is_another_stream():
+            self._repetition = Repetition(name, self._summary(self._end), live=live, ended=self._ended)
+        self._note_origin(_UNFINISHED + self._origin if self._repetition else self._origin)
         if durable:
             disk.flush(directory)
             disk.flush(directory.parent)
 
     def wait(self, seconds: float) -> bool:
+        if self._repetition is not None:
+            return super().wait(seconds)
         return self._ended or self._offset < self._end or super().wait(seconds)
 
     def read(self) -> bytes | None:
+        if self._repetition is not None:
+            if (taken := self._repetition.check(self._take)) is None:
+                return b""
+            with explained(f"keep {self._name} in {self._directory}"):
+                self._end += self._write(taken)
+                self._note_origin(self._origin)
+            self._repetition = None
         if self._offset == self._end and not self._ended:
             with explained(f"keep {self._name} in {self._directory}"):
                 self._pull()
@@ -94,8 +117,12 @@ class Spool(Stream):
                 os.fsync(self._last)
 
     def trim(self, offset: int) -> None:
-        while len(self._starts) > 1 and self._starts[1] <= offset:
-            self._file(self._starts.pop(0)).unlink()
+        kept = max(start for start in self._starts if start <= max(offset, self._starts[0]))
+        with explained(f"keep {self._name} in {self._directory}"):
+            if kept > self._starts[0] and (summary := self._summary(kept)) is not None:
+                disk.replace_file(self._directory / "trimmed", pack(tuple(summary)), durable=self._durable)
+            while self._starts[0] < kept:
+                self._file(self._starts.pop(0)).unlink()
 
     def close(self) -> None:
         os.close(self._last)
@@ -125,8 +152,10 @@ class Spool(Stream):
                 if error.errno not in (errno.EINVAL, errno.ENOSYS):  # which say that this file system cannot
                     raise
                 self._splices = False
-        block = os.read(self._fd, most)
-        written = 0
+        return self._write(os.read(self._fd, most))
+
+    def _write(self, block: bytes) -> int:
+        at, written = self._end - self._starts[-1], 0
         while written < len(block):
             written += os.pwrite(self._last, block[written:], at + written)
         return written
@@ -141,17 +170,30 @@ class Spool(Stream):
             if self._durable:
                 disk.flush(self._directory)
 
-    def _note_origin(self) -> None:
-        status, note = os.fstat(self._fd), self._directory / "origin"
-        origin = f"{status.st_dev} {status.st_ino}"
-        if self._end and not self._ended and note.exists() and note.read_text() not in ("", origin):
-            log.warning(
-                "%s is another stream than before, and is taken to carry on after the %d bytes read so far; "
-                "to start again, use an empty state directory",
-                self._name,
-                self._end,
+    def _is_another_stream(self) -> bool:
+        note = self._directory / "origin"
+        before = note.read_text() if self._end and note.exists() else ""
+        if before == _UNFINISHED + self._origin:
+            os.close(self._last)
+            raise InputError(
+                f"the node stopped while it compared {self._name} with the earlier pipe; run the command again"
             )
-        note.write_text(origin)
+        if self._ended and os.isatty(self._fd):
+            return False
+        # Only what both notes say is compared: an older IceFlow wrote less, and an ended pipe's opening is left out.
+        return any(old != new for old, new in zip(before.split(), self._origin.split(), strict=False))
+
+    def _note_origin(self, origin: str) -> None:
+        disk.replace_file(self._directory / "origin", origin.encode(), durable=self._durable)
+
+    def _summary(self, size: int) -> Summary | None:
+        """Of the stream up to `size`, where a file ends. None if an older IceFlow has trimmed it and kept none."""
+        note = self._directory / "trimmed"
+        summary = Summary(*unpack(note.read_bytes())) if note.exists() else Summary()
+        for start in self._starts:
+            if start == summary.size < size:
+                summary = summary.extended(self._file(start).read_bytes())
+        return summary if summary.size == size else None
 
     def _file(self, start: int) -> Path:
         return self._directory / f"{start:020}"
@@ -161,3 +203,10 @@ class Spool(Stream):
             f"the part of {self._name} that was kept in {self._directory} is missing; "
             f"start again with an empty state directory"
         )
+
+
+def _origin_of(fd: int, opening: str) -> str:
+    """What identifies a stream. Inodes of pipes are used again after the host has restarted."""
+    status = os.fstat(fd)
+    boot = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else "-"
+    return f"{status.st_dev} {status.st_ino} {boot} {opening}"

@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from iceflow.engine.actor import Context
 from iceflow.io.blocks import Blocks, Narrowed, Unpacked, is_wide
+from iceflow.io.reading_options import OptionsInUse
 from iceflow.model.errors import ConfigError, InputError, nearest
 
 T = TypeVar("T")
@@ -18,14 +19,13 @@ OR_SKIP = 'or give the step on_error="skip" to leave out such records'
 
 _POLICIES = ("strict", "replace", "ignore", "backslashreplace")
 _UNMARKED_UTF16 = re.compile(rb"[^\0]\0[^\0](\0|\Z)|(?P<big>\0)[^\0]\0")
+_MARKS_AT_LINE_START = re.compile(rb"(?<![^\r\n])(?:\xef\xbb\xbf)+")
 _NOT_TEXT = {  # by how such a file begins, which no text does
     rb"PK\x03\x04": "a zip archive or an .xlsx, .ods or .docx file; unpack it, or export it as CSV or text",
     rb"\xd0\xcf\x11\xe0\xa1\xb1": "an .xls or .doc file; export it as CSV or text",
     rb"PAR1\x15": "a Parquet file; export it as CSV or JSON Lines",
     rb"SQLite format 3\0": "an SQLite database; export it as CSV or JSON Lines",
-    rb"BZh[1-9]1AY&SY": "packed with bzip2, and only gzip is read; unpack it, or pipe it in with bzcat",
-    rb"\xfd7zXZ\0": "packed with xz, and only gzip is read; unpack it, or pipe it in with xzcat",
-    rb"\(\xb5/\xfd": "packed with Zstandard, and only gzip is read; unpack it, or pipe it in with zstdcat",
+    rb"(?s).{257}ustar(\0|  \0)": "a tar archive; extract its files, and read them with a glob",
 }
 
 
@@ -62,8 +62,8 @@ class Mark(NamedTuple):
     offset: int = 0  # in bytes, after unpacking and narrowing
     lines: int = 0  # how many come before it
     after_cr: bool = False  # so an LF here still belongs to the line before
-    packed: bool = False  # gzip or a wide encoding
-    encoding: str = ""  # known once the first bytes have been seen
+    packed: bool = False  # compressed, or in a wide encoding
+    encoding: str = ""  # what its byte-order mark says, if it has one
     passed: int = 0  # the lines up to this number have been dealt with, even if they come after the offset
 
     @property
@@ -78,7 +78,9 @@ class LineReader:
     A reader that is made from `mark` goes on with the first line that has been neither in a batch nor held.
     """
 
-    def __init__(self, name: str, raw: Blocks, mark: Mark, charset: Charset, context: Context) -> None:
+    def __init__(
+        self, name: str, raw: Blocks, mark: Mark, charset: Charset, context: Context, in_use: OptionsInUse | None = None
+    ) -> None:
         self.name = name
         self.mark = self._before = self._after = self._held = mark
         self.context = context
@@ -86,6 +88,9 @@ class LineReader:
         self.data = bytearray()  # the batch: whole lines, with their ends
         self.first = 0  # the number of its first line
         self.completes_crlf = False  # the batch before ended between a CR and its LF
+        self.joints: set[int] = set()  # the numbers of its lines that began with a byte-order mark
+        self.open_quote: int | None = None  # the number of a line that is held until its quote is closed
+        self._in_use = in_use
         self._charset = charset
         self._unpacked = Unpacked(name, raw)
         self._narrowed = Narrowed(self._unpacked, charset.encoding, charset.errors)
@@ -94,6 +99,22 @@ class LineReader:
         self._partial = bytearray()
         self._ended = False
         self._holes: list[int] = []
+
+    @property
+    def encoding(self) -> str:
+        """That of `data`."""
+        encoding = self._after.encoding or self._charset.encoding
+        return "utf-8" if is_wide(encoding) else encoding
+
+    @property
+    def unended_line(self) -> int | None:
+        """The number of a line whose start has been read, but not its end."""
+        return self._after.lines + 1 if self._partial and not self._ended else None
+
+    @property
+    def holds_lines(self) -> bool:
+        """Whether any text that has been read comes after `mark`."""
+        return bool(self.unended_line) or max(self.mark.lines, self.mark.passed) < self._after.lines
 
     def advance(self) -> bool | None:
         """Make the lines that end in the next block or so the batch. False if none is complete yet; None at the end."""
@@ -121,12 +142,10 @@ class LineReader:
 
     def decode(self, *, ends: bool = False) -> tuple[list[str], dict[int, str]]:
         """All lines of the batch, and by line number what is wrong with those that have escapes for bad bytes."""
-        encoding = self._after.encoding
-        narrow = "utf-8" if is_wide(encoding) else encoding
         try:
-            text = self.data.decode(narrow, self._charset.errors)
+            text = self.data.decode(self.encoding, self._charset.errors)
         except UnicodeDecodeError:
-            return self._decode_each(narrow, ends)
+            return self._decode_each(self.encoding, ends)
         if ends:
             return io.StringIO(text, newline="").readlines(), {}
         lines = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
@@ -170,7 +189,10 @@ class LineReader:
         before = self._before = self._after
         self.taken += len(data)
         offset, after_cr = before.offset + len(data), data.endswith(b"\r")
-        encoding = before.encoding or self._narrowed.encoding
+        declared = before.encoding or self._narrowed.declared
+        encoding = declared or self._charset.encoding
+        if self._in_use is not None and self._in_use.only_ascii:
+            self._in_use.only_ascii = data.isascii()
         self.completes_crlf = before.after_cr and data.startswith(b"\n")
         if self.completes_crlf:
             del data[:1]
@@ -183,8 +205,18 @@ class LineReader:
             data = bytearray().join(data.splitlines(keepends=True)[before.passed - before.lines :])
         self.data, self.first = data, max(before.lines, before.passed) + 1
         packed = bool(self._unpacked.packed) or is_wide(encoding)
-        self.mark = self._after = Mark(offset, before.lines + count, after_cr, packed, encoding, before.passed)
+        self.mark = self._after = Mark(offset, before.lines + count, after_cr, packed, declared, before.passed)
+        self._remove_marks()
         return True
+
+    def _remove_marks(self) -> None:
+        """Files that were joined, or appended to, have a byte-order mark wherever one of them began."""
+        self.joints = set()
+        # The search for a single byte is far quicker, and mostly settles it.
+        if self.encoding == "utf-8" and b"\xef" in self.data and codecs.BOM_UTF8 in self.data:
+            lines = enumerate(self.data.splitlines(), self.first)
+            self.joints = {number for number, line in lines if line.startswith(codecs.BOM_UTF8)}
+            self.data = bytearray(_MARKS_AT_LINE_START.sub(b"", self.data))
 
     def _begin(self, data: bytearray, encoding: str) -> None:
         for start, what in _NOT_TEXT.items():
@@ -199,7 +231,7 @@ class LineReader:
             )
 
     def _decode_each(self, narrow: str, ends: bool) -> tuple[list[str], dict[int, str]]:
-        lines, faults, encoding = [], {}, self._after.encoding
+        lines, faults, encoding = [], {}, self._after.encoding or self._charset.encoding
         for number, line in enumerate(self.data.splitlines(ends), self.first):
             try:
                 lines.append(line.decode(narrow))

@@ -18,7 +18,7 @@ from iceflow.io.output_file import Existing, OutputFile, Place, refuse_to_replac
 from iceflow.io.output_stream import OutputStream
 from iceflow.io.packing import packing_for
 from iceflow.io.paths import descriptor, explained
-from iceflow.io.reading import _will_run
+from iceflow.io.reading import will_run
 from iceflow.io.text import OR_SKIP, Charset
 from iceflow.io.write_journal import Journal
 from iceflow.model.errors import ConfigError, IceFlowError, InputError
@@ -113,7 +113,7 @@ class FileSink(Sink[T]):
         elif os.path.exists(self.path):
             if not os.access(self.path, os.W_OK):
                 raise ConfigError(f"cannot write {self.path}: it is read-only")
-            if os.path.isfile(self.path) and _will_run.get():
+            if os.path.isfile(self.path) and will_run.get():
                 self._check_for_new_run()
         elif not os.path.isdir(directory := os.path.dirname(self.path) or "."):
             raise ConfigError(f"cannot write {self.path}: there is no directory {directory}")

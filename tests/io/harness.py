@@ -23,6 +23,13 @@ class FakeContext:
     seconds: float = 0.0
     counters: Counter = field(default_factory=Counter)
     bad: list = field(default_factory=list)  # each rejected record, with its message
+    problems: dict = field(default_factory=dict)
+
+    def report_problem(self, kind, message):
+        self.problems[kind] = message
+
+    def clear_problem(self, kind):
+        self.problems.pop(kind, None)
 
     def now(self):
         return self.seconds

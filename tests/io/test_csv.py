@@ -31,15 +31,20 @@ def written(delimiter=",", **options):
     return text.getvalue()
 
 
+def with_ends(text, end):
+    """Spreadsheets keep LF for the line break within a cell."""
+    return text.replace("\n", end).replace(f"am{end}", "am\n")
+
+
 SAVED = {
     "clean": CLEAN,
     "bom": "\ufeff" + CLEAN,
-    "excel-unicode-text": written("\t").replace("\n", "\r\n").encode("utf-16"),
+    "excel-unicode-text": with_ends(written("\t"), "\r\n").encode("utf-16"),
     "utf-16-be-gzip": gzip.compress(("\ufeff" + CLEAN).encode("utf-16-be")),
-    "crlf": CLEAN.replace("\n", "\r\n"),
-    "cr": CLEAN.replace("\n", "\r"),
+    "crlf": with_ends(CLEAN, "\r\n"),
+    "cr": with_ends(CLEAN, "\r"),
     "no-final-newline": CLEAN[:-1],
-    "empty-rows": "\n,,\n" + CLEAN.replace(",n\n", ",n\n\n,,\n  \n") + ',,,,\n"","",""\n\n',
+    "empty-rows": "\n,,\n" + CLEAN.replace(",n\n", ",n\n\n  \n") + ",,,,\n,,\n\n,,\n",
     "semicolons": written(";"),
     "bars": written("|"),
     "all-quoted": written(";", quoting=csv.QUOTE_ALL),
@@ -66,7 +71,10 @@ def test_a_file_as_people_save_it_gives_the_same_rows(file, how, size):
     [
         ("", {}, []),
         ("a,b\n", {}, []),
-        ("Title\na,b", {}, []),
+        ("Title\n\na,b", {}, []),
+        ("# exported today\na,b\nx,y\n", {}, [{"a": "x", "b": "y"}]),
+        ("city,2024,2025\nx,4,5\n", {}, [{"city": "x", "2024": "4", "2025": "5"}]),
+        ('a,b\r\n1,"x\r\ny\rz\n"\r\n', {}, [{"a": "1", "b": "x\r\ny\rz\n"}]),
         ("name\nAda\n\nBo\n", {}, [{"name": "Ada"}, {"name": "Bo"}]),
         ("a,b\nx,\ny,\n", {}, [{"a": "x", "b": ""}, {"a": "y", "b": ""}]),
         (",v\n0,x\n", {}, [{"": "0", "v": "x"}]),
@@ -86,7 +94,14 @@ AMBIGUOUS = [  # a file, what is said of it, the options that settle it, and the
     (b"a,b\n1,caf\xe9\n", ":2: the byte 0xe9 .*encoding=", {"encoding": "cp1252"}, ["1", "café"]),
     (b"\xe9,b\n1,2\n", ":1: the byte 0xe9 .*encoding=", {"encoding": "cp1252"}, ["1", "2"]),
     ('a,b\n"1\n",2\n3\n', ":4: the row has 1 field where the header has 2.*fill=", {"fill": "-"}, ["3", "-"]),
-    ("Sales,2026\na,b,c\n1,2,3\n", ":2: the row has 3 fields .*skip=", {"skip": 1}, ["1", "2", "3"]),
+    ("Sales,2026\na,b,c\n1,2,3\n", ":1: '2026' looks .*skip=1 if it is a title", {"skip": 1}, ["1", "2", "3"]),
+    ("Sales,all\na,b,c\n1,2,3\n", ":2: the row has 3 fields .*skip=", {"skip": 1}, ["1", "2", "3"]),
+    ("Sales, March\na,b\n1,2\n", ":1: this line looks like a title.*skip=1", {"skip": 1}, ["1", "2"]),
+    ("Staff\nname,city\nAda,Rome\n", ":1: this line looks like a title.*skip=1", {"skip": 1}, ["Ada", "Rome"]),
+    ("to\nRome, Italy\nOslo, 0150\n", ":1: .*skip=0.*delimiter=", {"skip": 0, "delimiter": ";"}, ["Oslo, 0150"]),
+    ("1,2.5\n3,4\n", ":1: '1' looks .*header=False.*skip=0", {"skip": 0}, ["3", "4"]),
+    ("ann,2026-01-31\nbob,\n", ":1: '2026-01-31' looks", {"header": False, "columns": ["a", "b"]}, ["bob", ""]),
+    ("ann,1987,1990\nbob,1980,1999\n", ":1: '1987' looks", {"skip": 0}, ["bob", "1980", "1999"]),
     ("\na,a\n1,2\n", ":2: several columns are named 'a'.*columns=", {"columns": ["a", "b"]}, ["1", "2"]),
     ('a,b\n1,"2\n3,4\n', ":2: a quote is opened and never closed.*quote=None", {"quote": None}, ["3", "4"]),
     ('a,b\n1,"2\n3,"4"\n', ":2: .* not closed before the next one, in line 3", {"quote": None}, ["3", '"4"']),
@@ -105,20 +120,52 @@ def test_what_is_ambiguous_is_reported_with_line_cause_and_option(file, data, me
     assert list(read(file, data, **options)[-1].values()) == last
 
 
-def test_a_title_is_not_left_out_in_silence_unless_it_is_asked_for(file, caplog):
-    read(file, SAVED["title"], skip=2)
-    assert not caplog.text
-    read(file, SAVED["title"])
-    assert "in.csv:1: 'Visitors' is taken for a title" in caplog.text
+@pytest.mark.parametrize("size", [1, 7, 2**20])
+@pytest.mark.parametrize(
+    ("text", "options", "rows"),
+    [
+        ("a,b\n,\n1,2\n,\n\n,\n3,4\n,\n,\n", {}, [("", ""), ("1", "2"), ("", ""), ("", ""), ("3", "4")]),
+        ('a\tb\n1\t2\n\t\n""\t""\n', {}, [("1", "2"), ("", ""), ("", "")]),
+        ('a\n""\nx\n\n" "\n""\n', {}, [("",), ("x",), (" ",), ("",)]),
+        ('"",""\n1,2\n', {"header": False, "columns": ["a", "b"]}, [("", ""), ("1", "2")]),
+        ("a,b\n1,2\n,\n,\na,b\n3,4\n", {}, [("1", "2"), ("3", "4")]),
+    ],
+)
+def test_empty_values_are_rows_and_only_the_padding_after_a_table_is_not(file, text, options, rows, size):
+    with blocks_of(size):
+        assert [tuple(row.values()) for row in read(file, text, **options)] == rows
 
 
-def test_a_row_of_numbers_is_not_taken_for_the_header_in_silence(file, caplog):
-    assert read(file, "1,2.5\n3,4\n", skip=0) == [{"1": "3", "2.5": "4"}]
-    read(file, "1,2.5\n3,4\n", header=False)
-    read(file, "city,2024\nx,4\n")
-    assert not caplog.text
-    assert read(file, "1,2.5\n3,4\n", columns=["a", "b"]) == [{"a": "3", "b": "4"}]
-    assert "in.csv:1: a row of numbers is taken for the header; pass header=False" in caplog.text
+@pytest.mark.parametrize("size", [1, 2**20])
+@pytest.mark.parametrize(
+    ("text", "last"),
+    [
+        ("a ,b\nx,1\na ,b\n", ["x", "1"]),
+        ("a,b\nx,y\n\ufeffa,b\n", ["x", "y"]),
+        ('"a","b"\nx,y\n\ufeff"a","b"\n', ["x", "y"]),
+        ("a\nx\n\ufeffa\n", ["x"]),
+        ("a,b\nx,y\n\ufeffv,w\n", ["v", "w"]),
+        ('a,b\nx,y\n"a","b"\n', ["a", "b"]),
+    ],
+)
+def test_a_repeated_header_is_passed_over_only_where_it_cannot_be_data(file, text, last, size):
+    with blocks_of(size):
+        assert list(read(file, text)[-1].values()) == last
+
+
+@pytest.mark.parametrize("size", [1, 2**20])
+@pytest.mark.parametrize("text", ["a,b\n1,2\nb,a\n4,3\n", "a,b\n1,2\n\ufeffa,c\n4,3\n"])
+def test_a_joined_table_with_other_columns_fails_the_flow_whatever_on_error_is(file, text, size):
+    with blocks_of(size), pytest.raises(InputError, match=r"in.csv:3: .*header of another table.*glob"):
+        read(file, text, FakeContext(on_error="skip"))
+
+
+@pytest.mark.parametrize("field", ["x", '"x"'])
+def test_a_row_of_millions_of_fields_is_rejected_without_making_them(file, field, monkeypatch):
+    monkeypatch.setattr("iceflow.io.csv_reading._MOST_SURPLUS_FIELDS", 1000)
+    context, long = FakeContext(on_error="skip"), "y," * 2000
+    assert read(file, f'a,b\n1,2\n{f"{field}," * 2000}\n3,"{long}"\n', context)[1] == {"a": "3", "b": long}
+    assert "in.csv:3: the row has millions of fields" in context.bad[0][1]
 
 
 @pytest.mark.parametrize(("columns", "message"), [(["b", "a"], "does not reorder"), (["a"], "one name for each")])

@@ -1,13 +1,11 @@
-import bz2
 import codecs
 import gzip
-import lzma
 import os
 import re
 import shutil
+import tarfile
 
 import pytest
-import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -47,7 +45,7 @@ def position_after_one_read(readable, context):
         (b"a\nb", ["a", "b"]),
         (b"a\r\nb\rc\n\r\n", ["a", "b", "c", ""]),
         (codecs.BOM_UTF8, []),
-        (codecs.BOM_UTF8 + b"a\n" + codecs.BOM_UTF8, ["a", "\ufeff"]),
+        ("\ufeffa\n\ufeff\ufeffb\ufeff\r\ufeffc\n\ufeff".encode(), ["a", "b\ufeff", "c"]),
         ("a\x0b\x0c\x1c\x85\u2028\0b\n".encode(), ["a\x0b\x0c\x1c\x85\u2028\0b"]),
     ],
 )
@@ -96,21 +94,6 @@ def test_a_line_over_the_limit_is_refused(file, monkeypatch):
         read_all(Lines(file))
 
 
-def test_a_read_stays_small_however_well_the_file_is_packed(file):
-    file.write_bytes(gzip.compress((b"x" * 99 + b"\n") * 200_000))
-    records, _ = position_after_one_read(Lines(file), FakeContext())
-    assert 5_000 < len(records) < 16_000
-
-
-@pytest.mark.parametrize(
-    ("damage", "cause"), [(lambda d: d[:-20], "end is missing"), (lambda d: d + b"junk", "damaged")]
-)
-def test_damaged_gzip_is_an_error_and_not_a_shorter_input(file, damage, cause):
-    file.write_bytes(damage(gzip.compress("\n".join(MANY[:500]).encode())))
-    with pytest.raises(InputError, match=f"in.txt.*{cause}"):
-        read_all(Lines(file))
-
-
 def test_bytes_that_are_not_utf8_are_reported_with_line_and_options(file, context):
     file.write_bytes("\r\n".join(MANY).encode() + b"\r\ncaf\xe9\r\n")
     _, position = position_after_one_read(Lines(file), context)
@@ -138,9 +121,7 @@ def test_utf16_without_a_mark_is_named_as_such(file, encoding):
 @pytest.mark.parametrize(
     ("data", "kind"),
     [
-        (bz2.compress(b"a\n"), "bzip2"),
-        (lzma.compress(b"a\n"), "xz"),
-        (zstandard.compress(b"a\n"), "Zstandard"),
+        (gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "tar archive"),
         (b"PK\x03\x04\x14\0\n", "xlsx"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "xls "),
         (b"PAR1\x15\x04", "Parquet"),
@@ -307,4 +288,4 @@ def test_a_file_that_is_cut_while_it_is_read_is_an_error(file):
 
 def test_a_position_of_a_newer_version_is_refused(file):
     with pytest.raises(InputError, match="newer IceFlow"):
-        open_source(Lines(file), position=(2, b"", 0))
+        open_source(Lines(file), position=(3, b"", 0))

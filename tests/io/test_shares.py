@@ -40,7 +40,7 @@ def test_a_quoted_line_break_is_one_record_wherever_the_file_is_split_or_resumed
     with blocks_of(1):
         for instances in (1, 2, 3, len(data), 2 * len(data)):
             parts, bad = shared(Csv(tmp_path / "in.csv"), instances, read_with_a_crash_after_every_commit)
-            assert (joined(parts), bad) == ([{"id": "1", "note": 'x\n2,y\n"3",z'}, {"id": "4", "note": "w"}], [])
+            assert (joined(parts), bad) == ([{"id": "1", "note": 'x\r\n2,y\r\n"3",z'}, {"id": "4", "note": "w"}], [])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -63,18 +63,21 @@ def test_shares_of_a_table_are_the_rows_that_the_csv_module_wrote(tmp_path, seed
         rows = [[f"r{n}", text_of(rng, 'a,;"\né', 8)] for n in range(rng.randrange(8))]
         text = io.StringIO()
         csv.writer(text, delimiter=rng.choice(",;\t"), lineterminator="\n").writerows([["k", "v\nw"], *rows])
-        saved = (rng.choice(["", "Title\n\n"]) + text.getvalue()).replace("\n", rng.choice(["\n", "\r\n", "\r"]))
+        end = rng.choice(["\n", "\r\n", "\r"])
+        saved = (rng.choice(["", "Title\n\n"]) + text.getvalue()).replace("\n", end)
         (tmp_path / "in.csv").write_bytes(saved.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
         with blocks_of(rng.randint(1, 30)):
             parts, bad = shared(Csv(tmp_path / "in.csv"), rng.randint(1, 9), read_with_a_crash_after_every_commit)
-        assert (joined(parts), bad) == ([{"k": k, "v\nw": v} for k, v in rows], []), saved
+        assert (joined(parts), bad) == ([{"k": k, f"v{end}w": v.replace("\n", end)} for k, v in rows], []), saved
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_broken_table_gives_the_same_rows_and_messages_however_it_is_read(tmp_path, seed):
     rng, table = random.Random(seed), Csv(tmp_path / "in.csv")
     for _ in range(60):
-        data = b"k,v\n" + text_of(rng, ["a,b\n", "a", ",", '"', '"', "\n", "\r\n", " ", "\xff"], 30).encode("latin-1")
+        data = b"k,v\n" + text_of(rng, ["a,b\n", ",\n", "a", ",", '"', '"', "\n", "\r\n", " ", "\xff"], 30).encode(
+            "latin-1"
+        )
         (tmp_path / "in.csv").write_bytes(data)
         (expected,), rejected = shared(table, 1)
         with blocks_of(rng.randint(1, 20)):

@@ -139,17 +139,70 @@ def test_a_lost_spool_is_an_error(pipe, context, tmp_path):
         open_source(pipe.lines, FakeContext(tmp_path / "other"), position)
 
 
-def test_another_pipe_carries_on_with_a_warning(pipe, context, caplog):
-    source = open_source(pipe.lines, context)
-    pipe.send(b"a\nb")
-    source.read()
-    position = source.position()
+def interrupted_after(pipe, context, data, follow=False):
+    """The position and the lines of a run that stops when it has taken `data`, whose last line has no end."""
+    threading.Thread(target=pipe.send, args=[data], daemon=True).start()
+    source, lines = open_source(Lines(pipe.lines.path, follow=follow), context), []
+    while len(lines) < data.count(b"\n"):
+        lines += source.read()
+        position = source.position()
+        source.acknowledge()
     source.close()
+    return position, lines
+
+
+def resumed_on(data, context, position, follow=False):
     other = Pipe()
-    other.pour(b"c\n")
-    assert read_all(other.lines, context, position) == ["bc"]
-    assert "carry on after the 3 bytes" in caplog.text
-    os.close(other.reader)
+    other.pour(data)
+    try:
+        return read_all(Lines(other.lines.path, follow=follow), context, position)
+    finally:
+        os.close(other.reader)
+
+
+@pytest.mark.parametrize("size", [150, 3_000_000])
+def test_input_that_is_piped_in_again_is_counted_once(pipe, context, size):
+    position, lines = interrupted_after(pipe, context, DATA[:size])
+    assert lines + resumed_on(DATA, context, position) == MANY
+
+
+@pytest.mark.parametrize("how", ["the rest", "shorter", "edited", "empty"])
+def test_a_pipe_with_other_input_is_refused_and_the_right_one_still_resumes(pipe, context, how):
+    position, lines = interrupted_after(pipe, context, DATA[:3_000_000])
+    data = {"the rest": DATA[3_000_000:], "shorter": DATA[:9000], "edited": DATA.replace(b"\n777 ", b"\n778 ")}
+    with pytest.raises(InputError, match=r"another pipe.*send the same input again"):
+        resumed_on(data.get(how, b""), context, position)
+    assert lines + resumed_on(DATA, context, position) == MANY
+
+
+def test_input_that_was_read_to_its_end_may_be_repeated_or_left_out_but_not_extended(pipe, context):
+    pipe.pour(b"a\n")
+    assert read_all(pipe.lines, context) == ["a"]
+    assert resumed_on(b"a\n", context, None) == resumed_on(b"", context, None) == ["a"]
+    with pytest.raises(InputError, match="another pipe"):
+        resumed_on(b"a\nb\n", context, None)
+
+
+def test_a_live_feed_carries_on_unless_it_seems_to_start_again(pipe, context):
+    position, _ = interrupted_after(pipe, context, b"line 1\n", follow=True)
+    with pytest.raises(InputError, match="counted twice"):
+        resumed_on(b"line 1\nline 2\n", context, position, follow=True)
+    assert resumed_on(b"line 2\nline 3\n", context, position, follow=True) == ["line 2", "line 3"]
+
+
+def test_a_named_pipe_that_a_new_command_opens_is_another_pipe(tmp_path, context):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    position, lines = None, []
+    for data in (b"a\n", b"a\nb\n"):
+        checked = Lines(fifo).as_source()
+        checked.check()
+        with fifo.open("wb", buffering=0) as writer:
+            source = open_source(checked, context, position)
+            writer.write(data)
+            lines += read_some(source)
+            position = source.position()
+            source.close()
+    assert lines == ["a", "b"]
 
 
 def test_sockets_and_devices_are_streams_too(context):
