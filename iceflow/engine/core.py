@@ -17,6 +17,7 @@ from iceflow.engine.failure import StepError
 from iceflow.engine.fusion import Fusion
 from iceflow.engine.handover import Handover
 from iceflow.engine.inputs import Inputs, diverged
+from iceflow.engine.key_watch import KeyWatch
 from iceflow.engine.problems import losses_in_counters
 from iceflow.engine.program import Program
 from iceflow.engine.progress import Changes, LoopProgress
@@ -95,7 +96,8 @@ class Core:
         self.observed = store.get(_OBSERVED_KEY) is not None  # as last committed
         self._static = program.graph
         graph = program.graph.resized(record.shape.counts)
-        self._state = State(store, *record.state_kinds)
+        self._state = State(store, *record.state_kinds, trusted=graph.actors[instance.actor].built_in)
+        self._keys = KeyWatch(graph, instance, self._state, record.stray_state)
         self._agenda = Agenda(store)
         self._loop = LoopProgress(graph, instance, record.loop) if graph.actors[instance.actor].loops else None
         self._alone = sum(spec.instances for spec in graph.loop_members(instance.actor)) == 1  # nobody reads progress
@@ -130,7 +132,9 @@ class Core:
         self._has_time = bool(timed or self._inputs.timed or self._watermarks.clocks)
         self._fusion = Fusion(steps, timed, self._watermarks.clocks, self._router.send, context)
         self._callbacks = Callbacks(prototype, context, self._fusion, self._watermarks, timed)
-        self._handover = Handover(graph, instance, store, context, self._agenda, self._watermarks, self.writer)
+        self._handover = Handover(
+            graph, instance, store, context, self._agenda, self._watermarks, self.writer, self._keys
+        )
         self._state_stays = prototype.state_stays
         self._rescaling = Rescaling(
             program.graph, instance, record, self._inputs, self._router, self._handover, state_stays=self._state_stays
@@ -197,12 +201,16 @@ class Core:
                 self._receive(port, self._rescaling.sift(port, records, tag), tag)
         if record.shape.phase == Phase.REPLAYING and not work.full:
             self._replay(started + _TURN_SECONDS)
+        self._keys.received(self._context.instances)
         if work.wake:
             self._wake_while_due(work)
         if self._inputs.timed and not work.full:
             self._follow_watermark()
         more = self._notify(blocked=work.full)
+        if not (more or work.full) and self._rescaling.must_wind_up():
+            self._wind_up()
         callbacks.call(None, callbacks.actor.before_commit)
+        self._keys.review(self._context.instances)
         if giving is not None:
             self._context.held = min(giving, self._context.held or giving)
         self._settle()
@@ -214,7 +222,17 @@ class Core:
     def _receive(self, port: str, records: list[Any], tag: Tag) -> None:
         if records:
             self.record.records_in += len(records)
+            self._keys.receiving(port, records, self._context.instances)
             self._callbacks.receive(port, records, tag)
+
+    def _wind_up(self) -> None:
+        """No record can reach this instance any more, so all that it waits for is due, as at the end of its input."""
+        self._changed = True
+        for due in sorted(self._agenda.requests, key=lambda request: (request[0].time, request[1])):
+            self._callbacks.notify(*due)
+            self._agenda.done(*due)
+        if self._context.held is not None:
+            self._callbacks.call(None, self._callbacks.actor.on_wake)
 
     def _replay(self, deadline: float) -> None:
         for batch in self._handover.replay():
@@ -335,6 +353,8 @@ class Core:
         record.losses, record.inputs = self.problems.losses, self._context.inputs
         record.writer, record.loop = self.writer.saved, self._loop and self._loop.saved
         record.state_kinds = (self._state.unkeyed, self._state.keyed)
+        record.stray_state = self._keys.stray
+        self._keys.committed()
         record.fixed = None if self._state_stays else self._handover.why_fixed()
         record.save(batch)
         for key in work.garbage:

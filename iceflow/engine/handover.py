@@ -9,6 +9,7 @@ from typing import Any
 
 from iceflow.engine.agenda import Agenda, When
 from iceflow.engine.context import RunningContext
+from iceflow.engine.key_watch import KeyWatch
 from iceflow.engine.state_disk import Stage
 from iceflow.engine.state_moves import Row, put_in, take_out
 from iceflow.engine.watermarks import Watermarks
@@ -41,15 +42,18 @@ class Handover:
         agenda: Agenda,
         watermarks: Watermarks,
         writer: Writer,
+        keys: KeyWatch,
     ) -> None:
         self.moved = False  # state has come or gone since the actor started, so what it derived from that is stale
         self._id = instance
         self._edge = state_edge(graph)
-        self._keyed = all(edge.link == "keyed_partition" for edge in graph.edges_into(instance.actor).values())
+        self._edges = graph.edges_into(instance.actor).values()
+        self._keyed = all(edge.link == "keyed_partition" for edge in self._edges)
         self._context = context
         self._agenda = agenda
         self._watermarks = watermarks
         self._writer = writer
+        self._keys = keys
         self._leaving: Iterator[dict[int, list[Row]]] | None = None
         self._stash = Stage(store, _STASH)
         self._holds = Stage(store, _HOLDS)
@@ -57,12 +61,41 @@ class Handover:
 
     def why_fixed(self) -> str | None:
         """What the actor has done with its state that rules out a hand-over."""
-        state = self._context.state
-        if state.unkeyed is not None:
-            return f"it keeps its state {state.unkeyed!r} under no key; give that a `key`"
-        if state.keyed is not None and not self._keyed:
-            return f"it keeps its state {state.keyed!r} by key, but its input is not a keyed_partition"
+        return self._why_fixed(self._context.state.unkeyed, self._context.state.keyed, self._keys.stray)
+
+    def why_stuck(self) -> str | None:
+        """Like `why_fixed`, but it counts only the state that the actor has now, committed or not."""
+        self._keys.review(self._context.instances)
+        unkeyed, keyed = self._context.state.names_in_use()
+        stray = self._keys.stray if self._keys.stray in keyed else None
+        return self._why_fixed(next(iter(unkeyed), None), next(iter(keyed), None), stray)
+
+    def _why_fixed(self, unkeyed: str | None, keyed: str | None, stray: str | None) -> str | None:
+        if unkeyed is not None:
+            return f"it keeps its state {unkeyed!r} under no key; give that a `key`"
+        if keyed is not None and not self._keyed:
+            return f"it keeps its state {keyed!r} by key, but its input is not a keyed_partition"
+        if stray is not None:
+            return (
+                f"it keeps its state {stray!r} under a key that none of its records had, so that state would not "
+                f"follow the records; use the record's own key, and make any other before the keyed_partition"
+            )
         return None
+
+    def check_giving(self, change: Change) -> None:
+        """The founder refuses to rescale an actor with state that cannot move, but the actor may have begun since.
+
+        Such state can stay behind if no later record needs it, and the instance either goes on or has no more to send.
+        """
+        if any(edge.link == "keyed_partition" for edge in self._edges):
+            needed = bool(change.takers(self._id.number))
+        else:
+            needed = self._id.number > change.new and bool(self._agenda or self._context.held is not None)
+        if needed and (reason := self.why_stuck()):
+            raise GraphError(
+                f"it was rescaled just as it began to keep state that cannot move: {reason}. To resume this run, have "
+                f"its on_start move or drop that state"
+            )
 
     def give(self, change: Change, deadline: float) -> bool:
         """Send state until the deadline. Returns whether all has gone, and the claims after it."""
@@ -84,10 +117,8 @@ class Handover:
             self._send(taker, [(_CLAIMS, None, (requests, self._context.held, self._watermarks.saved))])
         return True
 
-    def retire(self, *, state_may_stay: bool) -> None:
+    def retire(self) -> None:
         """All its key groups have gone."""
-        if not state_may_stay and (reason := self.why_fixed()):
-            raise GraphError(f"it was scaled in just as it began to keep state that cannot move: {reason}")
         self._context.held = None
         for tag, when in self._agenda.requests:
             self._agenda.done(tag, when)
@@ -95,6 +126,7 @@ class Handover:
     def take(self, rows: list[Row]) -> None:
         if rows[0][0] != _CLAIMS:
             self.moved = True
+            self._keys.trust(key for _, key, _ in rows)
             put_in(self._context.state, rows)
             return
         requests, held, watermarks = rows[0][2]

@@ -73,6 +73,14 @@ class Rescaling:
     def sift(self, port: str, records: list[Any], tag: Tag) -> list[Any]:
         return self._handover.sift(self._change, port, records, tag)
 
+    def must_wind_up(self) -> bool:
+        """Whether it is being scaled away, has had its last record, and has state that no other instance can use."""
+        shape, edges = self._record.shape, self._graph.edges_into(self._id.actor).values()
+        if shape.phase != Phase.ALIGNING or self._id.number <= self._change.new or self._state_stays:
+            return False
+        keyed = any(edge.link == "keyed_partition" for edge in edges)
+        return not keyed and self._inputs.have_switched() and self._handover.why_stuck() is not None
+
     def advance(self, started: float, now: float, *, caught_up: bool) -> bool:
         """Go as far as may be, in a turn that `started` then. Returns whether the next step needs no input.
 
@@ -82,13 +90,15 @@ class Rescaling:
         if self._phase == Phase.ALIGNING and self._inputs.have_switched():
             if not caught_up:
                 return True
+            if me.number <= change.old and not self._state_stays:
+                self._handover.check_giving(change)
             self._enter(Phase.GIVING if me.number <= change.old else Phase.TAKING)
         if self._phase == Phase.GIVING:
             if not self._handover.give(change, now + max(_GIVE_SECONDS, now - started)):
                 return True
             writer.mark([*self._router.leaving, *map(LogId.of, change.takers(me.number))], Mark(Stage.GAVE, change))
             if me.number > change.new:
-                self._handover.retire(state_may_stay=self._state_stays)
+                self._handover.retire()
                 self.end()
                 return False
             self._enter(Phase.TAKING)

@@ -5,6 +5,7 @@ the same store has exactly what the last committed `save` had. Use one State fro
 """
 
 import gc
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,6 +14,7 @@ from iceflow.engine.state_disk import DiskRows, Stage
 from iceflow.engine.state_list import StateList
 from iceflow.engine.state_log import Log, read_logs
 from iceflow.engine.state_set import StateSet
+from iceflow.engine.state_sharing import SharedValues
 from iceflow.engine.state_table import Scope, Table
 from iceflow.model.errors import Malformed, RecordError, StoreError
 from iceflow.model.keys import check_keys
@@ -33,10 +35,13 @@ class State:
     """What `self.state` is in an actor.
 
     Asking again gives the same object, which may be kept for as long as it is not dropped. A value inside it may be
-    changed in place during the callback that fetched or stored it; fetch it again in a later callback.
+    changed in place. Only IceFlow's own actors are `trusted` to fetch a value again in each callback that changes it.
     """
 
-    def __init__(self, store: Store, unkeyed: str | None = None, keyed: str | None = None) -> None:
+    def __init__(
+        self, store: Store, unkeyed: str | None = None, keyed: str | None = None, *, trusted: bool = False
+    ) -> None:
+        self._sharing = None if trusted else SharedValues()
         self.unkeyed, self.keyed = unkeyed, keyed  # the first name that was ever used without a key, and with one
         # A table lives while it is stored, has changes, or has a cell that the actor holds.
         self._tables: WeakValueDictionary[tuple[str, Tag | None, Scope], Table] = WeakValueDictionary()
@@ -110,6 +115,22 @@ class State:
     def tables(self) -> list[Table]:
         return list(self._tables.values())
 
+    def new_keys(self) -> list[tuple[str, Iterable[Any]]]:
+        """By name, at least the record keys that have been given state since the last save."""
+        return [(table.name, table.new_keys()) for table in self._changed]
+
+    def record_keys(self) -> set[Any]:
+        """All that have state, under any name and tag."""
+        return {key for table in self.tables() for key in table.record_keys()}
+
+    def names_in_use(self) -> tuple[list[str], list[str]]:
+        """The names that now hold something without a key, and those that hold something by key."""
+        tables = [table for table in self.tables() if table.keys()]
+        unkeyed = [table.name for table in tables if table.scope is Scope.INSTANCE]
+        on_disk = dict.fromkeys(filter(None, [self.unkeyed, *self._stages]))
+        unkeyed += [name for name in on_disk if next(self.on_disk(name).scan(b""), None)]
+        return unkeyed, [table.name for table in tables if table.scope is not Scope.INSTANCE]
+
     def tags(self, name: str) -> list[Tag]:
         """The tags that may have something under this name."""
         return list({tag: None for found, tag, _ in list(self._tables) if found == name and tag is not None})
@@ -119,6 +140,8 @@ class State:
 
         While it is `shrinking`, no log is rewritten to save space: that would be done again and again.
         """
+        if self._sharing is not None:
+            self._sharing.find_changes()
         for table in list(self._changed):
             if table.scope is Scope.INSTANCE and self.unkeyed is None:
                 self.unkeyed = table.name
@@ -133,6 +156,8 @@ class State:
             else:
                 self._stored.discard(table)
         self._changed.clear()
+        if self._sharing is not None:
+            self._sharing.conclude()
         for stage in self._stages.values():
             stage.save(batch)
 
@@ -151,7 +176,7 @@ class State:
         if table is None:
             if type(name) is not str or not (tag is None or isinstance(tag, Tag)):
                 raise RecordError(f"state takes a str as its name and an ice.Tag as its tag, not {name!r} and {tag!r}")
-            table = self._tables[name, tag, scope] = Table(name, tag, scope, self._changed.setdefault)
+            table = self._tables[name, tag, scope] = Table(name, tag, scope, self._changed.setdefault, self._sharing)
         return table
 
     def _new_log(self) -> Log:

@@ -4,7 +4,7 @@ A value that can be changed in place counts as changed when it is handed out. Ce
 is known from what they have saved, skip that bookkeeping.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime
 from enum import IntEnum
 from itertools import chain
@@ -89,6 +89,8 @@ class Cell:
     _key: Any
     _clean = False
     _whole = True
+    _dropped = False
+    _watched = False  # whether a saved value can be changed in place
     _saved_items = 0
 
     def __iceflow_plain__(self) -> Any:
@@ -115,6 +117,24 @@ class Cell:
     def _saved(self) -> None:
         """Start a new account of changes."""
         self._clean, self._whole, self._saved_items = True, False, len(self)
+
+    # For `SharedValues`. A slot is a dict's key. A list's positions shift, so it is one slot, None, once it is saved.
+
+    def _unsaved_slots(self) -> Iterable[Any] | None:
+        """The keys or positions whose values the next save writes, or None for all of them."""
+        return None
+
+    def _values_in(self, slots: Iterable[Any] | None) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def _items_in(self, slots: Iterable[Any] | None) -> Iterable[tuple[Any, Any]]:
+        return ((None, value) for value in self._values_in(slots))
+
+    def _values_at(self, slot: Any) -> Iterable[Any]:
+        return self._values_in(None)
+
+    def _touch_slot(self, slot: Any) -> None:
+        self._touch_all()
 
     def _touch(self) -> None:
         if self._clean:

@@ -1,6 +1,7 @@
 """The dict of an actor's state."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import islice
 from typing import Any, Self
 
 from iceflow.engine.state_cells import ATOMS, Cell, Edit, Edits, any_mutable, any_nan
@@ -117,6 +118,28 @@ class StateDict(dict[Any, Any], Cell):
             return None
         return [(Edit.DELETE, [deleted]), (Edit.ASSIGN, [keys, list(self._assigned.values())])]
 
+    def _new_keys(self) -> Iterable[Any]:
+        """At least those that were added since the last save. They are the last in the dict's order."""
+        if self._whole:
+            return dict.keys(self)
+        return islice(reversed(self), len(self) - self._saved_items + len(self._deleted))
+
+    def _unsaved_slots(self) -> Iterable[Any] | None:
+        return None if self._whole else list(self._assigned)
+
+    def _values_in(self, slots: Iterable[Any] | None) -> Iterable[Any]:
+        return dict.values(self) if slots is None else map(super().get, slots)
+
+    def _items_in(self, slots: Iterable[Any] | None) -> Iterable[tuple[Any, Any]]:
+        return dict.items(self) if slots is None else zip(slots, self._values_in(slots), strict=True)
+
+    def _values_at(self, slot: Any) -> Iterable[Any]:
+        return [self.peek(slot)]
+
+    def _touch_slot(self, slot: Any) -> None:
+        if slot in self:
+            self[slot] = self.peek(slot)
+
     def _saved(self) -> None:
         if self._whole:
             self.__class__ = _WatchedDict if any_mutable(dict.values(self)) else StateDict
@@ -128,6 +151,8 @@ class StateDict(dict[Any, Any], Cell):
 
 class _WatchedDict(StateDict):
     """What a StateDict turns into once it has saved a value that can be changed in place."""
+
+    _watched = True
 
     def __getitem__(self, key: Any) -> Any:
         value = dict.__getitem__(self, key)

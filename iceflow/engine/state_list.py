@@ -19,7 +19,6 @@ class StateList(Cell, MutableSequence[Any]):
     _cut = 0
     _kept = 0
     _assigned: set[int]  # positions in the saved list
-    _watched = False  # whether a saved item can be changed in place
 
     def __init__(self, items: Iterable[Any] = ()) -> None:
         self._items = list(items)
@@ -160,6 +159,12 @@ class StateList(Cell, MutableSequence[Any]):
         if self._kept < self._saved_items:
             edits.insert(0, (Edit.SLICE, [[self._cut], [self._cut + self._kept]]))
         return edits
+
+    def _unsaved_slots(self) -> Iterable[Any] | None:
+        return None if self._whole else [*self._reassigned(), *range(self._kept, len(self._items))]
+
+    def _values_in(self, slots: Iterable[Any] | None) -> Iterable[Any]:
+        return self._items if slots is None else map(self._items.__getitem__, slots)
 
     def _saved(self) -> None:
         if self._whole:

@@ -14,6 +14,7 @@ from iceflow.engine.state_dict import StateDict
 from iceflow.engine.state_list import StateList
 from iceflow.engine.state_log import Log
 from iceflow.engine.state_set import StateSet
+from iceflow.engine.state_sharing import SharedValues
 from iceflow.model.errors import RecordError
 from iceflow.model.keys import check_keys
 from iceflow.model.tags import Tag
@@ -36,10 +37,18 @@ class Scope(IntEnum):
 
 
 class Table:
-    def __init__(self, name: str, tag: Tag | None, scope: Scope, on_change: Callable[["Table"], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        tag: Tag | None,
+        scope: Scope,
+        on_change: Callable[["Table"], None],
+        sharing: SharedValues | None,
+    ) -> None:
         self.name, self.tag, self.scope = name, tag, scope
         self.log: Log | None = None
         self._on_change = on_change
+        self._sharing = sharing
         self._cells: dict[Any, Any] = {}  # builtins as they were loaded, until they are first asked for
         self._empty: WeakValueDictionary[Any, Cell] | None = None  # cells that the actor may still hold
         self._changed: dict[Any, Cell] = {}
@@ -73,6 +82,23 @@ class Table:
     def keys(self) -> list[Any]:
         return [key for key, cell in self._cells.items() if cell]
 
+    def new_keys(self) -> Iterable[Any]:
+        """At least the record keys that have been given state since the last save."""
+        if self.scope is Scope.CELL_PER_KEY:
+            return [key for key, cell in self._changed.items() if cell and not cell._saved_items]
+        if self.scope is Scope.INSTANCE or not (cell := self._changed.get(None)):
+            return ()
+        if isinstance(cell, StateDict):
+            return cell._new_keys()
+        return [row[0] for row in cell._values_in(cell._unsaved_slots())]
+
+    def record_keys(self) -> Iterable[Any]:
+        if self.scope is Scope.CELL_PER_KEY:
+            return self.keys()
+        if self.scope is Scope.INSTANCE or not (cell := self.find(None)):
+            return ()
+        return dict.keys(cell) if isinstance(cell, StateDict) else [row[0] for row in cell.peek_items()]
+
     def drop(self, key: Any) -> None:
         cell = self._cells.pop(key, None)
         if cell is None and self._empty:
@@ -81,7 +107,9 @@ class Table:
             return
         self._changed.pop(key, None)
         if isinstance(cell, Cell):
-            cell._clean, cell._whole = False, True
+            cell._clean, cell._whole, cell._dropped = False, True, True
+            if self._sharing is not None:
+                self._sharing.note_dropped(self.name, cell)
             self._forget(key, cell._saved_items)
         else:
             self._forget(key, len(cell))
@@ -107,8 +135,15 @@ class Table:
         else:
             self._replace_log(batch, new_log)
         self._dropped = {}
+        if self._sharing is None:
+            for cell in changed.values():
+                cell._saved()
+            return
         for cell in changed.values():
+            slots = cell._unsaved_slots()
             cell._saved()
+            if cell._watched:
+                self._sharing.note(self.name, cell, slots)
 
     def load(self, log: Log, steps: Iterable[list[Any]]) -> None:
         cells = self._cells

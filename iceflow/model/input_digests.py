@@ -29,18 +29,19 @@ def reading_options_of(source: object) -> str:
 
 
 def after_action(known: InputDigests, action: str, read: InputDigests, written: Collection[object]) -> InputDigests:
-    """Add what an action has read to a worker's inputs. A file that the program writes is not an input."""
-    latest = {files: digest._replace(action=action) for files, digest in read.items()}
+    """Add the files that an action has read to a worker's inputs. A file that the program writes is not an input."""
+    latest = {files: digest._replace(action=action) for files, digest in read.items() if files}
     earlier = [(files, digest) for files, digest in known.items() if files not in latest and files not in written]
     return dict([*earlier, *latest.items()][-_MOST_FILES:])
 
 
 def disagreement(inputs: Mapping[InstanceId, InputDigests]) -> str | None:
     """Describe two instances that share one input between them, and yet saw different contents."""
-    first: dict[tuple[str, str], tuple[InstanceId, InputDigest]] = {}
+    first: dict[tuple[str, ...], tuple[InstanceId, InputDigest]] = {}
     for instance, digests in sorted(inputs.items()):
         for seen in digests.values():
-            other, expected = first.setdefault((instance.actor, seen.action), (instance, seen))
+            source = (instance.actor, seen.action, seen.files) if seen.action else (instance.actor,)
+            other, expected = first.setdefault(source, (instance, seen))
             if seen.digest != expected.digest:
                 return (
                     f"{other} and {instance} each read a part of one {seen.subject}, but their copies of it differ. "

@@ -1,6 +1,9 @@
+import importlib
 import itertools
 import threading
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -96,3 +99,127 @@ def test_a_generators_exception_comes_after_its_items():
 def test_what_is_not_iterable_is_refused():
     with pytest.raises(ConfigError, match="not function"):
         Items(lambda: [1])
+
+
+def position_after_all(items):
+    source = open_source(items, FakeContext())
+    drain(source)
+    return source.position()
+
+
+@dataclass
+class Point:
+    x: int
+
+
+class Plain:
+    def __init__(self, x):
+        self.x = x
+
+
+# Each makes 3,000 items from a number, which changes only one of them, in the middle.
+ITEMS = {
+    "pairs": lambda n: [("a", n if at == 1500 else 0) for at in range(3000)],
+    "dicts with sets": lambda n: [{"s": {"a", "b", str(n if at == 1500 else 0)}} for at in range(3000)],
+    "array": lambda n: np.insert(np.zeros((2999, 2)), 1500, n / 1e12, axis=0),
+    "array of objects": lambda n: np.array([n if at == 1500 else None for at in range(3000)]),
+    "text": lambda n: "\udc80" * 1500 + str(n) + "a" * 1499,
+    "dataclasses": lambda n: [Point(n if at == 1500 else 0) for at in range(3000)],
+    "plain objects": lambda n: [Plain(n if at == 1500 else 0) for at in range(3000)],
+    "range": lambda n: range(n, n + 3000),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda items: items, iter], ids=["collection", "iterator"])
+@pytest.mark.parametrize("kind", ITEMS)
+def test_only_the_same_items_resume(kind, wrap):
+    position = position_after_all(Items(wrap(ITEMS[kind](1))))
+    assert read_all(Items(wrap(ITEMS[kind](1))), position=position) == []
+    with pytest.raises(InputError, match="other items"):
+        read_all(Items(wrap(ITEMS[kind](2))), position=position)
+
+
+@pytest.mark.parametrize("wrap", [lambda items: items, iter], ids=["collection", "iterator"])
+@pytest.mark.parametrize("kind", ITEMS)
+def test_the_digest_before_opening_is_that_after_reading(kind, wrap):
+    source = open_source(Items(wrap(ITEMS[kind](1))))
+    drain(source)
+    assert Items(wrap(ITEMS[kind](1))).input_digest() == source.input_digest()
+    assert Items(wrap(ITEMS[kind](2))).input_digest() != source.input_digest()
+
+
+def test_a_longer_list_is_refused_too():
+    with pytest.raises(InputError, match="other items"):
+        read_all(Items([1, 2, 3, 4]), position=position_after_all(Items([1, 2, 3])))
+
+
+def test_a_live_generator_is_refused_at_its_first_new_value_or_goes_on_if_it_does_not_replay():
+    position, readings = position_after_all(Items(iter(range(1000)), endless=True)), iter(range(5000, 5003))
+    with pytest.raises(InputError, match="replays=False"):
+        read_all(Items(readings, endless=True), position=position)
+    assert read_all(Items(readings, endless=True, replays=False), position=position) == [5001, 5002]
+
+
+def test_a_generator_can_resume_again_and_again():
+    position, read = None, []
+    while len(read) < 20_000:
+        source = open_source(Items(n for n in range(20_000)), position=position)
+        read += read_some(source)
+        position = source.position()
+        source.close()
+    assert read == list(range(20_000))
+
+
+def test_a_bare_count_from_an_earlier_release_resumes():
+    assert read_all(Items([1, 2, 3]), position=2) == read_all(Items(iter([1, 2, 3])), position=2) == [3]
+
+
+def test_an_object_that_a_generator_changes_and_yields_again_comes_as_it_was_each_time():
+    def frames():
+        frame = {"pixels": np.zeros(1), "seen": []}
+        for n in range(3):
+            frame["pixels"] += 1
+            frame["seen"].append(n)
+            yield n, frame
+
+    got = [(frame["pixels"][0], frame["seen"]) for _, frame in read_all(Items(frames()))]
+    assert got == [(1, [0]), (2, [0, 1]), (3, [0, 1, 2])]
+
+
+@pytest.mark.parametrize("module", ["pandas", "polars"])
+def test_a_table_is_refused_with_both_remedies(module):
+    with pytest.raises(ConfigError, match=r"DataFrame gives its columns.*to_dicts.*\[frame\]"):
+        Items(importlib.import_module(module).DataFrame({"a": [1, 2]}))
+
+
+class Countdown:
+    left = 2
+
+    def __iter__(self):
+        return self
+
+    def step(self):
+        self.left -= 1
+        if self.left < 0:
+            raise StopIteration
+        return self.left
+
+    __next__ = step
+
+
+def test_a_stop_iteration_from_a_mapped_function_is_not_the_end():
+    with pytest.raises(InputError, match=r"<lambda> .* raised StopIteration"):
+        read_all(Items(enumerate(map(lambda line: next(iter(line)), ["a", "", "b"]))))
+    assert read_all(Items(map(str, Countdown()))) == ["1", "0"]
+
+
+def test_an_index_error_inside_a_sequence_is_not_the_end():
+    class FirstWords(Sequence):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, at):
+            return ["a", "", "b"][at].split()[0]
+
+    with pytest.raises(ConfigError, match="has 3 items, but iterating it ended after 1"):
+        Items(FirstWords())
