@@ -88,7 +88,7 @@ class Hello:
     def start(self, *, asking: bool) -> None:
         """A node that is not `asking` only answers."""
         self._registrar.multicast(self._names.sync)
-        self._registrar.register(self._names.hello, self._start_asking if asking else None)
+        self._registrar.register(self._names.sync, self._start_asking if asking else None)
 
     def close(self) -> None:
         self._asking = False
@@ -109,7 +109,7 @@ class Hello:
     def _ask(self) -> None:
         if self._has_heard_nothing and not self._confirming:
             self._confirming = True  # the silence may be the forwarder's own, so it must answer a command first
-            self._registrar.register(self._names.hello, self._on_confirmed)
+            self._registrar.register(self._names.sync, self._on_confirmed)
         self._silent += 1
         self._questions.ask(self._identity.run, *self._rank)
         self._alarm.within(_SEARCH_SECONDS if self._identity.run is None else _WATCH_SECONDS)

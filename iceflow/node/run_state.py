@@ -19,7 +19,7 @@ from iceflow.model.graph import Graph, differences
 from iceflow.model.input_digests import InputDigest
 from iceflow.model.messages import fits
 from iceflow.net.keys import ANCHOR_VALID_FOR, Anchor, Keys, load_anchor
-from iceflow.net.name import Name, to_uri
+from iceflow.net.name import Name, stored_uri
 from iceflow.node.files import NODE_STORE, RUN_FILE
 from iceflow.node.input_check import check_input, refuse_pipes
 from iceflow.store import StateDirectory, disk, open_store
@@ -50,7 +50,7 @@ class RunState:
         self._record = _read(path)
         if not self._record and (path / "nodes").exists():
             raise disk.damaged(path, f"its file {RUN_FILE} is missing")
-        facts = {"the application": to_uri(app)} | facts_of(program.graph)
+        facts = {"the application": stored_uri(app)} | facts_of(program.graph)
         if not self._record.get("ready"):
             for actor in program.actors:
                 program.check(actor)

@@ -297,8 +297,8 @@ def test_mistakes_name_the_state(rig):
     with pytest.raises(RecordError, match=r"'handles' cannot be stored.*type object"):
         rig.commit()
     other = Rig()
-    other.state.by_key("counts")[frozenset()] = 1
-    with pytest.raises(RecordError, match=r"'counts'.*frozenset cannot be a key"):
+    other.state.by_key("counts")[object()] = 1
+    with pytest.raises(RecordError, match=r"'counts'.*object cannot be a key"):
         other.commit()
 
 

@@ -208,8 +208,11 @@ class Countdown:
 
 
 def test_a_stop_iteration_from_a_mapped_function_is_not_the_end():
-    with pytest.raises(InputError, match=r"<lambda> .* raised StopIteration"):
-        read_all(Items(enumerate(map(lambda line: next(iter(line)), ["a", "", "b"]))))
+    def initial(line):
+        return next(iter(line))
+
+    with pytest.raises(InputError, match=r"initial .* raised StopIteration"):
+        read_all(Items(enumerate(map(initial, ["a", "", "b"]))))
     assert read_all(Items(map(str, Countdown()))) == ["1", "0"]
 
 
