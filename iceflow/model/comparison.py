@@ -82,7 +82,7 @@ def _instant(attoseconds: int, *, aware: bool) -> Any:
 
 
 def _attoseconds(length: timedelta) -> int:
-    return length // _MICROSECOND * _ATTOSECONDS["us"]
+    return length // _MICROSECOND * 10**12
 
 
 def _time(value: time) -> Any:

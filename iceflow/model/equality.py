@@ -32,6 +32,9 @@ def as_key(record: Any) -> Any:
 def _key_maker(kind: type) -> Callable[[Any], Any]:
     if maker := _CONTAINERS.get(equality_owner(kind)):
         return maker
+    numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
+    if numpy and kind is numpy.longdouble:  # it may have more digits than a float
+        return lambda record: record if record == record != float(record) else as_key(float(record))
     if simplify := simplifier_for(kind):
         return lambda record: as_key(simplify(record))
     if layout := layout_of(kind):
@@ -40,7 +43,6 @@ def _key_maker(kind: type) -> Callable[[Any], Any]:
         return partial(_of_instance, layout)
     if hasattr(kind, "__iceflow_plain__"):
         return lambda record: as_key(record.__iceflow_plain__())
-    numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
     if numpy and kind in (numpy.ndarray, numpy.void):
         return _of_array
     if pandas and issubclass(kind, pandas.Index):

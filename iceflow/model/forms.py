@@ -62,7 +62,8 @@ def writer_for(kind: type) -> Writer:
     if write := standard_forms.WRITERS.get(name) or numpy_forms.writer_for(kind):
         return write
     package = name.partition(".")[0]
-    if package in ("pandas", "polars") and (write := _forms_of(package).writer_for(kind)):
+    write = _forms_of(package).writer_for(kind) if package in ("pandas", "polars") else None
+    if write is not None:
         return write
     if hasattr(kind, "__iceflow_plain__"):
         return _write_state

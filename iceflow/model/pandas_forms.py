@@ -147,7 +147,7 @@ def _as_series(column: Any, index: Any) -> Any:
     values = _read_column(column)
     if not isinstance(index, pandas.Index) or len(index) != len(values):
         raise ValueError("a column needs an index of its own length")
-    return pandas.Series(values, dtype=values.dtype, copy=False)
+    return pandas.Series(values, dtype=values.dtype, copy=True)  # the copy is writable
 
 
 def _read_series(column: Any, index: Any, name: Any, attributes: Any) -> Any:

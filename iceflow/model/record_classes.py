@@ -56,17 +56,17 @@ def record(cls: type[T] | None = None, /, *, name: str | None = None) -> Any:
     """
     caller = sys._getframe(1).f_globals
 
-    def declare(cls: type[T]) -> type[T]:
+    def mark(cls: type[T]) -> type[T]:
         if is_typeddict(cls):
             return cls  # its values are plain dicts
         known_as = name or f"{_file_stem(cls, caller)}.{cls.__qualname__}"
         layout = natural_layout(cls, known_as, marked=True)
         if layout is None or (type(layout) is DataclassLayout and "__dataclass_fields__" not in vars(cls)):
             layout = DataclassLayout(_made_dataclass(cls), known_as, only_fields=True)
-        _declare(layout)
+        declare(layout)
         return cls
 
-    return declare if cls is None else declare(cls)
+    return mark if cls is None else mark(cls)
 
 
 def _made_dataclass(cls: type) -> type:
@@ -89,7 +89,7 @@ def register(cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any], T
         raise RecordError("ice.register takes a class and two functions, as in ice.register(Money, encode, decode)")
     if cls in _BUILT_IN:
         raise RecordError(f"{cls.__name__} is a record type already, and cannot be registered")
-    _declare(RegisteredLayout(cls, name or _natural_name(cls), encode, decode))
+    declare(RegisteredLayout(cls, name or _natural_name(cls), encode, decode))
 
 
 def encoder_of(cls: type) -> Callable[[Any], Any] | None:
@@ -98,7 +98,12 @@ def encoder_of(cls: type) -> Callable[[Any], Any] | None:
     return layout.encode if isinstance(layout, RegisteredLayout) else None
 
 
-def _declare(layout: Layout) -> None:
+def declarations() -> list[Layout]:
+    """Return what `record` and `register` have declared, for a new interpreter that is given this process's code."""
+    return list(_declared.values())
+
+
+def declare(layout: Layout) -> None:
     cls = layout.cls
     others = [known for known in _declared.values() if known.cls is not cls]
     for known in others:
@@ -189,7 +194,8 @@ def _natural_name(cls: type) -> str:
     """Return the name of a class's module and its own. A script has the name that it would be imported by."""
     module = str(getattr(cls, "__module__", ""))
     if module in ("__main__", "__mp_main__"):
-        module = getattr(getattr(sys.modules.get(module), "__spec__", None), "name", None) or _file_stem(cls, {})
+        package = getattr(sys.modules.get(module), "__package__", None)
+        module = f"{package}.{_file_stem(cls, {})}" if package else _file_stem(cls, {})
     elif module.endswith("_") and "." not in module:  # a flow's file whose own name was taken by another module
         module = _file_stem(cls, {})
     return f"{module}.{cls.__qualname__}"
