@@ -40,13 +40,11 @@ class Changes(Table[Row]):
         return self.epoch, super().position()
 
     def convert(self, lines: TableRows[Row]) -> list[Row]:
-        if lines.layout is None:
-            lines.drop_titles()
         rows: list[Row] = []
         for index, text in enumerate(map(str.strip, lines.texts)):
             row = ROW.fullmatch(text) or ROW.fullmatch(_spaced(text))
             if not row or int(row[1]) > MAX_EPOCH:
-                header = "" if lines.layout else f"pass {lines.skipping(index)} if it is a header, "
+                header = "" if lines.layout else f"pass {lines.skipping(index)} if it is a title or a header, "
                 lines.fail(
                     index,
                     f"a change is an epoch, + or -, and two integers, as in '0 + 4 7', not {reprlib.repr(text)}; "

@@ -1,72 +1,173 @@
-"""Edge files, for the graph apps."""
+"""Edge files, for the graph apps: plain lists, and the files of KONECT, Matrix Market and SNAP."""
 
 import re
 import reprlib
-from typing import NoReturn
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import astuple
+from typing import Any
 
-from .tables import SPACE, Table, TableRows, delimiter_in, fields, named
+import iceflow as ice
+from iceflow.io.text import LineReader
 
-Edge = tuple[str, str]
+from .edge_headers import Doubt
+from .edge_lists import EdgeList
+from .edge_settings import Edge, EdgeOptions, Header, Progress, Weighing, Weights
+from .edge_weights import Weigher
+from .graph_formats import BANNER, MATRIX_MARKET, Declaration
+from .notation import Notation
+from .tables import NO_ROW, Table, TableRows, fields
 
-_HEADER = re.compile(r"(from|source|src|parent|node.?[1a]).{0,9} (to|target|dst|dest|child|node.?[2b]).{0,9}", re.I)
-_ALL_QUOTED = re.compile(r'\s*"[^"]*"([ \t])\s*"[^"]*"\s*')
+_PERCENT_COMMENT = re.compile(r"\s*%(?![0-9A-F]{2})")  # and not a percent-encoded id
 
 
 class Edges(Table[Edge]):
-    """(from, to) of each row. A file's layout is its delimiter, and whether quotes are syntax or part of an id."""
+    """The pair (from, to) of each edge. An undirected edge gives a pair for each direction.
 
-    def convert(self, rows: TableRows[Edge]) -> list[Edge]:
-        at_top = rows.layout is None
-        delimiter, quoted = rows.layout = rows.layout or self._layout(rows.texts[0])
-        columns = [fields(text, delimiter) for text in rows.texts] if quoted else list(map(str.split, rows.texts))
-        for index, row in enumerate(columns):
-            if len(row) != 2 or (quoted and (not row[0] or "\t" in row[0] + row[1])):
-                self._refuse(rows, index, row, at_top and not index)
-        if at_top:
-            _look_for_header(rows, columns)
-        return [(source, target) for source, target in columns]
+    `weighing` says what weights mean to the flow. If they would change its answer but are "unsupported", a file that
+    has some is refused unless `weights` is "ignore". If they are "irrelevant", those that a file declares are passed
+    over. If they are "used", a weighted edge is a triple, and each node that a file declares is a record of its own.
+    """
 
-    def _layout(self, first: str) -> tuple[str, bool]:
-        """Two words are two ids, unless both are in quotes or a delimiter stands between them."""
-        delimiter, words = self.delimiter, first.split()
-        if delimiter is None and (pair := _ALL_QUOTED.fullmatch(first)):
-            return pair[1], True
-        if delimiter is None and (len(words) != 2 or words[0].endswith((",", ";")) or '"' in first):
-            found = delimiter_in(first, ";,")
-            delimiter = found if found and len(fields(first, found)) > 1 else None
-        return delimiter or SPACE, delimiter not in (None, SPACE)
+    def __init__(
+        self,
+        path: str,
+        encoding: str = "utf-8",
+        skip: int = 0,
+        delimiter: str = "auto",
+        header: Header = "auto",
+        weights: Weights = "auto",
+        sides: str = "auto",
+        *,
+        weighing: Weighing = "unsupported",
+        notation: Notation | None = None,
+    ) -> None:
+        super().__init__(path, encoding, skip, delimiter)
+        if header not in (True, False, "auto"):
+            raise ice.ConfigError(f"header is true, false or auto, not {header!r}")
+        choices = ("auto", "ignore", "use") if weighing == "used" else ("auto", "ignore")
+        if weights not in choices:
+            raise ice.ConfigError(f"weights is {' or '.join(choices)} for this app, not {weights!r}")
+        if sides != "auto" and not re.fullmatch(r"([^\s,]*[^\s\d,]),(?!\1$)[^\s,]*[^\s\d,]", sides):
+            raise ice.ConfigError(f"sides is two different names that end in no digit, as in user,item, not {sides!r}")
+        self.options = EdgeOptions(self.delimiter, header, weights, sides, weighing, notation or Notation())
 
-    def _refuse(self, rows: TableRows[Edge], index: int, row: list[str], first: bool) -> NoReturn:
-        text, delimiter = rows.texts[index], rows.layout[0]
-        remedies = [f"pass {rows.skipping(index)} if it is a title"] if first else []
-        if (other := delimiter_in(text)) and other != delimiter and len(fields(text, other)) == 2:
-            remedies.append("pass -p delimiter=" + ("tab" if other == "\t" else repr(other)))
-        fault = f"has {len(row)}" if len(row) != 2 else "has an id that is empty or holds a tab"
-        rows.fail(
-            index,
-            f"an edge is two columns, from and to, separated by {named(delimiter)}, but {reprlib.repr(text)} {fault}; "
-            f"{', '.join([*remedies, 'correct the line'])}, or start it with # to leave it out",
+    def stored_options(self) -> Mapping[str, object]:
+        own = {name: getattr(self.options, name) for name in ("header", "weights", "sides")}
+        return {**super().stored_options(), **own}
+
+    def records(self, reader: LineReader, notes: Any) -> "EdgeRows":
+        return EdgeRows(self, reader, notes)
+
+
+class EdgeRows(TableRows[Edge]):
+    def __init__(self, edges: Edges, reader: LineReader, notes: Any) -> None:
+        super().__init__(edges, reader, None)
+        self._options = edges.options
+        self._file = file = Progress(*notes or ())
+        file.declared, file.doubt = Declaration(*file.declared), file.doubt and Doubt(*file.doubt)
+        self._list = EdgeList(self, edges.options, file)
+        self._weigher = Weigher(self, edges.options, file)
+
+    def notes(self) -> Any:
+        return tuple(tuple(field) if isinstance(field, tuple) else field for field in astuple(self._file))
+
+    def find_rows(self, lines: list[str], first: int) -> list[int]:
+        file, top = self._file, 0
+        while file.delimiter is None and top < len(lines) and self._is_above_rows(lines[top], first + top):
+            top += 1
+        below = list(enumerate(lines[top:], first + top))
+        if file.declared.format:
+            for number, line in below:
+                if "%" in line and BANNER.fullmatch(line):
+                    self.fail_at(number, "another graph begins here; keep each graph in a file of its own")
+            return [n for n, line in below if not NO_ROW.match(line) and not line.lstrip().startswith("%")]
+        if b"#" in self.reader.data:
+            for number, line in below:
+                if "#" in line:
+                    self._list.look_for_hash_ids(line, number)
+        return [n for n, line in below if not NO_ROW.match(line)]
+
+    def convert(self) -> list[Edge]:
+        file = self._file
+        if not self.reader.data.isascii():
+            self.texts = [unicodedata.normalize("NFC", text) for text in self.texts]
+        if at_top := file.delimiter is None:
+            file.delimiter, file.quoted = self._list.choose_delimiter()
+        assert file.delimiter is not None
+        rows = (
+            [fields(text, file.delimiter) for text in self.texts] if file.quoted else list(map(str.split, self.texts))
         )
+        if file.declared.format:
+            return self._weigher.records(self._declared_rows(rows))
+        return self._weigher.records(self._list.edges_among(rows, at_top=at_top))
 
+    def finish(self) -> list[Edge] | None:
+        file, declared = self._file, self._file.declared
+        if file.finished:
+            return None
+        self._list.check_end()
+        if declared.awaits_sizes:
+            self.fail_at(1, "the Matrix Market file ends before its line of sizes; get the whole file")
+        if declared.edges is not None and (
+            file.rows < declared.edges or (file.rows > declared.edges and declared.format == MATRIX_MARKET)
+        ):
+            self.fail_at(
+                1,
+                f"this {declared.format} file declares {declared.edges} edges and has {file.rows}; "
+                f"get the whole file, or correct its line of sizes if it was changed on purpose",
+            )
+        file.finished = True
+        one_range = declared.bipartite or declared.sources == declared.targets
+        if self._options.weighing != "used" or not (file.numbered and one_range):
+            return None
+        sizes = dict(zip(self._prefixes(), (declared.sources, declared.targets), strict=True))
+        return [(f"{prefix}{n}",) for prefix, size in sizes.items() for n in range(1, size + 1)] or None
 
-def _look_for_header(rows: TableRows[Edge], columns: list[list[str]]) -> None:
-    """Ids are text, so only their sense tells a header from an edge."""
-    for index, row in enumerate(columns[:2]):  # a title of two words may be above it
-        if _HEADER.fullmatch(" ".join(row)) and not any(row[0] in edge or row[1] in edge for edge in columns[2:]):
-            rows.fail(
-                index,
-                f"{reprlib.repr(rows.texts[index])} looks like a header, and an edge file has none; "
-                f"pass {rows.skipping(index)}, or move the line down if it is an edge",
+    def _is_above_rows(self, line: str, number: int) -> bool:
+        """A file that declares its format says itself where its rows begin, so `skip` is not applied to it."""
+        file, before = self._file, self._file.declared
+        try:
+            file.declared = before.after(line)
+        except ValueError as error:
+            self.fail_at(number, str(error))
+        if file.declared.bipartite and self._options.sides == "auto":
+            self.fail_at(
+                number,
+                "the graph is bipartite, so the same id in the two columns is two nodes; "
+                "name the two sides, as in -p sides=user,item, which gives the nodes user1 and item1",
             )
-    traits = {
-        "are numbers": ["".join(row).isdigit() for row in columns],
-        "have a tab between them": ["\t" in text for text in rows.texts],
-    }
-    for trait, (first, *rest) in traits.items():
-        if rest and all(rest) and not first:
-            rows.warn(
-                0,
-                f"{reprlib.repr(rows.texts[0])} is read as an edge, though the ids below it {trait}; "
-                f"pass {rows.skipping(0)} if it is a title or a header",
-            )
-            return
+        if before.awaits_sizes or _PERCENT_COMMENT.match(line) or (before.format and line.lstrip().startswith("%")):
+            return True
+        if number <= self._table.skip and not before.format:
+            file.skipped = file.skipped if NO_ROW.match(line) else (line,)
+            return True
+        self._list.look_for_hash_ids(line, number)
+        return bool(NO_ROW.match(line))
+
+    def _declared_rows(self, rows: list[list[str]]) -> list[list[str]]:
+        """The rows of a KONECT or Matrix Market file, checked against its top, with the ids of nodes."""
+        file, declared = self._file, self._file.declared
+        file.rows += len(rows)
+        width = {"pattern": 2, "complex": 4}.get(declared.values, 3)
+        prefixes, sizes = self._prefixes(), (declared.sources, declared.targets)
+        for index, row in enumerate(rows):
+            if len(row) < 2 or (declared.format == MATRIX_MARKET and len(row) != width):
+                self.fail(
+                    index,
+                    f"{reprlib.repr(self.texts[index])} is not a row of a {declared.format} file of the type "
+                    f"{declared.values!r}; correct this line or the first",
+                )
+            for side in (0, 1):
+                node = row[side]
+                if node.isdecimal() and len(node) < 19 and 0 < (number := int(node)) <= sizes[side]:
+                    node = str(number)
+                elif declared.format == MATRIX_MARKET:
+                    self.fail(index, f"{reprlib.repr(node)} is not an index from 1 to {sizes[side]}; correct the line")
+                else:
+                    file.numbered = False
+                row[side] = prefixes[side] + node
+        return rows
+
+    def _prefixes(self) -> list[str]:
+        return self._options.sides.split(",") if self._file.declared.bipartite else ["", ""]

@@ -1,10 +1,15 @@
 """Lloyd's k-means, as a worker program. The points stay in their workers; only sums and centres travel."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 import iceflow as ice
 
 from .numbers import Block, Numbers
+
+Sums = NDArray[Any]  # real, or complex after `add_precisely`
 
 DISTANCES = 2**15  # worked out at a time, so that they stay in the CPU's cache
 
@@ -29,8 +34,20 @@ def sums_by_center(points: Block, centers: list[Block]) -> Block:
     return np.stack([np.bincount(nearest, weights, len(at)) for weights in (*points.T, None)], axis=1)
 
 
-def average(sums: Block, centers: list[Block]) -> Block:
+def add_precisely(ours: Sums, theirs: Sums) -> Sums:
+    """Add with twice the usual precision, so that the order in which blocks are added does not show in the result.
+
+    The imaginary parts hold what rounding has taken from the real parts, as found by Knuth's two-sum.
+    """
+    total = ours.real + theirs.real
+    their_part = total - ours.real
+    lost = (ours.real - (total - their_part)) + (theirs.real - their_part)
+    return np.asarray(total + 1j * (lost + ours.imag + theirs.imag))
+
+
+def average(sums: Sums, centers: list[Block]) -> Block:
     """A centre that no point is nearest to stays where it is."""
+    sums = sums.real + sums.imag
     counts = sums[:, -1:]
     return np.where(counts > 0, sums[:, :-1] / np.maximum(counts, 1), centers[0])
 
@@ -53,14 +70,15 @@ def main(
     centers_skip: int = 0,
     delimiter: str = "auto",
     decimal: str = ".",
+    thousands: str | None = None,
 ) -> None:
     if rounds < 0:
         raise ice.ConfigError(f"rounds is a count, 0 or more, not {rounds}")
-    point_file = Numbers(points, encoding, skip, delimiter, decimal)
-    center_file = Numbers(centers, encoding, centers_skip, delimiter, decimal, skip_option="centers_skip")
+    point_file = Numbers(points, encoding, skip, delimiter, decimal, thousands)
+    center_file = Numbers(centers, encoding, centers_skip, delimiter, decimal, thousands, skip_option="centers_skip")
     blocks = spread(flow.source(point_file, name="points"), flow.workers).cache()
     means = flow.source(center_file, name="centers").gather().map(np.concatenate).cache()
     for _ in range(rounds):
-        sums = blocks.map(sums_by_center, inputs={"centers": means}).all_reduce(np.add)
+        sums = blocks.map(sums_by_center, inputs={"centers": means}).all_reduce(add_precisely)
         means = sums.map(average, inputs={"centers": means}).cache()
     flow.source(ice.io.Items(means.collect()[0].tolist())).sink(ice.io.Lines(output), name="write")

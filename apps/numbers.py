@@ -1,6 +1,8 @@
 """Files of numbers, for the learning apps."""
 
+import re
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,15 +11,25 @@ from numpy.typing import NDArray
 import iceflow as ice
 from iceflow.io.paths import input_name
 
-from .tables import SPACE, Table, TableRows, check_decimal, delimiter_in, fields, named, number
+from . import libsvm
+from .notation import NO_BREAK_SPACES, Notation
+from .tables import SPACE, Table, TableRows, delimiter_in, fields, named
 
 Block = NDArray[np.float64]  # some rows
 
+SPARSE = -1  # as `columns`: the rows are LIBSVM's, and have no fixed number of columns
 
-class Numbers(Table[Block]):
+_BLOCK_NUMBERS = 2**17
+_LEAST_BLOCK_ROWS = 16
+_LEADING_ZERO = re.compile(r"\d,0\d")
+
+
+class Numbers(Table[Any]):
     """Blocks of rows, in order. A file's layout is its delimiter.
 
     There is at least one row, every number is finite, and every row has `columns` of them, or as many as the first.
+    Every block but the last has the same number of rows, so that a restart does not change which rows are together.
+    If the rows are `labelled`, they may also be LIBSVM's, and the records are then `libsvm.Entries`.
     """
 
     def __init__(
@@ -27,62 +39,113 @@ class Numbers(Table[Block]):
         skip: int = 0,
         delimiter: str = "auto",
         decimal: str = ".",
+        thousands: str | None = None,
         *,
+        labelled: bool = False,
         columns: int | None = None,
         skip_option: str = "skip",
     ) -> None:
         self.skip_option = skip_option
         super().__init__(path, encoding, skip, delimiter)
-        check_decimal(decimal)
-        self.decimal = decimal
+        self.many_splits = False  # a block may have rows of several files
+        self.notation = Notation(decimal, thousands)
+        self.labelled = labelled
         self.columns = columns
         self._rows = 0
+        self._unsent: list[Block] = []  # fewer rows than make a block
+
+    def stored_options(self) -> Mapping[str, object]:
+        return {**super().stored_options(), "decimal": self.notation.decimal, "thousands": self.notation.thousands}
 
     def open(self, context: ice.Context, position: Any) -> None:
         if position is not None:
-            position, self.columns, self._rows = position
+            position, self.columns, self._rows, *self._unsent = position
         super().open(context, position)
 
     def position(self) -> Any:
-        return super().position(), self.columns, self._rows
+        return super().position(), self.columns, self._rows, *self._unsent
 
-    def read(self) -> list[Block] | None:
+    def read(self) -> list[Any] | None:
         blocks = super().read()
         if blocks is None and not self._rows:
             raise ice.InputError(f"{input_name(self.path)} has no rows of numbers; give a file with at least one")
-        return blocks and [np.concatenate(blocks)]
+        if self.columns == SPARSE or blocks == []:
+            return blocks
+        if blocks is None:
+            rest, self._unsent = self._unsent, []
+            return [np.concatenate(rest)] if rest else None
+        self._unsent = [*self._unsent, *blocks]
+        size = max(_BLOCK_NUMBERS // blocks[0].shape[1], _LEAST_BLOCK_ROWS)
+        if not (whole := sum(map(len, self._unsent)) // size):
+            return []
+        *full, last = np.split(np.concatenate(self._unsent), range(size, whole * size + 1, size))
+        self._unsent = [last] if len(last) else []
+        return full
 
-    def convert(self, rows: TableRows[Block]) -> list[Block]:
+    def convert(self, rows: TableRows[Any]) -> list[Any]:
         if at_top := rows.layout is None:
-            rows.drop_titles()
-            if not rows.texts:
-                return []
-            first = rows.texts[0]
-            choices = "\t;," if self.decimal == "." or '"' in first else "\t;"
-            rows.layout = self.delimiter or delimiter_in(first.strip(), choices) or SPACE
-            self._look_for_header(rows)
+            self._begin_file(rows)
+        first_row, self._rows = self._rows, self._rows + len(rows.texts)
+        if self.columns == SPARSE:
+            return [libsvm.entries_of(rows, first_row, self.notation, at_top=at_top)]
         self.columns = self.columns or len(fields(rows.texts[0], rows.layout))
-        block = _parsed(rows.texts, rows.layout) if self.decimal == "." else None
+        plain = self.notation.decimal == "." and not self.notation.thousands
+        block = _parsed(rows.texts, rows.layout) if plain else None
         if block is None or block.shape[1] != self.columns:
             block = np.array([self._row(rows, index, at_top and not index) for index in range(len(rows.texts))])
-        self._rows += len(block)
         return [block]
 
-    def _look_for_header(self, rows: TableRows[Block]) -> None:
-        names = fields(rows.texts[0], rows.layout)
-        if len(names) > 1 and names == list(map(str, range(len(names)))) and "." in "".join(rows.texts[1:2]):
-            rows.warn(0, f"{reprlib.repr(rows.texts[0])} is read as a row; pass {rows.skipping(0)} if it is a header")
+    def _begin_file(self, rows: TableRows[Any]) -> None:
+        first = rows.texts[0]
+        sparse = self.labelled and libsvm.is_row(first)
+        if self.columns is not None and sparse != (self.columns == SPARSE) and any(map(str.isdigit, first)):
+            rows.fail(
+                0,
+                f"{reprlib.repr(first)} is {'' if sparse else 'not '}a LIBSVM row, unlike the rows read before it; "
+                f"give all files one format, or pass {rows.skipping(0)} if it is a title",
+            )
+        if sparse or self.columns == SPARSE:
+            rows.layout, self.columns = SPACE, SPARSE
+            return
+        comma_in_numbers = "," in (self.notation.decimal, self.notation.thousands) and '"' not in first
+        space_in_numbers = self.notation.thousands == "space" or any(space in first for space in NO_BREAK_SPACES)
+        found = delimiter_in(first.strip(), "\t;" if comma_in_numbers else "\t;,")
+        rows.layout = self.delimiter or found or ("\t" if space_in_numbers else SPACE)
+        self._refuse_doubtful_top(rows)
 
-    def _row(self, rows: TableRows[Block], index: int, first: bool) -> list[float]:
+    def _refuse_doubtful_top(self, rows: TableRows[Any]) -> None:
+        """Refuse two kinds of file that would parse, but not as they were meant."""
+        names = fields(rows.texts[0], rows.layout)
+        if len(names) > 1 and names == list(map(str, range(len(names)))):
+            last_cells = [fields(text, rows.layout)[-1] for text in rows.texts[1:20]]
+            if len(names) > 3 or (last_cells and all(self.notation.decimal in cell for cell in last_cells)):
+                rows.fail(
+                    0,
+                    f"{reprlib.repr(rows.texts[0])} may be a header that numbers the columns; pass {rows.skipping(0)} "
+                    f"if it is one, or write its 0 as 0{self.notation.decimal}0 if it is a row",
+                )
+        if rows.layout == "," and self.delimiter is None and not any("." in text or '"' in text for text in rows.texts):
+            for index, text in enumerate(rows.texts):
+                if _LEADING_ZERO.search(text):
+                    rows.fail(
+                        index,
+                        f"a comma in {reprlib.repr(text)} may be part of a number; pass -p decimal=, or -p thousands=, "
+                        f"if it is, or -p delimiter=, if it separates columns",
+                    )
+
+    def _row(self, rows: TableRows[Any], index: int, first: bool) -> list[float]:
         text, row = rows.texts[index], []
         cells = fields(text, rows.layout)
         for column, field in enumerate(cells, 1):
-            if (value := number(field, self.decimal)) is None:
-                other = "," if self.decimal == "." else "."
-                if number(field, other) is not None:
-                    remedy = f"pass -p decimal={other} if {other!r} is its decimal mark, or else correct the line"
-                elif first and all(number(cell, self.decimal) is None for cell in cells):
-                    remedy = f"if this is a header, pass {rows.skipping(index)}"
+            if (value := self.notation.number(field)) is None:
+                if advice := self.notation.advice(field):
+                    remedy = f"{advice}, or else correct the line"
+                elif rows.layout == "," and re.fullmatch(r"\d+\s+[-+]?\d+", field):
+                    remedy = "pass -p decimal=, if commas are decimal marks, or else correct the line"
+                elif first and not field and column == 1:
+                    remedy = f"if the first column numbers the rows, remove it, and pass {rows.skipping(index)}"
+                elif first:
+                    remedy = f"if this is a header or a title, pass {rows.skipping(index)}, or else correct the line"
                 else:
                     remedy = "correct the line, or start it with # to leave it out"
                 rows.fail(

@@ -1,14 +1,20 @@
-"""PageRank, on `iterate`. Ranks start at 1/n, and the rank of nodes without links is spread evenly."""
+"""PageRank, on `iterate`. Ranks start at 1/n, and the rank of nodes without links is spread evenly.
+
+A node shares its rank between its links in proportion to their weights.
+"""
 
 import operator
 from typing import Any
 
 import iceflow as ice
 
-from .edges import Edge, Edges
+from .edge_settings import Edge, Header, Weights
+from .edges import Edges
+from .notation import Notation
 
 Ranks = ice.TSet[tuple[str, float]]
-Linked = tuple[str, tuple[float, set[str]]]  # a node, its rank, and where it links to
+Links = set[str] | dict[str, float]  # where a node links to, with the weights if there are any
+Linked = tuple[str, tuple[float, Links]]  # a node, its rank, and where it links to
 
 
 class Rank(ice.Actor):
@@ -32,18 +38,39 @@ class Rank(ice.Actor):
         self.state.drop("shares", tag=tag)
 
 
-def links_of(batch: list[Edge]) -> list[tuple[str, set[str]]]:
-    links: dict[str, set[str]] = {node: set() for edge in batch for node in edge}
-    for source, target in batch:
-        links[source].add(target)
-    return list(links.items())
+def links_of(batch: list[Edge]) -> list[tuple[str, Links]]:
+    links: dict[str, set[str]] = {node: set() for edge in batch for node in edge[:2]}
+    weighted: dict[str, dict[str, float]] = {}
+    for edge in batch:
+        if len(edge) == 2:
+            links[edge[0]].add(edge[1])
+        elif len(edge) == 3 and edge[2]:
+            weights = weighted.setdefault(edge[0], {})
+            weights[edge[1]] = weights.get(edge[1], 0.0) + edge[2]
+    return [*links.items(), *weighted.items()]
+
+
+def merge_links(ours: Links, theirs: Links) -> Links:
+    """A repeated edge counts once, unless it has weights, which add up."""
+    if isinstance(ours, set) and isinstance(theirs, set):
+        return ours | theirs
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {target: ours.get(target, 0.0) + weight for target, weight in theirs.items()}
+    if ours and theirs:
+        raise ice.InputError("some edge files have weights and others have none; pass -p weights=use or weights=ignore")
+    return ours or theirs
 
 
 def shares_of(batch: list[Linked]) -> list[tuple[str, float]]:
     shares = {node: 0.0 for node, _ in batch}  # a node that nobody links to still has a rank
     for _, (rank, targets) in batch:
-        for target in targets:
-            shares[target] = shares.get(target, 0.0) + rank / len(targets)
+        if isinstance(targets, dict):
+            total = sum(targets.values())
+            for target, weight in targets.items():
+                shares[target] = shares.get(target, 0.0) + rank * (weight / total)
+        else:
+            for target in targets:
+                shares[target] = shares.get(target, 0.0) + rank / len(targets)
     return list(shares.items())
 
 
@@ -59,6 +86,11 @@ def build(
     encoding: str = "utf-8",
     skip: int = 0,
     delimiter: str = "auto",
+    header: Header = "auto",
+    weights: Weights = "auto",
+    sides: str = "auto",
+    decimal: str | None = None,
+    thousands: str | None = None,
 ) -> ice.Flow:
     if not 0 <= damping <= 1:
         raise ice.ConfigError(f"damping is a probability, from 0 to 1, not {damping}")
@@ -73,8 +105,10 @@ def build(
     def one_round(loop: ice.Loop, ranks: Ranks) -> Ranks:
         return rank(ranks.join(loop.enter(links), name="join"), damping, "rank")
 
-    read = flow.source(Edges(edges, encoding, skip, delimiter), name="edges")
-    links = read.map_batch(links_of).keyed_reduce(operator.or_, name="links", instances=2)
+    notation = Notation(decimal or ".", thousands)
+    file = Edges(edges, encoding, skip, delimiter, header, weights, sides, weighing="used", notation=notation)
+    read = flow.source(file, name="edges")
+    links = read.map_batch(links_of).keyed_reduce(merge_links, name="links", instances=2)
     equal = rank(links.map(lambda pair: (pair[0], (0.0, pair[1]))), 0.0, "start")  # undamped, all get 1/n
     equal.iterate(one_round, rounds=rounds, name="round").sink(ice.io.Lines(output), name="write")
     return flow

@@ -7,11 +7,13 @@ Each query has its own tag. No actor waits for a notification before it sends, s
 for the last edge; notifications only free state.
 """
 
+import unicodedata
 from collections import defaultdict
 from typing import Any
 
 import iceflow as ice
 
+from .edge_settings import Header, Weights
 from .edges import Edges
 
 Reached = tuple[str, str]  # a node, and the start that it was reached from
@@ -74,12 +76,21 @@ class Join(ice.Actor):
 
 
 def split_starts(line: str) -> list[str]:
-    """At commas, or at spaces if there is no comma."""
+    """At commas, or at spaces if there is no comma. Accents are composed, as they are in the ids of edges."""
+    line = unicodedata.normalize("NFC", line)
     return list(dict.fromkeys(filter(None, map(str.strip, line.split("," if "," in line else None)))))
 
 
 def build(
-    edges: str, starts: str, output: str = "-", encoding: str = "utf-8", skip: int = 0, delimiter: str = "auto"
+    edges: str,
+    starts: str,
+    output: str = "-",
+    encoding: str = "utf-8",
+    skip: int = 0,
+    delimiter: str = "auto",
+    header: Header = "auto",
+    weights: Weights = "auto",
+    sides: str = "auto",
 ) -> ice.Flow:
     if edges == starts == "-":
         raise ice.ConfigError("only one of edges and starts can be standard input")
@@ -89,7 +100,8 @@ def build(
     queries = flow.source(lines, epoch=1.0, name="starts").flat_map(split_starts).apply(Queries(), name="queries")
     flow.actor(DupElim(), name="dup-elim", instances=2)
     flow.actor(Join(), name="join", instances=2)
-    read = flow.source(Edges(edges, encoding, skip, delimiter), name="edges")
+    file = Edges(edges, encoding, skip, delimiter, header, weights, sides, weighing="irrelevant")
+    read = flow.source(file, name="edges")
     flow.connect(read, "join.edge", link="keyed_partition")
     flow.connect(queries, "dup-elim", link="keyed_partition")
     flow.connect("dup-elim.new", "join.reach", link="keyed_partition")

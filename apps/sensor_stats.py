@@ -3,14 +3,19 @@
 from typing import Any
 
 import iceflow as ice
+from iceflow.io.output_file import Existing
+from iceflow.io.text import Charset
 
-from .readings import Parser, Reading, zone_named
-from .tables import check_decimal
+from .notation import Notation
+from .reading_files import CsvSource
+from .readings import Parser, Reading
+from .rejects import STANDARD_ERROR, LinesSink, Rejection
+from .timestamps import RepeatedHour, Timestamps, Unit
 
 Summary = tuple[int, float, float, float]  # count, least, sum, greatest
 
 STREAM_LATENESS = 5
-FILE_LATENESS = 10**12  # so that a file may be in any order
+FILE_LATENESS = 10**12  # so that a file or a pipe may be in any order
 
 
 def summary_of(reading: Reading) -> tuple[str, Summary]:
@@ -25,10 +30,6 @@ def merge(a: Summary, b: Summary) -> Summary:
 def row_of(result: tuple[tuple[str, tuple[float, float]], Summary]) -> tuple[Any, ...]:
     (sensor, (start, end)), (count, least, total, greatest) = result
     return sensor, start, end, count, least, total / count, greatest
-
-
-def bad_row(bad: dict[str, Any]) -> tuple[str, str, str]:
-    return "bad", repr(bad["record"]), bad["error"].partition(", or give the ")[0]  # the app has no `on_error`
 
 
 def build(
@@ -49,27 +50,60 @@ def build(
     delimiter: str | None = None,
     topic: str = "#",
     ca_file: str | None = None,
+    unit: Unit | None = None,
+    time_format: str | None = None,
+    repeated_hour: RepeatedHour | None = None,
+    thousands: str | None = None,
+    max_ahead: float | None = None,
+    columns: list[str] | None = None,
+    header: bool | None = None,
+    quote: str | None = None,
+    fill: str | None = None,
+    errors: str | None = None,
+    existing: Existing = None,
 ) -> ice.Flow:
-    check_decimal(decimal)
-    flow, parser = ice.Flow("sensor-stats"), Parser(sensor, time, value, decimal, zone_named(timezone))
+    notation, from_broker = Notation(decimal, thousands), "://" in input
+    parser = Parser(sensor, time, value, notation, Timestamps(notation, timezone, unit, time_format, repeated_hour))
+    flow, endless = ice.Flow("sensor-stats"), from_broker or follow
     read: ice.TSet[Any]
-    if from_broker := "://" in input:
+    if from_broker:
+        if repeated_hour == "in-order":
+            raise ice.ConfigError("repeated_hour=in-order is for files; have messages give their times with offsets")
         read = flow.source(ice.io.Mqtt(input, topic, format="json", ca_file=ca_file), name="read", on_error="divert")
         readings = read.map_batch(parser.of_messages, on_error="divert")
     else:
-        delimiter = "\t" if delimiter == "tab" else delimiter
-        table = ice.io.Csv(input, follow=follow, encoding=encoding, skip=skip, delimiter=delimiter)
-        instances = 2 if lateness is None and not follow else 1  # what is late depends on the order of the whole input
-        read = flow.source(table, name="read", instances=instances, on_error="divert")
+        if header is False and not columns:
+            raise ice.ConfigError("without a header the columns need names, as in -p columns=sensor,time,value")
+        table = ice.io.Csv(
+            input,
+            header=header is not False,
+            columns=columns,
+            delimiter="\t" if delimiter == "tab" else delimiter,
+            quote=None if quote in ("none", "None") else quote or '"',
+            skip=skip,
+            fill=fill,
+            follow=follow,
+            encoding=encoding,
+            errors=errors or "strict",
+        )
+        order_matters = follow or lateness is not None or repeated_hour == "in-order"
+        read = flow.source(
+            CsvSource(table, parser), name="read", instances=1 if order_matters else 2, on_error="divert"
+        )
         readings = read.map_batch(parser.require_columns).map_batch(parser.of_rows, on_error="divert")
     if lateness is None:
-        lateness = STREAM_LATENESS if from_broker or follow else FILE_LATENESS
+        lateness = STREAM_LATENESS if endless else FILE_LATENESS
 
-    timed = readings.with_time(lambda reading: reading[1], lateness, idle)
+    # One device with a wrong clock must not stop an endless run. Its readings are counted as skipped.
+    timed = readings.with_time(
+        lambda reading: reading[1], lateness, idle, max_ahead=max_ahead, on_error="skip" if endless else "fail"
+    )
     results = timed.map(summary_of).window(ice.Fixed(window)).reduce(merge, name="windows", instances=2)
-    results.map(row_of).sink(ice.io.Lines(output), name="write")
+    results.map(row_of).sink(ice.io.Lines(output, existing=existing), name="write")
 
-    why = f"more than {lateness:g} s behind; pass a greater -p lateness"
-    late = timed.late.map(lambda reading: ("late", repr(reading), why))
-    late.merge(read.errors.map(bad_row), readings.errors.map(bad_row)).sink(ice.io.Lines(rejects), name="rejects")
+    asked = rejects != STANDARD_ERROR
+    rejection = Rejection(lateness, fatal=not endless and not asked)
+    late = timed.late.map(rejection.late)
+    rejected = late.merge(read.errors.map(rejection.bad), readings.errors.map(rejection.bad))
+    rejected.sink(ice.io.Lines(rejects, existing=existing) if asked else LinesSink(rejects, Charset()), name="rejects")
     return flow

@@ -2,14 +2,17 @@
 
 import operator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import iceflow as ice
 
-from .numbers import Block, Numbers
+from . import examples
+from .examples import Examples
+from .numbers import SPARSE, Block, Numbers
 
-Shard = tuple[Block, Block]  # scaled features, and a column of 1 or -1 for each class that is told from the rest
+Shard = tuple[Any, Block]  # scaled features, and a column of 1 or -1 for each class that is told from the rest
 
 _PENALTY = 1e-4  # on the square of the weights
 _RATE = 1.0
@@ -20,7 +23,7 @@ _MOST_CLASSES = 1000
 
 def descend(shard: Shard, model: list[Block], number: int) -> Block:
     """One round of SGD on the hinge loss. Gives the mean of the weights that it went through, times the rows."""
-    features, signs = shard
+    features, signs = examples.matrix(shard[0]), shard[1]
     weights, total = model[0].copy(), np.zeros_like(model[0])
     random, rate = np.random.default_rng(number), _RATE / np.sqrt(number + 1)
     passes = -(-_LEAST_STEPS * _BATCH_ROWS // len(features))
@@ -28,7 +31,9 @@ def descend(shard: Shard, model: list[Block], number: int) -> Block:
     batches = np.array_split(order, len(order) // _BATCH_ROWS)
     for rows in batches:
         x, y = features[rows], signs[rows]
-        weights += rate * (x.T @ (y * (y * (x @ weights) < 1)) / len(rows) - _PENALTY * weights)
+        missed = y * (y * (x @ weights) < 1)
+        slope = x.T @ missed if isinstance(x, np.ndarray) else x.transposed_times(missed)
+        weights += rate * (slope / len(rows) - _PENALTY * weights)
         total += weights
     return total * (len(features) / len(batches))
 
@@ -45,21 +50,22 @@ def main(
     test_skip: int = 0,
     delimiter: str = "auto",
     decimal: str = ".",
+    thousands: str | None = None,
 ) -> None:
     if rounds < 1:
         raise ice.ConfigError(f"rounds is a count, 1 or more, not {rounds}")
     workers = flow.workers
 
-    # A shard is every n-th row, so that each has its share of every label however the file is sorted.
-    dealt = flow.source(Numbers(train, encoding, skip, delimiter, decimal), name="train").flat_map(
-        lambda block: [(n, block[n::workers]) for n in range(min(workers, len(block)))]
-    )
-    rows = dealt.keyed_gather().map(lambda group: np.concatenate(group[1]), instances=workers).cache()
+    def file(path: str, skip: int, **options: Any) -> Numbers:
+        return Numbers(path, encoding, skip, delimiter, decimal, thousands, labelled=True, **options)
 
-    (labels,) = rows.map(lambda block: set(block[:, 0].tolist())).reduce(operator.or_).collect()
-    (count,) = rows.map(len).reduce(operator.add).collect()
-    (mean,) = rows.map(lambda block: block[:, 1:].sum(axis=0) / count).reduce(np.add).collect()
-    (variance,) = rows.map(lambda block: ((block[:, 1:] - mean) ** 2).sum(axis=0) / count).reduce(np.add).collect()
+    dealt = flow.source(file(train, skip), name="train").flat_map(lambda part: examples.deal(part, workers))
+    rows = dealt.keyed_gather().map(lambda group: examples.concatenate(group[1]), instances=workers).cache()
+
+    (labels,) = rows.map(lambda part: set(examples.labels_of(part).tolist())).reduce(operator.or_).collect()
+    (count,) = rows.map(lambda part: len(examples.labels_of(part))).reduce(operator.add).collect()
+    (mean,) = rows.map(lambda part: examples.share_of_mean(part, count)).reduce(examples.add_shares).collect()
+    (variance,) = rows.map(lambda part: examples.share_of_variance(part, count, mean)).reduce(np.add).collect()
     if not len(mean):
         raise ice.InputError(f"{train} has one column; a row is a label and then features")
     if not 2 <= len(labels) <= _MOST_CLASSES:
@@ -69,23 +75,33 @@ def main(
         )
     classes = np.array(sorted(labels))
     told_apart = classes[1:] if len(classes) == 2 else classes
-    scale = np.where(np.sqrt(variance) > 1e-12 * np.abs(mean), np.sqrt(variance), np.inf)  # constant ones count as 0
+    scaler = examples.Scaler(mean, variance)
 
-    def features(block: Block) -> Block:
-        return np.column_stack([(block[:, 1:] - mean) / scale, np.ones(len(block))])
+    def shard_of(part: Examples) -> Shard:
+        return scaler.scaled(part), np.where(examples.labels_of(part)[:, None] == told_apart, 1.0, -1.0)
 
-    def score(block: Block, model: list[Block]) -> Block:
-        margins = features(block) @ model[0]
+    def score(part: Examples, model: list[Block]) -> Block:
+        """The number of hits, of all rows, and of the rows of each class."""
+        margins, truth = examples.matrix(scaler.scaled(part)) @ model[0], examples.labels_of(part)
         chosen = (margins[:, 0] > 0).astype(int) if len(classes) == 2 else margins.argmax(axis=1)
-        return np.array([(classes[chosen] == block[:, 0]).sum(), len(block)])
+        return np.array([(classes[chosen] == truth).sum(), len(truth), *(truth[:, None] == classes).sum(axis=0)])
 
-    test_file = Numbers(test, encoding, test_skip, delimiter, decimal, columns=len(mean) + 1, skip_option="test_skip")
-    held_out = flow.source(test_file, name="test").cache()
-    shards = rows.map(lambda block: (features(block), np.where(block[:, :1] == told_apart, 1.0, -1.0))).cache()
+    def accuracy(scores: Block) -> tuple[str, float]:
+        hits, total, *of_classes = scores.tolist()
+        if sum(of_classes) < total and 0 in of_classes:
+            raise ice.InputError(
+                f"{test} has labels that {train} has not, and lacks its label {classes[of_classes.index(0)]:g}; "
+                f"write each class with the same label in both files"
+            )
+        return "accuracy", hits / total
+
+    columns = SPARSE if isinstance(mean, dict) else len(mean) + 1
+    held_out = flow.source(file(test, test_skip, columns=columns, skip_option="test_skip"), name="test").cache()
+    shards = rows.map(shard_of).cache()
     model = flow.source(ice.io.Items([np.zeros((len(mean) + 1, len(told_apart)))])).cache()
     for number in range(rounds):
         models = shards.map(partial(descend, number=number), inputs={"model": model})
         model = models.all_reduce(np.add).map(lambda total: total / count).cache()
 
     scores = held_out.map(score, inputs={"model": model}).reduce(np.add)
-    scores.map(lambda hits: ("accuracy", float(hits[0] / hits[1]))).sink(ice.io.Lines(output), name="write")
+    scores.map(accuracy).sink(ice.io.Lines(output), name="write")

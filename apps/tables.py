@@ -1,10 +1,8 @@
-"""What edge, change and number files share: a row on each line, no header, and `#` comments."""
+"""What edge, change and number files share: a row on each line, and `#` comments."""
 
 import csv
-import logging
-import math
 import re
-import reprlib
+from collections.abc import Mapping
 from typing import Any, Generic, NoReturn, TypeVar
 
 import iceflow as ice
@@ -13,14 +11,11 @@ from iceflow.io.text import Charset, LineReader
 
 T = TypeVar("T")
 
-log = logging.getLogger("iceflow")
-
 SPACE = " "  # as a delimiter, any run of white space
 
 _NAMED = {"auto": None, "space": SPACE, "tab": "\t", "\\t": "\t"}
 # A spreadsheet writes an empty row as its delimiters, and a cell that it could not compute as, say, #DIV/0!.
-_NO_ROW = re.compile(r'\s*(#(?!N/A|DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?)|[,;"]*\s*$|sep=.$)')
-_NO_NUMBERS = ("nan", "na", "n/a", "null", "inf", "infinity")
+NO_ROW = re.compile(r'\s*(#(?!N/A|DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?)|[,;"]*\s*$|sep=.$)')
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -38,6 +33,9 @@ class Table(FileSource[T]):
         self.skip = skip
         self.delimiter = _NAMED.get(delimiter, delimiter)
 
+    def stored_options(self) -> Mapping[str, object]:
+        return {**super().stored_options(), "skip": self.skip, "delimiter": self.delimiter}
+
     def records(self, reader: LineReader, notes: Any) -> "TableRows[T]":
         return TableRows(self, reader, notes)
 
@@ -53,20 +51,32 @@ class TableRows(Generic[T]):
         self.reader = reader
         self.layout = layout  # what the table has made of the first row; None until then. It survives a restart
         self.texts: list[str] = []
-        self._numbers: list[int] = []
+        self.line_numbers: list[int] = []
         self._table = table
 
     def read(self, *, wanted: bool) -> list[T] | None:
         if not (ready := self.reader.advance()):
-            return None if ready is None else []
-        (lines, faults), first, skip = self.reader.decode(), self.reader.first, self._table.skip
-        self._numbers = [n for n, line in enumerate(lines, first) if n > skip and not _NO_ROW.match(line)]
-        self.texts = [lines[n - first] for n in self._numbers]
-        for index, number in enumerate(self._numbers if faults else ()):
+            return self.finish() if ready is None else []
+        (lines, faults), first = self.reader.decode(), self.reader.first
+        self.line_numbers = self.find_rows(lines, first)
+        self.texts = [lines[n - first] for n in self.line_numbers]
+        for index, number in enumerate(self.line_numbers if faults else ()):
             if number in faults:
                 cause = faults[number].partition(";")[0]
                 self.fail(index, f"{cause}; name the file's encoding, as in -p encoding=cp1252")
-        return self._table.convert(self) if self.texts else []
+        return self.convert() if self.texts else []
+
+    def find_rows(self, lines: list[str], first: int) -> list[int]:
+        """The numbers of those `lines` that are rows. The first line has the number `first`."""
+        skip = self._table.skip
+        return [n for n, line in enumerate(lines, first) if n > skip and not NO_ROW.match(line)]
+
+    def convert(self) -> list[T]:
+        return self._table.convert(self)
+
+    def finish(self) -> list[T] | None:
+        """Called at the end of the file, until it gives None."""
+        return None
 
     def settle(self) -> list[T]:
         return []
@@ -75,24 +85,17 @@ class TableRows(Generic[T]):
         return self.layout
 
     def fail(self, index: int, fault: str) -> NoReturn:
-        raise ice.InputError(f"{self.reader.name}:{self._numbers[index]}: {fault}")
+        self.fail_at(self.line_numbers[index], fault)
 
-    def warn(self, index: int, doubt: str) -> None:
-        log.warning("%s:%d: %s", self.reader.name, self._numbers[index], doubt)
+    def fail_at(self, line_number: int, fault: str) -> NoReturn:
+        raise self.error_at(line_number, fault)
+
+    def error_at(self, line_number: int, fault: str) -> ice.InputError:
+        return ice.InputError(f"{self.reader.name}:{line_number}: {fault}")
 
     def skipping(self, index: int) -> str:
         """The option that leaves out this row and all above it."""
-        return f"-p {self._table.skip_option}={self._numbers[index]}"
-
-    def drop_titles(self) -> None:
-        """Only for a table whose rows are numbers: leave out the lone texts above the first."""
-        while self.texts:
-            first, *rest = fields(self.texts[0], delimiter_in(self.texts[0]) or "\t") or [""]
-            numbers = sum(number(word, ".") is not None for word in first.split())
-            if rest or numbers > 1 or not first[:1].isalpha() or first.split()[0].lower() in _NO_NUMBERS:
-                return
-            self.warn(0, f"{reprlib.repr(first)} is taken for a title and left out; {self.skipping(0)} says that it is")
-            del self.texts[0], self._numbers[0]
+        return f"-p {self._table.skip_option}={self.line_numbers[index]}"
 
 
 def delimiter_in(text: str, choices: str = "\t;,") -> str | None:
@@ -118,19 +121,3 @@ def fields(text: str, delimiter: str) -> list[str]:
 
 def named(delimiter: str) -> str:
     return {SPACE: "spaces or a tab", "\t": "a tab"}.get(delimiter, repr(delimiter))
-
-
-def check_decimal(decimal: str) -> None:
-    if decimal not in (".", ","):
-        raise ice.ConfigError(f"decimal is . or , and not {decimal!r}")
-
-
-def number(text: str, decimal: str) -> float | None:
-    """None unless it is finite, and has no mark but `decimal`."""
-    if "_" in text or ("." if decimal == "," else ",") in text:
-        return None
-    try:
-        value = float(text.replace(",", "."))
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None

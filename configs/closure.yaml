@@ -1,11 +1,13 @@
 # Every pair of nodes that a path joins, with its shortest length: iceflow run closure -p edges=FILE
 app: closure
-params: {edges: null, output: "-", encoding: utf-8, skip: 0, delimiter: auto}
+params: {edges: null, output: "-", encoding: utf-8, skip: 0, delimiter: auto,
+         header: auto, weights: auto, sides: auto}
 dimensions: {i: 0, l: 1}                    # what an edge enters with
 actors:
   edges:
     run: "iceflow.apps.edges:Edges"
-    with: {path: "${edges}", encoding: "${encoding}", skip: "${skip}", delimiter: "${delimiter}"}
+    with: {path: "${edges}", encoding: "${encoding}", skip: "${skip}", delimiter: "${delimiter}",
+           header: "${header}", weights: "${weights}", sides: "${sides}"}
   dup-elim:
     run: "iceflow.apps.closure:DupElim"
     instances: 2

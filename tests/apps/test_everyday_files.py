@@ -65,10 +65,12 @@ def test_an_everyday_form_gives_the_clean_result(saved, caplog, table, form):
 
 
 @pytest.mark.parametrize("table", [Numbers, Changes])
-def test_a_title_above_numbers_is_left_out_with_a_warning(saved, caplog, table):
+def test_a_title_above_numbers_is_left_out_only_when_asked(saved, table):
     rows, expected = TABLES[table]
-    assert plain(read_all(table(saved("Survey of 2030;;\n\n" + joined(rows, ";"))))) == expected(rows)
-    assert ".txt:1: 'Survey of 2030' is taken for a title" in caplog.text
+    path = saved("Survey of 2030;;\n\n" + joined(rows, ";"))
+    with pytest.raises(InputError, match=r"txt:1: .*'Survey of 2030.* -p skip=1"):
+        read_all(table(path))
+    assert plain(read_all(table(path, skip=1))) == expected(rows)
 
 
 @pytest.mark.parametrize(
@@ -78,15 +80,30 @@ def test_a_title_above_numbers_is_left_out_with_a_warning(saved, caplog, table):
         (Edges, "a b\n".encode("utf-16-le"), '1: .*encoding="utf-16-le"', {"encoding": "utf-16-le"}, ("a", "b")),
         (Edges, "Roads of Europe\na b\n", "1: .* -p skip=1 if it is a title", {"skip": 1}, ("a", "b")),
         (Edges, "Roads\n\nSource,Target\na,b\n", "1: .* -p skip=1", {"skip": 3}, ("a", "b")),
-        (Edges, "My roads\n\nfrom to\na b\n", "3: 'from to' looks like a header.* -p skip=3", {"skip": 3}, ("a", "b")),
+        (Edges, "My roads\n\nfrom to\na b\n", "1: 'My roads' may be a header.* -p skip=1", {"skip": 3}, ("a", "b")),
         (Edges, "a\tb\nb\tNew York\n", "2: .* -p delimiter=tab", {"delimiter": "tab"}, ("b", "New York")),
-        (Edges, "San Jose,a\na,b\n", "2: .* -p delimiter=','", {"delimiter": ","}, ("a", "b")),
-        (Numbers, "Points\nx;y\n1;2\n", "2: column 1 is 'x'.* -p skip=2", {"skip": 2}, [1, 2]),
+        (Edges, "San Jose,a\na,b\n", "1: .* -p delimiter=','", {"delimiter": ","}, ("a", "b")),
+        (Edges, "1 2 0,5\n", "1: .* -p delimiter=space", {"delimiter": "space", "weights": "ignore"}, ("1", "2")),
+        (
+            Edges,
+            "1,2,2030-01-31 12:00\n",
+            "1: .* -p delimiter=','",
+            {"delimiter": ",", "weights": "ignore"},
+            ("1", "2"),
+        ),
+        (Numbers, "Points\nx;y\n1;2\n", "1: column 1 is 'Points'.* -p skip=1", {"skip": 2}, [1, 2]),
+        (Numbers, "0,1\n0.5,2.5\n", "1: '0,1' may be a header.* -p skip=1", {"skip": 1}, [0.5, 2.5]),
+        (Numbers, "0,1,2,3\n5,6,7,8\n", "1: .* may be a header", {"skip": 1}, [5, 6, 7, 8]),
+        (Numbers, "1,5\n2,05\n", "2: a comma .* -p decimal=, ", {"decimal": ","}, [2.05]),
+        (Numbers, "1,5 2,5\n", "1: .* -p decimal=, ", {"decimal": ","}, [1.5, 2.5]),
+        (Numbers, "1,234.5;2\n", "1: .* -p thousands=, if it means 1234.5", {"thousands": ","}, [1234.5, 2]),
+        (Numbers, "1.234,5;2\n", "1: .* -p decimal=, -p thousands=. ", {"decimal": ",", "thousands": "."}, [1234.5, 2]),
+        (Numbers, "\u22121\u00a0234.5\n", "1: .* -p thousands=space", {"thousands": "space"}, [-1234.5]),
         (Numbers, "1;2\n1,5;2\n", "2: column 1 is '1,5'.* -p decimal=, ", {"decimal": ","}, [1.5, 2]),
         (Numbers, '"1,5",2\n', "1: column 1 is '1,5'.* -p decimal=, ", {"decimal": ","}, [1.5, 2]),
         (Numbers, "1\n2,5\n", "2: column 1 is '2,5'.* -p decimal=, ", {"decimal": ","}, [2.5]),
         (Numbers, "1,5\n2\n", "2: '2' has 1 col.* -p decimal=, ", {"decimal": ","}, [2]),
-        (Changes, "epoch,op,a,b\n3,+,1,2\n", "1: .* -p skip=1 if it is a header", {"skip": 1}, (3, [((1, 2), True)])),
+        (Changes, "epoch,op,a,b\n3,+,1,2\n", "1: .* -p skip=1 if it is a title or", {"skip": 1}, (3, [((1, 2), True)])),
     ],
 )
 def test_an_ambiguous_file_names_the_option_that_settles_it(saved, table, content, message, option, expected):
@@ -111,26 +128,17 @@ def test_a_damaged_row_is_never_passed_over(saved, source, content, message):
         read_all(source(saved(content)))
 
 
-@pytest.mark.parametrize(
-    ("table", "content"),
-    [(Edges, "paper cites\n1 2\n2 3\n"), (Edges, "Our roads\na\tb\nb\tc\n"), (Numbers, "0,1\n0.5,2.5\n1.5,2\n")],
-)
-def test_a_first_row_that_may_be_a_header_is_read_with_a_warning(saved, caplog, table, content):
-    assert len(plain(read_all(table(saved(content))))) == 3
-    assert "pass -p skip=1 if it is a" in caplog.text
-
-
 def test_ids_between_spaces_may_hold_any_other_character(saved):
     assert read_all(Edges(saved('1,2 3,4\n"a" b;\n, ;\n'))) == [("1,2", "3,4"), ('"a"', "b;"), (",", ";")]
 
 
 def test_each_file_has_its_own_top_and_delimiter_through_restarts(saved, tmp_path):
     edges = [(f"from {n}", f"{n:0200}") for n in range(3 * blocks.BLOCK_BYTES // 200)]
-    saved("title\n" + joined([("a", "b"), *edges], ";"), "1.csv")
+    saved("title\n" + joined([("from 1", "to 2"), *edges, ("to 2", "a")], ";"), "1.csv")
     saved("title\nx y\n", "2.csv")
     context = FakeContext(tmp_path / "state")
     found = read_with_a_crash_after_every_commit(Edges(str(tmp_path / "*.csv"), skip=1), context)
-    assert found == [("a", "b"), *edges, ("x", "y")]
+    assert found == [("from 1", "to 2"), *edges, ("to 2", "a"), ("x", "y")]
 
 
 @pytest.mark.parametrize(
@@ -138,7 +146,7 @@ def test_each_file_has_its_own_top_and_delimiter_through_restarts(saved, tmp_pat
     [
         ("word-count", {"input": "in"}, "é é", "é\t2\n"),
         ("closure", {"edges": "in", "skip": 1, "delimiter": "|"}, "de|à\né 1|2", "é 1\t2\t1\n"),
-        ("reach", {"edges": "in", "skip": 1, "starts": "é 1,"}, "from;to\nb;é 1", "é 1\té 1\n"),
+        ("reach", {"edges": "in", "header": "true", "starts": "é 1,"}, "from;to\nb;é 1", "é 1\té 1\n"),
         (
             "k-means",
             {"points": "in", "centers": "in", "skip": 1, "centers_skip": 2, "decimal": ",", "rounds": 1},

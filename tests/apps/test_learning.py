@@ -7,7 +7,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from iceflow.apps import k_means, svm
+from iceflow.apps import examples, k_means, numbers, svm
 from iceflow.apps.numbers import Numbers
 from sklearn import datasets
 from sklearn.cluster import KMeans
@@ -17,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import iceflow as ice
+from tests.io.harness import FakeContext, blocks_of, read_all, read_with_a_crash_after_every_commit
 from tests.sim.world import World, draw_setting, weather
 
 
@@ -187,6 +188,56 @@ def test_svm_counts_a_label_that_it_has_never_seen_as_missed(files):
     assert simulated(svm, 3, **params, rounds=2) == [["accuracy", "0.75"]]
 
 
+def libsvm_text(table, first_index=1, extra=""):
+    pairs = (" ".join(f"{at}:{x!r}" for at, x in enumerate(row[1:], first_index) if x) for row in table.tolist())
+    return "".join(f"{label:+g} {extra}{row} # a note\n" for label, row in zip(table[:, 0], pairs, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "workers", "relabel", "options"),
+    [
+        ("digits", 2, lambda labels: labels, {"first_index": 0}),
+        ("breast cancer", 3, lambda labels: 2 * labels - 1, {"extra": "qid:7 "}),
+        ("breast cancer", 1, lambda labels: labels + 1, {"first_index": 10**12}),
+    ],
+)
+def test_libsvm_rows_give_what_the_dense_table_gives(files, name, workers, relabel, options):
+    train, test, _ = labelled(name, relabel)
+    dense = simulated(svm, workers, **files(train=train, test=test), rounds=2)
+    sparse = files(train=libsvm_text(train, **options), test=libsvm_text(test, **options))
+    assert simulated(svm, workers, **sparse, rounds=2) == dense
+
+
+def test_libsvm_test_rows_may_have_fewer_or_more_features_than_the_training_rows(files):
+    params = files(train="0\n1 2:1 5:1\n0 5:1\n1 2:2\n", test="0\n1 2:3 9:-1000\n0 1:1000\n1 2:1\n")
+    assert simulated(svm, 2, **params, rounds=3) == [["accuracy", "1.0"]]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_restart_deals_each_row_to_the_same_shard(files, tmp_path, monkeypatch, sparse):
+    monkeypatch.setattr(numbers, "_BLOCK_NUMBERS", 50)
+    table = np.column_stack([np.arange(200), np.random.default_rng(0).random((200, 2))])
+    source = Numbers(files(train=libsvm_text(table) if sparse else table)["train"], labelled=True)
+
+    def shards(parts):
+        dealt = [pair for part in parts for pair in examples.deal(part, 3)]
+        return [examples.labels_of(examples.concatenate([p for n, p in dealt if n == s])).tolist() for s in range(3)]
+
+    unbroken = shards(read_all(source))
+    with blocks_of(500):
+        assert shards(read_with_a_crash_after_every_commit(source, FakeContext(tmp_path / "state"))) == unbroken
+    assert sorted(label for shard in unbroken for label in shard) == list(range(200))
+
+
+def test_k_means_gives_the_same_digits_however_its_input_is_read(files, monkeypatch):
+    monkeypatch.setattr(numbers, "_BLOCK_NUMBERS", 100)
+    points, centers = blobs(600, 2, 4)
+    params = files(points=points, centers=centers) | {"rounds": 2}
+    unbroken = simulated(k_means, 3, **params)
+    with blocks_of(3000):
+        assert simulated(k_means, 3, seed=1, **params) == unbroken
+
+
 def test_numbers_pass_over_blank_lines_and_comments(files):
     params = files(points="0,0", centers="\ufeff# x,y\r\n 1e3 , -.5\r\n\r\n  \n+2,3.\n#")
     assert_close(simulated(k_means, 1, **params, rounds=0), [[1000, -0.5], [2, 3]])
@@ -219,6 +270,13 @@ def test_bad_points_are_named(files, points, message):
         ("0\n1\n", "1\n", r"train.csv has one column"),
         ("0,2\n1,3\n", "1,2,3\n", r"test.csv:1: '1,2,3' has 3 columns where .* have 2"),
         ("0,2\n1,3\n", "", r"test.csv has no rows"),
+        ("0,2\n1,3\n", "-1,2\n1,3\n", r"test.csv has labels that .* lacks its label 0"),
+        ("0,2\n1,3\n", "1 1:3\n", r"test.csv:1: '1 1:3' is a LIBSVM row, unlike"),
+        ("0 1:2\n1 1:3\n", "1,3\n", r"test.csv:1: '1,3' is not a LIBSVM row"),
+        ("0 1:2\n1 1:3 1:4\n", "1\n", r"train.csv:2: .* the index 1 twice"),
+        ("0 1:2\n1 1:nan\n", "1\n", r"train.csv:2: .* it has '1:nan'"),
+        ("0 1:2\n1 1:3 2\n", "1\n", r"train.csv:2: .* it has '2'"),
+        ("0,1 1:2\n", "1\n", r"train.csv:1: a LIBSVM row is one label .* the label is '0,1'"),
     ],
 )
 def test_bad_examples_are_named(files, train, test, message):

@@ -11,7 +11,7 @@ from iceflow.apps import sensor_stats
 from iceflow.testing import Simulation
 from tests.support.mosquitto import Mosquitto
 
-START = 1_800_000_000
+START = 1_700_000_400
 
 
 def rows_in(text):
@@ -75,12 +75,12 @@ def test_files_in_any_order_and_either_form_of_time_equal_a_plain_loop(shell):
     readings, zone = random_readings(1000), timezone(timedelta(hours=2))
     shell.write("a.csv", "value,sensor,time\n" + "".join(f"{v},{s},{t}\n" for s, t, v in readings[::2]))
     rows = [f"{s};{datetime.fromtimestamp(t, zone).isoformat()};{v};x\r\n" for s, t, v in readings[1::2]]
-    (shell.directory / "b.csv").write_bytes(("Export\r\nSensor;Time;Value;Note\r\n" + "".join(rows)).encode("utf-16"))
+    (shell.directory / "b.csv").write_bytes(("Sensor;Time;Value;Note\r\n" + "".join(rows)).encode("utf-16"))
     run = shell.run("sensor-stats", "--workers", 2, params={"input": "*.csv", "window": 30}).finish()
     assert sorted(rows_in(run.out)) == statistics(readings, 30)
 
 
-def test_late_and_bad_rows_are_shown_and_counted(shell):
+def test_late_and_bad_rows_are_set_aside_and_counted_when_asked(shell):
     shell.write(
         "in.csv",
         """\
@@ -98,12 +98,13 @@ def test_late_and_bad_rows_are_shown_and_counted(shell):
         """,
     )
     params = {"input": "in.csv", "sensor": "id", "time": "at", "value": "°C", "window": 10, "lateness": 5}
+    params["rejects"] = "rejects"
     run = shell.run("sensor-stats", "--report", "report", params=params).finish()
     assert sorted(rows_in(run.out)) == statistics([("a", 100, 1.0), ("a", 96, 2.0), ("a", 103, 3.0)], 10)
     assert counters(shell) == {"late": 1, "diverted": 6}
-    assert Counter(kind for kind, _, _ in rows_in(run.err)) == {"late": 1, "bad": 6}
+    assert Counter(kind for kind, _, _ in rows_in(shell.read("rejects"))) == {"late": 1, "bad": 6}
     for cause in ("('a', 94.0, 4.0)", "in.csv:5: the row has 2", "finite", "ISO 8601", "too large", "-p decimal=,"):
-        assert cause in run.err
+        assert cause in shell.read("rejects")
 
 
 def test_a_missing_column_ends_the_run(shell):
@@ -112,13 +113,12 @@ def test_a_missing_column_ends_the_run(shell):
     assert "no column 'sensor'; pass -p sensor=NAME, with one of 'id', 'time', 'value'" in message
 
 
-@pytest.mark.parametrize(("zone", "hour"), [(None, 12), ("UTC", 12), ("Asia/Tokyo", 3)])
-def test_times_without_a_zone_are_in_the_one_given_or_else_warned_of(shell, caplog, zone, hour):
+@pytest.mark.parametrize(("zone", "hour"), [("UTC", 12), ("Asia/Tokyo", 3), ("-02:00", 14)])
+def test_times_without_a_zone_are_in_the_one_given(shell, zone, hour):
     path = shell.write("in.csv", "sensor;time;value\na;2030-01-31 12:00:30;1,5\n")
     Simulation(sensor_stats.build(str(path), f"{path}.out", f"{path}.bad", timezone=zone, decimal=",")).finish()
     start = int(datetime(2030, 1, 31, hour, tzinfo=UTC).timestamp())
     assert rows_in(shell.read("in.csv.out")) == statistics([("a", start, 1.5)], 60)
-    assert ("taken for UTC" in caplog.text) == (zone is None)
 
 
 def test_readings_from_a_broker_close_their_last_window_when_it_is_idle(shell, tmp_path):

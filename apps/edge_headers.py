@@ -1,0 +1,62 @@
+"""Telling whether the first row of an edge file is an edge. Ids are text, so a header could pass for one."""
+
+import re
+from typing import NamedTuple
+
+_SOURCE = re.compile(r"(from|source|src)[ _.-]?(node)?[ _.-]?(id)?|node[ _]?[1a]", re.IGNORECASE)
+_TARGET = re.compile(r"(to|target|dst|dest|destination)[ _.-]?(node)?[ _.-]?(id)?|node[ _]?[2b]", re.IGNORECASE)
+_WEIGHT = re.compile(r"weights?", re.IGNORECASE)
+_DIGITS = re.compile(r"-?[0-9]+")
+
+
+class Doubt(NamedTuple):
+    """A first row that no later row has yet shown to be an edge.
+
+    It is one if a later row has one of its ids, or if later rows have ids of the same forms as both of them.
+    """
+
+    line_number: int
+    ids: tuple[str, str]
+    unseen_forms: tuple[str, ...]
+    rows_below: bool = False
+
+    @classmethod
+    def about(cls, line_number: int, rows: list[list[str]]) -> "Doubt | None":
+        """The doubt about the first of `rows`. Names have letters, but for those that pandas makes up."""
+        ids = rows[0][0], rows[0][1]
+        if ids != ("0", "1") and not any(map(str.isalpha, "".join(ids))):
+            return None
+        return cls(line_number, ids, (_form(ids[0]), _form(ids[1]))).after(rows[1:])
+
+    def after(self, rows: list[list[str]]) -> "Doubt | None":
+        unseen = set(self.unseen_forms)
+        for row in rows:
+            for node in row[:2]:
+                unseen.discard(_form(node))
+                if not unseen or (node in self.ids and not node.isdigit()):
+                    return None
+        return self._replace(unseen_forms=tuple(sorted(unseen)), rows_below=self.rows_below or bool(rows))
+
+    def remains_at_end(self) -> bool:
+        """A file may be a single edge, unless that reads like the usual names of the columns."""
+        return self.rows_below or has_usual_names(list(self.ids))
+
+
+def _form(node: str) -> str:
+    """All whole numbers have one form, as do `n7` and `n12`, and all single letters. A word has its own."""
+    return "a" if len(node) == 1 and node.isalpha() else _DIGITS.sub("0", node)
+
+
+def has_usual_names(row: list[str]) -> bool:
+    return len(row) > 1 and bool(_SOURCE.fullmatch(row[0]) and _TARGET.fullmatch(row[1]))
+
+
+def is_out_of_order(header: list[str]) -> bool:
+    """Whether the header puts the sources, the targets or the weights elsewhere than in columns 1, 2 and 3."""
+    patterns = (_SOURCE, _TARGET, _WEIGHT)
+    places = ([at for at, name in enumerate(header) if pattern.fullmatch(name)] for pattern in patterns)
+    return not header[0] or any(found and wanted not in found for wanted, found in enumerate(places))
+
+
+def names_weights(header: list[str]) -> bool:
+    return len(header) > 2 and bool(_WEIGHT.fullmatch(header[2]))
