@@ -45,6 +45,7 @@ def forwarder(listen: tuple[str, ...], routes: tuple[str, ...], multicast: tuple
 
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)  # it has nothing to reload
         await asyncio.wait([serving])
         if not serving.cancelled():
             serving.result()

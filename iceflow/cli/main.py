@@ -46,12 +46,8 @@ def node_main() -> NoReturn:
 def execute(command: click.Command, name: str, arguments: list[str]) -> int:
     """Run a command and return the exit code: 0 done, 1 failed, 2 bad usage or config, 130 interrupted."""
     try:
-        try:
-            with command.make_context(name, arguments, help_option_names=["-h", "--help"]) as context:
-                command.invoke(context)
-        finally:
-            if sys.stdout is not None:
-                sys.stdout.flush()
+        with command.make_context(name, arguments, help_option_names=["-h", "--help"]) as context:
+            command.invoke(context)
     except click.exceptions.Exit as done:
         return done.exit_code
     except click.ClickException as error:
@@ -64,9 +60,26 @@ def execute(command: click.Command, name: str, arguments: list[str]) -> int:
         return 2 if isinstance(error, ConfigError) else 1
     except (KeyboardInterrupt, click.Abort):
         return 130
-    except BrokenPipeError:  # the reader has all it wants; keep Python's last flush from complaining
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    except BrokenPipeError:
+        from iceflow.engine.failure import has_reader_left
+
+        if not has_reader_left():  # so it was some other pipe
+            raise
+    except SystemExit as error:  # no command ends in this way
+        click.echo(f"iceflow: the flow's code called sys.exit({error.code!r}) before the command was done", err=True)
+        return 1
+    finally:
+        _flush_standard_output()
     return 0
+
+
+def _flush_standard_output() -> None:
+    """A reader that has left has all that it wants. That changes no exit code, and Python must not complain of it."""
+    try:
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _may_be_a_parameter(error: click.ClickException) -> bool:

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import click
@@ -13,6 +14,8 @@ from iceflow.cli.output import log_to_stderr, report_writer
 from iceflow.model.errors import ConfigError, nearest
 
 _EXIT_SECONDS = 2.0
+_FINISH_SECONDS = 10.0
+_REMINDER_SECONDS = 60.0
 
 
 @click.command()
@@ -44,25 +47,36 @@ def node(
 ) -> None:
     """Run one node of an application. Nodes find each other by name, and may start in any order."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until the daemon takes over, nothing needs closing
+    # A node has nothing to reload. Ignoring the signal instead would be inherited by the user's subprocesses.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
     import asyncio
+    import gc
 
     from iceflow.api.overwriting import refuse_overwriting
     from iceflow.cluster.flowgraph import Offer
+    from iceflow.engine import randomness
     from iceflow.net.keys import check_node
+    from iceflow.node import exiting
     from iceflow.node.children import unshared_loop
     from iceflow.node.daemon import Daemon, Launch, tune_interpreter
+    from iceflow.node.draws import Draws
+    from iceflow.node.heap import live_objects
     from iceflow.node.node import Settings
     from iceflow.node.target import load_target, parse_actor_list
     from iceflow.stream.names import app_prefix
     from iceflow.stream.session import choose_keys
     from iceflow.view.address import listen_at
 
+    gc.freeze()  # what follows looks only among the objects that users' code makes
+    log_to_stderr(logging.INFO, f"%(asctime)s {name.replace('%', '%%')}: %(message)s")
+    if keys is not None and not insecure:
+        _wait_for_clock(keys)
     held = choose_keys(keys, insecure, "--keys DIR or --insecure")
     if actors is not None and spare:
         raise ConfigError("give either --actors or --spare: a spare node has no list")
     check_node(name)
-    log_to_stderr(logging.INFO, f"%(asctime)s {name.replace('%', '%%')}: %(message)s")
     write_report = report_writer(report)
     listener = None if http is None else click.get_current_context().with_resource(listen_at(http))
     loaded = load_target(target, params, workers)
@@ -77,6 +91,7 @@ def node(
         )
     reserved = {instance: host for host, instances in reversed([*loaded.nodes.items()]) for instance in instances}
     settings = Settings(app_prefix(app or loaded.app), name, Offer(listed, spare), reserved, pid=os.getpid())
+    generators = [*randomness.global_generators(), *live_objects(randomness.is_generator_type)]
     launch = Launch(
         loaded.program,
         settings,
@@ -86,6 +101,7 @@ def node(
         until_done=until_done,
         reports=report is not None,
         http=listener,
+        on_starting=Draws(loaded.program, randomness.generators_among(generators), f"node {name}").begin,
     )
     daemon = Daemon(launch)
     tune_interpreter()
@@ -96,14 +112,37 @@ def node(
         finally:
             if daemon.report is not None:
                 write_report(daemon.report)
+            gc.unfreeze()
+            giving_up = _exit_after(_FINISH_SECONDS, 1)  # a callback that was abandoned may hold a file or a pool
+            exiting.finish()
+            giving_up.cancel()
     except BaseException as error:
-        _exit_soon(130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, ConfigError) else 1)
+        code = 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, ConfigError) else 1
+        _exit_after(_EXIT_SECONDS, code)
         raise
-    _exit_soon(0)
+    _exit_after(_EXIT_SECONDS, 0)
 
 
-def _exit_soon(code: int) -> None:
+def _wait_for_clock(directory: Path) -> None:
+    """A host without a battery boots with its clock in the past, where its certificates are not valid yet."""
+    from iceflow.net.keys import load_keys
+
+    keys = load_keys(directory / "keys" if (directory / "keys").is_dir() else directory)
+    valid_from = max(keys.anchor.not_before, keys.own.not_before)
+    said_at = None
+    while time.time() < valid_from:
+        if said_at is None or time.monotonic() - said_at > _REMINDER_SECONDS:
+            said_at = time.monotonic()
+            try:
+                keys.check(time.time())
+            except ConfigError as error:
+                logging.getLogger("iceflow").warning("waiting for the clock: %s", error)
+        time.sleep(0.5)
+
+
+def _exit_after(seconds: float, code: int) -> threading.Timer:
     """Python waits at exit for any thread that user code left running, and for a blocked standard output."""
-    timer = threading.Timer(_EXIT_SECONDS, os._exit, [code])
+    timer = threading.Timer(seconds, os._exit, [code])
     timer.daemon = True
     timer.start()
+    return timer

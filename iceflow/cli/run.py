@@ -2,15 +2,18 @@
 
 import gc
 import logging
-import select
 import signal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from iceflow.cli.options import PATH, forwarder_option, http_option, running_options, target_options
 from iceflow.cli.output import log_to_stderr, report_writer
-from iceflow.model.errors import FlowError
+from iceflow.model.errors import FlowError, ReaderLeft
+
+if TYPE_CHECKING:
+    from iceflow.engine.program import Program
 
 
 @click.command()
@@ -61,13 +64,18 @@ def run(
             http=listener,
             on_report=report_writer(report),
         )
-    except FlowError as error:
-        if not (isinstance(error.__cause__, BrokenPipeError) and _reader_has_left()):
-            raise
+    except ReaderLeft:
+        if not _writes_only_standard_output(loaded.program):
+            raise FlowError(
+                "the reader of standard output left before the flow was done, so its other outputs are incomplete"
+            ) from None
 
 
-def _reader_has_left() -> bool:
-    """Whether standard output is a pipe that nobody reads any more, as in `iceflow run ... | head`."""
-    poll = select.poll()
-    poll.register(1, select.POLLERR)
-    return bool(poll.poll(0))
+def _writes_only_standard_output(program: "Program") -> bool:
+    from iceflow.api.sink_actor import SinkActor
+    from iceflow.engine.connectors import files_of
+
+    sinks = [actor.sink for actor in program.actors.values() if isinstance(actor, SinkActor)]
+    if len(sinks) == 1 and not files_of(sinks[0]):  # a sink of the user's own that prints
+        return True
+    return all(1 in files_of(sink) for sink in sinks)

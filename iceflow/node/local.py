@@ -153,6 +153,6 @@ def _listen(path: Path) -> socket.socket:
 
 def _say_that_nothing_is_kept(kind: object, error: BaseException | None, trace: object) -> None:
     """A store's advice is about a directory that lasts."""
-    if isinstance(error, StoreError):
+    if isinstance(error, StoreError) and not isinstance(error, disk.TooManyFiles):
         cause = str(error).rpartition("; ")[0] or error
         raise StoreError(f"{cause}; a run without --state commits under $TMPDIR, so set that, or give --state")

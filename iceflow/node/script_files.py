@@ -14,6 +14,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+from iceflow.engine.failure import StandardOutputClosed
+
 Relay: TypeAlias = Callable[[int, str | bytes], None]  # takes the index of a stream, and what to write to it
 
 _BUFFERED = (io.BufferedWriter, io.BufferedRandom)
@@ -110,6 +112,22 @@ class ScriptFiles:
 
     def inherited_writers(self) -> list[Any]:
         return [*self._plain, *self._stand_ins]
+
+
+def mark_closed_standard_output() -> None:
+    """Let a failed `print` be told from a broken pipe of the step's own."""
+    buffer = getattr(sys.__stdout__, "buffer", None)
+    raw = getattr(buffer, "raw", buffer)
+    if type(raw) is not io.FileIO or raw.closed or raw.seekable():
+        return
+
+    def write(data: Any) -> int:
+        try:
+            return io.FileIO.write(raw, data)
+        except BrokenPipeError as error:
+            raise StandardOutputClosed(*error.args) from None
+
+    vars(raw)["write"] = write
 
 
 def relay_standard_streams(indexes: dict[str, int], relay: Relay) -> None:

@@ -19,6 +19,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
@@ -26,6 +27,8 @@ import cloudpickle
 
 from iceflow.engine import randomness
 from iceflow.engine.program import Program
+from iceflow.model.record_classes import _declare as declare
+from iceflow.model.record_classes import _declared
 from iceflow.node import pools
 from iceflow.node.heap import is_users_module, package_of
 from iceflow.node.inheritance import Inheritance
@@ -47,6 +50,7 @@ def dump(program: Program, inheritance: Inheritance, file: IO[bytes]) -> bool:
         pickler = _Pickler(file, inheritance, users_modules)
         pickler.dump(program)
         uses_libraries = bool(pickler.packages - sys.stdlib_module_names - {"iceflow", "cloudpickle", ""})
+        pickler.dump([layout for layout in list(_declared.values()) if pickler.needs(layout.cls)])
         everywhere = randomness.global_generators()
         generators = [g if id(g) in pickler.generators or g in everywhere else None for g in inheritance.generators]
         pickler.dump((generators, list(zip(everywhere, inheritance.global_states, strict=False)), _settings()))
@@ -60,12 +64,15 @@ def load(file: IO[bytes], relay: Relay) -> tuple[Program, list[Any]]:
     _relay[:] = [relay]
     unpickler = pickle.Unpickler(file)
     program = unpickler.load()
+    layouts = unpickler.load()
     generators, global_states, settings = unpickler.load()
     definitions, sources = unpickler.load()
     for generator, state in global_states:
         randomness.restore(generator, state)
     for module, name, definition in definitions:  # so that pickle finds them, for an exception or a pool's task
         vars(module).setdefault(name, definition)
+    for layout in layouts:
+        declare(layout)
     linecache.cache.update(sources)  # a notebook's cells are in no file
     _apply(*settings)
     return program, generators
@@ -78,6 +85,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.generators: set[int] = set()
         self.files: set[str] = set()
         self.definitions: list[tuple[_Module, str, Any]] = []
+        self._seen_definitions: set[int] = set()
         self._files = inheritance.files
         self._modules = {name: _Module(name) for name in users_modules}
         self._constants = _library_constants()
@@ -108,6 +116,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _relayed, (self._files.index_of(item), isinstance(item, io.TextIOBase))
         return super().reducer_override(item)
 
+    def needs(self, cls: type) -> bool:
+        """Whether workers may meet instances of this class."""
+        return id(cls) in self._seen_definitions or not is_users_module(cls.__module__)
+
     def _note(self, item: Any) -> None:
         kind = type(item)
         if kind is CodeType:
@@ -119,6 +131,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.packages.add(package_of(item.__name__))
         elif kind in (FunctionType, _CACHED_FUNCTION) or issubclass(kind, type):
             module, name = item.__module__, getattr(item, "__qualname__", "")
+            self._seen_definitions.add(id(item))
             if module not in self._modules:
                 self.packages.add(package_of(module))
             elif vars(sys.modules[module]).get(name) is item:
@@ -146,7 +159,10 @@ class _Module(_Call):
 
     def __init__(self, name: str) -> None:
         namespace = vars(sys.modules[name])
-        super().__init__(_empty_module, name, {key: namespace[key] for key in _MODULE_FIELDS if key in namespace})
+        fields = {key: namespace[key] for key in _MODULE_FIELDS if key in namespace}
+        if (spec := namespace.get("__spec__")) is not None:  # it names the record classes of `python -m script`
+            fields["__spec__"] = ModuleSpec(spec.name, None)
+        super().__init__(_empty_module, name, fields)
 
 
 @contextlib.contextmanager

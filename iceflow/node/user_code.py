@@ -69,7 +69,9 @@ def blamed(fallback: str) -> Iterator[None]:
     """Turn any failure into a `ConfigError` at the user's innermost line, or else at `fallback`."""
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         frames = [
             (frame.f_code.co_filename, line)
             for frame, line in traceback.walk_tb(error.__traceback__)

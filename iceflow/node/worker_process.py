@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
+from iceflow.engine.failure import headline
 from iceflow.model.errors import FlowError, IceFlowError
 from iceflow.node import exiting
 from iceflow.node.children import Leash
 from iceflow.node.daemon import Daemon, Launch
 from iceflow.node.draws import Draws
 from iceflow.node.node import Node
-from iceflow.node.script_files import flush_standard_streams
+from iceflow.node.script_files import flush_standard_streams, mark_closed_standard_output
 from iceflow.node.threads import DeadlockWatch
 
 Message: TypeAlias = Literal["status", "error", "write", "log", "unloadable", "ended"]
@@ -41,9 +42,8 @@ class Uplink:
     def send_error(self, error: IceFlowError) -> None:
         cause, pickled, likeness = error.__cause__, None, ""
         if cause is not None:
-            likeness = type(cause).__name__
+            likeness = headline(cause)
             with contextlib.suppress(Exception):
-                likeness += f": {cause}"
                 pickled = pickle.dumps(cause)
         self.send("error", (error, pickled, likeness))
 
@@ -96,6 +96,7 @@ class WorkerProcess:
         self._finished = 0
 
     async def run(self) -> None:
+        mark_closed_standard_output()
         daemon = Daemon(self._launch, self._on_news)
         telling = asyncio.create_task(self._keep_telling(daemon))
         try:

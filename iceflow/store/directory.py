@@ -10,6 +10,7 @@ from typing import Self
 
 from iceflow.model.errors import ConfigError, StoreError
 from iceflow.store import disk
+from iceflow.store.mounts import refuse_network_file_system
 
 FORMAT_VERSION = 2
 
@@ -31,6 +32,7 @@ class StateDirectory:
         for place in (self.path, *self.path.parents):
             if os.path.exists(place) and not os.path.isdir(place):
                 raise ConfigError(f"{place} is a file, not a directory; keep the state in a new or empty directory")
+        refuse_network_file_system(self.path)
         try:
             disk.make_directories(self.path, durable=durable)
             self._check_format()  # before the lock file is made, so that nothing is left in a stranger's directory

@@ -2,9 +2,16 @@
 
 import errno
 import os
+import resource
 from pathlib import Path
 
 from iceflow.model.errors import StoreError
+
+_SPARE_FILES = 32  # so few descriptors are free only if a store has just failed to get its own, and has closed them
+
+
+class TooManyFiles(StoreError):
+    """This process may not open another file, which is no fault of the directory."""
 
 
 def make_directories(path: Path, *, durable: bool) -> None:
@@ -56,4 +63,24 @@ def too_new(path: Path, found: int, known: int) -> StoreError:
 def unusable(path: Path, cause: object) -> StoreError:
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return full(path, cause.strerror)
+    if _is_out_of_files(cause):
+        return TooManyFiles(
+            f"cannot use {path}: this process has reached its limit of {_file_limit()} open files, and each instance "
+            f"keeps several open; use fewer instances or more workers, or raise the hard limit (`ulimit -Hn`, or "
+            f"LimitNOFILE= in a systemd unit)"
+        )
     return StoreError(f"cannot use {path}: {cause}; check the path, its permissions and the disk, then run again")
+
+
+def _file_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _is_out_of_files(cause: object) -> bool:
+    """SQLite says only that it could not open a file, so then the open ones are counted."""
+    if isinstance(cause, OSError):
+        return cause.errno == errno.EMFILE
+    try:
+        return len(os.listdir("/dev/fd")) + _SPARE_FILES > _file_limit() > 0
+    except OSError as error:
+        return error.errno == errno.EMFILE
