@@ -117,6 +117,7 @@ def test_an_installed_copy_counts_words_outside_the_checkout(shell, wheel, origi
 def test_every_requirement_is_pinned_to_a_version_that_it_allows():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if not line.startswith("#")]
-    pins = {canonicalize_name(name): version for name, version in (line.split("==") for line in lines)}
+    pinned = [pin for pin in map(Requirement, lines) if pin.marker is None or pin.marker.evaluate()]
+    pins = {canonicalize_name(pin.name): str(pin.specifier).removeprefix("==") for pin in pinned}
     for requirement in map(Requirement, project["dependencies"] + project["optional-dependencies"]["dev"]):
         assert pins[canonicalize_name(requirement.name)] in requirement.specifier
