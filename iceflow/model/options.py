@@ -114,5 +114,7 @@ def parse_buffer_seconds(step: str, value: object) -> float | None:
 def _amount(value: object, units: Mapping[str, float]) -> float | None:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return value if 0 <= value < math.inf else None
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Za-z]+)", value) if isinstance(value, str) else None
-    return float(match[1]) * units[match[2]] if match and match[2] in units else None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Za-z]*)", value) if isinstance(value, str) else None
+    if match is None or (match[2] and match[2] not in units):
+        return None
+    return float(match[1]) * units.get(match[2], 1)  # text without a unit means what the number does

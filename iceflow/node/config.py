@@ -68,6 +68,10 @@ class _Config:
         for name in self._params:
             if name not in self._scope.names:
                 raise self._unknown_flag(name, nearest(name, self._scope.names))
+            if name not in self._scope.used:
+                raise self._scope.values[name].error(
+                    f'-p {name} would have no effect, since nothing refers to it; write "${{{name}}}" where it belongs'
+                )
         declared = self._top.get("dimensions")
         dimensions = {
             name: _frozen(self._scope.get(value, Any, f"the dimension {name!r}"))

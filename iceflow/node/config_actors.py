@@ -14,7 +14,7 @@ from iceflow.model.errors import ConfigError, GraphError, nearest
 from iceflow.model.graph import LINKS
 from iceflow.model.options import StepOptions, parse_buffer_bytes, parse_buffer_seconds, parse_instances, parse_retain
 from iceflow.model.tags import Tag
-from iceflow.node.params import Signature, Value
+from iceflow.node.params import Signature, Value, literal
 from iceflow.node.scope import Scope, Unresolved
 from iceflow.node.user_code import blamed, load_object
 from iceflow.node.yaml_tree import entries, one_or_many
@@ -73,6 +73,9 @@ class ActorSection:
         self._defaults = defaults
         self._facts = {name: fact(value.plain()) for name, value in scope.values.items()}
         self._places: dict[str, Value] = {}
+        self._sources: dict[str, type] = {}
+        self._edges: set[tuple[str, str]] = set()  # each from an output to an input
+        self._read: set[str] = set()  # the actors that some `from` names
         self._whole = True  # no part of the graph is unknown for want of a parameter
 
     def program(self, section: Value) -> Program | None:
@@ -92,9 +95,24 @@ class ActorSection:
         if not self._whole:
             return None
         try:
-            return self._flow.compile(self._facts)
+            program = self._flow.compile(self._facts)
         except GraphError as error:
             raise self._places.get(error.actor or "", section).error(str(error)) from None
+        self._refuse_unread_sources(actors)
+        return program
+
+    def _refuse_unread_sources(self, actors: Mapping[str, Mapping[str, Value]]) -> None:
+        """A sink that lacks `from` would pass for a source. A source is of use only to an actor or to another flow."""
+        unread = [name for name in self._sources if name not in self._read and "retain" not in actors[name]]
+        if unread and len(actors) > 1:
+            name = unread[-1]  # writers usually come last
+            others = "".join(f" (nor {other!r})" for other in unread[:-1])
+            remedy = "name it in the `from` of an actor, or give it `retain` if only other flows read it"
+            if hasattr(self._sources[name], "as_sink"):
+                remedy = f"if it is meant to write, add `from`: the actor that feeds it. Otherwise {remedy}"
+            raise self._places[name].error(
+                f"{name!r} has no `from`, so it is a source, but nothing reads it{others}; {remedy}"
+            )
 
     @contextmanager
     def _if_resolved(self) -> Iterator[None]:
@@ -113,6 +131,8 @@ class ActorSection:
         with located(fields["run"], f"`run` of {name!r}: "):
             cls = load_object(reference, self._directory)
         role = _role(name, reference, cls, fields)
+        if role == "source":
+            self._sources[name] = cls
         for key in _SOURCE_KEYS:
             if key in fields and role != "source":
                 raise fields[key].error(f"`{key}` is for sources, and {name!r} is not one")
@@ -158,7 +178,9 @@ class ActorSection:
         types = {"epoch": float | str | None, "when_full": Literal["wait", "drop"]}
         timing = {key: self._scope.get(fields[key], types[key], f"`{key}`") for key in types if key in fields}
         self._facts |= {f"{key} of {name}": value for key, value in timing.items()}
-        if isinstance(timing.get("epoch"), str):
+        if isinstance(epoch := timing.get("epoch"), str) and type(literal(epoch)) in (int, float):
+            timing["epoch"] = float(epoch)  # a number in quotes
+        elif isinstance(epoch, str):
             with located(fields["epoch"], "`epoch` is a number of seconds, or names a function: "):
                 timing["epoch"] = load_object(timing["epoch"], self._directory)
         return timing
@@ -177,6 +199,10 @@ class ActorSection:
         )
         if link is not None and link not in LINKS:
             raise fields["link"].error(f"there is no link {link!r}; {nearest(link, LINKS)}")
+        self._read.add(source if source in self._places else source.rsplit(".", 1)[0])
+        if (ends := (source, f"{name}.{to}")) in self._edges:
+            raise edge.error(f"{what} names {source!r} twice, so every record would arrive twice; remove one")
+        self._edges.add(ends)
         if self._whole:
             with located(fields["actor"]):
                 output = self._flow.output(source)
@@ -197,6 +223,8 @@ def _role(name: str, reference: str, cls: Any, fields: Mapping[str, Value]) -> s
         if not writes:
             raise fields["from"].error(f"{cls.__name__} is a source and takes no input; remove `from` from {name!r}")
         return "sink"
+    if "from" in fields and writes:
+        raise fields["from"].error(f"`from` of {name!r} is empty; name the actor that feeds it, or remove `from`")
     if not reads:
         raise fields["run"].error(f"{cls.__name__} is a sink, so {name!r} needs `from`: the actor that feeds it")
     return "source"

@@ -10,7 +10,7 @@ from collections import abc
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import date, datetime
+from datetime import date, datetime, time
 from pathlib import Path
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, get_args, get_origin
@@ -29,7 +29,10 @@ _SCALARS: dict[Any, tuple[str, Callable[[str], Any]]] = {
     os.PathLike: ("a path", Path),
     date: ("a date such as 2030-01-31", date.fromisoformat),
     datetime: ("a time such as 2030-01-31T12:00:00Z", datetime.fromisoformat),
+    time: ("a time of day such as 12:30", time.fromisoformat),
 }
+# By name, so that their modules need not be imported.
+_MADE_FROM_TEXT = {"decimal.Decimal": "a number", "fractions.Fraction": "a fraction such as 1/3", "uuid.UUID": "a UUID"}
 _LISTS = (list, tuple, abc.Sequence, abc.Iterable, abc.Collection, set, frozenset)
 _MAPPINGS = (dict, abc.Mapping)
 
@@ -71,7 +74,7 @@ def literal(text: str) -> bool | int | float | str:
 
 def from_flag(name: str, text: str, where: str, default: Any = None) -> Value:
     """`-p name=text`. It is text, unless the parameter's default is a number, a boolean or a list."""
-    if isinstance(default, list):
+    if isinstance(default, list | tuple):
         parts = [from_flag(name, part, where, default[0] if default else None) for part in _split(text)]
         return Value(parts, where, text, flag=name)
     if type(default) not in (bool, int, float):
@@ -125,7 +128,27 @@ class Signature:
                 return convert(value, annotation, what)
         if value.flag and value.text is not None and value.like is None and isinstance(value.data, str):
             value = from_flag(value.flag, value.text, value.where, parameter.default)
-        return convert(value, str if type(parameter.default) is str and value.data is not None else Any, what)
+        return convert(value, _type_like(parameter.default, value), what)
+
+
+def _type_like(default: Any, value: Value) -> Any:
+    """What an argument without an annotation takes. Left as text, `no` would be true, and `010` no number."""
+    kind = type(default)
+    if value.data is None or value.text is None or default is inspect.Parameter.empty:
+        return Any
+    if kind in (bool, int, float):
+        return Any if type(value.data) in (int, float) and kind is not bool else {int: int | float}.get(kind, kind)
+    if isinstance(default, Path):
+        return Path
+    return kind if _scalar(kind) or isinstance(default, enum.Enum) else Any
+
+
+def _scalar(kind: Any) -> tuple[str, Callable[[str], Any]] | None:
+    """What a value of this type is called in a message, and how it is made from text."""
+    if not isinstance(kind, type):
+        return None
+    wanted = _MADE_FROM_TEXT.get(f"{kind.__module__}.{kind.__name__}")
+    return (wanted, kind) if wanted else _SCALARS.get(kind)
 
 
 class _Mismatch(Exception):
@@ -149,15 +172,22 @@ def _convert(value: Value, annotation: Any) -> Any:
         if not isinstance(value.data, dict):
             raise _Mismatch(value, "a mapping")
         keys, values = arguments or (Any, Any)
-        return {_convert(value.keys[key], keys): _convert(item, values) for key, item in value.data.items()}
-    if isinstance(kind, type) and kind in _SCALARS:
-        wanted, parse = _SCALARS[kind]
+        converted = {}
+        for text, item in value.data.items():
+            if (key := _convert(value.keys[text], keys)) in converted:
+                raise value.keys[text].error(f"duplicate key: {text!r} means the same as an earlier one; remove one")
+            converted[key] = _convert(item, values)
+        return converted
+    if scalar := _scalar(kind):
+        wanted, parse = scalar
         if value.text is not None and value.data is not None:
-            with suppress(ValueError, KeyError):
+            with suppress(ValueError, KeyError, ArithmeticError):
                 return parse(value.text)
         raise _Mismatch(value, wanted)
     if hasattr(kind, "__supertype__"):  # a NewType
         return _convert(value, kind.__supertype__)
+    if type(kind).__name__ == "TypeAliasType":  # made by a `type` statement
+        return _convert(value, kind.__value__)
     if isinstance(value.data, list | dict):
         return _convert(value, type(value.data))
     return _convert(value, value.like) if value.like else value.data

@@ -10,6 +10,7 @@ from iceflow.node.params import Value, convert, from_flag
 from iceflow.node.yaml_tree import entries
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
+_NEAR_REFERENCE = re.compile(r"(?:\$\(?|\{\{ ?|%)(\w+)(?:\)| ?\}\}|%)?")  # as shells, Make and templates write one
 
 
 class Unresolved(Exception):
@@ -59,6 +60,8 @@ class Scope:
             for item in value.data.values() if isinstance(value.data, dict) else value.data:
                 self.check_references(item)
         elif isinstance(value.data, str):
+            if (near := _NEAR_REFERENCE.fullmatch(value.data)) and near[1] in self.names:
+                raise value.error(f'{value.data!r} is only text; to use the parameter, write "${{{near[1]}}}"')
             for match in _REFERENCE.finditer(value.data):
                 if match[0] == "${":
                     raise value.error("a `${` is not closed; write $${ for the characters themselves")

@@ -15,6 +15,7 @@ _MAX_VALUES = 100_000  # counting each use of an alias
 _MAX_DEPTH = 50
 _TAG = "tag:yaml.org,2002:"
 _KNOWN_TAGS = ("str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map")
+_TAGGED = re.compile(r"(&\S+\s+)?!")  # a value that starts with a tag, as in `!!str 1.10`
 _LINE_END = re.compile(r"\r\n?|\n")
 # What web pages and word processors put in place of YAML's spaces and quotes, and YAML would keep as text.
 _ODD_SPACE = r"[\xa0\u2007\u202f\u3000\u200b\ufeff]"
@@ -45,7 +46,7 @@ def read_yaml(path: Path, name: str) -> Value:
         raise ConfigError(f"{name}:1: this is nested more than {_MAX_DEPTH} deep") from None
     if root is None:
         raise ConfigError(f"{name}:1: the file is empty; a config has `actors` or `flow`")
-    return _Reader(name).value(root, 0)
+    return _Reader(name, text).value(root, 0)
 
 
 def entries(value: Value | None, what: str, allowed: Collection[str] | None = None) -> dict[str, Value]:
@@ -67,8 +68,9 @@ def one_or_many(value: Value | None) -> list[Value]:
 
 
 class _Reader:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, text: str) -> None:
         self._name = name
+        self._text = text
         self._count = 0
 
     def value(self, node: Any, depth: int) -> Value:
@@ -83,7 +85,7 @@ class _Reader:
             return Value([self.value(item, depth + 1) for item in node.value], where)
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, where, depth + 1)
-        if node.style is not None:
+        if node.style is not None or (tag == "str" and _TAGGED.match(self._text, node.start_mark.index)):
             return Value(node.value, where, node.value, quoted=True)
         if pasted := _PASTED.search(node.value):
             raise ConfigError(f"{where}: {_retype(pasted[0])}, or put the text in plain quotes if it is meant")
