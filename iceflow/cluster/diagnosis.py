@@ -62,7 +62,8 @@ def diagnose(report: Report, rates: Rates) -> Diagnosis:
     if not problems:
         return limit
     stalls = [problem for problem in problems if problem["kind"] == "stalled"]
-    if limit.cause == "network" or (limit.cause in ("cpu", "waiting") and not stalls):
+    has_bottleneck = limit.actor is not None and not _is_source(rates, limit.actor)
+    if limit.cause == "network" or (has_bottleneck and not stalls):
         return replace(limit, sentence=f"{limit.sentence} The flow also {_trouble(problems)}")
     problems = [*stalls, *(problem for problem in problems if problem["kind"] != "stalled")]
     step, node = problems[0]["step"], problems[0]["node"]

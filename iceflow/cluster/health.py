@@ -81,12 +81,13 @@ def stored_problems(report: Report, program: Program) -> list[Problem]:
 
 def _loss_problems(losses: Iterable[tuple[str | None, Sequence[LossRow]]]) -> list[Problem]:
     """Given a node and the losses of each instance, add up the instances of a step that run on one node."""
-    totals: dict[tuple[str, str, str | None], tuple[int, str]] = {}
+    totals: dict[tuple[str, str, str | None, bool], tuple[int, str]] = {}
     for node, rows in losses:
         for kind, step, records, cause in rows:
-            before, first_cause = totals.get((kind, step, node), (0, cause))
-            totals[kind, step, node] = (before + records, first_cause)
-    return [_problem(kind, step, node, loss_message(kind, *total)) for (kind, step, node), total in totals.items()]
+            key = (kind, step, node, records > 0)  # a loss of unknown size is listed by itself
+            before, first_cause = totals.get(key, (0, cause))
+            totals[key] = (before + records, first_cause)
+    return [_problem(kind, step, node, loss_message(kind, *total)) for (kind, step, node, _), total in totals.items()]
 
 
 def _silent_nodes(report: Report) -> Iterator[Problem]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
@@ -17,8 +16,6 @@ from iceflow.stream.local_runs import FinishMark, LocalRun, find_run
 from iceflow.stream.names import app_prefix
 from iceflow.stream.observer import Observer
 from iceflow.stream.session import Session, choose_keys
-
-log = logging.getLogger("iceflow")
 
 _WAIT_SECONDS = 0.05
 _LOOK_SECONDS = 0.2  # for the other local run, and whether it is still there
@@ -132,7 +129,7 @@ class Ndn(Source[Any]):
             self._context.count("missed", gap.records)
             self._context.count_loss("dropped", self._context.name, gap.describe(self._name), gap.records)
         else:
-            log.warning("%s", gap.describe(self._name))
+            self._context.report_problem("dropped", gap.describe(self._name))
 
     def _report_reach(self, observer: Observer) -> None:
         if self._own_run is not None and self._other_run is None:

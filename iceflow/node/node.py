@@ -92,14 +92,14 @@ class Node:
         self._identity = identity or Identity.new(settings.app, settings.name, facts, endpoint.random)
         self._identity.check(settings.app, settings.name, facts)
         if identity is None:
-            for instance in settings.offer.listed or ():
-                program.check(instance.actor)
+            with only_looking():  # a run may be under way, in which another node writes these sinks' files
+                self._check_listed()
         self._registrar = Registrar(endpoint)
         self._entrance = Entrance(
             endpoint,
             trust,
             self._identity,
-            check=partial(program.check, first_source(graph).actor),
+            check=self._check_for_founding,
             on_entered=self._join,
             on_refused=self._halt,
         )
@@ -256,6 +256,14 @@ class Node:
             return write_message(**self.status(asked_about(question, self.graph.actors)))
 
         documents.answer(request, make)
+
+    def _check_listed(self) -> None:
+        for instance in self.settings.offer.listed or ():
+            self._program.check(instance.actor)
+
+    def _check_for_founding(self) -> None:
+        self._program.check(first_source(self._program.graph).actor)
+        self._check_listed()
 
     def _why_unable(self, actor: str) -> str | None:
         if self.settings.enrolled or any(instance.actor == actor for instance in self.instances):

@@ -11,7 +11,7 @@ import tty
 from typing import Any
 
 from iceflow.cluster.figures import short_number
-from iceflow.view.text import cut
+from iceflow.view.text import cut, harmless
 
 _REDRAW_SECONDS = 0.1
 _RELAY_READS = 256  # more than a pseudo-terminal holds, and a bound if some process never stops writing
@@ -68,7 +68,8 @@ class ProgressLine:
             return
         self._drawn_at, self._shown = now, True
         steps = (_describe(name, actor["instances"]) for name, actor in report["actors"].items())
-        line = f"{now - self._started:.1f} s  " + " > ".join(steps)
+        kinds = ", ".join(dict.fromkeys(problem["kind"] for problem in report["problems"]))
+        line = f"{now - self._started:.1f} s  " + (f"[{harmless(kinds)}]  " if kinds else "") + " > ".join(steps)
         with contextlib.suppress(OSError):
             # A line that wraps cannot be erased.
             _show(_ERASE + cut(line, (os.get_terminal_size(2).columns or 80) - 1).encode())

@@ -87,6 +87,24 @@ def test_losses_that_were_stored_only_as_counters_are_problems(monkeypatch):
     assert stored_problems(old_report, flow.compile()) == problems
 
 
+def test_a_loss_of_unknown_size_stays_beside_the_counted_ones():
+    class Forgetful(ListSource):
+        def open(self, context, position):
+            if not context.resumed:
+                context.report_problem("dropped", "the broker forgot some")
+                context.count("dropped", 2)
+            super().open(context, position)
+
+    flow, source = ice.Flow("forgetful"), Forgetful([1], endless=True)
+    flow.source(source).sink(ListSink())
+    with Simulation(flow) as run:
+        run.advance(1)
+        run.restart()
+        source.end()
+        problems = run.finish()["problems"]
+    assert [problem["message"] for problem in problems] == ["the broker forgot some", "2 records dropped"]
+
+
 def test_the_losses_of_a_finished_instance_are_known_after_its_node_has_left():
     world = daemons(flow=doubling(Listed(range(100)), lambda n: 1 // (n % 10), on_error="skip"), check=False)
     finish(world)
@@ -102,13 +120,13 @@ def test_a_call_that_hangs_stalls_its_step_until_it_returns(fused):
         await asyncio.sleep(100)
 
     flow = ice.Flow("hang")
-    options = {} if fused else {"instances": 2}
-    flow.source(ListSource([1], endless=True)).map(hang, name="hang", **options).sink(ListSink())
+    flow.source(ListSource([1], endless=True)).map(hang, name=None if fused else "hang").sink(ListSink())
+    assert len(flow.compile().actors) == (2 if fused else 3)
     with Simulation(flow) as run:
         run.advance(10)
         assert run.report()["problems"] == []
         run.advance(20)
-        assert places(run.report()) == [("stalled", "hang", "simulation")]
+        assert places(run.report()) == [("stalled", "map-2" if fused else "hang", "simulation")]
         run.advance(80)
         assert run.report()["problems"] == []
 
@@ -154,15 +172,15 @@ def test_in_real_threads_the_stalled_step_and_its_line_are_named(monkeypatch):
     monkeypatch.setattr(watchdog, "STALLED_SECONDS", 1.5)
     monkeypatch.setattr("iceflow.node.daemon._STOP_SECONDS", 0.1)
     flow, reports = ice.Flow("threads"), []
-    steps = {"hang": hangs, "await": hangs_asynchronously, "slow": lambda _: time.sleep(0.1)}
-    for name, step in (steps | {"slow-await": is_slow_asynchronously}).items():
+    steps = [(hangs, None), (hangs_asynchronously, "await"), (lambda _: time.sleep(0.1), None)]
+    for step, name in [*steps, (is_slow_asynchronously, None)]:
         flow.source(ice.io.Items(range(1000))).map(step, name=name).sink(ice.io.Jsonl("/dev/null"))
     flow.source(ice.io.Items(never_gives_anything())).sink(ice.io.Jsonl("/dev/null"))
     with pytest.raises(ice.FlowError, match="timeout"):
         run_locally(flow.compile(), timeout=7, on_report=reports.append)
     messages = {problem["step"]: problem["message"] for problem in reports[0]["problems"]}
-    assert messages.keys() == {"hang", "await"}
-    assert f"it is in hangs, at {__file__}:{hangs.__code__.co_firstlineno + 1}" in messages["hang"]
+    assert messages.keys() == {"map-2", "await"}
+    assert f"it is in hangs, at {__file__}:{hangs.__code__.co_firstlineno + 1}" in messages["map-2"]
     assert "it is in hangs_asynchronously" in messages["await"]
 
 
@@ -208,6 +226,13 @@ def test_a_disk_is_low_with_less_than_a_tenth_and_less_than_a_gibibyte(monkeypat
     surroundings = Surroundings(0)
     surroundings.look_at_disk(tmp_path)
     assert [condition["kind"] for condition in surroundings.conditions()] == ["disk-low"] * low
+
+
+def test_a_run_looks_at_the_disk_of_its_state(monkeypatch, tmp_path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: (2**40, 2**40, 0 if tmp_path in path.parents else 2**40))
+    flow = ice.Flow("low")
+    flow.source(ice.io.Items([1.5])).map(time.sleep).sink(ice.io.Jsonl("/dev/null"))
+    assert places(flow.run(state=tmp_path / "state")) == [("disk-low", None, "worker-1")]
 
 
 def test_a_daemon_that_loses_its_forwarder_says_so_on_its_own_page(tmp_path):
