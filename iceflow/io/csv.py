@@ -1,11 +1,13 @@
 """`Csv`: tables of delimited text."""
 
 import csv
+import dataclasses
 import io
 import reprlib
 from collections.abc import Mapping, Sequence
-from itertools import chain
-from typing import IO, Any
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import IO, Any, Literal
 
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Sink, Source
@@ -28,6 +30,7 @@ class Csv(TextFile):
 
     As a source it gives dicts of `str`, or tuples with `header=False` and no `columns`. The `delimiter`, and how many
     lines of title to `skip`, are told from the top of each file unless given. `fill` completes short rows.
+    `repeated_header` says whether a row that equals the header is to be skipped or kept, where that is not evident.
 
     As a sink it takes dicts, other records with named fields, tuples, lists and frames. The header is `columns`, or
     else the first record's names.
@@ -43,6 +46,7 @@ class Csv(TextFile):
         quote: str | None = '"',
         skip: int | None = None,
         fill: str | None = None,
+        repeated_header: Literal["skip", "keep"] | None = None,
         follow: bool = False,
         encoding: str = "utf-8",
         errors: str = "strict",
@@ -62,7 +66,10 @@ class Csv(TextFile):
             raise ConfigError(f"`skip` is the number of lines above the table, not {skip!r}")
         if fill is not None and not isinstance(fill, str):
             raise ConfigError(f'`fill` is the text for fields that a row lacks, such as "", not {fill!r}')
-        self._options = CsvOptions(header, None if columns is None else tuple(columns), delimiter, quote, skip, fill)
+        if repeated_header not in (None, "skip", "keep"):
+            raise ConfigError(f'`repeated_header` is "skip" or "keep", not {repeated_header!r}')
+        names = None if columns is None else tuple(columns)
+        self._options = CsvOptions(header, names, delimiter, quote, skip, fill, repeated_header)
 
     def as_source(self) -> Source[Any]:
         self._require_readable()
@@ -70,8 +77,9 @@ class Csv(TextFile):
 
     def as_sink(self) -> Sink[Any]:
         self._require_writable()
-        if self._options.skip is not None:
-            raise ConfigError(f"`skip` is for reading; remove it from the sink that writes {self.path}")
+        for option in ("skip", "repeated_header"):
+            if getattr(self._options, option) is not None:
+                raise ConfigError(f"`{option}` is for reading; remove it from the sink that writes {self.path}")
         return CsvSink(self.path, self.charset, self._options, self.existing)
 
 
@@ -81,6 +89,9 @@ class CsvSource(FileSource[Any]):
     def __init__(self, path: str, charset: Charset, options: CsvOptions, *, follow: bool = False) -> None:
         super().__init__(path, charset, follow=follow)
         self._options = options
+
+    def reading_options(self) -> Mapping[str, object]:
+        return {**super().reading_options(), **dataclasses.asdict(self._options)}
 
     def records(self, reader: LineReader, notes: Any) -> Records[Any]:
         return CsvRecords(reader, self._options, notes)
@@ -140,7 +151,7 @@ class CsvSink(FileSink[Any]):
                 rows = [list(map(_field, row)) for row in rows]
             if self._columns is None and columns and self._options.header:
                 self.encode_text(self._text([columns]))  # a record whose names cannot be written fixes no columns
-            data = self.encode_text(self._text(rows))
+            data = self.encode_text(self._data_text(rows, columns))
         except csv.Error:
             raise self.unwritable(records[0], "it cannot do without quotes", "remove quote=None") from None
         except UNWRITABLE as error:
@@ -172,17 +183,36 @@ class CsvSink(FileSink[Any]):
             raise self.unwritable(record, f"there are {len(columns)} columns")
         return record
 
+    def _data_text(self, rows: list[Any], columns: tuple[Any, ...]) -> str:
+        """Quotes tell a reader that a row is data, though it looks like a blank line, padding or a header."""
+        names = sorted(map(str, columns)) if self._options.header else []
+        doubtful = {None, "", *names}
+        firsts = set(map(itemgetter(0), rows))
+        lone_spaces = len(rows[0]) == 1 and any(str(first).isspace() for first in firsts)
+        if not self._options.quote or (doubtful.isdisjoint(firsts) and not lone_spaces):
+            return self._text(rows)
+        parts = []
+        for must_quote, run in groupby(rows, lambda row: _looks_like_no_data(row, names)):
+            alike = list(run)
+            parts.append(self._joined(alike, "\n", quote_all=True) if must_quote else self._text(alike))
+        return "".join(parts)
+
     def _text(self, rows: list[Any]) -> str:
         text = self._joined(rows, "\n")
         if "\r" in text:  # the csv module quotes it only if it is part of the line end
             return "".join(self._joined([row], "\r\n")[:-2] + "\n" for row in rows)
         return text
 
-    def _joined(self, rows: list[Any], end: str) -> str:
+    def _joined(self, rows: list[Any], end: str, *, quote_all: bool = False) -> str:
         text, delimiter, quote = io.StringIO(newline=""), self._options.delimiter or ",", self._options.quote
-        quoting: Any = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
         csv.writer(text, delimiter=delimiter, quotechar=quote, quoting=quoting, lineterminator=end).writerows(rows)
         return text.getvalue()
+
+
+def _looks_like_no_data(row: Sequence[Any], sorted_names: list[str]) -> bool:
+    fields = ["" if field is None else str(field) for field in row]
+    return not any(fields) or (len(fields) == 1 and fields[0].isspace()) or sorted(fields) == sorted_names
 
 
 def _rows_in(record: Any) -> list[Any]:
