@@ -27,8 +27,7 @@ import cloudpickle
 
 from iceflow.engine import randomness
 from iceflow.engine.program import Program
-from iceflow.model.record_classes import _declare as declare
-from iceflow.model.record_classes import _declared
+from iceflow.model import record_classes
 from iceflow.node import pools
 from iceflow.node.heap import is_users_module, package_of
 from iceflow.node.inheritance import Inheritance
@@ -50,7 +49,10 @@ def dump(program: Program, inheritance: Inheritance, file: IO[bytes]) -> bool:
         pickler = _Pickler(file, inheritance, users_modules)
         pickler.dump(program)
         uses_libraries = bool(pickler.packages - sys.stdlib_module_names - {"iceflow", "cloudpickle", ""})
-        pickler.dump([layout for layout in list(_declared.values()) if pickler.needs(layout.cls)])
+        # Records name their classes, so each copy needs its full name and its `ice.record` or `ice.register`.
+        declared = record_classes.declarations()
+        pickler.dump([one for one in declared if one.cls in pickler.classes or one.cls.__module__ not in users_modules])
+        pickler.dump([(cls, cls.__qualname__) for cls in pickler.classes if cls.__module__ in users_modules])
         everywhere = randomness.global_generators()
         generators = [g if id(g) in pickler.generators or g in everywhere else None for g in inheritance.generators]
         pickler.dump((generators, list(zip(everywhere, inheritance.global_states, strict=False)), _settings()))
@@ -65,6 +67,8 @@ def load(file: IO[bytes], relay: Relay) -> tuple[Program, list[Any]]:
     unpickler = pickle.Unpickler(file)
     program = unpickler.load()
     layouts = unpickler.load()
+    for cls, qualified_name in unpickler.load():
+        cls.__qualname__ = qualified_name
     generators, global_states, settings = unpickler.load()
     definitions, sources = unpickler.load()
     for generator, state in global_states:
@@ -72,7 +76,7 @@ def load(file: IO[bytes], relay: Relay) -> tuple[Program, list[Any]]:
     for module, name, definition in definitions:  # so that pickle finds them, for an exception or a pool's task
         vars(module).setdefault(name, definition)
     for layout in layouts:
-        declare(layout)
+        record_classes.declare(layout)
     linecache.cache.update(sources)  # a notebook's cells are in no file
     _apply(*settings)
     return program, generators
@@ -85,7 +89,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.generators: set[int] = set()
         self.files: set[str] = set()
         self.definitions: list[tuple[_Module, str, Any]] = []
-        self._seen_definitions: set[int] = set()
+        self.classes: set[type] = set()
         self._files = inheritance.files
         self._modules = {name: _Module(name) for name in users_modules}
         self._constants = _library_constants()
@@ -116,10 +120,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _relayed, (self._files.index_of(item), isinstance(item, io.TextIOBase))
         return super().reducer_override(item)
 
-    def needs(self, cls: type) -> bool:
-        """Whether workers may meet instances of this class."""
-        return id(cls) in self._seen_definitions or not is_users_module(cls.__module__)
-
     def _note(self, item: Any) -> None:
         kind = type(item)
         if kind is CodeType:
@@ -131,7 +131,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.packages.add(package_of(item.__name__))
         elif kind in (FunctionType, _CACHED_FUNCTION) or issubclass(kind, type):
             module, name = item.__module__, getattr(item, "__qualname__", "")
-            self._seen_definitions.add(id(item))
+            if issubclass(kind, type):
+                self.classes.add(item)
             if module not in self._modules:
                 self.packages.add(package_of(module))
             elif vars(sys.modules[module]).get(name) is item:
