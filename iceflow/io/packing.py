@@ -9,7 +9,7 @@ import os
 from typing import IO, NamedTuple
 
 
-class Packing(NamedTuple):
+class Packer(NamedTuple):
     module: str  # one that has `compress` and `open`
     level: int
 
@@ -25,12 +25,12 @@ class Packing(NamedTuple):
 
 
 _BY_SUFFIX = {
-    ".gz": Packing("gzip", 6),
-    ".bz2": Packing("bz2", 9),
-    ".xz": Packing("lzma", 3),  # higher levels only have a dictionary that is larger than a write
-    ".zst": Packing("zstandard", 3),
+    ".gz": Packer("gzip", 6),
+    ".bz2": Packer("bz2", 9),
+    ".xz": Packer("lzma", 3),  # higher levels only have a dictionary that is larger than a write
+    ".zst": Packer("zstandard", 3),
 }
 
 
-def packing_for(path: str) -> Packing | None:
+def packer_for(path: str) -> Packer | None:
     return _BY_SUFFIX.get(os.path.splitext(path)[1].lower())

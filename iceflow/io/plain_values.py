@@ -8,6 +8,7 @@ import datetime
 import enum
 import json
 import sys
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,14 @@ from iceflow.model.record_classes import encoder_of
 PLAIN_SCALARS = frozenset({str, int, float, bool, type(None)})
 UNWRITABLE = (TypeError, ValueError, RecursionError)  # what converting or formatting a record raises if it cannot be
 
+_SHOWN_AS_TEXT = {  # the classes whose `str` is their whole value, by module
+    "decimal": ("Decimal",),
+    "uuid": ("UUID",),
+    "fractions": ("Fraction",),
+    "pathlib": ("PurePath",),
+    "ipaddress": ("IPv4Address", "IPv6Address", "IPv4Network", "IPv6Network"),
+    "pandas": ("Period", "Interval"),
+}
 _NANOSECONDS = {"W": 604800 * 10**9, "D": 86400 * 10**9, "h": 3600 * 10**9, "m": 60 * 10**9}
 _NANOSECONDS |= {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
@@ -39,7 +48,7 @@ def to_plain(value: Any) -> Any:
         return _from_numpy(value)
     if _is(value, "pandas", "DataFrame", "Series") or _is(value, "polars", "DataFrame", "Series"):
         return _from_frame(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return [to_plain(item) for item in value]
     return _from_scalar(value)
 
@@ -114,7 +123,7 @@ def _from_scalar(value: Any) -> Any:
     if isinstance(value, datetime.timedelta):
         microseconds = (value.days * 86400 + value.seconds) * 10**6 + value.microseconds
         return _duration(microseconds * 1000 + getattr(value, "nanoseconds", 0))
-    if _is(value, "decimal", "Decimal") or _is(value, "uuid", "UUID"):
+    if any(_is(value, library, *names) for library, names in _SHOWN_AS_TEXT.items()):
         return str(value)
     return value
 

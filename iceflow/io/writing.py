@@ -1,40 +1,31 @@
 """`FileSink`: what all sinks that write lines to a file or a stream share."""
 
-import codecs
 import fcntl
-import io
 import os
 import reprlib
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import IO, Any, TypeVar
 
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Sink
 from iceflow.engine.sink_input import SinkInput, current_sink_input
-from iceflow.io.blocks import BLOCK_BYTES
+from iceflow.io.existing_text import ending_of, text_of
 from iceflow.io.file_locks import LockedFile
 from iceflow.io.output_file import Existing, OutputFile, Place, refuse_to_replace
 from iceflow.io.output_stream import OutputStream
-from iceflow.io.packing import packing_for
+from iceflow.io.packing import packer_for
 from iceflow.io.paths import descriptor, explained
 from iceflow.io.reading import will_run
 from iceflow.io.text import OR_SKIP, Charset
 from iceflow.io.write_journal import Journal
-from iceflow.model.errors import ConfigError, IceFlowError, InputError
+from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.tags import Tag
 
 T = TypeVar("T")
 
 _VERSION = 2
 _WRITE_BYTES = 2**20  # text is held back until the next flush, or until there is this much
-_MARKS = {  # longest first, because that of UTF-32 begins with that of UTF-16
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 
 class FileSink(Sink[T]):
@@ -52,7 +43,7 @@ class FileSink(Sink[T]):
         self.charset = charset
         self.existing = existing
         self._name = "standard output" if path == "-" else path
-        self._packing = packing_for(path)
+        self._packer = packer_for(path)
         self._is_open = False
         self._waiting: list[bytes] = []
         self._waiting_bytes = 0
@@ -94,7 +85,7 @@ class FileSink(Sink[T]):
 
     def stored_options(self) -> Mapping[str, object]:
         encoding = self.charset.encoding + (" with a byte-order mark" if self.charset.marked else "")
-        return {"encoding": encoding, "packing": self._packing and self._packing.module}
+        return {"encoding": encoding, "packing": self._packer and self._packer.module}
 
     def files(self) -> list[str | int]:
         fd = descriptor(self.path, 1)
@@ -140,7 +131,7 @@ class FileSink(Sink[T]):
             output.resume(committed, [] if is_lost else self._journal.uncommitted(committed.writes))
             self._journal.forget()
             if output.has_text_of_others():
-                self._look_at_text()
+                self._check_existing_text()
             on_failure.pop_all()
         self._is_open = True
 
@@ -182,7 +173,8 @@ class FileSink(Sink[T]):
         except OSError as error:
             raise ConfigError(f"cannot write {self.path}: {error.strerror}") from None
         if os.path.getsize(self.path) and self.existing == "append":
-            self._check_start_of_text()
+            self._check_existing_text()
+            ending_of(self.path)  # refuses a damaged packed file
         elif os.path.getsize(self.path) and self.existing is None and sink_input.endless:
             raise refuse_to_replace(self.path)
 
@@ -213,49 +205,19 @@ class FileSink(Sink[T]):
             if self._output.start_write():
                 pieces.insert(0, self.encode_text(self._lead_in()))
             data = b"".join(pieces)
-            self._output.write(data if self._packing is None else self._packing.pack(data))
+            self._output.write(data if self._packer is None else self._packer.pack(data))
 
     def _lead_in(self) -> str:
         """What must come before the first records in a file, or after the text that others have put there."""
-        ending = self._look_at_text() if self._output.has_text_of_others() else b""
+        ending = b""
+        if self._output.has_text_of_others():
+            self._check_existing_text()
+            ending = ending_of(self.path)
         mark = self.encode_text("\ufeff") if self.charset.encoding.startswith("utf") else b""
         if ending in (b"", mark):
             return ("\ufeff" if self.charset.marked and not ending else "") + self.header()
         return "" if ending.endswith((self.encode_text("\n"), self.encode_text("\r"))) else "\n"
 
-    def _look_at_text(self) -> bytes:
-        """Make sure that the file can be added to, and return the last bytes of its text."""
-        self._check_start_of_text()
-        with self._reading() as file:
-            if self._packing is None:
-                file.seek(max(0, os.path.getsize(self.path) - 8))
-            ending = b""
-            while block := file.read(BLOCK_BYTES):
-                ending = (ending + block[-8:])[-8:]
-        return ending
-
-    def _check_start_of_text(self) -> None:
-        with self._reading() as file:
-            start = file.read(4)
-        mark = next((mark for mark in _MARKS if start.startswith(mark)), b"")
-        if _MARKS.get(mark, self.charset.encoding) != self.charset.encoding:
-            raise ConfigError(
-                f'cannot add to {self.path}, which is in another encoding; pass encoding="{_MARKS[mark]}"'
-            )
-        if start and not mark and self.charset.marked and self.charset.encoding != "utf-8":
-            raise ConfigError(f"cannot add to {self.path}, which has no byte-order mark; pass the encoding that it has")
-        with self._reading() as file:
-            file.read(len(mark))
-            self.continue_text(io.TextIOWrapper(file, self.charset.encoding, "replace", newline=""))
-
-    @contextmanager
-    def _reading(self) -> Iterator[IO[bytes]]:
-        try:
-            with open(self.path, "rb") if self._packing is None else self._packing.open(self.path) as file:
-                yield file
-        except IceFlowError:
-            raise
-        except Exception as error:  # each library has its own for damaged data
-            raise ConfigError(
-                f"cannot add to {self.path}, because what it has cannot be read ({error}); mend it, or move it away"
-            ) from None
+    def _check_existing_text(self) -> None:
+        with text_of(self.path, self.charset, self._packer) as text:
+            self.continue_text(text)

@@ -220,12 +220,9 @@ def test_appended_rows_begin_on_a_line_of_their_own(path, before, after):
         ("out", b"a;b\n1;2\n", {}, "no column 'a'"),
         ("out", "a,b\n".encode("utf-16"), {}, "another encoding"),
         ("out", b"a,b\n", {"encoding": "utf-16"}, "no byte-order mark"),
+        ("out", gzip.compress(b"a,b\n"), {}, "packed with gzip"),
         ("out.gz", b"a,b\n", {}, "cannot be read"),
-        *[
-            (f"out{s}", m.compress(b"a,b\n" * 99)[:-3], {}, "cannot be read")
-            for s, m in PACKINGS.items()
-            if m and s != ".zst"
-        ],
+        *[(f"out{s}", m.compress(b"a,b\n" * 99)[:-3], {}, "cannot be read") for s, m in PACKINGS.items() if m],
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -371,7 +368,7 @@ def test_a_descriptor_of_a_file_gets_each_line_once_and_keeps_those_of_others(fl
     assert text_of("out") == "before\nsame\na warning\nsame\n"
 
 
-def test_two_sinks_on_one_descriptor_each_take_back_their_own_lines(monkeypatch):
+def test_two_sinks_on_one_descriptor_each_take_back_their_own_lines():
     fd = os.open("out", os.O_WRONLY | os.O_CREAT)
     twin = os.dup(fd)
     first, second = Life(Lines(f"/dev/fd/{fd}")), Life(Lines(f"/dev/fd/{twin}"))

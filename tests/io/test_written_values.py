@@ -8,6 +8,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from fractions import Fraction
+from ipaddress import ip_address
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +65,9 @@ def written(tmp_path):
         (timedelta(), "PT0S"),
         (Decimal("0.10000000000000000000000000000010"), "0.10000000000000000000000000000010"),
         (uuid.UUID(int=1), "00000000-0000-0000-0000-000000000001"),
+        (Fraction(1, 3), "1/3"),
+        (PurePosixPath("a/b"), "a/b"),
+        (ip_address("::1"), "::1"),
         (Colour.RED, "red"),
         (Money(150), "1.50"),
         (np.datetime64("2024-02-29T00:00:00.000000001"), "2024-02-29T00:00:00.000000001"),
