@@ -173,7 +173,9 @@ class ModelLayout(Layout):
         *fields, fields_set, extra, private = parts
         instance = object.__new__(self.cls)
         object.__setattr__(instance, "__dict__", dict(zip(self._fields, fields, strict=True)))
-        object.__setattr__(instance, "__pydantic_fields_set__", set(expect(list, fields_set)))
+        object.__setattr__(
+            instance, "__pydantic_fields_set__", {expect(str, name) for name in expect(list, fields_set)}
+        )
         for name, part in (("__pydantic_extra__", extra), ("__pydantic_private__", private)):
             if part is not None or not self.cls.__pydantic_root_model__:
                 object.__setattr__(instance, name, None if part is None else expect(dict, part))

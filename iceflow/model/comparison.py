@@ -36,6 +36,8 @@ def simplifier_for(kind: type) -> Callable[[Any], Any] | None:
     owner = equality_owner(kind)
     numpy = sys.modules.get("numpy")
     if numpy and issubclass(owner, numpy.generic):
+        if issubclass(kind, numpy.integer) and kind is not numpy.timedelta64:
+            return int
         return None if issubclass(kind, numpy.void) else _numpy_scalar
     return _SIMPLIFIERS.get(library_name(owner)) or _SIMPLIFIERS.get(library_name(kind))
 

@@ -4,6 +4,7 @@ import operator
 import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -36,7 +37,7 @@ def _key_maker(kind: type) -> Callable[[Any], Any]:
     if numpy and kind is numpy.longdouble:  # it may have more digits than a float
         return lambda record: record if record == record != float(record) else as_key(float(record))
     if simplify := simplifier_for(kind):
-        return lambda record: as_key(simplify(record))
+        return simplify if kind is datetime else lambda record: as_key(simplify(record))
     if layout := layout_of(kind):
         if layout.equality is Equality.CUSTOM and layout.frozen and kind.__hash__ is not None:
             return lambda record: record  # only its own __eq__ can tell

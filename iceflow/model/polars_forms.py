@@ -12,7 +12,7 @@ from iceflow.model.markers import POLARS, Writer, expect, library
 polars = library("polars", "Polars")
 numpy = library("numpy", "NumPy")
 
-_MAX_NULL_CELLS = 4096  # that one null of a nested dtype may stand for; Polars allocates all of them
+_MAX_NULL_CELLS = 5000  # that one null of a nested dtype may stand for; Polars allocates all of them
 
 _NUMPY_DTYPES = {f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)} | {"Float32", "Float64"}
 # The Python type of the values of each dtype that is not nested.
@@ -146,5 +146,5 @@ def _check_values(values: list[Any], dtype: Any) -> None:
 def _cells(dtype: Any) -> int:
     name = _name(dtype)
     if name == "Array":
-        return int(dtype.size) * _cells(dtype.inner)
-    return sum(_cells(field.dtype) for field in dtype.fields) if name == "Struct" else 1
+        return 1 + int(dtype.size) * _cells(dtype.inner)
+    return 1 + sum(_cells(field.dtype) for field in dtype.fields) if name == "Struct" else 1

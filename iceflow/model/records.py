@@ -73,6 +73,10 @@ def pack(value: Any) -> bytes:
         raise RecordError(f"a record cannot be encoded: {error}") from None
     except AttributeError as error:
         raise RecordError(f"a record lacks one of its fields: {error}") from None
+    except (RecordError, MemoryError):
+        raise
+    except Exception as error:  # from a library whose value is taken apart, or from a user's property
+        raise RecordError(f"a record cannot be encoded: {type(error).__name__}: {error}") from error
 
 
 def _pack(value: Any, errors: str | None) -> bytes:

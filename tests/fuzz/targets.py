@@ -34,6 +34,8 @@ from iceflow.stream.head import Head
 from iceflow.stream.window import Listing, Window
 from iceflow.sync import wire
 from iceflow.sync.table import Table
+from tests.model.test_everyday_types import VALUES
+from tests.model.test_frames import every_pandas_dtype, every_polars_dtype
 
 MAX_INPUT_BYTES = 20_000
 MAX_CPU_SECONDS = 5.0  # for one input, with every allocation traced
@@ -213,10 +215,18 @@ def records_samples():
     return [b"\0\0" + raw for raw in encoded[:-1]] + [len(raw).to_bytes(2) + compress(raw) for raw in encoded[-2:]]
 
 
+def types_samples():
+    """Each value is a batch by itself, so that damage to one is not hidden by damage to another."""
+    columns = [column for _, column in every_pandas_dtype().items()] + list(every_polars_dtype())
+    frames = [every_pandas_dtype().set_index(["text", "zoned"])[["int"]], every_polars_dtype()[:, :2]]
+    return [b"\0\0" + encode_batch([value]) for value in (*VALUES, *columns, *frames)]
+
+
 TARGETS = {
     "framing": Target(framing, framing_samples()),
     "fragments": Target(fragments, fragments_samples()),
     "windows": Target(windows, windows_samples()),
     "sync": Target(sync, sync_samples()),
     "records": Target(records, records_samples()),
+    "types": Target(records, types_samples()),
 }

@@ -1,11 +1,14 @@
 """A short, seeded form of `python -m tests.fuzz`."""
 
+import copy
+import os
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 from random import Random
 
+import msgpack
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -38,6 +41,28 @@ def test_any_batch_parses_and_its_damaged_copies_do_no_harm(batch, seed):
     assert attempt(TARGETS["records"], b"\0\0" + raw)
     for _ in range(10):
         attempt(TARGETS["records"], b"\0\0" + damaged(raw, random))
+
+
+def places_in(tree):
+    for index, branch in enumerate(tree):
+        yield tree, index
+        if type(branch) is list:
+            yield from places_in(branch)
+
+
+def test_forms_whose_items_are_of_other_types_parse_or_are_malformed_within_bounds():
+    """Damage to bytes seldom leaves good MessagePack, so this puts parts of one form in the place of another's."""
+    random, target = Random(1), TARGETS["types"]
+    trees = [msgpack.unpackb(sample[2:], strict_map_key=False) for sample in target.samples]
+    spares = [tree[index] for whole in trees for tree, index in places_in(whole)]
+    extremes = [None, -1, 0, 2**31, 2**63, 1e308, "", "9" * 99, [], {}]
+    outcomes = Counter()
+    for _ in range(int(os.environ.get("ICEFLOW_FUZZ_ROUNDS", 2000))):
+        whole = copy.deepcopy(random.choice(trees))
+        tree, index = random.choice(list(places_in(whole)))
+        tree[index] = random.choice(random.choice([spares, extremes]))
+        outcomes[attempt(target, b"\0\0" + msgpack.packb(whole))] += 1
+    assert min(outcomes[True], outcomes[False]) > 50
 
 
 def test_other_exceptions_and_large_allocations_count_as_findings():

@@ -130,6 +130,7 @@ HUGE_INDEX = [PANDAS, "range index", 0, 2**40, 1, None]
         [PANDAS, "index", np.zeros(2, "M8[s]"), None, "999999999C"],
         [PANDAS, "index", ["category", np.ones(1, "i1"), np.zeros(1), False], None, None],
         [POLARS, "series", ["a", ["Array", ["Int8"], 2**40], [None]]],
+        [POLARS, "series", ["a", ["Array", ["Array", ["Int8"], 0], 2**40], [None]]],
         [POLARS, "series", ["a", ["List", ["Int8"]], [HUGE_INDEX]]],
         [POLARS, "series", ["a", ["Struct", {"a": ["Int8"]}], [{}]]],
         [POLARS, "series", ["a", ["Object"], []]],
