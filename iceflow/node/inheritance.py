@@ -18,7 +18,7 @@ from typing import Any
 from iceflow.engine import randomness
 from iceflow.node import pools
 from iceflow.node.exiting import forget_exit_handlers
-from iceflow.node.heap import live_objects
+from iceflow.node.heap import live_objects, package_of
 from iceflow.node.script_files import Relay, ScriptFiles, is_file_type
 
 LOCK_TYPES = (_thread.LockType, _thread.RLock)
@@ -36,8 +36,10 @@ class Inheritance:
         self._conditions = [item for item in found if issubclass(type(item), threading.Condition)]
         self._pools = [item for item in found if pools.is_pool_type(type(item))]
         self._logging = [item for item in found if issubclass(type(item), _logging_types())]
-        # Whether a library keeps a pool that cannot be made anew here, as joblib does.
-        self.has_unknown_pools = any(Executor in type(item).__mro__ and item not in self._pools for item in found)
+        # Whether a library has both an executor and threads of its own, as joblib has. Nothing here can make it anew.
+        with_executors = {package_of(type(item).__module__) for item in found if Executor in type(item).__mro__}
+        with_threads = {package_of(type(thread).__module__) for thread in threading.enumerate()}
+        self.has_unknown_pools = bool((with_executors & with_threads) - sys.stdlib_module_names)
 
     def repair(self, relay: Relay) -> None:
         """In a fork of the script, before any of the flow's code runs."""

@@ -14,6 +14,7 @@ import importlib.util
 import io
 import linecache
 import logging
+import marshal
 import pickle
 import sys
 import threading
@@ -101,6 +102,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._note(item)
         if place := self._constants.get(id(item)):
             return _constant, place
+        if kind is CodeType:  # cloudpickle would drop its file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(item),)
         if issubclass(kind, ModuleType) and item.__name__ in self._modules:
             names = {name: value for name, value in vars(item).items() if not name.startswith("__")}
             return _same, (self._modules[item.__name__],), names, None, None, _update
@@ -126,6 +129,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.files.add(item.co_filename)
             imports = (step.argval for step in dis.get_instructions(item) if step.opname == "IMPORT_NAME")
             self.packages.update(map(package_of, imports))  # also a user's module, which may import anything
+            for inner in item.co_consts:
+                if type(inner) is CodeType:
+                    self._note(inner)
         elif issubclass(kind, ModuleType):
             if item.__name__ not in self._modules:
                 self.packages.add(package_of(item.__name__))

@@ -247,7 +247,7 @@ def test_a_new_interpreter_has_the_scripts_classes_and_its_changes_to_its_own_mo
         try:
             mapped(fail)
         except ice.FlowError as error:
-            print(json.dumps(type(error.__cause__) is Mine))
+            print(json.dumps(type(error.__cause__) is Mine and "raise Mine(used(n))" in str(error)))
     """
     assert printed(shell, code, "fresh") == ["imported", True, 1, True]
 
