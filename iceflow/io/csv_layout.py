@@ -134,6 +134,7 @@ class Top:
         while title := self._title_among(rows):
             titles.append(title)
             if len(titles) > MOST_TITLE_LINES or not (rows := self._readings(title.end)):
+                self._refuse_title_of_one_column(titles)
                 return first
         if not titles or not rows[0].fields:
             return first
@@ -147,6 +148,21 @@ class Top:
             )
         self.titles = [title.start + 1 for title in titles]
         return rows
+
+    def _refuse_title_of_one_column(self, rows: list[_Row]) -> None:
+        """Width cannot tell a title from the header here, so a first line that is marked or set off is in doubt."""
+        if not self._options.header or len(rows) < 2:
+            return
+        top, gap = self._lines[rows[0].start], self._lines[rows[0].end : rows[1].start]
+        double_spaced = len(rows) > 2 and rows[1].end < rows[2].start
+        # A quoted empty line is a value, unless it follows words.
+        set_off = gap and not double_spaced and (" " in top.strip() or all(map(str.isspace, gap)))
+        if set_off or top.startswith(("# ", "```")):
+            self._fail(
+                rows[0],
+                f"this line may be a title, or the header of a table of one column; pass skip={rows[0].start} if it is "
+                f"the header, or else the number of lines above the header",
+            )
 
     def _is_header_below(self, titles: list[_Row], row: _Row) -> bool:
         """Names that fit the row below them, and either stand over numbers or are set off from the titles."""

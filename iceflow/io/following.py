@@ -16,7 +16,7 @@ from iceflow.io.log_names import stem_of, superseded
 from iceflow.io.look import Look, age
 from iceflow.io.paths import as_glob, explained, matches, neighbour
 from iceflow.io.rotation import PATIENCE_SECONDS, QUIET_SECONDS, Family
-from iceflow.io.tail import Start, Tail
+from iceflow.io.tail import Start, Tail, identity
 from iceflow.model.errors import InputError
 from iceflow.model.records import pack, unpack
 from iceflow.store import disk
@@ -120,13 +120,20 @@ class Follower(Generic[T]):
         return taken
 
     def _look(self) -> None:
-        mine = [match for match in matches(self._path, awaited=True) if self._is_mine(match.path)]
+        found = matches(self._path, awaited=True)
+        mine = [match for match in found if self._is_mine(match.path)]
         now = self._context.now()
         continuous = now <= self._next_look + QUIET_SECONDS
         with closing(
             Look(mine, now, is_glob=self._is_glob, continuous=continuous, superseded=self._superseded)
         ) as look:
             self._review(look)
+        for path, status, _ in found if len(mine) < len(found) else ():
+            if identity(status) in look.tracked and identity(status) not in look.matched:
+                raise InputError(
+                    f"{path} is a rotated file that another instance would read again, since its name begins "
+                    f"otherwise than before; use a glob that leaves out rotated files, or give the source one instance"
+                )
         self._families = {stem: family for stem, family in self._families.items() if family.tails}
         self._matched, self._first = look.matched, False
         self._note_splits()

@@ -276,6 +276,16 @@ def test_a_log_behind_a_link_is_followed_through_rotation_and_read_once(log, fol
     assert [line for node in nodes for line in node.wait()] == ["two", "three"]
 
 
+def test_a_rotation_that_would_hand_a_file_to_another_instance_fails_the_flow(log, follow):
+    add(log, "one\n")
+    nodes = [follow(log.parent / "*", instance=n, instances=2) for n in (1, 2)]
+    (owner,) = [node for node in nodes if node.poll()]
+    with pytest.raises(InputError, match="another instance would read again"):
+        for number in range(20):
+            log = log.rename(log.with_name(f"app-{number}.log"))
+            owner.poll()
+
+
 def test_a_link_that_was_pointed_at_two_more_days_while_down_misses_neither(log, follow):
     for day in range(1, 5):
         add(log.with_name(f"app-2026-01-0{day}.log"), f"{day}\n")
