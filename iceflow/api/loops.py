@@ -66,11 +66,11 @@ class _Entered(TSet[T]):
 
 
 class _NoResult(TSet[Any]):
-    """What a loop gives that runs only for what its body writes. It is refused as soon as it is used."""
+    """What a loop without `rounds` or `out` gives. It may run for what its body writes, but this cannot be used."""
 
     def __init__(self, flow: "Flow", name: str, loops: tuple[int, ...]) -> None:
         super().__init__(flow, (), loops=loops)
-        self.refusal = GraphError(
+        self._refusal = GraphError(
             f"the loop {name!r} can never give a record, since it runs until `again` is empty and has no `out`; "
             f"return `(again, out)` from its body, or give iterate `rounds`",
             name,
@@ -78,7 +78,7 @@ class _NoResult(TSet[Any]):
 
     @property
     def _ports(self) -> tuple[Port, ...]:
-        raise self.refusal
+        raise self._refusal
 
 
 def _one_signal(records: list[Any], tag: Tag) -> list[None]:
@@ -155,10 +155,7 @@ def iterate(start: TSet[Any], body: Callable[..., Any], rounds: int | None, opti
         return TSet(flow, out[0]._fused(_nothing, "nothing")._ports, loops=start._loops) if out else start
     leaving = out[0] if out else _in_rounds(again, lambda counter: counter == last, "last round")
     if not out and rounds is None:
-        nothing = _NoResult(flow, name, start._loops)
-        if not wiring.has_effects_in(inside, flow._own_actors):
-            raise nothing.refusal
-        return nothing
+        return _NoResult(flow, name, start._loops)
     return TSet(flow, leaving._ports, loops=start._loops, copies=leaving._copies)
 
 

@@ -184,11 +184,6 @@ class Wiring:
     def has_feedback_in(self, loops: tuple[int, ...]) -> bool:
         return any(edge.feedback and self.specs[edge.target].loops == loops for edge in self._edges)
 
-    def has_effects_in(self, loops: tuple[int, ...], own_actors: Collection[str]) -> bool:
-        """Whether a sink or one of the user's actors lies in this loop."""
-        inside = (spec for spec in self.specs.values() if spec.loops[: len(loops)] == loops)
-        return any(not spec.public or spec.name in own_actors for spec in inside)
-
     def connect(self, source: Port, target: Port, link: Link | None, *, feedback: bool = False) -> None:
         up, down = source.actor, target.actor
         paired = self.are_paired(up, down)
