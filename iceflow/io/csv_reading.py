@@ -127,7 +127,7 @@ class CsvRecords:
     def _pass_stray_quote(self) -> list[Any]:
         """Live input has no end that would show a quote to be unclosed, so a long wait for whole rows stands in."""
         quote, now = self._options.quote, self.reader.context.now()
-        if quote is None or (self._layout is None and not any(quote in line for line in self._kept)):
+        if quote is None or (self._layout is None and not "".join(self._kept).count(quote) % 2):
             return []
         self.reader.open_quote = self._first
         if self._quote_seen_at is None or self._quote_seen_at[0] != self._first:
