@@ -35,7 +35,8 @@ class KeyWatch:
         self._only_unchosen = len(unchosen) == len(edges)
         self._judging = False  # the next new keys are due to an unchosen link, and not to another or to `on_start`
         self._received: list[Any] = []  # the keys of the records since the last review
-        self._known: set[Any] = set()
+        self._known: set[Any] = set()  # keys that need no second look
+        self._also_known: list[Any] = []  # more of them. Hashing these is put off, since most actors never need it
         self._known_limit = 0
         if (self._may_move and stray is None) or unchosen:
             self._forget_old_keys()
@@ -57,29 +58,37 @@ class KeyWatch:
     def trust(self, keys: Iterable[Any]) -> None:
         """These come from another instance, which has checked them."""
         if self._may_move:
-            self._known.update(keys)
+            self._also_known += keys
 
     def review(self, instances: int) -> None:
         """Look at the keys that are new since the last review."""
         if not ((self._may_move and self.stray is None) or (self._unchosen_ports and instances > 1)):
             return
-        found = [(name, new) for name, keys in self._state.new_keys() if (new := set(keys) - self._known)]
         received, self._received = self._received, []
-        for name, keys in found:
-            self._known |= keys
+        by_name = [(name, list(keys)) for name, keys in self._state.new_keys()]
+        unexplained: set[Any] = set().union(*(keys for _, keys in by_name))
+        if unexplained:
+            unexplained.difference_update(received)
+        if unexplained:
+            self._known.update(self._also_known)
+            self._also_known = []
+            unexplained -= self._known
+        for name, keys in by_name:
+            self._also_known += keys
+            if not unexplained or unexplained.isdisjoint(keys):
+                continue
             if self._may_move:
-                keys.difference_update(received)
-                self.stray = self.stray or (name if keys else None)
+                self.stray = self.stray or name
             elif self._judging:
-                self._refuse_split_keys(name, keys, instances)
+                self._refuse_split_keys(name, unexplained.intersection(keys), instances)
 
     def committed(self) -> None:
-        if len(self._known) > self._known_limit:
+        if len(self._known) + len(self._also_known) > self._known_limit:
             self._forget_old_keys()
 
     def _forget_old_keys(self) -> None:
-        self._known = self._state.record_keys()
-        self._known_limit = 4 * len(self._known) + _SPARE_KEYS
+        self._known, self._also_known = set(), self._state.record_keys()
+        self._known_limit = 4 * len(self._also_known) + _SPARE_KEYS
 
     def _refuse_split_keys(self, name: str, keys: set[Any], instances: int) -> None:
         owners = group_owners(instances)

@@ -6,6 +6,7 @@ the same store has exactly what the last committed `save` had. Use one State fro
 
 import gc
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -119,9 +120,9 @@ class State:
         """By name, at least the record keys that have been given state since the last save."""
         return [(table.name, table.new_keys()) for table in self._changed]
 
-    def record_keys(self) -> set[Any]:
+    def record_keys(self) -> list[Any]:
         """All that have state, under any name and tag."""
-        return {key for table in self.tables() for key in table.record_keys()}
+        return list(chain.from_iterable(table.record_keys() for table in self.tables()))
 
     def names_in_use(self) -> tuple[list[str], list[str]]:
         """The names that now hold something without a key, and those that hold something by key."""

@@ -8,6 +8,7 @@ are compared by their digests at every later commit, for as long as they are sha
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, is_dataclass
 from gc import get_referents
+from itertools import chain
 from sys import getrefcount
 from typing import Any
 from weakref import ref
@@ -74,7 +75,7 @@ class SharedValues:
 
     def _watch_saved_values(self) -> None:
         saved, self._saved = self._saved, []
-        found = _shared_parts([value for _, cell, slots in saved for value in cell._values_in(slots)])
+        found = _shared_parts(list(chain.from_iterable(cell._values_in(slots) for _, cell, slots in saved)))
         if not found:
             return
         seen: set[int] = set()

@@ -1,0 +1,77 @@
+"""Daemons that disagree about options or input, with each other or with their stored state."""
+
+import pytest
+
+import iceflow as ice
+from iceflow.cluster.flowgraph import Offer
+from iceflow.cluster.identity import Identity
+from iceflow.model.errors import ConfigError
+from tests.cluster.flows import daemons, finish, listing
+from tests.sim.world import Collect, Listed
+
+
+def halves(items, memory_bytes=2**20):
+    flow = ice.Flow("halves")
+    pairs = flow.source(ice.io.Items(items), name="read", instances=2).map(lambda n: (n, n))
+    pairs.keyed_gather(memory_bytes, name="group", instances=1).map(lambda group: group[0]).sink(Collect(), name="out")
+    return flow
+
+
+def two_hosts(other):
+    world = daemons({"a": ["read/1", "group", "out"]}, flow=halves(range(10)), check=False)
+    world.run(3)
+    world.add("b", listing(world, "read/2"), program=other.compile())
+    world.start("b")
+    return world
+
+
+def test_hosts_with_the_same_items_share_them():
+    assert finish(two_hosts(halves(range(10)))) == list(range(10))
+
+
+def test_hosts_with_other_items_fail_the_run_also_after_a_restart():
+    world = two_hosts(halves(range(1, 11)))
+    for _ in range(2):
+        world.run(5)
+        for host in world.hosts.values():
+            assert "read/1 and read/2 each read a part of one input" in str(host.node.ending())
+            world.restart(host.name)
+
+
+def test_a_node_with_other_options_cannot_join():
+    with pytest.raises(ConfigError, match="`memory_bytes` of step 'group' is 4096 here and 1048576 at node 'a'"):
+        finish(two_hosts(halves(range(10), 4096)))
+
+
+@pytest.mark.parametrize(("other", "words"), [((range(10), 4096), "memory_bytes"), ((range(11),), "has changed")])
+def test_a_node_of_a_finished_run_refuses_other_options_and_other_items(other, words):
+    world = two_hosts(halves(range(10)))
+    finish(world)
+    world.hosts["b"].program = halves(*other).compile()
+    world.restart("b")
+    world.run(1)
+    assert isinstance(world.hosts["b"].error, ConfigError) and words in str(world.hosts["b"].error)
+
+
+def test_nodes_that_stored_no_options_adopt_them():
+    world = two_hosts(halves(range(10)))
+    finish(world)
+    world.crash("b")
+    store = world.hosts["b"].store
+    identity = Identity.load(store)
+    facts, identity.facts = identity.facts, {key: fact for key, fact in identity.facts.items() if "option" not in key}
+    identity.commit(store)
+    world.start("b")
+    world.run(1)
+    assert Identity.load(store).facts == facts and not world.errors
+
+
+def test_every_node_has_published_a_drain_a_moment_after_it_is_over():
+    flow = ice.Flow("drained")
+    flow.source(Listed(endless=True), name="read").map(int, name="a").sink(Collect(), name="out")
+    world = daemons({"first": ["read"], "second": ["a"], "third": ["out"], "spare": Offer(spare=True)}, flow=flow)
+    world.run(10)
+    published = {name: Identity.load(host.store).published for name, host in world.hosts.items()}
+    assert world.have("drain", "second") is None
+    world.run(0.1)
+    assert all(Identity.load(host.store).published > published[name] for name, host in world.hosts.items())
