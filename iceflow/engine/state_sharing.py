@@ -90,7 +90,7 @@ class SharedValues:
                         seen.add(id(part))
 
     def _check_dropped(self) -> None:
-        kept = []
+        kept: list[tuple[str, ref[Cell], bytes | None]] = []
         for name, reference, before in self._dropped:
             if (cell := reference()) is not None and id(cell) not in self._shared:  # or it is now a value of another
                 digest = digest_of(cell.__iceflow_plain__())
@@ -154,8 +154,8 @@ def _shared_parts(level: list[Any]) -> set[int]:
 
 def _is_constant(value: Any) -> bool:
     """Values that hash by their contents, such as dates and enums, cannot change. Tuples may hold what can."""
-    hashes = type(value).__hash__ not in (None, object.__hash__)
-    return hashes and not isinstance(value, tuple) and not is_dataclass(value)
+    by_identity: tuple[object, ...] = (None, object.__hash__)
+    return type(value).__hash__ not in by_identity and not isinstance(value, tuple) and not is_dataclass(value)
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -56,7 +56,8 @@ class Items(Source[T]):
         return copy.copy(self)
 
     def open(self, context: Context, position: Any) -> None:
-        self._count, digests = (position or 0, None) if position is None or type(position) is int else position
+        count, digests = (position or 0, None) if position is None or type(position) is int else position
+        self._count: int = count
         self._opened = True
         if self.splits:
             self._open_collection(context, digests)

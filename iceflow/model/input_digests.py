@@ -24,7 +24,7 @@ InputDigests: TypeAlias = Mapping[str, InputDigest]  # of one instance, by `file
 
 def reading_options_of(source: object) -> str:
     """The options with which a file source makes records of its input, in words."""
-    options = getattr(source, "reading_options", dict)()
+    options: Mapping[str, object] = getattr(source, "reading_options", dict)()
     return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
 

@@ -106,7 +106,7 @@ def test_a_crash_at_any_step_of_a_hand_over_loses_nothing(change, side, monkeypa
         run.finish()
 
 
-@pytest.mark.parametrize("seed", [*range(6), 154])
+@pytest.mark.parametrize("seed", [*range(27), 154])
 def test_random_changes_back_to_back_under_faults(seed):
     run_seed(seed)
 
