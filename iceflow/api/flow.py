@@ -4,11 +4,10 @@ import math
 import os
 import pkgutil
 import shutil
-import stat
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from os import PathLike
@@ -54,7 +53,7 @@ class Flow:
         self._uncomputed: list[str] = []  # the caches that no run has filled yet
         self._spent: set[str] = set()  # the actors before a filled cache: they run again only if something needs them
         self._written: dict[str, Path | None] = {}  # the sinks that a run has completed, and that run's state
-        self._drained: dict[int, Path | None] = {}  # the descriptors of pipes that a run has read, and its state
+        self._drained: dict[int, Path | None] = {}  # the descriptors that a run has used up, and that run's state
         self._loops: dict[tuple[int, ...], Loop] = {}
         try:
             for dimension, default in self.dimensions.items():
@@ -200,22 +199,24 @@ class Flow:
 
     @contextmanager
     def _draining(self, program: Program, state: Path | None) -> Iterator[None]:
-        """Wraps a run. What it takes from a pipe is gone, so only a resume of that run may read the pipe again."""
-        pipes = _inherited_pipes(program)
-        for fd, source in pipes.items():
+        """Wraps a run. What it takes from a pipe or an open file is gone, so only a resume may read on there."""
+        sources = {name: actor.source for name, actor in program.actors.items() if isinstance(actor, SourceActor)}
+        readers = {fd: name for name, source in sources.items() for fd in files_of(source) if isinstance(fd, int)}
+        for fd, name in readers.items():
             if fd in self._drained and (state is None or state != self._drained[fd]):
                 raise ConfigError(
-                    f"source {source!r} reads {'standard input' if fd == 0 else f'descriptor {fd}'}, a pipe that an "
-                    f"earlier run of this flow has already read; call .cache() on the source's TSet before the first "
-                    f"run, or give each result a sink and run the flow once"
+                    f"source {name!r} reads {'standard input' if fd == 0 else f'descriptor {fd}'}, which an earlier "
+                    f"run of this flow has already read; call .cache() on the source's TSet before the first run, or "
+                    f"give each result a sink and run the flow once"
                 )
+        offsets = {fd: _offset(fd) for fd in readers}
         try:
             yield
         except ConfigError:  # it was refused before anything ran
-            pipes = {}
+            offsets = {}
             raise
         finally:
-            self._drained |= dict.fromkeys(pipes, state)
+            self._drained |= {fd: state for fd, offset in offsets.items() if offset is None or offset != _offset(fd)}
 
 
 def run_program(
@@ -256,15 +257,12 @@ def _state_path(state: str | PathLike[str] | None) -> Path | None:
     return None if state is None else Path(state).resolve()
 
 
-def _inherited_pipes(program: Program) -> dict[int, str]:
-    """The descriptors of the pipes and sockets that sources read, each with its source's name."""
-    pipes = {}
-    for name, actor in program.actors.items():
-        for file in files_of(actor.source) if isinstance(actor, SourceActor) else ():
-            with suppress(OSError):  # the source's own check reports it
-                if isinstance(file, int) and stat.S_IFMT(os.fstat(file).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
-                    pipes[file] = name
-    return pipes
+def _offset(fd: int) -> int | None:
+    """None for a pipe or a socket. A terminal counts as never read, since its user can type again."""
+    try:
+        return 0 if os.isatty(fd) else os.lseek(fd, 0, os.SEEK_CUR)
+    except OSError:
+        return None
 
 
 def _add_spool(wiring: Wiring, kind: str, ports: tuple[Port, ...], directory: Path, instances: int) -> None:

@@ -10,6 +10,7 @@ import json
 import sys
 from collections import deque
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 from iceflow.model.record_classes import encoder_of
@@ -24,6 +25,7 @@ _SHOWN_AS_TEXT = {  # the classes whose `str` is their whole value, by module
     "pathlib": ("PurePath",),
     "ipaddress": ("IPv4Address", "IPv6Address", "IPv4Network", "IPv6Network"),
     "pandas": ("Period", "Interval"),
+    "pydantic.networks": ("AnyUrl",),
 }
 _NANOSECONDS = {"W": 604800 * 10**9, "D": 86400 * 10**9, "h": 3600 * 10**9, "m": 60 * 10**9}
 _NANOSECONDS |= {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -42,6 +44,8 @@ def to_plain(value: Any) -> Any:
         return to_plain(encode(value))
     if isinstance(value, enum.Enum):
         return to_plain(value.value)
+    if _is(value, "pydantic.root_model", "RootModel"):
+        return to_plain(value.root)
     if (fields := named_fields(value)) is not None:
         return _object(fields)
     if _is(value, "numpy", "ndarray", "generic"):
@@ -90,14 +94,16 @@ def _is(value: Any, library: str, *names: str) -> bool:
 
 
 def named_fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The names and values of a dict, a dataclass, a named tuple or a pydantic model. None for anything else."""
+    """The names and values of a dict, a dataclass, a named tuple, a pydantic model or the like; else None."""
     if isinstance(value, dict):
         return value.items()
     if dataclasses.is_dataclass(value):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return zip(value._fields, value, strict=True)
-    if _is(value, "pydantic.main", "BaseModel"):
+    if isinstance(value, SimpleNamespace):
+        return vars(value).items()
+    if _is(value, "pydantic.main", "BaseModel") and not _is(value, "pydantic.root_model", "RootModel"):
         return list(value)
     return None
 

@@ -150,6 +150,8 @@ def test_a_pydantic_model_is_written_by_its_fields(written):
     order = pydantic.create_model("Order", total=Decimal, day=date)(total="1.10", day="2024-01-02")
     assert written(Jsonl, [order]) == written(Lines, [order]) == '{"total":"1.10","day":"2024-01-02"}\n'
     assert written(Csv, [order]) == "total,day\n1.10,2024-01-02\n"
+    links = pydantic.RootModel[list[pydantic.HttpUrl]](["https://example.org/a"])
+    assert written(Jsonl, [links]) == '["https://example.org/a"]\n'
 
 
 @pytest.mark.parametrize("library", ["pandas", "polars"])

@@ -162,3 +162,10 @@ def test_a_cached_pipe_can_be_collected_again(pipe):
     lines = ice.Flow("kept").source(ice.io.Lines(pipe)).cache()
     assert lines.collect() == ["a", "b"]
     assert lines.map(str.upper).collect() == ["A", "B"]
+
+
+def test_a_descriptor_of_a_file_can_be_collected_again(tmp_path):
+    (tmp_path / "in").write_text("a\n")
+    with (tmp_path / "in").open() as file:
+        lines = ice.Flow("again").source(ice.io.Lines(f"/dev/fd/{file.fileno()}"))
+        assert lines.collect() == lines.collect() == ["a"]
