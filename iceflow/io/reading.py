@@ -6,11 +6,12 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Source, SplitReport
 from iceflow.io.blocks import BLOCK_BYTES, Blocks, FileBlocks
+from iceflow.io.following import Follower
 from iceflow.io.inventory import Inventory, changed_input
 from iceflow.io.paths import as_glob, descriptor, explained, find_inputs, input_mode, input_name, open_input
 from iceflow.io.reading_options import OptionsInUse
@@ -18,9 +19,6 @@ from iceflow.io.shares import Share, shares_of
 from iceflow.io.spool import Spool, Stream
 from iceflow.io.text import Charset, LineReader, LineRecords, Mark, Records
 from iceflow.model.errors import ConfigError, InputError
-
-if TYPE_CHECKING:
-    from iceflow.io.following import Follower
 
 T = TypeVar("T")
 
@@ -125,8 +123,6 @@ class FileSource(Source[T]):
             input_name(self.path), self.reading_options(), place.pop(0) if version > 1 else None
         )
         if len(place) == 1 or (not place and self._follows_files()):
-            from iceflow.io.following import Follower  # here, so that other flows start sooner
-
             self.poll_seconds = WAIT_SECONDS
             self._follower = Follower(self.path, self._start, context, *place)
             return
