@@ -4,6 +4,7 @@ Polars' own readers are not used, because they trust the lengths that their inpu
 """
 
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from iceflow.model.errors import RecordError
@@ -12,6 +13,7 @@ from iceflow.model.markers import POLARS, Writer, expect, library
 polars = library("polars", "Polars")
 numpy = library("numpy", "NumPy")
 
+_MAX_DEPTH = 16  # of dtypes within dtypes; Polars takes cubic time in it
 _MAX_NULL_CELLS = 5000  # that one null of a nested dtype may stand for; Polars allocates all of them
 
 _NUMPY_DTYPES = {f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)} | {"Float32", "Float64"}
@@ -102,18 +104,21 @@ def _describe(dtype: Any) -> list[Any]:
     return [name, *(getattr(dtype, parameter) for parameter in _PARAMETERS.get(name, ()))]
 
 
-def _dtype(description: Any, *, travelling: bool) -> Any:
+def _dtype(description: Any, *, travelling: bool, depth: int = 0) -> Any:
     """Return the dtype that is described, or the one that its values travel as."""
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"a Polars dtype is nested deeper than the limit of {_MAX_DEPTH} levels")
+    inner_dtype = partial(_dtype, travelling=travelling, depth=depth + 1)
     name, *parameters = expect(list, description)
     if expect(str, name) == "List":
         (inner,) = parameters
-        return polars.List(_dtype(inner, travelling=travelling))
+        return polars.List(inner_dtype(inner))
     if name == "Array":
         inner, size = parameters
-        return polars.Array(_dtype(inner, travelling=travelling), expect(int, size))
+        return polars.Array(inner_dtype(inner), expect(int, size))
     if name == "Struct":
         (fields,) = parameters
-        return polars.Struct({key: _dtype(inner, travelling=travelling) for key, inner in expect(dict, fields).items()})
+        return polars.Struct({key: inner_dtype(inner) for key, inner in expect(dict, fields).items()})
     if travelling and name in _TRAVELS_AS:
         return getattr(polars, _TRAVELS_AS[name])()
     if name == "Enum":

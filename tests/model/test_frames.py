@@ -2,6 +2,7 @@
 
 from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import reduce
 
 import msgpack
 import numpy as np
@@ -133,6 +134,7 @@ HUGE_INDEX = [PANDAS, "range index", 0, 2**40, 1, None]
         [POLARS, "series", ["a", ["Array", ["Array", ["Int8"], 0], 2**40], [None]]],
         [POLARS, "series", ["a", ["List", ["Int8"]], [HUGE_INDEX]]],
         [POLARS, "series", ["a", ["Struct", {"a": ["Int8"]}], [{}]]],
+        [POLARS, "series", ["a", reduce(lambda inner, _: ["List", inner], range(400), ["Int8"]), []]],
         [POLARS, "series", ["a", ["Object"], []]],
         [POLARS, "series", ["a", ["read_csv", "a"], []]],
         [POLARS, "series", ["a", ["Int8"], [300]]],
