@@ -27,15 +27,12 @@ def status(as_json: bool, **access: Any) -> None:
 
 
 def _describe(report: dict[str, Any]) -> str:
-    from iceflow.cluster.figures import some
     from iceflow.cluster.health import describe
     from iceflow.cluster.rates import state_of
     from iceflow.cluster.report import COUNTS
     from iceflow.view.text import aligned, harmless, harmless_lines
 
     state = "failed" if report["failures"] else "done" if report["done"] else "running"
-    if report["problems"]:
-        state += f" with {some(len(report['problems']), 'problem')}"
     problems = "\n".join(harmless(f"{problem['kind']}: {describe(problem)}") for problem in report["problems"])
     nodes = [["node", "alive", "pid", "dropped packets"]]
     for name, node in report["nodes"].items():

@@ -47,7 +47,8 @@ def unplaced_steps(report: Report) -> list[Problem]:
 def awaited_instances(report: Report) -> dict[InstanceId, str]:
     """The instances on nodes that do not answer, if they have work left or output that is still to be fetched."""
     down = {name for name, node in report["nodes"].items() if not node["alive"] and not node.get("drained")}
-    wanted = {_other_end(end) for _, row in _rows(report, "instances") for end in row.get("inputs", ())}
+    inputs = (end for _, row in _rows(report, "instances") for end in row.get("inputs", ()))
+    wanted = {_other_end(end) for end in inputs if not end.get("ended")}
     unfinished = {instance for instance, row in _rows(report, "instances") if state_of(report, row) == "down"}
     return {
         instance: row["node"]

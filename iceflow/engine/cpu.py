@@ -12,6 +12,7 @@ class ThreadTimes:
         thread = next((thread for thread in reversed(threading.enumerate()) if thread.name == name), None)
         self.exists = thread is not None
         self._file: int | None = None
+        self._seconds: float | None = None
         if thread is not None:
             try:  # kept open, since each system call waits for the interpreter while a callback computes
                 self._file = os.open(f"/proc/self/task/{thread.native_id}/schedstat", os.O_RDONLY)
@@ -20,11 +21,16 @@ class ThreadTimes:
             weakref.finalize(self, os.close, self._file)
 
     def read(self) -> float | None:
-        """The seconds for which it has run or waited for a core, so that a crowded host does not pass for I/O."""
+        """The seconds for which it has run or waited for a core, so that a crowded host does not pass for I/O.
+
+        Once the thread has ended, the last reading stays.
+        """
         if self._file is None:
             return None
         try:
             ran, waited, _ = map(int, os.pread(self._file, 128, 0).split())
         except (OSError, ValueError):
-            return None
-        return (ran + waited) / 1e9 if ran else None
+            return self._seconds
+        if ran:
+            self._seconds = (ran + waited) / 1e9
+        return self._seconds

@@ -136,7 +136,7 @@ class Instance:
         } | {member: "for progress" for member in intake.members if not self._busy}
 
     def look_for_problems(self) -> None:
-        """Call it about once a second."""
+        """Call it every few seconds."""
         now = self._clock.now()
         self._watchdog.look_at_turn(self._turn_started if self._busy and not self._halted else None, now)
         if self._parts is not None and not self._halted:

@@ -42,6 +42,7 @@ class Intake:
         on_error: Callable[[StoreError], None],
     ) -> None:
         self.inlets: dict[InstanceId, Inlet] = {}  # of the streams that have not ended
+        self.ended: dict[InstanceId, Inlet] = {}  # closed, and kept only for their figures
         self.members: dict[InstanceId, Reader[Changes]] = {}
         self._site = site
         self._graph = graph
@@ -153,7 +154,8 @@ class Intake:
         wanted = [p for p in known if record.position(p).frontier is not None and not record.finished]
         for producer in self.inlets.keys() - wanted:
             self._closed_bytes += self.inlets[producer].bytes_fetched
-            self.inlets.pop(producer).close()
+            self.ended[producer] = self.inlets.pop(producer)
+            self.ended[producer].close()
         for producer in known:
             if (producer, "window") not in self._reports:
                 self._report_on(producer, "window", record.position(producer))

@@ -47,6 +47,7 @@ def status(
     outlet: Outlet | None,
 ) -> dict[str, Any]:
     inlets, lanes = intake.inlets if intake else {}, outlet.lanes if outlet else {}
+    ended = {p: inlet for p, inlet in intake.ended.items() if p.actor != instance.actor} if intake else {}
     return {
         "instance": instance.number,
         "records_in": record.records_in,
@@ -66,15 +67,16 @@ def status(
                 "instance": producer.number,
                 "records": inlet.records_taken,
                 "bytes": inlet.bytes_fetched,
-                "receive_window": inlet.receive_window,
-                "held_bytes": inlet.held_bytes,
+                "receive_window": inlet.receive_window if producer in inlets else 0,
+                "held_bytes": inlet.held_bytes if producer in inlets else 0,
                 "round_trip": inlet.fetcher.round_trip,
                 "retries": inlet.fetcher.retries,
                 "behind": max(inlet.reader.known - record.position(producer).number, 0),
-                "trouble": inlet.trouble,
+                "trouble": inlet.trouble if producer in inlets else None,
+                "ended": producer not in inlets,
                 "idle_seconds": watchdog.idle_inputs.seconds.get(producer, 0.0),
             }
-            for producer, inlet in sorted(inlets.items())
+            for producer, inlet in sorted((ended | inlets).items())
             if producer.actor != instance.actor or record.shape.change is None
         ],
         "outputs": [

@@ -33,7 +33,7 @@ class Standstills(Generic[K]):
 
 
 class Watchdog:
-    """Is shown an instance about once a second, and compares that with what it saw before.
+    """Is shown an instance every few seconds, and compares that with what it saw before.
 
     Waiting is no problem in itself: not for input, not for room, and not inside a source's `read`. Nor is a turn that
     is long because it calls a slow function for many records.

@@ -39,7 +39,7 @@ from iceflow.stream.site import Site
 log = logging.getLogger("iceflow")
 
 _LAST_SURVEY_SECONDS = 6.0  # the final counts cannot be asked for again
-_LOOK_SECONDS = 1.0  # for problems
+_FIRST_LOOK_SECONDS, _LOOK_SECONDS = 0.5, 2.0  # for problems
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Node:
         self._starting.within(0)
         self._surroundings = Surroundings(endpoint.clock.now())
         self._looking = Alarm(endpoint.clock, self._look_for_problems)
-        self._looking.within(_LOOK_SECONDS)
+        self._looking.within(_FIRST_LOOK_SECONDS)
 
     @property
     def instances(self) -> Mapping[InstanceId, Instance]:

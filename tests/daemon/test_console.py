@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 
 import pytest
 
@@ -29,6 +30,8 @@ def test_status_shows_counts_unplaced_instances_and_a_dead_node(app):
     text, report = app.command("status"), app.status()
     assert (report["nodes"]["b"]["alive"], hosts(report)["square/1"]) == (False, "b")
     assert text.exits(0).out.startswith(f"{app.app}: running, founded by a\n")
+    assert "\ndisconnected: node b: it does not answer" in text.out
+    assert "\nstalled: step 'write': no node hosts write/1\n" in text.out
     for row in (r"b +no +-", r"read/1 +a +running +0 +1,234", r"square/1 +b +down", r"write/1 +- +unplaced"):
         assert re.search(f"^{row}", text.out, re.MULTILINE), text.out
 
@@ -89,6 +92,19 @@ def test_without_retain_tap_starts_now_and_does_not_warn_of_what_went_before(app
     got = list(map(int, tap.out.split()))
     assert len(got) <= count
     assert (got, tap.log) == (squares(count + 100, count + 100 - len(got)), "")
+
+
+def test_a_tap_that_was_overtaken_goes_on_and_exits_with_1(tmp_path, uri):
+    with Squares(tmp_path, uri, retain="10kB") as app:
+        app.node("a", "--actors", "read,square,write")
+        app.allow(10)
+        tap = app.command("tap", "square")
+        until(lambda: len(tap.out.split()) == 10)
+        tap.popen.send_signal(signal.SIGSTOP)
+        app.ends(60_000)
+        tap.popen.send_signal(signal.SIGCONT)
+        missed = re.search(r"([\d,]+) records of square were gone", tap.exits(1).log)[1]
+        assert len(tap.out.split()) == 60_000 - int(missed.replace(",", ""))
 
 
 def test_tap_ends_if_the_node_of_a_finished_actor_has_left(app):

@@ -66,6 +66,12 @@ def test_a_run_says_last_that_it_lost_records_also_when_it_had_finished_already(
         assert "missing from the results: step 'invert' on node worker-1: 2 records skipped" in caplog.messages[-1]
 
 
+def test_a_finished_run_keeps_its_network_and_cpu_figures(tmp_path):
+    [sink] = list(inverting_to_file(tmp_path).run()["actors"].values())[-1]["instances"]
+    assert [(end["records"], end["bytes"] > 0, end["ended"]) for end in sink["inputs"]] == [(1, True, True)]
+    assert sink["cpu_seconds"] > 0
+
+
 def inverting_to_file(directory):
     flow = ice.Flow("invert")
     inverted = flow.source(ice.io.Items([0, 1, 0])).map(lambda n: 1 / n, name="invert", on_error="skip")
@@ -170,6 +176,7 @@ def never_gives_anything():
 
 def test_in_real_threads_the_stalled_step_and_its_line_are_named(monkeypatch):
     monkeypatch.setattr(watchdog, "STALLED_SECONDS", 1.5)
+    monkeypatch.setattr("iceflow.node.node._LOOK_SECONDS", 0.3)
     monkeypatch.setattr("iceflow.node.daemon._STOP_SECONDS", 0.1)
     flow, reports = ice.Flow("threads"), []
     steps = [(hangs, None), (hangs_asynchronously, "await"), (lambda _: time.sleep(0.1), None)]
@@ -177,7 +184,7 @@ def test_in_real_threads_the_stalled_step_and_its_line_are_named(monkeypatch):
         flow.source(ice.io.Items(range(1000))).map(step, name=name).sink(ice.io.Jsonl("/dev/null"))
     flow.source(ice.io.Items(never_gives_anything())).sink(ice.io.Jsonl("/dev/null"))
     with pytest.raises(ice.FlowError, match="timeout"):
-        run_locally(flow.compile(), timeout=7, on_report=reports.append)
+        run_locally(flow.compile(), timeout=5, on_report=reports.append)
     messages = {problem["step"]: problem["message"] for problem in reports[0]["problems"]}
     assert messages.keys() == {"map-2", "await"}
     assert f"it is in hangs, at {__file__}:{hangs.__code__.co_firstlineno + 1}" in messages["map-2"]
@@ -201,7 +208,7 @@ def test_a_consumer_that_takes_nothing_of_what_is_ready_is_stalled():
     [consumer] = world.hosts["c"].node.instances.values()
     for inlet in consumer._parts.intake.inlets.values():
         inlet.reader.close()  # as if its Interests were lost without a Nack
-    world.run(20)
+    world.run(25)
     assert places(surveyed(world)) == [("stalled", "last", "c")]
 
 
@@ -231,7 +238,7 @@ def test_a_disk_is_low_with_less_than_a_tenth_and_less_than_a_gibibyte(monkeypat
 def test_a_run_looks_at_the_disk_of_its_state(monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: (2**40, 2**40, 0 if tmp_path in path.parents else 2**40))
     flow = ice.Flow("low")
-    flow.source(ice.io.Items([1.5])).map(time.sleep).sink(ice.io.Jsonl("/dev/null"))
+    flow.source(ice.io.Items([3])).map(time.sleep).sink(ice.io.Jsonl("/dev/null"))
     assert places(flow.run(state=tmp_path / "state")) == [("disk-low", None, "worker-1")]
 
 
