@@ -19,6 +19,10 @@ class Refused(Exception):
     pass
 
 
+class NotYet(Refused):
+    """It may well be possible in a moment."""
+
+
 @dataclass(frozen=True)
 class Situation:
     graph: Graph
@@ -93,9 +97,9 @@ def scaled(actor: str, count: int, now: Situation) -> dict[str, Any]:
         if row["done"]:
             raise Refused(f"actor {actor!r} has come to the end of its input")
     if _is_untried(actor, now):
-        raise Refused(
+        raise NotYet(
             f"actor {actor!r} is still working on its first records, so it is not yet known whether its state can "
-            f"move; try again in a moment"
+            f"move; try again later"
         )
     owners = dict(plan.owners)
     for instance in own:

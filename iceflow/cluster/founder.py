@@ -26,6 +26,8 @@ Done: TypeAlias = Callable[[str | None], None]  # gets the reason for a refusal,
 _SETTLE_SECONDS = 1.0  # instances that nobody lists are shared out when no node has joined for this long
 _SPARE_SECONDS = 3.0  # and go to spares after this long
 _SURVEY_SECONDS = 4.0  # a node that has not answered by then counts as down
+_PATIENCE_SECONDS = 4.0  # for a change that is not possible just yet
+_RETRY_SECONDS = 0.05
 
 
 class Founder:
@@ -53,6 +55,7 @@ class Founder:
         self._joined_at = site.clock.now()
         self._settling = Alarm(site.clock, self.review)
         self._survey: Survey | None = None
+        self._retry: Alarm | None = None
 
     @property
     def plan(self) -> Plan:
@@ -66,7 +69,7 @@ class Founder:
     @property
     def busy(self) -> bool:
         """While it is, it begins no change."""
-        return bool(self._survey or self.plan.change or self._plans.unplaced or self._plans.moving)
+        return bool(self._survey or self._retry or self.plan.change or self._plans.unplaced or self._plans.moving)
 
     @property
     def settled(self) -> int:
@@ -116,30 +119,39 @@ class Founder:
 
     def close(self) -> None:
         self._settling.cancel()
-        if self._survey is not None:
-            self._survey.cancel()
+        for waiting in (self._survey, self._retry):
+            if waiting is not None:
+                waiting.cancel()
 
     def _consider(
         self, actors: list[str], decide: Callable[[changes.Situation], dict[str, Any]], done: Done, **more: Any
     ) -> None:
         """Ask all nodes how they are, and whether they could run these actors."""
         site, members = self._site, self.members
+        deadline = site.clock.now() + _PATIENCE_SECONDS
+
+        def ask() -> None:
+            nodes = list(members)
+            self._survey = Survey(site.endpoint, site.trust, site.names, nodes, on_statuses, _SURVEY_SECONDS, actors)
 
         def on_statuses(statuses: Statuses) -> None:
-            self._survey = None
+            self._survey = self._retry = None
             situation = changes.Situation(
                 self._graph, self.plan, self._identity.node, members, statuses, self._anywhere
             )
             try:
                 decided = decide(situation)
             except changes.Refused as refusal:
-                done(str(refusal))
+                if isinstance(refusal, changes.NotYet) and site.clock.now() < deadline:
+                    self._retry = Alarm(site.clock, ask)
+                    self._retry.within(_RETRY_SECONDS)
+                else:
+                    done(str(refusal))
             else:
                 self._issue(**decided, **more)
                 done(None)
 
-        nodes = list(members)
-        self._survey = Survey(site.endpoint, site.trust, site.names, nodes, on_statuses, _SURVEY_SECONDS, actors)
+        ask()
 
     def _issue(self, **fields: Any) -> None:
         self._plans.issue(replace(self.plan, **{"version": self.plan.version + 1, "successor": None, **fields}))

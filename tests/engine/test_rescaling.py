@@ -196,7 +196,7 @@ class Misrouted(ice.Actor):
 
 REFUSED = {
     "whose input is split once": lambda flow, pairs: flow.source(Listed([]), name="x"),
-    "in a loop": lambda flow, pairs: pairs.iterate(lambda loop, inside: inside.filter(callable, name="x")),
+    "in a loop": lambda flow, pairs: pairs.iterate(lambda loop, inside: inside.filter(callable, name="x"), 2),
     "its state 'seen' under no key": lambda flow, pairs: pairs.keyed_partition().apply(Unkeyed(), name="x"),
     "not a keyed_partition": lambda flow, pairs: pairs.apply(Misrouted(), name="x"),
     "not kept by key": lambda flow, pairs: pairs.keyed_gather(name="x"),
@@ -210,7 +210,7 @@ REFUSED = {
 @pytest.mark.parametrize("reason", REFUSED)
 def test_an_actor_that_cannot_be_rescaled_is_refused_by_name_with_the_reason(reason):
     flow = ice.Flow("refusals")
-    REFUSED[reason](flow, flow.source(Listed(events(30), endless=True), name="read")).sink(Collect())
+    REFUSED[reason](flow, flow.source(Listed(events(30), endless=True), 1, name="read")).sink(Collect())
     world = World(flow, nodes=2)
     world.run(0.5)
     refusal = world.have("scale", "x", 3)

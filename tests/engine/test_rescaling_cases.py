@@ -350,7 +350,9 @@ def test_a_signed_plan_that_makes_no_sense_is_counted_and_not_followed(fault, mo
 
 def test_a_mark_that_would_rescale_an_actor_with_a_fixed_count_is_counted_and_not_followed():
     nodes = {"first": ["read"], "second": ["a", "out"]}
-    world, source, _ = started(lambda pairs: pairs.keyed_gather(name="a"), setting={"nodes": nodes, "check": False})
+    world, source, _ = started(
+        lambda pairs: pairs.keyed_gather(name="a"), epoch=1, setting={"nodes": nodes, "check": False}
+    )
     running(world, "read")._core.writer.mark([LogId("a", 1)], Mark(Stage.SWITCHED, Change(9, "a", 1, 2)))
     source.append((1, 1))
     world.run(2)

@@ -180,9 +180,9 @@ def test_an_instance_that_begins_to_keep_partial_results_while_it_is_scaled_away
     assert sink.records == [8, 16]
 
 
-def test_a_keyed_actor_is_not_rescaled_before_its_first_records_show_what_state_it_keeps():
+def test_a_keyed_actor_is_rescaled_only_once_its_first_records_have_shown_what_state_it_keeps():
     world, source, sink = counting(SlowSum(), records=PAIRS[:8], instances=2)
-    assert "still working on its first records" in world.have("scale", "a", 1)
+    assert "'parts' under no key" in world.have("scale", "a", 1)
     finish(world, source)
     assert sum(sink.records) == 8
 

@@ -68,7 +68,7 @@ def test_a_finished_run_answers_only_for_the_same_items(make):
 def test_a_finished_run_answers_only_for_the_same_files_read_in_the_same_way(tmp_path):
     (tmp_path / "a.txt").write_text("é\n")
     assert collected(ice.io.Lines("*.txt")) == ["é"]
-    with pytest.raises(ConfigError, match="now has .*encoding="):
+    with pytest.raises(ConfigError, match=r"now has .*encoding="):
         collected(ice.io.Lines("*.txt", encoding="latin-1"))
     (tmp_path / "b.txt").write_text("b\n")
     with pytest.raises(ConfigError, match=r"\*\.txt of 'read' has changed"):
