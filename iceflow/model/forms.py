@@ -62,9 +62,9 @@ def writer_for(kind: type) -> Writer:
     if write := standard_forms.WRITERS.get(name) or numpy_forms.writer_for(kind):
         return write
     package = name.partition(".")[0]
-    write = _forms_of(package).writer_for(kind) if package in ("pandas", "polars") else None
-    if write is not None:
-        return write
+    of_library: Writer | None = _forms_of(package).writer_for(kind) if package in ("pandas", "polars") else None
+    if of_library is not None:
+        return of_library
     if hasattr(kind, "__iceflow_plain__"):
         return _write_state
     raise RecordError(f"a value of type {kind.__qualname__} cannot be a record; {_remedy(kind)}")
