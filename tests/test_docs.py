@@ -15,7 +15,7 @@ from iceflow.node.target import bundled_apps, load_draft
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The examples of other pages need a forwarder or files, and run among the tests of their topics.
-SELF_CONTAINED = ["flows", "actors", "loops", "programs", "collections", "records", "time"]
+SELF_CONTAINED = ["flows", "actors", "loops", "programs", "collections", "records", "time", "workers"]
 
 
 def blocks(page, language):

@@ -14,8 +14,10 @@ from typing import Any
 def live_objects(is_wanted: Callable[[type], bool]) -> list[Any]:
     """Return the objects whose type is wanted, except those that `gc.freeze` has set aside."""
     objects = gc.get_objects()
-    wanted = set(filter(is_wanted, set(map(type, objects))))
-    return list(compress(objects, map(wanted.__contains__, map(type, objects))))
+    kinds = list(map(type, objects))  # reading each object is the slow part, so it is done once
+    wanted = set(filter(is_wanted, set(kinds)))
+    positions = compress(range(len(kinds)), map(wanted.__contains__, kinds))
+    return [objects[position] for position in positions]
 
 
 def package_of(module_name: object) -> str:

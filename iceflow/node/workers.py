@@ -36,7 +36,8 @@ class Workers:
         self._program = program
         self._launches = launches
         self._scratch = scratch
-        self._inheritance: Inheritance | None = None
+        self._inheritance = Inheritance()  # before any fork, after which the search would copy each page that it reads
+        self._has_chosen = False
         self._shipped: IO[bytes] | None = None  # the pickled program, if workers are new interpreters
         self._unshippable: str | None = None  # why they are forks, although the script has a native library's threads
         self._unloaded: set[str] = set()
@@ -54,24 +55,23 @@ class Workers:
 
     def __exit__(self, *exception: object) -> None:
         """The script's generators go on from where a worker left them, so that the next run draws other numbers."""
-        if self._inheritance is not None:
-            for name in reversed(self.names):
-                for index, state in self._advanced.get(name, {}).items():
-                    randomness.restore(self._inheritance.generators[index], state)
-            self._inheritance.files.flush_relayed()
+        for name in reversed(self.names):
+            for index, state in self._advanced.get(name, {}).items():
+                randomness.restore(self._inheritance.generators[index], state)
+        self._inheritance.files.flush_relayed()
         _run_numbers.discard(self._number)
         self._files.close()
 
     def role_of(self, name: str) -> Role:
         """Call it just before each start of that worker."""
-        if self._inheritance is None:
-            self._inheritance = Inheritance()
+        if not self._has_chosen:  # only now, since the forwarder's fork has ended the threads that end at a fork
+            self._has_chosen = True
             if self._inheritance.has_unknown_pools or has_native_pool():
-                self._ship(self._inheritance)
+                self._ship()
         self._inheritance.files.flush()
         label = "" if name == self.names[0] and not self._number else f"{name} of run {self._number}"
         if self._shipped is None:
-            return self._fork(self._inheritance, name, label)
+            return self._fork(name, label)
         from iceflow.node import fresh_start
 
         replaced = self._inheritance.files.replaced_standard_streams
@@ -80,7 +80,6 @@ class Workers:
         return Role(_never, partial(fresh_start.start, file, self._shipped, self._program, self._hash_seed))
 
     def hear(self, name: str, kind: Message, content: Any) -> None:
-        assert self._inheritance is not None
         if kind == "ended":
             self._advanced[name] = self._advanced.get(name, {}) | content
         elif kind == "unloadable":
@@ -100,12 +99,12 @@ class Workers:
         self._unloaded.discard(name)
         return unloaded
 
-    def _ship(self, inheritance: Inheritance) -> None:
+    def _ship(self) -> None:
         from iceflow.node import shipping  # cloudpickle takes a while to import
 
         with self._temporary_file() as file, no_forks:
             try:
-                if shipping.dump(self._program, inheritance, file):  # or else no step can need those threads
+                if shipping.dump(self._program, self._inheritance, file):  # or else no step can need those threads
                     self._shipped = file
             except OSError:
                 raise
@@ -125,7 +124,8 @@ class Workers:
         except OSError as error:
             raise disk.unusable(self._scratch[0], error) from None
 
-    def _fork(self, inheritance: Inheritance, name: str, label: str) -> Role:
+    def _fork(self, name: str, label: str) -> Role:
+        inheritance = self._inheritance
         advice = START_IN_WORKER if threading.active_count() > 1 else None
         if self._unshippable is not None:
             advice = (

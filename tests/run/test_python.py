@@ -194,3 +194,14 @@ def test_a_step_may_use_a_process_pool(shell):
     """
     run = script(shell, code)
     assert are_squares(run.out) and run.err == ""
+
+
+def test_the_report_of_a_finished_run_has_its_problems_also_when_it_is_asked_for_again(shell):
+    code = """
+        flow = ice.Flow("skips")
+        numbers = flow.source(ice.io.Items(range(4)))
+        numbers.map(lambda n: 1 // n, name="divide", on_error="skip").sink(ice.io.Lines("out"))
+        for _ in range(2):
+            print([(problem["kind"], problem["step"]) for problem in flow.run(workers=2, state="state")["problems"]])
+    """
+    assert script(shell, code).out == "[('skipped', 'divide')]\n" * 2

@@ -252,6 +252,45 @@ def test_a_new_interpreter_has_the_scripts_classes_and_its_changes_to_its_own_mo
     assert printed(shell, code, "fresh") == ["imported", True, 1, True]
 
 
+def test_a_target_that_uses_polars_when_it_is_loaded_survives_a_killed_worker_and_ctrl_c(shell):
+    code = """
+        def step(n):
+            if n == 1 and is_first_time("killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return used(n)
+
+        def build():
+            flow = ice.Flow("job")
+            flow.source(ice.io.Lines("in", follow=True)).map(int).map(step).sink(ice.io.Lines("out"))
+            return flow
+    """
+    shell.write("in", "0\n1\n2\n")
+    run = shell.run(shell.write("job.py", PRELUDE + STARTS["fresh"] + textwrap.dedent(code)))
+    run.until(lambda: shell.read("out") == "0\n1\n2\n")
+    run.interrupt()
+    assert run.finish(130).err == "iceflow: node 'worker-1' was ended by SIGKILL; starting it again\n"
+
+
+def test_a_thread_that_keeps_writing_neither_blocks_a_step_nor_is_written_twice(shell):
+    code = """
+        file, running = open("both", "w"), True
+
+        def chatter():
+            n = 0
+            while running:
+                file.write(f"thread {(n := n + 1)}\\n")
+
+        (thread := threading.Thread(target=chatter)).start()
+        mapped(lambda n: file.write(f"step {n}\\n"), 8, workers=4)
+        running = False
+        thread.join()
+        file.close()
+    """
+    script(shell, code)
+    lines = shell.read("both").splitlines()
+    assert len(set(lines)) == len(lines) and {f"step {n}" for n in range(8)} < set(lines)
+
+
 def test_a_flow_that_cannot_be_copied_to_a_new_interpreter_still_runs_in_a_fork(shell):
     code = """
         class Unloadable:
