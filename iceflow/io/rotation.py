@@ -45,11 +45,18 @@ class Family(Generic[T]):
         paths = [tail.path for tail in self.tails]
         lost = [tail for tail in self.tails if tail.key is not None and not self._is_whole(tail, look)]
         self.was_rotated = paths != [tail.path for tail in self.tails]
-        truncated = self._seek_copies(lost, look)
-        for tail in [tail for tail in self.tails if tail.is_deleted or is_backup(tail.path, tail.origin)]:
-            self._seek_replacement(tail, look)
+        look.tracked -= {tail.key for tail in lost}
+        truncated = []
+        for tail in sorted(self.tails, key=lambda tail: not tail.seen):  # any file could be the copy of an unread one
+            if tail in lost:
+                truncated += self._seek_copy(tail, look)
+            elif tail.is_deleted or is_backup(tail.path, tail.origin):
+                self._seek_replacement(tail, look)
         outdated = [tail for tail in self.tails if tail not in lost and self._numbered_copies(tail, look)]
-        for tail, key in truncated + self._seek_copies(outdated, look):
+        for tail in outdated:
+            look.tracked.discard(tail.key)
+            truncated += self._seek_copy(tail, look)
+        for tail, key in truncated:
             carry = tail.freeze()
             for later in self._add_missed(tail, look):
                 later.carry, later.notes = carry, tail.notes
@@ -151,21 +158,18 @@ class Family(Generic[T]):
                         copies.append((path, status))
         return copies
 
-    def _seek_copies(self, lost: list[Tail[T]], look: Look) -> list[tuple[Tail[T], tuple[int, int] | None]]:
-        """Go on in copies of these files. Returns those that were copied and truncated, each with its old inode."""
-        look.tracked -= {tail.key for tail in lost}
-        copied = []
-        for tail in lost:
-            key = tail.key
-            truncated = key in look.matched and look.matched[key][0] == tail.path and not tail.unpacks
-            truncated = truncated and not _is_new_generation(tail, tail.path)
-            if self._move_to_copy(tail, look, truncated=truncated):
-                copied += [(tail, key)] * (truncated and tail.stop is None)
-            elif truncated and self._is_being_rewritten(tail, look):
-                look.tracked.add(key)
-            elif truncated or tail.stop is not None or not self._move_to_replacement(tail, look):
-                self._give_up(tail, look, truncated=truncated)
-        return copied
+    def _seek_copy(self, tail: Tail[T], look: Look) -> list[tuple[Tail[T], tuple[int, int] | None]]:
+        """Go on in a copy of this file. If it was copied and truncated, return it with its old inode."""
+        key = tail.key
+        truncated = key in look.matched and look.matched[key][0] == tail.path and not tail.unpacks
+        truncated = truncated and not _is_new_generation(tail, tail.path)
+        if self._move_to_copy(tail, look, truncated=truncated):
+            return [(tail, key)] if truncated and tail.stop is None else []
+        if truncated and self._is_being_rewritten(tail, look):
+            look.tracked.add(key)
+        elif truncated or tail.stop is not None or not self._move_to_replacement(tail, look):
+            self._give_up(tail, look, truncated=truncated)
+        return []
 
     def _move_to_copy(self, tail: Tail[T], look: Look, *, truncated: bool) -> bool:
         numbered = self._numbered_copies(tail, look, is_gone=not truncated)
@@ -188,7 +192,7 @@ class Family(Generic[T]):
         return [
             (path, status)
             for path, status in self._leftovers.strangers(look)
-            if tail.seen or (not tail.is_read_out and without_packing(path) == tail.path)
+            if tail.seen or _is_packed_from_unread(tail, path, look)
             if path != tail.path and (not tail.ended or identity(status) in look.matched)
             if (truncated and tail.stop is None) or without_packing(path) != path
         ]
@@ -199,6 +203,8 @@ class Family(Generic[T]):
         moved = tail.is_deleted and self._move_to_copy(tail, look, truncated=False)
         if moved or (tail.stop is None and self._move_to_replacement(tail, look)):
             look.tracked.discard(key)
+        elif tail.ended and tail.is_deleted:
+            self._leftovers.add_gone(tail)
 
     def _move_to_replacement(self, tail: Tail[T], look: Look) -> bool:
         """Go on in a longer copy that has taken the file's name, as rsync and editors leave one."""
@@ -338,6 +344,14 @@ def _is_reused(tail: Tail[Any], path: str, status: os.stat_result) -> bool:
 def _is_new_generation(tail: Tail[Any], path: str) -> bool:
     with opened(path) as fd:
         return fd is not None and not tail.is_same_generation(fd)
+
+
+def _is_packed_from_unread(tail: Tail[Any], path: str, look: Look) -> bool:
+    """Of a rotated file of which nothing has been read, only the size is known."""
+    if tail.stamp is None or not tail.stamp[0] or without_packing(path) == path:
+        return False
+    with look.content(path) as fd:
+        return fd is not None and os.fstat(fd).st_size == tail.stamp[0]
 
 
 def _is_harmless_to_lose(tail: Tail[Any], look: Look) -> bool:

@@ -128,6 +128,22 @@ def test_random_rotations_with_packing_and_kills_give_every_line_once(tmp_path, 
         assert sorted(got) == sorted(lines), seed
 
 
+def test_files_that_are_packed_while_the_source_is_behind_are_read_once(log, follow, monkeypatch):
+    node = started(follow, log, ["first"])
+    monkeypatch.setattr("iceflow.io.following.BLOCK_BYTES", 2)
+    monkeypatch.setattr("iceflow.io.tail.BLOCK_BYTES", 100)
+    add(log, text(LONG))
+    rename(log, 2)
+    add(log, "unopened\n")
+    got = node.source.read()
+    rename(log, 1)
+    for number in (2, 1):
+        pack(f"{log}.{number}")
+    for _ in range(5):
+        got += node.wait()
+    assert got == [*LONG, "unopened"]
+
+
 def test_a_new_file_that_gets_the_inode_of_a_packed_one_is_not_taken_for_it(log, follow):
     node = started(follow, log, ["one"], down=True)
     with log.open() as file:
