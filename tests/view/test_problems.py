@@ -157,6 +157,12 @@ def test_backpressure_is_no_problem():
     assert any(end["full"] for end in surveyed(world)["actors"]["read"]["instances"][0]["outputs"])
 
 
+def test_a_consumer_that_hangs_is_named_and_not_those_that_it_holds_back():
+    world = world_of(chain(Tap(), last=1000), APART)
+    world.run(40)
+    assert places(surveyed(world)) == [("stalled", "last", "c")]
+
+
 def hangs(record):
     threading.Event().wait()
 
