@@ -12,7 +12,11 @@ _ALL_QUOTED = re.compile(r'\s*"[^"]*"([ \t])\s*"[^"]*"\s*')
 _NUMBERS = re.compile(r"[-+\d\s.,]*")
 _HASH_ID = re.compile(r"[\s,;]#\w")
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+")
-_GARBLED = re.compile(r"[-+]?\d+(\.0*|(\.\d*)?e\+\d+|\.\d+e\d+)?|nan|n/?a|null|none|-?inf|\\N|#[A-Z/0]+[!?]?", re.I)
+_GARBLED = re.compile(
+    r"[-+]?\d+(\.0*|(\.\d*)?e\+\d+|\.\d+e\d+)?|[1-9]\d{0,2}([.,]\d{3})+"  # 7.0, 1.4E+03, 1,400
+    r"|nan|n/?a|null|none|-?inf|\\N|#[A-Z/0]+[!?]?",  # how programs write a missing number
+    re.IGNORECASE,
+)
 _QUOTE_IDS = "put every id of the file in double quotes if so"
 
 

@@ -13,7 +13,7 @@ class Weigher:
         self._options = options
         self._file = file
 
-    def records(self, rows: list[list[str]]) -> list[Edge]:
+    def records(self, rows: list[list[str]], *, at_top: bool) -> list[Edge]:
         options, declared = self._options, self._file.declared
         weighted = options.weights == "use" or declared.weighted or names_weights(list(self._file.header))
         if options.weights != "ignore" and declared.values == "dynamic":
@@ -27,6 +27,10 @@ class Weigher:
         elif weighted or declared.format:
             weights = [self._weight(index, row) for index, row in enumerate(rows)]
             if weighted and options.weighing == "used":
+                if at_top and (
+                    doubt := options.notation.doubt(["".join(row[2:3]) for row in rows], self._file.delimiter or "")
+                ):
+                    self._rows.fail(*doubt)
                 triples = [(row[0], row[1], weight) for row, weight in zip(rows, weights, strict=True)]
                 return triples + [(b, a, weight) for a, b, weight in triples if declared.mirror and a != b]
             self._require_ones(rows, weights)

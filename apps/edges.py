@@ -76,17 +76,19 @@ class EdgeRows(TableRows[Edge]):
         file, top = self._file, 0
         while file.delimiter is None and top < len(lines) and self._is_above_rows(lines[top], first + top):
             top += 1
-        below = list(enumerate(lines[top:], first + top))
+        lines, first = lines[top:], first + top
         if file.declared.format:
-            for number, line in below:
+            for number, line in enumerate(lines, first):
                 if "%" in line and BANNER.fullmatch(line):
                     self.fail_at(number, "another graph begins here; keep each graph in a file of its own")
-            return [n for n, line in below if not NO_ROW.match(line) and not line.lstrip().startswith("%")]
+            return [
+                n for n, line in enumerate(lines, first) if not NO_ROW.match(line) and not line.lstrip().startswith("%")
+            ]
         if b"#" in self.reader.data:
-            for number, line in below:
+            for number, line in enumerate(lines, first):
                 if "#" in line:
                     self._list.look_for_hash_ids(line, number)
-        return [n for n, line in below if not NO_ROW.match(line)]
+        return [n for n, line in enumerate(lines, first) if not NO_ROW.match(line)]
 
     def convert(self) -> list[Edge]:
         file = self._file
@@ -99,8 +101,8 @@ class EdgeRows(TableRows[Edge]):
             [fields(text, file.delimiter) for text in self.texts] if file.quoted else list(map(str.split, self.texts))
         )
         if file.declared.format:
-            return self._weigher.records(self._declared_rows(rows))
-        return self._weigher.records(self._list.edges_among(rows, at_top=at_top))
+            return self._weigher.records(self._declared_rows(rows), at_top=at_top)
+        return self._weigher.records(self._list.edges_among(rows, at_top=at_top), at_top=at_top)
 
     def finish(self) -> list[Edge] | None:
         file, declared = self._file, self._file.declared

@@ -12,6 +12,7 @@ _GROUPED = {  # in threes, or in the Indian manner: 12,34,567
     name: re.compile(rf"\s*[-+]?[1-9]\d{{0,2}}([{marks}]\d\d)*([{marks}]\d{{3}})+([^\d{marks}]\d*)?\s*")
     for name, marks in _SEPARATORS.items()
 }
+_WHOLE_WITH_POINT = re.compile(r"\s*[-+]?(\d{1,3}|[1-9]\d{0,2}\.\d{3})\s*")
 
 
 class Notation:
@@ -20,12 +21,13 @@ class Notation:
     def __init__(self, decimal: str = ".", thousands: str | None = None) -> None:
         if decimal not in (".", ","):
             raise ice.ConfigError(f"decimal is . or , and not {decimal!r}")
-        if thousands is not None and thousands not in _SEPARATORS:
-            raise ice.ConfigError(f"thousands is one of , . ' and space, not {thousands!r}")
+        if thousands not in (None, "none", *_SEPARATORS):
+            raise ice.ConfigError(f"thousands is one of , . ' space and none, not {thousands!r}")
         if thousands == decimal:
             raise ice.ConfigError(f"thousands and decimal are both {decimal!r}; give each its own mark")
         self.decimal = decimal
-        self.thousands = thousands
+        self.thousands = None if thousands == "none" else thousands
+        self._is_default = decimal == "." and thousands is None
 
     def number(self, text: str) -> float | None:
         """The value of `text`, or None unless it is a finite number in this notation."""
@@ -39,6 +41,20 @@ class Notation:
         except ValueError:
             return None
         return value if math.isfinite(value) else None
+
+    def doubt(self, texts: list[str], delimiter: str) -> tuple[int, str] | None:
+        """Given the first numbers of a file, the index of one that may be misread, with the cause and the remedy.
+
+        Spreadsheets put semicolons between fields where the comma is the decimal mark, and there `1.400` is 1400.
+        """
+        if self._is_default and delimiter == ";" and all(map(_WHOLE_WITH_POINT.fullmatch, texts)):
+            for index, text in enumerate(texts):
+                if "." in text:
+                    return index, (
+                        f"the point in {text!r} may separate thousands, as the fields are separated by ';'; "
+                        f"pass -p decimal=, -p thousands=. if it does, or -p thousands=none if it is a decimal point"
+                    )
+        return None
 
     def advice(self, text: str) -> str | None:
         """Name the parameters that would make a number of `text`, if there are any."""

@@ -114,7 +114,7 @@ class Numbers(Table[Any]):
         self._refuse_doubtful_top(rows)
 
     def _refuse_doubtful_top(self, rows: TableRows[Any]) -> None:
-        """Refuse two kinds of file that would parse, but not as they were meant."""
+        """Refuse a file that would parse, but not as it was meant."""
         names = fields(rows.texts[0], rows.layout)
         if len(names) > 1 and names == list(map(str, range(len(names)))):
             last_cells = [fields(text, rows.layout)[-1] for text in rows.texts[1:20]]
@@ -124,6 +124,13 @@ class Numbers(Table[Any]):
                     f"{reprlib.repr(rows.texts[0])} may be a header that numbers the columns; pass {rows.skipping(0)} "
                     f"if it is one, or write its 0 as 0{self.notation.decimal}0 if it is a row",
                 )
+        cells = (
+            [(at, cell) for at, text in enumerate(rows.texts[:1000]) for cell in fields(text, rows.layout)]
+            if rows.layout == ";"
+            else []
+        )
+        if doubt := self.notation.doubt([cell for _, cell in cells], rows.layout):
+            rows.fail(cells[doubt[0]][0], doubt[1])
         if rows.layout == "," and self.delimiter is None and not any("." in text or '"' in text for text in rows.texts):
             for index, text in enumerate(rows.texts):
                 if _LEADING_ZERO.search(text):

@@ -4,6 +4,8 @@ A node shares its rank between its links in proportion to their weights.
 """
 
 import operator
+from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 import iceflow as ice
@@ -39,24 +41,26 @@ class Rank(ice.Actor):
 
 
 def links_of(batch: list[Edge]) -> list[tuple[str, Links]]:
-    links: dict[str, set[str]] = {node: set() for edge in batch for node in edge[:2]}
-    weighted: dict[str, dict[str, float]] = {}
+    links: defaultdict[str, set[str]] = defaultdict(set)
+    weighted: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for edge in batch:
         if len(edge) == 2:
             links[edge[0]].add(edge[1])
         elif len(edge) == 3 and edge[2]:
-            weights = weighted.setdefault(edge[0], {})
+            weights = weighted[edge[0]]
             weights[edge[1]] = weights.get(edge[1], 0.0) + edge[2]
-    return [*links.items(), *weighted.items()]
+    nodes = dict.fromkeys(chain.from_iterable(edge[:2] for edge in batch))
+    return [*((node, links.get(node) or set()) for node in nodes), *weighted.items()]
 
 
 def merge_links(ours: Links, theirs: Links) -> Links:
     """A repeated edge counts once, unless it has weights, which add up."""
     if isinstance(ours, set) and isinstance(theirs, set):
-        return ours | theirs
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return ours | {target: ours.get(target, 0.0) + weight for target, weight in theirs.items()}
-    if ours and theirs:
+        ours |= theirs
+    elif isinstance(ours, dict) and isinstance(theirs, dict):
+        for target, weight in theirs.items():
+            ours[target] = ours.get(target, 0.0) + weight
+    elif ours and theirs:
         raise ice.InputError("some edge files have weights and others have none; pass -p weights=use or weights=ignore")
     return ours or theirs
 

@@ -16,10 +16,6 @@ from .timestamps import DAY_NUMBERS, LATEST, Timestamps
 Reading = tuple[str, float, float]  # sensor, Unix seconds, value
 Row = dict[str, Any]
 
-# Keys that a source adds to a row. No column can have these names, as the spaces around a name are dropped.
-PLACE = " place"  # the file's name and the line's number
-MOMENT = " moment"  # the Unix time, where only the order of the rows tells it
-
 _NOT_IN_A_ROW = re.compile("[\t\r\n\ud800-\udfff]")
 _JSON = Notation()
 
@@ -34,30 +30,26 @@ class Parser:
     notation: Notation
     timestamps: Timestamps
 
-    def require_columns(self, rows: list[Row]) -> list[Row]:
-        """A missing column is a mistake in the parameters, and not a bad row."""
+    def require_columns(self, row: Row) -> None:
         for option, name in (("sensor", self.sensor), ("time", self.time), ("value", self.value)):
-            if spelling(rows[0], name) not in rows[0]:
-                names = ", ".join(repr(column) for column in rows[0] if column not in (PLACE, MOMENT))
+            if spelling(row, name) not in row:
                 raise ice.InputError(
-                    f"{rows[0].get(PLACE, ['the input'])[0]} has no column {name!r}; pass -p {option}=NAME, with one "
-                    f"of {names}, or -p skip=N if N lines stand above the header"
+                    f"there is no column {name!r}; pass -p {option}=NAME, with one of {', '.join(map(repr, row))}, "
+                    f"or -p skip=N if N lines stand above the header"
                 )
-        return rows
 
-    def of_rows(self, rows: list[Row]) -> list[Reading]:
-        try:
-            sensors, times, values = (column(rows, name) for name in (self.sensor, self.time, self.value))
-            names = {sensor: self._name(sensor) for sensor in set(sensors)}
-            seconds = self._plain_seconds(times) or [
-                row[MOMENT] if MOMENT in row else self._seconds(time) for row, time in zip(rows, times, strict=True)
-            ]
-            amounts = self._plain(values) or map(self._amount, values)
-            return list(zip(map(names.__getitem__, sensors), seconds, amounts, strict=True))
-        except ice.InputError as error:
-            if len(rows) > 1 or PLACE not in rows[0]:
-                raise  # and the engine tries the rows one by one
-            raise ice.InputError("{}:{}: {}".format(*rows[0][PLACE], error)) from None
+    def of_rows(self, rows: list[Row], latest: dict[str, float] | None = None) -> list[Reading]:
+        """With `latest`, which it keeps up to date, each sensor's last moment settles the hour that comes twice."""
+        sensors, times, values = (column(rows, name) for name in (self.sensor, self.time, self.value))
+        spelled = {sensor: self._name(sensor) for sensor in set(sensors)}
+        names, seconds = list(map(spelled.__getitem__, sensors)), self._plain_seconds(times)
+        if latest is not None:
+            seconds = []
+            for name, time in zip(names, times, strict=True):
+                latest[name] = self._seconds(time, after=latest.get(name, -math.inf))
+                seconds.append(latest[name])
+        amounts = self._plain(values) or map(self._amount, values)
+        return list(zip(names, seconds or map(self._seconds, times), amounts, strict=True))
 
     def of_messages(self, messages: list[tuple[str, Any]]) -> list[Reading]:
         """A message that names no sensor is from the one that its topic stands for."""
@@ -91,7 +83,7 @@ class Parser:
         return numbers if least > -LATEST and most < LATEST and not may_be_days else None
 
     def _name(self, field: Any) -> str:
-        name = sensor_name(field)
+        name = unicodedata.normalize("NFC", str(field).strip())
         if type(field) not in (str, int) or not name or _NOT_IN_A_ROW.search(name):
             raise ice.InputError(f"{self.sensor!r} is {reprlib.repr(field)}, which cannot name a sensor; correct it")
         return name
@@ -103,15 +95,11 @@ class Parser:
             raise ice.InputError(f"{self.value!r} is {reprlib.repr(field)}, and not a finite number; {remedy}")
         return amount
 
-    def _seconds(self, field: Any) -> float:
+    def _seconds(self, field: Any, after: float = -math.inf) -> float:
         try:
-            return self.timestamps.seconds(field)
+            return self.timestamps.seconds(field, after)
         except ice.InputError as error:
             raise ice.InputError(f"{self.time!r} {error}") from None
-
-
-def sensor_name(field: Any) -> str:
-    return unicodedata.normalize("NFC", str(field).strip())
 
 
 def spelling(row: Row, name: str) -> str:

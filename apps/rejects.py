@@ -7,7 +7,7 @@ from typing import Any
 import iceflow as ice
 from iceflow.io import lines
 
-from .readings import MOMENT, PLACE, Reading
+from .readings import Reading
 
 Rejected = tuple[str, str, str]  # "late" or "bad", the reading, and the cause
 
@@ -29,8 +29,6 @@ class Rejection:
     def bad(self, diverted: dict[str, Any]) -> Rejected:
         record, cause = diverted["record"], diverted["error"].partition(", or give the ")[0]  # there is no `on_error`
         self._fail_if_fatal(cause)
-        if isinstance(record, dict):
-            record = {column: field for column, field in record.items() if column not in (PLACE, MOMENT)}
         return "bad", repr(record), re.sub(r"[\t\r\n]", " ", cause)
 
     def _fail_if_fatal(self, fault: str) -> None:

@@ -90,7 +90,10 @@ def build(
         read = flow.source(
             CsvSource(table, parser), name="read", instances=1 if order_matters else 2, on_error="divert"
         )
-        readings = read.map_batch(parser.require_columns).map_batch(parser.of_rows, on_error="divert")
+        # The source gives readings. State that release 0.1.0 stored has these two steps, and may hold unparsed rows.
+        readings = read.map_batch(list).map_batch(
+            lambda batch: parser.of_rows(batch) if type(batch[0]) is dict else batch, on_error="divert"
+        )
     if lateness is None:
         lateness = STREAM_LATENESS if endless else FILE_LATENESS
 

@@ -60,18 +60,25 @@ class Timestamps:
         self.repeated_hour = repeated_hour
         self._searches = 0
 
-    def seconds(self, field: Any) -> float:
-        """Raises `InputError` with a message that goes on from the name of the field."""
-        first, *second = self.candidates(field)
-        if second and self.repeated_hour not in ("first", "second"):
-            if self.repeated_hour:
-                raise _fault(field, f"which comes twice in {self.zone}, and the sensor's rows are not in order here")
+    def seconds(self, field: Any, after: float) -> float:
+        """Raises `InputError` with a message that goes on from the name of the field.
+
+        If rows are in order, a time that comes twice is the first of its moments that is later than `after`.
+        """
+        moments = self.candidates(field)
+        if len(moments) == 1 or self.repeated_hour == "first":
+            return moments[0]
+        if self.repeated_hour == "second":
+            return moments[1]
+        if self.repeated_hour is None:
             raise _fault(
                 field,
                 f"which is ambiguous: it comes twice in {self.zone} as the clocks go back; write times with offsets, "
                 f"or pass -p repeated_hour=in-order if each sensor's rows are oldest first, or else first or second",
             )
-        return second[0] if second and self.repeated_hour == "second" else first
+        if moments[1] <= after:
+            raise _fault(field, f"which comes twice in {self.zone}, but the sensor's rows are not in order; sort them")
+        return moments[0] if moments[0] > after else moments[1]
 
     def candidates(self, field: Any) -> list[float]:
         """The moment that `field` stands for, or both of them if it is in the hour that local time repeats."""

@@ -95,6 +95,7 @@ def test_a_title_above_numbers_is_left_out_only_when_asked(saved, table):
         (Numbers, "0,1\n0.5,2.5\n", "1: '0,1' may be a header.* -p skip=1", {"skip": 1}, [0.5, 2.5]),
         (Numbers, "0,1,2,3\n5,6,7,8\n", "1: .* may be a header", {"skip": 1}, [5, 6, 7, 8]),
         (Numbers, "1,5\n2,05\n", "2: a comma .* -p decimal=, ", {"decimal": ","}, [2.05]),
+        (Numbers, "9;8\n1.400;7\n", "2: the point in '1.400'.* -p thousands=none", {"thousands": "none"}, [1.4, 7]),
         (Numbers, "1,5 2,5\n", "1: .* -p decimal=, ", {"decimal": ","}, [1.5, 2.5]),
         (Numbers, "1,234.5;2\n", "1: .* -p thousands=, if it means 1234.5", {"thousands": ","}, [1234.5, 2]),
         (Numbers, "1.234,5;2\n", "1: .* -p decimal=, -p thousands=. ", {"decimal": ",", "thousands": "."}, [1234.5, 2]),

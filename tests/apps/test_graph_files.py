@@ -128,6 +128,8 @@ def test_closure_is_refused_weights_that_would_change_its_lengths(saved):
         ("#ai ann\n#ml bob\n", "1: the file has only comments"),
         ("1,2.0\n2,1.0\n", "1: the nodes are numbered, but this id is '2.0'"),
         ("1 2\n2 1.4E+03\n", "2: the nodes are numbered"),
+        ("1 2\n2 1.400\n", "2: the nodes are numbered"),
+        ("% asym posweighted\n1;2;1.400\n", "2: the point in '1.400'"),
         ("1 2\n2 NaN\n", "2: the nodes are numbered"),
         ("1 2\n% note\n", "2: % may be an id"),
     ],

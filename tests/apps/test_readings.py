@@ -76,6 +76,12 @@ def test_a_value_that_needs_a_parameter_names_it(stats, value, message, params):
     assert stats("a;0;1", f"a;1;{value}", **params) == [("1970-01-01 00", 2, 617.75)]
 
 
+def test_a_point_before_three_digits_between_semicolons_needs_a_parameter(stats):
+    with pytest.raises(ice.FlowError, match=r"in.csv:3: the point in '1.400' may separate thousands"):
+        stats("a;0;600", "a;1;1.400")
+    assert stats("a;0;600", "a;1;1.400", decimal=",", thousands=".") == [("1970-01-01 00", 2, 1000)]
+
+
 def test_a_comma_before_three_digits_is_offered_both_meanings():
     assert Notation().advice("1,234") == "pass -p decimal=, if it means 1.234, or -p thousands=, if it means 1234"
     assert Notation(thousands=",").number("21,5") is None
@@ -137,7 +143,7 @@ def test_a_restart_within_the_repeated_hour_keeps_its_place(tmp_path):
     )
     source = CsvSource(ice.io.Csv(tmp_path / "in.csv"), parser)
     with blocks_of(24):
-        found = parser.of_rows(read_with_a_crash_after_every_commit(source, FakeContext(tmp_path / "state")))
+        found = read_with_a_crash_after_every_commit(source, FakeContext(tmp_path / "state"))
     assert [(time - found[0][1]) / 1800 for _, time, _ in found] == [n // 2 for n in range(12)]
 
 
