@@ -1,5 +1,6 @@
 """The count, least, mean and greatest of each sensor's values in fixed windows, from CSV files or from MQTT."""
 
+from operator import itemgetter
 from typing import Any
 
 import iceflow as ice
@@ -99,7 +100,7 @@ def build(
 
     # One device with a wrong clock must not stop an endless run. Its readings are counted as skipped.
     timed = readings.with_time(
-        lambda reading: reading[1], lateness, idle, max_ahead=max_ahead, on_error="skip" if endless else "fail"
+        itemgetter(1), lateness, idle, max_ahead=max_ahead, on_error="skip" if endless else "fail"
     )
     results = timed.map(summary_of).window(ice.Fixed(window)).reduce(merge, name="windows", instances=2)
     results.map(row_of).sink(ice.io.Lines(output, existing=existing), name="write")
