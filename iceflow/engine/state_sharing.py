@@ -5,21 +5,25 @@ changes in a later callback. So each value that is saved is searched for parts w
 are compared by their digests at every later commit, for as long as they are shared.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from gc import get_referents
 from itertools import chain
 from sys import getrefcount
+from types import MemberDescriptorType
 from typing import Any
 from weakref import ref
 
 from iceflow.engine.state_cells import ATOMS, Cell, any_mutable
+from iceflow.model.comparison import is_immutable
 from iceflow.model.copying import is_table
 from iceflow.model.digests import digest_of
 from iceflow.model.errors import RecordError
+from iceflow.model.forms import writer_for
+from iceflow.model.record_classes import per_class
 
 _BUILTINS = frozenset({list, dict, tuple, set, frozenset})
-_FLAT = ATOMS | {set, frozenset}  # nothing inside these can be changed in place
 
 
 @dataclass
@@ -138,7 +142,7 @@ def _shared_parts(level: list[Any]) -> set[int]:
         if any(issubclass(kind, Cell) for kind in kinds):
             found.update(id(value) for value in level if isinstance(value, Cell))
         if not kinds <= _BUILTINS:
-            level[:] = [value for value in level if type(value) not in ATOMS and not _is_constant(value)]
+            level[:] = [value for value in level if type(value) not in ATOMS and _can_change(type(value))]
         if level and _most_references(level) > _ONLY_IN_STATE:
             counts = list(map(getrefcount, level))
             shared = [value for value, count in zip(level, counts, strict=True) if count > _ONLY_IN_STATE]
@@ -152,29 +156,41 @@ def _shared_parts(level: list[Any]) -> set[int]:
     return found
 
 
-def _is_constant(value: Any) -> bool:
-    """Values that hash by their contents, such as dates and enums, cannot change. Tuples may hold what can."""
-    by_identity: tuple[object, ...] = (None, object.__hash__)
-    return type(value).__hash__ not in by_identity and not isinstance(value, tuple) and not is_dataclass(value)
+@per_class
+def _can_change(kind: type) -> bool:
+    """Whether values of this type are stored, and they or their parts can be changed in place."""
+    if issubclass(kind, list | dict | tuple | set | bytearray):
+        return True
+    try:
+        writer_for(kind)
+    except RecordError:
+        return False
+    return not is_immutable(kind)
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    if type(value) in _FLAT or _is_constant(value) or hasattr(value, "dtype") or is_table(value):
-        return ()
     if isinstance(value, dict):
         return dict.values(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return value
-    if is_dataclass(value):
-        return [getattr(value, name, None) for name in value.__dataclass_fields__]
-    return () if isinstance(value, Cell) else getattr(value, "__dict__", {}).values()
+    if isinstance(value, set | Cell) or is_table(value):
+        return ()
+    if hasattr(value, "dtype"):  # the views of a reshaped array refer to its base, and not to it
+        base = getattr(value, "base", None)
+        return [base] if type(base) is type(value) and base.nbytes == value.nbytes else ()
+    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in _slots(type(value)))]
+
+
+@per_class
+def _slots(kind: type) -> list[str]:
+    return [name for cls in kind.__mro__ for name, slot in vars(cls).items() if type(slot) is MemberDescriptorType]
 
 
 def _walk(values: Iterable[Any]) -> Iterator[Any]:
     """The values and all their parts. One that occurs again is given again, but its parts are not."""
     todo, entered = list(values), set[int]()
     while todo:
-        if type(value := todo.pop()) not in ATOMS:
+        if type(value := todo.pop()) not in ATOMS and _can_change(type(value)):
             yield value
             if id(value) not in entered:
                 entered.add(id(value))

@@ -1,9 +1,11 @@
 """`Items`: records from a Python iterable."""
 
 import copy
+import io
 import os
 import threading
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, Self, TypeVar
 
@@ -54,6 +56,12 @@ class Items(Source[T]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
+
+    def files(self) -> list[str | int]:
+        """The descriptor of an open file, such as `sys.stdin`, whose lines are the items."""
+        with suppress(OSError, ValueError):  # it has no descriptor, or is closed
+            return [self._items.fileno()] if isinstance(self._items, io.IOBase) else []
+        return []
 
     def open(self, context: Context, position: Any) -> None:
         count, digests = (position or 0, None) if position is None or type(position) is int else position

@@ -1,5 +1,6 @@
 """State that the actor, or another place in the state, also refers to."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,6 +45,7 @@ NESTINGS = {
     "the value itself": (list, lambda value: value),
     "in a dict": (lambda: {"a": 1, "b": []}, lambda value: value["b"]),
     "in a tuple in a list": (lambda: [0, (1, [])], lambda value: value[1][1]),
+    "in a deque": (lambda: deque([[]]), lambda value: value[0]),
     "in a record": (Basket, lambda value: value.items),
 }
 # For each: how a value is put into a container, and how it is found again.
@@ -73,13 +75,18 @@ def test_a_part_that_the_actor_keeps_is_saved_whenever_it_changes(saved, nesting
 
 def test_a_kept_tuple_and_a_kept_view_of_an_array_are_followed(saved):
     cell = saved.state.as_dict("x")
-    cell.update(pair=("a", []), weights=np.zeros((2, 2)))
+    cell.update(pair=("a", []), weights=np.zeros(4).reshape(2, 2))
     pair, row = cell["pair"], cell["weights"][1]
     saved.commit()
     pair[1].append(1)
     row += 5
     again = saved.reloaded().as_dict("x")
     assert again["pair"] == ("a", [1]) and again["weights"].tolist() == [[0, 0], [5, 5]]
+    saved.state = State(saved.store)
+    row = saved.state.as_dict("x")["weights"][0]
+    saved.commit()
+    row += 1
+    assert saved.reloaded().as_dict("x")["weights"].tolist() == [[1, 1], [5, 5]]
 
 
 def test_a_kept_value_that_has_left_the_state_does_not_come_back(saved):

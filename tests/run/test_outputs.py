@@ -169,3 +169,11 @@ def test_a_descriptor_of_a_file_can_be_collected_again(tmp_path):
     with (tmp_path / "in").open() as file:
         lines = ice.Flow("again").source(ice.io.Lines(f"/dev/fd/{file.fileno()}"))
         assert lines.collect() == lines.collect() == ["a"]
+
+
+def test_a_pipe_that_is_read_as_items_is_refused_to_the_next_run(pipe):
+    with open(pipe) as file:
+        items = ice.Flow("once").source(ice.io.Items(file))
+        assert items.collect() == ["a\n", "b\n"]
+        with pytest.raises(ice.ConfigError, match="has already read"):
+            items.collect()
