@@ -176,7 +176,7 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, set | Cell) or is_table(value):
         return ()
     if hasattr(value, "dtype"):  # the views of a reshaped array refer to its base, and not to it
-        base = getattr(value, "base", None)
+        base: Any = getattr(value, "base", None)
         return [base] if type(base) is type(value) and base.nbytes == value.nbytes else ()
     return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in _slots(type(value)))]
 
