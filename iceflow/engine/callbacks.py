@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Collection
 from typing import Any
 
+from iceflow.engine import randomness
 from iceflow.engine.actor import Actor
 from iceflow.engine.agenda import When
 from iceflow.engine.context import RunningContext
@@ -40,8 +41,9 @@ class Callbacks:
         """Unless it is running. If it is `muted`, what `on_start` sends or requests has no effect."""
         if self._actor is not None:
             return
+        copies: dict[int, Any] = {}
         try:
-            actor = copy.deepcopy(self._prototype)
+            actor = copy.deepcopy(self._prototype, copies)
         except Exception as error:
             raise GraphError(
                 f"each instance runs a copy of the actor, and it cannot be copied ({error}); "
@@ -51,6 +53,9 @@ class Callbacks:
         context.muted, context.copies_sends = muted, actor.sends_as is None
         self.call(context.first_tag(), actor.on_start)
         context.muted = False
+        # Instances may set themselves up alike from a seed, but must not then draw the same numbers for their records.
+        for generator in randomness.generators_among(copies.values()) if context.instance > 1 else ():
+            randomness.branch(generator, f"instance {context.instance}")
         self._actor = actor
 
     def after_commit(self) -> None:

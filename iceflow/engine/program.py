@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias
 
 from iceflow.engine.actor import Actor
-from iceflow.model.errors import ConfigError
+from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.graph import Graph
 from iceflow.model.options import OnError
 from iceflow.model.tags import Tag
@@ -98,6 +98,10 @@ class Program:
             self.actors[actor].check()
         except ConfigError as error:
             raise ConfigError(f"actor {actor!r}: {error}") from None
+        except (IceFlowError, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # SystemExit would otherwise end the process as if all were well
+            raise ConfigError(f"actor {actor!r}: its check raised {type(error).__name__}: {error}") from error
 
 
 class Runner(Protocol):
