@@ -145,7 +145,7 @@ class Nested:
         for record in (core.record for core in self._cores.values()):
             for counter, amount in record.counters.items():
                 self._host.add_to_counter(counter, amount)
-            for kind, steps in record.losses.items():
+            for kind, steps in (record.losses or {}).items():
                 for step, (records, cause) in steps.items():
                     self._host.problems.add_loss(kind, step, records, cause)
 

@@ -95,7 +95,7 @@ def test_a_link_is_a_method_and_an_argument_of_connect(link, copies):
     ("step", "fn", "expected"),
     [
         ("map", lambda key, table: table[key], [3]),
-        ("flat_map", lambda key, table: table, ["a", "b"]),
+        ("flat_map", lambda key, table: list(table), ["a", "b"]),
         ("filter", lambda key, table: key in table, ["b"]),
         ("map_batch", lambda keys, table: [table[key] for key in keys], [3]),
     ],
