@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import pathlib
 import site
 import sys
 from collections.abc import Callable, Iterator
@@ -32,7 +33,9 @@ def is_users_module(name: object) -> bool:
     file = vars(module).get("__file__") if issubclass(type(module), ModuleType) else None
     if not isinstance(file, str) or package_of(name) == "iceflow":
         return False
-    return file.endswith(".py") and not file.startswith(_library_directories())
+    if not file.endswith(".py") or file.startswith(_library_directories()):
+        return False
+    return package_of(name) not in _packages_installed_elsewhere(tuple(sys.path))
 
 
 def reachable_from(root: object) -> Iterator[Any]:
@@ -85,3 +88,12 @@ def _library_directories() -> tuple[str, ...]:
     return tuple(
         os.path.join(place, "") for place in (os.path.dirname(os.__file__), *site.getsitepackages(), *installed)
     )
+
+
+@functools.lru_cache(maxsize=1)
+def _packages_installed_elsewhere(search_path: tuple[str, ...]) -> set[str]:
+    """Those that an installer has put outside the usual directories, as `pip install --target` does."""
+    places = [place for place in search_path if not os.path.join(place, "").startswith(_library_directories())]
+    records = [record for place in places for record in pathlib.Path(place).glob("*.dist-info/RECORD")]
+    lines = [line for record in records for line in record.read_text(errors="replace").splitlines()]
+    return {line.partition(",")[0].partition("/")[0].removesuffix(".py") for line in lines}

@@ -37,7 +37,7 @@ class Workers:
         self._launches = launches
         self._scratch = scratch
         self._inheritance = Inheritance()  # before any fork, after which the search would copy each page that it reads
-        self._has_chosen = False
+        self._has_chosen = self._has_library_threads = False
         self._shipped: IO[bytes] | None = None  # the pickled program, if workers are new interpreters
         self._unshippable: str | None = None  # why they are forks, although the script has a native library's threads
         self._unloaded: set[str] = set()
@@ -66,7 +66,8 @@ class Workers:
         """Call it just before each start of that worker."""
         if not self._has_chosen:  # only now, since the forwarder's fork has ended the threads that end at a fork
             self._has_chosen = True
-            if self._inheritance.has_unknown_pools or has_native_pool():
+            self._has_library_threads = self._inheritance.has_unknown_pools or has_native_pool()
+            if self._has_library_threads:
                 self._ship()
         self._inheritance.files.flush()
         label = "" if name == self.names[0] and not self._number else f"{name} of run {self._number}"
@@ -106,8 +107,6 @@ class Workers:
             try:
                 if shipping.dump(self._program, self._inheritance, file):  # or else no step can need those threads
                     self._shipped = file
-            except OSError:
-                raise
             except Exception as error:
                 self._give_up_shipping(f"{type(error).__name__}: {error}")
 
@@ -126,7 +125,7 @@ class Workers:
 
     def _fork(self, name: str, label: str) -> Role:
         inheritance = self._inheritance
-        advice = START_IN_WORKER if threading.active_count() > 1 else None
+        advice = START_IN_WORKER if threading.active_count() > 1 or self._has_library_threads else None
         if self._unshippable is not None:
             advice = (
                 f"Workers start afresh for libraries with thread pools, such as Polars, but this flow cannot be "
