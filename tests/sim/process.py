@@ -1,10 +1,13 @@
 """What one simulated process has in place of an event loop, threads and files."""
 
+import fcntl
+
+from iceflow.io import file_locks
 from iceflow.store import Batch, MemoryStore
 from iceflow.testing.clock import ProcessClock
 from iceflow.testing.worker import Killed, VirtualWorker
 
-__all__ = ["Killed", "OpenStore", "ProcessClock", "SimWorker", "Violation", "copy_of"]
+__all__ = ["Killed", "OpenStore", "ProcessClock", "SimWorker", "Violation", "copy_of", "release_file_locks"]
 
 
 class Violation(AssertionError):
@@ -30,3 +33,10 @@ def copy_of(disk):
         batch.put(key, value)
     backup.commit(batch)
     return backup
+
+
+def release_file_locks():
+    """A kernel releases a killed process's locks. Here all processes are one, so the living lose theirs too."""
+    for file in list(file_locks._open_files):
+        if file.close.alive:
+            fcntl.flock(file.fd, fcntl.LOCK_UN)

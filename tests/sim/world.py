@@ -41,7 +41,7 @@ from tests.sim.faults import Faults
 from tests.sim.history import journalled
 from tests.sim.invariants import Watch
 from tests.sim.network import KINDS, Network
-from tests.sim.process import Killed, OpenStore, ProcessClock, SimWorker, Violation
+from tests.sim.process import Killed, OpenStore, ProcessClock, SimWorker, Violation, release_file_locks
 
 __all__ = ["Collect", "Listed", "Violation", "World", "simulate"]
 
@@ -228,6 +228,7 @@ class World:
             self.note(f"{name} {how}")
             host.clock.alive = False
             self.net.face(host.endpoint).close()
+            release_file_locks()
             self.changed = True
 
     def restart(self, name, down=0.0):
