@@ -33,6 +33,17 @@ def row_of(result: tuple[tuple[str, tuple[float, float]], Summary]) -> tuple[Any
     return sensor, start, end, count, least, total / count, greatest
 
 
+def parse_stored_rows(read: ice.TSet[Any], parser: Parser) -> ice.TSet[Reading]:
+    """The two steps in which release 0.1.0 parsed rows. Its stored state names them, and may hold unparsed rows.
+
+    Readings cross them as one iterator, which spares the engine a search of each for parts that must be copied.
+    """
+    wrapped: ice.TSet[Any] = read.map_batch(lambda batch: batch if type(batch[0]) is dict else [iter(batch)])
+    return wrapped.map_batch(
+        lambda batch: parser.of_rows(batch) if type(batch[0]) is dict else list(batch[0]), on_error="divert"
+    )
+
+
 def build(
     input: str,
     output: str = "-",
@@ -91,10 +102,7 @@ def build(
         read = flow.source(
             CsvSource(table, parser), name="read", instances=1 if order_matters else 2, on_error="divert"
         )
-        # The source gives readings. State that release 0.1.0 stored has these two steps, and may hold unparsed rows.
-        readings = read.map_batch(list).map_batch(
-            lambda batch: parser.of_rows(batch) if type(batch[0]) is dict else batch, on_error="divert"
-        )
+        readings = parse_stored_rows(read, parser)
     if lateness is None:
         lateness = STREAM_LATENESS if endless else FILE_LATENESS
 
