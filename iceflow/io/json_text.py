@@ -1,17 +1,16 @@
 """Records as JSON text, for every sink that writes it."""
 
 import codecs
+import gc
 import json
-import operator
-from functools import reduce
-from itertools import chain
 from typing import Any
 
 from iceflow.io.plain_values import PLAIN_SCALARS, to_plain
 
 _ESCAPE = "iceflow-json-escape"
 _MAX_DEPTH = 1024  # records are no deeper, so whatever is contains itself
-_BETWEEN = "iceflow: next record"
+_PLAIN_TYPES = PLAIN_SCALARS | {tuple, list, dict}
+_BETWEEN = "\x7f"  # rare in text, and one ASCII character that JSON does not escape, so it is quick to write and find
 
 
 def to_json(value: Any) -> str:
@@ -36,29 +35,32 @@ def encode_json(text: str, encoding: str = "utf-8") -> bytes:
 
 
 def _are_plain(values: list[Any]) -> bool:
-    """Whether the encoder can be given them as they are. It looks at a whole level of nesting at a time, for speed."""
+    """Whether the encoder can be given them as they are.
+
+    It would take a named tuple or another subclass for its base, and let two keys become equal. For speed, this looks
+    at a whole level of nesting at a time. An instance of a user's class refers at least to that class, so values that
+    refer to nothing are those that the encoder either writes rightly or hands to `_convert`.
+    """
     level = values
     for _ in range(_MAX_DEPTH):
-        kinds = set(map(type, level))
-        if kinds <= PLAIN_SCALARS:
+        if not (contents := gc.get_referents(*level)):
             return True
-        if not kinds <= PLAIN_SCALARS | {tuple, list, dict}:
+        kinds = set(map(type, level))
+        if not kinds <= _PLAIN_TYPES:
             return False
-        dicts, rows = _those_of(level, kinds, {dict}), _those_of(level, kinds, {tuple, list})
-        if any(type(key) is not str for key in set().union(*dicts)):
-            return False
-        level = reduce(operator.iadd, chain(rows, map(dict.values, dicts)), [])
+        # A dict lists its keys among its contents unless they are all strings.
+        if dict in kinds and (len(kinds) > 1 or len(contents) != sum(map(len, level))):
+            dicts = [value for value in level if type(value) is dict]
+            if any(type(key) is not str for key in set().union(*dicts)):
+                return False
+        level = contents
     return False
 
 
-def _those_of(values: list[Any], kinds: set[type], wanted: set[type]) -> list[Any]:
-    if kinds.isdisjoint(wanted):
-        return []
-    return values if kinds <= wanted else [value for value in values if type(value) in wanted]
-
-
-def _refuse(value: Any) -> Any:
-    raise TypeError(f"JSON has no {type(value).__name__}")
+def _convert(value: Any) -> Any:
+    if (plain := to_plain(value)) is value:
+        raise TypeError(f"JSON has no {type(value).__name__}")
+    return plain
 
 
 def _escape(error: UnicodeError) -> tuple[str, int]:
@@ -67,4 +69,4 @@ def _escape(error: UnicodeError) -> tuple[str, int]:
 
 
 codecs.register_error(_ESCAPE, _escape)
-_encoder = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_refuse)
+_encoder = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_convert)

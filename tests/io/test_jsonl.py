@@ -1,5 +1,7 @@
 import json
+from collections import namedtuple
 from dataclasses import dataclass
+from datetime import date
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from iceflow.io.json_text import _BETWEEN
 from iceflow.model.errors import InputError
 from tests.io.harness import FakeContext, read_all, write_all
 
+Pair = namedtuple("Pair", "x y")
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 TEXT = st.text() | st.sampled_from([_BETWEEN, f',"{_BETWEEN}",', "\u2028\x85\r\n"])
 VALUES = st.recursive(SCALARS | TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=5)
@@ -67,6 +70,20 @@ class Point:
 def test_tuples_dataclasses_and_numpy_values_are_written_as_their_json_likes(file):
     write_all(Jsonl(file), [("é", 1), Point(2), np.arange(2), np.int32(3)])
     assert file.read_text() == '["é",1]\n{"x":2}\n[0,1]\n3\n'
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(Pair(1, 2), '{"x":1,"y":2}'), (date(2026, 1, 2), '"2026-01-02"'), ({1: [Pair(1, 2)]}, '{"1":[{"x":1,"y":2}]}')],
+)
+def test_one_special_value_among_plain_records_is_found(file, value, text):
+    write_all(Jsonl(file), [{"k": 0}, {"k": value}])
+    assert file.read_text() == f'{{"k":0}}\n{{"k":{text}}}\n'
+
+
+def test_keys_that_collide_are_found_among_plain_dicts(file):
+    with pytest.raises(InputError, match="both be written as 'true'"):
+        write_all(Jsonl(file), [{"k": 0}, {True: 1, "true": 2}])
 
 
 @pytest.mark.parametrize(
