@@ -206,8 +206,8 @@ class Flow:
             if fd in self._drained and (state is None or state != self._drained[fd]):
                 raise ConfigError(
                     f"source {name!r} reads {'standard input' if fd == 0 else f'descriptor {fd}'}, which an earlier "
-                    f"run of this flow has already read; call .cache() on the source's TSet before the first run, or "
-                    f"give each result a sink and run the flow once"
+                    f"run or action of this flow has already read; call .cache() on the source's TSet before the first "
+                    f"of them, and use the TSet that it returns"
                 )
         offsets = {fd: _offset(fd) for fd in readers}
         try:

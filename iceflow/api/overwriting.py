@@ -1,4 +1,4 @@
-"""Refuses a flow that would write over its own input, or write one file from two places."""
+"""Refuses a flow that would write over its own input, write one file from two places, or read one pipe from two."""
 
 import glob
 import os
@@ -19,14 +19,15 @@ _STANDARD = {0: "standard input", 1: "standard output", 2: "standard error"}
 def refuse_overwriting(actors: Mapping[str, Actor], report: str | None = None) -> None:
     """Compare the files that sources and sinks name in their `files()`, as they are on this host.
 
-    A file is a path, for a source also a glob, or the number of an open descriptor. Pipes and devices lose nothing by
-    being shared. Nor does a file that sinks reach only through descriptors, because those are never cut back.
+    A file is a path, for a source also a glob, or the number of an open descriptor. Sinks lose nothing by sharing a
+    pipe or a device, or a file that they reach only through descriptors, because those are never cut back.
     `report` is a further path that the run writes.
     """
     sinks = [(name, file) for name, a in actors.items() if isinstance(a, SinkActor) for file in files_of(a.sink)]
     if report is not None:
         sinks.append((_REPORT, report))
     sources = [(name, file) for name, a in actors.items() if isinstance(a, SourceActor) for file in files_of(a.source)]
+    _refuse_shared_pipes(sources)
     written: dict[Hashable, tuple[str, str | int]] = {}
     for sink, file in sinks:
         if (identity := _identity(file)) is None:
@@ -51,6 +52,23 @@ def refuse_overwriting(actors: Mapping[str, Actor], report: str | None = None) -
 
 def reads_standard_input(actors: Mapping[str, Actor]) -> bool:
     return any(isinstance(actor, SourceActor) and 0 in files_of(actor.source) for actor in actors.values())
+
+
+def _refuse_shared_pipes(sources: list[tuple[str, str | int]]) -> None:
+    readers: dict[Hashable, tuple[str, str | int]] = {}
+    for source, file in sources:
+        try:
+            status = os.stat(file)
+        except OSError:
+            continue
+        if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+            other, theirs = readers.setdefault((status.st_dev, status.st_ino), (source, file))
+            if other != source:
+                raise GraphError(
+                    f"sources {other!r} and {source!r} would both read {_both(theirs, file)}, a pipe, and each get "
+                    f"only part of it; read it with one source, which can feed several steps",
+                    source,
+                )
 
 
 def _identity(file: str | int) -> Hashable | None:

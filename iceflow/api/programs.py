@@ -131,14 +131,14 @@ class WorkerFlow(Flow):
         needed = self._wiring.copy()
         needed.keep(actors, ports)
         program = needed.program(self.name, self.dimensions, {})
-        if together:
-            refuse_overwriting(program.actors)
+        refuse_overwriting(program.actors)
         self._own_actors = [name for name in self._own_actors if name not in needed.specs]
         self._wiring.keep([*self._own_actors, *actors], [*ports, *(p for t in self._tsets for p in t._outputs)])
         self._replays = {name: number for name, number in self._replays.items() if name in self._wiring.specs}
         self._loops.clear()
         self._actions += 1
-        self._perform(Action(kind, program, together, set(self._replays.values())))
+        with self._draining(program, None):
+            self._perform(Action(kind, program, together, set(self._replays.values())))
 
 
 def _forwarded(tset: TSet[Any], instances: int | None = None) -> TSet[Any]:

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from iceflow.api.program_worker import ProgramWorker
 from iceflow.api.sink_actor import SinkActor
 from iceflow.api.source_actor import SourceActor
 from iceflow.engine.connectors import files_of
@@ -96,6 +97,8 @@ def main(leash_descriptor: int, orders: IO[bytes], program_descriptor: int) -> N
 def _descriptors_of(program: Program) -> list[int]:
     """Those that sources and sinks were given, as in `/dev/fd/7`."""
     actors = program.actors.values()
+    if any(isinstance(actor, ProgramWorker) for actor in actors):  # it makes its sources later, and may name any
+        return [int(name) for name in os.listdir("/dev/fd") if os.path.exists(f"/dev/fd/{name}")]
     connectors: list[Any] = [actor.source for actor in actors if isinstance(actor, SourceActor)]
     connectors += [actor.sink for actor in actors if isinstance(actor, SinkActor)]
     return [file for connector in connectors for file in files_of(connector) if isinstance(file, int) and file > 2]

@@ -158,6 +158,36 @@ def test_a_pipe_that_a_run_has_read_is_refused_to_the_next(pipe, tmp_path):
     assert Path(tmp_path, "out").read_text() == "a\nb\n"
 
 
+def test_a_pipe_that_an_action_has_read_is_refused_to_the_next(pipe):
+    @ice.program
+    def main(flow):
+        lines = flow.source(ice.io.Lines(pipe))
+        assert lines.collect() == ["a", "b"]
+        lines.collect()
+
+    with pytest.raises(ice.ConfigError, match=r"has already read; call \.cache\(\)"):
+        main.run()
+
+
+def test_a_worker_program_in_a_new_interpreter_reads_a_descriptor_of_the_script(pipe):
+    polars = pytest.importorskip("polars", reason="its threads make workers start as new interpreters")
+    polars.DataFrame({"a": [1, 2]}).group_by("a").len()
+
+    @ice.program
+    def main(flow):
+        assert polars.Series(flow.source(ice.io.Lines(pipe)).collect()).to_list() == ["a", "b"]
+
+    assert main.run()["done"]
+
+
+def test_two_sources_are_refused_one_pipe(pipe, tmp_path):
+    flow = ice.Flow("shared")
+    flow.source(ice.io.Lines(pipe)).sink(ice.io.Lines(tmp_path / "one"))
+    flow.source(ice.io.Jsonl(pipe)).sink(ice.io.Lines(tmp_path / "other"))
+    with pytest.raises(ice.GraphError, match=r"would both read .* one source"):
+        flow.run()
+
+
 def test_a_cached_pipe_can_be_collected_again(pipe):
     lines = ice.Flow("kept").source(ice.io.Lines(pipe)).cache()
     assert lines.collect() == ["a", "b"]
