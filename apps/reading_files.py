@@ -1,5 +1,6 @@
 """CSV files of readings. Rows are parsed in the source, which alone knows their lines and their order in a file."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -37,6 +38,7 @@ class FileReadings:
         self._parser = parser
         self._latest = latest
         self._checked = False
+        self._line_numbers: Sequence[int] = ()  # of the rows that are being parsed
 
     def read(self, *, wanted: bool) -> list[Reading] | None:
         self._checked = self._checked or self.reader.mark.lines > _TOP_LINES
@@ -50,6 +52,10 @@ class FileReadings:
         return self._rows.notes() if self._latest is None else (self._rows.notes(), dict(self._latest))
 
     def _readings(self, rows: list[Row]) -> list[Reading]:
+        self._line_numbers = self._rows.line_numbers
+        if rows and (empty := dict.fromkeys(rows[0], "")) in rows:  # a spreadsheet's empty row holds no reading
+            self._line_numbers = [line for line, row in zip(self._line_numbers, rows, strict=True) if row != empty]
+            rows = [row for row in rows if row != empty]
         if not rows:
             return []
         if not self._checked:
@@ -82,4 +88,4 @@ class FileReadings:
             raise self._error(*doubt)
 
     def _error(self, index: int, fault: object) -> ice.InputError:
-        return ice.InputError(f"{self.reader.name}:{self._rows.line_numbers[index]}: {fault}")
+        return ice.InputError(f"{self.reader.name}:{self._line_numbers[index]}: {fault}")

@@ -11,7 +11,7 @@ from typing import IO, Any, Literal
 
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Sink, Source
-from iceflow.io.csv_layout import CsvOptions
+from iceflow.io.csv_layout import DELIMITERS, CsvOptions
 from iceflow.io.csv_reading import CsvRecords
 from iceflow.io.csv_rows import reader_of
 from iceflow.io.lines import TextFile
@@ -199,6 +199,10 @@ class CsvSink(FileSink[Any]):
 
     def _text(self, rows: list[Any]) -> str:
         text = self._joined(rows, "\n")
+        if all(len(row) == 1 for row in rows) and self._options.quote and any(mark in text for mark in DELIMITERS):
+            # Nothing else shows a reader that the table has one column.
+            runs = groupby(rows, lambda row: any(mark in str(row[0]) for mark in DELIMITERS + "\r"))
+            return "".join(self._joined(list(run), "\n", quote_all=must_quote) for must_quote, run in runs)
         if "\r" in text:  # the csv module quotes it only if it is part of the line end
             return "".join(self._joined([row], "\r\n")[:-2] + "\n" for row in rows)
         return text

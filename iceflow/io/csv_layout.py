@@ -15,6 +15,7 @@ MOST_TITLE_LINES = 20
 
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*[\r\n]*', re.IGNORECASE)
 _NUMBER = re.compile(r" *[-+$€£]?\.?[0-9][-+0-9.,:/ TZeE%]*")  # or a date, or a time
+_AMOUNT = re.compile(r" *[-+$€£]?([0-9.,' ]*[0-9](e[-+]?[0-9]+)?|nan|inf) *", re.IGNORECASE)
 _PERIOD = re.compile(r" *(19|20)[0-9]{2}([-/.][0-9]{2}){0,2} *")
 
 
@@ -173,23 +174,22 @@ class Top:
         below = self._next(row.end, row.delimiter)
         set_off = titles[-1].end < row.start and (below is None or below.start == row.end)
         over_numbers = below is not None and any(map(is_number, below.fields))
-        if all(self._lines[title.start].startswith("#") for title in titles):
+        # A spreadsheet pads a title to the table's width. With two columns, that could be a header that lacks a name.
+        padded = all(row.fields) and all(title.alone and len(title.fields) == len(row.fields) > 2 for title in titles)
+        if padded or all(self._lines[title.start].startswith("#") for title in titles):
             return True
         return (set_off and over_numbers) if row.spaced else (set_off or over_numbers)  # `Smith, John` is one value
 
     def _require_names(self, row: _Row) -> None:
-        """Numbers in the first row suggest data, unless they are a run of years or dates over other values."""
-        if not (numbers := {at: field for at, field in enumerate(row.fields) if is_number(field)}):
+        """Numbers in the first row suggest data, unless the row is clearly of another kind than the one below it."""
+        if not (numbers := list(filter(is_number, row.fields))):
             return
-        periods = list(numbers.values())
-        is_run = len(set(periods)) == len(periods) > 1 and sorted(periods) in (periods, periods[::-1])
-        if is_run and 0 not in numbers and all(map(_PERIOD.fullmatch, periods)):
-            below = self._next(row.end, row.delimiter)
-            if below and not all(_PERIOD.fullmatch(field) for at, field in enumerate(below.fields) if at in numbers):
-                return
+        below = None if is_number(row.fields[0]) else self._next(row.end, row.delimiter)
+        if below and _are_names_above(row.fields, below.fields):
+            return
         self._fail(
             row,
-            f"{reprlib.repr(periods[0])} looks more like a value than a column's name; pass header=False if this row "
+            f"{reprlib.repr(numbers[0])} looks more like a value than a column's name; pass header=False if this row "
             f"is data, skip={row.start} if it is the header, or skip={row.end} if it is a title",
         )
 
@@ -255,6 +255,21 @@ class Top:
 
     def _fail(self, row: _Row, fault: str) -> NoReturn:
         raise InputError(f"{self._name}:{row.start + 1}: {fault}")
+
+
+def _are_names_above(fields: list[str], below: list[str]) -> bool:
+    """Whether a first row that has numbers or dates is a header all the same."""
+    columns = list(zip(fields, below, strict=False))
+    # As in `mean,25%` or `0-14,15-64`. One such field alone could be a missing value, such as `NA`.
+    labels = {name for name, value in columns if _AMOUNT.fullmatch(value) and not _AMOUNT.fullmatch(name)}
+    if sum(name.strip()[:1].isalnum() for name in labels) > 1:
+        return True
+    if len(fields) > 2 and fields == ["", *map(str, range(len(fields) - 1))]:  # as pandas names columns
+        return any(below[:1])
+    periods = list(filter(is_number, fields))
+    is_run = len(set(periods)) == len(periods) > 1 and sorted(periods) in (periods, periods[::-1])
+    over_other_values = not all(_PERIOD.fullmatch(value) for name, value in columns if is_number(name))
+    return is_run and all(map(_PERIOD.fullmatch, periods)) and over_other_values
 
 
 def _trimmed(fields: list[str]) -> list[str]:

@@ -55,6 +55,12 @@ def test_a_time_that_needs_a_parameter_names_it(stats, time, message, params):
     assert stats(f"a;{time};1", **params) == [("2026-03-02 00", 1, 1)]
 
 
+def test_an_empty_row_of_a_spreadsheet_is_no_reading(stats):
+    assert stats(";;", "a;1772409600;1", ";;", "a;1772409601;2", ";;") == [("2026-03-02 00", 2, 1.5)]
+    with pytest.raises(ice.FlowError, match=r"in\.csv:4: 'value' is ''"):
+        stats("a;1772409600;1", ";;", "a;1772409601;")
+
+
 def test_numbers_that_only_sometimes_look_like_dates_are_unix_seconds(stats):
     assert stats(*(f"a;{2026030200 + n};1" for n in range(100))) == [("2034-03-15 10", 100, 1)]
     assert stats("a;20260302;1", unit="s") == [("1970-08-23 11", 1, 1)]

@@ -90,6 +90,28 @@ def test_small_and_odd_tables(file, text, options, records):
     assert read(file, text, **options) == records
 
 
+@pytest.mark.parametrize(
+    ("title", "header", "row"),
+    [
+        ("", "item,mean,25%,50%", "a,1.5,1,2"),
+        ("", "id,count,2024", "1,20,5"),
+        ("", "region,0-14,15-64,65+", "north,1,2,3"),
+        ("", "country,1/22/20,1/23/20", "Peru,0,3"),
+        ("", ",0,1", "0,0.5,0.25"),
+        ("Staff,,\n", "name,city,job", "Ada,Rome,cook"),
+    ],
+)
+def test_a_header_that_cannot_be_data_is_read_without_options(file, title, header, row):
+    assert read(file, f"{title}{header}\n{row}\n") == [dict(zip(header.split(","), row.split(","), strict=True))]
+
+
+@pytest.mark.parametrize("name", ["tags", "kind;size"])
+def test_one_column_with_other_delimiters_in_it_is_read_back(file, name):
+    records = [{name: value} for value in ("a;b", "c|d", "plain", "e\tf", "g\rh")]
+    write_all(Csv(file), records)
+    assert read_all(Csv(file)) == records
+
+
 AMBIGUOUS = [  # a file, what is said of it, the options that settle it, and the values of its last record then
     (b"a,b\n1,caf\xe9\n", ":2: the byte 0xe9 .*encoding=", {"encoding": "cp1252"}, ["1", "café"]),
     (b"\xe9,b\n1,2\n", ":1: the byte 0xe9 .*encoding=", {"encoding": "cp1252"}, ["1", "2"]),
@@ -105,6 +127,9 @@ AMBIGUOUS = [  # a file, what is said of it, the options that settle it, and the
     ("1,2.5\n3,4\n", ":1: '1' looks .*header=False.*skip=0", {"skip": 0}, ["3", "4"]),
     ("ann,2026-01-31\nbob,\n", ":1: '2026-01-31' looks", {"header": False, "columns": ["a", "b"]}, ["bob", ""]),
     ("ann,1987,1990\nbob,1980,1999\n", ":1: '1987' looks", {"skip": 0}, ["bob", "1980", "1999"]),
+    ("ann,NA,NA,3\nbob,1,2,4\n", ":1: '3' looks", {"skip": 0, "columns": list("abcd")}, ["bob", "1", "2", "4"]),
+    ("ann,<5,nan,inf,3\nbob,1,2,3,4\n", ":1: '3' looks", {"skip": 0}, ["bob", "1", "2", "3", "4"]),
+    ("name,\nann,x\nbob,y\n", ":1: this line looks like a title", {"skip": 0, "columns": ["a", "b"]}, ["bob", "y"]),
     ("\na,a\n1,2\n", ":2: several columns are named 'a'.*columns=", {"columns": ["a", "b"]}, ["1", "2"]),
     ('a,b\n1,"2\n3,4\n', ":2: a quote is opened and never closed.*quote=None", {"quote": None}, ["3", "4"]),
     ('a,b\n1,"2\n3,"4"\n', ":2: .* not closed before the next one, in line 3", {"quote": None}, ["3", '"4"']),
