@@ -46,7 +46,8 @@ class WithInputs(Operator):
     """Records wait until the cached inputs are here, and, if there are other inputs, until their tag is complete.
 
     `forms` has what each cached input is to be made into, and None for each other input.
-    The other inputs are those of the record's tag, unless they are `lasting`: then they hold for every epoch.
+    The other inputs are those of the record's tag, unless they are `lasting`: then their records of epoch 0 hold for
+    every epoch that has none of its own.
     """
 
     timed_inputs = ("records",)
@@ -84,7 +85,9 @@ class WithInputs(Operator):
             (self.state.as_dict("cached")[port],) = records
             self._values[name] = form(records[0])
         elif port in self.lasting:
-            self.state.as_list(port, tag=tag.with_(epoch=0)).extend(records)
+            self.state.as_list(port, tag=tag).extend(records)
+            if tag.epoch:  # an actor has moved them to this epoch
+                self.notify_at(tag)
             return
         elif self.by_tag:
             self.state.as_list(port, tag=tag).extend([records] if port == "records" else records)
@@ -102,11 +105,11 @@ class WithInputs(Operator):
     def on_notify(self, tag: Tag) -> None:
         taken = {}
         for port in ("records", *self.by_tag):
-            if port in self.lasting:
-                taken[port] = list(self.state.as_list(port, tag=tag.with_(epoch=0)).peek_items())
-            else:
-                taken[port] = list(self.state.as_list(port, tag=tag).peek_items())
+            taken[port] = list(self.state.as_list(port, tag=tag).peek_items())
+            if tag.epoch or port not in self.lasting:
                 self.state.drop(port, tag=tag)
+            if port in self.lasting and not taken[port]:
+                taken[port] = list(self.state.as_list(port, tag=tag.with_(epoch=0)).peek_items())
         if batches := taken["records"]:
             records = cut(batches[0])
             for batch in batches[1:]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from iceflow.api import side_inputs
 from iceflow.api.calls import check_function
 from iceflow.api.operators import Forward
-from iceflow.api.steps import PER_RECORD, ROLES, listing, per_batch, per_record
+from iceflow.api.steps import PER_RECORD, ROLES, detaching, listing, per_batch, per_record
 from iceflow.api.wiring import Port
 from iceflow.engine.program import ERRORS, Stamp, Transform
 from iceflow.model.options import StepOptions, check_options
@@ -32,7 +32,7 @@ def add_function(
 ) -> "TSet[Any]":
     """`map`, `flat_map`, `filter`, `key_by` or `map_batch`."""
     check_function(kind, fn)
-    fn = listing(fn) if kind in ("flat_map", "map_batch") else fn
+    fn = detaching(kind, listing(fn) if kind in ("flat_map", "map_batch") else fn)
     if inputs:
         inputs = side_inputs.checked(tset, kind, inputs)
         sides = () if tset._wiring.open_loops else inputs.items()  # a value takes an action; a body can call none

@@ -8,8 +8,9 @@ from types import CoroutineType, GeneratorType
 from typing import Any, TypeAlias, cast
 
 from iceflow.api.calls import is_async, is_one_record
+from iceflow.api.captured import keeps_mutable_objects
 from iceflow.engine.program import Role
-from iceflow.model.copying import IMMUTABLE, detached, is_table
+from iceflow.model.copying import IMMUTABLE, all_detached, detached, is_table
 from iceflow.model.equality import as_key
 from iceflow.model.errors import RecordError
 from iceflow.model.keys import ALWAYS_KEYS
@@ -40,6 +41,27 @@ def listing(fn: Callable[..., Any]) -> Callable[..., Any]:
         return [detached(record) async for record in fn(*arguments, **inputs)]
 
     return listed if inspect.isasyncgenfunction(fn) else fn
+
+
+def detaching(kind: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with its results copied at once if they may be objects that it keeps, such as rows of a lookup table."""
+    if kind not in ("map", "flat_map") or not keeps_mutable_objects(fn):
+        return fn
+
+    def copy_of(result: Any) -> Any:
+        return detached(result) if kind == "map" else all_detached(list(several_records(kind, result)))
+
+    async def awaiting(result: Awaitable[Any]) -> Any:
+        return copy_of(await result)
+
+    async def async_copying(*arguments: Any, **inputs: Any) -> Any:
+        return copy_of(await fn(*arguments, **inputs))
+
+    def copying(*arguments: Any, **inputs: Any) -> Any:
+        result = fn(*arguments, **inputs)
+        return awaiting(result) if type(result) is CoroutineType else copy_of(result)
+
+    return async_copying if is_async(fn) else copying
 
 
 def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:

@@ -19,6 +19,9 @@ def transformed(
     A step that works on whole lists gets the records of one event time at a time, so that its results have that time.
     """
 
+    # A diverted record is passed on as it came, whatever the function did to it before it failed.
+    keeps_originals = step.per_record and step.on_error != "skip"
+
     def call(some: list[Any]) -> list[Any]:
         results = step.apply(some, tag)
         return results if isinstance(results, list) else wait_for(results)
@@ -33,8 +36,9 @@ def transformed(
                 pass  # find the records that are to blame
         made = cut(some, 0, 0)
         for at, record in enumerate(some):
+            one = cut(some, at, at + 1)
             try:
-                extend(made, call(cut(some, at, at + 1)))
+                extend(made, call(like(one, all_detached(one)) if keeps_originals else one))
             except Exception as error:
                 reject(record, error)
         return made

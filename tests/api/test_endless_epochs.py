@@ -110,3 +110,15 @@ def test_a_collection_needs_no_epoch_since_it_adds_them_all_up():
     source = ListSource(endless=True)
     words = ice.Collection(ice.Flow("changes").source(source).map(lambda word: (word, 1)))
     assert fed(source, words.distinct().changes(), ["a", "a", "b"]) == [("a", 1), ("b", 1)]
+
+
+def test_a_side_input_that_an_actor_has_spread_over_epochs_goes_by_tag():
+    class ToOwnEpoch(ice.Actor):
+        def on_recv(self, port, records, tag):
+            for number in records:
+                self.send_by("out", [number], tag.with_(epoch=number))
+
+    flow = ice.Flow("spread")
+    side = flow.source(ListSource([0, 1, 2])).apply(ToOwnEpoch())
+    numbers = flow.source(ListSource([0, 1, 2]), epoch=int)
+    assert records_of(numbers.map(lambda n, side: side, inputs={"side": side})) == [[0], [1], [2]]

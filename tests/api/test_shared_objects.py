@@ -187,3 +187,38 @@ def test_what_a_worker_program_has_cached_stays_as_it_is(tmp_path):
 
     main.run(timeout=120)
     assert (tmp_path / "seen").read_text() == repr([[[101]], [[101]], [[101]], [[1]]])
+
+
+ROWS = {"a": [0]}
+
+
+def row_of(key):
+    return ROWS[key]
+
+
+async def awaited_row_of(key):
+    return row_of(key)
+
+
+@pytest.mark.parametrize("look_up", [row_of, ROWS.get, awaited_row_of, lambda key: awaited_row_of(key)])
+def test_a_step_cannot_change_the_table_that_the_step_before_it_looks_rows_up_in(look_up):
+    assert records_of(source("aaa").map(look_up).map(spoil)) == [[100]] * 3
+    assert records_of(source("a").flat_map(lambda key: ROWS.values()).map(spoil)) == [[100]]
+    assert ROWS == {"a": [0]}
+
+
+def test_a_function_that_returns_its_own_running_total_sends_each_value():
+    class Total:
+        def __init__(self):
+            self.sums = {"n": 0}
+
+        def __call__(self, number):
+            self.sums["n"] += number
+            return "all", self.sums
+
+    assert [sums["n"] for _, sums in records_of(source([1, 2, 3, 4]).map(Total()))] == [1, 3, 6, 10]
+
+
+def test_a_diverted_record_is_as_it_came():
+    numbers = source([{"n": "two"}]).map(lambda row: int(row.pop("n")), on_error="divert")
+    assert [bad["record"] for bad in records_of(numbers.errors)] == [{"n": "two"}]
