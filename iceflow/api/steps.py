@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, cast
 from iceflow.api.calls import is_async, is_one_record
 from iceflow.api.captured import keeps_mutable_objects
 from iceflow.engine.program import Role
-from iceflow.model.copying import IMMUTABLE, all_detached, detached, is_table
+from iceflow.model.copying import IMMUTABLE, detached, is_table
 from iceflow.model.equality import as_key
 from iceflow.model.errors import RecordError
 from iceflow.model.keys import ALWAYS_KEYS
@@ -48,8 +48,10 @@ def detaching(kind: str, fn: Callable[..., Any]) -> Callable[..., Any]:
     if kind not in ("map", "flat_map") or not keeps_mutable_objects(fn):
         return fn
 
-    def copy_of(result: Any) -> Any:
-        return detached(result) if kind == "map" else all_detached(list(several_records(kind, result)))
+    def copies_of(result: Any) -> list[Any]:
+        return list(map(detached, several_records(kind, result)))
+
+    copy_of: Callable[[Any], Any] = detached if kind == "map" else copies_of
 
     async def awaiting(result: Awaitable[Any]) -> Any:
         return copy_of(await result)
@@ -59,6 +61,8 @@ def detaching(kind: str, fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def copying(*arguments: Any, **inputs: Any) -> Any:
         result = fn(*arguments, **inputs)
+        if kind == "map" and type(result) in IMMUTABLE:
+            return result
         return awaiting(result) if type(result) is CoroutineType else copy_of(result)
 
     return async_copying if is_async(fn) else copying

@@ -1,7 +1,5 @@
 """A step's function that goes wrong is told how, and shown none of the engine's frames."""
 
-import datetime
-
 import pytest
 
 import iceflow as ice
@@ -33,5 +31,5 @@ def test_a_stop_iteration_is_the_users_own_error():
 
 
 def test_a_record_that_cannot_be_sent_needs_no_traceback():
-    error = failure(lambda tset: tset.map(lambda _: datetime.date(2020, 1, 1)))
-    assert "date" in str(error) and "Traceback" not in str(error)
+    error = failure(lambda tset: tset.map(lambda _: object()))
+    assert "type object" in str(error) and "Traceback" not in str(error)
