@@ -11,6 +11,7 @@ from dataclasses import replace
 from iceflow.api.operators import Operator
 from iceflow.api.side_input_actors import Whole, WithInputs
 from iceflow.api.source_actor import SourceActor
+from iceflow.api.spooling import Replay
 from iceflow.engine.actor import Actor
 from iceflow.engine.program import Program
 from iceflow.model.errors import GraphError
@@ -45,7 +46,7 @@ def with_lasting_inputs(program: Program) -> Program:
     for name, actor in program.actors.items():
         if isinstance(actor, WithInputs) and actor.by_tag and not program.graph.actors[name].loops:
             sources = _sources_by_input(actors, program.graph.edges, name)
-            if any(source.epochs is not None for source in sources["records"].values()):
+            if not _has_one_epoch(sources["records"]):
                 actors[name] = actor = copy.copy(actor)
                 actor.lasting = [port for port in actor.by_tag if _has_one_epoch(sources[port])]
     return replace(program, actors=actors)
@@ -101,8 +102,12 @@ def _sources_by_input(actors: Mapping[str, Actor], edges: Sequence[Edge], name: 
     ]
     found: dict[str, _Sources] = {}
     for edge in (edge for edge in edges if edge.target == name):
-        before = {other: actors[other] for other in (edge.source, *_closure(inward, edge.source))}
-        found.setdefault(edge.input, {}).update({n: a for n, a in before.items() if isinstance(a, SourceActor)})
+        sources = found.setdefault(edge.input, {})
+        for other in (edge.source, *_closure(inward, edge.source)):
+            if isinstance(actor := actors[other], SourceActor):
+                sources[other] = actor
+            elif isinstance(actor, Replay):
+                sources.update(actor.sources)
     return found
 
 

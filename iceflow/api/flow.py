@@ -194,7 +194,7 @@ class Flow:
             before = self._wiring.copy()
             before.keep([name])
             self._spent |= before.specs.keys() - {name}
-            self._wiring.substitute(name, Replay(partial(spooled, directory)))
+            self._wiring.substitute(name, Replay(partial(spooled, directory), before.actors))
         return report
 
     @contextmanager

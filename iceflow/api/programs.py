@@ -74,7 +74,7 @@ class WorkerFlow(Flow):
         number = self._keep(
             tset if len(tset._ports) == 1 and tset._link is None else _forwarded(tset), "cached", "cache"
         )
-        replay = Replay(functools.partial(self._kept, "cached", number))
+        replay = Replay(functools.partial(self._kept, "cached", number), self._wiring.upstream(tset._ports).actors)
         name = self._wiring.add(replay, "cache", {"instances": tset.instances})
         self._replays[name] = number
         return TSet(self, (Port(name, "out"),), copies=copies, cached=cached)

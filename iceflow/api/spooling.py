@@ -1,12 +1,13 @@
 """Getting records out of a local run, and into a later one: for `collect` and `cache`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from iceflow.api.operators import Operator
-from iceflow.engine.actor import Context
+from iceflow.api.source_actor import SourceActor
+from iceflow.engine.actor import Actor, Context
 from iceflow.engine.connectors import Sink
 from iceflow.model.copying import Sharing
 from iceflow.model.errors import InputError
@@ -61,8 +62,15 @@ class Replay(Operator):
     inputs = ()
     sends_as = Sharing.SHARED  # a worker program keeps the records, and sends them again
 
-    def __init__(self, batches: Callable[[int], Batches]) -> None:
+    def __init__(self, batches: Callable[[int], Batches], upstream: Mapping[str, Actor]) -> None:
+        """`upstream` has the actors that computed the TSet. Its records keep the epochs of the sources among those."""
         self._batches = batches
+        self.sources: dict[str, SourceActor] = {}
+        for name, actor in upstream.items():
+            if isinstance(actor, SourceActor):
+                self.sources[name] = actor
+            elif isinstance(actor, Replay):
+                self.sources.update(actor.sources)
 
     def describe(self) -> str:
         return "cached"

@@ -122,3 +122,11 @@ def test_a_side_input_that_an_actor_has_spread_over_epochs_goes_by_tag():
     side = flow.source(ListSource([0, 1, 2])).apply(ToOwnEpoch())
     numbers = flow.source(ListSource([0, 1, 2]), epoch=int)
     assert records_of(numbers.map(lambda n, side: side, inputs={"side": side})) == [[0], [1], [2]]
+
+
+def test_side_inputs_mean_the_same_once_a_cache_stands_in_for_their_sources():
+    flow = ice.Flow("cached")
+    numbers = flow.source(ice.io.Items([0, 1, 2]), epoch=int).cache()
+    sides = {"own": numbers.map(str), "table": flow.source(ice.io.Items(["row"]))}
+    seen = numbers.map(lambda n, own, table: own + table, inputs=sides)
+    assert sorted(seen.collect()) == sorted(seen.collect()) == [["0", "row"], ["1", "row"], ["2", "row"]]
