@@ -65,10 +65,17 @@ def run(
             on_report=report_writer(report),
         )
     except ReaderLeft:
-        if not _writes_only_standard_output(loaded.program):
+        if _is_bounded(loaded.program) and not _writes_only_standard_output(loaded.program):
             raise FlowError(
                 "the reader of standard output left before the flow was done, so its other outputs are incomplete"
             ) from None
+
+
+def _is_bounded(program: "Program") -> bool:
+    """An endless flow has no complete result to miss: leaving it is one way of stopping it."""
+    from iceflow.api.source_actor import SourceActor
+
+    return not any(isinstance(actor, SourceActor) and actor.source.endless for actor in program.actors.values())
 
 
 def _writes_only_standard_output(program: "Program") -> bool:
