@@ -139,5 +139,6 @@ def test_a_callback_that_blocks_for_30_seconds_loses_nothing_and_its_node_answer
     report = run.until(lambda: shell.status("job", "--state", "state"))
     assert all(node["alive"] for node in report["nodes"].values()) and not report["done"]
     shell.write("go", "")
-    assert run.finish().err == ""
+    (warning,) = run.finish().err.splitlines()
+    assert "step 'slow': a call has not returned" in warning
     assert (shell.read("out").split(), shell.read("calls")) == (list(map(str, range(20_000))), "x")

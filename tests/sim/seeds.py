@@ -14,9 +14,9 @@ from tests.sim.world import World, draw_setting, weather
 
 # Limits that flows this small would never reach. Each is lowered in some of the seeds.
 _LOWERED = {
+    "iceflow.engine.combining._COMBINED_KEYS": 2,
     "iceflow.engine.core._TURN_NOTIFICATIONS": 1,
     "iceflow.engine.core._TURN_OUTPUT_BYTES": 10,
-    "iceflow.engine.fusion._COMBINED_KEYS": 2,
     "iceflow.engine.intake._PROGRESS_ENTRIES": 4,
     "iceflow.engine.intake._TURN_RECORDS": 1,
     "iceflow.engine.progress.ENTRY_BYTES": 60,
