@@ -3,7 +3,9 @@
 import inspect
 import reprlib
 from collections.abc import Awaitable, Callable, Iterable
+from functools import reduce
 from itertools import chain, compress, repeat
+from operator import iadd
 from types import CoroutineType, GeneratorType
 from typing import Any, TypeAlias, cast
 
@@ -28,7 +30,7 @@ ROLES: dict[str, Role] = {"filter": "select", "with_time": "select", "flat_map":
 # How each step makes its output of its input and of the function's result for each record.
 PER_RECORD: dict[str, _Assemble] = {
     "map": lambda records, results: results,
-    "flat_map": lambda records, results: chain.from_iterable(results),
+    "flat_map": lambda records, results: reduce(iadd, results, []),
     "filter": compress,
     "key_by": lambda records, results: zip(results, records, strict=True),
 }
@@ -75,7 +77,8 @@ def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
         if kind == "flat_map" and not _PLAIN_LISTS.issuperset(map(type, results)):
             results = [list(several_records(kind, result)) for result in results]
         if type(records) is not Timed:
-            return results if kind == "map" else list(assemble(records, results))
+            made = assemble(records, results)
+            return made if type(made) is list else list(made)
         times: Iterable[int] = records.times
         if kind == "flat_map":
             times = chain.from_iterable(map(repeat, times, map(len, results)))

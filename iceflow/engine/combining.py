@@ -44,10 +44,11 @@ class Combiner:
 
     def _add_by_key(self, step: Combine, records: list[Any], tag: Tag) -> list[Ready]:
         values, merge = self._combined.setdefault((step.to, tag), {}), step.merge
+        so_far, missing = values.get, object()
         with _explaining_bad_pairs(records):
             for key, value in records:
-                if key in values:
-                    values[key] = merge(values[key], value)
+                if (left := so_far(key, missing)) is not missing:
+                    values[key] = merge(left, value)
                 else:
                     values[key] = value if type(value) in IMMUTABLE else detached(value)
         return [self._take((step.to, tag))] if len(values) >= _COMBINED_KEYS else []

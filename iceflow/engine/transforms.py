@@ -50,6 +50,9 @@ def transformed(
                 extend(made, at_time(piece, time))
         yield made
         return
+    if step.per_record and not step.batch:  # its function never sees the list, which therefore needs no copy
+        yield attempt(records)
+        return
     size = step.batch or len(records) or 1
     for at in range(0, len(records), size):
         yield attempt(cut(records, at, at + size))

@@ -5,9 +5,12 @@ parties would otherwise hold one mutable object. Immutable records are never cop
 """
 
 import copy
+import gc
+from collections import deque
 from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import chain
+from operator import countOf
 from typing import Any
 
 from iceflow.model.comparison import is_immutable
@@ -100,7 +103,7 @@ def _deep_copied(value: Any) -> Any:
 def _mutable_levels(values: list[Any]) -> Iterator[list[Any]]:
     """Yield the objects that may be mutable: first those among `values`, then those one level inside, and so on."""
     for _ in range(_DEEPEST_SCAN):
-        kinds = set(map(type, values))
+        kinds = _kinds(values)
         if not {kind for kind in kinds - IMMUTABLE if not _learn_immutable(kind)}:
             return
         if not kinds.isdisjoint(IMMUTABLE):
@@ -108,14 +111,28 @@ def _mutable_levels(values: list[Any]) -> Iterator[list[Any]]:
             kinds -= IMMUTABLE
         if kinds != {tuple}:
             yield [value for value in values if type(value) is not tuple] if tuple in kinds else values
-        if kinds == {dict}:
+        if kinds == {tuple}:
+            values = gc.get_referents(*values)  # their items, in half the time that chaining them takes
+        elif kinds == {dict}:
             values = list(chain.from_iterable(map(dict.values, values)))
         else:
             values = list(chain.from_iterable(values if kinds <= {tuple, list} else map(_parts, values)))
     yield values * 2  # what lies deeper may be mutable, and may repeat
 
 
+def _kinds(values: list[Any]) -> set[type]:
+    """The types of `values`. Mostly there is one, and counting is quicker than collecting."""
+    ends = set(map(type, values[:2] + values[-1:]))
+    if len(ends) == 1 and countOf(map(type, values), *ends) == len(values):
+        return ends
+    return set(map(type, values))
+
+
 def _parts(value: Any) -> Any:
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | deque):
         return value
-    return value.values() if isinstance(value, dict) else getattr(value, "__dict__", {}).values()
+    if isinstance(value, dict):
+        return value.values()
+    if hasattr(value, "__dict__"):
+        return vars(value).values()
+    return [getattr(value, slot, None) for slot in getattr(value, "__slots__", ())]

@@ -2,6 +2,7 @@
 
 import operator
 import threading
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -222,3 +223,15 @@ def test_a_function_that_returns_its_own_running_total_sends_each_value():
 def test_a_diverted_record_is_as_it_came():
     numbers = source([{"n": "two"}]).map(lambda row: int(row.pop("n")), on_error="divert")
     assert [bad["record"] for bad in records_of(numbers.errors)] == [{"n": "two"}]
+
+
+def test_a_list_that_two_records_hold_in_a_slot_or_a_deque_is_copied():
+    @dataclass(slots=True)
+    class Slotted:
+        numbers: list
+
+    numbers = [0]
+    first, second = without_repeats([Slotted(numbers), Slotted(numbers)])
+    assert first == second and first.numbers is not second.numbers
+    first, second = without_repeats([deque([numbers]), deque([numbers])])
+    assert first == second and first[0] is not second[0]
