@@ -13,10 +13,9 @@ _CONTAINERS = (MutableMapping, MutableSequence, MutableSet)
 
 
 def keeps_mutable_objects(fn: object) -> bool:
-    """Whether `fn`, or a function that it names, reaches a container or an instance that outlives a call.
+    """Whether `fn`, or a function that it names, reaches a container, an array or an instance that outlives a call.
 
-    The standard library's other objects, such as loggers, do not count. Nor do arrays: most functions that hold one
-    only compute with it, and copying their results would double their cost.
+    The standard library's other objects, such as loggers, do not count.
     """
     todo: list[Any] = [fn]
     seen: dict[int, Any] = {}
@@ -25,7 +24,7 @@ def keeps_mutable_objects(fn: object) -> bool:
         if id(value) in seen or type(value) in IMMUTABLE or isinstance(value, type | ModuleType):
             continue
         seen[id(value)] = value
-        if isinstance(value, _CONTAINERS) or hasattr(type(value), "cache_info"):
+        if isinstance(value, _CONTAINERS) or hasattr(type(value), "cache_info") or hasattr(type(value), "__array__"):
             return True
         if isinstance(value, tuple | frozenset):
             todo += value

@@ -32,7 +32,7 @@ def add_function(
 ) -> "TSet[Any]":
     """`map`, `flat_map`, `filter`, `key_by` or `map_batch`."""
     check_function(kind, fn)
-    fn = detaching(kind, listing(fn) if kind in ("flat_map", "map_batch") else fn)
+    fn = detaching(kind, listing(fn) if kind in ("flat_map", "map_batch") else fn, has_side_inputs=bool(inputs))
     if inputs:
         inputs = side_inputs.checked(tset, kind, inputs)
         sides = () if tset._wiring.open_loops else inputs.items()  # a value takes an action; a body can call none

@@ -5,14 +5,15 @@ import reprlib
 from collections.abc import Awaitable, Callable, Iterable
 from functools import reduce
 from itertools import chain, compress, repeat
-from operator import iadd
+from operator import countOf, iadd
+from sys import getrefcount
 from types import CoroutineType, GeneratorType
 from typing import Any, TypeAlias, cast
 
 from iceflow.api.calls import is_async, is_one_record
 from iceflow.api.captured import keeps_mutable_objects
 from iceflow.engine.program import Role
-from iceflow.model.copying import IMMUTABLE, detached, is_table
+from iceflow.model.copying import IMMUTABLE, all_detached, detached, is_table, owns_its_numbers
 from iceflow.model.equality import as_key
 from iceflow.model.errors import RecordError
 from iceflow.model.keys import ALWAYS_KEYS
@@ -45,13 +46,14 @@ def listing(fn: Callable[..., Any]) -> Callable[..., Any]:
     return listed if inspect.isasyncgenfunction(fn) else fn
 
 
-def detaching(kind: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+def detaching(kind: str, fn: Callable[..., Any], *, has_side_inputs: bool) -> Callable[..., Any]:
     """`fn`, with its results copied at once if they may be objects that it keeps, such as rows of a lookup table."""
-    if kind not in ("map", "flat_map") or not keeps_mutable_objects(fn):
+    if kind not in ("map", "flat_map", "map_batch") or not (has_side_inputs or keeps_mutable_objects(fn)):
         return fn
 
     def copies_of(result: Any) -> list[Any]:
-        return list(map(detached, several_records(kind, result)))
+        records = list(several_records(kind, result))
+        return all_detached(records) if kind == "map_batch" else list(map(detached, records))
 
     copy_of: Callable[[Any], Any] = detached if kind == "map" else copies_of
 
@@ -62,8 +64,11 @@ def detaching(kind: str, fn: Callable[..., Any]) -> Callable[..., Any]:
         return copy_of(await fn(*arguments, **inputs))
 
     def copying(*arguments: Any, **inputs: Any) -> Any:
-        result = fn(*arguments, **inputs)
+        result, unshared = fn(*arguments, **inputs), object()
         if kind == "map" and type(result) in IMMUTABLE:
+            return result
+        # Most functions that keep an array only compute with it. A new array, which nobody else holds, needs no copy.
+        if kind == "map" and getrefcount(result) == getrefcount(unshared) and owns_its_numbers(result):
             return result
         return awaiting(result) if type(result) is CoroutineType else copy_of(result)
 
@@ -76,6 +81,8 @@ def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
     def finish(records: list[Any], results: list[Any]) -> list[Any]:
         if kind == "flat_map" and not _PLAIN_LISTS.issuperset(map(type, results)):
             results = [list(several_records(kind, result)) for result in results]
+        if kind == "filter" and countOf(map(type, results), bool) < len(results):
+            results = [bool(result) for result in results]  # `compress` would take a StopIteration for the end
         if type(records) is not Timed:
             made = assemble(records, results)
             return made if type(made) is list else list(made)

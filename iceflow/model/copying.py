@@ -6,6 +6,7 @@ parties would otherwise hold one mutable object. Immutable records are never cop
 
 import copy
 import gc
+import sys
 from collections import deque
 from collections.abc import Iterator
 from enum import Enum, auto
@@ -48,11 +49,11 @@ def all_detached(records: list[Any]) -> list[Any]:
 
 
 def without_repeats(records: list[Any]) -> list[Any]:
-    """Return `records` if no mutable object occurs in them twice, or else a list of copies."""
+    """Return `records` if no mutable object, and no array's memory, occurs in them twice, or else a list of copies."""
     seen: set[int] = set()
     count = 0
     for level in _mutable_levels(records):
-        seen.update(map(id, level))
+        seen.update(map(id, _owners_of_memory(level)))
         count += len(level)
         if len(seen) < count:
             return list(map(detached, records))
@@ -62,6 +63,12 @@ def without_repeats(records: list[Any]) -> list[Any]:
 def is_table(value: Any) -> bool:
     """Whether `value` is a data frame or the like, which gives its columns and not its rows when it is iterated."""
     return hasattr(type(value), "columns") and hasattr(type(value), "shape")
+
+
+def owns_its_numbers(value: Any) -> bool:
+    """Whether `value` is a NumPy array that is no view of another, and holds no objects."""
+    numpy = sys.modules.get("numpy")
+    return type(value) is getattr(numpy, "ndarray", None) and value.base is None and not value.dtype.hasobject
 
 
 def _copied(value: Any) -> Any:
@@ -118,6 +125,14 @@ def _mutable_levels(values: list[Any]) -> Iterator[list[Any]]:
         else:
             values = list(chain.from_iterable(values if kinds <= {tuple, list} else map(_parts, values)))
     yield values * 2  # what lies deeper may be mutable, and may repeat
+
+
+def _owners_of_memory(values: list[Any]) -> list[Any]:
+    """`values`, with the array that a NumPy view looks into in place of the view."""
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    if ndarray is None or ndarray not in map(type, values):
+        return values
+    return [value.base if type(value) is ndarray and value.base is not None else value for value in values]
 
 
 def _kinds(values: list[Any]) -> set[type]:

@@ -117,10 +117,14 @@ def to_micros(value: Any, unit: str = "s") -> int | None:
         return value // _TICK
     if isinstance(value, bool) or not isinstance(value, Number) or isinstance(value, complex):
         return None
+    if getattr(getattr(value, "dtype", None), "kind", None) == "m":  # NumPy's timedelta64 passes for an integer
+        return to_micros(cast(Any, value).astype("timedelta64[us]").item(), "us")
     if isinstance(value, Integral):
         return int(value) * nanoseconds // 1000
     if not math.isfinite(number := float(cast(float, value))):
         return None
+    if abs(number) >= _EXACT_FLOATS:  # a Decimal or a Fraction has digits that the float has lost
+        return int(cast(float, value)) * nanoseconds // 1000
     return round(number * (nanoseconds / 1000)) if number % 1 else int(number) * nanoseconds // 1000
 
 

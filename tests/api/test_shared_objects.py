@@ -208,6 +208,36 @@ def test_a_step_cannot_change_the_table_that_the_step_before_it_looks_rows_up_in
     assert ROWS == {"a": [0]}
 
 
+def test_a_step_cannot_change_the_table_of_a_batch_function_or_a_side_input():
+    assert (
+        records_of(source("aaa").map_batch(lambda keys: [ROWS[key] for key in keys], size=1).map(spoil)) == [[100]] * 3
+    )
+    assert ROWS == {"a": [0]}
+    keys = source("aaa")
+    table = keys.flow.source(ice.io.Items([("a", [0])])).cache(as_=dict)
+    assert records_of(keys.map(lambda key, rows: rows[key], inputs={"rows": table}).map(spoil)) == [[100]] * 3
+
+
+def add_100_in_place(array):
+    array += 100
+    return array.tolist()
+
+
+@pytest.mark.parametrize("view_of", [lambda total: total, lambda total: total[:]])
+def test_a_function_that_returns_an_array_that_it_keeps_sends_each_value(view_of):
+    total = np.zeros(1, int)
+
+    def running_total(number):
+        return view_of(np.add(total, number, out=total))
+
+    assert records_of(source([1, 2, 3]).map(running_total).map(add_100_in_place)) == [[101], [103], [106]]
+
+
+def test_overlapping_views_of_an_array_are_records_of_their_own():
+    views = source([[0, 1], [1, 2]]).map(np.array).flat_map(lambda pair: [pair[:], pair[1:]])
+    assert records_of(views.map(add_100_in_place)) == [[100, 101], [101], [101, 102], [102]]
+
+
 def test_a_function_that_returns_its_own_running_total_sends_each_value():
     class Total:
         def __init__(self):

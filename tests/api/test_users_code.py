@@ -26,9 +26,14 @@ def yielding(fn):
     return generator
 
 
+def undecided(fn):
+    return type("Undecided", (), {"__bool__": fn})()
+
+
 PLACES = {
     "map": lambda fn: numbers().map(fn),
     "filter": lambda fn: numbers().filter(fn),
+    "filter's result": lambda fn: numbers().filter(lambda _: undecided(fn)),
     "flat_map": lambda fn: numbers().flat_map(yielding(fn)),
     "map_batch": lambda fn: numbers().map_batch(fn),
     "with_time": lambda fn: numbers().with_time(fn),
