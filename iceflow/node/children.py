@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import selectors
 import signal
@@ -111,9 +112,7 @@ class Child:
 def die_with_parent() -> None:
     """On Linux. Unlike the leash, this also ends a process that is stuck in native code; but it sweeps nothing up."""
     if sys.platform == "linux":
-        with contextlib.suppress(ImportError, OSError, AttributeError):
-            import ctypes
-
+        with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 

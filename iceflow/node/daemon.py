@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import importlib
 import logging
@@ -68,9 +69,7 @@ def tune_interpreter() -> None:
     sys.setswitchinterval(0.0005)  # a busy callback holds up the network thread this long at each system call
     gc.freeze()
     gc.set_threshold(100_000, 20, 50)  # batches make many young tuples, and almost no cycles
-    with contextlib.suppress(ImportError, OSError, AttributeError):  # only glibc has these
-        import ctypes
-
+    with contextlib.suppress(OSError, AttributeError):  # only glibc has these
         # Or each buffer of a megabyte goes back to the kernel, and is faulted in again page by page.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
