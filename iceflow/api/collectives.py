@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from iceflow.api.calls import is_async
@@ -49,7 +48,8 @@ def _partial_results(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], step: str
     """What each instance has, reduced where it is, as pairs under the key None."""
 
     def fold(records: list[Any], tag: Tag) -> list[Any]:
-        return [(None, functools.reduce(fn, islice(records, 1, None), detached(records[0])))]
+        rest = iter(records)
+        return [(None, functools.reduce(fn, rest, detached(next(rest))))]
 
     async def fold_awaiting(records: list[Any], tag: Tag) -> list[Any]:
         value = detached(records[0])

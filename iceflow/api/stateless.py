@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from iceflow.api import side_inputs
 from iceflow.api.calls import check_function
+from iceflow.api.captured import keeps_mutable_objects
 from iceflow.api.operators import Forward
 from iceflow.api.steps import PER_RECORD, ROLES, detaching, listing, per_batch, per_record
 from iceflow.api.wiring import Port
@@ -32,7 +33,8 @@ def add_function(
 ) -> "TSet[Any]":
     """`map`, `flat_map`, `filter`, `key_by` or `map_batch`."""
     check_function(kind, fn)
-    fn = detaching(kind, listing(fn) if kind in ("flat_map", "map_batch") else fn, has_side_inputs=bool(inputs))
+    may_return_kept = kind in ("map", "flat_map", "map_batch") and bool(inputs or keeps_mutable_objects(fn))
+    fn = listing(fn) if kind in ("flat_map", "map_batch") else fn
     if inputs:
         inputs = side_inputs.checked(tset, kind, inputs)
         sides = () if tset._wiring.open_loops else inputs.items()  # a value takes an action; a body can call none
@@ -41,6 +43,7 @@ def add_function(
         inputs = {name: side for name, side in inputs.items() if name not in values}
 
     def step_of(function: Callable[..., Any]) -> Callable[..., Transform]:
+        function = detaching(kind, function) if may_return_kept else function
         if kind in PER_RECORD:
             return partial(Transform, apply=per_record(kind, function), per_record=True)
         return partial(Transform, apply=per_batch(function), batch=size)

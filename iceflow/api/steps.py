@@ -2,6 +2,7 @@
 
 import inspect
 import reprlib
+import sys
 from collections.abc import Awaitable, Callable, Iterable
 from functools import reduce
 from itertools import chain, compress, repeat
@@ -11,9 +12,8 @@ from types import CoroutineType, GeneratorType
 from typing import Any, TypeAlias, cast
 
 from iceflow.api.calls import is_async, is_one_record
-from iceflow.api.captured import keeps_mutable_objects
 from iceflow.engine.program import Role
-from iceflow.model.copying import IMMUTABLE, all_detached, detached, is_table, owns_its_numbers
+from iceflow.model.copying import IMMUTABLE, all_detached, detached, is_table
 from iceflow.model.equality import as_key
 from iceflow.model.errors import RecordError
 from iceflow.model.keys import ALWAYS_KEYS
@@ -24,6 +24,13 @@ BatchStep: TypeAlias = Callable[[list[Any], Tag], list[Any] | Awaitable[list[Any
 _Assemble: TypeAlias = Callable[[list[Any], Iterable[Any]], Iterable[Any]]
 
 
+def _count_sole_reference() -> int:
+    """What `getrefcount` gives for an object that only one local variable holds. It depends on Python's version."""
+    unshared = object()
+    return getrefcount(unshared)
+
+
+_SOLE_REFERENCE = _count_sole_reference()
 _PLAIN_LISTS = frozenset({list, tuple})
 
 ROLES: dict[str, Role] = {"filter": "select", "with_time": "select", "flat_map": "expand", "map_batch": "expand"}
@@ -46,33 +53,37 @@ def listing(fn: Callable[..., Any]) -> Callable[..., Any]:
     return listed if inspect.isasyncgenfunction(fn) else fn
 
 
-def detaching(kind: str, fn: Callable[..., Any], *, has_side_inputs: bool) -> Callable[..., Any]:
-    """`fn`, with its results copied at once if they may be objects that it keeps, such as rows of a lookup table."""
-    if kind not in ("map", "flat_map", "map_batch") or not (has_side_inputs or keeps_mutable_objects(fn)):
-        return fn
+def detaching(kind: str, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`fn`, with its results copied at once, since they may be objects that it keeps, such as rows of a table."""
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
 
-    def copies_of(result: Any) -> list[Any]:
+    def copy_of(result: Any) -> Any:
+        if kind == "map":
+            return detached(result)
         records = list(several_records(kind, result))
         return all_detached(records) if kind == "map_batch" else list(map(detached, records))
-
-    copy_of: Callable[[Any], Any] = detached if kind == "map" else copies_of
 
     async def awaiting(result: Awaitable[Any]) -> Any:
         return copy_of(await result)
 
-    async def async_copying(*arguments: Any, **inputs: Any) -> Any:
-        return copy_of(await fn(*arguments, **inputs))
+    async def async_copying(given: Any) -> Any:
+        return copy_of(await fn(given))
 
-    def copying(*arguments: Any, **inputs: Any) -> Any:
-        result, unshared = fn(*arguments, **inputs), object()
-        if kind == "map" and type(result) in IMMUTABLE:
-            return result
-        # Most functions that keep an array only compute with it. A new array, which nobody else holds, needs no copy.
-        if kind == "map" and getrefcount(result) == getrefcount(unshared) and owns_its_numbers(result):
-            return result
+    def copying(given: Any) -> Any:
+        result = fn(given)
         return awaiting(result) if type(result) is CoroutineType else copy_of(result)
 
-    return async_copying if is_async(fn) else copying
+    def copying_one(record: Any) -> Any:
+        result = fn(record)
+        # Most functions that keep an array only compute with it. A new one, which nobody else holds, needs no copy.
+        if type(result) is array:
+            if getrefcount(result) == _SOLE_REFERENCE and result.base is None and not result.dtype.hasobject:
+                return result
+        elif type(result) in IMMUTABLE:
+            return result
+        return awaiting(result) if type(result) is CoroutineType else detached(result)
+
+    return async_copying if is_async(fn) else copying_one if kind == "map" else copying
 
 
 def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:

@@ -138,7 +138,8 @@ class Items(Source[T]):
             return None
         records = list(self._items[start : min(start + MOST_ITEMS, self._end)])
         heaviest = max(map(weight, records[:: len(records) // SAMPLES + 1]))
-        return records[: BLOCK_BYTES // heaviest + 1]
+        del records[BLOCK_BYTES // heaviest + 1 :]
+        return records
 
     def _skip(self, items: Iterator[T]) -> None:
         """Use up the items that were committed. If they are other ones, say so as early as the digests allow."""

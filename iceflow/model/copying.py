@@ -65,12 +65,6 @@ def is_table(value: Any) -> bool:
     return hasattr(type(value), "columns") and hasattr(type(value), "shape")
 
 
-def owns_its_numbers(value: Any) -> bool:
-    """Whether `value` is a NumPy array that is no view of another, and holds no objects."""
-    numpy = sys.modules.get("numpy")
-    return type(value) is getattr(numpy, "ndarray", None) and value.base is None and not value.dtype.hasobject
-
-
 def _copied(value: Any) -> Any:
     kind = type(value)
     if kind in IMMUTABLE:
