@@ -98,12 +98,14 @@ class Wiring:
                 f"map or filter before it that checks them",
                 name,
             )
+        results = tuple(port for port in outputs if not (isinstance(actor, Operator) and port in actor.sides))
         self.specs[name] = ActorSpec(
             name,
             actor.describe(),
             inputs=_ports(name, "inputs", actor.inputs),
             outputs=(*outputs, ERRORS) if on_error == "divert" and ERRORS not in outputs else outputs,
-            public=tuple(port for port in outputs if not (isinstance(actor, Operator) and port in actor.sides)),
+            public=results,
+            unencrypted={True: results, False: (), None: None}[options.get("public")],
             instances=least,
             max_instances=most,
             loops=loops,
@@ -142,7 +144,8 @@ class Wiring:
     def fuse(self, actor: str, step: Fused, kind: str, *, public: bool = False) -> Port:
         """Run `step` inside `actor`. If it is `public`, its result is what the actor's name stands for."""
         if public:
-            self.specs[actor] = replace(self.specs[actor], kind=kind, public=(step.to,))
+            spec = self.specs[actor]
+            self.specs[actor] = replace(spec, kind=kind, public=(step.to,), unencrypted=spec.unencrypted and (step.to,))
         self._fused[Port(actor, step.to)] = (step, "" if public else f" | {kind}")
         return Port(actor, step.to)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from iceflow.cli.options import PATH, http_option, key_options, running_options, target_options
+from iceflow.cli.options import PATH, http_option, key_options, public_option, running_options, target_options
 from iceflow.cli.output import log_to_stderr, report_writer
 from iceflow.model.errors import ConfigError, nearest
 
@@ -28,6 +28,7 @@ _REMINDER_SECONDS = 60.0
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="How many workers a worker program has in all.")
 @click.option("--until-done", is_flag=True, help="Exit when the whole flow is done.")
 @running_options
+@public_option
 @http_option
 def node(
     target: str,
@@ -42,6 +43,7 @@ def node(
     workers: int | None,
     until_done: bool,
     app: str | None,
+    public: bool,
     report: Path | None,
     http: str | None,
 ) -> None:
@@ -93,7 +95,7 @@ def node(
     settings = Settings(app_prefix(app or loaded.app), name, Offer(listed, spare), reserved, pid=os.getpid())
     generators = [*randomness.global_generators(), *live_objects(randomness.is_generator_type)]
     launch = Launch(
-        loaded.program,
+        loaded.program.made_public() if public else loaded.program,
         settings,
         state.absolute(),
         held,

@@ -57,6 +57,12 @@ def running_options(command: F) -> F:
     )
 
 
+def public_option(command: F) -> F:
+    """Gives the command `public: bool`."""
+    meaning = "Do not encrypt results, so that any NDN client can read them."
+    return click.option("--public", is_flag=True, help=meaning)(command)
+
+
 def http_option(command: F) -> F:
     """Gives the command `http: str | None`, for `iceflow.view.address.listen_at`."""
     meaning = "Serve a read-only live page, /metrics, /health and /report.json here. Port 0 picks one."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from iceflow.cli.options import PATH, forwarder_option, http_option, running_options, target_options
+from iceflow.cli.options import PATH, forwarder_option, http_option, public_option, running_options, target_options
 from iceflow.cli.output import log_to_stderr, report_writer
 from iceflow.model.errors import FlowError, ReaderLeft
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @click.option("--state", metavar="DIR", type=PATH, help="Keep the run here; running it again resumes.")
 @forwarder_option("an embedded one on a private socket")
 @running_options
+@public_option
 @http_option
 @click.option("-v", "--verbose", is_flag=True, help="Log what the nodes do, and whom they await.")
 def run(
@@ -31,6 +32,7 @@ def run(
     state: Path | None,
     forwarder: str | None,
     app: str | None,
+    public: bool,
     report: Path | None,
     http: str | None,
     verbose: bool,
@@ -55,7 +57,7 @@ def run(
         refuse_overwriting(loaded.program.actors, str(report))
     try:
         run_locally(
-            loaded.program,
+            loaded.program.made_public() if public else loaded.program,
             workers=workers,
             state=state,
             forwarder=forwarder,

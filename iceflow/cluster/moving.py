@@ -1,7 +1,8 @@
 """Moving a whole instance: its old node serves its store and files as named data, and the new one fetches them.
 
 They go in parts, numbered from 1. `<prefix>/<part>` is signed and gives the part's digest; its segments follow that
-name. The old node never runs the instance again, so a part is the same whenever it is made.
+name. The old node never runs the instance again, so a part is the same whenever it is made. Its encryption is
+repeatable too, under a key that is handed to the new node alone.
 """
 
 import contextlib
@@ -17,6 +18,8 @@ from iceflow.model.errors import Malformed
 from iceflow.model.limits import MAX_BATCH_BYTES
 from iceflow.model.messages import read_message, write_message
 from iceflow.net.ask import Ask
+from iceflow.net.cipher import decrypt_repeatable, derive, encrypt_repeatably
+from iceflow.net.content_keys import KEY_ID_BYTES, AskKey, serve_keys
 from iceflow.net.endpoint import Request
 from iceflow.net.fetch import Fetcher
 from iceflow.net.name import SEGMENT, Name, digits, read_digits, read_number, segment, split
@@ -26,6 +29,7 @@ from iceflow.store import Batch, Store, disk
 from iceflow.stream.site import Site
 from iceflow.stream.window import LEAST_SEGMENT_BYTES, segment_bytes
 
+_KEY_ID = bytes(KEY_ID_BYTES)  # a move has one key
 _PART_BYTES = 2**21
 _KEPT_PARTS = 3  # full: the oldest goes, and is made again from the start if it is asked for
 _WAITING_REQUESTS = 512  # full: the oldest is forgotten, and its sender retries
@@ -83,8 +87,20 @@ class _Move:
 
 
 class Giving(_Move):
-    def __init__(self, site: Site, prefix: Name, home: Home, on_error: Callable[[BaseException], None]) -> None:
+    """`node_secret` is the same at each start of this node."""
+
+    def __init__(
+        self,
+        site: Site,
+        prefix: Name,
+        home: Home,
+        on_error: Callable[[BaseException], None],
+        taker: str,
+        node_secret: bytes,
+    ) -> None:
         super().__init__(site, prefix, home, on_error)
+        self._secret = derive(node_secret, prefix) if site.trust.encrypts else None
+        self._unserve_key = serve_keys(site.endpoint, site.trust, prefix, lambda _: self._secret, only_to=taker)
         self._made: dict[int, bytes] = {}
         self._waiting: list[Request] = []
         self._rest: Iterator[tuple[int, bytes]] = iter(())
@@ -94,6 +110,7 @@ class Giving(_Move):
 
     def stop(self, stopped: Callable[[], None]) -> None:
         self._site.endpoint.unserve(self._prefix)
+        self._unserve_key()
         super().stop(stopped)
 
     def _close(self) -> None:
@@ -112,7 +129,7 @@ class Giving(_Move):
         size = segment_bytes(self._prefix + first)
         segments = -(-len(part) // size)
         if not rest:
-            manifest = write_message(segments=segments, digest=sha256(part).digest())
+            manifest = write_message(segments=segments, digest=sha256(part).digest(), encrypted=bool(self._secret))
             request.reply(self._site.trust.sign(request.name, manifest))
         elif len(rest) == 1 and (at := read_number(rest[0], SEGMENT)) < segments:
             request.reply(make_data(request.name, part[at * size : (at + 1) * size], final_block=segment(segments - 1)))
@@ -124,7 +141,7 @@ class Giving(_Move):
         for made, part in self._rest:
             self._last = made
             if made == number:
-                return part
+                return encrypt_repeatably(self._secret, part, digits(number)) if self._secret else part
         return None
 
     def _on_made(self, number: int, part: bytes | None) -> None:
@@ -152,7 +169,8 @@ class Taking(_Move):
         self._giver = giver
         self._on_received = on_received
         self._fetcher = Fetcher(site.endpoint, partial(site.names.hint, giver))
-        self._asking: Ask | None = None
+        self._ask_giver = partial(Ask, site.endpoint, site.trust, hint=site.names.hint(giver), speaker=giver)
+        self._asking: Ask | AskKey | None = None
         self._part = 0
         self._submit(self._open, self._next)
 
@@ -172,21 +190,27 @@ class Taking(_Move):
             self._on_received()
             return
         self._part += 1
-        site, name = self._site, self._prefix + digits(self._part)
-        hint = site.names.hint(self._giver)
-        self._asking = Ask(site.endpoint, site.trust, name, self._on_manifest, hint=hint, speaker=self._giver)
+        self._asking = self._ask_giver(self._prefix + digits(self._part), self._on_manifest)
 
     def _on_manifest(self, data: Data, signer: Signer) -> None:
-        manifest = read_message(data.content, segments=int, digest=bytes)
+        manifest = read_message(data.content, segments=int, digest=bytes, encrypted=bool)
         if not 1 <= manifest["segments"] <= 2 * MAX_BATCH_BYTES // LEAST_SEGMENT_BYTES:
             raise Malformed(f"a part of {manifest['segments']} segments")
 
-        def on_part(part: bytes) -> None:
-            self._submit(partial(self._write, part), self._next)
+        def fetch(secret: bytes | None) -> None:
+            self._fetcher.fetch(data.name, manifest["segments"], manifest["digest"], partial(on_part, secret))
 
-        self._fetcher.fetch(data.name, manifest["segments"], manifest["digest"], on_part)
+        def on_part(secret: bytes | None, part: bytes) -> None:
+            self._submit(partial(self._write, part, secret), self._next)
 
-    def _write(self, content: bytes) -> bool:
+        if manifest["encrypted"]:
+            self._asking = AskKey(self._site.endpoint, self._site.trust, self._prefix, _KEY_ID, self._ask_giver, fetch)
+        else:
+            fetch(None)
+
+    def _write(self, content: bytes, secret: bytes | None) -> bool:
+        if secret is not None:
+            content = decrypt_repeatable(secret, content, digits(self._part))
         part = read_message(content, rows=[(bytes, bytes)], files=[(bytes, bytes)], last=bool)
         batch, host = Batch(), self._home.host
         for key, value in part["rows"]:

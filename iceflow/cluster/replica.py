@@ -60,7 +60,7 @@ class Replica:
         self._on_news = on_news
         self._on_error = on_error
         self._prefix = site.names.conf(identity.node, identity.store)
-        self._documents = Documents(site.trust)
+        self._documents = Documents(site.trust, site.document_keys)
         self._fetching: dict[Name, AskDocument] = {}
         self._publishing = Alarm(site.clock, self.publish)
         self._unsaved = False

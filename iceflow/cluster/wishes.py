@@ -1,7 +1,8 @@
 """Wishes: an admin's signed requests to the founder, carried in an Interest's parameters.
 
 A wish names the version of the plan that it is about, and has effect only on that one, so a copy of it that is sent
-again later has none. The admin asks again and again, until the verdict says that the change is over.
+again later has none. The admin asks again and again, until the verdict says that the change is over. The reason
+for a refusal may quote an actor's error, so it is encrypted for the admin.
 """
 
 from collections.abc import Callable
@@ -85,7 +86,9 @@ class Wishing:
 
     def _on_verdict(self, data: Data, signer: Signer) -> None:
         shapes = {"founder": str, "version": int, "settled": int, "granted": int | None, "refused": str | None}
-        fields = read_message(data.content, **shapes)
+        fields = read_message(data.content, **shapes, encrypted_reason=bytes | None)
+        if fields["encrypted_reason"] is not None:
+            fields["refused"] = self._trust.decrypt(fields["encrypted_reason"]).decode(errors="replace")
         verdict = Verdict(*(fields[key] for key in Verdict._fields))
         self.answered_at, self.granted = self._endpoint.clock.now(), self.granted or verdict.granted
         if verdict.refused is not None or (self.granted is not None and verdict.settled >= self.granted):
@@ -117,9 +120,11 @@ class Wishes:
             data = Data(parcel["wish"])
             wish = read_message(data.content, verb=str, subject=str, instances=int | None, version=int | None)
             self._site.trust.learn(parcel["certificate"])
-            self._site.trust.verify(data, partial(self._on_wish, request, data.name, wish))
+            self._site.trust.verify(data, partial(self._on_wish, request, data.name, wish, parcel["certificate"]))
 
-    def _on_wish(self, request: Request, name: Name, wish: dict[str, Any], signer: Signer | None) -> None:
+    def _on_wish(
+        self, request: Request, name: Name, wish: dict[str, Any], certificate: bytes, signer: Signer | None
+    ) -> None:
         site, founder = self._site, self._founder()
         if signer is None or not signer.admin:
             refused = "only an admin key may do that; issue one with `iceflow keys issue --admin`"
@@ -132,7 +137,7 @@ class Wishes:
             self._answers[request.name] = request
             if len(self._answers) > _REMEMBERED:
                 del self._answers[next(iter(self._answers))]
-            done = partial(self._decided, request.name, founder)
+            done = partial(self._decided, request.name, founder, certificate)
             if wish["verb"] == "scale":
                 founder.scale(wish["subject"], wish["instances"], done, pin=True)
             elif wish["verb"] == "drain":
@@ -140,16 +145,30 @@ class Wishes:
             else:
                 done(f"this version of IceFlow cannot {wish['verb'][:40]!r}")
 
-    def _decided(self, name: Name, founder: Founder, refused: str | None) -> None:
-        request, granted = self._answers[name], None if refused else founder.plan.version
-        answer = self._answers[name] = self._sign(name, self._founder(), granted, refused)
+    def _decided(self, name: Name, founder: Founder, certificate: bytes, refused: str | None) -> None:
+        def answer_privately(reason: bytes) -> None:
+            self._answer(name, self._sign(name, self._founder(), encrypted_reason=reason))
+
+        if refused and self._site.trust.encrypts:
+            reason = refused[:_REASON_CHARACTERS].encode(errors="replace")
+            self._site.trust.encrypt_for(certificate, reason, answer_privately)
+        else:
+            self._answer(name, self._sign(name, self._founder(), None if refused else founder.plan.version, refused))
+
+    def _answer(self, name: Name, answer: bytes) -> None:
+        request, self._answers[name] = self._answers.get(name), answer
         if isinstance(request, Request):
             request.reply(answer)
 
     def _sign(
-        self, name: Name, founder: Founder | None, granted: int | None = None, refused: str | None = None
+        self,
+        name: Name,
+        founder: Founder | None,
+        granted: int | None = None,
+        refused: str | None = None,
+        encrypted_reason: bytes | None = None,
     ) -> bytes:
         version, settled = (founder.plan.version, founder.settled) if founder else (0, 0)
         reason = refused and refused[:_REASON_CHARACTERS]
         verdict = Verdict(self._identity.founder or "", version, settled, granted, reason)
-        return self._site.trust.sign(name, write_message(**verdict._asdict()))
+        return self._site.trust.sign(name, write_message(**verdict._asdict(), encrypted_reason=encrypted_reason))

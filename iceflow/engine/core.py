@@ -33,6 +33,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.model.splits import SPLITS
 from iceflow.model.tags import Tag, Time
 from iceflow.net.clock import Clock
+from iceflow.net.content_keys import KeyMaker
 from iceflow.store import Batch, Store
 from iceflow.stream.inlet import Delivery
 from iceflow.stream.layout import PUBLIC, LogId
@@ -85,6 +86,7 @@ class Core:
         worker: Worker,
         host: Host,
         *,
+        keys: KeyMaker | None = None,
         nested: bool = False,
     ) -> None:
         self._nested = nested
@@ -101,7 +103,7 @@ class Core:
         self._agenda = Agenda(store)
         self._loop = LoopProgress(graph, instance, record.loop) if graph.actors[instance.actor].loops else None
         self._alone = sum(spec.instances for spec in graph.loop_members(instance.actor)) == 1  # nobody reads progress
-        self.writer = Writer(names, instance, record.writer, budgets.object_bytes(graph, instance))
+        self.writer = Writer(names, instance, record.writer, budgets.object_bytes(graph, instance), keys)
         # Not a method: with no cycle of references, a nested instance and what its steps hold are freed at once.
         count_objects = self._loop.count_objects if self._loop else lambda edge, sent_at, change: None
         self._router = Router(graph, instance, self.writer, count_objects)

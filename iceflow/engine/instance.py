@@ -20,6 +20,7 @@ from iceflow.engine.watchdog import Watchdog
 from iceflow.engine.worker import Worker
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm
+from iceflow.net.content_keys import KeyMaker
 from iceflow.store import Store
 from iceflow.stream.layout import LogId
 from iceflow.stream.outlet import Outlet
@@ -167,9 +168,10 @@ class Instance:
         self._home.worker.submit(self._unload, finish, finish)
 
     def _load(self) -> Core:
-        home = self._home
-        self._store = home.open_store()
-        self._core = Core(self._program, self.id, self._site.names, self._store, self._clock, home.worker, home.host)
+        home, site = self._home, self._site
+        self._store = store = home.open_store()
+        keys = KeyMaker(site.trust) if site.trust.encrypts else None
+        self._core = Core(self._program, self.id, site.names, store, self._clock, home.worker, home.host, keys=keys)
         return self._core
 
     def _unload(self) -> None:

@@ -1,7 +1,7 @@
 """A graph together with the code that it runs."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -91,6 +91,14 @@ class Program:
     actors: Mapping[str, Actor]  # each instance runs a copy
     fused: Mapping[str, tuple[Fused, ...]] = field(default_factory=dict)
     timed: Mapping[str, Collection[str]] = field(default_factory=dict)  # each actor's outputs that lead to a window
+
+    def made_public(self) -> "Program":
+        """The same program with no output encrypted, except those of the steps that say `public=False`."""
+        specs = {
+            name: spec if spec.unencrypted == () else replace(spec, unencrypted=spec.outputs)
+            for name, spec in self.graph.actors.items()
+        }
+        return replace(self, graph=replace(self.graph, actors=specs))
 
     def check(self, actor: str) -> None:
         """Ask an actor whether it could run on this host."""

@@ -54,7 +54,7 @@ class Router:
         """Route by this graph from now on. Only when nothing is waiting."""
         producer, writer, spec = self._producer, self.writer, graph.actors[self._producer.actor]
         inside = {spec.name, *(member.name for member in graph.loop_members(spec.name))}
-        self.leaving = {}
+        self.leaving, self._unencrypted = {}, spec.unencrypted or ()
         self._outputs = {
             port: _Output(spec.public.index(port) if port in spec.public else None) for port in spec.outputs
         }
@@ -135,7 +135,8 @@ class Router:
             pieces = max(pieces, len(logs) if edge.link == "partition" else 1)
             if edge.link == "keyed_partition":  # one instance takes every key, but must refuse what several would
                 _keyed(edge, lambda: check_keys(keys_of(records)))
-        for listing in self.writer.put(port, tag, records, shared=readers != 1, pieces=pieces or 1):
+        plain = port in self._unencrypted
+        for listing in self.writer.put(port, tag, records, shared=readers != 1, public=plain, pieces=pieces or 1):
             for number, edge, logs in edges:
                 for log in [self._next_in_turn(number, logs)] if edge.link == "partition" else logs:
                     self._list(log, number, edge, listing, tag)
@@ -145,10 +146,12 @@ class Router:
     def _send_keyed(
         self, port: str, shares: int, edges: list[tuple[int, Edge, list[LogId]]], records: list[Any], tag: Tag
     ) -> None:
-        owners = group_owners(shares)
+        owners, plain = group_owners(shares), port in self._unencrypted
         for share, part in enumerate(_keyed(edges[0][1], lambda: split_by_key(records, owners, shares))):
             if part:
-                for listing in self.writer.put(_share(port, share, shares), tag, part, shared=len(edges) > 1):
+                for listing in self.writer.put(
+                    _share(port, share, shares), tag, part, shared=len(edges) > 1, public=plain
+                ):
                     for number, edge, logs in edges:
                         self._list(logs[share], number, edge, listing, tag)
 

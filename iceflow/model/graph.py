@@ -42,6 +42,7 @@ class ActorSpec:
     follows: str | None = None  # an actor whose instances its own should run beside
     stored_options: Mapping[str, str] = field(default_factory=dict)  # see `Actor.stored_options`; each value's repr
     built_in: bool = True  # IceFlow's own code runs it, so the engine need not watch how it uses its state
+    unencrypted: tuple[str, ...] | None = None  # the outputs that the option `public` opens; None if it was not given
 
     @property
     def ids(self) -> list[InstanceId]:

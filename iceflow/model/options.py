@@ -26,6 +26,7 @@ class StepOptions(TypedDict, total=False):
     buffer_seconds: float | str | None
     prefetch: bool | None
     on_error: OnError | None
+    public: bool | None
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,9 @@ def check_options(step: str, options: Mapping[str, object]) -> None:
     for key in options:
         if key not in StepOptions.__annotations__:
             raise GraphError(f"{step!r} has no option {key!r}; {nearest(key, StepOptions.__annotations__)}", step)
-    if options.get("prefetch") is not None and not isinstance(options["prefetch"], bool):
-        raise GraphError(f"`prefetch` of {step!r} must be true or false, not {options['prefetch']!r}", step)
+    for switch in ("prefetch", "public"):
+        if options.get(switch) is not None and not isinstance(options[switch], bool):
+            raise GraphError(f"`{switch}` of {step!r} must be true or false, not {options[switch]!r}", step)
     if options.get("on_error") not in (None, *get_args(OnError)):
         raise GraphError(f'`on_error` of {step!r} is "fail", "skip" or "divert", not {options["on_error"]!r}', step)
 

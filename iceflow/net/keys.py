@@ -1,6 +1,7 @@
 """An application's trust anchor and the keys that it issues."""
 
 import base64
+import os
 import time
 from pathlib import Path
 from random import Random
@@ -10,6 +11,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from iceflow.model.errors import ConfigError
+from iceflow.net import cipher
 from iceflow.net.certificate import (
     ADMIN,
     NODE,
@@ -35,7 +37,10 @@ CLOCK_SKEW = 3600  # seconds by which a certificate's validity starts before its
 class Keys:
     """What one node holds: its secret, its certificate, and the anchor's certificate that vouches for it."""
 
-    def __init__(self, anchor: Certificate, own: Certificate, secret: ec.EllipticCurvePrivateKey) -> None:
+    def __init__(
+        self, anchor: Certificate, own: Certificate, secret: ec.EllipticCurvePrivateKey, random: Random | None = None
+    ) -> None:
+        """`random` is for simulations only, as in `Anchor.create`."""
         self.anchor = anchor
         self.own = own
         self.certificate: bytes = own.wire
@@ -44,9 +49,19 @@ class Keys:
         self.node: str = holder.node or ""
         self.admin: bool = holder.admin
         self._secret = secret
+        self._random = random
 
     def sign(self, signed: bytes) -> bytes:
         return sign(self._secret, signed)
+
+    def entropy(self, size: int) -> bytes:
+        return os.urandom(size) if self._random is None else self._random.randbytes(size)
+
+    def encrypt_for(self, reader: Certificate, content: bytes) -> bytes:
+        return cipher.encrypt_for(reader.public_key, content, _new_secret(self._random), self.entropy)
+
+    def decrypt(self, encrypted: bytes) -> bytes:
+        return cipher.decrypt_as(self._secret, encrypted)
 
     def check(self, now: float) -> None:
         """Raise ConfigError if other nodes would refuse this key at Unix time `now`."""
@@ -101,7 +116,8 @@ class Anchor:
         key = secret.public_key()
         name = certificate_name(self.app + NODE + generic(node), key, ADMIN if admin else NODE, now)
         end = min(now + valid_for, self.own.not_after)
-        return Keys(self.own, make_certificate(name, key, now - CLOCK_SKEW, end, self.own.name, self._secret), secret)
+        certificate = make_certificate(name, key, now - CLOCK_SKEW, end, self.own.name, self._secret)
+        return Keys(self.own, certificate, secret, self._random)
 
     def save(self, directory: Path, *, durable: bool = True) -> None:
         write_keys(directory, "anchor", {"anchor.cert": self.own}, self._secret, durable)

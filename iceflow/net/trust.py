@@ -67,9 +67,12 @@ class KeyedTrust:
     The caller registers `/<app>/node/<node>`, so that others can fetch this node's certificate.
     """
 
-    def __init__(self, keys: Keys, endpoint: Endpoint) -> None:
+    def __init__(self, keys: Keys, endpoint: Endpoint, *, encrypts: bool = True) -> None:
         self.anchor_id = sha256(keys.anchor.wire).digest()[:8]
         self.certificate = keys.certificate
+        self.encrypts = encrypts
+        self.revocations = 0
+        self.content_keys: dict[Name, bytes] = {}
         self._keys = keys
         self._endpoint = endpoint
         self._clock = endpoint.clock
@@ -103,16 +106,32 @@ class KeyedTrust:
 
     def learn(self, certificate: bytes) -> bool:
         """Take a certificate that came another way. Returns whether the anchor issued it and it is valid now."""
+        return self._if_trusted(certificate) is not None
+
+    def entropy(self, size: int, /) -> bytes:
+        return self._keys.entropy(size)
+
+    def encrypt_for(
+        self, certificate: bytes, content: bytes, done: Callable[[bytes], None], *, node: str | None = None
+    ) -> None:
+        reader = self._if_trusted(certificate)
+        if reader is not None and node in (None, reader.signer.node):
+            done(self._keys.encrypt_for(reader.certificate, content))
+
+    def decrypt(self, encrypted: bytes) -> bytes:
+        return self._keys.decrypt(encrypted)
+
+    def _if_trusted(self, certificate: bytes) -> _Known | None:
         try:
             known = self._examine(certificate)
         except Malformed as error:
             self._endpoint.drops.count(UNTRUSTED, detail=f"a certificate was offered, but {error}")
-            return False
+            return None
         self._admit(known)
-        lapse = self._lapse(known)
-        if lapse:
+        if lapse := self._lapse(known):
             self._endpoint.drops.count(EXPIRED, known.certificate.name, lapse)
-        return not lapse
+            return None
+        return known
 
     def _serve(self, request: Request) -> None:
         name = self._keys.own.name

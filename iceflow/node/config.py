@@ -18,7 +18,7 @@ from iceflow.node.user_code import load_object
 from iceflow.node.yaml_tree import entries, one_or_many, read_yaml
 
 _DEFAULTS = ("prefetch", "buffer_bytes", "buffer_seconds")
-_KEYS = ("app", "params", "actors", "flow", "workers", "nodes", "dimensions", *_DEFAULTS)
+_KEYS = ("app", "params", "actors", "flow", "workers", "nodes", "dimensions", "public", *_DEFAULTS)
 _ONLY_PROGRAMS = "`workers` is for a `flow` that is an @ice.program; give steps and actors `instances`"
 
 
@@ -54,10 +54,11 @@ class _Config:
                 with located(top["app"]):
                     Flow(app)
             defaults = step_options(scope, top, app or self._path.stem)
+            is_public = defaults.pop("public", False)
             program = self._from_python(app, defaults) if "flow" in top else self._from_actors(app, defaults)
             if program is not None:
                 placed = {node: self._instances(program, items) for node, items in nodes.items()}
-                return Draft(program.graph.name, scope.needed, program, placed)
+                return Draft(program.graph.name, scope.needed, program.made_public() if is_public else program, placed)
         except Unresolved:
             pass
         return Draft(app or self._path.stem, scope.needed)

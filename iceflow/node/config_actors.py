@@ -26,6 +26,7 @@ _OPTIONS: dict[str, tuple[Any, Any]] = {  # each one's type and its check
     "buffer_seconds": (float | str | None, parse_buffer_seconds),
     "prefetch": (bool | None, None),
     "on_error": (str | None, None),
+    "public": (bool | None, None),
 }
 _SOURCE_KEYS = ("epoch", "when_full")
 _ACTOR_KEYS = ("run", "with", "from", "name", *_OPTIONS, *_SOURCE_KEYS)

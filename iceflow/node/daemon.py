@@ -53,6 +53,7 @@ class Launch:
     keys: Keys | None
     forwarder: str | None = None
     durable: bool = True
+    encrypts: bool = True
     until_done: bool = False
     certificates: Sequence[bytes] = ()  # of other nodes, if they are known
     reports: bool = False  # its report is wanted, so it asks the others for their counts even if it is stopped early
@@ -98,7 +99,10 @@ class Daemon:
         loop.set_exception_handler(self._on_bug)
         if launch.http is not None:  # slow: a node that fell silent for it in mid-run might be taken for absent
             importlib.import_module("iceflow.view.server")
-        with self._directory() as directory, Session(launch.settings.app, launch.keys, launch.forwarder) as session:
+        with (
+            self._directory() as directory,
+            Session(launch.settings.app, launch.keys, launch.forwarder, encrypts=launch.encrypts) as session,
+        ):
             for certificate in launch.certificates:
                 session.trust.learn(certificate)
             store = open_store(launch.state / NODE_STORE, durable=launch.durable)

@@ -153,7 +153,9 @@ class Hosting:
         prefix = site.names.state(owner.giver_node, instance, owner.generation)
         if role.kind == "give":
             log.info("giving %s to node %r", instance, owner.node)
-            return Giving(site, prefix, self._guarded(instance, home), on_error)
+            return Giving(
+                site, prefix, self._guarded(instance, home), on_error, owner.node, self._identity.moving_secret
+            )
         log.info("fetching %s from node %r", instance, owner.giver_node)
         site.endpoint.reserve(site.names.instance(instance))
         return Taking(

@@ -121,6 +121,8 @@ def _launches(
             keys[node],
             local_run.forwarder,
             durable=run.durable,
+            # What is kept in a state directory may be served through another forwarder when the run is resumed.
+            encrypts=run.durable or not local_run.embedded,
             certificates=[other.certificate for other in keys.values()],
             local_run=local_run,
         )

@@ -24,7 +24,9 @@ from iceflow.io.reading import only_looking
 from iceflow.model.errors import FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.model.messages import write_message
+from iceflow.net.cipher import SECRET_BYTES
 from iceflow.net.clock import Alarm
+from iceflow.net.content_keys import serve_keys
 from iceflow.net.endpoint import Endpoint, Request
 from iceflow.net.name import Name, split, to_uri, value_of
 from iceflow.net.registrar import Registrar
@@ -219,13 +221,16 @@ class Node:
         identity, settings = self._identity, self.settings
         assert identity.run is not None
         identity.starts += 1
+        identity.moving_secret = identity.moving_secret or self._trust.entropy(SECRET_BYTES)
         if not self._commit():
             return
         names = RunNames(settings.app, identity.run)
         self._site = site = Site(self._endpoint, self._registrar, self._trust, names)
         self._registrar.register(names.hint(settings.name), capture=True)
         self._registrar.register(names.node(settings.name))
-        self._endpoint.serve(names.status(settings.name), partial(self._on_status, Documents(self._trust)))
+        statuses = Documents(self._trust, site.document_keys)
+        self._endpoint.serve(names.status(settings.name), partial(self._on_status, statuses))
+        serve_keys(self._endpoint, self._trust, names.hint(settings.name), site.document_keys.secret_of)
         self._endpoint.on_unsolicited = partial(count_unsolicited, self._endpoint.drops, names)
         self.membership = Membership(
             site,

@@ -2,13 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
 from iceflow.model.graph import InstanceId
 from iceflow.model.records import decode_batch, decompress
 from iceflow.model.tags import Tag, parse_tag
+from iceflow.net.cipher import decrypt
+from iceflow.net.content_keys import AskKey
 from iceflow.net.endpoint import Failure
 from iceflow.net.fetch import Fetcher
 from iceflow.net.packet import MAX_PACKET_BYTES
@@ -19,6 +21,7 @@ from iceflow.stream.window import Window, chain
 TARGET_SECONDS = 1.0
 _FIRST_WINDOW_BYTES = 2 * 2**20  # until the consumer's rate has been measured
 _WINDOWS_AHEAD = 64  # known but not yet being fetched; full: no more are asked for
+_AWAITED = b""  # in place of a content key that has yet to come
 
 
 @lru_cache(maxsize=256)  # a tag comes again in window after window, and on edge after edge
@@ -28,7 +31,7 @@ def _tag(*words: bytes) -> Tag:
 
 @dataclass(slots=True)
 class Delivery:
-    """One window and, once they have all arrived and matched their digests, its objects."""
+    """One window and, once they have all arrived and matched their digests, its objects and their content keys."""
 
     producer: InstanceId
     window: Window
@@ -37,10 +40,14 @@ class Delivery:
     payloads: list[bytes]
     cost: int
     number: int = 0
-    missing: int = 0
+    missing: int = 0  # objects and keys
+    secrets: dict[bytes, bytes] = field(default_factory=dict)  # by key id
 
     def records(self, index: int) -> list[Any]:
-        return decode_batch(decompress(self.payloads[index], self.window.objects[index].raw_bytes))
+        listing, payload = self.window.objects[index], self.payloads[index]
+        if listing.key_id is not None:
+            payload = decrypt(self.secrets[listing.key_id], payload)
+        return decode_batch(decompress(payload, listing.raw_bytes))
 
 
 class Inlet:
@@ -77,6 +84,8 @@ class Inlet:
         self._listed: deque[Delivery] = deque()
         self._admitted: deque[Delivery] = deque()
         self._object_bytes = 0
+        self._secrets: dict[bytes, bytes] = {}  # of the last key that came
+        self._asking_keys: dict[bytes, AskKey] = {}
         self.fetcher = Fetcher(site.endpoint, partial(site.hint, producer))
         prefix = site.names.windows(producer, consumer)
         self.reader = Reader(
@@ -106,7 +115,8 @@ class Inlet:
 
     @property
     def trouble(self) -> Failure | None:
-        return self.fetcher.trouble or self.reader.trouble
+        for_keys = (asking.trouble for asking in self._asking_keys.values())
+        return self.fetcher.trouble or self.reader.trouble or next(for_keys, None)
 
     @property
     def ready(self) -> bool:
@@ -130,6 +140,8 @@ class Inlet:
         self._unwatch()
         self.reader.close()
         self.fetcher.clear()
+        for asking in self._asking_keys.values():
+            asking.cancel()
         self._listed.clear()
         self._admitted.clear()
 
@@ -159,12 +171,32 @@ class Inlet:
             self._admitted.append(delivery)
             self.held_bytes += delivery.cost
             for index, listing in enumerate(delivery.window.objects):
+                if listing.key_id is not None and listing.key_id not in delivery.secrets:
+                    self._provide_key(delivery, listing.key_id)
                 if listing.inline is None:
                     delivery.missing += 1
                     name = self._site.names.object(self._producer, listing.partition, listing.number, listing.tag)
                     self.fetcher.fetch(
                         name, listing.segments, listing.digest, partial(self._on_object, delivery, index)
                     )
+        if self.ready:
+            self._on_ready()
+
+    def _provide_key(self, delivery: Delivery, key_id: bytes) -> None:
+        site, owner = self._site, self._site.names.instance(self._producer)
+        if key_id not in self._secrets and key_id not in self._asking_keys:
+            ask, on_secret = partial(site.ask, self._producer), partial(self._on_key, key_id)
+            self._asking_keys[key_id] = AskKey(site.endpoint, site.trust, owner, key_id, ask, on_secret)
+        delivery.secrets[key_id] = self._secrets.get(key_id, _AWAITED)
+        delivery.missing += key_id not in self._secrets
+
+    def _on_key(self, key_id: bytes, secret: bytes) -> None:
+        del self._asking_keys[key_id]
+        self._secrets = {key_id: secret}
+        for delivery in self._admitted:
+            if delivery.secrets.get(key_id) == _AWAITED:
+                delivery.secrets[key_id] = secret
+                delivery.missing -= 1
         if self.ready:
             self._on_ready()
 

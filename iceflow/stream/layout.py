@@ -1,4 +1,4 @@
-"""Where a producer's logs and objects lie in its store."""
+"""Where a producer's logs, objects and content keys lie in its store."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.net.name import digits, generic
 
 SEGMENTS_PER_ROW = 128  # a large object is stored in rows, so that serving one segment never reads all of it
+CONTENT_KEYS = b"K"  # the rows that hold a secret, each under this and the key's id
 
 
 class LogId(NamedTuple):
@@ -45,4 +46,4 @@ def object_keys(partition: int, number: int, segments: int) -> list[bytes]:
 
 
 def is_stream_key(key: bytes) -> bool:
-    return key.startswith((b"w", b"o"))
+    return key.startswith((b"w", b"o", CONTENT_KEYS))

@@ -13,6 +13,7 @@ from iceflow.net.endpoint import Request
 from iceflow.net.name import Name, value_of
 from iceflow.store import MemoryStore, Store
 from iceflow.stream.head import Head
+from iceflow.stream.key_shelf import KeyShelf
 from iceflow.stream.layout import PROGRESS, PUBLIC, LogId
 from iceflow.stream.log import Log, ReportedLog
 from iceflow.stream.pace import FIRST_RECORDS, Pace
@@ -76,6 +77,7 @@ class Outlet:
         self._observed_at = site.clock.now() if observed else -math.inf
         self._rows = Rows(store)
         self._shelf = Shelf(site, producer, self._rows)
+        self._keys = KeyShelf(site, producer, store, self._rows)
         self._expiry = Alarm(site.clock, self._expire)
         self._groups: dict[LogId, Group] = {}
         self._logs: dict[LogId, Log] = {}
@@ -87,6 +89,7 @@ class Outlet:
             self._load(PROGRESS, self._reported(PROGRESS, site.names.progress(producer), readers))
         for consumer in dict.fromkeys([*lanes, *(InstanceId(*log) for log in lasts if log.number)]):
             self._add_lane(consumer, lanes.get(consumer, _CLOSED))
+        self._keys.keep_only(self._shelf.key_ids)
         self._store, self._resumed = MemoryStore(), False  # a lane that is added later has nothing stored
         self.connect(lanes)
         site.endpoint.serve(site.names.head(producer), self._on_head)
@@ -129,6 +132,9 @@ class Outlet:
         for log, number, content, window in committed.entries:
             self._rows.remember(log.key(number), content)
             (self._logs.get(log) or self._add_lane(InstanceId(*log), _CLOSED)).append(content, window)
+        if committed.keys:  # the writer goes on with the last of these, and never returns to an earlier one
+            self._keys.add(committed.keys)
+            self._keys.keep_only({committed.keys[-1].id, *self._shelf.key_ids})
         for log in dict.fromkeys(entry[0] for entry in committed.entries):
             self._announce(log)
 
@@ -136,6 +142,7 @@ class Outlet:
         self._site.endpoint.unserve(self._site.names.head(self._producer))
         self._expiry.cancel()
         self._shelf.close()
+        self._keys.close()
         for unwatch in self._watches:
             unwatch()
         for log in self._logs.values():

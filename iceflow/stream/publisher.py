@@ -16,6 +16,7 @@ from iceflow.model.messages import dump, load, read_message
 from iceflow.model.options import check_actor_name, parse_buffer_bytes, parse_retain
 from iceflow.model.tags import MAX_EPOCH, Tag
 from iceflow.net.ask import Ask
+from iceflow.net.content_keys import KeyMaker
 from iceflow.net.name import generic, stored_uri
 from iceflow.net.packet import Data
 from iceflow.net.registrar import Registrar
@@ -49,6 +50,8 @@ class Publisher:
     Anyone else with a key may listen in, and reads as far back as `retain` keeps. With `state`, a record is on disk
     when `send` returns, and a new publisher on that directory continues the stream. Without `state`, leaving the block
     waits until the named subscribers have all that was sent, and raises `FlowError` if one does not take it.
+
+    With `keys`, records are encrypted for those who hold a key of the application, unless the stream is `public`.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Publisher:
         subscribers: Sequence[str] = (),
         retain: bool | float | str | None = None,
         buffer_bytes: int | str = "16MiB",
+        public: bool = False,
     ) -> None:
         if isinstance(subscribers, str) or len(subscribers) > MAX_LANES or stream in subscribers:
             raise ConfigError(f"`subscribers` is a list of at most {MAX_LANES} names, other than the stream's own")
@@ -71,6 +75,7 @@ class Publisher:
         self._keys = choose_keys(keys, insecure)
         self._forwarder = forwarder
         self._state = state
+        self._encrypts = self._keys is not None and not public
         self._retain = parse_retain(stream, retain)
         self._limit = parse_buffer_bytes(stream, buffer_bytes) or 1
         self._subscribers = [InstanceId(check_actor_name(name), 1) for name in sorted(set(subscribers))]
@@ -197,7 +202,9 @@ class Publisher:
         stack.callback(site.close)
         for subscriber in self._subscribers:
             site.place(subscriber, None)
-        self._writer = Writer(names, self._id, self._saved["writer"], max(min(self._limit // 4, OBJECT_BYTES), 256))
+        object_bytes = max(min(self._limit // 4, OBJECT_BYTES), 256)
+        keys = KeyMaker(session.trust) if self._encrypts else None
+        self._writer = Writer(names, self._id, self._saved["writer"], object_bytes, keys)
         self._outlet = Outlet(
             site,
             self._id,

@@ -39,9 +39,9 @@ def choose_keys(
 
 
 class Session:
-    """Make it on the running event loop. Without `keys` nothing is authenticated."""
+    """Make it on the running event loop. Without `keys` nothing is authenticated or encrypted."""
 
-    def __init__(self, app: Name, keys: Keys | None, forwarder: str | None) -> None:
+    def __init__(self, app: Name, keys: Keys | None, forwarder: str | None, *, encrypts: bool = True) -> None:
         if keys is not None and keys.app != app:
             raise ConfigError(
                 f"these keys are for the application {to_uri(keys.app)}, not for {to_uri(app)}; "
@@ -51,7 +51,9 @@ class Session:
         self.node = keys.node if keys else ""
         self.forwarder = find_forwarder(forwarder)
         self.endpoint = Endpoint(SocketFace(self.forwarder), LoopClock(), Random())
-        self.trust: Trust = KeyedTrust(keys, self.endpoint) if keys else Insecure(self.endpoint.drops)
+        self.trust: Trust = (
+            KeyedTrust(keys, self.endpoint, encrypts=encrypts) if keys else Insecure(self.endpoint.drops)
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -51,6 +51,7 @@ class Rows:
 class _Object:
     tag: list[bytes]
     segments: int
+    key_id: bytes | None
     windows: int = 0
     name: Name = b""  # once it has been asked for; one that rides in its windows never is
 
@@ -65,11 +66,16 @@ class Shelf:
         self._objects: dict[tuple[int, int], _Object] = {}
         site.endpoint.serve(self._prefix, self._on_request)
 
+    @property
+    def key_ids(self) -> set[bytes | None]:
+        """The content keys that its objects need."""
+        return {kept.key_id for kept in self._objects.values()}
+
     def keep(self, listing: Listing) -> tuple[int, int]:
         """Note one more window that lists this object. Returns what to `release` when that window goes."""
         key = (listing.partition, listing.number)
         if key not in self._objects:
-            self._objects[key] = _Object(listing.tag, listing.segments)
+            self._objects[key] = _Object(listing.tag, listing.segments, listing.key_id)
         self._objects[key].windows += 1
         return key
 

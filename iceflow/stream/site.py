@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 from iceflow.model.graph import InstanceId
 from iceflow.net.ask import Ask
+from iceflow.net.content_keys import KeyMaker
 from iceflow.net.endpoint import Endpoint
 from iceflow.net.name import Name
 from iceflow.net.packet import Data
@@ -72,6 +73,7 @@ class Site:
         self.registrar = registrar
         self.trust = trust
         self.names = names
+        self.document_keys = KeyMaker(trust)  # for what a node says of itself; they are never stored
         self.hosts: dict[InstanceId, str | None] = {}  # None: any key holder, wherever the instance's prefix leads
         self.nodes: set[str | None] = set()  # that have ever been hosts
         self._hints: dict[InstanceId, Name | None] = {}

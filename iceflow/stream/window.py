@@ -12,6 +12,7 @@ from iceflow.model.errors import Malformed
 from iceflow.model.limits import MAX_BATCH_BYTES
 from iceflow.model.messages import read_message, write_message
 from iceflow.model.times import AFTER_ALL, BEFORE_ALL
+from iceflow.net.content_keys import KEY_ID_BYTES
 from iceflow.net.name import Name
 from iceflow.net.packet import MAX_PACKET_BYTES
 
@@ -33,6 +34,7 @@ class Listing(NamedTuple):
     segments: int
     digest: bytes  # SHA-256 of the payload
     inline: bytes | None = None  # the payload itself, if it is small
+    key_id: bytes | None = None  # of the content key, if the payload is encrypted; otherwise left out on the wire
 
 
 def are_counts(values: Collection[Any]) -> bool:
@@ -43,15 +45,17 @@ def are_counts(values: Collection[Any]) -> bool:
 def _listings(rows: list[Any]) -> list[Listing]:
     if not rows:
         return []
-    if set(map(type, rows)) == {list} and set(map(len, rows)) == {len(Listing._fields)}:
-        edges, partitions, numbers, tags, records, sizes, segments, digests, inlines = zip(*rows, strict=True)
+    if set(map(type, rows)) == {list} and set(map(len, rows)) <= {len(Listing._fields) - 1, len(Listing._fields)}:
+        listings = list(itertools.starmap(Listing, rows))
+        edges, partitions, numbers, tags, records, sizes, segments, digests, inlines, keys = zip(*listings, strict=True)
         if (
             are_counts(edges + partitions + numbers + records + sizes + segments)
             and set(map(type, tags)) == {list}
             and set(map(type, itertools.chain(digests, *tags))) == {bytes}
-            and set(map(type, inlines)) <= {bytes, NoneType}
+            and set(map(type, inlines + keys)) <= {bytes, NoneType}
+            and all(len(key_id) == KEY_ID_BYTES for key_id in set(keys) - {None})
         ):
-            return list(map(Listing._make, rows))
+            return listings
     raise Malformed("a message with a bad 'objects'")
 
 
@@ -77,7 +81,8 @@ class Window:
             extra["watermark"] = self.watermark
         if self.mark is not None:
             extra["mark"] = self.mark
-        return write_message(objects=self.objects, frontier=self.frontier, previous=self.previous, **extra)
+        objects = [listing if listing.key_id else listing[:-1] for listing in self.objects]
+        return write_message(objects=objects, frontier=self.frontier, previous=self.previous, **extra)
 
     @classmethod
     def decode(cls, content: bytes) -> "Window":

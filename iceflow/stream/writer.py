@@ -10,8 +10,10 @@ from iceflow.model.graph import InstanceId
 from iceflow.model.records import TooLarge, compress, encode_batch
 from iceflow.model.tags import Tag, tag_words
 from iceflow.model.times import cut
+from iceflow.net.cipher import encrypt
+from iceflow.net.content_keys import ContentKey, KeyMaker
 from iceflow.store import Batch
-from iceflow.stream.layout import PROGRESS, PUBLIC, SEGMENTS_PER_ROW, LogId, object_key
+from iceflow.stream.layout import CONTENT_KEYS, PROGRESS, PUBLIC, SEGMENTS_PER_ROW, LogId, object_key
 from iceflow.stream.names import RunNames
 from iceflow.stream.window import ENTRY_BYTES, LEAST_SEGMENT_BYTES, Listing, Promise, Window, chain, segment_bytes
 
@@ -27,17 +29,25 @@ class Publication:
     """What one commit stored, and what may be published once that commit has returned."""
 
     rows: dict[bytes, bytes] = field(default_factory=dict)  # the objects' payloads, by store key
+    keys: list[ContentKey] = field(default_factory=list)  # those that it was the first to use, oldest first
     entries: list[tuple[LogId, int, bytes, Window | None]] = field(default_factory=list)
 
 
 class Writer:
-    """Numbers a producer's objects and log entries. Numbers only rise, provided that `saved` is committed with them."""
+    """Numbers a producer's objects and log entries. Numbers only rise, provided that `saved` is committed with them.
 
-    def __init__(self, names: RunNames, producer: InstanceId, saved: Any = None, object_bytes: int = OBJECT_BYTES):
+    With `keys`, each object that is not `public` is encrypted: once, however many read it.
+    """
+
+    def __init__(
+        self, names: RunNames, producer: InstanceId, saved: Any, object_bytes: int, keys: KeyMaker | None
+    ) -> None:
         self.pending_bytes = 0  # put since the last `seal`
         self._names = names
         self._producer = producer
         self._object_bytes = object_bytes
+        self._keys = keys
+        self._last_key: ContentKey | None = None
         partitions, heads = saved or ({}, [])
         self._partitions = {share: list(at) for share, at in partitions.items()}  # its partition and last object
         self._heads: dict[LogId, tuple[int, bytes, Promise]] = {
@@ -60,11 +70,13 @@ class Writer:
         """Give a share of some output its partition, if it has none."""
         self._partitions.setdefault(share, [len(self._partitions) + 1, 0])
 
-    def put(self, share: str, tag: Tag, records: list[Any], *, shared: bool, pieces: int = 1) -> list[Listing]:
+    def put(
+        self, share: str, tag: Tag, records: list[Any], *, shared: bool, public: bool = False, pieces: int = 1
+    ) -> list[Listing]:
         """Make objects of `records`, of about equal size and if possible a multiple of `pieces` in number."""
         words = tag_words(tag)
         if len(records) == 1:
-            return [self._store(share, words, encode_batch(records), 1, shared)]
+            return [self._store(share, words, encode_batch(records), 1, shared, public)]
         encoded: list[tuple[bytes, int]] = []
         at = 0
         record_bytes = self._record_bytes.get(share) or len(encode_batch(records[:1]))
@@ -87,7 +99,7 @@ class Writer:
             if 4 * len(raw) < self._object_bytes and pieces == 1:
                 step = self._step(len(records) - at, record_bytes, 1)
         # Only now, so that a record that cannot be encoded leaves nothing behind.
-        return [self._store(share, words, raw, count, shared) for raw, count in encoded]
+        return [self._store(share, words, raw, count, shared, public) for raw, count in encoded]
 
     def list_for(self, log: LogId, edge: int, listing: Listing) -> None:
         self._listed.setdefault(log, []).append(Listing._make((edge, *listing[1:])))
@@ -119,6 +131,8 @@ class Writer:
         sealed, self._next, self.pending_bytes = self._next, Publication(), 0
         for key, row in sealed.rows.items():
             batch.put(key, row)
+        for key_id, secret in sealed.keys:
+            batch.put(CONTENT_KEYS + key_id, secret)
         for log, number, content, _ in sealed.entries:
             batch.put(log.key(number), content)
         return sealed
@@ -128,11 +142,13 @@ class Writer:
         rounds = max(round(records / (fitting * pieces)), 1)
         return -(-records // (rounds * pieces))
 
-    def _store(self, share: str, words: list[bytes], raw: bytes, records: int, shared: bool) -> Listing:
+    def _store(self, share: str, words: list[bytes], raw: bytes, records: int, shared: bool, public: bool) -> Listing:
         self.open(share)
         self._partitions[share][1] += 1
         partition, number = self._partitions[share]
-        payload = compress(raw)
+        payload, key_id = compress(raw), None
+        if self._keys is not None and not public:
+            payload, key_id = self._encrypt(payload, self._keys)
         size = LEAST_SEGMENT_BYTES
         if len(payload) > size:
             size = segment_bytes(self._names.object(self._producer, partition, number, words))
@@ -142,7 +158,15 @@ class Writer:
             self._next.rows[object_key(partition, number, row)] = payload[at : at + size]
         self.pending_bytes += len(raw)
         inline = payload if len(payload) <= (_INLINE_SHARED_BYTES if shared else _INLINE_BYTES) else None
-        return Listing(0, partition, number, words, records, len(raw), segments, sha256(payload).digest(), inline)
+        digest = sha256(payload).digest()
+        return Listing(0, partition, number, words, records, len(raw), segments, digest, inline, key_id)
+
+    def _encrypt(self, payload: bytes, keys: KeyMaker) -> tuple[bytes, bytes]:
+        key = keys.use()
+        if key is not self._last_key:
+            self._last_key = key
+            self._next.keys.append(key)
+        return encrypt(key.secret, payload, keys.entropy), key.id
 
     def _write_windows(
         self, log: LogId, listings: list[Listing], before: Promise, promise: Promise, offset: int | None

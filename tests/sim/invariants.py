@@ -17,7 +17,7 @@ from tests.sim.history import Histories
 from tests.sim.process import Violation
 
 # Answers to these describe the moment. Their names are random, so only a repeated Interest gets a second one.
-_QUESTIONS = (generic("head"), generic("status"), generic("verdict"), WHERE)
+_QUESTIONS = (generic("head"), generic("status"), generic("verdict"), generic("content-key"), WHERE)
 
 
 class Stream:
