@@ -6,11 +6,12 @@ from iceflow.engine import budgets
 from iceflow.engine.record import Record
 from iceflow.model.change import Stage
 from iceflow.model.graph import InstanceId
+from iceflow.net.cipher import NONCE_BYTES
 from iceflow.net.link import Frame
 from iceflow.net.name import digits, generic, keyword, read_digits, segment, split, to_uri
 from iceflow.net.packet import DATA, Data, Interest
 from iceflow.store.batch import Change
-from iceflow.stream.layout import PROGRESS, PUBLIC, LogId, object_key
+from iceflow.stream.layout import CONTENT_KEYS, PROGRESS, PUBLIC, LogId, object_key
 from iceflow.stream.numbered import WHERE
 from iceflow.stream.window import Window, chain
 from tests.sim.history import Histories
@@ -50,6 +51,7 @@ class Watch:
         self._lanes = {producer: budgets.lanes(graph, producer) for producer in graph.ids}
         self._logs = defaultdict(dict)  # each producer's streams by their prefix in its store
         self._listed = defaultdict(list)  # for a producer and an object's key: the streams and windows that list it
+        self._nonces = {}  # for each secret and nonce, the object that they encrypted
         self._names = None
         self._served, self._reports, self._segments = {}, {}, {}
         self._rescaled = self.histories.rescaled  # room is not checked beside these, since the shares of it change
@@ -193,7 +195,17 @@ class Watch:
             self._listed[producer, key].append((stream, number))
             name = self._names.object(producer, listing.partition, listing.number, listing.tag)
             self._segments[name] = self._listed[producer, key]
+            if listing.key_id is not None:
+                self._check_encryption(self._disks[producer], listing, name)
         return bool(window.objects)
+
+    def _check_encryption(self, disk, listing, name):
+        secret = disk.get(CONTENT_KEYS + listing.key_id)
+        if secret is None:
+            raise Violation(f"{to_uri(name)} was committed without its content key")
+        nonce = disk.get(object_key(listing.partition, listing.number, 0))[:NONCE_BYTES]
+        if self._nonces.setdefault((secret, nonce), name) != name:
+            raise Violation(f"a nonce was used twice under one key, the second time for {to_uri(name)}")
 
     def _collect(self, stream, number):
         for reader, read in stream.read.items():

@@ -1,0 +1,167 @@
+"""Records and state cross simulated links only as ciphertext, and key holders read them through any fault."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+import iceflow as ice
+from iceflow.model.graph import InstanceId
+from iceflow.net import cipher
+from iceflow.net.content_keys import CONTENT_KEY, AskKey
+from iceflow.net.keys import Anchor
+from iceflow.net.packet import make_data
+from iceflow.net.trust import KeyedTrust
+from iceflow.stream.layout import CONTENT_KEYS
+from iceflow.stream.site import Site
+from tests.sim.faults import altered
+from tests.sim.network import parse
+from tests.sim.world import Collect, Listed, World, weather
+
+READ = InstanceId("read", 1)
+APART = {"a": ["read"], "b": ["write"]}
+WORDS = [Random(n).randbytes(16) for n in range(200)]  # random, so that compression does not hide them
+BLOBS = [Random(n).randbytes(20_000) for n in range(6)]
+
+
+def copying(records, pause=0.01, **options):
+    flow = ice.Flow("copy")
+    flow.source(Listed(records, pause=pause), name="read", **options).sink(Collect(), name="write")
+    return flow
+
+
+def written(world):
+    return [record for _, record in world.finish()["write"]]
+
+
+def recording(world):
+    """All that crosses between the first two forwarders from now on."""
+    frames = bytearray()
+    world.net.forwarders[0].trunks[0].tap = lambda frame, sender: frames.extend(frame)
+    return frames
+
+
+def stored_keys(world):
+    return [row.removeprefix(CONTENT_KEYS) for row, _ in world.disks[READ].scan(CONTENT_KEYS)]
+
+
+@pytest.mark.parametrize("records", [WORDS, BLOBS], ids=["in windows", "in objects"])
+@pytest.mark.parametrize("public", [None, False, True])
+def test_a_link_shows_records_only_if_their_step_is_public(records, public):
+    world = World(copying(records, public=public), nodes=APART, forwarders=2, keys=True)
+    link = recording(world)
+    assert written(world) == records
+    assert {record[:16] in link for record in records} == {bool(public)}
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_public_opens_no_step_that_was_not_chosen(everything):
+    flow = ice.Flow("steps")
+    read = flow.source(Listed(WORDS), name="read", public=False if everything else None)
+    opened = read.map(lambda word: word[::-1], name="open", public=not everything or None)
+    opened.sink(Collect(), name="write")
+    program = flow.compile().made_public() if everything else flow.compile()
+    world = World(program, nodes={"a": ["read", "write"], "b": ["open"]}, forwarders=2, keys=True)
+    link = recording(world)
+    assert written(world) == [word[::-1] for word in WORDS]
+    assert [word for word in WORDS if word in link or word[::-1] not in link] == []
+
+
+def test_state_that_moves_stays_hidden_even_if_all_results_are_public():
+    def count(state, number):
+        return state or WORDS[number % 20], [number]
+
+    flow = ice.Flow("moving")
+    pairs = flow.source(Listed([(n % 20, n) for n in range(3000)], pause=0.02), name="read")
+    pairs.stateful(count, name="count", instances={"min": 1, "max": 2}).sink(Collect(), name="write")
+    nodes = {"a": ["read", "write"], "b": ["count"], "c": []}
+    world = World(flow.compile().made_public(), nodes=nodes, forwarders=2, keys=True)
+    link = recording(world)
+    world.run_until(lambda: len(world.results["write"]) > 100)
+    assert world.have("scale", "count", 2) is None and world.have("drain", "b") is None
+    assert sorted(number for _, number in written(world)) == list(range(3000))
+    assert world.host_of("count/1").name != "b" and not any(word in link for word in WORDS)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_nonce_is_used_twice_under_one_key_through_crashes(seed, monkeypatch):
+    """It sees every encryption, also those of commits that a crash has lost."""
+    uses = Counter()
+
+    class Counting:
+        def __init__(self, secret):
+            self.secret, self.decrypt = secret, AESGCM(secret).decrypt
+
+        def encrypt(self, nonce, *rest):
+            uses[self.secret, nonce] += 1
+            return AESGCM(self.secret).encrypt(nonce, *rest)
+
+    monkeypatch.setattr(cipher, "AESGCM", Counting)
+    world = World(copying(WORDS), seed, nodes=APART, forwarders=2, keys=True)
+    for start in (0.05, 0.15):
+        world.clock.call_later(start, lambda: world.restart("a", down=0.02))
+    assert [record for _, record in weather(world)["write"]] == WORDS
+    assert len({secret for secret, _ in uses}) > 3 and set(uses.values()) == {1}
+
+
+def truncated(frame, data):
+    return make_data(data.name, data.content[:-1], final_block=data.final_block)
+
+
+@pytest.mark.parametrize("damage", [truncated, lambda frame, data: altered(frame, data.content)])
+@pytest.mark.parametrize(
+    ("word", "reasons"), [(b"data", {"bad digest"}), (CONTENT_KEY, {"bad signature", "untrusted key"})]
+)
+def test_a_damaged_ciphertext_is_counted_and_fetched_again(damage, word, reasons):
+    world = World(copying(BLOBS), nodes=APART, keys=True)
+    face = world.net.face(world.hosts["a"].endpoint)
+
+    def damage_once(frame, sender):
+        what, packet = parse(frame)
+        if what != "data" or not packet.name.startswith(world.names.instance(READ)) or word not in packet.name:
+            return frame
+        face.hook = None
+        return damage(frame, packet)
+
+    face.hook = damage_once
+    assert written(world) == BLOBS
+    assert sum(world.hosts["b"].endpoint.drops.counts[reason] for reason in reasons) == 1
+
+
+def test_a_backlog_keeps_its_key_through_restarts_and_keys_that_nothing_needs_go():
+    world = World(copying(range(3000), pause=0.05), nodes=APART, keys=True)
+    world.run_until(lambda: world.results["write"])
+    world.crash("b")
+    for _ in range(3):
+        world.restart("a")
+        world.run(0.2)
+    assert len(stored_keys(world)) > 2
+    world.start("b")
+    world.run(2)
+    world.restart("a")
+    world.run(2)
+    assert len(stored_keys(world)) <= 2
+    assert written(world) == list(range(3000))
+
+
+@pytest.mark.parametrize("asker", ["member", "stranger", "expired"])
+def test_a_content_key_is_handed_only_to_a_valid_certificate_of_the_application(asker):
+    world = World(copying(WORDS, retain=True), nodes=APART, keys=True)
+    world.finish()
+    endpoint, now, secrets = world.net.endpoint(world.net.forwarders[0]), world.clock.wall(), []
+    trust = KeyedTrust(world.anchor.issue("asker", now=now), endpoint)
+    trust.learn(world.hosts["a"].keys.certificate)
+    if asker == "stranger":
+        trust.certificate = Anchor.create(world.app, now).issue("asker", now=now).certificate
+    elif asker == "expired":
+        trust.certificate = world.anchor.issue("asker", now=now - 100, valid_for=10).certificate
+    answers = []
+    world.net.face(endpoint).tap = lambda frame, sender: answers.append(parse(frame)[0] == "data")
+    site = Site(endpoint, None, trust, world.names)
+    site.place(READ, "a")
+    (key_id,) = stored_keys(world)
+    AskKey(endpoint, trust, world.names.instance(READ), key_id, lambda *asked: site.ask(READ, *asked), secrets.append)
+    world.run(3)
+    assert any(answers) == (asker == "member")
+    assert secrets == ([world.disks[READ].get(CONTENT_KEYS + key_id)] if asker == "member" else [])
