@@ -10,6 +10,7 @@ from typing import Any
 from iceflow.model.copying import IMMUTABLE
 
 _CONTAINERS = (MutableMapping, MutableSequence, MutableSet)
+_ENGINE = ("iceflow.api.", "iceflow.model.")  # their functions may wrap a user's, but return none of their globals
 
 
 def keeps_mutable_objects(fn: object) -> bool:
@@ -46,7 +47,8 @@ def _captured_by(fn: FunctionType) -> Iterator[Any]:
         return
     yield fn.__defaults__
     yield from (fn.__kwdefaults__ or {}).values()
-    yield from (fn.__globals__.get(name) for name in _names(fn.__code__))
+    if not (fn.__module__ or "").startswith(_ENGINE):
+        yield from (fn.__globals__.get(name) for name in _names(fn.__code__))
     for cell in fn.__closure__ or ():
         with suppress(ValueError):  # the variable has no value yet
             yield cell.cell_contents
