@@ -13,6 +13,7 @@ from iceflow.model.copying import Sharing
 from iceflow.model.errors import InputError
 from iceflow.model.records import decode_batch, encode_batch, pack, unpack
 from iceflow.model.tags import Tag
+from iceflow.store import disk
 
 Batches = Iterable[tuple[Tag, list[Any]]]
 
@@ -26,9 +27,9 @@ class Spool(Sink[Any]):
         self._directory = directory
 
     def open(self, context: Context, position: Any) -> None:
-        self._directory.mkdir(parents=True, exist_ok=True)
+        disk.make_directories(self._directory, durable=context.durable)
         self._durable = context.durable
-        self._file = (self._directory / str(context.instance)).open("ab")
+        self._file = open(self._directory / str(context.instance), "ab", opener=disk.private)  # noqa: SIM115
         if self._file.tell() < (position or 0):
             raise InputError(f"{self._file.name} has lost records that were committed; start afresh")
         self._file.truncate(position or 0)

@@ -12,6 +12,7 @@ import mmh3
 from iceflow.io.blocks import FileBlocks
 from iceflow.io.paths import explained, input_name, open_input
 from iceflow.model.errors import InputError
+from iceflow.store import disk
 
 _FILE_NAME = "inputs-v1.json"
 _SETTLED_NS = 2 * 10**9  # a file changed more recently could change again without its times showing it
@@ -47,8 +48,9 @@ class Inventory:
     def save(self) -> None:
         if self._file is not None:
             with explained(f"write {self._file}"):
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                self._file.write_text(json.dumps(self.entries))
+                disk.make_directories(self._file.parent, durable=False)
+                with open(self._file, "w", opener=disk.private) as file:
+                    file.write(json.dumps(self.entries))
 
     def require(self, digest: bytes) -> None:
         if digest != self.digest:

@@ -8,6 +8,7 @@ from typing import IO, NamedTuple, TypeAlias
 
 from iceflow.model.errors import InputError
 from iceflow.model.records import decode_batch, encode_batch
+from iceflow.store import disk
 
 Received: TypeAlias = tuple[str, bytes, bool]  # topic, payload, and whether it was retained
 
@@ -75,7 +76,7 @@ class Backlog:
         try:
             if self._file is None or self._file.closed or self._file.tell() >= _FILE_BYTES:
                 if self._directory is not None:
-                    self._directory.mkdir(parents=True, exist_ok=True)
+                    disk.make_directories(self._directory, durable=False)
                 self._file = tempfile.TemporaryFile(dir=self._directory)  # noqa: SIM115
             stored = _Stored(self._file, self._file.tell(), len(data))
             self._file.write(data)

@@ -69,7 +69,7 @@ class Spool(Stream):
         self._offset = offset
         self._splices = hasattr(os, "splice") and stat.S_ISFIFO(os.fstat(fd).st_mode)
         self._ended = (directory / "ended").exists()
-        directory.mkdir(parents=True, exist_ok=True)
+        disk.make_directories(directory, durable=False)
         self._starts = sorted(int(file.name) for file in directory.glob("[0-9]*")) or [0]
         self._last = os.open(self._file(self._starts[-1]), os.O_RDWR | os.O_CREAT, 0o600)
         self._end = self._starts[-1] + os.fstat(self._last).st_size
@@ -139,7 +139,7 @@ class Spool(Stream):
             self._end += moved
             if not moved:
                 self._start_file()
-                (self._directory / "ended").touch()
+                disk.create_file(self._directory / "ended")
                 self._ended = True
                 return
 

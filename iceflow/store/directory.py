@@ -1,4 +1,4 @@
-"""A node's state directory: ours, of a format that we know, and used by one process at a time."""
+"""A node's state directory: ours, private, of a format that we know, and used by one process at a time."""
 
 import fcntl
 import os
@@ -11,6 +11,7 @@ from typing import Self
 from iceflow.model.errors import ConfigError, StoreError
 from iceflow.store import disk
 from iceflow.store.mounts import refuse_network_file_system
+from iceflow.store.privacy import make_private
 
 FORMAT_VERSION = 2
 
@@ -36,6 +37,7 @@ class StateDirectory:
         try:
             disk.make_directories(self.path, durable=durable)
             self._check_format()  # before the lock file is made, so that nothing is left in a stranger's directory
+            make_private(self.path)
             self._take_lock()
             if not self._check_format():
                 disk.replace_file(self.path / _FORMAT, b"%d\n" % FORMAT_VERSION, durable=durable)
@@ -66,7 +68,7 @@ class StateDirectory:
         self.close()
 
     def _take_lock(self) -> None:
-        self._lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o644)
+        self._lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         if not _locks(self._lock, fcntl.LOCK_EX):
             time.sleep(_GLANCE_SECONDS)
         if not _locks(self._lock, fcntl.LOCK_EX):

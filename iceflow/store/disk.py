@@ -1,5 +1,6 @@
-"""What everything on disk shares: making directory entries durable, and the words for what can go wrong."""
+"""What everything on disk shares: private files, durable directory entries, and the words for what can go wrong."""
 
+import contextlib
 import errno
 import os
 import resource
@@ -15,11 +16,26 @@ class TooManyFiles(StoreError):
 
 
 def make_directories(path: Path, *, durable: bool) -> None:
-    missing = [directory for directory in (path, *path.parents) if not directory.exists()]
-    path.mkdir(parents=True, exist_ok=True)
-    if durable:
-        for directory in missing:
+    """Create `path` for its owner alone, if it is missing.
+
+    A missing directory above it is as open as its own parent, because the user's files may go there too.
+    """
+    for directory in reversed([directory for directory in (path, *path.parents) if not directory.exists()]):
+        mode = 0o700 if directory == path else 0o700 | (directory.parent.stat().st_mode & 0o055)
+        directory.mkdir(mode, exist_ok=True)
+        if durable:
             flush(directory.parent)
+
+
+def private(path: str | Path, flags: int) -> int:
+    """An `opener` for `open`, with which a new file is for its owner alone."""
+    return os.open(path, flags, 0o600)
+
+
+def create_file(path: Path) -> None:
+    """An empty private file, unless there is one. That is not opened, since closing it would drop its POSIX locks."""
+    with contextlib.suppress(FileExistsError):
+        os.close(private(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
 
 
 def flush(path: Path) -> None:
@@ -34,7 +50,8 @@ def flush(path: Path) -> None:
 def replace_file(path: Path, content: bytes, *, durable: bool) -> None:
     """A reader finds the old content or the new, whole. A crash may leave `<name>.new` beside it."""
     new = path.with_name(f"{path.name}.new")
-    new.write_bytes(content)
+    with open(new, "wb", opener=private) as file:
+        file.write(content)
     if durable:
         flush(new)
     new.replace(path)

@@ -16,7 +16,7 @@ _RECORD = struct.Struct("<QI")  # commits, and their CRC-32
 class Witness:
     def __init__(self, store: Path) -> None:
         self.path = store.with_name(store.name + "-commits")
-        self._file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644)
+        self._file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
 
     def is_blank(self) -> bool:
         return os.fstat(self._file).st_size == 0
