@@ -11,6 +11,7 @@ from typing import IO, Any, Literal
 
 from iceflow.engine.actor import Context
 from iceflow.engine.connectors import Sink, Source
+from iceflow.io.csv_formulas import Formulas
 from iceflow.io.csv_layout import DELIMITERS, CsvOptions
 from iceflow.io.csv_reading import CsvRecords
 from iceflow.io.csv_rows import reader_of
@@ -33,7 +34,8 @@ class Csv(TextFile):
     `repeated_header` says whether a row that equals the header is to be skipped or kept, where that is not evident.
 
     As a sink it takes dicts, other records with named fields, tuples, lists and frames. The header is `columns`, or
-    else the first record's names.
+    else the first record's names. Text that a spreadsheet would run as a formula gets a leading apostrophe, unless
+    `formulas` is "keep".
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Csv(TextFile):
         encoding: str = "utf-8",
         errors: str = "strict",
         existing: Existing = None,
+        formulas: Literal["escape", "keep"] = "escape",
     ) -> None:
         super().__init__(path, follow=follow, encoding=encoding, errors=errors, existing=existing)
         if not isinstance(header, bool):
@@ -68,6 +71,9 @@ class Csv(TextFile):
             raise ConfigError(f'`fill` is the text for fields that a row lacks, such as "", not {fill!r}')
         if repeated_header not in (None, "skip", "keep"):
             raise ConfigError(f'`repeated_header` is "skip" or "keep", not {repeated_header!r}')
+        if formulas not in ("escape", "keep"):
+            raise ConfigError(f'`formulas` is "escape" or "keep", not {formulas!r}')
+        self._escapes = formulas == "escape"
         names = None if columns is None else tuple(columns)
         self._options = CsvOptions(header, names, delimiter, quote, skip, fill, repeated_header)
 
@@ -80,7 +86,7 @@ class Csv(TextFile):
         for option in ("skip", "repeated_header"):
             if getattr(self._options, option) is not None:
                 raise ConfigError(f"`{option}` is for reading; remove it from the sink that writes {self.path}")
-        return CsvSink(self.path, self.charset, self._options, self.existing)
+        return CsvSink(self.path, self.charset, self._options, self.existing, escapes=self._escapes)
 
 
 class CsvSource(FileSource[Any]):
@@ -104,8 +110,12 @@ class CsvSink(FileSink[Any]):
     columns of its header.
     """
 
-    def __init__(self, path: str, charset: Charset, options: CsvOptions, existing: Existing = None) -> None:
+    def __init__(
+        self, path: str, charset: Charset, options: CsvOptions, existing: Existing = None, *, escapes: bool = True
+    ) -> None:
         super().__init__(path, charset, existing)
+        self._escapes = escapes
+        self._formulas = Formulas(options.delimiter or ",", options.quote)
         self._options = options
         self._columns: tuple[Any, ...] | None = options.columns
         self._first_row: list[str] = []  # of the file that it adds to
@@ -113,7 +123,8 @@ class CsvSink(FileSink[Any]):
     def stored_options(self) -> Mapping[str, object]:
         options = self._options
         layout = {"header": options.header, "columns": options.columns, "delimiter": options.delimiter or ","}
-        return {**super().stored_options(), **layout, "quote": options.quote}
+        formulas = "escape" if self._escapes else "keep"
+        return {**super().stored_options(), **layout, "quote": options.quote, "formulas": formulas}
 
     def open(self, context: Context, position: Any) -> None:
         written, self._columns = position or (None, self._options.columns)
@@ -123,14 +134,14 @@ class CsvSink(FileSink[Any]):
         return super().flush(), self._columns
 
     def header(self) -> str:
-        return self._text([self._columns]) if self._columns and self._options.header else ""
+        return self._text([self._titles(self._columns)]) if self._columns and self._options.header else ""
 
     def continue_text(self, text: IO[str]) -> None:
         if not self._options.header:
             return
         rows = reader_of(text, self._options.delimiter or ",", self._options.quote, spaced=False)
-        self._first_row = [name.strip() for name in next(filter(None, rows), [])]
-        names = [str(name).strip() for name in self._columns or ()]
+        self._first_row = [self._bare(name) for name in next(filter(None, rows), [])]
+        names = [self._bare(name) for name in self._columns or ()]
         if names and self._first_row and names != self._first_row:
             raise ConfigError(
                 f"cannot add to {self.path}: its header is {reprlib.repr(self._first_row)}, and the sink's columns "
@@ -147,11 +158,9 @@ class CsvSink(FileSink[Any]):
             rows: list[Sequence[Any]] = [
                 tuple(r.values()) if type(r) is dict and tuple(r) == columns else self._row(r, columns) for r in given
             ]
-            if not PLAIN_SCALARS.issuperset(map(type, chain.from_iterable(rows))):
-                rows = [list(map(_field, row)) for row in rows]
             if self._columns is None and columns and self._options.header:
                 self.encode_text(self._text([columns]))  # a record whose names cannot be written fixes no columns
-            data = self.encode_text(self._data_text(rows, columns))
+            data = self.encode_text(self._rows_text(rows, self._titles(columns)))
         except csv.Error:
             raise self.unwritable(records[0], "it cannot do without quotes", "remove quote=None") from None
         except UNWRITABLE as error:
@@ -159,10 +168,27 @@ class CsvSink(FileSink[Any]):
         self._columns = columns
         return data
 
+    def _titles(self, columns: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The names of the columns as the header has them."""
+        return tuple(self._formulas.escape(name, name) for name in columns) if self._escapes else columns
+
+    def _bare(self, name: Any) -> str:
+        """What a column is recognised by in the header of a file, which may or may not have been escaped."""
+        return self._formulas.unescape(str(name)).strip()
+
+    def _rows_text(self, values: list[Sequence[Any]], titles: tuple[Any, ...]) -> str:
+        is_plain = PLAIN_SCALARS.issuperset(map(type, chain.from_iterable(values)))
+        rows = values if is_plain else [list(map(_field, row)) for row in values]
+        text = self._data_text(rows, titles)
+        if self._escapes and self._formulas.may_be_in(text):
+            escaped = [list(map(self._formulas.escape, *pair)) for pair in zip(rows, values, strict=True)]
+            return self._data_text(escaped, titles)
+        return text
+
     def _columns_for(self, record: Any) -> tuple[Any, ...]:
         names = tuple(_named(record) or ())
-        by_text = {str(name).strip(): name for name in names}
-        if len(set(map(str, names))) < len(names):
+        by_text = {self._bare(name): name for name in names}
+        if len(set(map(str, self._titles(names)))) < len(names):
             raise self.unwritable(record, "two of its keys would be the same column")
         return tuple(by_text.get(name, name) for name in self._first_row) if names and self._first_row else names
 

@@ -246,7 +246,7 @@ FIELDS = st.text('a ,;"\r\n\0é', max_size=5)
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.tuples(FIELDS, FIELDS).filter(any), max_size=5), st.integers(1, 30))
 def test_what_is_written_is_read_back_by_us_and_by_others(file, rows, size):
-    write_all(Csv(file, columns=["x", "y"]), rows)
+    write_all(Csv(file, columns=["x", "y"], formulas="keep"), rows)
     with file.open(newline="") as opened:
         assert list(map(tuple, csv.reader(opened))) == [("x", "y"), *rows]
     with blocks_of(size):
