@@ -19,6 +19,7 @@ from iceflow.net.link import CONGESTION, LP_PACKET, Frame
 from iceflow.net.name import Name, generic
 from iceflow.net.packet import DATA, INTEREST, Data, Interest
 from iceflow.net.registrar import MANAGEMENT
+from iceflow.net.tlv import read, tlv
 from iceflow.net.transport import Address
 
 LOCALHOST = generic("localhost")
@@ -113,6 +114,8 @@ class Forwarder:
                 face.in_data += 1
                 self.on_data(face, Data(packet), frame)
             elif packet[0] != INTEREST:
+                # A web page can make a browser send HTTP to a port on loopback, with a command in the request's body.
+                face.local = face.local and not face.uri.startswith("tcp")
                 raise Malformed(f"a packet of type {packet[0]}")
             elif frame.nack is None:
                 face.in_interests += 1
@@ -125,6 +128,8 @@ class Forwarder:
 
     def on_interest(self, face: Face, interest: Interest, token: bytes | None) -> None:
         name = interest.name
+        if name[0] >= 253 or name[1:2] >= b"\xfd":
+            _require_shortest_form(name)
         if interest.hop_limit_at is not None:
             wire, at = interest.wire, interest.hop_limit_at
             if not wire[at]:
@@ -309,3 +314,10 @@ class Forwarder:
         now = self.clock.now()
         for entry in self.pit:
             entry.strategy.on_new_routes(entry, now)
+
+
+def _require_shortest_form(name: Name) -> None:
+    """Names are compared as bytes. A longer form of `localhost` would escape its scope, yet mean the same to NFD."""
+    kind, start, end = read(name, 0, len(name))
+    if tlv(kind, name[start:end]) != name[:end]:
+        raise Malformed("a name whose first component is not in its shortest form")

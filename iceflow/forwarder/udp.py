@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from iceflow.net.transport import Address
 _BUFFER_BYTES = 4 << 20  # asked of the kernel for arriving datagrams; it may grant less
 _QUEUE_BYTES = 1 << 20  # full: whole packets are dropped
 _DATAGRAMS_PER_TURN = 128
-_CALLERS = 256  # faces that others opened; full: the one heard from longest ago closes
+_CALLERS = 256  # faces that others opened; full: the host that has most loses its quietest
 _IDLE_SECONDS = 600.0
 
 
@@ -127,10 +127,16 @@ class UdpChannel:
 
     def _open(self, remote: Any) -> Face:
         if len(self._heard) >= _CALLERS:
-            self._forwarder.remove_face(next(iter(self._heard)))
+            self._forwarder.remove_face(self._most_dispensable())
         face = self._forwarder.add_face(Face(str(Address("udp", *remote[:2])), local=False))
         self.attach(face, remote)
         return face
+
+    def _most_dispensable(self) -> Face:
+        """A host that sends from many ports must not close the faces of other hosts, and with them their routes."""
+        hosts = {face: remote[0] for remote, face in self._faces.items() if face in self._heard}
+        counts = Counter(hosts.values())
+        return max(self._heard, key=lambda face: counts[hosts[face]])
 
     def _close_idle(self) -> None:
         for face, heard in list(self._heard.items()):
