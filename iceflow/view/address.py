@@ -12,7 +12,13 @@ log = logging.getLogger("iceflow")
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\[\]\s]+)\]|(?P<host>[^\[\]:/\s]+)):(?P<port>[0-9]{1,5})")
 
 
-def listen_at(address: str) -> socket.socket:
+class Listener(socket.socket):
+    """A listening socket that remembers the HOST which the user gave, since requests will come under that name."""
+
+    host_name = ""
+
+
+def listen_at(address: str) -> Listener:
     """On HOST:PORT alone. A name that stands for several addresses gets the first, with IPv4 before IPv6."""
     parts = _ADDRESS.fullmatch(address)
     if parts is None or int(parts["port"]) > 65535:
@@ -22,13 +28,14 @@ def listen_at(address: str) -> socket.socket:
     try:
         found = socket.getaddrinfo(parts["v6"] or parts["host"], int(parts["port"]), type=socket.SOCK_STREAM)
         family, *_, where = min(found, key=lambda choice: choice[0] != socket.AF_INET)
-        listener = socket.create_server(where, family=family)
+        listener = Listener(fileno=socket.create_server(where, family=family).detach())
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None) or 0
         why = os.strerror(code) if code > 0 else getattr(error, "strerror", "that is no host name")
         raise ConfigError(
             f"--http cannot listen on {address}: {why}; give an address of this host and a free port, or port 0"
         ) from None
+    listener.host_name = parts["v6"] or parts["host"]
     host, port = listener.getsockname()[:2]
     level = logging.INFO if int(parts["port"]) else logging.WARNING
     log.log(level, "the live page is at http://%s:%d/", f"[{host}]" if ":" in host else host, port)

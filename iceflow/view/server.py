@@ -13,6 +13,8 @@ from aiohttp import web
 
 from iceflow.cluster.rates import Report
 from iceflow.view import prometheus
+from iceflow.view.address import Listener
+from iceflow.view.disclosure import is_loopback, names_this_host, without_details
 from iceflow.view.history import History, Reporter, Snapshot, follow
 from iceflow.view.markup import asset
 from iceflow.view.page import page_of
@@ -27,6 +29,7 @@ _HEADERS = {
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
+    "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
@@ -53,12 +56,24 @@ class Server:
     """
 
     def __init__(self, first: Report) -> None:
+        self._first = first
         self._history = History()
-        self._snapshot = self._history.add(first, time.time())
+        self._snapshot: Snapshot
+        self._host_names: list[str] = []
         self._made: dict[str, asyncio.Future[bytes]] = {}
 
     async def serve(self, listener: socket.socket, report: Reporter) -> NoReturn:
         """Until it is cancelled, which closes `listener` and every connection."""
+        is_private = is_loopback(listener.getsockname()[0])
+
+        def disclosed(whole: Report) -> Report:
+            return whole if is_private else without_details(whole)
+
+        async def disclosed_report() -> Report:
+            return disclosed(await report())
+
+        self._show(self._history.add(disclosed(self._first), time.time()))
+        self._host_names = [listener.host_name] if isinstance(listener, Listener) else []
         loop = asyncio.get_running_loop()
         complaints = logging.Logger("iceflow.http")  # a client's mistakes are answered, not logged
         complaints.addHandler(logging.NullHandler())
@@ -73,7 +88,7 @@ class Server:
         try:
             while True:
                 try:
-                    await follow(report, self._history, self._show)
+                    await follow(disclosed_report, self._history, self._show)
                 except Exception:  # looking at a flow must never end it
                     log.exception("the live page could not be brought up to date")
                     self._history = History()
@@ -86,8 +101,20 @@ class Server:
     def _show(self, snapshot: Snapshot) -> None:
         self._snapshot, self._made = snapshot, {}
 
+    def _may_be_rebound(self, request: web.BaseRequest) -> bool:
+        """Whether it may come from a web page in a browser on this host, whose site has pointed its name at loopback.
+
+        Requests from other hosts may use any name, since the names under which this host is known there are not known
+        here. They get no details.
+        """
+        arrived_at, host = request.get_extra_info("sockname"), request.headers.get("Host")
+        is_from_here = arrived_at is None or is_loopback(arrived_at[0])
+        return is_from_here and host is not None and not names_this_host(host, self._host_names)
+
     async def _answer(self, request: web.BaseRequest) -> web.Response:
         path = request.path
+        if self._may_be_rebound(request):
+            return _response(403, b"ask for this server as localhost, by its IP address, or by the name in --http\n")
         if request.method not in ("GET", "HEAD"):
             return _response(405, b"this server is read-only\n", Allow="GET, HEAD")
         if path in _ASSETS:
