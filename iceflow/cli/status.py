@@ -30,7 +30,8 @@ def _describe(report: dict[str, Any]) -> str:
     from iceflow.cluster.health import describe
     from iceflow.cluster.rates import state_of
     from iceflow.cluster.report import COUNTS
-    from iceflow.view.text import aligned, harmless, harmless_lines
+    from iceflow.model.printable import harmless, harmless_message
+    from iceflow.view.text import aligned
 
     state = "failed" if report["failures"] else "done" if report["done"] else "running"
     problems = "\n".join(harmless(f"{problem['kind']}: {describe(problem)}") for problem in report["problems"])
@@ -49,5 +50,5 @@ def _describe(report: dict[str, Any]) -> str:
             instances.append([f"{actor}/{row['instance']}", row["node"] or "-", state_of(report, row), *counts])
     heading = [f"{report['app']}: {state}, founded by {report['founder']}", report["diagnosis"]["sentence"]]
     tables = ("\n".join(aligned([[*map(harmless, row)] for row in rows])) for rows in (nodes, instances))
-    failures = ("\n".join(harmless_lines(failure)) for failure in report["failures"])
+    failures = map(harmless_message, report["failures"])
     return "\n\n".join(filter(None, ["\n".join(map(harmless, heading)), problems, *tables, *failures]))

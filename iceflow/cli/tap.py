@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from iceflow.cli.options import access_options
+from iceflow.model.printable import harmless
 
 
 @click.command()
@@ -28,7 +29,7 @@ def tap(actor: str, tags: bool, **access: Any) -> None:
         async with open_console(**access) as console:
             async for batch in console.tap(actor):
                 tag = b" ".join(tag_words(batch.tag)).decode()
-                lead = f"{batch.instance}\t{batch.output}\t{tag}\t" if tags else ""
+                lead = "".join(f"{harmless(str(part))}\t" for part in (batch.instance, batch.output, tag) if tags)
                 sys.stdout.writelines(f"{lead}{_show(record)}\n" for record in batch.records)
                 sys.stdout.flush()
 
@@ -43,4 +44,4 @@ def _show(record: Any) -> str:
         text = json.dumps(record, ensure_ascii=False)
         return text if text.isprintable() else json.dumps(record)
     except UNWRITABLE:
-        return ascii(record).replace("\n", " ")
+        return harmless(ascii(record).replace("\n", " "))

@@ -13,7 +13,7 @@ from iceflow.io.csv_rows import BadQuotes, Unfinished, reader_of, rows_of
 from iceflow.io.text import MAX_LINE_BYTES, LineReader
 from iceflow.model.errors import InputError
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("iceflow")
 
 OPEN_QUOTE_SECONDS = 60.0  # how long live input may have whole rows inside a quote before that is called a stray one
 

@@ -21,7 +21,7 @@ from iceflow.model.errors import InputError
 from iceflow.model.records import pack, unpack
 from iceflow.store import disk
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("iceflow")
 
 T = TypeVar("T")
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from iceflow.model.errors import IceFlowError
+from iceflow.model.printable import harmless_message
 from iceflow.node.daemon import tune_interpreter
 from iceflow.node.script_files import flush_standard_streams
 
@@ -170,7 +171,7 @@ def live(role: Role, leash: Leash, scratch: Sequence[Path], prepare: Callable[[]
         role.end()
         code = 0
     except BaseException:
-        traceback.print_exc()
+        print(harmless_message(traceback.format_exc().rstrip()), file=sys.stderr)
     finally:
         flush_standard_streams()
         if os.getppid() != parent:

@@ -11,7 +11,8 @@ import tty
 from typing import Any
 
 from iceflow.cluster.figures import short_number
-from iceflow.view.text import cut, harmless
+from iceflow.model.printable import harmless
+from iceflow.view.text import cut
 
 _REDRAW_SECONDS = 0.1
 _RELAY_READS = 256  # more than a pseudo-terminal holds, and a bound if some process never stops writing

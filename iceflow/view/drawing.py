@@ -5,9 +5,10 @@ from itertools import pairwise
 from xml.etree.ElementTree import Element, indent, tostring
 
 from iceflow.model.graph import ActorSpec, Edge, Graph
+from iceflow.model.printable import harmless
 from iceflow.view.layout import Arrow, Point, Route, Size, lay_out
 from iceflow.view.markup import add, asset, number
-from iceflow.view.text import fit, harmless, pixels
+from iceflow.view.text import fit, pixels
 
 NAME_FONT = 14.5  # allows for bold
 SMALL_FONT = 11.0

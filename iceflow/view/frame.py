@@ -5,9 +5,10 @@ from typing import Literal, NamedTuple
 
 from iceflow.cluster.figures import some
 from iceflow.cluster.health import describe
+from iceflow.model.printable import harmless, harmless_message
 from iceflow.view.history import Snapshot
 from iceflow.view.tables import Table, tables_of
-from iceflow.view.text import cells, cut, harmless, harmless_lines
+from iceflow.view.text import cells, cut
 
 _GAP = "  "
 _NARROWEST_TEXT = 12
@@ -28,7 +29,8 @@ def frame_of(snapshot: Snapshot, columns: int | None = None) -> tuple[list[Line]
     head += map(Line, textwrap.wrap(sentence, columns, break_on_hyphens=False) if columns else [sentence])
     body = _problems(snapshot, columns)
     body += [line for table in tables_of(snapshot) for line in (Line(""), *_table(table, columns))]
-    body += [Line(text) for failure in report.get("failures", ()) for text in ("", *harmless_lines(failure))]
+    for failure in report.get("failures", ()):
+        body += map(Line, ["", *harmless_message(failure).split("\n")])
     if columns:
         head, body = ([line._replace(text=cut(line.text, columns)) for line in part] for part in (head, body))
     return head, body

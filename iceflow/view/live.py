@@ -5,12 +5,13 @@ from xml.etree.ElementTree import Element
 
 from iceflow.cluster.figures import short_number, short_size, short_time
 from iceflow.cluster.rates import ActorRates, EdgeRates, InstanceRates
+from iceflow.model.printable import harmless
 from iceflow.view.drawing import NAME_FONT, PAD, SMALL_FONT, canvas, draw_arrow, draw_label
 from iceflow.view.history import Snapshot, throughput
 from iceflow.view.layout import Arrow, Point, Size, lay_out
 from iceflow.view.markup import add, number
 from iceflow.view.tables import is_blamed, node_state
-from iceflow.view.text import fit, harmless
+from iceflow.view.text import fit
 
 _WIDTH = 172.0
 _HEADER = 48.0

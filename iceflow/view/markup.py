@@ -3,7 +3,7 @@
 from importlib.resources import files
 from xml.etree.ElementTree import Element, SubElement
 
-from iceflow.view.text import harmless
+from iceflow.model.printable import harmless
 
 
 def add(parent: Element, tag: str, classes: str = "", text: str | None = None, **attributes: str | float) -> Element:

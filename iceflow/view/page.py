@@ -7,11 +7,11 @@ from xml.etree.ElementTree import Element, tostring
 
 from iceflow.cluster.figures import short_number, some
 from iceflow.cluster.health import describe
+from iceflow.model.printable import harmless_lines
 from iceflow.view.history import Figures, Point, Snapshot
 from iceflow.view.live import draw_live, hue_of
 from iceflow.view.markup import add, number
 from iceflow.view.tables import Table, node_state, tables_of
-from iceflow.view.text import harmless_lines
 
 _CAUSES = {  # the badge, and its tone
     "cpu": ("CPU", "warn"),

@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 from iceflow.cluster.diagnosis import Cause
 from iceflow.cluster.health import KINDS, Problem
 from iceflow.cluster.rates import state_of
+from iceflow.model.printable import harmless
 from iceflow.view.history import Snapshot
-from iceflow.view.text import harmless
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -1,17 +1,8 @@
-"""Text that came from users or from other nodes, made safe to show and cut to size."""
+"""Measuring text, and cutting it to size."""
 
 import unicodedata
 from collections.abc import Sequence
 from itertools import accumulate
-
-
-def harmless(text: str) -> str:
-    """One line in which nothing steers a terminal, reverses the writing or breaks XML."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def harmless_lines(text: str) -> list[str]:
-    return [harmless(line) for line in text.split("\n")]
 
 
 def cells(text: str) -> int:
