@@ -31,6 +31,7 @@ from iceflow.model.errors import ConfigError, GraphError, RecordError
 from iceflow.model.graph import Link
 from iceflow.model.options import StepOptions
 from iceflow.model.record_classes import forget_classes
+from iceflow.model.secret_facts import without_secrets
 from iceflow.model.tags import Value, check_value, first_tag, tag_words
 
 T = TypeVar("T")
@@ -105,7 +106,7 @@ class Flow:
         return TSet(self, (found,), loops=self._wiring.specs[found.actor].loops)
 
     def compile(self, params: Mapping[str, object] | None = None) -> Program:
-        """Check the whole graph. `params` are whatever it was built from; nodes must agree on them.
+        """Check the whole graph. `params` are whatever it was built from; nodes must agree on all but secrets.
 
         Unnamed steps that lead to no sink or actor are left out, unless there is none at all.
         """
@@ -162,9 +163,8 @@ class Flow:
 
     def _compiled(self, wiring: Wiring, params: Mapping[str, object] | None = None) -> Program:
         forget_classes()  # a notebook may have defined a record class again since the last run
-        program = wiring.program(
-            self.name, self.dimensions, {key: repr(value) for key, value in (params or {}).items()}
-        )
+        facts = {key: without_secrets(key, repr(value)) for key, value in (params or {}).items()}
+        program = wiring.program(self.name, self.dimensions, facts)
         refuse_overwriting(program.actors)
         return with_sink_inputs(program)
 

@@ -27,6 +27,8 @@ from iceflow.model.errors import GraphError
 from iceflow.model.graph import ActorSpec, Edge, Graph, Link
 from iceflow.model.options import StepOptions, parse_instances
 from iceflow.model.records import decode_batch, encode_batch
+from iceflow.model.secret_facts import without_secrets
+from iceflow.model.secret_patterns import is_secret
 from iceflow.model.tags import Tag, Value
 
 
@@ -147,6 +149,20 @@ def _forwarded(tset: TSet[Any], instances: int | None = None) -> TSet[Any]:
     return tset._out_of(name)
 
 
+def _digestible(name: str, value: Any) -> Any:
+    """`value` without its secrets, which could be guessed from a digest."""
+    has_attributes = " at 0x" in repr(value) and hasattr(value, "__dict__")
+    content = vars(value) if has_attributes else value
+    hidden = without_secrets(name, written := repr(content))
+    if hidden == written:
+        return value
+    if isinstance(content, dict) and not is_secret(name, written):
+        return {key: _digestible(str(key), item) for key, item in content.items()}
+    if isinstance(content, list | tuple):
+        return [_digestible(name, item) for item in content]
+    return without_secrets(name, repr(fact(content)))
+
+
 class WorkerProgram:
     """A function that `@ice.program` has marked."""
 
@@ -177,10 +193,10 @@ class WorkerProgram:
         links: dict[str, Link] = {"one": "keyed_partition", "all": "broadcast"} if count > 1 else {}
         edges = tuple(Edge("worker", port, "worker", "in", link, True, peers=True) for port, link in links.items())
         arguments = list(call.arguments.items())[1:]
-        facts = {key: repr(fact(value)) for key, value in arguments}
+        facts = {key: without_secrets(key, repr(fact(value))) for key, value in arguments}
         # The `repr` of an array, a table or a plain object leaves out most of what it holds.
         digests = {
-            key: f"a value with the digest {digest_of(value).hex()[:16]}"
+            key: f"a value with the digest {digest_of(_digestible(key, value)).hex()[:16]}"
             for key, value in arguments
             if type(value) not in SCALARS
         }

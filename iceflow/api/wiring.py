@@ -25,6 +25,9 @@ from iceflow.model.options import (
     parse_instances,
     parse_retain,
 )
+from iceflow.model.redaction import known_secrets
+from iceflow.model.secret_facts import without_secrets
+from iceflow.model.secret_patterns import is_distinctive
 from iceflow.model.tags import Value
 
 
@@ -101,7 +104,7 @@ class Wiring:
         results = tuple(port for port in outputs if not (isinstance(actor, Operator) and port in actor.sides))
         self.specs[name] = ActorSpec(
             name,
-            actor.describe(),
+            without_secrets("", actor.describe()),
             inputs=_ports(name, "inputs", actor.inputs),
             outputs=(*outputs, ERRORS) if on_error == "divert" and ERRORS not in outputs else outputs,
             public=results,
@@ -116,7 +119,7 @@ class Wiring:
             on_error=on_error,
             follows=follows if given is None else None,
             built_in=type(actor).__module__.startswith("iceflow.api."),
-            stored_options={option: repr(fact(value)) for option, value in actor.stored_options().items()},
+            stored_options=_stored_options(actor),
         )
         self.actors[name] = actor
         if given is not None:
@@ -254,6 +257,12 @@ class Wiring:
             raise GraphError(too_wide[1], too_wide[0])
         steps_of = {actor: tuple(step for step, _ in steps) for actor, steps in fused.items()}
         return with_fixed_counts(with_event_time(with_lasting_inputs(Program(graph, dict(self.actors), steps_of))))
+
+
+def _stored_options(actor: Actor) -> dict[str, str]:
+    """A connector may have put a secret parameter under any name."""
+    secrets = list(filter(is_distinctive, known_secrets()))
+    return {name: without_secrets(name, repr(fact(value)), secrets) for name, value in actor.stored_options().items()}
 
 
 def _ports(actor: str, side: str, ports: object) -> tuple[str, ...]:

@@ -1,6 +1,8 @@
 """The `iceflow` and `iceflow-node` commands. To start at once, each command imports what it needs when it runs."""
 
+import io
 import os
+import re
 import sys
 from typing import NoReturn
 
@@ -8,6 +10,7 @@ import click
 
 from iceflow.cli import check, drain, forwarder, graph, keys, node, run, scale, status, tap, testbed, top
 from iceflow.model.errors import ConfigError, IceFlowError
+from iceflow.model.redaction import redact_quoted, remember_parameters
 
 _version = click.version_option(package_name="iceflow", message="iceflow %(version)s")
 
@@ -51,7 +54,7 @@ def execute(command: click.Command, name: str, arguments: list[str]) -> int:
     except click.exceptions.Exit as done:
         return done.exit_code
     except click.ClickException as error:
-        error.show()
+        _show(error, arguments)
         if _may_be_a_parameter(error):
             click.echo("To set one of the target's parameters, write -p KEY=VALUE.", err=True)
         return error.exit_code
@@ -66,11 +69,22 @@ def execute(command: click.Command, name: str, arguments: list[str]) -> int:
         if not has_reader_left():  # so it was some other pipe
             raise
     except SystemExit as error:  # no command ends in this way
-        click.echo(f"iceflow: the flow's code called sys.exit({error.code!r}) before the command was done", err=True)
+        code = redact_quoted(repr(error.code))
+        click.echo(f"iceflow: the flow's code called sys.exit({code}) before the command was done", err=True)
         return 1
     finally:
         _flush_standard_output()
     return 0
+
+
+def _show(error: click.ClickException, arguments: list[str]) -> None:
+    """A usage error quotes arguments, among which a password may be misplaced, as in `-p password= WORD`."""
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=True):
+        name, _, value = re.sub(r"^(--param=|-p(?=.+=))", "", argument).partition("=")
+        remember_parameters({name: value or following, "": argument})
+    shown = io.StringIO()
+    error.show(shown)
+    click.echo(redact_quoted(shown.getvalue()), err=True, nl=False)
 
 
 def _flush_standard_output() -> None:

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
+from iceflow.model.secret_facts import without_secrets
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -32,7 +34,8 @@ def _parse_params(context: click.Context, option: click.Parameter, pairs: tuple[
         if not key or not equals:
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE, as in -p input=book.txt")
         if params.setdefault(key, value) != value:
-            raise click.BadParameter(f"{key} is given twice, as {params[key]!r} and as {value!r}")
+            first, second = (without_secrets(key, repr(given)) for given in (params[key], value))
+            raise click.BadParameter(f"{key} is given twice, as {first} and as {second}")
     return params
 
 

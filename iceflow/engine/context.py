@@ -18,6 +18,7 @@ from iceflow.model.errors import GraphError, IceFlowError, RecordError, nearest
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.input_digests import InputDigests
 from iceflow.model.records import encode_batch
+from iceflow.model.redaction import redact_known
 from iceflow.model.splits import SPLITS, SplitNews
 from iceflow.model.tags import MAX_EPOCH, Tag, Time, at_or_before, check_value, first_tag
 from iceflow.model.times import Timed, cut, like
@@ -171,7 +172,7 @@ class RunningContext:
             encode_batch([record])
         except RecordError:  # between fused steps, any object may pass for a record
             record = f"{record!r:.1000}"
-        return {"step": step, "record": detached(record), "error": cause}
+        return {"step": step, "record": detached(record), "error": redact_known(cause)}
 
     def add_to_counter(self, counter: str, amount: Any) -> None:
         self.counters[counter] = self.counters.get(counter, 0) + amount

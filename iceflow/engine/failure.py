@@ -10,6 +10,7 @@ from typing import cast
 
 from iceflow.model.errors import ConfigError, FlowError, IceFlowError, InputError, ReaderLeft, StoreError
 from iceflow.model.graph import InstanceId
+from iceflow.model.redaction import redact_quoted
 
 _OURS = (f"{Path(__file__).parent.parent}/", str(Path(traceback.__file__).with_name("asyncio")), "msgpack/")
 
@@ -44,7 +45,7 @@ def explain(error: BaseException, instance: InstanceId, node: str) -> tuple[IceF
     trace = "" if isinstance(cause, InputError) else _users_traceback(cause)
     summary = f"{headline(cause)}\n{trace.rstrip()}" if trace else str(cause)
     kind = ReaderLeft if _is_from_standard_output(cause) else FlowError
-    explained = kind(f"{where}, on node {node!r}) failed: {summary}")
+    explained = kind(f"{where}, on node {node!r}) failed: {redact_quoted(summary)}")
     explained.__cause__ = cause
     no_space = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return explained, any(getattr(e, "errno", None) in no_space for e in (cause, cause.__cause__, cause.__context__))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from iceflow.engine.program import Program, Stamp
+from iceflow.model.redaction import redact_quoted
 
 log = logging.getLogger("iceflow")
 
@@ -33,6 +34,8 @@ class Problems:
     def add_loss(self, kind: str, step: str, records: int, cause: str) -> None:
         with self._lock:
             steps = self.losses.get(kind, {})
+            if step not in steps:  # only the first cause is kept
+                cause = redact_quoted(cause)
             before, cause = steps.get(step, (0, cause[: _CAUSE_CHARACTERS if records else _MESSAGE_CHARACTERS]))
             self.losses = {**self.losses, kind: {**steps, step: (before + records, cause)}}
         if step not in steps:
@@ -44,7 +47,7 @@ class Problems:
 
         With the kind of a loss, it tells of records that cannot be counted. That stays, as every loss does.
         """
-        step = step or self._actor
+        step, message = step or self._actor, redact_quoted(message)
         if kind in LOSSES:
             if step not in self.losses.get(kind + _UNCOUNTED, ()):
                 self.add_loss(kind + _UNCOUNTED, step, 0, message)

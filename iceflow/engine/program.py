@@ -9,6 +9,7 @@ from iceflow.engine.actor import Actor
 from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.graph import Graph
 from iceflow.model.options import OnError
+from iceflow.model.redaction import redact_quoted
 from iceflow.model.tags import Tag
 
 ERRORS = "errors"  # the output of an actor that diverts bad records
@@ -109,7 +110,8 @@ class Program:
         except (IceFlowError, KeyboardInterrupt):
             raise
         except BaseException as error:  # SystemExit would otherwise end the process as if all were well
-            raise ConfigError(f"actor {actor!r}: its check raised {type(error).__name__}: {error}") from error
+            cause = redact_quoted(f"{type(error).__name__}: {error}")
+            raise ConfigError(f"actor {actor!r}: its check raised {cause}") from error
 
 
 class Runner(Protocol):

@@ -35,8 +35,8 @@ class Broker:
             raise ConfigError(f"an MQTT URL is {_FORM}")
         if ":" in url.split("://", 1)[-1].rpartition("@")[0]:
             raise ConfigError(
-                f"the MQTT URL holds a password, which would be stored and sent to other nodes with the flow's "
-                f"parameters; give only the user there, and the password in the environment variable {password_env}"
+                f"the MQTT URL holds a password; "
+                f"give only the user there, and the password in the environment variable {password_env}"
             )
         try:
             parts = urlsplit(url)

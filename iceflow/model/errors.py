@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from iceflow.model.redaction import redact
+
 
 class IceFlowError(Exception):
-    """The base of every error that IceFlow raises on purpose."""
+    """The base of every error that IceFlow raises on purpose. Its text shows no password or token."""
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 class ConfigError(IceFlowError):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from iceflow.model.options import OnError, Retain
+from iceflow.model.secret_facts import comparable, separate
+from iceflow.model.secret_patterns import MASK
 from iceflow.model.tags import Time, Value
 
 Link: TypeAlias = Literal["direct", "partition", "broadcast", "keyed_partition"]
@@ -153,6 +155,7 @@ class Graph:
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str], there: str) -> str:
     """What tells two sets of facts apart; empty if nothing does. Options count only if both sets have them."""
+    theirs = _without_secrets(theirs, ours)
     keys = [key for key in {**ours, **theirs} if key != _HAS_OPTIONS and _differ(key, ours.get(key), theirs.get(key))]
     if _HAS_OPTIONS not in ours or _HAS_OPTIONS not in theirs:
         keys = [key for key in keys if not key.startswith(_OPTION)]
@@ -160,7 +163,23 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str], there: str) 
     return "; ".join(found[:5]) + (f"; and {len(found) - 5} more" if len(found) > 5 else "")
 
 
+def _without_secrets(theirs: Mapping[str, str], ours: Mapping[str, str]) -> Mapping[str, str]:
+    """Facts that release 0.1.0 stored or sent hold their secrets, also where a config has put one into an argument."""
+    separated = {
+        key: separate(key.removeprefix("parameter ") if key.startswith("parameter ") else "", value)
+        for key, value in theirs.items()
+        if key.startswith(("parameter ", "actor ")) and value != ours.get(key)
+    }
+    secrets = [secret for _, found in separated.values() for secret in found]
+    hidden = dict(theirs)
+    for key, (value, _) in separated.items():
+        may_repeat_one = value != ours.get(key) and ("." in key or MASK in ours.get(key, ""))
+        hidden[key] = separate("", value, secrets)[0] if may_repeat_one else value
+    return hidden
+
+
 def _differ(key: str, ours: str | None, theirs: str | None) -> bool:
     """A flow may gain a parameter, as long as that is left unset."""
+    ours, theirs = comparable(ours), comparable(theirs)
     is_new = key.startswith("parameter ") and None in (ours, theirs)
     return ours != theirs and not (is_new and ours in _UNSET and theirs in _UNSET)

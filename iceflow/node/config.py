@@ -10,6 +10,7 @@ from iceflow.engine.program import Program
 from iceflow.model.errors import nearest
 from iceflow.model.graph import InstanceId
 from iceflow.model.options import parse_buffer_bytes, parse_buffer_seconds
+from iceflow.model.redaction import remember_parameters
 from iceflow.node.config_actors import ActorSection, located, step_options
 from iceflow.node.draft import Builder, Draft, parse_actor_list
 from iceflow.node.params import Value, from_flag
@@ -24,7 +25,20 @@ _ONLY_PROGRAMS = "`workers` is for a `flow` that is an @ice.program; give steps 
 
 def load_config(path: Path, name: str, params: Mapping[str, str], workers: int | None = None) -> Draft:
     """`name` is the file's name in messages."""
-    return _Config(path, read_yaml(path, name), params, workers).load()
+    root = read_yaml(path, name)
+    _remember_secrets("", root)
+    return _Config(path, root, params, workers).load()
+
+
+def _remember_secrets(name: str, value: Value) -> None:
+    if isinstance(value.data, dict):
+        for key, item in value.data.items():
+            _remember_secrets(key, item)
+    elif isinstance(value.data, list):
+        for item in value.data:
+            _remember_secrets(name, item)
+    elif value.text is not None and "${" not in value.text:
+        remember_parameters({name: value.text})
 
 
 class _Config:

@@ -13,6 +13,9 @@ from iceflow.engine.program import Program
 from iceflow.model.errors import ConfigError, GraphError, nearest
 from iceflow.model.graph import LINKS
 from iceflow.model.options import StepOptions, parse_buffer_bytes, parse_buffer_seconds, parse_instances, parse_retain
+from iceflow.model.redaction import remember
+from iceflow.model.secret_facts import separate
+from iceflow.model.secret_patterns import MASK
 from iceflow.model.tags import Tag
 from iceflow.node.params import Signature, Value, literal
 from iceflow.node.scope import Scope, Unresolved
@@ -64,6 +67,12 @@ class StandIn(Actor):
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         raise AssertionError("a flow with a missing parameter was run")
+
+
+class _Written(str):
+    """A value's `repr`, which stands for that value."""
+
+    __repr__ = str.__str__
 
 
 class ActorSection:
@@ -167,13 +176,21 @@ class ActorSection:
                 raise fields["with"].keys[key].error(f"{cls.__name__} has no argument {key!r}; {signature.hint(key)}")
             with suppress(Unresolved):
                 arguments[key] = signature.convert(key, self._scope.resolve(value), f"`{key}` of {name!r}")
-                self._facts[f"{name}.{key}"] = fact(arguments[key])
+                self._note_argument(f"{name}.{key}", arguments[key], self._scope.referred_to(value))
         for key in signature.required:
             if key not in given:
                 raise fields.get("with", self._places[name]).error(
                     f"{cls.__name__} needs the argument {key!r}; add `with: {{{key}: ...}}` to {name!r}"
                 )
         return arguments if len(arguments) == len(given) else None
+
+    def _note_argument(self, name: str, argument: Any, params: Mapping[str, Value]) -> None:
+        """A secret parameter stays secret in any argument, and any parameter is secret if it is used as a password."""
+        given = [secret for key, value in params.items() for secret in separate(key, repr(value.plain()))[1]]
+        written, secrets = separate(name, repr(fact(argument)), given)
+        remember(secrets)
+        self._facts[name] = _Written(written)
+        self._facts |= {key: MASK for key, value in params.items() if value.text in secrets}
 
     def _timing(self, name: str, fields: Mapping[str, Value]) -> dict[str, Any]:
         types = {"epoch": float | str | None, "when_full": Literal["wait", "drop"]}

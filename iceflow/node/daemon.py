@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from iceflow.cluster.flowgraph import facts_of
 from iceflow.cluster.health import log_losses
 from iceflow.cluster.identity import Identity
 from iceflow.engine.context import Host
@@ -24,12 +25,13 @@ from iceflow.engine.instance import Home
 from iceflow.engine.program import Program
 from iceflow.engine.worker import ThreadWorker
 from iceflow.io.stopping import heed
-from iceflow.model.errors import ConfigError, FlowError, IceFlowError
+from iceflow.model.errors import ConfigError, FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.net.keys import Keys
 from iceflow.node.files import INSTANCE_STORE, NODE_STORE, RUN_FILE, erase, instance_directory
 from iceflow.node.live_page import NodeReports
 from iceflow.node.node import Node, Settings
+from iceflow.node.stored_secrets import scrub_node
 from iceflow.node.waiting import WaitingLog
 from iceflow.store import StateDirectory, open_store
 from iceflow.stream.local_runs import LocalRun
@@ -105,6 +107,8 @@ class Daemon:
         ):
             for certificate in launch.certificates:
                 session.trust.learn(certificate)
+            scrub = partial(scrub_node, launch.state, facts_of(launch.program.graph), durable=launch.durable)
+            scrub()
             store = open_store(launch.state / NODE_STORE, durable=launch.durable)
             with contextlib.closing(store):
                 identity = Identity.load(store)
@@ -126,6 +130,8 @@ class Daemon:
                     self.report = node.report()
                     if not launch.settings.enrolled:  # `iceflow run` says it for all its nodes
                         log_losses(self.report)
+            if not isinstance(self.error, StoreError):
+                scrub()  # the failures that this start has dismissed are no longer in the flowgraph
         if self.error is not None:
             raise self.error
 

@@ -13,6 +13,8 @@ from iceflow.api.programs import WorkerProgram
 from iceflow.engine.program import Program
 from iceflow.model.errors import ConfigError, nearest
 from iceflow.model.graph import Graph, InstanceId
+from iceflow.model.redaction import remember
+from iceflow.model.secret_facts import separate
 from iceflow.node.params import Signature, Value
 from iceflow.node.user_code import blamed, load_file, short_path
 
@@ -51,6 +53,8 @@ class Builder:
 
     def program(self, arguments: Mapping[str, Any], name: str | None = None, workers: int = 1) -> Program:
         facts = {key: fact(value) for key, value in (self.signature.defaults | dict(arguments)).items()}
+        for key, value in facts.items():
+            remember(separate(key, repr(value))[1])  # before `build` can quote one
         with blamed(self.where), only_building():
             if isinstance(self._build, WorkerProgram):
                 return self._build.compile(workers, arguments, name)

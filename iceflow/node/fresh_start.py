@@ -19,6 +19,7 @@ from iceflow.api.sink_actor import SinkActor
 from iceflow.api.source_actor import SourceActor
 from iceflow.engine.connectors import files_of
 from iceflow.engine.program import Program
+from iceflow.model.redaction import known_secrets, remember
 from iceflow.net.keys import load_keys
 from iceflow.node import shipping
 from iceflow.node.children import Leash, Role, live
@@ -50,7 +51,7 @@ def write_orders(
     left_out = ("program", "keys", "on_starting")
     plain = {field.name: getattr(launch, field.name) for field in fields(launch) if field.name not in left_out}
     pickle.dump((sys.path, sys.argv), file)
-    pickle.dump((plain, keys, label, standard_streams, scratch), file)
+    pickle.dump((plain, keys, label, standard_streams, scratch, known_secrets()), file)
 
 
 def start(orders: IO[bytes], shipped: IO[bytes], program: Program, hash_seed: str, leash: Leash) -> NoReturn:
@@ -67,7 +68,8 @@ def main(leash_descriptor: int, orders: IO[bytes], program_descriptor: int) -> N
     """In the new interpreter."""
     os.set_inheritable(leash_descriptor, False)
     with orders:
-        plain, keys, label, standard_streams, scratch = pickle.load(orders)
+        plain, keys, label, standard_streams, scratch, secrets = pickle.load(orders)
+    remember(secrets)
     process: WorkerProcess
 
     def begin(leash: Leash) -> None:

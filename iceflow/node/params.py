@@ -16,6 +16,7 @@ from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from iceflow.model.errors import ConfigError, nearest
+from iceflow.model.redaction import redact_quoted
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,400})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _TRUTH = {"true": True, "false": False}
@@ -55,7 +56,8 @@ class Value:
     def shown(self) -> str:
         if self.text is None:
             return "a list" if isinstance(self.data, list) else "a mapping"
-        return "null" if self.data is None else repr(self.text) + (f" (from -p {self.flag})" if self.flag else "")
+        origin = f" (from -p {self.flag})" if self.flag else ""
+        return "null" if self.data is None else redact_quoted(repr(self.text)) + origin
 
     def plain(self) -> Any:
         if isinstance(self.data, list):

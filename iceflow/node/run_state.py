@@ -22,6 +22,7 @@ from iceflow.net.keys import ANCHOR_VALID_FOR, Anchor, Keys, load_anchor
 from iceflow.net.name import Name, stored_uri
 from iceflow.node.files import NODE_STORE, RUN_FILE
 from iceflow.node.input_check import check_input, refuse_pipes
+from iceflow.node.stored_secrets import has_secrets, scrub_node
 from iceflow.store import StateDirectory, disk, open_store
 from iceflow.store.directory import is_in_use
 from iceflow.stream.names import draw_run
@@ -64,6 +65,10 @@ class RunState:
         else:
             refuse_pipes(program)
             _check_inputs(program, self._record.get("inputs", []))
+            if has_secrets(facts) and facts != self._record["facts"]:  # no node will start and do this itself
+                for node in self._record["nodes"]:
+                    scrub_node(self.node_directory(node), facts_of(program.graph), durable=durable)
+                self._write(facts=facts)
         self.nodes: list[str] = self._record["nodes"]
         self.final_report: dict[str, Any] | None = self._record.get("report")
         if self.final_report is not None:

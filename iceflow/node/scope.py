@@ -70,6 +70,11 @@ class Scope:
                         raise value.error(f"`params` has no parameter {name!r}; {nearest(name, self.names)}")
                     self.used.add(name)
 
+    def referred_to(self, value: Value) -> dict[str, Value]:
+        """The parameters that `value` refers to."""
+        names = [match[1] for match in _REFERENCE.finditer(repr(value.plain()))]
+        return {name: self.values[name] for name in names if name in self.values}
+
     def _look_up(self, name: str) -> Value:
         if name in self.needed:
             raise Unresolved(name)

@@ -8,6 +8,7 @@ from pathlib import Path
 from iceflow.engine.program import Program
 from iceflow.model.errors import ConfigError, nearest
 from iceflow.model.graph import InstanceId
+from iceflow.model.redaction import remember_parameters
 from iceflow.node.draft import Builder, Draft, parse_actor_list
 from iceflow.node.params import from_flag
 
@@ -37,6 +38,7 @@ def load_target(target: str, params: Mapping[str, str], workers: int | None = No
 
 def load_draft(target: str, params: Mapping[str, str], workers: int | None = None) -> Draft:
     """Like `load_target`, but parameters may be missing."""
+    remember_parameters(params)
     apps = bundled_apps()
     path = apps.get(target, Path(target))
     if path.is_dir():

@@ -13,6 +13,7 @@ from typing import Any
 
 from iceflow.api.flow import only_importing
 from iceflow.model.errors import ConfigError, IceFlowError, nearest
+from iceflow.model.redaction import redact_quoted
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<")
@@ -81,7 +82,7 @@ def blamed(fallback: str) -> Iterator[None]:
         if isinstance(error, SyntaxError) and error.filename and error.lineno:
             frames, text = [(error.filename, error.lineno)], error.msg
         where = f"{short_path(frames[-1][0])}:{frames[-1][1]}" if frames else fallback
-        cause = text if isinstance(error, IceFlowError) else f"{type(error).__name__}: {text}"
+        cause = text if isinstance(error, IceFlowError) else f"{type(error).__name__}: {redact_quoted(text)}"
         raise ConfigError(f"{where}: {cause}" if where else cause) from error
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from iceflow.engine.failure import headline
 from iceflow.model.errors import FlowError, IceFlowError
+from iceflow.model.redaction import redact_quoted
 from iceflow.node import exiting
 from iceflow.node.children import Leash
 from iceflow.node.daemon import Daemon, Launch
@@ -42,9 +43,12 @@ class Uplink:
     def send_error(self, error: IceFlowError) -> None:
         cause, pickled, likeness = error.__cause__, None, ""
         if cause is not None:
-            likeness = headline(cause)
+            likeness = redact_quoted(headline(cause))
             with contextlib.suppress(Exception):
-                pickled = pickle.dumps(cause)
+                if likeness != headline(cause):  # the script's traceback would show the secret
+                    cause.args = tuple(redact_quoted(part) if type(part) is str else part for part in cause.args)
+                if likeness == headline(cause):
+                    pickled = pickle.dumps(cause)
         self.send("error", (error, pickled, likeness))
 
     def relay(self, index: int, data: str | bytes) -> None:

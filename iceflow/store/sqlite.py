@@ -75,6 +75,15 @@ def open_store(path: Path, *, durable: bool) -> Store:
     return SqliteStore(Path(path), durable)
 
 
+def erase_old_values(path: Path) -> None:
+    """Rewrite a closed store's files, so that what was deleted or replaced can no longer be found in them."""
+    try:
+        with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+            connection.executescript("PRAGMA temp_store = MEMORY; VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+    except _FAILURES as error:
+        raise disk.unusable(path, error) from None
+
+
 class SqliteStore:
     def __init__(self, path: Path, durable: bool) -> None:
         self._path = path
