@@ -10,6 +10,7 @@ import click
 
 from iceflow.cli import check, drain, forwarder, graph, keys, node, run, scale, status, tap, testbed, top
 from iceflow.model.errors import ConfigError, IceFlowError
+from iceflow.model.printable import harmless_message
 from iceflow.model.redaction import redact_quoted, remember_parameters
 
 _version = click.version_option(package_name="iceflow", message="iceflow %(version)s")
@@ -59,7 +60,7 @@ def execute(command: click.Command, name: str, arguments: list[str]) -> int:
             click.echo("To set one of the target's parameters, write -p KEY=VALUE.", err=True)
         return error.exit_code
     except IceFlowError as error:
-        click.echo(f"iceflow: {error}", err=True)
+        click.echo(harmless_message(f"iceflow: {error}"), err=True)
         return 2 if isinstance(error, ConfigError) else 1
     except (KeyboardInterrupt, click.Abort):
         return 130

@@ -3,14 +3,15 @@
 import difflib
 from collections.abc import Iterable
 
+from iceflow.model.printable import harmless_lines
 from iceflow.model.redaction import redact
 
 
 class IceFlowError(Exception):
-    """The base of every error that IceFlow raises on purpose. Its text shows no password or token."""
+    """The base of every error that IceFlow raises on purpose. Its text has no secret or control character."""
 
     def __str__(self) -> str:
-        return redact(super().__str__())
+        return "\n".join(harmless_lines(redact(super().__str__())))
 
 
 class ConfigError(IceFlowError):

@@ -94,6 +94,7 @@ class SqliteStore:
         try:
             with ExitStack() as resources:
                 disk.make_directories(path.parent, durable=durable)
+                disk.create_file(path)  # SQLite gives its other files the mode of this one
                 self._witness = resources.enter_context(closing(Witness(path)))
                 self._writer = resources.enter_context(closing(self._connect()))
                 self._commits = self._prepare(durable)
