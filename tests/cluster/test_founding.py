@@ -227,10 +227,13 @@ def test_a_certificate_from_one_state_may_release_another_state_that_brings_a_fu
     def conf(node):
         return generic("node") + generic(node) + generic("conf")
 
+    def without_certificate(asked):
+        return asked.partition(generic("content-key"))[0]
+
     def censor(name, frame, sender):
         kind, packet = parse(frame)
         asks = kind == "interest" and sender is world.hosts[name].endpoint
-        return None if asks and any(part in packet.name for part in unreachable[name]) else frame
+        return None if asks and any(part in without_certificate(packet.name) for part in unreachable[name]) else frame
 
     for name in unreachable:
         world.start(name)

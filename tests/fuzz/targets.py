@@ -138,6 +138,7 @@ def windows(data):
 def windows_samples():
     tag = tag_words(Tag(3, (1, 2), (("query", "a"), ("path", (1, ("b",))))))
     listings = [Listing(0, 1, 2, tag, 10, 20_000, 3, bytes(32)), Listing(1, 1, 3, tag[:1], 1, 2, 1, bytes(32), b"ab")]
+    listings.append(listings[0]._replace(key_id=bytes(8)))
     return [
         b"\x00" + Window(listings, 3, bytes(8)).encode(),
         b"\x00" + Window([], None, b"", offset=2**40).encode(),

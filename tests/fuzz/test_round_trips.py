@@ -18,8 +18,19 @@ numbers = st.integers(0, MAX_EPOCH)
 dimensions = st.dictionaries(st.sampled_from(["query", "path"]), numbers | st.text(max_size=5) | st.tuples(numbers))
 tags = st.builds(Tag, numbers, st.lists(numbers, max_size=3).map(tuple), dimensions.map(lambda d: tuple(d.items())))
 sizes, digests = st.integers(0, MAX_BATCH_BYTES), st.binary(min_size=32, max_size=32)
+key_ids = st.none() | st.binary(min_size=8, max_size=8)
 listings = st.builds(
-    Listing, numbers, numbers, numbers, tags.map(tag_words), numbers, sizes, st.just(1), digests, st.none() | digests
+    Listing,
+    numbers,
+    numbers,
+    numbers,
+    tags.map(tag_words),
+    numbers,
+    sizes,
+    st.just(1),
+    digests,
+    st.none() | digests,
+    key_ids,
 )
 windows = st.builds(Window, st.lists(listings, max_size=3), st.none() | numbers, digests, st.none() | numbers)
 lanes = st.dictionaries(st.text(max_size=8), st.lists(numbers, min_size=2, max_size=2), max_size=4)
