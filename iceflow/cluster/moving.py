@@ -228,7 +228,7 @@ class Taking(_Move):
 def _append(path: Path, block: bytes, *, durable: bool) -> None:
     try:
         disk.make_directories(path.parent, durable=durable)
-        with path.open("ab") as file:
+        with open(path, "ab", opener=disk.private) as file:
             file.write(block)
         if durable:
             disk.flush(path)
