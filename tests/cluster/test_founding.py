@@ -207,15 +207,34 @@ def test_a_crowd_joins_while_certificates_at_first_come_only_inside_the_flowgrap
     world = daemons(nodes, seed, keys=True, start=False)
     until = world.clock.now() + 3
 
+    def without_certificates(frame, sender):
+        kind, packet = parse(frame)
+        asks = kind == "interest" and b"KEY" in packet.name and b"localhost" not in packet.name
+        return None if asks and world.clock.now() < until else frame
+
+    for name, host in world.hosts.items():
+        world.start(name)
+        if name != "a":
+            world.net.face(host.endpoint).set(hook=without_certificates, jitter=0.05)
+    assert finish(world) == DOUBLED
+
+
+def test_a_certificate_from_one_state_may_release_another_state_that_brings_a_further_member():
+    """b holds x's state, which knows y, for want of x's certificate; then a's state, which does not, brings that."""
+    world = daemons({**PAIR, "x": [], "y": []}, keys=True, start=False)
+    unreachable = {"a": [], "b": []}  # parts of the names that each cannot ask for
+
+    def conf(node):
+        return generic("node") + generic(node) + generic("conf")
+
     def censor(name, frame, sender):
         kind, packet = parse(frame)
         if kind != "interest":
             return frame
-        asked, for_a_key, certificate = packet.name.partition(generic("content-key"))
-        is_own = sender is world.hosts[name].endpoint
-        # Another node's question for a content key would bring that node's certificate.
-        looked_at = asked if is_own else certificate if for_a_key and generic("a") not in certificate else b""
-        return None if any(part in looked_at for part in unreachable[name]) else frame
+        asked, _, certificate = packet.name.partition(generic("content-key"))
+        if sender is not world.hosts[name].endpoint:  # a newcomer's question for a content key brings its certificate
+            asked = b"" if generic("node") + generic("a") in certificate else certificate
+        return None if any(part in asked for part in unreachable[name]) else frame
 
     for name in unreachable:
         world.start(name)
