@@ -16,6 +16,7 @@ BENCHMARKS = {
     "shuffle": "",
     "windows": "",
     "large_records": "--runs 5",
+    "encryption": "",
     "latency": "",
     "growth": "",
     "rescale": "",

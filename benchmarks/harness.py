@@ -30,7 +30,7 @@ def add_peer_option(parser: argparse.ArgumentParser) -> None:
 
 
 @cache
-def _prepare() -> None:
+def compile_checkout() -> None:
     """pip has compiled the peers to bytecode, but compiles nothing of a checkout."""
     WORK.mkdir(exist_ok=True)
     for package in ("iceflow", "apps"):
@@ -38,7 +38,7 @@ def _prepare() -> None:
 
 
 def iceflow_run(target: str | Path, *options: str | Path, workers: int = 2, **params: object) -> list[str | Path]:
-    _prepare()
+    compile_checkout()
     flags = [word for key, value in params.items() for word in ("-p", f"{key}={value}")]
     return [sys.executable, "-m", "iceflow", "run", target, "--workers", str(workers), *flags, *options]
 
@@ -56,8 +56,10 @@ def measure(*commands: Command, stdout: int | None = None) -> Measured:
 
 
 @contextlib.contextmanager
-def running(command: Command, stdout: int | None = None) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout) as process:
+def running(
+    command: Command, stdout: int | None = None, stderr: int | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr) as process:
         try:
             yield process
         finally:

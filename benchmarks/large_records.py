@@ -20,10 +20,11 @@ _PACKET_BYTES = 8000
 
 
 @contextlib.contextmanager
-def own_forwarder() -> Iterator[Path]:
+def own_forwarder(*options: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "nfd.sock")
-        with running([sys.executable, "-m", "iceflow", "forwarder", "--listen", f"unix://{path}"]) as forwarder:
+        command = [sys.executable, "-m", "iceflow", "forwarder", *options, "--listen", f"unix://{path}"]
+        with running(command) as forwarder:
             while not path.exists() and forwarder.poll() is None:
                 time.sleep(0.05)
             yield path
@@ -33,7 +34,12 @@ def iceflow(socket: Path, records: int) -> float:
     measure(
         iceflow_run(HERE / "flows/large_records.py", "--forwarder", f"unix://{socket}", records=records, output=OUTPUT)
     )
-    size, seconds, checksum = OUTPUT.read_text().split()
+    return read_goodput(OUTPUT, records)
+
+
+def read_goodput(output: Path, records: int) -> float:
+    """In bytes a second, from what a `Receiver` wrote. Its checksum must be right."""
+    size, seconds, checksum = output.read_text().split()
     noise, expected = Random(1).randbytes(RECORD_BYTES + records), 0
     for number in range(records):
         expected = zlib.crc32(record(noise, number), expected)
