@@ -71,7 +71,7 @@ def test_three_daemons_on_three_chained_forwarders_count_words_exactly_in_any_st
 
 
 async def bytes_across_the_link(directory, consumers):
-    """Each consumer is a process of its own, so only the forwarder can do the sharing."""
+    """Each consumer is a process of its own, with a key of its own, so only the forwarder can do the sharing."""
     prefix, link = unique_app(), f"tcp://127.0.0.1:{free_port()}"
     params = {"directory": directory, "consumers": consumers}
     with (
@@ -89,8 +89,8 @@ async def bytes_across_the_link(directory, consumers):
     return face.n_in_bytes + face.n_out_bytes
 
 
-async def test_four_consumers_behind_one_link_cost_it_little_more_than_one(tmp_path):
+async def test_eight_consumers_behind_one_link_cost_it_little_more_than_one(tmp_path):
     one = await bytes_across_the_link(tmp_path / "one", 1)
-    four = await bytes_across_the_link(tmp_path / "four", 4)
-    print(f"{one:,} bytes for one consumer, {four:,} for four: {four / one:.3f}")
-    assert RECORDS * RECORD_BYTES < four <= 1.15 * one
+    eight = await bytes_across_the_link(tmp_path / "eight", 8)
+    print(f"{one:,} bytes for one consumer, {eight:,} for eight: {eight / one:.3f}")
+    assert RECORDS * RECORD_BYTES < eight <= 1.15 * one

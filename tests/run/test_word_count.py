@@ -102,7 +102,7 @@ def test_processes_with_different_hash_seeds_agree_on_where_a_word_belongs(shell
 
 async def test_a_plain_python_ndn_client_registers_and_fetches_a_retained_object(shell):
     config = shell.write("kept.yaml", CONFIG.replace('"${input}"}', '"${input}"}, retain: true'))
-    run = shell.run(config, "--state", "state", params={"input": "-"}, stdin=subprocess.PIPE)
+    run = shell.run(config, "--public", "--state", "state", params={"input": "-"}, stdin=subprocess.PIPE)
     run.popen.stdin.write(b"named data\n")
     run.popen.stdin.flush()
 
