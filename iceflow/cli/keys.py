@@ -34,15 +34,16 @@ def init(directory: Path, app: str) -> None:
 @click.argument("directory", metavar="DIR", type=_DIRECTORY)
 @click.option("--node", required=True, metavar="NODE", help="The node's name, as given to iceflow-node --name.")
 @click.option("--out", required=True, metavar="DIR2", type=_DIRECTORY, help="The directory to write, for --keys.")
-@click.option("--admin", is_flag=True, help="Also allow this key to scale and to drain.")
+@click.option("--admin", is_flag=True, help="Also allow this key to scale, drain and revoke.")
 @click.option("--days", default=365.0, metavar="N", help="How many days the key is valid.  [default: 365]")
-def issue(directory: Path, node: str, out: Path, admin: bool, days: float) -> None:
+@click.option("--renew", is_flag=True, help="Replace the key in DIR2. Processes that use it take up the new one.")
+def issue(directory: Path, node: str, out: Path, admin: bool, days: float, renew: bool) -> None:
     """Issue a key for one node, under the trust anchor in DIR."""
     from iceflow.net.certificate import show_time
-    from iceflow.net.keys import DAY, issue_keys
+    from iceflow.net.keys import DAY, issue_keys, renew_keys
     from iceflow.net.name import to_uri
 
-    issued = issue_keys(directory, node, out, admin=admin, valid_for=days * DAY)
-    what = "an admin key" if admin else "a key"
+    issued = (renew_keys if renew else issue_keys)(directory, node, out, admin=admin, valid_for=days * DAY)
+    what = "an admin key" if issued.admin else "a key"
     until = show_time(issued.own.not_after)
     click.echo(f"wrote {what} for node {node!r} of {to_uri(issued.app)} to {out}, valid until {until}", err=True)

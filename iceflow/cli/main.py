@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from iceflow.cli import check, drain, forwarder, graph, keys, node, run, scale, status, tap, testbed, top
+from iceflow.cli import check, drain, forwarder, graph, keys, node, revoke, run, scale, status, tap, testbed, top
 from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.printable import harmless_message
 from iceflow.model.redaction import redact_quoted, remember_parameters
@@ -33,6 +33,7 @@ cli.add_command(node.node)
 cli.add_command(run.run)
 cli.add_command(scale.scale)
 cli.add_command(drain.drain)
+cli.add_command(revoke.revoke)
 cli.add_command(status.status)
 cli.add_command(tap.tap)
 cli.add_command(top.top)

@@ -84,7 +84,7 @@ class Endings:
     def known_to_all(self) -> bool:
         """Whether the run has ended, and no member needs this one any more."""
         ending, outcomes = self.current, self._flowgraph.outcomes
-        needed = (s for s, member in self._flowgraph.members.items() if not is_drained(self._plans.current, member))
+        needed = (member.store for member in self._replica.members if not is_drained(self._plans.current, member))
         return ending is not None and all(s in outcomes and ending.id in outcomes[s].seen for s in needed)
 
     def finished(self, instance: InstanceId, siblings: int) -> None:

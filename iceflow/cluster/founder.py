@@ -173,7 +173,7 @@ class Founder:
         """The members by name, the founder first. A name stays with the store that was first granted anything."""
         me = self._identity
         stores = {owner.node: owner.store for owner in self.plan.owners.values()} | {me.node: me.store}
-        members = sorted(self._replica.flowgraph.members.values(), key=lambda m: (m.node != me.node, m.node, m.store))
+        members = sorted(self._replica.members, key=lambda m: (m.node != me.node, m.node, m.store))
         return {
             member.node: member for member in members if stores.setdefault(member.node, member.store) == member.store
         }

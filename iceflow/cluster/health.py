@@ -16,7 +16,7 @@ log = logging.getLogger("iceflow")
 Problem: TypeAlias = dict[str, Any]
 _Fields: TypeAlias = Mapping[str, Any]
 
-KINDS = (*LOSSES, "disconnected", "stalled", "disk-low")  # connectors and actors may report others
+KINDS = (*LOSSES, "disconnected", "stalled", "disk-low", "key-expiring")  # connectors and actors may report others
 
 
 def problems_of(

@@ -62,8 +62,7 @@ class Membership:
 
     def start(self) -> None:
         identity, site = self._identity, self._site
-        me = Member(identity.node, identity.store, self._offer, site.trust.certificate, identity.starts)
-        self._replica.write(f"member/{identity.store}", me.encode())
+        self._write_member()
         if identity.founder == identity.node and identity.term == 1:
             self._replica.write("run", Run.of(self._graph).encode())
         answer_questions(site.endpoint, site.trust, identity.node, site.names.find, (str,), self._where_is)
@@ -72,6 +71,15 @@ class Membership:
         self._review()
         if not self._closed:
             self._replica.publish()
+
+    def on_renewal(self) -> None:
+        """Publish the new certificate, and sign again what others must still verify when the old one has expired."""
+        self._write_member()
+        if self.founding is not None:
+            self.founding.start()
+
+    def on_revocation(self) -> None:
+        self._reviewing.within(0)
 
     @property
     def founder(self) -> str | None:
@@ -83,7 +91,8 @@ class Membership:
 
     @property
     def nodes(self) -> list[str]:
-        return sorted({member.node for member in self.flowgraph.members.values()})
+        """The members whose keys are not revoked."""
+        return sorted({member.node for member in self._replica.members})
 
     @property
     def drained(self) -> list[str]:
@@ -115,6 +124,11 @@ class Membership:
         self.plans.close()
         self._stop_founding()
         self._replica.close()
+
+    def _write_member(self) -> None:
+        identity = self._identity
+        me = Member(identity.node, identity.store, self._offer, self._site.trust.certificate, identity.starts)
+        self._replica.write(f"member/{identity.store}", me.encode())
 
     def _begin_founding(self) -> None:
         self.founding = founder = self._new_founder()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from iceflow.cluster.flowgraph import Flowgraph, read_node
+from iceflow.cluster.flowgraph import Flowgraph, Member, read_node
 from iceflow.cluster.identity import Identity
 from iceflow.model.errors import Malformed, StoreError
 from iceflow.model.graph import differences
@@ -70,6 +70,11 @@ class Replica:
         self._sync = FullSync(site.endpoint, site.trust, group, self._on_update, min_interval=0.005)
         site.endpoint.serve(self._prefix, self._documents.answer)
         site.registrar.register(site.names.sync, self._sync.refresh)
+
+    @property
+    def members(self) -> list[Member]:
+        """Those whose keys are not revoked."""
+        return [m for m in self.flowgraph.members.values() if not self._site.trust.is_revoked(m.certificate)]
 
     def write(self, key: str, value: bytes) -> None:
         if self.flowgraph.write(key, value):

@@ -96,6 +96,7 @@ class Ndn(Source[Any]):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._ready.wait(), _WAIT_SECONDS)
         self._ready.clear()
+        self._session.check_key()
         self._check_outputs(observer)
         batches = observer.take()
         for gap in observer.take_gaps():

@@ -130,6 +130,11 @@ def holder_of(app: Name, certificate: Name) -> Signer:
         raise Malformed("a node name that is not UTF-8") from None
 
 
+def issued_at(certificate: Name) -> int:
+    """When the certificate of this name was issued, in Unix milliseconds."""
+    return read_number(split(certificate)[-1], VERSION)
+
+
 def show_time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
 

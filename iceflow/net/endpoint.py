@@ -138,6 +138,10 @@ class Endpoint:
         """Whether the face is up now. A face without a socket, as in a simulation, never goes down."""
         return self.connected and getattr(self._face, "up", True)
 
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
     def close(self) -> None:
         """No callback runs after this, not even for an Interest that is expressed later."""
         self._closed = True

@@ -2,11 +2,13 @@
 
 An anchor's directory holds keys.json, anchor.cert and anchor.key; an issued one holds keys.json, anchor.cert,
 node.cert and node.key. Certificates are in base64, as `ndnsec` reads them, and secrets in PKCS #8 PEM.
+A process adds the file `revocations` to an issued one when it learns of any: one statement in base64 a line.
 """
 
 import base64
 import json
 import os
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +22,9 @@ from iceflow.net.certificate import Certificate
 
 FORMAT = 1
 ISSUE_COMMAND = "`iceflow keys issue ANCHOR_DIR --node NODE --out DIR`"
+RENEW_COMMAND = "`iceflow keys issue ANCHOR_DIR --node NODE --out DIR --renew`"
 
+_REVOCATIONS = "revocations"
 _INDEX = "keys.json"
 _FILES = (_INDEX, "anchor.cert", "anchor.key", "node.cert", "node.key")
 _REMEDY = {
@@ -35,11 +39,8 @@ def write_keys(
     directory: Path, kind: str, certificates: dict[str, Certificate], secret: ec.EllipticCurvePrivateKey, durable: bool
 ) -> None:
     """All the files or none. The index comes last, so that a directory cut short by a crash never loads."""
-    pem = secret.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
     files = [
-        (f"{kind}.key", pem, 0o600),
+        (f"{kind}.key", _pem(secret), 0o600),
         *((file, base64.encodebytes(certificate.wire), 0o644) for file, certificate in certificates.items()),
         (_INDEX, json.dumps({"format": FORMAT, "kind": kind}).encode() + b"\n", 0o644),
     ]
@@ -64,6 +65,29 @@ def write_keys(
             with suppress(OSError):
                 path.unlink()
         raise ConfigError(f"cannot write keys to {directory}: {error.strerror}; choose another directory") from None
+
+
+def replace_key(directory: Path, certificate: Certificate, secret: ec.EllipticCurvePrivateKey) -> None:
+    """The certificate comes last, since running processes watch it. If a crash comes between, do it again."""
+    try:
+        _replace(directory / "node.key", _pem(secret), 0o600)
+        _replace(directory / "node.cert", base64.encodebytes(certificate.wire), 0o644)
+    except OSError as error:
+        raise ConfigError(f"cannot write keys to {directory}: {error.strerror}; mend that and renew again") from None
+
+
+def holds_certificate(directory: Path, certificate: Certificate) -> bool:
+    return read_file(directory, "node", "node.cert", base64.b64decode) == certificate.wire
+
+
+def read_revocations(directory: Path) -> list[bytes]:
+    if not (directory / _REVOCATIONS).exists():
+        return []
+    return read_file(directory, "node", _REVOCATIONS, lambda text: [base64.b64decode(line) for line in text.split()])
+
+
+def write_revocations(directory: Path, statements: list[bytes]) -> None:
+    _replace(directory / _REVOCATIONS, b"".join(base64.b64encode(one) + b"\n" for one in statements), 0o644)
 
 
 def expect_kind(directory: Path, kind: str) -> None:
@@ -100,6 +124,28 @@ def read_file(directory: Path, kind: str, file: str, parse: Callable[[bytes], _T
         raise ConfigError(f"cannot read {path}: {error.strerror}; check that it is a file of this user") from None
     except ValueError as error:
         raise ConfigError(f"{path} is damaged ({error}); {_REMEDY[kind]}") from None
+
+
+def _pem(secret: ec.EllipticCurvePrivateKey) -> bytes:
+    return secret.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def _replace(path: Path, content: bytes, mode: int) -> None:
+    """Readers see the old file or the new one. It belongs to the directory's owner, even if root writes it."""
+    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as out:
+            os.fchmod(descriptor, mode)
+            with suppress(PermissionError):
+                os.fchown(descriptor, path.parent.stat().st_uid, -1)
+            out.write(content)
+            out.flush()
+            os.fsync(descriptor)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
 
 
 def _parse_index(text: bytes) -> tuple[int, str]:

@@ -24,7 +24,7 @@ from iceflow.net.certificate import (
     show_time,
     sign,
 )
-from iceflow.net.key_files import ISSUE_COMMAND, expect_kind, read_file, write_keys
+from iceflow.net.key_files import ISSUE_COMMAND, expect_kind, read_file, replace_key, write_keys
 from iceflow.net.name import IMPLICIT_DIGEST, PARAMETERS_DIGEST, Name, generic, split, to_uri
 from iceflow.net.signing import MAX_APP_BYTES, MAX_NODE_BYTES
 
@@ -48,6 +48,7 @@ class Keys:
         holder = holder_of(self.app, own.name)
         self.node: str = holder.node or ""
         self.admin: bool = holder.admin
+        self.directory: Path | None = None  # where they were loaded from
         self._secret = secret
         self._random = random
 
@@ -76,6 +77,9 @@ class Keys:
 
     def save(self, directory: Path, *, durable: bool = True) -> None:
         write_keys(directory, "node", {"anchor.cert": self.anchor, "node.cert": self.own}, self._secret, durable)
+
+    def replace(self, directory: Path) -> None:
+        replace_key(directory, self.own, self._secret)
 
 
 class Anchor:
@@ -143,6 +147,22 @@ def issue_keys(
     return keys
 
 
+def renew_keys(
+    anchor_dir: Path, node: str, out: Path, *, admin: bool = False, valid_for: float = NODE_VALID_FOR
+) -> Keys:
+    """Put a new secret and certificate into the node's issued directory. An admin key stays one."""
+    anchor = load_anchor(anchor_dir)
+    expect_kind(out, "node")
+    if read_file(out, "node", "anchor.cert", _parse_anchor).wire != anchor.own.wire:
+        raise ConfigError(f"{out} was issued by another anchor than {anchor_dir}; issue a key into a new directory")
+    holder = holder_of(anchor.app, read_file(out, "node", "node.cert", lambda t: _parse_issued(t, anchor.own)).name)
+    if holder.node != node:
+        raise ConfigError(f"{out} holds the key of node {holder.node!r}, not of {node!r}; give that node's directory")
+    keys = anchor.issue(node, admin=admin or holder.admin, valid_for=valid_for)
+    keys.replace(out)
+    return keys
+
+
 def load_anchor(directory: Path) -> Anchor:
     expect_kind(directory, "anchor")
     own = read_file(directory, "anchor", "anchor.cert", _parse_anchor)
@@ -154,7 +174,9 @@ def load_keys(directory: Path) -> Keys:
     expect_kind(directory, "node")
     anchor = read_file(directory, "node", "anchor.cert", _parse_anchor)
     own = read_file(directory, "node", "node.cert", lambda text: _parse_issued(text, anchor))
-    return Keys(anchor, own, read_file(directory, "node", "node.key", lambda text: _parse_secret(text, own)))
+    keys = Keys(anchor, own, read_file(directory, "node", "node.key", lambda text: _parse_secret(text, own)))
+    keys.directory = directory.absolute()
+    return keys
 
 
 def check_app(app: Name) -> None:

@@ -46,6 +46,8 @@ class Trust(Protocol):
     def learn(self, certificate: bytes) -> bool:
         """Take a certificate that came another way, and save fetching it. Returns whether it is trusted."""
 
+    def is_revoked(self, certificate: bytes) -> bool: ...
+
     def encrypt_for(
         self, certificate: bytes, content: bytes, done: Callable[[bytes], None], *, node: str | None = None
     ) -> None:
@@ -87,6 +89,9 @@ class Insecure:
     def learn(self, certificate: bytes) -> bool:
         """Keeps nothing. Only a peer that has no certificate either can be understood."""
         return not certificate
+
+    def is_revoked(self, certificate: bytes) -> bool:
+        return False
 
     def encrypt_for(
         self, certificate: bytes, content: bytes, done: Callable[[bytes], None], *, node: str | None = None

@@ -2,12 +2,13 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from iceflow.model.errors import Malformed
+from iceflow.model.errors import ConfigError, Malformed
 from iceflow.net import schema
 from iceflow.net.certificate import KEY, NODE, Certificate, holder_of
 from iceflow.net.clock import Timer
@@ -16,11 +17,13 @@ from iceflow.net.endpoint import Endpoint, Failure, Pending, Request
 from iceflow.net.keys import Keys
 from iceflow.net.name import IMPLICIT_DIGEST, Name, generic, to_uri
 from iceflow.net.packet import SHA256_WITH_ECDSA, Data, make_data, signature_info
+from iceflow.net.revocation import RevocationList, revoked_key_error
 from iceflow.net.signing import Signer
 from iceflow.net.tlv import tlv
 
 UNTRUSTED = "untrusted key"
 EXPIRED = "expired certificate"
+REVOKED = "revoked key"
 BAD_SIGNATURE = "bad signature"
 NOT_ALLOWED = "not allowed by the schema"
 NO_CERTIFICATE = "no certificate"
@@ -35,6 +38,7 @@ _FIRST_PAUSE = 0.02  # seconds after a failed Interest, doubling
 _LONGEST_PAUSE = 0.5
 _KNOWN = 4096  # only the anchor can add to these; full: the oldest is fetched again when it is needed
 _REFUSED = 256  # full: the oldest is forgotten
+_OWN_KEYS = 4  # the present one, and those before it, for packets under way; full: the oldest is forgotten
 _RECENT = 64  # verified packets; full: the oldest is forgotten
 
 _Done: TypeAlias = Callable[[Signer | None], None]
@@ -61,7 +65,7 @@ class _Fetch:
 
 
 class KeyedTrust:
-    """A packet is accepted if a key that the anchor issued signed it, may sign its name, and is valid now.
+    """A packet is accepted if a key that the anchor issued signed it, may sign its name, is valid now and not revoked.
 
     Strangers' packets touch only the tables of fetches and of refusals, and never delay a key that is known.
     The caller registers `/<app>/node/<node>`, so that others can fetch this node's certificate.
@@ -69,30 +73,75 @@ class KeyedTrust:
 
     def __init__(self, keys: Keys, endpoint: Endpoint, *, encrypts: bool = True) -> None:
         self.anchor_id = sha256(keys.anchor.wire).digest()[:8]
-        self.certificate = keys.certificate
         self.encrypts = encrypts
         self.revocations = 0
         self.content_keys: dict[Name, bytes] = {}
-        self._keys = keys
+        self.revoked = RevocationList(keys.anchor, endpoint.drops)
+        self.revoked.watchers.append(self._count_revocation)
+        self.renewal_watchers: list[Callable[[], None]] = []
+        self._own_keys: deque[Keys] = deque(maxlen=_OWN_KEYS)  # the newest first
+        self._holds = 0
+        self._held: deque[Callable[[], None]] = deque()
         self._endpoint = endpoint
         self._clock = endpoint.clock
-        self._own = _Known(keys.own, Signer(keys.node, keys.admin))
-        self._info = signature_info(SHA256_WITH_ECDSA, keys.own.name)
         self._known: OrderedDict[Name, _Known] = OrderedDict()
         self._refused: OrderedDict[Name, tuple[float, str]] = OrderedDict()  # until when, and why
         self._recent: OrderedDict[bytes, bytes] = OrderedDict()  # packets by their signature
         self._fetches: dict[Name, _Fetch] = {}
         self._waiting = 0
-        endpoint.command_key = CommandKey(SHA256_WITH_ECDSA, keys.own.name, keys.sign)
+        self._use(keys)
         # Not locally: another process may hold another key of this node, and only it has that certificate.
         endpoint.serve(keys.app + NODE + generic(keys.node) + KEY, self._serve, locally=False)
 
+    @property
+    def keys(self) -> Keys:
+        return self._keys
+
+    @property
+    def known_nodes(self) -> list[str]:
+        """The others whose certificates this process has seen, and that are not revoked."""
+        nodes = {known.signer.node or "" for name, known in self._known.items() if not self.revoked.voids(name)}
+        return sorted(nodes - {self._keys.node})
+
+    def renew(self, keys: Keys) -> None:
+        """Sign with these from now on. Raises `ConfigError` unless they are valid, and for the same node and anchor."""
+        if keys.anchor.wire != self._keys.anchor.wire:
+            raise ConfigError("it was issued by another anchor, which takes a restart of all nodes")
+        if keys.node != self._keys.node:
+            raise ConfigError(f"it was issued to node {keys.node!r}, not to {self._keys.node!r}")
+        if self.revoked.voids(keys.own.name):
+            raise revoked_key_error(keys.node)
+        keys.check(self._clock.wall())
+        self._admit(self._own)
+        self._use(keys)
+        for watcher in list(self.renewal_watchers):
+            watcher()
+
+    def hold(self) -> Callable[[], None]:
+        """Put off `verify` and `encrypt_for`, while revocations may be missing. Returns what ends that."""
+        self._holds += 1
+        return self._end_hold
+
+    def is_revoked(self, certificate: bytes) -> bool:
+        try:
+            return bool(self.revoked.by_node) and self.revoked.voids(Data(certificate).name)
+        except Malformed:
+            return False
+
     def sign(self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None) -> bytes:
-        return make_data(
-            name, content, freshness_ms=freshness_ms, final_block=final_block, info=self._info, sign=self._keys.sign
-        )
+        info, sign = self._signing  # read as one, since another thread may renew the key
+        return make_data(name, content, freshness_ms=freshness_ms, final_block=final_block, info=info, sign=sign)
 
     def verify(self, data: Data, done: _Done) -> None:
+        if not self._holds or data.local:
+            self.verify_now(data, done)
+        elif len(self._held) < MAX_WAITING_PACKETS:
+            self._held.append(partial(self.verify_now, data, done))
+        else:
+            self._refuse(data, done, NO_CERTIFICATE, "too many packets await the news of revocations")
+
+    def verify_now(self, data: Data, done: _Done) -> None:
+        """As `verify`, but also during a `hold`."""
         if data.local:
             done(self._own.signer)
             return
@@ -114,12 +163,38 @@ class KeyedTrust:
     def encrypt_for(
         self, certificate: bytes, content: bytes, done: Callable[[bytes], None], *, node: str | None = None
     ) -> None:
+        if self._holds and certificate != self.certificate:
+            if len(self._held) < MAX_WAITING_PACKETS:  # full: the reader asks again
+                self._held.append(partial(self.encrypt_for, certificate, content, done, node=node))
+            return
         reader = self._if_trusted(certificate)
         if reader is not None and node in (None, reader.signer.node):
             done(self._keys.encrypt_for(reader.certificate, content))
 
     def decrypt(self, encrypted: bytes) -> bytes:
-        return self._keys.decrypt(encrypted)
+        *newer, oldest = self._own_keys
+        for keys in newer:
+            with suppress(Malformed):
+                return keys.decrypt(encrypted)
+        return oldest.decrypt(encrypted)
+
+    def _use(self, keys: Keys) -> None:
+        self._keys, self.certificate = keys, keys.certificate
+        self._own_keys.appendleft(keys)
+        self._own = _Known(keys.own, Signer(keys.node, keys.admin))
+        self._signing = (signature_info(SHA256_WITH_ECDSA, keys.own.name), keys.sign)
+        self._endpoint.command_key = CommandKey(SHA256_WITH_ECDSA, keys.own.name, keys.sign)
+
+    def _count_revocation(self) -> None:
+        self.revocations += 1
+
+    def _end_hold(self) -> None:
+        self._holds -= 1
+        while self._held and not self._holds and not self._endpoint.closed:
+            try:
+                self._held.popleft()()
+            except Malformed as error:
+                self._endpoint.drops.count("malformed", detail=str(error))
 
     def _if_trusted(self, certificate: bytes) -> _Known | None:
         try:
@@ -131,13 +206,18 @@ class KeyedTrust:
         if lapse := self._lapse(known):
             self._endpoint.drops.count(EXPIRED, known.certificate.name, lapse)
             return None
+        if self.revoked.voids(known.certificate.name):
+            self._endpoint.drops.count(REVOKED, known.certificate.name, routine=True)
+            return None
         return known
 
     def _serve(self, request: Request) -> None:
-        name = self._keys.own.name
-        full_name = name + tlv(IMPLICIT_DIGEST, sha256(self.certificate).digest())
-        if request.name in (name, full_name) or (request.can_be_prefix and name.startswith(request.name)):
-            request.reply(self.certificate)
+        for keys in self._own_keys:
+            name = keys.own.name
+            full_name = name + tlv(IMPLICIT_DIGEST, sha256(keys.certificate).digest())
+            if request.name in (name, full_name) or (request.can_be_prefix and name.startswith(request.name)):
+                request.reply(keys.certificate)
+                return
 
     def _lookup(self, name: Name) -> _Known | None:
         return self._own if name == self._keys.own.name else self._known.get(name)
@@ -146,6 +226,8 @@ class KeyedTrust:
         app, node = self._keys.app, known.signer.node
         if lapse := self._lapse(known):
             self._refuse(data, done, EXPIRED, lapse)
+        elif self.revoked.voids(known.certificate.name) and not self.revoked.upholds(node or "", data.wire):
+            self._refuse(data, done, REVOKED, f"the key of node {node!r} has been revoked")
         elif self._recent.get(data.signature) == data.wire:
             done(known.signer)
         elif not known.certificate.signed(data):

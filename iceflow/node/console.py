@@ -12,15 +12,19 @@ from iceflow.cluster.endings import final_losses, unfinished
 from iceflow.cluster.flowgraph import Flowgraph, Run
 from iceflow.cluster.hello import Heard, hello_questions
 from iceflow.cluster.plan import Plan, verify_plan
-from iceflow.cluster.plans import is_drained
+from iceflow.cluster.plans import has_arrived, is_drained
 from iceflow.cluster.replica import ask_state
 from iceflow.cluster.report import Statuses, Survey, make_report
+from iceflow.cluster.revocations import revoke
 from iceflow.cluster.wishes import Wish, Wishing
 from iceflow.model.errors import ConfigError, IceFlowError, nearest
+from iceflow.net.keys import check_node
 from iceflow.net.name import to_uri
+from iceflow.net.trust import KeyedTrust
 from iceflow.node.run_state import forwarder_of
 from iceflow.stream.names import AppNames, RunNames, app_prefix
 from iceflow.stream.observer import Batch, Observer
+from iceflow.stream.revocation_news import Round
 from iceflow.stream.session import Cancellable, Session, answer_of, choose_keys
 
 log = logging.getLogger("iceflow")
@@ -30,6 +34,7 @@ _ASK_SECONDS = 0.25
 _STATE_SECONDS = 2.0  # for the flowgraph of a node that has answered; then another may
 _STATE_ATTEMPTS = 4
 _VERDICT_SECONDS = 15.0
+_CONFIRM_SECONDS = 4.0  # for members to confirm a revocation
 _QUIET_SECONDS = 1.0  # then a tap looks whether there is still anything to wait for
 
 
@@ -55,6 +60,7 @@ async def _find(session: Session) -> "Console":
     questions = hello_questions(session.endpoint, session.trust, names, on_answer)
     try:
         for _ in range(_QUESTIONS):
+            session.check_key()
             questions.ask(None, "", "")
             with contextlib.suppress(TimeoutError):
                 heard = await asyncio.wait_for(answers.get(), _ASK_SECONDS)
@@ -105,8 +111,8 @@ class Console:
 
     async def report(self) -> dict[str, Any]:
         session, flowgraph, plan = self._session, self._flowgraph, self._plan()
-        members = flowgraph.members.values()
-        nodes, drained = sorted({m.node for m in members}), {m.node for m in members if is_drained(plan, m)}
+        nodes = sorted({*self._members(), *(owner.node for owner in plan.owners.values())})
+        drained = {member.node for member in flowgraph.members.values() if is_drained(plan, member)}
         statuses: Statuses = await answer_of(partial(Survey, session.endpoint, session.trust, self._names, nodes))
         finished = set(plan.ids) - set(unfinished(plan, flowgraph))
         report = make_report(
@@ -131,6 +137,7 @@ class Console:
             while not observer.ended:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(ready.wait(), _QUIET_SECONDS)
+                session.check_key()
                 quiet = not ready.is_set()
                 ready.clear()
                 if observer.is_sink:
@@ -165,6 +172,75 @@ class Console:
         if node not in nodes:
             raise ConfigError(f"{to_uri(self._session.app)} has no node {node!r}; {nearest(node, nodes)}")
         await self._wish(Wish("drain", node))
+
+    async def revoke(self, node: str, drain_seconds: float) -> None:
+        """Returns when every member that is up has stored the revocation, and starts new content keys."""
+        session, trust = self._session, self._session.trust
+        check_node(node)
+        if not isinstance(trust, KeyedTrust) or session.news is None:
+            raise ConfigError("without keys there is nothing to revoke; give --keys with an admin key")
+        if not trust.keys.admin:
+            raise IceFlowError("refused: only an admin key may do that; issue one with `iceflow keys issue --admin`")
+        if node == session.node:
+            raise ConfigError(f"these are the keys of {node!r} itself; use an admin key of another name")
+        names = {member.node for member in self._flowgraph.members.values()}
+        if node not in names:
+            log.warning("no node of this run is called %r (%s); revoking keys of that name", node, nearest(node, names))
+        latest = await self._drained(node, drain_seconds)
+        others = [member for member in latest._members() if member != node]
+        # If it was an admin, all the revocations that it made must be at hand.
+        await answer_of(partial(Round, session.endpoint, trust, self._names, others, _STATE_SECONDS))
+        session.check_key()
+        before = trust.revoked.marks
+        revoke(trust, node, session.endpoint.clock.wall(), latest._flowgraph)
+        if trust.revoked.marks == before:
+            raise IceFlowError(f"this admin key expires before the key of {node!r} was issued; check the clocks")
+        session.news.announce(before)
+        silent: list[str] = await answer_of(
+            partial(Round, session.endpoint, trust, self._names, others, _CONFIRM_SECONDS)
+        )
+        await asyncio.sleep(_ASK_SECONDS)  # for the announcement to reach publishers, and the revoked node
+        if others and silent == others:
+            raise IceFlowError(f"no node confirmed the revocation; run this again when one of {others} is up")
+        for member in silent:
+            log.warning("node %r did not confirm; it learns of the revocation when it next reaches another", member)
+
+    async def _drained(self, node: str, seconds: float) -> "Console":
+        """Drain the node if the flow needs that and it can be done. Returns a console that shows the outcome."""
+        if not (needed_for := self._needed_for(node)):
+            return self
+        try:
+            if node not in self._members():
+                raise IceFlowError("it has been revoked before")
+            async with asyncio.timeout(seconds):
+                await self._wish(Wish("drain", node))
+        except (IceFlowError, TimeoutError) as error:
+            log.warning(
+                "node %r could not be drained (%s). The flow waits for %s until that node is started again, with a "
+                "newly issued key and its state directory",
+                *(node, str(error) or f"it took more than {seconds:g} s", ", ".join(needed_for)),
+            )
+            return await self.reopened()
+        for _ in range(_QUESTIONS):  # the node that answers may not have heard yet
+            latest = await self.reopened()
+            if latest._plan().version and not latest._needed_for(node):
+                break
+            await asyncio.sleep(_ASK_SECONDS)
+        return latest
+
+    def _needed_for(self, node: str) -> list[str]:
+        plan = self._plan()
+        hosts = {
+            instance: (owner.node, None if has_arrived(self._flowgraph, instance, owner) else owner.giver_node)
+            for instance, owner in plan.owners.items()
+        }
+        instances = [str(instance) for instance, nodes in sorted(hosts.items()) if node in nodes]
+        return [*instances, "the founder's role"] if node == self._heard.founder else instances
+
+    def _members(self) -> list[str]:
+        """Those whose keys are not revoked."""
+        members = self._flowgraph.members.values()
+        return sorted({member.node for member in members if not self._session.trust.is_revoked(member.certificate)})
 
     async def _wish(self, wish: Wish) -> None:
         """Returns when it has been carried out, however long that takes while the founder answers."""

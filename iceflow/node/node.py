@@ -16,6 +16,7 @@ from iceflow.cluster.placement import first_source, may_found
 from iceflow.cluster.plan import Plan
 from iceflow.cluster.replays import count_unsolicited
 from iceflow.cluster.report import ANSWER_SECONDS, Statuses, Survey, asked_about, make_report
+from iceflow.cluster.revocations import Revocations
 from iceflow.engine.failure import explain
 from iceflow.engine.instance import Home, Instance
 from iceflow.engine.problems import loss_rows
@@ -32,6 +33,7 @@ from iceflow.net.name import Name, split, to_uri, value_of
 from iceflow.net.registrar import Registrar
 from iceflow.net.segmented import Documents
 from iceflow.net.signing import Trust
+from iceflow.net.trust import KeyedTrust
 from iceflow.node.hosting import Hosting
 from iceflow.node.surroundings import Surroundings
 from iceflow.store import Store
@@ -96,6 +98,10 @@ class Node:
         if identity is None:
             with only_looking():  # a run may be under way, in which another node writes these sinks' files
                 self._check_listed()
+        self._revocations: Revocations | None = None
+        if isinstance(trust, KeyedTrust):
+            self._revocations = Revocations(endpoint, trust, store, self._on_revocation, self._halt)
+            trust.renewal_watchers.append(self._on_renewal)
         self._registrar = Registrar(endpoint)
         self._entrance = Entrance(
             endpoint,
@@ -118,6 +124,7 @@ class Node:
         self._starting = Alarm(endpoint.clock, self._start)
         self._starting.within(0)
         self._surroundings = Surroundings(endpoint.clock.now())
+        self._look_at_keys()
         self._looking = Alarm(endpoint.clock, self._look_for_problems)
         self._looking.within(_FIRST_LOOK_SECONDS)
 
@@ -207,10 +214,24 @@ class Node:
     def _look_for_problems(self) -> None:
         self._looking.within(_LOOK_SECONDS)
         self._surroundings.look_at_forwarder(self._endpoint.clock.now(), connected=self._endpoint.has_forwarder)
+        self._look_at_keys()
         if directory := next((instance.directory for instance in self.instances.values()), None):
             self._surroundings.look_at_disk(directory)
         for instance in self.instances.values():
             instance.look_for_problems()
+
+    def _look_at_keys(self) -> None:
+        if isinstance(self._trust, KeyedTrust):
+            self._surroundings.look_at_keys(self._trust.keys, self._endpoint.clock.wall())
+
+    def _on_renewal(self) -> None:
+        self._look_at_keys()
+        if self.membership is not None and not self._stopped:
+            self.membership.on_renewal()
+
+    def _on_revocation(self) -> None:
+        if self.membership is not None:
+            self.membership.on_revocation()
 
     def _start(self) -> None:
         self._hello.start(asking=not self.settings.enrolled)
@@ -253,6 +274,8 @@ class Node:
             commit=self._commit,
             on_failed=self._on_failed,
         )
+        if self._revocations is not None:
+            self._revocations.catch_up(names, sorted(set(self.membership.nodes) - set(self.membership.drained)))
         self.membership.start()
 
     def _on_status(self, documents: Documents, request: Request) -> None:
@@ -327,6 +350,8 @@ class Node:
         self._hello.close()
         self._registrar.close()
         self._entrance.close()
+        if self._revocations is not None:
+            self._revocations.close()
         if self._survey is not None:
             self._survey.cancel()
         if self._hosting is not None:

@@ -1,14 +1,18 @@
-"""The problems of a node as a whole: its forwarder and its disk."""
+"""The problems of a node as a whole: its forwarder, its disk and its key."""
 
 import logging
 import shutil
 from pathlib import Path
 
 from iceflow.cluster.figures import short_size
+from iceflow.net.certificate import issued_at, show_time
+from iceflow.net.key_files import RENEW_COMMAND
+from iceflow.net.keys import DAY, Keys
 
 log = logging.getLogger("iceflow")
 
 _NO_FORWARDER_SECONDS = 2.0  # a forwarder that is only being started again is back sooner
+_EXPIRING_SHARE, _EXPIRING_SECONDS = 1 / 3, 30 * DAY  # a key is expiring when it has less life left than both
 _LOW_SHARE, _LOW_BYTES = 0.1, 2**30  # a disk is low when it has less free than both of these
 
 
@@ -27,6 +31,21 @@ class Surroundings:
             self._messages.pop("disconnected", None)
         elif (seconds := now - self._connected_at) >= _NO_FORWARDER_SECONDS:
             self._messages["disconnected"] = f"it has had no connection to its forwarder for {seconds:.0f} s"
+
+    def look_at_keys(self, keys: Keys, now: float) -> None:
+        """`now` is Unix time. No key outlives its anchor, so the anchor's end is told first."""
+        for certificate, what, remedy in (
+            (keys.anchor, "the trust anchor", "make a new one with `iceflow keys init` and issue every key again"),
+            (keys.own, "its key", f"renew it with {RENEW_COMMAND}"),
+        ):
+            end = certificate.not_after
+            if end - now < min(_EXPIRING_SHARE * (end - issued_at(certificate.name) / 1000), _EXPIRING_SECONDS):
+                message = f"{what} {'expired' if now > end else 'expires'} on {show_time(end)}; {remedy}"
+                if message != self._messages.get("key-expiring"):
+                    log.warning("%s", message)
+                self._messages["key-expiring"] = message
+                return
+        self._messages.pop("key-expiring", None)
 
     def look_at_disk(self, directory: Path) -> None:
         try:

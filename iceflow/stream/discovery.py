@@ -90,7 +90,6 @@ def answer_questions(
     answer: Callable[..., Answer | None],
 ) -> None:
     """Call `answer` with each question's subject, which fits `shape`, and send the fields that it returns, if any."""
-    mark = _mark(trust.certificate)
 
     def on_request(request: Request) -> None:
         parts = split(request.name[len(prefix) :])
@@ -100,7 +99,7 @@ def answer_questions(
         if subject[0] != trust.anchor_id:
             detail = "a process under another trust anchor, or without keys, is looking for this application"
             endpoint.drops.count("untrusted key", prefix, detail)
-        elif mark in subject[1]:
+        elif _mark(trust.certificate) in subject[1]:
             endpoint.drops.count("shunned", prefix, "a process refuses this one's certificate; has it expired?")
         elif (fields := answer(*subject[2:])) is not None:
             request.reply(trust.sign(request.name, write_message(node=node, certificate=trust.certificate, **fields)))

@@ -54,6 +54,9 @@ class AppNames:
     def status(self, node: str) -> Name:
         return self.node(node) + generic("status")
 
+    def revocations(self, node: str) -> Name:
+        return self.node(node) + generic("revocations")
+
     @property
     def sync(self) -> Name:
         """The prefix of all sync groups and questions. A process registers this prefix, and never a longer one.
@@ -65,6 +68,10 @@ class AppNames:
     @property
     def hello(self) -> Name:
         return self.sync + keyword("hello")
+
+    @property
+    def revoked(self) -> Name:
+        return self.sync + keyword("revoked")
 
     @property
     def find(self) -> Name:

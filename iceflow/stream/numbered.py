@@ -29,7 +29,7 @@ class Numbered:
         self._site = site
         self._content = content
         self._held: dict[int, list[Request]] = {}
-        self._signed = (0, b"")
+        self._signed = (0, b"", b"")  # the last packet, with its number and its signer's certificate
         site.endpoint.serve(prefix, self._on_request)
 
     def advance(self, last: int) -> None:
@@ -54,12 +54,13 @@ class Numbered:
             del self._held[max(self._held, key=lambda n: (self._held[n][-1].expires <= now, n))]
 
     def _answer(self, number: int, requests: list[Request]) -> None:
-        if self._signed[0] != number or not number:
+        trust = self._site.trust
+        if self._signed[0] != number or self._signed[2] is not trust.certificate or not number:
             content = self._content(number) if number else None
             if content is None:
                 self._site.endpoint.drops.count("collected", requests[0].name, routine=True)
                 return
-            self._signed = (number, self._site.trust.sign(self.prefix + digits(number), content))
+            self._signed = (number, trust.sign(self.prefix + digits(number), content), trust.certificate)
         wire = self._signed[1]
         self.highest_served = max(self.highest_served, number)
         for request in requests:

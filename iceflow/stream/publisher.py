@@ -225,8 +225,10 @@ class Publisher:
         )
         registrar.multicast(names.sync)
         registrar.register(names.hint(node), capture=True)
-        for prefix in (names.node(node), names.instance(self._id), names.sync):
+        for prefix in (names.node(node), names.instance(self._id)):
             registrar.register(prefix)
+        registrar.register(names.sync, session.hold_keys() if self._encrypts else None)
+        session.on_revoked(self._fail)
 
     async def _commit(self, records: list[Any], frontier: int | None) -> None:
         async def in_turn() -> None:

@@ -12,13 +12,18 @@ from iceflow.model.errors import ConfigError
 from iceflow.net.clock import LoopClock
 from iceflow.net.endpoint import Endpoint
 from iceflow.net.face import SocketFace
+from iceflow.net.key_watch import KeyWatch
 from iceflow.net.keys import Keys, load_keys
 from iceflow.net.name import Name, to_uri
+from iceflow.net.revocation import revoked_key_error
 from iceflow.net.signing import Insecure, Trust
 from iceflow.net.transport import find_forwarder
 from iceflow.net.trust import KeyedTrust
+from iceflow.stream.revocation_news import RevocationNews
 
 T = TypeVar("T")
+
+_NEWS_SECONDS = 0.25  # for any process to tell of revocations; silence is all that says there are none
 
 
 class Cancellable(Protocol):
@@ -51,9 +56,49 @@ class Session:
         self.node = keys.node if keys else ""
         self.forwarder = find_forwarder(forwarder)
         self.endpoint = Endpoint(SocketFace(self.forwarder), LoopClock(), Random())
-        self.trust: Trust = (
-            KeyedTrust(keys, self.endpoint, encrypts=encrypts) if keys else Insecure(self.endpoint.drops)
-        )
+        self.trust: Trust = Insecure(self.endpoint.drops)
+        self.news: RevocationNews | None = None
+        if keys is not None:
+            self.trust = trust = KeyedTrust(keys, self.endpoint, encrypts=encrypts)
+            self.news = RevocationNews(self.endpoint, trust, asking=encrypts)
+            try:
+                if keys.directory is not None:
+                    KeyWatch(self.endpoint, trust, keys.directory)
+                self.check_key()
+            except ConfigError:
+                self.endpoint.close()
+                raise
+
+    def check_key(self) -> None:
+        """Raise `ConfigError` if this process has learnt that its own key is revoked."""
+        if self.trust.is_revoked(self.trust.certificate):
+            raise revoked_key_error(self.node)
+
+    def on_revoked(self, callback: Callable[[ConfigError], None]) -> None:
+        """Call back when this process learns that its own key is revoked."""
+
+        def look() -> None:
+            if self.trust.is_revoked(self.trust.certificate):
+                callback(revoked_key_error(self.node))
+
+        if isinstance(self.trust, KeyedTrust):
+            self.trust.revoked.watchers.append(look)
+
+    def hold_keys(self) -> Callable[[], None]:
+        """For a producer that is no node: hand out no content key before others could tell it of revocations.
+
+        Returns what to call once Interests under the sync prefix reach this process.
+        """
+        trust, news = self.trust, self.news
+        if news is None or not isinstance(trust, KeyedTrust):
+            return lambda: None
+        release = trust.hold()
+
+        def ask() -> None:
+            news.ask()
+            self.endpoint.clock.call_later(_NEWS_SECONDS, release)
+
+        return ask
 
     def __enter__(self) -> Self:
         return self

@@ -70,6 +70,7 @@ class Subscriber:
 
     async def __aenter__(self) -> Self:
         self._session = self._stack.enter_context(Session(self._app, self._keys, self._forwarder))
+        self._session.on_revoked(lambda _: self._ready.set())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -96,6 +97,7 @@ class Subscriber:
 
     async def _wait(self) -> None:
         await self._ready.wait()
+        self._session.check_key()
         self._ready.clear()
 
     async def _find(self) -> Found:

@@ -38,6 +38,7 @@ def digest_version(data: bytes) -> int:
 class _Reply:
     content: bytes
     signed: dict[int, bytes] = field(default_factory=dict)
+    certificate: bytes = b""  # of the key that signed them
 
 
 class Replies:
@@ -74,6 +75,8 @@ class Replies:
         if reply is None:
             return None
         self._kept[name] = reply
+        if reply.certificate is not self._trust.certificate:
+            reply.signed, reply.certificate = {}, self._trust.certificate
         last = (len(reply.content) - 1) // SEGMENT_BYTES
         if index <= last and index not in reply.signed:
             piece = reply.content[index * SEGMENT_BYTES : (index + 1) * SEGMENT_BYTES]

@@ -20,9 +20,10 @@ from itertools import pairwise
 from random import Random
 from zlib import crc32
 
-from iceflow.cluster.flowgraph import Offer, facts_of
+from iceflow.cluster.flowgraph import Flowgraph, Offer, facts_of
 from iceflow.cluster.identity import Identity
 from iceflow.cluster.placement import spread
+from iceflow.cluster.revocations import revoke
 from iceflow.cluster.wishes import Wish, Wishing
 from iceflow.engine.context import Host as HostFacts
 from iceflow.engine.instance import Home
@@ -35,6 +36,7 @@ from iceflow.net.trust import KeyedTrust
 from iceflow.node.node import Node, Settings
 from iceflow.store import MemoryStore
 from iceflow.stream.names import AppNames, RunNames, app_prefix, draw_run
+from iceflow.stream.revocation_news import RevocationNews, Round
 from iceflow.testing import VirtualClock
 from tests.sim.connectors import Collect, Listed
 from tests.sim.faults import Faults
@@ -209,6 +211,8 @@ class World:
         host.error, host.clock = None, ProcessClock(self.clock, host.skew)
         host.endpoint = endpoint = self.net.endpoint(host.forwarder, clock=host.clock)
         host.trust = KeyedTrust(host.keys, endpoint) if host.keys else Insecure(endpoint.drops)
+        if host.keys:
+            RevocationNews(endpoint, host.trust)
         self.net.face(endpoint).tap = partial(self._sent, host)
         for other in self.hosts.values() if host.keys and host.settings.enrolled else ():
             host.trust.learn(other.keys.certificate)
@@ -244,10 +248,7 @@ class World:
     def wish(self, verb, subject, instances=None):
         """As `iceflow scale` or `drain`. Returns a list that gets None when that is done, or why it was refused."""
         self.note(f"an admin wishes to {verb} {subject} {instances or ''}")
-        if self.admin is None:
-            self.admin = endpoint = self.net.endpoint(self.net.forwarders[0], clock=ProcessClock(self.clock, 0.0))
-            keys = self.anchor and self.anchor.issue("admin", admin=True, now=self.clock.wall())
-            self._admin_trust = KeyedTrust(keys, endpoint) if keys else Insecure(endpoint.drops)
+        self._connect_admin()
         outcome, stored = [], [Identity.load(host.store) for host in self.hosts.values()]
         founder = max(filter(None, stored), key=lambda identity: (identity.term, bool(identity.founder))).founder
         Wishing(
@@ -260,6 +261,26 @@ class World:
         outcome = self.wish(verb, subject, instances)
         self.run_until(lambda: outcome, limit)
         return outcome[0]
+
+    def revoke(self, node):
+        """As `iceflow revoke` after its drain. Returns a list that gets the nodes that did not confirm."""
+        self.note(f"an admin revokes {node}")
+        self._connect_admin()
+        flowgraph, outcome = Flowgraph(), []
+        for host in self.hosts.values():
+            if (identity := Identity.load(host.store)) and identity.flowgraph:
+                flowgraph.merge(identity.flowgraph)
+        revoke(self._admin_trust, node, self.clock.wall(), flowgraph)
+        others = [name for name in self.hosts if name != node]
+        Round(self.admin, self._admin_trust, self.names, others, 4.0, outcome.append)
+        return outcome
+
+    def renew(self, name, **options):
+        """Issue a machine a new key, which its process takes up if it is running."""
+        host = self.hosts[name]
+        host.keys = self.anchor.issue(name, now=self.clock.wall(), **options)
+        if host.up:
+            host.trust.renew(host.keys)
 
     def host_of(self, instance):
         """The machine that has the store of an instance, such as "count/2"."""
@@ -343,6 +364,12 @@ class World:
             self.names = RunNames(self.app, run)
             if self.watch:
                 self.watch.on_run(self.names)
+
+    def _connect_admin(self):
+        if self.admin is None:
+            self.admin = endpoint = self.net.endpoint(self.net.forwarders[0], clock=ProcessClock(self.clock, 0.0))
+            keys = self.anchor and self.anchor.issue("admin", admin=True, now=self.clock.wall())
+            self._admin_trust = KeyedTrust(keys, endpoint) if keys else Insecure(endpoint.drops)
 
     def _sent(self, host, frame, sender):
         if sender is host.endpoint:
