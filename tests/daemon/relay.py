@@ -34,7 +34,7 @@ class Relay:
         return self
 
     def __exit__(self, *_):
-        _hang_up(self._listener)
+        hang_up(self._listener)
         self._listener.close()
         self._directory.cleanup()
 
@@ -45,23 +45,16 @@ class Relay:
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                with self._listener.accept()[0] as self._daemon, self._dial() as upstream:
+                with self._listener.accept()[0] as self._daemon, dial(self._forwarder) as upstream:
                     down = threading.Thread(target=self._carry_down, args=[upstream], daemon=True)
                     down.start()
                     self._carry_up(upstream)
-                    _hang_up(upstream)
+                    hang_up(upstream)
                     down.join()
-
-    def _dial(self):
-        if self._forwarder.protocol == "tcp":
-            return socket.create_connection((self._forwarder.host, self._forwarder.port))
-        upstream = socket.socket(socket.AF_UNIX)
-        upstream.connect(self._forwarder.host)
-        return upstream
 
     def _carry_up(self, upstream):
         with contextlib.suppress(OSError):
-            for wire, packet in _frames(self._daemon):
+            for wire, packet in frames(self._daemon):
                 if packet[0] == INTEREST and (answer := self.on_interest(Interest(packet))):
                     self.inject(answer)
                 else:
@@ -69,19 +62,27 @@ class Relay:
 
     def _carry_down(self, upstream):
         with contextlib.suppress(OSError):
-            for wire, packet in _frames(upstream):
+            for wire, packet in frames(upstream):
                 if packet and packet[0] == DATA:
                     self.heard.append(Data(packet))
                     wire = self.on_data(self.heard[-1]) or wire
                 self.inject(wire)
 
 
-def _hang_up(sock):
+def dial(forwarder):
+    if forwarder.protocol == "tcp":
+        return socket.create_connection((forwarder.host, forwarder.port))
+    upstream = socket.socket(socket.AF_UNIX)
+    upstream.connect(forwarder.host)
+    return upstream
+
+
+def hang_up(sock):
     with contextlib.suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)
 
 
-def _frames(sock):
+def frames(sock):
     """Each frame of a stream, and the packet in it. Types here take one byte, and lengths one or three."""
     with sock.makefile("rb") as stream:
         while len(head := stream.read(2)) == 2:
