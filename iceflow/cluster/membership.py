@@ -63,6 +63,7 @@ class Membership:
     def start(self) -> None:
         identity, site = self._identity, self._site
         self._write_member()
+        self.plans.sign_handover_again()
         if identity.founder == identity.node and identity.term == 1:
             self._replica.write("run", Run.of(self._graph).encode())
         answer_questions(site.endpoint, site.trust, identity.node, site.names.find, (str,), self._where_is)
@@ -75,6 +76,7 @@ class Membership:
     def on_renewal(self) -> None:
         """Publish the new certificate, and sign again what others must still verify when the old one has expired."""
         self._write_member()
+        self.plans.sign_handover_again()
         if self.founding is not None:
             self.founding.start()
 

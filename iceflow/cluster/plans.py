@@ -83,6 +83,13 @@ class Plans:
         if plan != self.current:
             self._accept(plan)
 
+    def sign_handover_again(self) -> None:
+        """If this node has just passed the founder's role on, others may yet have to verify that, under its new key."""
+        site, node, term, plan = self._site, self._identity.node, self._identity.term - 1, self.current
+        signed = self._replica.flowgraph.plans.get(str(term))
+        if plan.successor is not None and signed is not None and site.names.plan(node, term, plan.version) in signed:
+            self._replica.write(f"plan/{term}", sign_plan(site.trust, site.names, node, term, plan))
+
     def close(self) -> None:
         self._closed = True
         self._retry.cancel()

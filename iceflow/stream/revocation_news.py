@@ -151,7 +151,7 @@ class Round:
             on_data,
             lambda _: self._retry(node, theirs, pause),
             timeout=0.2 + pause,
-            hint=self._run and self._run.hint(node),
+            hint=self._run.hint(node) if self._run else None,
             trailer=trailer,
         )
 

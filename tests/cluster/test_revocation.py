@@ -168,3 +168,25 @@ def test_keys_that_near_their_end_are_a_problem_and_the_flow_outlives_them_once_
     world.add("late", Offer(spare=True))  # it must verify the plan, which the founder's first key signed
     world.start("late")
     assert finish(world) == DOUBLED
+
+
+@pytest.mark.parametrize("commits", [1, 2, 3, 5, 8])
+def test_a_founder_that_is_killed_in_its_drain_and_then_revoked_completes_it_with_a_new_key(commits):
+    world, left = running(), [commits]
+
+    def kill_during_the_drain(host, instance):
+        if host.name == "a" and host.node.membership.plan.drained:
+            left[0] -= 1
+            return "after" if left[0] == 0 else None
+
+    world.on_commit = kill_during_the_drain
+    world.wish("drain", "a")
+    world.run_until(lambda: not world.hosts["a"].up or world.hosts["a"].node.ending())
+    world.on_commit = None
+    world.crash("a")
+    outcome = world.revoke("a")
+    world.run_until(lambda: outcome)
+    world.renew("a")
+    world.start("a")
+    assert finish(world) == DOUBLED
+    assert "a" not in {host.node.membership.founder for host in world.hosts.values()}

@@ -61,3 +61,14 @@ def test_a_daemon_reports_that_its_key_nears_its_end_and_takes_up_a_renewed_one(
     assert load_keys(keys).own.public_key != before.own.public_key
     until(lambda: not app.status(alive="ab")["problems"])
     app.ends(200, a, b)
+
+
+def test_a_dead_node_is_revoked_anyway_and_its_instances_go_on_when_it_has_a_new_key(app):
+    a, b = app.node("a", "--actors", "read,write", "--until-done"), app.node("b", "--actors", "square")
+    app.allow(100)
+    app.writes(100)
+    b.kill()
+    app.command("revoke", "b", keys=app.keys("ops", admin=True)).exits(0).says("The flow waits for square/1")
+    app.node("b", "--actors", "square").exits(1).says("has been revoked")
+    app.anchor.issue("b").replace(app.keys("b"))
+    app.ends(200, a, app.node("b", "--actors", "square", "--until-done"))

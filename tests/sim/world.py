@@ -268,7 +268,7 @@ class World:
         self._connect_admin()
         flowgraph, outcome = Flowgraph(), []
         for host in self.hosts.values():
-            if (identity := Identity.load(host.store)) and identity.flowgraph:
+            if host.up and (identity := Identity.load(host.store)) and identity.flowgraph:
                 flowgraph.merge(identity.flowgraph)
         revoke(self._admin_trust, node, self.clock.wall(), flowgraph)
         others = [name for name in self.hosts if name != node]
