@@ -177,7 +177,7 @@ def test_a_founder_that_is_killed_in_its_drain_and_then_revoked_completes_it_wit
     def kill_during_the_drain(host, instance):
         if host.name == "a" and host.node.membership.plan.drained:
             left[0] -= 1
-            return "after" if left[0] == 0 else None
+        return "after" if host.name == "a" and left[0] == 0 else None
 
     world.on_commit = kill_during_the_drain
     world.wish("drain", "a")
