@@ -21,7 +21,6 @@ CONTENT_KEY = generic("content-key")
 KEY_ID_BYTES = 8
 
 _USES = 2**24  # of one key, far below the 2**32 at which random nonces might repeat
-_RECENT_KEYS = 16  # of a maker, for `secret_of`; full: the oldest is forgotten
 _FETCHED_KEYS = 4096  # of a process; full: the oldest is fetched again when it is needed
 _PATIENCE_SECONDS = 5.0  # then the question is asked anew, since the asker's certificate may have been renewed
 
@@ -37,7 +36,7 @@ class KeyMaker:
     def __init__(self, trust: Trust) -> None:
         self.entropy = trust.entropy
         self._trust = trust
-        self._recent: list[ContentKey] = []
+        self._made: list[ContentKey] = []  # all are kept, since a document may be served for as long as a run lasts
         self._revocations = trust.revocations
         self._uses_left = 0
 
@@ -45,14 +44,13 @@ class KeyMaker:
         """The key for one encryption."""
         revocations = self._trust.revocations
         if not self._uses_left or revocations != self._revocations:
-            key = ContentKey(self.entropy(KEY_ID_BYTES), self.entropy(SECRET_BYTES))
-            self._recent = [*self._recent[1 - _RECENT_KEYS :], key]
+            self._made.append(ContentKey(self.entropy(KEY_ID_BYTES), self.entropy(SECRET_BYTES)))
             self._revocations, self._uses_left = revocations, _USES
         self._uses_left -= 1
-        return self._recent[-1]
+        return self._made[-1]
 
     def secret_of(self, key_id: bytes) -> bytes | None:
-        return dict(self._recent).get(key_id)
+        return dict(self._made).get(key_id)
 
 
 def serve_keys(

@@ -7,8 +7,9 @@ from iceflow.cluster.revocations import revoke
 from iceflow.model.messages import write_message
 from iceflow.net.content_keys import CONTENT_KEY
 from iceflow.net.keys import DAY
-from iceflow.net.name import generic
+from iceflow.net.name import digits, generic
 from iceflow.net.registrar import Registrar
+from iceflow.net.segmented import AskDocument
 from iceflow.net.trust import KeyedTrust
 from iceflow.stream.revocation_news import RevocationNews
 from tests.cluster.flows import DOUBLED, daemons, doubling, finish
@@ -190,3 +191,33 @@ def test_a_founder_that_is_killed_in_its_drain_and_then_revoked_completes_it_wit
     world.start("a")
     assert finish(world) == DOUBLED
     assert "a" not in {host.node.membership.founder for host in world.hosts.values()}
+
+
+def test_the_flowgraph_can_still_be_read_after_many_revocations():
+    world = running()
+    world.job_seconds = 1.0
+    site = world.hosts["a"].node._site
+    for number in range(20):
+        outcome = world.revoke(f"reader-{number}")
+        world.run_until(lambda: outcome)  # noqa: B023
+        site.document_keys.use()  # as an answer to `iceflow status` does
+    identity, states = world.hosts["a"].node._identity, []
+    endpoint, trust = holder(world, "console")
+    world.run_until(lambda: endpoint.connected)
+    name = world.names.conf("a", identity.store) + digits(identity.published)
+    AskDocument(endpoint, trust, name, states.append, hint=world.names.hint("a"), speaker="a")
+    world.run(2)
+    assert states
+
+
+def test_a_node_that_joins_afterwards_hands_out_no_key_although_its_first_question_was_lost(monkeypatch):
+    world = running()
+    _, reader = holder(world, "reader")
+    outcome = world.revoke("reader")
+    world.run_until(lambda: outcome)
+    monkeypatch.setattr(RevocationNews, "ask", lambda self: None)
+    world.add("late", Offer(spare=True))
+    world.start("late")
+    world.run_until(lambda: world.hosts["late"].node.membership)
+    assert not gets_a_key(world, reader.certificate, "late")
+    assert gets_a_key(world, world.hosts["a"].keys.certificate, "late")
