@@ -40,6 +40,8 @@ _QUERY_VALUE = r"""([^\s&#'"]*)"""
 _VALUE_IN_TEXT = _QUOTED + _AFTER_SCHEME + r"""([^\s;'",)]*)"""
 _VALUE_IN_VALUE = _QUOTED + _AFTER_SCHEME + r"([^\s;]*)"
 _VALUE_BEFORE_SEMICOLON = _QUOTED + r"([^;]*)"
+_BARE_QUERY = r"[\w.-]+=[^&;\s]*(?:&[\w.-]+=[^&;\s]*)+"
+_DIRECTORY = r"(?<=/)[\w.-]+=[^/&;\s]*/"  # as in a partitioned table: `events/auth=google/1.csv`
 _SIGNS = ("@", "key", "secret", "credential", "sig", "appid", "webhook", *_AMBIGUOUS)
 _QUERY_NAMES = {"key", "sig", "signature", "appid"}
 
@@ -100,12 +102,20 @@ def _in_urls(text: str, password: str) -> Iterator[tuple[int, int]]:
         yield from (match.span(1) for match in re.finditer(pattern, text) if is_distinctive(match[1]))
 
 
+def _is_directory(text: str, start: int) -> bool:
+    """Whether `name=value` at `start` names a directory. A web address may carry a token that way, so it does not."""
+    return re.compile(_DIRECTORY).match(text, start) is not None and re.search(r"(?:http|ws)s?://", text) is None
+
+
 def _assigned(text: str, assignment: str, value_pattern: str) -> Iterator[tuple[int, int]]:
     """The secret values among `name=value` and `name: value`."""
     for assigned in re.finditer(assignment, text):
         name, in_query = assigned[1], text.endswith(("?", "&", "#"), 0, assigned.start())
         may_be_key = in_query and name.lower().rpartition("-")[2] in _QUERY_NAMES
+        if name.lower() in _AMBIGUOUS and _is_directory(text, assigned.start()):
+            continue
         if may_be_key or is_secret(name, "any"):
+            in_query = in_query or (assigned.start() == 0 and re.fullmatch(_BARE_QUERY, text) is not None)
             value = re.compile(_QUERY_VALUE if in_query else value_pattern).match(text, assigned.end())
             assert value is not None and value.lastindex is not None  # the last alternative matches anything
             found = value[value.lastindex]

@@ -101,3 +101,17 @@ def test_every_log_record_is_redacted_with_its_traceback(caplog):
     logging.getLogger("library").warning("using %s", "one/2+three", exc_info=error)
     assert "using <hidden>" in caplog.text
     assert "ValueError: sent <hidden>" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        ("/data/auth=google/2020.csv", "/data/auth=google/2020.csv"),
+        ("s3://laps/pass=final/a.csv", "s3://laps/pass=final/a.csv"),
+        ("token=abc123xyz&year=2020", "token=<hidden>&year=2020"),
+        ("password=a&b", "password=<hidden>"),
+        ("https://host/token=abc123xyz/", "https://host/token=<hidden>"),
+    ],
+)
+def test_what_selects_the_input_is_not_hidden_and_so_is_still_compared(value, stored):
+    assert separate("input", repr(value))[0] == repr(stored)
