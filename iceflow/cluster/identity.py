@@ -28,7 +28,7 @@ class Identity:
     plan: bytes | None = None  # the latest that was verified
     received: dict[InstanceId, int] = field(default_factory=dict)  # the generation in which each moved here
     started: list[InstanceId] = field(default_factory=list)  # hosted instances whose stores hold a commit
-    moving_secret: bytes = b""  # from which the key of each instance that moves away is derived
+    move_keys: dict[str, tuple[int, bytes]] = field(default_factory=dict)  # by instance: its last move from here
 
     @classmethod
     def new(cls, app: Name, node: str, facts: dict[str, str], random: Random) -> Self:

@@ -18,7 +18,7 @@ from iceflow.model.errors import Malformed
 from iceflow.model.limits import MAX_BATCH_BYTES
 from iceflow.model.messages import read_message, write_message
 from iceflow.net.ask import Ask
-from iceflow.net.cipher import decrypt_repeatable, derive, encrypt_repeatably
+from iceflow.net.cipher import decrypt_repeatable, encrypt_repeatably
 from iceflow.net.content_keys import KEY_ID_BYTES, AskKey, serve_keys
 from iceflow.net.endpoint import Request
 from iceflow.net.fetch import Fetcher
@@ -87,7 +87,7 @@ class _Move:
 
 
 class Giving(_Move):
-    """`node_secret` is the same at each start of this node."""
+    """`secret` is the key of this move, and is the same at each start of this node."""
 
     def __init__(
         self,
@@ -96,10 +96,10 @@ class Giving(_Move):
         home: Home,
         on_error: Callable[[BaseException], None],
         taker: str,
-        node_secret: bytes,
+        secret: bytes,
     ) -> None:
         super().__init__(site, prefix, home, on_error)
-        self._secret = derive(node_secret, prefix) if site.trust.encrypts else None
+        self._secret = secret if site.trust.encrypts else None
         self._unserve_key = serve_keys(site.endpoint, site.trust, prefix, lambda _: self._secret, only_to=taker)
         self._made: dict[int, bytes] = {}
         self._waiting: list[Request] = []

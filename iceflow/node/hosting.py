@@ -16,6 +16,7 @@ from iceflow.engine.record import Record
 from iceflow.engine.shape import Order
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
+from iceflow.net.cipher import SECRET_BYTES
 from iceflow.node.input_check import check_input
 from iceflow.store import Store
 from iceflow.stream.site import Site
@@ -130,8 +131,16 @@ class Hosting:
                 self._site.registrar.unregister(self._site.names.instance(instance))
             self._stopping.add(instance)
             player.stop(partial(self._role_ended, instance))
-        elif wanted is not None:
+        elif wanted is not None and (wanted.kind != "give" or self._commit_move_key(instance, wanted.generation)):
             self._roles[instance] = (wanted, self._begin(instance, wanted))
+
+    def _commit_move_key(self, instance: InstanceId, generation: int) -> bool:
+        """It is drawn only now, so that an earlier copy of the state directory does not open the move."""
+        keys, name = self._identity.move_keys, str(instance)
+        if name in keys and keys[name][0] == generation:
+            return True
+        keys[name] = (generation, self._site.trust.entropy(SECRET_BYTES))
+        return self._commit()
 
     def _role_ended(self, instance: InstanceId) -> None:
         self._stopping.remove(instance)
@@ -153,9 +162,8 @@ class Hosting:
         prefix = site.names.state(owner.giver_node, instance, owner.generation)
         if role.kind == "give":
             log.info("giving %s to node %r", instance, owner.node)
-            return Giving(
-                site, prefix, self._guarded(instance, home), on_error, owner.node, self._identity.moving_secret
-            )
+            _, secret = self._identity.move_keys[str(instance)]
+            return Giving(site, prefix, self._guarded(instance, home), on_error, owner.node, secret)
         log.info("fetching %s from node %r", instance, owner.giver_node)
         site.endpoint.reserve(site.names.instance(instance))
         return Taking(

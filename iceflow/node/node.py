@@ -25,7 +25,6 @@ from iceflow.io.reading import only_looking
 from iceflow.model.errors import FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.model.messages import write_message
-from iceflow.net.cipher import SECRET_BYTES
 from iceflow.net.clock import Alarm
 from iceflow.net.content_keys import serve_keys
 from iceflow.net.endpoint import Endpoint, Request
@@ -242,7 +241,6 @@ class Node:
         identity, settings = self._identity, self.settings
         assert identity.run is not None
         identity.starts += 1
-        identity.moving_secret = identity.moving_secret or self._trust.entropy(SECRET_BYTES)
         if not self._commit():
             return
         names = RunNames(settings.app, identity.run)

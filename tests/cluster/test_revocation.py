@@ -5,6 +5,7 @@ import pytest
 from iceflow.cluster.flowgraph import Flowgraph, Offer
 from iceflow.cluster.revocations import revoke
 from iceflow.model.messages import write_message
+from iceflow.net.cipher import derive, encrypt_repeatably
 from iceflow.net.content_keys import CONTENT_KEY
 from iceflow.net.keys import DAY
 from iceflow.net.name import digits, generic
@@ -221,3 +222,27 @@ def test_a_node_that_joins_afterwards_hands_out_no_key_although_its_first_questi
     world.run_until(lambda: world.hosts["late"].node.membership)
     assert not gets_a_key(world, reader.certificate, "late")
     assert gets_a_key(world, world.hosts["a"].keys.certificate, "late")
+
+
+def test_a_copy_of_a_revoked_nodes_state_does_not_open_what_the_node_gives_away_after_its_return(monkeypatch):
+    used = set()
+
+    def encrypt(secret, part, name):
+        used.add(secret)
+        return encrypt_repeatably(secret, part, name)
+
+    monkeypatch.setattr("iceflow.cluster.moving.encrypt_repeatably", encrypt)
+    world = running()
+    world.crash("b")
+    stolen = world.hosts["b"].store.get(b"node")
+    outcome = world.revoke("b")
+    world.run_until(lambda: outcome)
+    world.renew("b")
+    world.start("b")
+    world.run_until(lambda: "b" in world.hosts["a"].node.membership.nodes)
+    assert world.have("drain", "b") is None
+    prefixes = [world.names.state("b", instance, 2) for instance in world.instances("double")]
+    guesses = {stolen[at : at + 32] for at in range(len(stolen))}
+    assert used
+    assert used.isdisjoint(guesses | {derive(guess, prefix) for guess in guesses for prefix in prefixes})
+    assert finish(world) == DOUBLED
