@@ -18,7 +18,7 @@ from tests.sim.history import Histories
 from tests.sim.process import Violation
 
 # Answers to these describe the moment. Their names are random, so only a repeated Interest gets a second one.
-_QUESTIONS = (generic("head"), generic("status"), generic("verdict"), generic("content-key"), WHERE)
+_QUESTIONS = (*map(generic, ["head", "status", "verdict", "content-key", "revocations"]), WHERE)
 
 
 class Stream:

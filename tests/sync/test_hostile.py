@@ -90,6 +90,8 @@ def test_a_forged_later_segment_is_refused_and_the_reply_fetched_anew():
 class SlowTrust:
     """Decides after a delay, as when it must fetch a certificate."""
 
+    certificate = b""
+
     def __init__(self, clock):
         self.clock = clock
         self.sign = make_data
@@ -111,6 +113,8 @@ def test_a_reply_takes_effect_only_once_it_is_verified_and_not_after_closing():
 
 
 class OtherKeys:
+    certificate = b""
+
     def sign(self, name, content, **options):
         return make_data(name, content, sign=lambda _: bytes(32), **options)
 
