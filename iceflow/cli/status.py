@@ -28,8 +28,8 @@ def status(as_json: bool, **access: Any) -> None:
 
 def _describe(report: dict[str, Any]) -> str:
     from iceflow.cluster.health import describe
-    from iceflow.cluster.rates import state_of
     from iceflow.cluster.report import COUNTS
+    from iceflow.cluster.report_rows import state_of
     from iceflow.model.printable import harmless, harmless_message
     from iceflow.view.text import aligned
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from iceflow.cluster.rates import Rates, Report, StreamRates
+from iceflow.cluster.rates import Rates, StreamRates
+from iceflow.cluster.report_rows import Report
 from iceflow.model.graph import InstanceId
 
 _FULL = 0.5  # of its limit; a report frees about a quarter at once

@@ -12,9 +12,10 @@ from iceflow.cluster.autoscale_policy import Decision, Policy
 from iceflow.cluster.figures import some
 from iceflow.cluster.flowgraph import Run
 from iceflow.cluster.founder import Founder
-from iceflow.cluster.rates import Report, rates_between
+from iceflow.cluster.rates import rates_between
 from iceflow.cluster.report import Statuses, Survey, make_report
-from iceflow.model.graph import ActorSpec, Graph
+from iceflow.cluster.report_rows import Report
+from iceflow.model.graph import Graph
 from iceflow.net.clock import Alarm
 from iceflow.stream.site import Site
 
@@ -24,10 +25,6 @@ _LOOK_SECONDS = 1.0
 _FIRST_SECONDS = 2.0  # a short run is over before it is looked at
 
 
-def elastic(graph: Graph) -> list[ActorSpec]:
-    return [spec for spec in graph.actors.values() if spec.max_instances > spec.instances and not spec.fixed]
-
-
 class Autoscaler:
     def __init__(self, site: Site, graph: Graph, founder: Founder, has_ended: Callable[[], bool]) -> None:
         self._site = site
@@ -35,7 +32,7 @@ class Autoscaler:
         self._founder = founder
         self._has_ended = has_ended
         # Of two that are saturated, the later one would soon block the earlier, so it comes first.
-        self._policies = {spec.name: Policy(spec.instances, spec.max_instances) for spec in reversed(elastic(graph))}
+        self._policies = {spec.name: Policy(spec.instances, spec.max_instances) for spec in reversed(graph.elastic)}
         self._stalls = Stalls()
         self._nodes: list[str] = []
         self._version = 0  # of the plan when the nodes were last asked

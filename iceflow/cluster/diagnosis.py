@@ -14,7 +14,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from iceflow.cluster.figures import listed, short_number, short_time, some
 from iceflow.cluster.health import awaited_instances, describe
-from iceflow.cluster.rates import InstanceRates, Rates, Report, StreamRates
+from iceflow.cluster.rates import InstanceRates, Rates, StreamRates
+from iceflow.cluster.report_rows import Report
 from iceflow.model.tags import MAX_EPOCH
 
 Cause: TypeAlias = Literal[

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from iceflow.cluster.figures import listed, some
-from iceflow.cluster.rates import Report, state_of
+from iceflow.cluster.report_rows import Report, state_of
 from iceflow.engine.problems import LOSSES, LossRow, loss_message, loss_rows, losses_in_counters
 from iceflow.engine.program import Program
 from iceflow.engine.watchdog import STALLED_SECONDS

@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from iceflow.cluster.autoscaler import Autoscaler, elastic
 from iceflow.cluster.endings import Endings
 from iceflow.cluster.entrance import name_taken
 from iceflow.cluster.flowgraph import Member, Offer, Run, encode_inputs
@@ -22,6 +21,9 @@ from iceflow.net.clock import Alarm
 from iceflow.store import Store
 from iceflow.stream.discovery import answer_questions
 from iceflow.stream.site import Site
+
+if TYPE_CHECKING:
+    from iceflow.cluster.autoscaler import Autoscaler
 
 log = logging.getLogger("iceflow")
 
@@ -134,7 +136,9 @@ class Membership:
 
     def _begin_founding(self) -> None:
         self.founding = founder = self._new_founder()
-        if elastic(self._graph):
+        if self._graph.elastic:
+            from iceflow.cluster.autoscaler import Autoscaler  # most runs need none, and start sooner without it
+
             self._autoscaler = Autoscaler(self._site, self._graph, founder, lambda: self.endings.current is not None)
         founder.start()
 

@@ -8,12 +8,11 @@ and its rates and shares are 0.
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
+from iceflow.cluster.report_rows import Report, State, state_of
 from iceflow.model.graph import InstanceId
 
-Report: TypeAlias = Mapping[str, Any]
-State: TypeAlias = Literal["running", "done", "down", "unplaced"]
 _Row: TypeAlias = Mapping[str, Any]
 
 _PHASES = ("busy", "blocked", "starved")
@@ -132,14 +131,6 @@ def rates_between(before: Report, after: Report) -> Rates:
         if seconds and all(report["nodes"][name].get("cpu_seconds") is not None for report in (before, after))
     }
     return Rates(actors, instances, _edges(after.get("edges", ()), _streams(earlier, later, instances)), node_cpu)
-
-
-def state_of(report: Report, row: _Row) -> State:
-    if row["done"]:
-        return "done"
-    if row["node"] is None:
-        return "unplaced"
-    return "running" if report["nodes"].get(row["node"], {}).get("alive") else "down"
 
 
 def _rows(report: Report) -> dict[InstanceId, _Row]:

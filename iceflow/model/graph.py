@@ -110,6 +110,11 @@ class Graph:
         ends = ((edge.source, edge.target) for edge in self.edges)
         return {other for pair in ends if actor in pair for other in pair} - {actor}
 
+    @property
+    def elastic(self) -> list[ActorSpec]:
+        """The actors that are scaled automatically."""
+        return [spec for spec in self.actors.values() if spec.max_instances > spec.instances and not spec.fixed]
+
     def edges_into(self, actor: str) -> dict[int, Edge]:
         """By their number, which is the same on every node."""
         return {n: edge for n, edge in enumerate(self.edges) if edge.target == actor}

@@ -5,7 +5,7 @@ import re
 import socket
 from collections.abc import Collection
 
-from iceflow.cluster.rates import Report
+from iceflow.cluster.report_rows import Report
 
 WITHHELD = "details are withheld from a page that other hosts can reach; see `iceflow status` or the node's log"
 

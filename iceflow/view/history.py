@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 from iceflow.cluster.diagnosis import Cause, Diagnosis, diagnose
 from iceflow.cluster.figures import some
 from iceflow.cluster.health import Problem
-from iceflow.cluster.rates import Rates, Report, rates_between
+from iceflow.cluster.rates import Rates, rates_between
+from iceflow.cluster.report_rows import Report
 
 Reporter: TypeAlias = Callable[[], Awaitable[Report]]
 

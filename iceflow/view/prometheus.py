@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from iceflow.cluster.diagnosis import Cause
 from iceflow.cluster.health import KINDS, Problem
-from iceflow.cluster.rates import state_of
+from iceflow.cluster.report_rows import state_of
 from iceflow.model.printable import harmless
 from iceflow.view.history import Snapshot
 

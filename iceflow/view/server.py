@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from aiohttp import web
 
-from iceflow.cluster.rates import Report
+from iceflow.cluster.report_rows import Report
 from iceflow.view import prometheus
 from iceflow.view.address import Listener
 from iceflow.view.disclosure import is_loopback, names_this_host, without_details
