@@ -3,23 +3,16 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from iceflow.api.operators import Operator
 from iceflow.api.source_actor import SourceActor
+from iceflow.api.timing import Route
 from iceflow.api.window_actors import LATE, LatePolicy, WindowReduce
 from iceflow.engine.actor import Actor
 from iceflow.engine.program import Program, Stamp
 from iceflow.model.times import SECOND, to_seconds
 
 _DAY = 86_400 * SECOND
-
-
-class Route(NamedTuple):
-    """The way of the records that reach a `with_time`."""
-
-    source: str
-    edges: list[int]
 
 
 def with_late_policies(program: Program, routes: Mapping[tuple[str, str], Route]) -> Program:

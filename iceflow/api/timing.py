@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from iceflow.api.lateness import Route, with_late_policies
 from iceflow.api.operators import Operator
 from iceflow.api.side_input_actors import WithInputs
 from iceflow.api.source_actor import SourceActor
@@ -11,6 +11,13 @@ from iceflow.engine.actor import Actor
 from iceflow.engine.program import Fused, Program, Stamp, takes_batches
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Graph
+
+
+class Route(NamedTuple):
+    """The way of the records that reach a `with_time`."""
+
+    source: str
+    edges: list[int]
 
 
 def with_event_time(program: Program) -> Program:
@@ -27,7 +34,11 @@ def with_event_time(program: Program) -> Program:
                 ways.mark_edge(number)
     edges = tuple(replace(edge, timed=number in ways.edges) for number, edge in enumerate(graph.edges))
     program = replace(program, graph=replace(graph, edges=edges), timed=ways.outputs)
-    return with_late_policies(program, routes) if stamps else program
+    if not stamps:
+        return program
+    from iceflow.api.lateness import with_late_policies  # it loads the windows, which other flows start sooner without
+
+    return with_late_policies(program, routes)
 
 
 def _needs_time(actor: Actor) -> bool:

@@ -123,6 +123,8 @@ def to_uri(name: Name) -> str:
 
 def stored_uri(name: Name) -> str:
     """How state directories spell a name: as python-ndn does, which adds no periods. It is only ever compared."""
+    if re.fullmatch(r"(/[A-Za-z0-9_-]+)+", uri := to_uri(name)):
+        return uri  # both spell these alike, and python-ndn takes a while to import
     from ndn.encoding import Name as NdnName
 
     return str(NdnName.to_str(split(name)))
