@@ -270,11 +270,17 @@ def test_equal_keys_are_reduced_together_and_others_apart():
     assert found == [[row] * len(keys) for row, keys in enumerate(EQUAL_KEYS)]
 
 
+def spelling(record):
+    """It tells equal records of different types apart. A set's characters are sorted, as it has no fixed order."""
+    text = repr(record)
+    return "".join(sorted(text)) if "{" in text else text
+
+
 def test_distinct_gives_the_first_of_each_set_of_equal_records():
     rows = EQUAL_KEYS + EQUAL_RECORDS
     assert [len({as_key(record) for record in row}) for row in rows] == [1] * len(rows)
     found = results(items([record for row in rows for record in row]).distinct(instances=3))
-    assert sorted(map(repr, found)) == sorted(repr(row[0]) for row in rows)
+    assert sorted(map(spelling, found)) == sorted(spelling(row[0]) for row in rows)
 
 
 def test_both_passes_through_a_repeated_hour_are_one_key_as_in_a_dict():
