@@ -8,7 +8,7 @@ from dataclasses import astuple
 from typing import Any
 
 import iceflow as ice
-from iceflow.io.text import LineReader
+from iceflow.io.files.decoding.text import LineReader
 
 from .edge_headers import Doubt
 from .edge_lists import EdgeList

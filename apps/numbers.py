@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import iceflow as ice
-from iceflow.io.paths import input_name
+from iceflow.io.files.paths import input_name
 
 from . import libsvm
 from .notation import NO_BREAK_SPACES, Notation

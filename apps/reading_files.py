@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 import iceflow as ice
-from iceflow.io import csv
-from iceflow.io.csv_reading import CsvRecords
-from iceflow.io.text import LineReader
+from iceflow.io.files.csv import connector as csv
+from iceflow.io.files.csv.reading import CsvRecords
+from iceflow.io.files.decoding.text import LineReader
 
 from .readings import Parser, Reading, Row, column
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import iceflow as ice
-from iceflow.io import lines
+from iceflow.io.files import lines
 
 from .readings import Reading
 

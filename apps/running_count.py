@@ -3,7 +3,7 @@
 import operator
 
 import iceflow as ice
-from iceflow.io.output_file import Existing
+from iceflow.io.files.writing.output_file import Existing
 
 from .word_count import LinesToWords
 

@@ -4,8 +4,8 @@ from operator import itemgetter
 from typing import Any
 
 import iceflow as ice
-from iceflow.io.output_file import Existing
-from iceflow.io.text import Charset
+from iceflow.io.files.decoding.text import Charset
+from iceflow.io.files.writing.output_file import Existing
 
 from .notation import Notation
 from .reading_files import CsvSource

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, Generic, NoReturn, TypeVar
 
 import iceflow as ice
-from iceflow.io.reading import FileSource
-from iceflow.io.text import Charset, LineReader
+from iceflow.io.files.decoding.text import Charset, LineReader
+from iceflow.io.files.reading.source import FileSource
 
 T = TypeVar("T")
 

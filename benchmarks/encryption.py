@@ -26,8 +26,8 @@ from ndn.transport.stream_face import UnixFace
 from benchmarks.corpora import corpus
 from benchmarks.harness import HERE, WORK, compile_checkout, print_table, running
 from benchmarks.large_records import own_forwarder, read_goodput
-from iceflow.net.keys import Anchor
-from iceflow.net.name import from_uri
+from iceflow.net.packets.name import from_uri
+from iceflow.net.security.keys import Anchor
 
 MODES = {"public": ["--public"], "encrypted": []}
 FAN_OUT = HERE / "flows/fan_out.py"

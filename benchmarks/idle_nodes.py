@@ -16,8 +16,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from iceflow.net.keys import Anchor
-from iceflow.net.name import from_uri
+from iceflow.net.packets.name import from_uri
+from iceflow.net.security.keys import Anchor
 
 LIMIT = 0.05
 ICEFLOW = [sys.executable, "-m", "iceflow"]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from benchmarks.elastic import Row, checked_output, scheduled
 from benchmarks.harness import print_table
 from benchmarks.plots import add_plot_option, plotted
-from iceflow.model.keys import group_owners, key_group
+from iceflow.codec.keys.groups import group_owners, key_group
 
 COUNTS = (1, 4, 2)
 STEADY_SECONDS = 2.3  # not a whole number of epochs

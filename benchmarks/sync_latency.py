@@ -20,12 +20,12 @@ from pathlib import Path
 from random import Random
 
 from iceflow.net.clock import LoopClock
-from iceflow.net.endpoint import Endpoint
-from iceflow.net.face import SocketFace
-from iceflow.net.keys import init_keys, issue_keys, load_keys
-from iceflow.net.name import Name, generic, version
-from iceflow.net.registrar import Registrar
-from iceflow.net.trust import KeyedTrust
+from iceflow.net.packets.name import Name, generic, version
+from iceflow.net.security.keys import init_keys, issue_keys, load_keys
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.net.transport.endpoint import Endpoint
+from iceflow.net.transport.face import SocketFace
+from iceflow.net.transport.registrar import Registrar
 from iceflow.sync import FullSync
 
 APP = generic("sync-latency")

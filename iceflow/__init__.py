@@ -11,12 +11,9 @@ if TYPE_CHECKING:
     from iceflow.api.collections import Collection, CollectionLoop
     from iceflow.api.flow import Flow
     from iceflow.api.loops import Loop
-    from iceflow.api.programs import WorkerFlow, WorkerProgram, program
     from iceflow.api.tset import TSet
-    from iceflow.api.window_shapes import Fixed, Sessions, Sliding
     from iceflow.api.windows import Windowed
-    from iceflow.engine.actor import Actor, Context
-    from iceflow.engine.state import State
+    from iceflow.codec.records import record, register
     from iceflow.model.errors import (
         ConfigError,
         FlowError,
@@ -26,8 +23,11 @@ if TYPE_CHECKING:
         RecordError,
         StoreError,
     )
-    from iceflow.model.records import record, register
     from iceflow.model.tags import Tag
+    from iceflow.operators.windows.shapes import Fixed, Sessions, Sliding
+    from iceflow.programs.program import WorkerFlow, WorkerProgram, program
+    from iceflow.runtime.actors.actor import Actor, Context
+    from iceflow.state.actor_state import State
 
 __all__ = [
     "Actor",
@@ -60,24 +60,24 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Actor": "engine.actor",
+    "Actor": "runtime.actors.actor",
     "Collection": "api.collections",
     "CollectionLoop": "api.collections",
-    "Context": "engine.actor",
-    "Fixed": "api.window_shapes",
+    "Context": "runtime.actors.actor",
+    "Fixed": "operators.windows.shapes",
     "Flow": "api.flow",
     "Loop": "api.loops",
-    "Sessions": "api.window_shapes",
-    "Sliding": "api.window_shapes",
-    "State": "engine.state",
+    "Sessions": "operators.windows.shapes",
+    "Sliding": "operators.windows.shapes",
+    "State": "state.actor_state",
     "TSet": "api.tset",
     "Tag": "model.tags",
     "Windowed": "api.windows",
-    "WorkerFlow": "api.programs",
-    "WorkerProgram": "api.programs",
-    "program": "api.programs",
-    "record": "model.records",
-    "register": "model.records",
+    "WorkerFlow": "programs.program",
+    "WorkerProgram": "programs.program",
+    "program": "programs.program",
+    "record": "codec.records",
+    "register": "codec.records",
 } | {name: "model.errors" for name in __all__ if name.endswith("Error")}
 
 if not TYPE_CHECKING:

@@ -12,13 +12,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import IO, Any
 
-from iceflow.api.overwriting import reads_standard_input
-from iceflow.cluster.flowgraph import Run
+from iceflow.cluster.flowgraph.document import Run
 from iceflow.cluster.report import make_report, placed
+from iceflow.compile.overwriting import reads_standard_input
+from iceflow.config.target import load_target
 from iceflow.model.errors import ConfigError, FlowError, nearest
-from iceflow.net.name import to_uri
-from iceflow.node.target import load_target
-from iceflow.stream.names import app_prefix
+from iceflow.net.packets.name import to_uri
+from iceflow.stream.protocol.names import app_prefix
 from iceflow.testbed import placement
 from iceflow.testbed.faults import Fault, Schedule, parse_fault
 from iceflow.testbed.network import Network

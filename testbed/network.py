@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from iceflow.model.errors import ConfigError, nearest
-from iceflow.net.keys import Anchor
-from iceflow.net.name import to_uri
-from iceflow.stream.names import app_prefix
+from iceflow.net.packets.name import to_uri
+from iceflow.net.security.keys import Anchor
+from iceflow.stream.protocol.names import app_prefix
 from iceflow.testbed.backends.base import Backend, Plan
 from iceflow.testbed.backends.local import Local
 from iceflow.testbed.backends.mini_ndn import MiniNdn

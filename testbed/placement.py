@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from iceflow.config.target import Target, parse_actor_list
 from iceflow.model.errors import ConfigError
 from iceflow.model.graph import InstanceId
-from iceflow.node.target import Target, parse_actor_list
 from iceflow.testbed.topology import Topology
 
 

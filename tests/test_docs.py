@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from iceflow.cli.main import cli
-from iceflow.node.target import bundled_apps, load_draft
+from iceflow.config.target import bundled_apps, load_draft
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -9,14 +9,14 @@ from types import CoroutineType
 from typing import Any, Generic, TypeVar, Unpack
 
 from iceflow.api import keyed
-from iceflow.api.calls import check_function, is_async
-from iceflow.api.collections_actors import CollectionJoin, CollectionReduce, Variable, check_records
-from iceflow.api.steps import several_records
 from iceflow.api.tset import TSet
-from iceflow.engine.actor import Actor
+from iceflow.codec.keys.groups import keys_of
 from iceflow.model.errors import GraphError, RecordError
-from iceflow.model.keys import keys_of
 from iceflow.model.options import StepOptions
+from iceflow.operators.calls import check_function, is_async
+from iceflow.operators.collections.actors import CollectionJoin, CollectionReduce, Variable, check_records
+from iceflow.operators.functions import several_records
+from iceflow.runtime.actors.actor import Actor
 
 T = TypeVar("T")
 U = TypeVar("U")

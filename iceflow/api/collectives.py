@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from iceflow.api.calls import is_async
-from iceflow.api.operators import Forward, Gather, KeyedReduce
-from iceflow.api.spooling import Replay
-from iceflow.api.wiring import Port
-from iceflow.engine.program import Combine, Transform
-from iceflow.model.copying import detached
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.copying import detached
+from iceflow.compile.wiring import Port
 from iceflow.model.options import StepOptions
-from iceflow.model.tags import Tag
+from iceflow.operators.basic import Forward, Gather, KeyedReduce
+from iceflow.operators.calls import is_async
+from iceflow.operators.connectors.spooling import Replay
+from iceflow.runtime.actors.program import Combine, Transform
 
 if TYPE_CHECKING:
     from iceflow.api.tset import TSet
@@ -47,15 +47,15 @@ def all_reduce(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], options: StepOp
 def _partial_results(tset: "TSet[Any]", fn: Callable[[Any, Any], Any], step: str) -> "TSet[Any]":
     """What each instance has, reduced where it is, as pairs under the key None."""
 
-    def fold(records: list[Any], tag: Tag) -> list[Any]:
-        rest = iter(records)
-        return [(None, functools.reduce(fn, rest, detached(next(rest))))]
+    def fold(batch: RecordBatch) -> RecordBatch:
+        rest = iter(batch.rows)
+        return batch.with_rows([(None, functools.reduce(fn, rest, detached(next(rest))))])
 
-    async def fold_awaiting(records: list[Any], tag: Tag) -> list[Any]:
-        value = detached(records[0])
-        for record in records[1:]:
+    async def fold_awaiting(batch: RecordBatch) -> RecordBatch:
+        value = detached(batch.rows[0])
+        for record in batch.rows[1:]:
             value = await fn(value, record)
-        return [(None, value)]
+        return batch.with_rows([(None, value)])
 
     if is_async(fn):
         return tset._unlinked(step)._fused(lambda source, to: Transform(step, source, to, fold_awaiting), "reduce")
@@ -82,9 +82,9 @@ def to_all(tset: "TSet[Any]", result: "TSet[Any]", options: StepOptions, kind: s
     return tset._at((Port(name, "out"),), copies=True)
 
 
-def _values(records: list[Any], tag: Tag) -> list[Any]:
-    return [value for _, value in records]
+def _values(batch: RecordBatch) -> RecordBatch:
+    return batch.with_rows([value for _, value in batch.rows])
 
 
-def _under_one_key(records: list[Any], tag: Tag) -> list[Any]:
-    return [(None, record) for record in records]
+def _under_one_key(batch: RecordBatch) -> RecordBatch:
+    return batch.with_rows([(None, record) for record in batch.rows])

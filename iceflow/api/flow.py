@@ -15,28 +15,28 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, Unpack
 
 from iceflow.api.loops import Loop
-from iceflow.api.operators import Forward
-from iceflow.api.overwriting import refuse_overwriting
 from iceflow.api.side_inputs import Cached
-from iceflow.api.sink_actor import SinkActor, with_sink_inputs
-from iceflow.api.source_actor import Epochs, SourceActor
-from iceflow.api.spooling import Replay, Spool, spooled
 from iceflow.api.tset import TSet
 from iceflow.api.wired import Wired
-from iceflow.api.wiring import Port, Wiring
-from iceflow.engine.actor import Actor
-from iceflow.engine.connectors import Readable, files_of
-from iceflow.engine.program import Program, Runner
+from iceflow.codec.types.record_classes import forget_classes
+from iceflow.compile.overwriting import refuse_overwriting
+from iceflow.compile.wiring import Port, Wiring
 from iceflow.model.errors import ConfigError, GraphError, RecordError
 from iceflow.model.graph import Link
 from iceflow.model.options import StepOptions
-from iceflow.model.record_classes import forget_classes
-from iceflow.model.secret_facts import without_secrets
+from iceflow.model.secrets.facts import without_secrets
 from iceflow.model.tags import Value, check_value, first_tag, tag_words
+from iceflow.operators.basic import Forward
+from iceflow.operators.connectors.sink import SinkActor, with_sink_inputs
+from iceflow.operators.connectors.source import Epochs, SourceActor
+from iceflow.operators.connectors.spooling import Replay, ResultSpool, spooled
+from iceflow.runtime.actors.actor import Actor
+from iceflow.runtime.actors.connectors import Readable, files_of
+from iceflow.runtime.actors.program import Program, Runner
 
 T = TypeVar("T")
 
-_RUNNER = "iceflow.node.local:run_locally"  # a higher layer fills in `Runner`; it is loaded on first use
+_RUNNER = "iceflow.local.run:run_locally"  # a higher layer fills in `Runner`; it is loaded on first use
 _building = ContextVar("building", default=False)
 _importing: ContextVar[str | None] = ContextVar("importing", default=None)
 
@@ -266,7 +266,7 @@ def _offset(fd: int) -> int | None:
 
 
 def _add_spool(wiring: Wiring, kind: str, ports: tuple[Port, ...], directory: Path, instances: int) -> None:
-    name = wiring.add(SinkActor(Spool(directory)), kind, {"instances": instances}, follows=ports[0].actor)
+    name = wiring.add(SinkActor(ResultSpool(directory)), kind, {"instances": instances}, follows=ports[0].actor)
     for port in ports:
         wiring.connect(port, Port(name, "in"), None)
 

@@ -4,21 +4,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from iceflow.api.calls import check_function, is_async
-from iceflow.api.joins import ConstantJoin, Join
-from iceflow.api.operators import Distinct, KeyedReduce, Stateful
-from iceflow.api.steps import keep_first, keyed_by_value
-from iceflow.api.wiring import Port
-from iceflow.engine.program import Combine, Transform
+from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
 from iceflow.model.options import StepOptions, parse_buffer_bytes
+from iceflow.operators.basic import Distinct, KeyedReduce, Stateful
+from iceflow.operators.calls import check_function, is_async
+from iceflow.operators.functions import keep_first, keyed_by_value
+from iceflow.operators.joins import ConstantJoin, Join
+from iceflow.runtime.actors.program import Combine, Transform
 
 if TYPE_CHECKING:
     from iceflow.api.tset import TSet
 
 
 def gather(tset: "TSet[Any]", memory_bytes: int | str, options: StepOptions) -> "TSet[Any]":
-    from iceflow.api.grouping import KeyedGather
+    from iceflow.operators.grouping import KeyedGather
 
     budget = parse_buffer_bytes("keyed_gather", memory_bytes, "memory_bytes")
     name = tset._add(KeyedGather(budget or 1), "keyed_gather", options)

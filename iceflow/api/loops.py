@@ -4,16 +4,18 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from iceflow.api.calls import check_function
-from iceflow.api.operators import Forward, Operator
 from iceflow.api.side_inputs import once
 from iceflow.api.tset import TSet
-from iceflow.api.wiring import Port
-from iceflow.engine.program import Transform
-from iceflow.model.copying import Sharing
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.copying import Sharing
+from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
+from iceflow.model.kinds import stored_as
 from iceflow.model.options import StepOptions
 from iceflow.model.tags import Tag
+from iceflow.operators.basic import Forward, Operator
+from iceflow.operators.calls import check_function
+from iceflow.runtime.actors.program import Transform
 
 if TYPE_CHECKING:
     from iceflow.api.flow import Flow
@@ -81,10 +83,11 @@ class _NoResult(TSet[Any]):
         raise self._refusal
 
 
-def _one_signal(records: list[Any], tag: Tag) -> list[None]:
-    return [None]
+def _one_signal(batch: RecordBatch) -> RecordBatch:
+    return batch.with_rows([None])
 
 
+@stored_as("Repeat")
 class Repeat(Operator):
     """Sends what entered the loop in round 0, and again in every later round that it hears of.
 
@@ -160,7 +163,7 @@ def iterate(start: TSet[Any], body: Callable[..., Any], rounds: int | None, opti
 
 
 def _nothing(source: str, to: str) -> Transform:
-    return Transform(to, source, to, lambda records, tag: [], None, role="route")
+    return Transform(to, source, to, lambda batch: batch.with_rows([]), None, role="route")
 
 
 def _in_rounds(tset: TSet[T], wanted: Callable[[int], bool], kind: str) -> TSet[T]:
@@ -169,8 +172,8 @@ def _in_rounds(tset: TSet[T], wanted: Callable[[int], bool], kind: str) -> TSet[
     for actor, port in tset._ports:
         place = len(tset._loops) - len(wiring.specs[actor].loops) - 1  # from the end: a cycle may yet enclose all
 
-        def select(records: list[Any], tag: Tag, place: int = place) -> list[Any]:
-            return records if wanted(tag.loops[place]) else []
+        def select(batch: RecordBatch, place: int = place) -> RecordBatch:
+            return batch if wanted(batch.tag.loops[place]) else batch.with_rows([])
 
         step = Transform(actor, port, wiring.fresh_name("rounds"), select, None, role="route")
         ports.append(wiring.fuse(actor, step, kind))

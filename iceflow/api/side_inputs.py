@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from iceflow.api.calls import is_async
-from iceflow.api.side_input_actors import FirstCopy, MakeStep, Whole, WithInputs, input_port
-from iceflow.api.wiring import Port
+from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
 from iceflow.model.options import StepOptions
+from iceflow.operators.calls import is_async
+from iceflow.operators.side_inputs import FirstCopy, MakeStep, Whole, WithInputs, input_port
 
 if TYPE_CHECKING:
     from iceflow.api.tset import TSet

@@ -6,13 +6,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from iceflow.api import side_inputs
-from iceflow.api.calls import check_function
-from iceflow.api.captured import keeps_mutable_objects
-from iceflow.api.operators import Forward
-from iceflow.api.steps import PER_RECORD, ROLES, detaching, listing, per_batch, per_record
-from iceflow.api.wiring import Port
-from iceflow.engine.program import ERRORS, Stamp, Transform
+from iceflow.compile.wiring import Port
 from iceflow.model.options import StepOptions, check_options
+from iceflow.operators.basic import Forward
+from iceflow.operators.calls import check_function
+from iceflow.operators.captured import keeps_mutable_objects
+from iceflow.operators.functions import PER_RECORD, ROLES, detaching, listing, per_batch, per_record
+from iceflow.runtime.actors.program import ERRORS, Stamp, Transform
 
 if TYPE_CHECKING:
     from iceflow.api.tset import Inputs, TSet

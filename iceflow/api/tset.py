@@ -6,24 +6,24 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, Unpack, overload
 
 from iceflow.api import collectives, keyed, stateless
-from iceflow.api.calls import check_function
-from iceflow.api.operators import Forward
 from iceflow.api.side_inputs import Cached
-from iceflow.api.sink_actor import SinkActor
 from iceflow.api.wired import Wired
-from iceflow.api.wiring import Port
-from iceflow.engine.actor import Actor
-from iceflow.engine.connectors import Writable
-from iceflow.engine.program import ERRORS
+from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Link
 from iceflow.model.options import StepOptions, least_instances
+from iceflow.operators.basic import Forward
+from iceflow.operators.calls import check_function
+from iceflow.operators.connectors.sink import SinkActor
+from iceflow.runtime.actors.actor import Actor
+from iceflow.runtime.actors.connectors import Writable
+from iceflow.runtime.actors.program import ERRORS
 
 if TYPE_CHECKING:
     from iceflow.api.flow import Flow
     from iceflow.api.loops import Loop
-    from iceflow.api.window_shapes import Window
     from iceflow.api.windows import Windowed
+    from iceflow.operators.windows.shapes import Window
 
 T = TypeVar("T")
 U = TypeVar("U")

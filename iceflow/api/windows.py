@@ -6,19 +6,18 @@ from functools import partial
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, Unpack, overload
 
 from iceflow.api import keyed, stateless
-from iceflow.api.calls import check_function, is_async
-from iceflow.api.source_actor import SourceActor
-from iceflow.api.steps import BatchStep, per_record
 from iceflow.api.tset import TSet
-from iceflow.api.window_actors import LATE, WindowGather, WindowReduce
-from iceflow.api.window_shapes import Duration, Window, duration
-from iceflow.api.wiring import Port
-from iceflow.engine.program import Combine, Stamp, Transform
+from iceflow.codec.batch import RecordBatch
+from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
-from iceflow.model.keys import keys_of
 from iceflow.model.options import StepOptions
-from iceflow.model.tags import Tag
-from iceflow.model.times import SECOND, UNIT_NANOSECONDS, Timed
+from iceflow.model.times import SECOND, UNIT_NANOSECONDS
+from iceflow.operators.calls import check_function, is_async
+from iceflow.operators.connectors.source import SourceActor
+from iceflow.operators.functions import BatchStep, event_times, per_record
+from iceflow.operators.windows.actors import LATE, WindowGather, WindowReduce
+from iceflow.operators.windows.shapes import Duration, Window, duration
+from iceflow.runtime.actors.program import Combine, Stamp, Transform
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -47,7 +46,7 @@ def with_time(
     limits = {"lateness": lateness, "max_ahead": max_ahead}
     stamp = partial(
         Stamp,
-        apply=_interleaving(fn),
+        apply=event_times(fn),
         per_record=True,
         unit=unit,
         lateness=_limit("`lateness`", lateness),
@@ -61,24 +60,6 @@ def with_time(
 
 def _limit(what: str, value: Duration | None) -> int | None:
     return None if value is None or value == math.inf else duration(what, value, 0)
-
-
-def _interleaving(fn: Callable[[Any], Any]) -> BatchStep:
-    times_of = per_record("map", fn)
-
-    def interleave(records: list[Any], times: list[Any]) -> list[Any]:
-        both = records * 2
-        both[0::2], both[1::2] = records, times
-        return both
-
-    async def awaiting(records: list[Any], times: Awaitable[list[Any]]) -> list[Any]:
-        return interleave(records, await times)
-
-    def step(records: list[Any], tag: Tag) -> list[Any] | Awaitable[list[Any]]:
-        times = times_of(records, tag)
-        return interleave(records, times) if isinstance(times, list) else awaiting(records, times)
-
-    return step
 
 
 class Windowed(Generic[K, V]):
@@ -136,7 +117,7 @@ class Windowed(Generic[K, V]):
         return any(isinstance(actor, SourceActor) and actor.has_timed_epochs for actor in actors)
 
     @staticmethod
-    def _then(pairs: TSet[Any], name: str, apply: Callable[[Any, Tag], list[Any]]) -> TSet[Any]:
+    def _then(pairs: TSet[Any], name: str, apply: BatchStep) -> TSet[Any]:
         return pairs._fused(partial(Transform, name, apply=apply, per_record=True, role="key"), "window")
 
     @staticmethod
@@ -147,10 +128,10 @@ class Windowed(Generic[K, V]):
         return results
 
 
-def _with_times(pairs: Timed, tag: Tag, side: int | None = None) -> list[Any]:
-    keys = keys_of(pairs)
-    values = [value for _, value in pairs] if side is None else [(side, value) for _, value in pairs]
-    return list(zip(keys, zip(pairs.times, values, strict=True), strict=True))
+def _with_times(pairs: RecordBatch, side: int | None = None) -> RecordBatch:
+    keys = pairs.keys()
+    values = [value for _, value in pairs.rows] if side is None else [(side, value) for _, value in pairs.rows]
+    return RecordBatch(list(zip(keys, zip(pairs.times or (), values, strict=True), strict=True)), pairs.tag)
 
 
 def _matches(result: tuple[Any, list[tuple[int, Any]]], unmatched: list[None]) -> list[Any]:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from iceflow.api.side_inputs import Cached
-from iceflow.api.wiring import Port
-from iceflow.engine.actor import Actor
-from iceflow.engine.program import ERRORS, Combine, Transform
+from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Link
 from iceflow.model.options import StepOptions
+from iceflow.runtime.actors.actor import Actor
+from iceflow.runtime.actors.program import ERRORS, Combine, Transform
 
 if TYPE_CHECKING:
     from iceflow.api.flow import Flow

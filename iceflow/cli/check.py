@@ -18,8 +18,8 @@ def check(target: str, params: dict[str, str]) -> None:
     TARGET is a bundled app's name, a YAML file or a Python file. Nothing is run. Required parameters that are not
     given are listed, and what depends on them is left unchecked.
     """
-    from iceflow.io.reading import only_looking
-    from iceflow.node.target import flags_for, load_draft
+    from iceflow.config.target import flags_for, load_draft
+    from iceflow.io.files.reading.source import only_looking
 
     draft = load_draft(target, params)
     if draft.program is None:
@@ -36,8 +36,8 @@ def check(target: str, params: dict[str, str]) -> None:
 
 
 def _summary(graph: "Graph") -> list[str]:
-    from iceflow.cluster.figures import some
-    from iceflow.view.text import aligned
+    from iceflow.monitor.figures import some
+    from iceflow.monitor.text import aligned
 
     rows = []
     for actor in graph.actors.values():

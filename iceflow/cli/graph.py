@@ -19,8 +19,8 @@ def graph(target: str, params: dict[str, str], output: Path | None, workers: int
 
     Nothing is run, and no input is read. Required parameters may be left out unless the graph depends on them.
     """
-    from iceflow.node.target import flags_for, load_draft
-    from iceflow.view.drawing import draw_graph
+    from iceflow.config.target import flags_for, load_draft
+    from iceflow.monitor.page.drawing import draw_graph
 
     to_file = output is not None and str(output) != "-"
     if output is not None and to_file and output.suffix.lower() != ".svg":

@@ -20,10 +20,10 @@ def init(directory: Path, app: str) -> None:
 
     Its secret stays there, and is needed only to issue keys.
     """
-    from iceflow.net.certificate import show_time
-    from iceflow.net.keys import init_keys
-    from iceflow.net.name import to_uri
-    from iceflow.stream.names import app_prefix
+    from iceflow.net.packets.name import to_uri
+    from iceflow.net.security.certificate import show_time
+    from iceflow.net.security.keys import init_keys
+    from iceflow.stream.protocol.names import app_prefix
 
     anchor = init_keys(directory, app_prefix(app))
     until = show_time(anchor.own.not_after)
@@ -39,9 +39,9 @@ def init(directory: Path, app: str) -> None:
 @click.option("--renew", is_flag=True, help="Replace the key in DIR2. Processes that use it take up the new one.")
 def issue(directory: Path, node: str, out: Path, admin: bool, days: float, renew: bool) -> None:
     """Issue a key for one node, under the trust anchor in DIR."""
-    from iceflow.net.certificate import show_time
-    from iceflow.net.keys import DAY, issue_keys, renew_keys
-    from iceflow.net.name import to_uri
+    from iceflow.net.packets.name import to_uri
+    from iceflow.net.security.certificate import show_time
+    from iceflow.net.security.keys import DAY, issue_keys, renew_keys
 
     issued = (renew_keys if renew else issue_keys)(directory, node, out, admin=admin, valid_for=days * DAY)
     what = "an admin key" if issued.admin else "a key"

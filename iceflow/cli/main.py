@@ -11,7 +11,7 @@ import click
 from iceflow.cli import check, drain, forwarder, graph, keys, node, revoke, run, scale, status, tap, testbed, top
 from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.printable import harmless_message
-from iceflow.model.redaction import redact_quoted, remember_parameters
+from iceflow.model.secrets.redaction import redact_quoted, remember_parameters
 
 _version = click.version_option(package_name="iceflow", message="iceflow %(version)s")
 
@@ -66,7 +66,7 @@ def execute(command: click.Command, name: str, arguments: list[str]) -> int:
     except (KeyboardInterrupt, click.Abort):
         return 130
     except BrokenPipeError:
-        from iceflow.engine.failure import has_reader_left
+        from iceflow.runtime.actors.failure import has_reader_left
 
         if not has_reader_left():  # so it was some other pipe
             raise

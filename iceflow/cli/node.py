@@ -56,20 +56,20 @@ def node(
     import asyncio
     import gc
 
-    from iceflow.api.overwriting import refuse_overwriting
-    from iceflow.cluster.flowgraph import Offer
-    from iceflow.engine import randomness
-    from iceflow.net.keys import check_node
-    from iceflow.node import exiting
-    from iceflow.node.children import unshared_loop
+    from iceflow.cluster.flowgraph.document import Offer
+    from iceflow.compile.overwriting import refuse_overwriting
+    from iceflow.config.target import load_target, parse_actor_list
+    from iceflow.local.script import exiting
+    from iceflow.local.script.heap import live_objects
+    from iceflow.local.script.random_generators import Draws
+    from iceflow.local.workers.children import unshared_loop
+    from iceflow.monitor.http.address import listen_at
+    from iceflow.net.security.keys import check_node
     from iceflow.node.daemon import Daemon, Launch, tune_interpreter
-    from iceflow.node.draws import Draws
-    from iceflow.node.heap import live_objects
     from iceflow.node.node import Settings
-    from iceflow.node.target import load_target, parse_actor_list
-    from iceflow.stream.names import app_prefix
+    from iceflow.runtime.callbacks import randomness
+    from iceflow.stream.protocol.names import app_prefix
     from iceflow.stream.session import choose_keys
-    from iceflow.view.address import listen_at
 
     gc.freeze()  # what follows looks only among the objects that users' code makes
     log_to_stderr(logging.INFO, f"%(asctime)s {name.replace('%', '%%')}: %(message)s")
@@ -127,7 +127,7 @@ def node(
 
 def _wait_for_clock(directory: Path) -> None:
     """A host without a battery boots with its clock in the past, where its certificates are not valid yet."""
-    from iceflow.net.keys import load_keys
+    from iceflow.net.security.keys import load_keys
 
     keys = load_keys(directory / "keys" if (directory / "keys").is_dir() else directory)
     valid_from = max(keys.anchor.not_before, keys.own.not_before)

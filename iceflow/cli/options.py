@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from iceflow.model.secret_facts import without_secrets
+from iceflow.model.secrets.facts import without_secrets
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,7 +67,7 @@ def public_option(command: F) -> F:
 
 
 def http_option(command: F) -> F:
-    """Gives the command `http: str | None`, for `iceflow.view.address.listen_at`."""
+    """Gives the command `http: str | None`, for `iceflow.monitor.http.address.listen_at`."""
     meaning = "Serve a read-only live page, /metrics, /health and /report.json here. Port 0 picks one."
     return click.option("--http", metavar="HOST:PORT", help=meaning)(command)
 

@@ -13,7 +13,7 @@ from iceflow.cli.output import log_to_stderr, report_writer
 from iceflow.model.errors import FlowError, ReaderLeft
 
 if TYPE_CHECKING:
-    from iceflow.engine.program import Program
+    from iceflow.runtime.actors.program import Program
 
 
 @click.command()
@@ -39,11 +39,11 @@ def run(
 ) -> None:
     """Run a bundled app, a YAML file or a Python file on this machine."""
     gc.disable()  # importing makes many objects and next to no garbage
-    from iceflow.api.overwriting import reads_standard_input, refuse_overwriting
-    from iceflow.node.local import run_locally
-    from iceflow.node.target import load_target
-    from iceflow.node.terminal import has_room_for_progress
-    from iceflow.view.address import listen_at
+    from iceflow.compile.overwriting import reads_standard_input, refuse_overwriting
+    from iceflow.config.target import load_target
+    from iceflow.local.progress_line import has_room_for_progress
+    from iceflow.local.run import run_locally
+    from iceflow.monitor.http.address import listen_at
 
     gc.freeze()  # which also spares the way out a look at them all
     gc.enable()
@@ -75,14 +75,14 @@ def run(
 
 def _is_bounded(program: "Program") -> bool:
     """An endless flow has no complete result to miss: leaving it is one way of stopping it."""
-    from iceflow.api.source_actor import SourceActor
+    from iceflow.operators.connectors.source import SourceActor
 
     return not any(isinstance(actor, SourceActor) and actor.source.endless for actor in program.actors.values())
 
 
 def _writes_only_standard_output(program: "Program") -> bool:
-    from iceflow.api.sink_actor import SinkActor
-    from iceflow.engine.connectors import files_of
+    from iceflow.operators.connectors.sink import SinkActor
+    from iceflow.runtime.actors.connectors import files_of
 
     sinks = [actor.sink for actor in program.actors.values() if isinstance(actor, SinkActor)]
     if len(sinks) == 1 and not files_of(sinks[0]):  # a sink of the user's own that prints

@@ -18,7 +18,7 @@ def scale(actor: str, instances: str, **access: Any) -> None:
     """
     import asyncio
 
-    from iceflow.cluster.figures import some
+    from iceflow.monitor.figures import some
     from iceflow.node.console import open_console
 
     count = int(instances) if instances.isdecimal() and len(instances) < 10 else None

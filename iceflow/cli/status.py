@@ -15,8 +15,8 @@ def status(as_json: bool, **access: Any) -> None:
     """Show the nodes and instances of a running application, its problems, and what limits it."""
     import asyncio
 
+    from iceflow.monitor.history import measure
     from iceflow.node.console import open_console
-    from iceflow.view.history import measure
 
     async def ask() -> dict[str, Any]:
         async with open_console(**access) as console:
@@ -27,11 +27,11 @@ def status(as_json: bool, **access: Any) -> None:
 
 
 def _describe(report: dict[str, Any]) -> str:
-    from iceflow.cluster.health import describe
     from iceflow.cluster.report import COUNTS
-    from iceflow.cluster.report_rows import state_of
     from iceflow.model.printable import harmless, harmless_message
-    from iceflow.view.text import aligned
+    from iceflow.monitor.health import describe
+    from iceflow.monitor.report_rows import state_of
+    from iceflow.monitor.text import aligned
 
     state = "failed" if report["failures"] else "done" if report["done"] else "running"
     problems = "\n".join(harmless(f"{problem['kind']}: {describe(problem)}") for problem in report["problems"])

@@ -86,7 +86,7 @@ def run(
     report: Path | None,
 ) -> None:
     """Run TARGET on the network of a Mini-NDN file, or on pair, chain, dumbbell or campus."""
-    from iceflow.api.overwriting import refuse_overwriting
+    from iceflow.compile.overwriting import refuse_overwriting
     from iceflow.testbed import Application, Network
     from iceflow.testbed.processes import make_out, uninterrupted
 

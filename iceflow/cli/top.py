@@ -18,10 +18,10 @@ def top(once: bool, **access: Any) -> None:
     """Watch the rates and queues of a running application, and what limits it."""
     import asyncio
 
+    from iceflow.monitor.history import measure
+    from iceflow.monitor.terminal.frame import frame_of
+    from iceflow.monitor.terminal.screen import is_screen
     from iceflow.node.console import open_console
-    from iceflow.view.frame import frame_of
-    from iceflow.view.history import measure
-    from iceflow.view.screen import is_screen
 
     async def watch() -> None:
         async with open_console(**access) as console:
@@ -37,8 +37,8 @@ def top(once: bool, **access: Any) -> None:
 async def _keep_showing(console: "Console") -> None:
     import asyncio
 
-    from iceflow.view.history import SAMPLE_SECONDS, History, follow
-    from iceflow.view.screen import Screen
+    from iceflow.monitor.history import SAMPLE_SECONDS, History, follow
+    from iceflow.monitor.terminal.screen import Screen
 
     async def keep_current() -> None:
         nonlocal console

@@ -13,21 +13,22 @@ from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from iceflow.engine.instance import Home
+from iceflow.codec.limits import MAX_BATCH_BYTES
+from iceflow.codec.messages import read_message, write_message
 from iceflow.model.errors import Malformed
-from iceflow.model.limits import MAX_BATCH_BYTES
-from iceflow.model.messages import read_message, write_message
-from iceflow.net.ask import Ask
-from iceflow.net.cipher import decrypt_repeatable, encrypt_repeatably
-from iceflow.net.content_keys import KEY_ID_BYTES, AskKey, serve_keys
-from iceflow.net.endpoint import Request
-from iceflow.net.fetch import Fetcher
-from iceflow.net.name import SEGMENT, Name, digits, read_digits, read_number, segment, split
-from iceflow.net.packet import Data, make_data
-from iceflow.net.signing import Signer
-from iceflow.store import Batch, Store, disk
-from iceflow.stream.site import Site
-from iceflow.stream.window import LEAST_SEGMENT_BYTES, segment_bytes
+from iceflow.net.fetching.ask import Ask
+from iceflow.net.fetching.content_keys import KEY_ID_BYTES, AskKey, serve_keys
+from iceflow.net.fetching.objects import Fetcher
+from iceflow.net.packets.name import SEGMENT, Name, digits, read_digits, read_number, segment, split
+from iceflow.net.packets.packet import Data, make_data
+from iceflow.net.security.cipher import decrypt_repeatable, encrypt_repeatably
+from iceflow.net.security.signing import Signer
+from iceflow.net.transport.endpoint import Request
+from iceflow.runtime.instance import InstanceResources
+from iceflow.store import Store, disk
+from iceflow.store.batch import WriteBatch
+from iceflow.stream.protocol.manifest import LEAST_SEGMENT_BYTES, segment_bytes
+from iceflow.stream.protocol.run_network import RunNetwork
 
 _KEY_ID = bytes(KEY_ID_BYTES)  # a move has one key
 _PART_BYTES = 2**21
@@ -61,8 +62,10 @@ def _parts(store: Store, directory: Path | None) -> Iterator[bytes]:
 class _Move:
     """One side of a move. It uses the store on the home's worker only."""
 
-    def __init__(self, site: Site, prefix: Name, home: Home, on_error: Callable[[BaseException], None]) -> None:
-        self._site = site
+    def __init__(
+        self, network: RunNetwork, prefix: Name, home: InstanceResources, on_error: Callable[[BaseException], None]
+    ) -> None:
+        self._network = network
         self._prefix = prefix
         self._home = home
         self._on_error = on_error
@@ -91,25 +94,25 @@ class Giving(_Move):
 
     def __init__(
         self,
-        site: Site,
+        network: RunNetwork,
         prefix: Name,
-        home: Home,
+        home: InstanceResources,
         on_error: Callable[[BaseException], None],
         taker: str,
         secret: bytes,
     ) -> None:
-        super().__init__(site, prefix, home, on_error)
-        self._secret = secret if site.trust.encrypts else None
-        self._unserve_key = serve_keys(site.endpoint, site.trust, prefix, lambda _: self._secret, only_to=taker)
+        super().__init__(network, prefix, home, on_error)
+        self._secret = secret if network.trust.encrypts else None
+        self._unserve_key = serve_keys(network.endpoint, network.trust, prefix, lambda _: self._secret, only_to=taker)
         self._made: dict[int, bytes] = {}
         self._waiting: list[Request] = []
         self._rest: Iterator[tuple[int, bytes]] = iter(())
         self._last = -1  # the last part that `_rest` has given
         self._making = False
-        site.endpoint.serve(prefix, self._on_request)
+        network.endpoint.serve(prefix, self._on_request)
 
     def stop(self, stopped: Callable[[], None]) -> None:
-        self._site.endpoint.unserve(self._prefix)
+        self._network.endpoint.unserve(self._prefix)
         self._unserve_key()
         super().stop(stopped)
 
@@ -130,7 +133,7 @@ class Giving(_Move):
         segments = -(-len(part) // size)
         if not rest:
             manifest = write_message(segments=segments, digest=sha256(part).digest(), encrypted=bool(self._secret))
-            request.reply(self._site.trust.sign(request.name, manifest))
+            request.reply(self._network.trust.sign(request.name, manifest))
         elif len(rest) == 1 and (at := read_number(rest[0], SEGMENT)) < segments:
             request.reply(make_data(request.name, part[at * size : (at + 1) * size], final_block=segment(segments - 1)))
 
@@ -158,18 +161,18 @@ class Taking(_Move):
 
     def __init__(
         self,
-        site: Site,
+        network: RunNetwork,
         prefix: Name,
-        home: Home,
+        home: InstanceResources,
         on_error: Callable[[BaseException], None],
         giver: str,
         on_received: Callable[[], None],
     ) -> None:
-        super().__init__(site, prefix, home, on_error)
+        super().__init__(network, prefix, home, on_error)
         self._giver = giver
         self._on_received = on_received
-        self._fetcher = Fetcher(site.endpoint, partial(site.names.hint, giver))
-        self._ask_giver = partial(Ask, site.endpoint, site.trust, hint=site.names.hint(giver), speaker=giver)
+        self._fetcher = Fetcher(network.endpoint, partial(network.names.hint, giver))
+        self._ask_giver = partial(Ask, network.endpoint, network.trust, hint=network.names.hint(giver), speaker=giver)
         self._asking: Ask | AskKey | None = None
         self._part = 0
         self._submit(self._open, self._next)
@@ -204,7 +207,9 @@ class Taking(_Move):
             self._submit(partial(self._write, part, secret), self._next)
 
         if manifest["encrypted"]:
-            self._asking = AskKey(self._site.endpoint, self._site.trust, self._prefix, _KEY_ID, self._ask_giver, fetch)
+            self._asking = AskKey(
+                self._network.endpoint, self._network.trust, self._prefix, _KEY_ID, self._ask_giver, fetch
+            )
         else:
             fetch(None)
 
@@ -212,7 +217,7 @@ class Taking(_Move):
         if secret is not None:
             content = decrypt_repeatable(secret, content, digits(self._part))
         part = read_message(content, rows=[(bytes, bytes)], files=[(bytes, bytes)], last=bool)
-        batch, host = Batch(), self._home.host
+        batch, host = WriteBatch(), self._home.host
         for key, value in part["rows"]:
             batch.put(key, value)
         assert self._store is not None

@@ -7,19 +7,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from iceflow.cluster.flowgraph import Run
-from iceflow.cluster.health import problems_of, unplaced_steps
-from iceflow.cluster.plan import Owner, Plan
-from iceflow.engine.problems import LossRow
+from iceflow.cluster.flowgraph.document import Run
+from iceflow.cluster.plan.plan import Owner, Plan
+from iceflow.codec.messages import fits, read_message
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
-from iceflow.model.messages import fits, read_message
+from iceflow.monitor.health import problems_of, unplaced_steps
 from iceflow.net.clock import Alarm
-from iceflow.net.endpoint import Endpoint
-from iceflow.net.name import generic
-from iceflow.net.segmented import AskDocument
-from iceflow.net.signing import Trust
-from iceflow.stream.names import RunNames
+from iceflow.net.fetching.documents import AskDocument
+from iceflow.net.packets.name import generic
+from iceflow.net.security.signing import Trust
+from iceflow.net.transport.endpoint import Endpoint
+from iceflow.runtime.actors.problems import LossRow
+from iceflow.stream.protocol.names import RunNames
 
 Statuses: TypeAlias = dict[str, dict[str, Any] | None]
 

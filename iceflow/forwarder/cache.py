@@ -4,8 +4,8 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from hashlib import sha256
 
-from iceflow.net.name import IMPLICIT_DIGEST_HEADER, Name
-from iceflow.net.packet import Data, Interest
+from iceflow.net.packets.name import IMPLICIT_DIGEST_HEADER, Name
+from iceflow.net.packets.packet import Data, Interest
 
 _OVERHEAD_BYTES = 1024  # for each packet: more than the tables need, so that the sorted indexes stay short
 

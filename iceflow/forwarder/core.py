@@ -15,12 +15,12 @@ from iceflow.forwarder.strategy import BestRoute, Multicast, Strategy
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm, Clock
 from iceflow.net.drops import Drops
-from iceflow.net.link import CONGESTION, LP_PACKET, Frame
-from iceflow.net.name import Name, generic
-from iceflow.net.packet import DATA, INTEREST, Data, Interest
-from iceflow.net.registrar import MANAGEMENT
-from iceflow.net.tlv import read, tlv
-from iceflow.net.transport import Address
+from iceflow.net.packets.link import CONGESTION, LP_PACKET, Frame
+from iceflow.net.packets.name import Name, generic
+from iceflow.net.packets.packet import DATA, INTEREST, Data, Interest
+from iceflow.net.packets.tlv import read, tlv
+from iceflow.net.transport.address import Address
+from iceflow.net.transport.registrar import MANAGEMENT
 
 LOCALHOST = generic("localhost")
 LOCALHOP = generic("localhop")

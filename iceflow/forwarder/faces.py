@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING
 
-from iceflow.net.link import make_frame
-from iceflow.net.packet import MAX_PACKET_BYTES
+from iceflow.net.packets.link import make_frame
+from iceflow.net.packets.packet import MAX_PACKET_BYTES
 
 if TYPE_CHECKING:
     from iceflow.forwarder.pit import Entry

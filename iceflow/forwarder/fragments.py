@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from iceflow.model.errors import Malformed
-from iceflow.net.link import Frame, make_frame
-from iceflow.net.packet import MAX_PACKET_BYTES
+from iceflow.net.packets.link import Frame, make_frame
+from iceflow.net.packets.packet import MAX_PACKET_BYTES
 
 MTU = 1420
 

@@ -7,8 +7,8 @@ import stat
 from contextlib import ExitStack, suppress
 
 from iceflow.model.errors import ConfigError
-from iceflow.net.connections import explain, resolve
-from iceflow.net.transport import Address
+from iceflow.net.transport.address import Address
+from iceflow.net.transport.connections import explain, resolve
 
 _BACKLOG = 1024
 _REMEDIES = {

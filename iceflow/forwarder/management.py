@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, TypeAlias
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.routes import APPLICATION, Route
 from iceflow.model.errors import ConfigError, Malformed
-from iceflow.net.name import SEGMENT, VERSION, Name, generic, segment, split, value_of, version
-from iceflow.net.packet import NAME, Interest, make_data
-from iceflow.net.registrar import (
+from iceflow.net.packets.name import SEGMENT, VERSION, Name, generic, segment, split, value_of, version
+from iceflow.net.packets.packet import NAME, Interest, make_data
+from iceflow.net.packets.tlv import elements, nni, read_nni, tlv
+from iceflow.net.transport.address import parse_uri
+from iceflow.net.transport.registrar import (
     CHILD_INHERIT,
     CONTROL_PARAMETERS,
     CONTROL_RESPONSE,
@@ -20,8 +22,6 @@ from iceflow.net.registrar import (
     STRATEGIES,
     STRATEGY,
 )
-from iceflow.net.tlv import elements, nni, read_nni, tlv
-from iceflow.net.transport import parse_uri
 
 if TYPE_CHECKING:
     from iceflow.forwarder.core import Forwarder

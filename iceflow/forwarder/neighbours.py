@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.routes import NEIGHBOUR, STATIC, STATIC_COST, Route
 from iceflow.model.errors import Malformed
-from iceflow.net.name import Name, generic, split, value_of, version
-from iceflow.net.packet import Data, Interest, make_data, make_interest
+from iceflow.net.packets.name import Name, generic, split, value_of, version
+from iceflow.net.packets.packet import Data, Interest, make_data, make_interest
 
 if TYPE_CHECKING:
     from iceflow.forwarder.core import Forwarder

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from iceflow.forwarder.cache import full_name
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.prefixes import PrefixTable
-from iceflow.net.name import Name
-from iceflow.net.packet import Data, Interest
+from iceflow.net.packets.name import Name
+from iceflow.net.packets.packet import Data, Interest
 
 if TYPE_CHECKING:
     from iceflow.forwarder.strategy import Strategy

@@ -4,7 +4,7 @@ from bisect import insort
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from iceflow.net.name import Name
+from iceflow.net.packets.name import Name
 
 V = TypeVar("V")
 

@@ -7,9 +7,9 @@ from functools import partial
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.prefixes import PrefixTable
 from iceflow.net.clock import Clock, Timer
-from iceflow.net.name import Name
-from iceflow.net.packet import Interest
-from iceflow.net.registrar import CAPTURE, CHILD_INHERIT
+from iceflow.net.packets.name import Name
+from iceflow.net.packets.packet import Interest
+from iceflow.net.transport.registrar import CAPTURE, CHILD_INHERIT
 
 APPLICATION, NEIGHBOUR, STATIC = 0, 65, 255  # origins; NFD calls them app, client and static
 STATIC_COST = 100  # above an application's own registration, which costs 0

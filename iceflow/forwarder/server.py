@@ -17,9 +17,9 @@ from iceflow.forwarder.routes import STATIC, STATIC_COST, Route
 from iceflow.forwarder.udp import UdpChannel
 from iceflow.model.errors import ConfigError
 from iceflow.net.clock import LoopClock
-from iceflow.net.connections import Dialer, Outbox, Stream, explain, resolve
-from iceflow.net.name import Name, from_uri, is_uri
-from iceflow.net.transport import Address, parse_uri
+from iceflow.net.packets.name import Name, from_uri, is_uri
+from iceflow.net.transport.address import Address, parse_uri
+from iceflow.net.transport.connections import Dialer, Outbox, Stream, explain, resolve
 
 log = logging.getLogger("iceflow")
 

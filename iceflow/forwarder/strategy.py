@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.pit import Entry, InRecord
-from iceflow.net.link import DUPLICATE, NO_ROUTE
-from iceflow.net.packet import Interest
+from iceflow.net.packets.link import DUPLICATE, NO_ROUTE
+from iceflow.net.packets.packet import Interest
 
 if TYPE_CHECKING:
     from iceflow.forwarder.core import Forwarder

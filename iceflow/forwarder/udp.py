@@ -11,8 +11,8 @@ from iceflow.forwarder.core import Forwarder
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.fragments import Fragmenter, Reassembler
 from iceflow.model.errors import Malformed
-from iceflow.net.connections import explain
-from iceflow.net.transport import Address
+from iceflow.net.transport.address import Address
+from iceflow.net.transport.connections import explain
 
 _BUFFER_BYTES = 4 << 20  # asked of the kernel for arriving datagrams; it may grant less
 _QUEUE_BYTES = 1 << 20  # full: whole packets are dropped

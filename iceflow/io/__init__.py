@@ -6,22 +6,31 @@ Only the names in `__all__` are public. The modules are internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from iceflow.engine.connectors import Sink, Source
+from iceflow.runtime.actors.connectors import Sink, Source
+
+_MODULES = {
+    "Csv": "files.csv.connector",
+    "Items": "items",
+    "Jsonl": "files.jsonl",
+    "Lines": "files.lines",
+    "Mqtt": "mqtt.connector",
+    "Ndn": "ndn",
+}
 
 if TYPE_CHECKING:
-    from iceflow.io.csv import Csv
+    from iceflow.io.files.csv.connector import Csv
+    from iceflow.io.files.jsonl import Jsonl
+    from iceflow.io.files.lines import Lines
     from iceflow.io.items import Items
-    from iceflow.io.jsonl import Jsonl
-    from iceflow.io.lines import Lines
-    from iceflow.io.mqtt import Mqtt
+    from iceflow.io.mqtt.connector import Mqtt
     from iceflow.io.ndn import Ndn
 else:
 
     def __getattr__(name: str) -> Any:
-        """Each connector is loaded when it is first used, from the module of its name."""
+        """Each connector is loaded when it is first used."""
         if name not in __all__:
             raise AttributeError(f"module 'iceflow.io' has no attribute {name!r}")
-        return getattr(import_module(f"iceflow.io.{name.lower()}"), name)
+        return getattr(import_module(f"iceflow.io.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -9,17 +9,19 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, Self, TypeVar
 
-from iceflow.engine.actor import Context
-from iceflow.engine.connectors import Source
-from iceflow.io.blocks import BLOCK_BYTES
+from iceflow.codec.copying import is_table
+from iceflow.codec.digests import RunningDigest, digest_of
+from iceflow.io.files.decoding.blocks import BLOCK_BYTES
 from iceflow.io.read_ahead import MOST_ITEMS, SAMPLES, ReadAhead, weight
-from iceflow.model.copying import is_table
-from iceflow.model.digests import RunningDigest, digest_of
 from iceflow.model.errors import ConfigError, InputError
+from iceflow.model.kinds import stored_as
+from iceflow.runtime.actors.actor import Context
+from iceflow.runtime.actors.connectors import Source
 
 T = TypeVar("T")
 
 
+@stored_as("Items")
 class Items(Source[T]):
     """The items of an iterable, which all instances share. A run resumes only if it gives the same items again.
 

@@ -6,21 +6,23 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
-from iceflow.engine.actor import Context
-from iceflow.engine.connectors import Source
 from iceflow.model.errors import ConfigError, InputError, Malformed, nearest
-from iceflow.net.keys import Keys
-from iceflow.net.name import is_uri, split, to_uri, value_of
-from iceflow.stream.gaps import Gap, Missed, Since, check_listening
-from iceflow.stream.local_runs import FinishMark, LocalRun, find_run
-from iceflow.stream.names import app_prefix
-from iceflow.stream.observer import Observer
+from iceflow.model.kinds import stored_as
+from iceflow.net.packets.name import is_uri, split, to_uri, value_of
+from iceflow.net.security.keys import Keys
+from iceflow.runtime.actors.actor import Context
+from iceflow.runtime.actors.connectors import Source
+from iceflow.stream.consuming.gaps import Gap, Missed, Since, check_listening
+from iceflow.stream.consuming.observer import Observer
+from iceflow.stream.protocol.names import app_prefix
+from iceflow.stream.pubsub.local_runs import FinishMark, LocalRun, find_run
 from iceflow.stream.session import Session, choose_keys
 
 _WAIT_SECONDS = 0.05
 _LOOK_SECONDS = 0.2  # for the other local run, and whether it is still there
 
 
+@stored_as("Ndn")
 class Ndn(Source[Any]):
     """What the actor `/<app>/<actor>` of a running application sends, on all its outputs or on `output`.
 

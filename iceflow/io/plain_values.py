@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
-from iceflow.model.record_classes import encoder_of
+from iceflow.codec.types.record_classes import encoder_of
 
 PLAIN_SCALARS = frozenset({str, int, float, bool, type(None)})
 UNWRITABLE = (TypeError, ValueError, RecursionError)  # what converting or formatting a record raises if it cannot be

@@ -6,9 +6,9 @@ from itertools import islice
 from sys import getsizeof
 from typing import Any, Generic, TypeVar
 
-from iceflow.io.blocks import BLOCK_BYTES
-from iceflow.io.reading import WAIT_SECONDS
-from iceflow.model.copying import detached
+from iceflow.codec.copying import detached
+from iceflow.io.files.decoding.blocks import BLOCK_BYTES
+from iceflow.io.files.reading.source import WAIT_SECONDS
 from iceflow.model.errors import InputError
 
 T = TypeVar("T")

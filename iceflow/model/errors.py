@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 from iceflow.model.printable import harmless_lines
-from iceflow.model.redaction import redact
+from iceflow.model.secrets.redaction import redact
 
 
 class IceFlowError(Exception):

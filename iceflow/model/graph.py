@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from iceflow.model.options import OnError, Retain
-from iceflow.model.secret_facts import comparable, separate
-from iceflow.model.secret_patterns import MASK
+from iceflow.model.secrets.facts import comparable, separate
+from iceflow.model.secrets.patterns import MASK
 from iceflow.model.tags import Time, Value
 
 Link: TypeAlias = Literal["direct", "partition", "broadcast", "keyed_partition"]
@@ -135,6 +135,10 @@ class Graph:
         """The actors of the outermost loop that `actor` is in, itself included; none outside loops."""
         loop = self.actors[actor].loops[:1]
         return [spec for spec in self.actors.values() if loop and spec.loops[:1] == loop]
+
+    def loop_or_self(self, actor: str) -> set[str]:
+        """Return the names of the actors in the same outermost loop as `actor`, or just its own outside loops."""
+        return {actor, *(spec.name for spec in self.loop_members(actor))}
 
     def facts(self) -> dict[str, str]:
         """All that results depend on, in words. Nodes and stored state must agree on every entry."""

@@ -2,10 +2,8 @@
 
 import math
 import reprlib
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from itertools import groupby
 from numbers import Integral, Number
 from typing import Any, Self, cast
 
@@ -24,16 +22,6 @@ _TICK = timedelta(microseconds=1)
 _YEAR_5001 = (datetime(5001, 1, 1, tzinfo=UTC) - _ORIGIN) // _TICK
 
 
-class Timed(list[Any]):
-    """A batch whose record `i` has the event time `times[i]`."""
-
-    __slots__ = ("times",)
-
-    def __init__(self, records: Iterable[Any] = (), times: Iterable[int] = ()) -> None:
-        super().__init__(records)
-        self.times = list(times)
-
-
 class LateTime(int):
     """The event time of a record that was behind its split's watermark. It travels wherever a time does.
 
@@ -48,35 +36,6 @@ class LateTime(int):
         late = super().__new__(cls, time)
         late.watermark, late.step = watermark, step
         return late
-
-
-def cut(records: list[Any], start: int = 0, end: int | None = None) -> list[Any]:
-    """A slice that keeps the times, if there are any."""
-    return Timed(records[start:end], records.times[start:end]) if type(records) is Timed else records[start:end]
-
-
-def extend(records: list[Any], more: list[Any]) -> None:
-    """Both have times, or neither."""
-    records += more
-    if type(records) is Timed and type(more) is Timed:
-        records.times += more.times
-
-
-def like(records: list[Any], results: Iterable[Any]) -> list[Any]:
-    """One result for each record, with that record's time if it has one."""
-    return Timed(results, records.times) if type(records) is Timed else list(results)
-
-
-def at_time(records: list[Any], time: int) -> Timed:
-    return Timed(records, [time] * len(records))
-
-
-def moments(records: Timed) -> Iterator[tuple[int, list[Any]]]:
-    """The runs of neighbouring records that share a time. Each late record is a run by itself."""
-    at = 0
-    for _, run in groupby(records.times, lambda time: object() if type(time) is LateTime else time):
-        start, at = at, at + len(list(run))
-        yield records.times[start], records[start:at]
 
 
 def event_time(value: Any, unit: str = "s") -> int:

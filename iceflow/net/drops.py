@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from iceflow.net.name import Name, to_uri
+from iceflow.net.packets.name import Name, to_uri
 
 log = logging.getLogger("iceflow")
 

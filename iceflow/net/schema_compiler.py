@@ -6,8 +6,8 @@ from typing import Any
 
 from ndn.app_support.light_versec import compile_lvs
 
-SOURCE = Path(__file__).with_name("schema.lvs")
-COMPILED = Path(__file__).with_name("schema.json")
+SOURCE = Path(__file__).parent / "security" / "schema.lvs"
+COMPILED = SOURCE.with_suffix(".json")
 
 
 def compile_source() -> str:

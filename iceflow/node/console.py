@@ -8,22 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from iceflow.cluster.endings import final_losses, unfinished
-from iceflow.cluster.flowgraph import Flowgraph, Run
-from iceflow.cluster.hello import Heard, hello_questions
-from iceflow.cluster.plan import Plan, verify_plan
-from iceflow.cluster.plans import has_arrived, is_drained
-from iceflow.cluster.replica import ask_state
+from iceflow.cluster.coordination.requests import AdminRequest, RequestSender
+from iceflow.cluster.flowgraph.document import Flowgraph, Run
+from iceflow.cluster.flowgraph.replica import ask_state
+from iceflow.cluster.membership.endings import final_losses, unfinished
+from iceflow.cluster.membership.hello import Heard, hello_questions
+from iceflow.cluster.membership.revocations import revoke
+from iceflow.cluster.plan.plan import Plan, verify_plan
+from iceflow.cluster.plan.tracker import has_arrived, is_drained
 from iceflow.cluster.report import Statuses, Survey, make_report
-from iceflow.cluster.revocations import revoke
-from iceflow.cluster.wishes import Wish, Wishing
+from iceflow.local.run_state import forwarder_of
 from iceflow.model.errors import ConfigError, IceFlowError, nearest
-from iceflow.net.keys import check_node
-from iceflow.net.name import to_uri
-from iceflow.net.trust import KeyedTrust
-from iceflow.node.run_state import forwarder_of
-from iceflow.stream.names import AppNames, RunNames, app_prefix
-from iceflow.stream.observer import Batch, Observer
+from iceflow.net.packets.name import to_uri
+from iceflow.net.security.keys import check_node
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.stream.consuming.observer import Batch, Observer
+from iceflow.stream.protocol.names import AppNames, RunNames, app_prefix
 from iceflow.stream.revocation_news import Round
 from iceflow.stream.session import Cancellable, Session, answer_of, choose_keys
 
@@ -165,13 +165,13 @@ class Console:
     async def scale(self, actor: str, instances: int | None) -> None:
         """None leaves the count to automatic scaling again."""
         self._check(actor)
-        await self._wish(Wish("scale", actor, instances))
+        await self._wish(AdminRequest("scale", actor, instances))
 
     async def drain(self, node: str) -> None:
         nodes = {member.node for member in self._flowgraph.members.values()}
         if node not in nodes:
             raise ConfigError(f"{to_uri(self._session.app)} has no node {node!r}; {nearest(node, nodes)}")
-        await self._wish(Wish("drain", node))
+        await self._wish(AdminRequest("drain", node))
 
     async def revoke(self, node: str, drain_seconds: float) -> None:
         """Returns when every member that is up has stored the revocation, and starts new content keys."""
@@ -213,7 +213,7 @@ class Console:
             if node not in self._members():
                 raise IceFlowError("it has been revoked before")
             async with asyncio.timeout(seconds):
-                await self._wish(Wish("drain", node))
+                await self._wish(AdminRequest("drain", node))
         except (IceFlowError, TimeoutError) as error:
             log.warning(
                 "node %r could not be drained (%s). The flow waits for %s until that node is started again, with a "
@@ -242,12 +242,14 @@ class Console:
         members = self._flowgraph.members.values()
         return sorted({member.node for member in members if not self._session.trust.is_revoked(member.certificate)})
 
-    async def _wish(self, wish: Wish) -> None:
+    async def _wish(self, wish: AdminRequest) -> None:
         """Returns when it has been carried out, however long that takes while the founder answers."""
         session, clock = self._session, self._session.endpoint.clock
         outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         founder, started = self._heard.founder, clock.now()
-        wishing = Wishing(session.endpoint, session.trust, self._names, session.node, founder, wish, outcome.set_result)
+        wishing = RequestSender(
+            session.endpoint, session.trust, self._names, session.node, founder, wish, outcome.set_result
+        )
         try:
             while not (await asyncio.wait([outcome], timeout=1.0))[0]:
                 if clock.now() - wishing.answered_at > _VERDICT_SECONDS:

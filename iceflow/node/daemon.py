@@ -17,24 +17,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from iceflow.cluster.flowgraph import facts_of
-from iceflow.cluster.health import log_losses
-from iceflow.cluster.identity import Identity
-from iceflow.engine.context import Host
-from iceflow.engine.instance import Home
-from iceflow.engine.program import Program
-from iceflow.engine.worker import ThreadWorker
-from iceflow.io.stopping import heed
+from iceflow.cluster.flowgraph.document import facts_of
+from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.io.mqtt.stopping import heed
 from iceflow.model.errors import ConfigError, FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
-from iceflow.net.keys import Keys
+from iceflow.monitor.health import log_losses
+from iceflow.net.security.keys import Keys
 from iceflow.node.files import INSTANCE_STORE, NODE_STORE, RUN_FILE, erase, instance_directory
 from iceflow.node.live_page import NodeReports
 from iceflow.node.node import Node, Settings
 from iceflow.node.stored_secrets import scrub_node
 from iceflow.node.waiting import WaitingLog
+from iceflow.runtime.actors.program import Program
+from iceflow.runtime.actors.worker import ThreadWorker
+from iceflow.runtime.callbacks.context import HostServices
+from iceflow.runtime.instance import InstanceResources
 from iceflow.store import StateDirectory, open_store
-from iceflow.stream.local_runs import LocalRun
+from iceflow.stream.pubsub.local_runs import LocalRun
 from iceflow.stream.session import Session
 
 log = logging.getLogger("iceflow")
@@ -100,7 +100,7 @@ class Daemon:
         loop.add_signal_handler(signal.SIGTERM, self.stop)
         loop.set_exception_handler(self._on_bug)
         if launch.http is not None:  # slow: a node that fell silent for it in mid-run might be taken for absent
-            importlib.import_module("iceflow.view.server")
+            importlib.import_module("iceflow.monitor.http.server")
         with (
             self._directory() as directory,
             Session(launch.settings.app, launch.keys, launch.forwarder, encrypts=launch.encrypts) as session,
@@ -111,7 +111,7 @@ class Daemon:
             scrub()
             store = open_store(launch.state / NODE_STORE, durable=launch.durable)
             with contextlib.closing(store):
-                identity = Identity.load(store)
+                identity = NodeIdentity.load(store)
                 launch.on_starting(identity.starts if identity else 0)
                 node = self.node = Node(launch.program, launch.settings, session.endpoint, session.trust, store, self)
                 directory.mark_as_current()  # only now: state that the node has refused stays as it was
@@ -138,14 +138,16 @@ class Daemon:
     def stop(self) -> None:
         self._stop.set()
 
-    def home(self, instance: InstanceId) -> Home:
+    def home(self, instance: InstanceId) -> InstanceResources:
         launch = self._launch
         directory = instance_directory(launch.state, instance)
         store = partial(open_store, directory / INSTANCE_STORE, durable=launch.durable)
-        host = Host(launch.durable, directory / "files", launch.forwarder, launch.keys is not None, launch.local_run)
+        host = HostServices(
+            launch.durable, directory / "files", launch.forwarder, launch.keys is not None, launch.local_run
+        )
         worker = ThreadWorker(str(instance))
         worker.submit(partial(heed, self._halted), lambda _: None, lambda _: None)
-        return Home(store, worker, host, partial(erase, directory))
+        return InstanceResources(store, worker, host, partial(erase, directory))
 
     def on_change(self) -> None:
         node = self.node

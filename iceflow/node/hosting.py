@@ -6,20 +6,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
-from iceflow.cluster.identity import Identity
-from iceflow.cluster.membership import Membership
+from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.membership.member import Membership
 from iceflow.cluster.moving import Giving, Taking
-from iceflow.cluster.plans import has_arrived
-from iceflow.engine.instance import Home, Instance
-from iceflow.engine.program import Program
-from iceflow.engine.record import Record
-from iceflow.engine.shape import Order
+from iceflow.cluster.plan.tracker import has_arrived
+from iceflow.migration import migrate_instance_store
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
-from iceflow.net.cipher import SECRET_BYTES
+from iceflow.net.security.cipher import SECRET_BYTES
 from iceflow.node.input_check import check_input
+from iceflow.runtime.actors.program import Program
+from iceflow.runtime.instance import Instance, InstanceResources
+from iceflow.runtime.rescale.state import RescaleCommand
+from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.store import Store
-from iceflow.stream.site import Site
+from iceflow.stream.protocol.run_network import RunNetwork
 
 log = logging.getLogger("iceflow")
 
@@ -34,9 +35,11 @@ class _Stoppable(Protocol):
 
 
 class _Forgetting:
-    def __init__(self, home: Home, done: Callable[[], None], on_error: Callable[[BaseException], None]) -> None:
-        self._worker = home.worker
-        home.worker.submit(home.erase, lambda _: done(), on_error)
+    def __init__(
+        self, resources: InstanceResources, done: Callable[[], None], on_error: Callable[[BaseException], None]
+    ) -> None:
+        self._worker = resources.worker
+        resources.worker.submit(resources.erase, lambda _: done(), on_error)
 
     def stop(self, stopped: Callable[[], None]) -> None:
         self._worker.submit(self._worker.close, lambda _: stopped(), lambda _: stopped())
@@ -48,23 +51,23 @@ class Hosting:
     def __init__(
         self,
         program: Program,
-        site: Site,
-        identity: Identity,
+        network: RunNetwork,
+        identity: NodeIdentity,
         membership: Membership,
         *,
         checked: bool,
-        home: Callable[[InstanceId], Home],
+        resources: Callable[[InstanceId], InstanceResources],
         commit: Callable[[], bool],
         on_failed: Callable[[InstanceId, BaseException], None],
     ) -> None:
         self.instances: dict[InstanceId, Instance] = {}
         self.on_failed = on_failed
         self._program = program
-        self._site = site
+        self._network = network
         self._identity = identity
         self._membership = membership
         self._checked = checked  # every actor has been checked on this host already
-        self._home = home
+        self._home = resources
         self._commit = commit
         self._roles: dict[InstanceId, tuple[_Role, _Stoppable]] = {}
         self._stopping: set[InstanceId] = set()
@@ -82,7 +85,7 @@ class Hosting:
             self._follow(instance)
         for instance in plans.participants(plan):
             if plan.change is not None and instance in self.instances:
-                self.instances[instance].obey(Order(plan.change, plan.counts))
+                self.instances[instance].follow_rescale(RescaleCommand(plan.change, plan.counts))
 
     def leave(self) -> None:
         """Begin nothing more."""
@@ -96,19 +99,19 @@ class Hosting:
         for instance in list(self._roles):
             self._roles.pop(instance)[1].stop(partial(self._role_ended, instance))
 
-    def on_committed(self, instance: InstanceId, record: Record) -> None:
+    def on_committed(self, instance: InstanceId, checkpoint: Checkpoint) -> None:
         if instance not in self._identity.started:
             self._identity.started.append(instance)
             self._commit()
         if self._closed:
             return
-        if record.inputs:
-            self._membership.note_inputs(instance, record.inputs)
-        if record.shape.settled:
-            self._membership.endings.settled(instance, record.shape.settled)
-        if record.finished:
+        if checkpoint.input_digests:
+            self._membership.note_inputs(instance, checkpoint.input_digests)
+        if checkpoint.rescaling.settled:
+            self._membership.endings.settled(instance, checkpoint.rescaling.settled)
+        if checkpoint.finished:
             log.info("%s has finished", instance)
-            siblings = self._program.graph.resized(record.shape.counts).actors[instance.actor].instances
+            siblings = self._program.graph.resized(checkpoint.rescaling.counts).actors[instance.actor].instances
             self._membership.endings.finished(instance, siblings)
 
     def _wanted(self, instance: InstanceId) -> _Role | None:
@@ -128,7 +131,7 @@ class Hosting:
         if player is not None:
             del self._roles[instance]
             if self.instances.pop(instance, None):
-                self._site.registrar.unregister(self._site.names.instance(instance))
+                self._network.registrar.unregister(self._network.names.instance(instance))
             self._stopping.add(instance)
             player.stop(partial(self._role_ended, instance))
         elif wanted is not None and (wanted.kind != "give" or self._commit_move_key(instance, wanted.generation)):
@@ -139,7 +142,7 @@ class Hosting:
         keys, name = self._identity.move_keys, str(instance)
         if name in keys and keys[name][0] == generation:
             return True
-        keys[name] = (generation, self._site.trust.entropy(SECRET_BYTES))
+        keys[name] = (generation, self._network.trust.entropy(SECRET_BYTES))
         return self._commit()
 
     def _role_ended(self, instance: InstanceId) -> None:
@@ -150,52 +153,55 @@ class Hosting:
             self._on_stopped()
 
     def _begin(self, instance: InstanceId, role: _Role) -> _Stoppable:
-        site, home, owner = self._site, self._home(instance), self._membership.plan.owners[instance]
+        network, resources, owner = self._network, self._home(instance), self._membership.plan.owners[instance]
         on_error = partial(self.on_failed, instance)
         if role.kind == "forget":
-            return _Forgetting(home, partial(self._forgotten, instance), on_error)
+            return _Forgetting(resources, partial(self._forgotten, instance), on_error)
         if role.kind == "run":
             log.info("hosting %s", instance)
-            site.registrar.register(site.names.instance(instance))
-            self.instances[instance] = Instance(self._program, instance, site, self._guarded(instance, home), self)
+            network.registrar.register(network.names.instance(instance))
+            self.instances[instance] = Instance(
+                self._program, instance, network, self._guarded(instance, resources), self
+            )
             return self.instances[instance]
-        prefix = site.names.state(owner.giver_node, instance, owner.generation)
+        prefix = network.names.state(owner.giver_node, instance, owner.generation)
         if role.kind == "give":
             log.info("giving %s to node %r", instance, owner.node)
             _, secret = self._identity.move_keys[str(instance)]
-            return Giving(site, prefix, self._guarded(instance, home), on_error, owner.node, secret)
+            return Giving(network, prefix, self._guarded(instance, resources), on_error, owner.node, secret)
         log.info("fetching %s from node %r", instance, owner.giver_node)
-        site.endpoint.reserve(site.names.instance(instance))
+        network.endpoint.reserve(network.names.instance(instance))
         return Taking(
-            site, prefix, home, on_error, owner.giver_node, partial(self._received, instance, role.generation)
+            network, prefix, resources, on_error, owner.giver_node, partial(self._received, instance, role.generation)
         )
 
-    def _guarded(self, instance: InstanceId, home: Home) -> Home:
+    def _guarded(self, instance: InstanceId, resources: InstanceResources) -> InstanceResources:
         me = self._identity
         started, new = instance in me.started, self._membership.plan.owners[instance].generation == 1
 
         def open_store() -> Store:
             if new and not started and not self._checked:
                 self._program.check(instance.actor)
-            store = home.open_store()
+            store = resources.open_store()
             try:
+                migrate_instance_store(store, self._program, instance)
                 if started:
-                    self._check_stored(instance, Record.load(store))
+                    self._check_stored(instance, Checkpoint.load(store))
             except BaseException:
                 store.close()
                 raise
             return store
 
-        return replace(home, open_store=open_store)
+        return replace(resources, open_store=open_store)
 
-    def _check_stored(self, instance: InstanceId, record: Record | None) -> None:
-        if record is None:
+    def _check_stored(self, instance: InstanceId, checkpoint: Checkpoint | None) -> None:
+        if checkpoint is None:
             raise StoreError(
                 f"the store of {instance} is empty, though it has run on this node; it cannot go on without what "
                 f"it had committed. Put its files back, or start afresh with new state directories"
             )
-        for read in record.inputs.values():
-            if not self._checked and (record.finished or read.action):
+        for read in checkpoint.input_digests.values():
+            if not self._checked and (checkpoint.finished or read.action):
                 check_input(self._program, instance.actor, read)
 
     def _received(self, instance: InstanceId, generation: int) -> None:

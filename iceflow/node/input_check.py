@@ -5,11 +5,11 @@ A source that is still reading finds that out by itself, from its position.
 
 from contextlib import suppress
 
-from iceflow.api.source_actor import SourceActor
-from iceflow.engine.program import Program
-from iceflow.io.lines import Lines
+from iceflow.io.files.lines import Lines
 from iceflow.model.errors import ConfigError
 from iceflow.model.input_digests import InputDigest, reading_options_of
+from iceflow.operators.connectors.source import SourceActor
+from iceflow.runtime.actors.program import Program
 
 
 def check_input(program: Program, step: str, read: InputDigest) -> None:

@@ -27,7 +27,7 @@ class NodeReports:
         self._failure = failure
 
     async def serve(self, listener: socket.socket) -> None:
-        from iceflow.view.server import Server
+        from iceflow.monitor.http.server import Server
 
         await Server(self._report({})).serve(listener, self._ask)
 
@@ -65,7 +65,7 @@ class NoticeBoard:
                 disk.replace_file(self._path, json.dumps(report()).encode(), durable=False)
 
     async def serve(self, leash: object) -> None:
-        from iceflow.view.server import Server
+        from iceflow.monitor.http.server import Server
 
         await Server(await self._read()).serve(self.listener, self._read)
 

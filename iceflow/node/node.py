@@ -6,38 +6,38 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-from iceflow.cluster.endings import DONE, final_losses
-from iceflow.cluster.entrance import Entrance
-from iceflow.cluster.flowgraph import Offer, Run, facts_of
-from iceflow.cluster.hello import Hello
-from iceflow.cluster.identity import Identity
-from iceflow.cluster.membership import Membership
-from iceflow.cluster.placement import first_source, may_found
-from iceflow.cluster.plan import Plan
-from iceflow.cluster.replays import count_unsolicited
+from iceflow.cluster.flowgraph.document import Offer, Run, facts_of
+from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.membership.endings import DONE, final_losses
+from iceflow.cluster.membership.hello import Hello
+from iceflow.cluster.membership.joining import RunJoiner
+from iceflow.cluster.membership.member import Membership
+from iceflow.cluster.membership.replays import count_unsolicited
+from iceflow.cluster.membership.revocations import Revocations
+from iceflow.cluster.plan.placement import first_source, may_found
+from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.report import ANSWER_SECONDS, Statuses, Survey, asked_about, make_report
-from iceflow.cluster.revocations import Revocations
-from iceflow.engine.failure import explain
-from iceflow.engine.instance import Home, Instance
-from iceflow.engine.problems import loss_rows
-from iceflow.engine.program import Program
-from iceflow.io.reading import only_looking
+from iceflow.codec.messages import write_message
+from iceflow.io.files.reading.source import only_looking
 from iceflow.model.errors import FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
-from iceflow.model.messages import write_message
 from iceflow.net.clock import Alarm
-from iceflow.net.content_keys import serve_keys
-from iceflow.net.endpoint import Endpoint, Request
-from iceflow.net.name import Name, split, to_uri, value_of
-from iceflow.net.registrar import Registrar
-from iceflow.net.segmented import Documents
-from iceflow.net.signing import Trust
-from iceflow.net.trust import KeyedTrust
+from iceflow.net.fetching.content_keys import serve_keys
+from iceflow.net.fetching.documents import Documents
+from iceflow.net.packets.name import Name, split, to_uri, value_of
+from iceflow.net.security.signing import Trust
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.net.transport.endpoint import Endpoint, Request
+from iceflow.net.transport.registrar import Registrar
 from iceflow.node.hosting import Hosting
 from iceflow.node.surroundings import Surroundings
+from iceflow.runtime.actors.failure import explain
+from iceflow.runtime.actors.problems import loss_rows
+from iceflow.runtime.actors.program import Program
+from iceflow.runtime.instance import Instance, InstanceResources
 from iceflow.store import Store
-from iceflow.stream.names import RunNames
-from iceflow.stream.site import Site
+from iceflow.stream.protocol.names import RunNames
+from iceflow.stream.protocol.run_network import RunNetwork
 
 log = logging.getLogger("iceflow")
 
@@ -58,7 +58,7 @@ class Settings:
 class Shell(Protocol):
     """What a node needs of the process around it."""
 
-    def home(self, instance: InstanceId) -> Home: ...
+    def home(self, instance: InstanceId) -> InstanceResources: ...
 
     def on_change(self) -> None:
         """An instance has finished, or the flowgraph has changed; see `Node.ending`."""
@@ -79,20 +79,20 @@ class Node:
         self._trust = trust
         self._store = store
         self._shell = shell
-        self._site: Site | None = None
+        self._network: RunNetwork | None = None
         self._hosting: Hosting | None = None
         self._said_drained = False
         self._survey: Survey | None = None
         self._surveyed = settings.enrolled  # `iceflow run` collects the counts itself
         self._stopped = False
         graph, facts = program.graph, facts_of(program.graph)
-        identity = Identity.load(store)
+        identity = NodeIdentity.load(store)
         if identity is None and settings.enrolled:
             raise StoreError(
                 f"node {settings.name!r} has returned with an empty store, and the run cannot go on without what it "
                 f"had committed; put its directory back, or start afresh with a new state directory"
             )
-        self._identity = identity or Identity.new(settings.app, settings.name, facts, endpoint.random)
+        self._identity = identity or NodeIdentity.new(settings.app, settings.name, facts, endpoint.random)
         self._identity.check(settings.app, settings.name, facts)
         if identity is None:
             with only_looking():  # a run may be under way, in which another node writes these sinks' files
@@ -102,7 +102,7 @@ class Node:
             self._revocations = Revocations(endpoint, trust, store, self._on_revocation, self._halt)
             trust.renewal_watchers.append(self._on_renewal)
         self._registrar = Registrar(endpoint)
-        self._entrance = Entrance(
+        self._entrance = RunJoiner(
             endpoint,
             trust,
             self._identity,
@@ -135,7 +135,7 @@ class Node:
     @property
     def names(self) -> RunNames | None:
         """Those of its run, once it has one."""
-        return self._site.names if self._site else None
+        return self._network.names if self._network else None
 
     @property
     def connected(self) -> bool:
@@ -156,7 +156,10 @@ class Node:
 
     def status(self, asked_about: Iterable[str] = ()) -> dict[str, Any]:
         instances = [
-            {"actor": i.actor, "rooted": None if one.record.finished else self._program.actors[i.actor].why_rooted()}
+            {
+                "actor": i.actor,
+                "rooted": None if one.checkpoint.finished else self._program.actors[i.actor].why_rooted(),
+            }
             | one.status()
             for i, one in self.instances.items()
         ]
@@ -171,14 +174,14 @@ class Node:
 
     def survey(self, done: Callable[[Statuses], None], seconds: float = ANSWER_SECONDS) -> None:
         """Ask the other nodes for their counts, for `report`."""
-        if self.membership is None or self._site is None or self._stopped:
+        if self.membership is None or self._network is None or self._stopped:
             done({})
             return
         if self._survey is not None:
             self._survey.cancel()
         gone = {self.settings.name, *(() if self.membership.plans.moving else self.membership.drained)}
         others = [node for node in self.membership.nodes if node not in gone]
-        self._survey = Survey(self._endpoint, self._trust, self._site.names, others, done, seconds)
+        self._survey = Survey(self._endpoint, self._trust, self._network.names, others, done, seconds)
 
     def report(self, statuses: Statuses | None = None) -> dict[str, Any]:
         """`statuses` gives the nodes to show. By default: the instances' hosts, and those last surveyed."""
@@ -244,15 +247,15 @@ class Node:
         if not self._commit():
             return
         names = RunNames(settings.app, identity.run)
-        self._site = site = Site(self._endpoint, self._registrar, self._trust, names)
+        self._network = network = RunNetwork(self._endpoint, self._registrar, self._trust, names)
         self._registrar.register(names.hint(settings.name), capture=True)
         self._registrar.register(names.node(settings.name))
-        statuses = Documents(self._trust, site.document_keys)
+        statuses = Documents(self._trust, network.document_keys)
         self._endpoint.serve(names.status(settings.name), partial(self._on_status, statuses))
-        serve_keys(self._endpoint, self._trust, names.hint(settings.name), site.document_keys.secret_of)
+        serve_keys(self._endpoint, self._trust, names.hint(settings.name), network.document_keys.secret_of)
         self._endpoint.on_unsolicited = partial(count_unsolicited, self._endpoint.drops, names)
         self.membership = Membership(
-            site,
+            network,
             self.graph,
             identity,
             self._store,
@@ -264,11 +267,11 @@ class Node:
         )
         self._hosting = Hosting(
             self._program,
-            site,
+            network,
             identity,
             self.membership,
             checked=settings.enrolled,
-            home=self._shell.home,
+            resources=self._shell.home,
             commit=self._commit,
             on_failed=self._on_failed,
         )
@@ -306,8 +309,8 @@ class Node:
         assert self.membership is not None and self._hosting is not None
         self._hosting.follow()
         for instance in self.instances.values():
-            if instance.record.finished and instance.record.losses:
-                self.membership.endings.lost(instance.id, loss_rows(instance.record.losses))
+            if instance.checkpoint.finished and instance.checkpoint.losses:
+                self.membership.endings.lost(instance.id, loss_rows(instance.checkpoint.losses))
         if (
             not self._said_drained
             and self.settings.name in self.membership.drained
@@ -356,6 +359,6 @@ class Node:
             self._hosting.leave()
         if self.membership is not None:
             self.membership.close()
-        if self._site is not None:
-            self._site.close()
+        if self._network is not None:
+            self._network.close()
         self._endpoint.close()

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from iceflow.cluster.identity import Identity
+from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.model.graph import differences
-from iceflow.model.secret_patterns import MASK
+from iceflow.model.secrets.patterns import MASK
 from iceflow.node.files import NODE_STORE
 from iceflow.store import open_store
 from iceflow.store.sqlite import erase_old_values
@@ -25,7 +25,7 @@ def scrub_node(state: Path, facts: dict[str, str], *, durable: bool) -> None:
     if not has_secrets(facts) or not path.exists():
         return
     with contextlib.closing(open_store(path, durable=durable)) as store:
-        identity = Identity.load(store)
+        identity = NodeIdentity.load(store)
         if identity is None or differences(facts, identity.facts, "in the stored state"):
             return
         if identity.facts != facts:

@@ -4,10 +4,10 @@ import logging
 import shutil
 from pathlib import Path
 
-from iceflow.cluster.figures import short_size
-from iceflow.net.certificate import issued_at, show_time
-from iceflow.net.key_files import RENEW_COMMAND
-from iceflow.net.keys import DAY, Keys
+from iceflow.monitor.figures import short_size
+from iceflow.net.security.certificate import issued_at, show_time
+from iceflow.net.security.key_files import RENEW_COMMAND
+from iceflow.net.security.keys import DAY, Keys
 
 log = logging.getLogger("iceflow")
 

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Iterable
 
-from iceflow.cluster.placement import first_source, may_found
+from iceflow.cluster.plan.placement import first_source, may_found
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm, Clock
 from iceflow.node.node import Node
@@ -40,7 +40,7 @@ def awaited(node: Node) -> list[str]:
         waits.append(f"{_some(map(where, moving))} to arrive there")
     if membership.plan.change is not None and (unsettled := membership.plans.unsettled):
         waits.append(f"{_some(map(where, unsettled))} in the rescaling of {membership.plan.change.actor!r}")
-    if not waits and all(instance.record.finished or not instance.active for instance in node.instances.values()):
+    if not waits and all(instance.checkpoint.finished or not instance.active for instance in node.instances.values()):
         waits.append(f"{_some(map(where, membership.unfinished))} to finish")
     return waits
 
@@ -83,7 +83,7 @@ class WaitingLog:
     def _look(self) -> None:
         self._alarm.within(_LOOK_SECONDS)
         before = self._records
-        self._records = sum(i.record.records_in + i.record.records_out for i in self._node.instances.values())
+        self._records = sum(i.checkpoint.records_in + i.checkpoint.records_out for i in self._node.instances.values())
         waits = awaited(self._node) if self._records == before else []
         now = self._clock.now()
         may_log = len(self._lines) < _BURST_LINES or now >= self._lines[0] + _BURST_SECONDS

@@ -5,29 +5,29 @@ from enum import Enum
 from typing import Protocol
 
 
-class Change(Enum):
+class WriteKind(Enum):
     PUT = 1
     DELETE = 2
     DELETE_PREFIX = 3
 
 
-class Batch:
+class WriteBatch:
     """Changes that take effect together, in the order in which they were added. True if there are any."""
 
     def __init__(self) -> None:
-        self.changes: list[tuple[Change, bytes, bytes]] = []
+        self.changes: list[tuple[WriteKind, bytes, bytes]] = []
         self.size_bytes = 0  # of keys and values
 
     def put(self, key: bytes, value: bytes) -> None:
-        self._add(Change.PUT, key, value)
+        self._add(WriteKind.PUT, key, value)
 
     def delete(self, key: bytes) -> None:
-        self._add(Change.DELETE, key, b"")
+        self._add(WriteKind.DELETE, key, b"")
 
     def delete_prefix(self, prefix: bytes) -> None:
-        self._add(Change.DELETE_PREFIX, prefix, b"")
+        self._add(WriteKind.DELETE_PREFIX, prefix, b"")
 
-    def _add(self, change: Change, key: bytes, value: bytes) -> None:
+    def _add(self, change: WriteKind, key: bytes, value: bytes) -> None:
         self.changes.append((change, key, value))
         self.size_bytes += len(key) + len(value)
 
@@ -47,7 +47,7 @@ class Store(Protocol):
     def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
         """The entries whose keys start with `prefix`, in key order. A commit made meanwhile may or may not show."""
 
-    def commit(self, batch: Batch) -> None:
+    def commit(self, batch: WriteBatch) -> None:
         """Apply all of the batch. After a crash or a StoreError, the store holds all of it or none."""
 
     def close(self) -> None: ...

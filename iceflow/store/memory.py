@@ -4,7 +4,7 @@ import threading
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 
-from iceflow.store.batch import Batch, Change
+from iceflow.store.batch import WriteBatch, WriteKind
 
 
 class MemoryStore:
@@ -23,14 +23,14 @@ class MemoryStore:
         with self._lock:
             return iter([(key, self._values[key]) for key in self._keys[self._span(prefix)]])
 
-    def commit(self, batch: Batch) -> None:
+    def commit(self, batch: WriteBatch) -> None:
         with self._lock:
             for change, key, value in batch.changes:
-                if change is Change.PUT:
+                if change is WriteKind.PUT:
                     if key not in self._values:
                         insort(self._keys, key)
                     self._values[key] = bytes(value)
-                elif change is Change.DELETE_PREFIX:
+                elif change is WriteKind.DELETE_PREFIX:
                     self._remove(self._span(key))
                 elif key in self._values:
                     at = bisect_left(self._keys, key)

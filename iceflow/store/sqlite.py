@@ -22,8 +22,8 @@ from mmh3 import mmh3_x64_128_utupledigest as _murmur
 
 from iceflow.model.errors import StoreError
 from iceflow.store import disk
-from iceflow.store.batch import Batch, Change, Store
-from iceflow.store.witness import Witness
+from iceflow.store.batch import Store, WriteBatch, WriteKind
+from iceflow.store.commit_counter import CommitCounter
 
 FORMAT_VERSION = 1
 
@@ -95,7 +95,7 @@ class SqliteStore:
             with ExitStack() as resources:
                 disk.make_directories(path.parent, durable=durable)
                 disk.create_file(path)  # SQLite gives its other files the mode of this one
-                self._witness = resources.enter_context(closing(Witness(path)))
+                self._witness = resources.enter_context(closing(CommitCounter(path)))
                 self._writer = resources.enter_context(closing(self._connect()))
                 self._commits = self._prepare(durable)
                 self._reader = resources.enter_context(closing(self._connect()))
@@ -118,7 +118,7 @@ class SqliteStore:
                 yield key, self._checked(key, value_sum, value)
             start = rows[-1][0] + b"\0"
 
-    def commit(self, batch: Batch) -> None:
+    def commit(self, batch: WriteBatch) -> None:
         if not batch:
             return
         with self._writing:
@@ -200,7 +200,7 @@ class SqliteStore:
             raise disk.damaged(self._path, "entries are missing or changed")
         return commits
 
-    def _write(self, batch: Batch) -> None:
+    def _write(self, batch: WriteBatch) -> None:
         statements = _statements(batch)
         if len(statements) > 1:
             statements = [("BEGIN IMMEDIATE", []), *statements, ("COMMIT", [])]
@@ -256,7 +256,7 @@ class SqliteStore:
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
 
 
-def _statements(batch: Batch) -> list[tuple[str, list[Any]]]:
+def _statements(batch: WriteBatch) -> list[tuple[str, list[Any]]]:
     statements: list[tuple[str, list[Any]]] = []
     rows: list[tuple[Any, ...]] = [("count", 0, 0, 0, 0)]
 
@@ -267,7 +267,7 @@ def _statements(batch: Batch) -> list[tuple[str, list[Any]]]:
             rows.clear()
 
     for change, key, value in batch.changes:
-        if change is Change.PUT:
+        if change is WriteKind.PUT:
             key_sum = zlib.crc32(key)
             entry = [key, key_sum, _checksum(value, key_sum), value]
             if len(value) > _ALONE_BYTES:
@@ -276,7 +276,7 @@ def _statements(batch: Batch) -> list[tuple[str, list[Any]]]:
             else:
                 rows.append(("put", *entry))
         else:
-            end = key + b"\0" if change is Change.DELETE else _after(key)
+            end = key + b"\0" if change is WriteKind.DELETE else _after(key)
             rows.append(("cut" if end else "cut rest", key, 0, 0, end))
         if len(rows) == _STATEMENT_CHANGES:
             end_statement()

@@ -3,8 +3,8 @@
 Only the names in `__all__` are public. The modules are internal.
 """
 
-from iceflow.stream.observer import Batch
-from iceflow.stream.publisher import Publisher
-from iceflow.stream.subscriber import Subscriber
+from iceflow.stream.consuming.observer import Batch
+from iceflow.stream.pubsub.publisher import Publisher
+from iceflow.stream.pubsub.subscriber import Subscriber
 
 __all__ = ["Batch", "Publisher", "Subscriber"]

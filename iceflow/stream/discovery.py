@@ -10,12 +10,12 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, TypeAlias
 
+from iceflow.codec.messages import dump, fits, load, read_message, write_message
 from iceflow.model.errors import Malformed
-from iceflow.model.messages import dump, fits, load, read_message, write_message
-from iceflow.net.endpoint import Endpoint, Pending, Request
-from iceflow.net.name import Name, generic, split, value_of
-from iceflow.net.packet import Data
-from iceflow.net.signing import Signer, Trust
+from iceflow.net.packets.name import Name, generic, split, value_of
+from iceflow.net.packets.packet import Data
+from iceflow.net.security.signing import Signer, Trust
+from iceflow.net.transport.endpoint import Endpoint, Pending, Request
 
 Answer: TypeAlias = dict[str, Any]
 

@@ -7,13 +7,13 @@ It is the parameters of an Interest, and the content of the answer. Anyone may b
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
-from iceflow.model.messages import read_message, write_message
+from iceflow.codec.messages import read_message, write_message
 from iceflow.net.clock import Alarm
-from iceflow.net.endpoint import Endpoint, Pending, Request
-from iceflow.net.packet import Data, with_parameters
-from iceflow.net.signing import Signer
-from iceflow.net.trust import KeyedTrust
-from iceflow.stream.names import AppNames, RunNames
+from iceflow.net.packets.packet import Data, with_parameters
+from iceflow.net.security.signing import Signer
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.net.transport.endpoint import Endpoint, Pending, Request
+from iceflow.stream.protocol.names import AppNames, RunNames
 
 _MESSAGE_BYTES = 6000  # of marks and statements; the statements that do not fit go in later messages
 _MARK_BYTES = 8  # when encoded

@@ -10,15 +10,15 @@ from typing import Protocol, Self, TypeVar
 
 from iceflow.model.errors import ConfigError
 from iceflow.net.clock import LoopClock
-from iceflow.net.endpoint import Endpoint
-from iceflow.net.face import SocketFace
-from iceflow.net.key_watch import KeyWatch
-from iceflow.net.keys import Keys, load_keys
-from iceflow.net.name import Name, to_uri
-from iceflow.net.revocation import revoked_key_error
-from iceflow.net.signing import Insecure, Trust
-from iceflow.net.transport import find_forwarder
-from iceflow.net.trust import KeyedTrust
+from iceflow.net.packets.name import Name, to_uri
+from iceflow.net.security.key_renewal import KeyDirectoryWatcher
+from iceflow.net.security.keys import Keys, load_keys
+from iceflow.net.security.revocation import revoked_key_error
+from iceflow.net.security.signing import Insecure, Trust
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.net.transport.address import find_forwarder
+from iceflow.net.transport.endpoint import Endpoint
+from iceflow.net.transport.face import SocketFace
 from iceflow.stream.revocation_news import RevocationNews
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Session:
             self.news = RevocationNews(self.endpoint, trust, asking=encrypts)
             try:
                 if keys.directory is not None:
-                    KeyWatch(self.endpoint, trust, keys.directory)
+                    KeyDirectoryWatcher(self.endpoint, trust, keys.directory)
                 self.check_key()
             except ConfigError:
                 self.endpoint.close()

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm, Clock
-from iceflow.net.endpoint import Endpoint, Request
-from iceflow.net.name import Name, version
-from iceflow.net.signing import Trust
+from iceflow.net.packets.name import Name, version
+from iceflow.net.security.signing import Trust
+from iceflow.net.transport.endpoint import Endpoint, Request
 from iceflow.sync.replies import Replies, digest_version
 from iceflow.sync.table import Comparison, Table
 from iceflow.sync.wire import Entry, Summary, read_interest, read_segment

@@ -6,10 +6,10 @@ from functools import partial
 from zlib import crc32
 
 from iceflow.net.clock import Alarm
-from iceflow.net.endpoint import Endpoint, Failure, Pending
-from iceflow.net.name import Name, segment, version
-from iceflow.net.packet import Data
-from iceflow.net.signing import Signer, Trust
+from iceflow.net.packets.name import Name, segment, version
+from iceflow.net.packets.packet import Data
+from iceflow.net.security.signing import Signer, Trust
+from iceflow.net.transport.endpoint import Endpoint, Failure, Pending
 from iceflow.sync.replies import Fetch, digest_version
 from iceflow.sync.wire import SALT_BITS, Entry, Summary
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.net.clock import Alarm
-from iceflow.net.endpoint import Endpoint
-from iceflow.net.name import Name, split, to_uri
-from iceflow.net.packet import MAX_PACKET_BYTES
-from iceflow.net.signing import SIGNATURE_BYTES, Trust
+from iceflow.net.packets.name import Name, split, to_uri
+from iceflow.net.packets.packet import MAX_PACKET_BYTES
+from iceflow.net.security.signing import SIGNATURE_BYTES, Trust
+from iceflow.net.transport.endpoint import Endpoint
 from iceflow.sync.answerer import Answerer
 from iceflow.sync.asker import Asker
 from iceflow.sync.table import MAX_ENTRIES, Table

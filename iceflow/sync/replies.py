@@ -6,10 +6,10 @@ from functools import partial
 from hashlib import sha256
 
 from iceflow.model.errors import Malformed
-from iceflow.net.endpoint import Endpoint, Failure, Pending
-from iceflow.net.name import SEGMENT, Name, read_number, segment, version
-from iceflow.net.packet import Data
-from iceflow.net.signing import Signer, Trust
+from iceflow.net.packets.name import SEGMENT, Name, read_number, segment, version
+from iceflow.net.packets.packet import Data
+from iceflow.net.security.signing import Signer, Trust
+from iceflow.net.transport.endpoint import Endpoint, Failure, Pending
 from iceflow.sync.wire import (
     MAX_SEGMENTS,
     MAX_STATE_BYTES,

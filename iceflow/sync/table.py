@@ -3,7 +3,7 @@
 from itertools import takewhile
 from typing import NamedTuple
 
-from iceflow.net.name import Name
+from iceflow.net.packets.name import Name
 from iceflow.sync.iblt import Iblt, key_of
 from iceflow.sync.wire import MAX_NUMBER, MAX_STATE_BYTES, Entry, Summary, deflate, entry_name, inflate
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from iceflow.model.errors import Malformed
-from iceflow.net.name import GENERIC, SEGMENT, VERSION, Name, generic, read_number, split, value_of
-from iceflow.net.packet import NAME
-from iceflow.net.tlv import elements, nni, read, tlv
+from iceflow.net.packets.name import GENERIC, SEGMENT, VERSION, Name, generic, read_number, split, value_of
+from iceflow.net.packets.packet import NAME
+from iceflow.net.packets.tlv import elements, nni, read, tlv
 
 Entry: TypeAlias = tuple[Name, int]  # a prefix and its number
 

@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from iceflow.engine.actor import Context
-from iceflow.engine.connectors import Sink, Source
 from iceflow.model.errors import ConfigError, InputError
+from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag
+from iceflow.runtime.actors.actor import Context
+from iceflow.runtime.actors.connectors import Sink, Source
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ class _Feed:
     acknowledged: dict[int, int] = field(default_factory=dict)  # by instance
 
 
+@stored_as("ListSource")
 class ListSource(Source[T]):
     """Reads a list, `batch` records at a time, taking `pause` seconds over each batch. Instances take turns at it.
 
@@ -83,6 +85,7 @@ class ListSource(Source[T]):
         self._feed.acknowledged[self._share] = self._read
 
 
+@stored_as("ListSink")
 class ListSink(Sink[T]):
     """Keeps each record once, like a file sink: at a restart it cuts back to its committed position.
 

@@ -6,18 +6,18 @@ from functools import partial
 from random import Random
 from typing import Any, TypeVar
 
-from iceflow.api.sink_actor import SinkActor
-from iceflow.api.source_actor import SourceActor
-from iceflow.engine.instance import Home
-from iceflow.engine.program import Program
 from iceflow.forwarder.core import Forwarder
 from iceflow.forwarder.faces import Face
 from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import InstanceId
 from iceflow.net.drops import Drops
-from iceflow.net.endpoint import Endpoint
-from iceflow.net.signing import Insecure
+from iceflow.net.security.signing import Insecure
+from iceflow.net.transport.endpoint import Endpoint
 from iceflow.node.node import Node, Settings
+from iceflow.operators.connectors.sink import SinkActor
+from iceflow.operators.connectors.source import SourceActor
+from iceflow.runtime.actors.program import Program
+from iceflow.runtime.instance import InstanceResources
 from iceflow.store import Store
 from iceflow.testing.clock import ProcessClock, VirtualClock
 from iceflow.testing.worker import VirtualWorker
@@ -49,10 +49,10 @@ class Process:
         endpoint = Endpoint(_Wire(Forwarder(self.clock, random)), self.clock, random)
         self.node = Node(program, settings, endpoint, Insecure(endpoint.drops), stores[None], self)
 
-    def home(self, instance: InstanceId) -> Home:
+    def home(self, instance: InstanceId) -> InstanceResources:
         is_source = isinstance(self._program.actors[instance.actor], SourceActor)
         worker = _SourceWorker(self, instance) if is_source else _Worker(self)
-        return Home(lambda: self._stores[instance], worker, find_call=worker.find_call)
+        return InstanceResources(lambda: self._stores[instance], worker, find_call=worker.find_call)
 
     def on_change(self) -> None:
         self.done = self.node.ending() is True
@@ -106,7 +106,7 @@ class _SourceWorker(_Worker):
 
     def _delay(self) -> float:
         instance, now = self._process.node.instances.get(self._id), self._clock.now()
-        before, self._seen = self._seen, instance and instance.record
+        before, self._seen = self._seen, instance and instance.checkpoint
         if before is None or before.records_out != self._seen.records_out:
             self._sent_at = now
         start, end = self._process.span

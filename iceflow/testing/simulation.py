@@ -6,14 +6,14 @@ from random import Random
 from typing import Any, Self
 
 from iceflow.api.flow import Flow
-from iceflow.cluster.flowgraph import Offer, facts_of
-from iceflow.cluster.identity import Identity
-from iceflow.engine.program import Program
+from iceflow.cluster.flowgraph.document import Offer, facts_of
+from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.model.errors import ConfigError, FlowError
 from iceflow.model.graph import InstanceId
 from iceflow.node.node import Settings
+from iceflow.runtime.actors.program import Program
 from iceflow.store import MemoryStore
-from iceflow.stream.names import app_prefix, draw_run
+from iceflow.stream.protocol.names import app_prefix, draw_run
 from iceflow.testing.clock import VirtualClock
 from iceflow.testing.lists import ListSink, ListSource, check_seconds
 from iceflow.testing.process import Process
@@ -38,7 +38,7 @@ class Simulation:
         self._random = Random(0)
         self._stores: dict[InstanceId | None, MemoryStore] = defaultdict(MemoryStore)
         self._settings = Settings(app_prefix(flow.name), _NODE, Offer(tuple(program.graph.ids)), enrolled=True)
-        identity = Identity.new(self._settings.app, _NODE, facts_of(program.graph), self._random)
+        identity = NodeIdentity.new(self._settings.app, _NODE, facts_of(program.graph), self._random)
         identity.run, identity.founder = draw_run(self.clock.wall(), self._random), _NODE
         identity.commit(self._stores[None])
         self._process = self._start()
@@ -122,7 +122,7 @@ class Simulation:
 
     def _unfinished(self) -> Iterator[str]:
         for instance in self._process.node.instances.values():
-            if not instance.record.finished:
+            if not instance.checkpoint.finished:
                 awaited = " and ".join(f"{other} {why}" for other, why in instance.awaited().items())
                 yield f"{instance.id} " + (f"waits for {awaited}" if awaited else "has not ended")
 

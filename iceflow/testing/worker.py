@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from iceflow.engine.stacks import Call, fused_step_of_caller
-from iceflow.engine.watchdog import STALLED_SECONDS
 from iceflow.model.errors import IceFlowError
 from iceflow.net.clock import Clock
+from iceflow.runtime.diagnostics.stacks import UserCall, fused_step_of_caller
+from iceflow.runtime.diagnostics.watchdog import STALLED_SECONDS
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ class VirtualWorker:
         self._duration = duration
         self._jobs: deque[tuple[Callable[[], Any], Callable[[Any], None], Callable[[BaseException], None]]] = deque()
         self._slept = 0.0
-        self._long_sleeps: list[tuple[float, float, Call]] = []  # in the job under way: from when, and until when
+        self._long_sleeps: list[tuple[float, float, UserCall]] = []  # in the job under way: from when, and until when
 
     def submit(self, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[BaseException], None]) -> None:
         self._jobs.append((job, done, failed))
@@ -98,10 +98,10 @@ class VirtualWorker:
             seconds, offset = loop.waits.longest
             if seconds >= STALLED_SECONDS:
                 start = self._clock.now() + self._slept + offset
-                self._long_sleeps.append((start, start + seconds, Call(start, fused_step_of_caller())))
+                self._long_sleeps.append((start, start + seconds, UserCall(start, fused_step_of_caller())))
             self._slept += loop.time()
 
-    def find_call(self) -> Call | None:
+    def find_call(self) -> UserCall | None:
         """A job has already returned when its time passes, so only the long sleeps that it took are known."""
         return next((call for start, end, call in self._long_sleeps if start <= self._clock.now() < end), None)
 

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from iceflow.model.errors import ConfigError
-from iceflow.net.name import from_uri, generic, to_uri
+from iceflow.net.packets.name import from_uri, generic, to_uri
 from iceflow.testbed.emulator import Port
 from iceflow.testbed.paths import routes_to
 from iceflow.testbed.processes import ICEFLOW, Process, Site

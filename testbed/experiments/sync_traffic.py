@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from iceflow.model.errors import FlowError
-from iceflow.net.name import Name, from_uri
-from iceflow.net.registrar import Registrar
-from iceflow.stream.names import app_prefix
+from iceflow.net.packets.name import Name, from_uri
+from iceflow.net.transport.registrar import Registrar
+from iceflow.stream.protocol.names import app_prefix
 from iceflow.stream.session import Session, choose_keys
 from iceflow.sync import FullSync
 from iceflow.testbed.experiments.lab import APP, Lab, Row

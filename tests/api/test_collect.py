@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import iceflow as ice
-from iceflow.node.target import load_target
+from iceflow.config.target import load_target
 
 
 def test_collect_runs_only_what_it_needs_and_the_sinks(tmp_path):

@@ -95,7 +95,7 @@ def test_a_reduction_combines_locally_goes_up_a_tree_and_publishes_its_result_on
     instances = [instance for host in world.hosts.values() for instance in host.node.instances.values()]
     reducers = [instance for instance in instances if instance.id.actor.startswith("reduce")]
     assert sorted(Counter(instance.id.actor for instance in reducers).values()) == [1, 2, 5]
-    assert max(instance.record.records_in for instance in reducers) <= 4
+    assert max(instance.checkpoint.records_in for instance in reducers) <= 4
     assert [published[instance.id] for instance in reducers] == [1] * 8
 
 

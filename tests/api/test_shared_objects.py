@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import iceflow as ice
-from iceflow.model.copying import all_detached, detached, without_repeats
+from iceflow.codec.copying import all_detached, detached, without_repeats
 from iceflow.testing import ListSource, Simulation
 from tests.api.running import records_of, results_of, sinks_of
 

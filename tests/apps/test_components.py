@@ -12,7 +12,7 @@ import pytest
 from iceflow.apps.components import build, components
 
 import iceflow as ice
-from iceflow.engine.state import State
+from iceflow.state.actor_state import State
 from tests.sim.world import Collect, Listed, World, simulate
 
 

@@ -7,7 +7,7 @@ from iceflow.apps.components import Changes
 from iceflow.apps.edges import Edges
 from iceflow.apps.numbers import Numbers
 
-from iceflow.io import blocks
+from iceflow.io.files.decoding import blocks
 from iceflow.model.errors import InputError
 from tests.io.harness import FakeContext, read_all, read_with_a_crash_after_every_commit
 

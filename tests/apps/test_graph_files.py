@@ -9,7 +9,7 @@ from iceflow.apps import pagerank, reach
 from iceflow.apps.edges import Edges
 
 import iceflow as ice
-from iceflow.node.target import load_target
+from iceflow.config.target import load_target
 from iceflow.testing import Simulation
 from tests.apps.references import rows
 from tests.io.harness import FakeContext, blocks_of, read_all, read_with_a_crash_after_every_commit

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 from iceflow import ConfigError
-from iceflow.node.target import load_target
+from iceflow.config.target import load_target
 from tests.apps import references as ref
 
 WORKERS = pytest.mark.parametrize("workers", [1, 2, 4])

@@ -5,9 +5,9 @@ from random import Random
 
 import pytest
 
-from iceflow.api.sink_actor import SinkActor
-from iceflow.api.source_actor import SourceActor
-from iceflow.node.target import load_target
+from iceflow.config.target import load_target
+from iceflow.operators.connectors.sink import SinkActor
+from iceflow.operators.connectors.source import SourceActor
 from tests.apps import references as ref
 from tests.sim.world import Collect, Listed, World, simulate
 
@@ -87,7 +87,7 @@ def test_an_edge_added_later_causes_only_the_joins_that_it_affects():
 
     def joins():
         instances = (instance for host in world.hosts.values() for instance in host.node.instances.values())
-        return sum(instance.record.counters.get("joins", 0) for instance in instances)
+        return sum(instance.checkpoint.counters.get("joins", 0) for instance in instances)
 
     world.run(5)
     before = joins()

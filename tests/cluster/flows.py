@@ -1,7 +1,7 @@
 """A small flow, and simulated daemons to run it."""
 
 import iceflow as ice
-from iceflow.cluster.flowgraph import Offer
+from iceflow.cluster.flowgraph.document import Offer
 from tests.sim.world import Collect, Listed, World
 
 PAIR = {"a": ["read", "out"], "b": ["double"]}

@@ -6,8 +6,8 @@ from random import Random
 
 import pytest
 
-from iceflow.cluster.autoscale_load import Load
-from iceflow.cluster.autoscale_policy import RETRY_SECONDS, Policy
+from iceflow.cluster.scaling.load import Load
+from iceflow.cluster.scaling.policy import RETRY_SECONDS, Policy
 
 RATE = 100  # records a second, of one instance
 

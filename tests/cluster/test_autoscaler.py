@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 
 import iceflow as ice
-from iceflow.cluster.flowgraph import Offer
-from iceflow.model.keys import group_owners, key_group
+from iceflow.cluster.flowgraph.document import Offer
+from iceflow.codec.keys.groups import group_owners, key_group
 from tests.sim.world import Collect, Listed, World
 
 RANGE = {"min": 1, "max": 8}

@@ -8,9 +8,9 @@ from random import Random
 import pytest
 from pycrdt import Doc, Map
 
-from iceflow.cluster.flowgraph import Flowgraph, Member, Offer, Outcome, Run
-from iceflow.cluster.identity import Identity
-from iceflow.cluster.plan import Owner, sign_plan
+from iceflow.cluster.flowgraph.document import Flowgraph, Member, Offer, Outcome, Run
+from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.plan.plan import Owner, sign_plan
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import InstanceId
 from tests.cluster.flows import DOUBLED, daemons, finish, hosted, listing
@@ -96,7 +96,7 @@ def faulty_member(forge, **others):
     world = daemons({"a": ["read", "out"], "x": [], **others}, keys=True)
     world.run(5)
     x = world.hosts["x"]
-    for key, value in forge(world, Identity.load(x.store).store).items():
+    for key, value in forge(world, NodeIdentity.load(x.store).store).items():
         with contextlib.suppress(Malformed):  # it cannot read it back itself
             x.node.membership.flowgraph.write(key, value)
     x.node.membership.endings.finished(InstanceId("double", 1), 1)  # which it was never granted; this publishes

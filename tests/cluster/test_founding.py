@@ -6,10 +6,10 @@ from random import Random
 
 import pytest
 
-from iceflow.cluster.flowgraph import Offer
-from iceflow.cluster.identity import Identity
+from iceflow.cluster.flowgraph.document import Offer
+from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.model.graph import InstanceId
-from iceflow.net.name import generic
+from iceflow.net.packets.name import generic
 from tests.cluster.flows import DOUBLED, PAIR, daemons, doubling, finish, hosted, listing
 from tests.sim.network import parse
 from tests.sim.world import Listed
@@ -44,7 +44,7 @@ def test_nodes_that_could_all_found_make_one_run_and_run_each_instance_once(seed
     world = daemons({name: Offer() for name in "abc"}, seed, forwarders=[kind] * 3, delay=0.02, start=False)
     start_within(world, [0, 0.3, 1.6, 3][seed % 4])
     assert finish(world) == DOUBLED
-    assert len({Identity.load(host.store).run for host in world.hosts.values()}) == 1
+    assert len({NodeIdentity.load(host.store).run for host in world.hosts.values()}) == 1
     assert sorted(instance for instances in hosted(world).values() for instance in instances) == EVERYTHING
 
 
@@ -111,7 +111,7 @@ def test_a_founder_that_returns_with_an_empty_store_founds_nothing():
     world.start("a")
     world.run(10)
     assert "already has a node 'a'" in str(world.hosts["a"].error)
-    assert Identity.load(world.hosts["a"].store) is None
+    assert NodeIdentity.load(world.hosts["a"].store) is None
 
 
 def test_runs_founded_across_a_partition_both_stop_when_it_heals():
@@ -173,13 +173,13 @@ def test_silence_while_its_forwarder_is_down_makes_no_node_found_a_second_run():
     world.hosts["b"].forwarder.restart(down=10)
     world.start("a")
     assert finish(world) == DOUBLED
-    assert Identity.load(world.hosts["b"].store).founder == "a"
+    assert NodeIdentity.load(world.hosts["b"].store).founder == "a"
 
 
 def test_a_node_that_returns_with_an_older_copy_of_its_store_stops():
     world = daemons(flow=doubling(Listed(range(100), endless=True)), check=False)
     world.run(5)
-    older = Identity.load(world.hosts["b"].store)
+    older = NodeIdentity.load(world.hosts["b"].store)
     for _ in range(3):
         world.restart("b")
         world.run(3)
@@ -198,7 +198,7 @@ def test_a_node_that_has_seen_an_earlier_rival_sits_out_its_stall():
     world.run(5)
     link.heal()
     assert finish(world) == DOUBLED
-    assert Identity.load(world.hosts["b"].store).founder == "a"
+    assert NodeIdentity.load(world.hosts["b"].store).founder == "a"
 
 
 @pytest.mark.parametrize("seed", range(3))

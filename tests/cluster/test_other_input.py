@@ -3,8 +3,8 @@
 import pytest
 
 import iceflow as ice
-from iceflow.cluster.flowgraph import Offer
-from iceflow.cluster.identity import Identity
+from iceflow.cluster.flowgraph.document import Offer
+from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.model.errors import ConfigError
 from tests.cluster.flows import daemons, finish, listing
 from tests.sim.world import Collect, Listed
@@ -58,12 +58,12 @@ def test_nodes_that_stored_no_options_adopt_them():
     finish(world)
     world.crash("b")
     store = world.hosts["b"].store
-    identity = Identity.load(store)
+    identity = NodeIdentity.load(store)
     facts, identity.facts = identity.facts, {key: fact for key, fact in identity.facts.items() if "option" not in key}
     identity.commit(store)
     world.start("b")
     world.run(1)
-    assert Identity.load(store).facts == facts and not world.errors
+    assert NodeIdentity.load(store).facts == facts and not world.errors
 
 
 def test_every_node_has_published_a_drain_a_moment_after_it_is_over():
@@ -71,7 +71,7 @@ def test_every_node_has_published_a_drain_a_moment_after_it_is_over():
     flow.source(Listed(endless=True), name="read").map(int, name="a").sink(Collect(), name="out")
     world = daemons({"first": ["read"], "second": ["a"], "third": ["out"], "spare": Offer(spare=True)}, flow=flow)
     world.run(10)
-    published = {name: Identity.load(host.store).published for name, host in world.hosts.items()}
+    published = {name: NodeIdentity.load(host.store).published for name, host in world.hosts.items()}
     assert world.have("drain", "second") is None
     world.run(0.1)
-    assert all(Identity.load(host.store).published > published[name] for name, host in world.hosts.items())
+    assert all(NodeIdentity.load(host.store).published > published[name] for name, host in world.hosts.items())

@@ -2,16 +2,16 @@
 
 import pytest
 
-from iceflow.cluster.flowgraph import Flowgraph, Offer
-from iceflow.cluster.revocations import revoke
-from iceflow.model.messages import write_message
-from iceflow.net.cipher import derive, encrypt_repeatably
-from iceflow.net.content_keys import CONTENT_KEY
-from iceflow.net.keys import DAY
-from iceflow.net.name import digits, generic
-from iceflow.net.registrar import Registrar
-from iceflow.net.segmented import AskDocument
-from iceflow.net.trust import KeyedTrust
+from iceflow.cluster.flowgraph.document import Flowgraph, Offer
+from iceflow.cluster.membership.revocations import revoke
+from iceflow.codec.messages import write_message
+from iceflow.net.fetching.content_keys import CONTENT_KEY
+from iceflow.net.fetching.documents import AskDocument
+from iceflow.net.packets.name import digits, generic
+from iceflow.net.security.cipher import derive, encrypt_repeatably
+from iceflow.net.security.keys import DAY
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.revocation_news import RevocationNews
 from tests.cluster.flows import DOUBLED, daemons, doubling, finish
 from tests.sim.world import Listed
@@ -36,7 +36,7 @@ def gets_a_key(world, certificate, node, seconds=1.0):
     """Whether the node hands the key of its documents to the holder of this certificate."""
     endpoint, answers = world.net.endpoint(world.net.forwarders[0]), []
     world.run_until(lambda: endpoint.connected)
-    key_id, hint = world.hosts[node].node._site.document_keys.use().id, world.names.hint(node)
+    key_id, hint = world.hosts[node].node._network.document_keys.use().id, world.names.hint(node)
     name = hint + CONTENT_KEY + generic(key_id) + generic(certificate) + generic(world.random.randbytes(8))
     endpoint.express(name, answers.append, lambda _: None, lifetime=seconds, hint=hint)
     world.run(seconds)
@@ -197,11 +197,11 @@ def test_a_founder_that_is_killed_in_its_drain_and_then_revoked_completes_it_wit
 def test_the_flowgraph_can_still_be_read_after_many_revocations():
     world = running()
     world.job_seconds = 1.0
-    site = world.hosts["a"].node._site
+    network = world.hosts["a"].node._network
     for number in range(20):
         outcome = world.revoke(f"reader-{number}")
         world.run_until(lambda: outcome)  # noqa: B023
-        site.document_keys.use()  # as an answer to `iceflow status` does
+        network.document_keys.use()  # as an answer to `iceflow status` does
     identity, states = world.hosts["a"].node._identity, []
     endpoint, trust = holder(world, "console")
     world.run_until(lambda: endpoint.connected)

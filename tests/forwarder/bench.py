@@ -7,10 +7,10 @@ from ndn.app_support import nfd_mgmt
 
 from iceflow.forwarder.core import Forwarder, Limits
 from iceflow.forwarder.faces import Face
-from iceflow.net.link import Frame, make_frame
-from iceflow.net.name import to_uri
-from iceflow.net.packet import make_data, make_interest
-from iceflow.net.tlv import elements
+from iceflow.net.packets.link import Frame, make_frame
+from iceflow.net.packets.name import to_uri
+from iceflow.net.packets.packet import make_data, make_interest
+from iceflow.net.packets.tlv import elements
 from iceflow.testing import VirtualClock
 from tests.sim.network import as_name, parse
 

@@ -4,11 +4,11 @@ import asyncio
 from random import Random
 
 from iceflow.net.clock import LoopClock
-from iceflow.net.endpoint import Endpoint
-from iceflow.net.face import SocketFace
-from iceflow.net.name import from_uri
-from iceflow.net.packet import make_data
-from iceflow.net.registrar import Registrar
+from iceflow.net.packets.name import from_uri
+from iceflow.net.packets.packet import make_data
+from iceflow.net.transport.endpoint import Endpoint
+from iceflow.net.transport.face import SocketFace
+from iceflow.net.transport.registrar import Registrar
 
 
 async def until(condition):

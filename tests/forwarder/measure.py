@@ -7,8 +7,8 @@ from statistics import median
 
 from ndn.app_support import nfd_mgmt
 
-from iceflow.net.name import digits, from_uri, segment, version
-from iceflow.net.packet import make_data, make_interest
+from iceflow.net.packets.name import digits, from_uri, segment, version
+from iceflow.net.packets.packet import make_data, make_interest
 from tests.support.forwarders import ForwarderProcess
 
 NODE = "/word-count/node/a/v=1234567890123"

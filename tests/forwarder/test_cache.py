@@ -4,10 +4,10 @@ import pytest
 
 from iceflow.forwarder.cache import ContentStore
 from iceflow.forwarder.fragments import Reassembler
-from iceflow.net.link import make_frame
-from iceflow.net.name import digits
-from iceflow.net.packet import Data, Interest, make_data, make_interest
-from iceflow.net.tlv import tlv
+from iceflow.net.packets.link import make_frame
+from iceflow.net.packets.name import digits
+from iceflow.net.packets.packet import Data, Interest, make_data, make_interest
+from iceflow.net.packets.tlv import tlv
 from tests.forwarder.bench import Bench
 
 

@@ -7,10 +7,10 @@ import pytest
 from ndn.app_support import nfd_mgmt
 
 from iceflow.forwarder.neighbours import GREETING
-from iceflow.net.link import CONGESTION, NO_ROUTE, Frame, make_frame
-from iceflow.net.name import digits, from_uri, generic
-from iceflow.net.packet import Data, Interest, make_data, make_interest
-from iceflow.net.tlv import tlv
+from iceflow.net.packets.link import CONGESTION, NO_ROUTE, Frame, make_frame
+from iceflow.net.packets.name import digits, from_uri, generic
+from iceflow.net.packets.packet import Data, Interest, make_data, make_interest
+from iceflow.net.packets.tlv import tlv
 from tests.forwarder.bench import Bench
 from tests.forwarder.damage import damaged
 

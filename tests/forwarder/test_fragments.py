@@ -5,9 +5,9 @@ import pytest
 
 from iceflow.forwarder.fragments import MTU, Fragmenter, Reassembler
 from iceflow.model.errors import Malformed
-from iceflow.net.link import make_frame
-from iceflow.net.name import generic
-from iceflow.net.packet import make_data
+from iceflow.net.packets.link import make_frame
+from iceflow.net.packets.name import generic
+from iceflow.net.packets.packet import make_data
 from tests.forwarder.damage import damaged
 
 LARGE = make_data(generic("a"), bytes(8000))

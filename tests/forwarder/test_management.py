@@ -4,9 +4,9 @@ import pytest
 from ndn.app_support import nfd_mgmt
 from ndn.encoding import Name
 
-from iceflow.net.name import from_uri, generic, segment, split
-from iceflow.net.packet import Data
-from iceflow.net.tlv import nni, tlv
+from iceflow.net.packets.name import from_uri, generic, segment, split
+from iceflow.net.packets.packet import Data
+from iceflow.net.packets.tlv import nni, tlv
 from tests.forwarder.bench import Bench
 
 

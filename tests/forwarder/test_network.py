@@ -4,10 +4,10 @@ from random import Random
 
 import pytest
 
-from iceflow.net.link import Frame
-from iceflow.net.name import digits, from_uri
-from iceflow.net.packet import make_data
-from iceflow.net.registrar import Registrar
+from iceflow.net.packets.link import Frame
+from iceflow.net.packets.name import digits, from_uri
+from iceflow.net.packets.packet import make_data
+from iceflow.net.transport.registrar import Registrar
 from iceflow.testing import VirtualClock
 from tests.forwarder.bench import Bench
 from tests.sim.network import KINDS, NdndLike, Network, NfdLike

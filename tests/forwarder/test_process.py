@@ -14,9 +14,9 @@ from ndn import app as v1
 from ndn import appv2, security
 from ndn.transport.stream_face import TcpFace, UnixFace
 
-from iceflow.net.name import digits, from_uri, generic
-from iceflow.net.packet import make_interest
-from iceflow.net.transport import parse_uri
+from iceflow.net.packets.name import digits, from_uri, generic
+from iceflow.net.packets.packet import make_interest
+from iceflow.net.transport.address import parse_uri
 from tests.forwarder.clients import Client
 from tests.support.forwarders import ForwarderProcess, forwarder_uri
 

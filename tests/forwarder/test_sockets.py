@@ -11,8 +11,8 @@ from ndn.app_support import nfd_mgmt
 
 from iceflow.forwarder import serve
 from iceflow.model.errors import ConfigError
-from iceflow.net.name import from_uri
-from iceflow.net.packet import make_interest
+from iceflow.net.packets.name import from_uri
+from iceflow.net.packets.packet import make_interest
 from tests.forwarder.clients import Client, until
 from tests.support.forwarders import free_port
 

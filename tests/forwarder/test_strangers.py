@@ -8,8 +8,8 @@ from ndn.app_support import nfd_mgmt
 
 from iceflow.forwarder import udp
 from iceflow.forwarder.neighbours import GREETING
-from iceflow.net.name import from_uri, generic, split
-from iceflow.net.packet import make_interest
+from iceflow.net.packets.name import from_uri, generic, split
+from iceflow.net.packets.packet import make_interest
 from tests.forwarder.bench import Bench
 from tests.forwarder.test_sockets import loopback, site  # noqa: F401
 

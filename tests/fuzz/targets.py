@@ -12,15 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iceflow.engine.progress import parse_changes
+from iceflow.codec.messages import write_message
+from iceflow.codec.records import compress, decode_records, decompress, encode_records, record
 from iceflow.forwarder.fragments import Fragmenter, Reassembler
 from iceflow.model.errors import Malformed, RecordError
-from iceflow.model.messages import write_message
-from iceflow.model.records import compress, decode_batch, decompress, encode_batch, record
 from iceflow.model.tags import Tag, parse_tag, tag_words
-from iceflow.net.link import Frame, Framer, make_frame
-from iceflow.net.name import from_uri, generic, segment, split, to_uri, version
-from iceflow.net.packet import (
+from iceflow.net.packets.link import Frame, Framer, make_frame
+from iceflow.net.packets.name import from_uri, generic, segment, split, to_uri, version
+from iceflow.net.packets.packet import (
     DATA,
     MAX_PACKET_BYTES,
     Data,
@@ -30,12 +29,13 @@ from iceflow.net.packet import (
     signature_info,
     with_parameters,
 )
-from iceflow.stream.head import Head
-from iceflow.stream.window import Listing, Window
+from iceflow.runtime.progress.loops import parse_changes
+from iceflow.stream.protocol.head import Head
+from iceflow.stream.protocol.manifest import Manifest, ManifestEntry
 from iceflow.sync import wire
 from iceflow.sync.table import Table
-from tests.model.test_everyday_types import VALUES
-from tests.model.test_frames import every_pandas_dtype, every_polars_dtype
+from tests.codec.test_everyday_types import VALUES
+from tests.codec.test_frames import every_pandas_dtype, every_polars_dtype
 
 MAX_INPUT_BYTES = 20_000
 MAX_CPU_SECONDS = 5.0  # for one input, with every allocation traced
@@ -119,13 +119,13 @@ def fragments_samples():
     return [joined(small), joined(small[::-1] + small[:1]), joined(large), joined([make_interest(NAME, b"1234")])]
 
 
-def windows(data):
+def manifests(data):
     """The first byte chooses a window, a head, a progress entry, or a tag's words."""
     kind, content = sum(data[:1]) % 4, data[1:]
     if kind == 0:
-        window = Window.decode(content)
-        assert window.cost > 0 and Window.decode(window.encode()) == window
-        for listing in window.objects:
+        manifest = Manifest.decode(content)
+        assert manifest.cost > 0 and Manifest.decode(manifest.encode()) == manifest
+        for listing in manifest.objects:
             hash(parse_tag(listing.tag))
     elif kind == 1:
         Head.decode(content).encode()
@@ -137,11 +137,14 @@ def windows(data):
 
 def windows_samples():
     tag = tag_words(Tag(3, (1, 2), (("query", "a"), ("path", (1, ("b",))))))
-    listings = [Listing(0, 1, 2, tag, 10, 20_000, 3, bytes(32)), Listing(1, 1, 3, tag[:1], 1, 2, 1, bytes(32), b"ab")]
+    listings = [
+        ManifestEntry(0, 1, 2, tag, 10, 20_000, 3, bytes(32)),
+        ManifestEntry(1, 1, 3, tag[:1], 1, 2, 1, bytes(32), b"ab"),
+    ]
     listings.append(listings[0]._replace(key_id=bytes(8)))
     return [
-        b"\x00" + Window(listings, 3, bytes(8)).encode(),
-        b"\x00" + Window([], None, b"", offset=2**40).encode(),
+        b"\x00" + Manifest(listings, 3, bytes(8)).encode(),
+        b"\x00" + Manifest([], None, b"", offset=2**40).encode(),
         b"\x01" + Head(2**62, 1, 5, 1000, False, {"count/1": [1, 4], "count/2": [5, 5]}).encode(),
         b"\x02" + write_message(up=[(0, 1, [2], 3), (3, 0, [0, 7], 1)], down=[(1, 0, [0], 1)], previous=bytes(8)),
         b"\x03" + b"/".join(tag),
@@ -196,12 +199,12 @@ def records(data):
     """Two bytes give the size of a payload; zeros mean that bare records follow."""
     size, content = int.from_bytes(data[:2]), data[2:]
     try:
-        batch = decode_batch(decompress(content, size) if size else content)
+        batch = decode_records(decompress(content, size) if size else content)
     except RecordError as error:  # well-formed, but of a class that this process lacks: the user is told, and can act
         assert "this process" in str(error)
         return
     with suppress(RecordError):
-        encode_batch(batch)
+        encode_records(batch)
 
 
 def records_samples():
@@ -212,7 +215,7 @@ def records_samples():
         [np.arange(6, dtype="<i2").reshape(2, 3), np.float32(2), np.zeros(1, [("a", "u1"), ("b", "M8[s]", 2)])],
         ["the same line"] * 100,
     ]
-    encoded = [encode_batch(batch) for batch in batches]
+    encoded = [encode_records(batch) for batch in batches]
     return [b"\0\0" + raw for raw in encoded[:-1]] + [len(raw).to_bytes(2) + compress(raw) for raw in encoded[-2:]]
 
 
@@ -220,13 +223,13 @@ def types_samples():
     """Each value is a batch by itself, so that damage to one is not hidden by damage to another."""
     columns = [column for _, column in every_pandas_dtype().items()] + list(every_polars_dtype())
     frames = [every_pandas_dtype().set_index(["text", "zoned"])[["int"]], every_polars_dtype()[:, :2]]
-    return [b"\0\0" + encode_batch([value]) for value in (*VALUES, *columns, *frames)]
+    return [b"\0\0" + encode_records([value]) for value in (*VALUES, *columns, *frames)]
 
 
 TARGETS = {
     "framing": Target(framing, framing_samples()),
     "fragments": Target(fragments, fragments_samples()),
-    "windows": Target(windows, windows_samples()),
+    "windows": Target(manifests, windows_samples()),
     "sync": Target(sync, sync_samples()),
     "records": Target(records, records_samples()),
     "types": Target(records, types_samples()),

@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iceflow.model.records import encode_batch
+from iceflow.codec.records import encode_records
+from tests.codec.test_records import values
 from tests.forwarder.damage import damaged
 from tests.fuzz.targets import TARGETS, Target, attempt
-from tests.model.test_records import values
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 every_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
@@ -37,7 +37,7 @@ def test_damaged_inputs_parse_or_are_malformed_within_bounds(target):
 @seeded
 @given(st.lists(values, max_size=3), st.integers())
 def test_any_batch_parses_and_its_damaged_copies_do_no_harm(batch, seed):
-    random, raw = Random(seed), encode_batch(batch)
+    random, raw = Random(seed), encode_records(batch)
     assert attempt(TARGETS["records"], b"\0\0" + raw)
     for _ in range(10):
         attempt(TARGETS["records"], b"\0\0" + damaged(raw, random))

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iceflow.engine.progress import LoopProgress, parse_changes
+from iceflow.codec.limits import MAX_BATCH_BYTES
+from iceflow.codec.messages import dump, read_message, write_message
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import ActorSpec, Edge, Graph, InstanceId
-from iceflow.model.limits import MAX_BATCH_BYTES
-from iceflow.model.messages import dump, read_message, write_message
 from iceflow.model.tags import MAX_EPOCH, Tag, parse_tag, tag_words
-from iceflow.stream.head import MAX_LANES, Head
-from iceflow.stream.window import ENTRY_BYTES, Listing, Window
+from iceflow.runtime.progress.loops import LoopProgress, parse_changes
+from iceflow.stream.protocol.head import MAX_LANES, Head
+from iceflow.stream.protocol.manifest import ENTRY_BYTES, Manifest, ManifestEntry
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)
 numbers = st.integers(0, MAX_EPOCH)
@@ -20,7 +20,7 @@ tags = st.builds(Tag, numbers, st.lists(numbers, max_size=3).map(tuple), dimensi
 sizes, digests = st.integers(0, MAX_BATCH_BYTES), st.binary(min_size=32, max_size=32)
 key_ids = st.none() | st.binary(min_size=8, max_size=8)
 listings = st.builds(
-    Listing,
+    ManifestEntry,
     numbers,
     numbers,
     numbers,
@@ -32,7 +32,7 @@ listings = st.builds(
     st.none() | digests,
     key_ids,
 )
-windows = st.builds(Window, st.lists(listings, max_size=3), st.none() | numbers, digests, st.none() | numbers)
+manifests = st.builds(Manifest, st.lists(listings, max_size=3), st.none() | numbers, digests, st.none() | numbers)
 lanes = st.dictionaries(st.text(max_size=8), st.lists(numbers, min_size=2, max_size=2), max_size=4)
 heads = st.builds(Head, numbers, numbers, numbers, numbers, st.booleans(), lanes)
 plain = st.recursive(
@@ -46,11 +46,11 @@ LOOP = Graph("loop", {"body": ActorSpec("body", "body", ("in",), ("out",), loops
 
 
 @seeded
-@given(windows)
-def test_a_window_and_its_tags_arrive_equal(window):
-    arrived = Window.decode(window.encode())
-    assert arrived == window
-    assert [tag_words(parse_tag(row.tag)) for row in arrived.objects] == [row.tag for row in window.objects]
+@given(manifests)
+def test_a_window_and_its_tags_arrive_equal(manifest):
+    arrived = Manifest.decode(manifest.encode())
+    assert arrived == manifest
+    assert [tag_words(parse_tag(row.tag)) for row in arrived.objects] == [row.tag for row in manifest.objects]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_window_and_its_tags_arrive_equal(window):
 )
 def test_a_window_cannot_make_its_reader_fetch_or_hold_without_bound(size, segments, why):
     with pytest.raises(Malformed, match=why):
-        Window.decode(Window([Listing(0, 1, 1, [b"epoch=0"], 1, size, segments, bytes(32))], 0, b"").encode())
+        Manifest.decode(Manifest([ManifestEntry(0, 1, 1, [b"epoch=0"], 1, size, segments, bytes(32))], 0, b"").encode())
 
 
 @seeded

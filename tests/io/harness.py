@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
 
-from iceflow.model.records import pack, unpack
+from iceflow.codec.records import pack, unpack
 from iceflow.model.tags import Tag
 
 TAG = Tag()
@@ -108,8 +108,8 @@ def write_all(writable, records, context=None):
 def blocks_of(size):
     """Have files read in blocks of that many bytes, and a `read` end after one block that completes a line."""
     with (
-        patch("iceflow.io.blocks.BLOCK_BYTES", size),
-        patch("iceflow.io.reading.BLOCK_BYTES", 2),
-        patch("iceflow.io.following.BLOCK_BYTES", 2),
+        patch("iceflow.io.files.decoding.blocks.BLOCK_BYTES", size),
+        patch("iceflow.io.files.reading.source.BLOCK_BYTES", 2),
+        patch("iceflow.io.files.following.follower.BLOCK_BYTES", 2),
     ):
         yield

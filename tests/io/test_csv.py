@@ -190,7 +190,7 @@ def test_a_joined_table_with_other_columns_fails_the_flow_whatever_on_error_is(f
 
 @pytest.mark.parametrize("field", ["x", '"x"'])
 def test_a_row_of_millions_of_fields_is_rejected_without_making_them(file, field, monkeypatch):
-    monkeypatch.setattr("iceflow.io.csv_reading._MOST_SURPLUS_FIELDS", 1000)
+    monkeypatch.setattr("iceflow.io.files.csv.reading._MOST_SURPLUS_FIELDS", 1000)
     context, long = FakeContext(on_error="skip"), "y," * 2000
     assert read(file, f'a,b\n1,2\n{f"{field}," * 2000}\n3,"{long}"\n', context)[1] == {"a": "3", "b": long}
     assert "in.csv:3: the row has millions of fields" in context.bad[0][1]
@@ -222,7 +222,7 @@ def test_huge_fields_arrive_whole(file):
 
 
 def test_an_open_quote_cannot_fill_the_memory(file, monkeypatch):
-    monkeypatch.setattr("iceflow.io.csv_reading.MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr("iceflow.io.files.csv.reading.MAX_LINE_BYTES", 1000)
     with blocks_of(100), pytest.raises(InputError, match=r"in.csv:2: a quote is still open after 1000 bytes"):
         read(file, 'a,b\n1,"\n' + "2,3\n" * 1000)
 

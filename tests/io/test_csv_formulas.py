@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from iceflow.io import Csv
-from iceflow.io.csv_formulas import Formulas
+from iceflow.io.files.csv.formulas import Formulas
 from iceflow.model.errors import ConfigError
 from tests.io.harness import write_all
 

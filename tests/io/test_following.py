@@ -8,10 +8,10 @@ import shutil
 
 import pytest
 
+from iceflow.codec.records import pack, unpack
 from iceflow.io import Csv, Jsonl, Lines
-from iceflow.io.rotation import QUIET_SECONDS
+from iceflow.io.files.following.rotation import QUIET_SECONDS
 from iceflow.model.errors import ConfigError, InputError
-from iceflow.model.records import pack, unpack
 from tests.io.harness import FakeContext, open_source
 
 
@@ -43,7 +43,7 @@ class Node:
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
-    monkeypatch.setattr("iceflow.io.following._PAUSE_PER_LOOK", 0)
+    monkeypatch.setattr("iceflow.io.files.following.follower._PAUSE_PER_LOOK", 0)
     nodes = []
 
     def start(path, kind=Lines, **context):
@@ -275,7 +275,7 @@ def test_instances_share_the_files_of_a_glob_and_keep_rotated_ones(log, follow):
 
 
 def test_more_files_are_followed_than_are_kept_open(log, follow, monkeypatch):
-    monkeypatch.setattr("iceflow.io.following.MOST_OPEN_FILES", 3)
+    monkeypatch.setattr("iceflow.io.files.following.follower.MOST_OPEN_FILES", 3)
     node, before = follow(log.parent / "*"), len(os.listdir("/dev/fd"))
     for text, expected in (("a\nb", "a"), ("c\n", "bc")):
         for n in range(20):

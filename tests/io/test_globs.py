@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from iceflow.io import Lines
-from iceflow.io.paths import find_inputs
+from iceflow.io.files.paths import find_inputs
 from iceflow.model.errors import ConfigError, InputError
 from tests.io.harness import drain, open_source, read_all
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from iceflow.codec.records import pack, unpack
 from iceflow.io import Lines
-from iceflow.io.text import Charset, LineReader, Mark
+from iceflow.io.files.decoding.text import Charset, LineReader, Mark
 from iceflow.model.errors import ConfigError, InputError
-from iceflow.model.records import pack, unpack
 from tests.io.harness import FakeContext, drain, open_source, read_all, read_with_a_crash_after_every_commit
 
 MANY = [f"line {n} é {'x' * (n % 90)}" for n in range(50_000)]  # three blocks
@@ -88,7 +88,7 @@ def test_a_50_mb_line_arrives_whole(file):
 
 
 def test_a_line_over_the_limit_is_refused(file, monkeypatch):
-    monkeypatch.setattr("iceflow.io.text.MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr("iceflow.io.files.decoding.text.MAX_LINE_BYTES", 1000)
     file.write_text("a\n" + "x" * 2**21)
     with pytest.raises(InputError, match=r"in.txt:2: a line is over the limit of 1000 bytes"):
         read_all(Lines(file))
@@ -229,7 +229,7 @@ def overwrite(file, at):
 )
 def test_a_changed_file_stops_the_resume(file, context, change, settled, monkeypatch):
     if settled:
-        monkeypatch.setattr("iceflow.io.inventory._SETTLED_NS", -(10**9))
+        monkeypatch.setattr("iceflow.io.files.reading.inventory._SETTLED_NS", -(10**9))
     file.write_text("\n".join(MANY))
     _, position = position_after_one_read(Lines(file), context)
     written = file.stat().st_ctime_ns

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import iceflow as ice
 from iceflow.cli.main import cli, execute
-from iceflow.node.target import load_target
+from iceflow.config.target import load_target
 from tests.io.harness import TAG, FakeContext, open_sink, read_all, read_with_a_crash_after_every_commit
 
 

@@ -23,8 +23,10 @@ from paho.mqtt.client import topic_matches_sub
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
-from iceflow.io import Mqtt, mqtt_backlog, mqtt_subscriber
-from iceflow.io.mqtt_topics import may_match, without_overlaps
+from iceflow.io import Mqtt
+from iceflow.io.mqtt import backlog as mqtt_backlog
+from iceflow.io.mqtt import subscriber as mqtt_subscriber
+from iceflow.io.mqtt.topics import may_match, without_overlaps
 from iceflow.model.errors import ConfigError, InputError
 from tests.io.harness import TAG, open_sink, open_source
 from tests.support.mosquitto import HOST, Mosquitto, Relay, find

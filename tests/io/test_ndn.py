@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import iceflow as ice
+from iceflow.local.run import run_locally
 from iceflow.model.errors import ConfigError
-from iceflow.node.local import run_locally
 from tests.support.daemons import ICEFLOW, Deployment, Squares, squares, until
 from tests.support.forwarders import forwarder_uri
 

@@ -12,10 +12,10 @@ import pytest
 import zstandard
 
 import iceflow as ice
-from iceflow.engine.sink_input import SinkInput, providing
 from iceflow.io import Csv, Jsonl, Lines
-from iceflow.io.reading import only_looking
+from iceflow.io.files.reading.source import only_looking
 from iceflow.model.errors import InputError
+from iceflow.runtime.actors.sink_input import SinkInput, providing
 from iceflow.testing import ListSink, ListSource, Simulation
 from tests.io.harness import TAG, FakeContext, open_sink, write_all
 
@@ -254,7 +254,7 @@ def test_a_resume_with_nothing_written_keeps_what_another_run_has_put_there():
 
 
 def test_a_file_has_one_writer_under_any_name(monkeypatch):
-    monkeypatch.setattr("iceflow.io.file_locks._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("iceflow.io.files.writing.file_locks._PATIENCE_SECONDS", 0)
     first = open_sink(Lines("out"))
     os.symlink("out", "link")
     for begin in (Lines("link", existing="append").as_sink().check, lambda: open_sink(Lines("link"))):

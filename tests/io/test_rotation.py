@@ -12,8 +12,8 @@ import pytest
 import zstandard
 
 from iceflow.io import Csv
-from iceflow.io.rotation import PATIENCE_SECONDS
-from iceflow.io.tail import generation_of
+from iceflow.io.files.following.rotation import PATIENCE_SECONDS
+from iceflow.io.files.following.tail import generation_of
 from iceflow.model.errors import InputError
 from tests.io.harness import open_source
 from tests.io.test_following import add, copy_truncate, follow, log, rename  # noqa: F401 (fixtures)
@@ -130,8 +130,8 @@ def test_random_rotations_with_packing_and_kills_give_every_line_once(tmp_path, 
 
 def test_files_that_are_packed_while_the_source_is_behind_are_read_once(log, follow, monkeypatch):
     node = started(follow, log, ["first"])
-    monkeypatch.setattr("iceflow.io.following.BLOCK_BYTES", 2)
-    monkeypatch.setattr("iceflow.io.tail.BLOCK_BYTES", 100)
+    monkeypatch.setattr("iceflow.io.files.following.follower.BLOCK_BYTES", 2)
+    monkeypatch.setattr("iceflow.io.files.following.tail.BLOCK_BYTES", 100)
     add(log, text(LONG))
     rename(log, 2)
     add(log, "unopened\n")

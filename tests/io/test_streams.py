@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from iceflow.io import Lines
-from iceflow.io.reading import only_looking
+from iceflow.io.files.reading.source import only_looking
 from iceflow.model.errors import ConfigError, InputError
 from tests.io.harness import (
     FakeContext,

@@ -5,8 +5,8 @@ import logging
 import pytest
 
 from iceflow.model.graph import differences
-from iceflow.model.redaction import redact, redact_quoted, remember
-from iceflow.model.secret_facts import separate
+from iceflow.model.secrets.facts import separate
+from iceflow.model.secrets.redaction import redact, redact_quoted, remember
 
 WORD = "made-up-4-tests"
 

@@ -6,12 +6,12 @@ from random import Random
 import pytest
 
 from iceflow.model.errors import Malformed
-from iceflow.net.ask import Ask
-from iceflow.net.keys import Anchor
-from iceflow.net.name import from_uri
-from iceflow.net.packet import make_interest
-from iceflow.net.registrar import Registrar
-from iceflow.net.trust import KeyedTrust
+from iceflow.net.fetching.ask import Ask
+from iceflow.net.packets.name import from_uri
+from iceflow.net.packets.packet import make_interest
+from iceflow.net.security.keys import Anchor
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.net.transport.registrar import Registrar
 from iceflow.testing import VirtualClock
 from tests.sim.faults import altered
 from tests.sim.network import KINDS, Network, parse

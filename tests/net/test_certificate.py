@@ -10,11 +10,11 @@ from ndn.encoding import parse_data
 from ndn.security.validator.known_key_validator import verify_ecdsa
 
 from iceflow.model.errors import Malformed
-from iceflow.net.certificate import Certificate, make_certificate
-from iceflow.net.keys import Anchor
-from iceflow.net.name import from_uri, split, to_uri
-from iceflow.net.packet import SHA256_WITH_ECDSA, make_data, signature_info
-from iceflow.net.tlv import tlv
+from iceflow.net.packets.name import from_uri, split, to_uri
+from iceflow.net.packets.packet import SHA256_WITH_ECDSA, make_data, signature_info
+from iceflow.net.packets.tlv import tlv
+from iceflow.net.security.certificate import Certificate, make_certificate
+from iceflow.net.security.keys import Anchor
 
 NOW = 1_800_000_000  # 2027-01-15 08:00:00 UTC
 ANCHOR = Anchor.create(from_uri("/org/app"), NOW, random=Random(1))

@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 
 from iceflow.model.errors import Malformed
-from iceflow.net import cipher
-from iceflow.net.keys import Anchor
-from iceflow.net.name import generic
+from iceflow.net.packets.name import generic
+from iceflow.net.security import cipher
+from iceflow.net.security.keys import Anchor
 
 PLAINTEXT = b"a record that nobody else may read"
 SECRET, OTHER_SECRET = bytes(range(32)), bytes(range(1, 33))

@@ -6,10 +6,10 @@ from random import Random
 
 import pytest
 
-from iceflow.net.fetch import Fetcher
-from iceflow.net.name import digits, from_uri
-from iceflow.net.packet import make_data
-from iceflow.net.registrar import Registrar
+from iceflow.net.fetching.objects import Fetcher
+from iceflow.net.packets.name import digits, from_uri
+from iceflow.net.packets.packet import make_data
+from iceflow.net.transport.registrar import Registrar
 from iceflow.testbed.paths import Link
 from iceflow.testbed.wire import Wire
 from iceflow.testing import VirtualClock

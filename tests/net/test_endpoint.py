@@ -3,10 +3,10 @@ from random import Random
 import pytest
 
 from iceflow.model.errors import Malformed
-from iceflow.net.endpoint import Endpoint
-from iceflow.net.link import CONGESTION, DUPLICATE, NO_ROUTE, Frame, make_frame
-from iceflow.net.name import from_uri, generic
-from iceflow.net.packet import Data, Interest, make_data, make_interest
+from iceflow.net.packets.link import CONGESTION, DUPLICATE, NO_ROUTE, Frame, make_frame
+from iceflow.net.packets.name import from_uri, generic
+from iceflow.net.packets.packet import Data, Interest, make_data, make_interest
+from iceflow.net.transport.endpoint import Endpoint
 from iceflow.testing import VirtualClock
 from tests.forwarder.damage import damaged
 

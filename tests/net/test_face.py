@@ -7,11 +7,11 @@ import pytest
 
 from iceflow.net.clock import LoopClock
 from iceflow.net.drops import Drops
-from iceflow.net.endpoint import Endpoint
-from iceflow.net.face import SocketFace
-from iceflow.net.link import Framer
-from iceflow.net.name import digits
-from iceflow.net.packet import make_data
+from iceflow.net.packets.link import Framer
+from iceflow.net.packets.name import digits
+from iceflow.net.packets.packet import make_data
+from iceflow.net.transport.endpoint import Endpoint
+from iceflow.net.transport.face import SocketFace
 from tests.forwarder.clients import until
 
 

@@ -6,10 +6,10 @@ from random import Random
 
 import pytest
 
-from iceflow.net.fetch import Fetcher
-from iceflow.net.name import SEGMENT, digits, from_uri, read_number, split
-from iceflow.net.packet import make_data
-from iceflow.net.registrar import Registrar
+from iceflow.net.fetching.objects import Fetcher
+from iceflow.net.packets.name import SEGMENT, digits, from_uri, read_number, split
+from iceflow.net.packets.packet import make_data
+from iceflow.net.transport.registrar import Registrar
 from iceflow.testing import VirtualClock
 from tests.sim.faults import altered
 from tests.sim.network import KINDS, Network, parse

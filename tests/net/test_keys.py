@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 from iceflow.cli.keys import keys as keys_command
 from iceflow.model.errors import ConfigError
-from iceflow.net.keys import DAY, Anchor, init_keys, issue_keys, load_keys
-from iceflow.net.name import from_uri, generic
+from iceflow.net.packets.name import from_uri, generic
+from iceflow.net.security.keys import DAY, Anchor, init_keys, issue_keys, load_keys
 
 APP = from_uri("/org/app")
 NOW = 1_800_000_000

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from ndn.encoding import ndnlp_v2 as lp
 
 from iceflow.model.errors import Malformed
-from iceflow.net.link import Frame, Framer, make_frame
-from iceflow.net.name import generic
-from iceflow.net.packet import MAX_PACKET_BYTES, make_data
-from iceflow.net.tlv import elements, tlv
+from iceflow.net.packets.link import Frame, Framer, make_frame
+from iceflow.net.packets.name import generic
+from iceflow.net.packets.packet import MAX_PACKET_BYTES, make_data
+from iceflow.net.packets.tlv import elements, tlv
 from tests.forwarder.damage import damaged
 
 seeded = settings(derandomize=True, deadline=None, database=None)

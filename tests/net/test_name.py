@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from ndn.encoding import Component, Name, get_tl_num_size, write_tl_num
 
 from iceflow.model.errors import ConfigError, Malformed
-from iceflow.net import name as names
-from iceflow.net.tlv import elements, nni, read_nni, tlv, varnum
-from iceflow.stream.names import app_prefix
+from iceflow.net.packets import name as names
+from iceflow.net.packets.tlv import elements, nni, read_nni, tlv, varnum
+from iceflow.stream.protocol.names import app_prefix
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 numbers = st.integers(0, 2**64 - 1) | st.sampled_from([252, 253, 255, 256, 2**16 - 1, 2**16, 2**32 - 1, 2**32])

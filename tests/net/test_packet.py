@@ -10,9 +10,9 @@ from ndn import encoding as ndn
 from ndn.security import DigestSha256Signer, HmacSha256Signer
 
 from iceflow.model.errors import Malformed
-from iceflow.net.name import from_uri, generic, segment, split
-from iceflow.net.packet import Data, Interest, make_data, make_interest, with_parameters
-from iceflow.net.tlv import elements, tlv
+from iceflow.net.packets.name import from_uri, generic, segment, split
+from iceflow.net.packets.packet import Data, Interest, make_data, make_interest, with_parameters
+from iceflow.net.packets.tlv import elements, tlv
 from tests.forwarder.damage import damaged
 
 seeded = settings(derandomize=True, deadline=None, database=None)

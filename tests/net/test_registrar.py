@@ -12,12 +12,12 @@ from ndn import encoding as ndn
 from ndn.app_support import nfd_mgmt
 from ndn.security.validator.known_key_validator import verify_ecdsa
 
-from iceflow.net.keys import Anchor
-from iceflow.net.name import digits, from_uri, to_uri
-from iceflow.net.packet import make_data, make_interest
-from iceflow.net.registrar import Registrar
-from iceflow.net.tlv import nni, tlv
-from iceflow.net.trust import KeyedTrust
+from iceflow.net.packets.name import digits, from_uri, to_uri
+from iceflow.net.packets.packet import make_data, make_interest
+from iceflow.net.packets.tlv import nni, tlv
+from iceflow.net.security.keys import Anchor
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.net.transport.registrar import Registrar
 from iceflow.testing import VirtualClock
 from tests.forwarder.clients import Client
 from tests.sim.network import Network, parse
@@ -205,7 +205,12 @@ def test_the_last_wish_for_a_prefix_wins(bench):
 
 PRODUCER = """
 import asyncio, random, sys
-from iceflow.net import clock, endpoint, face, name, packet, registrar
+from iceflow.net import clock
+from iceflow.net.transport import registrar
+from iceflow.net.transport import endpoint
+from iceflow.net.transport import face
+from iceflow.net.packets import packet
+from iceflow.net.packets import name
 
 async def main(uri, prefix):
     end = endpoint.Endpoint(face.SocketFace(uri), clock.LoopClock(), random.Random())

@@ -1,8 +1,8 @@
 import pytest
 
 from iceflow.model.errors import ConfigError
-from iceflow.net import transport
-from iceflow.net.transport import find_forwarder, parse_uri
+from iceflow.net.transport import address as transport
+from iceflow.net.transport.address import find_forwarder, parse_uri
 
 
 @pytest.mark.parametrize(

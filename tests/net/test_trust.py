@@ -6,16 +6,16 @@ from random import Random
 import pytest
 
 from iceflow.model.errors import Malformed
-from iceflow.net.certificate import Certificate
 from iceflow.net.drops import Drops
-from iceflow.net.endpoint import Endpoint
-from iceflow.net.keys import DAY, Anchor
-from iceflow.net.link import NO_ROUTE, make_frame
-from iceflow.net.name import digits, from_uri, generic, keyword, split, version
-from iceflow.net.packet import INTEREST, SHA256_WITH_ECDSA, Data, Interest, make_data, signature_info
-from iceflow.net.signing import SIGNATURE_BYTES, Insecure, Signer
-from iceflow.net.tlv import elements, tlv
-from iceflow.net.trust import MAX_FETCHES, MAX_WAITING_PACKETS, REFUSAL_SECONDS, KeyedTrust
+from iceflow.net.packets.link import NO_ROUTE, make_frame
+from iceflow.net.packets.name import digits, from_uri, generic, keyword, split, version
+from iceflow.net.packets.packet import INTEREST, SHA256_WITH_ECDSA, Data, Interest, make_data, signature_info
+from iceflow.net.packets.tlv import elements, tlv
+from iceflow.net.security.certificate import Certificate
+from iceflow.net.security.keys import DAY, Anchor
+from iceflow.net.security.signing import SIGNATURE_BYTES, Insecure, Signer
+from iceflow.net.security.trust import MAX_FETCHES, MAX_WAITING_PACKETS, REFUSAL_SECONDS, KeyedTrust
+from iceflow.net.transport.endpoint import Endpoint
 from iceflow.testing import VirtualClock
 
 APP = from_uri("/org/app")

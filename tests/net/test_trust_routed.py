@@ -4,12 +4,12 @@ from random import Random
 
 import pytest
 
-from iceflow.net.keys import Anchor
-from iceflow.net.name import from_uri
-from iceflow.net.packet import Data
-from iceflow.net.registrar import Registrar
-from iceflow.net.signing import Signer
-from iceflow.net.trust import KeyedTrust
+from iceflow.net.packets.name import from_uri
+from iceflow.net.packets.packet import Data
+from iceflow.net.security.keys import Anchor
+from iceflow.net.security.signing import Signer
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.net.transport.registrar import Registrar
 from iceflow.testing import VirtualClock
 from tests.sim.network import Network, parse
 

@@ -23,7 +23,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 # The command line, but every certificate is valid from 2000 to 2200, so that no fixture depends on the date.
 LASTING = """
 from iceflow.cli.main import main
-from iceflow.net import keys
+from iceflow.net.security import keys
 make = keys.make_certificate
 keys.make_certificate = lambda name, key, start, end, *signer: make(name, key, 946_684_800, 7_258_118_400, *signer)
 main()

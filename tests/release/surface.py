@@ -14,13 +14,14 @@ import click
 import yaml
 
 from iceflow.cli.main import cli
-from iceflow.engine.state_dict import StateDict
-from iceflow.engine.state_disk import DiskRows
-from iceflow.engine.state_list import StateList
+from iceflow.config import yaml_actors as config_actors
+from iceflow.config import yaml_config as config
 from iceflow.model.options import StepOptions
-from iceflow.node import config, config_actors
-from tests.view.reports import slow_chain
-from tests.view.serving import get, serving
+from iceflow.state.containers.state_dict import StateDict
+from iceflow.state.containers.state_list import StateList
+from iceflow.state.disk import DiskRows
+from tests.monitor.reports import slow_chain
+from tests.monitor.serving import get, serving
 
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("surface.txt")

@@ -12,7 +12,7 @@ import pytest
 
 import iceflow as ice
 from iceflow.cli.main import cli
-from iceflow.node.target import load_draft
+from iceflow.config.target import load_draft
 from iceflow.testing import ListSink, Simulation
 
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from random import Random
 
 import iceflow as ice
-from iceflow.cluster.flowgraph import Offer
+from iceflow.cluster.flowgraph.document import Offer
 from tests.sim.faults import Faults
 from tests.sim.world import Collect, Listed, Violation, World, draw_setting
 

@@ -91,6 +91,11 @@ class _Journalled:
         self._journal_.append(("received", tag.time))
         return super().on_recv(port, records, tag)
 
+    def on_batch(self, port, batch):
+        self._running_ = None
+        self._journal_.append(("received", batch.tag.time))
+        return super().on_batch(port, batch)
+
     def on_notify(self, tag):
         self._running_ = ("on_notify", tag)
         self._journal_.append(("notified", self._running_))

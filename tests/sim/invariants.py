@@ -2,18 +2,18 @@
 
 from collections import defaultdict
 
-from iceflow.engine import budgets
-from iceflow.engine.record import Record
-from iceflow.model.change import Stage
 from iceflow.model.graph import InstanceId
-from iceflow.net.cipher import NONCE_BYTES
-from iceflow.net.link import Frame
-from iceflow.net.name import digits, generic, keyword, read_digits, segment, split, to_uri
-from iceflow.net.packet import DATA, Data, Interest
-from iceflow.store.batch import Change
-from iceflow.stream.layout import CONTENT_KEYS, PROGRESS, PUBLIC, LogId, object_key
-from iceflow.stream.numbered import WHERE
-from iceflow.stream.window import Window, chain
+from iceflow.net.packets.link import Frame
+from iceflow.net.packets.name import digits, generic, keyword, read_digits, segment, split, to_uri
+from iceflow.net.packets.packet import DATA, Data, Interest
+from iceflow.net.security.cipher import NONCE_BYTES
+from iceflow.runtime.flow_control import budgets
+from iceflow.runtime.turn.checkpoint import Checkpoint
+from iceflow.store.batch import WriteKind
+from iceflow.stream.producing.layout import CONTENT_KEYS, PROGRESS, PUBLIC, LogId, object_key
+from iceflow.stream.protocol.manifest import Manifest, chain
+from iceflow.stream.protocol.numbered import WHERE
+from iceflow.stream.protocol.rescaling import RescaleStage
 from tests.sim.history import Histories
 from tests.sim.process import Violation
 
@@ -26,7 +26,7 @@ class Stream:
 
     def __init__(self, producer, log, readers):
         self.producer, self.log = producer, log
-        self.contents, self.windows = [], []
+        self.contents, self.manifests = [], []
         self.costs = [0]  # of the first n windows together
         self.read = dict.fromkeys(readers, 0)
 
@@ -79,38 +79,38 @@ class Watch:
         if stream.log == PROGRESS:
             self._served[names.progress(producer)] = stream
         else:
-            self._served[names.windows(producer, next(iter(stream.read), None))] = stream
+            self._served[names.manifests(producer, next(iter(stream.read), None))] = stream
         for reader in stream.read:
             kind = "progress" if stream.log == PROGRESS else "window"
-            self._reports[names.reports(reader, producer, kind)] = (stream, reader)
+            self._reports[names.acknowledgements(reader, producer, kind)] = (stream, reader)
 
     def on_commit(self, instance, batch):
-        if (record := Record.load(self._disks[instance])) is None:
+        if (checkpoint := Checkpoint.load(self._disks[instance])) is None:
             return
-        counts = record.shape.counts.items()
+        counts = checkpoint.rescaling.counts.items()
         self._rescaled.update(actor for actor, count in counts if count != self._graph.actors[actor].instances)
-        if record.shape.change is not None:
-            self._rescaled.add(record.shape.change.actor)
-        for actor, number, *_ in record.writer[1]:
+        if checkpoint.rescaling.rescale is not None:
+            self._rescaled.add(checkpoint.rescaling.rescale.actor)
+        for actor, number in checkpoint.writer.log_ends:
             self._open(instance, LogId(actor, number), [InstanceId(actor, number)] if number else [])
         logs, full, grown = self._logs[instance], self._held_back(instance), False
         for change, key, value in batch.changes:
             stream = logs.get(key[:-8])
-            if stream is not None and change is Change.PUT:
+            if stream is not None and change is WriteKind.PUT:
                 grown |= self._append(stream, int.from_bytes(key[-8:]), value)
             elif stream is not None:
                 self._collect(stream, int.from_bytes(key[-8:]))
-            elif change is Change.DELETE:
+            elif change is WriteKind.DELETE:
                 for listing_stream, number in self._listed.get((instance, key), ()):
                     self._collect(listing_stream, number)
         if full and grown:
             raise Violation(f"no room: {instance} made output while its backlog for {full} was full")
-        for producer, position in record.windows.items():
+        for producer, position in checkpoint.positions.items():
             self._consume(self.streams[producer, LogId.of(instance)], instance, position.number, position.chain)
-        for member, position in record.progress.items():
+        for member, position in checkpoint.progress_positions.items():
             self._consume(self.streams[member, PROGRESS], instance, position.number, position.chain)
         self.histories[instance].commit()
-        if not record.shape.is_active(self._graph, instance):
+        if not checkpoint.rescaling.is_active(self._graph, instance):
             self.histories[instance].pending.clear()  # they have been handed over
 
     def on_frame(self, frame, hosted):
@@ -177,16 +177,16 @@ class Watch:
         stream.contents.append(content)
         if stream.log == PROGRESS:
             return False
-        window, producer = Window.decode(content), stream.producer
-        before = stream.windows[-1].frontier if stream.windows else 0
-        took = window.mark is not None and window.mark.stage == Stage.TOOK
-        if before is None or (window.frontier is not None and window.frontier < before and not took):
-            raise Violation(f"the frontier fell from {before} to {window.frontier} in {stream}")
-        stream.windows.append(window)
-        stream.costs.append(stream.costs[-1] + window.cost)
+        manifest, producer = Manifest.decode(content), stream.producer
+        before = stream.manifests[-1].frontier if stream.manifests else 0
+        took = manifest.marker is not None and manifest.marker.stage == RescaleStage.TOOK
+        if before is None or (manifest.frontier is not None and manifest.frontier < before and not took):
+            raise Violation(f"the frontier fell from {before} to {manifest.frontier} in {stream}")
+        stream.manifests.append(manifest)
+        stream.costs.append(stream.costs[-1] + manifest.cost)
         if stream.read:
             self.greatest_backlog_bytes = max(self.greatest_backlog_bytes, stream.backlog_bytes)
-        for listing in window.objects:
+        for listing in manifest.objects:
             key = object_key(listing.partition, listing.number, 0)
             if int(listing.tag[0].removeprefix(b"epoch=")) < before:
                 raise Violation(f"early: {listing.tag} follows the frontier {before} in {stream}")
@@ -197,7 +197,7 @@ class Watch:
             self._segments[name] = self._listed[producer, key]
             if listing.key_id is not None:
                 self._check_encryption(self._disks[producer], listing, name)
-        return bool(window.objects)
+        return bool(manifest.objects)
 
     def _check_encryption(self, disk, listing, name):
         secret = disk.get(CONTENT_KEYS + listing.key_id)

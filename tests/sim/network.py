@@ -18,10 +18,10 @@ from iceflow.forwarder.core import Forwarder, Limits
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.routes import STATIC, STATIC_COST, Route
 from iceflow.forwarder.strategy import BestRoute, Multicast
-from iceflow.net.endpoint import Endpoint
-from iceflow.net.link import Frame, make_frame
-from iceflow.net.name import from_uri
-from iceflow.net.packet import DATA, MAX_PACKET_BYTES, Data, Interest
+from iceflow.net.packets.link import Frame, make_frame
+from iceflow.net.packets.name import from_uri
+from iceflow.net.packets.packet import DATA, MAX_PACKET_BYTES, Data, Interest
+from iceflow.net.transport.endpoint import Endpoint
 
 
 def as_name(prefix):

@@ -2,8 +2,9 @@
 
 import fcntl
 
-from iceflow.io import file_locks
-from iceflow.store import Batch, MemoryStore
+from iceflow.io.files.writing import file_locks
+from iceflow.store import MemoryStore
+from iceflow.store.batch import WriteBatch
 from iceflow.testing.clock import ProcessClock
 from iceflow.testing.worker import Killed, VirtualWorker
 
@@ -28,7 +29,7 @@ class OpenStore:
 
 def copy_of(disk):
     """A backup of a store."""
-    batch, backup = Batch(), MemoryStore()
+    batch, backup = WriteBatch(), MemoryStore()
     for key, value in disk.scan(b""):
         batch.put(key, value)
     backup.commit(batch)

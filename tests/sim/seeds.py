@@ -7,23 +7,23 @@ from random import Random
 from typing import NamedTuple
 from unittest.mock import patch
 
-from iceflow.cluster.flowgraph import Offer
+from iceflow.cluster.flowgraph.document import Offer
 from tests.sim.graphs import Plan, Row
 from tests.sim.process import Violation
 from tests.sim.world import World, draw_setting, weather
 
 # Limits that flows this small would never reach. Each is lowered in some of the seeds.
 _LOWERED = {
-    "iceflow.engine.combining._COMBINED_KEYS": 2,
-    "iceflow.engine.core._TURN_NOTIFICATIONS": 1,
-    "iceflow.engine.core._TURN_OUTPUT_BYTES": 10,
-    "iceflow.engine.intake._PROGRESS_ENTRIES": 4,
-    "iceflow.engine.intake._TURN_RECORDS": 1,
-    "iceflow.engine.progress.ENTRY_BYTES": 60,
-    "iceflow.engine.router._WAITING_RECORDS": 2,
-    "iceflow.stream.shelf._CACHE_BYTES": 0,
-    "iceflow.stream.writer._INLINE_BYTES": 0,
-    "iceflow.stream.writer._INLINE_SHARED_BYTES": 0,
+    "iceflow.runtime.output.combining._COMBINED_KEYS": 2,
+    "iceflow.runtime.turn.runner._TURN_NOTIFICATIONS": 1,
+    "iceflow.runtime.turn.runner._TURN_OUTPUT_BYTES": 10,
+    "iceflow.runtime.input_gate._PROGRESS_ENTRIES": 4,
+    "iceflow.runtime.input_gate._TURN_RECORDS": 1,
+    "iceflow.runtime.progress.loops.ENTRY_BYTES": 60,
+    "iceflow.runtime.output.router._WAITING_RECORDS": 2,
+    "iceflow.stream.producing.object_server._CACHE_BYTES": 0,
+    "iceflow.stream.producing.writer._INLINE_BYTES": 0,
+    "iceflow.stream.producing.writer._INLINE_SHARED_BYTES": 0,
 }
 
 

@@ -4,18 +4,18 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from iceflow.engine import agenda
-from iceflow.engine.backpressure import Backpressure
-from iceflow.engine.core import Core
-from iceflow.engine.intake import Intake
-from iceflow.engine.progress import LoopProgress
 from iceflow.model.errors import IceFlowError
-from iceflow.stream.inlet import Inlet
-from iceflow.stream.log import ReportedLog
+from iceflow.runtime.flow_control.backpressure import Backpressure
+from iceflow.runtime.input_gate import InputGate
+from iceflow.runtime.progress import notifications as agenda
+from iceflow.runtime.progress.loops import LoopProgress
+from iceflow.runtime.turn.runner import TurnRunner
+from iceflow.store.batch import WriteBatch
+from iceflow.stream.consuming.inlet import Inlet
+from iceflow.stream.producing.log import AcknowledgedLog
 from tests.sim.seeds import run_seed
 from tests.sim.world import Violation
 
@@ -58,19 +58,16 @@ def first_failure(words):
 
 
 def test_publishing_before_committing_fails_and_the_failure_says_how_to_replay_it(monkeypatch):
-    turn = Core.turn
+    turn = TurnRunner.turn
 
-    def commit_one_turn_late(core, work):
-        store, late = core._store, vars(core).setdefault("late", [])
-        if late:
-            store.commit(late.pop())
-        core._store = SimpleNamespace(commit=late.append)
-        try:
-            return turn(core, work)
-        finally:
-            core._store = store
+    def commit_one_turn_late(runner, given):
+        result = turn(runner, given)
+        if result.commit is None:
+            return result
+        previous, runner.late = getattr(runner, "late", WriteBatch()), result.commit.writes
+        return result._replace(commit=result.commit._replace(writes=previous))
 
-    monkeypatch.setattr(Core, "turn", commit_one_turn_late)
+    monkeypatch.setattr(TurnRunner, "turn", commit_one_turn_late)
     seed, failure = first_failure("seen before it was committed")
     assert failure.__notes__[-1].endswith(f"Seed {seed} failed. Replay it with: python -m tests.sim {seed}")
 
@@ -82,20 +79,20 @@ def test_collecting_before_the_report_fails(monkeypatch):
         if log.first <= log.last:
             log._alarm.within(0.01)
 
-    monkeypatch.setattr(ReportedLog, "_ask", take_an_interest_for_a_report)
+    monkeypatch.setattr(AcknowledgedLog, "_ask", take_an_interest_for_a_report)
     assert first_failure("collected before its report")
 
 
 def test_reporting_before_committing_fails(monkeypatch):
-    take = Intake.take_windows
+    take = InputGate.take_manifests
 
-    def report_on_taking(intake, allowance):
-        deliveries = take(intake, allowance)
+    def report_on_taking(input_gate, allowance):
+        deliveries = take(input_gate, allowance)
         for delivery in deliveries:
-            intake._reports[delivery.producer, "window"].advance(delivery.number)
+            input_gate._acknowledgements[delivery.producer, "window"].advance(delivery.number)
         return deliveries
 
-    monkeypatch.setattr(Intake, "take_windows", report_on_taking)
+    monkeypatch.setattr(InputGate, "take_manifests", report_on_taking)
     assert first_failure("/report/")
 
 

@@ -20,22 +20,22 @@ from itertools import pairwise
 from random import Random
 from zlib import crc32
 
-from iceflow.cluster.flowgraph import Flowgraph, Offer, facts_of
-from iceflow.cluster.identity import Identity
-from iceflow.cluster.placement import spread
-from iceflow.cluster.revocations import revoke
-from iceflow.cluster.wishes import Wish, Wishing
-from iceflow.engine.context import Host as HostFacts
-from iceflow.engine.instance import Home
-from iceflow.engine.program import Program
+from iceflow.cluster.coordination.requests import AdminRequest, RequestSender
+from iceflow.cluster.flowgraph.document import Flowgraph, Offer, facts_of
+from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.membership.revocations import revoke
+from iceflow.cluster.plan.placement import spread
 from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import InstanceId
-from iceflow.net.keys import Anchor
-from iceflow.net.signing import Insecure
-from iceflow.net.trust import KeyedTrust
+from iceflow.net.security.keys import Anchor
+from iceflow.net.security.signing import Insecure
+from iceflow.net.security.trust import KeyedTrust
 from iceflow.node.node import Node, Settings
+from iceflow.runtime.actors.program import Program
+from iceflow.runtime.callbacks.context import HostServices as HostFacts
+from iceflow.runtime.instance import InstanceResources
 from iceflow.store import MemoryStore
-from iceflow.stream.names import AppNames, RunNames, app_prefix, draw_run
+from iceflow.stream.protocol.names import AppNames, RunNames, app_prefix, draw_run
 from iceflow.stream.revocation_news import RevocationNews, Round
 from iceflow.testing import VirtualClock
 from tests.sim.connectors import Collect, Listed
@@ -48,7 +48,7 @@ from tests.sim.process import Killed, OpenStore, ProcessClock, SimWorker, Violat
 __all__ = ["Collect", "Listed", "Violation", "World", "simulate"]
 
 
-class Host:
+class HostServices:
     """A node's machine. Its stores outlive its processes; `node`, `endpoint` and `clock` are the latest process's."""
 
     def __init__(self, settings, program, forwarder, keys):
@@ -84,7 +84,7 @@ class _Process:
                 erased.append(self._host.disks.pop(instance, None))
 
         facts = HostFacts(keyed=self._host.keys is not None)
-        return Home(partial(self.store, instance, erased), worker, facts, erase)
+        return InstanceResources(partial(self.store, instance, erased), worker, facts, erase)
 
     def on_change(self):
         self._world.changed = True
@@ -186,7 +186,7 @@ class World:
             self.crash(name)
         settings = Settings(self.app, name, offer or Offer(), self._reserved, enrolled=enrolled)
         keys = self.anchor and self.anchor.issue(name, now=self.clock.wall())
-        self.hosts[name] = Host(settings, program or self.program, self.net.forwarders[forwarder], keys)
+        self.hosts[name] = HostServices(settings, program or self.program, self.net.forwarders[forwarder], keys)
         self.route(AppNames(self.app).node(name), forwarder)
         return self.hosts[name]
 
@@ -249,10 +249,16 @@ class World:
         """As `iceflow scale` or `drain`. Returns a list that gets None when that is done, or why it was refused."""
         self.note(f"an admin wishes to {verb} {subject} {instances or ''}")
         self._connect_admin()
-        outcome, stored = [], [Identity.load(host.store) for host in self.hosts.values()]
+        outcome, stored = [], [NodeIdentity.load(host.store) for host in self.hosts.values()]
         founder = max(filter(None, stored), key=lambda identity: (identity.term, bool(identity.founder))).founder
-        Wishing(
-            self.admin, self._admin_trust, self.names, "admin", founder, Wish(verb, subject, instances), outcome.append
+        RequestSender(
+            self.admin,
+            self._admin_trust,
+            self.names,
+            "admin",
+            founder,
+            AdminRequest(verb, subject, instances),
+            outcome.append,
         )
         return outcome
 
@@ -268,7 +274,7 @@ class World:
         self._connect_admin()
         flowgraph, outcome = Flowgraph(), []
         for host in self.hosts.values():
-            if host.up and (identity := Identity.load(host.store)) and identity.flowgraph:
+            if host.up and (identity := NodeIdentity.load(host.store)) and identity.flowgraph:
                 flowgraph.merge(identity.flowgraph)
         revoke(self._admin_trust, node, self.clock.wall(), flowgraph)
         others = [name for name in self.hosts if name != node]
@@ -338,8 +344,8 @@ class World:
                 awaited = ", ".join(f"{other} {why}" for other, why in instance.awaited().items())
                 lines.append(
                     f"  {instance.id} "
-                    + ("has finished" if instance.record.finished else f"awaits {awaited}")
-                    + (f"; {instance.record.shape}" if instance.record.shape.change else "")
+                    + ("has finished" if instance.checkpoint.finished else f"awaits {awaited}")
+                    + (f"; {instance.checkpoint.rescaling}" if instance.checkpoint.rescaling.rescale else "")
                 )
         return "\n".join(lines)
 
@@ -360,7 +366,7 @@ class World:
             self.disks[instance] = disk
             if self.watch:
                 self.watch.on_commit(instance, batch)
-        elif self.names is None and (run := Identity.load(disk).run) is not None:
+        elif self.names is None and (run := NodeIdentity.load(disk).run) is not None:
             self.names = RunNames(self.app, run)
             if self.watch:
                 self.watch.on_run(self.names)
@@ -394,7 +400,7 @@ class World:
     def _enrol(self):
         run, founder = draw_run(self.clock.wall(), self.random), next(iter(self.hosts))
         for host in self.hosts.values():
-            identity = Identity.new(self.app, host.name, facts_of(self.graph), self.random)
+            identity = NodeIdentity.new(self.app, host.name, facts_of(self.graph), self.random)
             identity.run, identity.founder = run, founder
             identity.commit(host.store)
             self.committed(None, host.store, None)

@@ -11,12 +11,14 @@ from contextlib import closing
 import pytest
 
 from iceflow.model.errors import StoreError
-from iceflow.store import Batch, open_store
+from iceflow.store import open_store
+from iceflow.store.batch import WriteBatch
 
 WRITER = """
 import pathlib, resource, sys
 from iceflow.model.errors import StoreError
-from iceflow.store import Batch, open_store
+from iceflow.store import open_store
+from iceflow.store.batch import Batch
 
 path, durable, file_bytes = pathlib.Path(sys.argv[1]), sys.argv[2] == "True", int(sys.argv[3])
 if file_bytes >= 0:
@@ -92,7 +94,7 @@ def crashed(tmp_path):
     for last in (False, True):
         with closing(open_store(tmp_path / "live" / "store", durable=False)) as store:
             for _ in range(4):
-                batch = Batch()
+                batch = WriteBatch()
                 for _ in range(10 if last else 150):
                     key = b"key-%020d" % rng.randrange(900)
                     model[key] = rng.randbytes(rng.choices([30, 12_000], [99, 1])[0])

@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 
 from iceflow.model.errors import StoreError
-from iceflow.store import Batch, MemoryStore, open_store
+from iceflow.store import MemoryStore, open_store
+from iceflow.store.batch import WriteBatch
 
 
 @pytest.fixture(params=["memory", "disk"])
@@ -27,7 +28,7 @@ def reopen(request, tmp_path):
 
 
 def commit(store, entries):
-    batch = Batch()
+    batch = WriteBatch()
     for key, value in entries.items():
         batch.delete(key) if value is None else batch.put(key, value)
     store.commit(batch)
@@ -38,7 +39,7 @@ def disk_bytes(directory):
 
 
 def test_a_batch_is_true_once_it_holds_a_change():
-    batch = Batch()
+    batch = WriteBatch()
     assert not batch
     batch.delete_prefix(b"")
     assert batch
@@ -51,7 +52,7 @@ def test_a_store_behaves_as_a_sorted_dict_across_reopenings(reopen):
         return bytes(rng.choices(b"\0a\xfe\xff", k=rng.choice([0, 1, 2, 2, 3, 3, 3])))
 
     for step in range(400):
-        batch = Batch()
+        batch = WriteBatch()
         for _ in range(rng.randrange(8)):
             key, choice = some_key(), rng.random()
             if choice < 0.8:

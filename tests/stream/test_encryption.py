@@ -8,13 +8,13 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 import iceflow as ice
 from iceflow.model.graph import InstanceId
-from iceflow.net import cipher
-from iceflow.net.content_keys import CONTENT_KEY, AskKey
-from iceflow.net.keys import Anchor
-from iceflow.net.packet import make_data
-from iceflow.net.trust import KeyedTrust
-from iceflow.stream.layout import CONTENT_KEYS
-from iceflow.stream.site import Site
+from iceflow.net.fetching.content_keys import CONTENT_KEY, AskKey
+from iceflow.net.packets.packet import make_data
+from iceflow.net.security import cipher
+from iceflow.net.security.keys import Anchor
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.stream.producing.layout import CONTENT_KEYS
+from iceflow.stream.protocol.run_network import RunNetwork
 from tests.sim.faults import altered
 from tests.sim.network import parse
 from tests.sim.world import Collect, Listed, World, weather
@@ -158,10 +158,12 @@ def test_a_content_key_is_handed_only_to_a_valid_certificate_of_the_application(
         trust.certificate = world.anchor.issue("asker", now=now - 100, valid_for=10).certificate
     answers = []
     world.net.face(endpoint).tap = lambda frame, sender: answers.append(parse(frame)[0] == "data")
-    site = Site(endpoint, None, trust, world.names)
-    site.place(READ, "a")
+    network = RunNetwork(endpoint, None, trust, world.names)
+    network.place(READ, "a")
     (key_id,) = stored_keys(world)
-    AskKey(endpoint, trust, world.names.instance(READ), key_id, lambda *asked: site.ask(READ, *asked), secrets.append)
+    AskKey(
+        endpoint, trust, world.names.instance(READ), key_id, lambda *asked: network.ask(READ, *asked), secrets.append
+    )
     world.run(3)
     assert any(answers) == (asker == "member")
     assert secrets == ([world.disks[READ].get(CONTENT_KEYS + key_id)] if asker == "member" else [])

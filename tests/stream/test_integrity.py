@@ -8,9 +8,9 @@ import pytest
 import iceflow as ice
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
-from iceflow.net.name import digits
-from iceflow.net.packet import Data, make_data
-from iceflow.stream.window import Window
+from iceflow.net.packets.name import digits
+from iceflow.net.packets.packet import Data, make_data
+from iceflow.stream.protocol.manifest import Manifest
 from tests.sim.faults import altered
 from tests.sim.network import KINDS, parse
 from tests.sim.process import copy_of
@@ -91,7 +91,7 @@ def plant(world, signer, name, content):
 @pytest.mark.parametrize(("signer", "reason"), [(None, "untrusted key"), ("c", "wrong signer")])
 def test_a_forged_window_in_a_cache_is_counted_and_got_round(signer, reason):
     world = World(copying(BLOBS), nodes=APART | {"c": []}, keys=True)
-    plant(world, signer, world.names.windows(READ, WRITE) + digits(1), Window([], None, b"").encode())
+    plant(world, signer, world.names.manifests(READ, WRITE) + digits(1), Manifest([], None, b"").encode())
     assert written(world) == BLOBS
     assert world.hosts["b"].endpoint.drops.counts[reason] == 1
 
@@ -100,7 +100,7 @@ def test_a_forged_window_in_a_cache_is_counted_and_got_round(signer, reason):
 def test_a_forged_report_in_a_cache_is_counted_and_collects_nothing(signer, reason):
     world = World(copying(range(100), pause=0.01), nodes=APART | {"c": []}, keys=True)
     for number in range(1, 20):
-        plant(world, signer, world.names.reports(WRITE, READ, "window") + digits(number), b"")
+        plant(world, signer, world.names.acknowledgements(WRITE, READ, "window") + digits(number), b"")
     world.run_until(lambda: world.results["write"])
     world.restart("b", down=2)
     assert written(world) == list(range(100))

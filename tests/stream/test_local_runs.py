@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from iceflow.model.errors import ConfigError
-from iceflow.net.keys import Anchor
-from iceflow.net.name import from_uri
-from iceflow.stream.local_runs import SCRATCH_PREFIX, LocalRun, announce, find_run
+from iceflow.net.packets.name import from_uri
+from iceflow.net.security.keys import Anchor
+from iceflow.stream.pubsub.local_runs import SCRATCH_PREFIX, LocalRun, announce, find_run
 
 APP = from_uri("/first")
 ASKER = LocalRun(Path("/nonexistent"), "unix:///nonexistent/own", embedded=True)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from iceflow.cluster.flowgraph import Offer
-from iceflow.net.trust import KeyedTrust
-from iceflow.stream.observer import Observer
+from iceflow.cluster.flowgraph.document import Offer
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.stream.consuming.observer import Observer
 from tests.cluster.flows import daemons, doubling, finish
 from tests.sim.world import Listed
 

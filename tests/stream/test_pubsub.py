@@ -12,8 +12,8 @@ from random import Random
 import pytest
 
 from iceflow.model.errors import ConfigError, FlowError, RecordError, StoreError
-from iceflow.net.keys import Anchor
-from iceflow.net.name import from_uri
+from iceflow.net.packets.name import from_uri
+from iceflow.net.security.keys import Anchor
 from iceflow.stream import Publisher, Subscriber
 from tests.forwarder.clients import until
 from tests.support.daemons import unique_app
@@ -234,7 +234,7 @@ async def test_leaving_a_publisher_delivers_what_it_took_to_slow_subscribers_and
 
 
 async def test_leaving_a_publisher_raises_if_a_subscriber_never_came(stream, monkeypatch):
-    monkeypatch.setattr("iceflow.stream.publisher._PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("iceflow.stream.pubsub.publisher._PATIENCE_SECONDS", 0.2)
     with pytest.raises(FlowError, match=r"2 by subscriber 'absent'.*`state`"):
         async with stream.publisher(subscribers=["absent"]) as publisher:
             await publisher.send([1, 2])

@@ -8,8 +8,8 @@ import sys
 import uuid
 from pathlib import Path
 
-from iceflow.net.keys import Anchor
-from iceflow.net.name import from_uri
+from iceflow.net.packets.name import from_uri
+from iceflow.net.security.keys import Anchor
 from tests.support.runs import wait_until as until
 
 ICEFLOW = [sys.executable, "-m", "iceflow"]
@@ -135,10 +135,10 @@ def hosts(report):
 
 
 class Squares(Deployment):
-    """read -> square -> write, of tests/daemon/squares.py. The test says how many numbers `read` may send."""
+    """read -> square -> write, of tests/node/squares.py. The test says how many numbers `read` may send."""
 
     def __init__(self, directory, forwarder, app=None, **params):
-        target = Path(__file__).parents[1] / "daemon" / "squares.py"
+        target = Path(__file__).parents[1] / "node" / "squares.py"
         super().__init__(directory, forwarder, target, {"directory": directory, **params}, app=app)
 
     def allow(self, count, *, end=False):

@@ -3,9 +3,9 @@
 from itertools import pairwise
 from random import Random
 
-from iceflow.net.name import from_uri, generic
-from iceflow.net.registrar import Registrar
-from iceflow.net.signing import Insecure
+from iceflow.net.packets.name import from_uri, generic
+from iceflow.net.security.signing import Insecure
+from iceflow.net.transport.registrar import Registrar
 from iceflow.sync import FullSync
 from iceflow.testing import VirtualClock
 from tests.sim.network import Network

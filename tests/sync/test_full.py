@@ -6,9 +6,9 @@ from random import Random
 import pytest
 
 from iceflow.model.errors import ConfigError
-from iceflow.net.name import SEGMENT, VERSION, generic, split
-from iceflow.net.signing import SIGNATURE_BYTES
-from iceflow.net.tlv import tlv
+from iceflow.net.packets.name import SEGMENT, VERSION, generic, split
+from iceflow.net.packets.tlv import tlv
+from iceflow.net.security.signing import SIGNATURE_BYTES
 from iceflow.sync import table
 from tests.sim.network import parse
 from tests.sync.group import GROUP, CountingTrust, Group, prefix

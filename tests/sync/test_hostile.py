@@ -5,10 +5,10 @@ from random import Random
 
 import pytest
 
-from iceflow.net.name import generic, segment, split, version
-from iceflow.net.packet import make_data
-from iceflow.net.registrar import Registrar
-from iceflow.net.signing import Signer
+from iceflow.net.packets.name import generic, segment, split, version
+from iceflow.net.packets.packet import make_data
+from iceflow.net.security.signing import Signer
+from iceflow.net.transport.registrar import Registrar
 from iceflow.sync import FullSync
 from iceflow.sync.wire import MAX_STATE_BYTES, deflate, encode_state
 from tests.sim.network import parse

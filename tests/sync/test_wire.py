@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iceflow.model.errors import Malformed
-from iceflow.net.name import from_uri, generic
-from iceflow.net.tlv import tlv
+from iceflow.net.packets.name import from_uri, generic
+from iceflow.net.packets.tlv import tlv
 from iceflow.sync import wire
 from iceflow.sync.iblt import Iblt, key_of
 from iceflow.sync.table import Table

@@ -11,8 +11,8 @@ import time
 
 import pytest
 
-from iceflow.net.name import from_uri
-from iceflow.net.packet import make_interest
+from iceflow.net.packets.name import from_uri
+from iceflow.net.packets.packet import make_interest
 from iceflow.testbed import Network, TestbedError, Topology
 from iceflow.testbed.backends.base import Backend
 from tests.support.runs import wait_until

@@ -1,0 +1,147 @@
+"""Keeping one function's changes to a record from reaching anybody else who has it.
+
+Functions may change their records, their state and their left arguments in place. So a record is copied wherever two
+parties would otherwise hold one mutable object. Immutable records are never copied, and are recognised in bulk.
+"""
+
+import copy
+import gc
+import sys
+from collections import deque
+from collections.abc import Iterator
+from enum import Enum, auto
+from itertools import chain
+from operator import countOf
+from typing import Any
+
+from iceflow.codec.keys.comparison import is_immutable
+from iceflow.codec.types.record_classes import per_class
+
+# Other types that cannot be changed in place, such as Decimal and enums, are added when they are first met.
+IMMUTABLE: set[type] = {type(None), bool, int, float, complex, str, bytes, range, object}
+
+_are_immutable = IMMUTABLE.issuperset
+_DEEPEST_SCAN = 8  # records that are nested deeper are copied without being looked at
+
+
+class Sharing(Enum):
+    """Who else may hold the mutable parts of a batch's records."""
+
+    PLAIN = auto()  # nobody, and they are certain to be encodable
+    OWNED = auto()  # nobody
+    REPEATED = auto()  # other records of the batch
+    SHARED = auto()  # anybody
+
+
+def detached(value: Any) -> Any:
+    """Return an equal value that shares nothing mutable with `value`."""
+    try:
+        return _copied(value)
+    except RecursionError:
+        return _deep_copied(value)
+
+
+def all_detached(records: list[Any]) -> list[Any]:
+    """Return `records` if none of them can be changed in place, or else a list of copies."""
+    if next(_mutable_levels(records), None) is None:
+        return records
+    return list(map(detached, records))
+
+
+def without_repeats(records: list[Any]) -> list[Any]:
+    """Return `records` if no mutable object, and no array's memory, occurs in them twice, or else a list of copies."""
+    seen: set[int] = set()
+    count = 0
+    for level in _mutable_levels(records):
+        seen.update(map(id, _owners_of_memory(level)))
+        count += len(level)
+        if len(seen) < count:
+            return list(map(detached, records))
+    return records
+
+
+def is_table(value: Any) -> bool:
+    """Whether `value` is a data frame or the like, which gives its columns and not its rows when it is iterated."""
+    return hasattr(type(value), "columns") and hasattr(type(value), "shape")
+
+
+def _copied(value: Any) -> Any:
+    kind = type(value)
+    if kind in IMMUTABLE:
+        return value
+    if kind is tuple:
+        return value if _are_immutable(map(type, value)) else tuple([_copied(part) for part in value])
+    if kind is dict:
+        flat = _are_immutable(map(type, value.values()))
+        return value.copy() if flat else {key: _copied(part) for key, part in value.items()}
+    if kind is list:
+        return value.copy() if _are_immutable(map(type, value)) else [_copied(part) for part in value]
+    if kind is set:
+        return value.copy()
+    if hasattr(kind, "__iceflow_plain__"):  # a container of an actor's state stands for a builtin one
+        return _copied(value.__iceflow_plain__())
+    if _learn_immutable(kind):
+        return value
+    if isinstance(value, tuple) and not hasattr(value, "__dict__") and _are_immutable(map(type, value)):
+        return value  # a named tuple
+    return _deep_copied(value)
+
+
+@per_class
+def _learn_immutable(kind: type) -> bool:
+    if is_immutable(kind):
+        IMMUTABLE.add(kind)
+    return kind in IMMUTABLE
+
+
+def _deep_copied(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value  # a handle, such as a file or a lock, may pass between fused steps; it is meant to be shared
+
+
+def _mutable_levels(values: list[Any]) -> Iterator[list[Any]]:
+    """Yield the objects that may be mutable: first those among `values`, then those one level inside, and so on."""
+    for _ in range(_DEEPEST_SCAN):
+        kinds = _kinds(values)
+        if not {kind for kind in kinds - IMMUTABLE if not _learn_immutable(kind)}:
+            return
+        if not kinds.isdisjoint(IMMUTABLE):
+            values = [value for value in values if type(value) not in IMMUTABLE]
+            kinds -= IMMUTABLE
+        if kinds != {tuple}:
+            yield [value for value in values if type(value) is not tuple] if tuple in kinds else values
+        if kinds == {tuple}:
+            values = gc.get_referents(*values)  # their items, in half the time that chaining them takes
+        elif kinds == {dict}:
+            values = list(chain.from_iterable(map(dict.values, values)))
+        else:
+            values = list(chain.from_iterable(values if kinds <= {tuple, list} else map(_parts, values)))
+    yield values * 2  # what lies deeper may be mutable, and may repeat
+
+
+def _owners_of_memory(values: list[Any]) -> list[Any]:
+    """`values`, with the array that a NumPy view looks into in place of the view."""
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    if ndarray is None or ndarray not in map(type, values):
+        return values
+    return [value.base if type(value) is ndarray and value.base is not None else value for value in values]
+
+
+def _kinds(values: list[Any]) -> set[type]:
+    """The types of `values`. Mostly there is one, and counting is quicker than collecting."""
+    ends = set(map(type, values[:2] + values[-1:]))
+    if len(ends) == 1 and countOf(map(type, values), *ends) == len(values):
+        return ends
+    return set(map(type, values))
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, tuple | list | deque):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    if hasattr(value, "__dict__"):
+        return vars(value).values()
+    return [getattr(value, slot, None) for slot in getattr(value, "__slots__", ())]

@@ -1,0 +1,62 @@
+"""Payloads: encoded records behind a two-byte header, compressed when that pays. Safe to call from any thread."""
+
+import threading
+
+import zstandard
+
+from iceflow.codec.limits import MAX_BATCH_BYTES
+from iceflow.model.errors import Malformed
+
+FORMAT_VERSION = 1
+
+_PLAIN = bytes([FORMAT_VERSION, 0])
+_ZSTD = bytes([FORMAT_VERSION, 1])
+_MIN_BYTES = 512  # anything shorter fits one packet as it is
+_WORTHWHILE = 0.875  # of the raw size
+_SAMPLES, _SAMPLE_BYTES = 4, 2048
+_MAX_RATIO = 2**15  # zstd's best: a block of 128 KiB from four bytes
+
+
+class _Contexts(threading.local):
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=1)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
+
+
+def compress(raw: bytes) -> bytes:
+    """The payload for `raw`: never more than two bytes longer."""
+    if len(raw) >= _MIN_BYTES and _looks_compressible(raw):
+        packed = _contexts.compressor.compress(raw)
+        if len(packed) <= len(raw) * _WORTHWHILE:
+            return _ZSTD + packed
+    return _PLAIN + raw
+
+
+def _looks_compressible(raw: bytes) -> bool:
+    stride = len(raw) // _SAMPLES
+    if stride < 4 * _SAMPLE_BYTES:
+        return True  # trying costs little more than sampling
+    sample = b"".join(raw[at : at + _SAMPLE_BYTES] for at in range(stride // 2, len(raw), stride))
+    return len(_contexts.compressor.compress(sample)) <= len(sample) * _WORTHWHILE
+
+
+def decompress(payload: bytes, size: int) -> bytes:
+    """Exactly `size` raw bytes, or Malformed. Never allocates more than `size`."""
+    if not 0 <= size <= MAX_BATCH_BYTES:
+        raise Malformed(f"a payload of {size} bytes is over the limit of {MAX_BATCH_BYTES} bytes")
+    header, body = bytes(payload[:2]), memoryview(payload)[2:]
+    if header == _PLAIN:
+        if len(body) != size:
+            raise Malformed(f"a payload of {len(body)} bytes where {size} were promised")
+        return bytes(body)
+    if header != _ZSTD:
+        raise Malformed(f"a payload with header {header.hex()!r}; this release reads format {FORMAT_VERSION} only")
+    try:
+        if zstandard.frame_content_size(body) != size or not 0 < size <= len(body) * _MAX_RATIO:
+            raise Malformed(f"a payload that does not decompress to the {size} bytes that were promised")
+        return _contexts.decompressor.decompress(body, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise Malformed(f"a payload that does not decompress: {error}") from None

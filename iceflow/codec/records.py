@@ -1,0 +1,143 @@
+"""Records to bytes and back. What is decoded equals what was encoded and has its types; see docs/records.md.
+
+Encoding raises only RecordError. Decoding raises Malformed for bad bytes, and RecordError for good bytes that need
+a class or a library that this process lacks.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+
+from iceflow.codec.limits import MAX_BATCH_BYTES, MAX_NESTING
+from iceflow.codec.payload import compress, decompress
+from iceflow.codec.types.record_classes import record, register
+from iceflow.codec.types.registry import READERS, columns, to_form
+from iceflow.model.errors import Malformed, RecordError
+
+__all__ = [
+    "TooLarge",
+    "compress",
+    "decode_records",
+    "decompress",
+    "encode_records",
+    "pack",
+    "record",
+    "register",
+    "unpack",
+]
+
+_UNCHECKED_BYTES = 512  # too short to claim much memory, whatever its headers say
+
+
+class TooLarge(RecordError):
+    """Over MAX_BATCH_BYTES. A caller with several records may try again with fewer."""
+
+
+def encode_records(records: list[Any]) -> bytes:
+    return pack(records if type(records) is list else list(records))
+
+
+def decode_records(raw: bytes) -> list[Any]:
+    records = unpack(raw)
+    if type(records) is not list:
+        raise Malformed(f"a batch that is a {type(records).__name__}, not a list")
+    return records
+
+
+def pack(value: Any) -> bytes:
+    if type(value) is list:
+        value = columns(value)
+    try:
+        try:
+            return _pack(value, None)
+        except UnicodeEncodeError:
+            return _pack(value, "surrogatepass")  # slower for every str, so only when there is a lone surrogate
+    except (ValueError, RecursionError) as error:
+        if "recursion" in str(error):
+            raise RecordError(
+                f"a record contains itself or is nested deeper than the limit of {MAX_NESTING} levels; flatten it"
+            ) from None
+        if "too large" in str(error):
+            raise _too_large("4 GiB or more") from None
+        raise RecordError(f"a record cannot be encoded: {error}") from None
+    except AttributeError as error:
+        raise RecordError(f"a record lacks one of its fields: {error}") from None
+    except (RecordError, MemoryError):
+        raise
+    except Exception as error:  # from a library whose value is taken apart, or from a user's property
+        raise RecordError(f"a record cannot be encoded: {type(error).__name__}: {error}") from error
+
+
+def _pack(value: Any, errors: str | None) -> bytes:
+    packer = msgpack.Packer(default=to_form, strict_types=True, unicode_errors=errors, autoreset=False, buf_size=1024)
+    packer.pack([value])  # msgpack writes one level more than it reads; this array, cut off below, uses that level up
+    with packer.getbuffer() as buffer:
+        if len(buffer) - 1 > MAX_BATCH_BYTES:
+            raise _too_large(f"{len(buffer) - 1} bytes")
+        return bytes(buffer[1:])
+
+
+def _too_large(size: str) -> TooLarge:
+    return TooLarge(f"a record or batch of {size} is over the limit of {MAX_BATCH_BYTES} bytes; send it in parts")
+
+
+def unpack(raw: bytes) -> Any:
+    if len(raw) > MAX_BATCH_BYTES:
+        raise Malformed(f"a batch of {len(raw)} bytes is over the limit of {MAX_BATCH_BYTES} bytes")
+    try:
+        if len(raw) > _UNCHECKED_BYTES:
+            _check_lengths(raw)
+        try:
+            return _unpack(raw, _stop_at_marker, None)
+        except _HasForms:
+            return _unpack_forms(raw)
+    except RecordError:
+        raise
+    except msgpack.StackError:
+        raise Malformed(f"a record nested deeper than the limit of {MAX_NESTING} levels") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # msgpack, NumPy, datetime and a record's own __hash__ each have their own kinds
+        raise Malformed(f"bad records: {type(error).__name__}: {str(error)[:200]}") from None
+
+
+def _check_lengths(raw: bytes) -> None:
+    """Walk `raw` without building anything: msgpack allocates an array at the length that its header claims."""
+    walker = msgpack.Unpacker(max_buffer_size=len(raw), read_size=len(raw))
+    walker.feed(raw)
+    walker.skip()
+
+
+def _unpack(raw: bytes, on_marker: Callable[[int, bytes], Any], on_array: Callable[[list[Any]], Any] | None) -> Any:
+    return msgpack.unpackb(
+        raw, ext_hook=on_marker, list_hook=on_array, strict_map_key=False, unicode_errors="surrogatepass", max_ext_len=0
+    )
+
+
+class _HasForms(Exception):
+    """Ends the first attempt, which spares plain data a call for every array."""
+
+
+def _stop_at_marker(code: int, data: bytes) -> None:
+    raise _HasForms
+
+
+def _unpack_forms(raw: bytes) -> Any:
+    # A marker is decoded as its reader. The innermost form closes first, so its reader is the last one opened.
+    opened: list[Any] = []
+
+    def on_marker(code: int, data: bytes) -> Any:
+        opened.append(reader := READERS[code])
+        return reader
+
+    def on_array(items: list[Any]) -> Any:
+        if opened and items and items[0] is opened[-1]:
+            del items[0]
+            return opened.pop()(items)
+        return items
+
+    value = _unpack(raw, on_marker, on_array)
+    if opened:
+        raise ValueError("a marker that does not start an array")
+    return value

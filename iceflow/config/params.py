@@ -1,0 +1,238 @@
+"""Values from a config or the command line, and their conversion by the annotations of what receives them."""
+
+import enum
+import inspect
+import os
+import re
+import sys
+import typing
+from collections import abc
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import date, datetime, time
+from pathlib import Path
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Any, Literal, get_args, get_origin
+
+from iceflow.model.errors import ConfigError, nearest
+from iceflow.model.secrets.redaction import redact_quoted
+
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,400})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_TRUTH = {"true": True, "false": False}
+_SCALARS: dict[Any, tuple[str, Callable[[str], Any]]] = {
+    str: ("text", str),
+    bytes: ("text", os.fsencode),
+    int: ("a whole number", int),
+    float: ("a number", float),
+    bool: ("true or false", lambda text: _TRUTH[text.lower()]),
+    Path: ("a path", Path),
+    os.PathLike: ("a path", Path),
+    date: ("a date such as 2030-01-31", date.fromisoformat),
+    datetime: ("a time such as 2030-01-31T12:00:00Z", datetime.fromisoformat),
+    time: ("a time of day such as 12:30", time.fromisoformat),
+}
+# By name, so that their modules need not be imported.
+_MADE_FROM_TEXT = {"decimal.Decimal": "a number", "fractions.Fraction": "a fraction such as 1/3", "uuid.UUID": "a UUID"}
+_LISTS = (list, tuple, abc.Sequence, abc.Iterable, abc.Collection, set, frozenset)
+_MAPPINGS = (dict, abc.Mapping)
+
+
+@dataclass(frozen=True)
+class Value:
+    """Something that a user wrote. A scalar keeps its `text`, so that `007` is 7 only to what asks for a number."""
+
+    data: Any  # None, bool, int, float, str, a list of values, or a dict from text to values
+    where: str  # file:line
+    text: str | None = None
+    quoted: bool = False
+    keys: Mapping[str, "Value"] = field(default_factory=dict)  # a mapping's keys, with their own lines
+    flag: str | None = None  # the parameter whose `-p` gave it
+    like: type | None = None  # the type of that parameter's default
+
+    def error(self, message: str) -> ConfigError:
+        return ConfigError(f"{self.where}: {message}")
+
+    def shown(self) -> str:
+        if self.text is None:
+            return "a list" if isinstance(self.data, list) else "a mapping"
+        origin = f" (from -p {self.flag})" if self.flag else ""
+        return "null" if self.data is None else redact_quoted(repr(self.text)) + origin
+
+    def plain(self) -> Any:
+        if isinstance(self.data, list):
+            return [item.plain() for item in self.data]
+        if isinstance(self.data, dict):
+            return {self.keys[key].data: item.plain() for key, item in self.data.items()}
+        return self.data
+
+
+def literal(text: str) -> bool | int | float | str:
+    """What unquoted text means if nothing says otherwise: `true`, `false` and JSON's numbers; else itself."""
+    if match := _NUMBER.fullmatch(text):
+        return float(text) if match[2] or match[3] else int(text)
+    return _TRUTH.get(text.lower(), text)
+
+
+def from_flag(name: str, text: str, where: str, default: Any = None) -> Value:
+    """`-p name=text`. It is text, unless the parameter's default is a number, a boolean or a list."""
+    if isinstance(default, list | tuple):
+        parts = [from_flag(name, part, where, default[0] if default else None) for part in _split(text)]
+        return Value(parts, where, text, flag=name)
+    if type(default) not in (bool, int, float):
+        return Value(text, where, text, flag=name)
+    data = literal(text)
+    if type(default) is float and type(data) is int:
+        data = float(text)
+    like = float if type(data) is float and type(default) is int else type(default)
+    return Value(data, where, text, flag=name, like=like)
+
+
+def convert(value: Value, annotation: Any, what: str) -> Any:
+    """`value` as the type that `annotation` asks for. Annotations that say nothing usable leave it as it is."""
+    try:
+        return _convert(value, annotation)
+    except _Mismatch as mismatch:
+        raise mismatch.value.error(f"{what} must be {mismatch.wanted}, not {mismatch.value.shown()}") from None
+
+
+class Signature:
+    """The keyword arguments that a class or function takes, after the first `skip`."""
+
+    def __init__(self, receiver: Callable[..., Any], skip: int = 0) -> None:
+        parameters = list(inspect.signature(receiver).parameters.values())[skip:]
+        function = receiver.__init__ if isinstance(receiver, type) else inspect.unwrap(receiver)  # type: ignore[misc]
+        self._globals = {**vars(sys.modules.get(receiver.__module__, sys)), **getattr(function, "__globals__", {})}
+        self._rest = next((p for p in parameters if p.kind is p.VAR_KEYWORD), None)
+        self._named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        self.required = [name for name, p in self._named.items() if p.default is p.empty]
+        self.defaults = {name: p.default for name, p in self._named.items() if p.default is not p.empty}
+
+    def takes(self, name: str) -> bool:
+        return name in self._named or self._rest is not None
+
+    def hint(self, unknown: str) -> str:
+        return nearest(unknown, self._named)
+
+    def convert(self, name: str, value: Value, what: str) -> Any:
+        """An argument without an annotation takes the type of its default."""
+        parameter = self._named.get(name) or self._rest
+        assert parameter is not None
+        if value.data is None and parameter.default is None:
+            return None
+        if parameter.annotation is not parameter.empty:
+            holder = SimpleNamespace(__annotations__={name: parameter.annotation})
+            try:
+                annotation = typing.get_type_hints(holder, self._globals)[name]
+            except Exception:  # it names something that is imported only for type checkers
+                annotation = Any
+            if annotation is not Any:
+                return convert(value, annotation, what)
+        if value.flag and value.text is not None and value.like is None and isinstance(value.data, str):
+            value = from_flag(value.flag, value.text, value.where, parameter.default)
+        return convert(value, _type_like(parameter.default, value), what)
+
+
+def _type_like(default: Any, value: Value) -> Any:
+    """What an argument without an annotation takes. Left as text, `no` would be true, and `010` no number."""
+    kind = type(default)
+    if value.data is None or value.text is None or default is inspect.Parameter.empty:
+        return Any
+    if kind in (bool, int, float):
+        return Any if type(value.data) in (int, float) and kind is not bool else {int: int | float}.get(kind, kind)
+    if isinstance(default, Path):
+        return Path
+    return kind if _scalar(kind) or isinstance(default, enum.Enum) else Any
+
+
+def _scalar(kind: Any) -> tuple[str, Callable[[str], Any]] | None:
+    """What a value of this type is called in a message, and how it is made from text."""
+    if not isinstance(kind, type):
+        return None
+    wanted = _MADE_FROM_TEXT.get(f"{kind.__module__}.{kind.__name__}")
+    return (wanted, kind) if wanted else _SCALARS.get(kind)
+
+
+class _Mismatch(Exception):
+    def __init__(self, value: Value, wanted: str) -> None:
+        self.value = value
+        self.wanted = wanted
+
+
+def _convert(value: Value, annotation: Any) -> Any:
+    kind, arguments = get_origin(annotation) or annotation, get_args(annotation)
+    if kind in (UnionType, typing.Union):
+        return _convert_union(value, arguments)
+    if kind is Literal:
+        return _choose(value, {str(choice): choice for choice in arguments})
+    if isinstance(kind, enum.EnumMeta):
+        members: Mapping[str, enum.Enum] = kind.__members__
+        return _choose(value, {str(member.value): member for member in members.values()} | dict(members))
+    if kind in _LISTS:
+        return _convert_list(value, kind, arguments)
+    if kind in _MAPPINGS:
+        if not isinstance(value.data, dict):
+            raise _Mismatch(value, "a mapping")
+        keys, values = arguments or (Any, Any)
+        converted = {}
+        for text, item in value.data.items():
+            if (key := _convert(value.keys[text], keys)) in converted:
+                raise value.keys[text].error(f"duplicate key: {text!r} means the same as an earlier one; remove one")
+            converted[key] = _convert(item, values)
+        return converted
+    if scalar := _scalar(kind):
+        wanted, parse = scalar
+        if value.text is not None and value.data is not None:
+            with suppress(ValueError, KeyError, ArithmeticError):
+                return parse(value.text)
+        raise _Mismatch(value, wanted)
+    if hasattr(kind, "__supertype__"):  # a NewType
+        return _convert(value, kind.__supertype__)
+    if type(kind).__name__ == "TypeAliasType":  # made by a `type` statement
+        return _convert(value, kind.__value__)
+    if isinstance(value.data, list | dict):
+        return _convert(value, type(value.data))
+    return _convert(value, value.like) if value.like else value.data
+
+
+def _convert_union(value: Value, members: tuple[Any, ...]) -> Any:
+    """The member that the value already is, or else the first that it can become."""
+    if NoneType in members and (value.data is None or (value.text == "null" and str not in members)):
+        return None
+    if type(value.data) in members and (value.quoted or not isinstance(value.data, str)):
+        return _convert(value, type(value.data))
+    mismatches = []
+    for member in members:
+        if member is not NoneType:
+            try:
+                return _convert(value, member)
+            except _Mismatch as mismatch:
+                mismatches.append(mismatch)
+    deeper = [mismatch for mismatch in mismatches if mismatch.value is not value]
+    raise deeper[0] if deeper else _Mismatch(value, " or ".join(dict.fromkeys(m.wanted for m in mismatches)))
+
+
+def _convert_list(value: Value, kind: Any, arguments: tuple[Any, ...]) -> Any:
+    if isinstance(value.data, list):
+        items = value.data
+    elif value.flag and value.text is not None:
+        items = [replace(value, data=part, text=part, like=None) for part in _split(value.text)]
+    else:
+        raise _Mismatch(value, "a list")
+    if kind is tuple and arguments and arguments[-1] is not ...:
+        if len(items) != len(arguments):
+            raise _Mismatch(value, f"a list of {len(arguments)} items")
+        return tuple(map(_convert, items, arguments))
+    converted = [_convert(item, arguments[0] if arguments else Any) for item in items]
+    return kind(converted) if kind in (tuple, set, frozenset) else converted
+
+
+def _choose(value: Value, choices: Mapping[str, Any]) -> Any:
+    for text in (value.text, str(value.data)):
+        if text is not None and text in choices:
+            return choices[text]
+    raise _Mismatch(value, f"one of {', '.join(choices)}")
+
+
+def _split(text: str) -> list[str]:
+    return text.split(",") if text else []

@@ -1,0 +1,89 @@
+"""A config's parameters, and the `${name}` references to them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from iceflow.config.params import Value, convert, from_flag
+from iceflow.config.yaml_tree import entries
+from iceflow.model.errors import nearest
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
+_NEAR_REFERENCE = re.compile(r"(?:\$\(?|\{\{ ?|%)(\w+)(?:\)| ?\}\}|%)?")  # as shells, Make and templates write one
+
+
+class Unresolved(Exception):
+    """A value refers to a required parameter that was not given."""
+
+
+class Scope:
+    """References are replaced once: what a parameter holds is never searched for further ones."""
+
+    def __init__(self, declared: Value | None, given: Mapping[str, str]) -> None:
+        self.values: dict[str, Value] = {}
+        self.needed: dict[str, str] = {}  # with the place of their declaration
+        self.used: set[str] = set()
+        for name, default in entries(declared, "`params`").items():
+            assert declared is not None
+            where = declared.keys[name].where
+            if name in given:
+                self.values[name] = from_flag(name, given[name], where, default.plain())
+            elif default.data is None:
+                self.needed[name] = where
+            else:
+                self.values[name] = replace(default, where=where)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.values, *self.needed]
+
+    def get(self, value: Value, annotation: Any, what: str) -> Any:
+        return convert(self.resolve(value), annotation, what)
+
+    def resolve(self, value: Value) -> Value:
+        """`value` with its references replaced. One that is the whole value keeps the parameter's type."""
+        if isinstance(value.data, list):
+            return replace(value, data=[self.resolve(item) for item in value.data])
+        if isinstance(value.data, dict):
+            return replace(value, data={key: self.resolve(item) for key, item in value.data.items()})
+        if not isinstance(value.data, str) or "${" not in value.data:
+            return value
+        if (whole := _REFERENCE.fullmatch(value.data)) and whole[1] is not None:
+            return replace(self._look_up(whole[1]), where=value.where)
+        text = _REFERENCE.sub(lambda match: self._text(match, value), value.data)
+        return Value(text, value.where, text)
+
+    def check_references(self, value: Value) -> None:
+        """Refuse every reference to an undeclared parameter, also where a missing one would hide it."""
+        if isinstance(value.data, list | dict):
+            for item in value.data.values() if isinstance(value.data, dict) else value.data:
+                self.check_references(item)
+        elif isinstance(value.data, str):
+            if (near := _NEAR_REFERENCE.fullmatch(value.data)) and near[1] in self.names:
+                raise value.error(f'{value.data!r} is only text; to use the parameter, write "${{{near[1]}}}"')
+            for match in _REFERENCE.finditer(value.data):
+                if match[0] == "${":
+                    raise value.error("a `${` is not closed; write $${ for the characters themselves")
+                if (name := match[1]) is not None:
+                    if name not in self.names:
+                        raise value.error(f"`params` has no parameter {name!r}; {nearest(name, self.names)}")
+                    self.used.add(name)
+
+    def referred_to(self, value: Value) -> dict[str, Value]:
+        """The parameters that `value` refers to."""
+        names = [match[1] for match in _REFERENCE.finditer(repr(value.plain()))]
+        return {name: self.values[name] for name in names if name in self.values}
+
+    def _look_up(self, name: str) -> Value:
+        if name in self.needed:
+            raise Unresolved(name)
+        return self.values[name]
+
+    def _text(self, match: re.Match[str], value: Value) -> str:
+        if match[1] is None:
+            return "${"
+        found = self._look_up(match[1])
+        if found.text is None:
+            raise value.error(f"the parameter {match[1]!r} is {found.shown()}, so it cannot be part of a text")
+        return found.text

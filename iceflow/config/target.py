@@ -1,0 +1,73 @@
+"""From the command line's TARGET and parameters to a program."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from iceflow.config.draft import Builder, Draft, parse_actor_list
+from iceflow.config.params import from_flag
+from iceflow.model.errors import ConfigError, nearest
+from iceflow.model.graph import InstanceId
+from iceflow.model.secrets.redaction import remember_parameters
+from iceflow.runtime.actors.program import Program
+
+__all__ = ["Target", "bundled_apps", "load_draft", "load_target", "parse_actor_list"]
+
+
+@dataclass(frozen=True)
+class Target:
+    program: Program
+    app: str
+    nodes: Mapping[str, tuple[InstanceId, ...]]
+
+
+def load_target(target: str, params: Mapping[str, str], workers: int | None = None) -> Target:
+    """`target` is a bundled app's name, a YAML file or a Python file. Every mistake is a `ConfigError`.
+
+    `workers` matters only to a worker program, where it overrides the config's.
+    """
+    draft = load_draft(target, params, workers)
+    if draft.needed:
+        names = list(draft.needed)
+        what = f"the parameter {names[0]!r} is" if len(names) == 1 else f"the parameters {', '.join(names)} are"
+        raise ConfigError(f"{draft.needed[names[0]]}: {what} missing; add {flags_for(draft.needed)}")
+    assert draft.program is not None
+    return Target(draft.program, draft.app, draft.nodes)
+
+
+def load_draft(target: str, params: Mapping[str, str], workers: int | None = None) -> Draft:
+    """Like `load_target`, but parameters may be missing."""
+    remember_parameters(params)
+    apps = bundled_apps()
+    path = apps.get(target, Path(target))
+    if path.is_dir():
+        raise ConfigError(f"{target!r} is a directory; name a YAML file, a Python file or a bundled app")
+    if not path.exists():
+        if path.suffix or path.name != target:
+            raise ConfigError(f"there is no file {target}")
+        raise ConfigError(f"there is no bundled app or file {target!r}; {nearest(target, apps)}")
+    if path.suffix == ".py":
+        return _load_python(path, params, workers or 1)
+    from iceflow.config.yaml_config import load_config  # PyYAML takes a while to import
+
+    return load_config(path, path.name if target in apps else target, params, workers)
+
+
+def bundled_apps() -> dict[str, Path]:
+    directory = Path(importlib.import_module("iceflow.configs").__path__[0])
+    return {path.stem: path for path in sorted(directory.glob("*.yaml"))}
+
+
+def flags_for(needed: Mapping[str, str]) -> str:
+    return " ".join(f"-p {name}=..." for name in needed)
+
+
+def _load_python(path: Path, params: Mapping[str, str], workers: int) -> Draft:
+    builder = Builder(path)
+    arguments = builder.arguments({name: from_flag(name, text, builder.where) for name, text in params.items()})
+    needed = {name: builder.where for name in builder.signature.required if name not in arguments}
+    if needed:
+        return Draft(path.stem, needed)
+    program = builder.program(arguments, workers=workers)
+    return Draft(program.graph.name, {}, program)

@@ -1,0 +1,259 @@
+"""The `actors` of a config, added to a flow and wired."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from iceflow.api.flow import Flow
+from iceflow.config.params import Signature, Value, literal
+from iceflow.config.scope import Scope, Unresolved
+from iceflow.config.user_code import blamed, load_object
+from iceflow.config.yaml_tree import entries, one_or_many
+from iceflow.model.errors import ConfigError, GraphError, nearest
+from iceflow.model.graph import LINKS
+from iceflow.model.options import StepOptions, parse_buffer_bytes, parse_buffer_seconds, parse_instances, parse_retain
+from iceflow.model.secrets.facts import separate
+from iceflow.model.secrets.patterns import MASK
+from iceflow.model.secrets.redaction import remember
+from iceflow.model.tags import Tag
+from iceflow.operators.calls import fact
+from iceflow.operators.connectors.sink import SinkActor
+from iceflow.runtime.actors.actor import Actor
+from iceflow.runtime.actors.program import Program
+
+_OPTIONS: dict[str, tuple[Any, Any]] = {  # each one's type and its check
+    "instances": (int | dict[str, int] | None, parse_instances),
+    "retain": (bool | float | str | None, parse_retain),
+    "buffer_bytes": (int | str | None, parse_buffer_bytes),
+    "buffer_seconds": (float | str | None, parse_buffer_seconds),
+    "prefetch": (bool | None, None),
+    "on_error": (str | None, None),
+    "public": (bool | None, None),
+}
+_SOURCE_KEYS = ("epoch", "when_full")
+_ACTOR_KEYS = ("run", "with", "from", "name", *_OPTIONS, *_SOURCE_KEYS)
+_EDGE_KEYS = ("actor", "to", "link", "feedback")
+
+
+@contextmanager
+def located(value: Value, prefix: str = "") -> Iterator[None]:
+    """Put a line in front of errors that have none."""
+    try:
+        yield
+    except ConfigError as error:
+        raise value.error(f"{prefix}{error}") from None
+
+
+def step_options(scope: Scope, fields: Mapping[str, Value], step: str) -> dict[str, Any]:
+    options = {}
+    for key, (annotation, check) in _OPTIONS.items():
+        if key in fields and (option := scope.get(fields[key], annotation, f"`{key}` of {step!r}")) is not None:
+            options[key] = option
+            if check is not None:
+                with located(fields[key]):
+                    check(step, option)
+    return options
+
+
+class StandIn(Actor):
+    """Takes the place of what cannot be made until a parameter is given, so that the wiring can be checked."""
+
+    def __init__(self, kind: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> None:
+        self._kind, self.inputs, self.outputs = kind, inputs, outputs
+
+    def describe(self) -> str:
+        return self._kind
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        raise AssertionError("a flow with a missing parameter was run")
+
+
+class _Written(str):
+    """A value's `repr`, which stands for that value."""
+
+    __repr__ = str.__str__
+
+
+class ActorSection:
+    def __init__(self, flow: Flow, scope: Scope, directory: Path, defaults: Mapping[str, Any]) -> None:
+        self._flow = flow
+        self._scope = scope
+        self._directory = directory
+        self._defaults = defaults
+        self._facts = {name: fact(value.plain()) for name, value in scope.values.items()}
+        self._places: dict[str, Value] = {}
+        self._sources: dict[str, type] = {}
+        self._edges: set[tuple[str, str]] = set()  # each from an output to an input
+        self._read: set[str] = set()  # the actors that some `from` names
+        self._whole = True  # no part of the graph is unknown for want of a parameter
+
+    def program(self, section: Value) -> Program | None:
+        actors = {
+            name: entries(body, f"actor {name!r}", _ACTOR_KEYS) for name, body in entries(section, "`actors`").items()
+        }
+        if not actors:
+            raise section.error("`actors` is empty; start with a source, such as {run: iceflow.io:Lines, with: ...}")
+        self._places = dict(section.keys)
+        for name, fields in actors.items():
+            with self._if_resolved():
+                self._add(name, fields)
+        for name, fields in actors.items():
+            for edge in one_or_many(fields.get("from")):
+                with self._if_resolved():
+                    self._connect(name, edge)
+        if not self._whole:
+            return None
+        try:
+            program = self._flow.compile(self._facts)
+        except GraphError as error:
+            raise self._places.get(error.actor or "", section).error(str(error)) from None
+        self._refuse_unread_sources(actors)
+        return program
+
+    def _refuse_unread_sources(self, actors: Mapping[str, Mapping[str, Value]]) -> None:
+        """A sink that lacks `from` would pass for a source. A source is of use only to an actor or to another flow."""
+        unread = [name for name in self._sources if name not in self._read and "retain" not in actors[name]]
+        if unread and len(actors) > 1:
+            name = unread[-1]  # writers usually come last
+            others = "".join(f" (nor {other!r})" for other in unread[:-1])
+            remedy = "name it in the `from` of an actor, or give it `retain` if only other flows read it"
+            if hasattr(self._sources[name], "as_sink"):
+                remedy = f"if it is meant to write, add `from`: the actor that feeds it. Otherwise {remedy}"
+            raise self._places[name].error(
+                f"{name!r} has no `from`, so it is a source, but nothing reads it{others}; {remedy}"
+            )
+
+    @contextmanager
+    def _if_resolved(self) -> Iterator[None]:
+        try:
+            yield
+        except Unresolved:
+            self._whole = False
+
+    def _add(self, name: str, fields: Mapping[str, Value]) -> None:
+        place = self._places[name]
+        if "run" not in fields:
+            raise place.error(f"actor {name!r} needs `run`: its class, as module:Name or file.py:Name")
+        if "name" in fields and self._scope.get(fields["name"], str, "`name`") != name:
+            raise fields["name"].error(f"an actor's name is its key, {name!r}; remove `name`, or change the key")
+        reference = self._scope.get(fields["run"], str, f"`run` of {name!r}")
+        with located(fields["run"], f"`run` of {name!r}: "):
+            cls = load_object(reference, self._directory)
+        role = _role(name, reference, cls, fields)
+        if role == "source":
+            self._sources[name] = cls
+        for key in _SOURCE_KEYS:
+            if key in fields and role != "source":
+                raise fields[key].error(f"`{key}` is for sources, and {name!r} is not one")
+        arguments = self._arguments(name, cls, fields)
+        options = cast(StepOptions, {**self._defaults, **step_options(self._scope, fields, name), "name": name})
+        timing = self._timing(name, fields)
+        if arguments is None:
+            with located(place):
+                self._flow.actor(_stand_in(cls, role), **options)
+            return
+        with located(fields.get("with", place), f"actor {name!r}: "), blamed(""):
+            made = cls(**arguments)
+        with located(place), blamed(""):
+            if role == "source":
+                self._flow.source(made, **timing, **options)
+            elif role == "actor":
+                self._flow.actor(made, **options)
+            else:
+                sink = made.as_sink()
+                if not sink.splits and parse_instances(name, options.get("instances") or 1)[1] > 1:
+                    raise ConfigError(f"sink {name!r} has one writer; remove `instances` from it")
+                self._flow.actor(SinkActor(sink), **options)
+
+    def _arguments(self, name: str, cls: type, fields: Mapping[str, Value]) -> dict[str, Any] | None:
+        """None if one of them needs a parameter that was not given."""
+        signature = Signature(cls)
+        given = entries(fields.get("with"), f"`with` of {name!r}")
+        arguments = {}
+        for key, value in given.items():
+            if not signature.takes(key):
+                raise fields["with"].keys[key].error(f"{cls.__name__} has no argument {key!r}; {signature.hint(key)}")
+            with suppress(Unresolved):
+                arguments[key] = signature.convert(key, self._scope.resolve(value), f"`{key}` of {name!r}")
+                self._note_argument(f"{name}.{key}", arguments[key], self._scope.referred_to(value))
+        for key in signature.required:
+            if key not in given:
+                raise fields.get("with", self._places[name]).error(
+                    f"{cls.__name__} needs the argument {key!r}; add `with: {{{key}: ...}}` to {name!r}"
+                )
+        return arguments if len(arguments) == len(given) else None
+
+    def _note_argument(self, name: str, argument: Any, params: Mapping[str, Value]) -> None:
+        """A secret parameter stays secret in any argument, and any parameter is secret if it is used as a password."""
+        given = [secret for key, value in params.items() for secret in separate(key, repr(value.plain()))[1]]
+        written, secrets = separate(name, repr(fact(argument)), given)
+        remember(secrets)
+        self._facts[name] = _Written(written)
+        self._facts |= {key: MASK for key, value in params.items() if value.text in secrets}
+
+    def _timing(self, name: str, fields: Mapping[str, Value]) -> dict[str, Any]:
+        types = {"epoch": float | str | None, "when_full": Literal["wait", "drop"]}
+        timing = {key: self._scope.get(fields[key], types[key], f"`{key}`") for key in types if key in fields}
+        self._facts |= {f"{key} of {name}": value for key, value in timing.items()}
+        if isinstance(epoch := timing.get("epoch"), str) and type(literal(epoch)) in (int, float):
+            timing["epoch"] = float(epoch)  # a number in quotes
+        elif isinstance(epoch, str):
+            with located(fields["epoch"], "`epoch` is a number of seconds, or names a function: "):
+                timing["epoch"] = load_object(timing["epoch"], self._directory)
+        return timing
+
+    def _connect(self, name: str, edge: Value) -> None:
+        what = f"`from` of {name!r}"
+        fields = entries(edge, what, _EDGE_KEYS) if isinstance(edge.data, dict) else {"actor": edge}
+        if "actor" not in fields:
+            raise edge.error(f"{what} needs `actor`: where the records come from")
+        source = self._scope.get(fields["actor"], str, what)
+        if source not in self._places and (actor := source.rsplit(".", 1)[0]) not in self._places:
+            raise fields["actor"].error(f"there is no actor {actor!r}; {nearest(actor, self._places)}")
+        to, link, feedback = (
+            self._scope.get(fields[key], annotation, f"`{key}`") if key in fields else None
+            for key, annotation in (("to", str | None), ("link", str | None), ("feedback", bool | None))
+        )
+        if link is not None and link not in LINKS:
+            raise fields["link"].error(f"there is no link {link!r}; {nearest(link, LINKS)}")
+        self._read.add(source if source in self._places else source.rsplit(".", 1)[0])
+        if (ends := (source, f"{name}.{to}")) in self._edges:
+            raise edge.error(f"{what} names {source!r} twice, so every record would arrive twice; remove one")
+        self._edges.add(ends)
+        if self._whole:
+            with located(fields["actor"]):
+                output = self._flow.output(source)
+            try:
+                self._flow.connect(output, name if to is None else f"{name}.{to}", link, bool(feedback))
+            except GraphError as error:
+                message = str(error).replace(f"as in {name}.", "as in to: ")
+                raise (edge if error.actor else fields.get("to", edge)).error(message) from None
+
+
+def _role(name: str, reference: str, cls: Any, fields: Mapping[str, Value]) -> str:
+    if isinstance(cls, type) and issubclass(cls, Actor):
+        return "actor"
+    reads, writes = (isinstance(cls, type) and hasattr(cls, method) for method in ("as_source", "as_sink"))
+    if not reads and not writes:
+        raise fields["run"].error(f"{reference} is not a subclass of ice.Actor, ice.io.Source or ice.io.Sink")
+    if one_or_many(fields.get("from")):
+        if not writes:
+            raise fields["from"].error(f"{cls.__name__} is a source and takes no input; remove `from` from {name!r}")
+        return "sink"
+    if "from" in fields and writes:
+        raise fields["from"].error(f"`from` of {name!r} is empty; name the actor that feeds it, or remove `from`")
+    if not reads:
+        raise fields["run"].error(f"{cls.__name__} is a sink, so {name!r} needs `from`: the actor that feeds it")
+    return "source"
+
+
+def _stand_in(cls: Any, role: str) -> StandIn:
+    if role != "actor":
+        return StandIn(f"{role} {cls.__name__}", *(((), ("out",)) if role == "source" else (("in",), ())))
+    constructors = [getattr(vars(base).get("__init__"), "__code__", None) for base in cls.__mro__]
+    if any(code and {"inputs", "outputs"} & set(code.co_names) for code in constructors):
+        raise Unresolved  # its ports may depend on its arguments
+    if not isinstance(cls.inputs, tuple | list) or not isinstance(cls.outputs, tuple | list):
+        raise Unresolved
+    return StandIn(cls.__qualname__, () if cls.on_recv is Actor.on_recv else tuple(cls.inputs), tuple(cls.outputs))

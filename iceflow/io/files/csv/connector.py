@@ -1,0 +1,281 @@
+"""`Csv`: tables of delimited text."""
+
+import csv
+import dataclasses
+import io
+import reprlib
+from collections.abc import Mapping, Sequence
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import IO, Any, Literal
+
+from iceflow.codec.types.record_classes import encoder_of
+from iceflow.io.files.csv.formulas import Formulas
+from iceflow.io.files.csv.layout import DELIMITERS, CsvOptions
+from iceflow.io.files.csv.reading import CsvRecords
+from iceflow.io.files.csv.rows import reader_of
+from iceflow.io.files.decoding.text import Charset, LineReader, Records
+from iceflow.io.files.lines import TextFile
+from iceflow.io.files.paths import PathArgument
+from iceflow.io.files.reading.source import FileSource
+from iceflow.io.files.writing.output_file import Existing
+from iceflow.io.files.writing.sink import FileSink
+from iceflow.io.plain_values import PLAIN_SCALARS, UNWRITABLE, is_frame_type, is_numpy_number, named_fields, to_plain
+from iceflow.model.errors import ConfigError
+from iceflow.model.kinds import stored_as
+from iceflow.runtime.actors.actor import Context
+from iceflow.runtime.actors.connectors import Sink, Source
+
+
+class Csv(TextFile):
+    """Rows in a file, the files of a glob, or `-` for standard input or output.
+
+    As a source it gives dicts of `str`, or tuples with `header=False` and no `columns`. The `delimiter`, and how many
+    lines of title to `skip`, are told from the top of each file unless given. `fill` completes short rows.
+    `repeated_header` says whether a row that equals the header is to be skipped or kept, where that is not evident.
+
+    As a sink it takes dicts, other records with named fields, tuples, lists and frames. The header is `columns`, or
+    else the first record's names. Text that a spreadsheet would run as a formula gets a leading apostrophe, unless
+    `formulas` is "keep".
+    """
+
+    def __init__(
+        self,
+        path: PathArgument,
+        *,
+        header: bool = True,
+        columns: Sequence[str] | None = None,
+        delimiter: str | None = None,
+        quote: str | None = '"',
+        skip: int | None = None,
+        fill: str | None = None,
+        repeated_header: Literal["skip", "keep"] | None = None,
+        follow: bool = False,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        existing: Existing = None,
+        formulas: Literal["escape", "keep"] = "escape",
+    ) -> None:
+        super().__init__(path, follow=follow, encoding=encoding, errors=errors, existing=existing)
+        if not isinstance(header, bool):
+            raise ConfigError(f"`header` is True or False, not {header!r}; names go in `columns`")
+        if columns is not None and not _are_names(columns):
+            raise ConfigError(f"`columns` is a list of names that all differ, not {columns!r}")
+        delimiter = "\t" if delimiter == "\\t" else delimiter  # as it comes from a shell
+        if quote is not None and not (_is_separator(quote) and quote.isascii()):
+            raise ConfigError(f"`quote` is one ASCII character, or None if fields are never quoted, not {quote!r}")
+        if delimiter is not None and (not _is_separator(delimiter) or delimiter == quote):
+            raise ConfigError(f"`delimiter` is one character, such as ';' or '\\t', not {delimiter!r}")
+        if skip is not None and (type(skip) is not int or skip < 0):
+            raise ConfigError(f"`skip` is the number of lines above the table, not {skip!r}")
+        if fill is not None and not isinstance(fill, str):
+            raise ConfigError(f'`fill` is the text for fields that a row lacks, such as "", not {fill!r}')
+        if repeated_header not in (None, "skip", "keep"):
+            raise ConfigError(f'`repeated_header` is "skip" or "keep", not {repeated_header!r}')
+        if formulas not in ("escape", "keep"):
+            raise ConfigError(f'`formulas` is "escape" or "keep", not {formulas!r}')
+        self._escapes = formulas == "escape"
+        names = None if columns is None else tuple(columns)
+        self._options = CsvOptions(header, names, delimiter, quote, skip, fill, repeated_header)
+
+    def as_source(self) -> Source[Any]:
+        self._require_readable()
+        return CsvSource(self.path, self.charset, self._options, follow=self.follow)
+
+    def as_sink(self) -> Sink[Any]:
+        self._require_writable()
+        for option in ("skip", "repeated_header"):
+            if getattr(self._options, option) is not None:
+                raise ConfigError(f"`{option}` is for reading; remove it from the sink that writes {self.path}")
+        return CsvSink(self.path, self.charset, self._options, self.existing, escapes=self._escapes)
+
+
+@stored_as("CsvSource")
+class CsvSource(FileSource[Any]):
+    splits = True
+
+    def __init__(self, path: str, charset: Charset, options: CsvOptions, *, follow: bool = False) -> None:
+        super().__init__(path, charset, follow=follow)
+        self._options = options
+
+    def reading_options(self) -> Mapping[str, object]:
+        return {**super().reading_options(), **dataclasses.asdict(self._options)}
+
+    def records(self, reader: LineReader, notes: Any) -> Records[Any]:
+        return CsvRecords(reader, self._options, notes)
+
+
+@stored_as("CsvSink")
+class CsvSink(FileSink[Any]):
+    """The columns are fixed by `columns`, or else by the first record that is written, and are part of the position.
+
+    They are None until then, and empty if that record had no names. Named records that are added to a file take the
+    columns of its header.
+    """
+
+    def __init__(
+        self, path: str, charset: Charset, options: CsvOptions, existing: Existing = None, *, escapes: bool = True
+    ) -> None:
+        super().__init__(path, charset, existing)
+        self._escapes = escapes
+        self._formulas = Formulas(options.delimiter or ",", options.quote)
+        self._options = options
+        self._columns: tuple[Any, ...] | None = options.columns
+        self._first_row: list[str] = []  # of the file that it adds to
+
+    def stored_options(self) -> Mapping[str, object]:
+        options = self._options
+        layout = {"header": options.header, "columns": options.columns, "delimiter": options.delimiter or ","}
+        formulas = "escape" if self._escapes else "keep"
+        return {**super().stored_options(), **layout, "quote": options.quote, "formulas": formulas}
+
+    def open(self, context: Context, position: Any) -> None:
+        written, self._columns = position or (None, self._options.columns)
+        super().open(context, written)
+
+    def flush(self) -> Any:
+        return super().flush(), self._columns
+
+    def header(self) -> str:
+        return self._text([self._titles(self._columns)]) if self._columns and self._options.header else ""
+
+    def continue_text(self, text: IO[str]) -> None:
+        if not self._options.header:
+            return
+        rows = reader_of(text, self._options.delimiter or ",", self._options.quote, spaced=False)
+        self._first_row = [self._bare(name) for name in next(filter(None, rows), [])]
+        names = [self._bare(name) for name in self._columns or ()]
+        if names and self._first_row and names != self._first_row:
+            raise ConfigError(
+                f"cannot add to {self.path}: its header is {reprlib.repr(self._first_row)}, and the sink's columns "
+                f"are {reprlib.repr(names)}; give the same columns and delimiter, or write to another file"
+            )
+
+    def encode(self, records: list[Any]) -> bytes:
+        try:
+            tables = any(map(is_frame_type, set(map(type, records))))
+            given = [row for record in records for row in _rows_in(record)] if tables else records
+            if not given:
+                return b""
+            columns = self._columns_for(given[0]) if self._columns is None else self._columns
+            rows: list[Sequence[Any]] = [
+                tuple(r.values()) if type(r) is dict and tuple(r) == columns else self._row(r, columns) for r in given
+            ]
+            if self._columns is None and columns and self._options.header:
+                self.encode_text(self._text([columns]))  # a record whose names cannot be written fixes no columns
+            data = self.encode_text(self._rows_text(rows, self._titles(columns)))
+        except csv.Error:
+            raise self.unwritable(records[0], "it cannot do without quotes", "remove quote=None") from None
+        except UNWRITABLE as error:
+            raise self.unwritable(records[0], error) from None
+        self._columns = columns
+        return data
+
+    def _titles(self, columns: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The names of the columns as the header has them."""
+        return tuple(self._formulas.escape(name, name) for name in columns) if self._escapes else columns
+
+    def _bare(self, name: Any) -> str:
+        """What a column is recognised by in the header of a file, which may or may not have been escaped."""
+        return self._formulas.unescape(str(name)).strip()
+
+    def _rows_text(self, values: list[Sequence[Any]], titles: tuple[Any, ...]) -> str:
+        is_plain = PLAIN_SCALARS.issuperset(map(type, chain.from_iterable(values)))
+        rows = values if is_plain else [list(map(_field, row)) for row in values]
+        text = self._data_text(rows, titles)
+        if self._escapes and self._formulas.may_be_in(text):
+            escaped = [list(map(self._formulas.escape, *pair)) for pair in zip(rows, values, strict=True)]
+            return self._data_text(escaped, titles)
+        return text
+
+    def _columns_for(self, record: Any) -> tuple[Any, ...]:
+        names = tuple(_named(record) or ())
+        by_text = {self._bare(name): name for name in names}
+        if len(set(map(str, self._titles(names)))) < len(names):
+            raise self.unwritable(record, "two of its keys would be the same column")
+        return tuple(by_text.get(name, name) for name in self._first_row) if names and self._first_row else names
+
+    def _row(self, record: Any, columns: tuple[Any, ...]) -> Sequence[Any]:
+        named = None if type(record) is tuple else _named(record)
+        # A named tuple whose names are not the columns' is still a tuple.
+        if named is not None and not (isinstance(record, tuple) and named.keys().isdisjoint(columns)):
+            if extra := [name for name in named if name not in columns]:
+                remedy = "write to another file" if self._first_row else "name them all with columns=[...]"
+                raise self.unwritable(record, f"there is no column {extra[0]!r}", remedy)
+            if columns:
+                return [named.get(name, self._options.fill) for name in columns]
+        if not isinstance(record, tuple | list) and isinstance(plain := to_plain(record), list):
+            record = plain
+        if not isinstance(record, tuple | list) or not record:
+            raise self.unwritable(record, "a row is a dict, a dataclass, a tuple or a list, with at least one field")
+        if columns and len(record) != len(columns):
+            raise self.unwritable(record, f"there are {len(columns)} columns")
+        return record
+
+    def _data_text(self, rows: list[Any], columns: tuple[Any, ...]) -> str:
+        """Quotes tell a reader that a row is data, though it looks like a blank line, padding or a header."""
+        names = sorted(map(str, columns)) if self._options.header else []
+        doubtful = {None, "", *names}
+        firsts = set(map(itemgetter(0), rows))
+        lone_spaces = len(rows[0]) == 1 and any(str(first).isspace() for first in firsts)
+        if not self._options.quote or (doubtful.isdisjoint(firsts) and not lone_spaces):
+            return self._text(rows)
+        parts = []
+        for must_quote, run in groupby(rows, lambda row: _looks_like_no_data(row, names)):
+            alike = list(run)
+            parts.append(self._joined(alike, "\n", quote_all=True) if must_quote else self._text(alike))
+        return "".join(parts)
+
+    def _text(self, rows: list[Any]) -> str:
+        text = self._joined(rows, "\n")
+        if all(len(row) == 1 for row in rows) and self._options.quote and any(mark in text for mark in DELIMITERS):
+            # Nothing else shows a reader that the table has one column.
+            runs = groupby(rows, lambda row: any(mark in str(row[0]) for mark in DELIMITERS + "\r"))
+            return "".join(self._joined(list(run), "\n", quote_all=must_quote) for must_quote, run in runs)
+        if "\r" in text:  # the csv module quotes it only if it is part of the line end
+            return "".join(self._joined([row], "\r\n")[:-2] + "\n" for row in rows)
+        return text
+
+    def _joined(self, rows: list[Any], end: str, *, quote_all: bool = False) -> str:
+        text, delimiter, quote = io.StringIO(newline=""), self._options.delimiter or ",", self._options.quote
+        quoting: Any = csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
+        csv.writer(text, delimiter=delimiter, quotechar=quote, quoting=quoting, lineterminator=end).writerows(rows)
+        return text.getvalue()
+
+
+def _looks_like_no_data(row: Sequence[Any], sorted_names: list[str]) -> bool:
+    fields = ["" if field is None else str(field) for field in row]
+    return not any(fields) or (len(fields) == 1 and fields[0].isspace()) or sorted(fields) == sorted_names
+
+
+def _rows_in(record: Any) -> list[Any]:
+    return list(to_plain(record)) if is_frame_type(type(record)) else [record]
+
+
+def _named(record: Any) -> dict[Any, Any] | None:
+    if isinstance(record, dict):
+        return record
+    if type(record) in (tuple, list):
+        return None
+    if encoder_of(type(record)) is None and (fields := named_fields(record)) is not None:
+        return dict(fields)
+    plain = to_plain(record)
+    return plain if isinstance(plain, dict) else None
+
+
+def _field(value: Any) -> Any:
+    if is_numpy_number(value):
+        return str(value)
+    plain = to_plain(value)
+    if isinstance(plain, list | dict | set | frozenset | bytes):
+        raise TypeError(f"a field holds one value, not a {type(value).__name__}")
+    return plain
+
+
+def _is_separator(value: Any) -> bool:
+    return isinstance(value, str) and len(value) == 1 and value not in "\r\n"
+
+
+def _are_names(columns: Any) -> bool:
+    listed = isinstance(columns, list | tuple) and all(isinstance(name, str) for name in columns)
+    return listed and 0 < len(columns) == len(set(columns))

@@ -1,0 +1,88 @@
+"""`Jsonl`: one JSON value a line."""
+
+import json
+import re
+from typing import Any
+
+from iceflow.io.files.decoding.text import LineReader
+from iceflow.io.files.lines import TextFile
+from iceflow.io.files.reading.source import FileSource
+from iceflow.io.files.writing.sink import FileSink
+from iceflow.io.json_text import encode_json, to_json_lines
+from iceflow.io.plain_values import UNWRITABLE
+from iceflow.model.errors import InputError
+from iceflow.model.kinds import stored_as
+from iceflow.runtime.actors.connectors import Sink, Source
+
+_UNICODE_LINE_ENDS = "\x85\u2028\u2029"  # JSON allows them raw, but some readers end a line there
+_OPENS_DOCUMENT = re.compile(r"\{|\[|\[\s*\{.*[,{\[]|\[\s*\{|\[\s*\[.*,")  # the first of its lines
+_JSON_NAME = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
+
+
+class Jsonl(TextFile):
+    """JSON Lines in a file, the files of a glob, or `-` for standard input or output. Blank lines are passed over."""
+
+    def as_source(self) -> Source[Any]:
+        self._require_readable()
+        return JsonlSource(self.path, self.charset, follow=self.follow)
+
+    def as_sink(self) -> Sink[Any]:
+        self._require_writable()
+        return JsonlSink(self.path, self.charset, self.existing)
+
+
+@stored_as("JsonlSource")
+class JsonlSource(FileSource[Any]):
+    splits = True
+
+    def parse(self, lines: list[str], reader: LineReader) -> list[Any]:
+        decode = json.JSONDecoder().raw_decode
+        records = []
+        for index, line in enumerate(lines):
+            if not (text := line.strip(" \t")):
+                continue
+            try:
+                value, end = decode(text)
+                if end < len(text):
+                    raise json.JSONDecodeError("Extra data", text, end)
+            except (ValueError, RecursionError) as error:
+                if reader.first == 1 and _OPENS_DOCUMENT.fullmatch(text) and not "".join(lines[:index]).strip():
+                    raise _not_json_lines(reader, text) from None
+                reader.reject(index, line, f"broken JSON: {_cause(error, line)}; put one whole value on each line")
+            else:
+                records.append(value)
+        if reader.first == 1 and len(records) == 1 and type(records[0]) is list and _JSON_NAME.search(reader.name):
+            raise InputError(f"{_not_json_lines(reader, '[')}. If the array is one record, name the file .jsonl")
+        return records
+
+
+@stored_as("JsonlSink")
+class JsonlSink(FileSink[Any]):
+    def format(self, records: list[Any]) -> str:
+        try:
+            text = to_json_lines(records)
+        except UNWRITABLE as error:
+            raise self.unwritable(records[0], error) from None
+        if not text.isascii():
+            for end in _UNICODE_LINE_ENDS:
+                text = text.replace(end, f"\\u{ord(end):04x}")
+        return text
+
+    def encode_text(self, text: str) -> bytes:
+        return encode_json(text, self.charset.encoding)
+
+
+def _not_json_lines(reader: LineReader, first_line: str) -> InputError:
+    """A fault of the whole file: to skip its lines would leave a few fragments, and look like success."""
+    what, selector = ("one JSON array", ".[]") if first_line.startswith("[") else ("indented JSON", ".")
+    return InputError(
+        f"{reader.name} is {what}, not JSON Lines with one record on each line; convert it, "
+        f"as with `jq -c '{selector}'`, or load it with json.load and give the records to ice.io.Items"
+    )
+
+
+def _cause(error: Exception, line: str) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        indent = len(line) - len(line.lstrip(" \t"))
+        return f"{error.msg.removesuffix(' at')} at column {indent + error.pos + 1}"
+    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)

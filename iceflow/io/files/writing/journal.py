@@ -1,0 +1,148 @@
+"""A sink's notes of its writes, from which a restart takes back those that were never committed.
+
+A write is noted before it begins. That tells the sink's own uncommitted bytes from what others have added to the
+file, and finds them in a file that has been rotated since.
+"""
+
+import mmap
+import os
+import weakref
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import msgpack
+
+from iceflow.io.files.decoding.blocks import BLOCK_BYTES
+from iceflow.runtime.actors.actor import Context
+from iceflow.runtime.actors.sink_input import SinkInput
+from iceflow.store import disk
+
+_COMPLETED = msgpack.packb(True)  # follows the note of a write that has returned
+_KEPT_BYTES = 2**18  # notes of committed writes are harmless, and are dropped when there are this many
+
+
+class Write(NamedTuple):
+    number: int  # a sink counts its writes from 1, and commits the count
+    inode: int
+    offset: int
+    length: int
+    data: bytes  # what was written, or its beginning
+    path: bytes = b""  # of a file that the sink knows only by a descriptor
+    modified: int = 0  # the file's time before the write, so no copy that has the write is older
+    completed: bool = False
+
+
+class Journal:
+    """Keeps nothing for an instance without a directory: that is in a simulation, where a turn is never cut short."""
+
+    def __init__(self, context: Context, sink_input: SinkInput | None, name: str) -> None:
+        self._input = sink_input or SinkInput()
+        self._path: Path | None = None
+        if sink_input is not None and context.directory is not None:
+            self._path = context.directory / f"writes-{zlib.crc32(os.fsencode(name)):08x}"
+        self._durable = context.durable
+        self._fd: int | None = None
+        self._size = 0
+        self._commits = self._input.commits  # as of the last write
+
+    def uncommitted(self, committed: int) -> list[Write]:
+        """The writes after the one numbered `committed`, latest first."""
+        writes: list[Write] = []
+        if self._path is not None and self._path.exists():
+            with self._path.open("rb") as file:
+                for note in msgpack.Unpacker(file, max_buffer_size=0):
+                    if isinstance(note, list):
+                        writes.append(Write(*note))
+                    elif note is True:
+                        writes[-1] = writes[-1]._replace(completed=True)
+                    else:  # what a power cut has left
+                        break
+        return [write for write in reversed(writes) if write.number > committed]
+
+    def forget(self) -> None:
+        """Drop all notes. It must be called before the first write, because numbers are given out again."""
+        if self._path is not None and self._path.exists():
+            os.truncate(self._path, 0)
+            if self._durable:
+                disk.flush(self._path)
+
+    @contextmanager
+    def noting(self, write: Write, *, sync: bool) -> Iterator[None]:
+        """Wraps the write itself. With `sync`, the note of a durable run also outlasts a power cut."""
+        if self._path is None:
+            yield
+            return
+        fd = self._open(self._path) if self._fd is None else self._fd
+        if self._size > _KEPT_BYTES and self._input.commits > self._commits:
+            os.ftruncate(fd, 0)
+            self._size = 0
+        self._commits = self._input.commits
+        note = msgpack.packb(write)
+        write_all(fd, note)
+        self._size += len(note)
+        if sync and self._durable:
+            os.fsync(fd)
+        yield
+        os.write(fd, _COMPLETED)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            self._fd = None
+            self._close()
+
+    def _open(self, path: Path) -> int:
+        disk.make_directories(path.parent, durable=self._durable)
+        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._close = weakref.finalize(self, os.close, self._fd)
+        if self._durable:
+            disk.flush(path.parent)
+        return self._fd
+
+
+def write_all(fd: int, data: bytes) -> None:
+    done = os.write(fd, data)
+    while done < len(data):
+        done += os.write(fd, memoryview(data)[done:])
+
+
+def take_back(write: Write, path: str | bytes, *, durable: bool) -> bool:
+    """Remove a write's bytes from a file, but not what others added after them. Returns whether they were there."""
+    with open(path, "r+b") as file:
+        status = os.fstat(file.fileno())
+        if not status.st_size:
+            return False
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            start, end = _find(write, content, same_file=status.st_ino == write.inode)
+        if start == end:
+            return False
+        while block := os.pread(file.fileno(), BLOCK_BYTES, end):
+            moved = os.pwrite(file.fileno(), block, start)
+            start, end = start + moved, end + moved
+        file.truncate(start)
+        if durable:
+            os.fsync(file.fileno())
+    return True
+
+
+def _find(write: Write, content: mmap.mmap, *, same_file: bool) -> tuple[int, int]:
+    """Where the write's bytes start and end in a file's content. The two are equal if they are not there."""
+    start = write.offset
+    there = content[start : start + len(write.data)]
+    if write.data.startswith(there):
+        end = max(start, min(start + write.length, len(content)))
+        if end > start or not write.completed:
+            return start, end
+    if not write.completed:
+        # A kill tears a write at the end of a page, and somebody else has written on from there.
+        differences = (n for n, (ours, found) in enumerate(zip(write.data, there, strict=False)) if ours != found)
+        end = start + next(differences, 0)
+        return start, max(start, end - end % mmap.PAGESIZE)
+    if same_file and len(write.data) == write.length:
+        # Another writer got in first, or has taken back a write of its own that came earlier.
+        found = content.find(write.data, start)
+        if found >= 0 or (found := content.rfind(write.data)) >= 0:
+            return found, found + write.length
+    return start, start

@@ -1,0 +1,276 @@
+"""`Mqtt`: messages from and to an MQTT broker."""
+
+import hashlib
+import json
+import os
+import re
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from iceflow.codec.limits import MAX_NESTING
+from iceflow.codec.records import pack
+from iceflow.io.json_text import encode_json, to_json
+from iceflow.io.mqtt.broker import Broker
+from iceflow.io.mqtt.topics import filter_fault, text_fault, topic_fault
+from iceflow.io.plain_values import UNWRITABLE, is_shown_whole, to_plain
+from iceflow.model.errors import ConfigError, InputError, RecordError
+from iceflow.model.kinds import stored_as
+from iceflow.model.tags import Tag
+from iceflow.runtime.actors.actor import Context
+from iceflow.runtime.actors.connectors import Sink, Source
+
+_WAIT_SECONDS = 0.05
+_SESSION_SECONDS = 7 * 24 * 3600
+_PASSING_SESSION_SECONDS = 600  # for a run that nobody can resume
+_MAX_SESSION_SECONDS = 2**32 - 1
+_MAX_PAYLOAD_BYTES = 2**28 - 2**17  # MQTT's limit for a packet, less room for its topic
+
+
+class Mqtt:
+    """An MQTT broker at `url`, which is mqtt://[user@]host[:port] or mqtts://... Needs the extra `iceflow[mqtt]`.
+
+    As a source it subscribes to `topic`, one filter or several, and gives (topic, payload). As a sink it publishes
+    each record to `topic`, or takes (topic, payload) if there is none. At `qos=1` both are at-least-once.
+    `retained` says what a source does with the messages that the broker kept from before it subscribed: "keep" gives
+    them like any other, "skip" leaves them out, and "mark" makes every record (topic, payload, is_retained).
+    The password is read from the environment variable `password_env`, so that it is never among a flow's parameters.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        topic: str | Sequence[str] | None = None,
+        *,
+        qos: int = 1,
+        format: Literal["text", "json", "bytes"] = "text",
+        client_id: str | None = None,
+        session_seconds: int | None = None,
+        retain: bool = False,
+        retained: Literal["keep", "skip", "mark"] = "keep",
+        password_env: str = "ICEFLOW_MQTT_PASSWORD",
+        ca_file: str | os.PathLike[str] | None = None,
+        cert_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        files = [os.path.expanduser(file) if file else None for file in (ca_file, cert_file)]
+        self.broker = Broker.parse(url, password_env, *files)
+        if type(qos) is not int or qos not in (0, 1):
+            raise ConfigError(f"`qos` is 0 or 1, not {qos!r}; a source at 1 also gets what was published at 2")
+        if format not in _READERS:
+            raise ConfigError(f'`format` is "text", "json" or "bytes", not {format!r}')
+        if retained not in ("keep", "skip", "mark"):
+            raise ConfigError(f'`retained` is "keep", "skip" or "mark", not {retained!r}')
+        if client_id is not None and (fault := text_fault(client_id)):
+            raise ConfigError(f"{client_id!r} cannot be a `client_id`: {fault}")
+        if session_seconds is not None and not (
+            type(session_seconds) is int and 0 < session_seconds <= _MAX_SESSION_SECONDS
+        ):
+            raise ConfigError(f"`session_seconds` is a whole number from 1 to 2**32 - 1, not {session_seconds!r}")
+        self.topic, self.qos, self.format, self.retain = topic, qos, format, retain
+        self.client_id, self.session_seconds, self.retained = client_id, session_seconds, retained
+
+    def as_source(self) -> Source[tuple[Any, ...]]:
+        return MqttSource(self)
+
+    def as_sink(self) -> Sink[Any]:
+        return MqttSink(self)
+
+
+@stored_as("MqttSource")
+class MqttSource(Source[tuple[Any, ...]]):
+    """Its real position is its session at the broker. The one that it commits only says that there is a session."""
+
+    endless = True
+    plain_records = True
+    poll_seconds = 0.001  # `read` itself waits
+
+    def __init__(self, options: Mqtt) -> None:
+        self._options = options
+        self._filters: list[Any] = list(options.topic) if isinstance(options.topic, list | tuple) else [options.topic]
+        if options.topic is None or not self._filters:
+            raise ConfigError("an Mqtt source needs a `topic` to subscribe to, such as 'sensors/#'")
+        for pattern in self._filters:
+            if fault := filter_fault(pattern):
+                raise ConfigError(f"cannot subscribe to {pattern!r}: {fault}")
+        if options.retain:
+            raise ConfigError("Mqtt's `retain` is for a sink; a source takes `retained`")
+
+    def check(self) -> None:
+        _check(self._options)
+
+    def stored_options(self) -> Mapping[str, object]:
+        """With another `topic` or `client_id` the source would leave its session, and what waits there, behind."""
+        options = self._options
+        return {
+            "topic": options.topic if isinstance(options.topic, str) else self._filters,
+            "client_id": options.client_id,
+            "format": options.format,
+            "retained": options.retained,
+        }
+
+    def open(self, context: Context, position: Any) -> None:
+        _need_paho()
+        from iceflow.io.mqtt.subscriber import Subscriber, Subscription
+
+        options = self._options
+        lasting = context.durable or options.client_id is not None
+        self._context = context
+        subscription = Subscription(
+            self._filters,
+            options.qos,
+            options.session_seconds or (_SESSION_SECONDS if lasting else _PASSING_SESSION_SECONDS),
+            wants_retained=options.retained != "skip",
+            may_hold_others=options.client_id is not None,
+        )
+        client_id = _client_id(options, context)
+        self._subscriber = Subscriber(options.broker, client_id, context, subscription, has_read=position is not None)
+        self._subscriber.start()
+
+    def read(self) -> list[tuple[Any, ...]]:
+        decode, marks = _READERS[self._options.format], self._options.retained == "mark"
+        records: list[tuple[Any, ...]] = []
+        for topic, payload, is_retained in self._subscriber.take(_WAIT_SECONDS):
+            try:
+                records.append((topic, decode(payload), is_retained) if marks else (topic, decode(payload)))
+            except (ValueError, RecursionError, RecordError) as error:
+                self._context.reject((topic, payload), self._unreadable(topic, payload, error))
+        return records
+
+    def position(self) -> bool:
+        return True
+
+    def acknowledge(self) -> None:
+        self._subscriber.acknowledge()
+
+    def close(self) -> None:
+        self._subscriber.close()
+
+    def _unreadable(self, topic: str, payload: bytes, error: Exception) -> InputError:
+        if isinstance(error, UnicodeError):
+            cause = 'is not UTF-8 text; read it with format="bytes"'
+        else:
+            detail = "it is nested too deeply" if isinstance(error, RecursionError | RecordError) else error
+            cause = f'is not JSON ({detail}); read it with format="text"'
+        return InputError(
+            f"{self._options.broker}, topic {topic!r}: the payload {reprlib.repr(payload)} {cause}, or give the "
+            f'source on_error="skip"'
+        )
+
+
+@stored_as("MqttSink")
+class MqttSink(Sink[Any]):
+    def __init__(self, options: Mqtt) -> None:
+        self._options = options
+        self.splits = options.client_id is None  # a broker allows each id one connection
+        if options.topic is not None and (fault := topic_fault(options.topic)):
+            raise ConfigError(f"cannot publish to {options.topic!r}: {fault}")
+        if options.session_seconds is not None:
+            raise ConfigError("Mqtt's `session_seconds` is for a source; a sink needs no session")
+        if options.retained != "keep":
+            raise ConfigError("Mqtt's `retained` is for a source; a sink takes `retain`")
+
+    def check(self) -> None:
+        _check(self._options)
+
+    def open(self, context: Context, position: Any) -> None:
+        _need_paho()
+        from iceflow.io.mqtt.publisher import Publisher
+
+        options = self._options
+        self._context = context
+        self._publisher = Publisher(
+            options.broker, _client_id(options, context), context, options.qos, retain=options.retain
+        )
+        self._publisher.start()
+
+    def write(self, records: list[Any], tag: Tag) -> None:
+        from iceflow.io.mqtt.publisher import Outgoing
+
+        for record in records:
+            try:
+                message = Outgoing(*self._message(record), record)
+            except (*UNWRITABLE, RecordError) as error:
+                where = f"{reprlib.repr(record)} to {self._options.broker}"
+                self._context.reject(record, InputError(f"cannot publish {where}: {error}"))
+            else:
+                self._publisher.put(message)
+        self._reject_refused()
+
+    def flush(self) -> None:
+        self._publisher.drain()
+        self._reject_refused()
+
+    def close(self) -> None:
+        self._publisher.close()
+
+    def _reject_refused(self) -> None:
+        for record, error in self._publisher.take_refused():
+            self._context.reject(record, error)
+
+    def _message(self, record: Any) -> tuple[str, bytes]:
+        topic: Any = self._options.topic
+        if topic is None:
+            if not isinstance(record, tuple | list) or len(record) != 2:
+                raise TypeError("a sink without a `topic` takes (topic, payload) pairs")
+            topic, record = record
+            if fault := topic_fault(topic):
+                raise ValueError(f"bad topic: {fault}")
+        payload = _WRITERS[self._options.format](record)
+        if len(payload) > _MAX_PAYLOAD_BYTES:
+            raise ValueError("an MQTT message holds less than 256 MiB")
+        return topic, payload
+
+
+def _check(options: Mqtt) -> None:
+    _need_paho()
+    options.broker.tls()
+
+
+def _need_paho() -> None:
+    try:
+        from paho.mqtt import __version__ as version
+    except ImportError:
+        version = "0.0"
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 2):
+        raise ConfigError("Mqtt needs paho-mqtt 2.2 or later; install IceFlow with its extra: 'iceflow[mqtt]'")
+
+
+def _client_id(options: Mqtt, context: Context) -> str:
+    """The same at every start of one instance in one run. Every broker takes 23 letters and digits."""
+    instance = repr((context.started_at, context.name, context.instance, options.topic))
+    return options.client_id or "iceflow" + hashlib.sha256(instance.encode()).hexdigest()[:16]
+
+
+def _read_json(payload: bytes) -> Any:
+    value = json.loads(payload)
+    if len(payload) > 2 * MAX_NESTING and payload.count(b"[") + payload.count(b"{") > MAX_NESTING:
+        pack([(None, value)])  # raises RecordError if it is nested too deeply to be a record
+    return value
+
+
+def _write_text(value: Any) -> bytes:
+    if not isinstance(value, bytes | tuple | list | dict | set | frozenset | None):
+        if is_shown_whole(value):
+            return str(value).encode()
+        if isinstance(plain := to_plain(value), str | int | float):
+            return str(plain).encode()
+    other = "bytes" if isinstance(value, bytes | bytearray) else "json"
+    raise TypeError(f'a {type(value).__name__} is not text; convert it, or pass format="{other}"')
+
+
+def _write_bytes(value: Any) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f'format="bytes" takes bytes, not {type(value).__name__}')
+    return bytes(value)
+
+
+_READERS: dict[str, Callable[[bytes], Any]] = {
+    "text": lambda payload: payload.decode("utf-8-sig"),
+    "json": _read_json,
+    "bytes": bytes,
+}
+_WRITERS: dict[str, Callable[[Any], bytes]] = {
+    "text": _write_text,
+    "json": lambda value: encode_json(to_json(value)),
+    "bytes": _write_bytes,
+}

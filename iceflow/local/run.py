@@ -1,0 +1,160 @@
+"""`iceflow run` and `Flow.run`: sets up a whole application on this machine, with one process for each node."""
+
+import contextlib
+import logging
+import socket
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from iceflow.cluster.flowgraph.document import Offer
+from iceflow.cluster.plan.placement import spread
+from iceflow.forwarder import serve
+from iceflow.forwarder.core import Limits
+from iceflow.local.progress_line import ProgressLine
+from iceflow.local.run_state import RunState
+from iceflow.local.supervisor import Supervisor
+from iceflow.local.workers.children import Leash, Role, no_forks
+from iceflow.local.workers.launcher import Workers
+from iceflow.model.errors import ConfigError, StoreError
+from iceflow.model.graph import InstanceId
+from iceflow.monitor.health import log_losses
+from iceflow.net.packets.name import to_uri
+from iceflow.net.transport.address import parse_uri
+from iceflow.node.daemon import Launch
+from iceflow.node.live_page import NoticeBoard
+from iceflow.node.node import Settings
+from iceflow.runtime.actors.program import Program
+from iceflow.store import StateDirectory, disk
+from iceflow.stream.protocol.names import app_prefix
+from iceflow.stream.pubsub.local_runs import SCRATCH_PREFIX, LocalRun, announce
+
+log = logging.getLogger("iceflow")
+
+MAX_WORKERS = 256
+_CACHE_BYTES = 8 * 2**20  # the embedded forwarder's: on one machine a miss costs little
+_SOCKET_DIRECTORY_BYTES = 80  # a longer path leaves no room for a socket's name
+
+
+def run_locally(
+    program: Program,
+    *,
+    workers: int = 1,
+    state: str | PathLike[str] | None = None,
+    timeout: float | None = None,
+    forwarder: str | None = None,
+    app: str | None = None,
+    show_progress: bool = False,
+    http: socket.socket | None = None,
+    on_report: Callable[[dict[str, Any]], None] = lambda report: None,
+) -> dict[str, Any]:
+    """Run to the end and return the report, which `on_report` gets however the run ends.
+
+    Without `state`, commits go to a temporary directory unflushed: enough to survive a killed node.
+    `http` is a listening socket, for the live page.
+    """
+    _check_arguments(workers, timeout, forwarder)
+    prefix = app_prefix(app or program.graph.name)
+    with contextlib.ExitStack() as stack:
+        scratch = [_temporary(stack)]
+        if state is None:
+            stack.push(_say_that_nothing_is_kept)
+        path = scratch[0] / "state" if state is None else Path(state).absolute()
+        with no_forks:
+            stack.enter_context(StateDirectory(path, durable=state is not None))
+            run = RunState(path, prefix, program, workers, durable=state is not None)
+        if run.final_report is not None:
+            log.warning("the run in %s has finished already; to run the flow again, use a new state directory", state)
+            log_losses(run.final_report)
+            on_report(run.final_report)
+            return run.final_report
+        embedded = None
+        if forwarder is None:
+            if len(bytes(scratch[0])) > _SOCKET_DIRECTORY_BYTES:
+                scratch.append(_temporary(stack, "/tmp"))
+            listener = stack.enter_context(_listen(scratch[-1] / "nfd.sock"))
+            forwarder = f"unix://{listener.getsockname()}"
+            embedded = Role(partial(_forward, listener))
+        run.note_forwarder(forwarder)
+        local_run = LocalRun(scratch[0], forwarder, embedded=embedded is not None)
+        with no_forks:
+            stack.enter_context(announce(local_run, run.issue("listener")))
+        hosts = spread(program.graph, run.nodes, {})
+        nodes = stack.enter_context(Workers(program, _launches(program, run, hosts, local_run), scratch))
+        progress = stack.enter_context(contextlib.closing(ProgressLine())) if show_progress else None
+        board = NoticeBoard(http, scratch[0] / "report.json") if http is not None else None
+        supervisor = Supervisor(to_uri(prefix), program.graph, hosts, embedded, nodes, progress, scratch, board)
+        try:
+            supervisor.supervise(timeout)
+        finally:
+            supervisor.stop()
+            log_losses(supervisor.report())
+            on_report(supervisor.report())
+        run.note_finished(supervisor.report())
+    return supervisor.report()
+
+
+def _check_arguments(workers: int, timeout: float | None, forwarder: str | None) -> None:
+    if type(workers) is not int or not 1 <= workers <= MAX_WORKERS:
+        raise ConfigError(f"workers is a number from 1 to {MAX_WORKERS}, not {workers!r}")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise ConfigError(f"timeout is a number of seconds, or None, not {timeout!r}")
+    if forwarder is not None:
+        parse_uri(forwarder)
+
+
+def _launches(
+    program: Program, run: RunState, hosts: Mapping[InstanceId, str], local_run: LocalRun
+) -> dict[str, Launch]:
+    with no_forks:
+        keys = {node: run.issue(node) for node in run.nodes}
+
+    def launch(node: str) -> Launch:
+        offer = Offer(tuple(instance for instance, host in hosts.items() if host == node))
+        return Launch(
+            program,
+            Settings(run.app, node, offer, hosts, enrolled=True),
+            run.node_directory(node),
+            keys[node],
+            local_run.forwarder,
+            durable=run.durable,
+            # What is kept in a state directory may be served through another forwarder when the run is resumed.
+            encrypts=run.durable or not local_run.embedded,
+            certificates=[other.certificate for other in keys.values()],
+            local_run=local_run,
+        )
+
+    return {node: launch(node) for node in run.nodes}
+
+
+async def _forward(listener: socket.socket, leash: Leash) -> None:
+    await serve([listener], limits=Limits(cache_bytes=_CACHE_BYTES))
+
+
+def _temporary(stack: contextlib.ExitStack, parent: str | None = None) -> Path:
+    try:
+        directory = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=parent, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise disk.unusable(Path(parent or "$TMPDIR"), error) from None
+    return Path(stack.enter_context(directory))
+
+
+def _listen(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(str(path))
+        listener.listen(MAX_WORKERS)
+    except OSError as error:
+        listener.close()
+        raise disk.unusable(path, error) from None
+    return listener
+
+
+def _say_that_nothing_is_kept(kind: object, error: BaseException | None, trace: object) -> None:
+    """A store's advice is about a directory that lasts."""
+    if isinstance(error, StoreError) and not isinstance(error, disk.TooManyFiles):
+        cause = str(error).rpartition("; ")[0] or error
+        raise StoreError(f"{cause}; a run without --state commits under $TMPDIR, so set that, or give --state")

@@ -1,0 +1,85 @@
+"""Converting an instance's store from format 1. Its objects, manifests and actor's state stay as they are."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgpack
+import msgspec
+
+from iceflow.model.graph import InstanceId
+from iceflow.model.times import BEFORE_ALL
+from iceflow.runtime.actors.problems import LOSSES, UNCOUNTED, Losses
+from iceflow.runtime.actors.program import Program, Stamp
+from iceflow.runtime.progress.split_clocks import ONLY_SPLIT, SavedSplit, SavedSplits
+from iceflow.runtime.turn.checkpoint import Checkpoint
+from iceflow.store import Store
+from iceflow.store.batch import WriteBatch
+
+
+def convert(store: Store, checkpoint_key: bytes, program: Program, instance: InstanceId) -> WriteBatch:
+    """Return the writes that turn the store into one of today's format."""
+    old = msgpack.unpackb(store.get(checkpoint_key), use_list=False)
+    writes = WriteBatch()
+    writes.delete(checkpoint_key)
+    _checkpoint(old, program, instance.actor).save(writes)
+    return writes
+
+
+def _checkpoint(old: Mapping[str, Any], program: Program, actor: str) -> Checkpoint:
+    counts, settled, rescale, phase, markers, (epoch_limit, watermark_limit) = old["shape"]
+    partitions, log_ends = old["writer"]
+    unkeyed_state, keyed_state = old["state_kinds"]
+    fields = {
+        "positions": dict(old["windows"]),
+        "progress_positions": dict(old["progress"]),
+        "input_epoch": old["entering"],
+        "held": old["held"],
+        "frontier": old["frontier"],
+        "writer": (partitions, {(reader, number): end for reader, number, *end in log_ends}),
+        "loop": old["loop"],
+        "watermarks": _watermarks(old["watermarks"], _stamps(program, actor)) if old["watermarks"] else (),
+        "records_in": old["records_in"],
+        "records_out": old["records_out"],
+        "counters": old["counters"],
+        "losses": losses_in_counters(program, actor, old["counters"]),
+        "rescaling": {
+            "counts": counts,
+            "settled": settled,
+            "rescale": rescale,
+            "phase": phase,
+            "markers": dict(markers),
+            "epoch_limit": epoch_limit,
+            "watermark_limit": watermark_limit,
+        },
+        "unkeyed_state": unkeyed_state,
+        "keyed_state": keyed_state,
+        "why_fixed": old["fixed"],
+    }
+    return msgspec.convert(fields, Checkpoint)
+
+
+def _watermarks(old: tuple[Any, ...], stamps: list[Stamp]) -> tuple[Any, ...]:
+    """Format 1 took all that an instance read for one split, and stored only its greatest event time."""
+    greatest_times, *rest = old
+    clocks = {}
+    for stamp in stamps:
+        greatest = greatest_times.get(stamp.to, BEFORE_ALL)
+        watermark = max(greatest - (stamp.lateness or 0), BEFORE_ALL)
+        clocks[stamp.to] = SavedSplits(ONLY_SPLIT, {ONLY_SPLIT: SavedSplit(greatest, watermark)})
+    return clocks, *rest
+
+
+def losses_in_counters(program: Program, actor: str, counters: Mapping[str, int]) -> Losses:
+    """Format 1 had only counters, for the whole actor. Its `late` also counted records that the flow did read."""
+    counts = {kind: counters.get(kind, 0) for kind in LOSSES}
+    counts["dropped"] += counters.get("missed", 0)  # by an `Ndn` source
+    if all(stamp.heeded for stamp in _stamps(program, actor)):
+        del counts["late"]
+    losses = {kind: {actor: (records, "")} for kind, records in counts.items() if records > 0}
+    if counters.get("lost_sessions"):  # by an `Mqtt` source
+        losses["dropped" + UNCOUNTED] = {actor: (0, "the broker forgot the session, and what it held is lost")}
+    return losses
+
+
+def _stamps(program: Program, actor: str) -> list[Stamp]:
+    return [step for step in program.fused.get(actor, ()) if isinstance(step, Stamp)]

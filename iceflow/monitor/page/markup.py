@@ -1,0 +1,23 @@
+"""HTML and SVG are built as trees, never from strings, so text stays text."""
+
+from importlib.resources import files
+from xml.etree.ElementTree import Element, SubElement
+
+from iceflow.model.printable import harmless
+
+
+def add(parent: Element, tag: str, classes: str = "", text: str | None = None, **attributes: str | float) -> Element:
+    """A new last child. In the names of attributes, `_` stands for `-`."""
+    child = SubElement(parent, tag, {"class": classes.strip()} if classes.strip() else {})
+    for name, value in attributes.items():
+        child.set(name.replace("_", "-"), harmless(value) if isinstance(value, str) else number(value))
+    child.text = None if text is None else harmless(text)
+    return child
+
+
+def number(value: float) -> str:
+    return f"{value:.1f}".removesuffix(".0")
+
+
+def asset(name: str) -> str:
+    return files("iceflow.monitor.page").joinpath(name).read_text(encoding="utf-8")

@@ -1,0 +1,250 @@
+"""What happened between two reports: rates, and shares of time.
+
+A rate is per second of the clock of the node that counted, so it does not matter when a report reached its reader.
+Sizes and states are those of the later report. What has started, restarted or moved in between is not `measured`,
+and its rates and shares are 0.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from iceflow.model.graph import InstanceId
+from iceflow.monitor.report_rows import Report, State, state_of
+
+_Row: TypeAlias = Mapping[str, Any]
+
+_PHASES = ("busy", "blocked", "starved")
+
+
+@dataclass(frozen=True)
+class InstanceRates:
+    """`busy`, `blocked` and `starved` add up to 1 if it is `measured` and running."""
+
+    id: InstanceId
+    node: str | None
+    state: State
+    frontier: int | None = None
+    backlog_bytes: int = 0
+    seconds: float = 0.0  # the span that was measured
+    records_in: float = 0.0
+    records_out: float = 0.0
+    busy: float = 0.0
+    blocked: float = 0.0
+    starved: float = 0.0
+    cpu: float | None = None  # the share of time that its thread ran, or was ready to; None if its node cannot tell
+    earlier_state: State | None = None
+    earlier_frontier: int | None = None
+
+    @property
+    def measured(self) -> bool:
+        return self.seconds > 0
+
+
+@dataclass(frozen=True)
+class StreamRates:
+    """From one producer instance to one consumer instance. The figures of an end that is down are 0."""
+
+    producer: InstanceId
+    consumer: InstanceId
+    records: float = 0.0
+    bytes: float = 0.0
+    retries: float = 0.0
+    receive_window: int = 0
+    held_bytes: int = 0
+    round_trip: float = 0.0
+    behind: int = 0
+    trouble: str | None = None
+    open: bool = False  # the consumer is known to expect more of it
+    backlog_bytes: int = 0
+    limit_bytes: int = 0
+    full: bool = False
+    delay: float = 0.0  # seconds that the backlog which stood throughout takes at the rate of its commits; may be inf
+    fill: float = 0.0  # the backlog's share of its limit, at most 1
+    earlier_fill: float = 0.0
+
+
+@dataclass(frozen=True)
+class ActorRates:
+    """Rates are sums over its instances, and shares are means over those that are measured and running."""
+
+    name: str
+    instances: tuple[InstanceRates, ...]
+    measured: bool  # every instance is, or is done
+    records_in: float
+    records_out: float
+    busy: float
+    blocked: float
+    starved: float
+
+
+@dataclass(frozen=True)
+class EdgeRates:
+    """All the edges from one actor to another, since they share their streams. Figures are sums over those."""
+
+    source: str
+    target: str
+    links: tuple[str, ...]
+    feedback: bool  # every one of the edges is
+    streams: tuple[StreamRates, ...]
+    records: float
+    bytes: float
+    retries: float
+    backlog_bytes: int
+    receive_window: int
+    behind: int
+    round_trip: float  # of the slowest stream
+    fill: float  # of the fullest stream, from 0 to 1
+
+
+@dataclass(frozen=True)
+class Rates:
+    actors: Mapping[str, ActorRates]
+    instances: Mapping[InstanceId, InstanceRates]
+    edges: tuple[EdgeRates, ...]
+    node_cpu: Mapping[str, float] = field(default_factory=dict)  # in cores, for each process that can tell
+
+    def edges_into(self, actor: str) -> list[EdgeRates]:
+        return [edge for edge in self.edges if edge.target == actor]
+
+    def edges_from(self, actor: str) -> list[EdgeRates]:
+        return [edge for edge in self.edges if edge.source == actor]
+
+
+def rates_between(before: Report, after: Report) -> Rates:
+    """For the instances of `after`. Given one report twice, it has the sizes and states, and nothing is measured."""
+    earlier, later = _rows(before), _rows(after)
+    spans = {name: _span(before["nodes"].get(name), node) for name, node in after["nodes"].items()}
+    instances = {}
+    for instance, row in later.items():
+        rates = InstanceRates(instance, row["node"], state_of(after, row), row.get("frontier"), row["backlog_bytes"])
+        old = earlier.get(instance)
+        if old is not None and old["node"] == row["node"]:
+            rates = replace(rates, earlier_state=state_of(before, old), earlier_frontier=old.get("frontier"))
+            rates = _measure(rates, old, row, spans.get(row["node"], 0.0))
+        instances[instance] = rates
+    actors = {name: _actor(name, [i for i in instances.values() if i.id.actor == name]) for name in after["actors"]}
+    node_cpu = {
+        name: max(after["nodes"][name]["cpu_seconds"] - before["nodes"][name]["cpu_seconds"], 0.0) / seconds
+        for name, seconds in spans.items()
+        if seconds and all(report["nodes"][name].get("cpu_seconds") is not None for report in (before, after))
+    }
+    return Rates(actors, instances, _edges(after.get("edges", ()), _streams(earlier, later, instances)), node_cpu)
+
+
+def _rows(report: Report) -> dict[InstanceId, _Row]:
+    actors = report["actors"].items()
+    return {InstanceId(name, row["instance"]): row for name, actor in actors for row in actor["instances"]}
+
+
+def _span(before: _Row | None, after: _Row) -> float:
+    """The seconds between two answers of one process, or 0."""
+    if before is None or before.get("clock") is None or after.get("clock") is None or before["pid"] != after["pid"]:
+        return 0.0
+    return max(float(after["clock"] - before["clock"]), 0.0)
+
+
+def _measure(rates: InstanceRates, old: _Row, row: _Row, seconds: float) -> InstanceRates:
+    then, now = old.get("seconds"), row.get("seconds")
+    if not (seconds and then and now):
+        return rates
+    spent = [now[phase] - then[phase] for phase in _PHASES]
+    counts = [row[count] - old[count] for count in ("records_in", "records_out")]
+    if min(*spent, *counts) < -1e-6:
+        return rates
+    busy, blocked, starved = (max(part, 0.0) / (seconds if row["done"] else sum(spent) or 1.0) for part in spent)
+    known = row.get("cpu_seconds") is not None and old.get("cpu_seconds") is not None
+    return replace(
+        rates,
+        seconds=seconds,
+        records_in=counts[0] / seconds,
+        records_out=counts[1] / seconds,
+        busy=busy,
+        blocked=blocked,
+        starved=starved,
+        cpu=min(max(row["cpu_seconds"] - old["cpu_seconds"], 0.0) / seconds, 1.0) if known else None,
+    )
+
+
+def _actor(name: str, instances: list[InstanceRates]) -> ActorRates:
+    running = [i for i in instances if i.measured and i.state == "running"]
+    return ActorRates(
+        name,
+        tuple(instances),
+        all(i.measured or i.state == "done" for i in instances),
+        sum(i.records_in for i in instances),
+        sum(i.records_out for i in instances),
+        *(sum(getattr(i, phase) for i in running) / (len(running) or 1) for phase in _PHASES),
+    )
+
+
+def _ends(rows: Mapping[InstanceId, _Row], side: str) -> dict[tuple[InstanceId, InstanceId], _Row]:
+    """The entries of `inputs` or `outputs`, by producer and consumer."""
+    ends = {}
+    for instance, row in rows.items():
+        for end in row.get(side, ()):
+            other = InstanceId(end["actor"], end["instance"])
+            ends[(other, instance) if side == "inputs" else (instance, other)] = end
+    return ends
+
+
+def _streams(
+    earlier: Mapping[InstanceId, _Row], later: Mapping[InstanceId, _Row], instances: Mapping[InstanceId, InstanceRates]
+) -> list[StreamRates]:
+    old_inputs, old_outputs = _ends(earlier, "inputs"), _ends(earlier, "outputs")
+    inputs, outputs = _ends(later, "inputs"), _ends(later, "outputs")
+    streams = []
+    for pair in sorted({*inputs, *outputs}):
+        figures: dict[str, Any] = {}
+        if end := inputs.get(pair):
+            figures |= {key: end[key] for key in ("receive_window", "held_bytes", "behind", "trouble")}
+            figures |= {"round_trip": end["round_trip"] or 0.0, "open": not end.get("ended")}
+            if seconds := instances[pair[1]].seconds:
+                old = old_inputs.get(pair, {})
+                for key in ("records", "bytes", "retries"):
+                    figures[key] = max(end[key] - old.get(key, 0), 0) / seconds
+        if end := outputs.get(pair):
+            figures |= {key: end[key] for key in ("backlog_bytes", "limit_bytes", "full")}
+            figures["fill"] = _fill(end)
+            if (seconds := instances[pair[0]].seconds) and (old := old_outputs.get(pair, {})):
+                figures |= {"earlier_fill": _fill(old), "delay": _delay(old, end, seconds)}
+        streams.append(StreamRates(*pair, **figures))
+    return streams
+
+
+def _fill(end: _Row) -> float:
+    """A backlog is limited in bytes, and perhaps also in records."""
+    in_records = end["backlog_records"] / end["limit_records"] if end.get("limit_records") else 0.0
+    return 1.0 if end["full"] else min(max(float(end["backlog_bytes"] / max(end["limit_bytes"], 1)), in_records), 1.0)
+
+
+def _delay(old: _Row, end: _Row, seconds: float) -> float:
+    standing = min(old.get("backlog_records", 0), end.get("backlog_records", 0))
+    if not standing or "records" not in end:
+        return 0.0
+    committed = end["records"] - end["backlog_records"] - old["records"] + old["backlog_records"]
+    return float(standing * seconds / committed) if committed > 0 else math.inf
+
+
+def _edges(edges: Iterable[_Row], streams: list[StreamRates]) -> tuple[EdgeRates, ...]:
+    parallel: dict[tuple[str, str], list[_Row]] = {}
+    for edge in edges:
+        parallel.setdefault((edge["source"], edge["target"]), []).append(edge)
+    found = []
+    for pair, group in parallel.items():
+        own = tuple(stream for stream in streams if (stream.producer.actor, stream.consumer.actor) == pair)
+        summed = ("records", "bytes", "retries", "backlog_bytes", "receive_window", "behind")
+        sums: dict[str, Any] = {key: sum(getattr(stream, key) for stream in own) for key in summed}
+        found.append(
+            EdgeRates(
+                *pair,
+                links=tuple(dict.fromkeys(edge["link"] for edge in group)),
+                feedback=all(edge["feedback"] for edge in group),
+                streams=own,
+                round_trip=max((stream.round_trip for stream in own), default=0.0),
+                fill=max((stream.fill for stream in own), default=0.0),
+                **sums,
+            )
+        )
+    return tuple(found)

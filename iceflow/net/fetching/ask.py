@@ -1,0 +1,133 @@
+"""Asking for one signed packet until it comes."""
+
+from collections.abc import Callable
+
+from iceflow.model.errors import Malformed
+from iceflow.net.clock import Alarm
+from iceflow.net.packets.name import Name
+from iceflow.net.packets.packet import Data
+from iceflow.net.security.signing import Signer, Trust
+from iceflow.net.transport.endpoint import Endpoint, Failure, Pending
+
+LIFETIME = 1.0
+RENEW_AFTER = 0.8  # before the Interest lapses, and after any forwarder has stopped suppressing repeats
+_FIRST_TIMEOUT = 0.2
+_FIRST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.5
+
+
+def is_own_turn(failures: int) -> bool:
+    """Whether this retry should have a name that nobody else asks for.
+
+    NDNd never sends an Interest to a next hop that has itself asked for the name, and retries keep that record alive.
+    So once a neighbour has asked for a shared name, asking for it again and again may never get anywhere.
+    """
+    return failures % 4 == 3
+
+
+class Ask:
+    """Fetches and verifies one packet, retrying with new nonces until it has it or is cancelled.
+
+    A `patient` Ask is for a packet that may not exist yet: it keeps an Interest pending, and silence is no loss.
+    If `speaker` is given, only that node's key may have signed. `on_data` may raise `Malformed` to refuse the packet.
+    After any refusal the Ask goes past the caches, since they may hold the bad copy.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        trust: Trust,
+        name: Name,
+        on_data: Callable[[Data, Signer], None],
+        *,
+        hint: Name | None = None,
+        speaker: str | None = None,
+        patient: bool = False,
+        trailer: bytes = b"",
+    ) -> None:
+        self.trouble: Failure | None = None  # why the last Interest failed
+        self._endpoint = endpoint
+        self._trust = trust
+        self.name = name
+        self._on_data: Callable[[Data, Signer], None] | None = on_data
+        self._hint = hint
+        self._trailer = trailer
+        self._speaker = speaker
+        self._timeout = RENEW_AFTER if patient else _FIRST_TIMEOUT
+        self._patient = patient
+        self._pause = _FIRST_PAUSE
+        self._suspicious = False
+        self._timeouts = 0
+        self._retry = Alarm(endpoint.clock, self._send)
+        self._pending: Pending | None = None
+        self._send()
+
+    def hurry(self) -> None:
+        """The packet is now known to exist, so if it does not come soon it was lost."""
+        if self._patient and self._on_data is not None:
+            self._patient = False
+            self._timeout = _FIRST_TIMEOUT
+            self._retry.within(_FIRST_TIMEOUT / 4)
+
+    def redirect(self, hint: Name | None, speaker: str | None) -> None:
+        """The packet's producer has moved. Forwarders may still lead its name the old way, so ask under another."""
+        if self._on_data is not None:
+            self._hint, self._speaker, self._suspicious = hint, speaker, True
+            self._send()
+
+    def cancel(self) -> None:
+        self._on_data = None
+        self._retry.cancel()
+        if self._pending is not None:
+            self._pending.cancel()
+
+    def _send(self) -> None:
+        self._retry.cancel()
+        if self._pending is not None:
+            self._pending.cancel()
+        self._pending = self._endpoint.express(
+            self.name,
+            self._received,
+            self._failed,
+            lifetime=LIFETIME,
+            timeout=self._timeout,
+            hint=self._hint,
+            trailer=self._trailer,
+            past_caches=(self._suspicious or is_own_turn(self._timeouts)) and not self._trailer,
+        )
+
+    def _failed(self, why: Failure) -> None:
+        self.trouble = None if why == "timeout" and self._patient else why
+        self._timeouts += why == "timeout"
+        if why in ("timeout", "reconnected"):
+            self._timeout = min(self._timeout * 2, RENEW_AFTER)
+            self._send()
+        else:
+            self._back_off()
+
+    def _back_off(self) -> None:
+        self._retry.within(self._pause)
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+
+    def _received(self, data: Data) -> None:
+        self._retry.cancel()
+        self._trust.verify(data, lambda signer: self._verified(data, signer))
+
+    def _verified(self, data: Data, signer: Signer | None) -> None:
+        on_data = self._on_data
+        if on_data is None:
+            return
+        if signer is not None and self._speaker is not None and not signer.may_speak_for(self._speaker):
+            detail = f"signed by node {signer.node!r}, not by {self._speaker!r}"
+            self._endpoint.drops.count("wrong signer", data.name, detail)
+        elif signer is not None:
+            try:
+                on_data(data, signer)
+            except Malformed as error:
+                self._endpoint.drops.count("malformed", data.name, str(error))
+            else:
+                self.cancel()
+                return
+        if self._on_data is not None:
+            self._suspicious = True
+            self._back_off()

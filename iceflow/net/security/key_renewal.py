@@ -1,0 +1,51 @@
+"""Following a key directory while a process runs: a renewed key is taken up, and revocations are kept there."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from iceflow.model.errors import ConfigError
+from iceflow.net.clock import Alarm
+from iceflow.net.security.certificate import show_time
+from iceflow.net.security.key_files import holds_certificate, read_revocations, write_revocations
+from iceflow.net.security.keys import load_keys
+from iceflow.net.security.trust import KeyedTrust
+from iceflow.net.transport.endpoint import Endpoint
+
+log = logging.getLogger("iceflow")
+
+_LOOK_SECONDS = 1.0
+_LOOKS_BEFORE_WARNING = 3  # until then, the files may be in the middle of being copied
+
+
+class KeyDirectoryWatcher:
+    """It ends when the endpoint is closed."""
+
+    def __init__(self, endpoint: Endpoint, trust: KeyedTrust, directory: Path) -> None:
+        self._endpoint = endpoint
+        self._trust = trust
+        self._directory = directory
+        self._failed_looks = 0
+        self._alarm = Alarm(endpoint.clock, self._look)
+        trust.revoked.add(read_revocations(directory))
+        trust.revoked.watchers.append(self._keep_revocations)
+        self._look()
+
+    def _keep_revocations(self) -> None:
+        with suppress(OSError):  # the directory may be read-only; a node has them in its state too
+            write_revocations(self._directory, self._trust.revoked.statements())
+
+    def _look(self) -> None:
+        if self._endpoint.closed:
+            return
+        self._alarm.within(_LOOK_SECONDS)
+        try:
+            if not holds_certificate(self._directory, self._trust.keys.own):
+                self._trust.renew(keys := load_keys(self._directory))
+                log.info("took up the renewed key, which is valid until %s", show_time(keys.own.not_after))
+        except ConfigError as error:
+            self._failed_looks += 1
+            if self._failed_looks == _LOOKS_BEFORE_WARNING:
+                log.warning("keeping the present key, as the one in %s cannot be used: %s", self._directory, error)
+        else:
+            self._failed_looks = 0

@@ -1,0 +1,237 @@
+"""An application's trust anchor and the keys that it issues."""
+
+import base64
+import os
+import time
+from pathlib import Path
+from random import Random
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from iceflow.model.errors import ConfigError
+from iceflow.net.packets.name import IMPLICIT_DIGEST, PARAMETERS_DIGEST, Name, generic, split, to_uri
+from iceflow.net.security import cipher
+from iceflow.net.security.certificate import (
+    ADMIN,
+    NODE,
+    SELF,
+    Certificate,
+    app_of,
+    certificate_name,
+    holder_of,
+    make_certificate,
+    show_time,
+    sign,
+)
+from iceflow.net.security.key_files import ISSUE_COMMAND, expect_kind, read_file, replace_key, write_keys
+from iceflow.net.security.signing import MAX_APP_BYTES, MAX_NODE_BYTES
+
+DAY = 86_400
+NODE_VALID_FOR = 365 * DAY
+ANCHOR_VALID_FOR = 20 * 365 * DAY
+CLOCK_SKEW = 3600  # seconds by which a certificate's validity starts before its issue
+
+
+class Keys:
+    """What one node holds: its secret, its certificate, and the anchor's certificate that vouches for it."""
+
+    def __init__(
+        self, anchor: Certificate, own: Certificate, secret: ec.EllipticCurvePrivateKey, random: Random | None = None
+    ) -> None:
+        """`random` is for simulations only, as in `Anchor.create`."""
+        self.anchor = anchor
+        self.own = own
+        self.certificate: bytes = own.wire
+        self.app: Name = app_of(anchor.name)
+        holder = holder_of(self.app, own.name)
+        self.node: str = holder.node or ""
+        self.admin: bool = holder.admin
+        self.directory: Path | None = None  # where they were loaded from
+        self._secret = secret
+        self._random = random
+
+    def sign(self, signed: bytes) -> bytes:
+        return sign(self._secret, signed)
+
+    def entropy(self, size: int) -> bytes:
+        return os.urandom(size) if self._random is None else self._random.randbytes(size)
+
+    def encrypt_for(self, reader: Certificate, content: bytes) -> bytes:
+        return cipher.encrypt_for(reader.public_key, content, _new_secret(self._random), self.entropy)
+
+    def decrypt(self, encrypted: bytes) -> bytes:
+        return cipher.decrypt_as(self._secret, encrypted)
+
+    def check(self, now: float) -> None:
+        """Raise ConfigError if other nodes would refuse this key at Unix time `now`."""
+        for certificate, what, remedy in (
+            (self.anchor, "the trust anchor", "make a new one with `iceflow keys init` and issue every key again"),
+            (self.own, "the certificate", f"issue a new one with {ISSUE_COMMAND}"),
+        ):
+            if lapse := certificate.lapse(now):
+                if now < certificate.not_before:
+                    remedy = f"this host's clock says {show_time(now)}: correct it, or that of the issuing host"
+                raise ConfigError(f"{what} of node {self.node!r} in {to_uri(self.app)} {lapse}; {remedy}")
+
+    def save(self, directory: Path, *, durable: bool = True) -> None:
+        write_keys(directory, "node", {"anchor.cert": self.anchor, "node.cert": self.own}, self._secret, durable)
+
+    def replace(self, directory: Path) -> None:
+        replace_key(directory, self.own, self._secret)
+
+
+class Anchor:
+    """An application's root of trust, with its secret."""
+
+    def __init__(self, own: Certificate, secret: ec.EllipticCurvePrivateKey, random: Random | None = None) -> None:
+        self.own = own
+        self.app: Name = app_of(own.name)
+        self._secret = secret
+        self._random = random
+
+    @classmethod
+    def create(
+        cls, app: Name, now: float | None = None, *, valid_for: float = ANCHOR_VALID_FOR, random: Random | None = None
+    ) -> "Anchor":
+        """`random` is for simulations only: whoever knows its seed knows this secret and all that are issued."""
+        check_app(app)
+        now = time.time() if now is None else now
+        secret = _new_secret(random)
+        key = secret.public_key()
+        name = certificate_name(app, key, SELF, now)
+        return cls(make_certificate(name, key, now - CLOCK_SKEW, now + valid_for, name, secret), secret, random)
+
+    def issue(
+        self, node: str, *, admin: bool = False, valid_for: float = NODE_VALID_FOR, now: float | None = None
+    ) -> Keys:
+        """A new key for `node`, valid for `valid_for` seconds or until the anchor expires, whichever is sooner."""
+        check_node(node)
+        now = time.time() if now is None else now
+        if not valid_for > 0:
+            raise ConfigError(f"the key of node {node!r} would never be valid; give it a lifetime above 0")
+        if now > self.own.not_after:
+            raise ConfigError(
+                f"the trust anchor of {to_uri(self.app)} {self.own.lapse(now)}; "
+                f"make a new one with `iceflow keys init` and issue every key again"
+            )
+        secret = _new_secret(self._random)
+        key = secret.public_key()
+        name = certificate_name(self.app + NODE + generic(node), key, ADMIN if admin else NODE, now)
+        end = min(now + valid_for, self.own.not_after)
+        certificate = make_certificate(name, key, now - CLOCK_SKEW, end, self.own.name, self._secret)
+        return Keys(self.own, certificate, secret, self._random)
+
+    def save(self, directory: Path, *, durable: bool = True) -> None:
+        write_keys(directory, "anchor", {"anchor.cert": self.own}, self._secret, durable)
+
+
+def init_keys(directory: Path, app: Name, *, now: float | None = None) -> Anchor:
+    anchor = Anchor.create(app, now)
+    anchor.save(directory)
+    return anchor
+
+
+def issue_keys(
+    anchor_dir: Path,
+    node: str,
+    out: Path,
+    *,
+    admin: bool = False,
+    valid_for: float = NODE_VALID_FOR,
+    now: float | None = None,
+) -> Keys:
+    keys = load_anchor(anchor_dir).issue(node, admin=admin, valid_for=valid_for, now=now)
+    keys.save(out)
+    return keys
+
+
+def renew_keys(
+    anchor_dir: Path, node: str, out: Path, *, admin: bool = False, valid_for: float = NODE_VALID_FOR
+) -> Keys:
+    """Put a new secret and certificate into the node's issued directory. An admin key stays one."""
+    anchor = load_anchor(anchor_dir)
+    expect_kind(out, "node")
+    if read_file(out, "node", "anchor.cert", _parse_anchor).wire != anchor.own.wire:
+        raise ConfigError(f"{out} was issued by another anchor than {anchor_dir}; issue a key into a new directory")
+    holder = holder_of(anchor.app, read_file(out, "node", "node.cert", lambda t: _parse_issued(t, anchor.own)).name)
+    if holder.node != node:
+        raise ConfigError(f"{out} holds the key of node {holder.node!r}, not of {node!r}; give that node's directory")
+    keys = anchor.issue(node, admin=admin or holder.admin, valid_for=valid_for)
+    keys.replace(out)
+    return keys
+
+
+def load_anchor(directory: Path) -> Anchor:
+    expect_kind(directory, "anchor")
+    own = read_file(directory, "anchor", "anchor.cert", _parse_anchor)
+    return Anchor(own, read_file(directory, "anchor", "anchor.key", lambda text: _parse_secret(text, own)))
+
+
+def load_keys(directory: Path) -> Keys:
+    """An issued directory whose files belong together. Whether they are valid now is for `Keys.check`."""
+    expect_kind(directory, "node")
+    anchor = read_file(directory, "node", "anchor.cert", _parse_anchor)
+    own = read_file(directory, "node", "node.cert", lambda text: _parse_issued(text, anchor))
+    keys = Keys(anchor, own, read_file(directory, "node", "node.key", lambda text: _parse_secret(text, own)))
+    keys.directory = directory.absolute()
+    return keys
+
+
+def check_app(app: Name) -> None:
+    if not app:
+        raise ConfigError("the application prefix is empty; give it at least one component, such as /word-count")
+    if len(app) > MAX_APP_BYTES:
+        raise ConfigError(
+            f"the application prefix {to_uri(app)[:40]}... takes {len(app)} bytes, "
+            f"and at most {MAX_APP_BYTES} fit in a signature; choose a shorter one"
+        )
+    if any(part[0] in (IMPLICIT_DIGEST, PARAMETERS_DIGEST) for part in split(app)):
+        raise ConfigError(f"the application prefix {to_uri(app)} holds a digest component; choose one without")
+
+
+def check_node(node: str) -> None:
+    if not node:
+        raise ConfigError("the node name is empty; give the node a name")
+    try:
+        size = len(node.encode())
+    except UnicodeEncodeError:
+        raise ConfigError(f"the node name {node!r} is not valid Unicode; choose another") from None
+    if size > MAX_NODE_BYTES:
+        raise ConfigError(
+            f"the node name {node[:40]!r}... takes {size} bytes, "
+            f"and at most {MAX_NODE_BYTES} fit in a signature; choose a shorter one"
+        )
+
+
+def _new_secret(random: Random | None) -> ec.EllipticCurvePrivateKey:
+    if random is None:
+        return ec.generate_private_key(ec.SECP256R1())
+    return ec.derive_private_key(random.getrandbits(255) + 1, ec.SECP256R1())
+
+
+def _parse_anchor(text: bytes) -> Certificate:
+    anchor = Certificate(base64.b64decode(text))
+    app_of(anchor.name)
+    if not anchor.signed(anchor.data):
+        raise ValueError("it is not signed by its own key")
+    return anchor
+
+
+def _parse_issued(text: bytes, anchor: Certificate) -> Certificate:
+    own = Certificate(base64.b64decode(text))
+    if own.issuer != anchor.name or not anchor.signed(own.data):
+        raise ValueError("it was not issued by the anchor beside it")
+    holder_of(app_of(anchor.name), own.name)
+    return own
+
+
+def _parse_secret(text: bytes, certificate: Certificate) -> ec.EllipticCurvePrivateKey:
+    try:
+        secret = serialization.load_pem_private_key(text, password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise ValueError("it is not an unencrypted PEM private key") from None
+    if not isinstance(secret, ec.EllipticCurvePrivateKey) or secret.public_key() != certificate.public_key:
+        raise ValueError("it is not the secret of the certificate beside it")
+    return secret

@@ -1,0 +1,121 @@
+"""Revocations: an admin's signed statements that the keys issued to a node up to some time are void.
+
+A statement carries the admin's certificate, so it can be checked whoever passes it on, and it belongs to no run.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+from hashlib import sha256
+from typing import NamedTuple
+
+from iceflow.codec.messages import read_message, write_message
+from iceflow.model.errors import ConfigError, Malformed
+from iceflow.net.drops import Drops
+from iceflow.net.packets.name import Name, generic, version
+from iceflow.net.packets.packet import Data
+from iceflow.net.security import schema
+from iceflow.net.security.certificate import NODE, Certificate, app_of, holder_of, issued_at, show_time
+from iceflow.net.security.key_files import RENEW_COMMAND
+
+log = logging.getLogger("iceflow")
+
+REVOCATION = generic("revocation")
+
+
+class Revocation(NamedTuple):
+    node: str
+    until_ms: int  # the node's certificates that were issued up to this Unix time are void
+    upheld: list[bytes]  # digests of packets that stay valid: the plans that the node signed as the founder
+    admin: str
+    statement: bytes
+
+    @property
+    def mark(self) -> bytes:
+        """A short name, by which a process tells others that it has this revocation."""
+        return sha256(generic(self.node) + version(self.until_ms)).digest()[:6]
+
+
+def statement_name(app: Name, admin: str, node: str, until_ms: int) -> Name:
+    return app + NODE + generic(admin) + REVOCATION + generic(node) + version(until_ms)
+
+
+def revoked_key_error(node: str) -> ConfigError:
+    return ConfigError(f"the key of node {node!r} has been revoked; issue a new one with {RENEW_COMMAND}")
+
+
+class RevocationList:
+    """The latest revocation of each node that this process knows of. Only admins can make it grow."""
+
+    def __init__(self, anchor: Certificate, drops: Drops) -> None:
+        self.by_node: dict[str, Revocation] = {}
+        self.watchers: list[Callable[[], None]] = []  # are called after it has grown
+        self._anchor = anchor
+        self._app = app_of(anchor.name)
+        self._drops = drops
+
+    @property
+    def marks(self) -> list[bytes]:
+        return [revocation.mark for revocation in self.by_node.values()]
+
+    def statements(self, without: Collection[bytes] = ()) -> list[bytes]:
+        """All but those whose marks are given."""
+        return [revocation.statement for revocation in self.by_node.values() if revocation.mark not in without]
+
+    def voids(self, certificate: Name) -> bool:
+        """Whether the certificate of this name is revoked."""
+        if not self.by_node:
+            return False
+        revocation = self.by_node.get(holder_of(self._app, certificate).node or "")
+        return revocation is not None and issued_at(certificate) <= revocation.until_ms
+
+    def upholds(self, node: str, packet: bytes) -> bool:
+        return sha256(packet).digest() in self.by_node[node].upheld
+
+    def add(self, statements: Iterable[bytes]) -> bool:
+        """Take those that are new and valid, and count the invalid ones. Returns whether any was taken."""
+        known, grown = set(self.statements()), False
+        for statement in statements:
+            if statement in known:
+                continue
+            try:
+                revocation = self._read(statement)
+            except Malformed as error:
+                self._drops.count("bad revocation", detail=str(error))
+                continue
+            earlier = self.by_node.get(revocation.node)
+            if earlier is None or earlier.until_ms < revocation.until_ms:
+                self.by_node[revocation.node], grown = revocation, True
+                until = show_time(revocation.until_ms / 1000)
+                log.debug("the keys issued to node %r up to %s are revoked", revocation.node, until)
+        for watcher in list(self.watchers) if grown else ():
+            watcher()
+        return grown
+
+    def _read(self, statement: bytes) -> Revocation:
+        """The admin's certificate may have expired since. It must not be revoked, as its holder can backdate."""
+        app, parcel = self._app, read_message(statement, packet=bytes, certificate=bytes)
+        packet, certificate = Data(parcel["packet"]), Certificate(parcel["certificate"])
+        fields = read_message(packet.content, node=str, until_ms=int, upheld=[bytes])
+        admin = holder_of(app, certificate.name).node or ""
+        if not (self._anchor.signed(certificate.data) and certificate.signed(packet)):
+            raise Malformed("a revocation that no key of this application signed")
+        if packet.name != statement_name(app, admin, fields["node"], fields["until_ms"]):
+            raise Malformed("a revocation under the name of another")
+        if not schema.allows(packet.name[len(app) :], certificate.name[len(app) :]):
+            raise Malformed(f"a revocation by node {admin!r}, which has no admin key")
+        if fields["until_ms"] > certificate.not_after * 1000 or self.voids(certificate.name):
+            raise Malformed(f"a revocation by node {admin!r}, whose key was expired or revoked")
+        return Revocation(fields["node"], fields["until_ms"], fields["upheld"], admin, statement)
+
+
+def make_statement(
+    app: Name,
+    certificate: Certificate,
+    sign: Callable[[Name, bytes], bytes],
+    node: str,
+    until_ms: int,
+    upheld: list[bytes],
+) -> bytes:
+    name = statement_name(app, holder_of(app, certificate.name).node or "", node, until_ms)
+    packet = sign(name, write_message(node=node, until_ms=until_ms, upheld=upheld))
+    return write_message(packet=packet, certificate=certificate.wire)

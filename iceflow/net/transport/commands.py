@@ -1,0 +1,42 @@
+"""Signing commands to a forwarder, as signed Interests of packet format 0.3."""
+
+import hmac
+from collections.abc import Callable
+from hashlib import sha256
+from random import Random
+from typing import Self
+
+from iceflow.net.packets.name import PARAMETERS_DIGEST, Name, generic
+from iceflow.net.packets.packet import NAME
+from iceflow.net.packets.tlv import nni, tlv
+
+_SIGNATURE_TYPE, _KEY_LOCATOR, _PARAMETERS, _NONCE, _TIME, _INFO, _VALUE = 27, 28, 36, 38, 40, 44, 46
+_HMAC_WITH_SHA256 = 4
+_LONGEST_LEAD_MS = 60_000  # of timestamps over the clock; NFD refuses any that is two minutes off
+
+
+class CommandKey:
+    """A key whose commands have rising timestamps, since NFD refuses any that is not later than the key's last."""
+
+    def __init__(self, signature_type: int, name: Name, sign: Callable[[bytes], bytes]) -> None:
+        self.name = name
+        self._signature_type = signature_type
+        self._sign = sign
+        self._last_ms = 0
+
+    @classmethod
+    def throwaway(cls, random: Random) -> Self:
+        """A key that nobody can check, and whose sequence of timestamps no other process shares."""
+        name = generic("localhost") + generic("iceflow") + generic("KEY") + generic(random.randbytes(8))
+        secret = random.randbytes(32)
+        return cls(_HMAC_WITH_SHA256, name, lambda signed: hmac.digest(secret, signed, "sha256"))
+
+    def sign(self, command: Name, wall: float, nonce: bytes) -> tuple[Name, bytes]:
+        """The name and trailer of the signed Interest, at Unix time `wall`."""
+        now_ms = int(wall * 1000)
+        self._last_ms = self._last_ms + 1 if now_ms <= self._last_ms < now_ms + _LONGEST_LEAD_MS else now_ms
+        info = tlv(_SIGNATURE_TYPE, nni(self._signature_type)) + tlv(_KEY_LOCATOR, tlv(NAME, self.name))
+        info += tlv(_NONCE, nonce) + tlv(_TIME, nni(self._last_ms))
+        trailer = tlv(_PARAMETERS, b"") + tlv(_INFO, info)
+        trailer += tlv(_VALUE, self._sign(command + trailer))
+        return command + tlv(PARAMETERS_DIGEST, sha256(trailer).digest()), trailer

@@ -1,0 +1,279 @@
+"""Packets over stream sockets on the asyncio loop, for clients and the forwarder alike."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from iceflow.model.errors import Malformed
+from iceflow.net.drops import Drops
+from iceflow.net.packets.link import Framer
+from iceflow.net.packets.packet import MAX_PACKET_BYTES
+from iceflow.net.transport.address import Address
+
+log = logging.getLogger("iceflow")
+
+_READ_BYTES = (16 << 10, 256 << 10)  # the least and the most taken from one socket in one turn
+_READ_PACKETS = 256  # reads are sized to hold about this many, so that tiny packets do not make long turns
+_WRITE_BYTES = 128 << 10  # a batch this large is written without waiting for more
+_RESERVED_BYTES = 256 << 10  # what a stream may queue however full the others are
+_RETRY_SECONDS = (0.002, 0.25)
+_QUIET_SECONDS = 0.5  # a shorter wait for a connection is not worth a warning
+_CONNECT_SECONDS = 3.0
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 4}
+
+
+class Outbox:
+    """Gathers what a group of streams is given in one turn of the loop, and bounds what they hold.
+
+    What is sent in answer to a read is written when that read has been handled; anything else in the next turn.
+    """
+
+    def __init__(self, drops: Drops, stream_bytes: int, total_bytes: int) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.drops = drops
+        self.stream_bytes = stream_bytes  # full: frames are dropped and counted
+        self.total_bytes = total_bytes  # full: the same, for streams beyond their reserve
+        self.backlog_bytes = 0
+        self.due = False  # a flush is coming
+        self._streams: list[Stream] = []
+
+    def add(self, stream: "Stream") -> None:
+        self._streams.append(stream)
+        if not self.due:
+            self.due = True
+            self.loop.call_soon(self.flush)
+
+    def flush(self) -> None:
+        self.due = False
+        for stream in self._streams:
+            stream.flush()
+        self._streams.clear()
+
+
+class Stream:
+    """One connection. It never blocks, never stops reading, and drops only whole frames."""
+
+    def __init__(
+        self, sock: socket.socket, outbox: Outbox, on_frame: Callable[[bytes], None], on_lost: Callable[[str], None]
+    ) -> None:
+        _tune(sock)
+        self._socket = sock
+        self._outbox = outbox
+        self._on_frame = on_frame
+        self._on_lost = on_lost
+        self._framer = Framer()
+        self._read_bytes = _READ_BYTES[0]
+        self._batch: list[bytes] = []
+        self._batch_bytes = 0
+        self.backlog = bytearray()  # what the kernel had no room for; always this one object
+        self._closed = False
+        outbox.loop.add_reader(sock.fileno(), self._read)
+
+    def send(self, frame: bytes) -> None:
+        outbox = self._outbox
+        if len(frame) > MAX_PACKET_BYTES:  # the other end would hang up
+            outbox.drops.count("too large", detail=f"{len(frame)} bytes")
+        elif len(self.backlog) > _RESERVED_BYTES and (
+            len(self.backlog) > outbox.stream_bytes or outbox.backlog_bytes > outbox.total_bytes
+        ):
+            outbox.drops.count("queue full", detail="the other end of a connection reads too slowly")
+        else:
+            if not self._batch:
+                outbox.add(self)
+            self._batch.append(frame)
+            self._batch_bytes += len(frame)
+            if self._batch_bytes >= _WRITE_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        if not self._batch:
+            return
+        chunk = b"".join(self._batch)
+        self._batch.clear()
+        self._batch_bytes = 0
+        sent = 0 if self.backlog else self._write(chunk)
+        if sent < len(chunk):
+            if not self.backlog:
+                self._outbox.loop.add_writer(self._socket.fileno(), self._drain)
+            self.backlog += memoryview(chunk)[sent:]
+            self._outbox.backlog_bytes += len(chunk) - sent
+
+    def close(self, linger: float = 0.0) -> None:
+        """Write what can be written within `linger` seconds and hang up, without calling `on_lost`."""
+        if self._closed:
+            return
+        self.flush()
+        self._closed = True
+        self._outbox.loop.remove_reader(self._socket.fileno())
+        self._outbox.loop.remove_writer(self._socket.fileno())
+        with self._socket, contextlib.suppress(OSError):
+            if self.backlog and linger:
+                self._socket.settimeout(linger)
+                self._socket.sendall(self.backlog)
+        self._outbox.backlog_bytes -= len(self.backlog)
+        self.backlog.clear()
+
+    def _write(self, chunk: bytes | bytearray) -> int:
+        try:
+            return self._socket.send(chunk)
+        except BlockingIOError:
+            return 0
+        except OSError:  # the other end is gone; reading finds that out, after the last packets that it sent
+            return len(chunk)
+
+    def _drain(self) -> None:
+        sent = self._write(self.backlog)
+        del self.backlog[:sent]
+        self._outbox.backlog_bytes -= sent
+        if not self.backlog:
+            self._outbox.loop.remove_writer(self._socket.fileno())
+
+    def _read(self) -> None:
+        try:
+            chunk = self._socket.recv(self._read_bytes)
+            frames = self._framer.feed(chunk)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            return self._lose(explain(error))
+        except Malformed as error:
+            self._outbox.drops.count("malformed", detail=f"{error}; closing that connection")
+            return self._lose(f"it sent {error}")
+        if not chunk:
+            return self._lose("it closed the connection")
+        if frames:
+            least, most = _READ_BYTES
+            self._read_bytes = max(least, min(most, len(chunk) * _READ_PACKETS // len(frames)))
+        self._outbox.due = True
+        try:
+            for frame in frames:
+                if not self._closed:
+                    self._on_frame(frame)
+        finally:
+            self._outbox.flush()
+        return None
+
+    def _lose(self, why: str) -> None:
+        self.close()
+        self._on_lost(why)
+
+
+class Dialer:
+    """Keeps one connection to an address for ever. While there is none, what is sent is lost."""
+
+    def __init__(
+        self,
+        address: Address,
+        outbox: Outbox,
+        on_frame: Callable[[bytes], None],
+        on_change: Callable[[Stream | None], None],
+    ) -> None:
+        self._address = address
+        self._outbox = outbox
+        self._on_frame = on_frame
+        self._on_change = on_change
+        self._stream: Stream | None = None
+        self._warned = False
+        self._task = outbox.loop.create_task(self._run())
+
+    def send(self, frame: bytes) -> None:
+        if self._stream is None:
+            self._outbox.drops.count("not connected", routine=True)
+        else:
+            self._stream.send(frame)
+
+    def close(self, linger: float = 0.0) -> None:
+        self._task.cancel()
+        if self._stream is not None:
+            self._stream.close(linger)
+            self._stream = None
+
+    async def _run(self) -> None:
+        loop = self._outbox.loop
+        first, longest = _RETRY_SECONDS
+        delay, waiting_since = first, loop.time()
+        while True:
+            try:
+                sock = await _connect(self._address)
+            except OSError as error:
+                why = explain(error)
+            else:
+                started = loop.time()
+                why = await self._use(sock)
+                if loop.time() - started > longest:  # one that hangs up at once is not dialled ever faster
+                    delay, waiting_since, self._warned = first, loop.time(), False
+            if not self._warned and loop.time() - waiting_since > _QUIET_SECONDS:
+                self._warned = True
+                log.warning("waiting for the forwarder at %s: %s; is it running?", self._address, why)
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, longest)
+
+    async def _use(self, sock: socket.socket) -> str:
+        log.log(logging.INFO if self._warned else logging.DEBUG, "connected to the forwarder at %s", self._address)
+        lost: asyncio.Queue[str] = asyncio.Queue()
+
+        def on_lost(why: str) -> None:
+            self._stream = None
+            lost.put_nowait(why)
+            self._on_change(None)
+
+        self._stream = Stream(sock, self._outbox, self._on_frame, on_lost)
+        try:
+            self._on_change(self._stream)
+        except Exception as error:  # reported like that of any other callback, and not the end of redialling
+            self._outbox.loop.call_exception_handler({"message": "Exception on connecting", "exception": error})
+        return await lost.get()
+
+
+def explain(error: OSError) -> str:
+    if isinstance(error, socket.gaierror):
+        return str(error.strerror)
+    return os.strerror(error.errno) if error.errno else str(error) or "no answer"
+
+
+async def resolve(address: Address) -> list[tuple[int, Any]]:
+    """The family and socket address of each host that `address` names. Only a name costs a thread."""
+    host, port, family, kind = address.host, address.port, address.family, address.socket_type
+    try:
+        found = socket.getaddrinfo(host, port, family, kind, flags=socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, family=family, type=kind)
+    return list(dict.fromkeys((entry[0], entry[4]) for entry in found))
+
+
+async def _connect(address: Address) -> socket.socket:
+    failure = OSError("it has no address")
+    for family, where in [(socket.AF_UNIX, address.host)] if address.protocol == "unix" else await resolve(address):
+        try:
+            with contextlib.ExitStack() as unless_connected:
+                sock = unless_connected.enter_context(socket.socket(family))
+                sock.setblocking(False)
+                if family == socket.AF_UNIX:
+                    sock.connect(where)  # succeeds or fails at once; asyncio mistakes a full backlog for success
+                else:
+                    async with asyncio.timeout(_CONNECT_SECONDS):
+                        await asyncio.get_running_loop().sock_connect(sock, where)
+                    if sock.getsockname() == sock.getpeername():  # TCP can reach itself on a free local port
+                        raise ConnectionRefusedError("nothing listens there")
+                unless_connected.pop_all()
+                return sock
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+def _tune(sock: socket.socket) -> None:
+    sock.setblocking(False)
+    with contextlib.suppress(OSError):
+        if sock.family == socket.AF_UNIX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 512 << 10)
+            return
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            if hasattr(socket, option):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)

@@ -1,0 +1,187 @@
+"""The actors behind collections. `collections_history` explains their times."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeAlias
+
+from iceflow.codec.keys.groups import check_keys
+from iceflow.model.errors import GraphError, RecordError
+from iceflow.model.kinds import stored_as
+from iceflow.model.tags import Tag
+from iceflow.operators.basic import Operator
+from iceflow.operators.collections.history import CollectionHistory, Diffs, Rounds, minimal, upper_bound
+
+Logic: TypeAlias = Callable[[Any, Diffs], Diffs]  # from a key and its values to the records that it gives
+
+
+def check_records(records: Collection[Any]) -> None:
+    try:
+        check_keys(records)
+    except RecordError as error:
+        raise RecordError(f"a collection matches removals to additions, so its records must be keys: {error}") from None
+
+
+def check_depth(tag: Tag, depth: int) -> None:
+    if len(tag.loops) != depth:
+        raise GraphError(
+            "a collection cannot be part of a TSet's loop or of a cycle of actors; loop with Collection.iterate"
+        )
+
+
+@stored_as("CollectionJoin")
+class CollectionJoin(Operator):
+    """Takes `(key, (value, diff, is_left))`.
+
+    Two changes meet once, when the second arrives, and their product counts from the first time that has both. Those of
+    an epoch wait until all earlier epochs are complete. In a loop, `Variable` has seen to that.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        check_depth(tag, self._depth)
+        if tag.loops or self.context.is_first(tag):
+            self._match(records, tag)
+        else:
+            self.state.as_list("waiting", tag=tag).extend(records)
+            self.context.notify_when_first(tag)
+
+    def on_first(self, tag: Tag) -> None:
+        self._match(self.state.as_list("waiting", tag=tag).peek_items(), tag)
+        self.state.drop("waiting", tag=tag)
+
+    def _match(self, records: Iterable[Any], tag: Tag) -> None:
+        left, right, now = (
+            CollectionHistory(self.state, "left", tag),
+            CollectionHistory(self.state, "right", tag),
+            tag.loops,
+        )
+        made: defaultdict[Rounds, list[Any]] = defaultdict(list)
+        for key, (value, diff, is_left) in records:
+            for rounds, others in (right if is_left else left).of(key):
+                made[upper_bound(rounds, now)] += [
+                    ((key, (value, other) if is_left else (other, value)), diff * count)
+                    for other, count in others.items()
+                ]
+            (left if is_left else right).add(key, now, [(value, diff)])
+        for rounds, changes in made.items():
+            self.send_by("out", changes, tag.with_(loops=rounds))
+
+
+class CollectionReduce(Operator):
+    """Takes `(key, (value, diff))`, and keeps each key's output equal to `logic` of its input, at every time.
+
+    A key is looked at when its input changes, and from there at each next time at which its history has an entry.
+    Between those times its input and output are constant, so no other round and no other key is visited.
+    """
+
+    def __init__(self, depth: int, kind: str, logic: Logic) -> None:
+        self._depth, self._kind, self._logic = depth, kind, logic
+
+    def describe(self) -> str:
+        return f"{self._kind} of a collection"
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        check_depth(tag, self._depth)
+        self.state.as_list("waiting", tag=tag).extend(records)
+        self.notify_at(tag)
+
+    def on_notify(self, tag: Tag) -> None:
+        inputs, outputs, now = (
+            CollectionHistory(self.state, "input", tag),
+            CollectionHistory(self.state, "output", tag),
+            tag.loops,
+        )
+        sent = []
+        again: defaultdict[Rounds, list[Any]] = defaultdict(list)
+        for key, arrived in self._take_due(tag).items():
+            if arrived:
+                inputs.add(key, now, arrived)
+            later: set[Rounds] = set()
+            values, had = inputs.at(key, now, later), outputs.at(key, now, later)
+            wanted = self._logic(key, values) if values else {}
+            if wanted != had:
+                changes = [(r, diff) for r in had | wanted if (diff := wanted.get(r, 0) - had.get(r, 0))]
+                outputs.add(key, now, changes)
+                sent += changes
+            for rounds in minimal(later):
+                again[rounds].append(key)
+        check_records([record for record, _ in sent])
+        self.send_by("out", sent, tag)
+        for rounds, keys in again.items():
+            self.state.by_key("due", tag=tag.with_(loops=rounds)).update(dict.fromkeys(keys))
+            self.notify_at(tag.with_(loops=rounds))
+
+    def _take_due(self, tag: Tag) -> dict[Any, list[Any]]:
+        """The keys to look at, each with the changes that have come for it."""
+        due = defaultdict[Any, list[Any]](list, {key: [] for key in self.state.by_key("due", tag=tag)})
+        for key, change in self.state.as_list("waiting", tag=tag).peek_items():
+            due[key].append(change)
+        self.state.drop("due", tag=tag)
+        self.state.drop("waiting", tag=tag)
+        return due
+
+
+@stored_as("Variable")
+class Variable(Operator):
+    """The collection that a loop works on: `start` in round 0, and then the body's result of the round before.
+
+    Its changes are added up for each round, so the loop ends when a round changes nothing. All else that enters the
+    loop passes through here too, and an outermost loop admits an epoch only when the one before has come to rest.
+    For that, every instance hears on `epochs` of each epoch in which anything enters.
+    """
+
+    inputs = ("start", "entering", "epochs", "result")
+    outputs = ("out", "entered")
+
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        check_depth(tag, self._depth)
+        if port == "entering":
+            self.state.as_list("entering", tag=tag).extend(records)
+        elif port != "epochs":
+            self.state.by_key("sums", tag=tag).fold(records, operator.add)
+        self.notify_at(tag)
+
+    def on_notify(self, tag: Tag) -> None:
+        if tag == tag.after_rounds():
+            self._admit_next()
+        elif tag.loops[-1]:
+            self._send_sums(tag)
+        elif self._depth > 1 or tag.epoch in self.state.as_set("running"):
+            self._begin(tag)
+        else:
+            waiting = self.state.as_list("waiting")
+            waiting.append((tag.epoch, tag.dimensions))
+            if not self.state.as_set("running"):
+                self._admit_next()
+            elif len(waiting) == 1:
+                self.context.hold(tag)
+
+    def _admit_next(self) -> None:
+        running, waiting, first = self.state.as_set("running"), self.state.as_list("waiting"), self.context.first_tag()
+        running.clear()
+        if waiting:
+            epoch = waiting[0][0]
+            running.add(epoch)
+            self.notify_at(first.with_(epoch=epoch).after_rounds())
+            while waiting and waiting[0][0] == epoch:
+                self._begin(Tag(epoch, first.loops, waiting.pop(0)[1]))
+        self.context.hold(first.with_(epoch=waiting[0][0]) if waiting else None)
+
+    def _begin(self, tag: Tag) -> None:
+        self.send_by("entered", self.state.as_list("entering", tag=tag).peek_items(), tag)
+        self.state.drop("entering", tag=tag)
+        if start := self._send_sums(tag):  # the first result takes its place
+            self.state.by_key("sums", tag=tag.in_round(1)).fold([(r, -diff) for r, diff in start], operator.add)
+            self.notify_at(tag.in_round(1))
+
+    def _send_sums(self, tag: Tag) -> list[tuple[Any, int]]:
+        changes = [change for change in self.state.by_key("sums", tag=tag).peek_items() if change[1]]
+        self.state.drop("sums", tag=tag)
+        self.send_by("out", changes, tag)
+        return changes

@@ -1,0 +1,108 @@
+"""The actor that drives a sink."""
+
+import errno
+import select
+from collections.abc import Awaitable, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+from iceflow.model.kinds import kind_of
+from iceflow.model.tags import Tag
+from iceflow.operators.connectors.source import SourceActor
+from iceflow.runtime.actors.actor import Actor
+from iceflow.runtime.actors.connectors import Sink, files_of
+from iceflow.runtime.actors.program import Program
+from iceflow.runtime.actors.sink_input import SinkInput, providing
+from iceflow.runtime.callbacks.context import RunningContext
+
+READER_CHECK_SECONDS = 0.5
+
+
+class SinkActor(Actor):
+    """Gives a sink what arrives, and commits the sink's position with it.
+
+    When the input has ended, it closes the sink before the commit that says so. A `close` that fails, or is cut short
+    by a kill, then leaves the run unfinished, and is tried again when the run is resumed.
+    """
+
+    outputs = ()
+    state_stays = True
+
+    def __init__(self, sink: Sink[Any], sink_input: SinkInput | None = None) -> None:
+        self.sink = sink
+        self._input = sink_input or SinkInput()
+
+    def describe(self) -> str:
+        return f"sink {kind_of(type(self.sink))}"
+
+    def stored_options(self) -> Mapping[str, object]:
+        return self.sink.stored_options()
+
+    def why_fixed(self) -> str | None:
+        return None if self.sink.splits else "it is a sink with one writer"
+
+    def check(self) -> None:
+        with providing(self._input):
+            self.sink.check()
+
+    def on_start(self) -> Awaitable[None] | None:
+        self._saved = self.state.as_dict("sink")
+        self._unsaved = not self.context.resumed
+        if 1 in files_of(self.sink):
+            self.context.wake_after(READER_CHECK_SECONDS)
+        self._closed = False
+        with providing(self._input):
+            return self.sink.open(self.context, self._saved.get("position"))
+
+    def on_wake(self) -> None:
+        """An idle flow would otherwise learn that nobody reads its output only from its next write."""
+        poll = select.poll()
+        poll.register(1, select.POLLERR)
+        if any(events & select.POLLERR for _, events in poll.poll(0)):
+            raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+        self.context.wake_after(READER_CHECK_SECONDS)
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> Awaitable[None] | None:
+        self._unsaved = True
+        return self.sink.write(records, tag)
+
+    def before_commit(self) -> None:
+        if self._closed:
+            return
+        self._input.ended = not cast(RunningContext, self.context).frontier
+        if self._unsaved or self._input.ended:
+            self._unsaved = False
+            self._saved["position"] = self.sink.flush()
+        if self._input.ended:
+            self._close()
+
+    def after_commit(self) -> None:
+        self._input.commits += 1
+
+    def on_stop(self) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self.sink.close()
+
+
+def with_sink_inputs(program: Program) -> Program:
+    """Tell each sink what kinds of source are upstream of it."""
+    sources = {name: actor.source for name, actor in program.actors.items() if isinstance(actor, SourceActor)}
+    endless = _downstream(program, [name for name, source in sources.items() if source.endless])
+    piped = _downstream(program, [name for name, source in sources.items() if source.is_pipe()])
+    sinks = {
+        name: SinkActor(actor.sink, SinkInput(endless=name in endless, piped=name in piped))
+        for name, actor in program.actors.items()
+        if isinstance(actor, SinkActor)
+    }
+    return replace(program, actors={**program.actors, **sinks})
+
+
+def _downstream(program: Program, actors: list[str]) -> set[str]:
+    reached, latest = set(actors), set(actors)
+    while latest := {edge.target for edge in program.graph.edges if edge.source in latest} - reached:
+        reached |= latest
+    return reached

@@ -1,0 +1,84 @@
+"""Getting records out of a local run, and into a later one: for `collect` and `cache`."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from iceflow.codec.copying import Sharing
+from iceflow.codec.records import decode_records, encode_records, pack, unpack
+from iceflow.model.errors import InputError
+from iceflow.model.kinds import stored_as
+from iceflow.model.tags import Tag
+from iceflow.operators.basic import Operator
+from iceflow.operators.connectors.source import SourceActor
+from iceflow.runtime.actors.actor import Actor, Context
+from iceflow.runtime.actors.connectors import Sink
+from iceflow.store import disk
+
+Batches = Iterable[tuple[Tag, list[Any]]]
+
+
+@stored_as("Spool")
+class ResultSpool(Sink[Any]):
+    """Writes each instance's batches, with their tags, to a file of its own in `directory`, exactly once."""
+
+    splits = False  # not between any number of instances: its reader must know how many files there are
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def open(self, context: Context, position: Any) -> None:
+        disk.make_directories(self._directory, durable=context.durable)
+        self._durable = context.durable
+        self._file = open(self._directory / str(context.instance), "ab", opener=disk.private)  # noqa: SIM115
+        if self._file.tell() < (position or 0):
+            raise InputError(f"{self._file.name} has lost records that were committed; start afresh")
+        self._file.truncate(position or 0)
+        self._file.seek(position or 0)
+
+    def write(self, records: list[Any], tag: Tag) -> None:
+        for part in (pack((tag.epoch, tag.dimensions)), encode_records(records)):
+            self._file.write(len(part).to_bytes(8))
+            self._file.write(part)
+
+    def flush(self) -> int:
+        self._file.flush()
+        if self._durable:
+            os.fsync(self._file.fileno())
+        return self._file.tell()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def spooled(directory: Path, instance: int) -> Iterator[tuple[Tag, list[Any]]]:
+    with (directory / str(instance)).open("rb") as file:
+        while size := file.read(8):
+            epoch, dimensions = unpack(file.read(int.from_bytes(size)))
+            yield Tag(epoch, (), dimensions), decode_records(file.read(int.from_bytes(file.read(8))))
+
+
+class Replay(Operator):
+    """Each instance sends what `batches` gives for its number: what that instance of a cached TSet had."""
+
+    inputs = ()
+    sends_as = Sharing.SHARED  # a worker program keeps the records, and sends them again
+
+    def __init__(self, batches: Callable[[int], Batches], upstream: Mapping[str, Actor]) -> None:
+        """`upstream` has the actors that computed the TSet. Its records keep the epochs of the sources among those."""
+        self._batches = batches
+        self.sources: dict[str, SourceActor] = {}
+        for name, actor in upstream.items():
+            if isinstance(actor, SourceActor):
+                self.sources[name] = actor
+            elif isinstance(actor, Replay):
+                self.sources.update(actor.sources)
+
+    def describe(self) -> str:
+        return "cached"
+
+    def on_start(self) -> None:
+        if not self.context.resumed:
+            for tag, records in self._batches(self.context.instance):
+                self.send_by("out", records, tag)

@@ -1,0 +1,175 @@
+"""Stateless steps, as functions on batches. They run inside the actor that makes their input."""
+
+import inspect
+import reprlib
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from functools import reduce
+from itertools import chain, compress, repeat
+from operator import countOf, iadd
+from sys import getrefcount
+from types import CoroutineType, GeneratorType
+from typing import Any, TypeAlias, cast
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.copying import IMMUTABLE, all_detached, detached, is_table
+from iceflow.codec.keys.equality import as_key
+from iceflow.codec.keys.groups import ALWAYS_KEYS
+from iceflow.model.errors import RecordError
+from iceflow.model.tags import Tag
+from iceflow.operators.calls import is_async, is_one_record
+from iceflow.runtime.actors.program import Role
+
+BatchStep: TypeAlias = Callable[[RecordBatch], RecordBatch | Awaitable[RecordBatch]]
+_Assemble: TypeAlias = Callable[[list[Any], Iterable[Any]], Iterable[Any]]
+
+
+def _count_sole_reference() -> int:
+    """What `getrefcount` gives for an object that only one local variable holds. It depends on Python's version."""
+    unshared = object()
+    return getrefcount(unshared)
+
+
+_SOLE_REFERENCE = _count_sole_reference()
+_PLAIN_LISTS = frozenset({list, tuple})
+
+ROLES: dict[str, Role] = {"filter": "select", "with_time": "select", "flat_map": "expand", "map_batch": "expand"}
+
+# How each step makes its output of its input and of the function's result for each record.
+PER_RECORD: dict[str, _Assemble] = {
+    "map": lambda records, results: results,
+    "flat_map": lambda records, results: reduce(iadd, results, []),
+    "filter": compress,
+    "key_by": lambda records, results: zip(results, records, strict=True),
+}
+
+
+def listing(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, or, if it is an `async def` that yields, one that returns the list of what it yields."""
+
+    async def listed(*arguments: Any, **inputs: Any) -> list[Any]:
+        return [detached(record) async for record in fn(*arguments, **inputs)]
+
+    return listed if inspect.isasyncgenfunction(fn) else fn
+
+
+def detaching(kind: str, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`fn`, with its results copied at once, since they may be objects that it keeps, such as rows of a table."""
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+
+    def copy_of(result: Any) -> Any:
+        if kind == "map":
+            return detached(result)
+        records = list(several_records(kind, result))
+        return all_detached(records) if kind == "map_batch" else list(map(detached, records))
+
+    async def awaiting(result: Awaitable[Any]) -> Any:
+        return copy_of(await result)
+
+    async def async_copying(given: Any) -> Any:
+        return copy_of(await fn(given))
+
+    def copying(given: Any) -> Any:
+        result = fn(given)
+        return awaiting(result) if type(result) is CoroutineType else copy_of(result)
+
+    def copying_one(record: Any) -> Any:
+        result = fn(record)
+        # Most functions that keep an array only compute with it. A new one, which nobody else holds, needs no copy.
+        if type(result) is array:
+            if getrefcount(result) == _SOLE_REFERENCE and result.base is None and not result.dtype.hasobject:
+                return result
+        elif type(result) in IMMUTABLE:
+            return result
+        return awaiting(result) if type(result) is CoroutineType else detached(result)
+
+    return async_copying if is_async(fn) else copying_one if kind == "map" else copying
+
+
+def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
+    assemble = PER_RECORD[kind]
+
+    def finish(batch: RecordBatch, results: list[Any]) -> RecordBatch:
+        if kind == "flat_map" and not _PLAIN_LISTS.issuperset(map(type, results)):
+            results = [list(several_records(kind, result)) for result in results]
+        if kind == "filter" and countOf(map(type, results), bool) < len(results):
+            results = [bool(result) for result in results]  # `compress` would take a StopIteration for the end
+        rows, times = assemble(batch.rows, results), batch.times
+        if times is not None and kind == "flat_map":
+            times = list(chain.from_iterable(map(repeat, times, map(len, results))))
+        elif times is not None and kind == "filter":
+            times = list(compress(times, results))
+        return RecordBatch(rows if type(rows) is list else list(rows), batch.tag, times)
+
+    async def finish_awaiting(batch: RecordBatch, results: list[Any]) -> RecordBatch:
+        return finish(batch, [await result if type(result) is CoroutineType else result for result in results])
+
+    def step(batch: RecordBatch) -> RecordBatch | Awaitable[RecordBatch]:
+        # Not `map`: it would take a StopIteration from `fn` for the end of the batch, and lose the rest.
+        results = [fn(record) for record in batch.rows]
+        # A plain function may return a coroutine. A map's is loud enough, as a record that cannot be sent or used.
+        awaits = CoroutineType in map(type, results[:1] if kind == "map" else results)
+        return finish_awaiting(batch, results) if awaits else finish(batch, results)
+
+    async def async_step(batch: RecordBatch) -> RecordBatch:
+        return finish(batch, [await fn(record) for record in batch.rows])
+
+    return async_step if is_async(fn) else step
+
+
+def per_batch(fn: Callable[[list[Any]], Any]) -> BatchStep:
+    async def awaiting(result: Awaitable[Any], tag: Tag) -> RecordBatch:
+        return RecordBatch(list(several_records("map_batch", await result)), tag)
+
+    def step(batch: RecordBatch) -> RecordBatch | Awaitable[RecordBatch]:
+        if type(result := fn(batch.rows)) is CoroutineType:
+            return awaiting(result, batch.tag)
+        return RecordBatch(list(several_records("map_batch", result)), batch.tag)
+
+    return step
+
+
+def event_times(fn: Callable[[Any], Any]) -> BatchStep:
+    """Return the step of a `with_time`, which puts what `fn` returns for each record into the batch's `times`."""
+    times_of = per_record("map", fn)
+
+    async def awaiting(batch: RecordBatch, times: Awaitable[RecordBatch]) -> RecordBatch:
+        return RecordBatch(batch.rows, batch.tag, (await times).rows)
+
+    def step(batch: RecordBatch) -> RecordBatch | Awaitable[RecordBatch]:
+        times = times_of(batch)
+        if isinstance(times, RecordBatch):
+            return RecordBatch(batch.rows, batch.tag, times.rows)
+        return awaiting(batch, times)
+
+    return step
+
+
+def several_records(kind: str, result: Any) -> Iterable[Any]:
+    """The records that a function of `flat_map` or `map_batch` has given."""
+    if type(result) is GeneratorType and result.gi_code.co_name != "<genexpr>":
+        # It may go on to change what it has yielded.
+        return [record if type(record) in IMMUTABLE else detached(record) for record in result]
+    if type(result) not in _PLAIN_LISTS and is_one_record(result):
+        parts = 'its rows, as with .to_dict("records") or .to_dicts()' if is_table(result) else "list(...) of its parts"
+        raise RecordError(
+            f"the function of {kind} has returned a {type(result).__name__}, which may be meant as one record or as "
+            f"several; put it in a list to keep it whole, or return {parts}"
+        )
+    if not (hasattr(result, "__iter__") or hasattr(result, "__getitem__")):
+        shown = reprlib.repr(result)
+        raise RecordError(f"the function of {kind} must return a list or another iterable, not {shown}") from None
+    return cast(Iterable[Any], result)
+
+
+def keyed_by_value(batch: RecordBatch) -> RecordBatch:
+    """`(record, None)` for a record that can be a key, and else `(a key that stands for it, (record,))`."""
+    records = batch.rows
+    if set(map(type, records)) <= ALWAYS_KEYS:
+        return batch.with_rows([(record, None) for record in records])
+    keys = [as_key(record) for record in records]
+    return batch.with_rows([(k, None if k is record else (record,)) for k, record in zip(keys, records, strict=True)])
+
+
+def keep_first(first: Any, second: Any) -> Any:
+    return first

@@ -1,0 +1,109 @@
+"""The actors behind `join`."""
+
+from itertools import repeat
+from typing import Any
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.copying import Sharing
+from iceflow.model.tags import Tag
+from iceflow.model.times import BEFORE_ALL
+from iceflow.operators.basic import Operator
+from iceflow.state.containers.state_dict import StateDict
+
+
+def _remember(table: StateDict, pairs: list[Any]) -> None:
+    for key, value in pairs:
+        table.setdefault(key, []).append(value)
+
+
+class Join(Operator):
+    """A symmetric hash join: a match is sent as soon as its second half arrives. It never refuses either input.
+
+    A match has the later of its halves' event times; in a left join, that of the left half.
+    """
+
+    inputs = ("left", "right")
+    keyed = True
+    per_tag = "join"
+    sends_as = Sharing.SHARED
+
+    def __init__(self, *, keep_unmatched: bool) -> None:
+        self._keep_unmatched = keep_unmatched
+        self.timed_inputs = ("left",) if keep_unmatched else None  # what has no match needs a time of its own
+
+    def describe(self) -> str:
+        return "left join" if self._keep_unmatched else "join"
+
+    def on_batch(self, port: str, batch: RecordBatch) -> None:
+        records, tag = batch.rows, batch.tag
+        if self.context.timed:
+            times = batch.times or repeat(BEFORE_ALL)
+            records = [(key, (value, time)) for (key, value), time in zip(records, times, strict=False)]
+        matches = self.state.by_key("right" if port == "left" else "left", tag=tag).peek
+        if port == "left":
+            self._send([(key, (ours, theirs)) for key, ours in records for theirs in matches(key, ())], tag)
+        else:
+            self._send([(key, (ours, theirs)) for key, theirs in records for ours in matches(key, ())], tag)
+        _remember(self.state.by_key(port, tag=tag), records)
+        self.notify_at(tag)
+
+    def on_notify(self, tag: Tag) -> None:
+        if self._keep_unmatched:
+            left, right = self.state.by_key("left", tag=tag).peek_items(), self.state.by_key("right", tag=tag)
+            nothing = (None, BEFORE_ALL) if self.context.timed else None
+            self._send([(key, (v, nothing)) for key, values in left if key not in right for v in values], tag)
+        self.state.drop("left", tag=tag)
+        self.state.drop("right", tag=tag)
+
+    def _send(self, matches: list[Any], tag: Tag) -> None:
+        times = None
+        if self.context.timed:
+            times = [max(ours[1], theirs[1]) for _, (ours, theirs) in matches]
+            matches = [(key, (ours[0], theirs[0])) for key, (ours, theirs) in matches]
+        self.send_batch("out", RecordBatch(matches, tag, times))
+
+
+class ConstantJoin(Operator):
+    """A join, inside a loop, with a TSet that is the same in every round: that side is shuffled and indexed once.
+
+    It all arrives in round 0. What the other side sends before that round is complete waits; later rounds never do.
+    """
+
+    inputs = ("varying", "constant")
+    per_tag = "join"
+    sends_as = Sharing.SHARED
+
+    def __init__(self, *, keep_unmatched: bool, swapped: bool) -> None:
+        self._unmatched = (None,) if keep_unmatched else ()
+        self._swapped = swapped
+
+    def describe(self) -> str:
+        return f"{'left ' * len(self._unmatched)}join with a constant {'left' if self._swapped else 'right'} side"
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        first = tag.in_round(0)
+        self.notify_at(tag.after_rounds())
+        if port == "constant":
+            _remember(self.state.by_key("constant", tag=first), records)
+        elif self.state.as_set("complete", tag=first):
+            self._probe(records, tag)
+        else:
+            self.state.as_list("waiting", tag=tag).extend(records)
+            self.notify_at(tag)
+
+    def on_notify(self, tag: Tag) -> None:
+        first = tag.in_round(0)
+        if tag == tag.after_rounds():
+            self.state.drop("constant", tag=first)
+            self.state.drop("complete", tag=first)
+        else:
+            self.state.as_set("complete", tag=first).add(True)
+            self._probe(list(self.state.as_list("waiting", tag=tag).peek_items()), tag)
+            self.state.drop("waiting", tag=tag)
+
+    def _probe(self, records: list[Any], tag: Tag) -> None:
+        matches, unmatched = self.state.by_key("constant", tag=tag.in_round(0)).peek, self._unmatched
+        if self._swapped:
+            self.send_by("out", [(key, (c, v)) for key, v in records for c in matches(key, unmatched)], tag)
+        else:
+            self.send_by("out", [(key, (v, c)) for key, v in records for c in matches(key, unmatched)], tag)

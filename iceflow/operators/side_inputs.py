@@ -1,0 +1,126 @@
+"""The actors behind side inputs."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.copying import Sharing
+from iceflow.model.kinds import stored_as
+from iceflow.model.tags import Tag
+from iceflow.operators.basic import Operator
+from iceflow.runtime.actors.program import Transform, takes_batches
+from iceflow.runtime.output.transforms import apply_step
+
+MakeStep = Callable[[Callable[..., Any]], Callable[[str, str, str], Transform]]
+
+
+def input_port(argument: str) -> str:
+    return f"input {argument}"
+
+
+@stored_as("FirstCopy")
+class FirstCopy(Operator):
+    timed_inputs = None
+
+    def on_batch(self, port: str, batch: RecordBatch) -> None:
+        if self.context.instance == 1:
+            self.send_batch("out", batch)
+
+
+@stored_as("Whole")
+class Whole(Operator):
+    """When its input has ended, sends all of it as one list, at the earliest time, so that any record can use it."""
+
+    def on_start(self) -> None:
+        self.context.hold(self.context.first_tag())
+        self.notify_at(self.context.first_tag().after_input())
+
+    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        self.state.as_list("records").extend(records)
+
+    def on_notify(self, tag: Tag) -> None:
+        self.send_by("out", [list(self.state.as_list("records").peek_items())], self.context.first_tag())
+        self.state.drop("records")
+        self.context.hold(None)
+
+
+class WithInputs(Operator):
+    """Records wait until the cached inputs are here, and, if there are other inputs, until their tag is complete.
+
+    `forms` has what each cached input is to be made into, and None for each other input.
+    The other inputs are those of the record's tag, unless they are `lasting`: then their records of epoch 0 hold for
+    every epoch that has none of its own.
+    """
+
+    timed_inputs = ("records",)
+    rejects = True
+    sends_as = Sharing.SHARED  # results may hold parts of the inputs
+    lasting: Collection[str] = ()  # ports; worked out when the flow is compiled
+
+    def __init__(
+        self,
+        kind: str,
+        fn: Callable[..., Any],
+        make: MakeStep,
+        forms: Mapping[str, Callable[[list[Any]], Any] | None],
+    ) -> None:
+        self.inputs = ("records", *map(input_port, forms))
+        self._kind, self._fn, self._make = kind, fn, make
+        self._forms = {input_port(name): (name, form) for name, form in forms.items() if form is not None}
+        self.by_tag = {input_port(name): name for name, form in forms.items() if form is None}
+
+    def describe(self) -> str:
+        return f"{self._kind} with inputs"
+
+    @property
+    def takes_batches(self) -> bool:
+        """Whether its function gets several records in one call."""
+        return takes_batches(self._make(self._fn)("", "", ""))
+
+    def on_start(self) -> None:
+        stored = self.state.as_dict("cached")
+        self._values = {name: form(stored.peek(port)) for port, (name, form) in self._forms.items() if port in stored}
+
+    def on_batch(self, port: str, batch: RecordBatch) -> None:
+        records, tag = batch.rows, batch.tag
+        if port in self._forms:
+            name, form = self._forms[port]
+            (self.state.as_dict("cached")[port],) = records
+            self._values[name] = form(records[0])
+        elif port in self.lasting:
+            self.state.as_list(port, tag=tag).extend(records)
+            if tag.epoch:  # an actor has moved them to this epoch
+                self.notify_at(tag)
+            return
+        elif self.by_tag:
+            self.state.as_list(port, tag=tag).extend([batch.to_value()] if port == "records" else records)
+            self.notify_at(tag)
+            return
+        else:
+            self.state.as_list("early").append((tag.epoch, tag.loops, tag.dimensions, batch.to_value()))
+        if len(self._values) == len(self._forms):
+            for *when, early in self.state.as_list("early").peek_items():
+                self._apply(self._values, RecordBatch.from_value(early, Tag(*when)))
+            self.state.drop("early")
+        elif self.context.timed and port == "records":
+            self.notify_at(tag)  # which holds the watermark back
+
+    def on_notify(self, tag: Tag) -> None:
+        taken = {}
+        for port in ("records", *self.by_tag):
+            taken[port] = list(self.state.as_list(port, tag=tag).peek_items())
+            if tag.epoch or port not in self.lasting:
+                self.state.drop(port, tag=tag)
+            if port in self.lasting and not taken[port]:
+                taken[port] = list(self.state.as_list(port, tag=tag.with_(epoch=0)).peek_items())
+        if batches := [RecordBatch.from_value(stored, tag) for stored in taken["records"]]:
+            values = self._values | {name: taken[port] for port, name in self.by_tag.items()}
+            self._apply(values, RecordBatch.concat(batches))
+
+    def _apply(self, values: Mapping[str, Any], batch: RecordBatch) -> None:
+        context = self.context
+        step = self._make(partial(self._fn, **values))(context.name, "records", "out")
+        reject = None if context.on_error == "fail" else context.reject
+        for made in apply_step(step, batch, context.wait_for, reject):
+            self.send_batch("out", made)

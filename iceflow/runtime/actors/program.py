@@ -1,0 +1,122 @@
+"""A graph together with the code that it runs."""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from typing import Any, Literal, Protocol, TypeAlias
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.model.errors import ConfigError, IceFlowError
+from iceflow.model.graph import Graph
+from iceflow.model.options import OnError
+from iceflow.model.secrets.redaction import redact_quoted
+from iceflow.runtime.actors.actor import Actor
+
+ERRORS = "errors"  # the output of an actor that diverts bad records
+
+# What a step does to records, which decides when they must be copied or checked.
+Role: TypeAlias = Literal[
+    "map",  # a user's function makes a new record of each
+    "expand",  # a user's function makes any number, among which one object may occur several times
+    "select",  # a user's function looks at each, and the same records go on
+    "route",  # the engine wraps or picks them on their way to the next actor
+    "key",  # likewise, and they must be (key, value) pairs
+]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A stateless step that runs inside its producer: it makes the output `to` of what is sent on `source`."""
+
+    step: str
+    source: str
+    to: str
+    apply: Callable[[RecordBatch], RecordBatch | Awaitable[RecordBatch]]
+    batch: int | None = 2048  # the most records in one call, so that a chain's results stay in the CPU's cache
+    per_record: bool = False  # it treats each record by itself, and looks after their event times
+    role: Role = "map"
+    on_error: OnError = "fail"
+    errors: str | None = None  # the output for the records that it diverts
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        """Its outputs other than `to`."""
+        return () if self.errors is None else (self.errors,)
+
+
+@dataclass(frozen=True)
+class Stamp(Transform):
+    """Gives records event times, and makes their splits' watermark. `apply` returns the raw times in `times`."""
+
+    late: str = ""  # the output for late records
+    unit: str = "s"  # of the times that are numbers
+    lateness: int | None = 0  # in microseconds; None if nothing is late, and windows close when the input ends
+    max_ahead: int | None = None  # in microseconds
+    idle: float | None = None  # in seconds
+    drops_late: bool = False  # late records that no window takes may be dropped
+    defaults: frozenset[str] = frozenset()  # which of `lateness` and `max_ahead` are left to the kind of source
+    heeded: bool = True  # something reads `late`, so late records go there and not on
+    alone: bool = True  # no other instance of the flow gives event times
+    told_of_splits: bool = False  # its source reads several splits on one instance, and sends `SplitNews`
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        return (self.late, *super().sides)
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Like a `Transform`, but it merges the values of equal keys over a whole commit, ahead of a keyed shuffle."""
+
+    step: str
+    source: str
+    to: str
+    merge: Callable[[Any, Any], Any]
+    # Given the records' event times: the time of each one's pane, and the indices of those that must not be merged.
+    # Only values of one pane merge, into `(key, (time, value))`.
+    panes: Callable[[list[int]], tuple[list[int], set[int]]] | None = None
+    sides: tuple[str, ...] = ()
+
+
+Fused: TypeAlias = Transform | Combine
+
+
+def takes_batches(step: Fused) -> bool:
+    """Whether the step is a `map_batch` whose function may get more than one record."""
+    return isinstance(step, Transform) and not step.per_record and step.role != "route" and step.batch != 1
+
+
+@dataclass(frozen=True)
+class Program:
+    graph: Graph
+    actors: Mapping[str, Actor]  # each instance runs a copy
+    fused: Mapping[str, tuple[Fused, ...]] = field(default_factory=dict)
+    timed: Mapping[str, Collection[str]] = field(default_factory=dict)  # each actor's outputs that lead to a window
+
+    def made_public(self) -> "Program":
+        """The same program with no output encrypted, except those of the steps that say `public=False`."""
+        specs = {
+            name: spec if spec.unencrypted == () else replace(spec, unencrypted=spec.outputs)
+            for name, spec in self.graph.actors.items()
+        }
+        return replace(self, graph=replace(self.graph, actors=specs))
+
+    def check(self, actor: str) -> None:
+        """Ask an actor whether it could run on this host."""
+        try:
+            self.actors[actor].check()
+        except ConfigError as error:
+            raise ConfigError(f"actor {actor!r}: {error}") from None
+        except (IceFlowError, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # SystemExit would otherwise end the process as if all were well
+            cause = redact_quoted(f"{type(error).__name__}: {error}")
+            raise ConfigError(f"actor {actor!r}: its check raised {cause}") from error
+
+
+class Runner(Protocol):
+    """Runs a program to its end and returns the report."""
+
+    def __call__(
+        self, program: Program, *, workers: int, state: str | PathLike[str] | None, timeout: float | None
+    ) -> dict[str, Any]: ...

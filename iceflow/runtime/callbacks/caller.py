@@ -1,0 +1,131 @@
+"""Calling an actor's callbacks, and passing on what they send."""
+
+import copy
+from collections.abc import Callable, Collection
+from typing import Any
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.copying import Sharing
+from iceflow.model.errors import GraphError
+from iceflow.model.splits import SplitNews
+from iceflow.model.tags import Tag
+from iceflow.runtime.actors.actor import Actor, BatchActor, attach
+from iceflow.runtime.actors.failure import StepError
+from iceflow.runtime.callbacks import randomness
+from iceflow.runtime.callbacks.context import RunningContext
+from iceflow.runtime.output.fusion import Fusion
+from iceflow.runtime.progress.notifications import NotificationKind
+from iceflow.runtime.progress.watermarks import Watermarks
+
+
+class CallbackCaller:
+    """Runs one instance's own copy of `prototype`. Records that it sends on `timed_outputs` get event times."""
+
+    def __init__(
+        self,
+        prototype: Actor,
+        context: RunningContext,
+        fusion: Fusion,
+        watermarks: Watermarks,
+        timed_outputs: Collection[str],
+    ) -> None:
+        self.batches_sent = 0
+        self._prototype = prototype
+        self._context = context
+        self._fusion = fusion
+        self._watermarks = watermarks
+        self._timed_outputs = timed_outputs
+        self._actor: Actor | None = None
+
+    @property
+    def actor(self) -> Actor:
+        assert self._actor is not None
+        return self._actor
+
+    def start(self, *, muted: bool) -> None:
+        """Copy and start the actor, unless it is running. If `muted`, what `on_start` sends or requests is ignored."""
+        if self._actor is not None:
+            return
+        copies: dict[int, Any] = {}
+        try:
+            actor = copy.deepcopy(self._prototype, copies)
+        except Exception as error:
+            raise GraphError(
+                f"each instance runs a copy of the actor, and it cannot be copied ({error}); "
+                f"create such things in on_start"
+            ) from None
+        context = self._context
+        attach(actor, context)
+        with context.starting(muted=muted, copy_sends=actor.sends_as is None):
+            self.call(context.first_tag(), actor.on_start)
+        # Instances may set themselves up alike from a seed, but must not then draw the same numbers for their records.
+        for generator in randomness.generators_among(copies.values()) if context.instance > 1 else ():
+            randomness.branch(generator, f"instance {context.instance}")
+        self._actor = actor
+
+    def after_commit(self) -> None:
+        if self._actor is not None:
+            self._call_outside_turn(self._actor.after_commit)
+
+    def stop(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor is not None:
+            self._call_outside_turn(actor.on_stop)
+            self._context.prepare_restart()
+
+    def receive(self, port: str, batch: RecordBatch) -> None:
+        """Give the actor a batch. A user's actor gets one event time's records at a time, and its results keep that."""
+        actor, tag = self.actor, batch.tag
+        if batch.times is not None:
+            self._watermarks.received(batch.times, tag)
+        if isinstance(actor, BatchActor):
+            self.call(tag, actor.on_batch, port, batch)
+        elif batch.times is None:
+            self.call(tag, actor.on_recv, port, batch.rows, tag)
+        else:
+            for time, run in batch.by_time():
+                self.call(tag, actor.on_recv, port, run.rows, tag, time=time)
+
+    def notify(self, tag: Tag, kind: NotificationKind) -> None:
+        self.call(tag, self.actor.on_first if kind is NotificationKind.FIRST else self.actor.on_notify, tag)
+        self._context.notifications.done(tag, kind)  # only now, so that asking again in the callback adds nothing
+
+    def notify_all(self) -> None:
+        """Deliver every pending notification in order of time, whether or not it is due."""
+        for tag, kind in sorted(
+            self._context.notifications.requests, key=lambda request: (request[0].time, request[1])
+        ):
+            self.notify(tag, kind)
+
+    def wake_if_holding(self) -> None:
+        """Let an actor that holds a time decide whether it still needs to."""
+        if self._context.held is not None:
+            self.call(None, self.actor.on_wake)
+
+    def call(self, tag: Tag | None, callback: Callable[..., Any], *arguments: Any, time: int | None = None) -> None:
+        """Run a callback that may send at `tag` or later. What it sends gets the event time `time`, if there is one."""
+        context = self._context
+        context.current = tag
+        try:
+            if (result := callback(*arguments)) is not None and hasattr(result, "__await__"):
+                context.wait_for(result)
+        except StepError:  # from an action of a worker program, and it names its own step
+            raise
+        except BaseException as error:
+            raise StepError(context.name, error) from None
+        while context.sends:  # a fused step may add more, by diverting a bad record
+            for port, sent, sent_at in context.take_sends():
+                if isinstance(sent, SplitNews):
+                    self._fusion.announce(sent, sent_at)
+                    continue
+                self.batches_sent += 1
+                batch = self._watermarks.stamp(sent, time, tag) if port in self._timed_outputs else sent.without_times()
+                self._fusion.send(port, batch, self._prototype.sends_as or Sharing.OWNED)
+
+    def _call_outside_turn(self, callback: Callable[[], Any]) -> None:
+        """Run a callback that must not send, since no commit would hold its records."""
+        context = self._context
+        held, output_epoch = context.held, context.output_epoch
+        context.held = context.output_epoch = None
+        self.call(None, callback)
+        context.held, context.output_epoch = held, output_epoch

@@ -1,0 +1,242 @@
+"""The `Context` that a running actor is given."""
+
+import math
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.copying import all_detached, detached, is_table
+from iceflow.codec.records import encode_records
+from iceflow.model.errors import GraphError, IceFlowError, RecordError, nearest
+from iceflow.model.graph import Edge, Graph, InstanceId
+from iceflow.model.input_digests import InputDigests
+from iceflow.model.secrets.redaction import redact_known
+from iceflow.model.splits import SPLITS, SplitNews
+from iceflow.model.tags import MAX_EPOCH, Tag, Time, at_or_before, check_value, first_tag
+from iceflow.net.clock import Clock
+from iceflow.runtime.actors.problems import Losses, Problems
+from iceflow.runtime.actors.program import ERRORS
+from iceflow.runtime.actors.worker import Worker
+from iceflow.runtime.callbacks.wake_ups import WakeUps
+from iceflow.runtime.progress.notifications import NotificationKind, PendingNotifications, is_due
+from iceflow.state.actor_state import State
+from iceflow.stream.protocol.names import RunNames, run_started_at
+from iceflow.stream.pubsub.local_runs import LocalRun
+
+T = TypeVar("T")
+
+Send = tuple[str, RecordBatch | SplitNews, Tag]  # an output, what was sent on it, and at which tag
+
+
+class HostServices(NamedTuple):
+    """What an instance is told of the node that it runs on. See `Context`."""
+
+    durable: bool = False
+    directory: Path | None = None
+    forwarder: str | None = None
+    keyed: bool = False
+    local_run: LocalRun | None = None
+
+
+class RunningContext:
+    """Collects what callbacks ask for, and refuses anything that could make someone's notification early."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        instance: InstanceId,
+        outputs: tuple[str, ...],
+        state: State,
+        notifications: PendingNotifications,
+        names: RunNames,
+        clock: Clock,
+        worker: Worker,
+        host: HostServices,
+    ) -> None:
+        self.name, self.instance = instance
+        self.instances = graph.actors[self.name].instances
+        self.state = state
+        self.resumed = False
+        self.durable, self.directory, self.forwarder, self.keyed, self.local_run = host
+        self.started_at = run_started_at(names.run)
+        self.full = False
+        self.allowance = math.inf
+        self.on_error: str = graph.actors[self.name].on_error
+        self.rejected = 0
+        self.inputs: InputDigests = {}
+        self.timed = any(edge.timed for edge in graph.edges_into(self.name).values())
+        # For the engine:
+        self.names, self.clock, self.worker = names, clock, worker
+        self.current: Tag | None = None  # the running callback's tag
+        self.muted = False  # what is sent or requested now has been committed before
+        self.frontier: list[Time] = []
+        self.held: Time | None = None
+        self.output_epoch: int | None = None  # outside loops, an epoch that no consumer has been told is complete
+        self.sends: list[Send] = []
+        self._copy_sends = True  # so that the actor may go on changing what it has sent
+        self.edges_out: Sequence[Edge] = list(graph.edges_from(self.name).values())
+        self.read_outputs = {edge.output for edge in self.edges_out}  # fused steps add those that they read
+        self.wake_ups = WakeUps()
+        self.counters: dict[str, int | float] = {}
+        self.problems = Problems(self.name, {})
+        self._outputs = outputs
+        self.notifications = notifications
+        self._first = first_tag(graph.dimensions, len(graph.actors[self.name].loops))
+
+    def resume(self, held: Time | None, counters: dict[str, Any], losses: Losses, inputs: InputDigests) -> None:
+        """Continue from what the last commit stored."""
+        self.held, self.counters, self.inputs, self.resumed = held, counters, inputs, True
+        self.problems = Problems(self.name, losses)
+
+    def prepare_restart(self) -> None:
+        """Look to the actor's next start as a new process would."""
+        self.resumed = True
+        self.wake_ups.clear()
+
+    @contextmanager
+    def starting(self, *, muted: bool, copy_sends: bool) -> Iterator[None]:
+        self.muted, self._copy_sends = muted, copy_sends
+        yield
+        self.muted = False
+
+    def begin_turn(self, allowance: float, output_epoch: int | None, *, full: bool) -> None:
+        self.allowance, self.output_epoch, self.full = allowance, output_epoch, full
+
+    def take_sends(self) -> list[Send]:
+        sends, self.sends = self.sends, []
+        return sends
+
+    def now(self) -> float:
+        return self.clock.now()
+
+    def wall(self) -> float:
+        return self.clock.wall()
+
+    def first_tag(self) -> Tag:
+        return self._first
+
+    def send_by(self, port: str, records: Iterable[Any], tag: Tag) -> None:
+        if port not in self._outputs:
+            raise GraphError(f"actor {self.name!r} has no output {port!r}; {nearest(str(port), self._outputs)}")
+        if type(records) is not list and (isinstance(records, str | bytes | dict) or is_table(records)):
+            raise RecordError(f"send_by takes a list of records; put this {type(records).__name__} in one")
+        tag = self._allowed(tag, "send to")
+        if not self.muted and (rows := list(records)):
+            self.sends.append((port, RecordBatch(all_detached(rows) if self._copy_sends else rows, tag), tag))
+
+    def send_batch(self, port: str, batch: RecordBatch) -> None:
+        tag = self._allowed(batch.tag, "send to")
+        if not self.muted and batch.rows:
+            self.sends.append((port, batch if tag is batch.tag else RecordBatch(batch.rows, tag, batch.times), tag))
+
+    def announce_splits(self, news: SplitNews, tag: Tag) -> None:
+        self.sends.append((SPLITS, news, self._allowed(tag, "send to")))
+
+    def notify_at(self, tag: Tag) -> None:
+        self._request(tag, NotificationKind.COMPLETE)
+
+    def notify_when_first(self, tag: Tag) -> None:
+        self._request(tag, NotificationKind.FIRST)
+
+    def is_first(self, tag: Tag) -> bool:
+        return is_due(tag.time, NotificationKind.FIRST, self.frontier) and not self.notifications.has_before(tag.time)
+
+    def hold(self, tag: Tag | None) -> None:
+        if not self.muted:
+            self.held = None if tag is None else self._allowed(tag, "hold").time
+
+    def wake_after(self, seconds: float, *, insist: bool = False) -> None:
+        self.wake_ups.add(self.clock.now() + seconds, insist=insist)
+
+    def count(self, counter: str, amount: int = 1) -> None:
+        if not isinstance(counter, str):
+            raise RecordError(f"a counter's name is text, not {type(counter).__name__}; give str({counter!r})")
+        if not isinstance(amount, Real) or not math.isfinite(amount):
+            raise RecordError(f"the counter {counter!r} can only rise by a finite number, not by {amount!r}")
+        if counter not in ("dropped", "skipped"):
+            self.add_to_counter(str(counter), int(amount) if isinstance(amount, Integral) else float(amount))
+        elif amount:
+            self.count_loss(counter, self.name, "", int(amount))
+
+    def count_loss(self, kind: str, step: str, cause: str, records: int = 1) -> None:
+        self.add_to_counter(kind, records)
+        self.problems.add_loss(kind, step, records, cause)
+
+    def report_problem(self, kind: str, message: str) -> None:
+        self.problems.report(str(kind), str(message))
+
+    def clear_problem(self, kind: str) -> None:
+        self.problems.clear(kind)
+
+    def wait_for(self, result: Awaitable[T]) -> T:
+        return self.worker.wait_for(result)
+
+    def reject(self, record: Any, error: BaseException) -> None:
+        if self.on_error == "fail":
+            raise error
+        self.rejected += 1
+        times = [time for time in (self.held, *self.frontier) if time is not None]
+        times += [] if self.output_epoch is None else [(self.output_epoch, ())]
+        tag = self.current or (Tag(*times[0], self._first.dimensions) if times else None)
+        diverted = self.on_error == "divert" and tag is not None and not self.full
+        described = self.bad_record(self.name, record, error, ERRORS if diverted else None)
+        if diverted and tag is not None:
+            self.sends.append((ERRORS, RecordBatch([described], tag), tag))
+
+    def bad_record(self, step: str, record: Any, error: BaseException, errors: str | None) -> dict[str, Any]:
+        """Count it, and return what the output `errors`, if it is diverted to one, is to get."""
+        cause = str(error) if isinstance(error, IceFlowError) else f"{type(error).__name__}: {error}"
+        if errors is None:
+            self.count_loss("skipped", step, cause)
+            return {}
+        self.count("diverted")
+        if errors not in self.read_outputs:
+            self.problems.add_loss("skipped", step, 1, f"nothing reads its `errors`; {cause}")
+        try:
+            encode_records([record])
+        except RecordError:  # between fused steps, any object may pass for a record
+            record = f"{record!r:.1000}"
+        return {"step": step, "record": detached(record), "error": redact_known(cause)}
+
+    def add_to_counter(self, counter: str, amount: Any) -> None:
+        self.counters[counter] = self.counters.get(counter, 0) + amount
+
+    def _request(self, tag: Tag, when: NotificationKind) -> None:
+        tag = self._allowed(tag, "ask for a notification at")
+        if not self.muted:
+            self.notifications.request(tag, when)
+
+    def _allowed(self, tag: Tag, action: str) -> Tag:
+        if tag is self.current and tag is not None:
+            return tag
+        tag = self._completed(tag)
+        rights = [time for time in (self.current.time if self.current else None, self.held) if time is not None]
+        if not any(at_or_before(right, tag.time) for right in rights):
+            limit = f"is before {_words(rights[0])}, which it is at" if rights else "it holds no right to"
+            raise GraphError(f"actor {self.name!r} tried to {action} {_words(tag.time)}, a time that {limit}")
+        return tag
+
+    def _completed(self, tag: Tag) -> Tag:
+        """A tag that was made by hand, such as `Tag(3)`, gets this place's loop counters and the flow's dimensions."""
+        first = self._first
+        if not isinstance(tag, Tag):
+            raise RecordError(f"a tag is an ice.Tag, not {type(tag).__name__}; use the callback's, or tag.with_(...)")
+        if type(tag.loops) is not tuple or len(tag.loops) != len(first.loops):
+            if tag.loops and len(tag.loops) != len(first.loops):
+                raise RecordError(f"actor {self.name!r} is in {len(first.loops)} loops; this tag has {len(tag.loops)}")
+            tag = replace(tag, loops=tuple(tag.loops) or first.loops)
+        if not all(type(n) is int and 0 <= n <= MAX_EPOCH for n in (tag.epoch, *tag.loops)):
+            raise RecordError(f"an epoch or a loop counter is an int from 0 to {MAX_EPOCH}; got {_words(tag.time)}")
+        if type(tag.dimensions) is not tuple or [n for n, _ in tag.dimensions] != [n for n, _ in first.dimensions]:
+            return replace(tag, dimensions=first.with_(**dict(tag.dimensions)).dimensions)  # type: ignore[arg-type]
+        for name, value in tag.dimensions:
+            check_value(name, value)
+        return tag
+
+
+def _words(time: Time) -> str:
+    return f"epoch {time[0]!r}" + (f", loop counters {time[1]}" if time[1] else "")

@@ -1,0 +1,97 @@
+"""What an instance tells of itself in its node's status."""
+
+import time
+from typing import Any, Literal, TypeAlias
+
+from iceflow.model.graph import InstanceId
+from iceflow.net.clock import Clock
+from iceflow.runtime.diagnostics.cpu import ThreadTimes
+from iceflow.runtime.diagnostics.watchdog import Watchdog
+from iceflow.runtime.input_gate import InputGate
+from iceflow.runtime.turn.checkpoint import Checkpoint
+from iceflow.stream.producing.outlet import Outlet
+
+Doing: TypeAlias = Literal["busy", "blocked", "starved"]
+
+
+class Stopwatch:
+    """An instance is busy during a turn, blocked while it has no room for output, and otherwise starved."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._seconds = dict.fromkeys(("busy", "blocked", "starved"), 0.0)
+        self._doing: Doing = "starved"
+        self._since = clock.now()
+        self._thread: ThreadTimes | None = None
+
+    def turn_to(self, doing: Doing) -> None:
+        now = self._clock.now()
+        self._seconds[self._doing] += now - self._since
+        self._doing, self._since = doing, now
+
+    def read(self) -> dict[str, float]:
+        self.turn_to(self._doing)
+        return dict(self._seconds)
+
+    def read_cpu(self, instance: InstanceId) -> dict[str, float | None]:
+        thread = self._thread = self._thread or ThreadTimes(str(instance))
+        return {"cpu_seconds": thread.read(), "process_cpu_seconds": time.process_time() if thread.exists else None}
+
+
+def instance_status(
+    instance: InstanceId,
+    checkpoint: Checkpoint,
+    stopwatch: Stopwatch,
+    watchdog: Watchdog,
+    input_gate: InputGate | None,
+    outlet: Outlet | None,
+) -> dict[str, Any]:
+    inlets, lanes = input_gate.inlets if input_gate else {}, outlet.lanes if outlet else {}
+    ended = {p: inlet for p, inlet in input_gate.ended.items() if p.actor != instance.actor} if input_gate else {}
+    return {
+        "instance": instance.number,
+        "records_in": checkpoint.records_in,
+        "records_out": checkpoint.records_out,
+        "bytes_fetched": input_gate.bytes_fetched if input_gate else 0,
+        "bytes_served": outlet.bytes_served if outlet else 0,
+        "backlog_bytes": sum(lane.backlog_bytes for lane in lanes.values()),
+        "done": checkpoint.finished,
+        "counters": checkpoint.counters,
+        "frontier": checkpoint.frontier,
+        "fixed": checkpoint.why_fixed,
+        "seconds": stopwatch.read(),
+        **stopwatch.read_cpu(instance),
+        "inputs": [
+            {
+                "actor": producer.actor,
+                "instance": producer.number,
+                "records": inlet.records_taken,
+                "bytes": inlet.bytes_fetched,
+                "receive_window": inlet.receive_window if producer in inlets else 0,
+                "held_bytes": inlet.held_bytes if producer in inlets else 0,
+                "round_trip": inlet.fetcher.round_trip,
+                "retries": inlet.fetcher.retries,
+                "behind": max(inlet.reader.known - checkpoint.position(producer).number, 0),
+                "trouble": inlet.trouble if producer in inlets else None,
+                "ended": producer not in inlets,
+                "idle_seconds": watchdog.idle_inputs.seconds.get(producer, 0.0),
+            }
+            for producer, inlet in sorted((ended | inlets).items())
+            if producer.actor != instance.actor or checkpoint.rescaling.rescale is None
+        ],
+        "outputs": [
+            {
+                "actor": consumer.actor,
+                "instance": consumer.number,
+                "backlog_bytes": lane.backlog_bytes,
+                "backlog_records": lane.backlog_records,
+                "records": lane.records,
+                "limit_records": lane.pace and int(lane.pace.limit),
+                "limit_bytes": lane.limit_bytes,
+                "full": lane.full or lane.behind,
+                "unacknowledged_seconds": watchdog.unacknowledged.seconds.get(consumer, 0.0),
+            }
+            for consumer, lane in sorted(lanes.items())
+            if outlet is not None and consumer in outlet.open_lanes
+        ],
+    }

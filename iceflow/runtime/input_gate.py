@@ -1,0 +1,237 @@
+"""All that one instance reads: its producers' windows and its loop's progress, and its reports on both."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from iceflow.model.errors import Malformed, StoreError
+from iceflow.model.graph import Graph, InstanceId
+from iceflow.net.clock import Alarm
+from iceflow.net.fetching.ask import Ask
+from iceflow.runtime.flow_control import budgets
+from iceflow.runtime.flow_control.turn_size import TurnSize
+from iceflow.runtime.progress.loops import ProgressUpdate, parse_progress
+from iceflow.runtime.rescale.handover import state_edge
+from iceflow.runtime.rescale.state import Phase
+from iceflow.runtime.turn.checkpoint import Checkpoint, Position
+from iceflow.stream.consuming.inlet import TARGET_SECONDS, Delivery, Inlet
+from iceflow.stream.consuming.reader import Reader
+from iceflow.stream.protocol.head import Head, ask_head
+from iceflow.stream.protocol.names import LogKind
+from iceflow.stream.protocol.numbered import Acknowledgements
+from iceflow.stream.protocol.rescaling import RescaleStage
+from iceflow.stream.protocol.run_network import RunNetwork
+
+_TURN_SHARE = 0.25  # a turn takes input for about this part of the target time,
+_TURN_BYTES = 4 * 2**20  # and at most this,
+_TURN_RECORDS = 200_000  # and this
+_TURN_STATE_BYTES = 2**15  # from each giver, in a turn that keys of its own wait for
+_PROGRESS_ENTRIES = 1024  # fetched but not applied; full: no more are asked for
+_STUCK_SECONDS = 5.0
+
+
+class InputGate:
+    def __init__(
+        self,
+        network: RunNetwork,
+        graph: Graph,
+        instance: InstanceId,
+        checkpoint: Checkpoint,
+        on_ready: Callable[[], None],
+        on_error: Callable[[StoreError], None],
+    ) -> None:
+        self.inlets: dict[InstanceId, Inlet] = {}  # of the streams that have not ended
+        self.ended: dict[InstanceId, Inlet] = {}  # closed, and kept only for their figures
+        self.members: dict[InstanceId, Reader[ProgressUpdate]] = {}
+        self._network = network
+        self._graph = graph
+        self._id = instance
+        self._on_ready = on_ready
+        self._on_error = on_error
+        self._acknowledgements: dict[tuple[InstanceId, LogKind], Acknowledgements] = {}
+        self._progress: list[tuple[InstanceId, int, ProgressUpdate]] = []
+        targets = [budgets.target_seconds(graph, e.source, e.target) for e in graph.edges_into(instance.actor).values()]
+        self._turns = TurnSize(_TURN_SHARE * min((t for t in targets if t < math.inf), default=TARGET_SECONDS))
+        self._closed_bytes = 0
+        self._stuck: dict[tuple[InstanceId, LogKind], int] = {}
+        self._questions: list[Ask] = []
+        self._watch = Alarm(network.clock, self._look_for_stuck_streams)
+        self._rescaling = checkpoint.rescaling
+        self._unwatch: list[Callable[[], None]] = []
+        for producer, position in checkpoint.positions.items():
+            self._acknowledge(producer, "window", position)
+        self._connect(checkpoint)
+        loop = graph.loop_members(instance.actor)
+        for member in (member for spec in loop for member in spec.ids if member != instance):
+            applied, prefix = checkpoint.progress_position(member), network.names.progress(member)
+            self._acknowledge(member, "progress", applied)
+            self.members[member] = Reader(
+                network,
+                member,
+                prefix,
+                applied.number,
+                parse=partial(parse_progress, [len(spec.loops) for spec in loop]),
+                on_entry=partial(self._on_progress, member),
+                room=lambda: _PROGRESS_ENTRIES - len(self._progress),
+            )
+            self._unwatch.append(network.group(loop[0].name).watch(prefix, self.members[member].announced))
+            self.members[member].start()
+        self._watch.within(_STUCK_SECONDS)
+
+    @property
+    def bytes_fetched(self) -> int:
+        readers: list[Inlet | Reader[ProgressUpdate]] = [*self.inlets.values(), *self.members.values()]
+        return self._closed_bytes + sum(reader.bytes_fetched for reader in readers)
+
+    def take_progress(self) -> list[tuple[InstanceId, int, ProgressUpdate]]:
+        taken, self._progress = self._progress, []
+        if len(taken) >= _PROGRESS_ENTRIES // 2:
+            for reader in self.members.values():
+                reader.refill()
+        return taken
+
+    def take_manifests(self, allowance: float) -> list[Delivery]:
+        """A turn's worth of what is ready, from each stream in turn, and no more than `allowance` records if it can."""
+        taken: list[Delivery] = []
+        room, records = min(self._turns.size_bytes, _TURN_BYTES), min(allowance, _TURN_RECORDS)
+        state_bytes = _TURN_BYTES if self._rescaling.is_joining(self._id) else _TURN_STATE_BYTES
+        for giver in self._rescaling.awaited_givers(
+            self._id
+        ):  # the keys of its state are waiting, so it goes by no rate
+            inlet, size_bytes = self.inlets[giver], 0
+            while inlet.ready and size_bytes < state_bytes:
+                taken.append(inlet.take())
+                size_bytes += taken[-1].cost
+        while ready := [p for p, inlet in self.inlets.items() if inlet.ready and self._is_next(p, inlet)]:
+            for producer in ready:
+                inlet = self.inlets[producer] = self.inlets.pop(producer)  # it goes to the back of the queue
+                taken.append(inlet.take())
+                room -= taken[-1].cost
+                records -= taken[-1].manifest.records
+                if room <= 0 or records <= 0:
+                    return taken
+        return taken
+
+    def _is_next(self, producer: InstanceId, inlet: Inlet) -> bool:
+        moved_state = producer.actor == self._id.actor and self._rescaling.phase != Phase.STEADY
+        return not moved_state and self._rescaling.may_take(producer, inlet.next.marker)
+
+    def committed(self, checkpoint: Checkpoint, deliveries: list[Delivery], seconds: float) -> None:
+        """Report what a commit holds, and make room for more. The turn took `seconds`."""
+        turns = self._turns
+        if deliveries:
+            turns.took(sum(d.manifest.records for d in deliveries), sum(d.cost for d in deliveries), seconds)
+        for (producer, log), report in self._acknowledgements.items():
+            position = checkpoint.position(producer) if log == "window" else checkpoint.progress_position(producer)
+            if position.number > report.last:
+                report.chain, report.turn_seconds = position.chain, turns.seconds
+                report.advance(position.number)
+        for delivery in deliveries:
+            inlet = self.inlets[delivery.producer]
+            inlet.rate = None if delivery.producer in self._rescaling.awaited_givers(self._id) else turns.rate
+            inlet.turn_seconds = max(turns.seconds, turns.last_seconds)
+            inlet.release(delivery)
+        if (
+            checkpoint.rescaling != self._rescaling
+            or checkpoint.finished
+            or any(d.manifest.frontier is None for d in deliveries)
+        ):
+            self._connect(checkpoint)
+
+    def close(self) -> None:
+        self._watch.cancel()
+        for unwatch in self._unwatch:
+            unwatch()
+        for question in self._questions:
+            question.cancel()
+        for inlet in self.inlets.values():
+            inlet.close()
+        for reader in self.members.values():
+            reader.close()
+        for report in self._acknowledgements.values():
+            report.close()
+
+    def _connect(self, checkpoint: Checkpoint) -> None:
+        """Read the streams that are open now, and no others. Reports on those that have closed are still served."""
+        me, rescaling = self._id, checkpoint.rescaling
+        graph, self._rescaling = self._graph.resized(rescaling.counts), rescaling
+        known = [*graph.producers(me), *rescaling.awaited_givers(me)] if rescaling.is_active(self._graph, me) else []
+        wanted = [p for p in known if checkpoint.position(p).frontier is not None and not checkpoint.finished]
+        for producer in self.inlets.keys() - wanted:
+            self._closed_bytes += self.inlets[producer].bytes_fetched
+            self.ended[producer] = self.inlets.pop(producer)
+            self.ended[producer].close()
+        for producer in known:
+            if (producer, "window") not in self._acknowledgements:
+                self._acknowledge(producer, "window", checkpoint.position(producer))
+        for producer in wanted:
+            if producer not in self.inlets:
+                self.inlets[producer] = Inlet(
+                    self._network,
+                    producer,
+                    me,
+                    checkpoint.position(producer).number,
+                    budget_bytes=budgets.receive_budget(graph, producer, me),
+                    on_ready=self._on_ready,
+                    target_seconds=budgets.target_seconds(graph, producer.actor, me.actor),
+                    prefetch=budgets.prefetches(graph, producer.actor, me.actor),
+                    check=self._check,
+                )
+                self._watch.within(_STUCK_SECONDS)
+
+    def _acknowledge(self, producer: InstanceId, log: LogKind, committed: Position) -> None:
+        prefix = self._network.names.acknowledgements(self._id, producer, log)
+        self._acknowledgements[producer, log] = Acknowledgements(
+            self._network, prefix, committed.number, committed.chain
+        )
+
+    def _on_progress(self, member: InstanceId, number: int, changes: ProgressUpdate) -> None:
+        self._progress.append((member, number, changes))
+        self._on_ready()
+
+    def _check(self, delivery: Delivery) -> None:
+        edges, depth = self._graph.edges, len(self._graph.actors[delivery.producer.actor].loops)
+        marker, pair = delivery.manifest.marker, (delivery.producer.actor, self._id.actor)
+        if marker is not None and marker.rescale.actor != pair[marker.stage == RescaleStage.SWITCHED]:
+            raise Malformed("a mark about another actor")
+        if marker is not None and self._graph.actors[marker.rescale.actor].fixed:
+            raise Malformed("a mark about an actor that cannot be rescaled")
+        for listing, tag in zip(delivery.manifest.objects, delivery.tags, strict=True):
+            if listing.edge == state_edge(self._graph) and pair[0] == pair[1] and self._rescaling.rescale is not None:
+                continue
+            edge = edges[listing.edge] if listing.edge < len(edges) else None
+            if edge is None or (edge.source, edge.target) != pair:
+                raise Malformed("a window that lists an object for another edge")
+            if len(tag.loops) != depth:
+                raise Malformed("a tag with the wrong number of loop counters")
+
+    def _look_for_stuck_streams(self) -> None:
+        """An entry that exists and never comes may have been collected, on a report that this store has forgotten."""
+        for question in self._questions:
+            question.cancel()
+        readers: dict[tuple[InstanceId, LogKind], Reader[Any]] = {}
+        readers |= {(producer, "window"): inlet.reader for producer, inlet in self.inlets.items()}
+        readers |= {(member, "progress"): reader for member, reader in self.members.items()}
+        behind = {
+            log: r.position for log, r in readers.items() if r.known > r.position and log[0] in self._network.hosts
+        }
+        self._questions = [
+            ask_head(self._network, log[0], partial(self._on_head, *log, readers[log]))
+            for log, position in behind.items()
+            if self._stuck.get(log) == position
+        ]
+        self._stuck = behind
+        if readers:
+            self._watch.within(_STUCK_SECONDS)
+
+    def _on_head(self, producer: InstanceId, log: LogKind, reader: Reader[Any], head: Head) -> None:
+        first = head.lanes.get(str(self._id), [0])[0] if log == "window" else head.progress
+        if head.run == self._network.names.run and first > reader.position + 1:
+            entry = "window" if log == "window" else "progress entry"
+            self._on_error(
+                StoreError(
+                    f"the store of {self._id} ends at {entry} {reader.position} of {producer}, but it has reported "
+                    f"{entry} {first - 1}: it is an older copy. Put the current one back, or start afresh"
+                )
+            )

@@ -1,0 +1,363 @@
+"""One running instance of an actor, as the event loop sees it.
+
+The event loop fetches input and serves output. Turns run on the instance's worker thread, where user code may block.
+This module joins the two: it decides when to take a turn and with what, stores the commit, and then publishes it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from iceflow.model.graph import InstanceId
+from iceflow.net.clock import Alarm
+from iceflow.net.fetching.content_keys import KeyMaker
+from iceflow.runtime.actors.problems import loss_rows
+from iceflow.runtime.actors.program import Program
+from iceflow.runtime.actors.worker import Worker
+from iceflow.runtime.callbacks.context import HostServices
+from iceflow.runtime.callbacks.wake_ups import WakeUp
+from iceflow.runtime.diagnostics.stacks import UserCall, call_in_thread
+from iceflow.runtime.diagnostics.status import Stopwatch, instance_status
+from iceflow.runtime.diagnostics.watchdog import Watchdog
+from iceflow.runtime.flow_control import budgets
+from iceflow.runtime.flow_control.backpressure import Backpressure
+from iceflow.runtime.input_gate import InputGate
+from iceflow.runtime.rescale.state import Phase, RescaleCommand
+from iceflow.runtime.turn.checkpoint import Checkpoint
+from iceflow.runtime.turn.runner import TurnInput, TurnRunner
+from iceflow.store import Store
+from iceflow.stream.producing.layout import LogId
+from iceflow.stream.producing.outlet import Outlet
+from iceflow.stream.producing.writer import Publication
+from iceflow.stream.protocol.run_network import RunNetwork
+
+_HOUSEKEEPING_SECONDS = 0.25  # garbage and progress positions wait this long for a commit that they can join
+_GARBAGE_ROWS = 8  # any turn deletes garbage once there is more than this
+_JOINING_SECONDS = 0.04  # between the turns of an added instance, which only stores things until it has its keys
+_RECHECK_SECONDS = 1.0  # how often it looks whether a full consumer has fallen silent, or its observers have left
+_LEAST_DELAY_SECONDS = 1e-4
+
+
+@dataclass(frozen=True)
+class InstanceResources:
+    """What a node provides for one instance."""
+
+    open_store: Callable[[], Store]
+    worker: Worker
+    host: HostServices = field(default_factory=HostServices)
+    erase: Callable[[], None] = lambda: None  # removes its store, which must be closed, and its files
+    find_call: Callable[[], UserCall | None] | None = None  # for a simulated worker, which has no thread to look at
+
+
+class InstanceListener(Protocol):
+    def on_committed(self, instance: InstanceId, checkpoint: Checkpoint) -> None:
+        """Called, before publishing, for the first commit and for any that finishes, rescales or reads a new input."""
+
+    def on_failed(self, instance: InstanceId, error: BaseException) -> None: ...
+
+
+class _Loaded(NamedTuple):
+    """The parts of an instance that exist only once its store has been read."""
+
+    runner: TurnRunner
+    outlet: Outlet
+    input_gate: InputGate
+
+
+class _StoredTurn(NamedTuple):
+    """What the worker thread hands back to the event loop."""
+
+    committed: tuple[Checkpoint, Publication] | None
+    wake_up: WakeUp | None
+    has_more: bool
+
+
+class Instance:
+    """Takes one turn at a time. While there is no room for output, it takes none that could make any.
+
+    Loop progress, acknowledgements, garbage collection and the rescaling of a consumer go on even without room.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        instance: InstanceId,
+        network: RunNetwork,
+        resources: InstanceResources,
+        listener: InstanceListener,
+    ) -> None:
+        self.id = instance
+        self.checkpoint = Checkpoint()  # as last committed
+        self._program = program
+        self._network = network
+        self._clock = network.clock
+        self._resources = resources
+        self._listener = listener
+        self._store: Store | None = None  # this and the runner are made on the worker thread
+        self._runner: TurnRunner | None = None
+        self._loaded: _Loaded | None = None
+        self._busy = True  # the worker thread is loading, or taking a turn
+        self._halted = False  # it has stopped or failed
+        self._has_more = True  # see `TurnResult`
+        self._listener_knows = False  # of any commit
+        self._was_full = False  # see `TurnInput`
+        self._reads = 1
+        self._rescale: RescaleCommand | None = None
+        self._rescale_is_new = False  # no turn has seen it yet
+        self._housekeeping_at: float | None = None
+        self._wake_up: WakeUp | None = None
+        self._later = Alarm(self._clock, self._schedule)
+        self._soon = Alarm(self._clock, self._schedule)
+        self._backpressure = Backpressure()
+        self._stopwatch = Stopwatch(self._clock)
+        self._turn_started = self._clock.now()
+        self._watchdog = Watchdog(
+            instance.actor,
+            resources.find_call or partial(call_in_thread, str(instance)),
+            is_source=not program.graph.edges_into(instance.actor),
+        )
+        network.endpoint.reserve(network.names.instance(instance))
+        resources.worker.submit(self._load, self._on_loaded, self._fail)
+
+    @property
+    def loaded(self) -> bool:
+        return self._loaded is not None
+
+    @property
+    def observed(self) -> bool:
+        """Whether someone outside the flow is reading its output."""
+        return self._loaded is not None and self._loaded.outlet.observed
+
+    @property
+    def active(self) -> bool:
+        return self.checkpoint.rescaling.is_active(self._program.graph, self.id)
+
+    @property
+    def directory(self) -> Path | None:
+        """Where its store and its files are, if they are on a disk."""
+        return self._resources.host.directory and self._resources.host.directory.parent
+
+    def follow_rescale(self, command: RescaleCommand) -> None:
+        """Take part in a rescale of its own actor, or of a producer or consumer."""
+        if command != self._rescale:
+            self._rescale, self._rescale_is_new = command, True
+            self._schedule_soon()
+
+    def awaited(self) -> dict[InstanceId, str]:
+        """Return the instances that this one is waiting for, each with the words that say why."""
+        if self._loaded is None or self._halted or self.checkpoint.finished:
+            return {}
+        _, outlet, input_gate = self._loaded
+        if self._backpressure.full:
+            return dict.fromkeys(_crowded(outlet), "to take its backlog")
+        if self._busy:
+            return {}
+        return {
+            producer: f"for input ({inlet.trouble})" if inlet.trouble else "for input"
+            for producer, inlet in input_gate.inlets.items()
+        } | dict.fromkeys(input_gate.members, "for progress")
+
+    def look_for_problems(self) -> None:
+        """Let the watchdog look for a turn or a stream that is stuck. The node calls this every few seconds."""
+        now = self._clock.now()
+        self._watchdog.look_at_turn(self._turn_started if self._busy and not self._halted else None, now)
+        if self._loaded is not None and not self._halted:
+            self._watchdog.look_at_streams(self._loaded.input_gate.inlets, self._loaded.outlet.lanes, now)
+
+    def status(self) -> dict[str, Any]:
+        runner, outlet, input_gate = self._loaded or (None, None, None)
+        conditions = [*self._watchdog.conditions(), *(runner.problems.conditions() if runner else ())]
+        return instance_status(self.id, self.checkpoint, self._stopwatch, self._watchdog, input_gate, outlet) | {
+            "problems": conditions if self.active and not self.checkpoint.finished else [],
+            "losses": loss_rows(runner.problems.losses) if runner else [],
+        }
+
+    def stop(self, stopped: Callable[[], None]) -> None:
+        """Let the turn under way end, run `on_stop`, close the store, and then call `stopped`."""
+
+        def finish(_: object) -> None:
+            self._resources.worker.close()
+            stopped()
+
+        self._halted = True
+        self._later.cancel()
+        self._network.endpoint.unserve(self._network.names.instance(self.id))
+        if self._loaded is not None:
+            self._loaded.outlet.close()
+            self._loaded.input_gate.close()
+        self._resources.worker.submit(self._unload, finish, finish)
+
+    # On the worker thread
+
+    def _load(self) -> TurnRunner:
+        resources, network = self._resources, self._network
+        self._store = store = resources.open_store()
+        keys = KeyMaker(network.trust) if network.trust.encrypts else None
+        self._runner = TurnRunner(
+            self._program, self.id, network.names, store, self._clock, resources.worker, resources.host, keys=keys
+        )
+        return self._runner
+
+    def _take_turn(self, runner: TurnRunner, given: TurnInput) -> _StoredTurn:
+        assert self._store is not None
+        commit, has_more = runner.turn(given)
+        if commit is None:
+            return _StoredTurn(None, runner.next_wake_up, has_more)
+        self._store.commit(commit.writes)
+        runner.after_commit()
+        return _StoredTurn((runner.checkpoint.snapshot(), commit.publication), runner.next_wake_up, has_more)
+
+    def _unload(self) -> None:
+        try:
+            if self._runner is not None:
+                self._runner.stop()
+        finally:
+            if self._store is not None:
+                self._store.close()
+
+    # On the event loop
+
+    def _on_loaded(self, runner: TurnRunner) -> None:
+        if self._halted:
+            return
+        assert self._store is not None
+        graph, checkpoint = self._program.graph, runner.checkpoint.snapshot()
+        resumed = checkpoint.writer is not None
+        outlet = Outlet(
+            self._network,
+            self.id,
+            self._store,
+            runner.writer.lasts,
+            lanes=budgets.open_lanes(graph, self.id, checkpoint.rescaling),
+            on_change=self._schedule_soon,
+            on_error=self._fail,
+            loop_members=[member for spec in graph.loop_members(self.id.actor) for member in spec.ids],
+            retain=graph.actors[self.id.actor].retain,
+            resumed=resumed,
+            observed=runner.observed,
+        )
+        input_gate = InputGate(self._network, graph, self.id, checkpoint, self._schedule_soon, self._fail)
+        self._loaded = _Loaded(runner, outlet, input_gate)
+        self._connect_consumers(checkpoint, outlet)
+        if resumed:
+            self._note_commit(checkpoint, outlet)
+        self._busy = False
+        self._schedule()
+
+    def _connect_consumers(self, checkpoint: Checkpoint, outlet: Outlet) -> None:
+        """Open the output streams that fit the numbers of instances in this checkpoint."""
+        initial, rescaling = self._program.graph, checkpoint.rescaling
+        graph = initial.resized(rescaling.counts)
+        outlet.connect(budgets.open_lanes(initial, self.id, rescaling))
+        outlet.instances = graph.actors[self.id.actor].instances
+        self._backpressure, self._reads = Backpressure(), budgets.reads(graph, self.id.actor)
+        if rescaling.is_active(initial, self.id):
+            self._backpressure.rewire(graph, self.id, outlet.lanes)
+
+    def _schedule_soon(self) -> None:
+        """Schedule once the packets that arrived together have all been handled, so that they share a turn."""
+        if not self._busy:
+            self._soon.within(_JOINING_SECONDS if self.checkpoint.rescaling.is_joining(self.id) else 0)
+
+    def _schedule(self) -> None:
+        """Start a turn if there is anything to do, or else set an alarm for when there will be."""
+        if self._busy or self._halted or self._loaded is None:
+            return
+        runner, outlet, input_gate = self._loaded
+        now, full = self._clock.now(), self._backpressure.full
+        self._was_full |= full
+        given = TurnInput(
+            progress=input_gate.take_progress(),
+            rescale=self._rescale,
+            full=full,
+            was_full=self._was_full,
+            list_publicly=outlet.wants_public,
+            observed=outlet.observed,
+        )
+        if full or given.observed:
+            self._later.within(_RECHECK_SECONDS)
+        if not full:
+            given.allowance, given.reads = self._backpressure.begin_turn(), self._reads
+            if self.checkpoint.rescaling.phase != Phase.REPLAYING:  # the stored records come first
+                given.deliveries = input_gate.take_manifests(given.allowance)
+        wake_up = self._wake_up if self.checkpoint.rescaling.has_all_keys else None
+        if wake_up is not None and (wake_up.insists or not full) and self._is_due(wake_up.at, now):
+            given.wake, self._wake_up, self._was_full = True, None, False
+        if self._housekeeping_at is None and (given.progress or outlet.garbage_rows):
+            self._housekeeping_at = now + _HOUSEKEEPING_SECONDS
+        given.must_commit = self._housekeeping_at is not None and self._is_due(self._housekeeping_at, now)
+
+        has_input = bool(given.deliveries or given.progress) or given.wake
+        has_news = self._rescale_is_new or given.observed != runner.observed
+        if not (has_input or has_news or given.must_commit or (self._has_more and not full)):
+            self._stopwatch.turn_to("blocked" if full and not self.checkpoint.finished else "starved")
+            return
+        if given.deliveries or given.must_commit or outlet.garbage_rows > _GARBAGE_ROWS:
+            given.garbage = outlet.take_garbage()
+        given.crowded = [LogId.of(consumer) for consumer in _crowded(outlet)]
+        self._rescale_is_new, self._busy, self._turn_started = False, True, now
+        self._stopwatch.turn_to("busy")
+        self._resources.worker.submit(
+            partial(self._take_turn, runner, given), partial(self._on_turn, given), self._fail
+        )
+
+    def _is_due(self, moment: float, now: float) -> bool:
+        """Whether the moment has come. If it has not, this sets an alarm for it."""
+        if moment > now:
+            self._later.within(max(moment - now, _LEAST_DELAY_SECONDS))
+        return moment <= now
+
+    def _on_turn(self, given: TurnInput, turn: _StoredTurn) -> None:
+        if self._halted:
+            return
+        self._has_more = turn.has_more or (self._has_more and given.full)
+        self._wake_up = turn.wake_up or self._wake_up
+        if turn.committed is not None:
+            self._release(given, *turn.committed)
+        self._busy = False
+        if self.checkpoint.rescaling.is_joining(self.id) and not self._has_more:
+            self._schedule_soon()
+        else:
+            self._schedule()
+
+    def _release(self, given: TurnInput, checkpoint: Checkpoint, publication: Publication) -> None:
+        """Let others see a commit that has been stored: publish its output, and acknowledge its input."""
+        assert self._loaded is not None
+        _, outlet, input_gate = self._loaded
+        before = self.checkpoint
+        self._note_commit(checkpoint, outlet)
+        if checkpoint.rescaling != before.rescaling:
+            self._connect_consumers(checkpoint, outlet)
+        outlet.publish(publication)
+        input_gate.committed(checkpoint, given.deliveries, self._clock.now() - self._turn_started)
+        received, sent = checkpoint.records_in - before.records_in, checkpoint.records_out - before.records_out
+        self._backpressure.end_turn(0 if given.full else received if given.deliveries else sent)
+        if given.garbage or not outlet.garbage_rows:
+            self._housekeeping_at = None
+
+    def _note_commit(self, checkpoint: Checkpoint, outlet: Outlet) -> None:
+        before, self.checkpoint = self.checkpoint, checkpoint
+        outlet.sent, outlet.ended = checkpoint.records_out, checkpoint.finished
+        if checkpoint.finished or not self.active:
+            self._wake_up = None
+        if not self._listener_knows or _milestones(checkpoint) != _milestones(before):
+            self._listener_knows = True
+            self._listener.on_committed(self.id, checkpoint)
+
+    def _fail(self, error: BaseException) -> None:
+        """Take no more turns. The one that failed is not committed, and what earlier ones committed is still served."""
+        if not self._halted:
+            self._halted = True
+            self._listener.on_failed(self.id, error)
+
+
+def _crowded(outlet: Outlet) -> list[InstanceId]:
+    """Return the consumers that should get no more for now."""
+    return [consumer for consumer, log in outlet.lanes.items() if log.full or log.behind]
+
+
+def _milestones(checkpoint: Checkpoint) -> tuple[object, ...]:
+    """Return the parts of a checkpoint that the rest of the run needs to hear of."""
+    return checkpoint.finished, checkpoint.rescaling.settled, checkpoint.input_digests

@@ -1,0 +1,227 @@
+"""Fused steps: the stateless steps that run inside the actor that makes their input, like Flink's chained operators.
+
+Fused steps pass Python objects to each other, where separate actors pass bytes. Results must not depend on which it
+is. So a user's function only ever gets records that nobody else holds, and they are copied first wherever needed.
+"""
+
+from collections.abc import Awaitable, Collection, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.copying import Sharing, without_repeats
+from iceflow.codec.keys.groups import check_keys, keys_of
+from iceflow.codec.records import encode_records
+from iceflow.model.errors import RecordError
+from iceflow.model.graph import Edge
+from iceflow.model.splits import SplitNews
+from iceflow.model.tags import Tag
+from iceflow.model.times import LateTime, all_to_micros, event_time, to_seconds
+from iceflow.runtime.actors.failure import StepError
+from iceflow.runtime.actors.program import ERRORS, Combine, Fused, Stamp, Transform
+from iceflow.runtime.output.combining import Combiner
+from iceflow.runtime.output.router import Router
+from iceflow.runtime.output.transforms import apply_step
+from iceflow.runtime.progress.split_clocks import SplitClocks
+
+T = TypeVar("T")
+
+_SHARING_AFTER = {"map": Sharing.OWNED, "expand": Sharing.REPEATED}  # by role; other steps pass their records on
+
+
+class FusionContext(Protocol):
+    """The part of the actor's `RunningContext` that fused steps use."""
+
+    name: str
+    on_error: str
+    edges_out: Sequence[Edge]
+    read_outputs: set[str]
+
+    def now(self) -> float: ...
+
+    def wall(self) -> float: ...
+
+    def wait_for(self, result: Awaitable[T]) -> T: ...
+
+    def count(self, counter: str, amount: int = 1) -> None: ...
+
+    def bad_record(self, step: str, record: Any, error: BaseException, errors: str | None) -> dict[str, Any]: ...
+
+
+class Fusion:
+    """Passes what is sent on an output to the router, and through each fused step that reads that output.
+
+    A step's results are an output of their own, and go the same way. Only `timed_outputs` keep event times.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Fused],
+        timed_outputs: Collection[str],
+        clocks: dict[str, SplitClocks],
+        router: Router,
+        context: FusionContext,
+    ) -> None:
+        self._timed_outputs = timed_outputs
+        self._clocks = clocks
+        self._router = router
+        self._context = context
+        self._combiner = Combiner()
+        self._readers: dict[str, list[Fused]] = {}  # the steps that read each output
+        self._makers: dict[str, Transform] = {}  # the step to blame for an output's bad records, if not the actor
+        for step in steps:
+            self._readers.setdefault(step.source, []).append(step)
+            if isinstance(step, Transform) and (step.role in ("map", "expand") or step.on_error != "fail"):
+                self._makers[step.to] = step
+            elif step.source in self._makers:
+                self._makers[step.to] = self._makers[step.source]
+        context.read_outputs.update(self._readers)
+        self._needs_pairs = self._outputs_to_check(steps)
+
+    def send(self, port: str, batch: RecordBatch, sharing: Sharing = Sharing.OWNED) -> None:
+        maker, steps = self._makers.get(port), self._readers.get(port, [])
+        leaving = batch
+        if port in self._needs_pairs and (sharing is not Sharing.PLAIN or self._needs_pairs[port]):
+            leaving = self._without_unsendable(maker, batch, as_pairs=self._needs_pairs[port])
+        maker_name = maker.step if maker else self._context.name
+        if leaving.rows and self._router.send(port, leaving, maker_name, shared=sharing is Sharing.SHARED):
+            sharing = Sharing.SHARED
+        for step in steps:
+            try:
+                given = leaving if _only_routes(step) else batch
+                self._run(step, given, sharing if step is steps[-1] else Sharing.SHARED)
+            except StepError:
+                raise
+            except BaseException as error:
+                raise StepError(step.step, error) from None
+            if not _calls_function(step):  # it got no copies, so the steps after it may still hold the records
+                sharing = Sharing.SHARED
+
+    def announce(self, news: SplitNews, tag: Tag) -> None:
+        """Tell this instance's `with_time` steps about a source's splits, and those of the actors that follow."""
+        for clocks in self._clocks.values():
+            clocks.learn(news, self._context.now(), self._context.wall())
+        if not news.repeats:
+            self._router.send_split_news(news, tag)
+
+    def flush(self) -> None:
+        """Send on what the combiners hold."""
+        for port, batch in self._combiner.take_all():
+            self.send(port, batch)
+
+    def _run(self, step: Fused, batch: RecordBatch, sharing: Sharing) -> None:
+        if not batch.rows:
+            return
+        if step.to not in self._timed_outputs or isinstance(step, Stamp):
+            batch = batch.without_times()
+        if _calls_function(step) and sharing in (Sharing.SHARED, Sharing.REPEATED):
+            batch = batch.detached() if sharing is Sharing.SHARED else batch.with_rows(without_repeats(batch.rows))
+            sharing = Sharing.OWNED
+        if isinstance(step, Combine):
+            for port, merged in self._combiner.add(step, batch):
+                self.send(port, merged)
+            return
+        reject = None if step.on_error == "fail" else partial(self._reject, step, batch.tag)
+        for results in apply_step(step, batch, self._context.wait_for, reject):
+            if isinstance(step, Stamp):
+                results = self._stamp(step, results)
+            if results.rows:
+                self.send(step.to, results, _SHARING_AFTER.get(step.role, sharing))
+
+    def _reject(self, step: Transform | None, tag: Tag, record: Any, error: Exception) -> None:
+        """Treat a bad record by the `on_error` of `step`, or by the actor's if that is None."""
+        if step is None:
+            name, policy, errors = self._context.name, self._context.on_error, ERRORS
+        else:
+            name, policy, errors = step.step, step.on_error, step.errors or ERRORS
+        if policy == "fail":
+            raise error
+        described = self._context.bad_record(name, record, error, errors if policy == "divert" else None)
+        if policy == "divert":
+            self.send(errors, RecordBatch([described], tag))
+
+    def _stamp(self, step: Stamp, given: RecordBatch) -> RecordBatch:
+        """Return the records that go on from a `with_time`. `given.times` are the raw results of its function."""
+        rows, tag = given.rows, given.tag
+        try:
+            times = all_to_micros(given.times or [], step.unit)
+        except RecordError:
+            rows, times = self._with_valid_times(step, given)
+        late, too_far_ahead = self._clocks[step.to].judge(times, self._context.wall())
+        for at in too_far_ahead:
+            self._reject(step, tag, rows[at], _too_far_ahead(step, times[at]))
+        left_out = set(too_far_ahead)
+        if step.heeded and late:
+            self._context.count("late", len(late))
+            self.send(step.late, RecordBatch([rows[at] for at in late], tag), Sharing.SHARED)
+            left_out.update(late)
+        else:
+            for at, watermark in late.items():
+                times[at] = LateTime(times[at], watermark, step.step)
+        stamped = RecordBatch(rows, tag, times if step.to in self._timed_outputs else None)
+        return stamped.where([at not in left_out for at in range(len(rows))]) if left_out else stamped
+
+    def _with_valid_times(self, step: Stamp, given: RecordBatch) -> tuple[list[Any], list[int]]:
+        rows, times = [], []
+        for record, value in zip(given.rows, given.times or [], strict=True):
+            try:
+                times.append(event_time(value, step.unit))
+                rows.append(record)
+            except RecordError as error:
+                self._reject(step, given.tag, record, error)
+        return rows, times
+
+    def _outputs_to_check(self, steps: Sequence[Fused]) -> dict[str, bool]:
+        """Find the outputs that leave the actor, and whose maker skips or diverts records that cannot be sent.
+
+        Return for each whether its records must also be pairs with a valid key.
+        """
+        readers = [(edge.output, edge.link == "keyed_partition") for edge in self._context.edges_out]
+        readers += [
+            (step.source, isinstance(step, Combine) or step.role == "key") for step in steps if _only_routes(step)
+        ]
+        # What these carry was checked further up, or was made by the engine.
+        exempt = {ERRORS, *(step.to for step in steps if _only_routes(step))}
+        exempt.update(step.errors for step in steps if isinstance(step, Transform) and step.errors)
+        needs_pairs: dict[str, bool] = {}
+        for port, keyed in readers:
+            if port not in exempt and (self._makers.get(port) or self._context).on_error != "fail":
+                needs_pairs[port] = keyed or needs_pairs.get(port, False)
+        return needs_pairs
+
+    def _without_unsendable(self, maker: Transform | None, batch: RecordBatch, *, as_pairs: bool) -> RecordBatch:
+        if _why_unsendable(batch.rows, as_pairs) is None:
+            return batch
+        faults = [_why_unsendable([record], as_pairs) for record in batch.rows]
+        for record, fault in zip(batch.rows, faults, strict=True):
+            if fault is not None:
+                self._reject(maker, batch.tag, record, fault)
+        return batch.where([fault is None for fault in faults])
+
+
+def _only_routes(step: Fused) -> bool:
+    """Whether the step is part of the way to the next actor, rather than one that the flow's author added."""
+    return isinstance(step, Combine) or step.role in ("route", "key")
+
+
+def _calls_function(step: Fused) -> bool:
+    return isinstance(step, Combine) or not _only_routes(step)
+
+
+def _why_unsendable(records: list[Any], as_pairs: bool) -> RecordError | None:
+    try:
+        encode_records(records)
+        if as_pairs:
+            check_keys(keys_of(records))
+    except RecordError as error:
+        return error
+    return None
+
+
+def _too_far_ahead(step: Stamp, time: int) -> RecordError:
+    assert step.max_ahead is not None
+    return RecordError(
+        f"the event time {to_seconds(time)} is more than {to_seconds(step.max_ahead)} s ahead of both the clock and "
+        f"all earlier records, and would make those that follow late; correct it, or give with_time a greater "
+        f'`max_ahead`, or on_error="skip"'
+    )

@@ -1,0 +1,198 @@
+"""Deciding which consumer instances get which records."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.keys.groups import check_keys, group_owners
+from iceflow.model.errors import RecordError
+from iceflow.model.graph import Edge, Graph, InstanceId
+from iceflow.model.splits import SplitNews
+from iceflow.model.tags import Tag, Time
+from iceflow.runtime.actors.failure import StepError
+from iceflow.stream.producing.layout import PUBLIC, LogId
+from iceflow.stream.producing.writer import Writer
+from iceflow.stream.protocol.manifest import ManifestEntry
+
+_WAITING_RECORDS = 100_000  # at this many they are encoded, and wait for the commit as bytes
+
+
+class _OutgoingEdge(NamedTuple):
+    number: int
+    edge: Edge
+    logs: list[LogId]  # one for each instance that this edge leads to
+
+
+@dataclass
+class _Output:
+    """One output of the instance. Edges that need the same objects share them, so each is encoded and stored once."""
+
+    name: str
+    public_number: int | None  # its place among the outputs that observers can read
+    unencrypted: bool
+    whole: list[_OutgoingEdge] = field(default_factory=list)  # the edges that take batches as they are
+    keyed: dict[int, list[_OutgoingEdge]] = field(default_factory=dict)  # the others, by their number of consumers
+    waiting: list[list[RecordBatch]] = field(default_factory=list)  # runs of batches that can be joined
+    waiting_records: int = 0
+    maker: str = ""  # the step that made the waiting records, and is to blame if they cannot be encoded
+    shared: bool = False  # the actor may still change the waiting records
+
+
+class Router:
+    """Turns what an instance sends into objects, and lists each in the manifests of the consumers that are to read it.
+
+    Batches on one edge keep their order. `count_objects` is told of every object, once for each consumer.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        producer: InstanceId,
+        writer: Writer,
+        count_objects: Callable[[Edge, Time, int], None],
+        sent: int,
+    ) -> None:
+        self.sent = sent  # records on the public outputs, since the run began
+        self.consumers: dict[LogId, list[str]] = {}  # those outside its loop, each with the timed outputs that it reads
+        self.writer = writer
+        self._producer = producer
+        self._count_objects = count_objects
+        self._crowded: Collection[LogId] = ()
+        self._list_publicly = False
+        self._next_consumer: dict[int, int] = {}  # for each partition edge, the index of the one whose turn it is
+        self.rewire(graph)
+
+    def rewire(self, graph: Graph) -> None:
+        """Route by this graph from now on. Call it only while no records are waiting."""
+        producer, spec = self._producer, graph.actors[self._producer.actor]
+        inside = graph.loop_or_self(spec.name)
+        self.consumers = {}
+        self._outputs = {
+            port: _Output(
+                port, spec.public.index(port) if port in spec.public else None, port in (spec.unencrypted or ())
+            )
+            for port in spec.outputs
+        }
+        for number, edge in graph.edges_from(producer.actor).items():
+            logs = [LogId.of(c) for c in graph.actors[edge.target].ids if edge.joins(producer.number, c.number)]
+            for log in logs if edge.target not in inside else ():
+                self.consumers.setdefault(log, []).extend([edge.output] if edge.timed else [])
+            output, outgoing = self._outputs[edge.output], _OutgoingEdge(number, edge, logs)
+            if edge.link == "keyed_partition" and len(logs) > 1:
+                output.keyed.setdefault(len(logs), []).append(outgoing)
+                for share in range(len(logs)):
+                    self.writer.open(_partition_name(edge.output, share, len(logs)))
+            else:
+                output.whole.append(outgoing)
+                self.writer.open(edge.output)
+
+    def begin_turn(self, crowded: Collection[LogId], *, list_publicly: bool) -> None:
+        """See `TurnInput` for the arguments."""
+        self._crowded, self._list_publicly = crowded, list_publicly
+
+    @property
+    def waiting_records(self) -> int:
+        return sum(output.waiting_records for output in self._outputs.values())
+
+    def send(self, port: str, batch: RecordBatch, maker: str, *, shared: bool) -> bool:
+        """Keep the batch until `flush`, unless nobody reads this output. Return whether it was kept.
+
+        Records are `shared` if their sender may change them later. It must call `detach` or `flush` before it does.
+        """
+        output = self._outputs[port]
+        if output.public_number is not None:
+            self.sent += len(batch)
+        if not (output.whole or output.keyed or self._is_listed_publicly(output)):
+            return False
+        output.maker, output.shared = maker, shared
+        if output.waiting and output.waiting[-1][0].can_extend(batch):
+            output.waiting[-1].append(batch)
+        else:
+            output.waiting.append([batch])
+        output.waiting_records += len(batch)
+        if output.waiting_records >= _WAITING_RECORDS:
+            self._flush(output)
+        return True
+
+    def send_split_news(self, news: SplitNews, tag: Tag) -> None:
+        """Send the news, after all records so far, on the edges that lead to a `with_time`."""
+        for output in self._outputs.values():
+            if edges := [outgoing for outgoing in output.whole if outgoing.edge.split_news]:
+                self._flush(output)
+                (entry,) = self.writer.put(output.name, RecordBatch(news.as_batch(), tag), shared=len(edges) > 1)
+                for outgoing in edges:
+                    self._list(outgoing.logs[0], outgoing, entry, tag)
+
+    def detach(self) -> None:
+        """Replace the waiting records that are shared by copies."""
+        for output in self._outputs.values():
+            if output.shared:
+                output.waiting = [[batch.detached() for batch in run] for run in output.waiting]
+                output.shared = False
+
+    def flush(self) -> None:
+        """Encode all waiting records, and list their objects."""
+        for output in self._outputs.values():
+            if output.waiting:
+                self._flush(output)
+
+    def _is_listed_publicly(self, output: _Output) -> bool:
+        return self._list_publicly and output.public_number is not None
+
+    def _flush(self, output: _Output) -> None:
+        waiting, output.waiting, output.waiting_records = output.waiting, [], 0
+        try:
+            for batch in map(RecordBatch.concat, waiting):
+                if output.whole or self._is_listed_publicly(output):
+                    self._send_whole(output, batch)
+                for shares, edges in output.keyed.items():
+                    self._send_by_key(output, shares, edges, batch)
+        except RecordError as error:
+            raise StepError(output.maker, error) from None
+
+    def _send_whole(self, output: _Output, batch: RecordBatch) -> None:
+        readers, pieces = 0, 1
+        for _, edge, logs in output.whole:
+            readers += len(logs) if edge.link == "broadcast" else 1
+            if edge.link == "partition":
+                pieces = max(pieces, len(logs))
+            elif edge.link == "keyed_partition":  # one instance takes every key, but refuses what several would
+                try:
+                    check_keys(batch.keys())
+                except RecordError as error:
+                    raise StepError(edge.target, error) from None
+        for entry in self.writer.put(output.name, batch, shared=readers != 1, public=output.unencrypted, pieces=pieces):
+            for outgoing in output.whole:
+                for log in [self._deal(outgoing)] if outgoing.edge.link == "partition" else outgoing.logs:
+                    self._list(log, outgoing, entry, batch.tag)
+            if self._list_publicly and output.public_number is not None:
+                self.writer.list_for(PUBLIC, output.public_number, entry)
+
+    def _send_by_key(self, output: _Output, shares: int, edges: list[_OutgoingEdge], batch: RecordBatch) -> None:
+        try:
+            parts = batch.split_by_key(group_owners(shares), shares)
+        except RecordError as error:
+            raise StepError(edges[0].edge.target, error) from None
+        for share, part in enumerate(parts):
+            if part.rows:
+                partition = _partition_name(output.name, share, shares)
+                for entry in self.writer.put(partition, part, shared=len(edges) > 1, public=output.unencrypted):
+                    for outgoing in edges:
+                        self._list(outgoing.logs[share], outgoing, entry, batch.tag)
+
+    def _deal(self, outgoing: _OutgoingEdge) -> LogId:
+        """Choose the next consumer of a partition edge, round robin. Crowded ones are passed over unless all are."""
+        logs = outgoing.logs
+        first = self._next_consumer.get(outgoing.number, self._producer.number - 1) % len(logs)
+        chosen = next((log for log in logs[first:] + logs[:first] if log not in self._crowded), logs[first])
+        self._next_consumer[outgoing.number] = chosen.number  # numbers count from 1, so this is the next one's index
+        return chosen
+
+    def _list(self, log: LogId, outgoing: _OutgoingEdge, entry: ManifestEntry, tag: Tag) -> None:
+        self.writer.list_for(log, outgoing.number, entry)
+        self._count_objects(outgoing.edge, tag.time, 1)
+
+
+def _partition_name(port: str, share: int, shares: int) -> str:
+    return f"{port}.{share}.{shares}"

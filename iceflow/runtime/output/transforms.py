@@ -1,0 +1,56 @@
+"""Applying a stateless step to a batch, under the step's policy for bad records."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.runtime.actors.program import Transform
+
+WaitFor = Callable[[Awaitable[Any]], Any]
+Reject = Callable[[Any, Exception], None]
+
+
+def apply_step(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: Reject | None) -> Iterator[RecordBatch]:
+    """Yield the step's results, a piece at a time. `reject` gets each record for which the step raises.
+
+    Without `reject`, the exception passes on. A step that works on whole lists is called with the records of one event
+    time at a time, so that its results can be given that time.
+    """
+    if batch.times is not None and not step.per_record:
+        runs = batch.by_time()
+        pieces = [piece.at_time(time) for time, run in runs for piece in apply_step(step, run, wait_for, reject)]
+        if pieces:
+            yield RecordBatch.concat(pieces)
+        return
+    size = step.batch or len(batch) or 1
+    for start in range(0, len(batch), size):
+        # A step that works on whole lists may change its list, so it always gets a new one.
+        part = batch if step.per_record and len(batch) <= size else batch.slice(start, start + size)
+        if reject is None:
+            yield _call(step, part, wait_for)
+        elif results := _call_rejecting(step, part, wait_for, reject):
+            yield RecordBatch.concat(results)
+
+
+def _call(step: Transform, batch: RecordBatch, wait_for: WaitFor) -> RecordBatch:
+    result = step.apply(batch)
+    return result if isinstance(result, RecordBatch) else wait_for(result)
+
+
+def _call_rejecting(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: Reject) -> list[RecordBatch]:
+    if not step.per_record and len(batch) > 1:
+        try:
+            # It gets copies, since the records must be unchanged if they have to be tried again.
+            return [_call(step, batch.slice(0, len(batch)).detached(), wait_for)]
+        except Exception:
+            pass  # go on to find the records that are to blame
+    # A diverted record is passed on as it came, whatever the function did to it before it failed.
+    keep_originals = step.per_record and step.on_error != "skip"
+    results = []
+    for at, record in enumerate(batch.rows):
+        one = batch.slice(at, at + 1)
+        try:
+            results.append(_call(step, one.detached() if keep_originals else one, wait_for))
+        except Exception as error:
+            reject(record, error)
+    return results

@@ -1,0 +1,119 @@
+"""Event time in the splits that one instance reads, for one `with_time` step.
+
+A split's watermark is its greatest time less the step's lateness. Which records are late therefore depends only on
+their order in their own split. The step's watermark is the least of those of the open splits, and never falls.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from iceflow.model.splits import SplitNews
+from iceflow.model.times import BEFORE_ALL, SECOND
+from iceflow.runtime.actors.program import Stamp
+
+_IDLE_STEP_SECONDS = 0.25  # the time of an idle split moves this often, since each move is a commit
+ONLY_SPLIT = ""  # until a source tells of several
+
+
+@dataclass(slots=True)
+class _Split:
+    greatest: int = BEFORE_ALL
+    watermark: int = BEFORE_ALL
+    looked_at: float | None = None  # when it was last found to have nothing, if it has had nothing since
+    quiet: float = 0.0  # seconds of silence that its time has not yet run on by
+    idle: bool = False
+
+
+class Lateness(NamedTuple):
+    """The records of a batch that are not simply on time, by their index."""
+
+    late: dict[int, int]  # each with the watermark that it is behind
+    too_far_ahead: list[int]
+
+
+class SavedSplit(NamedTuple):
+    greatest: int = BEFORE_ALL
+    watermark: int = BEFORE_ALL
+
+
+class SavedSplits(NamedTuple):
+    current: str  # the split that records now come from
+    splits: dict[str, SavedSplit]
+
+
+class SplitClocks:
+    def __init__(self, stamp: Stamp, saved: SavedSplits | None = None) -> None:
+        self._stamp = stamp
+        self._current, splits = saved or SavedSplits(ONLY_SPLIT, {ONLY_SPLIT: SavedSplit()})
+        self._splits = {name: _Split(*times) for name, times in splits.items()}
+
+    def saved(self) -> SavedSplits:
+        splits = {name: SavedSplit(split.greatest, split.watermark) for name, split in self._splits.items()}
+        return SavedSplits(self._current, splits)
+
+    @property
+    def watermark(self) -> int:
+        return min(split.watermark for split in self._splits.values())
+
+    def judge(self, times: list[int], wall: float) -> Lateness:
+        """Advance the current split by the times of its next records. `wall` is the clock, in Unix seconds."""
+        split, verdict = self._split(self._current), Lateness({}, [])
+        lateness, max_ahead = self._stamp.lateness, self._stamp.max_ahead
+        greatest, watermark, now = split.greatest, split.watermark, int(wall * SECOND)
+        for at, time in enumerate(times):
+            if time > greatest:
+                if max_ahead is not None and time > now and time - max_ahead > max(now, greatest):
+                    verdict.too_far_ahead.append(at)
+                    continue
+                greatest = time
+                if lateness is not None and time - lateness > watermark:
+                    watermark = time - lateness
+            elif time < watermark:
+                verdict.late[at] = watermark
+        if len(verdict.too_far_ahead) < len(times):
+            self._splits[self._current] = _Split(greatest, watermark)
+        return verdict
+
+    def learn(self, news: SplitNews, now: float, wall: float) -> None:
+        if news.open:
+            newcomer = self._newcomer()
+            self._splits = {name: self._splits.get(name) or _Split(*newcomer) for name in news.open}
+        if news.current is not None:
+            self._current = news.current
+        if news.open is not None and self._stamp.idle is not None:
+            # While no split is open, the last ones stand in for those to come.
+            for name in news.silent if news.open else self._splits:
+                self._run_on(self._splits[name], now, wall)
+
+    def heard(self) -> None:
+        """The source has had records, or could not look for any. That time is no silence, but only `judge` ends one."""
+        if not self._stamp.told_of_splits:
+            self._split(self._current).looked_at = None
+
+    def found_nothing(self, now: float, wall: float) -> None:
+        if not self._stamp.told_of_splits:
+            self._run_on(self._split(self._current), now, wall)
+
+    def _split(self, name: str) -> _Split:
+        return self._splits.get(name) or self._splits.setdefault(name, _Split(*self._newcomer()))
+
+    def _newcomer(self) -> tuple[int, int]:
+        """A new split starts where the slowest is, since the windows before that may have closed."""
+        return min(split.greatest for split in self._splits.values()), self.watermark
+
+    def _run_on(self, split: _Split, now: float, wall: float) -> None:
+        """Once a split has been silent for long enough, its time runs on at the pace of the clock."""
+        idle, lateness = self._stamp.idle, self._stamp.lateness
+        if idle is None or lateness is None:
+            return
+        if split.looked_at is not None:
+            split.quiet += now - split.looked_at
+        split.looked_at = now
+        if (quiet := split.quiet) < (_IDLE_STEP_SECONDS if split.idle else idle):
+            return
+        split.quiet, split.idle = 0.0, True
+        if split.greatest > BEFORE_ALL:
+            split.greatest += int(quiet * SECOND)
+        elif not self._stamp.alone or len(self._splits) > 1:  # it would hold the other splits back for ever
+            split.greatest = int(wall * SECOND)
+        split.watermark = max(split.watermark, split.greatest - lateness)

@@ -1,0 +1,116 @@
+"""Watermarks. A watermark promises that no later record of a stream has an earlier event time, except a `LateTime`.
+
+A watermark is made where `with_time` runs, by `SplitClocks`. Every other instance passes on the least of those that
+reach it. An actor that keeps records until a notification sends them later, so it holds its output's watermark back
+to the earliest event time among them.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.model.errors import RecordError
+from iceflow.model.tags import Tag, parse_tag, tag_words
+from iceflow.model.times import AFTER_ALL, BEFORE_ALL, LateTime, to_seconds
+from iceflow.runtime.actors.program import Fused, Stamp
+from iceflow.runtime.progress.notifications import PendingNotifications
+from iceflow.runtime.progress.split_clocks import SavedSplits, SplitClocks
+
+
+class SavedSpan(msgspec.Struct, array_like=True, frozen=True):
+    """The least and the greatest event time of one tag's records. The other two fields make the greatest late."""
+
+    least: int
+    greatest: int
+    late_watermark: int = BEFORE_ALL
+    late_step: str | None = None
+
+
+class SavedWatermarks(msgspec.Struct, array_like=True, frozen=True):
+    """It also travels between instances in a rescale, so the order of its fields is part of the protocol."""
+
+    clocks: dict[str, SavedSplits] = {}  # by the output of each `with_time`
+    input: int = BEFORE_ALL
+    output: int = BEFORE_ALL  # never exceeds `input`
+    latest_time: int = BEFORE_ALL  # of all records that have arrived
+    spans: list[tuple[list[bytes], SavedSpan]] = []  # for each tag that awaits a notification, by its words
+
+
+class Watermarks:
+    """The watermarks at one instance's input and output."""
+
+    def __init__(self, steps: Sequence[Fused], saved: SavedWatermarks) -> None:
+        stamps = [step for step in steps if isinstance(step, Stamp)]
+        self.clocks = {stamp.to: SplitClocks(stamp, saved.clocks.get(stamp.to)) for stamp in stamps}
+        self.input, self._output, self._latest_time = saved.input, saved.output, saved.latest_time
+        self._spans = {parse_tag(words): _loaded_span(span) for words, span in saved.spans}
+        self._sources = {step.to: step.source for step in steps}
+
+    def saved(self) -> SavedWatermarks:
+        clocks = {port: clock.saved() for port, clock in self.clocks.items()}
+        spans = [(tag_words(tag), _saved_span(*span)) for tag, span in self._spans.items()]
+        return SavedWatermarks(clocks, self.input, self._output, self._latest_time, spans)
+
+    def received(self, times: Iterable[int], tag: Tag) -> None:
+        times = [*times, *self._spans.get(tag, ())]
+        self._spans[tag] = (min(times), max(times))
+        self._latest_time = max(self._latest_time, int(self._spans[tag][1]))
+
+    def adopt(self, other: SavedWatermarks) -> None:
+        """Hold back whatever another instance did, since some of its keys have come here."""
+        self._output = min(self._output, other.output)
+        self._latest_time = max(self._latest_time, other.latest_time)
+        for words, span in other.spans:
+            self.received(_loaded_span(span), parse_tag(words))
+
+    def stamp(self, batch: RecordBatch, time: int | None, callback_tag: Tag | None) -> RecordBatch:
+        """Return what a callback has sent, with event times.
+
+        Records without times get `time`. If that is None too, they get the greatest time that has arrived with the
+        callback's tag, or else with any tag.
+        """
+        if batch.times is not None:
+            if len(batch.times) != len(batch) or self._is_behind_output(batch.times):
+                raise RecordError(f"each record needs a time, and none before the watermark {to_seconds(self._output)}")
+            return batch
+        if time is None and callback_tag in self._spans:
+            _, time = self._spans[callback_tag]
+        elif time is None:
+            time = max(self._latest_time, self._output)
+        if time == BEFORE_ALL:
+            raise RecordError("it sent records towards a window before it had received any that has an event time")
+        return batch.at_time(time)
+
+    def advance_input(self, watermark: int) -> bool:
+        """Return whether this raises the input's watermark."""
+        before, self.input = self.input, max(self.input, watermark)
+        return watermark > before
+
+    def advance_output(self, notifications: PendingNotifications) -> None:
+        awaited = {tag for tag, _ in notifications.requests} if self._spans else ()
+        self._spans = {tag: span for tag, span in self._spans.items() if tag in awaited}
+        watermark = min([self.input, *(least for least, _ in self._spans.values())])
+        if self._output < watermark < AFTER_ALL:  # only the end of the stream may say that nothing more comes
+            self._output = int(watermark)
+
+    def of_output(self, port: str) -> int:
+        """Return the watermark of the nearest `with_time` that is fused before this output, or else the actor's."""
+        while port not in self.clocks and port in self._sources:
+            port = self._sources[port]
+        return self.clocks[port].watermark if port in self.clocks else self._output
+
+    def _is_behind_output(self, times: list[int]) -> bool:
+        return min(times) < self._output and any(time < self._output and type(time) is not LateTime for time in times)
+
+
+def _saved_span(least: int, greatest: int) -> SavedSpan:
+    if type(greatest) is LateTime:
+        return SavedSpan(int(least), int(greatest), greatest.watermark, greatest.step)
+    return SavedSpan(int(least), greatest)
+
+
+def _loaded_span(span: SavedSpan) -> tuple[int, int]:
+    if span.late_step is None:
+        return span.least, span.greatest
+    return span.least, LateTime(span.greatest, span.late_watermark, span.late_step)

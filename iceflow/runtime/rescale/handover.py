@@ -1,0 +1,225 @@
+"""Moving key groups between two instances of an actor that is being rescaled.
+
+State travels on an ordinary stream from the old owner to the new one. So it leaves the first in one commit and enters
+the second in another, exactly once. After the state comes one last row with the old owner's pending work.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.keys.groups import group_owners
+from iceflow.codec.records import pack, unpack
+from iceflow.model.errors import GraphError
+from iceflow.model.graph import Graph, InstanceId
+from iceflow.model.tags import Tag, Time, parse_tag, tag_words
+from iceflow.runtime.callbacks.context import RunningContext
+from iceflow.runtime.progress.notifications import NotificationKind
+from iceflow.runtime.progress.watermarks import SavedWatermarks, Watermarks
+from iceflow.runtime.rescale.key_usage import KeyUsageCheck
+from iceflow.state.disk import StagedRows
+from iceflow.state.moves import Row, put_in, take_out
+from iceflow.store import Store
+from iceflow.store.batch import WriteBatch
+from iceflow.stream.producing.layout import LogId
+from iceflow.stream.producing.writer import Writer
+from iceflow.stream.protocol.rescaling import Rescale
+
+_PENDING_WORK = b""  # the last row has this where the others name their table
+_EARLY_RECORDS, _GIVEN_HOLDS = "\0early", "\0holds"  # names of on-disk state that no actor can use
+
+
+class _PendingWork(NamedTuple):
+    notifications: list[tuple[list[bytes], NotificationKind]]  # each with the words of its tag
+    held: Time | None
+    watermarks: SavedWatermarks
+
+
+def state_edge(graph: Graph) -> int:
+    """Return the edge number under which a manifest lists moved state. No real edge has it."""
+    return len(graph.edges)
+
+
+class Handover:
+    """Gives and takes key groups for one instance. With `state_stays`, its state is no obstacle to a rescale."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        instance: InstanceId,
+        store: Store,
+        context: RunningContext,
+        watermarks: Watermarks,
+        writer: Writer,
+        key_usage: KeyUsageCheck,
+        *,
+        state_stays: bool,
+    ) -> None:
+        self._id = instance
+        self._edge = state_edge(graph)
+        keyed = [edge.link == "keyed_partition" for edge in graph.edges_into(instance.actor).values()]
+        self._all_input_keyed, self._some_input_keyed = all(keyed), any(keyed)
+        self._context = context
+        self._watermarks = watermarks
+        self._writer = writer
+        self._key_usage = key_usage
+        self._state_stays = state_stays
+        self._state_has_moved = False
+        self._leaving: Iterator[dict[int, list[Row]]] | None = None  # the state that `give` has yet to send
+        self._early = StagedRows(store, _EARLY_RECORDS)
+        self._holds = StagedRows(store, _GIVEN_HOLDS)
+        self._last_early = max((int.from_bytes(key) for key, _ in self._early.rows.scan(b"")), default=0)
+
+    def save(self, writes: WriteBatch) -> None:
+        self._early.save(writes)
+        self._holds.save(writes)
+
+    def take_restart_request(self) -> bool:
+        """Return, once, whether state has come or gone. What the actor derived from it in `on_start` is then stale."""
+        has_moved, self._state_has_moved = self._state_has_moved, False
+        return has_moved
+
+    # State that cannot move
+
+    def why_fixed(self) -> str | None:
+        """Say what the actor has ever done with its state that rules out a rescale."""
+        return self._explain(self._context.state.unkeyed, self._context.state.keyed, self._key_usage.stray)
+
+    def would_strand_state(self) -> bool:
+        """Whether this instance, whose input is not keyed, holds state that no other instance could use."""
+        return not self._some_input_keyed and self._why_stuck() is not None
+
+    def check_giving(self, rescale: Rescale) -> None:
+        """Raise `GraphError` if state must move and cannot.
+
+        The coordinator refuses to rescale such an actor, but the actor may have begun to keep that state since.
+        It can stay behind if no later record needs it, and this instance either goes on or has no more to send.
+        """
+        if self._some_input_keyed:
+            must_move = bool(rescale.takers(self._id.number))
+        else:
+            has_more_to_send = bool(self._context.notifications) or self._context.held is not None
+            must_move = self._id.number > rescale.new and has_more_to_send
+        if must_move and (reason := self._why_stuck()):
+            raise GraphError(
+                f"it was rescaled just as it began to keep state that cannot move: {reason}. To resume this run, have "
+                f"its on_start move or drop that state"
+            )
+
+    def _why_stuck(self) -> str | None:
+        """Like `why_fixed`, but only for the state that the actor has now, committed or not."""
+        self._key_usage.review(self._context.instances)
+        unkeyed, keyed = self._context.state.names_in_use()
+        stray = self._key_usage.stray if self._key_usage.stray in keyed else None
+        return self._explain(next(iter(unkeyed), None), next(iter(keyed), None), stray)
+
+    def _explain(self, unkeyed: str | None, keyed: str | None, stray: str | None) -> str | None:
+        if self._state_stays:
+            return None
+        if unkeyed is not None:
+            return f"it keeps its state {unkeyed!r} under no key; give that a `key`"
+        if keyed is not None and not self._all_input_keyed:
+            return f"it keeps its state {keyed!r} by key, but its input is not a keyed_partition"
+        if stray is not None:
+            return (
+                f"it keeps its state {stray!r} under a key that none of its records had, so that state would not "
+                f"follow the records; use the record's own key, and make any other before the keyed_partition"
+            )
+        return None
+
+    # The old owner's side
+
+    def give(self, rescale: Rescale, deadline: float) -> bool:
+        """Send state to its new owners until the deadline. Return True once all of it has gone."""
+        takers = rescale.takers(self._id.number)
+        if self._leaving is None:
+            self._leaving = self._take_out(rescale, takers) if self._all_input_keyed and takers else iter(())
+        for rows_by_share in self._leaving:
+            for share, rows in rows_by_share.items():
+                self._state_has_moved = True
+                self._send(InstanceId(rescale.actor, share + 1), rows)
+            if self._context.now() > deadline:
+                return False
+        self._leaving = None
+        notifications = [(tag_words(tag), kind) for tag, kind in self._context.notifications.requests]
+        pending = _PendingWork(notifications, self._context.held, self._watermarks.saved())
+        for taker in takers:
+            self._send(taker, [(_PENDING_WORK, None, msgspec.to_builtins(pending, builtin_types=[bytes]))])
+        return True
+
+    def retire(self) -> None:
+        """Drop the pending work of an instance that was scaled away. The new owners have taken it over."""
+        self._context.held = None
+        for tag, kind in self._context.notifications.requests:
+            self._context.notifications.done(tag, kind)
+
+    def _take_out(self, rescale: Rescale, takers: list[InstanceId]) -> Iterator[dict[int, list[Row]]]:
+        """Remove the state that leaves, a part at a time. A share is an instance's number less one.
+
+        An actor may have made up keys in groups that were never routed to it, and whose owners do not read its
+        state. Those keys stay if this instance does, and otherwise go to its first taker.
+        """
+        own_share = self._id.number - 1
+        taking_shares = {taker.number - 1 for taker in takers}
+        fallback = own_share if self._id.number <= rescale.new else takers[0].number - 1
+        shares = [share if share in taking_shares else fallback for share in group_owners(rescale.new)]
+        return take_out(self._context.state, shares, own_share)
+
+    def _send(self, taker: InstanceId, rows: list[Row]) -> None:
+        if rows:
+            for entry in self._writer.put(f"state.{taker.number}", RecordBatch(rows, Tag()), shared=False):
+                self._writer.list_for(LogId.of(taker), self._edge, entry)
+
+    # The new owner's side
+
+    def take(self, rows: list[Row]) -> None:
+        table, _, value = rows[0]
+        if table != _PENDING_WORK:
+            self._state_has_moved = True
+            self._key_usage.trust(key for _, key, _ in rows)
+            put_in(self._context.state, rows)
+            return
+        pending = msgspec.convert(value, _PendingWork)
+        for words, kind in pending.notifications:
+            self._context.notifications.request(parse_tag(words), kind)
+        if pending.held is not None:
+            writes = WriteBatch()
+            writes.put(pending.held[0].to_bytes(8), b"")
+            self._holds.rows.commit(writes)
+        self._watermarks.adopt(pending.watermarks)
+
+    def adopt_holds(self) -> None:
+        """Hold the earliest time that any giver held.
+
+        This waits until all state has come. Before that the actor still runs, and would let go of a hold that is
+        only needed by keys that it does not know of yet.
+        """
+        given: list[Time] = [(int.from_bytes(epoch), ()) for epoch, _ in self._holds.rows.scan(b"")]
+        self._context.held = min(filter(None, (*given, self._context.held)), default=None)
+        writes = WriteBatch()
+        writes.delete_prefix(b"")
+        self._holds.rows.commit(writes)
+
+    def hold_back(self, rescale: Rescale, port: str, batch: RecordBatch) -> RecordBatch:
+        """Return the records of the keys that were here before the rescale, and store the others for later."""
+        if not self._all_input_keyed or not rescale.givers(self._id.number):
+            return batch
+        was_elsewhere = [int(share + 1 != self._id.number) for share in group_owners(rescale.old)]
+        own, early = batch.split_by_key(was_elsewhere, 2)
+        if early:
+            self._last_early += 1
+            writes = WriteBatch()
+            writes.put(self._last_early.to_bytes(8), pack([port, tag_words(batch.tag), early.to_value()]))
+            self._early.rows.commit(writes)
+        return own
+
+    def stored_batches(self) -> Iterator[tuple[str, RecordBatch]]:
+        """Yield what `hold_back` has stored, in order and with its input's name. Each is deleted as it is yielded."""
+        for key, row in self._early.rows.scan(b""):
+            writes = WriteBatch()
+            writes.delete(key)
+            self._early.rows.commit(writes)
+            port, words, records = unpack(row)
+            yield port, RecordBatch.from_value(records, parse_tag(words))

@@ -1,0 +1,95 @@
+"""The checkpoint: the row of an instance's store that says how far the instance has got. Every commit rewrites it."""
+
+from typing import NamedTuple, Self
+
+import msgspec
+
+from iceflow.codec.messages import decode_row, encode
+from iceflow.model.graph import InstanceId
+from iceflow.model.input_digests import InputDigests
+from iceflow.model.tags import Time
+from iceflow.model.times import BEFORE_ALL
+from iceflow.runtime.actors.problems import Losses
+from iceflow.runtime.progress.loops import SavedLoop
+from iceflow.runtime.progress.watermarks import SavedWatermarks
+from iceflow.runtime.rescale.state import RescaleState
+from iceflow.store import Store
+from iceflow.store.batch import WriteBatch
+from iceflow.stream.producing.writer import SavedWriter
+
+_KEY = b"c"
+
+
+class Position(NamedTuple):
+    """How far an instance has read one log: a producer's manifests, or the progress updates of a loop's member."""
+
+    number: int = 0  # of the last entry that was consumed
+    chain: bytes = b""  # that entry's hash, which the next entry must repeat
+    frontier: int | None = 0  # the earliest epoch that may still come; None when the stream has ended
+    watermark: int = BEFORE_ALL
+
+
+_START = Position()
+
+
+class Checkpoint(msgspec.Struct):
+    """The names of the fields are stored, so renaming one needs a migration."""
+
+    # Input
+    positions: dict[InstanceId, Position] = {}  # in each producer's manifests
+    progress_positions: dict[InstanceId, Position] = {}  # in each loop member's progress updates
+    input_epoch: int = 0  # the earliest that may still arrive; once the input has ended, the last one that could
+    input_digests: InputDigests = {}
+
+    # Output
+    held: Time | None = None  # see `Context.hold`
+    frontier: int | None = 0  # the earliest epoch that it may still send; None when it has finished
+    writer: SavedWriter | None = None  # None until the first commit
+
+    # Progress
+    loop: SavedLoop | None = None
+    watermarks: SavedWatermarks = SavedWatermarks()
+
+    # Figures for the run's report
+    records_in: int = 0
+    records_out: int = 0
+    counters: dict[str, int | float] = {}
+    losses: Losses = {}
+
+    # Rescaling. The three names are of the first state that the actor has used in that way.
+    rescaling: RescaleState = msgspec.field(default_factory=RescaleState)
+    unkeyed_state: str | None = None
+    keyed_state: str | None = None
+    stray_state: str | None = None  # kept under a key that none of its records had
+    why_fixed: str | None = None  # why its use of state rules out a rescale
+
+    @property
+    def finished(self) -> bool:
+        return self.frontier is None
+
+    def position(self, producer: InstanceId) -> Position:
+        return self.positions.get(producer, _START)
+
+    def progress_position(self, member: InstanceId) -> Position:
+        return self.progress_positions.get(member, _START)
+
+    def has_ended(self, producer: InstanceId) -> bool:
+        """Whether this producer's stream has been read to its end."""
+        return self.position(producer).frontier is None
+
+    def snapshot(self) -> Self:
+        """Return a copy that the event loop's thread can read while the next turn changes this one."""
+        return msgspec.structs.replace(
+            self,
+            positions=dict(self.positions),
+            progress_positions=dict(self.progress_positions),
+            counters=dict(self.counters),
+        )
+
+    def save(self, writes: WriteBatch) -> None:
+        writes.put(_KEY, encode(self))
+
+    @classmethod
+    def load(cls, store: Store) -> Self | None:
+        row = store.get(_KEY)
+        return None if row is None else decode_row(row, cls)

@@ -1,0 +1,110 @@
+"""An instance's input streams, as a turn sees them: the batches that they bring, and how far they have got."""
+
+from collections.abc import Callable, Iterator
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.model.errors import StoreError
+from iceflow.model.graph import Edge, Graph, InstanceId
+from iceflow.model.splits import SPLITS, split_news_in
+from iceflow.model.tags import MAX_EPOCH, Tag, Time
+from iceflow.model.times import AFTER_ALL
+from iceflow.runtime.rescale.machine import Rescaler
+from iceflow.runtime.turn.checkpoint import Checkpoint, Position
+from iceflow.stream.consuming.inlet import Delivery
+from iceflow.stream.protocol.rescaling import RescaleStage
+
+MOVED_STATE = "iceflow.state"  # stands in for an input's name, in which there is never a dot
+
+
+def diverged(entry: str, instance: InstanceId) -> StoreError:
+    return StoreError(
+        f"{entry} does not continue what {instance} read before: one of their stores was replaced by an older or "
+        f"an empty one. Put the current one back, or start afresh"
+    )
+
+
+class Inputs:
+    """Decodes deliveries, and keeps the checkpoint's positions up to date.
+
+    Each manifest carries its producer's frontier and watermark. Those of producers in the same loop are ignored, since
+    `LoopProgress` accounts for them; it is told of every object that is taken through `count_objects`.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        instance: InstanceId,
+        checkpoint: Checkpoint,
+        rescaler: Rescaler,
+        count_objects: Callable[[Edge, Time, int], None],
+    ) -> None:
+        self._id = instance
+        self._checkpoint = checkpoint
+        self._rescaler = rescaler
+        self._count_objects = count_objects
+        self._edges = graph.edges_into(instance.actor)
+        self._timed_actors = {edge.source for edge in self._edges.values() if edge.timed}
+        self.timed = bool(self._timed_actors)  # some input carries event times
+
+    def frontier(self) -> int | None:
+        """Return the earliest epoch that may still arrive, or None if the input has ended.
+
+        It never falls, although a producer that a rescale has added starts from epoch 0.
+        """
+        checkpoint = self._checkpoint
+        epochs = (checkpoint.position(producer).frontier for producer in self._rescaler.producers)
+        epoch = min([self._rescaler.state.epoch_limit, *(epoch for epoch in epochs if epoch is not None)])
+        if epoch > MAX_EPOCH:
+            return None
+        checkpoint.input_epoch = max(epoch, checkpoint.input_epoch)
+        return checkpoint.input_epoch
+
+    def watermark(self) -> int:
+        """Return the least watermark of the streams that carry event times and have not ended."""
+        positions = [self._checkpoint.position(p) for p in self._rescaler.producers if p.actor in self._timed_actors]
+        watermarks = (position.watermark for position in positions if position.frontier is not None)
+        return min([self._rescaler.state.watermark_limit, *watermarks])
+
+    def batches(self, deliveries: list[Delivery], input_watermark: int) -> Iterator[tuple[str, RecordBatch]]:
+        """Consume the deliveries, and yield their records with the name of the input that they are for.
+
+        Neighbouring objects for one input and tag are joined into one batch.
+        """
+        port, waiting = "", list[RecordBatch]()
+        for delivery in deliveries:
+            self._advance(delivery, input_watermark)
+            for index, entry in enumerate(delivery.manifest.objects):
+                if (edge := self._edges.get(entry.edge)) is None:
+                    yield MOVED_STATE, delivery.batch(index)
+                    continue
+                batch = self._cross(edge, delivery.batch(index))
+                to = SPLITS if edge.split_news and split_news_in(batch.rows) else edge.input
+                if waiting and (to != port or to == SPLITS or not waiting[0].can_extend(batch)):
+                    yield port, RecordBatch.concat(waiting)
+                    waiting = []
+                port = to
+                waiting.append(batch)
+        if waiting:
+            yield port, RecordBatch.concat(waiting)
+
+    def _cross(self, edge: Edge, sent: RecordBatch) -> RecordBatch:
+        """Return the batch as it arrives. An edge into, around or out of a loop changes the tag's loop counters."""
+        tag = sent.tag
+        self._count_objects(edge, tag.time, -1)
+        if edge.keep != len(tag.loops) or edge.push or edge.feedback:
+            tag = Tag(*edge.carry(tag.time), tag.dimensions)
+        return RecordBatch(sent.rows, tag, sent.times if edge.timed else None)
+
+    def _advance(self, delivery: Delivery, input_watermark: int) -> None:
+        checkpoint, producer, manifest = self._checkpoint, delivery.producer, delivery.manifest
+        if manifest.previous != checkpoint.position(producer).chain:
+            raise diverged(f"manifest {delivery.number} of {producer}", self._id)
+        position = Position(delivery.number, delivery.chain, manifest.frontier, manifest.watermark)
+        checkpoint.positions[producer] = position
+        if (marker := manifest.marker) is None:
+            return
+        if marker.stage == RescaleStage.SWITCHED:
+            watermark = manifest.watermark if producer.actor in self._timed_actors else AFTER_ALL
+            self._rescaler.on_switched(producer, marker.rescale, manifest.frontier or 0, watermark)
+        else:
+            self._rescaler.on_moved(producer, marker, checkpoint.input_epoch, input_watermark)

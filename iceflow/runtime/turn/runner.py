@@ -1,0 +1,372 @@
+"""A turn: an instance takes some input, runs its actor's callbacks, and returns one commit with all that they did.
+
+The commit holds the input positions, the state changes, the pending notifications, the progress counts, the new
+objects and the manifests that list them. Whoever drives the turn stores it, calls `after_commit`, and only then
+publishes it. So after a crash a turn has either happened as a whole, or not at all.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.model.errors import FlowError, StoreError
+from iceflow.model.graph import InstanceId
+from iceflow.model.splits import SPLITS, SplitNews
+from iceflow.model.tags import Time
+from iceflow.net.clock import Clock
+from iceflow.net.fetching.content_keys import KeyMaker
+from iceflow.runtime.actors.failure import StepError
+from iceflow.runtime.actors.program import Program
+from iceflow.runtime.actors.worker import Worker
+from iceflow.runtime.callbacks.caller import CallbackCaller
+from iceflow.runtime.callbacks.context import HostServices, RunningContext
+from iceflow.runtime.callbacks.wake_ups import WakeUp
+from iceflow.runtime.flow_control import budgets
+from iceflow.runtime.output.fusion import Fusion
+from iceflow.runtime.output.router import Router
+from iceflow.runtime.progress.loops import LoopProgress, ProgressUpdate
+from iceflow.runtime.progress.notifications import PendingNotifications
+from iceflow.runtime.progress.watermarks import Watermarks
+from iceflow.runtime.rescale.handover import Handover
+from iceflow.runtime.rescale.key_usage import KeyUsageCheck
+from iceflow.runtime.rescale.machine import Rescaler
+from iceflow.runtime.rescale.state import Phase, RescaleCommand
+from iceflow.runtime.turn.checkpoint import Checkpoint, Position
+from iceflow.runtime.turn.inputs import MOVED_STATE, Inputs, diverged
+from iceflow.state.actor_state import State
+from iceflow.store import Store
+from iceflow.store.batch import WriteBatch
+from iceflow.stream.consuming.inlet import Delivery
+from iceflow.stream.producing.layout import PUBLIC, LogId
+from iceflow.stream.producing.writer import Publication, Writer
+from iceflow.stream.protocol.manifest import StreamProgress
+from iceflow.stream.protocol.names import RunNames
+
+# A turn stops delivering notifications at the first of these limits, so that it commits and backpressure can act.
+_TURN_SECONDS = 0.05
+_TURN_NOTIFICATIONS = 1000
+_TURN_OUTPUT_BYTES = 4 * 2**20
+
+_READ_SECONDS = 0.02  # a turn that may read its source several times allows this long for each read
+
+_OBSERVED_KEY = b"l"  # this row exists while someone observes the output, so that a restart does not forget them
+
+
+@dataclass
+class TurnInput:
+    """All that a turn is told about the world outside the instance."""
+
+    deliveries: list[Delivery] = field(default_factory=list)
+    progress: list[tuple[InstanceId, int, ProgressUpdate]] = field(default_factory=list)  # each with its number
+    rescale: RescaleCommand | None = None
+    wake: bool = False  # a wake-up is due
+    reads: int = 1  # how many wake-ups may share this turn, if each asks for the next at once
+    full: bool = False  # there is no room for output, so notifications wait
+    was_full: bool = False  # there has been none at some moment since the last wake-up
+    allowance: float = math.inf  # see `Context.allowance`
+    crowded: Collection[LogId] = ()  # the consumers that a partition link should pass over if it can
+    list_publicly: bool = False  # the public outputs need manifests, for observers or for `retain`
+    observed: bool = False  # someone outside the flow is reading those outputs
+    garbage: list[bytes] = field(default_factory=list)  # the keys of stored output that nobody needs any more
+    must_commit: bool = False  # commit even if only positions in the loop's progress have changed
+
+
+class Commit(NamedTuple):
+    writes: WriteBatch
+    publication: Publication  # what consumers may see once the writes are stored
+
+
+class TurnResult(NamedTuple):
+    commit: Commit | None  # None if nothing has changed
+    has_more: bool  # there is work that needs no input, such as notifications that this turn did not deliver
+
+
+class TurnRunner:
+    """Takes the turns of one instance, on the instance's worker thread. It reads `store`, but never writes to it."""
+
+    def __init__(
+        self,
+        program: Program,
+        instance: InstanceId,
+        names: RunNames,
+        store: Store,
+        clock: Clock,
+        worker: Worker,
+        host: HostServices,
+        *,
+        keys: KeyMaker | None = None,
+    ) -> None:
+        stored = Checkpoint.load(store)
+        saved = self.checkpoint = stored or Checkpoint()
+        graph = program.graph.resized(saved.rescaling.counts)
+        spec, prototype = graph.actors[instance.actor], program.actors[instance.actor]
+        steps, timed_outputs = program.fused.get(spec.name, ()), program.timed.get(spec.name, ())
+        self.observed = store.get(_OBSERVED_KEY) is not None  # as of the last commit
+        self._id = instance
+        self._clock = clock
+        self._changed = stored is None  # something has happened that no commit holds yet
+        self._was_added = instance.number > program.graph.actors[spec.name].instances
+
+        self._notifications = PendingNotifications(store)
+        self._watermarks = Watermarks(steps, saved.watermarks)
+        self._loop = LoopProgress(graph, instance, saved.loop) if spec.loops else None
+        # Not a method: with no cycle of references, a worker program's finished action is freed at once.
+        count_objects = self._loop.count_objects if self._loop else lambda edge, sent_at, change: None
+
+        self._state = State(store, saved.unkeyed_state, saved.keyed_state, trusted=spec.built_in)
+        self._key_usage = KeyUsageCheck(graph, instance, self._state, saved.stray_state)
+        context = self._context = RunningContext(
+            graph, instance, tuple(prototype.outputs), self._state, self._notifications, names, clock, worker, host
+        )
+        if stored is not None:
+            context.resume(saved.held, saved.counters, saved.losses, saved.input_digests)
+        context.frontier = self._loop.frontier() if self._loop else [(saved.input_epoch, ())]
+        self.problems = context.problems
+
+        self.writer = Writer(names, instance, saved.writer, budgets.object_bytes(graph, instance), keys)
+        self._router = Router(graph, instance, self.writer, count_objects, saved.records_out)
+        self._fusion = Fusion(steps, timed_outputs, self._watermarks.clocks, self._router, context)
+        self._caller = CallbackCaller(prototype, context, self._fusion, self._watermarks, timed_outputs)
+
+        self._handover = Handover(
+            graph,
+            instance,
+            store,
+            context,
+            self._watermarks,
+            self.writer,
+            self._key_usage,
+            state_stays=prototype.state_stays,
+        )
+        self._rescaler = Rescaler(
+            program.graph,
+            instance,
+            saved.rescaling,
+            context,
+            self._caller,
+            self._router,
+            self._handover,
+            saved.has_ended,
+        )
+        self._inputs = Inputs(graph, instance, saved, self._rescaler, count_objects)
+        self._has_event_time = bool(timed_outputs or self._inputs.timed or self._watermarks.clocks)
+
+    @property
+    def next_wake_up(self) -> WakeUp | None:
+        return self._context.wake_ups.next
+
+    def turn(self, given: TurnInput) -> TurnResult:
+        checkpoint, rescaler = self.checkpoint, self._rescaler
+        output_epoch = None if self._loop else checkpoint.frontier
+        self._context.begin_turn(given.allowance, output_epoch, full=given.full)
+        self._router.begin_turn(given.crowded, list_publicly=given.list_publicly)
+        self._apply_loop_progress(given.progress)
+        sent_before = self._caller.batches_sent
+        if given.rescale is not None and not checkpoint.finished:
+            rescaler.join_if_added(given.rescale)
+
+        running = not checkpoint.finished and rescaler.is_active
+        try:
+            has_more = running and self._run_actor(given)
+        except (StepError, StoreError, FlowError):
+            raise
+        except Exception as error:  # most often a record or a state that cannot be encoded
+            raise StepError(self._id.actor, error) from None
+
+        progress = self._advance_output(list_publicly=given.list_publicly) if running else {}
+        if given.rescale is not None:
+            rescaler.follow_plan(given.rescale.rescale, progress, was_running=running, finished=checkpoint.finished)
+        rescale_has_moved = rescaler.state != checkpoint.rescaling
+        self._changed |= bool(given.deliveries) or rescale_has_moved or self._caller.batches_sent > sent_before
+        return TurnResult(self._make_commit(given, progress), has_more or (running and rescale_has_moved))
+
+    def after_commit(self) -> None:
+        """Tell the actor that the commits so far are stored, and stop it if it has no more to do."""
+        self._caller.after_commit()
+        if self.checkpoint.finished or not self._rescaler.is_active:
+            self.stop()
+        elif self._rescaler.state.has_all_keys and self._handover.take_restart_request():
+            self.stop()  # the next turn starts it again on the state that it has now, as after a crash
+
+    def stop(self) -> None:
+        self._caller.stop()
+
+    def _apply_loop_progress(self, updates: list[tuple[InstanceId, int, ProgressUpdate]]) -> None:
+        for member, number, update in updates:
+            assert self._loop is not None
+            if update.previous != self.checkpoint.progress_position(member).chain:
+                raise diverged(f"progress entry {number} of {member}", self._id)
+            self._loop.learn(update.changes)
+            self.checkpoint.progress_positions[member] = Position(number, update.chain)
+
+    def _run_actor(self, given: TurnInput) -> bool:
+        """Run the callbacks that are due. Return whether more would be due without further input."""
+        caller, context, rescaler, started = self._caller, self._context, self._rescaler, self._clock.now()
+        # What `on_start` sends was committed before a restart, or was sent by the siblings of an added instance.
+        caller.start(muted=context.resumed or self._was_added)
+        # While keys leave, the actor must not let go of a time that it holds for them.
+        held_for_leaving_keys = context.held if rescaler.state.phase == Phase.GIVING else None
+
+        for port, batch in self._inputs.batches(given.deliveries, self._watermarks.input):
+            if port == MOVED_STATE:
+                self._handover.take(batch.rows)
+            elif port == SPLITS:
+                self._fusion.announce(SplitNews.from_batch(batch.rows), batch.tag)
+            else:
+                self._receive(port, rescaler.hold_back_early_records(port, batch))
+        if not given.full:
+            rescaler.replay(self._receive, deadline=started + _TURN_SECONDS)
+        self._key_usage.received(context.instances)
+        if given.wake:
+            self._wake_while_due(given)
+        if self._inputs.timed and not given.full:
+            self._follow_watermark()
+        has_more = self._deliver_notifications(full=given.full)
+        if not (has_more or given.full):
+            self._changed |= rescaler.wind_up_if_leaving()
+        caller.call(None, caller.actor.before_commit)
+        self._key_usage.review(context.instances)
+
+        if held_for_leaving_keys is not None:
+            context.held = min(held_for_leaving_keys, context.held or held_for_leaving_keys)
+        self._update_frontier()
+        if rescaler.state.phase != Phase.STEADY:
+            caught_up = not (has_more or given.full or self._notifications.peek(context.frontier))
+            has_more |= rescaler.advance(started, caught_up=caught_up)
+        return has_more
+
+    def _receive(self, port: str, batch: RecordBatch) -> None:
+        if batch.rows:
+            self.checkpoint.records_in += len(batch.rows)
+            self._key_usage.receiving(port, batch.rows, self._context.instances)
+            self._caller.receive(port, batch)
+
+    def _wake_while_due(self, given: TurnInput) -> None:
+        """Wake the actor, and again while it asks for that at once and one more read would fit the allowance."""
+        sent_before, deadline = self._router.sent, self._clock.now() + _READ_SECONDS * given.reads
+        for reads in range(1, given.reads + 1):
+            self._wake(was_full=given.was_full)
+            wake_up, sent = self.next_wake_up, self._router.sent - sent_before
+            is_due = wake_up is not None and wake_up.at <= self._clock.now() < deadline
+            another_fits = 0 < sent * (reads + 1) / reads <= given.allowance
+            if reads == given.reads or not (is_due and another_fits):
+                return
+            self._router.detach()  # a source may fill the same objects again
+
+    def _wake(self, *, was_full: bool) -> None:
+        """Call `on_wake`, and tell each `with_time` whether the source had anything, since silence may make it idle."""
+        sent_before = self._router.sent
+        self._context.wake_ups.remove_due(self._clock.now())
+        self._caller.call(None, self._caller.actor.on_wake)
+        has_sent = self._router.sent > sent_before
+        for clock in self._watermarks.clocks.values():
+            if was_full or has_sent:
+                clock.heard()
+            if not (has_sent or self._context.full):
+                clock.found_nothing(self._clock.now(), self._clock.wall())
+
+    def _follow_watermark(self) -> None:
+        watermark = self._inputs.watermark()
+        if not self._watermarks.advance_input(watermark):
+            return
+        if self._rescaler.state.is_joining(self._id):  # those who give it keys have acted on this watermark already
+            return
+        # `input_epoch` is still that of the last commit, so no consumer has been told that it is complete.
+        tag = self._context.first_tag().with_(epoch=self.checkpoint.input_epoch)
+        self._caller.call(tag, self._caller.actor.on_watermark, watermark, tag)
+
+    def _deliver_notifications(self, *, full: bool) -> bool:
+        """Deliver those that are due, within the turn's limits. Return whether some may be left."""
+        deadline = self._clock.now() + _TURN_SECONDS
+        self._update_frontier()
+        for _ in range(_TURN_NOTIFICATIONS):
+            due = self._notifications.peek(self._context.frontier)
+            if due is None and self._loop is not None:
+                self._update_frontier()  # the last notification may have been all that held the loop back
+                due = self._notifications.peek(self._context.frontier)
+            if due is None:
+                return False
+            if full or self._clock.now() > deadline or self.writer.pending_bytes > _TURN_OUTPUT_BYTES:
+                break
+            self._changed = True
+            self._caller.notify(*due)
+            self._fusion.flush()
+            if self._router.waiting_records > _TURN_NOTIFICATIONS:
+                self._router.flush()
+        return True
+
+    def _update_frontier(self) -> None:
+        """Work out which times may still reach the actor. All output is flushed first, since a loop must count it."""
+        self._fusion.flush()
+        self._router.flush()
+        if self._context.full and self._inputs.timed and self._inputs.watermark() > self._watermarks.input:
+            return  # `on_watermark` must run before the epoch closes, and it needs room for output
+        epoch = self._inputs.frontier()
+        if self._loop is None:
+            self._context.frontier = [] if epoch is None else [(epoch, ())]
+        else:
+            self._loop.claim(epoch, self._held_times())
+            self._context.frontier = self._loop.frontier()
+
+    def _held_times(self) -> list[Time]:
+        """Return the times at which the actor may send without any further input."""
+        held = self._context.held
+        return [*self._notifications.times, *([] if held is None else [held])]
+
+    def _advance_output(self, *, list_publicly: bool) -> dict[LogId, StreamProgress]:
+        """Move the output's frontier and watermark on, and return what each consumer is to be told of them."""
+        checkpoint, watermarks = self.checkpoint, self._watermarks
+        frontier = min((epoch for epoch, _ in (*self._context.frontier, *self._held_times())), default=None)
+        self._changed |= frontier is None or checkpoint.held != self._context.held
+        checkpoint.frontier = frontier
+        if self._has_event_time:
+            watermarks.advance_output(self._notifications)
+            before, checkpoint.watermarks = checkpoint.watermarks, watermarks.saved()
+            self._changed |= checkpoint.watermarks != before
+        progress = {PUBLIC: StreamProgress(frontier)} if list_publicly else {}
+        if self._rescaler.state.has_all_keys and self._rescaler.is_active:
+            for log, timed_outputs in self._router.consumers.items():
+                if timed_outputs and frontier is not None:
+                    progress[log] = StreamProgress(frontier, min(map(watermarks.of_output, timed_outputs)))
+                else:
+                    progress[log] = StreamProgress(frontier)
+        return progress
+
+    def _make_commit(self, given: TurnInput, progress: dict[LogId, StreamProgress]) -> Commit | None:
+        writes = WriteBatch()
+        for entry in self._loop.take_entries() if self._loop else ():
+            self.writer.add_progress(entry)
+        self._notifications.save(writes)
+        self._handover.save(writes)
+        try:
+            self._state.save(writes, shrinking=self._rescaler.state.phase == Phase.GIVING)
+        except Exception as error:
+            raise StepError(self._id.actor, error) from None
+        publication = self.writer.seal(progress, writes, self._router.sent)
+        if given.observed and not self.observed:
+            writes.put(_OBSERVED_KEY, b"1")
+        elif self.observed and not given.observed:
+            writes.delete(_OBSERVED_KEY)
+        for key in given.garbage:
+            writes.delete(key)
+        has_new_losses = self.problems.losses != self.checkpoint.losses
+        if not (writes or self._changed or has_new_losses or given.must_commit):
+            return None
+        self._update_checkpoint()
+        self.checkpoint.save(writes)
+        self._key_usage.committed()
+        self._changed, self.observed = False, given.observed
+        return Commit(writes, publication)
+
+    def _update_checkpoint(self) -> None:
+        checkpoint, context = self.checkpoint, self._context
+        checkpoint.held, checkpoint.input_digests = context.held, context.inputs
+        checkpoint.records_out, checkpoint.counters = self._router.sent, context.counters
+        checkpoint.losses = self.problems.losses
+        checkpoint.writer = self.writer.saved()
+        checkpoint.loop = self._loop.saved() if self._loop else None
+        checkpoint.rescaling = self._rescaler.state
+        checkpoint.unkeyed_state, checkpoint.keyed_state = self._state.unkeyed, self._state.keyed
+        checkpoint.stray_state, checkpoint.why_fixed = self._key_usage.stray, self._handover.why_fixed()

@@ -1,0 +1,201 @@
+"""Mutable values of an actor's state that something else also refers to, and can therefore change unseen.
+
+A container counts a value as changed when it hands the value out. That misses a value which the actor keeps, and
+changes in a later callback. So each value that is saved is searched for parts with more than one reference. Those
+are compared by their digests at every later commit, for as long as they are shared.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from gc import get_referents
+from itertools import chain
+from sys import getrefcount
+from types import MemberDescriptorType
+from typing import Any
+from weakref import ref
+
+from iceflow.codec.copying import is_table
+from iceflow.codec.digests import digest_of
+from iceflow.codec.keys.comparison import is_immutable
+from iceflow.codec.types.record_classes import per_class
+from iceflow.codec.types.registry import writer_for
+from iceflow.model.errors import RecordError
+from iceflow.state.containers.cells import ATOMS, Cell, any_mutable
+
+_BUILTINS = frozenset({list, dict, tuple, set, frozenset})
+
+
+@dataclass
+class _Shared:
+    value: Any
+    digest: bytes
+    name: str  # of the state that it was last found in
+    places: dict[tuple[int, Any], "ref[Cell]"] = field(default_factory=dict)  # by the cell's id and the slot in it
+    stored_twice: bool = False
+
+
+class SharedValues:
+    """In each commit: `find_changes`, then `note` for each cell that is saved, and then `conclude`."""
+
+    def __init__(self) -> None:
+        self._shared: dict[int, _Shared] = {}  # by the id of the value
+        self._changed: list[_Shared] = []
+        self._saved: list[tuple[str, Any, Iterable[Any] | None]] = []
+        self._dropped: list[tuple[str, ref[Cell], bytes | None]] = []
+
+    def find_changes(self) -> None:
+        """Have the containers save again what was changed behind their backs."""
+        for shared in self._shared.values():
+            if (digest := digest_of(shared.value)) != shared.digest:
+                shared.digest = digest
+                self._changed.append(shared)
+                for cell, slot in _live_places(shared):
+                    cell._touch_slot(slot)
+
+    def note(self, name: str, cell: Cell, slots: Iterable[Any] | None) -> None:
+        """These slots of the cell, or with None all of them, have been saved and may hold mutable values."""
+        self._saved.append((name, cell, slots))
+
+    def note_dropped(self, name: str, cell: Cell) -> None:
+        self._dropped.append((name, ref(cell), None))
+
+    def conclude(self) -> None:
+        """Raises `RecordError` for a change that a restart would not bring back as the actor has seen it."""
+        self._watch_saved_values()
+        self._check_dropped()
+        changed, self._changed = self._changed, []
+        for shared in changed:
+            count = sum(_occurrences(shared.value, cell._values_at(slot)) for cell, slot in _live_places(shared))
+            if count > 1 or (count and shared.stored_twice):
+                raise RecordError(
+                    f"one {type(shared.value).__name__} was stored in two places of the state, such as in "
+                    f"{shared.name!r}, and has since been changed in place. After a restart each place would have "
+                    f"its own; store a copy in each, or keep it in one place"
+                )
+            if not count:
+                del self._shared[id(shared.value)]
+        self._shared = {key: shared for key, shared in self._shared.items() if _is_still_shared(shared)}
+
+    def _watch_saved_values(self) -> None:
+        saved, self._saved = self._saved, []
+        found = _shared_parts(list(chain.from_iterable(cell._values_in(slots) for _, cell, slots in saved)))
+        if not found:
+            return
+        seen: set[int] = set()
+        for name, cell, slots in saved:
+            for slot, value in cell._items_in(slots):
+                for part in _walk([value]) if type(value) not in ATOMS else ():
+                    if id(part) in found:
+                        shared = self._shared.get(id(part)) or _Shared(part, digest_of(part), name)
+                        self._shared[id(part)] = shared
+                        shared.places[id(cell), slot] = ref(cell)
+                        shared.stored_twice |= id(part) in seen or (isinstance(part, Cell) and not part._dropped)
+                        seen.add(id(part))
+
+    def _check_dropped(self) -> None:
+        kept: list[tuple[str, ref[Cell], bytes | None]] = []
+        for name, reference, before in self._dropped:
+            if (cell := reference()) is not None and id(cell) not in self._shared:  # or it is now a value of another
+                digest = digest_of(cell.__iceflow_plain__())
+                if before not in (None, digest) and cell:
+                    raise RecordError(
+                        f"the state {name!r} was dropped, but the actor still changes its old container, which is no "
+                        f"longer stored; ask `self.state` for it again after `drop`, or use its `clear`"
+                    )
+                kept.append((name, reference, digest))
+        self._dropped = kept
+
+
+def _live_places(shared: _Shared) -> Iterator[tuple[Cell, Any]]:
+    for (_, slot), reference in shared.places.items():
+        if (cell := reference()) is not None and not cell._dropped:
+            yield cell, slot
+
+
+def _is_still_shared(shared: _Shared) -> bool:
+    """Not if only the state refers to it, or only the actor. A container can be asked for again at any time."""
+    return _references(shared) > _ONE_OTHER or (isinstance(shared.value, Cell) and not shared.value._dropped)
+
+
+def _references(shared: _Shared) -> int:
+    return getrefcount(shared.value)
+
+
+def _most_references(values: list[Any]) -> int:
+    return max(map(getrefcount, values))
+
+
+# What these two measure for a value with one reference beside their own. It depends on the version of Python.
+_PROBE: list[Any] = [[]]
+_ONE_OTHER = _references(_Shared(_PROBE[0], b"", ""))
+_ONLY_IN_STATE = _most_references(_PROBE.copy())
+
+
+def _shared_parts(level: list[Any]) -> set[int]:
+    """The ids of the mutable values and parts that have a second reference. Only `level` may hold another."""
+    found: set[int] = set()
+    while level:
+        kinds = set(map(type, level))
+        if kinds <= ATOMS:
+            break
+        if any(issubclass(kind, Cell) for kind in kinds):
+            found.update(id(value) for value in level if isinstance(value, Cell))
+        if not kinds <= _BUILTINS:
+            level[:] = [value for value in level if type(value) not in ATOMS and _can_change(type(value))]
+        if level and _most_references(level) > _ONLY_IN_STATE:
+            counts = list(map(getrefcount, level))
+            shared = [value for value, count in zip(level, counts, strict=True) if count > _ONLY_IN_STATE]
+            if any_mutable(shared):
+                level[:] = {id(value): value for value in level if id(value) not in found}.values()
+                found.update(id(value) for value in shared if any_mutable([value]))
+        if kinds <= _BUILTINS | ATOMS:
+            level = get_referents(*level)
+        else:
+            level = [part for value in level for part in _parts(value)]
+    return found
+
+
+@per_class
+def _can_change(kind: type) -> bool:
+    """Whether values of this type are stored, and they or their parts can be changed in place."""
+    if issubclass(kind, list | dict | tuple | set | bytearray):
+        return True
+    try:
+        writer_for(kind)
+    except RecordError:
+        return False
+    return not is_immutable(kind)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return dict.values(value)
+    if isinstance(value, list | tuple | deque):
+        return value
+    if isinstance(value, set | Cell) or is_table(value):
+        return ()
+    if hasattr(value, "dtype"):  # the views of a reshaped array refer to its base, and not to it
+        base: Any = getattr(value, "base", None)
+        return [base] if type(base) is type(value) and base.nbytes == value.nbytes else ()
+    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in _slots(type(value)))]
+
+
+@per_class
+def _slots(kind: type) -> list[str]:
+    return [name for cls in kind.__mro__ for name, slot in vars(cls).items() if type(slot) is MemberDescriptorType]
+
+
+def _walk(values: Iterable[Any]) -> Iterator[Any]:
+    """The values and all their parts. One that occurs again is given again, but its parts are not."""
+    todo, entered = list(values), set[int]()
+    while todo:
+        if type(value := todo.pop()) not in ATOMS and _can_change(type(value)):
+            yield value
+            if id(value) not in entered:
+                entered.add(id(value))
+                todo += _parts(value)
+
+
+def _occurrences(part: Any, values: Iterable[Any]) -> int:
+    return sum(value is part for value in _walk(values))

@@ -1,0 +1,208 @@
+"""The consumer's side of one stream."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.records import decompress
+from iceflow.model.graph import InstanceId
+from iceflow.model.tags import Tag, parse_tag
+from iceflow.net.fetching.content_keys import AskKey
+from iceflow.net.fetching.objects import Fetcher
+from iceflow.net.packets.packet import MAX_PACKET_BYTES
+from iceflow.net.security.cipher import decrypt
+from iceflow.net.transport.endpoint import Failure
+from iceflow.stream.consuming.reader import Reader
+from iceflow.stream.protocol.manifest import Manifest, chain
+from iceflow.stream.protocol.run_network import RunNetwork
+
+TARGET_SECONDS = 1.0
+_FIRST_MANIFEST_BYTES = 2 * 2**20  # until the consumer's rate has been measured
+_MANIFESTS_AHEAD = 64  # known but not yet being fetched; full: no more are asked for
+_AWAITED = b""  # in place of a content key that has yet to come
+
+
+@lru_cache(maxsize=256)  # a tag comes again in window after window, and on edge after edge
+def _tag(*words: bytes) -> Tag:
+    return parse_tag(list(words))
+
+
+@dataclass(slots=True)
+class Delivery:
+    """One window and, once they have all arrived and matched their digests, its objects and their content keys."""
+
+    producer: InstanceId
+    manifest: Manifest
+    chain: bytes
+    tags: list[Tag]
+    payloads: list[bytes]
+    cost: int
+    number: int = 0
+    missing: int = 0  # objects and keys
+    secrets: dict[bytes, bytes] = field(default_factory=dict)  # by key id
+
+    def batch(self, index: int) -> RecordBatch:
+        listing, payload = self.manifest.objects[index], self.payloads[index]
+        if listing.key_id is not None:
+            payload = decrypt(self.secrets[listing.key_id], payload)
+        return RecordBatch.decode(decompress(payload, listing.raw_bytes), self.tags[index])
+
+
+class Inlet:
+    """Fetches a producer's windows after `position`, and their objects, and offers them whole and in order.
+
+    What is being fetched, ready or taken and not yet `released` stays within the receive window: what the consumer
+    processes in the target time, two round trips or three turns, and at most `budget_bytes`. An empty one admits any
+    window. `check` may refuse a window by raising `Malformed`.
+    """
+
+    def __init__(
+        self,
+        network: RunNetwork,
+        producer: InstanceId,
+        consumer: InstanceId | None,
+        position: int,
+        *,
+        budget_bytes: int,
+        on_ready: Callable[[], None],
+        target_seconds: float = TARGET_SECONDS,
+        prefetch: bool = True,
+        check: Callable[[Delivery], None] | None = None,
+    ) -> None:
+        self.rate: float | None = None  # bytes a second that the consumer can take from this stream
+        self.turn_seconds = 0.0  # how much of that it takes at once
+        self.held_bytes = 0
+        self.records_taken = 0
+        self._target = target_seconds
+        self._network = network
+        self._producer = producer
+        self._budget = budget_bytes
+        self._on_ready = on_ready
+        self._check = check
+        self._listed: deque[Delivery] = deque()
+        self._admitted: deque[Delivery] = deque()
+        self._object_bytes = 0
+        self._secrets: dict[bytes, bytes] = {}  # of the last key that came
+        self._asking_keys: dict[bytes, AskKey] = {}
+        self.fetcher = Fetcher(network.endpoint, partial(network.hint, producer))
+        prefix = network.names.manifests(producer, consumer)
+        self.reader = Reader(
+            network,
+            producer,
+            prefix,
+            position,
+            parse=self._parse,
+            on_entry=self._on_manifest,
+            room=self._room,
+            prefetch=prefetch,
+        )
+        self._unwatch: Callable[[], None] = lambda: None
+        if consumer is not None:
+            self._unwatch = network.group(consumer.actor, urgent=not prefetch).watch(prefix, self.reader.announced)
+        self.reader.start()
+
+    @property
+    def receive_window(self) -> int:
+        if self.rate is None:
+            return min(self._budget, _FIRST_MANIFEST_BYTES)
+        return int(min(self._budget, self.rate * max(self._target, 2 * self.fetcher.round_trip, 3 * self.turn_seconds)))
+
+    @property
+    def bytes_fetched(self) -> int:
+        return self._object_bytes + self.reader.bytes_fetched
+
+    @property
+    def trouble(self) -> Failure | None:
+        for_keys = (asking.trouble for asking in self._asking_keys.values())
+        return self.fetcher.trouble or self.reader.trouble or next(for_keys, None)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._admitted) and not self._admitted[0].missing
+
+    @property
+    def next(self) -> Manifest:
+        return self._admitted[0].manifest
+
+    def take(self) -> Delivery:
+        """The next window. Only if one is `ready`."""
+        self.records_taken += self.next.records
+        return self._admitted.popleft()
+
+    def release(self, delivery: Delivery) -> None:
+        self.held_bytes -= delivery.cost
+        self._admit()
+        self.reader.refill()
+
+    def close(self) -> None:
+        self._unwatch()
+        self.reader.close()
+        self.fetcher.clear()
+        for asking in self._asking_keys.values():
+            asking.cancel()
+        self._listed.clear()
+        self._admitted.clear()
+
+    def _room(self) -> int:
+        """Windows may carry objects, so each needs a packet's worth of the budget. One is always allowed."""
+        return max(min(self._budget // MAX_PACKET_BYTES, _MANIFESTS_AHEAD), 1) - len(self._listed)
+
+    def _parse(self, content: bytes) -> Delivery:
+        manifest = Manifest.decode(content)
+        tags = [_tag(*listing.tag) for listing in manifest.objects]
+        payloads = [listing.inline or b"" for listing in manifest.objects]
+        delivery = Delivery(self._producer, manifest, chain(content), tags, payloads, manifest.cost)
+        if self._check is not None:
+            self._check(delivery)
+        return delivery
+
+    def _on_manifest(self, number: int, delivery: Delivery) -> None:
+        delivery.number = number
+        self._listed.append(delivery)
+        if delivery.manifest.frontier is None:
+            self.reader.close()
+        self._admit()
+
+    def _admit(self) -> None:
+        while self._listed and (not self.held_bytes or self.held_bytes + self._listed[0].cost <= self.receive_window):
+            delivery = self._listed.popleft()
+            self._admitted.append(delivery)
+            self.held_bytes += delivery.cost
+            for index, listing in enumerate(delivery.manifest.objects):
+                if listing.key_id is not None and listing.key_id not in delivery.secrets:
+                    self._provide_key(delivery, listing.key_id)
+                if listing.inline is None:
+                    delivery.missing += 1
+                    name = self._network.names.object(self._producer, listing.partition, listing.number, listing.tag)
+                    self.fetcher.fetch(
+                        name, listing.segments, listing.digest, partial(self._on_object, delivery, index)
+                    )
+        if self.ready:
+            self._on_ready()
+
+    def _provide_key(self, delivery: Delivery, key_id: bytes) -> None:
+        network, owner = self._network, self._network.names.instance(self._producer)
+        if key_id not in self._secrets and key_id not in self._asking_keys:
+            ask, on_secret = partial(network.ask, self._producer), partial(self._on_key, key_id)
+            self._asking_keys[key_id] = AskKey(network.endpoint, network.trust, owner, key_id, ask, on_secret)
+        delivery.secrets[key_id] = self._secrets.get(key_id, _AWAITED)
+        delivery.missing += key_id not in self._secrets
+
+    def _on_key(self, key_id: bytes, secret: bytes) -> None:
+        del self._asking_keys[key_id]
+        self._secrets = {key_id: secret}
+        for delivery in self._admitted:
+            if delivery.secrets.get(key_id) == _AWAITED:
+                delivery.secrets[key_id] = secret
+                delivery.missing -= 1
+        if self.ready:
+            self._on_ready()
+
+    def _on_object(self, delivery: Delivery, index: int, payload: bytes) -> None:
+        delivery.payloads[index] = payload
+        delivery.missing -= 1
+        self._object_bytes += len(payload)
+        if self.ready:
+            self._on_ready()

@@ -1,0 +1,128 @@
+"""An application's namespace. `docs/protocol.md` describes every name that is built here."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import Literal, TypeAlias
+
+from iceflow.model.errors import ConfigError
+from iceflow.model.graph import InstanceId
+from iceflow.net.packets.name import Name, digits, from_uri, generic, is_uri, keyword, split, version
+from iceflow.net.security.signing import MAX_APP_BYTES
+
+_RANDOM_RUN_BITS = 21
+
+LogKind: TypeAlias = Literal["window", "progress"]
+
+
+def app_prefix(text: str) -> Name:
+    """`/a/b` and `ndn:/a/b` are NDN URIs. Anything else is plain text, split into components at its slashes."""
+    name = from_uri(text) if is_uri(text) else b"".join(generic(part) for part in text.split("/") if part)
+    if not 0 < len(name) <= MAX_APP_BYTES or len(split(name)) > 16:
+        raise ConfigError(f"an application's prefix has 1 to 16 components and at most {MAX_APP_BYTES} bytes: {text!r}")
+    if split(name)[0] in (generic("localhost"), generic("localhop")):
+        raise ConfigError(f"{text!r} lies in the forwarders' own namespace; choose another prefix")
+    return name
+
+
+def draw_run(wall: float, random: Random) -> int:
+    """A new run id: the time in milliseconds, then random bits."""
+    return (int(wall * 1000) % 2**42) << _RANDOM_RUN_BITS | random.getrandbits(_RANDOM_RUN_BITS)
+
+
+def run_started_at(run: int) -> float:
+    return (run >> _RANDOM_RUN_BITS) / 1000
+
+
+@dataclass(frozen=True)
+class AppNames:
+    """The names that do not depend on the run."""
+
+    app: Name
+
+    def instance(self, instance: InstanceId) -> Name:
+        return self.app + _instance(instance)
+
+    def data(self, producer: InstanceId) -> Name:
+        return self.instance(producer) + generic("data")
+
+    def head(self, producer: InstanceId) -> Name:
+        return self.instance(producer) + generic("head")
+
+    def node(self, node: str) -> Name:
+        return self.app + generic("node") + generic(node)
+
+    def status(self, node: str) -> Name:
+        return self.node(node) + generic("status")
+
+    def revocations(self, node: str) -> Name:
+        return self.node(node) + generic("revocations")
+
+    @property
+    def sync(self) -> Name:
+        """The prefix of all sync groups and questions. A process registers this prefix, and never a longer one.
+
+        A longer one would hide the routes to other hosts wherever those lack the ChildInherit flag, as NLSR 24.08's do.
+        """
+        return self.app + generic("sync")
+
+    @property
+    def hello(self) -> Name:
+        return self.sync + keyword("hello")
+
+    @property
+    def revoked(self) -> Name:
+        return self.sync + keyword("revoked")
+
+    @property
+    def find(self) -> Name:
+        return self.sync + keyword("find")
+
+
+@dataclass(frozen=True)
+class RunNames(AppNames):
+    """The names of one run. No packet of another run matches any of them."""
+
+    run: int
+
+    def object(self, producer: InstanceId, partition: int, number: int, tag: list[bytes]) -> Name:
+        words = b"".join(map(generic, tag))
+        return self.data(producer) + digits(partition) + digits(number) + version(self.run) + words
+
+    def manifests(self, producer: InstanceId, consumer: InstanceId | None) -> Name:
+        """A consumer's windows, or the public ones."""
+        reader = keyword("public") + digits(0) if consumer is None else _instance(consumer)
+        return self.instance(producer) + generic("window") + reader + version(self.run)
+
+    def progress(self, producer: InstanceId) -> Name:
+        return self.instance(producer) + generic("progress") + version(self.run)
+
+    def acknowledgements(self, consumer: InstanceId, producer: InstanceId, log: LogKind) -> Name:
+        return self.instance(consumer) + generic("report") + _instance(producer) + version(self.run) + generic(log)
+
+    def group(self, actor: str) -> Name:
+        """The sync group of a consumer actor, or with "conf" that of the flowgraph."""
+        return self.sync + generic(actor) + version(self.run)
+
+    def hint(self, node: str) -> Name:
+        """The ForwardingHint that leads to a node."""
+        return self.node(node) + version(self.run)
+
+    def conf(self, node: str, store: str) -> Name:
+        return self.node(node) + generic("conf") + version(self.run) + generic(store)
+
+    def plan(self, founder: str, term: int, number: int) -> Name:
+        return self.node(founder) + generic("plan") + version(self.run) + digits(term) + digits(number)
+
+    def state(self, giver: str, instance: InstanceId, generation: int) -> Name:
+        """The store of an instance that moves away from a node."""
+        return self.node(giver) + generic("state") + version(self.run) + _instance(instance) + digits(generation)
+
+    def wish(self, admin: str) -> Name:
+        return self.node(admin) + generic("wish") + version(self.run)
+
+    def verdict(self, founder: str) -> Name:
+        return self.node(founder) + generic("verdict") + version(self.run)
+
+
+def _instance(instance: InstanceId) -> Name:
+    return generic(instance.actor) + digits(instance.number)

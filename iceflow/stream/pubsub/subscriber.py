@@ -1,0 +1,190 @@
+"""Layer 1: subscribing to a named stream, with no graph."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from os import PathLike
+from typing import Self
+
+from iceflow.model.errors import ConfigError, FlowError, nearest
+from iceflow.model.graph import InstanceId
+from iceflow.model.options import check_actor_name
+from iceflow.net.packets.name import to_uri
+from iceflow.net.transport.registrar import Registrar
+from iceflow.stream.consuming.gaps import Missed, Since, check_listening
+from iceflow.stream.consuming.inlet import Inlet
+from iceflow.stream.consuming.observer import Batch, Finder, Found, Observer, batches_of
+from iceflow.stream.protocol.head import Head, ask_head
+from iceflow.stream.protocol.names import RunNames, app_prefix
+from iceflow.stream.protocol.numbered import Acknowledgements
+from iceflow.stream.protocol.run_network import RunNetwork
+from iceflow.stream.session import Session, answer_of, choose_keys
+
+_BUDGET_BYTES = 16 * 2**20
+_LINGER_SECONDS = 2.0  # on leaving, for the publisher to fetch the last report
+_LAST_LINGER_SECONDS = 15.0  # the same at the end of the stream, where the publisher cannot finish without it
+_QUIET_SECONDS = 2.0  # then a named subscriber asks whether the publisher is still the same
+
+
+class Subscriber:
+    """Reads `/<app>/<stream>`: a `Publisher`'s stream, or an actor's output. Use `async with`, then `async for`.
+
+    With a `name` from the publisher's `subscribers`, it misses nothing. A batch counts as handled when the next is
+    asked for, so a later subscriber of that name repeats at most the batches whose report had not been fetched.
+
+    Without a name it listens in, `since` the stream's "start" or from "now" on, and never holds the stream back.
+    Records that are gone before it has read them raise `FlowError`; with `missed="drop"` they are only counted.
+    """
+
+    def __init__(
+        self,
+        app: str,
+        stream: str,
+        *,
+        name: str | None = None,
+        keys: str | PathLike[str] | None = None,
+        insecure: bool = False,
+        forwarder: str | None = None,
+        since: Since = "start",
+        missed: Missed = "fail",
+    ) -> None:
+        check_listening(since, missed)
+        if name is not None and (since, missed) != ("start", "fail"):
+            raise ConfigError("a subscriber with a `name` gets every record, so it takes neither `since` nor `missed`")
+        self.missed = 0
+        self._since = since
+        self._drops_missed = missed == "drop"
+        self._app = app_prefix(app)
+        self._stream = check_actor_name(stream)
+        self._name = None if name is None else check_actor_name(name)
+        self._keys = choose_keys(keys, insecure)
+        self._forwarder = forwarder
+        self._stack = contextlib.ExitStack()
+        self._ready = asyncio.Event()
+        self._farewell: Callable[[], Awaitable[None]] | None = None
+        self._ended = False
+        self._turn = asyncio.Lock()
+        self._batches = self._listen() if self._name is None else self._consume(InstanceId(self._name, 1))
+        self._next: asyncio.Future[Batch | None] | None = None
+
+    async def __aenter__(self) -> Self:
+        self._session = self._stack.enter_context(Session(self._app, self._keys, self._forwarder))
+        self._session.on_revoked(lambda _: self._ready.set())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if self._next is not None:
+            self._next.cancel()
+        with self._stack, contextlib.suppress(TimeoutError):
+            if self._farewell is not None:
+                await asyncio.wait_for(self._farewell(), _LAST_LINGER_SECONDS if self._ended else _LINGER_SECONDS)
+
+    def __aiter__(self) -> AsyncIterator[Batch]:
+        """A second loop goes on where the first one stopped."""
+        return self
+
+    async def __anext__(self) -> Batch:
+        """A wait that is cancelled, as by a timeout, loses nothing: the next call takes it over. A failure stays."""
+        async with self._turn:
+            if self._next is None:
+                self._next = asyncio.ensure_future(anext(self._batches, None))
+            batch = await asyncio.shield(self._next)
+            if batch is None:
+                raise StopAsyncIteration
+            self._next = None
+            return batch
+
+    async def _wait(self) -> None:
+        await self._ready.wait()
+        self._session.check_key()
+        self._ready.clear()
+
+    async def _find(self) -> Found:
+        return await answer_of(partial(Finder, self._session.endpoint, self._session.trust, self._app, self._stream))
+
+    async def _check_run(self, run: int) -> None:
+        if (await self._find()).run != run:
+            raise FlowError(
+                f"the publisher of {self._stream!r} has started afresh, and what it had not delivered is lost; "
+                f"subscribe again, and give it a `state` directory so that it can continue"
+            )
+
+    async def _listen(self) -> AsyncIterator[Batch]:
+        session, stream = self._session, f"{to_uri(self._app)}/{self._stream}"
+        observer = Observer(
+            session.endpoint, session.trust, self._app, self._stream, self._ready.set, since=self._since
+        )
+        self._stack.callback(observer.close)
+        while True:
+            await self._wait()
+            if observer.is_sink:
+                raise ConfigError(f"{stream} is a sink, and has no output; read the actor that feeds it")
+            batches, gaps = observer.take(), observer.take_gaps()
+            self.missed, ended = observer.missed, observer.ended
+            if gaps and not self._drops_missed:
+                raise FlowError(gaps[0].explain(stream))
+            for batch in batches:
+                yield batch
+            if ended:
+                return
+
+    async def _consume(self, me: InstanceId) -> AsyncIterator[Batch]:
+        endpoint, trust, producer = self._session.endpoint, self._session.trust, InstanceId(self._stream, 1)
+        found = await self._find()
+        registrar = Registrar(endpoint)
+        network = RunNetwork(endpoint, registrar, trust, RunNames(self._app, found.run))
+        self._stack.callback(registrar.close)
+        self._stack.callback(network.close)
+        network.place(producer, found.hosts[0])
+        head: Head = await answer_of(partial(ask_head, network, producer))
+        if str(me) not in head.lanes:
+            known = [lane.rpartition("/")[0] for lane in head.lanes]
+            raise ConfigError(f"{self._stream!r} has no subscriber {me.actor!r}; {nearest(me.actor, known)}")
+        first, last = head.lanes[str(me)]
+        if head.ended and first > last:
+            return
+        acknowledgements = Acknowledgements(
+            network, network.names.acknowledgements(me, producer, "window"), first - 1, b""
+        )
+        self._farewell = partial(_until_collected, network, producer, me, acknowledgements)
+        registrar.multicast(network.names.sync)
+        registrar.register(network.names.instance(me))
+        if self._session.node:
+            registrar.register(network.names.node(self._session.node))  # where its certificate is
+        inlet = Inlet(network, producer, me, first - 1, budget_bytes=_BUDGET_BYTES, on_ready=self._ready.set)
+        self._stack.callback(inlet.close)
+        while True:
+            while not inlet.ready:
+                try:
+                    await asyncio.wait_for(self._wait(), _QUIET_SECONDS)
+                except TimeoutError:
+                    await self._check_run(found.run)
+            delivery = inlet.take()
+            if acknowledgements.chain not in (b"", delivery.manifest.previous):
+                raise FlowError(
+                    f"window {delivery.number} of {self._stream!r} does not follow the one that was read before it: "
+                    f"the publisher's `state` is an older copy. Put the current one back, or start afresh"
+                )
+            batches = batches_of(delivery, found.outputs)
+            for batch in batches:
+                if batch is batches[-1]:
+                    acknowledgements.given = delivery.number
+                yield batch
+            acknowledgements.chain = delivery.chain
+            acknowledgements.advance(delivery.number)
+            if delivery.manifest.frontier is None:
+                self._ended = True
+                return
+            inlet.release(delivery)
+
+
+async def _until_collected(
+    network: RunNetwork, producer: InstanceId, me: InstanceId, acknowledgements: Acknowledgements
+) -> None:
+    """Having served a report is not enough: it may be lost, and the publisher may yet need the certificate."""
+    while True:
+        head: Head = await answer_of(partial(ask_head, network, producer))
+        if head.run != network.names.run or head.lanes[str(me)][0] > acknowledgements.last:
+            return
+        await asyncio.sleep(0.02)

@@ -1,0 +1,25 @@
+"""A source rests only when it has shown that it has caught up."""
+
+import pytest
+
+from iceflow.operators.connectors.poll_interval import PollInterval
+
+
+def after_commits_of(seconds):
+    breath = PollInterval()
+    for _ in range(200):
+        breath.committed(seconds)
+    return breath
+
+
+@pytest.mark.parametrize("reads", [[1] * 5, [20] * 5, [30, 20, 25], [5000, 40]])
+def test_a_source_that_may_have_more_is_read_again_at_once(reads):
+    assert not any(map(after_commits_of(0.001).after, reads))
+
+
+@pytest.mark.parametrize(("commit", "rest"), [(0.0002, 0.0016), (0.05, 0.01)])
+def test_a_trickle_rests_for_some_commits_but_never_long(commit, rest):
+    breath = after_commits_of(commit)
+    breath.after(10)
+    breath.committed(3.0)
+    assert breath.after(2) == pytest.approx(rest, rel=0.25)
