@@ -29,13 +29,13 @@ def with_late_policies(program: Program, routes: Mapping[tuple[str, str], Route]
             options = {**specs[actor].stored_options, **_stored_options(stamp)}
             specs[actor] = replace(specs[actor], stored_options=options)
             stamp = _with_defaults(stamp, source := actors[route.source])
-            stamps[actor, stamp.to] = replace(stamp, alone=alone, heeded=(actor, stamp.late) in read)
+            stamps[actor, stamp.to] = replace(stamp, alone=alone, late_is_read=(actor, stamp.late) in read)
             if stamp.told_of_splits and isinstance(source, SourceActor):
                 actors[route.source] = source = copy.copy(source)
                 source.announces_splits = True
                 news_edges.update(route.edges)
     droppable = frozenset(stamp.step for stamp in stamps.values() if stamp.drops_late)
-    expected = any(stamp.lateness is not None and not stamp.heeded for stamp in stamps.values())
+    expected = any(stamp.lateness is not None and not stamp.late_is_read for stamp in stamps.values())
     for name, window in program.actors.items():
         if isinstance(window, WindowReduce):
             actors[name] = window = copy.copy(window)

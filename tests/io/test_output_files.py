@@ -15,7 +15,7 @@ import iceflow as ice
 from iceflow.io import Csv, Jsonl, Lines
 from iceflow.io.files.reading.source import only_looking
 from iceflow.model.errors import InputError
-from iceflow.runtime.actors.sink_input import SinkInput, providing
+from iceflow.runtime.actors.connectors import SinkInput, providing
 from iceflow.testing import ListSink, ListSource, Simulation
 from tests.io.harness import TAG, FakeContext, open_sink, write_all
 

@@ -73,7 +73,7 @@ def losses_in_counters(program: Program, actor: str, counters: Mapping[str, int]
     """Format 1 had only counters, for the whole actor. Its `late` also counted records that the flow did read."""
     counts = {kind: counters.get(kind, 0) for kind in LOSSES}
     counts["dropped"] += counters.get("missed", 0)  # by an `Ndn` source
-    if all(stamp.heeded for stamp in _stamps(program, actor)):
+    if all(stamp.late_is_read for stamp in _stamps(program, actor)):
         del counts["late"]
     losses = {kind: {actor: (records, "")} for kind, records in counts.items() if records > 0}
     if counters.get("lost_sessions"):  # by an `Mqtt` source

@@ -10,9 +10,8 @@ from iceflow.model.kinds import kind_of
 from iceflow.model.tags import Tag
 from iceflow.operators.connectors.source import SourceActor
 from iceflow.runtime.actors.actor import Actor
-from iceflow.runtime.actors.connectors import Sink, files_of
+from iceflow.runtime.actors.connectors import Sink, SinkInput, files_of, providing
 from iceflow.runtime.actors.program import Program
-from iceflow.runtime.actors.sink_input import SinkInput, providing
 from iceflow.runtime.callbacks.context import RunningContext
 
 READER_CHECK_SECONDS = 0.5

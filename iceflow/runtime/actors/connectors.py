@@ -1,7 +1,10 @@
 """Where records enter and leave a flow: the `Source` and `Sink` base classes."""
 
 import os
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from iceflow.model.tags import Tag
@@ -140,3 +143,30 @@ class Writable(Protocol[T]):
 def files_of(connector: object) -> list[str | int]:
     files = getattr(connector, "files", None)  # a user's subclass may keep data of its own under this name
     return [f if isinstance(f, int) else os.fspath(f) for f in files()] if callable(files) else []
+
+
+@dataclass
+class SinkInput:
+    """The sink's actor keeps `ended` and `commits` up to date."""
+
+    endless: bool = False  # an endless source is upstream
+    piped: bool = False  # a source upstream reads a pipe, which may stay open for any length of time
+    ended: bool = False  # no more records can arrive
+    commits: int = 0  # when this rises, all that the sink has written so far is committed
+
+
+_current: ContextVar[SinkInput | None] = ContextVar("sink_input", default=None)
+
+
+def current_sink_input() -> SinkInput | None:
+    """The input of the sink that is being checked or opened, or None if it is not the engine that does so."""
+    return _current.get()
+
+
+@contextmanager
+def providing(sink_input: SinkInput) -> Iterator[None]:
+    token = _current.set(sink_input)
+    try:
+        yield
+    finally:
+        _current.reset(token)

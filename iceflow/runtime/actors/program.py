@@ -55,7 +55,7 @@ class Stamp(Transform):
     idle: float | None = None  # in seconds
     drops_late: bool = False  # late records that no window takes may be dropped
     defaults: frozenset[str] = frozenset()  # which of `lateness` and `max_ahead` are left to the kind of source
-    heeded: bool = True  # something reads `late`, so late records go there and not on
+    late_is_read: bool = True  # something reads `late`, so late records go there and not on
     alone: bool = True  # no other instance of the flow gives event times
     told_of_splits: bool = False  # its source reads several splits on one instance, and sends `SplitNews`
 

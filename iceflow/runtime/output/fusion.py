@@ -151,7 +151,7 @@ class Fusion:
         for at in too_far_ahead:
             self._reject(step, tag, rows[at], _too_far_ahead(step, times[at]))
         left_out = set(too_far_ahead)
-        if step.heeded and late:
+        if step.late_is_read and late:
             self._context.count("late", len(late))
             self.send(step.late, RecordBatch([rows[at] for at in late], tag), Sharing.SHARED)
             left_out.update(late)

@@ -17,7 +17,7 @@ import msgpack
 
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES
 from iceflow.runtime.actors.actor import Context
-from iceflow.runtime.actors.sink_input import SinkInput
+from iceflow.runtime.actors.connectors import SinkInput
 from iceflow.store import disk
 
 _COMPLETED = msgpack.packb(True)  # follows the note of a write that has returned

@@ -13,7 +13,7 @@ from iceflow.io.files.decoding.blocks import BLOCK_BYTES
 from iceflow.io.files.writing.file_locks import LockedFile
 from iceflow.io.files.writing.journal import Journal, Write, take_back, write_all
 from iceflow.model.errors import ConfigError, InputError
-from iceflow.runtime.actors.sink_input import SinkInput
+from iceflow.runtime.actors.connectors import SinkInput
 from iceflow.store import disk
 
 Existing: TypeAlias = Literal["replace", "append"] | None

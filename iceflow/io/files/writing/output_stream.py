@@ -9,7 +9,7 @@ from iceflow.io.files.writing.file_locks import taking_turns
 from iceflow.io.files.writing.journal import Journal, Write, take_back, write_all
 from iceflow.io.files.writing.output_file import Place
 from iceflow.model.errors import ConfigError
-from iceflow.runtime.actors.sink_input import SinkInput
+from iceflow.runtime.actors.connectors import SinkInput
 
 
 class OutputStream:

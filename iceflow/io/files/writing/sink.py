@@ -19,8 +19,7 @@ from iceflow.io.files.writing.packing import packer_for
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Context
-from iceflow.runtime.actors.connectors import Sink
-from iceflow.runtime.actors.sink_input import SinkInput, current_sink_input
+from iceflow.runtime.actors.connectors import Sink, SinkInput, current_sink_input
 
 T = TypeVar("T")
 
