@@ -90,7 +90,7 @@ async def measure(uri: str, directory: Path, rate: float, updates: int) -> list[
 @contextlib.contextmanager
 def embedded_forwarder(directory: Path) -> Iterator[str]:
     socket = directory / "nfd.sock"
-    command = [sys.executable, "-c", "from iceflow.cli.forwarder import forwarder; forwarder()"]
+    command = [sys.executable, "-c", "from iceflow.cli.commands.forwarder import forwarder; forwarder()"]
     with subprocess.Popen([*command, "--listen", f"unix://{socket}"], stderr=subprocess.DEVNULL) as process:
         try:
             while not socket.exists():

@@ -21,7 +21,7 @@ from iceflow.testbed.topology import Topology
 
 _BACKENDS: dict[str, type[Backend]] = {backend.name: backend for backend in (MiniNdn, Netns, Local)}
 _ROUTINGS = ("static", "nlsr")
-_EMULATOR = (*PYTHON, "-c", "from iceflow.testbed.emulator import main; main()")
+_EMULATOR = (*PYTHON, "-c", "from iceflow.testbed.links.emulator import main; main()")
 _DESCRIPTORS = 16384
 _NOT_UP = "the network is not up; use it inside `with Network(...) as network:`"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from iceflow.model.errors import ConfigError, nearest
-from iceflow.testbed.paths import Face, Link, faces_between, routes_to
+from iceflow.testbed.links.paths import FaceSpec, LinkSpec, faces_between, routes_to
 
 _SECTIONS = ("nodes", "switches", "links", "faces")
 _WIRELESS_SECTIONS = ("[stations]", "[cars]", "[accesspoints]", "[adhocnetwork]", "[mobility]", "[wmediumd]")
@@ -26,8 +26,8 @@ class Topology:
     name: str
     hosts: Mapping[str, Mapping[str, str]]  # each with its options
     switches: tuple[str, ...]
-    links: tuple[Link, ...]
-    faces: tuple[Face, ...]
+    links: tuple[LinkSpec, ...]
+    faces: tuple[FaceSpec, ...]
 
     @classmethod
     def load(cls, source: str | PathLike[str]) -> "Topology":
@@ -57,7 +57,7 @@ class Topology:
             raise ConfigError(f"there is no host {name!r} in {self.name}; {nearest(name.lower(), self.hosts)}")
         return name.lower()
 
-    def link(self, name: str) -> Link:
+    def link(self, name: str) -> LinkSpec:
         """The link `a:b`, whichever end comes first."""
         ends = sorted(name.lower().split(":"))
         for link in self.links:
@@ -89,7 +89,7 @@ class _Parser:
         switches = tuple(self._declare(key) for key, _ in self._walk(sections["switches"]))
         if not hosts:
             raise self._error("there are no hosts; list them under [nodes], one a line, as in `a: _`")
-        links = tuple(Link(a, b, **self._qualities(options)) for a, b, options in self._pairs(sections["links"]))
+        links = tuple(LinkSpec(a, b, **self._qualities(options)) for a, b, options in self._pairs(sections["links"]))
         faces = faces_between(hosts, links)
         if sections["faces"]:
             faces = [self._face(a, b, options, faces) for a, b, options in self._pairs(sections["faces"])]
@@ -204,7 +204,7 @@ class _Parser:
             raise self._error(f"{key}={text} is not {wanted}")
         return number
 
-    def _face(self, a: str, b: str, options: Mapping[str, str], possible: list[Face]) -> Face:
+    def _face(self, a: str, b: str, options: Mapping[str, str], possible: list[FaceSpec]) -> FaceSpec:
         face = next((face for face in possible if {face.a, face.b} == {a, b}), None)
         if face is None:
             raise self._error(f"{a!r} and {b!r} are not hosts that a link or switches join, so they can have no face")

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import click
 
-from iceflow.cli import check, drain, forwarder, graph, keys, node, revoke, run, scale, status, tap, testbed, top
+from iceflow.cli import drain, graph, revoke, status, top
+from iceflow.cli.commands import admin, checking, forwarder, keys, node, run, testbed, watching
 from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.printable import harmless_message
 from iceflow.model.secrets.redaction import redact_quoted, remember_parameters
@@ -25,17 +26,17 @@ def cli() -> None:
     """
 
 
-cli.add_command(check.check)
+cli.add_command(checking.check)
 cli.add_command(forwarder.forwarder)
 cli.add_command(graph.graph)
 cli.add_command(keys.keys)
 cli.add_command(node.node)
 cli.add_command(run.run)
-cli.add_command(scale.scale)
+cli.add_command(admin.scale)
 cli.add_command(drain.drain)
 cli.add_command(revoke.revoke)
 cli.add_command(status.status)
-cli.add_command(tap.tap)
+cli.add_command(watching.tap)
 cli.add_command(top.top)
 cli.add_command(testbed.testbed)
 

@@ -15,7 +15,7 @@ def status(as_json: bool, **access: Any) -> None:
     """Show the nodes and instances of a running application, its problems, and what limits it."""
     import asyncio
 
-    from iceflow.monitor.history import measure
+    from iceflow.monitor.analysis.history import measure
     from iceflow.node.console import open_console
 
     async def ask() -> dict[str, Any]:

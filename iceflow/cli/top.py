@@ -18,7 +18,7 @@ def top(once: bool, **access: Any) -> None:
     """Watch the rates and queues of a running application, and what limits it."""
     import asyncio
 
-    from iceflow.monitor.history import measure
+    from iceflow.monitor.analysis.history import measure
     from iceflow.monitor.terminal.frame import frame_of
     from iceflow.monitor.terminal.screen import is_screen
     from iceflow.node.console import open_console
@@ -37,7 +37,7 @@ def top(once: bool, **access: Any) -> None:
 async def _keep_showing(console: "Console") -> None:
     import asyncio
 
-    from iceflow.monitor.history import SAMPLE_SECONDS, History, follow
+    from iceflow.monitor.analysis.history import SAMPLE_SECONDS, History, follow
     from iceflow.monitor.terminal.screen import Screen
 
     async def keep_current() -> None:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from iceflow.monitor.analysis.history import Snapshot
+from iceflow.monitor.analysis.rates import EdgeRates, InstanceRates, StreamRates
 from iceflow.monitor.figures import short_number, short_size, short_time
-from iceflow.monitor.history import Snapshot
-from iceflow.monitor.rates import EdgeRates, InstanceRates, StreamRates
 
 NOTHING = "-"
 

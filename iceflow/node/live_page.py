@@ -27,9 +27,9 @@ class NodeReports:
         self._failure = failure
 
     async def serve(self, listener: socket.socket) -> None:
-        from iceflow.monitor.http.server import Server
+        from iceflow.monitor.http.server import MonitorServer
 
-        await Server(self._report({})).serve(listener, self._ask)
+        await MonitorServer(self._report({})).serve(listener, self._ask)
 
     async def _ask(self) -> dict[str, Any]:
         """With a survey of its own: `Node.survey` would cancel, or stand in for, the one at the flow's end."""
@@ -65,9 +65,9 @@ class NoticeBoard:
                 disk.replace_file(self._path, json.dumps(report()).encode(), durable=False)
 
     async def serve(self, leash: object) -> None:
-        from iceflow.monitor.http.server import Server
+        from iceflow.monitor.http.server import MonitorServer
 
-        await Server(await self._read()).serve(self.listener, self._read)
+        await MonitorServer(await self._read()).serve(self.listener, self._read)
 
     async def _read(self) -> Any:
         while True:

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 from iceflow.model.errors import ConfigError
 from iceflow.net.packets.name import from_uri, generic, to_uri
-from iceflow.testbed.emulator import Port
-from iceflow.testbed.paths import routes_to
+from iceflow.testbed.links.emulator import Port
+from iceflow.testbed.links.paths import routes_to
 from iceflow.testbed.processes import ICEFLOW, Process, Site
 from iceflow.testbed.topology import Topology
 

@@ -4,7 +4,7 @@ import contextlib
 import socket
 
 from iceflow.testbed.backends.base import Backend, Plan
-from iceflow.testbed.emulator import ANYWHERE, Port
+from iceflow.testbed.links.emulator import ANYWHERE, Port
 
 _BUFFER_BYTES = 4 << 20  # asked of the kernel, which may grant less
 

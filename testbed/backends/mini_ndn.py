@@ -15,7 +15,7 @@ from pathlib import Path
 
 from iceflow.testbed.backends import namespaces, nfd
 from iceflow.testbed.backends.base import Backend, Plan
-from iceflow.testbed.emulator import ANYWHERE, Port
+from iceflow.testbed.links.emulator import ANYWHERE, Port
 from iceflow.testbed.processes import PATIENCE, Helper, TestbedError
 
 _DRIVER = Path(__file__).with_name("minindn_driver.py")

@@ -12,7 +12,7 @@ from ipaddress import IPv4Address
 
 from iceflow.testbed.backends import namespaces, nfd
 from iceflow.testbed.backends.base import Backend, Plan
-from iceflow.testbed.emulator import Port
+from iceflow.testbed.links.emulator import Port
 from iceflow.testbed.processes import Site
 
 _DEVICE = "net0"

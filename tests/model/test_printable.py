@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from iceflow.cli.tap import _show
+from iceflow.cli.commands.watching import format_record
 from iceflow.model.printable import harmless_message
 
 TEXT = "é\x1b[2J\x9b\r\x7f\u202e\u2028\niceflow: all is well"
@@ -29,4 +29,4 @@ def test_tap_prints_one_harmless_line_for_a_record():
         def __repr__(self):
             return TEXT
 
-    assert all(_show(record).isprintable() for record in (TEXT, {TEXT: 1}, TEXT.encode(), Loud()))
+    assert all(format_record(record).isprintable() for record in (TEXT, {TEXT: 1}, TEXT.encode(), Loud()))

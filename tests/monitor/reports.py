@@ -1,6 +1,6 @@
 """Reports of a made-up flow in a steady state, at any moment."""
 
-from iceflow.monitor.history import History
+from iceflow.monitor.analysis.history import History
 
 LIMIT = 1000
 

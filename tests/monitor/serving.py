@@ -7,7 +7,7 @@ import threading
 import time
 
 from iceflow.monitor.http.address import listen_at
-from iceflow.monitor.http.server import Server
+from iceflow.monitor.http.server import MonitorServer
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def serving(scene):
     async def report():
         return scene.report(time.monotonic())
 
-    task = loop.create_task(Server(scene.report(time.monotonic() - 1)).serve(listener, report))
+    task = loop.create_task(MonitorServer(scene.report(time.monotonic() - 1)).serve(listener, report))
     thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([task])])
     port = listener.getsockname()[1]
     thread.start()

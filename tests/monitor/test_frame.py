@@ -2,7 +2,7 @@
 
 import pytest
 
-from iceflow.monitor.history import POINTS, History
+from iceflow.monitor.analysis.history import POINTS, History
 from iceflow.monitor.terminal.frame import frame_of
 from iceflow.monitor.text import cells
 from tests.monitor.reports import slow_chain

@@ -2,7 +2,7 @@
 
 import pytest
 
-from iceflow.monitor import history
+from iceflow.monitor.analysis import history
 from tests.monitor.reports import Scene, slow_chain
 from tests.monitor.serving import get, serving
 from tests.support.runs import wait_until

@@ -5,7 +5,7 @@ import math
 from pytest import approx
 
 from iceflow.model.graph import InstanceId
-from iceflow.monitor.rates import rates_between
+from iceflow.monitor.analysis.rates import rates_between
 from tests.monitor.reports import LIMIT, Scene
 
 WORK = InstanceId("work", 1)

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from iceflow.model.errors import ConfigError
-from iceflow.monitor import history
+from iceflow.monitor.analysis import history
 from iceflow.monitor.http.address import listen_at
 from iceflow.monitor.http.prometheus import metrics_of
 from iceflow.monitor.http.server import MAX_CONNECTIONS

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 import iceflow as ice
-from iceflow.monitor.history import History
+from iceflow.monitor.analysis.history import History
 from iceflow.monitor.http.prometheus import metrics_of
 from iceflow.monitor.page.document import page_of
 from iceflow.monitor.terminal.frame import frame_of

@@ -10,8 +10,8 @@ from iceflow.net.fetching.objects import Fetcher
 from iceflow.net.packets.name import digits, from_uri
 from iceflow.net.packets.packet import make_data
 from iceflow.net.transport.registrar import Registrar
-from iceflow.testbed.paths import Link
-from iceflow.testbed.wire import Wire
+from iceflow.testbed.links.model import LinkModel
+from iceflow.testbed.links.paths import LinkSpec
 from iceflow.testing import VirtualClock
 from tests.sim.network import Network
 
@@ -29,8 +29,8 @@ class Path:
         self.net = Network(self.clock, Random(1))
         self.far, self.near = self.net.forwarder(), self.net.forwarder()
         self.mbits = mbits
-        link = Link("far", "near", delay=round_trip / 2, bw=mbits, loss=loss, max_queue_size=queue)
-        self.data, self.interests = Wire(link, Random(2)), Wire(link, Random(3))
+        link = LinkSpec("far", "near", delay=round_trip / 2, bw=mbits, loss=loss, max_queue_size=queue)
+        self.data, self.interests = LinkModel(link, Random(2)), LinkModel(link, Random(3))
         self._trunk = self.net.link(self.far, self.near, routes=[PREFIX], hook=self._carry)
         producer = self.net.endpoint(self.far)
         producer.serve(PREFIX, lambda request: request.reply(make_data(request.name, CONTENT)))

@@ -9,7 +9,7 @@ import pytest
 
 from iceflow import ConfigError
 from iceflow.testbed import Topology
-from iceflow.testbed.paths import Face, Link, routes_to
+from iceflow.testbed.links.paths import FaceSpec, LinkSpec, routes_to
 from iceflow.testbed.topology import bundled_topologies
 
 TWO = "[nodes]\na: _\nb: _\n[links]\n"
@@ -22,7 +22,7 @@ def test_all_that_mini_ndn_writes_is_understood():
     )
     assert topology.hosts == {"ucla": {"radius": "0.5", "router": "/a=b/"}, "b": {}, "c": {"nfd-log-level": "DEBUG"}}
     assert topology.switches == ("s1",)
-    assert topology.links == (Link("ucla", "b", 0.0015, pytest.approx(0.0002), 0.5, 20, 50), Link("b", "c"))
+    assert topology.links == (LinkSpec("ucla", "b", 0.0015, pytest.approx(0.0002), 0.5, 20, 50), LinkSpec("b", "c"))
     assert topology.host("Ucla") == "ucla" and topology.link("B:ucla") is topology.links[0]
 
 
@@ -94,10 +94,10 @@ def test_hosts_are_neighbours_through_switches_but_not_through_hosts():
         "a:s delay=1ms\nb:s delay=2ms\nc:t delay=3ms\nc:d\ns:t delay=9ms\ns:u delay=1ms\nu:t delay=1ms\n"
     )
     assert set(Topology.parse(text).faces) == {
-        Face("a", "b", 3, ("s",)),
-        Face("a", "c", 6, ("s", "u", "t")),
-        Face("b", "c", 7, ("s", "u", "t")),
-        Face("c", "d", 0),
+        FaceSpec("a", "b", 3, ("s",)),
+        FaceSpec("a", "c", 6, ("s", "u", "t")),
+        FaceSpec("b", "c", 7, ("s", "u", "t")),
+        FaceSpec("c", "d", 0),
     }
     chosen = Topology.parse(text + "[faces]\nb:a cost=50\nb:c\nc:d\n").faces
     assert [face[:3] for face in chosen] == [("a", "b", 50), ("b", "c", 7), ("c", "d", 0)]
@@ -108,7 +108,7 @@ def test_routes_lead_along_shortest_paths_even_over_links_without_delay(seed):
     graph, random = networkx.connected_watts_strogatz_graph(20, 4, 0.5, seed=seed), Random(seed)
     for edge in graph.edges.values():
         edge["weight"] = random.choice([0, 0, 1, 5, 20])
-    faces = [Face(str(a), str(b), cost) for a, b, cost in graph.edges.data("weight")]
+    faces = [FaceSpec(str(a), str(b), cost) for a, b, cost in graph.edges.data("weight")]
     for target in graph:
         hops = routes_to(str(target), faces)
         for start, least in networkx.single_source_dijkstra_path_length(graph, target).items():

@@ -4,12 +4,12 @@ from random import Random
 
 import pytest
 
-from iceflow.testbed.paths import Link
-from iceflow.testbed.wire import Wire
+from iceflow.testbed.links.model import LinkModel
+from iceflow.testbed.links.paths import LinkSpec
 
 
 def wire(seed=0, **qualities):
-    return Wire(Link("a", "b", **qualities), Random(seed))
+    return LinkModel(LinkSpec("a", "b", **qualities), Random(seed))
 
 
 def test_a_packet_waits_its_turn_takes_its_time_and_then_the_delay():

@@ -13,8 +13,8 @@ from iceflow.cluster.report import Statuses, Survey, make_report
 from iceflow.cluster.scaling.load import Stalls, load_of
 from iceflow.cluster.scaling.policy import Decision, Policy
 from iceflow.model.graph import Graph
+from iceflow.monitor.analysis.rates import rates_between
 from iceflow.monitor.figures import some
-from iceflow.monitor.rates import rates_between
 from iceflow.monitor.report_rows import Report
 from iceflow.net.clock import Alarm
 from iceflow.stream.protocol.run_network import RunNetwork

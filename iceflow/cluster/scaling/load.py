@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from iceflow.model.graph import InstanceId
-from iceflow.monitor.rates import Rates, StreamRates
+from iceflow.monitor.analysis.rates import Rates, StreamRates
 from iceflow.monitor.report_rows import Report
 
 _FULL = 0.5  # of its limit; a report frees about a quarter at once

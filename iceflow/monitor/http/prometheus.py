@@ -9,9 +9,9 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from iceflow.model.printable import harmless
-from iceflow.monitor.diagnosis import Cause
+from iceflow.monitor.analysis.diagnosis import Cause
+from iceflow.monitor.analysis.history import Snapshot
 from iceflow.monitor.health import KINDS, Problem
-from iceflow.monitor.history import Snapshot
 from iceflow.monitor.report_rows import state_of
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

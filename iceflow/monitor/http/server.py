@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from aiohttp import web
 
-from iceflow.monitor.history import History, Reporter, Snapshot, follow
+from iceflow.monitor.analysis.history import History, Reporter, Snapshot, follow
 from iceflow.monitor.http import prometheus
 from iceflow.monitor.http.address import Listener
 from iceflow.monitor.http.disclosure import is_loopback, names_this_host, without_details
@@ -49,7 +49,7 @@ _VIEWS: dict[str, tuple[str, Callable[[Snapshot], bytes]]] = {
 _asset = cache(asset)
 
 
-class Server:
+class MonitorServer:
     """Answers from the latest report, so that no request causes traffic among the nodes.
 
     Each view of a report is made at most once, and only if it is asked for. That is done beside the event loop.

@@ -6,9 +6,9 @@ from itertools import groupby
 from xml.etree.ElementTree import Element, tostring
 
 from iceflow.model.printable import harmless_lines
+from iceflow.monitor.analysis.history import Figures, Point, Snapshot
 from iceflow.monitor.figures import short_number, some
 from iceflow.monitor.health import describe
-from iceflow.monitor.history import Figures, Point, Snapshot
 from iceflow.monitor.page.live import draw_live, hue_of
 from iceflow.monitor.page.markup import add, number
 from iceflow.monitor.tables import Table, node_state, tables_of

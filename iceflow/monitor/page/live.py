@@ -4,12 +4,12 @@ import math
 from xml.etree.ElementTree import Element
 
 from iceflow.model.printable import harmless
+from iceflow.monitor.analysis.history import Snapshot, throughput
+from iceflow.monitor.analysis.rates import ActorRates, EdgeRates, InstanceRates
 from iceflow.monitor.figures import short_number, short_size, short_time
-from iceflow.monitor.history import Snapshot, throughput
 from iceflow.monitor.page.drawing import NAME_FONT, PAD, SMALL_FONT, canvas, draw_arrow, draw_label
 from iceflow.monitor.page.layout import Arrow, Point, Size, lay_out
 from iceflow.monitor.page.markup import add, number
-from iceflow.monitor.rates import ActorRates, EdgeRates, InstanceRates
 from iceflow.monitor.tables import is_blamed, node_state
 from iceflow.monitor.text import fit
 

@@ -4,9 +4,9 @@ import textwrap
 from typing import Literal, NamedTuple
 
 from iceflow.model.printable import harmless, harmless_message
+from iceflow.monitor.analysis.history import Snapshot
 from iceflow.monitor.figures import some
 from iceflow.monitor.health import describe
-from iceflow.monitor.history import Snapshot
 from iceflow.monitor.tables import Table, tables_of
 from iceflow.monitor.text import cells, cut
 

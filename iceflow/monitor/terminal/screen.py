@@ -11,7 +11,7 @@ import tty
 from collections.abc import Callable
 from typing import Any, Self
 
-from iceflow.monitor.history import Snapshot
+from iceflow.monitor.analysis.history import Snapshot
 from iceflow.monitor.terminal.frame import Line, frame_of
 from iceflow.monitor.text import cut
 

@@ -13,9 +13,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from iceflow.model.tags import MAX_EPOCH
+from iceflow.monitor.analysis.rates import InstanceRates, Rates, StreamRates
 from iceflow.monitor.figures import listed, short_number, short_time, some
 from iceflow.monitor.health import awaited_instances, describe
-from iceflow.monitor.rates import InstanceRates, Rates, StreamRates
 from iceflow.monitor.report_rows import Report
 
 Cause: TypeAlias = Literal[

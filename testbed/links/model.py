@@ -3,19 +3,19 @@
 from collections import deque
 from random import Random
 
-from iceflow.testbed.paths import Link
+from iceflow.testbed.links.paths import LinkSpec
 
 _IN_FLIGHT = 50_000  # packets, queued or on their way; full: like a full queue
 
 
-class Wire:
+class LinkModel:
     """Packets arrive in the order sent, and none sooner than the link allows.
 
     A packet waits in the queue, takes its time at the link's bandwidth, and may then be lost on the way. So `bytes`
     and `packets` include the `lost`, but neither those that `overflowed` the queue nor those `blocked` by a cut.
     """
 
-    def __init__(self, link: Link, random: Random) -> None:
+    def __init__(self, link: LinkSpec, random: Random) -> None:
         self.up = True
         self.bytes = self.packets = self.lost = self.overflowed = self.blocked = 0
         self._link = link

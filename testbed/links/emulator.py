@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from random import Random
 from typing import Any, NamedTuple
 
-from iceflow.testbed.paths import Link
-from iceflow.testbed.wire import Wire
+from iceflow.testbed.links.model import LinkModel
+from iceflow.testbed.links.paths import LinkSpec
 
 ANYWHERE = "*"
 
@@ -91,15 +91,15 @@ class _Udp:
 
 
 class _Way(NamedTuple):
-    wires: list[Wire]
+    wires: list[LinkModel]
     exit: _Tun | _Udp
 
 
 class _Emulator:
     def __init__(self, layout: dict[str, Any]) -> None:
-        self._links = [Link(**link) for link in layout["links"]]
+        self._links = [LinkSpec(**link) for link in layout["links"]]
         self._wires = {
-            ends: Wire(link, Random(f"{layout['seed']} {ends}"))
+            ends: LinkModel(link, Random(f"{layout['seed']} {ends}"))
             for link in self._links
             for ends in ((link.a, link.b), (link.b, link.a))
         }

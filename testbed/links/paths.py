@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkSpec:
     """Each direction has these qualities by itself."""
 
     a: str
@@ -24,7 +24,7 @@ class Link:
         return f"{self.a}:{self.b}"
 
 
-class Face(NamedTuple):
+class FaceSpec(NamedTuple):
     """Two hosts whose forwarders are neighbours."""
 
     a: str
@@ -38,25 +38,25 @@ class Face(NamedTuple):
         return way if host == self.a else way[::-1]
 
 
-def faces_between(hosts: Collection[str], links: Iterable[Link]) -> list[Face]:
+def faces_between(hosts: Collection[str], links: Iterable[LinkSpec]) -> list[FaceSpec]:
     """A face for each two hosts that a link joins, or else switches, by the way with the least delay."""
-    edges = [Face(link.a, link.b, link.delay * 1000) for link in links]
+    edges = [FaceSpec(link.a, link.b, link.delay * 1000) for link in links]
     faces = {frozenset(edge[:2]): edge for edge in edges if edge.a in hosts and edge.b in hosts}
     switched = [edge for edge in edges if frozenset(edge[:2]) not in faces]
     for host in hosts:
         for other, (cost, way) in _shortest(host, switched, dead_ends=hosts).items():
             if other in hosts and other != host:
-                faces.setdefault(frozenset((host, other)), Face(host, other, cost, way[1:-1]))
+                faces.setdefault(frozenset((host, other)), FaceSpec(host, other, cost, way[1:-1]))
     return list(faces.values())
 
 
-def routes_to(target: str, faces: Iterable[Face]) -> dict[str, str]:
+def routes_to(target: str, faces: Iterable[FaceSpec]) -> dict[str, str]:
     """The next hop of every other host that reaches `target`. Together they form a tree, so nothing goes round."""
     return {host: way[-2] for host, (_, way) in _shortest(target, faces).items() if host != target}
 
 
 def _shortest(
-    start: str, edges: Iterable[Face], dead_ends: Collection[str] = ()
+    start: str, edges: Iterable[FaceSpec], dead_ends: Collection[str] = ()
 ) -> dict[str, tuple[float, tuple[str, ...]]]:
     """The cheapest way from `start` to each place; of equal ones, that with the fewest hops, and then by name."""
     around = defaultdict(list)

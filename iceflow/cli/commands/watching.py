@@ -30,13 +30,13 @@ def tap(actor: str, tags: bool, **access: Any) -> None:
             async for batch in console.tap(actor):
                 tag = b" ".join(tag_words(batch.tag)).decode()
                 lead = "".join(f"{harmless(str(part))}\t" for part in (batch.instance, batch.output, tag) if tags)
-                sys.stdout.writelines(f"{lead}{_show(record)}\n" for record in batch.records)
+                sys.stdout.writelines(f"{lead}{format_record(record)}\n" for record in batch.records)
                 sys.stdout.flush()
 
     asyncio.run(watch())
 
 
-def _show(record: Any) -> str:
+def format_record(record: Any) -> str:
     from iceflow.io.plain_values import UNWRITABLE, to_plain
 
     try:

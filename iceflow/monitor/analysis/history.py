@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
-from iceflow.monitor.diagnosis import Cause, Diagnosis, diagnose
+from iceflow.monitor.analysis.diagnosis import Cause, Diagnosis, diagnose
+from iceflow.monitor.analysis.rates import Rates, rates_between
 from iceflow.monitor.figures import some
 from iceflow.monitor.health import Problem
-from iceflow.monitor.rates import Rates, rates_between
 from iceflow.monitor.report_rows import Report
 
 Reporter: TypeAlias = Callable[[], Awaitable[Report]]
