@@ -8,6 +8,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # An editable install compiles nothing, and where Python may not write bytecode every process would do it again.
 COMPILE := $(BIN)/python -m compileall -q iceflow apps testbed
+# mypy and import-linter cannot follow the `package-dir` of pyproject.toml. They run in this tree of links, in which
+# apps/ and testbed/ are inside iceflow/, as they are once installed.
+TREE := $(VENV)/tree
 
 .PHONY: demo test lint clean
 
@@ -20,8 +23,11 @@ test: $(VENV)/installed-dev
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	@rm -rf $(TREE) && mkdir -p $(TREE)/iceflow
+	@ln -s "$(CURDIR)"/iceflow/* "$(CURDIR)/apps" "$(CURDIR)/testbed" $(TREE)/iceflow
+	@ln -s "$(CURDIR)/benchmarks" "$(CURDIR)/pyproject.toml" $(TREE)
+	cd $(TREE) && ../bin/mypy --cache-dir "$(CURDIR)/.mypy_cache/tree"
+	cd $(TREE) && ../bin/lint-imports --no-cache
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -1,0 +1,1 @@
+"""The bundled topologies, as Mini-NDN files."""
