@@ -1,4 +1,4 @@
-"""What users write: actors, and what the engine offers them."""
+"""`Actor`, the class that users subclass for a step of their own, and the `Context` that the engine gives it."""
 
 from collections.abc import Awaitable, Iterable, Mapping
 from pathlib import Path
@@ -18,34 +18,34 @@ T = TypeVar("T")
 
 
 class Context(Protocol):
-    """One running instance, as its actor, source or sink sees it."""
+    """What an actor, a source or a sink knows about the instance that it runs in, and can ask of the engine."""
 
     name: str
     instance: int  # from 1
     instances: int
     state: State
-    resumed: bool  # this start continues from a commit
-    durable: bool  # commits are flushed to disk, so files that they rely on must be too
-    directory: Path | None  # for the instance's own files; created by whoever first needs it. None in simulation
-    forwarder: str | None  # the URI that its node was given, if any
-    keyed: bool  # its node has keys, and is not --insecure
+    resumed: bool  # the instance has run before, and continues from its last commit
+    durable: bool  # commits are flushed to disk, so files that they rely on must be flushed too
+    directory: Path | None  # for the instance's own files, and not yet created; None in a simulation
+    forwarder: str | None  # the URI of the NDN forwarder, if the node was given one
+    keyed: bool  # the node has keys, so it does not run with --insecure
     local_run: LocalRun | None  # the `iceflow run` or `flow.run` that its node is part of
-    started_at: float  # when the run was founded, in Unix seconds
-    full: bool  # some consumer's backlog is full. Only an insistent wake-up ever runs then
-    allowance: float  # about how many records this turn should send, for its consumers to keep to their target time
-    timed: bool  # some of its input has event times, which a window further on needs
+    started_at: float  # when the run began, in Unix seconds
+    full: bool  # some consumer's buffer is full; only a wake-up that insists runs then
+    allowance: float  # about how many records this turn should send, so that consumers do not fall behind
+    timed: bool  # some of its input has event times, which a window downstream needs
     on_error: str  # the step's policy for bad records
-    inputs: InputDigests  # the bounded inputs that it has read. It is committed; replace it rather than change it
-    rejected: int  # how many of those it has had since it started
+    inputs: InputDigests  # of the bounded inputs that it has read; assign a new mapping to change it
+    rejected: int  # how many bad records it has had since it started
 
     def now(self) -> float:
-        """Seconds on a clock that never falls."""
+        """Return the seconds on a monotonic clock. Use it to measure how long something takes."""
 
     def wall(self) -> float:
-        """Unix seconds."""
+        """Return the Unix time in seconds."""
 
     def first_tag(self) -> Tag:
-        """The earliest time at this actor, with every dimension at its default."""
+        """Return the tag of the earliest time at this actor, with every dimension at its default."""
 
     def send_by(self, port: str, records: Iterable[Any], tag: Tag) -> None: ...
 
@@ -53,56 +53,60 @@ class Context(Protocol):
         """Like `send_by`, but the batch is not copied, so its sender must leave it unchanged."""
 
     def announce_splits(self, news: SplitNews, tag: Tag) -> None:
-        """Tell the `with_time` steps that follow, after all that has been sent so far."""
+        """Tell the `with_time` steps downstream about a source's splits, in order with the records sent so far."""
 
     def notify_at(self, tag: Tag) -> None: ...
 
     def is_first(self, tag: Tag) -> bool:
-        """Whether all times before `tag`'s are known to be complete."""
+        """Whether all times before that of `tag` are complete, so that its records can be processed in order now."""
 
     def notify_when_first(self, tag: Tag) -> None:
-        """Have `on_first(tag)` called once, when all times before `tag`'s are complete. Durable."""
+        """Have `on_first(tag)` called once, when all times before that of `tag` are complete. It survives a crash."""
 
     def hold(self, tag: Tag | None) -> None:
-        """Keep the right to send at `tag`'s time from `on_wake`, until another is held. None lets go. Durable."""
+        """Keep the time of `tag` open, so that `on_wake` can still send at it or later. It survives a crash.
+
+        Steps downstream wait for that time until the actor holds a later one, or lets go with `hold(None)`.
+        """
 
     def wake_after(self, seconds: float, *, insist: bool = False) -> None:
-        """Have `on_wake` called after `seconds`, when there is room for output or at once if it `insist`s.
+        """Have `on_wake` called after `seconds`. A restart forgets the request.
 
-        Each call asks for a wake-up of its own, and those that are due together share one call. Not durable.
+        The call waits until there is room for output, unless `insist` is true. Several wake-ups may be pending, and
+        those that are due together share one call.
         """
 
     def count(self, counter: str, amount: int = 1) -> None:
-        """Add to a counter that status and reports show."""
+        """Add to a counter, which `iceflow status` and the run's report show."""
 
     def count_loss(self, kind: str, step: str, cause: str, records: int = 1) -> None:
         """Count records that are missing from the results as "late", "dropped" or "skipped", and report a problem."""
 
     def report_problem(self, kind: str, message: str) -> None:
-        """List a problem in the run's report until it is cleared. It replaces this instance's last one of `kind`."""
+        """List a problem in the run's report until it is cleared. It replaces this instance's last one of that kind."""
 
     def clear_problem(self, kind: str) -> None:
-        """Take this instance's problem of `kind`, if it has one, off the run's report."""
+        """Remove this instance's problem of that kind from the run's report, if it has one."""
 
     def reject(self, record: Any, error: BaseException) -> None:
-        """Treat a record by the step's `on_error`: raise `error`, or count the record and perhaps divert it."""
+        """Treat a bad record as the step's `on_error` says: raise `error`, or else skip or divert the record."""
 
     def wait_for(self, result: Awaitable[T]) -> T:
-        """From a `def` callback: run a coroutine to its end."""
+        """Run a coroutine to its end and return its result. It is for callbacks that are not `async def`."""
 
 
 class Actor:
-    """A vertex of the flowgraph. Each instance is a copy that runs one callback at a time.
+    """A step that you write yourself. Each instance of the step runs its own copy, one callback at a time.
 
-    Every callback may be `def`, and block, or `async def`. What a callback sends and what it changes in `state`
-    take effect together or not at all: after a crash it may run again, but only one run of it is ever seen.
+    A callback may be a `def`, which may block, or an `async def`. What it sends and what it changes in `state` are
+    committed together. After a crash it may run again, but the effects of only one run are ever seen.
     """
 
     inputs: tuple[str, ...] = ("in",)
     outputs: tuple[str, ...] = ("out",)
-    timed_inputs: tuple[str, ...] | None = None  # those whose event times its outputs keep; None for all
-    state_stays = False  # its state is each instance's own affair, and no reason not to add or remove instances
-    sends_as: Sharing | None = None  # who else holds the records that it sends; with None, `send_by` copies them
+    timed_inputs: tuple[str, ...] | None = None  # the inputs whose event times its results keep; None for all
+    state_stays = False  # its state never has to move, and so does not stand in the way of a rescale
+    sends_as: Sharing | None = None  # who else may hold the records that it sends; with None, `send_by` copies them
 
     _iceflow_context: Context | None = None
 
@@ -117,68 +121,70 @@ class Actor:
 
     @property
     def state(self) -> State:
-        """All that survives a crash."""
+        """The instance's durable state. Ordinary attributes do not survive a crash."""
         return self.context.state
 
     def send_by(self, port: str, records: Iterable[Any], tag: Tag) -> None:
-        """Send `records` on an output. `tag` may have any dimensions, but no time before this callback's."""
+        """Send `records` on the output `port`. The time of `tag` must not be before that of the running callback."""
         self.context.send_by(port, records, tag)
 
     def notify_at(self, tag: Tag) -> None:
-        """Have `on_notify(tag)` called once, when no record at or before its time can still arrive."""
+        """Have `on_notify(tag)` called once, when no more records can arrive at or before the time of `tag`."""
         self.context.notify_at(tag)
 
     def on_start(self) -> Awaitable[None] | None:
-        """Runs at every start where the instance is hosted. What it sends or requests counts the first time only."""
+        """Runs at each start, also after a crash. What it sends or requests counts only the first time."""
         return None
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> Awaitable[None] | None:
+        """Runs for each batch of records that arrives on the input `port`."""
         raise NotImplementedError(f"{type(self).__name__} has an input but defines no on_recv")
 
     def on_notify(self, tag: Tag) -> Awaitable[None] | None:
+        """Runs when a time that the actor has asked about with `notify_at` is complete."""
         return None
 
     def on_first(self, tag: Tag) -> Awaitable[None] | None:
-        """See `Context.notify_when_first`."""
+        """Runs when the actor has asked for it with `Context.notify_when_first`."""
         return None
 
     def on_watermark(self, watermark: int, tag: Tag) -> Awaitable[None] | None:
-        """No record with an event time before `watermark`, in microseconds, can still arrive. It may send at `tag`."""
+        """Runs when the input's watermark, in microseconds, has risen. The actor may send at `tag`."""
         return None
 
     def on_wake(self) -> Awaitable[None] | None:
-        """See `Context.wake_after`."""
+        """Runs when the actor has asked for it with `Context.wake_after`."""
         return None
 
     def before_commit(self) -> Awaitable[None] | None:
-        """The last chance to change `state` before a commit: flush files here, and store their sizes."""
+        """Runs just before each commit, and may still change `state`. Flush files here, and store their sizes."""
         return None
 
     def after_commit(self) -> Awaitable[None] | None:
-        """All earlier callbacks are now safe from a crash: acknowledge input here."""
+        """Runs when all earlier callbacks are safe from a crash. Acknowledge outside input here."""
         return None
 
     def on_stop(self) -> Awaitable[None] | None:
-        """Runs when the instance has finished, or its node stops. It can no longer send."""
+        """Runs when the instance has finished or its node stops. It cannot send."""
         return None
 
     def check(self) -> None:
-        """Runs before the flow starts, where it is to be hosted. Raise `ConfigError` for what cannot work."""
+        """Runs before the flow starts, on the node that will host it. Raise `ConfigError` for what cannot work."""
 
     def why_fixed(self) -> str | None:
-        """Why the number of its instances must not change while it runs, if there is a reason beside its state."""
+        """Return a reason to refuse rescaling this actor, or None. IceFlow checks its state by itself."""
         return None
 
     def why_rooted(self) -> str | None:
-        """Why an instance must not move to another node, if there is a reason."""
+        """Return a reason to refuse moving an instance to another node, or None."""
         return None
 
     def stored_options(self) -> Mapping[str, object]:
-        """The options that give its stored state its meaning. A run does not resume with other ones."""
+        """Return the options that give its stored state its meaning. A run refuses to resume with other values."""
         return {}
 
     def describe(self) -> str:
-        """What this actor is. Nodes and stored state that disagree about it are refused."""
+        """Return what kind of actor this is. A run refuses to resume, or to admit a node, with another kind."""
         return kind_of(type(self))
 
 

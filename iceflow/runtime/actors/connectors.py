@@ -14,29 +14,31 @@ T = TypeVar("T")
 
 
 class SplitReport(NamedTuple):
-    """Which splits a source's last read was from, and which may give more.
+    """Which splits a source's last read came from, and which splits may give more records.
 
-    A split is a sequence of records with an order of its own, such as one file of a glob. Event time advances in each
-    split separately. A split's name stays the same for as long as it is open, also across restarts and renames.
+    A split is a sequence of records with an order of its own, such as one file of a glob or a Kafka partition. Event
+    time advances in each split separately. A split keeps its name while it is open, also across restarts and renames.
     """
 
-    runs: Sequence[tuple[str, int]]  # the records of the read, in order: a split, and how many came from it
-    open: Collection[str]  # those that may give more. One that has not been started can stand for all such
-    silent: Collection[str] = ()  # those open ones that the read looked at, and found nothing new in
+    runs: Sequence[tuple[str, int]]  # the records of the read, in order, as pairs of a split and a count
+    open: Collection[str]  # the splits that may give more; one name can stand for all that have not been started
+    silent: Collection[str] = ()  # the open splits in which the read looked and found nothing new
 
 
 class Source(Generic[T]):
-    """Reads records, and can go back to a position that it gave.
+    """The base class for reading records from outside the flow.
 
-    Each instance works on its own copy, in a thread of its own. `position()` is committed together with the records
-    read so far, so a source that can resume from it is exactly-once. `open` and `read` may be `async def`.
+    Each instance works on its own copy, in a thread of its own. IceFlow commits `position()` together with the records
+    read so far, and passes it to `open` after a crash. So a source that can resume from its position is exactly-once.
+    `open` and `read` may be `async def`.
 
-    Hand a record that cannot be read to `context.reject`, and go on: it raises unless the step has an `on_error`.
+    If a record cannot be read, pass it to `context.reject` and go on. That call raises unless the step has an
+    `on_error`.
     """
 
     endless = False  # endless sources get timed epochs by default
-    splits = False  # whether several instances can share it, by `context.instance` and `context.instances`
-    poll_seconds = 0.02  # the pause after a `read` that had nothing
+    splits = False  # several instances can divide the input between them, by `context.instance`
+    poll_seconds = 0.02  # the pause after a `read` that had no records
     many_splits = False  # one instance may read several splits, and then describes each read in `split_report`
     position_moved = False  # the last read gave no records, but its position should be committed
     plain_records = False  # each record is newly made of plain data, so the engine need not copy or check it
@@ -48,23 +50,26 @@ class Source(Generic[T]):
         """Runs before the flow starts. Raise `ConfigError` for what cannot work, such as a missing file."""
 
     def files(self) -> list[str | int]:
-        """The paths, globs or descriptors that it reads, so that a flow which would write over them is refused."""
+        """Return the paths, globs or descriptors that it reads, so that a flow which overwrites them can be refused."""
         return []
 
     def open(self, context: Context, position: Any) -> Awaitable[None] | None:
-        """Start, at `position` if that is not None."""
+        """Start reading. `position` is None the first time, and otherwise what `position()` last returned."""
         return None
 
     def read(self) -> list[T] | Awaitable[list[T] | None] | None:
-        """The next records, up to a megabyte or so; none if none are ready; None at the end. Wait only briefly."""
+        """Return the next records, up to about a megabyte. Do not block for long.
+
+        Return an empty list if no record is ready, and None at the end of the input.
+        """
         raise NotImplementedError(f"{type(self).__name__} defines no read")
 
     def position(self) -> Any:
-        """A record that says how far `read` has got. It is committed after a `read` that gave or rejected some."""
+        """Return how far `read` has got. The value is committed after a read that gave or rejected records."""
         return None
 
     def split_report(self) -> SplitReport | None:
-        """Describe the last `read`. A source that reads only one split on each instance always returns None."""
+        """Say which splits the last `read` came from. A source with one split for each instance returns None."""
         return None
 
     def is_pipe(self) -> bool:
@@ -72,31 +77,33 @@ class Source(Generic[T]):
         return False
 
     def stored_options(self) -> Mapping[str, object]:
-        """The options that give its positions and records their meaning. A run does not resume with other ones."""
+        """Return the options that give its positions their meaning. A run refuses to resume with other values."""
         return {}
 
     def input_digest(self) -> str | None:
-        """A digest of the whole of a bounded input as this host sees it, or None if that is not known.
+        """Return a digest of the whole of a bounded input as this host sees it, or None if that is not known.
 
-        It is asked for at each commit, and of a source that has not been opened when a run is started again. A run
-        does not answer for input with another digest, and instances that share an input must agree on it.
+        IceFlow asks at each commit. When a run is started again it also asks a source that has not been opened, and
+        refuses to go on if the digest has changed. Instances that share one input must agree on it.
         """
         return None
 
     def acknowledge(self) -> None:
-        """All that was read has been committed."""
+        """Runs when all that was read has been committed, so the outside system may forget it."""
 
     def close(self) -> None:
-        """Let go of what `open` took."""
+        """Release whatever `open` has acquired."""
 
 
 class Sink(Generic[T]):
-    """Writes records.
+    """The base class for writing records to the world outside the flow.
 
-    After a crash, what was written since the last committed `flush` comes again. So a sink is at-least-once, and
-    exactly-once if `open` can undo all that came after its position. `open` and `write` may be `async def`.
+    After a crash, the records written since the last committed `flush` come again. So a sink is at-least-once. It is
+    exactly-once if `open` undoes all that was written after the position that it is given. `open` and `write` may be
+    `async def`.
 
-    Hand a record that cannot be written to `context.reject`, and go on: it raises unless the step has an `on_error`.
+    If a record cannot be written, pass it to `context.reject` and go on. That call raises unless the step has an
+    `on_error`.
     """
 
     splits = True  # whether several instances may write at once
@@ -108,35 +115,37 @@ class Sink(Generic[T]):
         """Runs before the flow starts. Raise `ConfigError` for what cannot work, such as a missing directory."""
 
     def files(self) -> list[str | int]:
-        """The paths or descriptors that it writes, so that a flow which would write over its input is refused."""
+        """Return the paths or descriptors that it writes, so that a flow which overwrites its input can be refused."""
         return []
 
     def open(self, context: Context, position: Any) -> Awaitable[None] | None:
-        """Start, at `position` if that is not None."""
+        """Start writing. `position` is None the first time, and otherwise what the last committed `flush` returned."""
         return None
 
     def write(self, records: list[T], tag: Tag) -> Awaitable[None] | None:
         raise NotImplementedError(f"{type(self).__name__} defines no write")
 
     def flush(self) -> Any:
-        """Make all that was written safe, and return a record that says how far that is."""
+        """Make all that was written safe, and return a value that says how far the output has got."""
         return None
 
     def stored_options(self) -> Mapping[str, object]:
-        """The options that give its positions and its output their meaning. A run does not resume with other ones."""
+        """Return the options that give its positions their meaning. A run refuses to resume with other values."""
         return {}
 
     def close(self) -> None:
-        """Let go of what `open` took."""
+        """Release whatever `open` has acquired."""
 
 
 class Readable(Protocol[T]):
-    """A source, or something such as a file that can be one."""
+    """A source, or a connector such as `Lines` that can be either a source or a sink."""
 
     def as_source(self) -> Source[T]: ...
 
 
 class Writable(Protocol[T]):
+    """A sink, or a connector such as `Lines` that can be either a source or a sink."""
+
     def as_sink(self) -> Sink[T]: ...
 
 
@@ -147,7 +156,11 @@ def files_of(connector: object) -> list[str | int]:
 
 @dataclass
 class SinkInput:
-    """The sink's actor keeps `ended` and `commits` up to date."""
+    """What the engine knows about the stream that reaches a sink. File sinks need it to decide about existing files.
+
+    It is handed over in a context variable, so that it also reaches a file sink that a user's own sink wraps. The
+    sink's actor keeps `ended` and `commits` up to date.
+    """
 
     endless: bool = False  # an endless source is upstream
     piped: bool = False  # a source upstream reads a pipe, which may stay open for any length of time
@@ -159,7 +172,7 @@ _current: ContextVar[SinkInput | None] = ContextVar("sink_input", default=None)
 
 
 def current_sink_input() -> SinkInput | None:
-    """The input of the sink that is being checked or opened, or None if it is not the engine that does so."""
+    """Return the input of the sink that the engine is checking or opening, or None outside such a call."""
     return _current.get()
 
 

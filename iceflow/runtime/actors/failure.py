@@ -1,4 +1,4 @@
-"""What went wrong in user code, and where."""
+"""Turning an exception that stopped an instance into a message that names the step and shows the user's own code."""
 
 import errno
 import select
@@ -16,7 +16,7 @@ _OURS = (f"{Path(__file__).parents[2]}/", str(Path(traceback.__file__).with_name
 
 
 class StepError(Exception):
-    """An exception from the code of the step `step`. The exception itself is `error`."""
+    """Carries `error`, an exception from the code of the step named `step`, out of a turn."""
 
     def __init__(self, step: str, error: BaseException) -> None:
         super().__init__(step, error)
@@ -29,17 +29,17 @@ class StandardOutputClosed(BrokenPipeError):
 
 
 def explain(error: BaseException, instance: InstanceId, node: str) -> tuple[IceFlowError, bool]:
-    """The error to show for what stopped an instance, and whether the fault is only this host's, such as a full disk.
+    """Return the error to show for what stopped an instance, and whether only this host is at fault.
 
-    The flow has not failed then: it waits until the node is back.
+    A fault of the host, such as a full disk, does not fail the flow. The flow then waits until the node is back.
     """
     if isinstance(error, StoreError | ConfigError):
         return error, True
     step, cause = (error.step, error.error) if isinstance(error, StepError) else (instance.actor, error)
     if isinstance(stop := cause.__cause__, StopIteration) and type(cause) is RuntimeError and not _users_frames(cause):
-        cause = stop  # it passed through a generator of ours
+        cause = stop  # Python wrapped the user's StopIteration as it passed through one of our generators
     is_hosts_fault = isinstance(cause, StoreError) or type(cause) is ConfigError
-    if is_hosts_fault and _was_raised_by_iceflow(cause):  # a worker program learns of these only now
+    if is_hosts_fault and _was_raised_by_iceflow(cause):  # in a worker program, these arrive inside a StepError
         return cast(IceFlowError, cause), True
     where = f"actor {step!r} (instance {instance.number}" if step == instance.actor else f"step {step!r} (in {instance}"
     trace = "" if isinstance(cause, InputError) else _users_traceback(cause)
@@ -52,7 +52,7 @@ def explain(error: BaseException, instance: InstanceId, node: str) -> tuple[IceF
 
 
 def headline(error: BaseException) -> str:
-    """The class and the text of an exception, even of one whose `__str__` fails."""
+    """Return the class and the text of an exception, even of one whose `__str__` fails."""
     try:
         return f"{type(error).__name__}: {error}"
     except Exception:
@@ -67,14 +67,14 @@ def has_reader_left() -> bool:
 
 
 def _is_from_standard_output(error: BaseException) -> bool:
-    """A step's own socket or subprocess raises `BrokenPipeError` too, and that is a failure like any other."""
+    """Whether the reader of our output has left. A step's own socket or subprocess can raise `BrokenPipeError` too."""
     if isinstance(error, StandardOutputClosed):
         return True
     return isinstance(error, BrokenPipeError) and _was_raised_by_iceflow(error) and has_reader_left()
 
 
 def _was_raised_by_iceflow(error: BaseException) -> bool:
-    """The bundled apps count as IceFlow, and the standard library as whoever called it."""
+    """Whether the innermost frame outside the standard library belongs to IceFlow or its bundled apps."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     packages = [name.partition(".")[0] for name in reversed(modules)]
     return next((package for package in packages if package not in sys.stdlib_module_names), "iceflow") == "iceflow"
@@ -89,7 +89,7 @@ def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 
 def _users_traceback(error: BaseException) -> str:
-    """The traceback without IceFlow's own leading frames. IceFlow's own errors explain themselves, and need none."""
+    """Format the traceback without IceFlow's leading frames. IceFlow's own errors explain themselves without one."""
     report = traceback.TracebackException.from_exception(error)
     frames = _users_frames(error) if isinstance(error, IceFlowError) else list(dropwhile(_is_ours, report.stack))
     if isinstance(error, IceFlowError) and not frames:

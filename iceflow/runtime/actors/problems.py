@@ -1,4 +1,4 @@
-"""What is wrong with one instance, for the run's report."""
+"""The problems of one instance, which the run's report lists: records that were lost, and conditions that last."""
 
 import logging
 import threading
@@ -9,19 +9,23 @@ from iceflow.model.secrets.redaction import redact_quoted
 
 log = logging.getLogger("iceflow")
 
-Losses: TypeAlias = Mapping[str, Mapping[str, tuple[int, str]]]  # by kind and step: records, and the first one's cause
+Losses: TypeAlias = Mapping[str, Mapping[str, tuple[int, str]]]  # by kind and step: the count, and the first cause
 LossRow: TypeAlias = tuple[str, str, int, str]  # kind, step, records (0 if nobody knows how many), cause
 
 _CAUSE_CHARACTERS = 300
 _MESSAGE_CHARACTERS = 1000
-UNCOUNTED = " uncounted"  # after a kind in `Losses`: those of unknown size, which are kept beside the counted ones
+UNCOUNTED = " uncounted"  # follows the kind in `Losses` for a loss of unknown size
 
-# The counters of records that are missing from the results, and what each says of those records.
+# The kinds of loss, each with the words that describe its records in a message.
 LOSSES = {"late": "came too late for a window", "dropped": "dropped", "skipped": "skipped"}
 
 
 class Problems:
-    """Losses are counted for each step, and committed. Conditions last until they are cleared or the node stops."""
+    """The losses and conditions of one instance.
+
+    A loss is a number of records that a step has left out of the results, and is committed. A condition, such as a
+    broker that is away, lasts until it is cleared or the node stops.
+    """
 
     def __init__(self, actor: str, losses: Losses) -> None:
         self._actor = actor
@@ -42,9 +46,9 @@ class Problems:
             log.warning("step %r: %s%s", step, loss_message(kind, records, cause), more)
 
     def report(self, kind: str, message: str, step: str | None = None) -> None:
-        """`step` is the fused step that has the problem, if it is not the actor itself.
+        """Report a condition. `step` names the fused step that has it, if that is not the actor itself.
 
-        With the kind of a loss, it tells of records that cannot be counted. That stays, as every loss does.
+        If `kind` is a kind of loss, this records a loss of unknown size, which is never cleared.
         """
         step, message = step or self._actor, redact_quoted(message)
         if kind in LOSSES:

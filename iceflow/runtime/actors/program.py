@@ -1,4 +1,4 @@
-"""A graph together with the code that it runs."""
+"""`Program`: a compiled flow. It is the graph, together with each actor's code and the steps that are fused into it."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,36 +17,36 @@ ERRORS = "errors"  # the output of an actor that diverts bad records
 # What a step does to records, which decides when they must be copied or checked.
 Role: TypeAlias = Literal[
     "map",  # a user's function makes a new record of each
-    "expand",  # a user's function makes any number, among which one object may occur several times
+    "expand",  # a user's function makes any number of each, and may return one object several times
     "select",  # a user's function looks at each, and the same records go on
-    "route",  # the engine wraps or picks them on their way to the next actor
-    "key",  # likewise, and they must be (key, value) pairs
+    "route",  # the engine wraps or selects records on their way to the next actor
+    "key",  # the same, for records that must be (key, value) pairs
 ]
 
 
 @dataclass(frozen=True)
 class Transform:
-    """A stateless step that runs inside its producer: it makes the output `to` of what is sent on `source`."""
+    """A stateless step that is fused into its producer. It reads the output `source`, and makes the output `to`."""
 
     step: str
     source: str
     to: str
     apply: Callable[[RecordBatch], RecordBatch | Awaitable[RecordBatch]]
     batch: int | None = 2048  # the most records in one call, so that a chain's results stay in the CPU's cache
-    per_record: bool = False  # it treats each record by itself, and looks after their event times
+    per_record: bool = False  # it treats each record by itself, and keeps the event times in step
     role: Role = "map"
     on_error: OnError = "fail"
     errors: str | None = None  # the output for the records that it diverts
 
     @property
     def sides(self) -> tuple[str, ...]:
-        """Its outputs other than `to`."""
+        """Its side outputs, which are all but `to`."""
         return () if self.errors is None else (self.errors,)
 
 
 @dataclass(frozen=True)
 class Stamp(Transform):
-    """Gives records event times, and makes their splits' watermark. `apply` returns the raw times in `times`."""
+    """A `with_time` step. Its `apply` returns the records with what the user's function gave for each in `times`."""
 
     late: str = ""  # the output for late records
     unit: str = "s"  # of the times that are numbers
@@ -54,9 +54,10 @@ class Stamp(Transform):
     max_ahead: int | None = None  # in microseconds
     idle: float | None = None  # in seconds
     drops_late: bool = False  # late records that no window takes may be dropped
-    defaults: frozenset[str] = frozenset()  # which of `lateness` and `max_ahead` are left to the kind of source
-    late_is_read: bool = True  # something reads `late`, so late records go there and not on
-    alone: bool = True  # no other instance of the flow gives event times
+    # Which of `lateness` and `max_ahead` were not given, and so follow from the source.
+    defaults: frozenset[str] = frozenset()
+    late_is_read: bool = True  # something reads the output `late`, so late records go there and not on to `to`
+    alone: bool = True  # no other instance in the flow assigns event times
     told_of_splits: bool = False  # its source reads several splits on one instance, and sends `SplitNews`
 
     @property
@@ -66,14 +67,14 @@ class Stamp(Transform):
 
 @dataclass(frozen=True)
 class Combine:
-    """Like a `Transform`, but it merges the values of equal keys over a whole commit, ahead of a keyed shuffle."""
+    """A fused step that merges the values of equal keys over a whole commit, ahead of a keyed shuffle."""
 
     step: str
     source: str
     to: str
     merge: Callable[[Any, Any], Any]
-    # Given the records' event times: the time of each one's pane, and the indices of those that must not be merged.
-    # Only values of one pane merge, into `(key, (time, value))`.
+    # Ahead of a window, only values in one pane may merge, into `(key, (time, value))`. This function takes the
+    # records' event times, and returns the time of each one's pane and the indices of those that must not be merged.
     panes: Callable[[list[int]], tuple[list[int], set[int]]] | None = None
     sides: tuple[str, ...] = ()
 
@@ -88,13 +89,15 @@ def takes_batches(step: Fused) -> bool:
 
 @dataclass(frozen=True)
 class Program:
+    """All that a node needs to run any instance of a flow."""
+
     graph: Graph
     actors: Mapping[str, Actor]  # each instance runs a copy
     fused: Mapping[str, tuple[Fused, ...]] = field(default_factory=dict)
     timed: Mapping[str, Collection[str]] = field(default_factory=dict)  # each actor's outputs that lead to a window
 
     def made_public(self) -> "Program":
-        """The same program with no output encrypted, except those of the steps that say `public=False`."""
+        """Return the same program with no output encrypted, except those of the steps that say `public=False`."""
         specs = {
             name: spec if spec.unencrypted == () else replace(spec, unencrypted=spec.outputs)
             for name, spec in self.graph.actors.items()
@@ -102,7 +105,7 @@ class Program:
         return replace(self, graph=replace(self.graph, actors=specs))
 
     def check(self, actor: str) -> None:
-        """Ask an actor whether it could run on this host."""
+        """Raise `ConfigError` if the actor says that it cannot run on this host."""
         try:
             self.actors[actor].check()
         except ConfigError as error:

@@ -1,4 +1,4 @@
-"""Where an instance's callbacks and commits run: beside the event loop, so that they may block."""
+"""The thread on which an instance's callbacks and commits run, so that they can block without stalling the node."""
 
 import asyncio
 import contextlib
@@ -11,17 +11,19 @@ T = TypeVar("T")
 
 
 class Worker(Protocol):
+    """Runs an instance's jobs. A simulation passes in one of its own."""
+
     def submit(self, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[BaseException], None]) -> None:
-        """Run jobs one at a time, in order, then call `done` or `failed` on the clock's thread."""
+        """Queue a job. Jobs run one at a time, in order; `done` or `failed` is then called on the event loop."""
 
     def wait_for(self, result: Awaitable[T]) -> T:
-        """From inside a job: run an `async def` callback to its end."""
+        """Run an `async def` callback to its end. Call it only from inside a job."""
 
     def close(self) -> None: ...
 
 
 class ThreadWorker:
-    """A thread for one instance, with an event loop of its own if its actor is asynchronous."""
+    """A thread for one instance. It gets an event loop of its own if the actor has an `async def` callback."""
 
     def __init__(self, name: str) -> None:
         self._main = asyncio.get_running_loop()

@@ -1,0 +1,1 @@
+"""Calling an actor's callbacks, and the context through which they send records and ask for things."""

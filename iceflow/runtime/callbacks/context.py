@@ -33,7 +33,7 @@ Send = tuple[str, RecordBatch | SplitNews, Tag]  # an output, what was sent on i
 
 
 class HostServices(NamedTuple):
-    """What an instance is told of the node that it runs on. See `Context`."""
+    """What an instance is told about the node that it runs on. `Context` explains the fields."""
 
     durable: bool = False
     directory: Path | None = None
@@ -43,7 +43,11 @@ class HostServices(NamedTuple):
 
 
 class RunningContext:
-    """Collects what callbacks ask for, and refuses anything that could make someone's notification early."""
+    """Implements `Context`, and collects what the callbacks send and request.
+
+    A callback may only send at its own time or later, or at a time that the actor holds. Anything earlier is refused,
+    since someone downstream may already have been told that it is complete.
+    """
 
     def __init__(
         self,
@@ -69,13 +73,13 @@ class RunningContext:
         self.rejected = 0
         self.inputs: InputDigests = {}
         self.timed = any(edge.timed for edge in graph.edges_into(self.name).values())
-        # For the engine:
+        # The rest is not part of `Context`.
         self.names, self.clock, self.worker = names, clock, worker
         self.current: Tag | None = None  # the running callback's tag
-        self.muted = False  # what is sent or requested now has been committed before
-        self.frontier: list[Time] = []
+        self.muted = False  # ignore what is sent or requested, since it was committed before a restart
+        self.frontier: list[Time] = []  # the earliest times at which records may still arrive
         self.held: Time | None = None
-        self.output_epoch: int | None = None  # outside loops, an epoch that no consumer has been told is complete
+        self.output_epoch: int | None = None  # outside loops, the earliest epoch that consumers still take to be open
         self.sends: list[Send] = []
         self._copy_sends = True  # so that the actor may go on changing what it has sent
         self.edges_out: Sequence[Edge] = list(graph.edges_from(self.name).values())
@@ -93,7 +97,7 @@ class RunningContext:
         self.problems = Problems(self.name, losses)
 
     def prepare_restart(self) -> None:
-        """Look to the actor's next start as a new process would."""
+        """Make the actor's next start look like one after a crash."""
         self.resumed = True
         self.wake_ups.clear()
 
@@ -188,7 +192,7 @@ class RunningContext:
             self.sends.append((ERRORS, RecordBatch([described], tag), tag))
 
     def bad_record(self, step: str, record: Any, error: BaseException, errors: str | None) -> dict[str, Any]:
-        """Count it, and return what the output `errors`, if it is diverted to one, is to get."""
+        """Count a bad record, and return its description for the output `errors`. With None it is skipped."""
         cause = str(error) if isinstance(error, IceFlowError) else f"{type(error).__name__}: {error}"
         if errors is None:
             self.count_loss("skipped", step, cause)
@@ -211,6 +215,7 @@ class RunningContext:
             self.notifications.request(tag, when)
 
     def _allowed(self, tag: Tag, action: str) -> Tag:
+        """Return the tag, completed, if the running callback may use it. `action` is for the error message."""
         if tag is self.current and tag is not None:
             return tag
         tag = self._completed(tag)
@@ -221,7 +226,7 @@ class RunningContext:
         return tag
 
     def _completed(self, tag: Tag) -> Tag:
-        """A tag that was made by hand, such as `Tag(3)`, gets this place's loop counters and the flow's dimensions."""
+        """Check a tag that was made by hand, such as `Tag(3)`, and add the loop counters and dimensions."""
         first = self._first
         if not isinstance(tag, Tag):
             raise RecordError(f"a tag is an ice.Tag, not {type(tag).__name__}; use the callback's, or tag.with_(...)")

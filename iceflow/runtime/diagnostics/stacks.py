@@ -36,7 +36,7 @@ def fused_step_of_caller() -> str | None:
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:
-    """The outermost frame comes first."""
+    """Return the frames of a stack, outermost first."""
     frames = []
     while frame is not None:
         frames.append(frame)
@@ -45,7 +45,7 @@ def _stack(frame: FrameType | None) -> list[FrameType]:
 
 
 def _suspended(frames: list[FrameType]) -> Iterator[FrameType]:
-    """An `async def` that is waiting is not on the stack, so follow what the thread's event loop waits for."""
+    """Yield the frames of a waiting `async def`. They are not on the stack, but the thread's event loop has them."""
     for frame in frames:
         if frame.f_code is asyncio.BaseEventLoop.run_until_complete.__code__:
             task = frame.f_locals["future"]
@@ -56,7 +56,7 @@ def _suspended(frames: list[FrameType]) -> Iterator[FrameType]:
 
 
 def _fused_step(frames: list[FrameType]) -> str | None:
-    """The engine's functions that run a fused step have it in a variable named `step`."""
+    """Return the name of the fused step that is running. The engine's frames hold it in a variable named `step`."""
     steps = (frame.f_locals.get("step") for frame in reversed(frames) if _package(frame) == "iceflow")
     return next((step.step for step in steps if isinstance(step, Fused)), None)
 

@@ -1,4 +1,4 @@
-"""What an instance tells of itself in its node's status."""
+"""The figures that an instance contributes to its node's status, and so to the run's report."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ from iceflow.stream.producing.outlet import Outlet
 
 
 class ThreadTimes:
-    """Of the newest thread of this name. There is none in a simulation."""
+    """The CPU time of the newest thread with this name, as Linux counts it. A simulation has no such thread."""
 
     def __init__(self, name: str) -> None:
         thread = next((thread for thread in reversed(threading.enumerate()) if thread.name == name), None)
@@ -30,9 +30,9 @@ class ThreadTimes:
             weakref.finalize(self, os.close, self._file)
 
     def read(self) -> float | None:
-        """The seconds for which it has run or waited for a core, so that a crowded host does not pass for I/O.
+        """Return the seconds for which the thread has run or waited for a core, or the last reading if it has ended.
 
-        Once the thread has ended, the last reading stays.
+        Waiting for a core counts, so that computing on a crowded host is not mistaken for waiting for I/O.
         """
         if self._file is None:
             return None

@@ -1,4 +1,4 @@
-"""Noticing that an instance has work and is getting nowhere with it."""
+"""Noticing that an instance is stuck: in a call that does not return, or on input that cannot be fetched."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Generic, TypeVar
@@ -23,7 +23,7 @@ class Standstills(Generic[K]):
         self._seen: dict[K, tuple[object, float]] = {}
 
     def observe(self, states: Mapping[K, object], now: float) -> None:
-        """What is missing from `states` is forgotten."""
+        """Note each thing's present state. Things that are missing from `states` are forgotten."""
         before = self._seen
         self._seen = {
             key: before[key] if key in before and before[key][0] == state else (state, now)
@@ -33,10 +33,10 @@ class Standstills(Generic[K]):
 
 
 class Watchdog:
-    """Is shown an instance every few seconds, and compares that with what it saw before.
+    """Looks at an instance every few seconds, and compares it with the look before.
 
-    Waiting is no problem in itself: not for input, not for room, and not inside a source's `read`. Nor is a turn that
-    is long because it calls a slow function for many records.
+    Waiting for input, for room or inside a source's `read` is no problem. Nor is a turn that is long because it calls a
+    slow function for many records.
     """
 
     def __init__(self, actor: str, find_call: Callable[[], UserCall | None], *, is_source: bool) -> None:

@@ -1,0 +1,1 @@
+"""Backpressure: how much may be buffered between instances, and how much one turn should take."""

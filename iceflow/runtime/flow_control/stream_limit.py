@@ -1,4 +1,4 @@
-"""How many streams can lead to one actor: each takes an entry in that actor's sync group."""
+"""The limit on how many streams can lead to one actor. Each stream takes an entry in that actor's PSync group."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ _ENTRY_BYTES = 60  # at least what an entry takes beside the names of the applic
 
 
 def why_too_wide(graph: Graph, *, rescaled: str | None = None) -> tuple[str, str] | None:
-    """The first actor whose streams do not fit, and a message that says so."""
+    """Return the first actor that has too many streams, and a message that says so; or None if all fit."""
     streams, name_bytes = Counter[str](), Counter[str]()
     application_bytes = len(graph.name.encode()) + 2 * graph.name.count("/")
 

@@ -1,23 +1,24 @@
-"""How much input a turn takes, going by how long the earlier ones took."""
+"""How much input a turn should take, estimated from how long the earlier turns took."""
 
-_OVERHEADS = 3  # so what a turn costs however little it takes is at most a third of its time
+_OVERHEADS = 3  # a turn lasts at least this many times its fixed overhead
 _PROBE_TURNS = 3
 
 
 class TurnSize:
-    """A turn aims for the target time, unless much of that is overhead, such as a sink's round trip for each commit.
+    """Sizes turns so that each takes about the target time, or longer if much of that would be fixed overhead.
 
-    The overhead is where the line through two turns, one with about twice the other's records, meets zero. One such
-    line may come from a change of speed, so the lesser of the last two counts. After a few long turns one takes
-    double, to give such a line.
+    A sink that waits for a database at each commit has such overhead. It is estimated from two turns, one with about
+    twice the records of the other, by extending the line through them to zero records. One such estimate may be due to
+    a change of speed, so the lesser of the last two counts. After a few long turns one takes double the input, so that
+    there is a pair to compare.
     """
 
     def __init__(self, target_seconds: float) -> None:
         self.rate: float | None = None  # bytes a second
         self.last_seconds = 0.0
         self._target = target_seconds
-        self._anchor: tuple[int, float] | None = None
-        self._overhead = self._latest = 0.0
+        self._reference_turn: tuple[int, float] | None = None
+        self._overhead = self._last_estimate = 0.0
         self._long_turns = self._last_bytes = 0
 
     @property
@@ -37,11 +38,11 @@ class TurnSize:
             self._long_turns = self._long_turns % _PROBE_TURNS + 1 if seconds > self.seconds else 0
 
     def _fit(self, records: int, seconds: float) -> None:
-        self._overhead, self._latest = min(self._overhead, seconds), min(self._latest, seconds)
-        (fewer, sooner), (more, later) = sorted((self._anchor or (records, seconds), (records, seconds)))
+        self._overhead, self._last_estimate = min(self._overhead, seconds), min(self._last_estimate, seconds)
+        (fewer, sooner), (more, later) = sorted((self._reference_turn or (records, seconds), (records, seconds)))
         if more >= 1.8 * fewer:
             overhead = min(sooner - fewer * (later - sooner) / (more - fewer), sooner, later)
-            self._overhead, self._latest = min(overhead, self._latest), overhead
-        elif self._anchor is not None:
+            self._overhead, self._last_estimate = min(overhead, self._last_estimate), overhead
+        elif self._reference_turn is not None:
             return
-        self._anchor = records, seconds
+        self._reference_turn = records, seconds

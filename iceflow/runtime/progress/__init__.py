@@ -1,0 +1,1 @@
+"""Knowing which times are complete: notifications, watermarks, and progress inside loops."""

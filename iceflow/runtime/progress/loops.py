@@ -1,12 +1,13 @@
-"""Progress inside a loop: Naiad's counts of pointstamps, with no central tracker.
+"""Progress inside a loop: knowing when a round is complete, by Naiad's pointstamp counts and with no central tracker.
 
 A pointstamp is a time at the input or the output of one of the loop's actors. Its count says how many things could
-still cause a record there: objects in flight to that input, once for each consumer, and instances that claim it. An
-instance claims its input for what may still enter from outside the loop, and its output for its pending notifications.
+still cause a record there. Those are the objects in flight to that input, once for each consumer, and the instances
+that claim it. An instance claims its input for what may still enter from outside the loop, and its output for its
+pending notifications.
 
-Each instance publishes the net changes of each commit in a numbered log, and every member adds up all the logs, each in
-its order. A commit that retires a pointstamp adds its consequences in the same entry or an earlier one, so however the
-logs interleave, a member never sees less outstanding work than there is.
+Each instance publishes the net changes of each commit in a numbered log. Every member of the loop adds up all the logs,
+each in its own order. A commit that removes a pointstamp adds its consequences in the same entry or an earlier one. So
+however the logs interleave, a member never sees less outstanding work than there is.
 """
 
 import heapq
@@ -64,7 +65,7 @@ def parse_progress(depths: list[int], content: bytes) -> ProgressUpdate:
 
 
 class LoopProgress:
-    """One member's view of an outermost loop."""
+    """One instance's view of the pointstamps in its outermost loop."""
 
     def __init__(self, graph: Graph, instance: InstanceId, saved: SavedLoop | None = None) -> None:
         members = graph.loop_members(instance.actor)
@@ -98,17 +99,18 @@ class LoopProgress:
         return edge.source in self._inputs and edge.target in self._inputs
 
     def learn(self, changes: Iterable[tuple[Pointstamp, int]]) -> None:
+        """Apply changes that another member has published."""
         for (place, time), change in changes:
             _add(self._counts[place], time, change)
             self._touched.add(place)
 
     def count_objects(self, edge: Edge, sent_at: Time, change: int) -> None:
-        """Objects were sent on, or with a negative `change` taken from, an edge. Only those `within` count."""
+        """Count objects that were sent on an edge or, with a negative `change`, taken from it."""
         if self.within(edge):
             self._change((self._inputs[edge.target], edge.carry(sent_at)), change)
 
     def claim(self, entering: int | None, held: Iterable[Time]) -> None:
-        """Replace this instance's claims: the earliest epoch that may yet enter here, and the times it may send at."""
+        """Replace this instance's claims: the earliest epoch that may still enter, and the times that it holds."""
         claims = [(self._input + 1, time) for time in earliest(held)]
         if entering is not None:
             claims.append((self._input, (entering, self._zeros)))
@@ -120,7 +122,7 @@ class LoopProgress:
             self._claims = claims
 
     def frontier(self) -> list[Time]:
-        """The earliest times at which a record could still reach this actor."""
+        """Return the earliest times at which a record could still reach this actor."""
         moved = False
         while self._touched:
             place = self._touched.pop()
@@ -132,7 +134,7 @@ class LoopProgress:
         return self._frontier
 
     def take_entries(self) -> list[bytes]:
-        """The log entries for what changed here. If one is not enough, increases come first, which is always safe."""
+        """Return the log entries for this turn's changes. If several are needed, the increases come first."""
         changes = sorted(self._unpublished.items(), key=lambda change: change[1] < 0) if self._has_readers else []
         self._unpublished.clear()
         entries = []
@@ -151,9 +153,10 @@ class LoopProgress:
         self._touched.add(place)
 
     def _propagate(self) -> list[Time]:
-        """Carry every pointstamp along the edges. A lap of a cycle gives a later time, which stops at the earlier one.
+        """Follow every pointstamp along the edges, and return the earliest times that reach this actor's input.
 
-        A negative count, seen when a consumer's log is ahead of the producer's, is treated as outstanding too.
+        The search ends because each lap of a cycle gives a later time than one that has been seen. A count can be
+        negative when a consumer's log is read ahead of its producer's, and that counts as outstanding work too.
         """
         reached: dict[int, list[Time]] = {}
         todo = sorted((time, place) for place, times in enumerate(self._earliest) for time in times)

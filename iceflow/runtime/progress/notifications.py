@@ -1,10 +1,10 @@
-"""An instance's pending notifications."""
+"""The notifications that an actor has asked for, and which of them are due."""
 
 import heapq
 from collections.abc import Iterator
 from enum import IntEnum
 
-from iceflow.codec.messages import dump, load
+from iceflow.codec.messages import decode_row, encode
 from iceflow.model.tags import Tag, Time, at_or_before, parse_tag, tag_words
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
@@ -13,18 +13,20 @@ _PREFIX = b"n"
 
 
 class NotificationKind(IntEnum):
-    """In the order in which the notifications of one time are due."""
+    """What a notification waits for. For one time they come due in this order. The numbers are stored."""
 
     FIRST = 0  # all earlier times are complete
-    COMPLETE = 1  # the time itself is
+    COMPLETE = 1  # the time itself is complete too
 
 
-def is_due(time: Time, when: NotificationKind, frontier: list[Time]) -> bool:
-    return not any(at_or_before(open_time, time) and (when or open_time != time) for open_time in frontier)
+def is_due(time: Time, kind: NotificationKind, frontier: list[Time]) -> bool:
+    """Whether a notification is due when records may still arrive at the times in `frontier`, and later."""
+    may_be_open = time if kind is NotificationKind.FIRST else None
+    return not any(at_or_before(open_time, time) and open_time != may_be_open for open_time in frontier)
 
 
 class PendingNotifications:
-    """Durable requests to be notified. They come due in an order that respects the order of times."""
+    """Durable requests to be notified. Those for earlier times are delivered first."""
 
     def __init__(self, store: Store) -> None:
         self._pending: dict[tuple[Time, NotificationKind], dict[Tag, bytes]] = {}  # each tag with its key in the store
@@ -32,8 +34,8 @@ class PendingNotifications:
         self._due: list[tuple[Time, NotificationKind]] = []  # a heap
         self._frontier: list[Time] | None = None  # what `_due` was worked out for
         for key, _ in store.scan(_PREFIX):
-            when, words = load(key[1:])
-            self.request(parse_tag(words), NotificationKind(when))
+            kind, words = decode_row(key[1:], tuple[NotificationKind, list[bytes]])
+            self.request(parse_tag(words), kind)
         self._unsaved.clear()
 
     def __bool__(self) -> bool:
@@ -45,36 +47,36 @@ class PendingNotifications:
 
     @property
     def requests(self) -> list[tuple[Tag, NotificationKind]]:
-        return [(tag, when) for (_, when), tags in self._pending.items() for tag in tags]
+        return [(tag, kind) for (_, kind), tags in self._pending.items() for tag in tags]
 
-    def request(self, tag: Tag, when: NotificationKind) -> None:
-        slot = (tag.time, when)
-        tags = self._pending.get(slot)
+    def request(self, tag: Tag, kind: NotificationKind) -> None:
+        request_key = (tag.time, kind)
+        tags = self._pending.get(request_key)
         if tags is None or tag not in tags:
-            key = _PREFIX + dump([when, tag_words(tag)])
-            self._pending.setdefault(slot, {})[tag] = key
+            key = _PREFIX + encode([kind, tag_words(tag)])
+            self._pending.setdefault(request_key, {})[tag] = key
             self._note(key, added=True)
-            if tags is None and self._frontier is not None and is_due(*slot, self._frontier):
-                heapq.heappush(self._due, slot)
+            if tags is None and self._frontier is not None and is_due(*request_key, self._frontier):
+                heapq.heappush(self._due, request_key)
 
     def has_before(self, time: Time) -> bool:
-        """Whether something is pending that must be delivered before records of `time` may be taken as first."""
-        return any(at_or_before(t, time) and (t != time or when is NotificationKind.FIRST) for t, when in self._pending)
+        """Whether some notification must still be delivered before records of `time` can be processed in order."""
+        return any(at_or_before(t, time) and (t != time or kind is NotificationKind.FIRST) for t, kind in self._pending)
 
     def peek(self, frontier: list[Time]) -> tuple[Tag, NotificationKind] | None:
-        """The next notification that is due when only the times from `frontier` on are still open."""
+        """Return the next notification that is due at this frontier. It stays pending until `done`."""
         if frontier != self._frontier:
             self._frontier = frontier
-            self._due = sorted(slot for slot in self._pending if is_due(*slot, frontier))
+            self._due = sorted(request_key for request_key in self._pending if is_due(*request_key, frontier))
         while self._due and self._due[0] not in self._pending:
             heapq.heappop(self._due)
         return (next(iter(self._pending[self._due[0]])), self._due[0][1]) if self._due else None
 
-    def done(self, tag: Tag, when: NotificationKind) -> None:
-        slot = (tag.time, when)
-        self._note(self._pending[slot].pop(tag), added=False)
-        if not self._pending[slot]:
-            del self._pending[slot]
+    def done(self, tag: Tag, kind: NotificationKind) -> None:
+        request_key = (tag.time, kind)
+        self._note(self._pending[request_key].pop(tag), added=False)
+        if not self._pending[request_key]:
+            del self._pending[request_key]
 
     def save(self, batch: WriteBatch) -> None:
         for key, added in self._unsaved.items():

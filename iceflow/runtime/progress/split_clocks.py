@@ -1,6 +1,6 @@
-"""Event time in the splits that one instance reads, for one `with_time` step.
+"""Making the watermark of one `with_time` step, from the event times in the splits that its instance reads.
 
-A split's watermark is its greatest time less the step's lateness. Which records are late therefore depends only on
+A split's watermark is its greatest event time less the step's `lateness`. So which records are late depends only on
 their order in their own split. The step's watermark is the least of those of the open splits, and never falls.
 """
 
@@ -17,15 +17,17 @@ ONLY_SPLIT = ""  # until a source tells of several
 
 @dataclass(slots=True)
 class _Split:
+    """Event time in one split. Only the first two fields are committed."""
+
     greatest: int = BEFORE_ALL
     watermark: int = BEFORE_ALL
-    looked_at: float | None = None  # when it was last found to have nothing, if it has had nothing since
-    quiet: float = 0.0  # seconds of silence that its time has not yet run on by
+    looked_at: float | None = None  # when it was last found empty, if it has had no record since
+    quiet: float = 0.0  # seconds of silence that have not yet been added to its event time
     idle: bool = False
 
 
 class Lateness(NamedTuple):
-    """The records of a batch that are not simply on time, by their index."""
+    """The indices of the records in a batch that are not on time."""
 
     late: dict[int, int]  # each with the watermark that it is behind
     too_far_ahead: list[int]
@@ -42,6 +44,8 @@ class SavedSplits(NamedTuple):
 
 
 class SplitClocks:
+    """The event time of each split, for one `with_time` step in one instance."""
+
     def __init__(self, stamp: Stamp, saved: SavedSplits | None = None) -> None:
         self._stamp = stamp
         self._current, splits = saved or SavedSplits(ONLY_SPLIT, {ONLY_SPLIT: SavedSplit()})
@@ -56,53 +60,55 @@ class SplitClocks:
         return min(split.watermark for split in self._splits.values())
 
     def judge(self, times: list[int], wall: float) -> Lateness:
-        """Advance the current split by the times of its next records. `wall` is the clock, in Unix seconds."""
-        split, verdict = self._split(self._current), Lateness({}, [])
+        """Advance the current split by its next records' times, and find those out of place. `wall` is Unix time."""
+        split, found = self._split(self._current), Lateness({}, [])
         lateness, max_ahead = self._stamp.lateness, self._stamp.max_ahead
         greatest, watermark, now = split.greatest, split.watermark, int(wall * SECOND)
         for at, time in enumerate(times):
             if time > greatest:
                 if max_ahead is not None and time > now and time - max_ahead > max(now, greatest):
-                    verdict.too_far_ahead.append(at)
+                    found.too_far_ahead.append(at)
                     continue
                 greatest = time
                 if lateness is not None and time - lateness > watermark:
                     watermark = time - lateness
             elif time < watermark:
-                verdict.late[at] = watermark
-        if len(verdict.too_far_ahead) < len(times):
+                found.late[at] = watermark
+        if len(found.too_far_ahead) < len(times):
             self._splits[self._current] = _Split(greatest, watermark)
-        return verdict
+        return found
 
     def learn(self, news: SplitNews, now: float, wall: float) -> None:
+        """Follow a source's news of which splits are open, current and silent."""
         if news.open:
-            newcomer = self._newcomer()
+            newcomer = self._times_of_new_split()
             self._splits = {name: self._splits.get(name) or _Split(*newcomer) for name in news.open}
         if news.current is not None:
             self._current = news.current
         if news.open is not None and self._stamp.idle is not None:
             # While no split is open, the last ones stand in for those to come.
             for name in news.silent if news.open else self._splits:
-                self._run_on(self._splits[name], now, wall)
+                self._advance_if_idle(self._splits[name], now, wall)
 
     def heard(self) -> None:
-        """The source has had records, or could not look for any. That time is no silence, but only `judge` ends one."""
+        """Note that the source had records, or could not look for any, so the time just past was no silence."""
         if not self._stamp.told_of_splits:
             self._split(self._current).looked_at = None
 
     def found_nothing(self, now: float, wall: float) -> None:
+        """Note that the source looked for records, and found none."""
         if not self._stamp.told_of_splits:
-            self._run_on(self._split(self._current), now, wall)
+            self._advance_if_idle(self._split(self._current), now, wall)
 
     def _split(self, name: str) -> _Split:
-        return self._splits.get(name) or self._splits.setdefault(name, _Split(*self._newcomer()))
+        return self._splits.get(name) or self._splits.setdefault(name, _Split(*self._times_of_new_split()))
 
-    def _newcomer(self) -> tuple[int, int]:
-        """A new split starts where the slowest is, since the windows before that may have closed."""
+    def _times_of_new_split(self) -> tuple[int, int]:
+        """Return the times for a new split: those of the slowest one, since earlier windows may have closed."""
         return min(split.greatest for split in self._splits.values()), self.watermark
 
-    def _run_on(self, split: _Split, now: float, wall: float) -> None:
-        """Once a split has been silent for long enough, its time runs on at the pace of the clock."""
+    def _advance_if_idle(self, split: _Split, now: float, wall: float) -> None:
+        """Let a silent split's event time advance with the clock, once it has been silent for the step's `idle`."""
         idle, lateness = self._stamp.idle, self._stamp.lateness
         if idle is None or lateness is None:
             return

@@ -1,4 +1,4 @@
-"""Whether the keys under which a user's actor keeps state fit the way in which its records reach its instances."""
+"""Checking that a user's actor keeps state under the keys by which its records are routed."""
 
 from collections.abc import Iterable
 from operator import itemgetter
@@ -13,13 +13,14 @@ _SPARE_KEYS = 4096  # keys whose state has gone are forgotten when they outnumbe
 
 
 class KeyUsageCheck:
-    """Looks at each key once, when state is first kept under it.
+    """Looks at each key once, when state is first kept under it, to find two mistakes.
 
-    Where all input is a keyed_partition, state moves in a rescale by the hash of its key. So that key must have been
-    a record's. `stray` names the first state with any other key.
+    If all input is a keyed_partition, a rescale moves state by the hash of its key. So each key must be that of some
+    record. `stray` names the first state with any other key, and such an actor is not rescaled.
 
-    Where nobody chose a link, several instances may each get a part of one key's records. That is ruled out only if
-    each instance has just the keys that a keyed_partition would give it, as it does straight after a keyed step.
+    If the flow's author chose no link, several instances may each get a part of one key's records, and give wrong
+    results. That fails the flow, unless each instance has only the keys that a keyed_partition would give it, as is the
+    case straight after a keyed step.
     """
 
     def __init__(self, graph: Graph, instance: InstanceId, state: State, stray: str | None) -> None:
@@ -33,16 +34,16 @@ class KeyUsageCheck:
         self._unchosen_ports = {edge.input for edge in unchosen}
         self._follows_keyed_step = all(_keeps_keys_together(graph, edge) for edge in unchosen)
         self._only_unchosen = len(unchosen) == len(edges)
-        self._judging = False  # the next new keys are due to an unchosen link, and not to another or to `on_start`
+        self._judging = False  # the next new keys come from input whose link nobody chose
         self._received: list[Any] = []  # the keys of the records since the last review
         self._known: set[Any] = set()  # keys that need no second look
-        self._also_known: list[Any] = []  # more of them. Hashing these is put off, since most actors never need it
+        self._also_known: list[Any] = []  # more such keys, kept as a list since most actors never need the set
         self._known_limit = 0
         if (self._may_move and stray is None) or unchosen:
             self._forget_old_keys()
 
     def receiving(self, port: str, records: list[Any], instances: int) -> None:
-        """Call this before the actor gets them."""
+        """Call this just before the actor gets these records."""
         if self._may_move and self.stray is None:
             self._received += map(itemgetter(0), records)
         elif self._judging != (port in self._unchosen_ports):
@@ -56,7 +57,7 @@ class KeyUsageCheck:
             self._judging = self._only_unchosen
 
     def trust(self, keys: Iterable[Any]) -> None:
-        """These come from another instance, which has checked them."""
+        """Accept keys that come from another instance, which has checked them."""
         if self._may_move:
             self._also_known += keys
 

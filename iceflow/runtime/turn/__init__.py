@@ -1,0 +1,1 @@
+"""One turn of an instance, and the checkpoint that it commits. Start with `runner.py`."""
