@@ -12,10 +12,10 @@ from iceflow.net.packets.name import is_uri, split, to_uri, value_of
 from iceflow.net.security.keys import Keys
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import Source
-from iceflow.stream.consuming.gaps import Gap, Missed, Since, check_listening
+from iceflow.stream.consuming.gaps import Gap, Missed, Since, check_since_and_missed
 from iceflow.stream.consuming.observer import Observer
 from iceflow.stream.protocol.names import app_prefix
-from iceflow.stream.pubsub.local_runs import FinishMark, LocalRun, find_run
+from iceflow.stream.pubsub.local_runs import FinishedFlag, LocalRun, find_run
 from iceflow.stream.session import Session, choose_keys
 
 _WAIT_SECONDS = 0.05
@@ -49,7 +49,7 @@ class Ndn(Source[Any]):
         since: Since = "start",
         missed: Missed = "fail",
     ) -> None:
-        check_listening(since, missed)
+        check_since_and_missed(since, missed)
         app, _, actor = name.rstrip("/").rpartition("/")
         try:
             self._app = app_prefix(app)
@@ -79,7 +79,7 @@ class Ndn(Source[Any]):
         self._own_run = context.local_run if self._keys is None and not self._insecure else None
         self._other_run: LocalRun | None = None
         self._look_at = context.now()
-        self._finish_mark: FinishMark | None = None
+        self._finish_mark: FinishedFlag | None = None
         self._other_has_finished = False
         if self._own_run is None:
             insecure = self._insecure or (self._keys is None and not context.keyed)
@@ -188,7 +188,7 @@ class Ndn(Source[Any]):
             other, keys = found
             if self._finish_mark is not None:
                 self._finish_mark.close()
-            self._other_run, self._finish_mark = other, FinishMark(other)
+            self._other_run, self._finish_mark = other, FinishedFlag(other)
             self._connect(keys, self._forwarder or (named if named and not other.embedded else other.forwarder))
         else:
             self._context.report_problem(

@@ -24,7 +24,7 @@ from iceflow.net.security.keys import check_node
 from iceflow.net.security.trust import KeyedTrust
 from iceflow.stream.consuming.observer import Batch, Observer
 from iceflow.stream.protocol.names import AppNames, RunNames, app_prefix
-from iceflow.stream.revocation_news import Round
+from iceflow.stream.revocation_news import RevocationExchange
 from iceflow.stream.session import Cancellable, Session, answer_of, choose_keys
 
 log = logging.getLogger("iceflow")
@@ -189,7 +189,7 @@ class Console:
         latest = await self._drained(node, drain_seconds)
         others = [member for member in latest._members() if member != node]
         # If it was an admin, all the revocations that it made must be at hand.
-        await answer_of(partial(Round, session.endpoint, trust, self._names, others, _STATE_SECONDS))
+        await answer_of(partial(RevocationExchange, session.endpoint, trust, self._names, others, _STATE_SECONDS))
         session.check_key()
         before = trust.revoked.marks
         revoke(trust, node, session.endpoint.clock.wall(), latest._flowgraph)
@@ -197,7 +197,7 @@ class Console:
             raise IceFlowError(f"this admin key expires before the key of {node!r} was issued; check the clocks")
         session.news.announce(before)
         silent: list[str] = await answer_of(
-            partial(Round, session.endpoint, trust, self._names, others, _CONFIRM_SECONDS)
+            partial(RevocationExchange, session.endpoint, trust, self._names, others, _CONFIRM_SECONDS)
         )
         await asyncio.sleep(_ASK_SECONDS)  # for the announcement to reach publishers, and the revoked node
         if others and silent == others:

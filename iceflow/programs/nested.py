@@ -26,7 +26,7 @@ from iceflow.store.batch import WriteBatch
 from iceflow.stream.consuming.inlet import Delivery
 from iceflow.stream.producing.layout import PROGRESS, is_stream_key, object_keys
 from iceflow.stream.producing.writer import Publication
-from iceflow.stream.protocol.manifest import Manifest, chain
+from iceflow.stream.protocol.manifest import Manifest, chain_hash
 
 _OPTIONS_KEY = b"O"
 
@@ -117,7 +117,9 @@ class Nested:
             manifest, apart = Manifest.decode(content), iter(parcel.payloads)
             tags = [parse_tag(listing.tag) for listing in manifest.objects]
             payloads = [next(apart) if listing.inline is None else listing.inline for listing in manifest.objects]
-            work.deliveries.append(Delivery(producer, manifest, chain(content), tags, payloads, manifest.cost, number))
+            work.deliveries.append(
+                Delivery(producer, manifest, chain_hash(content), tags, payloads, manifest.cost, number)
+            )
         return parcel._replace(entries=early) if early else None
 
     def run(self) -> float | None:

@@ -16,10 +16,10 @@ from iceflow.runtime.rescale.handover import state_edge
 from iceflow.runtime.rescale.state import Phase
 from iceflow.runtime.turn.checkpoint import Checkpoint, Position
 from iceflow.stream.consuming.inlet import TARGET_SECONDS, Delivery, Inlet
-from iceflow.stream.consuming.reader import Reader
+from iceflow.stream.consuming.log_reader import LogReader
 from iceflow.stream.protocol.head import Head, ask_head
+from iceflow.stream.protocol.log_server import AcknowledgementServer
 from iceflow.stream.protocol.names import LogKind
-from iceflow.stream.protocol.numbered import Acknowledgements
 from iceflow.stream.protocol.rescaling import RescaleStage
 from iceflow.stream.protocol.run_network import RunNetwork
 
@@ -43,13 +43,13 @@ class InputGate:
     ) -> None:
         self.inlets: dict[InstanceId, Inlet] = {}  # of the streams that have not ended
         self.ended: dict[InstanceId, Inlet] = {}  # closed, and kept only for their figures
-        self.members: dict[InstanceId, Reader[ProgressUpdate]] = {}
+        self.members: dict[InstanceId, LogReader[ProgressUpdate]] = {}
         self._network = network
         self._graph = graph
         self._id = instance
         self._on_ready = on_ready
         self._on_error = on_error
-        self._acknowledgements: dict[tuple[InstanceId, LogKind], Acknowledgements] = {}
+        self._acknowledgements: dict[tuple[InstanceId, LogKind], AcknowledgementServer] = {}
         self._progress: list[tuple[InstanceId, int, ProgressUpdate]] = []
         targets = [budgets.target_seconds(graph, e.source, e.target) for e in graph.edges_into(instance.actor).values()]
         self._turns = TurnSize(_TURN_SHARE * min((t for t in targets if t < math.inf), default=TARGET_SECONDS))
@@ -66,7 +66,7 @@ class InputGate:
         for member in (member for spec in loop for member in spec.ids if member != instance):
             applied, prefix = checkpoint.progress_position(member), network.names.progress(member)
             self._acknowledge(member, "progress", applied)
-            self.members[member] = Reader(
+            self.members[member] = LogReader(
                 network,
                 member,
                 prefix,
@@ -81,7 +81,7 @@ class InputGate:
 
     @property
     def bytes_fetched(self) -> int:
-        readers: list[Inlet | Reader[ProgressUpdate]] = [*self.inlets.values(), *self.members.values()]
+        readers: list[Inlet | LogReader[ProgressUpdate]] = [*self.inlets.values(), *self.members.values()]
         return self._closed_bytes + sum(reader.bytes_fetched for reader in readers)
 
     def take_progress(self) -> list[tuple[InstanceId, int, ProgressUpdate]]:
@@ -182,7 +182,7 @@ class InputGate:
 
     def _acknowledge(self, producer: InstanceId, log: LogKind, committed: Position) -> None:
         prefix = self._network.names.acknowledgements(self._id, producer, log)
-        self._acknowledgements[producer, log] = Acknowledgements(
+        self._acknowledgements[producer, log] = AcknowledgementServer(
             self._network, prefix, committed.number, committed.chain
         )
 
@@ -210,7 +210,7 @@ class InputGate:
         """An entry that exists and never comes may have been collected, on a report that this store has forgotten."""
         for question in self._questions:
             question.cancel()
-        readers: dict[tuple[InstanceId, LogKind], Reader[Any]] = {}
+        readers: dict[tuple[InstanceId, LogKind], LogReader[Any]] = {}
         readers |= {(producer, "window"): inlet.reader for producer, inlet in self.inlets.items()}
         readers |= {(member, "progress"): reader for member, reader in self.members.items()}
         behind = {
@@ -225,8 +225,8 @@ class InputGate:
         if readers:
             self._watch.within(_STUCK_SECONDS)
 
-    def _on_head(self, producer: InstanceId, log: LogKind, reader: Reader[Any], head: Head) -> None:
-        first = head.lanes.get(str(self._id), [0])[0] if log == "window" else head.progress
+    def _on_head(self, producer: InstanceId, log: LogKind, reader: LogReader[Any], head: Head) -> None:
+        first = head.consumers.get(str(self._id), [0])[0] if log == "window" else head.progress
         if head.run == self._network.names.run and first > reader.position + 1:
             entry = "window" if log == "window" else "progress entry"
             self._on_error(

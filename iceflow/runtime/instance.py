@@ -164,7 +164,7 @@ class Instance:
         now = self._clock.now()
         self._watchdog.look_at_turn(self._turn_started if self._busy and not self._halted else None, now)
         if self._loaded is not None and not self._halted:
-            self._watchdog.look_at_streams(self._loaded.input_gate.inlets, self._loaded.outlet.lanes, now)
+            self._watchdog.look_at_streams(self._loaded.input_gate.inlets, self._loaded.outlet.consumer_logs, now)
 
     def status(self) -> dict[str, Any]:
         runner, outlet, input_gate = self._loaded or (None, None, None)
@@ -229,8 +229,8 @@ class Instance:
             self._network,
             self.id,
             self._store,
-            runner.writer.lasts,
-            lanes=budgets.open_lanes(graph, self.id, checkpoint.rescaling),
+            runner.writer.last_numbers,
+            streams=budgets.open_lanes(graph, self.id, checkpoint.rescaling),
             on_change=self._schedule_soon,
             on_error=self._fail,
             loop_members=[member for spec in graph.loop_members(self.id.actor) for member in spec.ids],
@@ -254,7 +254,7 @@ class Instance:
         outlet.instances = graph.actors[self.id.actor].instances
         self._backpressure, self._reads = Backpressure(), budgets.reads(graph, self.id.actor)
         if rescaling.is_active(initial, self.id):
-            self._backpressure.rewire(graph, self.id, outlet.lanes)
+            self._backpressure.rewire(graph, self.id, outlet.consumer_logs)
 
     def _schedule_soon(self) -> None:
         """Schedule once the packets that arrived together have all been handled, so that they share a turn."""
@@ -355,7 +355,7 @@ class Instance:
 
 def _crowded(outlet: Outlet) -> list[InstanceId]:
     """Return the consumers that should get no more for now."""
-    return [consumer for consumer, log in outlet.lanes.items() if log.full or log.behind]
+    return [consumer for consumer, log in outlet.consumer_logs.items() if log.full or log.behind]
 
 
 def _milestones(checkpoint: Checkpoint) -> tuple[object, ...]:

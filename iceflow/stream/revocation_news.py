@@ -53,7 +53,7 @@ class RevocationNews:
         self._names = AppNames(trust.keys.app)
         self._asking = asking
         self._shared: set[bytes] | None = None  # the marks that all who lacked some have, since the last announcement
-        self._round: Round | None = None
+        self._round: RevocationExchange | None = None
         self._alarm = Alarm(endpoint.clock, self._announce)
         endpoint.serve(self._names.revoked, self._on_request, locally=False)
         if asking:
@@ -93,13 +93,15 @@ class RevocationNews:
             if self._trust.revoked.marks != marks_before:
                 self._alarm.within(_SOON_SECONDS)  # there may be more than one message holds
             elif self._round is None:
-                self._round = Round(self._endpoint, self._trust, None, self._trust.known_nodes, 1.0, self._on_round)
+                self._round = RevocationExchange(
+                    self._endpoint, self._trust, None, self._trust.known_nodes, 1.0, self._on_round
+                )
 
     def _on_round(self, silent: list[str]) -> None:
         self._round = None
 
 
-def answer_rounds(endpoint: Endpoint, trust: KeyedTrust) -> None:
+def answer_exchanges(endpoint: Endpoint, trust: KeyedTrust) -> None:
     """Answer those who ask this node by name. What came is stored, by the list's watchers, before it is confirmed."""
 
     def on_request(request: Request) -> None:
@@ -110,7 +112,7 @@ def answer_rounds(endpoint: Endpoint, trust: KeyedTrust) -> None:
     endpoint.serve(AppNames(trust.keys.app).revocations(trust.keys.node), on_request)
 
 
-class Round:
+class RevocationExchange:
     """Exchanges revocations with each of some nodes, until that node's signed answer shows the same ones as here.
 
     `done` gets the nodes that have not given such an answer within `seconds`. A node that turns out to be revoked is no

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable
 
 
-class Timer:
+class VirtualTimer:
     __slots__ = ("callback",)
 
     def __init__(self, callback: Callable[[], object]) -> None:
@@ -23,7 +23,7 @@ class VirtualClock:
     def __init__(self, wall: float = 1_800_000_000.0) -> None:
         self.time = 0.0
         self.wall_offset = wall
-        self._queue: list[tuple[float, int, Timer, ProcessClock | None]] = []
+        self._queue: list[tuple[float, int, VirtualTimer, ProcessClock | None]] = []
         self._count = 0
 
     def now(self) -> float:
@@ -38,12 +38,14 @@ class VirtualClock:
         """Set the system clock forward or, if `seconds` is negative, back. No time passes."""
         self.wall_offset += seconds
 
-    def call_soon(self, callback: Callable[[], object]) -> Timer:
+    def call_soon(self, callback: Callable[[], object]) -> VirtualTimer:
         return self.call_later(0, callback)
 
-    def call_later(self, delay: float, callback: Callable[[], object], owner: "ProcessClock | None" = None) -> Timer:
+    def call_later(
+        self, delay: float, callback: Callable[[], object], owner: "ProcessClock | None" = None
+    ) -> VirtualTimer:
         """The callback is dropped if by then it has an `owner` that is not `alive`."""
-        timer = Timer(callback)
+        timer = VirtualTimer(callback)
         self._count += 1
         heapq.heappush(self._queue, (self.time + max(delay, 0), self._count, timer, owner))
         return timer
@@ -79,8 +81,8 @@ class ProcessClock:
     def wall(self) -> float:
         return self._clock.wall() + self.skew
 
-    def call_soon(self, callback: Callable[[], object]) -> Timer:
+    def call_soon(self, callback: Callable[[], object]) -> VirtualTimer:
         return self._clock.call_later(0, callback, self)
 
-    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
+    def call_later(self, delay: float, callback: Callable[[], object]) -> VirtualTimer:
         return self._clock.call_later(delay, callback, self)

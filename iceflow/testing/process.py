@@ -28,7 +28,7 @@ _HALF_TURN_SECONDS = 0.00005  # not 0, or a source that always has records would
 _LONGEST_NAP_SECONDS = 1.0
 
 
-class Process:
+class SimulatedProcess:
     """A node's `Shell`. `stores` outlive it; the one under None is the node's own."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Process:
 class _Worker(VirtualWorker):
     """Counts turns. Once its process has ended, it runs the job that stops its instance at once."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: SimulatedProcess) -> None:
         super().__init__(process.clock, lambda: _HALF_TURN_SECONDS)
         self._process = process
 
@@ -98,7 +98,7 @@ class _SourceWorker(_Worker):
     A nap ends at a multiple of a power of two, so that epochs of whole seconds still close on time.
     """
 
-    def __init__(self, process: Process, instance: InstanceId) -> None:
+    def __init__(self, process: SimulatedProcess, instance: InstanceId) -> None:
         super().__init__(process)
         self._id = instance
         self._seen: Any = None  # the instance's last commit, as of the turn before

@@ -16,7 +16,7 @@ from iceflow.store import MemoryStore
 from iceflow.stream.protocol.names import app_prefix, draw_run
 from iceflow.testing.clock import VirtualClock
 from iceflow.testing.lists import ListSink, ListSource, check_seconds
-from iceflow.testing.process import Process
+from iceflow.testing.process import SimulatedProcess
 
 _NODE = "simulation"
 
@@ -97,8 +97,8 @@ class Simulation:
         if self._process.clock.alive:
             self._process.stop()
 
-    def _start(self) -> Process:
-        return Process(self._program, self._settings, self._stores, self.clock, self._random)
+    def _start(self) -> SimulatedProcess:
+        return SimulatedProcess(self._program, self._settings, self._stores, self.clock, self._random)
 
     def _is_running(self) -> bool:
         """False once the flow is done. Raises if it has ended in any other way."""

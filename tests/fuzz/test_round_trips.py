@@ -10,7 +10,7 @@ from iceflow.model.errors import Malformed
 from iceflow.model.graph import ActorSpec, Edge, Graph, InstanceId
 from iceflow.model.tags import MAX_EPOCH, Tag, parse_tag, tag_words
 from iceflow.runtime.progress.loops import LoopProgress, parse_changes
-from iceflow.stream.protocol.head import MAX_LANES, Head
+from iceflow.stream.protocol.head import MAX_HEAD_CONSUMERS, Head
 from iceflow.stream.protocol.manifest import ENTRY_BYTES, Manifest, ManifestEntry
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)
@@ -70,7 +70,7 @@ def test_a_head_arrives_equal(head):
 def test_a_head_of_very_many_consumers_still_fits_a_packet():
     content = Head(1, 1, 1, 1, False, {f"{'a' * 64}/{n}": [MAX_EPOCH] * 2 for n in range(1000)}).encode()
     assert len(content) <= ENTRY_BYTES
-    assert len(Head.decode(content).lanes) == MAX_LANES
+    assert len(Head.decode(content).consumers) == MAX_HEAD_CONSUMERS
 
 
 @seeded

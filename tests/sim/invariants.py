@@ -11,8 +11,8 @@ from iceflow.runtime.flow_control import budgets
 from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.store.batch import WriteKind
 from iceflow.stream.producing.layout import CONTENT_KEYS, PROGRESS, PUBLIC, LogId, object_key
-from iceflow.stream.protocol.manifest import Manifest, chain
-from iceflow.stream.protocol.numbered import WHERE
+from iceflow.stream.protocol.log_server import WHERE
+from iceflow.stream.protocol.manifest import Manifest, chain_hash
 from iceflow.stream.protocol.rescaling import RescaleStage
 from tests.sim.history import Histories
 from tests.sim.process import Violation
@@ -218,7 +218,7 @@ class Watch:
             return
         if number < before:
             raise Violation(f"{reader} went back from entry {before} to {number} of {stream}")
-        if number > len(stream.contents) or digest != chain(stream.contents[number - 1]):
+        if number > len(stream.contents) or digest != chain_hash(stream.contents[number - 1]):
             raise Violation(f"seen before it was committed: {reader} has taken entry {number} of {stream}")
         if stream.log != PROGRESS and not self._fits(stream, reader, number):
             raise Violation(f"no room: {reader} held windows {before + 1} to {number} of {stream} at once")

@@ -36,7 +36,7 @@ from iceflow.runtime.callbacks.context import HostServices as HostFacts
 from iceflow.runtime.instance import InstanceResources
 from iceflow.store import MemoryStore
 from iceflow.stream.protocol.names import AppNames, RunNames, app_prefix, draw_run
-from iceflow.stream.revocation_news import RevocationNews, Round
+from iceflow.stream.revocation_news import RevocationExchange, RevocationNews
 from iceflow.testing import VirtualClock
 from tests.sim.connectors import Collect, Listed
 from tests.sim.faults import Faults
@@ -278,7 +278,7 @@ class World:
                 flowgraph.merge(identity.flowgraph)
         revoke(self._admin_trust, node, self.clock.wall(), flowgraph)
         others = [name for name in self.hosts if name != node]
-        Round(self.admin, self._admin_trust, self.names, others, 4.0, outcome.append)
+        RevocationExchange(self.admin, self._admin_trust, self.names, others, 4.0, outcome.append)
         return outcome
 
     def renew(self, name, **options):

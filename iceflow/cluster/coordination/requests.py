@@ -77,7 +77,7 @@ class RequestSender:
         self.cancel()
         self._again.within(_PATIENCE_SECONDS)
         names, trust, founder = self._names, self._trust, self.founder
-        name = names.wish(self._admin) + generic(self._endpoint.random.randbytes(8))
+        name = names.admin_request(self._admin) + generic(self._endpoint.random.randbytes(8))
         wish = trust.sign(name, write_message(**self._wish._asdict(), version=self._version))
         name, trailer = with_parameters(names.verdict(founder), write_message(wish=wish, certificate=trust.certificate))
         self._asking = Ask(
@@ -129,7 +129,7 @@ class RequestServer:
         if signer is None or not signer.admin:
             refused = "only an admin key may do that; issue one with `iceflow keys issue --admin`"
             request.reply(self._sign(request.name, founder, refused=refused))
-        elif signer.node is not None and not name.startswith(network.names.wish(signer.node)):
+        elif signer.node is not None and not name.startswith(network.names.admin_request(signer.node)):
             network.endpoint.drops.count("malformed", name, "not a wish for this run")
         elif founder is None or founder.busy or wish["version"] != founder.plan.version:
             request.reply(self._sign(request.name, founder))

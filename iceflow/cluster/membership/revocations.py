@@ -15,7 +15,7 @@ from iceflow.net.transport.endpoint import Endpoint
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 from iceflow.stream.protocol.names import RunNames
-from iceflow.stream.revocation_news import Round, answer_rounds
+from iceflow.stream.revocation_news import RevocationExchange, answer_exchanges
 
 _ROW = b"revocations"
 _GRACE_SECONDS = 2.0  # for members that do not answer; then the node goes on with what the others have told it
@@ -37,13 +37,13 @@ class Revocations:
         self._store = store
         self._on_news = on_news
         self._halt = halt
-        self._round: Round | None = None
+        self._round: RevocationExchange | None = None
         if (row := store.get(_ROW)) is not None:
             trust.revoked.add(load(row))
         if trust.is_revoked(trust.certificate):
             raise revoked_key_error(trust.keys.node)
         trust.revoked.watchers.append(self._on_revocation)
-        answer_rounds(endpoint, trust)
+        answer_exchanges(endpoint, trust)
 
     def catch_up(self, run: RunNames, members: Iterable[str]) -> None:
         """Hand out no key, and accept no packet, until these have said which revocations they know of."""
@@ -53,7 +53,9 @@ class Revocations:
 
         def ask() -> None:
             if self._round is None:
-                self._round = Round(self._endpoint, self._trust, run, others, _GRACE_SECONDS, lambda _: release())
+                self._round = RevocationExchange(
+                    self._endpoint, self._trust, run, others, _GRACE_SECONDS, lambda _: release()
+                )
 
         release = self._trust.hold()
         self._endpoint.on_up(ask)

@@ -80,7 +80,7 @@ def instance_status(
     input_gate: InputGate | None,
     outlet: Outlet | None,
 ) -> dict[str, Any]:
-    inlets, lanes = input_gate.inlets if input_gate else {}, outlet.lanes if outlet else {}
+    inlets, lanes = input_gate.inlets if input_gate else {}, outlet.consumer_logs if outlet else {}
     ended = {p: inlet for p, inlet in input_gate.ended.items() if p.actor != instance.actor} if input_gate else {}
     return {
         "instance": instance.number,
@@ -126,6 +126,6 @@ def instance_status(
                 "unacknowledged_seconds": watchdog.unacknowledged.seconds.get(consumer, 0.0),
             }
             for consumer, lane in sorted(lanes.items())
-            if outlet is not None and consumer in outlet.open_lanes
+            if outlet is not None and consumer in outlet.open_streams
         ],
     }

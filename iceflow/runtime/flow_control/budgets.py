@@ -5,7 +5,7 @@ import math
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.runtime.rescale.state import RescaleState
 from iceflow.stream.consuming.inlet import TARGET_SECONDS
-from iceflow.stream.producing.outlet import Lane
+from iceflow.stream.producing.outlet import StreamLimits
 from iceflow.stream.producing.writer import OBJECT_BYTES
 
 DEFAULT_BUFFER_BYTES = 16 * 2**20
@@ -40,11 +40,11 @@ def _width(graph: Graph, edge: Edge) -> int:
     return 1 if edge.link == "direct" else graph.actors[edge.target].instances
 
 
-def _lane(graph: Graph, producer: str, consumer: str, limit_bytes: int) -> Lane:
+def _lane(graph: Graph, producer: str, consumer: str, limit_bytes: int) -> StreamLimits:
     """A loop's rounds must not wait for reports."""
     seconds, loop = target_seconds(graph, producer, consumer), graph.actors[producer].loops[:1]
     paced = seconds < math.inf and producer != consumer and not (loop and loop == graph.actors[consumer].loops[:1])
-    return Lane(limit_bytes, prefetches(graph, producer, consumer), seconds if paced else None)
+    return StreamLimits(limit_bytes, prefetches(graph, producer, consumer), seconds if paced else None)
 
 
 def prefetches(graph: Graph, producer: str, consumer: str) -> bool:
@@ -52,7 +52,7 @@ def prefetches(graph: Graph, producer: str, consumer: str) -> bool:
     return graph.actors[consumer].prefetch and (graph.actors[producer].prefetch or bool(graph.edges_into(producer)))
 
 
-def lanes(graph: Graph, producer: InstanceId) -> dict[InstanceId, Lane]:
+def lanes(graph: Graph, producer: InstanceId) -> dict[InstanceId, StreamLimits]:
     """A producer's backlog for an edge is at most the edge's buffer, in all."""
     limits: dict[InstanceId, int] = {}
     for edge in graph.edges_from(producer.actor).values():
@@ -63,7 +63,7 @@ def lanes(graph: Graph, producer: InstanceId) -> dict[InstanceId, Lane]:
     return {c: _lane(graph, producer.actor, c.actor, limit) for c, limit in limits.items()}
 
 
-def open_lanes(graph: Graph, producer: InstanceId, rescaling: RescaleState) -> dict[InstanceId, Lane]:
+def open_lanes(graph: Graph, producer: InstanceId, rescaling: RescaleState) -> dict[InstanceId, StreamLimits]:
     return lanes(graph.resized(rescaling.counts), producer) if rescaling.is_active(graph, producer) else {}
 
 

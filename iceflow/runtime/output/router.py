@@ -167,7 +167,7 @@ class Router:
                 for log in [self._deal(outgoing)] if outgoing.edge.link == "partition" else outgoing.logs:
                     self._list(log, outgoing, entry, batch.tag)
             if self._list_publicly and output.public_number is not None:
-                self.writer.list_for(PUBLIC, output.public_number, entry)
+                self.writer.add_to_manifest(PUBLIC, output.public_number, entry)
 
     def _send_by_key(self, output: _Output, shares: int, edges: list[_OutgoingEdge], batch: RecordBatch) -> None:
         try:
@@ -190,7 +190,7 @@ class Router:
         return chosen
 
     def _list(self, log: LogId, outgoing: _OutgoingEdge, entry: ManifestEntry, tag: Tag) -> None:
-        self.writer.list_for(log, outgoing.number, entry)
+        self.writer.add_to_manifest(log, outgoing.number, entry)
         self._count_objects(outgoing.edge, tag.time, 1)
 
 

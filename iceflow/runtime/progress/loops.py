@@ -18,7 +18,7 @@ from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.tags import Time, earliest
-from iceflow.stream.protocol.manifest import ENTRY_BYTES, chain
+from iceflow.stream.protocol.manifest import ENTRY_BYTES, chain_hash
 
 K = TypeVar("K")
 Pointstamp: TypeAlias = tuple[int, Time]  # the place is twice the actor's number in the loop, plus 1 for its output
@@ -61,7 +61,7 @@ def parse_progress(depths: list[int], content: bytes) -> ProgressUpdate:
             if place // 2 >= len(depths) or len(loops) != depths[place // 2]:
                 raise Malformed("a pointstamp that is not in this loop")
             changes.append(((place, (epoch, loops)), sign * amount))
-    return ProgressUpdate(changes, entry.previous, chain(content))
+    return ProgressUpdate(changes, entry.previous, chain_hash(content))
 
 
 class LoopProgress:
@@ -143,7 +143,7 @@ class LoopProgress:
             up = [_Change(place, *time, count) for (place, time), count in part if count > 0]
             down = [_Change(place, *time, -count) for (place, time), count in part if count < 0]
             entries.append(encode(_ProgressEntry(up, down, self._chain)))
-            self._chain = chain(entries[-1])
+            self._chain = chain_hash(entries[-1])
         return entries
 
     def _change(self, pointstamp: Pointstamp, change: int) -> None:

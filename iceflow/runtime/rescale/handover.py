@@ -170,7 +170,7 @@ class Handover:
     def _send(self, taker: InstanceId, rows: list[Row]) -> None:
         if rows:
             for entry in self._writer.put(f"state.{taker.number}", RecordBatch(rows, Tag()), shared=False):
-                self._writer.list_for(LogId.of(taker), self._edge, entry)
+                self._writer.add_to_manifest(LogId.of(taker), self._edge, entry)
 
     # The new owner's side
 

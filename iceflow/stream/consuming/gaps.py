@@ -40,7 +40,7 @@ class Gap(NamedTuple):
         return f"{self.describe(stream)}. {remedy}. {_GO_ON}"
 
 
-def check_listening(since: object, missed: object) -> None:
+def check_since_and_missed(since: object, missed: object) -> None:
     if since not in ("start", "now"):
         raise ConfigError(f'`since` is "start" or "now", not {since!r}')
     if missed not in ("fail", "drop"):

@@ -14,8 +14,8 @@ from iceflow.net.fetching.objects import Fetcher
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
 from iceflow.net.security.cipher import decrypt
 from iceflow.net.transport.endpoint import Failure
-from iceflow.stream.consuming.reader import Reader
-from iceflow.stream.protocol.manifest import Manifest, chain
+from iceflow.stream.consuming.log_reader import LogReader
+from iceflow.stream.protocol.manifest import Manifest, chain_hash
 from iceflow.stream.protocol.run_network import RunNetwork
 
 TARGET_SECONDS = 1.0
@@ -88,7 +88,7 @@ class Inlet:
         self._asking_keys: dict[bytes, AskKey] = {}
         self.fetcher = Fetcher(network.endpoint, partial(network.hint, producer))
         prefix = network.names.manifests(producer, consumer)
-        self.reader = Reader(
+        self.reader = LogReader(
             network,
             producer,
             prefix,
@@ -153,7 +153,7 @@ class Inlet:
         manifest = Manifest.decode(content)
         tags = [_tag(*listing.tag) for listing in manifest.objects]
         payloads = [listing.inline or b"" for listing in manifest.objects]
-        delivery = Delivery(self._producer, manifest, chain(content), tags, payloads, manifest.cost)
+        delivery = Delivery(self._producer, manifest, chain_hash(content), tags, payloads, manifest.cost)
         if self._check is not None:
             self._check(delivery)
         return delivery

@@ -16,9 +16,9 @@ from iceflow.net.security.signing import Signer
 from iceflow.stream.producing.layout import PROGRESS, LogId
 from iceflow.stream.producing.object_server import ObjectServer, Rows
 from iceflow.stream.producing.pace import Pace
-from iceflow.stream.protocol.manifest import Manifest, chain
+from iceflow.stream.protocol.log_server import WHERE, LogServer
+from iceflow.stream.protocol.manifest import Manifest, chain_hash
 from iceflow.stream.protocol.names import LogKind
-from iceflow.stream.protocol.numbered import WHERE, Numbered
 from iceflow.stream.protocol.run_network import RunNetwork
 
 _SILENT_SECONDS = 2.0  # a reader that is up asks for a window, or reports, more often
@@ -45,7 +45,7 @@ class Log:
         self.first = first
         self.backlog_bytes = self.backlog_records = 0
         self.records = 0  # in all that was appended
-        self.served = Numbered(network, prefix, first - 1, self._content)
+        self.served = LogServer(network, prefix, first - 1, self._content)
         self._network = network
         self._id = log
         self._rows = rows
@@ -200,7 +200,9 @@ class AcknowledgedLog(Log):
     def _on_position(self, reader: InstanceId, data: Data, signer: Signer) -> None:
         position = read_message(data.content, number=int, chain=bytes)
         number, theirs = position["number"], position["chain"]
-        if number > self.last or (theirs and number >= self.first and chain(self._content(number) or b"") != theirs):
+        if number > self.last or (
+            theirs and number >= self.first and chain_hash(self._content(number) or b"") != theirs
+        ):
             assert self._on_stale is not None
             self._on_stale(reader, number)
             return

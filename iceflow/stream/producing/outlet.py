@@ -27,7 +27,7 @@ _FOR_OBSERVERS = Retain(_OBSERVED_SECONDS, 64 * 2**20)
 _PROGRESS_LIMIT_BYTES = 2**16  # only paces reports: progress never waits for room
 
 
-class Lane(NamedTuple):
+class StreamLimits(NamedTuple):
     """The terms of the stream to one consumer instance."""
 
     limit_bytes: int
@@ -35,7 +35,7 @@ class Lane(NamedTuple):
     target_seconds: float | None = None  # its backlog is kept to what the consumer gets through in this time
 
 
-_CLOSED = Lane(16 * 2**20)  # of a stream that carries moved state, or only waits for its last reports
+_CLOSED = StreamLimits(16 * 2**20)  # of a stream that carries moved state, or only waits for its last reports
 
 
 class Outlet:
@@ -51,9 +51,9 @@ class Outlet:
         network: RunNetwork,
         producer: InstanceId,
         store: Store,
-        lasts: Mapping[LogId, int],
+        last_numbers: Mapping[LogId, int],
         *,
-        lanes: Mapping[InstanceId, Lane],
+        streams: Mapping[InstanceId, StreamLimits],
         on_change: Callable[[], None],
         on_error: Callable[[StoreError], None],
         loop_members: Sequence[InstanceId] = (),
@@ -64,12 +64,12 @@ class Outlet:
         self.ended = False  # the producer has finished
         self.sent = 0  # records on its public outputs, in all
         self.instances = 1  # of its actor
-        self.lanes: dict[InstanceId, AcknowledgedLog] = {}
-        self.open_lanes: Mapping[InstanceId, Lane] = {}
+        self.consumer_logs: dict[InstanceId, AcknowledgedLog] = {}
+        self.open_streams: Mapping[InstanceId, StreamLimits] = {}
         self._network = network
         self._producer = producer
         self._store = store
-        self._lasts = lasts
+        self._lasts = last_numbers
         self._retain = retain
         self._resumed = resumed
         self._on_change = on_change
@@ -87,19 +87,19 @@ class Outlet:
         if readers := [member for member in loop_members if member != producer]:
             self._groups[PROGRESS] = network.group(loop_members[0].actor)
             self._load(PROGRESS, self._acknowledged(PROGRESS, network.names.progress(producer), readers))
-        for consumer in dict.fromkeys([*lanes, *(InstanceId(*log) for log in lasts if log.number)]):
-            self._add_lane(consumer, lanes.get(consumer, _CLOSED))
+        for consumer in dict.fromkeys([*streams, *(InstanceId(*log) for log in last_numbers if log.number)]):
+            self._add_lane(consumer, streams.get(consumer, _CLOSED))
         self._keys.keep_only(self._shelf.key_ids)
         self._store, self._resumed = MemoryStore(), False  # a lane that is added later has nothing stored
-        self.connect(lanes)
+        self.connect(streams)
         network.endpoint.serve(network.names.head(producer), self._on_head)
 
-    def connect(self, lanes: Mapping[InstanceId, Lane]) -> None:
-        """These are the lanes in use from now on. A new one starts at the pace of its siblings."""
-        paces = {consumer.actor: log.pace.limit for consumer, log in self.lanes.items() if log.pace is not None}
-        self.open_lanes = lanes
-        for consumer, lane in lanes.items():
-            log = self.lanes.get(consumer) or self._add_lane(consumer, lane)
+    def connect(self, streams: Mapping[InstanceId, StreamLimits]) -> None:
+        """These are the streams in use from now on. A new one starts at the pace of its siblings."""
+        paces = {consumer.actor: log.pace.limit for consumer, log in self.consumer_logs.items() if log.pace is not None}
+        self.open_streams = streams
+        for consumer, lane in streams.items():
+            log = self.consumer_logs.get(consumer) or self._add_lane(consumer, lane)
             log.limit_bytes = lane.limit_bytes
             if log.pace is None and lane.target_seconds is not None:
                 log.pace = Pace(lane.target_seconds, paces.get(consumer.actor, FIRST_RECORDS))
@@ -148,10 +148,10 @@ class Outlet:
         for log in self._logs.values():
             log.close()
 
-    def _add_lane(self, consumer: InstanceId, lane: Lane) -> AcknowledgedLog:
+    def _add_lane(self, consumer: InstanceId, lane: StreamLimits) -> AcknowledgedLog:
         log, prefix = LogId.of(consumer), self._network.names.manifests(self._producer, consumer)
         group = self._groups[log] = self._network.group(consumer.actor, urgent=not lane.prefetch)
-        kept = self.lanes[consumer] = self._acknowledged(log, prefix, [consumer], lane.limit_bytes)
+        kept = self.consumer_logs[consumer] = self._acknowledged(log, prefix, [consumer], lane.limit_bytes)
         self._load(log, kept)
         # Sync also knows of windows that a reader has not committed.
         self._watches.append(group.watch(prefix, partial(self._on_announced, log, consumer)))
@@ -219,9 +219,9 @@ class Outlet:
             if not known:
                 self._on_change()
         public = self._logs[PUBLIC]
-        lanes = {str(consumer): [log.first, log.last] for consumer, log in self.lanes.items()}
+        streams = {str(consumer): [log.first, log.last] for consumer, log in self.consumer_logs.items()}
         progress = self._logs[PROGRESS].first if PROGRESS in self._logs else 1
         head = Head(
-            self._network.names.run, public.first, public.last, self.sent, self.ended, lanes, progress, self.instances
+            self._network.names.run, public.first, public.last, self.sent, self.ended, streams, progress, self.instances
         )
         request.reply(self._network.trust.sign(request.name, head.encode()))

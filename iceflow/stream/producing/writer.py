@@ -19,7 +19,7 @@ from iceflow.stream.protocol.manifest import (
     Manifest,
     ManifestEntry,
     StreamProgress,
-    chain,
+    chain_hash,
     segment_bytes,
 )
 from iceflow.stream.protocol.names import RunNames
@@ -83,7 +83,7 @@ class Writer:
         return SavedWriter(dict(self._partitions), dict(self._ends))
 
     @property
-    def lasts(self) -> dict[LogId, int]:
+    def last_numbers(self) -> dict[LogId, int]:
         return {log: end.number for log, end in self._ends.items()}
 
     def open(self, share: str) -> None:
@@ -121,7 +121,7 @@ class Writer:
         # Only now, so that a record that cannot be encoded leaves nothing behind.
         return [self._store(share, words, raw, count, shared, public) for raw, count in encoded]
 
-    def list_for(self, log: LogId, edge: int, listing: ManifestEntry) -> None:
+    def add_to_manifest(self, log: LogId, edge: int, listing: ManifestEntry) -> None:
         self._listed.setdefault(log, []).append(ManifestEntry._make((edge, *listing[1:])))
 
     def mark(self, logs: Iterable[LogId], mark: RescaleMarker) -> None:
@@ -222,7 +222,7 @@ class Writer:
         number = self._ends.get(log, _EMPTY).number + 1
         self._ends[log] = LogEnd(
             number,
-            chain(content),
+            chain_hash(content),
             StreamProgress(manifest.frontier, manifest.watermark) if manifest else StreamProgress(),
         )
         self._next.entries.append((log, number, content, manifest))

@@ -1,7 +1,7 @@
 """The head: a producer's answer to "where are your streams now?"."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer
 from iceflow.stream.protocol.run_network import RunNetwork
 
-MAX_LANES = 48  # as many as fit one packet; further consumers are left out
+MAX_HEAD_CONSUMERS = 48  # as many as fit one packet; further consumers are left out
 _SHAPES = {
     "run": int,
     "first": int,
@@ -35,12 +35,15 @@ class Head:
     last: int
     sent: int  # records on the public outputs, in all
     ended: bool
-    lanes: dict[str, list[int]]  # for each consumer, the oldest window that it has not reported, and the last
+    consumers: dict[str, list[int]]  # for each consumer, the oldest window that it has not reported, and the last
     progress: int = 1  # the oldest progress entry that some member of its loop has not reported
     instances: int = 1  # of its actor; one with a higher number has been scaled away, and sends nothing
 
     def encode(self) -> bytes:
-        return write_message(**asdict(self) | {"lanes": dict(islice(self.lanes.items(), MAX_LANES))})
+        return write_message(
+            **{name: getattr(self, name, None) for name in _SHAPES}
+            | {"lanes": dict(islice(self.consumers.items(), MAX_HEAD_CONSUMERS))}
+        )
 
     @classmethod
     def decode(cls, content: bytes) -> "Head":

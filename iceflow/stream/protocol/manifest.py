@@ -111,7 +111,7 @@ class Manifest:
         return _PACKET_COST + sum(listing.raw_bytes for listing in self.objects)
 
 
-def chain(content: bytes) -> bytes:
+def chain_hash(content: bytes) -> bytes:
     return sha256(content).digest()[:8]
 
 

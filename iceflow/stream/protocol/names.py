@@ -117,7 +117,7 @@ class RunNames(AppNames):
         """The store of an instance that moves away from a node."""
         return self.node(giver) + generic("state") + version(self.run) + _instance(instance) + digits(generation)
 
-    def wish(self, admin: str) -> Name:
+    def admin_request(self, admin: str) -> Name:
         return self.node(admin) + generic("wish") + version(self.run)
 
     def verdict(self, founder: str) -> Name:

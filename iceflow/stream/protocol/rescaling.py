@@ -2,13 +2,17 @@
 
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import msgspec
 
 from iceflow.codec.keys.groups import group_owners
-from iceflow.codec.messages import fits
+from iceflow.codec.messages import Count, fits
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import InstanceId
 from iceflow.model.options import MAX_INSTANCES
+
+_Instances: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=MAX_INSTANCES)]
 
 
 @lru_cache
@@ -18,10 +22,10 @@ def _moves(old: int, new: int) -> list[tuple[int, int]]:
 
 
 class Rescale(NamedTuple):
-    version: int  # of the plan that began it
+    version: Count  # of the plan that began it
     actor: str
-    old: int
-    new: int
+    old: _Instances
+    new: _Instances
 
     @property
     def width(self) -> int:

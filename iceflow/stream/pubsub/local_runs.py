@@ -34,7 +34,7 @@ class LocalRun(NamedTuple):
         return is_in_use(self.scratch / _CARD)
 
 
-class FinishMark:
+class FinishedFlag:
     """Tells a run that has finished from one that was stopped, and may resume.
 
     The run writes to a file as it finishes, and then removes its directory. So a reader keeps that file open.

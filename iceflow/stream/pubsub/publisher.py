@@ -28,12 +28,12 @@ from iceflow.store import MemoryStore, StateDirectory, Store, open_store
 from iceflow.store.batch import WriteBatch
 from iceflow.stream.discovery import answer_questions
 from iceflow.stream.producing.layout import PUBLIC, LogId
-from iceflow.stream.producing.outlet import Lane, Outlet
+from iceflow.stream.producing.outlet import Outlet, StreamLimits
 from iceflow.stream.producing.writer import OBJECT_BYTES, SavedWriter, Writer
-from iceflow.stream.protocol.head import MAX_LANES
+from iceflow.stream.protocol.head import MAX_HEAD_CONSUMERS
+from iceflow.stream.protocol.log_server import WHERE
 from iceflow.stream.protocol.manifest import StreamProgress
 from iceflow.stream.protocol.names import RunNames, app_prefix, draw_run
-from iceflow.stream.protocol.numbered import WHERE
 from iceflow.stream.protocol.run_network import RunNetwork
 from iceflow.stream.session import Session, answer_of, choose_keys
 
@@ -72,8 +72,10 @@ class Publisher:
         buffer_bytes: int | str = "16MiB",
         public: bool = False,
     ) -> None:
-        if isinstance(subscribers, str) or len(subscribers) > MAX_LANES or stream in subscribers:
-            raise ConfigError(f"`subscribers` is a list of at most {MAX_LANES} names, other than the stream's own")
+        if isinstance(subscribers, str) or len(subscribers) > MAX_HEAD_CONSUMERS or stream in subscribers:
+            raise ConfigError(
+                f"`subscribers` is a list of at most {MAX_HEAD_CONSUMERS} names, other than the stream's own"
+            )
         self._app = app_prefix(app)
         self._id = InstanceId(check_actor_name(stream), 1)
         self._keys = choose_keys(keys, insecure)
@@ -121,7 +123,7 @@ class Publisher:
                 if error is None or isinstance(error, Exception):
                     lacking = await self._deliver()
                 else:
-                    lacking = [s for s in self._subscribers if self._outlet.lanes[s].backlog_records]
+                    lacking = [s for s in self._subscribers if self._outlet.consumer_logs[s].backlog_records]
                 if not lacking or self._state is not None:
                     return
                 message = self._undelivered(lacking)
@@ -139,14 +141,14 @@ class Publisher:
         if isinstance(records, str | bytes | dict):
             raise RecordError(f"send takes a list of records; put this {type(records).__name__} in one")
         batch = all_detached(list(records))  # other tasks run before it is encoded
-        while any(lane.full for lane in self._outlet.lanes.values()):
+        while any(lane.full for lane in self._outlet.consumer_logs.values()):
             await self._change()
         await self._commit(batch, current if epoch is None else epoch)
 
     async def end(self) -> None:
         """End the stream, and wait until every named subscriber has reported all of it. Listeners get a moment."""
         await self._commit([], None)
-        while any(lane.backlog_bytes for lane in self._outlet.lanes.values()):
+        while any(lane.backlog_bytes for lane in self._outlet.consumer_logs.values()):
             await self._change()
         await self._commit([], None)  # deletes what was reported
         if self._outlet.observed or self._subscribers:
@@ -162,7 +164,7 @@ class Publisher:
 
     async def _deliver_to(self, subscriber: InstanceId) -> bool:
         """It asks instead of awaiting reports, since a subscriber reports a batch only when it wants the next one."""
-        lane, given, loop = self._outlet.lanes[subscriber], 0, asyncio.get_running_loop()
+        lane, given, loop = self._outlet.consumer_logs[subscriber], 0, asyncio.get_running_loop()
         patience = _PATIENCE_SECONDS if self._state is None else _PATIENCE_WITH_STATE_SECONDS
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience) as deadline:
@@ -185,7 +187,7 @@ class Publisher:
         )
 
     def _undelivered(self, subscribers: list[InstanceId]) -> str:
-        lanes = self._outlet.lanes
+        lanes = self._outlet.consumer_logs
         counts = ", ".join(f"{lanes[s].backlog_records:,} by subscriber {s.actor!r}" for s in subscribers)
         return (
             f"the publisher of {self._id.actor!r} was left with records that are not acknowledged ({counts}), and they "
@@ -217,8 +219,8 @@ class Publisher:
             network,
             self._id,
             self._store,
-            self._writer.lasts,
-            lanes=dict.fromkeys(self._subscribers, Lane(self._limit)),
+            self._writer.last_numbers,
+            streams=dict.fromkeys(self._subscribers, StreamLimits(self._limit)),
             on_change=self._changed.set,
             on_error=self._fail,
             retain=self._retain,
@@ -259,7 +261,7 @@ class Publisher:
         )
         for log_id in logs:
             for listing in listings:
-                self._writer.list_for(log_id, 0, listing)
+                self._writer.add_to_manifest(log_id, 0, listing)
         batch, sent = WriteBatch(), self._saved["sent"] + len(records)
         publication = self._writer.seal(dict.fromkeys(logs, StreamProgress(frontier)), batch, sent)
         partitions, ends = self._writer.saved()
@@ -284,7 +286,7 @@ class Publisher:
         self._outlet.publish(publication)
         if records:
             self._sent_at = self._network.clock.now()
-            self._last_manifests = {subscriber: lane.last for subscriber, lane in self._outlet.lanes.items()}
+            self._last_manifests = {subscriber: lane.last for subscriber, lane in self._outlet.consumer_logs.items()}
 
     async def _change(self) -> None:
         self._raise_error()

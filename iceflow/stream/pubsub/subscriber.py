@@ -12,12 +12,12 @@ from iceflow.model.graph import InstanceId
 from iceflow.model.options import check_actor_name
 from iceflow.net.packets.name import to_uri
 from iceflow.net.transport.registrar import Registrar
-from iceflow.stream.consuming.gaps import Missed, Since, check_listening
+from iceflow.stream.consuming.gaps import Missed, Since, check_since_and_missed
 from iceflow.stream.consuming.inlet import Inlet
 from iceflow.stream.consuming.observer import Batch, Finder, Found, Observer, batches_of
 from iceflow.stream.protocol.head import Head, ask_head
+from iceflow.stream.protocol.log_server import AcknowledgementServer
 from iceflow.stream.protocol.names import RunNames, app_prefix
-from iceflow.stream.protocol.numbered import Acknowledgements
 from iceflow.stream.protocol.run_network import RunNetwork
 from iceflow.stream.session import Session, answer_of, choose_keys
 
@@ -49,7 +49,7 @@ class Subscriber:
         since: Since = "start",
         missed: Missed = "fail",
     ) -> None:
-        check_listening(since, missed)
+        check_since_and_missed(since, missed)
         if name is not None and (since, missed) != ("start", "fail"):
             raise ConfigError("a subscriber with a `name` gets every record, so it takes neither `since` nor `missed`")
         self.missed = 0
@@ -138,13 +138,13 @@ class Subscriber:
         self._stack.callback(network.close)
         network.place(producer, found.hosts[0])
         head: Head = await answer_of(partial(ask_head, network, producer))
-        if str(me) not in head.lanes:
-            known = [lane.rpartition("/")[0] for lane in head.lanes]
+        if str(me) not in head.consumers:
+            known = [lane.rpartition("/")[0] for lane in head.consumers]
             raise ConfigError(f"{self._stream!r} has no subscriber {me.actor!r}; {nearest(me.actor, known)}")
-        first, last = head.lanes[str(me)]
+        first, last = head.consumers[str(me)]
         if head.ended and first > last:
             return
-        acknowledgements = Acknowledgements(
+        acknowledgements = AcknowledgementServer(
             network, network.names.acknowledgements(me, producer, "window"), first - 1, b""
         )
         self._farewell = partial(_until_collected, network, producer, me, acknowledgements)
@@ -180,11 +180,11 @@ class Subscriber:
 
 
 async def _until_collected(
-    network: RunNetwork, producer: InstanceId, me: InstanceId, acknowledgements: Acknowledgements
+    network: RunNetwork, producer: InstanceId, me: InstanceId, acknowledgements: AcknowledgementServer
 ) -> None:
     """Having served a report is not enough: it may be lost, and the publisher may yet need the certificate."""
     while True:
         head: Head = await answer_of(partial(ask_head, network, producer))
-        if head.run != network.names.run or head.lanes[str(me)][0] > acknowledgements.last:
+        if head.run != network.names.run or head.consumers[str(me)][0] > acknowledgements.last:
             return
         await asyncio.sleep(0.02)

@@ -13,7 +13,7 @@ _HELD_NUMBERS = 256  # full: Interests that have lapsed go first, then those for
 _HELD_FOR_ONE = 8  # full: the oldest goes
 
 
-class Numbered:
+class LogServer:
     """Answers Interests for `<prefix>/<n>` up to `last`, and keeps those for later numbers until they can be answered.
 
     `content(n)` gives None for an entry that no longer exists. Packets are signed when they are asked for, so
@@ -68,7 +68,7 @@ class Numbered:
             request.reply(wire)
 
 
-class Acknowledgements(Numbered):
+class AcknowledgementServer(LogServer):
     """A reader's reports on one log: it has committed the entries up to `last`, whose digest is `chain`.
 
     An empty `chain` means that it does not know the digest.

@@ -18,7 +18,7 @@ T = TypeVar("T")
 _MOST_AHEAD = 32
 
 
-class Reader(Generic[T]):
+class LogReader(Generic[T]):
     """Gives `on_entry` each entry after `position` once, verified and parsed.
 
     With `prefetch`, Interests wait at the producer for entries that do not exist yet: one while the log is quiet, and
