@@ -16,9 +16,9 @@ from typing import Any
 from iceflow.codec.limits import MAX_BATCH_BYTES
 from iceflow.codec.messages import read_message, write_message
 from iceflow.model.errors import Malformed
-from iceflow.net.fetching.ask import Ask
-from iceflow.net.fetching.content_keys import KEY_ID_BYTES, AskKey, serve_keys
-from iceflow.net.fetching.objects import Fetcher
+from iceflow.net.fetching.content_keys import KEY_ID_BYTES, KeyFetcher, serve_keys
+from iceflow.net.fetching.objects import ObjectFetcher
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import SEGMENT, Name, digits, read_digits, read_number, segment, split
 from iceflow.net.packets.packet import Data, make_data
 from iceflow.net.security.cipher import decrypt_repeatable, encrypt_repeatably
@@ -171,9 +171,11 @@ class Taking(_Move):
         super().__init__(network, prefix, home, on_error)
         self._giver = giver
         self._on_received = on_received
-        self._fetcher = Fetcher(network.endpoint, partial(network.names.hint, giver))
-        self._ask_giver = partial(Ask, network.endpoint, network.trust, hint=network.names.hint(giver), speaker=giver)
-        self._asking: Ask | AskKey | None = None
+        self._fetcher = ObjectFetcher(network.endpoint, partial(network.names.hint, giver))
+        self._ask_giver = partial(
+            PacketFetcher, network.endpoint, network.trust, hint=network.names.hint(giver), signed_by=giver
+        )
+        self._asking: PacketFetcher | KeyFetcher | None = None
         self._part = 0
         self._submit(self._open, self._next)
 
@@ -207,7 +209,7 @@ class Taking(_Move):
             self._submit(partial(self._write, part, secret), self._next)
 
         if manifest["encrypted"]:
-            self._asking = AskKey(
+            self._asking = KeyFetcher(
                 self._network.endpoint, self._network.trust, self._prefix, _KEY_ID, self._ask_giver, fetch
             )
         else:

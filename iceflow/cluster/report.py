@@ -14,7 +14,7 @@ from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.monitor.health import problems_of, unplaced_steps
 from iceflow.net.clock import Alarm
-from iceflow.net.fetching.documents import AskDocument
+from iceflow.net.fetching.documents import DocumentFetcher
 from iceflow.net.packets.name import generic
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint
@@ -96,13 +96,13 @@ class Survey:
         self._deadline = Alarm(endpoint.clock, self._finish)
         self._deadline.within(seconds if nodes else 0)
         self._asking = [
-            AskDocument(
+            DocumentFetcher(
                 endpoint,
                 trust,
                 names.status(node) + generic(endpoint.random.randbytes(8) + b"".join(map(mark_of, actors))),
                 partial(self._on_status, node),
                 hint=names.hint(node),
-                speaker=node,
+                signed_by=node,
             )
             for node in nodes
         ]

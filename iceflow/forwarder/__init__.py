@@ -3,6 +3,6 @@
 Only the names in `__all__` are public. The modules are internal.
 """
 
-from iceflow.forwarder.server import serve
+from iceflow.forwarder.sockets.server import serve
 
 __all__ = ["serve"]

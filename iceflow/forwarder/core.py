@@ -1,26 +1,26 @@
 """The forwarding pipelines. Frames come in through `receive` and leave through faces; nothing here does I/O."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from random import Random
 
-from iceflow.forwarder.cache import ContentStore
+from iceflow.forwarder.control.management import Management
+from iceflow.forwarder.control.neighbours import GREETING, Neighbours
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.management import Management
-from iceflow.forwarder.neighbours import GREETING, Neighbours
-from iceflow.forwarder.pit import DeadNonces, Entry, InRecord, OutRecord, Pit
-from iceflow.forwarder.prefixes import PrefixTable
-from iceflow.forwarder.routes import Routes
+from iceflow.forwarder.pipelines import Limits
 from iceflow.forwarder.strategy import BestRoute, Multicast, Strategy
+from iceflow.forwarder.tables.cache import ContentStore
+from iceflow.forwarder.tables.pit import DeadNonces, InRecord, OutRecord, Pit, PitEntry
+from iceflow.forwarder.tables.routes import Routes
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm, Clock
-from iceflow.net.drops import Drops
+from iceflow.net.drops import DropCounter
 from iceflow.net.packets.link import CONGESTION, LP_PACKET, Frame
 from iceflow.net.packets.name import Name, generic
 from iceflow.net.packets.packet import DATA, INTEREST, Data, Interest
+from iceflow.net.packets.prefixes import PrefixTable
 from iceflow.net.packets.tlv import read, tlv
 from iceflow.net.transport.address import Address
-from iceflow.net.transport.registrar import MANAGEMENT
+from iceflow.net.transport.commands import MANAGEMENT
 
 LOCALHOST = generic("localhost")
 LOCALHOP = generic("localhop")
@@ -32,15 +32,6 @@ _SWEEP_SECONDS = 0.5
 _REVIEW_SECONDS_PER_ENTRY = 5e-5  # so that a stream of route changes cannot keep the forwarder walking its PIT
 
 
-@dataclass(frozen=True)
-class Limits:
-    cache_bytes: int = 32 << 20  # full: the packet used longest ago goes
-    pending_bytes_per_face: int = 12 << 20  # full: that face's new Interests get a congestion Nack
-    pending_bytes: int = 20 << 20  # full: the same, for all faces beyond a small reserve
-    queue_bytes_per_face: int = 8 << 20  # full: packets for that face are dropped
-    queue_bytes: int = 16 << 20  # full: the same, for all faces beyond a small reserve
-
-
 class Forwarder:
     strategy_types: tuple[type[Strategy], ...] = (BestRoute, Multicast)  # the first is the default
 
@@ -48,7 +39,7 @@ class Forwarder:
         self.clock = clock
         self.random = random
         self.limits = limits = limits or Limits()
-        self.drops = Drops()
+        self.drops = DropCounter()
         self.faces: dict[int, Face] = {}
         self.routes = Routes(clock, self._on_route_change)
         self.pit = Pit(limits.pending_bytes_per_face, limits.pending_bytes)
@@ -213,17 +204,17 @@ class Forwarder:
         out.nack = reason
         entry.strategy.on_nack(entry, self.clock.now())
 
-    def on_record_expired(self, entry: Entry, face: Face) -> None:
+    def on_record_expired(self, entry: PitEntry, face: Face) -> None:
         self.pit.remove_record(entry, face)
 
-    def matching(self, face: Face, data: Data, token: bytes | None) -> list[Entry]:
+    def matching(self, face: Face, data: Data, token: bytes | None) -> list[PitEntry]:
         """The entries that Data from `face` satisfies. This forwarder sends no PitTokens, so it expects none."""
         return self.pit.matching(data)
 
     def strategy_for(self, name: Name) -> Strategy:
         return self.choices.longest(name) or self._default
 
-    def next_hops(self, entry: Entry, record: InRecord) -> list[Face]:
+    def next_hops(self, entry: PitEntry, record: InRecord) -> list[Face]:
         """Where the record's Interest may go, the cheapest first: never back, and never out of its scope."""
         interest, source = record.interest, record.face
         hops = self.routes.next_hops(interest)
@@ -235,20 +226,20 @@ class Forwarder:
             return [face for face in hops if face.local]
         return hops
 
-    def forward(self, entry: Entry, record: InRecord, face: Face, now: float, hold: float) -> None:
+    def forward(self, entry: PitEntry, record: InRecord, face: Face, now: float, hold: float) -> None:
         interest = record.interest
         if face in entry.outs and entry.outs[face].nonce != interest.nonce:
             self._dead.add(entry.name, entry.outs[face].nonce, now)
         entry.outs[face] = OutRecord(interest.nonce, now, record.expires, hold)
         face.send_interest(interest.wire)
 
-    def refuse(self, entry: Entry, face: Face, reason: int) -> None:
+    def refuse(self, entry: PitEntry, face: Face, reason: int) -> None:
         """Nack a downstream face and forget its Interest."""
         record = entry.ins[face]
         face.send_nack(record.interest.wire, record.token, reason)
         self._withdraw(entry, face)
 
-    def _is_under_way(self, entry: Entry, record: InRecord, now: float) -> bool:
+    def _is_under_way(self, entry: PitEntry, record: InRecord, now: float) -> bool:
         """Whether a further consumer can just wait: all its next hops have the Interest, for half its lifetime or more.
 
         Sent on as a repeat, it would pass the Data on the link, and fetch a second copy from the next cache.
@@ -275,21 +266,21 @@ class Forwarder:
         return True
 
     @staticmethod
-    def _renews(entry: Entry | None, face: Face, interest: Interest) -> bool:
+    def _renews(entry: PitEntry | None, face: Face, interest: Interest) -> bool:
         """Whether the Interest would take no more room than one that it replaces."""
         return entry is not None and face in entry.ins and len(interest.wire) <= len(entry.ins[face].interest.wire)
 
-    def _withdraw(self, entry: Entry, face: Face) -> None:
+    def _withdraw(self, entry: PitEntry, face: Face) -> None:
         self.pit.remove_record(entry, face)
         if not entry.ins:
             self._abandon(entry, self.clock.now())
 
-    def _abandon(self, entry: Entry, now: float) -> None:
+    def _abandon(self, entry: PitEntry, now: float) -> None:
         self.unsatisfied += 1
         self.pit.remove(entry)
         self._bury(entry, now)
 
-    def _bury(self, entry: Entry, now: float) -> None:
+    def _bury(self, entry: PitEntry, now: float) -> None:
         for out in entry.outs.values():
             self._dead.add(entry.name, out.nonce, now)
 

@@ -7,7 +7,7 @@ from iceflow.net.packets.link import make_frame
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
 
 if TYPE_CHECKING:
-    from iceflow.forwarder.pit import Entry
+    from iceflow.forwarder.tables.pit import PitEntry
 
 _CONGESTED_BYTES = 64 << 10
 _MARK_SECONDS = 0.1
@@ -34,7 +34,7 @@ class Face:
         self.transmit: Callable[[bytes], None] = _nothing
         self.hang_up: Callable[[], None] = _nothing
         self.backlog: Sized = b""  # its length is the bytes that wait for the link
-        self.pending: dict[Entry, None] = {}  # where it has an in-record
+        self.pending: dict[PitEntry, None] = {}  # where it has an in-record
         self.pending_bytes = 0
         self.in_interests = self.in_data = self.in_nacks = self.in_bytes = 0
         self.out_interests = self.out_data = self.out_nacks = self.out_bytes = 0

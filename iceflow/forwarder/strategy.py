@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.pit import Entry, InRecord
+from iceflow.forwarder.tables.pit import InRecord, PitEntry
 from iceflow.net.packets.link import DUPLICATE, NO_ROUTE
 from iceflow.net.packets.packet import Interest
 
@@ -24,19 +24,19 @@ class Strategy(ABC):
         self.forwarder = forwarder
 
     @abstractmethod
-    def on_interest(self, entry: Entry, record: InRecord, now: float) -> None: ...
+    def on_interest(self, entry: PitEntry, record: InRecord, now: float) -> None: ...
 
     @abstractmethod
-    def on_nack(self, entry: Entry, now: float) -> None:
+    def on_nack(self, entry: PitEntry, now: float) -> None:
         """An upstream has refused; its out-record has the reason."""
 
     @abstractmethod
     def on_loop(self, face: Face, interest: Interest, token: bytes | None) -> None: ...
 
     @abstractmethod
-    def on_new_routes(self, entry: Entry, now: float) -> None: ...
+    def on_new_routes(self, entry: PitEntry, now: float) -> None: ...
 
-    def _untried(self, entry: Entry, now: float) -> Iterator[tuple[InRecord, Face]]:
+    def _untried(self, entry: PitEntry, now: float) -> Iterator[tuple[InRecord, Face]]:
         """The next hops that have not had the Interest, each with the latest record that may go there."""
         for record in reversed(entry.ins.values()):
             if record.expires > now:
@@ -52,7 +52,7 @@ class BestRoute(Strategy):
 
     name = "best-route"
 
-    def on_interest(self, entry: Entry, record: InRecord, now: float) -> None:
+    def on_interest(self, entry: PitEntry, record: InRecord, now: float) -> None:
         forwarder, outs = self.forwarder, entry.outs
         hops = forwarder.next_hops(entry, record)
         if not outs or all(face.peer == record.face.peer for face in entry.awaited(now)):  # its sender will not answer
@@ -68,7 +68,7 @@ class BestRoute(Strategy):
             face = unused[0] if unused else min(hops, key=lambda face: outs[face].sent)
             forwarder.forward(entry, record, face, now, min(2 * last.hold, self.longest_hold))
 
-    def on_nack(self, entry: Entry, now: float) -> None:
+    def on_nack(self, entry: PitEntry, now: float) -> None:
         awaited = entry.awaited(now)
         if len(awaited) > 1:
             return
@@ -81,10 +81,10 @@ class BestRoute(Strategy):
     def on_loop(self, face: Face, interest: Interest, token: bytes | None) -> None:
         face.send_nack(interest.wire, token, DUPLICATE)
 
-    def on_new_routes(self, entry: Entry, now: float) -> None:
+    def on_new_routes(self, entry: PitEntry, now: float) -> None:
         """Nothing: the consumer's next repeat finds them."""
 
-    def try_another(self, entry: Entry, now: float) -> bool:
+    def try_another(self, entry: PitEntry, now: float) -> bool:
         """Send the Interest to a next hop that has not had it, if there is one."""
         for record, face in self._untried(entry, now):
             self.forwarder.forward(entry, record, face, now, self.first_hold)
@@ -97,7 +97,7 @@ class Multicast(Strategy):
 
     name = "multicast"
 
-    def on_interest(self, entry: Entry, record: InRecord, now: float) -> None:
+    def on_interest(self, entry: PitEntry, record: InRecord, now: float) -> None:
         for face in self.forwarder.next_hops(entry, record):
             out = entry.outs.get(face)
             if out is None:
@@ -105,12 +105,12 @@ class Multicast(Strategy):
             elif now >= out.sent + out.hold:
                 self.forwarder.forward(entry, record, face, now, min(2 * out.hold, self.longest_hold))
 
-    def on_nack(self, entry: Entry, now: float) -> None:
+    def on_nack(self, entry: PitEntry, now: float) -> None:
         """Nothing: a member may yet appear."""
 
     def on_loop(self, face: Face, interest: Interest, token: bytes | None) -> None:
         """Nothing: copies are bound to meet."""
 
-    def on_new_routes(self, entry: Entry, now: float) -> None:
+    def on_new_routes(self, entry: PitEntry, now: float) -> None:
         for record, face in self._untried(entry, now):
             self.forwarder.forward(entry, record, face, now, self.first_hold)

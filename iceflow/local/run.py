@@ -13,7 +13,7 @@ from typing import Any
 from iceflow.cluster.flowgraph.document import Offer
 from iceflow.cluster.plan.placement import spread
 from iceflow.forwarder import serve
-from iceflow.forwarder.core import Limits
+from iceflow.forwarder.pipelines import Limits
 from iceflow.local.progress_line import ProgressLine
 from iceflow.local.run_state import RunState
 from iceflow.local.supervisor import Supervisor

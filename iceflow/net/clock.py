@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 
-class Timer(Protocol):
+class TimerHandle(Protocol):
     def cancel(self) -> None: ...
 
 
@@ -19,9 +19,9 @@ class Clock(Protocol):
     def wall(self) -> float:
         """Unix time in seconds. May step in either direction."""
 
-    def call_soon(self, callback: Callable[[], object]) -> Timer: ...
+    def call_soon(self, callback: Callable[[], object]) -> TimerHandle: ...
 
-    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer: ...
+    def call_later(self, delay: float, callback: Callable[[], object]) -> TimerHandle: ...
 
 
 class LoopClock:
@@ -36,10 +36,10 @@ class LoopClock:
     def wall(self) -> float:
         return time.time()
 
-    def call_soon(self, callback: Callable[[], object]) -> Timer:
+    def call_soon(self, callback: Callable[[], object]) -> TimerHandle:
         return self._loop.call_soon(callback)
 
-    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
+    def call_later(self, delay: float, callback: Callable[[], object]) -> TimerHandle:
         return self._loop.call_later(delay, callback)
 
 
@@ -49,7 +49,7 @@ class Alarm:
     def __init__(self, clock: Clock, callback: Callable[[], object]) -> None:
         self._clock = clock
         self._callback = callback
-        self._timer: Timer | None = None
+        self._timer: TimerHandle | None = None
         self._due = 0.0
 
     def within(self, delay: float) -> None:

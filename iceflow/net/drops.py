@@ -8,7 +8,7 @@ from iceflow.net.packets.name import Name, to_uri
 log = logging.getLogger("iceflow")
 
 
-class Drops:
+class DropCounter:
     """Counts dropped packets by reason, and logs a reason's 1st, 2nd, 4th, 8th... occurrence.
 
     A reason is one of a fixed set of short words, so that the table is bounded; `detail` may say more.

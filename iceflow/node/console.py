@@ -191,9 +191,9 @@ class Console:
         # If it was an admin, all the revocations that it made must be at hand.
         await answer_of(partial(RevocationExchange, session.endpoint, trust, self._names, others, _STATE_SECONDS))
         session.check_key()
-        before = trust.revoked.marks
+        before = trust.revoked.ids
         revoke(trust, node, session.endpoint.clock.wall(), latest._flowgraph)
-        if trust.revoked.marks == before:
+        if trust.revoked.ids == before:
             raise IceFlowError(f"this admin key expires before the key of {node!r} was issued; check the clocks")
         session.news.announce(before)
         silent: list[str] = await answer_of(

@@ -23,7 +23,7 @@ from iceflow.model.errors import FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.content_keys import serve_keys
-from iceflow.net.fetching.documents import Documents
+from iceflow.net.fetching.documents import DocumentServer
 from iceflow.net.packets.name import Name, split, to_uri, value_of
 from iceflow.net.security.signing import Trust
 from iceflow.net.security.trust import KeyedTrust
@@ -250,7 +250,7 @@ class Node:
         self._network = network = RunNetwork(self._endpoint, self._registrar, self._trust, names)
         self._registrar.register(names.hint(settings.name), capture=True)
         self._registrar.register(names.node(settings.name))
-        statuses = Documents(self._trust, network.document_keys)
+        statuses = DocumentServer(self._trust, network.document_keys)
         self._endpoint.serve(names.status(settings.name), partial(self._on_status, statuses))
         serve_keys(self._endpoint, self._trust, names.hint(settings.name), network.document_keys.secret_of)
         self._endpoint.on_unsolicited = partial(count_unsolicited, self._endpoint.drops, names)
@@ -279,7 +279,7 @@ class Node:
             self._revocations.catch_up(names, sorted(set(self.membership.nodes) - set(self.membership.drained)))
         self.membership.start()
 
-    def _on_status(self, documents: Documents, request: Request) -> None:
+    def _on_status(self, documents: DocumentServer, request: Request) -> None:
         def make() -> bytes:
             question = value_of(split(request.name)[-2])
             return write_message(**self.status(asked_about(question, self.graph.actors)))

@@ -8,7 +8,7 @@ from typing import Any
 from iceflow.model.errors import Malformed, StoreError
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.net.clock import Alarm
-from iceflow.net.fetching.ask import Ask
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.runtime.flow_control import budgets
 from iceflow.runtime.flow_control.turn_size import TurnSize
 from iceflow.runtime.progress.loops import ProgressUpdate, parse_progress
@@ -55,7 +55,7 @@ class InputGate:
         self._turns = TurnSize(_TURN_SHARE * min((t for t in targets if t < math.inf), default=TARGET_SECONDS))
         self._closed_bytes = 0
         self._stuck: dict[tuple[InstanceId, LogKind], int] = {}
-        self._questions: list[Ask] = []
+        self._questions: list[PacketFetcher] = []
         self._watch = Alarm(network.clock, self._look_for_stuck_streams)
         self._rescaling = checkpoint.rescaling
         self._unwatch: list[Callable[[], None]] = []

@@ -23,7 +23,7 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.5
 
 
 def _write(endpoint: Endpoint, trust: KeyedTrust, theirs: Collection[bytes]) -> bytes:
-    marks, statements = trust.revoked.marks, []
+    marks, statements = trust.revoked.ids, []
     room = _MESSAGE_BYTES - _MARK_BYTES * len(marks)
     for statement in trust.revoked.statements(without=theirs):
         if (room := room - len(statement)) >= 0:
@@ -72,7 +72,7 @@ class RevocationNews:
     def _announce(self) -> None:
         if self._endpoint.closed:
             return
-        marks, shared, self._shared = self._trust.revoked.marks, self._shared, None
+        marks, shared, self._shared = self._trust.revoked.ids, self._shared, None
         message = _write(self._endpoint, self._trust, marks if shared is None else shared)
         name, trailer = with_parameters(self._names.revoked, message)
         self._endpoint.express(name, partial(self._on_answer, marks), lambda _: None, trailer=trailer)
@@ -81,7 +81,7 @@ class RevocationNews:
 
     def _on_request(self, request: Request) -> None:
         theirs = _take(self._trust, request.parameters)
-        ours = set(self._trust.revoked.marks)
+        ours = set(self._trust.revoked.ids)
         if ours - theirs:
             request.reply(self._trust.sign(request.name, _write(self._endpoint, self._trust, theirs)))
             self.announce(theirs)
@@ -90,7 +90,7 @@ class RevocationNews:
         try:
             _take(self._trust, data.content)
         finally:
-            if self._trust.revoked.marks != marks_before:
+            if self._trust.revoked.ids != marks_before:
                 self._alarm.within(_SOON_SECONDS)  # there may be more than one message holds
             elif self._round is None:
                 self._round = RevocationExchange(
@@ -136,7 +136,7 @@ class RevocationExchange:
         self._open: dict[str, Pending | Alarm] = {}
         self._deadline = Alarm(endpoint.clock, self._finish)
         for node in nodes:
-            self._ask(node, set(trust.revoked.marks), _FIRST_RETRY_SECONDS)
+            self._ask(node, set(trust.revoked.ids), _FIRST_RETRY_SECONDS)
         self._deadline.within(seconds if self._open else 0)
 
     def cancel(self) -> None:
@@ -174,7 +174,7 @@ class RevocationExchange:
 
     def _on_verified(self, node: str, theirs: set[bytes], pause: float, signer: Signer | None) -> None:
         if signer is not None and node in self._open:  # the schema ties the name to the node's key
-            if theirs == set(self._trust.revoked.marks):
+            if theirs == set(self._trust.revoked.ids):
                 self._settle(node)
             else:
                 self._retry(node, theirs, pause)

@@ -8,9 +8,9 @@ from iceflow.net.packets.name import Name, split, to_uri
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
 from iceflow.net.security.signing import SIGNATURE_BYTES, Trust
 from iceflow.net.transport.endpoint import Endpoint
-from iceflow.sync.answerer import Answerer
-from iceflow.sync.asker import Asker
-from iceflow.sync.table import MAX_ENTRIES, Table
+from iceflow.sync.requester import SyncRequester
+from iceflow.sync.responder import SyncResponder
+from iceflow.sync.table import MAX_ENTRIES, SyncTable
 from iceflow.sync.wire import IBLT_SLACK_BYTES, MAX_NUMBER, MAX_STATE_BYTES, SEGMENT_BYTES, Entry
 
 _FRAMING_BYTES = 160  # of a reply: count, version, segment, MetaInfo, a PitToken, and all types and lengths
@@ -36,7 +36,7 @@ class FullSync:
     ) -> None:
         if expected_entries < 1:
             raise ConfigError(f"sync group {to_uri(group)}: expected_entries must be at least 1")
-        self._table = Table(expected_entries)
+        self._table = SyncTable(expected_entries)
         name_bytes = len(group) + self._table.iblt_bytes + IBLT_SLACK_BYTES
         excess = name_bytes + SEGMENT_BYTES + SIGNATURE_BYTES + _FRAMING_BYTES - MAX_PACKET_BYTES
         if excess > 0:
@@ -54,8 +54,8 @@ class FullSync:
         self._next_announcement = self._clock.now()
         self._announcing = Alarm(self._clock, self._announce)
         self._announcing.within(0)  # before the first Interest, which then tells what was published at the start
-        self._asker = Asker(endpoint, trust, group, self._table.summary(), self._on_reply)
-        self._answerer = Answerer(endpoint, trust, group, self._table, self._asker.saw)
+        self._asker = SyncRequester(endpoint, trust, group, self._table.summary(), self._on_reply)
+        self._answerer = SyncResponder(endpoint, trust, group, self._table, self._asker.saw)
         endpoint.serve(group, self._answerer.on_interest, locally=False)
 
     def publish(self, prefix: Name, seq: int) -> None:

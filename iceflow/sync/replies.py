@@ -41,7 +41,7 @@ class _Reply:
     certificate: bytes = b""  # of the key that signed them
 
 
-class Replies:
+class ReplyCache:
     """Our recent replies. A segment is signed when it is first asked for.
 
     The version is a digest of the content, so members that answer one Interest at once never give one name to
@@ -86,13 +86,15 @@ class Replies:
         return reply.signed.get(index)
 
 
-class Fetch:
+class ReplyFetcher:
     """The rest of a reply of which one verified segment has come.
 
     `done` is called once, unless the fetch is cancelled: with the entries if every segment verified, else with None.
     """
 
-    def __init__(self, endpoint: Endpoint, trust: Trust, done: Callable[["Fetch", list[Entry] | None], None]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, trust: Trust, done: Callable[["ReplyFetcher", list[Entry] | None], None]
+    ) -> None:
         self.stalled = False  # the last thing that happened was a timeout
         self._endpoint = endpoint
         self._trust = trust

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from iceflow.net.packets.name import Name
 from iceflow.sync.iblt import Iblt, key_of
-from iceflow.sync.wire import MAX_NUMBER, MAX_STATE_BYTES, Entry, Summary, deflate, entry_name, inflate
+from iceflow.sync.wire import MAX_NUMBER, MAX_STATE_BYTES, Entry, SyncSummary, deflate, entry_name, inflate
 
 MAX_ENTRIES = 16384
 _ENTRY_OVERHEAD_BYTES = 24  # at least the number and the framing of an entry in a reply
@@ -29,7 +29,7 @@ class Comparison(NamedTuple):
     own: bool  # something in `offer` was published here, so perhaps nobody else has it
 
 
-class Table:
+class SyncTable:
     """The highest number of each prefix. Numbers only rise, and each rise is a new `revision`."""
 
     def __init__(self, expected_entries: int) -> None:
@@ -39,7 +39,7 @@ class Table:
         self._rows: dict[Name, _Row] = {}  # by rising revision; number 0 is a reserved place, outside the IBLT
         self._bytes = 0
         self._total = 0
-        self._summary: Summary | None = None
+        self._summary: SyncSummary | None = None
         self._revisions: dict[bytes, int] = {}  # of our recent summaries
 
     def get(self, prefix: Name) -> int:
@@ -71,9 +71,9 @@ class Table:
         self._rows[prefix] = _Row(seq, key, self.revision, own)
         self._summary = None
 
-    def summary(self) -> Summary:
+    def summary(self) -> SyncSummary:
         if self._summary is None:
-            self._summary = Summary(deflate(self._iblt.encode()), min(self._total, MAX_NUMBER))
+            self._summary = SyncSummary(deflate(self._iblt.encode()), min(self._total, MAX_NUMBER))
             self._revisions[self._summary.iblt] = self.revision
             if len(self._revisions) > _REMEMBERED_SUMMARIES:
                 del self._revisions[next(iter(self._revisions))]
@@ -83,7 +83,7 @@ class Table:
         """The IBLTs of our last few summaries."""
         return list(self._revisions)
 
-    def compare(self, other: Summary) -> Comparison:
+    def compare(self, other: SyncSummary) -> Comparison:
         """A state that we were in lately is recognised by its bytes, and may then differ by any amount."""
         behind = other.total > self.summary().total
         revision = self._revisions.get(other.iblt)

@@ -58,7 +58,7 @@ def _unsalted(packed: bytes) -> bytes:
     return packed[:_ZLIB_HEADER_BYTES] + packed[end:]
 
 
-class Summary(NamedTuple):
+class SyncSummary(NamedTuple):
     """A member's state as its Interest tells it."""
 
     iblt: bytes  # compressed, without salt
@@ -68,13 +68,13 @@ class Summary(NamedTuple):
         return group + generic(self.iblt if salt is None else salted(self.iblt, salt)) + generic(nni(self.total))
 
 
-def read_interest(suffix: Name, iblt_bytes: int) -> tuple[Summary, Name]:
+def read_interest(suffix: Name, iblt_bytes: int) -> tuple[SyncSummary, Name]:
     """The summary in what follows the group prefix, and whatever follows that."""
     kind, start, end = read(suffix, 0, len(suffix))
     if kind != GENERIC or end - start > iblt_bytes + IBLT_SLACK_BYTES:
         raise Malformed("a sync Interest without an IBLT of this group's size")
     after = read(suffix, end, len(suffix))[2]
-    return Summary(_unsalted(suffix[start:end]), read_number(suffix[end:after], GENERIC)), suffix[after:]
+    return SyncSummary(_unsalted(suffix[start:end]), read_number(suffix[end:after], GENERIC)), suffix[after:]
 
 
 def read_segment(suffix: Name) -> tuple[int, int]:

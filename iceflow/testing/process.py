@@ -10,7 +10,7 @@ from iceflow.forwarder.core import Forwarder
 from iceflow.forwarder.faces import Face
 from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import InstanceId
-from iceflow.net.drops import Drops
+from iceflow.net.drops import DropCounter
 from iceflow.net.security.signing import Insecure
 from iceflow.net.transport.endpoint import Endpoint
 from iceflow.node.node import Node, Settings
@@ -124,7 +124,7 @@ class _Wire:
         self._forwarder = forwarder
         self._face = forwarder.add_face(Face("fd://0", local=True))
 
-    def open(self, on_frame: Callable[[bytes], None], on_up: Callable[[], None], drops: Drops) -> None:
+    def open(self, on_frame: Callable[[bytes], None], on_up: Callable[[], None], drops: DropCounter) -> None:
         self._face.transmit = partial(self._carry, on_frame)
         self._forwarder.clock.call_soon(on_up)
 

@@ -6,7 +6,7 @@ from iceflow.cluster.flowgraph.document import Flowgraph, Offer
 from iceflow.cluster.membership.revocations import revoke
 from iceflow.codec.messages import write_message
 from iceflow.net.fetching.content_keys import CONTENT_KEY
-from iceflow.net.fetching.documents import AskDocument
+from iceflow.net.fetching.documents import DocumentFetcher
 from iceflow.net.packets.name import digits, generic
 from iceflow.net.security.cipher import derive, encrypt_repeatably
 from iceflow.net.security.keys import DAY
@@ -206,7 +206,7 @@ def test_the_flowgraph_can_still_be_read_after_many_revocations():
     endpoint, trust = holder(world, "console")
     world.run_until(lambda: endpoint.connected)
     name = world.names.conf("a", identity.store) + digits(identity.published)
-    AskDocument(endpoint, trust, name, states.append, hint=world.names.hint("a"), speaker="a")
+    DocumentFetcher(endpoint, trust, name, states.append, hint=world.names.hint("a"), signed_by="a")
     world.run(2)
     assert states
 

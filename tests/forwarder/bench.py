@@ -5,8 +5,9 @@ from random import Random
 
 from ndn.app_support import nfd_mgmt
 
-from iceflow.forwarder.core import Forwarder, Limits
+from iceflow.forwarder.core import Forwarder
 from iceflow.forwarder.faces import Face
+from iceflow.forwarder.pipelines import Limits
 from iceflow.net.packets.link import Frame, make_frame
 from iceflow.net.packets.name import to_uri
 from iceflow.net.packets.packet import make_data, make_interest

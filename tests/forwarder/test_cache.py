@@ -2,8 +2,8 @@ from random import Random
 
 import pytest
 
-from iceflow.forwarder.cache import ContentStore
-from iceflow.forwarder.fragments import Reassembler
+from iceflow.forwarder.sockets.fragments import Reassembler
+from iceflow.forwarder.tables.cache import ContentStore
 from iceflow.net.packets.link import make_frame
 from iceflow.net.packets.name import digits
 from iceflow.net.packets.packet import Data, Interest, make_data, make_interest

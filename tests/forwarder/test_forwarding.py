@@ -6,7 +6,7 @@ from random import Random
 import pytest
 from ndn.app_support import nfd_mgmt
 
-from iceflow.forwarder.neighbours import GREETING
+from iceflow.forwarder.control.neighbours import GREETING
 from iceflow.net.packets.link import CONGESTION, NO_ROUTE, Frame, make_frame
 from iceflow.net.packets.name import digits, from_uri, generic
 from iceflow.net.packets.packet import Data, Interest, make_data, make_interest

@@ -6,8 +6,8 @@ import socket
 import pytest
 from ndn.app_support import nfd_mgmt
 
-from iceflow.forwarder import udp
-from iceflow.forwarder.neighbours import GREETING
+from iceflow.forwarder.control.neighbours import GREETING
+from iceflow.forwarder.sockets import udp
 from iceflow.net.packets.name import from_uri, generic, split
 from iceflow.net.packets.packet import make_interest
 from tests.forwarder.bench import Bench

@@ -14,7 +14,7 @@ import numpy as np
 
 from iceflow.codec.messages import write_message
 from iceflow.codec.records import compress, decode_records, decompress, encode_records, record
-from iceflow.forwarder.fragments import Fragmenter, Reassembler
+from iceflow.forwarder.sockets.fragments import Fragmenter, Reassembler
 from iceflow.model.errors import Malformed, RecordError
 from iceflow.model.tags import Tag, parse_tag, tag_words
 from iceflow.net.packets.link import Frame, Framer, make_frame
@@ -33,7 +33,7 @@ from iceflow.runtime.progress.loops import parse_changes
 from iceflow.stream.protocol.head import Head
 from iceflow.stream.protocol.manifest import Manifest, ManifestEntry
 from iceflow.sync import wire
-from iceflow.sync.table import Table
+from iceflow.sync.table import SyncTable
 from tests.codec.test_everyday_types import VALUES
 from tests.codec.test_frames import every_pandas_dtype, every_polars_dtype
 
@@ -152,7 +152,7 @@ def windows_samples():
 
 
 def table_of(numbers):
-    table = Table(8)
+    table = SyncTable(8)
     for prefix, number in numbers.items():
         table.reserve(generic(prefix))
         table.advance(generic(prefix), number, own=False)
@@ -168,7 +168,7 @@ def sync(data):
         if rest:
             wire.read_segment(rest)
     elif kind == 1:
-        table.compare(wire.Summary(wire.deflate(content), 3))
+        table.compare(wire.SyncSummary(wire.deflate(content), 3))
     else:
         for prefix, number in wire.decode_state(wire.inflate(content, wire.MAX_STATE_BYTES) if kind == 2 else content):
             if table.reserve(prefix):

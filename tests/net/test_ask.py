@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from iceflow.model.errors import Malformed
-from iceflow.net.fetching.ask import Ask
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import from_uri
 from iceflow.net.packets.packet import make_interest
 from iceflow.net.security.keys import Anchor
@@ -44,7 +44,7 @@ class Pair:
 
     def ask(self, on_data=None, **options):
         on_data = on_data or (lambda data, signer: self.got.append((data.content, signer.node)))
-        return Ask(self.consumer, self.b, NAME, on_data, **options)
+        return PacketFetcher(self.consumer, self.b, NAME, on_data, **options)
 
     def lose_the_next_interest(self):
         face = self.net.face(self.consumer)
@@ -87,7 +87,7 @@ def test_without_a_route_it_backs_off_says_why_and_succeeds_once_routed(pair):
 
 def test_a_patient_ask_always_has_an_interest_waiting_and_takes_silence_for_no_trouble(pair):
     pair.route().content = None
-    ask = pair.ask(patient=True)
+    ask = pair.ask(long_poll=True)
     pair.clock.run(10.3)
     assert ask.trouble is None and len(pair.interests) < 15
     pair.held[-1].reply(pair.a.sign(NAME, b"at last"))
@@ -98,7 +98,7 @@ def test_a_patient_ask_always_has_an_interest_waiting_and_takes_silence_for_no_t
 def test_an_ask_that_is_hurried_does_not_wait_for_its_renewal():
     pair = Pair().route()
     pair.lose_the_next_interest()
-    pair.ask(patient=True).hurry()
+    pair.ask(long_poll=True).hurry()
     pair.clock.run(0.1)
     assert pair.got == [(b"x", "a")]
 
@@ -129,7 +129,7 @@ def test_an_altered_copy_in_a_cache_is_counted_and_got_round(pair):
 
 def test_a_packet_signed_by_another_node_than_the_speaker_is_refused():
     pair = Pair().route()
-    pair.ask(speaker="c")
+    pair.ask(signed_by="c")
     pair.clock.run(5)
     assert pair.got == [] and 1 < pair.consumer.drops.counts["wrong signer"] < 25
 
@@ -155,10 +155,10 @@ def test_a_cancelled_ask_sends_and_delivers_nothing_more():
     assert pair.got == [] and len(pair.interests) == 1
 
 
-@pytest.mark.parametrize("patient", [False, True])
-def test_it_gets_round_a_forwarder_that_will_not_ask_a_next_hop_which_has_itself_asked(patient):
+@pytest.mark.parametrize("long_poll", [False, True])
+def test_it_gets_round_a_forwarder_that_will_not_ask_a_next_hop_which_has_itself_asked(long_poll):
     pair = Pair("ndnd")
-    pair.ask(patient=patient)
+    pair.ask(long_poll=long_poll)
     pair.clock.run(0.1)
     pair.net.face(pair.producer).send(make_interest(NAME, b"1234", 1000))
     pair.route().clock.run(5)

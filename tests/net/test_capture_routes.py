@@ -2,7 +2,7 @@
 
 import pytest
 
-from iceflow.net.transport.registrar import CAPTURE
+from iceflow.net.transport.commands import CAPTURE
 from tests.cluster.flows import DOUBLED, daemons, finish
 
 

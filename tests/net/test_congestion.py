@@ -5,13 +5,13 @@ from hashlib import sha256
 from random import Random
 
 import pytest
+from iceflow.testbed.links.model import LinkModel
+from iceflow.testbed.links.paths import LinkSpec
 
-from iceflow.net.fetching.objects import Fetcher
+from iceflow.net.fetching.objects import ObjectFetcher
 from iceflow.net.packets.name import digits, from_uri
 from iceflow.net.packets.packet import make_data
 from iceflow.net.transport.registrar import Registrar
-from iceflow.testbed.links.model import LinkModel
-from iceflow.testbed.links.paths import LinkSpec
 from iceflow.testing import VirtualClock
 from tests.sim.network import Network
 
@@ -57,7 +57,7 @@ class Flow:
     """Fetches a stream's objects for ever, 8 MB ahead."""
 
     def __init__(self, path, stream=1):
-        self.fetcher = Fetcher(path.net.endpoint(path.near), lambda: None)
+        self.fetcher = ObjectFetcher(path.net.endpoint(path.near), lambda: None)
         self.objects = self._asked = 0
         self._prefix = PREFIX + digits(stream)
         path.clock.run(0.001)

@@ -108,7 +108,7 @@ def test_a_local_prefix_is_answered_later_and_without_the_face(bench):
 def test_asking_past_caches_uses_a_new_name_and_gives_the_real_packet(bench, suffix):
     producer = Bench()
     producer.serve(A, b"real", suffix)
-    bench.ask(A1, past_caches=True, can_be_prefix=bool(suffix))
+    bench.ask(A1, bypass_caches=True, can_be_prefix=bool(suffix))
     bench.deliver(make_data(A1, b"cached"))
     bench.deliver(make_data(Interest(bench.sent[0]).name, make_data(A, b"another name")))
     producer.deliver(bench.sent[0])

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from iceflow.net.clock import LoopClock
-from iceflow.net.drops import Drops
+from iceflow.net.drops import DropCounter
 from iceflow.net.packets.link import Framer
 from iceflow.net.packets.name import digits
 from iceflow.net.packets.packet import make_data
@@ -22,7 +22,7 @@ class Peer:
         self.path, self.frames, self.connections = path, [], 0
         self.listener, self.socket = socket.socket(socket.AF_UNIX), None
         self.face = SocketFace(f"unix://{path}", queue_bytes=1 << 20)
-        self.drops = Drops()
+        self.drops = DropCounter()
         self.face.open(self.frames.append, self.on_up, self.drops)
 
     def on_up(self):

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from iceflow.net.fetching.objects import Fetcher
+from iceflow.net.fetching.objects import ObjectFetcher
 from iceflow.net.packets.name import SEGMENT, digits, from_uri, read_number, split
 from iceflow.net.packets.packet import make_data
 from iceflow.net.transport.registrar import Registrar
@@ -18,7 +18,7 @@ PREFIX, SIZE = from_uri("/app/data"), 100
 
 
 class Pair:
-    """A producer and a `Fetcher`, one link apart."""
+    """A producer and a `ObjectFetcher`, one link apart."""
 
     def __init__(self, kind="iceflow", delay=0.01):
         self.clock = VirtualClock()
@@ -28,7 +28,7 @@ class Pair:
         self.producer, self.consumer = self.net.endpoint(self.far), self.net.endpoint(self.near)
         self.producer.serve(PREFIX, self._answer)
         self.registrar = Registrar(self.producer)
-        self.fetcher = Fetcher(self.consumer, lambda: None)
+        self.fetcher = ObjectFetcher(self.consumer, lambda: None)
         self.objects, self.got = {}, {}
         self.asked = self.in_flight = self.most_in_flight = 0
         self.net.face(self.consumer).tap = self._count

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from iceflow.model.errors import Malformed
-from iceflow.net.drops import Drops
+from iceflow.net.drops import DropCounter
 from iceflow.net.packets.link import NO_ROUTE, make_frame
 from iceflow.net.packets.name import digits, from_uri, generic, keyword, split, version
 from iceflow.net.packets.packet import INTEREST, SHA256_WITH_ECDSA, Data, Interest, make_data, signature_info
@@ -174,7 +174,7 @@ def test_a_node_under_another_anchor_is_refused_and_not_asked_again_at_once(worl
 def test_packets_without_a_node_key_of_this_application_are_refused_without_a_fetch(world, caplog):
     b = world.node("b")
     packets = [
-        Insecure(Drops()).sign(WINDOW, b""),
+        Insecure(DropCounter()).sign(WINDOW, b""),
         world.node("a", world.other_anchor(from_uri("/org/other"))).window(),
         claiming(None),
         claiming(world.anchor.own.name),
@@ -377,7 +377,7 @@ def test_the_longest_names_verify_and_fit_the_room_kept_for_a_signature(world):
 
 
 def test_a_process_without_keys_has_no_certificate_and_trusts_none(world):
-    insecure = Insecure(Drops())
+    insecure = Insecure(DropCounter())
     assert insecure.certificate == b""
     assert insecure.learn(b"")
     assert not insecure.learn(world.node("a").trust.certificate)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from iceflow.net.transport.registrar import MANAGEMENT
+from iceflow.net.transport.commands import MANAGEMENT
 from tests.sim.network import parse
 
 

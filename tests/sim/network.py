@@ -14,10 +14,11 @@ from functools import partial
 from random import Random
 from zlib import crc32
 
-from iceflow.forwarder.core import Forwarder, Limits
+from iceflow.forwarder.core import Forwarder
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.routes import STATIC, STATIC_COST, Route
+from iceflow.forwarder.pipelines import Limits
 from iceflow.forwarder.strategy import BestRoute, Multicast
+from iceflow.forwarder.tables.routes import STATIC, STATIC_COST, Route
 from iceflow.net.packets.link import Frame, make_frame
 from iceflow.net.packets.name import from_uri
 from iceflow.net.packets.packet import DATA, MAX_PACKET_BYTES, Data, Interest

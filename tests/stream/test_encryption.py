@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 import iceflow as ice
 from iceflow.model.graph import InstanceId
-from iceflow.net.fetching.content_keys import CONTENT_KEY, AskKey
+from iceflow.net.fetching.content_keys import CONTENT_KEY, KeyFetcher
 from iceflow.net.packets.packet import make_data
 from iceflow.net.security import cipher
 from iceflow.net.security.keys import Anchor
@@ -161,7 +161,7 @@ def test_a_content_key_is_handed_only_to_a_valid_certificate_of_the_application(
     network = RunNetwork(endpoint, None, trust, world.names)
     network.place(READ, "a")
     (key_id,) = stored_keys(world)
-    AskKey(
+    KeyFetcher(
         endpoint, trust, world.names.instance(READ), key_id, lambda *asked: network.ask(READ, *asked), secrets.append
     )
     world.run(3)

@@ -14,7 +14,7 @@ from iceflow.net.packets.name import from_uri, generic
 from iceflow.net.packets.tlv import tlv
 from iceflow.sync import wire
 from iceflow.sync.iblt import Iblt, key_of
-from iceflow.sync.table import Table
+from iceflow.sync.table import SyncTable
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 A = from_uri("/a")
@@ -31,7 +31,7 @@ def iblt_of(keys, expected_entries=80):
 
 
 def table_of(numbers, own=False):
-    table = Table(80)
+    table = SyncTable(80)
     for prefix, seq in numbers.items():
         table.reserve(generic(prefix))
         table.advance(generic(prefix), seq, own=own)
@@ -125,7 +125,7 @@ def test_a_decompression_bomb_is_refused():
 
 def test_an_iblt_of_another_size_is_refused_with_both_sizes():
     with pytest.raises(Malformed, match=r"720 bytes .* 1440"):
-        Table(80).compare(Table(40).summary())
+        SyncTable(80).compare(SyncTable(40).summary())
 
 
 @seeded

@@ -13,7 +13,7 @@ from iceflow.cluster.coordination.coordinator import Coordinator
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.codec.messages import read_message, write_message
 from iceflow.net.clock import Alarm
-from iceflow.net.fetching.ask import Ask
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import Name, generic
 from iceflow.net.packets.packet import Data, with_parameters
 from iceflow.net.security.signing import Signer, Trust
@@ -65,7 +65,7 @@ class RequestSender:
         self._done = done
         self._version: int | None = None
         self._again = Alarm(endpoint.clock, self._ask)
-        self._asking: Ask | None = None
+        self._asking: PacketFetcher | None = None
         self._ask()
 
     def cancel(self) -> None:
@@ -80,8 +80,8 @@ class RequestSender:
         name = names.admin_request(self._admin) + generic(self._endpoint.random.randbytes(8))
         wish = trust.sign(name, write_message(**self._wish._asdict(), version=self._version))
         name, trailer = with_parameters(names.verdict(founder), write_message(wish=wish, certificate=trust.certificate))
-        self._asking = Ask(
-            self._endpoint, trust, name, self._on_verdict, hint=names.hint(founder), speaker=founder, trailer=trailer
+        self._asking = PacketFetcher(
+            self._endpoint, trust, name, self._on_verdict, hint=names.hint(founder), signed_by=founder, trailer=trailer
         )
 
     def _on_verdict(self, data: Data, signer: Signer) -> None:

@@ -9,7 +9,7 @@ from iceflow.codec.messages import read_message, write_message
 from iceflow.model.errors import Malformed, StoreError
 from iceflow.model.graph import differences
 from iceflow.net.clock import Alarm
-from iceflow.net.fetching.documents import AskDocument, Documents
+from iceflow.net.fetching.documents import DocumentFetcher, DocumentServer
 from iceflow.net.packets.name import Name, digits, split, value_of
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint
@@ -30,7 +30,7 @@ def ask_state(
     store: str,
     number: int,
     on_state: Callable[[dict[str, str], bytes], None],
-) -> AskDocument:
+) -> DocumentFetcher:
     """Fetch one of a node's states: the facts of its graph, and the CRDT."""
 
     def on_content(content: bytes) -> None:
@@ -38,7 +38,7 @@ def ask_state(
         on_state(fields["facts"], fields["flowgraph"])
 
     name = names.conf(node, store) + digits(number)
-    return AskDocument(endpoint, trust, name, on_content, hint=names.hint(node), speaker=node)
+    return DocumentFetcher(endpoint, trust, name, on_content, hint=names.hint(node), signed_by=node)
 
 
 class Replica:
@@ -60,8 +60,8 @@ class Replica:
         self._on_news = on_news
         self._on_error = on_error
         self._prefix = network.names.conf(identity.node, identity.store)
-        self._documents = Documents(network.trust, network.document_keys)
-        self._fetching: dict[Name, AskDocument] = {}
+        self._documents = DocumentServer(network.trust, network.document_keys)
+        self._fetching: dict[Name, DocumentFetcher] = {}
         self._publishing = Alarm(network.clock, self.publish)
         self._unsaved = False
         if identity.flowgraph is not None:

@@ -11,7 +11,7 @@ from iceflow.cluster.flowgraph.replica import ask_state
 from iceflow.cluster.membership.hello import Heard
 from iceflow.model.errors import ConfigError, IceFlowError, StoreError
 from iceflow.model.graph import differences
-from iceflow.net.fetching.documents import AskDocument
+from iceflow.net.fetching.documents import DocumentFetcher
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint
 from iceflow.stream.protocol.names import RunNames, draw_run
@@ -51,7 +51,7 @@ class RunJoiner:
         self._check = check
         self._on_entered = on_entered
         self._on_refused = on_refused
-        self._fetch: AskDocument | None = None
+        self._fetch: DocumentFetcher | None = None
         self._patient_until = -math.inf
 
     def consider(self, heard: Heard) -> None:

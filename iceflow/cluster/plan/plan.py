@@ -14,7 +14,7 @@ from iceflow.codec.messages import read_message, write_message
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.options import MAX_INSTANCES
-from iceflow.net.drops import Drops
+from iceflow.net.drops import DropCounter
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer, Trust
 from iceflow.stream.protocol.names import RunNames
@@ -93,7 +93,7 @@ def sign_plan(trust: Trust, names: RunNames, founder: str, term: int, plan: Plan
 
 def verify_plan(
     trust: Trust,
-    drops: Drops,
+    drops: DropCounter,
     names: RunNames,
     founder: str,
     term: int,

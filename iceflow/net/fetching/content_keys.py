@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm
-from iceflow.net.fetching.ask import Ask
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import Name, generic, split, value_of
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.cipher import SECRET_BYTES
@@ -81,12 +81,12 @@ def serve_keys(
 
 
 class AskOwner(Protocol):
-    """Starts an `Ask` that only a key's owner may answer."""
+    """Starts an `PacketFetcher` that only a key's owner may answer."""
 
-    def __call__(self, name: Name, on_data: Callable[[Data, Signer], None], /) -> Ask: ...
+    def __call__(self, name: Name, on_data: Callable[[Data, Signer], None], /) -> PacketFetcher: ...
 
 
-class AskKey:
+class KeyFetcher:
     """Fetches a content key, until it has it or is cancelled. A process fetches each key only once."""
 
     def __init__(
@@ -103,7 +103,7 @@ class AskKey:
         self._name = owner + CONTENT_KEY + generic(key_id)
         self._ask_owner = ask
         self._on_secret = on_secret
-        self._asking: Ask | None = None
+        self._asking: PacketFetcher | None = None
         self._again = Alarm(endpoint.clock, self._ask)
         self._again.within(0)
 

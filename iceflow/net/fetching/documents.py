@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from iceflow.model.errors import Malformed
-from iceflow.net.fetching.ask import Ask
-from iceflow.net.fetching.content_keys import KEY_ID_BYTES, AskKey, KeyMaker
+from iceflow.net.fetching.content_keys import KEY_ID_BYTES, KeyFetcher, KeyMaker
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import SEGMENT, Name, read_number, segment, split
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.cipher import decrypt, encrypt
@@ -18,7 +18,7 @@ _MOST_SEGMENTS = 2048
 _KEPT_DOCUMENTS = 8  # full: the oldest can no longer be fetched
 
 
-class Documents:
+class DocumentServer:
     """Answers for the last few documents that were added."""
 
     def __init__(self, trust: Trust, keys: KeyMaker) -> None:
@@ -49,8 +49,8 @@ class Documents:
             request.reply(signed[number])
 
 
-class AskDocument:
-    """Fetches a document that the node `speaker` signed, until it has it or is cancelled.
+class DocumentFetcher:
+    """Fetches a document that the node `signed_by` signed, until it has it or is cancelled.
 
     `hint` is the node's name in its run, under which it also hands out its keys. If `on_content` raises `Malformed`,
     that is counted, and the fetch ends.
@@ -64,16 +64,16 @@ class AskDocument:
         on_content: Callable[[bytes], None],
         *,
         hint: Name,
-        speaker: str,
+        signed_by: str,
     ) -> None:
         self._endpoint = endpoint
         self._trust = trust
         self._name = name
         self._on_content = on_content
         self._node = hint
-        self._ask_node = partial(Ask, endpoint, trust, hint=hint, speaker=speaker)
+        self._ask_node = partial(PacketFetcher, endpoint, trust, hint=hint, signed_by=signed_by)
         self._parts: list[bytes] = []
-        self._ask: Ask | AskKey = self._ask_node(name + segment(0), self._on_segment)
+        self._ask: PacketFetcher | KeyFetcher = self._ask_node(name + segment(0), self._on_segment)
 
     def cancel(self) -> None:
         self._ask.cancel()
@@ -88,7 +88,7 @@ class AskDocument:
         elif (content := b"".join(self._parts)).startswith(_ENCRYPTED):
             key_id, encrypted = content[1 : 1 + KEY_ID_BYTES], content[1 + KEY_ID_BYTES :]
             on_secret = partial(self._deliver, encrypted)
-            self._ask = AskKey(self._endpoint, self._trust, self._node, key_id, self._ask_node, on_secret)
+            self._ask = KeyFetcher(self._endpoint, self._trust, self._node, key_id, self._ask_node, on_secret)
         else:
             self._deliver(content)
 

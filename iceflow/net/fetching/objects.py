@@ -8,8 +8,8 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from iceflow.net.clock import Alarm
-from iceflow.net.fetching.ask import is_own_turn
 from iceflow.net.fetching.congestion import Congestion
+from iceflow.net.fetching.packets import is_own_turn
 from iceflow.net.packets.name import Name, segment
 from iceflow.net.packets.packet import Data
 from iceflow.net.transport.endpoint import Endpoint, Failure, Pending
@@ -46,7 +46,7 @@ class _Flight(NamedTuple):
     sent: float
 
 
-class Fetcher:
+class ObjectFetcher:
     """Fetches objects in the order given, and never gives up. Only content with the promised digest is delivered.
 
     `Congestion` bounds the Interests in flight. One is lost if a later one has been answered and it is a little
@@ -114,7 +114,7 @@ class Fetcher:
             partial(self._failed, wanted, number, now),
             lifetime=_LIFETIME,
             hint=self._hint(),
-            past_caches=wanted.suspicious or is_own_turn(wanted.losses.get(number, 0)),
+            bypass_caches=wanted.suspicious or is_own_turn(wanted.losses.get(number, 0)),
         )
         self._flying[wanted, number] = _Flight(pending, now)
         self._overdue.within(self._timeout)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from iceflow.codec.messages import read_message, write_message
 from iceflow.model.errors import ConfigError, Malformed
-from iceflow.net.drops import Drops
+from iceflow.net.drops import DropCounter
 from iceflow.net.packets.name import Name, generic, version
 from iceflow.net.packets.packet import Data
 from iceflow.net.security import schema
@@ -46,7 +46,7 @@ def revoked_key_error(node: str) -> ConfigError:
 class RevocationList:
     """The latest revocation of each node that this process knows of. Only admins can make it grow."""
 
-    def __init__(self, anchor: Certificate, drops: Drops) -> None:
+    def __init__(self, anchor: Certificate, drops: DropCounter) -> None:
         self.by_node: dict[str, Revocation] = {}
         self.watchers: list[Callable[[], None]] = []  # are called after it has grown
         self._anchor = anchor
@@ -54,7 +54,7 @@ class RevocationList:
         self._drops = drops
 
     @property
-    def marks(self) -> list[bytes]:
+    def ids(self) -> list[bytes]:
         return [revocation.mark for revocation in self.by_node.values()]
 
     def statements(self, without: Collection[bytes] = ()) -> list[bytes]:

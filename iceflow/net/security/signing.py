@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Protocol
 
 from iceflow.model.errors import Malformed
-from iceflow.net.drops import Drops
+from iceflow.net.drops import DropCounter
 from iceflow.net.packets.name import Name
 from iceflow.net.packets.packet import DIGEST_SHA256, Data, make_data
 
@@ -63,7 +63,7 @@ class Trust(Protocol):
 class Insecure:
     """No keys: digests catch damage, and anyone can speak for anyone."""
 
-    def __init__(self, drops: Drops) -> None:
+    def __init__(self, drops: DropCounter) -> None:
         self.anchor_id = self.certificate = b""
         self.encrypts = False
         self.revocations = 0

@@ -9,7 +9,7 @@ from hashlib import sha256
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from iceflow.model.errors import ConfigError, Malformed
-from iceflow.net.clock import Timer
+from iceflow.net.clock import TimerHandle
 from iceflow.net.packets.name import IMPLICIT_DIGEST, Name, generic, to_uri
 from iceflow.net.packets.packet import SHA256_WITH_ECDSA, Data, make_data, signature_info
 from iceflow.net.packets.tlv import tlv
@@ -58,7 +58,7 @@ class _Fetch:
     node: str | None
     deadline: float
     waiting: deque[tuple[Data, _Done]] = field(default_factory=deque)
-    step: Pending | Timer | None = None
+    step: Pending | TimerHandle | None = None
     pause: float = _FIRST_PAUSE
     bad_answers: int = 0
     fault: str = ""  # of the last bad answer
@@ -314,7 +314,7 @@ class KeyedTrust:
             fetch.name,
             partial(self._on_answer, fetch),
             partial(self._on_failure, fetch),
-            past_caches=fetch.bad_answers > 0,
+            bypass_caches=fetch.bad_answers > 0,
         )
 
     def _on_answer(self, fetch: _Fetch, data: Data) -> None:

@@ -10,6 +10,11 @@ from iceflow.net.packets.name import PARAMETERS_DIGEST, Name, generic
 from iceflow.net.packets.packet import NAME
 from iceflow.net.packets.tlv import nni, tlv
 
+MANAGEMENT = generic("localhost") + generic("nfd")
+STRATEGIES = MANAGEMENT + generic("strategy")
+CONTROL_RESPONSE, STATUS_CODE, STATUS_TEXT, CONTROL_PARAMETERS, STRATEGY, FLAGS = 101, 102, 103, 104, 107, 108
+CHILD_INHERIT, CAPTURE = 1, 2
+
 _SIGNATURE_TYPE, _KEY_LOCATOR, _PARAMETERS, _NONCE, _TIME, _INFO, _VALUE = 27, 28, 36, 38, 40, 44, 46
 _HMAC_WITH_SHA256 = 4
 _LONGEST_LEAD_MS = 60_000  # of timestamps over the clock; NFD refuses any that is two minutes off

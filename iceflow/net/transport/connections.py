@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from iceflow.model.errors import Malformed
-from iceflow.net.drops import Drops
+from iceflow.net.drops import DropCounter
 from iceflow.net.packets.link import Framer
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
 from iceflow.net.transport.address import Address
@@ -32,16 +32,16 @@ class Outbox:
     What is sent in answer to a read is written when that read has been handled; anything else in the next turn.
     """
 
-    def __init__(self, drops: Drops, stream_bytes: int, total_bytes: int) -> None:
+    def __init__(self, drops: DropCounter, stream_bytes: int, total_bytes: int) -> None:
         self.loop = asyncio.get_running_loop()
         self.drops = drops
         self.stream_bytes = stream_bytes  # full: frames are dropped and counted
         self.total_bytes = total_bytes  # full: the same, for streams beyond their reserve
         self.backlog_bytes = 0
         self.due = False  # a flush is coming
-        self._streams: list[Stream] = []
+        self._streams: list[PacketConnection] = []
 
-    def add(self, stream: "Stream") -> None:
+    def add(self, stream: "PacketConnection") -> None:
         self._streams.append(stream)
         if not self.due:
             self.due = True
@@ -54,7 +54,7 @@ class Outbox:
         self._streams.clear()
 
 
-class Stream:
+class PacketConnection:
     """One connection. It never blocks, never stops reading, and drops only whole frames."""
 
     def __init__(
@@ -170,13 +170,13 @@ class Dialer:
         address: Address,
         outbox: Outbox,
         on_frame: Callable[[bytes], None],
-        on_change: Callable[[Stream | None], None],
+        on_change: Callable[[PacketConnection | None], None],
     ) -> None:
         self._address = address
         self._outbox = outbox
         self._on_frame = on_frame
         self._on_change = on_change
-        self._stream: Stream | None = None
+        self._stream: PacketConnection | None = None
         self._warned = False
         self._task = outbox.loop.create_task(self._run())
 
@@ -221,7 +221,7 @@ class Dialer:
             lost.put_nowait(why)
             self._on_change(None)
 
-        self._stream = Stream(sock, self._outbox, self._on_frame, on_lost)
+        self._stream = PacketConnection(sock, self._outbox, self._on_frame, on_lost)
         try:
             self._on_change(self._stream)
         except Exception as error:  # reported like that of any other callback, and not the end of redialling

@@ -9,7 +9,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm, Clock
-from iceflow.net.drops import Drops
+from iceflow.net.drops import DropCounter
 from iceflow.net.packets.link import CONGESTION, NO_ROUTE, Frame, make_frame
 from iceflow.net.packets.name import Name, generic, keyword
 from iceflow.net.packets.packet import DATA, INTEREST, MAX_PACKET_BYTES, Data, Interest, make_data, make_interest
@@ -25,7 +25,7 @@ _PARKED_INTERESTS = 512  # full: the oldest is forgotten, and its sender retries
 class ClientFace(Protocol):
     """A connection to a forwarder. It may lose packets, and never blocks."""
 
-    def open(self, on_frame: Callable[[bytes], None], on_up: Callable[[], None], drops: Drops) -> None:
+    def open(self, on_frame: Callable[[bytes], None], on_up: Callable[[], None], drops: DropCounter) -> None:
         """Start connecting. `on_up` is called after each connection, the first included.
 
         What the face itself loses is counted in `drops`.
@@ -107,14 +107,14 @@ class Endpoint:
     A forwarder never returns an Interest to the face that it came from, so Interests for a prefix that is served
     `locally` are answered from this table.
 
-    A cache that holds a forged packet would repeat it for ever. `express(..., past_caches=True)` therefore asks
+    A cache that holds a forged packet would repeat it for ever. `express(..., bypass_caches=True)` therefore asks
     for `<name>/32=again/<random>`, which the serving endpoint answers with the real packet wrapped inside.
     """
 
     def __init__(self, face: ClientFace, clock: Clock, random: Random) -> None:
         self.clock = clock
         self.random = random
-        self.drops = Drops()
+        self.drops = DropCounter()
         self.connected = False  # the face has been up at least once
         self.command_key: CommandKey | None = None  # the issued key, if any, for signing commands to the forwarder
         # Is given the name of each Data packet that nothing awaits.
@@ -190,7 +190,7 @@ class Endpoint:
         must_be_fresh: bool = False,
         hint: Name | None = None,
         trailer: bytes = b"",
-        past_caches: bool = False,
+        bypass_caches: bool = False,
     ) -> Pending:
         """Send one Interest with a new nonce. It fails after `timeout`, which defaults to its `lifetime`.
 
@@ -199,7 +199,7 @@ class Endpoint:
         now = self.clock.now()
         served = None if trailer else self._handler_for(name)
         local = served is not None and served[1]
-        wrapped = past_caches and not local
+        wrapped = bypass_caches and not local
         asked = name + _AGAIN + generic(self.random.randbytes(8)) if wrapped else name
         pending = Pending(self._prefixed if can_be_prefix else self._exact, asked, on_data, on_fail)
         pending.wrapped = wrapped

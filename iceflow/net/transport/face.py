@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from iceflow.net.drops import Drops
+from iceflow.net.drops import DropCounter
 from iceflow.net.transport.address import parse_uri
-from iceflow.net.transport.connections import Dialer, Outbox, Stream
+from iceflow.net.transport.connections import Dialer, Outbox, PacketConnection
 
 _CLOSE_SECONDS = 0.25
 
@@ -18,8 +18,8 @@ class SocketFace:
         self._queue_bytes = queue_bytes
         self._dialer: Dialer | None = None
 
-    def open(self, on_frame: Callable[[bytes], None], on_up: Callable[[], None], drops: Drops) -> None:
-        def on_change(stream: Stream | None) -> None:
+    def open(self, on_frame: Callable[[bytes], None], on_up: Callable[[], None], drops: DropCounter) -> None:
+        def on_change(stream: PacketConnection | None) -> None:
             self.up = stream is not None
             if self.up:
                 on_up()

@@ -10,19 +10,26 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from iceflow.model.errors import Malformed
-from iceflow.net.clock import Timer
+from iceflow.net.clock import TimerHandle
 from iceflow.net.packets.name import Name, generic, to_uri
 from iceflow.net.packets.packet import NAME, Data
 from iceflow.net.packets.tlv import elements, nni, read_nni, tlv
-from iceflow.net.transport.commands import CommandKey
+from iceflow.net.transport.commands import (
+    CAPTURE,
+    CHILD_INHERIT,
+    CONTROL_PARAMETERS,
+    CONTROL_RESPONSE,
+    FLAGS,
+    MANAGEMENT,
+    STATUS_CODE,
+    STATUS_TEXT,
+    STRATEGIES,
+    STRATEGY,
+    CommandKey,
+)
 from iceflow.net.transport.endpoint import Endpoint, Failure, Pending
 
 log = logging.getLogger("iceflow")
-
-MANAGEMENT = generic("localhost") + generic("nfd")
-STRATEGIES = MANAGEMENT + generic("strategy")
-CONTROL_RESPONSE, STATUS_CODE, STATUS_TEXT, CONTROL_PARAMETERS, STRATEGY, FLAGS = 101, 102, 103, 104, 107, 108
-CHILD_INHERIT, CAPTURE = 1, 2
 
 _REGISTER, _UNREGISTER, _SET_STRATEGY = "rib/register", "rib/unregister", "strategy-choice/set"
 _RETRY_SECONDS = (0.005, 2.0)
@@ -36,7 +43,7 @@ class _Command:
     fields: bytes = b""
     waiters: list[Callable[[], None]] = field(default_factory=list)
     failures: int = 0
-    attempt: Pending | Timer | None = None  # the Interest in flight, or the wait before the next
+    attempt: Pending | TimerHandle | None = None  # the Interest in flight, or the wait before the next
 
     def stop(self) -> None:
         if self.attempt is not None:

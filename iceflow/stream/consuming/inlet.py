@@ -9,8 +9,8 @@ from iceflow.codec.batch import RecordBatch
 from iceflow.codec.records import decompress
 from iceflow.model.graph import InstanceId
 from iceflow.model.tags import Tag, parse_tag
-from iceflow.net.fetching.content_keys import AskKey
-from iceflow.net.fetching.objects import Fetcher
+from iceflow.net.fetching.content_keys import KeyFetcher
+from iceflow.net.fetching.objects import ObjectFetcher
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
 from iceflow.net.security.cipher import decrypt
 from iceflow.net.transport.endpoint import Failure
@@ -85,8 +85,8 @@ class Inlet:
         self._admitted: deque[Delivery] = deque()
         self._object_bytes = 0
         self._secrets: dict[bytes, bytes] = {}  # of the last key that came
-        self._asking_keys: dict[bytes, AskKey] = {}
-        self.fetcher = Fetcher(network.endpoint, partial(network.hint, producer))
+        self._asking_keys: dict[bytes, KeyFetcher] = {}
+        self.fetcher = ObjectFetcher(network.endpoint, partial(network.hint, producer))
         prefix = network.names.manifests(producer, consumer)
         self.reader = LogReader(
             network,
@@ -186,7 +186,7 @@ class Inlet:
         network, owner = self._network, self._network.names.instance(self._producer)
         if key_id not in self._secrets and key_id not in self._asking_keys:
             ask, on_secret = partial(network.ask, self._producer), partial(self._on_key, key_id)
-            self._asking_keys[key_id] = AskKey(network.endpoint, network.trust, owner, key_id, ask, on_secret)
+            self._asking_keys[key_id] = KeyFetcher(network.endpoint, network.trust, owner, key_id, ask, on_secret)
         delivery.secrets[key_id] = self._secrets.get(key_id, _AWAITED)
         delivery.missing += key_id not in self._secrets
 

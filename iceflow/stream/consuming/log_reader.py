@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm
-from iceflow.net.fetching.ask import LIFETIME, Ask
+from iceflow.net.fetching.packets import LIFETIME, PacketFetcher
 from iceflow.net.packets.name import Name, digits
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer
@@ -48,7 +48,7 @@ class LogReader(Generic[T]):
         self._on_entry = on_entry
         self._room = room
         self._ahead = 1 if prefetch else 0
-        self._asking: dict[int, Ask] = {}
+        self._asking: dict[int, PacketFetcher] = {}
         self._arrived: dict[int, T] = {}
         self._arrived_at = 0.0
         self._quiet = Alarm(network.clock, self._calm_down)
@@ -80,7 +80,7 @@ class LogReader(Generic[T]):
                     self._producer,
                     self._prefix + digits(number),
                     partial(self._on_data, number),
-                    patient=number > self.known,
+                    long_poll=number > self.known,
                 )
 
     def close(self) -> None:

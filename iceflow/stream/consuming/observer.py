@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from iceflow.model.graph import InstanceId
 from iceflow.model.tags import Tag
 from iceflow.net.clock import Alarm
-from iceflow.net.fetching.ask import Ask
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import Name, to_uri
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint
@@ -114,7 +114,7 @@ class _Stream:
         self.resting = False  # its instance has been scaled away, and all that it sent has been taken
         self.replaced = False  # its last head came from another run
         self.inlet: Inlet | None = None
-        self.asking: Ask | None = None
+        self.asking: PacketFetcher | None = None
         self.asked_at = 0.0
 
     def close(self) -> None:

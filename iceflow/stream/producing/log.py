@@ -9,7 +9,7 @@ from typing import NamedTuple
 from iceflow.codec.messages import read_message
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm
-from iceflow.net.fetching.ask import Ask
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import Name, digits, generic
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer
@@ -121,7 +121,7 @@ class AcknowledgedLog(Log):
         super().__init__(network, log, prefix, first, rows, shelf)
         self.limit_bytes = limit_bytes
         self.pace: Pace | None = None
-        self.asking: dict[InstanceId, Ask] = {}
+        self.asking: dict[InstanceId, PacketFetcher] = {}
         self._producer = producer
         self._quarters = 1  # of the limit, that the next report is to free
         self._acknowledged_at = -math.inf
@@ -195,7 +195,7 @@ class AcknowledgedLog(Log):
     def _ask_reader(self, reader: InstanceId, what: Name, on_data: Callable[[Data, Signer], None]) -> None:
         kind: LogKind = "progress" if self._id == PROGRESS else "window"
         name = self._network.names.acknowledgements(reader, self._producer, kind) + what
-        self.asking[reader] = self._network.ask(reader, name, on_data, patient=True)
+        self.asking[reader] = self._network.ask(reader, name, on_data, long_poll=True)
 
     def _on_position(self, reader: InstanceId, data: Data, signer: Signer) -> None:
         position = read_message(data.content, number=int, chain=bytes)

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from iceflow.codec.messages import read_message, write_message
 from iceflow.model.graph import InstanceId
-from iceflow.net.fetching.ask import Ask
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import generic
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer
@@ -53,7 +53,7 @@ class Head:
 
 def ask_head(
     network: RunNetwork, producer: InstanceId, on_head: Callable[[Head], None], *, observing: bool = False
-) -> Ask:
+) -> PacketFetcher:
     """The question has a random name, so the answer is newer than this call."""
 
     def on_data(data: Data, signer: Signer) -> None:

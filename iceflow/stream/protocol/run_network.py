@@ -5,8 +5,8 @@ from functools import partial
 from weakref import WeakSet
 
 from iceflow.model.graph import InstanceId
-from iceflow.net.fetching.ask import Ask
 from iceflow.net.fetching.content_keys import KeyMaker
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import Name
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer, Trust
@@ -78,7 +78,7 @@ class RunNetwork:
         self.nodes: set[str | None] = set()  # that have ever been hosts
         self._hints: dict[InstanceId, Name | None] = {}
         self._waiting: dict[InstanceId, list[Callable[[], None]]] = {}
-        self._asking: dict[InstanceId, WeakSet[Ask]] = {}
+        self._asking: dict[InstanceId, WeakSet[PacketFetcher]] = {}
         self._groups: dict[str, SyncGroup] = {}
 
     def place(self, instance: InstanceId, node: str | None) -> None:
@@ -102,11 +102,13 @@ class RunNetwork:
         return self._hints.get(instance)
 
     def ask(
-        self, instance: InstanceId, name: Name, on_data: Callable[[Data, Signer], None], *, patient: bool = False
-    ) -> Ask:
+        self, instance: InstanceId, name: Name, on_data: Callable[[Data, Signer], None], *, long_poll: bool = False
+    ) -> PacketFetcher:
         """Ask an instance that has been placed for a signed packet."""
-        hint, speaker = self.hint(instance), self.hosts[instance]
-        ask = Ask(self.endpoint, self.trust, name, on_data, hint=hint, speaker=speaker, patient=patient)
+        hint, signed_by = self.hint(instance), self.hosts[instance]
+        ask = PacketFetcher(
+            self.endpoint, self.trust, name, on_data, hint=hint, signed_by=signed_by, long_poll=long_poll
+        )
         self._asking.setdefault(instance, WeakSet()).add(ask)
         return ask
 

@@ -18,8 +18,8 @@ from iceflow.model.errors import ConfigError, FlowError, RecordError, StoreError
 from iceflow.model.graph import InstanceId, differences
 from iceflow.model.options import check_actor_name, parse_buffer_bytes, parse_retain
 from iceflow.model.tags import MAX_EPOCH, Tag
-from iceflow.net.fetching.ask import Ask
 from iceflow.net.fetching.content_keys import KeyMaker
+from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import generic, stored_uri
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer
@@ -175,7 +175,7 @@ class Publisher:
                         deadline.reschedule(loop.time() + patience)
         return not lane.backlog_records or given >= self._last_manifests.get(subscriber, lane.last)
 
-    def _ask_given(self, subscriber: InstanceId, on_answer: Callable[[int], None]) -> Ask:
+    def _ask_given(self, subscriber: InstanceId, on_answer: Callable[[int], None]) -> PacketFetcher:
         def on_data(data: Data, signer: Signer) -> None:
             position = read_message(data.content, number=int, given=int | None)
             on_answer(max(position["number"], position["given"] or 0))

@@ -11,7 +11,7 @@ that its own operator has opened to neighbours.
 from typing import TYPE_CHECKING
 
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.routes import NEIGHBOUR, STATIC, STATIC_COST, Route
+from iceflow.forwarder.tables.routes import NEIGHBOUR, STATIC, STATIC_COST, Route
 from iceflow.model.errors import Malformed
 from iceflow.net.packets.name import Name, generic, split, value_of, version
 from iceflow.net.packets.packet import Data, Interest, make_data, make_interest

@@ -10,8 +10,8 @@ from iceflow.net.packets.name import Name, segment, version
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer, Trust
 from iceflow.net.transport.endpoint import Endpoint, Failure, Pending
-from iceflow.sync.replies import Fetch, digest_version
-from iceflow.sync.wire import SALT_BITS, Entry, Summary
+from iceflow.sync.replies import ReplyFetcher, digest_version
+from iceflow.sync.wire import SALT_BITS, Entry, SyncSummary
 
 LIFETIME = 1.0
 _RENEWAL = (0.6, 0.9)  # within the lifetime, and beyond the 500 ms for which NDNd suppresses a repeat
@@ -24,7 +24,7 @@ _SUSPICION = 2  # replies that fail verification before we take it that a strang
 _LEADS = 8  # full: the oldest is forgotten
 
 
-class Asker:
+class SyncRequester:
     """Keeps an Interest for our state pending, and probes when that is not enough.
 
     Members in one state share that Interest's name, so a forwarder may hold it back or answer it from a cache. A
@@ -37,7 +37,7 @@ class Asker:
         endpoint: Endpoint,
         trust: Trust,
         group: Name,
-        summary: Summary,
+        summary: SyncSummary,
         on_reply: Callable[[Name, list[Entry]], None],
     ) -> None:
         """`on_reply` gets each verified reply and the name that it answers, and calls `move_to` if it was news."""
@@ -51,7 +51,7 @@ class Asker:
         self._on_reply = on_reply
         self._closed = False
         self._open: deque[Pending] = deque()
-        self._fetches: list[Fetch] = []
+        self._fetches: list[ReplyFetcher] = []
         self._renewal = Alarm(self._clock, self._renew)
         self._probing = Alarm(self._clock, self._probe)
         self._round_trip = 0.005
@@ -59,11 +59,11 @@ class Asker:
         self._probes = 0
         self._refused = 0  # replies to this state that failed verification
         self._retry = False
-        self._leads: dict[Summary, float] = {}  # of members that are ahead, and when each was last seen
+        self._leads: dict[SyncSummary, float] = {}  # of members that are ahead, and when each was last seen
         self._behind_since = 0.0
         self._renewal.within(0)
 
-    def move_to(self, summary: Summary) -> None:
+    def move_to(self, summary: SyncSummary) -> None:
         self._summary = summary
         self.name = summary.name(self._group)
         self._quiet_since = self._clock.now()
@@ -80,7 +80,7 @@ class Asker:
             self._ask(self._salted())
         self._renew()
 
-    def saw(self, other: Summary, ahead: bool) -> None:
+    def saw(self, other: SyncSummary, ahead: bool) -> None:
         """A member in the state `other` has entries that we lack: news for certain if it is `ahead`."""
         if not ahead and self._refused < _SUSPICION:
             return  # our reply lets it catch up, and then it is ahead if it has news
@@ -162,19 +162,19 @@ class Asker:
         if why == "reconnected":
             self._renewal.within(0)
 
-    def _on_data(self, name: Name, asked: Summary, sent_at: float, data: Data) -> None:
+    def _on_data(self, name: Name, asked: SyncSummary, sent_at: float, data: Data) -> None:
         if self._leads:  # only then was a reply due at once
             self._round_trip += (self._clock.now() - max(sent_at, self._behind_since) - self._round_trip) / 4
         self._trust.verify(data, partial(self._on_verified, name, asked, data))
 
-    def _on_verified(self, name: Name, asked: Summary, data: Data, signer: Signer | None) -> None:
+    def _on_verified(self, name: Name, asked: SyncSummary, data: Data, signer: Signer | None) -> None:
         if self._closed:
             return
         if signer is None:
             self._refused += 1
             self._ask_again(asked)
         elif data.final_block == segment(0) or self._make_room():
-            fetch = Fetch(self._endpoint, self._trust, partial(self._on_fetched, name, asked))
+            fetch = ReplyFetcher(self._endpoint, self._trust, partial(self._on_fetched, name, asked))
             self._fetches.append(fetch)
             fetch.start(name, data)
 
@@ -184,14 +184,14 @@ class Asker:
             self._fetches.remove(stalled[-1])
         return len(self._fetches) < _FETCHES
 
-    def _on_fetched(self, name: Name, asked: Summary, fetch: Fetch, entries: list[Entry] | None) -> None:
+    def _on_fetched(self, name: Name, asked: SyncSummary, fetch: ReplyFetcher, entries: list[Entry] | None) -> None:
         self._fetches.remove(fetch)
         if entries is not None:
             self._on_reply(name, entries)
         if not self._closed:
             self._ask_again(asked)
 
-    def _ask_again(self, asked: Summary) -> None:
+    def _ask_again(self, asked: SyncSummary) -> None:
         """A reply used up an Interest. If that one was for the state we are still in, it needs a successor."""
         self._retry |= asked is self._summary
         if self._retry or self._leads:

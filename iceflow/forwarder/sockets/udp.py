@@ -9,7 +9,7 @@ from typing import Any
 
 from iceflow.forwarder.core import Forwarder
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.fragments import Fragmenter, Reassembler
+from iceflow.forwarder.sockets.fragments import Fragmenter, Reassembler
 from iceflow.model.errors import Malformed
 from iceflow.net.transport.address import Address
 from iceflow.net.transport.connections import explain

@@ -25,11 +25,11 @@ def is_own_turn(failures: int) -> bool:
     return failures % 4 == 3
 
 
-class Ask:
+class PacketFetcher:
     """Fetches and verifies one packet, retrying with new nonces until it has it or is cancelled.
 
-    A `patient` Ask is for a packet that may not exist yet: it keeps an Interest pending, and silence is no loss.
-    If `speaker` is given, only that node's key may have signed. `on_data` may raise `Malformed` to refuse the packet.
+    A `long_poll` Ask is for a packet that may not exist yet: it keeps an Interest pending, and silence is no loss.
+    If `signed_by` is given, only that node's key may have signed. `on_data` may raise `Malformed` to refuse the packet.
     After any refusal the Ask goes past the caches, since they may hold the bad copy.
     """
 
@@ -41,8 +41,8 @@ class Ask:
         on_data: Callable[[Data, Signer], None],
         *,
         hint: Name | None = None,
-        speaker: str | None = None,
-        patient: bool = False,
+        signed_by: str | None = None,
+        long_poll: bool = False,
         trailer: bytes = b"",
     ) -> None:
         self.trouble: Failure | None = None  # why the last Interest failed
@@ -52,9 +52,9 @@ class Ask:
         self._on_data: Callable[[Data, Signer], None] | None = on_data
         self._hint = hint
         self._trailer = trailer
-        self._speaker = speaker
-        self._timeout = RENEW_AFTER if patient else _FIRST_TIMEOUT
-        self._patient = patient
+        self._speaker = signed_by
+        self._timeout = RENEW_AFTER if long_poll else _FIRST_TIMEOUT
+        self._patient = long_poll
         self._pause = _FIRST_PAUSE
         self._suspicious = False
         self._timeouts = 0
@@ -69,10 +69,10 @@ class Ask:
             self._timeout = _FIRST_TIMEOUT
             self._retry.within(_FIRST_TIMEOUT / 4)
 
-    def redirect(self, hint: Name | None, speaker: str | None) -> None:
+    def redirect(self, hint: Name | None, signed_by: str | None) -> None:
         """The packet's producer has moved. Forwarders may still lead its name the old way, so ask under another."""
         if self._on_data is not None:
-            self._hint, self._speaker, self._suspicious = hint, speaker, True
+            self._hint, self._speaker, self._suspicious = hint, signed_by, True
             self._send()
 
     def cancel(self) -> None:
@@ -93,7 +93,7 @@ class Ask:
             timeout=self._timeout,
             hint=self._hint,
             trailer=self._trailer,
-            past_caches=(self._suspicious or is_own_turn(self._timeouts)) and not self._trailer,
+            bypass_caches=(self._suspicious or is_own_turn(self._timeouts)) and not self._trailer,
         )
 
     def _failed(self, why: Failure) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from iceflow.forwarder.cache import full_name
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.prefixes import PrefixTable
+from iceflow.forwarder.tables.cache import full_name
 from iceflow.net.packets.name import Name
 from iceflow.net.packets.packet import Data, Interest
+from iceflow.net.packets.prefixes import PrefixTable
 
 if TYPE_CHECKING:
     from iceflow.forwarder.strategy import Strategy
@@ -46,7 +46,7 @@ class OutRecord:
         self.nack: int | None = None
 
 
-class Entry:
+class PitEntry:
     """All Interests of one name, CanBePrefix and MustBeFresh. It lasts as long as its latest in-record."""
 
     __slots__ = ("can_be_prefix", "expires", "ins", "must_be_fresh", "name", "outs", "strategy")
@@ -77,26 +77,26 @@ class Pit:
         self.bytes = 0
         self._face_bytes = face_bytes
         self._total_bytes = total_bytes
-        self._exact: tuple[dict[Name, Entry], ...] = ({}, {})  # by MustBeFresh
-        self._prefixed: tuple[PrefixTable[Entry], ...] = (PrefixTable(), PrefixTable())
+        self._exact: tuple[dict[Name, PitEntry], ...] = ({}, {})  # by MustBeFresh
+        self._prefixed: tuple[PrefixTable[PitEntry], ...] = (PrefixTable(), PrefixTable())
         self._tables = (self._exact, tuple(table.entries for table in self._prefixed))  # by CanBePrefix
-        self._with_digest: set[Entry] = set()
+        self._with_digest: set[PitEntry] = set()
 
     def __len__(self) -> int:
         return sum(len(table) for tables in self._tables for table in tables)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[PitEntry]:
         return iter([entry for tables in self._tables for table in tables for entry in table.values()])
 
-    def find(self, interest: Interest) -> Entry | None:
+    def find(self, interest: Interest) -> PitEntry | None:
         return self._tables[interest.can_be_prefix][interest.must_be_fresh].get(interest.name)
 
     def has_room(self, face: Face) -> bool:
         used = face.pending_bytes
         return used < _RESERVED_BYTES or (used < self._face_bytes and self.bytes < self._total_bytes)
 
-    def insert(self, interest: Interest, strategy: "Strategy") -> Entry:
-        entry = Entry(interest, strategy)
+    def insert(self, interest: Interest, strategy: "Strategy") -> PitEntry:
+        entry = PitEntry(interest, strategy)
         if interest.has_implicit_digest:
             self._with_digest.add(entry)
         if entry.can_be_prefix:
@@ -105,7 +105,7 @@ class Pit:
             self._exact[entry.must_be_fresh][entry.name] = entry
         return entry
 
-    def add_record(self, entry: Entry, record: InRecord) -> None:
+    def add_record(self, entry: PitEntry, record: InRecord) -> None:
         face = record.face
         if face in entry.ins:
             self.remove_record(entry, face)
@@ -116,14 +116,14 @@ class Pit:
         face.pending_bytes += record.bytes
         self.bytes += record.bytes
 
-    def remove_record(self, entry: Entry, face: Face) -> None:
+    def remove_record(self, entry: PitEntry, face: Face) -> None:
         size = entry.ins.pop(face).bytes
         del face.pending[entry]
         face.pending_bytes -= size
         self.bytes -= size
         entry.expires = max([record.expires for record in entry.ins.values()], default=0.0)
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: PitEntry) -> None:
         for face, record in entry.ins.items():
             del face.pending[entry]
             face.pending_bytes -= record.bytes
@@ -134,7 +134,7 @@ class Pit:
         else:
             del self._exact[entry.must_be_fresh][entry.name]
 
-    def matching(self, data: Data) -> list[Entry]:
+    def matching(self, data: Data) -> list[PitEntry]:
         """The entries that `data` satisfies. Freshness is a matter for caches only."""
         name = full_name(data.name, data.wire) if self._with_digest else data.name
         found = []

@@ -10,16 +10,17 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from iceflow.forwarder.core import Forwarder, Limits
+from iceflow.forwarder.core import Forwarder
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.listen import bind
-from iceflow.forwarder.routes import STATIC, STATIC_COST, Route
-from iceflow.forwarder.udp import UdpChannel
+from iceflow.forwarder.pipelines import Limits
+from iceflow.forwarder.sockets.listen import bind
+from iceflow.forwarder.sockets.udp import UdpChannel
+from iceflow.forwarder.tables.routes import STATIC, STATIC_COST, Route
 from iceflow.model.errors import ConfigError
 from iceflow.net.clock import LoopClock
 from iceflow.net.packets.name import Name, from_uri, is_uri
 from iceflow.net.transport.address import Address, parse_uri
-from iceflow.net.transport.connections import Dialer, Outbox, Stream, explain, resolve
+from iceflow.net.transport.connections import Dialer, Outbox, PacketConnection, explain, resolve
 
 log = logging.getLogger("iceflow")
 
@@ -117,7 +118,7 @@ class _Server:
             face.hang_up = partial(_stop, task, face.hang_up)
             return face
 
-        def on_change(stream: Stream | None) -> None:
+        def on_change(stream: PacketConnection | None) -> None:
             face.backlog = b"" if stream is None else stream.backlog
             face.peer = face.id
             if stream is not None and greet:
@@ -187,7 +188,9 @@ class _Server:
             loopback = remote[0] == "::1" or remote[0].removeprefix("::ffff:").startswith("127.")
             face = Face(str(Address("tcp", *remote[:2])), str(Address("tcp", *sock.getsockname()[:2])), local=loopback)
         forwarder = self._forwarder
-        stream = Stream(sock, self._outbox, partial(forwarder.receive, face), lambda why: forwarder.remove_face(face))
+        stream = PacketConnection(
+            sock, self._outbox, partial(forwarder.receive, face), lambda why: forwarder.remove_face(face)
+        )
 
         def hang_up() -> None:
             self._connections[listener] -= 1

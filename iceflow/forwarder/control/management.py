@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.routes import APPLICATION, Route
+from iceflow.forwarder.tables.routes import APPLICATION, Route
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.net.packets.name import SEGMENT, VERSION, Name, generic, segment, split, value_of, version
 from iceflow.net.packets.packet import NAME, Interest, make_data
 from iceflow.net.packets.tlv import elements, nni, read_nni, tlv
 from iceflow.net.transport.address import parse_uri
-from iceflow.net.transport.registrar import (
+from iceflow.net.transport.commands import (
     CHILD_INHERIT,
     CONTROL_PARAMETERS,
     CONTROL_RESPONSE,
@@ -91,7 +91,7 @@ class Management:
                 return segments.get(name[len(base) :] or segment(0))
         if arguments and arguments[-1][0] in (VERSION, SEGMENT):  # of a snapshot that is gone
             return None
-        from iceflow.forwarder.datasets import encode  # slow to import, and few runs ask
+        from iceflow.forwarder.control.datasets import encode  # slow to import, and few runs ask
 
         content = encode(self._forwarder, verb, arguments)
         if content is None:

@@ -8,9 +8,9 @@ from iceflow.net.clock import Alarm, Clock
 from iceflow.net.packets.name import Name, version
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint, Request
-from iceflow.sync.replies import Replies, digest_version
-from iceflow.sync.table import Comparison, Table
-from iceflow.sync.wire import Entry, Summary, read_interest, read_segment
+from iceflow.sync.replies import ReplyCache, digest_version
+from iceflow.sync.table import Comparison, SyncTable
+from iceflow.sync.wire import Entry, SyncSummary, read_interest, read_segment
 
 _HELD_INTERESTS = 64  # full: the oldest is forgotten, and its sender renews it
 _MAX_HOLD = 4.0  # whatever lifetime an Interest claims
@@ -38,13 +38,13 @@ class _Ration:
 @dataclass(slots=True)
 class _Held:
     request: Request
-    summary: Summary
+    summary: SyncSummary
     arrived: float
     revision: int = -1  # of our table when `comparison` was made
     comparison: Comparison | None = None
 
 
-class Answerer:
+class SyncResponder:
     """Holds Interests until we have something for them.
 
     The first reply uses up an Interest for everyone, so one that may hold no news is put off. Every member hears
@@ -53,14 +53,19 @@ class Answerer:
     """
 
     def __init__(
-        self, endpoint: Endpoint, trust: Trust, group: Name, table: Table, on_foreign: Callable[[Summary, bool], None]
+        self,
+        endpoint: Endpoint,
+        trust: Trust,
+        group: Name,
+        table: SyncTable,
+        on_foreign: Callable[[SyncSummary, bool], None],
     ) -> None:
         self._endpoint = endpoint
         self._clock = endpoint.clock
         self._group = group
         self._table = table
         self._on_foreign = on_foreign
-        self._replies = Replies(trust)
+        self._replies = ReplyCache(trust)
         self._held: dict[Name, _Held] = {}
         self._review = Alarm(self._clock, self._answer)
         self._own = _Ration(self._clock, *_OWN_REPLIES)
@@ -102,7 +107,9 @@ class Answerer:
         self._review.cancel()
         self._held.clear()
 
-    def _on_segment_interest(self, request: Request, asked: Name, summary: Summary, number: int, index: int) -> None:
+    def _on_segment_interest(
+        self, request: Request, asked: Name, summary: SyncSummary, number: int, index: int
+    ) -> None:
         wire = self._replies.segment(asked + version(number), index)
         if wire is None and index == 0 and number in map(digest_version, self._table.recent()) and self._own.take():
             wire = self._replies.make(asked, self._table.compare(summary).offer, number)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from ndn.app_support import nfd_mgmt as nfd
 
+from iceflow.forwarder.control.management import COUNTERS, STRATEGY_VERSION
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.management import COUNTERS, STRATEGY_VERSION
-from iceflow.forwarder.routes import Route
+from iceflow.forwarder.tables.routes import Route
 from iceflow.model.errors import Malformed
 from iceflow.net.packets.name import Name, generic, split, value_of
 from iceflow.net.packets.tlv import elements, read_nni, tlv
-from iceflow.net.transport.registrar import CAPTURE, CHILD_INHERIT, STRATEGIES
+from iceflow.net.transport.commands import CAPTURE, CHILD_INHERIT, STRATEGIES
 
 if TYPE_CHECKING:
     from iceflow.forwarder.core import Forwarder

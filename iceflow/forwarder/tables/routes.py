@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.prefixes import PrefixTable
-from iceflow.net.clock import Clock, Timer
+from iceflow.net.clock import Clock, TimerHandle
 from iceflow.net.packets.name import Name
 from iceflow.net.packets.packet import Interest
-from iceflow.net.transport.registrar import CAPTURE, CHILD_INHERIT
+from iceflow.net.packets.prefixes import PrefixTable
+from iceflow.net.transport.commands import CAPTURE, CHILD_INHERIT
 
 APPLICATION, NEIGHBOUR, STATIC = 0, 65, 255  # origins; NFD calls them app, client and static
 STATIC_COST = 100  # above an application's own registration, which costs 0
@@ -27,7 +27,7 @@ class Route:
     cost: int = 0
     flags: int = CHILD_INHERIT
     expires: float | None = None
-    timer: Timer | None = None
+    timer: TimerHandle | None = None
 
 
 class Routes:
