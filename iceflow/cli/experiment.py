@@ -9,13 +9,14 @@ import click
 from iceflow.cli.options import PATH
 from iceflow.cli.output import log_to_stderr, report_writer
 from iceflow.model.errors import IceFlowError
-from iceflow.testbed import experiments
 
 log = logging.getLogger("iceflow")
 
+EXPERIMENTS = ("word-count", "goodput", "sharing", "latency", "sync-traffic", "partition", "scale-out")
+
 
 @click.command()
-@click.argument("name", type=click.Choice(experiments.NAMES), metavar="NAME")
+@click.argument("name", type=click.Choice(EXPERIMENTS), metavar="NAME")
 @click.option("--out", metavar="DIR", type=PATH, help="A new directory for the result, plot and logs. Default: NAME.")
 @click.option(
     "--backend",
@@ -29,6 +30,7 @@ def experiment(name: str, out: Path | None, backend: str | None, embedded: bool,
 
     NAME is word-count, goodput, sharing, latency, sync-traffic, partition or scale-out.
     """
+    from iceflow.testbed import experiments
     from iceflow.testbed.experiments.lab import Lab
     from iceflow.testbed.processes import make_out
 
