@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.codec.messages import Count
 from iceflow.model.errors import FlowError
 from iceflow.net.clock import Alarm
 from iceflow.net.security.signing import Trust
@@ -12,11 +13,21 @@ from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.discovery import Answer, Questions, answer_questions
 from iceflow.stream.protocol.names import AppNames
 
-_SHAPES = {"run": int | None, "founder": str | None, "term": int, "store": str, "published": int, "done": bool}
 _SEARCH_SECONDS = 0.25
 _SILENT_QUESTIONS = 6  # a node founds a run when this many in a row, since it could be heard itself, went unanswered
 _RIVAL_QUESTIONS = 34  # and this many more once it has seen a node before it in rank, which may merely be busy
 _WATCH_SECONDS = 3.0
+
+
+class HelloAnswer(Answer, kw_only=True):
+    """The answer to a `hello` question. A node that has no run yet gives None for the run and its coordinator."""
+
+    run: Count | None = None
+    founder: str | None = None
+    term: Count
+    store: str
+    published: Count
+    done: bool
 
 
 class Heard(NamedTuple):
@@ -33,20 +44,20 @@ class Heard(NamedTuple):
 
 def hello_questions(
     endpoint: Endpoint, trust: Trust, names: AppNames, on_answer: Callable[[Heard | None], None]
-) -> Questions:
+) -> Questions[HelloAnswer]:
     """Ask these `(run, node, store)`: the asker's run or None, and its rank if it could found one, or else "", "".
 
     Members of any other run answer. So do would-be founders of an earlier rank; for those, and for an answer that was
     refused, `on_answer` gets None.
     """
 
-    def on_fields(fields: Answer | None) -> None:
-        if fields is None or fields["run"] is None or fields["founder"] is None:
+    def on_fields(answer: HelloAnswer | None) -> None:
+        if answer is None or answer.run is None or answer.founder is None:
             on_answer(None)
         else:
-            on_answer(Heard(*(fields[key] for key in Heard._fields)))
+            on_answer(Heard(*(getattr(answer, key) for key in Heard._fields)))
 
-    return Questions(endpoint, trust, names.hello, _SHAPES, on_fields)
+    return Questions(endpoint, trust, names.hello, HelloAnswer, on_fields)
 
 
 class Hello:
@@ -71,6 +82,7 @@ class Hello:
     ) -> None:
         self.done = False  # a run that is done conflicts with no other
         self._registrar = registrar
+        self._trust = trust
         self._identity = identity
         self._rank = (identity.node, identity.store) if may_found else ("", "")
         self._on_heard = on_heard
@@ -82,7 +94,7 @@ class Hello:
         self._names = names = AppNames(identity.app)
         self._questions = hello_questions(endpoint, trust, names, self._hear)
         self._alarm = Alarm(endpoint.clock, self._ask)
-        answer_questions(endpoint, trust, identity.node, names.hello, (int | None, str, str), self._answer)
+        answer_questions(endpoint, trust, names.hello, (Count | None, str, str), self._answer)
         endpoint.on_up(self._forget_silence)
 
     def start(self, *, asking: bool) -> None:
@@ -148,11 +160,13 @@ class Hello:
             return None
         elif run is not None and self._asking and not self._questions.open:
             self._alarm.within(0.1)  # the question proves nothing; an answer to our own would
-        return {
-            "run": identity.run,
-            "founder": identity.founder,
-            "term": identity.term,
-            "store": identity.store,
-            "published": identity.published,
-            "done": self.done,
-        }
+        return HelloAnswer(
+            identity.node,
+            self._trust.certificate,
+            run=identity.run,
+            founder=identity.founder,
+            term=identity.term,
+            store=identity.store,
+            published=identity.published,
+            done=self.done,
+        )

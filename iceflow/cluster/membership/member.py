@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from iceflow.cluster.coordination.coordinator import Coordinator
 from iceflow.cluster.coordination.requests import RequestServer
@@ -19,7 +19,7 @@ from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.input_digests import InputDigests, disagreement
 from iceflow.net.clock import Alarm
 from iceflow.store import Store
-from iceflow.stream.discovery import answer_questions
+from iceflow.stream.discovery import ActorLocation, answer_questions
 from iceflow.stream.protocol.run_network import RunNetwork
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Membership:
         self.plans.sign_handover_again()
         if identity.founder == identity.node and identity.term == 1:
             self._replica.write("run", Run.of(self._graph).encode())
-        answer_questions(network.endpoint, network.trust, identity.node, network.names.find, (str,), self._where_is)
+        answer_questions(network.endpoint, network.trust, network.names.find, (str,), self._where_is)
         RequestServer(network, identity, lambda: self.founding)
         self._obey()
         self._review()
@@ -193,10 +193,11 @@ class Membership:
         self._on_change()  # at once, so that what is to run here has reserved its names before anyone asks for them
         self._reviewing.within(0)
 
-    def _where_is(self, actor: str) -> dict[str, Any] | None:
+    def _where_is(self, actor: str) -> ActorLocation | None:
         """Instances that were scaled away are among the hosts, since they may still have output to give."""
         spec = self._graph.actors.get(actor)
         if spec is None or not all(instance in self.plan.owners for instance in spec.ids):
             return None
         hosts = [owner.node for instance, owner in sorted(self.plan.owners.items()) if instance.actor == actor]
-        return {"run": self._network.names.run, "hosts": hosts, "outputs": spec.public}
+        network = self._network
+        return ActorLocation(self._identity.node, network.trust.certificate, network.names.run, hosts, spec.public)

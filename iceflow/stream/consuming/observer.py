@@ -17,7 +17,7 @@ from iceflow.net.transport.endpoint import Endpoint
 from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.consuming.gaps import Gap, Since
 from iceflow.stream.consuming.inlet import Delivery, Inlet
-from iceflow.stream.discovery import Answer, Questions
+from iceflow.stream.discovery import ActorLocation, Questions
 from iceflow.stream.protocol.head import Head, ask_head
 from iceflow.stream.protocol.names import AppNames, RunNames
 from iceflow.stream.protocol.run_network import RunNetwork
@@ -40,12 +40,6 @@ class Batch(NamedTuple):
     output: str = "out"
 
 
-class Found(NamedTuple):
-    run: int
-    hosts: list[str]  # of each instance
-    outputs: list[str]  # none for a sink
-
-
 def batches_of(delivery: Delivery, outputs: list[str]) -> list[Batch]:
     outputs = outputs or ["out"]
     return [
@@ -63,11 +57,10 @@ class Finder:
         trust: Trust,
         app: Name,
         actor: str,
-        on_found: Callable[[Found], None],
+        on_found: Callable[[ActorLocation], None],
         wanted: Callable[[], bool] = lambda: True,
     ) -> None:
-        shapes = {"run": int, "hosts": [str], "outputs": [str]}
-        self._questions = Questions(endpoint, trust, AppNames(app).find, shapes, self._on_answer)
+        self._questions = Questions(endpoint, trust, AppNames(app).find, ActorLocation, self._on_answer)
         self._actor = actor
         self._what = f"{actor!r} of {to_uri(app)}"
         self._on_found = on_found
@@ -95,10 +88,10 @@ class Finder:
                 )
             self._questions.ask(self._actor)
 
-    def _on_answer(self, fields: Answer | None) -> None:
-        if fields is not None and fields["hosts"]:
+    def _on_answer(self, found: ActorLocation | None) -> None:
+        if found is not None and found.hosts:
             self._unanswered = 0
-            self._on_found(Found(fields["run"], fields["hosts"], fields["outputs"]))
+            self._on_found(found)
 
 
 class _Stream:
@@ -296,7 +289,7 @@ class Observer:
         elif head.first > stream.manifest + 1 or self._endpoint.clock.now() - stream.heard_at > _UNBROKEN_SECONDS:
             stream.counted = True
 
-    def _on_found(self, found: Found) -> None:
+    def _on_found(self, found: ActorLocation) -> None:
         if found.run in self._left or (found.run != self._run and self._last_look is not None and self._all_read):
             return
         if found.run != self._run:

@@ -26,7 +26,7 @@ from iceflow.net.security.signing import Signer
 from iceflow.net.transport.registrar import Registrar
 from iceflow.store import MemoryStore, StateDirectory, Store, open_store
 from iceflow.store.batch import WriteBatch
-from iceflow.stream.discovery import answer_questions
+from iceflow.stream.discovery import ActorLocation, answer_questions
 from iceflow.stream.producing.layout import PUBLIC, LogId
 from iceflow.stream.producing.outlet import Outlet, StreamLimits
 from iceflow.stream.producing.writer import OBJECT_BYTES, SavedWriter, Writer
@@ -229,10 +229,12 @@ class Publisher:
         )
         stack.callback(self._outlet.close)
         node = session.node or f"{self._id.actor}-publisher"
-        where = {"run": names.run, "hosts": [node], "outputs": ["out"]}
-        answer_questions(
-            endpoint, session.trust, node, names.find, (str,), lambda actor: where if actor == self._id.actor else None
-        )
+
+        def locate(actor: str) -> ActorLocation | None:
+            here = ActorLocation(node, session.trust.certificate, names.run, [node], ["out"])
+            return here if actor == self._id.actor else None
+
+        answer_questions(endpoint, session.trust, names.find, (str,), locate)
         registrar.multicast(names.sync)
         registrar.register(names.hint(node), capture=True)
         for prefix in (names.node(node), names.instance(self._id)):

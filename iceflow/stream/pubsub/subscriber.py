@@ -14,7 +14,8 @@ from iceflow.net.packets.name import to_uri
 from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.consuming.gaps import Missed, Since, check_since_and_missed
 from iceflow.stream.consuming.inlet import Inlet
-from iceflow.stream.consuming.observer import Batch, Finder, Found, Observer, batches_of
+from iceflow.stream.consuming.observer import Batch, Finder, Observer, batches_of
+from iceflow.stream.discovery import ActorLocation
 from iceflow.stream.protocol.head import Head, ask_head
 from iceflow.stream.protocol.log_server import AcknowledgementServer
 from iceflow.stream.protocol.names import RunNames, app_prefix
@@ -100,7 +101,7 @@ class Subscriber:
         self._session.check_key()
         self._ready.clear()
 
-    async def _find(self) -> Found:
+    async def _find(self) -> ActorLocation:
         return await answer_of(partial(Finder, self._session.endpoint, self._session.trust, self._app, self._stream))
 
     async def _check_run(self, run: int) -> None:
