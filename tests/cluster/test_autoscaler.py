@@ -132,9 +132,9 @@ def test_of_two_actors_with_a_range_only_the_bottleneck_grows():
 def test_a_dead_or_stalled_sink_scales_nothing_until_it_is_back(said, fault, rate, count):
     run = Run()
     run.load(2, 3)
-    assert run.world.have("scale", "work", count) is None
+    assert run.world.carry_out("scale", "work", count) is None
     run.load(2, 1)
-    assert run.world.have("scale", "work") is None
+    assert run.world.carry_out("scale", "work") is None
     if fault == "dead":
         run.world.restart("c", down=31)
     else:
@@ -173,10 +173,10 @@ def test_instances_that_a_hot_key_leaves_idle_are_taken_back(said):
 def test_a_pinned_count_stays_until_it_is_given_back():
     run = Run()
     run.load(2, 3)
-    assert run.world.have("scale", "work", 1) is None
+    assert run.world.carry_out("scale", "work", 1) is None
     run.load(20, 15)
     assert run.counts == [1]
-    assert run.world.have("scale", "work") is None
+    assert run.world.carry_out("scale", "work") is None
     run.load(20, 10)
     assert run.counts[-1] > 1 and not run.founder.plan.pinned
 
@@ -202,7 +202,7 @@ def test_it_goes_on_when_the_founder_has_restarted_or_handed_on_its_role(event):
     if event == "restart":
         run.world.restart("a", down=1)
     else:
-        assert run.world.have("drain", "a") is None
+        assert run.world.carry_out("drain", "a") is None
         run.world.crash("a")
     run.load(3, 35)
     assert run.counts[-1] == 1

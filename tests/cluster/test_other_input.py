@@ -72,6 +72,6 @@ def test_every_node_has_published_a_drain_a_moment_after_it_is_over():
     world = daemons({"first": ["read"], "second": ["a"], "third": ["out"], "spare": Offer(spare=True)}, flow=flow)
     world.run(10)
     published = {name: NodeIdentity.load(host.store).published for name, host in world.hosts.items()}
-    assert world.have("drain", "second") is None
+    assert world.carry_out("drain", "second") is None
     world.run(0.1)
     assert all(NodeIdentity.load(host.store).published > published[name] for name, host in world.hosts.items())

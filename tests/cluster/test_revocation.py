@@ -58,7 +58,7 @@ def test_a_node_that_missed_the_drain_and_the_revocation_catches_up_and_the_flow
     certificate = world.hosts[revoked].keys.certificate
     assert gets_a_key(world, certificate, "c", 0.1)
     world.crash("c")
-    assert world.have("drain", revoked) is None
+    assert world.carry_out("drain", revoked) is None
     outcome = world.revoke(revoked)
     world.run_until(lambda: outcome)
     assert outcome == [["c"]]
@@ -182,7 +182,7 @@ def test_a_founder_that_is_killed_in_its_drain_and_then_revoked_completes_it_wit
         return "after" if host.name == "a" and left[0] == 0 else None
 
     world.on_commit = kill_during_the_drain
-    world.wish("drain", "a")
+    world.request("drain", "a")
     world.run_until(lambda: not world.hosts["a"].up or world.hosts["a"].node.ending())
     world.on_commit = None
     world.crash("a")
@@ -240,7 +240,7 @@ def test_a_copy_of_a_revoked_nodes_state_does_not_open_what_the_node_gives_away_
     world.renew("b")
     world.start("b")
     world.run_until(lambda: "b" in world.hosts["a"].node.membership.nodes)
-    assert world.have("drain", "b") is None
+    assert world.carry_out("drain", "b") is None
     prefixes = [world.names.state("b", instance, 2) for instance in world.instances("double")]
     guesses = {stolen[at : at + 32] for at in range(len(stolen))}
     assert used

@@ -175,7 +175,7 @@ def test_the_views_follow_rescaling_and_a_drained_node_is_no_fault():
     node = world.hosts["a"].node
     assert verdicts(diagnoses(world)) == {("waiting", "work", 1)}
     for wish in [("scale", "work", 4), ("scale", "work", 3), ("drain", "b")]:
-        outcome = world.wish(*wish)
+        outcome = world.request(*wish)
         while not outcome:
             node.survey(lambda _: None)
             world.run(0.05)

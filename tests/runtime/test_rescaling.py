@@ -44,7 +44,7 @@ def test_key_groups_are_shared_evenly_and_no_more_move_than_must():
 def test_one_to_four_to_two_under_load_gives_every_result_once(shape):
     run = under_way(shape)
     for actor, count in (("a", 4), ("b", 4), ("a", 2), ("b", 2), ("a", 3)):
-        assert run.have("scale", actor, count) is None
+        assert run.carry_out("scale", actor, count) is None
         run.feed(30)
     run.finish()
     assert sum(record.records_in > 0 for record in rows(run.world, "a")) > 2
@@ -52,8 +52,8 @@ def test_one_to_four_to_two_under_load_gives_every_result_once(shape):
 
 def test_each_instance_ends_with_the_state_of_its_own_keys_and_no_other():
     run = under_way()
-    run.have("scale", "b", 4)
-    run.have("scale", "b", 2)
+    run.carry_out("scale", "b", 4)
+    run.carry_out("scale", "b", 2)
     run.finish()
     keys = {key for key, _ in run.records}
     for number in range(1, 5):
@@ -70,25 +70,25 @@ def commits_of(change):
 
 
 def scale_out(run):
-    run.have("scale", "a", 2)
+    run.carry_out("scale", "a", 2)
 
 
 def scale_in(run):
     hook, run.world.on_commit = run.world.on_commit, None
-    run.have("scale", "a", 3)
+    run.carry_out("scale", "a", 3)
     run.world.on_commit = hook
-    run.have("scale", "a", 1)
+    run.carry_out("scale", "a", 1)
 
 
 def drain_the_founder(run):
-    run.have("drain", "first")
+    run.carry_out("drain", "first")
 
 
 @pytest.mark.parametrize("side", ["before", "after"])
 @pytest.mark.parametrize("change", [scale_out, scale_in, drain_the_founder])
 def test_a_crash_at_any_step_of_a_hand_over_loses_nothing(change, side, monkeypatch):
     """The source is quiet meanwhile, with records under way, so that every commit is a step of the change."""
-    monkeypatch.setattr(Elastic, "have", lambda run, *wish: run.world.have(*wish))
+    monkeypatch.setattr(Elastic, "have", lambda run, *wish: run.world.carry_out(*wish))
     steps = commits_of(change)
     assert steps > 10
     for step in range(steps):
@@ -116,8 +116,8 @@ def test_the_simulator_notices_a_new_owner_that_overtakes_the_old(monkeypatch):
         """`a` changes while `b` is down. When that is back, it can reach the new owner but not the old."""
         run = under_way(options={"buffer_seconds": math.inf}, nodes={"spare": []} | APART, batch=1, pause=0.02)
         world = run.world
-        world.have("scale", "a", 2)
-        outcome = world.wish("scale", "a", 1)
+        world.carry_out("scale", "a", 2)
+        outcome = world.request("scale", "a", 1)
         world.run_until(lambda: world.hosts["spare"].node.membership.plan.change)
         world.crash("third")
         world.net.face(world.hosts["first"].endpoint).disconnect(0.3)  # so that records come before the switch
@@ -143,7 +143,7 @@ def test_a_change_that_comes_after_the_input_has_ended_changes_nothing():
     flow.source(Listed(range(40), batch=40), name="read").map(slow, name="a").sink(sink, name="out")
     world = World(flow, nodes=2)
     world.run_until(lambda: any(record.finished for record in rows(world, "read")))
-    outcome = world.wish("scale", "a", 3)
+    outcome = world.request("scale", "a", 3)
     world.finish()
     world.run(1)
     assert outcome == [None] and sorted(sink.records) == list(range(40))
@@ -153,7 +153,7 @@ def test_a_drained_founder_can_be_switched_off_and_its_successor_rescales():
     nodes = {"first": ["read", "a", "out"], "second": ["b"], "spare": Offer(spare=True)}
     run = under_way(nodes=nodes, enrolled=False, keys=True, forwarders=["iceflow", "nfd", "ndnd"])
     world = run.world
-    assert run.have("drain", "first") is None
+    assert run.carry_out("drain", "first") is None
     world.run(1)
     assert not world.hosts["first"].disks and NodeIdentity.load(world.hosts["second"].store).founder == "second"
     world.crash("first")
@@ -161,7 +161,7 @@ def test_a_drained_founder_can_be_switched_off_and_its_successor_rescales():
     world.add("late", Offer(spare=True), 1)
     world.start("late")
     world.run(3)
-    assert run.have("scale", "b", 3) is None
+    assert run.carry_out("scale", "b", 3) is None
     assert [str(instance) for instance in world.hosts["late"].disks] == ["b/2"]
     run.feed(50)
     run.finish()
@@ -179,7 +179,7 @@ def test_instances_of_a_loop_move_whole():
     numbers.iterate(halve).sink(sink, name="out")
     world = World(flow, nodes=3)
     world.run_until(lambda: source.acknowledged > 50)
-    assert [world.have("drain", node) for node in ("n2", "n1")] == [None, None]
+    assert [world.carry_out("drain", node) for node in ("n2", "n1")] == [None, None]
     world.finish()
     assert sorted(sink.records) == sorted(n >> s for n in range(1, 200) for s in range(n.bit_length()))
 
@@ -213,15 +213,15 @@ def test_an_actor_that_cannot_be_rescaled_is_refused_by_name_with_the_reason(rea
     REFUSED[reason](flow, flow.source(Listed(events(30), endless=True), 1, name="read")).sink(Collect())
     world = World(flow, nodes=2)
     world.run(0.5)
-    refusal = world.have("scale", "x", 3)
+    refusal = world.carry_out("scale", "x", 3)
     assert "actor 'x'" in refusal and reason in refusal
 
 
 def test_nothing_is_begun_while_a_node_that_must_take_part_is_down():
     run = under_way()
     run.world.crash("third")
-    assert "node 'third' is down, and it hosts b/1" in run.world.have("scale", "a", 2)
-    assert "node 'third' is down" in run.world.have("drain", "third")
+    assert "node 'third' is down, and it hosts b/1" in run.world.carry_out("scale", "a", 2)
+    assert "node 'third' is down" in run.world.carry_out("drain", "third")
     run.world.start("third")
     run.finish()
 
@@ -229,12 +229,12 @@ def test_nothing_is_begun_while_a_node_that_must_take_part_is_down():
 def test_a_wish_that_is_sent_again_later_has_no_effect():
     run, frames = under_way(), []
     world = run.world
-    outcome = world.wish("scale", "a", 2)
+    outcome = world.request("scale", "a", 2)
     face = world.net.face(world.admin)
     face.tap = lambda frame, sender: frames.append(frame) if sender is world.admin else None
     world.run_until(lambda: outcome)
     face.tap = None
-    world.have("scale", "a", 3)
+    world.carry_out("scale", "a", 3)
     world.hosts["first"].forwarder.restart(0.01)  # which forgets its cache
     world.restart("first")
     world.run(3)

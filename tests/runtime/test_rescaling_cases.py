@@ -30,9 +30,9 @@ def started(build, records=(), epoch=None, *, batch=8, setting=None, **options):
     return world, source, sink
 
 
-def have(world, *wishes):
+def carry_out(world, *wishes):
     for wish in wishes:
-        outcome = world.wish(*wish)
+        outcome = world.request(*wish)
         world.run_until(lambda outcome=outcome: outcome or world.errors)
         assert not world.errors and outcome == [None]
 
@@ -96,7 +96,7 @@ def test_a_giver_that_restarts_halfway_still_hands_over_the_epochs_of_the_window
         lambda pair: pair[1] // 10,
     )
     world.job_seconds = 0.01
-    outcome = world.wish("scale", "a", 2)
+    outcome = world.request("scale", "a", 2)
     world.run_until(lambda: paused)
     world.run(0.2)
     world.restart(world.host_of("a/1").name)
@@ -236,7 +236,7 @@ def test_a_join_is_rescaled_after_one_side_has_been_scaled_in_and_has_ended_and_
     names.end()
     world.run(1)
     have(world, ("drain", "second"), ("scale", "b", 4))
-    assert "end of its input" in world.have("scale", "a", 3)
+    assert "end of its input" in world.carry_out("scale", "a", 3)
     numbers.append(*events(60)[30:])
     have(world, ("scale", "b", 2))
     finish(world, numbers)

@@ -148,9 +148,9 @@ class Elastic:
     def feed(self, count):
         self.records += self._all[len(self.records) : len(self.records) + count]
 
-    def have(self, verb, subject, instances=None, limit=120.0):
+    def carry_out(self, verb, subject, instances=None, limit=120.0):
         """Wish, and keep the flow under load until that is done."""
-        outcome, deadline = self.world.wish(verb, subject, instances), self.world.clock.now() + limit
+        outcome, deadline = self.world.request(verb, subject, instances), self.world.clock.now() + limit
         while not outcome:
             self.feed(max(self.source.acknowledged + 12 - len(self.records), 0) if len(self.records) < 600 else 0)
             self.world.run(0.01)
@@ -188,16 +188,16 @@ def run_seed(seed):
             faults = Faults(world) if random.random() < 0.8 else None
             healing = world.clock.call_later(3, faults.heal if faults else lambda: None)
             if random.random() < 0.3:
-                run.have("drain", random.choice(list(world.hosts)))
+                run.carry_out("drain", random.choice(list(world.hosts)))
             else:
-                run.have(
+                run.carry_out(
                     "scale", random.choice(["a", "b", "out"][: 2 + (shape != "ordered")]), random.randint(least, 5)
                 )
             healing.cancel()
             if faults:
                 faults.heal()
         if random.random() < 0.4:
-            world.wish("scale", random.choice("ab"), random.randint(least, 5))
+            world.request("scale", random.choice("ab"), random.randint(least, 5))
             world.run(random.expovariate(1 / (4 * setting["delay"] + 0.005)))
         run.feed(random.randrange(60))
         run.finish()

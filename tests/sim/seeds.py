@@ -10,7 +10,7 @@ from unittest.mock import patch
 from iceflow.cluster.flowgraph.document import Offer
 from tests.sim.graphs import Plan, Row
 from tests.sim.process import Violation
-from tests.sim.world import World, draw_setting, weather
+from tests.sim.world import World, draw_setting, run_through_faults
 
 # Limits that flows this small would never reach. Each is lowered in some of the seeds.
 _LOWERED = {
@@ -76,7 +76,7 @@ def _run(seed, story):
         world.story, world.job_seconds = story, random.choice([0.00005, 0.0003, 0.003])
         if unlisted:  # any of them may found a run, so a partition now would rightly end in an error
             world.run_until(lambda: all(host.node.membership for host in world.hosts.values()))
-        _compare(weather(world), expected)
+        _compare(run_through_faults(world), expected)
     world.note("done")
     return Summary(story, world.commits, world.digest)
 

@@ -245,7 +245,7 @@ class World:
         if host.up:
             host.clock.skew = skew
 
-    def wish(self, verb, subject, instances=None):
+    def request(self, verb, subject, instances=None):
         """As `iceflow scale` or `drain`. Returns a list that gets None when that is done, or why it was refused."""
         self.note(f"an admin wishes to {verb} {subject} {instances or ''}")
         self._connect_admin()
@@ -262,9 +262,9 @@ class World:
         )
         return outcome
 
-    def have(self, verb, subject, instances=None, limit=60.0):
+    def carry_out(self, verb, subject, instances=None, limit=60.0):
         """Wish, and run until that is done. Returns None, or why it was refused."""
-        outcome = self.wish(verb, subject, instances)
+        outcome = self.request(verb, subject, instances)
         self.run_until(lambda: outcome, limit)
         return outcome[0]
 
@@ -418,7 +418,7 @@ def draw_setting(random):
     }
 
 
-def weather(world, seconds=5.0):
+def run_through_faults(world, seconds=5.0):
     """Cause faults until the flow is done or `seconds` have passed, then heal and finish. Returns the results."""
     faults = Faults(world)
     if world.clock.run_until(world.ended, seconds):
@@ -435,7 +435,7 @@ def simulate(build, seed, nodes=3, faults=True, **options):
     setting = draw_setting(Random(f"setting {seed}")) if faults else {}
     world = World(build(), seed, nodes=nodes, **setting | options)
     try:
-        return weather(world) if faults else world.finish()
+        return run_through_faults(world) if faults else world.finish()
     except Exception as error:
         error.add_note(f"in the simulation of seed {seed}, with {setting | options}:\n" + "\n".join(world.story))
         raise

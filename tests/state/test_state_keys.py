@@ -122,7 +122,7 @@ def test_state_under_keys_made_from_the_records_stops_a_rescale_and_the_flow_goe
     world.run(1)
     world.restart(world.host_of("a/1").name)
     world.run(1)
-    assert "'counts' under a key that none of its records had" in world.have("scale", "a", 2)
+    assert "'counts' under a key that none of its records had" in world.carry_out("scale", "a", 2)
     source.append(*PAIRS)
     finish(world, source)
     assert sorted(sink.records) == [("plain", 1), *((f"user{n}", 40) for n in range(10))]
@@ -182,7 +182,7 @@ def test_an_instance_that_begins_to_keep_partial_results_while_it_is_scaled_away
 
 def test_a_keyed_actor_is_rescaled_only_once_its_first_records_have_shown_what_state_it_keeps():
     world, source, sink = counting(SlowSum(), records=PAIRS[:8], instances=2)
-    assert "'parts' under no key" in world.have("scale", "a", 1)
+    assert "'parts' under no key" in world.carry_out("scale", "a", 1)
     finish(world, source)
     assert sum(sink.records) == 8
 
@@ -192,7 +192,7 @@ def test_state_that_a_keyed_actor_begins_to_keep_during_a_rescale_is_never_left_
     world, source, _ = counting(SlowSum(), records=[(key, 0) for key, _ in PAIRS], instances=before)
     source.append(*PAIRS[:8])
     world.run(0.5)
-    world.wish("scale", "a", after)
+    world.request("scale", "a", after)
     with pytest.raises(FlowError, match="cannot move: it keeps its state 'parts' under no key"):
         world.finish()
 
@@ -216,7 +216,7 @@ def test_more_streams_than_a_sync_group_holds_are_refused_before_the_run():
 def test_a_rescale_to_more_streams_than_a_sync_group_holds_is_refused(monkeypatch):
     world, source, sink = started(lambda n: n.partition().map(int, name="a"), range(20), instances=2)
     monkeypatch.setattr("iceflow.runtime.flow_control.stream_limit.MAX_ENTRIES", 262)
-    assert "streams would lead to the instances of 'a'" in world.have("scale", "a", 4)
+    assert "streams would lead to the instances of 'a'" in world.carry_out("scale", "a", 4)
     have(world, ("scale", "a", 3))
     finish(world, source)
     assert sorted(sink.records) == list(range(20))

@@ -79,7 +79,7 @@ def test_state_that_moves_stays_hidden_even_if_all_results_are_public():
     world = World(flow.compile().made_public(), nodes=nodes, forwarders=2, keys=True)
     link = recording(world)
     world.run_until(lambda: len(world.results["write"]) > 100)
-    assert world.have("scale", "count", 2) is None and world.have("drain", "b") is None
+    assert world.carry_out("scale", "count", 2) is None and world.carry_out("drain", "b") is None
     assert sorted(number for _, number in written(world)) == list(range(3000))
     assert world.host_of("count/1").name != "b" and not any(word in link for word in WORDS)
 

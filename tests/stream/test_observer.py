@@ -94,7 +94,7 @@ def test_without_retain_an_instance_that_restarts_or_moves_remembers_that_it_is_
     if event == "restart":
         idle.restart("b")
     else:
-        assert idle.have("drain", "b") is None
+        assert idle.carry_out("drain", "b") is None
     Released.released = True
     idle.run_until(idle.ended)
     watcher = Watcher(idle, position)
