@@ -16,7 +16,7 @@ from iceflow.operators.calls import check_function, is_async
 from iceflow.operators.connectors.source import SourceActor
 from iceflow.operators.functions import BatchStep, event_times, per_record
 from iceflow.operators.windows.actors import LATE, WindowGather, WindowReduce
-from iceflow.operators.windows.shapes import Duration, Window, duration
+from iceflow.operators.windows.shapes import Duration, Window, assigner_of, duration
 from iceflow.runtime.actors.program import Combine, Stamp, Transform
 
 K = TypeVar("K")
@@ -76,9 +76,9 @@ class Windowed(Generic[K, V]):
         """One value for each key and window. `fn` is associative and commutative."""
         check_function("reduce", fn)
         name = self._pairs._add(WindowReduce(self._window, fn, prompt=self._is_live()), "window", options)
-        if is_async(fn) or self._window._merges:
+        if is_async(fn) or assigner_of(self._window).merges:
             return self._feed(self._then(self._pairs, name, _with_times), name)
-        panes = self._window._mergeable_panes
+        panes = assigner_of(self._window).panes_for_combining
         return self._feed(self._pairs._fused(lambda source, to: Combine(name, source, to, fn, panes), "combine"), name)
 
     def gather(self, **options: Unpack[StepOptions]) -> Windows[K, list[V]]:

@@ -18,7 +18,7 @@ from iceflow.model.times import AFTER_ALL, BEFORE_ALL, LateTime, to_seconds
 from iceflow.operators.basic import Operator
 from iceflow.operators.calls import blocking
 from iceflow.operators.windows.closed_keys import KeyMarks
-from iceflow.operators.windows.shapes import Sliding, Window
+from iceflow.operators.windows.shapes import Sliding, Window, assigner_of
 from iceflow.state.containers.state_dict import StateDict
 
 LATE = "late"  # the output for the records that no window takes
@@ -63,6 +63,7 @@ class WindowReduce(Operator):
 
     def __init__(self, window: Window, fn: Callable[[Any, Any], Any], *, prompt: bool) -> None:
         self._window, self._fn, self._prompt = window, fn, prompt
+        self._assigner = assigner_of(window)
 
     def describe(self) -> str:
         return f"{kind_of(type(self))} in {self._window}"
@@ -94,7 +95,7 @@ class WindowReduce(Operator):
                         self._enter_late(found, time, value, tag)
                 else:
                     for time, value in self._take(found, list(run)):
-                        self._enter(found, self._window._spans(time), value, tag)
+                        self._enter(found, self._assigner.windows_of(time), value, tag)
             self._await_first(found)
         self._hold(tag)
         self._report_if_held_open()
@@ -117,7 +118,7 @@ class WindowReduce(Operator):
             rows = sorted(results[at], key=itemgetter(0))
             self.send_batch("out", RecordBatch([row for _, row in rows], at, [time for time, _ in rows]))
         self._last_epochs.forget_up_to(MAX_EPOCH if watermark == AFTER_ALL else earliest)
-        self._session_ends.forget_up_to(watermark - self._window._lengths[0])
+        self._session_ends.forget_up_to(watermark - self._assigner.size)
         self._hold(tag)
         self._overdue = None
         self.context.clear_problem("stalled")
@@ -126,15 +127,15 @@ class WindowReduce(Operator):
         self._hold(self.context.first_tag())
 
     def _enter(self, found: _Key, spans: list[tuple[int, int]], value: Any, tag: Tag) -> None:
-        add = self._join_sessions if self._window._merges else self._add
+        add = self._join_sessions if self._assigner.merges else self._add
         copies = len(spans) > 1 and detached(value) is not value  # the function may change either argument
         for start, end in spans:
             add(found, start, end, tag.epoch, detached(value) if copies else value)
 
     def _enter_late(self, found: _Key, time: LateTime, value: Any, tag: Tag) -> None:
         """Add the value to those of its windows whose end had not passed in its own split."""
-        spans = self._window._spans(time)
-        if self._window._merges:
+        spans = self._assigner.windows_of(time)
+        if self._assigner.merges:
             still_open = spans if self._fits_open_session(found, time, spans[0][1]) else []
         else:
             still_open = [(start, end) for start, end in spans if end > time.watermark]
@@ -222,7 +223,7 @@ class WindowReduce(Operator):
         closed: list[Any] = [(start, *windows.pop(start)) for start in starts[:over]]
         del starts[:over]
         self._epochs.subtract(window[2] for window in closed)
-        if closed and self._window._merges and self.late_policy.expected:
+        if closed and self._assigner.merges and self.late_policy.expected:
             self._session_ends.set(found.key, found.scope, closed[-1][1])
         closed = self._finish(found, closed)
         found.due = AFTER_ALL
@@ -256,8 +257,8 @@ class WindowGather(WindowReduce):
         return value[1] if self._joins else value
 
     def _take(self, found: _Key, events: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
-        panes = self._window._panes([time for time, _ in events])
-        used = dict.fromkeys(pane for pane in dict.fromkeys(panes) if self._window._spans(pane))
+        panes = self._assigner.panes_of([time for time, _ in events])
+        used = dict.fromkeys(pane for pane in dict.fromkeys(panes) if self._assigner.windows_of(pane))
         kept = self.state.as_list("values", key=found.key, tag=found.scope)
         kept.extend(event for event, pane in zip(events, panes, strict=True) if pane in used)
         return list(used.items())

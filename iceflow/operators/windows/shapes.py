@@ -1,28 +1,31 @@
-"""The kinds of time window. Lengths are seconds or timedeltas, and all arithmetic is on whole microseconds."""
+"""The kinds of time window that users choose from: `Fixed`, `Sliding` and `Sessions`.
+
+These classes only check and describe a choice, and have no public members. `assigner_of` gives their arithmetic.
+"""
 
 from datetime import timedelta
 from typing import TypeAlias
 
 from iceflow.model.errors import GraphError
-from iceflow.model.times import LONGEST, LateTime, to_micros, to_seconds
+from iceflow.model.times import LONGEST, to_micros, to_seconds
+from iceflow.operators.windows.assigners import FixedAssigner, SessionAssigner, SlidingAssigner, WindowAssigner
 
 Duration: TypeAlias = float | timedelta
 
-_MOST_OVERLAP = 100_000  # windows that one record is in
+_MAX_WINDOWS_PER_RECORD = 100_000
 
 
 def duration(what: str, value: Duration, least: int = 1) -> int:
-    """In microseconds."""
+    """Return a user's length of time in microseconds, or raise a `GraphError` that calls it `what`."""
     if (micros := to_micros(value)) is not None and least <= micros <= LONGEST:
         return micros
     raise GraphError(f"{what} is a number of seconds from {to_seconds(least):g}, or a timedelta, not {value!r}")
 
 
 class Window:
-    """What `Fixed`, `Sliding` and `Sessions` share."""
+    """The base of the kinds of window. Its `repr` is part of a window step's stored identity, and must not change."""
 
-    _lengths: tuple[int, ...]
-    _merges = False  # whether windows that overlap become one
+    _lengths: tuple[int, ...]  # the constructor's arguments, in microseconds
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(str(to_seconds(length)) for length in self._lengths)})"
@@ -33,61 +36,43 @@ class Window:
     def __hash__(self) -> int:
         return hash(self._lengths)
 
-    def _spans(self, time: int) -> list[tuple[int, int]]:
-        """The start and the end of each window that a record of this time opens."""
+    def __iceflow_assigner__(self) -> WindowAssigner:
         raise NotImplementedError
 
-    def _panes(self, times: list[int]) -> list[int]:
-        """For each time the earliest one that has the same windows, so that values can be merged ahead."""
-        return times
 
-    def _mergeable_panes(self, times: list[int]) -> tuple[list[int], set[int]]:
-        """The panes, and the indices of the late records that some of their windows must not take."""
-        if LateTime not in map(type, times):
-            return self._panes(times), set()
-        late = [(at, time) for at, time in enumerate(times) if type(time) is LateTime]
-        return self._panes(times), {at for at, time in late if any(e <= time.watermark for _, e in self._spans(time))}
+def assigner_of(window: Window) -> WindowAssigner:
+    return window.__iceflow_assigner__()
 
 
 class Fixed(Window):
-    """Windows of `size`, end to end, of which one starts at 0."""
+    """Tumbling windows: each is `size` long, and one starts at every multiple of `size`."""
 
     def __init__(self, size: Duration) -> None:
         self._lengths = (duration("the size of a window", size),)
 
-    def _spans(self, time: int) -> list[tuple[int, int]]:
-        (size,) = self._lengths
-        return [(time - time % size, time - time % size + size)]
-
-    def _panes(self, times: list[int]) -> list[int]:
-        (size,) = self._lengths
-        return [time - time % size for time in times]
+    def __iceflow_assigner__(self) -> WindowAssigner:
+        return FixedAssigner(*self._lengths)
 
 
 class Sliding(Window):
-    """Windows of `size`, of which one starts at every multiple of `step`."""
+    """Sliding windows: each is `size` long, and one starts at every multiple of `step`."""
 
     def __init__(self, size: Duration, step: Duration) -> None:
         self._lengths = (duration("the size of a window", size), duration("the step of a window", step))
-        if self._lengths[0] > _MOST_OVERLAP * self._lengths[1]:
-            raise GraphError(f"{self} would put each record in over {_MOST_OVERLAP:,} windows; take a longer step")
+        if self._lengths[0] > _MAX_WINDOWS_PER_RECORD * self._lengths[1]:
+            raise GraphError(
+                f"{self} would put each record in over {_MAX_WINDOWS_PER_RECORD:,} windows; take a longer step"
+            )
 
-    def _spans(self, time: int) -> list[tuple[int, int]]:
-        size, step = self._lengths
-        return [(start, start + size) for start in range((time - size) // step * step + step, time + 1, step)]
-
-    def _panes(self, times: list[int]) -> list[int]:
-        size, step = self._lengths
-        return [time - min(time % step, (time - size) % step) for time in times]
+    def __iceflow_assigner__(self) -> WindowAssigner:
+        return SlidingAssigner(*self._lengths)
 
 
 class Sessions(Window):
-    """A key's records that follow each other by less than `gap`. A session ends `gap` after its last record."""
-
-    _merges = True
+    """Session windows: a key's records that are less than `gap` apart. A session ends `gap` after its last record."""
 
     def __init__(self, gap: Duration) -> None:
         self._lengths = (duration("the gap of a session", gap),)
 
-    def _spans(self, time: int) -> list[tuple[int, int]]:
-        return [(time, time + self._lengths[0])]
+    def __iceflow_assigner__(self) -> WindowAssigner:
+        return SessionAssigner(*self._lengths)
