@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 
 import iceflow as ice
 from tests.io.harness import FakeContext, blocks_of, read_all, read_with_a_crash_after_every_commit
-from tests.sim.world import World, draw_setting, weather
+from tests.sim.world import World, draw_setting, run_through_faults
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def simulated(app, workers, seed=None, **params):
     """With a seed, under faults. Gives the output's rows."""
     setting = {} if seed is None else draw_setting(Random(seed))
     world = World(app.main.compile(workers, params), seed or 0, nodes=workers, **setting)
-    world.finish() if seed is None else weather(world)
+    world.finish() if seed is None else run_through_faults(world)
     with open(params["output"]) as output:
         return [line.rstrip("\n").split("\t") for line in output]
 

@@ -9,7 +9,7 @@ import pytest
 import iceflow as ice
 from iceflow.cluster.flowgraph.document import Offer
 from iceflow.state.actor_state import State
-from tests.sim.world import Collect, Listed, World, draw_setting, weather
+from tests.sim.world import Collect, Listed, World, draw_setting, run_through_faults
 from tests.support.runs import ROOT
 
 KEYS = {
@@ -48,7 +48,7 @@ def gathering(pairs, memory_bytes, *, instances=1, epoch=None, sink=None, **sink
 
 def stormy(flow, seed):
     world = World(flow, seed, **draw_setting(Random(seed)))
-    rows = weather(world)["out"]
+    rows = run_through_faults(world)["out"]
     for instance, disk in world.disks.items():
         if instance.actor == "gather":
             assert not [key for prefix in (b"d", b"s") for key, _ in disk.scan(prefix)], "state was left behind"

@@ -73,7 +73,7 @@ class Delay(ice.Actor):
 def test_a_hold_that_an_instance_has_no_keys_for_does_not_keep_the_flow_from_ending(keys):
     records = [(key, 1) for key in keys]
     world, source, sink = started(lambda pairs: pairs.keyed_partition().apply(Delay(), name="a"), records)
-    have(world, ("scale", "a", 2))
+    carry_out(world, ("scale", "a", 2))
     world.restart(world.host_of("a/1").name)
     finish(world, source)
     assert sorted(sink.records) == sorted(records)
@@ -125,7 +125,7 @@ def test_a_new_instance_sends_nothing_at_an_epoch_that_was_complete_before_it_ca
         lambda pair: pair[1] // 10,
         batch=5,
     )
-    have(world, ("scale", "a", 3))
+    carry_out(world, ("scale", "a", 3))
     source.append(*events(70)[50:])
     finish(world, source)
     epochs = [tag.epoch for tag, _ in sink.rows]
@@ -152,7 +152,7 @@ def test_what_a_source_has_read_and_not_sent_keeps_its_epochs_through_a_crash_an
     world.run(1)
     assert source.acknowledged == 600 > running(world, "read").checkpoint.records_out
     world.restart("first")
-    have(world, ("drain", "first"))
+    carry_out(world, ("drain", "first"))
     world.finish()
     assert [(tag.epoch, n) for tag, n in sink.rows] == [(n // 50, n) for n in range(600)]
 
@@ -175,12 +175,12 @@ class Tap:
 @pytest.mark.parametrize("before, after", [([], [3]), ([], [3, 1]), ([2, 1], [2])], ids=["new", "gone again", "back"])
 def test_an_observer_ends_only_with_the_output_of_instances_that_were_added_at_the_last_moment(before, after, reading):
     world, source, _ = started(lambda numbers: numbers.map(int, name="a", retain=True), range(20))
-    have(world, *[("scale", "a", count) for count in before])
+    carry_out(world, *[("scale", "a", count) for count in before])
     tap = Tap(world, "a")
     world.run(2.05)
     tap.reading = reading
     for count in after:
-        have(world, ("scale", "a", count))
+        carry_out(world, ("scale", "a", count))
         source.append(*range(len(source.records), len(source.records) + 20))
         world.run_until(lambda: source.acknowledged == len(source.records))
     source.end()
@@ -195,7 +195,7 @@ def test_an_observer_follows_an_instance_and_what_it_retains_to_another_node():
     nodes = {"first": ["read", "out"], "second": ["a"]}
     world, source, _ = started(lambda n: n.map(int, name="a", retain=True), range(20), setting={"nodes": nodes})
     early = Tap(world, "a")
-    have(world, ("scale", "a", 3), ("scale", "a", 2), ("drain", "second"))
+    carry_out(world, ("scale", "a", 3), ("scale", "a", 2), ("drain", "second"))
     world.crash("second")
     late = Tap(world, "a")
     source.append(*range(20, 40))
@@ -215,7 +215,7 @@ def test_the_neighbours_of_a_loop_are_rescaled_while_it_runs():
     world, source, sink = started(build, epoch=lambda n: n // 20)
     for actor, count in (("a", 3), ("b", 3), ("a", 1), ("b", 2), ("a", 2)):
         source.append(*range(len(source.records) + 1, len(source.records) + 31))
-        have(world, ("scale", actor, count))
+        carry_out(world, ("scale", actor, count))
     finish(world, source)
     sums = {}
     for n in source.records:
@@ -232,13 +232,13 @@ def test_a_join_is_rescaled_after_one_side_has_been_scaled_in_and_has_ended_and_
     left.join(right, name="b").sink(sink, name="out")
     world = World(flow, nodes={"first": ["numbers", "b", "out"], "second": ["names", "a"], "third": []})
     world.run(1)
-    have(world, ("scale", "b", 3), ("scale", "a", 3), ("scale", "b", 1), ("scale", "a", 2))
+    carry_out(world, ("scale", "b", 3), ("scale", "a", 3), ("scale", "b", 1), ("scale", "a", 2))
     names.end()
     world.run(1)
-    have(world, ("drain", "second"), ("scale", "b", 4))
+    carry_out(world, ("drain", "second"), ("scale", "b", 4))
     assert "end of its input" in world.carry_out("scale", "a", 3)
     numbers.append(*events(60)[30:])
-    have(world, ("scale", "b", 2))
+    carry_out(world, ("scale", "b", 2))
     finish(world, numbers)
     assert sorted(sink.records) == sorted((key, (n, str(key))) for key, n in events(60))
 
@@ -251,7 +251,7 @@ def test_diverted_records_and_two_edges_to_one_actor_follow_a_rescale():
     world, source, sink = started(build)
     for actor, count in (("a", 3), ("b", 2), ("a", 1), ("b", 1)):
         source.append(*range(len(source.records), len(source.records) + 30))
-        have(world, ("scale", actor, count))
+        carry_out(world, ("scale", actor, count))
     finish(world, source)
     assert sorted(sink.records) == [(n, 1 / (n % 5) if n % 5 else None) for n in range(120)]
 
@@ -266,7 +266,7 @@ def test_state_of_many_parts_with_values_changed_in_place_is_drained_there_and_b
     world, source, sink = started(lambda pairs: pairs.stateful(collect, [], name="a"), setting={"nodes": nodes})
     for node, count in (("second", 3), ("first", 2), ("second", 1)):
         source.append(*events(len(source.records) + 40)[-40:])
-        have(world, ("scale", "a", count), ("drain", node))
+        carry_out(world, ("scale", "a", count), ("drain", node))
         world.restart(node)
         world.run(2)
     finish(world, source)
@@ -279,12 +279,12 @@ def test_a_node_that_was_down_through_two_successions_takes_up_the_latest_plan()
     world, source, sink = started(lambda n: n.map(int, name="a").map(int, name="b"), setting={"nodes": nodes})
     world.crash("zeta")
     source.append(*range(40))
-    have(world, ("scale", "a", 2), ("drain", "first"), ("drain", "second"))
+    carry_out(world, ("scale", "a", 2), ("drain", "first"), ("drain", "second"))
     for name in ("first", "second"):
         world.crash(name)
         del world.hosts[name]
     world.start("zeta")
-    have(world, ("scale", "b", 2))
+    carry_out(world, ("scale", "b", 2))
     finish(world, source)
     assert sorted(sink.records) == list(range(40))
 
@@ -296,7 +296,7 @@ def test_changes_go_through_while_every_backlog_is_full_and_epochs_pass_with_the
     pairs.sink(sink, name="out")
     world = World(flow, nodes=3)
     world.run(0.5)
-    have(world, ("scale", "a", 4), ("drain", "n2"), ("scale", "a", 2))
+    carry_out(world, ("scale", "a", 4), ("drain", "n2"), ("scale", "a", 2))
     world.finish()
     for key in range(23):
         numbers = [n for k, n in source.records if k == key]
@@ -310,9 +310,9 @@ def test_changes_that_are_repeated_leave_nothing_behind_that_grows():
         return len(founder.plan.encode()), len(running(world, "read").status()["outputs"]), sum(records)
 
     world, source, _ = started(lambda pairs: pairs.stateful(lambda last, n: (n, [last]), name="a"), events(50))
-    have(world, *[("scale", "a", count) for count in (3, 1)] * 2)
+    carry_out(world, *[("scale", "a", count) for count in (3, 1)] * 2)
     before = sizes()
-    have(world, *[("scale", "a", count) for count in (3, 1)] * 8)
+    carry_out(world, *[("scale", "a", count) for count in (3, 1)] * 8)
     assert sizes() == pytest.approx(before, rel=0.02)
     finish(world, source)
 

@@ -17,7 +17,7 @@ from iceflow.stream.producing.layout import CONTENT_KEYS
 from iceflow.stream.protocol.run_network import RunNetwork
 from tests.sim.faults import altered
 from tests.sim.network import parse
-from tests.sim.world import Collect, Listed, World, weather
+from tests.sim.world import Collect, Listed, World, run_through_faults
 
 READ = InstanceId("read", 1)
 APART = {"a": ["read"], "b": ["write"]}
@@ -101,7 +101,7 @@ def test_no_nonce_is_used_twice_under_one_key_through_crashes(seed, monkeypatch)
     world = World(copying(WORDS), seed, nodes=APART, forwarders=2, keys=True)
     for start in (0.05, 0.15):
         world.clock.call_later(start, lambda: world.restart("a", down=0.02))
-    assert [record for _, record in weather(world)["write"]] == WORDS
+    assert [record for _, record in run_through_faults(world)["write"]] == WORDS
     assert len({secret for secret, _ in uses}) > 3 and set(uses.values()) == {1}
 
 
