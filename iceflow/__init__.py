@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from iceflow.api.loops import Loop
     from iceflow.api.tset import TSet
     from iceflow.api.windows import Windowed
-    from iceflow.codec.records import record, register
+    from iceflow.codec.types.record_classes import record, register
     from iceflow.model.errors import (
         ConfigError,
         FlowError,
@@ -76,8 +76,8 @@ _HOMES = {
     "WorkerFlow": "programs.program",
     "WorkerProgram": "programs.program",
     "program": "programs.program",
-    "record": "codec.records",
-    "register": "codec.records",
+    "record": "codec.types.record_classes",
+    "register": "codec.types.record_classes",
 } | {name: "model.errors" for name in __all__ if name.endswith("Error")}
 
 if not TYPE_CHECKING:

@@ -14,7 +14,7 @@ from iceflow.codec.keys.groups import keys_of
 from iceflow.model.errors import GraphError, RecordError
 from iceflow.model.options import StepOptions
 from iceflow.operators.calls import check_function, is_async
-from iceflow.operators.collections.actors import CollectionJoin, CollectionReduce, Variable, check_records
+from iceflow.operators.collections.actors import CollectionJoin, CollectionReduce, LoopVariable, check_records
 from iceflow.operators.functions import several_records
 from iceflow.runtime.actors.actor import Actor
 
@@ -118,7 +118,7 @@ class Collection(Generic[T]):
         flow = self._open.flow
 
         def wire(_: object, nothing: TSet[Any]) -> tuple[TSet[Any], TSet[Any]]:
-            name = flow.actor(Variable(self._depth + 1), **_like(self._tset, options))
+            name = flow.actor(LoopVariable(self._depth + 1), **_like(self._tset, options))
             loop = CollectionLoop(self, name)
             loop._feed(self._tset.map_batch(_of_keys).keyed_partition(), "start")
             loop._feed(nothing, "entering")  # an input must be connected, even if the body enters nothing
@@ -129,7 +129,7 @@ class Collection(Generic[T]):
             loop._ended = True
             return nothing, variable._tset
 
-        # The TSet's loop only gives the actors their counter. The changes go round by `Variable`'s own feedback edge.
+        # The TSet's loop only gives the actors their counter. The changes go round by `LoopVariable`'s feedback edge.
         return self._of(self._tset.map_batch(lambda batch: list[Any]()).iterate(wire, instances=1))
 
     @property

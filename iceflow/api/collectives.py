@@ -8,7 +8,7 @@ from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import detached
 from iceflow.compile.wiring import Port
 from iceflow.model.options import StepOptions
-from iceflow.operators.basic import Forward, Gather, KeyedReduce
+from iceflow.operators.basic import Forward, GlobalGather, KeyedReduce
 from iceflow.operators.calls import is_async
 from iceflow.operators.connectors.spooling import Replay
 from iceflow.runtime.actors.program import Combine, Transform
@@ -69,7 +69,7 @@ def _value_of(tset: "TSet[Any]", reducer: str, kind: str) -> Port:
 
 
 def gather(tset: "TSet[Any]", options: StepOptions, kind: str) -> "TSet[Any]":
-    name = tset._add(Gather(), kind, options, single=True)
+    name = tset._add(GlobalGather(), kind, options, single=True)
     records = tset._unlinked(name)._fused(functools.partial(Transform, name, apply=_under_one_key, role="route"), kind)
     records._feed_by_key(Port(name, "in"))
     return tset._out_of(name)

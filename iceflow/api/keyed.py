@@ -10,7 +10,7 @@ from iceflow.model.options import StepOptions, parse_buffer_bytes
 from iceflow.operators.basic import Distinct, KeyedReduce, Stateful
 from iceflow.operators.calls import check_function, is_async
 from iceflow.operators.functions import keep_first, keyed_by_value
-from iceflow.operators.joins import ConstantJoin, Join
+from iceflow.operators.joins import ConstantJoin, HashJoin
 from iceflow.runtime.actors.program import Combine, Transform
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def join(tset: "TSet[Any]", other: "TSet[Any]", how: str, options: StepOptions) 
     elif how == "inner" and (constant := tset._constant()) is not None:
         varying, actor = other, ConstantJoin(keep_unmatched=False, swapped=True)
     else:
-        name = tset._at(tset._ports + other._ports)._add(Join(keep_unmatched=how == "left"), "join", options)
+        name = tset._at(tset._ports + other._ports)._add(HashJoin(keep_unmatched=how == "left"), "join", options)
         tset._feed_by_key(Port(name, "left"))
         other._feed_by_key(Port(name, "right"))
         return tset._out_of(name)

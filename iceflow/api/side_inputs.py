@@ -8,7 +8,7 @@ from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
 from iceflow.model.options import StepOptions
 from iceflow.operators.calls import is_async
-from iceflow.operators.side_inputs import FirstCopy, MakeStep, Whole, WithInputs, input_port
+from iceflow.operators.side_inputs import FirstCopy, MakeStep, WholeInput, WithInputs, input_port
 
 if TYPE_CHECKING:
     from iceflow.api.tset import TSet
@@ -76,7 +76,7 @@ def add_step(
             tset._flow._loops[loop]._is_input = True
         if side._cached is not None:
             if side._cached.listed is None:
-                whole = side._add(Whole(), "whole", {}, single=True)
+                whole = side._add(WholeInput(), "whole", {}, single=True)
                 once(side)._feed(tset._flow, Port(whole, "in"))
                 side._cached.listed = side._at((Port(whole, "out"),))
             side._cached.listed._feed(tset._flow, port, "broadcast")

@@ -9,9 +9,8 @@ from iceflow.api import side_inputs
 from iceflow.compile.wiring import Port
 from iceflow.model.options import StepOptions, check_options
 from iceflow.operators.basic import Forward
-from iceflow.operators.calls import check_function
-from iceflow.operators.captured import keeps_mutable_objects
-from iceflow.operators.functions import PER_RECORD, ROLES, detaching, listing, per_batch, per_record
+from iceflow.operators.calls import check_function, keeps_mutable_objects
+from iceflow.operators.functions import PER_RECORD, ROLES, collecting_yields, copying_results, per_batch, per_record
 from iceflow.runtime.actors.program import ERRORS, Stamp, Transform
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ def add_function(
     """`map`, `flat_map`, `filter`, `key_by` or `map_batch`."""
     check_function(kind, fn)
     may_return_kept = kind in ("map", "flat_map", "map_batch") and bool(inputs or keeps_mutable_objects(fn))
-    fn = listing(fn) if kind in ("flat_map", "map_batch") else fn
+    fn = collecting_yields(fn) if kind in ("flat_map", "map_batch") else fn
     if inputs:
         inputs = side_inputs.checked(tset, kind, inputs)
         sides = () if tset._wiring.open_loops else inputs.items()  # a value takes an action; a body can call none
@@ -43,7 +42,7 @@ def add_function(
         inputs = {name: side for name, side in inputs.items() if name not in values}
 
     def step_of(function: Callable[..., Any]) -> Callable[..., Transform]:
-        function = detaching(kind, function) if may_return_kept else function
+        function = copying_results(kind, function) if may_return_kept else function
         if kind in PER_RECORD:
             return partial(Transform, apply=per_record(kind, function), per_record=True)
         return partial(Transform, apply=per_batch(function), batch=size)

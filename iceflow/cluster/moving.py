@@ -13,8 +13,8 @@ from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from iceflow.codec.limits import MAX_BATCH_BYTES
 from iceflow.codec.messages import read_message, write_message
+from iceflow.codec.payload import MAX_BATCH_BYTES
 from iceflow.model.errors import Malformed
 from iceflow.net.fetching.content_keys import KEY_ID_BYTES, KeyFetcher, serve_keys
 from iceflow.net.fetching.objects import ObjectFetcher

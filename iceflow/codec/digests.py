@@ -10,7 +10,7 @@ from typing import Any
 import mmh3
 import msgpack
 
-from iceflow.codec.types.registry import to_form
+from iceflow.codec.types.registry import to_extension
 from iceflow.model.errors import RecordError
 
 SCALARS = (type(None), bool, int, float, str, bytes)
@@ -61,7 +61,7 @@ def _stand_in(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(_encoded, value))  # a set's own order differs from process to process
     try:
-        return to_form(value)
+        return to_extension(value)
     except RecordError:
         pass
     if hasattr(value, "tolist"):  # an array of objects, whose `repr` leaves some out

@@ -4,10 +4,10 @@ import threading
 
 import zstandard
 
-from iceflow.codec.limits import MAX_BATCH_BYTES
 from iceflow.model.errors import Malformed
 
 FORMAT_VERSION = 1
+MAX_BATCH_BYTES = 512 * 2**20
 
 _PLAIN = bytes([FORMAT_VERSION, 0])
 _ZSTD = bytes([FORMAT_VERSION, 1])

@@ -9,23 +9,11 @@ from typing import Any
 
 import msgpack
 
-from iceflow.codec.limits import MAX_BATCH_BYTES, MAX_NESTING
-from iceflow.codec.payload import compress, decompress
-from iceflow.codec.types.record_classes import record, register
-from iceflow.codec.types.registry import READERS, columns, to_form
+from iceflow.codec.payload import MAX_BATCH_BYTES
+from iceflow.codec.types.registry import READERS, columns, to_extension
 from iceflow.model.errors import Malformed, RecordError
 
-__all__ = [
-    "TooLarge",
-    "compress",
-    "decode_records",
-    "decompress",
-    "encode_records",
-    "pack",
-    "record",
-    "register",
-    "unpack",
-]
+MAX_NESTING = 500
 
 _UNCHECKED_BYTES = 512  # too short to claim much memory, whatever its headers say
 
@@ -70,7 +58,9 @@ def pack(value: Any) -> bytes:
 
 
 def _pack(value: Any, errors: str | None) -> bytes:
-    packer = msgpack.Packer(default=to_form, strict_types=True, unicode_errors=errors, autoreset=False, buf_size=1024)
+    packer = msgpack.Packer(
+        default=to_extension, strict_types=True, unicode_errors=errors, autoreset=False, buf_size=1024
+    )
     packer.pack([value])  # msgpack writes one level more than it reads; this array, cut off below, uses that level up
     with packer.getbuffer() as buffer:
         if len(buffer) - 1 > MAX_BATCH_BYTES:

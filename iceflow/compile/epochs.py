@@ -13,7 +13,7 @@ from iceflow.model.graph import Edge
 from iceflow.operators.basic import Operator
 from iceflow.operators.connectors.source import SourceActor
 from iceflow.operators.connectors.spooling import Replay
-from iceflow.operators.side_inputs import Whole, WithInputs
+from iceflow.operators.side_inputs import WholeInput, WithInputs
 from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.actors.program import Program
 
@@ -36,7 +36,9 @@ def check_epochs(actors: Mapping[str, Actor], edges: Sequence[Edge]) -> None:
         return
     name = edges[-1].target
     for later in (name, *_reached(edges, name)):
-        if isinstance(actor := actors[later], Operator) and (actor.per_tag or isinstance(actor, Whole | WithInputs)):
+        if isinstance(actor := actors[later], Operator) and (
+            actor.per_tag or isinstance(actor, WholeInput | WithInputs)
+        ):
             _check_operator(later, actor, _sources_by_input(actors, edges, later))
 
 
@@ -53,7 +55,7 @@ def with_lasting_inputs(program: Program) -> Program:
 
 
 def _check_operator(name: str, actor: Operator, sources: Mapping[str, _Sources]) -> None:
-    if isinstance(actor, Whole):
+    if isinstance(actor, WholeInput):
         for source in (source for source, origin in sources.get("in", {}).items() if origin.source.endless):
             raise GraphError(
                 f"a cached side input is used only once it is complete, and this one comes from the endless source "

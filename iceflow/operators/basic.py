@@ -86,7 +86,7 @@ class Distinct(Operator):
 
 
 @stored_as("Gather")
-class Gather(Operator):
+class GlobalGather(Operator):
     """Takes pairs, all under one key, so that they all reach one instance."""
 
     per_tag = "gather"

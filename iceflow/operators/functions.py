@@ -44,7 +44,7 @@ PER_RECORD: dict[str, _Assemble] = {
 }
 
 
-def listing(fn: Callable[..., Any]) -> Callable[..., Any]:
+def collecting_yields(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, or, if it is an `async def` that yields, one that returns the list of what it yields."""
 
     async def listed(*arguments: Any, **inputs: Any) -> list[Any]:
@@ -53,7 +53,7 @@ def listing(fn: Callable[..., Any]) -> Callable[..., Any]:
     return listed if inspect.isasyncgenfunction(fn) else fn
 
 
-def detaching(kind: str, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def copying_results(kind: str, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`fn`, with its results copied at once, since they may be objects that it keeps, such as rows of a table."""
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
 

@@ -14,7 +14,8 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from iceflow.codec.keys.groups import KEY_GROUPS, keys_of, split_by_key
-from iceflow.codec.records import TooLarge, compress, decode_records, decompress, encode_records
+from iceflow.codec.payload import compress, decompress
+from iceflow.codec.records import TooLarge, decode_records, encode_records
 from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag, at_or_before, tag_words
 from iceflow.operators.basic import Operator

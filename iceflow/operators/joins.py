@@ -16,7 +16,7 @@ def _remember(table: StateDict, pairs: list[Any]) -> None:
         table.setdefault(key, []).append(value)
 
 
-class Join(Operator):
+class HashJoin(Operator):
     """A symmetric hash join: a match is sent as soon as its second half arrives. It never refuses either input.
 
     A match has the later of its halves' event times; in a left join, that of the left half.

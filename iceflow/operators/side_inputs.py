@@ -29,7 +29,7 @@ class FirstCopy(Operator):
 
 
 @stored_as("Whole")
-class Whole(Operator):
+class WholeInput(Operator):
     """When its input has ended, sends all of it as one list, at the earliest time, so that any record can use it."""
 
     def on_start(self) -> None:

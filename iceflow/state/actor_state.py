@@ -17,9 +17,9 @@ from iceflow.state.containers.state_dict import StateDict
 from iceflow.state.containers.state_list import StateList
 from iceflow.state.containers.state_set import StateSet
 from iceflow.state.disk import DiskRows, StagedRows
-from iceflow.state.log import Log, read_logs
+from iceflow.state.log import StateLog, read_logs
 from iceflow.state.sharing import SharedValues
-from iceflow.state.table import Scope, Table
+from iceflow.state.table import StateTable, TableScope
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 
@@ -46,9 +46,9 @@ class State:
         self._sharing = None if trusted else SharedValues()
         self.unkeyed, self.keyed = unkeyed, keyed  # the first name that was ever used without a key, and with one
         # A table lives while it is stored, has changes, or has a cell that the actor holds.
-        self._tables: WeakValueDictionary[tuple[str, Tag | None, Scope], Table] = WeakValueDictionary()
-        self._stored: set[Table] = set()
-        self._changed: dict[Table, None] = {}
+        self._tables: WeakValueDictionary[tuple[str, Tag | None, TableScope], StateTable] = WeakValueDictionary()
+        self._stored: set[StateTable] = set()
+        self._changed: dict[StateTable, None] = {}
         self._last_log = 0
         self._store = store
         self._stages: dict[str, StagedRows] = {}
@@ -78,11 +78,11 @@ class State:
 
     def by_key(self, name: str, *, tag: Tag | None = None) -> StateDict:
         """One dict from record keys to values, each entry of which is that key's state."""
-        return self._table(name, tag, Scope.ENTRY_PER_KEY).cell(None, StateDict)
+        return self._table(name, tag, TableScope.ENTRY_PER_KEY).cell(None, StateDict)
 
     def as_rows(self, name: str, *, tag: Tag | None = None) -> StateList:
         """One list of tuples, each of which starts with a record key and is that key's state."""
-        return self._table(name, tag, Scope.ROW_PER_KEY).cell(None, StateList)
+        return self._table(name, tag, TableScope.ROW_PER_KEY).cell(None, StateList)
 
     def on_disk(self, name: str) -> DiskRows:
         """Rows of bytes that are read from the store when asked for. `drop` and `keys` do not know of them."""
@@ -100,9 +100,9 @@ class State:
         """
         table, cell_key = self._place(name, key, tag)
         table.drop(cell_key)
-        if key is NO_KEY and (rows := self._tables.get((name, tag, Scope.ROW_PER_KEY))):
+        if key is NO_KEY and (rows := self._tables.get((name, tag, TableScope.ROW_PER_KEY))):
             rows.drop(None)
-        if entries := self._tables.get((name, tag, Scope.ENTRY_PER_KEY)):
+        if entries := self._tables.get((name, tag, TableScope.ENTRY_PER_KEY)):
             if key is NO_KEY:
                 entries.drop(None)
             elif found := entries.find(None):
@@ -110,11 +110,11 @@ class State:
 
     def keys(self, name: str, tag: Tag | None = None) -> list[Any]:
         """The keys that have something under this name and tag, in no set order. An empty container is nothing."""
-        cells = self._table(name, tag, Scope.CELL_PER_KEY).keys()
-        entries = self._table(name, tag, Scope.ENTRY_PER_KEY).find(None) or ()
+        cells = self._table(name, tag, TableScope.CELL_PER_KEY).keys()
+        entries = self._table(name, tag, TableScope.ENTRY_PER_KEY).find(None) or ()
         return [*entries, *(key for key in cells if key not in entries)]
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[StateTable]:
         return list(self._tables.values())
 
     def new_keys(self) -> list[tuple[str, Iterable[Any]]]:
@@ -128,10 +128,10 @@ class State:
     def names_in_use(self) -> tuple[list[str], list[str]]:
         """The names that now hold something without a key, and those that hold something by key."""
         tables = [table for table in self.tables() if table.keys()]
-        unkeyed = [table.name for table in tables if table.scope is Scope.INSTANCE]
+        unkeyed = [table.name for table in tables if table.scope is TableScope.INSTANCE]
         on_disk = dict.fromkeys(filter(None, [self.unkeyed, *self._stages]))
         unkeyed += [name for name in on_disk if next(self.on_disk(name).scan(b""), None)]
-        return unkeyed, [table.name for table in tables if table.scope is not Scope.INSTANCE]
+        return unkeyed, [table.name for table in tables if table.scope is not TableScope.INSTANCE]
 
     def tags(self, name: str) -> list[Tag]:
         """The tags that may have something under this name."""
@@ -145,9 +145,9 @@ class State:
         if self._sharing is not None:
             self._sharing.find_changes()
         for table in list(self._changed):
-            if table.scope is Scope.INSTANCE and self.unkeyed is None:
+            if table.scope is TableScope.INSTANCE and self.unkeyed is None:
                 self.unkeyed = table.name
-            elif table.scope is not Scope.INSTANCE and self.keyed is None:
+            elif table.scope is not TableScope.INSTANCE and self.keyed is None:
                 self.keyed = table.name
             try:
                 table.save(batch, self._new_log, tidy=not shrinking)
@@ -163,31 +163,33 @@ class State:
         for stage in self._stages.values():
             stage.save(batch)
 
-    def _place(self, name: str, key: Any, tag: Tag | None) -> tuple[Table, Any]:
+    def _place(self, name: str, key: Any, tag: Tag | None) -> tuple[StateTable, Any]:
         if key is NO_KEY:
-            return self._table(name, tag, Scope.INSTANCE), None
+            return self._table(name, tag, TableScope.INSTANCE), None
         if type(key) not in _PLAIN_KEYS:
             try:
                 check_keys((key,))
             except RecordError as error:
                 raise RecordError(f"state {name!r}: {error}") from None
-        return self._table(name, tag, Scope.CELL_PER_KEY), key
+        return self._table(name, tag, TableScope.CELL_PER_KEY), key
 
-    def _table(self, name: str, tag: Tag | None, scope: Scope) -> Table:
+    def _table(self, name: str, tag: Tag | None, scope: TableScope) -> StateTable:
         table = self._tables.get((name, tag, scope))
         if table is None:
             if type(name) is not str or not (tag is None or isinstance(tag, Tag)):
                 raise RecordError(f"state takes a str as its name and an ice.Tag as its tag, not {name!r} and {tag!r}")
-            table = self._tables[name, tag, scope] = Table(name, tag, scope, self._changed.setdefault, self._sharing)
+            table = self._tables[name, tag, scope] = StateTable(
+                name, tag, scope, self._changed.setdefault, self._sharing
+            )
         return table
 
-    def _new_log(self) -> Log:
+    def _new_log(self) -> StateLog:
         self._last_log += 1
-        return Log(self._last_log)
+        return StateLog(self._last_log)
 
     def _load(self, store: Store) -> None:
         for log, (name, tag, scope), steps in read_logs(store):
-            table = self._table(name, tag and Tag(*tag), Scope(scope))
+            table = self._table(name, tag and Tag(*tag), TableScope(scope))
             table.load(log, steps)
             self._stored.add(table)
             self._last_log = log.number

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from iceflow.codec.records import TooLarge, compress, decode_records, decompress, encode_records, pack
+from iceflow.codec.payload import compress, decompress
+from iceflow.codec.records import TooLarge, decode_records, encode_records, pack
 from iceflow.codec.types.registry import columns as as_columns
 from iceflow.model.errors import Malformed, StoreError
 from iceflow.store import Store
@@ -31,7 +32,7 @@ _GROWTH = 2  # a log is replaced when it is this many times what it needs to be
 _PATIENCE = 64  # after a replacement that gained little, the next waits for this many times the dead items
 
 
-class Log:
+class StateLog:
     """Counts what was written, so as to know when most of it is dead.
 
     Replacing a log costs the live state, and happens only after as much was written or deleted. So commits cost what
@@ -58,7 +59,7 @@ class Log:
             self.items > live_items and self._bytes > _GROWTH * self._base_bytes
         )
 
-    def learn_from(self, replaced: "Log") -> None:
+    def learn_from(self, replaced: "StateLog") -> None:
         """Counts of items also mislead when small values come and go beside a few large ones that stay."""
         if replaced.items > self.items and 4 * (replaced._bytes - self._bytes) < self._bytes:
             self._spare_items = _PATIENCE * (replaced.items - self.items)
@@ -115,10 +116,10 @@ class Log:
         self._bytes += len(raw) + _ROW_OVERHEAD_BYTES
 
 
-def read_logs(store: Store) -> Iterator[tuple[Log, list[Any], Iterator[list[Any]]]]:
+def read_logs(store: Store) -> Iterator[tuple[StateLog, list[Any], Iterator[list[Any]]]]:
     """Each log, by rising number, with its header and its other steps. Use up the steps before taking the next."""
     for number, rows in groupby(store.scan(PREFIX), lambda row: int.from_bytes(row[0][1:9])):
-        log = Log(number)
+        log = StateLog(number)
         steps = log.replay(rows)
         version, *header = next(steps)
         if version > FORMAT_VERSION:

@@ -13,7 +13,7 @@ from iceflow.codec.messages import dump, load
 from iceflow.model.tags import parse_tag, tag_words
 from iceflow.state.actor_state import State
 from iceflow.state.containers.cells import filling
-from iceflow.state.table import Scope, Table
+from iceflow.state.table import StateTable, TableScope
 
 Row = tuple[bytes, Any, Any]
 
@@ -27,7 +27,7 @@ def take_out(state: State, shares: Sequence[int], kept: int) -> Iterator[dict[in
     The keys that stay may be used between two steps.
     """
     for table in state.tables():
-        if table.scope is Scope.INSTANCE:
+        if table.scope is TableScope.INSTANCE:
             continue
         header = dump([table.name, table.tag and tag_words(table.tag), int(table.scope)])
         for parts in _parts(table, shares, kept):
@@ -38,9 +38,9 @@ def put_in(state: State, rows: list[Row]) -> None:
     for header, group in groupby(rows, itemgetter(0)):
         name, words, scope = load(header)
         tag, pairs = words and parse_tag(words), map(itemgetter(1, 2), group)
-        if scope == Scope.ENTRY_PER_KEY:
+        if scope == TableScope.ENTRY_PER_KEY:
             state.by_key(name, tag=tag).update(pairs)
-        elif scope == Scope.ROW_PER_KEY:
+        elif scope == TableScope.ROW_PER_KEY:
             state.as_rows(name, tag=tag).extend(row for _, row in pairs)
         else:
             for key, items in pairs:
@@ -50,28 +50,28 @@ def put_in(state: State, rows: list[Row]) -> None:
                     (state.as_dict if type(items) is dict else state.as_set)(name, key=key, tag=tag).update(items)
 
 
-def _parts(table: Table, shares: Sequence[int], kept: int) -> Iterator[dict[int, list[Any]]]:
+def _parts(table: StateTable, shares: Sequence[int], kept: int) -> Iterator[dict[int, list[Any]]]:
     def leaving(pairs: list[Any]) -> dict[int, list[Any]]:
         parts = split_by_key(pairs, shares, max(kept, *shares) + 1)
         return {share: part for share, part in enumerate(parts) if part and share != kept}
 
     whole = table.find(None)
-    if table.scope is Scope.ROW_PER_KEY:
+    if table.scope is TableScope.ROW_PER_KEY:
         if whole and (parts := leaving([(row[0], row) for row in whole.peek_items()])):
             gone = {key for part in parts.values() for key, _ in part}
             whole[:] = [row for row in whole.peek_items() if row[0] not in gone]
             yield parts
         return
-    keys = table.keys() if table.scope is Scope.CELL_PER_KEY else list(dict.keys(whole or {}))
+    keys = table.keys() if table.scope is TableScope.CELL_PER_KEY else list(dict.keys(whole or {}))
     for at in range(0, len(keys), _KEYS_AT_ONCE):
         parts = leaving([(key, None) for key in keys[at : at + _KEYS_AT_ONCE]])
-        if table.scope is Scope.ENTRY_PER_KEY:
+        if table.scope is TableScope.ENTRY_PER_KEY:
             yield {share: whole.take([key for key, _ in part]) for share, part in parts.items()}
         else:
             yield {share: [row for key, _ in part for row in _cell(table, key)] for share, part in parts.items()}
 
 
-def _cell(table: Table, key: Any) -> list[tuple[Any, Any]]:
+def _cell(table: StateTable, key: Any) -> list[tuple[Any, Any]]:
     if not (cell := table.find(key)):
         return []
     table.drop(key)

@@ -16,7 +16,7 @@ from iceflow.state.containers.cells import Cell, Edit, apply_edit, filling
 from iceflow.state.containers.state_dict import StateDict
 from iceflow.state.containers.state_list import StateList
 from iceflow.state.containers.state_set import StateSet
-from iceflow.state.log import Log
+from iceflow.state.log import StateLog
 from iceflow.state.sharing import SharedValues
 from iceflow.store.batch import WriteBatch
 
@@ -27,7 +27,7 @@ _SMALL_ITEMS = 16  # a cell up to this size shares its step with others when it 
 _CELL_FOR: dict[type, type[Cell]] = {set: StateSet, list: StateList, dict: StateDict}
 
 
-class Scope(IntEnum):
+class TableScope(IntEnum):
     """Whose the state is, which decides whether it can follow its key to another instance. The numbers are stored."""
 
     INSTANCE = 0  # one cell, under the key None
@@ -36,17 +36,17 @@ class Scope(IntEnum):
     ROW_PER_KEY = 3  # one list, under the key None, of tuples that start with a record key
 
 
-class Table:
+class StateTable:
     def __init__(
         self,
         name: str,
         tag: Tag | None,
-        scope: Scope,
-        on_change: Callable[["Table"], None],
+        scope: TableScope,
+        on_change: Callable[["StateTable"], None],
         sharing: SharedValues | None,
     ) -> None:
         self.name, self.tag, self.scope = name, tag, scope
-        self.log: Log | None = None
+        self.log: StateLog | None = None
         self._on_change = on_change
         self._sharing = sharing
         self._cells: dict[Any, Any] = {}  # builtins as they were loaded, until they are first asked for
@@ -84,18 +84,18 @@ class Table:
 
     def new_keys(self) -> Iterable[Any]:
         """At least the record keys that have been given state since the last save."""
-        if self.scope is Scope.CELL_PER_KEY:
+        if self.scope is TableScope.CELL_PER_KEY:
             return [key for key, cell in self._changed.items() if cell and not cell._saved_items]
-        if self.scope is Scope.INSTANCE or not (cell := self._changed.get(None)):
+        if self.scope is TableScope.INSTANCE or not (cell := self._changed.get(None)):
             return ()
         if isinstance(cell, StateDict):
             return cell._new_keys()
         return [row[0] for row in cell._values_in(cell._unsaved_slots())]
 
     def record_keys(self) -> Iterable[Any]:
-        if self.scope is Scope.CELL_PER_KEY:
+        if self.scope is TableScope.CELL_PER_KEY:
             return self.keys()
-        if self.scope is Scope.INSTANCE or not (cell := self.find(None)):
+        if self.scope is TableScope.INSTANCE or not (cell := self.find(None)):
             return ()
         return dict.keys(cell) if isinstance(cell, StateDict) else [row[0] for row in cell.peek_items()]
 
@@ -114,14 +114,14 @@ class Table:
         else:
             self._forget(key, len(cell))
 
-    def save(self, batch: WriteBatch, new_log: Callable[[], Log], *, tidy: bool) -> None:
+    def save(self, batch: WriteBatch, new_log: Callable[[], StateLog], *, tidy: bool) -> None:
         changed, self._changed = self._changed, {}
         for key, cell in changed.items():
             if cell:
                 self._live_items += len(cell) - cell._saved_items
             else:
                 self._set_aside(key, cell)
-        if self.scope is Scope.ENTRY_PER_KEY and isinstance(entries := changed.get(None), StateDict):
+        if self.scope is TableScope.ENTRY_PER_KEY and isinstance(entries := changed.get(None), StateDict):
             check_keys(entries if entries._whole else entries._assigned)
         log = self.log
         # A lone cell that is saved in full leaves nothing alive in the log.
@@ -145,7 +145,7 @@ class Table:
             if cell._watched:
                 self._sharing.note(self.name, cell, slots)
 
-    def load(self, log: Log, steps: Iterable[list[Any]]) -> None:
+    def load(self, log: StateLog, steps: Iterable[list[Any]]) -> None:
         cells = self._cells
         for what, key, *columns in steps:
             if what == _PUT:
@@ -182,7 +182,7 @@ class Table:
             self._empty = WeakValueDictionary()
         self._empty[key] = cell
 
-    def _write_changes(self, batch: WriteBatch, log: Log, changed: dict[Any, Cell]) -> bool:
+    def _write_changes(self, batch: WriteBatch, log: StateLog, changed: dict[Any, Cell]) -> bool:
         before = batch.size_bytes
         log.write(batch, _DROP, None, [list(self._dropped)])
         whole = []
@@ -200,7 +200,7 @@ class Table:
         log.end(batch, self._live_items)
         return batch.size_bytes > before
 
-    def _replace_log(self, batch: WriteBatch, new_log: Callable[[], Log]) -> None:
+    def _replace_log(self, batch: WriteBatch, new_log: Callable[[], StateLog]) -> None:
         if self.log:
             self.log.delete(batch)
         self.log = new_log() if self._cells else None
@@ -211,7 +211,7 @@ class Table:
             self.log.end(batch, self.log.items)
 
 
-def _write_cells(batch: WriteBatch, log: Log, cells: Iterable[tuple[Any, Any]]) -> None:
+def _write_cells(batch: WriteBatch, log: StateLog, cells: Iterable[tuple[Any, Any]]) -> None:
     keys, contents = [], []
     for key, cell in cells:
         log.items += len(cell)

@@ -12,8 +12,8 @@ import pytest
 from polars.testing import assert_frame_equal, assert_series_equal
 
 from iceflow.codec.records import pack, unpack
-from iceflow.codec.types.markers import PANDAS, POLARS
-from iceflow.codec.types.registry import to_form
+from iceflow.codec.types.extensions import PANDAS, POLARS
+from iceflow.codec.types.registry import to_extension
 from iceflow.model.errors import Malformed, RecordError
 
 
@@ -143,4 +143,4 @@ HUGE_INDEX = [PANDAS, "range index", 0, 2**40, 1, None]
 )
 def test_a_form_that_claims_more_than_it_holds_is_malformed(form):
     with pytest.raises(Malformed):
-        unpack(msgpack.packb(form, default=to_form))
+        unpack(msgpack.packb(form, default=to_extension))

@@ -17,16 +17,9 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iceflow.codec.limits import MAX_BATCH_BYTES, MAX_NESTING
-from iceflow.codec.records import (
-    compress,
-    decode_records,
-    decompress,
-    encode_records,
-    pack,
-    record,
-    unpack,
-)
+from iceflow.codec.payload import MAX_BATCH_BYTES, compress, decompress
+from iceflow.codec.records import MAX_NESTING, decode_records, encode_records, pack, unpack
+from iceflow.codec.types.record_classes import record
 from iceflow.model.errors import Malformed, RecordError
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)

@@ -13,7 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from iceflow.codec.messages import write_message
-from iceflow.codec.records import compress, decode_records, decompress, encode_records, record
+from iceflow.codec.payload import compress, decompress
+from iceflow.codec.records import decode_records, encode_records
+from iceflow.codec.types.record_classes import record
 from iceflow.forwarder.sockets.fragments import Fragmenter, Reassembler
 from iceflow.model.errors import Malformed, RecordError
 from iceflow.model.tags import Tag, parse_tag, tag_words

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iceflow.codec.limits import MAX_BATCH_BYTES
 from iceflow.codec.messages import dump, read_message, write_message
+from iceflow.codec.payload import MAX_BATCH_BYTES
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import ActorSpec, Edge, Graph, InstanceId
 from iceflow.model.tags import MAX_EPOCH, Tag, parse_tag, tag_words

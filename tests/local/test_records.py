@@ -9,7 +9,9 @@ from random import Random
 
 import pytest
 
-from iceflow.codec.limits import MAX_BATCH_BYTES, MAX_KEY_NESTING, MAX_NESTING
+from iceflow.codec.keys.groups import MAX_KEY_NESTING
+from iceflow.codec.payload import MAX_BATCH_BYTES
+from iceflow.codec.records import MAX_NESTING
 from iceflow.model.tags import MAX_TAG_BYTES
 from tests.support.runs import Shell, total
 

@@ -10,7 +10,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from iceflow.codec.records import compress, decode_records, encode_records, pack
+from iceflow.codec.payload import compress
+from iceflow.codec.records import decode_records, encode_records, pack
 from iceflow.model.errors import RecordError, StoreError
 from iceflow.model.tags import Tag
 from iceflow.state.actor_state import State

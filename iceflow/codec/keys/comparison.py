@@ -12,11 +12,11 @@ from datetime import UTC, date, datetime, time, timedelta
 from enum import Enum
 from typing import Any
 
-from iceflow.codec.limits import MAX_DECIMAL_KEY_DIGITS
 from iceflow.codec.types.class_layouts import equality_owner
-from iceflow.codec.types.markers import library_name
+from iceflow.codec.types.extensions import library_name
 from iceflow.model.errors import RecordError
 
+MAX_DECIMAL_KEY_DIGITS = 10_000
 STANDS_FOR = b"\x00iceflow: stands for"
 MISSING = (STANDS_FOR, "missing")  # for NaT and pandas.NA, which equal nothing
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from iceflow.codec.keys.comparison import STANDS_FOR, simplifier_for
 from iceflow.codec.keys.groups import ALWAYS_KEYS
-from iceflow.codec.types.class_layouts import Equality, Layout, ModelLayout, equality_owner
+from iceflow.codec.types.class_layouts import ClassLayout, Equality, ModelLayout, equality_owner
 from iceflow.codec.types.record_classes import layout_of, per_class
 from iceflow.codec.types.registry import writer_for
 
@@ -52,7 +52,7 @@ def _key_maker(kind: type) -> Callable[[Any], Any]:
     return lambda record: (STANDS_FOR, "form", *map(as_key, write(record)))
 
 
-def _of_instance(layout: Layout, record: Any) -> Any:
+def _of_instance(layout: ClassLayout, record: Any) -> Any:
     parts = layout.compared(record)
     if type(layout) is ModelLayout:
         parts += (record.__pydantic_extra__, record.__pydantic_private__)

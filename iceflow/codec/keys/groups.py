@@ -16,13 +16,13 @@ from typing import Any
 from mmh3 import mmh3_32_uintdigest as _murmur
 
 from iceflow.codec.keys.comparison import MISSING, simplifier_for
-from iceflow.codec.limits import MAX_KEY_NESTING
 from iceflow.codec.types.class_layouts import Equality
 from iceflow.codec.types.record_classes import layout_of, per_class
 from iceflow.codec.types.standard_types import zone_name
 from iceflow.model.errors import RecordError
 
 KEY_GROUPS = 256
+MAX_KEY_NESTING = 32
 
 ALWAYS_KEYS = frozenset({str, int, bytes, bool, type(None)})
 _int64 = struct.Struct("<q").pack

@@ -10,14 +10,14 @@ from enum import Enum, Flag, auto
 from functools import cached_property
 from typing import Any
 
-from iceflow.codec.types.markers import expect, library_name
+from iceflow.codec.types.extensions import expect, library_name
 from iceflow.model.errors import RecordError
 
 
 class Equality(Enum):
     """What decides whether two instances of a class are equal."""
 
-    BY_PARTS = auto()  # `Layout.compared` does
+    BY_PARTS = auto()  # `ClassLayout.compared` does
     CUSTOM = auto()  # an `__eq__` that IceFlow cannot see into
     IDENTITY = auto()  # an instance equals only itself
 
@@ -27,7 +27,7 @@ def equality_owner(cls: type) -> type:
     return next(base for base in cls.__mro__ if "__eq__" in vars(base))
 
 
-class Layout:
+class ClassLayout:
     """One class as a record type. Its signature, such as `sensors.Reading(sensor,celsius)`, goes with each record."""
 
     frozen = True
@@ -53,7 +53,7 @@ class Layout:
         return tuple(self.parts(value))
 
 
-class DataclassLayout(Layout):
+class DataclassLayout(ClassLayout):
     how_to_freeze = "declare the class with @dataclass(frozen=True)"
 
     def __init__(self, cls: type, name: str, *, only_fields: bool) -> None:
@@ -96,7 +96,7 @@ def _has_generated_equality(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) and code is not None and code.co_qualname.startswith("__create_fn__")
 
 
-class NamedTupleLayout(Layout):
+class NamedTupleLayout(ClassLayout):
     def __init__(self, cls: Any, name: str) -> None:
         super().__init__(cls, name, f"({','.join(cls._fields)})")
         self._length = len(cls._fields)
@@ -110,7 +110,7 @@ class NamedTupleLayout(Layout):
         return tuple.__new__(self.cls, parts)
 
 
-class EnumLayout(Layout):
+class EnumLayout(ClassLayout):
     """A member travels by its name, so that stored state outlives a new order of the members."""
 
     def __init__(self, cls: type, name: str) -> None:
@@ -153,7 +153,7 @@ class FlagLayout(EnumLayout):
         return self.cls(bits)
 
 
-class ModelLayout(Layout):
+class ModelLayout(ClassLayout):
     """A pydantic model: its fields, then which of them were set, its extra fields and its private attributes."""
 
     how_to_freeze = "give the model `model_config = ConfigDict(frozen=True)`"
@@ -185,7 +185,7 @@ class ModelLayout(Layout):
         return tuple([getattr(value, field) for field in self._fields])
 
 
-class UrlLayout(Layout):
+class UrlLayout(ClassLayout):
     """One of pydantic's URL types, which models have as fields."""
 
     def __init__(self, cls: type, name: str) -> None:
@@ -200,7 +200,7 @@ class UrlLayout(Layout):
         return self.cls(expect(str, text))
 
 
-class RegisteredLayout(Layout):
+class RegisteredLayout(ClassLayout):
     """A class that was given to `ice.register`."""
 
     def __init__(self, cls: type, name: str, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> None:
@@ -232,7 +232,7 @@ class RegisteredLayout(Layout):
             ) from error
 
 
-def natural_layout(cls: type, name: str, *, marked: bool = False) -> Layout | None:
+def natural_layout(cls: type, name: str, *, marked: bool = False) -> ClassLayout | None:
     """Return the layout of an enum, a named tuple, a pydantic model or a dataclass, and None for any other class."""
     if issubclass(cls, Enum):
         return FlagLayout(cls, name) if issubclass(cls, Flag) else EnumLayout(cls, name)

@@ -4,7 +4,7 @@ import re
 import sys
 from typing import Any
 
-from iceflow.codec.types.markers import ARRAY, SCALAR, Reader, Writer, expect, library
+from iceflow.codec.types.extensions import ARRAY, SCALAR, Reader, Writer, expect, library
 from iceflow.model.errors import RecordError
 
 _DTYPE = re.compile(r"[<>|][biufcSUVmM]\d{1,9}(\[\w{1,12}\])?")

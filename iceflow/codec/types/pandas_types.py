@@ -9,7 +9,7 @@ from datetime import UTC, timedelta, timezone
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from iceflow.codec.types.markers import PANDAS, Writer, expect, library
+from iceflow.codec.types.extensions import PANDAS, Writer, expect, library
 from iceflow.codec.types.standard_types import zone_name
 from iceflow.model.errors import RecordError
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from iceflow.codec.types.markers import POLARS, Writer, expect, library
+from iceflow.codec.types.extensions import POLARS, Writer, expect, library
 from iceflow.model.errors import RecordError
 
 polars = library("polars", "Polars")

@@ -11,8 +11,8 @@ from pathlib import PurePath
 from typing import Any, TypeVar, is_typeddict, overload
 
 from iceflow.codec.types.class_layouts import (
+    ClassLayout,
     DataclassLayout,
-    Layout,
     NamedTupleLayout,
     RegisteredLayout,
     holds_only_attributes,
@@ -26,8 +26,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _BUILT_IN = (type(None), bool, int, float, str, bytes, bytearray, memoryview, tuple, list, dict, set, frozenset)
 
 # The classes that were given to `record` or `register`.
-_declared: dict[type, Layout] = {}
-_declared_by_signature: dict[str, Layout] = {}
+_declared: dict[type, ClassLayout] = {}
+_declared_by_signature: dict[str, ClassLayout] = {}
 _caches: list[Any] = []
 
 
@@ -98,12 +98,12 @@ def encoder_of(cls: type) -> Callable[[Any], Any] | None:
     return layout.encode if isinstance(layout, RegisteredLayout) else None
 
 
-def declarations() -> list[Layout]:
+def declarations() -> list[ClassLayout]:
     """Return what `record` and `register` have declared, for a new interpreter that is given this process's code."""
     return list(_declared.values())
 
 
-def declare(layout: Layout) -> None:
+def declare(layout: ClassLayout) -> None:
     cls = layout.cls
     others = [known for known in _declared.values() if known.cls is not cls]
     for known in others:
@@ -130,12 +130,12 @@ def _is_same_definition(one: type, other: type) -> bool:
 
 
 @per_class
-def layout_of(cls: type) -> Layout | None:
+def layout_of(cls: type) -> ClassLayout | None:
     """Return how this very class travels, or None if it is not one of the kinds of class that have a layout."""
     return _declared.get(cls) or natural_layout(cls, _natural_name(cls))
 
 
-def check_findable(layout: Layout) -> None:
+def check_findable(layout: ClassLayout) -> None:
     """Refuse to send instances of a class whose signature a receiver would take for another class."""
     if layout.cls in _declared:
         return
@@ -150,7 +150,7 @@ def check_findable(layout: Layout) -> None:
 
 
 @per_class
-def find_layout(signature: str) -> Layout:
+def find_layout(signature: str) -> ClassLayout:
     """Return the layout of the class that a signature from the network stands for."""
     if declared := _declared_by_signature.get(signature):
         return declared
@@ -170,7 +170,7 @@ def find_layout(signature: str) -> Layout:
     )
 
 
-def _natural_layouts(name: str) -> Iterator[Layout]:
+def _natural_layouts(name: str) -> Iterator[ClassLayout]:
     """Yield a layout for each class in this process that has this natural name, the earlier definitions first."""
     classes, seen = [object], set()
     for cls in classes:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from iceflow.codec.types import numpy_types as numpy_forms
 from iceflow.codec.types import standard_types as standard_forms
-from iceflow.codec.types.markers import (
+from iceflow.codec.types.extensions import (
     BIG_INT,
     COLUMNS,
     FROZENSET,
@@ -51,7 +51,7 @@ def columns(values: list[Any], depth: int = 0) -> list[Any]:
     return [COLUMNS, *(columns(list(map(itemgetter(i), values)), depth + 1) for i in range(width))]
 
 
-def to_form(value: Any) -> Any:
+def to_extension(value: Any) -> Any:
     """What to pack in place of a value that msgpack does not know."""
     kind = type(value)
     if kind is tuple:
@@ -85,7 +85,7 @@ def _forms_of(package: str) -> Any:
 def _write_state(container: Any) -> Any:
     """A container of an actor's state travels as the builtin that it stands for."""
     plain = container.__iceflow_plain__()
-    return plain if type(plain) in (list, dict) else to_form(plain)
+    return plain if type(plain) in (list, dict) else to_extension(plain)
 
 
 def _remedy(kind: type) -> str:

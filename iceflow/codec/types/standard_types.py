@@ -9,11 +9,11 @@ from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
-from iceflow.codec.limits import MAX_FRACTION_BITS
-from iceflow.codec.types import markers
-from iceflow.codec.types.markers import Reader, Writer, expect
+from iceflow.codec.types import extensions as markers
+from iceflow.codec.types.extensions import Reader, Writer, expect
 from iceflow.model.errors import RecordError
 
+MAX_FRACTION_BITS = 2**18
 PATH_TYPES = ("PosixPath", "PurePosixPath", "PureWindowsPath")
 IP_TYPES = tuple(f"IPv{version}{kind}" for version in (4, 6) for kind in ("Address", "Network", "Interface"))
 

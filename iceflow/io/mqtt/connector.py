@@ -8,8 +8,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from iceflow.codec.limits import MAX_NESTING
-from iceflow.codec.records import pack
+from iceflow.codec.records import MAX_NESTING, pack
 from iceflow.io.json_text import encode_json, to_json
 from iceflow.io.mqtt.broker import Broker
 from iceflow.io.mqtt.topics import filter_fault, text_fault, topic_fault

@@ -34,7 +34,7 @@ class CollectionJoin(Operator):
     """Takes `(key, (value, diff, is_left))`.
 
     Two changes meet once, when the second arrives, and their product counts from the first time that has both. Those of
-    an epoch wait until all earlier epochs are complete. In a loop, `Variable` has seen to that.
+    an epoch wait until all earlier epochs are complete. In a loop, `LoopVariable` has seen to that.
     """
 
     def __init__(self, depth: int) -> None:
@@ -125,7 +125,7 @@ class CollectionReduce(Operator):
 
 
 @stored_as("Variable")
-class Variable(Operator):
+class LoopVariable(Operator):
     """The collection that a loop works on: `start` in round 0, and then the body's result of the round before.
 
     Its changes are added up for each round, so the loop ends when a round changes nothing. All else that enters the

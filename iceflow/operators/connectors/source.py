@@ -1,7 +1,7 @@
 """The actor that drives a source."""
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, MutableMapping
 from itertools import groupby, islice
 from typing import Any, Literal, TypeAlias
 
@@ -10,14 +10,81 @@ from iceflow.codec.records import encode_records
 from iceflow.model.errors import GraphError, InputError, RecordError
 from iceflow.model.input_digests import InputDigest, reading_options_of
 from iceflow.model.kinds import kind_of
-from iceflow.model.splits import SplitNews
 from iceflow.model.tags import MAX_EPOCH
+from iceflow.model.times import SplitNews
 from iceflow.operators.calls import then
-from iceflow.operators.connectors.poll_interval import PollInterval
-from iceflow.operators.connectors.split_progress import SplitTeller
 from iceflow.operators.functions import several_records
 from iceflow.runtime.actors.actor import Actor
-from iceflow.runtime.actors.connectors import Source, files_of
+from iceflow.runtime.actors.connectors import Source, SplitReport, files_of
+
+_KEY = "splits"
+
+
+class SplitTeller:
+    """A large read is sent over several turns, so what is still to be told of it is kept in `saved`, which is state."""
+
+    def __init__(self, saved: MutableMapping[Any, Any]) -> None:
+        self._saved = saved
+        self._silent: Collection[str] = ()
+        self._told: tuple[str, ...] | None = None  # the open splits, as last told in this life
+        self._report: tuple[tuple[tuple[str, int], ...], tuple[str, ...]] | None = saved.get(_KEY)
+
+    def note(self, report: SplitReport | None) -> None:
+        """Take the report on a read whose records are to be given to `by_split` next."""
+        if report is not None:
+            self._report, self._silent = (tuple(report.runs), tuple(report.open)), report.silent
+
+    def by_split(self, records: list[Any]) -> Iterator[list[Any] | SplitNews]:
+        """Yield the records in runs, each after the news that it needs."""
+        if self._report is None:
+            yield records
+            return
+        runs, still_open = self._report
+        during = tuple(dict.fromkeys([*still_open, *(split for split, _ in runs)]))
+        if runs and during != self._told:
+            self._told = during
+            yield SplitNews(open=during)
+        at, left = 0, []
+        for split, count in runs:
+            if run := records[at : at + count]:
+                yield SplitNews(current=split)
+                yield run
+            at += len(run)
+            left += [(split, count - len(run))] if len(run) < count else []
+        if left:
+            self._report = self._saved[_KEY] = (tuple(left), still_open)
+            return
+        self._report = None
+        self._saved.pop(_KEY, None)
+        yield SplitNews(open=still_open, silent=self._silent, repeats=still_open == self._told)
+        self._told, self._silent = still_open, ()
+
+
+_TRICKLE_RECORDS = 32
+_COMMITS = 8
+_LONGEST_SECONDS = 0.01
+
+
+class PollInterval:
+    """The pause after a read that has caught up with a steady trickle, so that the next commit carries more.
+
+    A commit for every record or two would keep all actors behind the source busy with their fixed costs, and records
+    would wait for a core longer than they wait here. A source that always gives the same number is never slowed.
+    """
+
+    def __init__(self) -> None:
+        self._most = 0
+        self._commit_seconds = 0.0
+
+    def committed(self, seconds: float) -> None:
+        """One slow commit counts for little."""
+        self._commit_seconds += (min(seconds, 2 * self._commit_seconds + 1e-4) - self._commit_seconds) / 8
+
+    def after(self, records: int) -> float:
+        self._most = max(self._most, records)
+        caught_up = 2 * records <= self._most and records < _TRICKLE_RECORDS
+        return min(_COMMITS * self._commit_seconds, _LONGEST_SECONDS) if caught_up else 0.0
+
 
 Epochs: TypeAlias = float | Callable[[Any], int] | None
 

@@ -9,8 +9,8 @@ from iceflow.codec.copying import Sharing
 from iceflow.model.errors import GraphError
 from iceflow.model.input_digests import InputDigests
 from iceflow.model.kinds import kind_of
-from iceflow.model.splits import SplitNews
 from iceflow.model.tags import Tag
+from iceflow.model.times import SplitNews
 from iceflow.state.actor_state import State
 from iceflow.stream.pubsub.local_runs import LocalRun
 

@@ -7,8 +7,8 @@ from typing import Any
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
 from iceflow.model.errors import GraphError
-from iceflow.model.splits import SplitNews
 from iceflow.model.tags import Tag
+from iceflow.model.times import SplitNews
 from iceflow.runtime.actors.actor import Actor, BatchActor, attach
 from iceflow.runtime.actors.failure import StepError
 from iceflow.runtime.callbacks import randomness

@@ -15,8 +15,8 @@ from iceflow.model.errors import GraphError, IceFlowError, RecordError, nearest
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.input_digests import InputDigests
 from iceflow.model.secrets.redaction import redact_known
-from iceflow.model.splits import SPLITS, SplitNews
 from iceflow.model.tags import MAX_EPOCH, Tag, Time, at_or_before, check_value, first_tag
+from iceflow.model.times import SPLITS, SplitNews
 from iceflow.net.clock import Clock
 from iceflow.runtime.actors.problems import Losses, Problems
 from iceflow.runtime.actors.program import ERRORS

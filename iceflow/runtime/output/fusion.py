@@ -14,9 +14,8 @@ from iceflow.codec.keys.groups import check_keys, keys_of
 from iceflow.codec.records import encode_records
 from iceflow.model.errors import RecordError
 from iceflow.model.graph import Edge
-from iceflow.model.splits import SplitNews
 from iceflow.model.tags import Tag
-from iceflow.model.times import LateTime, all_to_micros, event_time, to_seconds
+from iceflow.model.times import LateTime, SplitNews, all_to_micros, event_time, to_seconds
 from iceflow.runtime.actors.failure import StepError
 from iceflow.runtime.actors.program import ERRORS, Combine, Fused, Stamp, Transform
 from iceflow.runtime.output.combining import Combiner

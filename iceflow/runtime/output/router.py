@@ -8,8 +8,8 @@ from iceflow.codec.batch import RecordBatch
 from iceflow.codec.keys.groups import check_keys, group_owners
 from iceflow.model.errors import RecordError
 from iceflow.model.graph import Edge, Graph, InstanceId
-from iceflow.model.splits import SplitNews
 from iceflow.model.tags import Tag, Time
+from iceflow.model.times import SplitNews
 from iceflow.runtime.actors.failure import StepError
 from iceflow.stream.producing.layout import PUBLIC, LogId
 from iceflow.stream.producing.writer import Writer

@@ -7,8 +7,7 @@ their order in their own split. The step's watermark is the least of those of th
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from iceflow.model.splits import SplitNews
-from iceflow.model.times import BEFORE_ALL, SECOND
+from iceflow.model.times import BEFORE_ALL, SECOND, SplitNews
 from iceflow.runtime.actors.program import Stamp
 
 _IDLE_STEP_SECONDS = 0.25  # the time of an idle split moves this often, since each move is a commit

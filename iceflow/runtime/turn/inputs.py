@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import Edge, Graph, InstanceId
-from iceflow.model.splits import SPLITS, split_news_in
 from iceflow.model.tags import MAX_EPOCH, Tag, Time
-from iceflow.model.times import AFTER_ALL
+from iceflow.model.times import AFTER_ALL, SPLITS, split_news_in
 from iceflow.runtime.rescale.machine import Rescaler
 from iceflow.runtime.turn.checkpoint import Checkpoint, Position
 from iceflow.stream.consuming.inlet import Delivery

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import FlowError, StoreError
 from iceflow.model.graph import InstanceId
-from iceflow.model.splits import SPLITS, SplitNews
 from iceflow.model.tags import Time
+from iceflow.model.times import SPLITS, SplitNews
 from iceflow.net.clock import Clock
 from iceflow.net.fetching.content_keys import KeyMaker
 from iceflow.runtime.actors.failure import StepError

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 from iceflow.codec.batch import RecordBatch
-from iceflow.codec.records import decompress
+from iceflow.codec.payload import decompress
 from iceflow.model.graph import InstanceId
 from iceflow.model.tags import Tag, parse_tag
 from iceflow.net.fetching.content_keys import KeyFetcher

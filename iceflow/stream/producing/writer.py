@@ -6,7 +6,8 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from iceflow.codec.batch import RecordBatch
-from iceflow.codec.records import TooLarge, compress, encode_records
+from iceflow.codec.payload import compress
+from iceflow.codec.records import TooLarge, encode_records
 from iceflow.model.graph import InstanceId
 from iceflow.model.tags import tag_words
 from iceflow.net.fetching.content_keys import ContentKey, KeyMaker

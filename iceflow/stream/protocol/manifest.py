@@ -7,8 +7,8 @@ from hashlib import sha256
 from types import NoneType
 from typing import Any, NamedTuple
 
-from iceflow.codec.limits import MAX_BATCH_BYTES
 from iceflow.codec.messages import read_message, write_message
+from iceflow.codec.payload import MAX_BATCH_BYTES
 from iceflow.model.errors import Malformed
 from iceflow.model.times import AFTER_ALL, BEFORE_ALL
 from iceflow.net.fetching.content_keys import KEY_ID_BYTES

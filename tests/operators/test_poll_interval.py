@@ -2,7 +2,7 @@
 
 import pytest
 
-from iceflow.operators.connectors.poll_interval import PollInterval
+from iceflow.operators.connectors.source import PollInterval
 
 
 def after_commits_of(seconds):
