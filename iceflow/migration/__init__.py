@@ -6,6 +6,8 @@ for an old format is imported only when such a store is met.
 Internal: it may change in any release.
 """
 
+from pathlib import Path
+
 from iceflow.model.graph import InstanceId
 from iceflow.runtime.actors.program import Program
 from iceflow.store import Store
@@ -13,8 +15,8 @@ from iceflow.store import Store
 FORMAT_1_CHECKPOINT = b"m"  # only an instance's store of format 1 has this row
 
 
-def migrate_instance_store(store: Store, program: Program, instance: InstanceId) -> None:
+def migrate_instance_store(store: Store, program: Program, instance: InstanceId, directory: Path | None) -> None:
     if store.get(FORMAT_1_CHECKPOINT) is not None:
         from iceflow.migration.format_1.instances import convert
 
-        store.commit(convert(store, FORMAT_1_CHECKPOINT, program, instance))
+        store.commit(convert(store, FORMAT_1_CHECKPOINT, program, instance, directory))

@@ -19,7 +19,7 @@ from typing import Any
 
 from iceflow.cluster.flowgraph.document import facts_of
 from iceflow.cluster.flowgraph.identity import NodeIdentity
-from iceflow.io.mqtt.stopping import heed
+from iceflow.io.node_signals import set_stop_event
 from iceflow.model.errors import ConfigError, FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.monitor.health import log_losses
@@ -146,7 +146,7 @@ class Daemon:
             launch.durable, directory / "files", launch.forwarder, launch.keys is not None, launch.local_run
         )
         worker = ThreadWorker(str(instance))
-        worker.submit(partial(heed, self._halted), lambda _: None, lambda _: None)
+        worker.submit(partial(set_stop_event, self._halted), lambda _: None, lambda _: None)
         return InstanceResources(store, worker, host, partial(erase, directory))
 
     def on_change(self) -> None:

@@ -184,7 +184,7 @@ class Hosting:
                 self._program.check(instance.actor)
             store = resources.open_store()
             try:
-                migrate_instance_store(store, self._program, instance)
+                migrate_instance_store(store, self._program, instance, resources.host.directory)
                 if started:
                     self._check_stored(instance, Checkpoint.load(store))
             except BaseException:

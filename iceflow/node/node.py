@@ -18,7 +18,7 @@ from iceflow.cluster.plan.placement import first_source, may_found
 from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.report import ANSWER_SECONDS, Statuses, Survey, asked_about, make_report
 from iceflow.codec.messages import write_message
-from iceflow.io.files.reading.source import only_looking
+from iceflow.io.node_signals import checking_only
 from iceflow.model.errors import FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm
@@ -95,7 +95,7 @@ class Node:
         self._identity = identity or NodeIdentity.new(settings.app, settings.name, facts, endpoint.random)
         self._identity.check(settings.app, settings.name, facts)
         if identity is None:
-            with only_looking():  # a run may be under way, in which another node writes these sinks' files
+            with checking_only():  # a run may be under way, in which another node writes these sinks' files
                 self._check_listed()
         self._revocations: Revocations | None = None
         if isinstance(trust, KeyedTrust):
@@ -298,7 +298,7 @@ class Node:
         if self.settings.enrolled or any(instance.actor == actor for instance in self.instances):
             return None
         try:
-            with only_looking():
+            with checking_only():
                 self._program.actors[actor].check()
         except Exception as error:
             return str(error)[:1000] or type(error).__name__

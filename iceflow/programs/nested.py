@@ -82,7 +82,7 @@ class Nested:
             if self._host_of(instance) == host.instance:
                 directory = host.directory and host.directory / f"{label}.{number}"
                 store = self._stores[instance] = _StateOnly(rows.view(number.to_bytes(4)))
-                migrate_instance_store(store, program, instance)
+                migrate_instance_store(store, program, instance, directory)
                 _keep_options(store, program.graph.actors[instance.actor])
                 facts = HostServices(host.durable, directory, host.forwarder, host.keyed, host.local_run)
                 core = self._cores[instance] = TurnRunner(

@@ -13,7 +13,7 @@ import zstandard
 
 import iceflow as ice
 from iceflow.io import Csv, Jsonl, Lines
-from iceflow.io.files.reading.source import only_looking
+from iceflow.io.node_signals import checking_only
 from iceflow.model.errors import InputError
 from iceflow.runtime.actors.connectors import SinkInput, providing
 from iceflow.testing import ListSink, ListSource, Simulation
@@ -149,7 +149,7 @@ def test_a_new_endless_run_is_refused_a_file_that_is_not_empty(sink):
     flow.source(ice.io.Items([1])).merge(flow.source(ListSource(endless=True))).map(str, instances=2).sink(sink)
     with pytest.raises(ice.ConfigError, match=r'out is not empty.*existing="append".*existing="replace"'):
         Simulation(flow)
-    with only_looking():  # as for a sink that is about to move to this host
+    with checking_only():  # as for a sink that is about to move to this host
         for actor in flow.compile().actors.values():
             actor.check()
     assert text_of("out") == "old\n"

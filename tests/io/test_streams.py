@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from iceflow.io import Lines
-from iceflow.io.files.reading.source import only_looking
+from iceflow.io.node_signals import checking_only
 from iceflow.model.errors import ConfigError, InputError
 from tests.io.harness import (
     FakeContext,
@@ -233,7 +233,7 @@ def test_a_named_pipe_waits_for_its_writer_and_outlives_a_reader(tmp_path, conte
 def test_only_looking_at_a_named_pipe_does_not_wake_its_writer(tmp_path):
     os.mkfifo(fifo := tmp_path / "fifo")
     source = Lines(fifo).as_source()
-    with only_looking():
+    with checking_only():
         source.check()
     with pytest.raises(OSError, match="No such device"):
         os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)

@@ -19,13 +19,13 @@ def check(target: str, params: dict[str, str]) -> None:
     given are listed, and what depends on them is left unchecked.
     """
     from iceflow.config.target import flags_for, load_draft
-    from iceflow.io.files.reading.source import only_looking
+    from iceflow.io.node_signals import checking_only
 
     draft = load_draft(target, params)
     if draft.program is None:
         click.echo(f"{draft.app}: no mistakes so far; its graph depends on parameters that were not given")
     else:
-        with only_looking():
+        with checking_only():
             for actor in draft.program.graph.actors:
                 draft.program.check(actor)
         click.echo("\n".join(_summary(draft.program.graph)))

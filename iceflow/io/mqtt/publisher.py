@@ -9,7 +9,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 from iceflow.io.mqtt.broker import Broker
 from iceflow.io.mqtt.client import LenientClient
 from iceflow.io.mqtt.connection import FIRST_PAUSE_SECONDS, PASSING, Link
-from iceflow.io.mqtt.stopping import is_stopping
+from iceflow.io.node_signals import is_stopping
 from iceflow.model.errors import InputError
 from iceflow.runtime.actors.actor import Context
 

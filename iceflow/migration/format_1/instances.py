@@ -1,6 +1,7 @@
 """Converting an instance's store from format 1. Its objects, manifests and actor's state stay as they are."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import msgpack
@@ -16,7 +17,9 @@ from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 
 
-def convert(store: Store, checkpoint_key: bytes, program: Program, instance: InstanceId) -> WriteBatch:
+def convert(
+    store: Store, checkpoint_key: bytes, program: Program, instance: InstanceId, directory: Path | None
+) -> WriteBatch:
     """Return the writes that turn the store into one of today's format."""
     old = msgpack.unpackb(store.get(checkpoint_key), use_list=False)
     writes = WriteBatch()

@@ -3,9 +3,8 @@
 import os
 import stat
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES, Blocks, FileBlocks
@@ -16,6 +15,7 @@ from iceflow.io.files.paths import as_glob, descriptor, explained, find_inputs, 
 from iceflow.io.files.reading.inventory import Inventory, changed_input
 from iceflow.io.files.reading.shares import Share, shares_of
 from iceflow.io.files.reading.spool import Spool, Stream
+from iceflow.io.node_signals import will_run
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import Source, SplitReport
@@ -26,17 +26,6 @@ WAIT_SECONDS = 0.05
 
 _VERSION = 2
 _FILES_PER_READ = 1024
-will_run = ContextVar("will_run", default=True)
-
-
-@contextmanager
-def only_looking() -> Iterator[None]:
-    """For checks that no run follows: they leave named pipes, and so their writers, alone."""
-    token = will_run.set(False)
-    try:
-        yield
-    finally:
-        will_run.reset(token)
 
 
 class FileSource(Source[T]):

@@ -9,13 +9,13 @@ from typing import IO, Any, TypeVar
 
 from iceflow.io.files.decoding.text import OR_SKIP, Charset
 from iceflow.io.files.paths import descriptor, explained
-from iceflow.io.files.reading.source import will_run
 from iceflow.io.files.writing.existing_text import ending_of, text_of
 from iceflow.io.files.writing.file_locks import LockedFile
 from iceflow.io.files.writing.journal import Journal
 from iceflow.io.files.writing.output_file import Existing, OutputFile, Place, refuse_to_replace
 from iceflow.io.files.writing.output_stream import OutputStream
 from iceflow.io.files.writing.packing import packer_for
+from iceflow.io.node_signals import will_run
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Context
