@@ -7,7 +7,7 @@ from typing import Any
 import iceflow as ice
 from iceflow.model.tags import MAX_EPOCH
 
-from .tables import SPACE, Table, TableRows, delimiter_in, fields
+from .readers.tables import SPACE, Table, TableRows, delimiter_in, fields
 
 Pair = tuple[int, int]
 Row = tuple[int, list[tuple[Pair, bool]]]  # an epoch and, unless that is all, an edge and whether it is to be there

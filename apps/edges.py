@@ -10,13 +10,13 @@ from typing import Any
 import iceflow as ice
 from iceflow.io.files.decoding.text import LineReader
 
-from .edge_headers import Doubt
-from .edge_lists import EdgeList
-from .edge_settings import Edge, EdgeOptions, Header, Progress, Weighing, Weights
-from .edge_weights import Weigher
-from .graph_formats import BANNER, MATRIX_MARKET, Declaration
-from .notation import Notation
-from .tables import NO_ROW, Table, TableRows, fields
+from .readers.graphs.formats import BANNER, MATRIX_MARKET, Declaration
+from .readers.graphs.headers import Doubt
+from .readers.graphs.plain_lists import EdgeList
+from .readers.graphs.settings import Edge, EdgeOptions, Header, Progress, Weighing, Weights
+from .readers.graphs.weights import Weigher
+from .readers.notation import Notation
+from .readers.tables import NO_ROW, Table, TableRows, fields
 
 _PERCENT_COMMENT = re.compile(r"\s*%(?![0-9A-F]{2})")  # and not a percent-encoded id
 

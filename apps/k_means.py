@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 import iceflow as ice
 
-from .numbers import Block, Numbers
+from .readers.numbers import Block, Numbers
 
 Sums = NDArray[Any]  # real, or complex after `add_precisely`
 

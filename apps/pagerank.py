@@ -10,9 +10,9 @@ from typing import Any
 
 import iceflow as ice
 
-from .edge_settings import Edge, Header, Weights
 from .edges import Edges
-from .notation import Notation
+from .readers.graphs.settings import Edge, Header, Weights
+from .readers.notation import Notation
 
 Ranks = ice.TSet[tuple[str, float]]
 Links = set[str] | dict[str, float]  # where a node links to, with the weights if there are any

@@ -13,8 +13,8 @@ from typing import Any
 
 import iceflow as ice
 
-from .edge_settings import Header, Weights
 from .edges import Edges
+from .readers.graphs.settings import Header, Weights
 
 Reached = tuple[str, str]  # a node, and the start that it was reached from
 

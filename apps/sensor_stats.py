@@ -7,11 +7,11 @@ import iceflow as ice
 from iceflow.io.files.decoding.text import Charset
 from iceflow.io.files.writing.output_file import Existing
 
-from .notation import Notation
-from .reading_files import CsvSource
-from .readings import Parser, Reading
-from .rejects import STANDARD_ERROR, LinesSink, Rejection
-from .timestamps import RepeatedHour, Timestamps, Unit
+from .readers.notation import Notation
+from .readers.sensors.csv_files import CsvSource
+from .readers.sensors.readings import Parser, Reading
+from .readers.sensors.rejects import STANDARD_ERROR, LinesSink, Rejection
+from .readers.sensors.timestamps import RepeatedHour, Timestamps, Unit
 
 Summary = tuple[int, float, float, float]  # count, least, sum, greatest
 

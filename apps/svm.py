@@ -8,9 +8,9 @@ import numpy as np
 
 import iceflow as ice
 
-from . import examples
-from .examples import Examples
-from .numbers import SPARSE, Block, Numbers
+from .readers import labelled_rows
+from .readers.labelled_rows import Examples
+from .readers.numbers import SPARSE, Block, Numbers
 
 Shard = tuple[Any, Block]  # scaled features, and a column of 1 or -1 for each class that is told from the rest
 
@@ -23,7 +23,7 @@ _MOST_CLASSES = 1000
 
 def descend(shard: Shard, model: list[Block], number: int) -> Block:
     """One round of SGD on the hinge loss. Gives the mean of the weights that it went through, times the rows."""
-    features, signs = examples.matrix(shard[0]), shard[1]
+    features, signs = labelled_rows.matrix(shard[0]), shard[1]
     weights, total = model[0].copy(), np.zeros_like(model[0])
     random, rate = np.random.default_rng(number), _RATE / np.sqrt(number + 1)
     passes = -(-_LEAST_STEPS * _BATCH_ROWS // len(features))
@@ -59,13 +59,13 @@ def main(
     def file(path: str, skip: int, **options: Any) -> Numbers:
         return Numbers(path, encoding, skip, delimiter, decimal, thousands, labelled=True, **options)
 
-    dealt = flow.source(file(train, skip), name="train").flat_map(lambda part: examples.deal(part, workers))
-    rows = dealt.keyed_gather().map(lambda group: examples.concatenate(group[1]), instances=workers).cache()
+    dealt = flow.source(file(train, skip), name="train").flat_map(lambda part: labelled_rows.deal(part, workers))
+    rows = dealt.keyed_gather().map(lambda group: labelled_rows.concatenate(group[1]), instances=workers).cache()
 
-    (labels,) = rows.map(lambda part: set(examples.labels_of(part).tolist())).reduce(operator.or_).collect()
-    (count,) = rows.map(lambda part: len(examples.labels_of(part))).reduce(operator.add).collect()
-    (mean,) = rows.map(lambda part: examples.share_of_mean(part, count)).reduce(examples.add_shares).collect()
-    (variance,) = rows.map(lambda part: examples.share_of_variance(part, count, mean)).reduce(np.add).collect()
+    (labels,) = rows.map(lambda part: set(labelled_rows.labels_of(part).tolist())).reduce(operator.or_).collect()
+    (count,) = rows.map(lambda part: len(labelled_rows.labels_of(part))).reduce(operator.add).collect()
+    (mean,) = rows.map(lambda part: labelled_rows.share_of_mean(part, count)).reduce(labelled_rows.add_shares).collect()
+    (variance,) = rows.map(lambda part: labelled_rows.share_of_variance(part, count, mean)).reduce(np.add).collect()
     if not len(mean):
         raise ice.InputError(f"{train} has one column; a row is a label and then features")
     if not 2 <= len(labels) <= _MOST_CLASSES:
@@ -75,14 +75,14 @@ def main(
         )
     classes = np.array(sorted(labels))
     told_apart = classes[1:] if len(classes) == 2 else classes
-    scaler = examples.Scaler(mean, variance)
+    scaler = labelled_rows.Scaler(mean, variance)
 
     def shard_of(part: Examples) -> Shard:
-        return scaler.scaled(part), np.where(examples.labels_of(part)[:, None] == told_apart, 1.0, -1.0)
+        return scaler.scaled(part), np.where(labelled_rows.labels_of(part)[:, None] == told_apart, 1.0, -1.0)
 
     def score(part: Examples, model: list[Block]) -> Block:
         """The number of hits, of all rows, and of the rows of each class."""
-        margins, truth = examples.matrix(scaler.scaled(part)) @ model[0], examples.labels_of(part)
+        margins, truth = labelled_rows.matrix(scaler.scaled(part)) @ model[0], labelled_rows.labels_of(part)
         chosen = (margins[:, 0] > 0).astype(int) if len(classes) == 2 else margins.argmax(axis=1)
         return np.array([(classes[chosen] == truth).sum(), len(truth), *(truth[:, None] == classes).sum(axis=0)])
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import iceflow as ice
 from apps.k_means import average, spread, sums_by_center
-from apps.numbers import Numbers
+from apps.readers.numbers import Numbers
 
 
 @ice.program

@@ -5,7 +5,7 @@ import codecs
 import pytest
 from iceflow.apps.components import Changes
 from iceflow.apps.edges import Edges
-from iceflow.apps.numbers import Numbers
+from iceflow.apps.readers.numbers import Numbers
 
 from iceflow.io.files.decoding import blocks
 from iceflow.model.errors import InputError

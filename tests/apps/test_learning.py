@@ -7,8 +7,9 @@ from random import Random
 
 import numpy as np
 import pytest
-from iceflow.apps import examples, k_means, numbers, svm
-from iceflow.apps.numbers import Numbers
+from iceflow.apps import k_means, svm
+from iceflow.apps.readers import labelled_rows, numbers
+from iceflow.apps.readers.numbers import Numbers
 from sklearn import datasets
 from sklearn.cluster import KMeans
 from sklearn.linear_model import SGDClassifier
@@ -220,8 +221,11 @@ def test_a_restart_deals_each_row_to_the_same_shard(files, tmp_path, monkeypatch
     source = Numbers(files(train=libsvm_text(table) if sparse else table)["train"], labelled=True)
 
     def shards(parts):
-        dealt = [pair for part in parts for pair in examples.deal(part, 3)]
-        return [examples.labels_of(examples.concatenate([p for n, p in dealt if n == s])).tolist() for s in range(3)]
+        dealt = [pair for part in parts for pair in labelled_rows.deal(part, 3)]
+        return [
+            labelled_rows.labels_of(labelled_rows.concatenate([p for n, p in dealt if n == s])).tolist()
+            for s in range(3)
+        ]
 
     unbroken = shards(read_all(source))
     with blocks_of(500):

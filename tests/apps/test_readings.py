@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 
 import pytest
 from iceflow.apps import sensor_stats
-from iceflow.apps.notation import Notation
-from iceflow.apps.reading_files import CsvSource
-from iceflow.apps.readings import Parser
-from iceflow.apps.timestamps import Timestamps
+from iceflow.apps.readers.notation import Notation
+from iceflow.apps.readers.sensors.csv_files import CsvSource
+from iceflow.apps.readers.sensors.readings import Parser
+from iceflow.apps.readers.sensors.timestamps import Timestamps
 
 import iceflow as ice
 from iceflow.testing import Simulation

@@ -10,7 +10,7 @@ from typing import Any
 
 import iceflow as ice
 
-from .notation import Notation
+from ..notation import Notation
 from .timestamps import DAY_NUMBERS, LATEST, Timestamps
 
 Reading = tuple[str, float, float]  # sensor, Unix seconds, value

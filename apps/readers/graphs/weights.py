@@ -2,9 +2,9 @@
 
 import reprlib
 
-from .edge_headers import names_weights
-from .edge_settings import Edge, EdgeOptions, Progress
-from .tables import TableRows
+from ..tables import TableRows
+from .headers import names_weights
+from .settings import Edge, EdgeOptions, Progress
 
 
 class Weigher:

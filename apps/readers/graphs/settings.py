@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .edge_headers import Doubt
-from .graph_formats import Declaration
-from .notation import Notation
+from ..notation import Notation
+from .formats import Declaration
+from .headers import Doubt
 
 Edge = tuple[Any, ...]  # from and to. With `weighing="used"`, also (from, to, weight) and a lone (node,)
 Header = bool | Literal["auto"]

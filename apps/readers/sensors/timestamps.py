@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import iceflow as ice
 
-from .notation import Notation
+from ..notation import Notation
 
 Unit = Literal["s", "ms", "us", "ns", "spreadsheet"]
 RepeatedHour = Literal["first", "second", "in-order"]

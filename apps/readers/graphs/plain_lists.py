@@ -4,9 +4,9 @@ import re
 import reprlib
 from typing import NoReturn
 
-from .edge_headers import Doubt, has_usual_names, is_out_of_order, names_weights
-from .edge_settings import Edge, EdgeOptions, Progress
-from .tables import NO_ROW, SPACE, TableRows, delimiter_in, fields, named
+from ..tables import NO_ROW, SPACE, TableRows, delimiter_in, fields, named
+from .headers import Doubt, has_usual_names, is_out_of_order, names_weights
+from .settings import Edge, EdgeOptions, Progress
 
 _ALL_QUOTED = re.compile(r'\s*"[^"]*"([ \t])\s*"[^"]*"\s*')
 _NUMBERS = re.compile(r"[-+\d\s.,]*")
