@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.harness import HERE, WORK, iceflow_run, last_line, running
-from iceflow.node.console import Console, open_console
+from iceflow.cli.options import open_console
+from iceflow.cluster.console import Console
 
 OUTPUT, STATE = WORK / "scheduled", WORK / "scheduled-state"
 _PATIENCE_SECONDS = 60

@@ -12,13 +12,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import IO, Any
 
-from iceflow.cluster.flowgraph.document import Run
-from iceflow.cluster.report import make_report, placed
-from iceflow.compile.overwriting import reads_standard_input
-from iceflow.config.target import load_target
-from iceflow.model.errors import ConfigError, FlowError, nearest
-from iceflow.net.packets.name import to_uri
-from iceflow.stream.protocol.names import app_prefix
 from iceflow.testbed import placement
 from iceflow.testbed.faults import Fault, Schedule, parse_fault
 from iceflow.testbed.network import Network
@@ -26,6 +19,14 @@ from iceflow.testbed.processes import ICEFLOW, Process, TestbedError, stop_all
 from iceflow.testbed.reports import merge_reports
 from iceflow.testbed.results import Results
 from iceflow.testbed.topology import Topology
+
+from iceflow.cluster.flowgraph.document import GraphOutline
+from iceflow.cluster.report import assumed_plan, make_report
+from iceflow.compile.overwriting import reads_standard_input
+from iceflow.config.target import load_target
+from iceflow.model.errors import ConfigError, FlowError, nearest
+from iceflow.net.packets.name import to_uri
+from iceflow.stream.protocol.names import app_prefix
 
 log = logging.getLogger("iceflow")
 
@@ -157,7 +158,9 @@ class Application:
     def report(self) -> dict[str, Any]:
         """The one shape, and the testbed's additions. A node's counts are known once it has stopped."""
         graph = self.program.graph
-        report = make_report(self.app, Run.of(graph), placed(graph, self.places), dict.fromkeys(self._hosts))
+        report = make_report(
+            self.app, GraphOutline.of(graph), assumed_plan(graph, self.places), dict.fromkeys(self._hosts)
+        )
         if written := {host: told for host in self._hosts if (told := self._report_of(host))}:
             merged = merge_reports(written)
             report = merged | {"nodes": report["nodes"] | merged["nodes"]}

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from iceflow.cli.options import access_options
+from iceflow.cli.options import access_options, open_console
 
 
 @click.command()
@@ -16,8 +16,6 @@ def drain(node: str, **access: Any) -> None:
     Returns when the node can be switched off. It takes no instances until it has been started again.
     """
     import asyncio
-
-    from iceflow.node.console import open_console
 
     async def ask() -> None:
         async with open_console(**access) as console:

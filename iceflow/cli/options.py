@@ -1,12 +1,16 @@
 """The arguments that several commands share."""
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from iceflow.model.secrets.facts import without_secrets
+
+if TYPE_CHECKING:
+    from iceflow.cluster.console import Console
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -83,10 +87,23 @@ def key_options(command: F) -> F:
 
 
 def access_options(command: F) -> F:
-    """The APP argument, and the ways to reach it, as `iceflow.node.console.open_console` takes them."""
+    """The APP argument, and the ways to reach it, as `open_console` takes them."""
     return _apply(
         command,
         click.argument("app"),
         key_options,
         click.option("--state", metavar="DIR", type=PATH, help="The --state of an `iceflow run`, in place of these."),
     )
+
+
+def open_console(
+    app: str, keys: Path | None, insecure: bool, forwarder: str | None, state: Path | None
+) -> AbstractAsyncContextManager["Console"]:
+    """Connect to a running application. The `state` directory of an `iceflow run` supplies keys and a forwarder."""
+    from iceflow.cluster.console import connect
+
+    if state is not None:
+        from iceflow.local.run_state import forwarder_of
+
+        keys, forwarder = keys or state, forwarder or forwarder_of(state)
+    return connect(app, keys, insecure, forwarder)

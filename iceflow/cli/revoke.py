@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from iceflow.cli.options import access_options
+from iceflow.cli.options import access_options, open_console
 
 
 @click.command()
@@ -23,8 +23,6 @@ def revoke(node: str, drain_seconds: float, **access: Any) -> None:
     They open nothing that is made afterwards, and nobody accepts what they sign. The node is drained first.
     """
     import asyncio
-
-    from iceflow.node.console import open_console
 
     async def ask() -> None:
         async with open_console(**access) as console:

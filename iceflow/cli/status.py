@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from iceflow.cli.options import access_options
+from iceflow.cli.options import access_options, open_console
 
 
 @click.command()
@@ -16,7 +16,6 @@ def status(as_json: bool, **access: Any) -> None:
     import asyncio
 
     from iceflow.monitor.analysis.history import measure
-    from iceflow.node.console import open_console
 
     async def ask() -> dict[str, Any]:
         async with open_console(**access) as console:

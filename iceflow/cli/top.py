@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from iceflow.cli.options import access_options
+from iceflow.cli.options import access_options, open_console
 
 if TYPE_CHECKING:
-    from iceflow.node.console import Console
+    from iceflow.cluster.console import Console
 
 
 @click.command()
@@ -21,7 +21,6 @@ def top(once: bool, **access: Any) -> None:
     from iceflow.monitor.analysis.history import measure
     from iceflow.monitor.terminal.frame import frame_of
     from iceflow.monitor.terminal.screen import is_screen
-    from iceflow.node.console import open_console
 
     async def watch() -> None:
         async with open_console(**access) as console:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from iceflow.cluster.flowgraph.document import Run
+from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.plan.plan import Owner, Plan
 from iceflow.codec.messages import fits, read_message
 from iceflow.model.errors import Malformed
@@ -131,14 +131,14 @@ class Survey:
             self._deadline.within(0)
 
 
-def placed(graph: Graph, hosts: Mapping[InstanceId, str]) -> Plan:
+def assumed_plan(graph: Graph, hosts: Mapping[InstanceId, str]) -> Plan:
     """A stand-in for the plan, for those who have started the nodes and have yet to hear from them."""
     return replace(Plan.first(graph), owners={instance: Owner(node, "") for instance, node in hosts.items()})
 
 
 def make_report(
     app: str,
-    run: Run,
+    run: GraphOutline,
     plan: Plan,
     statuses: Mapping[str, Mapping[str, Any] | None],
     finished: Iterable[InstanceId] = (),
@@ -175,7 +175,7 @@ def make_report(
         for node, status in statuses.items()
     }
     done = all(row["done"] for actor in actors.values() for row in actor["instances"])
-    change = plan.change and {"actor": plan.change.actor, "from": plan.change.old, "to": plan.change.new}
+    change = plan.rescale and {"actor": plan.rescale.actor, "from": plan.rescale.old, "to": plan.rescale.new}
     report = {"app": app, "done": done, "nodes": nodes, "actors": actors, "edges": run.edges, "rescaling": change}
     unplaced = [] if self_placing else unplaced_steps(report)
     return report | {"problems": unplaced + problems_of(report, statuses, final_losses or {})}

@@ -25,7 +25,7 @@ from iceflow.monitor.health import log_losses
 from iceflow.net.packets.name import to_uri
 from iceflow.net.transport.address import parse_uri
 from iceflow.node.daemon import Launch
-from iceflow.node.live_page import NoticeBoard
+from iceflow.node.live_page import ReportFile
 from iceflow.node.node import Settings
 from iceflow.runtime.actors.program import Program
 from iceflow.store import StateDirectory, disk
@@ -85,7 +85,7 @@ def run_locally(
         hosts = spread(program.graph, run.nodes, {})
         nodes = stack.enter_context(Workers(program, _launches(program, run, hosts, local_run), scratch))
         progress = stack.enter_context(contextlib.closing(ProgressLine())) if show_progress else None
-        board = NoticeBoard(http, scratch[0] / "report.json") if http is not None else None
+        board = ReportFile(http, scratch[0] / "report.json") if http is not None else None
         supervisor = Supervisor(to_uri(prefix), program.graph, hosts, embedded, nodes, progress, scratch, board)
         try:
             supervisor.supervise(timeout)

@@ -11,8 +11,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from iceflow.cluster.flowgraph.document import Run
-from iceflow.cluster.report import ANSWER_SECONDS, make_report, placed
+from iceflow.cluster.flowgraph.document import GraphOutline
+from iceflow.cluster.report import ANSWER_SECONDS, assumed_plan, make_report
 from iceflow.local.progress_line import ProgressLine
 from iceflow.local.workers.children import Child, Role, die_with_parent
 from iceflow.local.workers.launcher import Workers
@@ -20,7 +20,7 @@ from iceflow.local.workers.process import Message, rebuilt_error
 from iceflow.model.errors import FlowError, IceFlowError
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.node.daemon import OBSERVER_SECONDS
-from iceflow.node.live_page import NoticeBoard
+from iceflow.node.live_page import ReportFile
 
 log = logging.getLogger("iceflow")
 
@@ -65,11 +65,11 @@ class Supervisor:
         workers: Workers,
         progress: ProgressLine | None,
         scratch: Sequence[Path],
-        board: NoticeBoard | None = None,
+        board: ReportFile | None = None,
     ) -> None:
         self._app = app
-        self._run = Run.of(graph)
-        self._plan = placed(graph, hosts)
+        self._run = GraphOutline.of(graph)
+        self._plan = assumed_plan(graph, hosts)
         self._drained: list[str] = []
         self._workers = workers
         self._nodes = {name: _Slot(name, partial(workers.role_of, name)) for name in workers.names}

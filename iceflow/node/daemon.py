@@ -138,7 +138,10 @@ class Daemon:
     def stop(self) -> None:
         self._stop.set()
 
-    def home(self, instance: InstanceId) -> InstanceResources:
+    def new_worker(self, name: str) -> ThreadWorker:
+        return ThreadWorker(name)
+
+    def resources(self, instance: InstanceId) -> InstanceResources:
         launch = self._launch
         directory = instance_directory(launch.state, instance)
         store = partial(open_store, directory / INSTANCE_STORE, durable=launch.durable)

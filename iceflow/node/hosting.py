@@ -7,7 +7,7 @@ from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
 from iceflow.cluster.flowgraph.identity import NodeIdentity
-from iceflow.cluster.membership.member import Membership
+from iceflow.cluster.membership.membership import Membership
 from iceflow.cluster.moving import Giving, Taking
 from iceflow.cluster.plan.tracker import has_arrived
 from iceflow.migration import migrate_instance_store
@@ -84,8 +84,8 @@ class Hosting:
         for instance in plan.owners:
             self._follow(instance)
         for instance in plans.participants(plan):
-            if plan.change is not None and instance in self.instances:
-                self.instances[instance].follow_rescale(RescaleCommand(plan.change, plan.counts))
+            if plan.rescale is not None and instance in self.instances:
+                self.instances[instance].follow_rescale(RescaleCommand(plan.rescale, plan.counts))
 
     def leave(self) -> None:
         """Begin nothing more."""

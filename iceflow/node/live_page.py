@@ -47,10 +47,10 @@ class NodeReports:
         nodes = sorted({node.settings.name, *membership.nodes, *statuses})
         report = node.report({name: statuses.get(name) for name in nodes})
         failures = list(dict.fromkeys([*membership.flowgraph.failures().values(), *failures]))
-        return report | {"founder": membership.founder, "failures": failures}
+        return report | {"founder": membership.coordinator_node, "failures": failures}
 
 
-class NoticeBoard:
+class ReportFile:
     """The latest report of a local run. It is a file, so that the writer never waits for the reader."""
 
     def __init__(self, listener: socket.socket, path: Path) -> None:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-from iceflow.cluster.flowgraph.document import Offer, Run, facts_of
+from iceflow.cluster.flowgraph.document import GraphOutline, Offer, facts_of
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.membership.endings import DONE, final_losses
 from iceflow.cluster.membership.hello import Hello
 from iceflow.cluster.membership.joining import RunJoiner
-from iceflow.cluster.membership.member import Membership
+from iceflow.cluster.membership.membership import Membership
 from iceflow.cluster.membership.replays import count_unsolicited
 from iceflow.cluster.membership.revocations import Revocations
 from iceflow.cluster.plan.placement import first_source, may_found
@@ -29,11 +29,12 @@ from iceflow.net.security.signing import Trust
 from iceflow.net.security.trust import KeyedTrust
 from iceflow.net.transport.endpoint import Endpoint, Request
 from iceflow.net.transport.registrar import Registrar
+from iceflow.node.host_problems import HostProblems
 from iceflow.node.hosting import Hosting
-from iceflow.node.surroundings import Surroundings
 from iceflow.runtime.actors.failure import explain
 from iceflow.runtime.actors.problems import loss_rows
 from iceflow.runtime.actors.program import Program
+from iceflow.runtime.actors.worker import Worker
 from iceflow.runtime.instance import Instance, InstanceResources
 from iceflow.store import Store
 from iceflow.stream.protocol.names import RunNames
@@ -58,7 +59,9 @@ class Settings:
 class Shell(Protocol):
     """What a node needs of the process around it."""
 
-    def home(self, instance: InstanceId) -> InstanceResources: ...
+    def resources(self, instance: InstanceId) -> InstanceResources: ...
+
+    def new_worker(self, name: str) -> Worker: ...
 
     def on_change(self) -> None:
         """An instance has finished, or the flowgraph has changed; see `Node.ending`."""
@@ -122,7 +125,7 @@ class Node:
         )
         self._starting = Alarm(endpoint.clock, self._start)
         self._starting.within(0)
-        self._surroundings = Surroundings(endpoint.clock.now())
+        self._surroundings = HostProblems(endpoint.clock.now())
         self._look_at_keys()
         self._looking = Alarm(endpoint.clock, self._look_for_problems)
         self._looking.within(_FIRST_LOOK_SECONDS)
@@ -186,7 +189,7 @@ class Node:
     def report(self, statuses: Statuses | None = None) -> dict[str, Any]:
         """`statuses` gives the nodes to show. By default: the instances' hosts, and those last surveyed."""
         membership, own = self.membership, {self.settings.name: self.status()}
-        app, run = to_uri(self.settings.app), Run.of(self.graph)
+        app, run = to_uri(self.settings.app), GraphOutline.of(self.graph)
         enrolled = self.settings.enrolled
         if membership is None:
             return make_report(app, run, Plan.first(self.graph), own, self_placing=enrolled)
@@ -271,7 +274,7 @@ class Node:
             identity,
             self.membership,
             checked=settings.enrolled,
-            resources=self._shell.home,
+            resources=self._shell.resources,
             commit=self._commit,
             on_failed=self._on_failed,
         )

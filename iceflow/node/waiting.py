@@ -24,9 +24,13 @@ def awaited(node: Node) -> list[str]:
         return []
     waits = []
     if membership.flowgraph.run is None:
-        waits.append(f"the founder, node {membership.founder!r}")
+        waits.append(f"the founder, node {membership.coordinator_node!r}")
     elif unplaced := membership.unplaced:
-        granting = "" if membership.founder == node.settings.name else f" by the founder, node {membership.founder!r}"
+        granting = (
+            ""
+            if membership.coordinator_node == node.settings.name
+            else f" by the founder, node {membership.coordinator_node!r}"
+        )
         waits.append(f"a node to be granted {_some(_meant(node, i) for i in unplaced)}{granting}")
 
     def where(instance: InstanceId) -> str:
@@ -38,8 +42,8 @@ def awaited(node: Node) -> list[str]:
             waits.append(f"{_some(f'{where(i)} {why}' for i, why in others.items())} (for {instance.id})")
     if moving := membership.plans.moving:
         waits.append(f"{_some(map(where, moving))} to arrive there")
-    if membership.plan.change is not None and (unsettled := membership.plans.unsettled):
-        waits.append(f"{_some(map(where, unsettled))} in the rescaling of {membership.plan.change.actor!r}")
+    if membership.plan.rescale is not None and (unsettled := membership.plans.unsettled):
+        waits.append(f"{_some(map(where, unsettled))} in the rescaling of {membership.plan.rescale.actor!r}")
     if not waits and all(instance.checkpoint.finished or not instance.active for instance in node.instances.values()):
         waits.append(f"{_some(map(where, membership.unfinished))} to finish")
     return waits

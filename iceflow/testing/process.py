@@ -49,7 +49,10 @@ class SimulatedProcess:
         endpoint = Endpoint(_Wire(Forwarder(self.clock, random)), self.clock, random)
         self.node = Node(program, settings, endpoint, Insecure(endpoint.drops), stores[None], self)
 
-    def home(self, instance: InstanceId) -> InstanceResources:
+    def new_worker(self, name: str) -> VirtualWorker:
+        return VirtualWorker(self.clock, lambda: _HALF_TURN_SECONDS)
+
+    def resources(self, instance: InstanceId) -> InstanceResources:
         is_source = isinstance(self._program.actors[instance.actor], SourceActor)
         worker = _SourceWorker(self, instance) if is_source else _Worker(self)
         return InstanceResources(lambda: self._stores[instance], worker, find_call=worker.find_call)

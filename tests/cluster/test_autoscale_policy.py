@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from iceflow.cluster.scaling.load import Load
+from iceflow.cluster.scaling.load import ActorLoad
 from iceflow.cluster.scaling.policy import RETRY_SECONDS, Policy
 
 RATE = 100  # records a second, of one instance
@@ -27,7 +27,7 @@ class Model:
             taken = min(self.waiting + demand, capacity)
             self.waiting += demand - taken
             arrived = taken if self.waiting > capacity else demand
-            load = Load(1, (taken / capacity,) * self.count, taken, arrived, full=self.waiting > capacity / 2)
+            load = ActorLoad(1, (taken / capacity,) * self.count, taken, arrived, full=self.waiting > capacity / 2)
             load = replace(load, held=0.95 * (self.waiting > capacity), cpu=bool(self.cores))
             if (decision := self.policy.decide(self.now, load)) and decision.instances != self.count:
                 self.count = decision.instances
@@ -101,7 +101,7 @@ def test_slow_records_are_measured_for_longer():
     assert model.counts == [4]
 
 
-SATURATED = Load(1, (1, 1), taken=200, arrived=200, full=1, held=0.9)
+SATURATED = ActorLoad(1, (1, 1), taken=200, arrived=200, full=1, held=0.9)
 
 
 @pytest.mark.parametrize(

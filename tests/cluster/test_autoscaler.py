@@ -60,9 +60,9 @@ class Run:
         self._due = 0.0
 
     @property
-    def founder(self):
+    def coordinator(self):
         memberships = (host.node.membership for host in self.world.hosts.values() if host.up)
-        return next((m.founding for m in memberships if m and m.founding), None)
+        return next((m.coordinator for m in memberships if m and m.coordinator), None)
 
     @property
     def counts(self):
@@ -77,9 +77,9 @@ class Run:
             self._due += rate / 2
             self.source.append(*((self.key(n), n) for n in range(len(self.source.records), int(self._due))))
             self.world.run(0.5)
-            for name, counts in self.history.items() if self.founder else ():
-                if counts[-1] != self.founder.plan.counts[name]:
-                    counts.append(self.founder.plan.counts[name])
+            for name, counts in self.history.items() if self.coordinator else ():
+                if counts[-1] != self.coordinator.plan.counts[name]:
+                    counts.append(self.coordinator.plan.counts[name])
 
     def finish(self):
         self.source.end()
@@ -178,14 +178,14 @@ def test_a_pinned_count_stays_until_it_is_given_back():
     assert run.counts == [1]
     assert run.world.carry_out("scale", "work") is None
     run.load(20, 10)
-    assert run.counts[-1] > 1 and not run.founder.plan.pinned
+    assert run.counts[-1] > 1 and not run.coordinator.plan.pinned
 
 
 def test_a_refusal_is_logged_once_and_seldom_tried_again(said, monkeypatch):
     run = Run(lambda source: source.apply(Unkeyed(), name="work", instances=RANGE))
     run.load(20, 3)
-    tries, scale = [], run.founder.scale
-    monkeypatch.setattr(run.founder, "scale", lambda *a, **k: (tries.append(run.world.clock.now()), scale(*a, **k)))
+    tries, scale = [], run.coordinator.scale
+    monkeypatch.setattr(run.coordinator, "scale", lambda *a, **k: (tries.append(run.world.clock.now()), scale(*a, **k)))
     run.load(20, 110)
     assert run.counts == [1] and [round(later - earlier, -1) for earlier, later in pairwise(tries)] == [30, 60]
     (refusal,) = said("cannot be scaled automatically")
@@ -193,7 +193,7 @@ def test_a_refusal_is_logged_once_and_seldom_tried_again(said, monkeypatch):
 
 
 @pytest.mark.parametrize("event", ["restart", "drain"])
-def test_it_goes_on_when_the_founder_has_restarted_or_handed_on_its_role(event):
+def test_it_goes_on_when_the_coordinator_has_restarted_or_handed_on_its_role(event):
     run = Run()
     run.world.add("spare", Offer(spare=True))
     run.world.start("spare")

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 from pycrdt import Doc, Map
 
-from iceflow.cluster.flowgraph.document import Flowgraph, Member, Offer, Outcome, Run
+from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline, Member, Offer, Outcome
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.plan.plan import Owner, sign_plan
 from iceflow.model.errors import Malformed
@@ -43,8 +43,8 @@ BAD_ENTRIES = [
     ("member/0", member("another").encode()),
     ("member/0", Member("n" * 9000, "0", Offer()).encode()),
     ("outcome/0", member("a").encode()),
-    ("run", Run({"read": 10**12}).encode()),
-    ("run", Run({"read": 1}, [{"source": "read"}]).encode()),
+    ("run", GraphOutline({"read": 10**12}).encode()),
+    ("run", GraphOutline({"read": 1}, [{"source": "read"}]).encode()),
 ]
 
 
@@ -117,7 +117,7 @@ def test_a_signed_flowgraph_full_of_nonsense_wedges_no_replica_even_across_a_res
     assert finish(world) == DOUBLED
 
 
-def test_a_grant_that_the_founder_did_not_sign_places_nothing():
+def test_a_grant_that_the_coordinator_did_not_sign_places_nothing():
     def forge(world, store):
         plan = world.hosts["x"].node.membership.plan
         plan = replace(plan, version=99, owners={**plan.owners, InstanceId("double", 1): Owner("x", store)})

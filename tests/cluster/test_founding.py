@@ -50,7 +50,7 @@ def test_nodes_that_could_all_found_make_one_run_and_run_each_instance_once(seed
 
 @pytest.mark.parametrize("side", ["before", "after"])
 @pytest.mark.parametrize("commit", range(1, 9))
-def test_a_founder_killed_at_any_commit_never_grants_an_instance_twice(commit, side):
+def test_a_coordinator_killed_at_any_commit_never_grants_an_instance_twice(commit, side):
     world = daemons({"a": ["read", "out"], "b": ["double"], "c": ["double"]}, commit, start=False)
     commits = iter(range(1, 10**6))
 
@@ -104,7 +104,7 @@ def test_what_the_config_reserves_waits_for_its_node_even_with_a_spare_at_hand()
     assert (hosted(world)["spare"], hosted(world)["b"]) == (["double/1"], ["double/2"])
 
 
-def test_a_founder_that_returns_with_an_empty_store_founds_nothing():
+def test_a_coordinator_that_returns_with_an_empty_store_founds_nothing():
     world = daemons(flow=doubling(Listed(range(100), endless=True)))
     world.run(5)
     world.add("a", listing(world, "read", "out"))
@@ -155,7 +155,7 @@ def test_a_node_with_an_expired_key_and_a_run_of_its_own_stops_nobody_from_found
     assert world.hosts["a"].error is world.hosts["b"].error is None
 
 
-def test_a_node_can_join_after_the_founder_has_renewed_an_expired_key():
+def test_a_node_can_join_after_the_coordinator_has_renewed_an_expired_key():
     world = daemons({"a": ["read", "double"], "b": ["out"]}, keys=True, start=False)
     world.hosts["a"].keys = world.anchor.issue("a", now=world.clock.wall(), valid_for=10)
     world.start("a")

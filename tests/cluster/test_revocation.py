@@ -167,13 +167,13 @@ def test_keys_that_near_their_end_are_a_problem_and_the_flow_outlives_them_once_
     assert expiring() == 0
     world.run(3)
     assert len(world.results["out"]) < len(DOUBLED)
-    world.add("late", Offer(spare=True))  # it must verify the plan, which the founder's first key signed
+    world.add("late", Offer(spare=True))  # it must verify the plan, which the coordinator's first key signed
     world.start("late")
     assert finish(world) == DOUBLED
 
 
 @pytest.mark.parametrize("commits", [1, 2, 3, 5, 8])
-def test_a_founder_that_is_killed_in_its_drain_and_then_revoked_completes_it_with_a_new_key(commits):
+def test_a_coordinator_that_is_killed_in_its_drain_and_then_revoked_completes_it_with_a_new_key(commits):
     world, left = running(), [commits]
 
     def kill_during_the_drain(host, instance):
@@ -191,7 +191,7 @@ def test_a_founder_that_is_killed_in_its_drain_and_then_revoked_completes_it_wit
     world.renew("a")
     world.start("a")
     assert finish(world) == DOUBLED
-    assert "a" not in {host.node.membership.founder for host in world.hosts.values()}
+    assert "a" not in {host.node.membership.coordinator_node for host in world.hosts.values()}
 
 
 def test_the_flowgraph_can_still_be_read_after_many_revocations():

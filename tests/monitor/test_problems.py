@@ -14,7 +14,7 @@ from iceflow.local.run import run_locally
 from iceflow.migration.format_1.reports import with_problems
 from iceflow.monitor.http.prometheus import metrics_of
 from iceflow.monitor.terminal.frame import frame_of
-from iceflow.node.surroundings import Surroundings
+from iceflow.node.host_problems import HostProblems
 from iceflow.runtime.diagnostics import watchdog
 from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.testing import ListSink, ListSource, Simulation
@@ -236,7 +236,7 @@ def test_instances_that_no_node_hosts_are_stalled():
 )
 def test_a_disk_is_low_with_less_than_a_tenth_and_less_than_a_gibibyte(monkeypatch, tmp_path, total, free, low):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: (total, total - free, free))
-    surroundings = Surroundings(0)
+    surroundings = HostProblems(0)
     surroundings.look_at_disk(tmp_path)
     assert [condition["kind"] for condition in surroundings.conditions()] == ["disk-low"] * low
 

@@ -155,9 +155,9 @@ def test_refusals_name_what_cannot_change_and_why_and_change_nothing(tmp_path, f
         admin = app.keys("ops", admin=True)
 
         def refused(reasons):
-            commands = {wish: app.command(*wish.split(), keys=admin) for wish in reasons}
-            for wish, command in commands.items():
-                assert reasons[wish] in command.exits(1).log
+            commands = {request: app.command(*request.split(), keys=admin) for request in reasons}
+            for request, command in commands.items():
+                assert reasons[request] in command.exits(1).log
 
         a = app.node("a", "--actors", "read,hoard,circle", "--until-done")
         b = app.node("b", "--actors", "tally,write", "--until-done")

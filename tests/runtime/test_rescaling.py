@@ -80,15 +80,15 @@ def scale_in(run):
     run.carry_out("scale", "a", 1)
 
 
-def drain_the_founder(run):
+def drain_the_coordinator(run):
     run.carry_out("drain", "first")
 
 
 @pytest.mark.parametrize("side", ["before", "after"])
-@pytest.mark.parametrize("change", [scale_out, scale_in, drain_the_founder])
+@pytest.mark.parametrize("change", [scale_out, scale_in, drain_the_coordinator])
 def test_a_crash_at_any_step_of_a_hand_over_loses_nothing(change, side, monkeypatch):
     """The source is quiet meanwhile, with records under way, so that every commit is a step of the change."""
-    monkeypatch.setattr(Elastic, "have", lambda run, *wish: run.world.carry_out(*wish))
+    monkeypatch.setattr(Elastic, "have", lambda run, *request: run.world.carry_out(*request))
     steps = commits_of(change)
     assert steps > 10
     for step in range(steps):
@@ -118,7 +118,7 @@ def test_the_simulator_notices_a_new_owner_that_overtakes_the_old(monkeypatch):
         world = run.world
         world.carry_out("scale", "a", 2)
         outcome = world.request("scale", "a", 1)
-        world.run_until(lambda: world.hosts["spare"].node.membership.plan.change)
+        world.run_until(lambda: world.hosts["spare"].node.membership.plan.rescale)
         world.crash("third")
         world.net.face(world.hosts["first"].endpoint).disconnect(0.3)  # so that records come before the switch
         run.feed(60)
@@ -149,7 +149,7 @@ def test_a_change_that_comes_after_the_input_has_ended_changes_nothing():
     assert outcome == [None] and sorted(sink.records) == list(range(40))
 
 
-def test_a_drained_founder_can_be_switched_off_and_its_successor_rescales():
+def test_a_drained_coordinator_can_be_switched_off_and_its_successor_rescales():
     nodes = {"first": ["read", "a", "out"], "second": ["b"], "spare": Offer(spare=True)}
     run = under_way(nodes=nodes, enrolled=False, keys=True, forwarders=["iceflow", "nfd", "ndnd"])
     world = run.world
@@ -226,7 +226,7 @@ def test_nothing_is_begun_while_a_node_that_must_take_part_is_down():
     run.finish()
 
 
-def test_a_wish_that_is_sent_again_later_has_no_effect():
+def test_a_request_that_is_sent_again_later_has_no_effect():
     run, frames = under_way(), []
     world = run.world
     outcome = world.request("scale", "a", 2)

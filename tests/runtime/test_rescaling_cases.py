@@ -30,9 +30,9 @@ def started(build, records=(), epoch=None, *, batch=8, setting=None, **options):
     return world, source, sink
 
 
-def carry_out(world, *wishes):
-    for wish in wishes:
-        outcome = world.request(*wish)
+def carry_out(world, *requests):
+    for request in requests:
+        outcome = world.request(*request)
         world.run_until(lambda outcome=outcome: outcome or world.errors)
         assert not world.errors and outcome == [None]
 
@@ -305,9 +305,9 @@ def test_changes_go_through_while_every_backlog_is_full_and_epochs_pass_with_the
 
 def test_changes_that_are_repeated_leave_nothing_behind_that_grows():
     def sizes():
-        founder = world.hosts["n1"].node.membership
+        coordinator = world.hosts["n1"].node.membership
         records = [len(disk.get(b"c")) for disk in world.disks.values()]
-        return len(founder.plan.encode()), len(running(world, "read").status()["outputs"]), sum(records)
+        return len(coordinator.plan.encode()), len(running(world, "read").status()["outputs"]), sum(records)
 
     world, source, _ = started(lambda pairs: pairs.stateful(lambda last, n: (n, [last]), name="a"), events(50))
     carry_out(world, *[("scale", "a", count) for count in (3, 1)] * 2)
@@ -319,15 +319,15 @@ def test_changes_that_are_repeated_leave_nothing_behind_that_grows():
 
 BAD_PLANS = {
     "a change of a source": lambda plan: {
-        "change": Rescale(9, "read", 1, 2),
+        "rescale": Rescale(9, "read", 1, 2),
         "counts": {**plan.counts, "read": 2},
         "owners": {**plan.owners, InstanceId("read", 2): plan.owners[InstanceId("out", 1)]},
     },
     "a change to instances that nobody owns": lambda plan: {
-        "change": Rescale(9, "a", 1, 2),
+        "rescale": Rescale(9, "a", 1, 2),
         "counts": {**plan.counts, "a": 2},
     },
-    "a change against the counts": lambda plan: {"change": Rescale(9, "a", 1, 1), "counts": {**plan.counts, "a": 2}},
+    "a change against the counts": lambda plan: {"rescale": Rescale(9, "a", 1, 1), "counts": {**plan.counts, "a": 2}},
     "an instance 0": lambda plan: {"owners": {**plan.owners, InstanceId("a", 0): plan.owners[InstanceId("out", 1)]}},
     "a move from nowhere": lambda plan: {
         "owners": {**plan.owners, InstanceId("out", 1): Owner(*plan.owners[InstanceId("out", 1)][:2], 2)}

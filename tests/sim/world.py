@@ -76,7 +76,10 @@ class _Process:
         disk = self._host.store if instance is None else self._host.disks[instance]
         return OpenStore(disk, partial(self._commit, instance, disk, watched=not erased))
 
-    def home(self, instance):
+    def new_worker(self, name):
+        return SimWorker(self._clock, self._world.duration)
+
+    def resources(self, instance):
         worker, erased = SimWorker(self._clock, self._world.duration), []
 
         def erase():
@@ -250,13 +253,13 @@ class World:
         self.note(f"an admin wishes to {verb} {subject} {instances or ''}")
         self._connect_admin()
         outcome, stored = [], [NodeIdentity.load(host.store) for host in self.hosts.values()]
-        founder = max(filter(None, stored), key=lambda identity: (identity.term, bool(identity.founder))).founder
+        coordinator = max(filter(None, stored), key=lambda identity: (identity.term, bool(identity.founder))).founder
         RequestSender(
             self.admin,
             self._admin_trust,
             self.names,
             "admin",
-            founder,
+            coordinator,
             AdminRequest(verb, subject, instances),
             outcome.append,
         )
@@ -398,10 +401,10 @@ class World:
             self.net.link(left, right, routes=[sync], delay=delay)
 
     def _enrol(self):
-        run, founder = draw_run(self.clock.wall(), self.random), next(iter(self.hosts))
+        run, coordinator = draw_run(self.clock.wall(), self.random), next(iter(self.hosts))
         for host in self.hosts.values():
             identity = NodeIdentity.new(self.app, host.name, facts_of(self.graph), self.random)
-            identity.run, identity.founder = run, founder
+            identity.run, identity.founder = run, coordinator
             identity.commit(host.store)
             self.committed(None, host.store, None)
 

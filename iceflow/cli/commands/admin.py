@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from iceflow.cli.options import access_options
+from iceflow.cli.options import access_options, open_console
 
 
 @click.command()
@@ -19,7 +19,6 @@ def scale(actor: str, instances: str, **access: Any) -> None:
     import asyncio
 
     from iceflow.monitor.figures import some
-    from iceflow.node.console import open_console
 
     count = int(instances) if instances.isdecimal() and len(instances) < 10 else None
     if not count and instances != "auto":

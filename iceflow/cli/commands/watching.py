@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from iceflow.cli.options import access_options
+from iceflow.cli.options import access_options, open_console
 from iceflow.model.printable import harmless
 
 
@@ -23,7 +23,6 @@ def tap(actor: str, tags: bool, **access: Any) -> None:
     import asyncio
 
     from iceflow.model.tags import tag_words
-    from iceflow.node.console import open_console
 
     async def watch() -> None:
         async with open_console(**access) as console:

@@ -106,7 +106,7 @@ def scaled(actor: str, count: int, now: Situation) -> dict[str, Any]:
         if instance not in owners:
             member = now.host_for(instance, owners)
             owners[instance] = Owner(member.node, member.store)
-    return {"change": change, "counts": {**plan.counts, actor: count}, "owners": owners}
+    return {"rescale": change, "counts": {**plan.counts, actor: count}, "owners": owners}
 
 
 def _is_untried(actor: str, now: Situation) -> bool:

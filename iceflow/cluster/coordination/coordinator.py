@@ -69,13 +69,13 @@ class Coordinator:
     @property
     def busy(self) -> bool:
         """While it is, it begins no change."""
-        return bool(self._survey or self._retry or self.plan.change or self._plans.unplaced or self._plans.moving)
+        return bool(self._survey or self._retry or self.plan.rescale or self._plans.unplaced or self._plans.moving)
 
     @property
     def settled(self) -> int:
         """The last version of the plan that has been carried out."""
-        if self.plan.change is not None:
-            return self.plan.change.version - 1
+        if self.plan.rescale is not None:
+            return self.plan.rescale.version - 1
         return 0 if self._plans.moving else self.plan.version
 
     def start(self) -> None:
@@ -87,12 +87,12 @@ class Coordinator:
 
     def review(self) -> None:
         """Grant what the present offers allow, and end a change that all have settled."""
-        change = self.plan.change
+        change = self.plan.rescale
         if self._plans.unplaced:
             self._grant()
         elif change is not None and not self._plans.unsettled:
             log.info("%s now has %s", change.actor, some(change.new, "instance"))
-            self._issue(change=None)
+            self._issue(rescale=None)
 
     def scale(self, actor: str, count: int | None, done: Done, *, pin: bool) -> None:
         """Only while it is not `busy`. A count that is pinned is not changed automatically, until None is asked for."""

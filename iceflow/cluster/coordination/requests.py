@@ -79,7 +79,9 @@ class RequestSender:
         names, trust, founder = self._names, self._trust, self.founder
         name = names.admin_request(self._admin) + generic(self._endpoint.random.randbytes(8))
         wish = trust.sign(name, write_message(**self._wish._asdict(), version=self._version))
-        name, trailer = with_parameters(names.verdict(founder), write_message(wish=wish, certificate=trust.certificate))
+        name, trailer = with_parameters(
+            names.admin_reply(founder), write_message(wish=wish, certificate=trust.certificate)
+        )
         self._asking = PacketFetcher(
             self._endpoint, trust, name, self._on_verdict, hint=names.hint(founder), signed_by=founder, trailer=trailer
         )
@@ -107,7 +109,7 @@ class RequestServer:
         self._identity = identity
         self._founder = founder
         self._answers: dict[Name, Request | bytes] = {}  # the latest Interest while a wish is being considered
-        network.endpoint.serve(network.names.verdict(identity.node), self._on_request)
+        network.endpoint.serve(network.names.admin_reply(identity.node), self._on_request)
 
     def _on_request(self, request: Request) -> None:
         answer = self._answers.get(request.name)

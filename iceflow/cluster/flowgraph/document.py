@@ -44,7 +44,7 @@ def read_node(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Run:
+class GraphOutline:
     """The graph, for those who look at a run without having its code."""
 
     actors: dict[str, int]  # the number of instances that each starts with
@@ -151,7 +151,7 @@ class Flowgraph:
     """
 
     def __init__(self, client_id: int = 0, on_malformed: Callable[[str], None] = lambda why: None) -> None:
-        self.run: Run | None = None
+        self.run: GraphOutline | None = None
         self.members: dict[str, Member] = {}  # by store
         self.outcomes: dict[str, Outcome] = {}
         self.inputs: dict[str, dict[InstanceId, InputDigests]] = {}
@@ -201,7 +201,7 @@ class Flowgraph:
     def _read(self, key: str, value: bytes) -> None:
         kind, _, rest = key.partition("/")
         if kind == "run":
-            self.run = Run.decode(value)
+            self.run = GraphOutline.decode(value)
         elif kind == "member":
             member = Member.decode(value)
             if member.store != rest or len(rest) > _STORE_CHARACTERS:

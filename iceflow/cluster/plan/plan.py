@@ -36,7 +36,7 @@ class Plan:
     counts: Mapping[str, int]  # once `change` is over
     version: int = 0
     owners: Mapping[InstanceId, Owner] = field(default_factory=dict)  # also of those that were scaled away
-    change: Rescale | None = None  # the one under way
+    rescale: Rescale | None = None  # the one under way
     pinned: tuple[str, ...] = ()  # the actors whose count an admin has set
     drained: Mapping[str, int] = field(default_factory=dict)  # stores, each until its node has started again
     successor: str | None = None
@@ -48,11 +48,12 @@ class Plan:
     @property
     def ids(self) -> list[InstanceId]:
         """The instances that are at work."""
-        counts = {**self.counts, **({self.change.actor: self.change.width} if self.change else {})}
+        counts = {**self.counts, **({self.rescale.actor: self.rescale.width} if self.rescale else {})}
         return [InstanceId(actor, n) for actor, count in counts.items() for n in range(1, count + 1)]
 
     def encode(self) -> bytes:
-        return write_message(**vars(self) | {"owners": list(self.owners.items())})
+        fields = {"change" if key == "rescale" else key: value for key, value in vars(self).items()}
+        return write_message(**fields | {"owners": list(self.owners.items())})
 
     @classmethod
     def decode(cls, content: bytes) -> Self:

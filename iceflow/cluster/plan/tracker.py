@@ -51,17 +51,17 @@ class Plans:
     def unsettled(self) -> list[InstanceId]:
         """The instances that have yet to do their part in the change under way."""
         plan, outcomes = self.current, self._replica.flowgraph.outcomes
-        if plan.change is None:
+        if plan.rescale is None:
             return []
         return [
             instance
             for instance in self.participants(plan)
-            if outcomes.get(plan.owners[instance].store, Outcome()).settled.get(instance, 0) < plan.change.version
+            if outcomes.get(plan.owners[instance].store, Outcome()).settled.get(instance, 0) < plan.rescale.version
         ]
 
     def participants(self, plan: Plan) -> list[InstanceId]:
         """The instances of the actor that changes, and of its neighbours."""
-        actors = {plan.change.actor, *self._graph.neighbours(plan.change.actor)} if plan.change else ()
+        actors = {plan.rescale.actor, *self._graph.neighbours(plan.rescale.actor)} if plan.rescale else ()
         return [instance for instance in plan.ids if instance.actor in actors]
 
     def verify(self) -> None:
@@ -113,7 +113,7 @@ class Plans:
             self._accept(plan)
 
     def _fits(self, plan: Plan) -> bool:
-        actors, change = self._graph.actors, plan.change
+        actors, change = self._graph.actors, plan.rescale
         named = {*(instance.actor for instance in plan.owners), *([change.actor] if change else ())}
         if not plan.counts.keys() == actors.keys() >= named:
             fault = "a plan for other actors"
@@ -134,5 +134,5 @@ class Plans:
         if self._replica.commit():
             self._on_plan()
         # `iceflow status` reads the plan from any node, so a rescale or a drain must not wait for the next relay.
-        if identity.founder != identity.node and not self._closed and (plan.drained or plan.change or before.change):
+        if identity.founder != identity.node and not self._closed and (plan.drained or plan.rescale or before.rescale):
             self._replica.publish()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from iceflow.cluster.coordination.coordinator import Coordinator
-from iceflow.cluster.flowgraph.document import Run
+from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.report import Statuses, Survey, make_report
 from iceflow.cluster.scaling.load import Stalls, load_of
 from iceflow.cluster.scaling.policy import Decision, Policy
@@ -28,7 +28,7 @@ _FIRST_SECONDS = 2.0  # a short run is over before it is looked at
 class Autoscaler:
     def __init__(self, network: RunNetwork, graph: Graph, founder: Coordinator, has_ended: Callable[[], bool]) -> None:
         self._network = network
-        self._run = Run.of(graph)
+        self._run = GraphOutline.of(graph)
         self._founder = founder
         self._has_ended = has_ended
         # Of two that are saturated, the later one would soon block the earlier, so it comes first.

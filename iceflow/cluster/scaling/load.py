@@ -15,7 +15,7 @@ _STALL_FACTOR = 3  # times as long as the consumer took for its commit before
 
 
 @dataclass(frozen=True)
-class Load:
+class ActorLoad:
     """One actor over a span of time. Rates are per second, and the rest are shares of the span."""
 
     seconds: float
@@ -29,7 +29,7 @@ class Load:
     cpu: float = 0.0  # its instances' threads ran, on average
 
 
-def together(loads: Sequence[Load]) -> Load:
+def together(loads: Sequence[ActorLoad]) -> ActorLoad:
     """Of spans with the same instances."""
     seconds = sum(load.seconds for load in loads)
 
@@ -38,17 +38,17 @@ def together(loads: Sequence[Load]) -> Load:
 
     busy = tuple(map(mean, zip(*(load.busy for load in loads), strict=True)))
     others = ("taken", "arrived", "full", "held", "blocked", "crowded", "cpu")
-    return Load(seconds, busy, **{name: mean([getattr(load, name) for load in loads]) for name in others})
+    return ActorLoad(seconds, busy, **{name: mean([getattr(load, name) for load in loads]) for name in others})
 
 
-def load_of(name: str, before: Report, after: Report, rates: Rates) -> Load | None:
+def load_of(name: str, before: Report, after: Report, rates: Rates) -> ActorLoad | None:
     """None if the end of its input is in sight, since what has been sent to one instance never goes to another."""
     actor, edges = rates.actors[name], rates.edges_into(name)
     producers = [i for edge in edges for i in rates.actors[edge.source].instances if i.state == "running"]
     if not producers or any(instance.state != "running" for instance in actor.instances):
         return None
     seconds = max(instance.seconds for instance in actor.instances)
-    return Load(
+    return ActorLoad(
         seconds,
         tuple(instance.busy for instance in actor.instances),
         taken=actor.records_in,

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from iceflow.cluster.scaling.load import Load, together
+from iceflow.cluster.scaling.load import ActorLoad, together
 from iceflow.monitor.figures import short_number, short_time
 
 FULL_SECONDS = 2.9  # its input has been full for this long before it grows
@@ -59,7 +59,7 @@ class Policy:
     def __init__(self, least: int, most: int) -> None:
         self._least, self._most = least, most
         self._count = least
-        self._loads: deque[Load] = deque()  # the latest first; full: those beyond the longest wait are forgotten
+        self._loads: deque[ActorLoad] = deque()  # the latest first; full: those beyond the longest wait are forgotten
         self._idle_seconds = IDLE_SECONDS
         self._shrank_at = -math.inf
         self._capacity = 0.0  # records a second that one instance took when it was last saturated
@@ -81,7 +81,7 @@ class Policy:
         self._futile.reset()
         self._refused.reset()
 
-    def decide(self, now: float, load: Load) -> Decision | None:
+    def decide(self, now: float, load: ActorLoad) -> Decision | None:
         if len(load.busy) != self._count:
             self._changed(now, len(load.busy))
         self._loads.appendleft(load)
@@ -107,7 +107,7 @@ class Policy:
         self._refused.reset()
         self.forget()
 
-    def _latest(self, seconds: float, records: float) -> Load | None:
+    def _latest(self, seconds: float, records: float) -> ActorLoad | None:
         """The shortest span up to now that has as many of both."""
         loads = []
         for load in self._loads:
@@ -117,7 +117,7 @@ class Policy:
                 return together(loads)
         return None
 
-    def _judge(self, now: float, load: Load) -> Decision | None:
+    def _judge(self, now: float, load: ActorLoad) -> Decision | None:
         step, self._trial = self._trial, None
         if step is None or step.new != self._count or step.new < _NOTICEABLE * step.old:
             return None
@@ -129,7 +129,7 @@ class Policy:
         rates = f"{short_number(load.taken)} records/s against {short_number(step.taken)}"
         return Decision(step.old, f"more did not help ({rates}): {cause}; the next try is in {short_time(pause)}")
 
-    def _grow(self, now: float, load: Load) -> Decision | None:
+    def _grow(self, now: float, load: ActorLoad) -> Decision | None:
         """Behind producers that are blocked, the demand is what they would send if they were not."""
         count, most = self._count, self._ceiling if now < self._futile.until else self._most
         self._capacity = load.taken / sum(load.busy)
@@ -149,7 +149,7 @@ class Policy:
 
     def _shrink(self) -> Decision | None:
         """It goes by the busiest few seconds. Waiting for room, or with a full input, is not being idle."""
-        spans: list[Load] = []
+        spans: list[ActorLoad] = []
         for span in self._spans():
             held_up = span.blocked > _SELDOM or (span.full > _MOSTLY and span.held > _SELDOM)
             if held_up or self._needed(span) >= self._count:
@@ -166,30 +166,30 @@ class Policy:
             f"records/s are {self._work(peak) / self._count:.0%} of what {self._count} can do",
         )
 
-    def _spans(self) -> Iterator[Load]:
+    def _spans(self) -> Iterator[ActorLoad]:
         """Of a few seconds each, the latest first."""
-        loads: list[Load] = []
+        loads: list[ActorLoad] = []
         for load in self._loads:
             loads.append(load)
             if sum(load.seconds for load in loads) >= FULL_SECONDS:
                 yield together(loads)
                 loads = []
 
-    def _needed(self, load: Load) -> int:
+    def _needed(self, load: ActorLoad) -> int:
         return max(math.ceil(self._work(load) / TARGET), self._least)
 
-    def _work(self, load: Load) -> float:
+    def _work(self, load: ActorLoad) -> float:
         """In instances. Being busy overstates it, since a light load makes many small turns."""
         known = self._capacity and load.full < _MOSTLY
         return min(sum(load.busy), load.taken / self._capacity if known else math.inf)
 
 
-def _is_bottleneck(load: Load) -> bool:
+def _is_bottleneck(load: ActorLoad) -> bool:
     """One that is starved although its input is full is behind a slow network."""
     return load.full >= 0.8 and max(load.busy) >= _SATURATED and load.blocked < _SELDOM and load.crowded < _MOSTLY
 
 
-def _skew(load: Load) -> str | None:
+def _skew(load: ActorLoad) -> str | None:
     busiest, others = max(load.busy), len(load.busy) - 1
     if others and (sum(load.busy) - busiest) / others < _MOSTLY * busiest:
         return f"instance {load.busy.index(busiest) + 1} has far more work than the others, as with a hot key"

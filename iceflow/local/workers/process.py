@@ -123,7 +123,7 @@ class WorkerProcess:
     def _tell(self, node: Node) -> None:
         status, membership = node.status() | {"observed": node.observed}, node.membership
         if membership is not None:
-            status |= {"plan": membership.plan, "drained": membership.drained, "founder": membership.founder}
+            status |= {"plan": membership.plan, "drained": membership.drained, "founder": membership.coordinator_node}
         self._uplink.send("status", status)
 
     def _on_news(self, node: Node) -> None:

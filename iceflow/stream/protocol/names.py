@@ -110,8 +110,8 @@ class RunNames(AppNames):
     def conf(self, node: str, store: str) -> Name:
         return self.node(node) + generic("conf") + version(self.run) + generic(store)
 
-    def plan(self, founder: str, term: int, number: int) -> Name:
-        return self.node(founder) + generic("plan") + version(self.run) + digits(term) + digits(number)
+    def plan(self, coordinator: str, term: int, number: int) -> Name:
+        return self.node(coordinator) + generic("plan") + version(self.run) + digits(term) + digits(number)
 
     def state(self, giver: str, instance: InstanceId, generation: int) -> Name:
         """The store of an instance that moves away from a node."""
@@ -120,8 +120,8 @@ class RunNames(AppNames):
     def admin_request(self, admin: str) -> Name:
         return self.node(admin) + generic("wish") + version(self.run)
 
-    def verdict(self, founder: str) -> Name:
-        return self.node(founder) + generic("verdict") + version(self.run)
+    def admin_reply(self, coordinator: str) -> Name:
+        return self.node(coordinator) + generic("verdict") + version(self.run)
 
 
 def _instance(instance: InstanceId) -> Name:

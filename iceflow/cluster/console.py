@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from iceflow.cluster.coordination.requests import AdminRequest, RequestSender
-from iceflow.cluster.flowgraph.document import Flowgraph, Run
+from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline
 from iceflow.cluster.flowgraph.replica import ask_state
 from iceflow.cluster.membership.endings import final_losses, unfinished
 from iceflow.cluster.membership.hello import Heard, hello_questions
@@ -17,7 +17,6 @@ from iceflow.cluster.membership.revocations import revoke
 from iceflow.cluster.plan.plan import Plan, verify_plan
 from iceflow.cluster.plan.tracker import has_arrived, is_drained
 from iceflow.cluster.report import Statuses, Survey, make_report
-from iceflow.local.run_state import forwarder_of
 from iceflow.model.errors import ConfigError, IceFlowError, nearest
 from iceflow.net.packets.name import to_uri
 from iceflow.net.security.keys import check_node
@@ -39,11 +38,7 @@ _QUIET_SECONDS = 1.0  # then a tap looks whether there is still anything to wait
 
 
 @contextlib.asynccontextmanager
-async def open_console(
-    app: str, keys: Path | None, insecure: bool, forwarder: str | None, state: Path | None
-) -> AsyncIterator["Console"]:
-    if state is not None:
-        keys, forwarder = keys or state, forwarder or forwarder_of(state)
+async def connect(app: str, keys: Path | None, insecure: bool, forwarder: str | None) -> AsyncIterator["Console"]:
     held = choose_keys(keys, insecure, "--keys DIR, the --state of a run, or --insecure")
     with Session(app_prefix(app), held, forwarder) as session:
         yield await _find(session)
@@ -100,7 +95,9 @@ async def _flowgraph_of(session: Session, names: RunNames, heard: Heard) -> Flow
 class Console:
     """One node's view of the flowgraph, as it was when the console was opened."""
 
-    def __init__(self, session: Session, names: RunNames, flowgraph: Flowgraph, run: Run, heard: Heard) -> None:
+    def __init__(
+        self, session: Session, names: RunNames, flowgraph: Flowgraph, run: GraphOutline, heard: Heard
+    ) -> None:
         self._heard = heard
         self._session = session
         self._names = names

@@ -16,7 +16,7 @@ _EXPIRING_SHARE, _EXPIRING_SECONDS = 1 / 3, 30 * DAY  # a key is expiring when i
 _LOW_SHARE, _LOW_BYTES = 0.1, 2**30  # a disk is low when it has less free than both of these
 
 
-class Surroundings:
+class HostProblems:
     def __init__(self, now: float) -> None:
         self._connected_at = now
         self._messages: dict[str, str] = {}

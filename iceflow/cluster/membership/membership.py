@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from iceflow.cluster.coordination.coordinator import Coordinator
 from iceflow.cluster.coordination.requests import RequestServer
-from iceflow.cluster.flowgraph.document import Member, Offer, Run, encode_inputs
+from iceflow.cluster.flowgraph.document import GraphOutline, Member, Offer, encode_inputs
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.flowgraph.replica import Replica
 from iceflow.cluster.membership.endings import Endings
@@ -44,7 +44,7 @@ class Membership:
         on_change: Callable[[], None],
         on_error: Callable[[IceFlowError], None],
     ) -> None:
-        self.founding: Coordinator | None = None  # while this node has that role
+        self.coordinator: Coordinator | None = None  # while this node has that role
         self._autoscaler: Autoscaler | None = None
         self._network = network
         self._graph = graph
@@ -71,9 +71,9 @@ class Membership:
         self._write_member()
         self.plans.sign_handover_again()
         if identity.founder == identity.node and identity.term == 1:
-            self._replica.write("run", Run.of(self._graph).encode())
+            self._replica.write("run", GraphOutline.of(self._graph).encode())
         answer_questions(network.endpoint, network.trust, network.names.find, (str,), self._where_is)
-        RequestServer(network, identity, lambda: self.founding)
+        RequestServer(network, identity, lambda: self.coordinator)
         self._obey()
         self._review()
         if not self._closed:
@@ -83,14 +83,14 @@ class Membership:
         """Publish the new certificate, and sign again what others must still verify when the old one has expired."""
         self._write_member()
         self.plans.sign_handover_again()
-        if self.founding is not None:
-            self.founding.start()
+        if self.coordinator is not None:
+            self.coordinator.start()
 
     def on_revocation(self) -> None:
         self._reviewing.within(0)
 
     @property
-    def founder(self) -> str | None:
+    def coordinator_node(self) -> str | None:
         return self._identity.founder
 
     @property
@@ -139,7 +139,7 @@ class Membership:
         self._replica.write(f"member/{identity.store}", me.encode())
 
     def _begin_founding(self) -> None:
-        self.founding = founder = self._new_founder()
+        self.coordinator = founder = self._new_founder()
         if self._graph.elastic:
             from iceflow.cluster.scaling.autoscaler import (
                 Autoscaler,  # most runs need none, and start sooner without it
@@ -149,7 +149,7 @@ class Membership:
         founder.start()
 
     def _stop_founding(self) -> None:
-        for part in (self.founding, self._autoscaler):
+        for part in (self.coordinator, self._autoscaler):
             if part is not None:
                 part.close()
 
@@ -161,10 +161,10 @@ class Membership:
         if self._closed:
             return
         self._compare_inputs()
-        if self.founding is None and self.founder == self._identity.node:
+        if self.coordinator is None and self.coordinator_node == self._identity.node:
             self._begin_founding()
-        if self.founding is not None:
-            self.founding.review()
+        if self.coordinator is not None:
+            self.coordinator.review()
         else:
             self.plans.verify()
         if not self._closed:
@@ -178,10 +178,10 @@ class Membership:
 
     def _obey(self) -> None:
         me, network = self._identity, self._network
-        if self.founding is not None and me.founder != me.node:
+        if self.coordinator is not None and me.founder != me.node:
             log.info("node %r is the founder from now on", me.founder)
             self._stop_founding()
-            self.founding = self._autoscaler = None
+            self.coordinator = self._autoscaler = None
         for instance, owner in self.plan.owners.items():
             if owner.node == me.node and owner.store != me.store:
                 self._on_error(name_taken(owner.node))
