@@ -1,10 +1,15 @@
 """IceFlow: dataflow on Named Data Networking.
 
-docs/api.md says what is public. Everything here is loaded on first use, so that the command line starts at once.
+Build a `Flow` from sources, steps and sinks, and run it on one machine or on many. docs/api.md lists what is public.
+
+Each name here is imported on first use, so that the command line starts quickly. This module also puts the layers
+together: it gives the API the function that runs a flow on this machine.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from iceflow.api.runner import set_runner
 
 if TYPE_CHECKING:
     from iceflow import io, testing
@@ -79,6 +84,15 @@ _HOMES = {
     "record": "codec.types.record_classes",
     "register": "codec.types.record_classes",
 } | {name: "model.errors" for name in __all__ if name.endswith("Error")}
+
+
+def _run_locally(program: Any, **arguments: Any) -> dict[str, Any]:
+    from iceflow.local.run import run_locally
+
+    return run_locally(program, **arguments)
+
+
+set_runner(_run_locally)
 
 if not TYPE_CHECKING:
 

@@ -2,19 +2,18 @@
 
 import math
 import os
-import pkgutil
 import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Unpack
 
 from iceflow.api.loops import Loop
+from iceflow.api.runner import building, run_program
 from iceflow.api.side_inputs import Cached
 from iceflow.api.tset import TSet
 from iceflow.api.wired import Wired
@@ -32,13 +31,10 @@ from iceflow.operators.connectors.source import Epochs, SourceActor
 from iceflow.operators.connectors.spooling import Replay, ResultSpool, spooled
 from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.actors.connectors import Readable, files_of
-from iceflow.runtime.actors.program import Program, Runner
+from iceflow.runtime.actors.program import Program
 
 T = TypeVar("T")
 
-_RUNNER = "iceflow.local.run:run_locally"  # a higher layer fills in `Runner`; it is loaded on first use
-_building = ContextVar("building", default=False)
-_importing: ContextVar[str | None] = ContextVar("importing", default=None)
 
 
 class Flow:
@@ -139,7 +135,7 @@ class Flow:
     def _collect(
         self, tset: TSet[Any], workers: int, state: str | PathLike[str] | None, timeout: float | None
     ) -> list[Any]:
-        if _building.get():
+        if building.get():
             raise GraphError(
                 "collect would run the flow while `build` is making it; end it in a sink, or write an @ice.program"
             )
@@ -217,40 +213,6 @@ class Flow:
             raise
         finally:
             self._drained |= {fd: state for fd, offset in offsets.items() if offset is None or offset != _offset(fd)}
-
-
-def run_program(
-    program: Program, workers: int, state: str | PathLike[str] | None, timeout: float | None
-) -> dict[str, Any]:
-    if (script := _importing.get()) is not None:
-        raise ConfigError(
-            f"this file runs its flow when it is imported; start it with `python {script}`, or return the flow from "
-            f"`def build()` and put the call under `if __name__ == '__main__':`"
-        )
-    if _building.get():
-        raise ConfigError("`build` runs a flow; it should only return one, which the command then runs")
-    runner: Runner = pkgutil.resolve_name(_RUNNER)
-    return runner(program, workers=workers, state=state, timeout=timeout)
-
-
-@contextmanager
-def only_building() -> Iterator[None]:
-    """While a target's `build` is called: every node calls it, so nothing may run."""
-    token = _building.set(True)
-    try:
-        yield
-    finally:
-        _building.reset(token)
-
-
-@contextmanager
-def only_importing(script: str) -> Iterator[None]:
-    """While a target's code is imported: the command decides whether its flow runs. `python <script>` would run it."""
-    token = _importing.set(script)
-    try:
-        yield
-    finally:
-        _importing.reset(token)
 
 
 def _state_path(state: str | PathLike[str] | None) -> Path | None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from iceflow.api.flow import Flow, only_building
+from iceflow.api.flow import Flow
+from iceflow.api.runner import only_building
 from iceflow.config.params import Signature, Value
 from iceflow.config.user_code import blamed, load_file, short_path
 from iceflow.model.errors import ConfigError, nearest

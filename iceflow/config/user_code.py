@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from iceflow.api.flow import only_importing
+from iceflow.api.runner import only_importing
 from iceflow.model.errors import ConfigError, IceFlowError, nearest
 from iceflow.model.secrets.redaction import redact_quoted
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any, NoReturn, Unpack, overload
 
-from iceflow.api.flow import Flow, run_program
+from iceflow.api.flow import Flow
+from iceflow.api.runner import run_program
 from iceflow.api.side_inputs import Cached, once
 from iceflow.api.tset import TSet
 from iceflow.api.wired import Wired
