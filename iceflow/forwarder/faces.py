@@ -1,16 +1,14 @@
-"""A face as the forwarder's tables see it."""
+"""A face: one link of the forwarder, whatever carries it."""
 
 from collections.abc import Callable, Sized
-from typing import TYPE_CHECKING
 
 from iceflow.net.packets.link import make_frame
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
 
-if TYPE_CHECKING:
-    from iceflow.forwarder.tables.pit import PitEntry
+PACKET_COUNTERS = ("in_interests", "in_data", "in_nacks", "out_interests", "out_data", "out_nacks")
 
-_CONGESTED_BYTES = 64 << 10
-_MARK_SECONDS = 0.1
+_CONGESTED_BYTES = 64 << 10  # a longer backlog leads to congestion marks on Data
+_MARK_SECONDS = 0.1  # how long such a backlog lasts before the first mark
 
 
 def _nothing(*_: object) -> None:
@@ -18,24 +16,22 @@ def _nothing(*_: object) -> None:
 
 
 class Face:
-    """One end of a point-to-point link. The transport fills in `transmit`, `backlog` and `hang_up`.
+    """One end of a point-to-point link. The code that carries the link sets `transmit`, `backlog` and `hang_up`.
 
-    `transmit` takes one link-layer frame. It may lose it, and must not call back into the forwarder.
+    `transmit` takes one link-layer frame. It may lose the frame, and must not call back into the forwarder.
     """
 
     def __init__(self, uri: str, local_uri: str = "", *, local: bool, permanent: bool = False) -> None:
-        self.id = 0  # given by the forwarder
+        self.id = 0  # assigned by the forwarder
         self.uri = uri
         self.local_uri = local_uri or uri
-        self.local = local  # an application on this host: it may use /localhost, and so manage the forwarder
-        self.permanent = permanent
+        self.local = local  # whether it leads to an application on this host, which may send commands
+        self.permanent = permanent  # whether this forwarder dials the link, and dials again when it breaks
         self.up = True
         self.peer: int | bytes = 0  # equal for faces that are known to lead to the same place
         self.transmit: Callable[[bytes], None] = _nothing
         self.hang_up: Callable[[], None] = _nothing
-        self.backlog: Sized = b""  # its length is the bytes that wait for the link
-        self.pending: dict[PitEntry, None] = {}  # where it has an in-record
-        self.pending_bytes = 0
+        self.backlog: Sized = b""  # its length is the number of bytes that wait to be sent
         self.in_interests = self.in_data = self.in_nacks = self.in_bytes = 0
         self.out_interests = self.out_data = self.out_nacks = self.out_bytes = 0
         self._next_mark: float | None = None
@@ -48,7 +44,7 @@ class Face:
 
     def send_data(self, wire: bytes, token: bytes | None, now: float, congested: bool = False) -> None:
         if len(self.backlog) > _CONGESTED_BYTES:
-            congested |= self._mark(now)
+            congested |= self._is_mark_due(now)
         else:
             self._next_mark = None
         if token or congested:
@@ -64,8 +60,8 @@ class Face:
         self.out_bytes += len(frame)
         self.transmit(frame)
 
-    def _mark(self, now: float) -> bool:
-        """As in CoDel: a burst is not congestion, and a queue that stays is marked ever more often."""
+    def _is_mark_due(self, now: float) -> bool:
+        """Follow CoDel: tolerate a short burst, and mark packets more and more often while the backlog lasts."""
         if self._next_mark is None:
             self._next_mark, self._marks = now + _MARK_SECONDS, 0
         if now < self._next_mark:

@@ -1,53 +1,66 @@
-"""Where an Interest goes next: NFD's best-route and multicast."""
+"""Forwarding strategies, which choose the next hops of an Interest. These are NFD's best-route and multicast."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.tables.pit import InRecord, PitEntry
+from iceflow.net.drops import DropCounter
 from iceflow.net.packets.link import DUPLICATE, NO_ROUTE
 from iceflow.net.packets.packet import Interest
 
-if TYPE_CHECKING:
-    from iceflow.forwarder.core import Forwarder
+
+class StrategyActions(Protocol):
+    """What a strategy needs from the forwarder. `Pipelines` implements and documents these methods."""
+
+    drops: DropCounter
+
+    def next_hops(self, entry: PitEntry, record: InRecord) -> list[Face]: ...
+
+    def forward(self, entry: PitEntry, record: InRecord, face: Face, now: float, hold: float) -> None: ...
+
+    def refuse(self, entry: PitEntry, face: Face, reason: int) -> None: ...
 
 
-class Strategy(ABC):
-    """A repeated Interest is held back for `first_hold` seconds, doubling up to `longest_hold`."""
+class Strategy:
+    """The events that a strategy may react to. By default it ignores them.
+
+    A consumer repeats an Interest that it believes lost. A strategy holds such repeats back for `first_hold` seconds
+    after it has forwarded the Interest, and doubles that time up to `longest_hold`.
+    """
 
     name: str
     first_hold = 0.01
     longest_hold = 0.25
 
-    def __init__(self, forwarder: "Forwarder") -> None:
+    def __init__(self, forwarder: StrategyActions) -> None:
         self.forwarder = forwarder
 
-    @abstractmethod
-    def on_interest(self, entry: PitEntry, record: InRecord, now: float) -> None: ...
+    def on_interest(self, entry: PitEntry, record: InRecord, now: float) -> None:
+        """An Interest has arrived that the cache cannot answer."""
 
-    @abstractmethod
     def on_nack(self, entry: PitEntry, now: float) -> None:
-        """An upstream has refused; its out-record has the reason."""
+        """An upstream face has sent a Nack. The reason is in that face's out-record."""
 
-    @abstractmethod
-    def on_loop(self, face: Face, interest: Interest, token: bytes | None) -> None: ...
+    def on_loop(self, face: Face, interest: Interest, token: bytes | None) -> None:
+        """An Interest has arrived for the second time, by another path."""
 
-    @abstractmethod
-    def on_new_routes(self, entry: PitEntry, now: float) -> None: ...
+    def on_new_routes(self, entry: PitEntry, now: float) -> None:
+        """The routes have changed while the entry is pending."""
 
     def _untried(self, entry: PitEntry, now: float) -> Iterator[tuple[InRecord, Face]]:
-        """The next hops that have not had the Interest, each with the latest record that may go there."""
+        """Yield each next hop that has not had the Interest, with the records that may go there, newest first."""
         for record in reversed(entry.ins.values()):
             if record.expires > now:
                 yield from ((record, hop) for hop in self.forwarder.next_hops(entry, record) if hop not in entry.outs)
 
 
 class BestRoute(Strategy):
-    """The cheapest next hop; for a repeat, the cheapest unused one, or else the one used longest ago.
+    """Sends an Interest to the cheapest next hop, and a repeat to the cheapest unused or least recently used one.
 
-    Unlike NFD's, it tries the remaining next hops before it passes a Nack down. Static routes do not say on which
-    side a producer is, and the consumer's retry would only go the same wrong way.
+    Unlike NFD's best-route, it tries the remaining next hops before it passes a Nack downstream. Static routes do not
+    say in which direction a producer is, so the consumer's retry would only go the same wrong way. A new route is used
+    when the consumer next repeats its Interest.
     """
 
     name = "best-route"
@@ -55,7 +68,8 @@ class BestRoute(Strategy):
     def on_interest(self, entry: PitEntry, record: InRecord, now: float) -> None:
         forwarder, outs = self.forwarder, entry.outs
         hops = forwarder.next_hops(entry, record)
-        if not outs or all(face.peer == record.face.peer for face in entry.awaited(now)):  # its sender will not answer
+        # Treat the Interest as new if we await only its sender, which evidently does not have the Data.
+        if not outs or all(face.peer == record.face.peer for face in entry.awaited(now)):
             if hops:
                 forwarder.forward(entry, record, hops[0], now, self.first_hold)
             else:
@@ -72,8 +86,9 @@ class BestRoute(Strategy):
         awaited = entry.awaited(now)
         if len(awaited) > 1:
             return
+        # If the last peer that we await is itself waiting for us, it gets a Nack too.
         waiting = [face for face in entry.ins if not awaited or face.peer == awaited[0].peer]
-        if waiting and not self.try_another(entry, now):  # one that we await and that awaits us is told too
+        if waiting and not self.try_another(entry, now):
             reason = min((out.nack for out in entry.outs.values() if out.nack), default=0)  # the least severe
             for face in waiting:
                 self.forwarder.refuse(entry, face, reason)
@@ -81,11 +96,8 @@ class BestRoute(Strategy):
     def on_loop(self, face: Face, interest: Interest, token: bytes | None) -> None:
         face.send_nack(interest.wire, token, DUPLICATE)
 
-    def on_new_routes(self, entry: PitEntry, now: float) -> None:
-        """Nothing: the consumer's next repeat finds them."""
-
     def try_another(self, entry: PitEntry, now: float) -> bool:
-        """Send the Interest to a next hop that has not had it, if there is one."""
+        """Send the Interest to a next hop that has not had it. Return whether there was one."""
         for record, face in self._untried(entry, now):
             self.forwarder.forward(entry, record, face, now, self.first_hold)
             return True
@@ -93,7 +105,10 @@ class BestRoute(Strategy):
 
 
 class Multicast(Strategy):
-    """Every next hop, also one that appears while the Interest is pending. It sends no Nacks."""
+    """Sends an Interest to every next hop, including any that appears while the Interest is pending.
+
+    It sends no Nacks: a producer may still appear, and copies of a multicast Interest are expected to meet.
+    """
 
     name = "multicast"
 
@@ -104,12 +119,6 @@ class Multicast(Strategy):
                 self.forwarder.forward(entry, record, face, now, self.first_hold)
             elif now >= out.sent + out.hold:
                 self.forwarder.forward(entry, record, face, now, min(2 * out.hold, self.longest_hold))
-
-    def on_nack(self, entry: PitEntry, now: float) -> None:
-        """Nothing: a member may yet appear."""
-
-    def on_loop(self, face: Face, interest: Interest, token: bytes | None) -> None:
-        """Nothing: copies are bound to meet."""
 
     def on_new_routes(self, entry: PitEntry, now: float) -> None:
         for record, face in self._untried(entry, now):

@@ -91,7 +91,7 @@ def test_commands_are_not_passed_to_a_next_forwarder_that_would_trust_them(scope
 
 
 async def test_a_host_with_many_ports_closes_only_its_own_faces(site, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(udp, "_CALLERS", 3)
+    monkeypatch.setattr(udp, "_ACCEPTED_FACES", 3)
     await site.start("a", uri := loopback("udp"))
     for source in ["127.0.0.2", *["127.0.0.1"] * 6]:
         with connect(uri, source) as peer:

@@ -1,21 +1,18 @@
-"""NFD's status datasets, in python-ndn's models."""
+"""NFD's status datasets, such as the lists of faces and routes that `nfdc` shows. python-ndn encodes them."""
 
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ndn.app_support import nfd_mgmt as nfd
 
-from iceflow.forwarder.control.management import COUNTERS, STRATEGY_VERSION
-from iceflow.forwarder.faces import Face
+from iceflow.forwarder.faces import PACKET_COUNTERS, Face
+from iceflow.forwarder.pipelines import Pipelines
 from iceflow.forwarder.tables.routes import Route
 from iceflow.model.errors import Malformed
 from iceflow.net.packets.name import Name, generic, split, value_of
 from iceflow.net.packets.tlv import elements, read_nni, tlv
-from iceflow.net.transport.commands import CAPTURE, CHILD_INHERIT, STRATEGIES
-
-if TYPE_CHECKING:
-    from iceflow.forwarder.core import Forwarder
+from iceflow.net.transport.commands import CAPTURE, CHILD_INHERIT, STRATEGIES, STRATEGY_VERSION
 
 _ITEM, _FILTER = 128, 150
 _ON_DEMAND, _PERMANENT = 1, 2
@@ -32,10 +29,10 @@ _CRITERIA: dict[int, Callable[[Face], int | str]] = {  # the fields of a FaceQue
 }
 
 
-def encode(forwarder: "Forwarder", dataset: str, arguments: list[Name]) -> bytes | None:
-    """The dataset's content, or None if there is no such dataset.
+def encode(forwarder: Pipelines, dataset: str, arguments: list[Name]) -> bytes | None:
+    """Return the content of a dataset, or None if there is no such dataset.
 
-    As in NFD, further name components are ignored. A signed request has some.
+    As in NFD, extra name components are ignored, since a signed query has some.
     """
     match dataset, arguments:
         case "status/general", _:
@@ -69,12 +66,12 @@ def _model(kind: Any, **fields: object) -> Any:
     return model
 
 
-def _general(forwarder: "Forwarder") -> Any:
-    retired, faces = forwarder.management.retired, forwarder.faces.values()
+def _general(forwarder: Pipelines) -> Any:
+    closed, faces = forwarder.closed_face_counts, forwarder.faces.values()
     return _model(
         nfd.GeneralStatus,
         nfd_version=f"iceflow {version('iceflow')}",
-        start_timestamp=int(forwarder.management.started * 1000),
+        start_timestamp=int(forwarder.started * 1000),
         current_timestamp=int(forwarder.clock.wall() * 1000),
         n_name_tree_entries=0,
         n_fib_entries=len(forwarder.routes.rib.entries),
@@ -83,7 +80,7 @@ def _general(forwarder: "Forwarder") -> Any:
         n_cs_entries=len(forwarder.cache),
         n_satisfied_interests=forwarder.satisfied,
         n_unsatisfied_interests=forwarder.unsatisfied,
-        **{f"n_{name}": retired[name] + sum(getattr(face, name) for face in faces) for name in COUNTERS},
+        **{f"n_{name}": closed[name] + sum(getattr(face, name) for face in faces) for name in PACKET_COUNTERS},
     )
 
 
@@ -97,11 +94,12 @@ def _face(face: Face) -> Any:
         face_persistency=_PERMANENT if face.permanent else _ON_DEMAND,
         link_type=0,
         flags=_CONGESTION_MARKING,
-        **{f"n_{name}": getattr(face, name) for name in (*COUNTERS, "in_bytes", "out_bytes")},
+        **{f"n_{name}": getattr(face, name) for name in (*PACKET_COUNTERS, "in_bytes", "out_bytes")},
     )
 
 
 def _selects(query: Name, face: Face) -> bool:
+    """Return whether the face passes the filter in a `faces/query` name."""
     fields = dict(elements(value_of(query))).get(_FILTER)
     if fields is None:
         raise Malformed("a face query without a filter")
@@ -113,7 +111,7 @@ def _selects(query: Name, face: Face) -> bool:
     return True
 
 
-def _fib_entry(forwarder: "Forwarder", prefix: Name) -> Any:
+def _fib_entry(forwarder: Pipelines, prefix: Name) -> Any:
     hops = [_model(nfd.NextHopRecord, face_id=face.id, cost=cost) for face, cost in forwarder.routes.costs(prefix)]
     return _model(nfd.FibEntry, name=split(prefix), next_hop_records=hops)
 
@@ -134,7 +132,7 @@ def _choice(prefix: Name, strategy: str) -> Any:
     return _model(nfd.StrategyChoice, name=split(prefix), strategy=_model(nfd.Strategy, name=name))
 
 
-def _cache(forwarder: "Forwarder") -> Any:
+def _cache(forwarder: Pipelines) -> Any:
     cache = forwarder.cache
     return _model(
         nfd.CsInfo,

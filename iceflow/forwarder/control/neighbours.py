@@ -1,36 +1,34 @@
-"""How embedded forwarders recognise each other across a `--route` link.
+"""How two embedded forwarders recognise each other across a `--route` link.
 
-The one that dials sends `/localhop/iceflow/link/v=1/<its id>/<routed prefix>...` with HopLimit 1, and the other
-answers with its own id. Other forwarders ignore or Nack this, and the link works as a plain one.
+The forwarder that dials sends a greeting, `/localhop/iceflow/link/v=1/<its id>/<routed prefix>...` with HopLimit 1, and
+the other answers with its own id. Other kinds of forwarder ignore or Nack the greeting, and the link still works.
 
-Two forwarders that dial each other have two connections. Knowing that both lead to one peer, neither returns a
-packet over the second that came over the first. If only one dials, the other routes back those of its prefixes
-that its own operator has opened to neighbours.
+The greeting has two uses. Two forwarders that dial each other have two connections, and the ids show that both lead to
+the same peer, so a packet that came over one is not sent back over the other. If only one forwarder dials, the other
+adds routes back to it, but only for prefixes that its own operator has opened to neighbours.
 """
 
-from typing import TYPE_CHECKING
-
 from iceflow.forwarder.faces import Face
+from iceflow.forwarder.pipelines import Pipelines
 from iceflow.forwarder.tables.routes import NEIGHBOUR, STATIC, STATIC_COST, Route
 from iceflow.model.errors import Malformed
 from iceflow.net.packets.name import Name, generic, split, value_of, version
 from iceflow.net.packets.packet import Data, Interest, make_data, make_interest
 
-if TYPE_CHECKING:
-    from iceflow.forwarder.core import Forwarder
-
 GREETING = generic("localhop") + generic("iceflow") + generic("link") + version(1)
 
 _ID_BYTES = 8
-_ONE_HOP = b"\x22\x01\x01"
-_NAME_BYTES = 4096  # further prefixes are not mentioned
+_ONE_HOP = b"\x22\x01\x01"  # the encoded element HopLimit = 1
+_NAME_BYTES = 4096  # a greeting leaves out the prefixes that would make its name longer
 
 
 class Neighbours:
-    def __init__(self, forwarder: "Forwarder") -> None:
+    """Sends and answers the greetings of one forwarder."""
+
+    def __init__(self, forwarder: Pipelines) -> None:
         self._forwarder = forwarder
         self._id = forwarder.random.randbytes(_ID_BYTES)
-        self.open_prefixes: list[Name] = []  # the only ones for which a neighbour gets a route by asking
+        self.open_prefixes: list[Name] = []  # the only prefixes for which a greeting can create a route
 
     def greet(self, face: Face) -> None:
         name = GREETING + generic(self._id)
@@ -42,7 +40,7 @@ class Neighbours:
     def on_greeting(self, face: Face, interest: Interest, token: bytes | None) -> None:
         peer, *prefixes = [value_of(part) for part in split(interest.name[len(GREETING) :])] or [b""]
         self._identify(face, peer)
-        face.local = False  # it may be on this host, but it speaks for others
+        face.local = False  # the peer may be on this host, but it forwards packets from other hosts
         routes = self._forwarder.routes
         known = {route.prefix for route in routes.of_face(face)}
         for prefix in self.open_prefixes:

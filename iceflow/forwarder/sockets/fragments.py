@@ -1,4 +1,4 @@
-"""NDNLPv2 fragmentation, for links that carry datagrams."""
+"""Fragmentation for UDP links, where a packet can be larger than a datagram. It follows NDNLPv2, the link protocol."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,19 +10,21 @@ from iceflow.net.packets.packet import MAX_PACKET_BYTES
 MTU = 1420
 
 _HEADER_BYTES = 80  # the most that a fragment's headers take
-_PIECES = 400
-_PARTIAL_PACKETS = 128  # full: the oldest is given up
-_PATIENCE_SECONDS = 0.5
+_MAX_FRAGMENTS = 400
+_PARTIAL_PACKETS = 128  # when full, the oldest is given up
+_REASSEMBLY_SECONDS = 0.5
 _SEQUENCES = 1 << 64
 
 
 class Fragmenter:
+    """Cuts the frames of one link into fragments with consecutive sequence numbers."""
+
     def __init__(self, first_sequence: int, mtu: int = MTU) -> None:
         self._sequence = first_sequence
         self._mtu = mtu
 
     def cut(self, wire: bytes) -> list[bytes]:
-        """The frame as datagrams. Its own headers go with the first."""
+        """Return the datagrams that carry a frame. The frame's own headers travel in the first."""
         if len(wire) <= self._mtu:
             return [wire]
         frame, size = Frame(wire), self._mtu - _HEADER_BYTES
@@ -36,39 +38,41 @@ class Fragmenter:
 
 
 @dataclass
-class _Partial:
+class _PartialPacket:
+    """The fragments of one packet that have arrived so far."""
+
     count: int
     expires: float
     pieces: dict[int, bytes] = field(default_factory=dict)
     size: int = 0
-    head: Frame | None = None
+    head: Frame | None = None  # the first fragment, which has the headers
 
 
 class Reassembler:
-    """Joins fragments that come in any order, more than once, and from many senders."""
+    """Joins fragments into frames. They may arrive in any order, more than once, and from many senders."""
 
     def __init__(self) -> None:
-        self._partial: dict[tuple[Hashable, int], _Partial] = {}
+        self._partial: dict[tuple[Hashable, int], _PartialPacket] = {}
 
     def __len__(self) -> int:
         return len(self._partial)
 
     def add(self, sender: Hashable, datagram: bytes, now: float) -> bytes | None:
-        """The frame that this datagram is or completes."""
+        """Take a datagram, and return the frame that it completes, if any."""
         frame = Frame(datagram)
         if frame.count == 1:
             if len(datagram) > MAX_PACKET_BYTES:
                 raise Malformed(f"a packet of {len(datagram)} bytes")
             return datagram
-        if frame.sequence is None or frame.count > _PIECES:
-            raise Malformed(f"a fragment without a sequence number, or one of more than {_PIECES}")
+        if frame.sequence is None or frame.count > _MAX_FRAGMENTS:
+            raise Malformed(f"a fragment without a sequence number, or one of more than {_MAX_FRAGMENTS}")
         key = (sender, (frame.sequence - frame.index) % _SEQUENCES)
         partial = self._partial.get(key)
         if partial is None or partial.expires <= now:
             self._partial.pop(key, None)
             if len(self._partial) >= _PARTIAL_PACKETS:
                 del self._partial[next(iter(self._partial))]
-            partial = self._partial[key] = _Partial(frame.count, now + _PATIENCE_SECONDS)
+            partial = self._partial[key] = _PartialPacket(frame.count, now + _REASSEMBLY_SECONDS)
         if frame.index in partial.pieces:
             return None
         partial.size += len(frame.packet)

@@ -1,4 +1,4 @@
-"""Binding the forwarder's sockets."""
+"""Binds the forwarder's listening sockets, and explains a failure in terms that the operator can act on."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ _REMEDIES = {
 
 
 async def bind(address: Address, cleanup: ExitStack) -> list[socket.socket]:
-    """Sockets for every address that `address` names. `cleanup` closes them and removes a socket's file."""
+    """Return a socket for each address that `address` resolves to. `cleanup` closes them and removes socket files."""
     try:
         if address.protocol == "unix":
             return [_bind_unix(address, cleanup)]
@@ -62,6 +62,7 @@ def _bind_unix(address: Address, cleanup: ExitStack) -> socket.socket:
 
 
 def _clear_stale(address: Address) -> None:
+    """Remove a socket file that a dead process left behind. Refuse to touch anything else at that path."""
     try:
         mode = os.lstat(address.host).st_mode
     except FileNotFoundError:
@@ -77,6 +78,7 @@ def _clear_stale(address: Address) -> None:
 
 
 def _remove_own(path: str, own: os.stat_result) -> None:
+    """Remove our socket file, unless another process has since replaced it."""
     with suppress(OSError):
         if os.path.samestat(os.lstat(path), own):
             os.unlink(path)

@@ -1,4 +1,4 @@
-"""The forwarder on real sockets."""
+"""Runs a forwarder on real sockets, with a face for each connection that it accepts or dials."""
 
 import asyncio
 import logging
@@ -24,10 +24,10 @@ from iceflow.net.transport.connections import Dialer, Outbox, PacketConnection, 
 
 log = logging.getLogger("iceflow")
 
-_CONNECTIONS = 1000  # for each listening socket; full: a new connection is closed
+_CONNECTIONS = 1000  # for each listening socket; when full, a new connection is closed
 _ACCEPTS_PER_TURN = 64
-_PAUSE_SECONDS = 0.1
-_GREETING_SECONDS = 1.0  # on UDP, where nothing tells us that the other end has restarted
+_ACCEPT_PAUSE_SECONDS = 0.1
+_GREETING_SECONDS = 1.0  # a greeting over UDP is repeated, since nothing shows that the other end has restarted
 
 
 async def serve(
@@ -38,10 +38,11 @@ async def serve(
     ready: Callable[[], object] | None = None,
     limits: Limits | None = None,
 ) -> None:
-    """Forward until cancelled. Bad arguments and addresses that cannot be bound raise `ConfigError`.
+    """Run a forwarder until it is cancelled. Bad arguments and addresses that cannot be bound raise `ConfigError`.
 
-    `listen` holds URIs, or listening sockets, which stay the caller's: they are neither closed nor unlinked.
-    A route is "PREFIX=URI" or (prefix, URI). `ready` is called once clients can connect.
+    `listen` holds URIs or listening sockets. Such sockets stay the caller's: they are neither closed nor unlinked. A
+    route is "PREFIX=URI" or (prefix, URI). The prefixes in `multicast` get the multicast strategy. `ready` is called
+    once clients can connect.
     """
     places = [place if isinstance(place, socket.socket) else parse_uri(place, udp=True) for place in listen]
     static = [_parse_route(route) for route in routes]
@@ -49,11 +50,9 @@ async def serve(
     forwarder = Forwarder(LoopClock(), Random(), limits)
     with ExitStack() as cleanup:
         sockets = []
-        for place in places:
-            sockets += (
-                await bind(place, cleanup) if isinstance(place, Address) else [cleanup.enter_context(place.dup())]
-            )
-        server = _Server(forwarder, sockets)
+        for at in places:
+            sockets += await bind(at, cleanup) if isinstance(at, Address) else [cleanup.enter_context(at.dup())]
+        server = _SocketServer(forwarder, sockets)
         cleanup.callback(server.close)
         for prefix in flooded:
             forwarder.choices.put(prefix, forwarder.strategies["multicast"])
@@ -85,8 +84,8 @@ def _parse_route(route: str | tuple[str | Name, str]) -> tuple[Name, Address]:
     return _parse_prefix(route[0]), parse_uri(route[1], udp=True)
 
 
-class _Server:
-    """Gives the forwarder a face for each connection, accepted or dialled."""
+class _SocketServer:
+    """Gives the forwarder a face for each connection, whether accepted or dialled."""
 
     def __init__(self, forwarder: Forwarder, sockets: list[socket.socket]) -> None:
         self._forwarder = forwarder
@@ -98,7 +97,7 @@ class _Server:
         for listener in self._connections:
             listener.setblocking(False)
             self._watch(listener)
-        forwarder.dial = self.dial
+        forwarder.management.dial = self.dial
 
     def close(self) -> None:
         self._closed = True
@@ -109,7 +108,7 @@ class _Server:
             channel.close()
 
     def dial(self, address: Address, *, greet: bool = False) -> Face:
-        """A permanent face, which is down until it has connected."""
+        """Return a permanent face to `address`. The face is down until it has connected."""
         forwarder = self._forwarder
         face = forwarder.add_face(Face(str(address), local=False, permanent=True))
         face.up = False
@@ -130,6 +129,7 @@ class _Server:
         return face
 
     async def _keep_udp(self, face: Face, address: Address, greet: bool) -> None:
+        """Bring a UDP face up as soon as its address can be reached, and then keep greeting the other end."""
         task, warned = asyncio.current_task(), False
         while not face.up:
             try:
@@ -149,7 +149,10 @@ class _Server:
             delay = min(2 * delay, _GREETING_SECONDS)
 
     def _channel_to(self, family: int, remote: Any) -> UdpChannel:
-        """A listening channel if one can reach `remote`, so that two ends that dial each other share one face."""
+        """Return a channel that can reach `remote`.
+
+        A listening channel is preferred, so that two forwarders that dial each other share one face.
+        """
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(remote)  # sends nothing; the kernel only picks a source address
             source = probe.getsockname()
@@ -170,10 +173,11 @@ class _Server:
                 sock, remote = listener.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
-            except OSError as error:  # out of descriptors: the connection stays queued, and would wake us for ever
+            # Out of descriptors. The connection stays queued and would wake the loop for ever, so pause.
+            except OSError as error:
                 self._forwarder.drops.count("cannot accept", detail=explain(error))
                 self._loop.remove_reader(listener.fileno())
-                self._loop.call_later(_PAUSE_SECONDS, self._watch, listener)
+                self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._watch, listener)
                 return
             if self._connections[listener] < _CONNECTIONS:
                 self._admit(listener, sock, remote)

@@ -1,4 +1,4 @@
-"""The faces of one UDP socket."""
+"""Faces over UDP. One socket carries many faces, which are told apart by their remote addresses."""
 
 import asyncio
 import contextlib
@@ -7,21 +7,21 @@ from collections import Counter, OrderedDict, deque
 from functools import partial
 from typing import Any
 
-from iceflow.forwarder.core import Forwarder
 from iceflow.forwarder.faces import Face
+from iceflow.forwarder.pipelines import Pipelines
 from iceflow.forwarder.sockets.fragments import Fragmenter, Reassembler
 from iceflow.model.errors import Malformed
 from iceflow.net.transport.address import Address
 from iceflow.net.transport.connections import explain
 
-_BUFFER_BYTES = 4 << 20  # asked of the kernel for arriving datagrams; it may grant less
-_QUEUE_BYTES = 1 << 20  # full: whole packets are dropped
+_BUFFER_BYTES = 4 << 20  # the receive buffer to ask for; the kernel may grant less
+_QUEUE_BYTES = 1 << 20  # when full, whole packets are dropped
 _DATAGRAMS_PER_TURN = 128
-_CALLERS = 256  # faces that others opened; full: the host that has most loses its quietest
+_ACCEPTED_FACES = 256  # faces that others opened; when full, the host with the most loses its quietest one
 _IDLE_SECONDS = 600.0
 
 
-class _Queue:
+class _DatagramQueue:
     """Datagrams that the kernel had no room for. Its length is in bytes."""
 
     def __init__(self) -> None:
@@ -33,9 +33,9 @@ class _Queue:
 
 
 class UdpChannel:
-    """One face for each remote address. Only if `listening` does a datagram from a new address open one."""
+    """A UDP socket and its faces. If it is `listening`, a datagram from a new address opens a face."""
 
-    def __init__(self, forwarder: Forwarder, sock: socket.socket, *, listening: bool) -> None:
+    def __init__(self, forwarder: Pipelines, sock: socket.socket, *, listening: bool) -> None:
         sock.setblocking(False)
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
@@ -44,9 +44,9 @@ class UdpChannel:
         self._listening = listening
         self._loop = asyncio.get_running_loop()
         self._faces: dict[Any, Face] = {}
-        self._heard: OrderedDict[Face, float] = OrderedDict()
+        self._last_heard: OrderedDict[Face, float] = OrderedDict()
         self._reassembler = Reassembler()
-        self._queue = _Queue()
+        self._queue = _DatagramQueue()
         self._uri = str(Address("udp", *sock.getsockname()[:2]))
         self._loop.add_reader(sock.fileno(), self._read)
         self._timer = self._loop.call_later(_IDLE_SECONDS, self._close_idle)
@@ -58,7 +58,7 @@ class UdpChannel:
         self.socket.close()
 
     def attach(self, face: Face, remote: Any) -> None:
-        """Make `face` the one for `remote`, in place of any that `remote` opened."""
+        """Make `face` the face for the address `remote`, and close any face that `remote` itself had opened."""
         if remote in self._faces and not self._faces[remote].permanent:
             self._forwarder.remove_face(self._faces[remote])
         self._faces[remote] = face
@@ -68,7 +68,7 @@ class UdpChannel:
         face.hang_up = partial(self._detach, face, remote)
 
     def _detach(self, face: Face, remote: Any) -> None:
-        self._heard.pop(face, None)
+        self._last_heard.pop(face, None)
         if self._faces.get(remote) is face:
             del self._faces[remote]
         if not self._listening:
@@ -87,7 +87,7 @@ class UdpChannel:
                 queue.size += len(datagram)
 
     def _write(self, datagram: bytes, remote: Any) -> bool:
-        """False if it should be tried again."""
+        """Try to send a datagram. Return False if the kernel has no room for it yet."""
         try:
             self.socket.sendto(datagram, remote)
         except BlockingIOError:
@@ -121,25 +121,25 @@ class UdpChannel:
             if frame:
                 face = self._faces.get(remote) or self._open(remote)
                 if not face.permanent:
-                    self._heard[face] = now
-                    self._heard.move_to_end(face)
+                    self._last_heard[face] = now
+                    self._last_heard.move_to_end(face)
                 forwarder.receive(face, frame)
 
     def _open(self, remote: Any) -> Face:
-        if len(self._heard) >= _CALLERS:
+        if len(self._last_heard) >= _ACCEPTED_FACES:
             self._forwarder.remove_face(self._most_dispensable())
         face = self._forwarder.add_face(Face(str(Address("udp", *remote[:2])), local=False))
         self.attach(face, remote)
         return face
 
     def _most_dispensable(self) -> Face:
-        """A host that sends from many ports must not close the faces of other hosts, and with them their routes."""
-        hosts = {face: remote[0] for remote, face in self._faces.items() if face in self._heard}
+        """Choose a face to close, so that a host that sends from many ports cannot displace other hosts' faces."""
+        hosts = {face: remote[0] for remote, face in self._faces.items() if face in self._last_heard}
         counts = Counter(hosts.values())
-        return max(self._heard, key=lambda face: counts[hosts[face]])
+        return max(self._last_heard, key=lambda face: counts[hosts[face]])
 
     def _close_idle(self) -> None:
-        for face, heard in list(self._heard.items()):
+        for face, heard in list(self._last_heard.items()):
             if heard < self._forwarder.clock.now() - _IDLE_SECONDS:
                 self._forwarder.remove_face(face)
         self._timer = self._loop.call_later(_IDLE_SECONDS, self._close_idle)

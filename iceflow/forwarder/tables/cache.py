@@ -1,4 +1,8 @@
-"""The content store."""
+"""The content store, which is the forwarder's cache of Data packets.
+
+A packet is fresh for the FreshnessPeriod that its producer gave it. A stale packet stays in the cache, but no longer
+answers an Interest that has the MustBeFresh flag.
+"""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -7,25 +11,26 @@ from hashlib import sha256
 from iceflow.net.packets.name import IMPLICIT_DIGEST_HEADER, Name
 from iceflow.net.packets.packet import Data, Interest
 
-_OVERHEAD_BYTES = 1024  # for each packet: more than the tables need, so that the sorted indexes stay short
+_OVERHEAD_BYTES = 1024  # charged for each packet; it is more than the true cost, to keep the sorted indexes short
 
 
 def full_name(name: Name, wire: bytes) -> Name:
+    """Return the name followed by the packet's implicit digest. Such a name identifies exactly one packet."""
     return name + IMPLICIT_DIGEST_HEADER + sha256(wire).digest()
 
 
 class ContentStore:
-    """The latest packet of each name. When it is full, the one used longest ago goes.
+    """Holds the latest packet of each name, and evicts the least recently used one when it is full.
 
-    Bytewise order of names is NDN's canonical order, so the names under a prefix are a run in a sorted list.
+    The bytewise order of names is NDN's canonical order, so the names under a prefix are neighbours in a sorted list.
     """
 
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self.bytes = self.hits = self.misses = 0
         self._packets: OrderedDict[Name, tuple[bytes, float]] = OrderedDict()  # with the time that it goes stale
-        self._fresh: list[Name] = []  # every fresh name, and stale ones that no look-up has met yet
-        self._names: list[Name] | None = None  # all names; kept only once a look-up has needed them
+        self._fresh: list[Name] = []  # sorted; a name that has gone stale is removed when a look-up meets it
+        self._names: list[Name] | None = None  # all names, sorted; built when a look-up first needs it
 
     def __len__(self) -> int:
         return len(self._packets)
@@ -51,7 +56,7 @@ class ContentStore:
         name = interest.name
         exact = interest.has_implicit_digest
         if exact:
-            name = name[:-34]
+            name = name[:-34]  # without the digest component
         elif interest.can_be_prefix:
             name = self._first_under(name, interest.must_be_fresh, now)
         found = self._packets.get(name)
@@ -67,7 +72,7 @@ class ContentStore:
         return found[0]
 
     def _first_under(self, prefix: Name, fresh: bool, now: float) -> Name:
-        """The first name that matches, or else `prefix` itself."""
+        """Return the first cached name under `prefix`, or `prefix` itself if there is none."""
         names = self._fresh if fresh else self._all_names()
         start = at = bisect_left(names, prefix)
         while fresh and at < len(names) and names[at].startswith(prefix) and self._packets[names[at]][1] <= now:

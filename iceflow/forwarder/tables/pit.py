@@ -1,7 +1,14 @@
-"""The pending Interest table and the dead nonce list."""
+"""The pending Interest table (PIT), which remembers who is waiting for which name.
 
+Packets carry no addresses, so the PIT is how Data finds its way back. An entry has an in-record for each face that
+asked, and an out-record for each face that the Interest was sent to. Many consumers of one name share an entry, and so
+share one Data packet.
+
+Each Interest carries a random nonce. An Interest that arrives with a known name and nonce has travelled in a loop.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.tables.cache import full_name
@@ -9,14 +16,11 @@ from iceflow.net.packets.name import Name
 from iceflow.net.packets.packet import Data, Interest
 from iceflow.net.packets.prefixes import PrefixTable
 
-if TYPE_CHECKING:
-    from iceflow.forwarder.strategy import Strategy
-
 _LONGEST_LIFETIME_MS = 3_600_000
-_RECORD_BYTES = 1200  # what an in-record and its share of an entry take, besides two copies of the packet
-_RESERVED_BYTES = 128 << 10  # what a face may have pending however full the table is
+_RECORD_BYTES = 1200  # the memory of an in-record and its share of an entry, besides two copies of the packet
+_RESERVED_BYTES = 128 << 10  # a face may have this much pending however full the table is
 _DEAD_SECONDS = 6.0
-_DEAD_NONCES = 32768  # in each of two generations; full: the older one is forgotten early
+_DEAD_NONCES = 32768  # in each of two generations; when one is full, the older one is forgotten early
 
 
 class InRecord:
@@ -34,7 +38,7 @@ class InRecord:
 
 
 class OutRecord:
-    """The latest Interest sent to one upstream face, which is spared a repeat for `hold` seconds."""
+    """The latest Interest that was sent to one upstream face. Repeats are held back for `hold` seconds after it."""
 
     __slots__ = ("expires", "hold", "nack", "nonce", "sent")
 
@@ -43,44 +47,50 @@ class OutRecord:
         self.sent = sent
         self.expires = expires
         self.hold = hold
-        self.nack: int | None = None
+        self.nack: int | None = None  # the reason, if the face has sent a Nack
 
 
 class PitEntry:
-    """All Interests of one name, CanBePrefix and MustBeFresh. It lasts as long as its latest in-record."""
+    """All Interests with the same name, CanBePrefix and MustBeFresh. It expires when its last in-record does."""
 
-    __slots__ = ("can_be_prefix", "expires", "ins", "must_be_fresh", "name", "outs", "strategy")
+    __slots__ = ("can_be_prefix", "expires", "ins", "must_be_fresh", "name", "outs", "strategy_name")
 
-    def __init__(self, interest: Interest, strategy: "Strategy") -> None:
+    def __init__(self, interest: Interest) -> None:
         self.name = interest.name
         self.can_be_prefix = interest.can_be_prefix
         self.must_be_fresh = interest.must_be_fresh
-        self.strategy = strategy
+        self.strategy_name = ""  # of the strategy that was in force when the latest Interest arrived
         self.expires = 0.0
         self.ins: dict[Face, InRecord] = {}
         self.outs: dict[Face, OutRecord] = {}
 
     def has_looped(self, face: Face, nonce: bytes | None) -> bool:
-        """Whether the nonce is known, other than as a repeat on the face that first brought it."""
+        """Return whether the nonce has been seen. A repeat on the face that first brought it does not count."""
         faces = [record.face for record in self.ins.values() if record.interest.nonce == nonce]
         return face not in faces if faces else any(out.nonce == nonce for out in self.outs.values())
 
+    def is_renewed_by(self, face: Face, interest: Interest) -> bool:
+        """Return whether the Interest would replace an in-record, and take no more memory than that one."""
+        return face in self.ins and len(interest.wire) <= len(self.ins[face].interest.wire)
+
     def awaited(self, now: float) -> list[Face]:
-        """The upstream faces that may still answer."""
+        """Return the upstream faces that may still answer."""
         return [face for face, out in self.outs.items() if out.nack is None and out.expires > now and face.up]
 
 
 class Pit:
-    """Expired entries stay until they are met or swept, so whoever uses one checks its times."""
+    """The table itself. Expired entries stay until the forwarder removes them, so callers must check `expires`."""
 
     def __init__(self, face_bytes: int, total_bytes: int) -> None:
         self.bytes = 0
         self._face_bytes = face_bytes
         self._total_bytes = total_bytes
-        self._exact: tuple[dict[Name, PitEntry], ...] = ({}, {})  # by MustBeFresh
+        self._exact: tuple[dict[Name, PitEntry], ...] = ({}, {})  # indexed by MustBeFresh, as is `_prefixed`
         self._prefixed: tuple[PrefixTable[PitEntry], ...] = (PrefixTable(), PrefixTable())
-        self._tables = (self._exact, tuple(table.entries for table in self._prefixed))  # by CanBePrefix
-        self._with_digest: set[PitEntry] = set()
+        self._tables = (self._exact, tuple(table.entries for table in self._prefixed))  # indexed by CanBePrefix
+        self._with_digest: set[PitEntry] = set()  # while there is none, arriving Data need not be hashed
+        self._entries_of: defaultdict[Face, dict[PitEntry, None]] = defaultdict(dict)  # where a face has in-records
+        self._bytes_of: defaultdict[Face, int] = defaultdict(int)
 
     def __len__(self) -> int:
         return sum(len(table) for tables in self._tables for table in tables)
@@ -91,12 +101,21 @@ class Pit:
     def find(self, interest: Interest) -> PitEntry | None:
         return self._tables[interest.can_be_prefix][interest.must_be_fresh].get(interest.name)
 
+    def entries_of(self, face: Face) -> list[PitEntry]:
+        """Return the entries in which the face has an in-record."""
+        return list(self._entries_of.get(face, ()))
+
+    def forget_face(self, face: Face) -> None:
+        """Drop the accounts of a face that has no in-records left."""
+        self._entries_of.pop(face, None)
+        self._bytes_of.pop(face, None)
+
     def has_room(self, face: Face) -> bool:
-        used = face.pending_bytes
+        used = self._bytes_of[face]
         return used < _RESERVED_BYTES or (used < self._face_bytes and self.bytes < self._total_bytes)
 
-    def insert(self, interest: Interest, strategy: "Strategy") -> PitEntry:
-        entry = PitEntry(interest, strategy)
+    def insert(self, interest: Interest) -> PitEntry:
+        entry = PitEntry(interest)
         if interest.has_implicit_digest:
             self._with_digest.add(entry)
         if entry.can_be_prefix:
@@ -112,21 +131,21 @@ class Pit:
         entry.ins[face] = record
         if record.expires > entry.expires:
             entry.expires = record.expires
-        face.pending[entry] = None
-        face.pending_bytes += record.bytes
+        self._entries_of[face][entry] = None
+        self._bytes_of[face] += record.bytes
         self.bytes += record.bytes
 
     def remove_record(self, entry: PitEntry, face: Face) -> None:
         size = entry.ins.pop(face).bytes
-        del face.pending[entry]
-        face.pending_bytes -= size
+        del self._entries_of[face][entry]
+        self._bytes_of[face] -= size
         self.bytes -= size
         entry.expires = max([record.expires for record in entry.ins.values()], default=0.0)
 
     def remove(self, entry: PitEntry) -> None:
         for face, record in entry.ins.items():
-            del face.pending[entry]
-            face.pending_bytes -= record.bytes
+            del self._entries_of[face][entry]
+            self._bytes_of[face] -= record.bytes
             self.bytes -= record.bytes
         self._with_digest.discard(entry)
         if entry.can_be_prefix:
@@ -135,7 +154,7 @@ class Pit:
             del self._exact[entry.must_be_fresh][entry.name]
 
     def matching(self, data: Data) -> list[PitEntry]:
-        """The entries that `data` satisfies. Freshness is a matter for caches only."""
+        """Return the entries that `data` satisfies. MustBeFresh restricts only answers from a cache."""
         name = full_name(data.name, data.wire) if self._with_digest else data.name
         found = []
         for table in self._exact:
@@ -150,25 +169,25 @@ class Pit:
 
 
 class DeadNonces:
-    """Remembers Interests that have left the PIT for 6 to 12 s, in case a copy is still going round."""
+    """Remembers the nonces of Interests for 6 to 12 s after they left the PIT, in case a copy is still looping."""
 
     def __init__(self) -> None:
         self._new: set[int] = set()
         self._old: set[int] = set()
-        self._turn = 0.0
+        self._next_rotation = 0.0
 
     def add(self, name: Name, nonce: bytes | None, now: float) -> None:
-        if now >= self._turn or len(self._new) >= _DEAD_NONCES:
+        if now >= self._next_rotation or len(self._new) >= _DEAD_NONCES:
             self._rotate(now)
         self._new.add(hash((name, nonce)))
 
     def has(self, name: Name, nonce: bytes | None, now: float) -> bool:
-        if now >= self._turn:
+        if now >= self._next_rotation:
             self._rotate(now)
         key = hash((name, nonce))
         return key in self._new or key in self._old
 
     def _rotate(self, now: float) -> None:
-        self._old = self._new if now < self._turn + _DEAD_SECONDS else set()
+        self._old = self._new if now < self._next_rotation + _DEAD_SECONDS else set()
         self._new = set()
-        self._turn = now + _DEAD_SECONDS
+        self._next_rotation = now + _DEAD_SECONDS

@@ -1,4 +1,8 @@
-"""The RIB, and the FIB that follows from it."""
+"""The routing tables, which say on which faces the producers of a prefix can be reached.
+
+The routing information base (RIB) holds the routes as they were registered. The forwarding information base (FIB) is
+derived from it, and gives the next hops of a prefix, including those that it inherits from shorter prefixes.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,16 +15,22 @@ from iceflow.net.packets.packet import Interest
 from iceflow.net.packets.prefixes import PrefixTable
 from iceflow.net.transport.commands import CAPTURE, CHILD_INHERIT
 
-APPLICATION, NEIGHBOUR, STATIC = 0, 65, 255  # origins; NFD calls them app, client and static
-STATIC_COST = 100  # above an application's own registration, which costs 0
+APPLICATION, NEIGHBOUR, STATIC = 0, 65, 255  # who made a route; NFD calls these origins app, client and static
+STATIC_COST = 100  # higher than the cost of an application's own route, which is 0
 
-_ROUTES = 16384  # full: a new route is refused
-_ROUTES_PER_FACE = 4096  # the same
-_REMEMBERED_HINTS = 256  # full: all are forgotten
+_ROUTES = 16384  # when full, a new route is refused
+_ROUTES_PER_FACE = 4096  # likewise
+_REMEMBERED_HINTS = 256  # when full, the cache of look-ups by forwarding hint is cleared
 
 
 @dataclass(eq=False)
 class Route:
+    """States that Interests under `prefix` may be sent to `face`.
+
+    With the flag CHILD_INHERIT it also applies under longer prefixes that have routes of their own. The flag CAPTURE
+    stops this prefix from inheriting the routes of shorter ones.
+    """
+
     prefix: Name
     face: Face
     origin: int = APPLICATION
@@ -31,7 +41,7 @@ class Route:
 
 
 class Routes:
-    """Next hops are worked out when they are first needed, and forgotten at any change."""
+    """The RIB. FIB entries are computed when they are first needed, and discarded whenever anything changes."""
 
     def __init__(self, clock: Clock, on_change: Callable[[], None]) -> None:
         self.rib: PrefixTable[list[Route]] = PrefixTable()
@@ -43,7 +53,7 @@ class Routes:
         self._by_hint: dict[Name, list[Face]] = {}
 
     def add(self, route: Route) -> bool:
-        """Add the route, or replace the one of the same prefix, face and origin. False if there is no room."""
+        """Add a route, replacing any with the same prefix, face and origin. Return False if the table is full."""
         self.remove(route.prefix, route.face, route.origin)
         own = self._of_face.setdefault(route.face, {})
         if self._count >= _ROUTES or len(own) >= _ROUTES_PER_FACE:
@@ -78,13 +88,13 @@ class Routes:
         return list(self._of_face.get(face, {}).values())
 
     def changed(self) -> None:
-        """Call this too when a face's `up` or `peer` changes."""
+        """Discard the computed next hops. This must also be called when a face's `up` or `peer` changes."""
         self._by_prefix.clear()
         self._by_hint.clear()
         self._on_change()
 
     def costs(self, prefix: Name) -> list[tuple[Face, int]]:
-        """The FIB entry of a prefix in the RIB, the cheapest first. For each face, the nearest route counts."""
+        """Return the FIB entry of a prefix in the RIB, cheapest first. Each face's longest prefix gives its cost."""
         found: dict[Face, int] = {}
         for routes in reversed(list(self.rib.along(prefix))):
             for route in sorted(routes, key=lambda route: route.cost):
@@ -95,9 +105,9 @@ class Routes:
         return sorted(found.items(), key=lambda hop: hop[1])
 
     def next_hops(self, interest: Interest) -> list[Face]:
-        """The faces that are up, one for each peer, the cheapest first.
+        """Return the faces that lead to the Interest's producer and are up, one for each peer, cheapest first.
 
-        As in NFD, the first forwarding hint that has a route decides, and with hints the name is not looked up.
+        As in NFD, an Interest with forwarding hints is routed by the first hint that has a route, and not by its name.
         """
         if not interest.hints:
             return self._lookup(interest.name)

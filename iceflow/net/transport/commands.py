@@ -6,14 +6,16 @@ from hashlib import sha256
 from random import Random
 from typing import Self
 
-from iceflow.net.packets.name import PARAMETERS_DIGEST, Name, generic
+from iceflow.net.packets.name import PARAMETERS_DIGEST, Name, generic, version
 from iceflow.net.packets.packet import NAME
 from iceflow.net.packets.tlv import nni, tlv
 
 MANAGEMENT = generic("localhost") + generic("nfd")
 STRATEGIES = MANAGEMENT + generic("strategy")
+STRATEGY_VERSION = version(5)
+# TLV types
 CONTROL_RESPONSE, STATUS_CODE, STATUS_TEXT, CONTROL_PARAMETERS, STRATEGY, FLAGS = 101, 102, 103, 104, 107, 108
-CHILD_INHERIT, CAPTURE = 1, 2
+CHILD_INHERIT, CAPTURE = 1, 2  # the flags of a route
 
 _SIGNATURE_TYPE, _KEY_LOCATOR, _PARAMETERS, _NONCE, _TIME, _INFO, _VALUE = 27, 28, 36, 38, 40, 44, 46
 _HMAC_WITH_SHA256 = 4
