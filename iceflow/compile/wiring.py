@@ -120,6 +120,7 @@ class Wiring:
             follows=follows if given is None else None,
             built_in=type(actor).__module__.startswith(("iceflow.api.", "iceflow.operators.", "iceflow.programs.")),
             stored_options=_stored_options(actor),
+            named=name == given,
         )
         self.actors[name] = actor
         if given is not None:

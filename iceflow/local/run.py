@@ -29,6 +29,7 @@ from iceflow.node.live_page import ReportFile
 from iceflow.node.node import Settings
 from iceflow.runtime.actors.program import Program
 from iceflow.store import StateDirectory, disk
+from iceflow.store.layout import node_directory
 from iceflow.stream.protocol.names import app_prefix
 from iceflow.stream.pubsub.local_runs import SCRATCH_PREFIX, LocalRun, announce
 
@@ -64,8 +65,8 @@ def run_locally(
             stack.push(_say_that_nothing_is_kept)
         path = scratch[0] / "state" if state is None else Path(state).absolute()
         with no_forks:
-            stack.enter_context(StateDirectory(path, durable=state is not None))
-            run = RunState(path, prefix, program, workers, durable=state is not None)
+            directory = stack.enter_context(StateDirectory(path, durable=state is not None))
+            run = RunState(directory, prefix, program, workers, durable=state is not None)
         if run.final_report is not None:
             log.warning("the run in %s has finished already; to run the flow again, use a new state directory", state)
             log_losses(run.final_report)
@@ -117,7 +118,7 @@ def _launches(
         return Launch(
             program,
             Settings(run.app, node, offer, hosts, enrolled=True),
-            run.node_directory(node),
+            node_directory(run.path, node),
             keys[node],
             local_run.forwarder,
             durable=run.durable,

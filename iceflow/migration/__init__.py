@@ -1,21 +1,48 @@
 """Converting stored state of an earlier format, once, when it is opened. The engine knows only today's format.
 
-Each store is converted in one commit, so a crash leaves it whole in either the old format or the new one. The code
-for an old format is imported only when such a store is met.
+State is converted from the outside in: the directory of an `iceflow run`, then each node's directory, and then each
+instance's store when that instance starts. The conversion of a directory keeps these rules:
+
+1. It first checks that the state belongs to this flow and this input. State that is refused is not changed, so the
+   release that wrote it can still resume it.
+2. It then marks the directory as today's format, so that the earlier release refuses it from then on.
+3. Each later step is atomic and can be repeated. After a kill, the next start finishes the conversion.
+
+The code for an old format is imported only when such state is met.
 
 Internal: it may change in any release.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 from iceflow.model.graph import InstanceId
+from iceflow.net.packets.name import Name
 from iceflow.runtime.actors.program import Program
-from iceflow.store import Store
+from iceflow.store import StateDirectory, Store
 
 FORMAT_1_CHECKPOINT = b"m"  # only an instance's store of format 1 has this row
 
 
+def migrate_run(directory: StateDirectory, app: Name, program: Program, check_finished: Callable[[], None]) -> None:
+    """Convert the directory of an `iceflow run`. `check_finished` may refuse a run that has finished, by raising."""
+    if directory.needs_conversion:
+        from iceflow.migration.format_1.runs import convert_run
+
+        convert_run(directory, app, program, check_finished)
+
+
+def migrate_node(directory: StateDirectory, app: Name, node: str, program: Program) -> None:
+    """Convert a node's directory. The node's store must be closed."""
+    if directory.needs_conversion:
+        from iceflow.migration.format_1.nodes import check_node, convert_node
+
+        check_node(directory.path, app, node, program)
+        convert_node(directory, program)
+
+
 def migrate_instance_store(store: Store, program: Program, instance: InstanceId, directory: Path | None) -> None:
+    """Convert an instance's store, in one commit. `directory` holds the instance's other files."""
     if store.get(FORMAT_1_CHECKPOINT) is not None:
         from iceflow.migration.format_1.instances import convert
 

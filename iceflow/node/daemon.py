@@ -17,23 +17,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from iceflow.cluster.flowgraph.document import facts_of
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.io.node_signals import set_stop_event
-from iceflow.model.errors import ConfigError, FlowError, IceFlowError, StoreError
+from iceflow.migration import migrate_node
+from iceflow.model.errors import ConfigError, FlowError, IceFlowError
 from iceflow.model.graph import InstanceId
 from iceflow.monitor.health import log_losses
 from iceflow.net.security.keys import Keys
-from iceflow.node.files import INSTANCE_STORE, NODE_STORE, RUN_FILE, erase, instance_directory
 from iceflow.node.live_page import NodeReports
 from iceflow.node.node import Node, Settings
-from iceflow.node.stored_secrets import scrub_node
 from iceflow.node.waiting import WaitingLog
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.actors.worker import ThreadWorker
 from iceflow.runtime.callbacks.context import HostServices
 from iceflow.runtime.instance import InstanceResources
 from iceflow.store import StateDirectory, open_store
+from iceflow.store.layout import INSTANCE_STORE, NODE_STORE, RUN_FILE, erase, instance_directory
 from iceflow.stream.pubsub.local_runs import LocalRun
 from iceflow.stream.session import Session
 
@@ -107,14 +106,12 @@ class Daemon:
         ):
             for certificate in launch.certificates:
                 session.trust.learn(certificate)
-            scrub = partial(scrub_node, launch.state, facts_of(launch.program.graph), durable=launch.durable)
-            scrub()
+            migrate_node(directory, launch.settings.app, launch.settings.name, launch.program)
             store = open_store(launch.state / NODE_STORE, durable=launch.durable)
             with contextlib.closing(store):
                 identity = NodeIdentity.load(store)
                 launch.on_starting(identity.starts if identity else 0)
                 node = self.node = Node(launch.program, launch.settings, session.endpoint, session.trust, store, self)
-                directory.mark_as_current()  # only now: state that the node has refused stays as it was
                 waiting = WaitingLog(node, session.endpoint.clock)
                 reports = NodeReports(node, session, lambda: self.error)
                 serving = loop.create_task(reports.serve(launch.http)) if launch.http is not None else None
@@ -130,8 +127,6 @@ class Daemon:
                     self.report = node.report()
                     if not launch.settings.enrolled:  # `iceflow run` says it for all its nodes
                         log_losses(self.report)
-            if not isinstance(self.error, StoreError):
-                scrub()  # the failures that this start has dismissed are no longer in the flowgraph
         if self.error is not None:
             raise self.error
 

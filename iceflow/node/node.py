@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-from iceflow.cluster.flowgraph.document import GraphOutline, Offer, facts_of
+from iceflow.cluster.flowgraph.document import GraphOutline, Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.membership.endings import DONE, final_losses
 from iceflow.cluster.membership.hello import Hello
@@ -88,15 +88,15 @@ class Node:
         self._survey: Survey | None = None
         self._surveyed = settings.enrolled  # `iceflow run` collects the counts itself
         self._stopped = False
-        graph, facts = program.graph, facts_of(program.graph)
+        graph = program.graph
         identity = NodeIdentity.load(store)
         if identity is None and settings.enrolled:
             raise StoreError(
                 f"node {settings.name!r} has returned with an empty store, and the run cannot go on without what it "
                 f"had committed; put its directory back, or start afresh with a new state directory"
             )
-        self._identity = identity or NodeIdentity.new(settings.app, settings.name, facts, endpoint.random)
-        self._identity.check(settings.app, settings.name, facts)
+        self._identity = identity or NodeIdentity.new(settings.app, settings.name, graph, endpoint.random)
+        self._identity.resume_as(settings.app, settings.name, graph)
         if identity is None:
             with checking_only():  # a run may be under way, in which another node writes these sinks' files
                 self._check_listed()
@@ -245,11 +245,11 @@ class Node:
 
     def _join(self) -> None:
         identity, settings = self._identity, self.settings
-        assert identity.run is not None
+        assert identity.run is not None and identity.origin is not None
         identity.starts += 1
         if not self._commit():
             return
-        names = RunNames(settings.app, identity.run)
+        names = RunNames(settings.app, identity.run, identity.origin)
         self._network = network = RunNetwork(self._endpoint, self._registrar, self._trust, names)
         self._registrar.register(names.hint(settings.name), capture=True)
         self._registrar.register(names.node(settings.name))

@@ -11,7 +11,8 @@ from typing import NamedTuple, cast
 from iceflow.codec.messages import decode_row, encode
 from iceflow.migration import migrate_instance_store
 from iceflow.model.errors import ConfigError
-from iceflow.model.graph import ActorSpec, InstanceId, differences
+from iceflow.model.fingerprint import differences
+from iceflow.model.graph import ActorSpec, InstanceId
 from iceflow.model.input_digests import after_action
 from iceflow.model.tags import parse_tag
 from iceflow.runtime.actors.actor import Context

@@ -11,6 +11,7 @@ from typing import Any
 from iceflow.codec.keys.groups import group_owners, key_group
 from iceflow.codec.messages import dump
 from iceflow.model.errors import FlowError
+from iceflow.model.fingerprint import Fingerprint
 from iceflow.model.tags import Tag
 from iceflow.operators.basic import Operator
 from iceflow.programs.nested import Nested, Parcel
@@ -154,7 +155,7 @@ class ProgramWorker(Operator):
         while True:
             action = self._coroutine.resume()
             self._number += 1
-            facts = action.program.graph.facts() if action.program else None
+            facts = Fingerprint.of(action.program.graph).outline() if action.program else None
             self._fingerprint = hashlib.sha256(self._fingerprint + dump([action.kind, facts])).digest()[:8]
             begun = self._saved.get("begun", 0)
             if (self._number == begun and self._fingerprint != self._saved["fingerprint"]) or (

@@ -1,29 +1,34 @@
-"""A node's state directory: ours, private, of a format that we know, and used by one process at a time."""
+"""Opening a state directory: checking that it is IceFlow's and of a known format, making it private, and locking it."""
 
+import contextlib
 import fcntl
 import os
 import re
+import stat
 import time
 import weakref
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
 from iceflow.model.errors import ConfigError, StoreError
 from iceflow.store import disk
 from iceflow.store.mounts import refuse_network_file_system
-from iceflow.store.privacy import make_private
 
 FORMAT_VERSION = 2
 
-_FORMAT, _LOCK = "iceflow-format", "iceflow-lock"
+_FORMAT = "iceflow-format"  # this file holds the number of the directory's format
+_LOCK = "iceflow-lock"  # this file holds the pid of the process that has locked it
+_CONVERTING = "iceflow-converting"  # this file exists from the start of a conversion to its end
 _NO_CONTENT = {f"{_FORMAT}.new", _LOCK, "lost+found"}  # left by a crash during creation, or by mkfs
-_GLANCE_SECONDS = 0.1  # longer than `is_in_use` holds the lock
+_LOCK_RETRY_SECONDS = 0.1  # longer than `is_in_use` holds the lock
+_OTHER_USERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 class StateDirectory:
-    """Creates the directory if need be and holds its lock until `close` or the death of the process.
+    """A state directory, created if need be, and locked until `close` or the death of the process.
 
-    No process that this one starts or forks shares the lock, so none can keep it by outliving this one.
+    A process that this one starts or forks does not share the lock, so it cannot keep it by outliving this one.
     """
 
     def __init__(self, path: Path | str, *, durable: bool = True) -> None:
@@ -35,26 +40,36 @@ class StateDirectory:
                 raise ConfigError(f"{place} is a file, not a directory; keep the state in a new or empty directory")
         refuse_network_file_system(self.path)
         try:
-            disk.make_directories(self.path, durable=durable)
-            self._check_format()  # before the lock file is made, so that nothing is left in a stranger's directory
-            make_private(self.path)
-            self._take_lock()
-            if not self._check_format():
-                disk.replace_file(self.path / _FORMAT, b"%d\n" % FORMAT_VERSION, durable=durable)
-        except BaseException as error:
+            with self._explaining_errors():
+                disk.make_directories(self.path, durable=durable)
+                self._read_format()  # before the lock file is made, so that nothing is left in a stranger's directory
+                if not _has_other_uses(self.path):  # otherwise the state is private because each of its files is
+                    _make_private(self.path.resolve())
+                self._take_lock()
+                if (version := self._read_format()) is None:
+                    self._write_format(durable)
+                is_old = version not in (None, FORMAT_VERSION)
+                self.needs_conversion = is_old or (self.path / _CONVERTING).exists()
+        except BaseException:
             self.close()
-            if isinstance(error, OSError):
-                raise disk.unusable(self.path, error) from None
             raise
 
-    def mark_as_current(self) -> None:
-        """Call this before writing to a directory of an earlier format, so that earlier releases then refuse it."""
-        version = b"%d\n" % FORMAT_VERSION
-        try:
-            if (self.path / _FORMAT).read_bytes() != version:
-                disk.replace_file(self.path / _FORMAT, version, durable=True)
-        except OSError as error:
-            raise disk.unusable(self.path, error) from None
+    @contextlib.contextmanager
+    def converting(self, private: Iterable[str]) -> Iterator[None]:
+        """Enclose the conversion of this directory to today's format. Earlier releases refuse it from the start on.
+
+        Unless the block ends well, `needs_conversion` is still true at the next opening. `private` names the files and
+        directories in this one that must be closed to other users.
+        """
+        with self._explaining_errors():
+            disk.create_file(self.path / _CONVERTING)
+            disk.flush(self.path)
+            self._write_format(durable=True)
+            for name in (_FORMAT, _LOCK, *private):
+                _make_private(self.path / name)
+            yield
+            (self.path / _CONVERTING).unlink()
+        self.needs_conversion = False
 
     def close(self) -> None:
         lock, self._lock = self._lock, None
@@ -67,11 +82,18 @@ class StateDirectory:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise disk.unusable(self.path, error) from None
+
     def _take_lock(self) -> None:
         self._lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
-        if not _locks(self._lock, fcntl.LOCK_EX):
-            time.sleep(_GLANCE_SECONDS)
-        if not _locks(self._lock, fcntl.LOCK_EX):
+        if not _try_lock(self._lock, fcntl.LOCK_EX):
+            time.sleep(_LOCK_RETRY_SECONDS)
+        if not _try_lock(self._lock, fcntl.LOCK_EX):
             pid = os.pread(self._lock, 32, 0).strip()
             holder = f"pid {int(pid)}" if pid.isdigit() else "another process"
             raise StoreError(
@@ -79,8 +101,8 @@ class StateDirectory:
             )
         os.pwrite(self._lock, b"%-15d\n" % os.getpid(), 0)
 
-    def _check_format(self) -> bool:
-        """Whether the directory is already ours; False if it is empty."""
+    def _read_format(self) -> int | None:
+        """Return None if the directory is empty, and raise if it holds anything that this release cannot read."""
         names = set(os.listdir(self.path))
         if _FORMAT not in names:
             if others := names - _NO_CONTENT:
@@ -88,32 +110,54 @@ class StateDirectory:
                     f"{self.path} is not an IceFlow state directory, and is not empty (it holds {min(others)!r}); "
                     f"use a new or empty directory"
                 )
-            return False
+            return None
         found = re.fullmatch(rb"([1-9]\d{0,8})\s*", (self.path / _FORMAT).read_bytes())
         if not found:
             raise disk.damaged(self.path, f"its file {_FORMAT} holds no version number")
         if int(found[1]) > FORMAT_VERSION:
             raise disk.too_new(self.path, int(found[1]), FORMAT_VERSION)
-        return True
+        return int(found[1])
+
+    def _write_format(self, durable: bool) -> None:
+        disk.replace_file(self.path / _FORMAT, b"%d\n" % FORMAT_VERSION, durable=durable)
 
 
 def is_in_use(path: Path) -> bool:
-    """Whether some process has this state directory open. It changes nothing there."""
+    """Return whether some process has this state directory open, without changing anything in it."""
     try:
         with open(path / _LOCK, "rb") as lock:
-            return not _locks(lock.fileno(), fcntl.LOCK_SH)
+            return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
     except OSError as error:
         raise disk.unusable(path, error) from None
 
 
-def _locks(descriptor: int, kind: int) -> bool:
+def _try_lock(descriptor: int, kind: int) -> bool:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
+
+
+def _has_other_uses(directory: Path) -> bool:
+    """Whether the directory belongs to another user, is sticky like /tmp, or is the working directory."""
+    status = directory.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
+        return True
+    try:
+        return os.path.samestat(status, os.stat(os.curdir))
+    except PermissionError:  # a service may be started in a directory that its user cannot enter
+        return False
+
+
+def _make_private(path: Path) -> None:
+    """Take away all permissions of other users, unless `path` is missing or is a symbolic link."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # FAT and the like have one mode for all files
+        mode = path.lstat().st_mode
+        if mode & _OTHER_USERS and not stat.S_ISLNK(mode):
+            path.chmod(stat.S_IMODE(mode) & ~_OTHER_USERS)
 
 
 _opened: "weakref.WeakSet[StateDirectory]" = weakref.WeakSet()

@@ -6,7 +6,7 @@ from random import Random
 from typing import Any, Self
 
 from iceflow.api.flow import Flow
-from iceflow.cluster.flowgraph.document import Offer, facts_of
+from iceflow.cluster.flowgraph.document import Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.model.errors import ConfigError, FlowError
 from iceflow.model.graph import InstanceId
@@ -38,8 +38,8 @@ class Simulation:
         self._random = Random(0)
         self._stores: dict[InstanceId | None, MemoryStore] = defaultdict(MemoryStore)
         self._settings = Settings(app_prefix(flow.name), _NODE, Offer(tuple(program.graph.ids)), enrolled=True)
-        identity = NodeIdentity.new(self._settings.app, _NODE, facts_of(program.graph), self._random)
-        identity.run, identity.founder = draw_run(self.clock.wall(), self._random), _NODE
+        identity = NodeIdentity.new(self._settings.app, _NODE, program.graph, self._random)
+        identity.enter_run(draw_run(self.clock.wall(), self._random), _NODE)
         identity.commit(self._stores[None])
         self._process = self._start()
         self._report_at_restart: dict[str, Any] | None = None  # it stands in until the stores have been read again

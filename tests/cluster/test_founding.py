@@ -173,7 +173,7 @@ def test_silence_while_its_forwarder_is_down_makes_no_node_found_a_second_run():
     world.hosts["b"].forwarder.restart(down=10)
     world.start("a")
     assert finish(world) == DOUBLED
-    assert NodeIdentity.load(world.hosts["b"].store).founder == "a"
+    assert NodeIdentity.load(world.hosts["b"].store).coordinator == "a"
 
 
 def test_a_node_that_returns_with_an_older_copy_of_its_store_stops():
@@ -198,7 +198,7 @@ def test_a_node_that_has_seen_an_earlier_rival_sits_out_its_stall():
     world.run(5)
     link.heal()
     assert finish(world) == DOUBLED
-    assert NodeIdentity.load(world.hosts["b"].store).founder == "a"
+    assert NodeIdentity.load(world.hosts["b"].store).coordinator == "a"
 
 
 @pytest.mark.parametrize("seed", range(3))

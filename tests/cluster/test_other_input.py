@@ -53,19 +53,6 @@ def test_a_node_of_a_finished_run_refuses_other_options_and_other_items(other, w
     assert isinstance(world.hosts["b"].error, ConfigError) and words in str(world.hosts["b"].error)
 
 
-def test_nodes_that_stored_no_options_adopt_them():
-    world = two_hosts(halves(range(10)))
-    finish(world)
-    world.crash("b")
-    store = world.hosts["b"].store
-    identity = NodeIdentity.load(store)
-    facts, identity.facts = identity.facts, {key: fact for key, fact in identity.facts.items() if "option" not in key}
-    identity.commit(store)
-    world.start("b")
-    world.run(1)
-    assert NodeIdentity.load(store).facts == facts and not world.errors
-
-
 def test_every_node_has_published_a_drain_a_moment_after_it_is_over():
     flow = ice.Flow("drained")
     flow.source(Listed(endless=True), name="read").map(int, name="a").sink(Collect(), name="out")

@@ -6,7 +6,7 @@ import pytest
 
 from iceflow.config.target import load_draft, load_target
 from iceflow.model.errors import ConfigError
-from iceflow.model.graph import differences
+from iceflow.model.fingerprint import Fingerprint, differences
 from iceflow.model.options import Retain
 
 PARTS = """\
@@ -90,7 +90,7 @@ nodes:
 """)
     graph = target.program.graph
     assert (target.app, graph.dimensions) == ("/site/reach", {"query": 0, "path": (), "label": "7"})
-    assert [text for key, text in graph.facts().items() if key.startswith("edge")] == [
+    assert [text for key, text in Fingerprint.of(graph).outline().items() if key.startswith("edge")] == [
         "src.out -> join.left (keyed_partition)",
         "dedup.out -> join.right (partition, feedback)",
         "join.q -> dedup.in (partition)",
@@ -175,13 +175,13 @@ def test_enums_are_chosen_by_value_or_name():
 
 
 def test_nodes_whose_files_differ_are_told_in_which_argument():
-    ours, theirs = (load(step(f"with: {{count: {n}}}")).program.graph.facts() for n in (1, 2))
+    ours, theirs = (Fingerprint.of(load(step(f"with: {{count: {n}}}")).program.graph).facts() for n in (1, 2))
     assert differences(ours, theirs, "there") == "parameter step.count is 1 here and 2 there"
 
 
 def test_giving_a_parameter_its_default_changes_nothing():
     text = step("with: {count: '${n}'}") + "params: {n: 3}"
-    assert load(text).program.graph.facts() == load(text, n="3").program.graph.facts()
+    assert Fingerprint.of(load(text).program.graph).facts() == Fingerprint.of(load(text, n="3").program.graph).facts()
 
 
 def test_anchors_and_merges_work():

@@ -1,6 +1,5 @@
 """A state directory that meets other options or other input."""
 
-import json
 import subprocess
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import iceflow as ice
 from iceflow.model.errors import ConfigError, FlowError
-from iceflow.model.graph import differences
+from iceflow.model.fingerprint import differences
 
 
 @pytest.fixture(autouse=True)
@@ -33,19 +32,6 @@ def test_other_options_are_refused_by_step_and_name(finished):
     with pytest.raises(ConfigError, match="`epoch` of step 'read'"):
         grouped(epoch=lambda pair: 0)
     assert grouped(2**20) == [[1, [2, 3]]]
-
-
-def test_state_without_options_adopts_those_of_the_run_that_resumes_it(tmp_path):
-    with pytest.raises(FlowError):
-        grouped(check=int)
-    file = tmp_path / "state" / "run.json"
-    record = json.loads(file.read_text())
-    facts = {key: value for key, value in record["facts"].items() if "option" not in key}
-    file.write_text(json.dumps(record | {"format": 1, "facts": facts}))
-    grouped()
-    assert json.loads(file.read_text())["format"] == 2
-    with pytest.raises(ConfigError, match="memory_bytes"):
-        grouped("2MiB")
 
 
 def test_a_new_parameter_is_no_difference_while_it_is_unset():

@@ -1,6 +1,5 @@
 """Passwords and tokens, as seen from the command line: in state directories, output and reports."""
 
-import contextlib
 import json
 import subprocess
 import sys
@@ -9,9 +8,7 @@ from pathlib import Path
 import pytest
 
 import iceflow as ice
-from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.model.errors import FlowError
-from iceflow.store import open_store
 
 OLD, NEW = "made-up-word-1", "made-up-word-2"
 
@@ -96,25 +93,6 @@ def test_the_cause_of_a_skipped_record_has_no_secret():
     assert files_with_a_secret() == []
 
 
-@pytest.mark.parametrize("is_finished", [False, True])
-def test_secrets_that_an_earlier_release_stored_are_erased(is_finished):
-    if not is_finished:
-        Path("down").touch()
-    load(OLD)
-    Path("down").unlink(missing_ok=True)
-    in_clear = {"parameter url": repr(f"pg://etl:{OLD}@db.example/sales"), "parameter token": repr(OLD * 2000)}
-    record = json.loads(Path("state/run.json").read_text())
-    Path("state/run.json").write_text(json.dumps(record | {"facts": record["facts"] | in_clear}))
-    with contextlib.closing(open_store(Path("state/nodes/worker-1/node.db"), durable=False)) as store:
-        identity = NodeIdentity.load(store)
-        identity.facts |= in_clear
-        identity.commit(store)
-    assert load(NEW, host="other.example").returncode == 2
-    assert len(files_with_a_secret()) == 2
-    assert load(NEW).returncode == 0
-    assert files_with_a_secret() == []
-
-
 def test_a_secret_is_followed_through_the_references_of_a_config():
     Path("call.yaml").write_text(CONFIG)
     Path("call.py").write_text(ACTOR)
@@ -122,7 +100,7 @@ def test_a_secret_is_followed_through_the_references_of_a_config():
         done = iceflow("run", "call.yaml", "--state", "state", "-p", f"token=t-{word}", "-p", f"word={word}")
         assert done.returncode == 0, done.stderr
     assert files_with_a_secret() == []
-    assert json.loads(Path("state/run.json").read_text())["facts"]["parameter api.key"] == "'user_id'"
+    assert json.loads(Path("state/run.json").read_text())["fingerprint"]["parameters"]["api.key"] == "'user_id'"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import logging
 
 import pytest
 
-from iceflow.model.graph import differences
 from iceflow.model.secrets.facts import separate
 from iceflow.model.secrets.redaction import redact, redact_quoted, remember
 
@@ -78,15 +77,6 @@ def test_a_password_in_a_url_need_not_be_escaped(word):
 def test_secrets_are_found_inside_containers_and_objects():
     written = f"[Login(host='a', password='{WORD}'), {{'headers': {{'X-Api-Key': '{WORD}'}}, 'port': 1}}]"
     assert separate("databases", written)[0] == written.replace(WORD, "<hidden>")
-
-
-def test_facts_that_hold_a_password_are_compared_and_shown_without_it():
-    old = {"parameter token": repr(WORD), "parameter get.line": f"'use {WORD}'", "parameter url": f"'a://u:{WORD}@one'"}
-    new = {key: value.replace(WORD, "<hidden>") for key, value in old.items()}
-    assert differences(new, old, "there") == ""
-    assert differences(new | {"parameter url": "'a://u@one'"}, old, "there") == ""
-    found = differences(new | {"parameter url": "'a://u:<hidden>@two'"}, old, "there")
-    assert found == "parameter url is 'a://u:<hidden>@two' here and 'a://u:<hidden>@one' there"
 
 
 def test_a_password_that_is_a_plain_word_does_not_mangle_names():

@@ -155,7 +155,7 @@ def test_a_drained_coordinator_can_be_switched_off_and_its_successor_rescales():
     world = run.world
     assert run.carry_out("drain", "first") is None
     world.run(1)
-    assert not world.hosts["first"].disks and NodeIdentity.load(world.hosts["second"].store).founder == "second"
+    assert not world.hosts["first"].disks and NodeIdentity.load(world.hosts["second"].store).coordinator == "second"
     world.crash("first")
     del world.hosts["first"]
     world.add("late", Offer(spare=True), 1)

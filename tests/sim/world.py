@@ -21,7 +21,7 @@ from random import Random
 from zlib import crc32
 
 from iceflow.cluster.coordination.requests import AdminRequest, RequestSender
-from iceflow.cluster.flowgraph.document import Flowgraph, Offer, facts_of
+from iceflow.cluster.flowgraph.document import Flowgraph, Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.membership.revocations import revoke
 from iceflow.cluster.plan.placement import spread
@@ -253,7 +253,9 @@ class World:
         self.note(f"an admin wishes to {verb} {subject} {instances or ''}")
         self._connect_admin()
         outcome, stored = [], [NodeIdentity.load(host.store) for host in self.hosts.values()]
-        coordinator = max(filter(None, stored), key=lambda identity: (identity.term, bool(identity.founder))).founder
+        coordinator = max(
+            filter(None, stored), key=lambda identity: (identity.term, bool(identity.coordinator))
+        ).founder
         RequestSender(
             self.admin,
             self._admin_trust,
@@ -403,8 +405,8 @@ class World:
     def _enrol(self):
         run, coordinator = draw_run(self.clock.wall(), self.random), next(iter(self.hosts))
         for host in self.hosts.values():
-            identity = NodeIdentity.new(self.app, host.name, facts_of(self.graph), self.random)
-            identity.run, identity.founder = run, coordinator
+            identity = NodeIdentity.new(self.app, host.name, self.graph, self.random)
+            identity.enter_run(run, coordinator)
             identity.commit(host.store)
             self.committed(None, host.store, None)
 

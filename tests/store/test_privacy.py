@@ -57,6 +57,7 @@ def test_a_shared_directory_keeps_its_mode_and_old_state_in_it_becomes_private(t
     (tmp_path / "instances").mkdir()
     for name in ("iceflow-format", "node.db", "node.db-wal", "out.txt"):
         (tmp_path / name).write_text("1\n")
-    StateDirectory(tmp_path).close()
+    with StateDirectory(tmp_path) as directory, directory.converting(private=["instances", "node.db", "node.db-wal"]):
+        pass
     assert mode_of(tmp_path) == mode
     assert {path.name: mode_of(path) for path in tmp_path.iterdir() if mode_of(path) & 0o077} == {"out.txt": 0o666}

@@ -172,5 +172,5 @@ class RequestServer:
     ) -> bytes:
         version, settled = (founder.plan.version, founder.settled) if founder else (0, 0)
         reason = refused and refused[:_REASON_CHARACTERS]
-        verdict = RequestReply(self._identity.founder or "", version, settled, granted, reason)
+        verdict = RequestReply(self._identity.coordinator or "", version, settled, granted, reason)
         return self._network.trust.sign(name, write_message(**verdict._asdict(), encrypted_reason=encrypted_reason))

@@ -16,7 +16,6 @@ from typing import Any, Self
 
 from pycrdt import Doc, Map
 
-from iceflow.codec.keys.groups import KEY_GROUPS
 from iceflow.codec.messages import fits, read_message, write_message
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.model.graph import Graph, InstanceId
@@ -28,10 +27,6 @@ from iceflow.runtime.actors.problems import LossRow
 _STORE_CHARACTERS = 64
 _BY_INSTANCE = ("finished", "settled", "received")
 _EDGE = {"source": str, "output": str, "target": str, "input": str, "link": str, "feedback": bool}
-
-
-def facts_of(graph: Graph) -> dict[str, str]:
-    return graph.facts() | {"the number of key groups": str(KEY_GROUPS)} | graph.option_facts()
 
 
 def read_node(name: str) -> str:

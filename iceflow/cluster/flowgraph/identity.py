@@ -1,61 +1,82 @@
-"""What a node remembers of itself and its run."""
+"""The row in which a node stores who it is, which flow it runs, and what it knows of its run."""
 
-from dataclasses import dataclass, field
 from random import Random
 from typing import Self
 
-from iceflow.codec.messages import dump, load
+import msgspec
+
+from iceflow.codec.messages import Count, decode_row, encode
 from iceflow.model.errors import ConfigError
-from iceflow.model.graph import InstanceId, differences
+from iceflow.model.fingerprint import Fingerprint, differences
+from iceflow.model.graph import Graph, InstanceId
 from iceflow.net.packets.name import Name, to_uri
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
+from iceflow.stream.protocol.names import run_started_at
 
-_KEY = b"node"
+IDENTITY_KEY = b"node"
 
 
-@dataclass
-class NodeIdentity:
+class NodeIdentity(msgspec.Struct):
+    """What a node needs to rejoin its run after a restart.
+
+    The names of the fields are stored, so renaming one needs a migration.
+    """
+
     app: Name
     node: str
-    store: str
-    facts: dict[str, str]
-    run: int | None = None
-    founder: str | None = None
-    term: int = 1  # of that founder
-    starts: int = 0
-    published: int = 0  # how many states of the flowgraph this node has published
-    flowgraph: bytes | None = None
-    plan: bytes | None = None  # the latest that was verified
-    received: dict[InstanceId, int] = field(default_factory=dict)  # the generation in which each moved here
-    started: list[InstanceId] = field(default_factory=list)  # hosted instances whose stores hold a commit
-    move_keys: dict[str, tuple[int, bytes]] = field(default_factory=dict)  # by instance: its last move from here
+    store: str  # a random id of the state directory, which tells it from another one of a node with the same name
+    fingerprint: Fingerprint
+    run: Count | None = None  # the run's id, which is in all its names; None until the node has found or started one
+    # When the run first began, in Unix seconds. Timed epochs count from it, and MQTT client ids derive from it. It is
+    # stored apart from the id, so that state can be given a new id without changing either of those.
+    origin: float | None = None
+    coordinator: str | None = None
+    term: Count = 1  # of that coordinator
+    starts: Count = 0  # how often this node has joined the run
+    published: Count = 0  # how many states of the flowgraph this node has published
+    flowgraph: bytes | None = None  # this node's copy of the CRDT
+    plan: bytes | None = None  # the latest plan whose signature was verified
+    received: dict[InstanceId, Count] = {}  # for each instance that has moved here, the generation of its move
+    started: list[InstanceId] = []  # the instances on this node whose stores hold a commit
+    move_keys: dict[str, tuple[Count, bytes]] = {}  # by instance: the generation and key of its last move from here
 
     @classmethod
-    def new(cls, app: Name, node: str, facts: dict[str, str], random: Random) -> Self:
-        return cls(app, node, random.randbytes(8).hex(), facts)
+    def new(cls, app: Name, node: str, graph: Graph, random: Random) -> Self:
+        return cls(app, node, random.randbytes(8).hex(), Fingerprint.of(graph))
 
     @classmethod
     def load(cls, store: Store) -> Self | None:
-        row = store.get(_KEY)
-        if row is None:
-            return None
-        fields = load(row)
-        fields["received"] = {InstanceId(*instance): generation for instance, generation in fields["received"]}
-        fields["started"] = [InstanceId(*instance) for instance in fields["started"]]
-        return cls(**fields)
+        row = store.get(IDENTITY_KEY)
+        return None if row is None else decode_row(row, cls)
 
     def commit(self, store: Store) -> None:
         batch = WriteBatch()
-        batch.put(_KEY, dump(vars(self) | {"received": list(self.received.items())}))
+        batch.put(IDENTITY_KEY, encode(self))
         store.commit(batch)
 
-    def check(self, app: Name, node: str, facts: dict[str, str]) -> None:
-        """Refuse to continue this state as anything other than what it was, and adopt the facts that it lacks."""
-        ours = {"the application": to_uri(app), "the node's name": node} | facts
-        stored = {"the application": to_uri(self.app), "the node's name": self.node} | self.facts
-        if found := differences(ours, stored, "in the stored state"):
-            raise ConfigError(
-                f"the state directory belongs to another flow: {found}. Run it as it was, or use a new directory"
-            )
-        self.facts = facts
+    def enter_run(self, run: int, coordinator: str, origin: float | None = None) -> None:
+        """Become a member of a run. By default its origin is the time at which its id was drawn."""
+        self.run, self.coordinator = run, coordinator
+        self.origin = run_started_at(run) if origin is None else origin
+
+    def resume_as(self, app: Name, node: str, graph: Graph) -> None:
+        """Raise `ConfigError` unless this state belongs to the given node and flow. Then adopt its fingerprint.
+
+        The two may differ where that does no harm, such as in a new parameter that is left unset.
+        """
+        fingerprint = Fingerprint.of(graph)
+        ours = facts_of_node(app, node) | fingerprint.facts()
+        stored = facts_of_node(self.app, self.node) | self.fingerprint.facts()
+        require_same_flow("the state directory", ours, stored)
+        self.fingerprint = fingerprint
+
+
+def facts_of_node(app: Name, node: str) -> dict[str, str]:
+    return {"the application": to_uri(app), "the node's name": node}
+
+
+def require_same_flow(directory: object, ours: dict[str, str], stored: dict[str, str]) -> None:
+    """Raise `ConfigError` if the facts that are stored in `directory` are those of another flow."""
+    if found := differences(ours, stored, "in the stored state"):
+        raise ConfigError(f"{directory} belongs to another flow: {found}. Run it as it was, or use a new directory")

@@ -7,7 +7,7 @@ from iceflow.cluster.flowgraph.document import Flowgraph, Member, read_node
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.codec.messages import read_message, write_message
 from iceflow.model.errors import Malformed, StoreError
-from iceflow.model.graph import differences
+from iceflow.model.fingerprint import differences
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.documents import DocumentFetcher, DocumentServer
 from iceflow.net.packets.name import Name, digits, split, value_of
@@ -97,7 +97,7 @@ class Replica:
         identity = self._identity
         identity.published += 1
         if self.commit():
-            content = write_message(facts=identity.facts, flowgraph=identity.flowgraph)
+            content = write_message(facts=identity.fingerprint.facts(), flowgraph=identity.flowgraph)
             self._documents.add(self._prefix + digits(identity.published), content)
             self._sync.publish(self._prefix, identity.published)
 
@@ -134,7 +134,7 @@ class Replica:
         self._fetching[prefix] = ask_state(network.endpoint, network.trust, network.names, *writer, number, on_state)
 
     def _on_state(self, node: str, facts: dict[str, str], state: bytes) -> None:
-        if found := differences(self._identity.facts, facts, f"at node {node!r}"):
+        if found := differences(self._identity.fingerprint.facts(), facts, f"at node {node!r}"):
             raise Malformed(f"another graph: {found}")
         if self.flowgraph.merge(state):
             self._unsaved = True

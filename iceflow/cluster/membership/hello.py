@@ -142,8 +142,8 @@ class Hello:
             self._on_conflict(
                 FlowError(
                     f"two runs of this application have met: node {identity.node!r} is in the one that "
-                    f"{identity.founder!r} founded, and node {heard.node!r} in another that {heard.founder!r} founded. "
-                    f"Their results cannot be joined. Keep one, and give the other's nodes new state directories"
+                    f"{identity.coordinator!r} founded, and node {heard.node!r} in another that {heard.founder!r} "
+                    f"founded. Their results cannot be joined. Keep one, and give the other's nodes new state directories"
                 )
             )
 
@@ -164,7 +164,7 @@ class Hello:
             identity.node,
             self._trust.certificate,
             run=identity.run,
-            founder=identity.founder,
+            founder=identity.coordinator,
             term=identity.term,
             store=identity.store,
             published=identity.published,

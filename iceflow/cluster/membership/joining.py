@@ -10,7 +10,7 @@ from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.flowgraph.replica import ask_state
 from iceflow.cluster.membership.hello import Heard
 from iceflow.model.errors import ConfigError, IceFlowError, StoreError
-from iceflow.model.graph import differences
+from iceflow.model.fingerprint import differences
 from iceflow.net.fetching.documents import DocumentFetcher
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint
@@ -72,8 +72,8 @@ class RunJoiner:
             self._on_refused(error)
             return
         log.info("founding a run, as no other answered")
-        self._identity.run = draw_run(self._endpoint.clock.wall(), self._endpoint.random)
-        self._identity.founder = self._identity.node
+        run = draw_run(self._endpoint.clock.wall(), self._endpoint.random)
+        self._identity.enter_run(run, coordinator=self._identity.node)
         self._on_entered()
 
     def close(self) -> None:
@@ -83,12 +83,13 @@ class RunJoiner:
     def _on_state(self, heard: Heard, facts: dict[str, str], state: bytes) -> None:
         identity, flowgraph = self._identity, Flowgraph()
         flowgraph.merge(state)
-        if found := differences(identity.facts, facts, f"at node {heard.node!r}"):
+        if found := differences(identity.fingerprint.facts(), facts, f"at node {heard.node!r}"):
             self._on_refused(ConfigError(f"the run under way has another graph or other parameters: {found}"))
         elif identity.node in (heard.founder, *(member.node for member in flowgraph.members.values())):
             self._on_refused(name_taken(identity.node))
         else:
             log.info("joining the run that node %r founded", heard.founder)
-            identity.run, identity.founder, identity.term = heard.run, heard.founder, heard.term
+            identity.enter_run(heard.run, heard.founder)
+            identity.term = heard.term
             identity.flowgraph = state
             self._on_entered()

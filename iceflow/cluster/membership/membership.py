@@ -70,7 +70,7 @@ class Membership:
         identity, network = self._identity, self._network
         self._write_member()
         self.plans.sign_handover_again()
-        if identity.founder == identity.node and identity.term == 1:
+        if identity.coordinator == identity.node and identity.term == 1:
             self._replica.write("run", GraphOutline.of(self._graph).encode())
         answer_questions(network.endpoint, network.trust, network.names.find, (str,), self._where_is)
         RequestServer(network, identity, lambda: self.coordinator)
@@ -91,7 +91,7 @@ class Membership:
 
     @property
     def coordinator_node(self) -> str | None:
-        return self._identity.founder
+        return self._identity.coordinator
 
     @property
     def plan(self) -> Plan:
@@ -178,8 +178,8 @@ class Membership:
 
     def _obey(self) -> None:
         me, network = self._identity, self._network
-        if self.coordinator is not None and me.founder != me.node:
-            log.info("node %r is the founder from now on", me.founder)
+        if self.coordinator is not None and me.coordinator != me.node:
+            log.info("node %r is the founder from now on", me.coordinator)
             self._stop_founding()
             self.coordinator = self._autoscaler = None
         for instance, owner in self.plan.owners.items():

@@ -68,14 +68,14 @@ class Plans:
         """Accept the flowgraph's plan if it is newer, and the founder has signed it."""
         network, identity = self._network, self._identity
         signed = self._replica.flowgraph.plans.get(str(identity.term))
-        if signed is not None and signed != self._seen and identity.founder != identity.node:
+        if signed is not None and signed != self._seen and identity.coordinator != identity.node:
             self._seen = signed
             done = partial(self._on_verdict, identity.term)
             verify_plan(
                 network.trust,
                 network.endpoint.drops,
                 network.names,
-                identity.founder or "",
+                identity.coordinator or "",
                 identity.term,
                 signed,
                 done,
@@ -130,9 +130,13 @@ class Plans:
         identity, before = self._identity, self.current
         self.current, identity.plan = plan, plan.encode()
         if plan.successor is not None:
-            identity.founder, identity.term = plan.successor, identity.term + 1
+            identity.coordinator, identity.term = plan.successor, identity.term + 1
         if self._replica.commit():
             self._on_plan()
         # `iceflow status` reads the plan from any node, so a rescale or a drain must not wait for the next relay.
-        if identity.founder != identity.node and not self._closed and (plan.drained or plan.rescale or before.rescale):
+        if (
+            identity.coordinator != identity.node
+            and not self._closed
+            and (plan.drained or plan.rescale or before.rescale)
+        ):
             self._replica.publish()

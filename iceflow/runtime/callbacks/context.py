@@ -24,7 +24,7 @@ from iceflow.runtime.actors.worker import Worker
 from iceflow.runtime.callbacks.wake_ups import WakeUps
 from iceflow.runtime.progress.notifications import NotificationKind, PendingNotifications, is_due
 from iceflow.state.actor_state import State
-from iceflow.stream.protocol.names import RunNames, run_started_at
+from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.pubsub.local_runs import LocalRun
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class RunningContext:
         self.state = state
         self.resumed = False
         self.durable, self.directory, self.forwarder, self.keyed, self.local_run = host
-        self.started_at = run_started_at(names.run)
+        self.started_at = names.origin
         self.full = False
         self.allowance = math.inf
         self.on_error: str = graph.actors[self.name].on_error

@@ -1,6 +1,6 @@
 """An application's namespace. `docs/protocol.md` describes every name that is built here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import Literal, TypeAlias
 
@@ -83,6 +83,7 @@ class RunNames(AppNames):
     """The names of one run. No packet of another run matches any of them."""
 
     run: int
+    origin: float = field(default=0.0, compare=False)  # see `NodeIdentity.origin`; only the run's own nodes set it
 
     def object(self, producer: InstanceId, partition: int, number: int, tag: list[bytes]) -> Name:
         words = b"".join(map(generic, tag))

@@ -1,0 +1,130 @@
+"""A flow's fingerprint: everything about a flow that gives its stored state and its messages their meaning.
+
+A node stores the fingerprint, and resumes only a flow that matches it. All nodes of a run must have matching ones too.
+A step is known by its name, and an edge by its two ends. Neither is known by its position in the graph or by the name
+of one of IceFlow's classes (see `kinds.py`). The bodies of the flow's functions are not part of the fingerprint.
+
+Fingerprints are compared through their *facts*: pairs of a subject and its value, in words that a refusal can quote.
+The names of the structs' fields are stored, so renaming one needs a migration.
+"""
+
+from collections.abc import Mapping
+from typing import Self
+
+import msgspec
+
+from iceflow.model.graph import ActorSpec, Edge, Graph, Link
+from iceflow.model.options import MAX_INSTANCES
+from iceflow.model.secrets.facts import comparable
+
+PARAMETER = "parameter "  # the subject of a fact about a parameter begins with this
+
+_FUSED = " | "  # separates an actor's own kind from the kinds of the steps that are fused into it
+_UNSET = (None, "None", "'auto'")  # the values of a parameter that is absent, or is left to its default meaning
+_DIFFERENCES_SHOWN = 5
+
+
+class StepDescriptor(msgspec.Struct, frozen=True, tag_field="version", tag=1):
+    """What a step that runs as an actor stores, and how that is divided among its instances."""
+
+    kind: str
+    fused: tuple[str, ...]  # the kinds of the steps that run inside this one
+    instances: int
+    max_instances: int
+    options: dict[str, str]  # see `Actor.stored_options`
+    named: bool  # False if IceFlow made the name up, so that in a changed graph it may belong to another step
+
+    @classmethod
+    def of(cls, spec: ActorSpec) -> Self:
+        kind, *fused = spec.kind.split(_FUSED)
+        return cls(kind, tuple(fused), spec.instances, spec.max_instances, dict(spec.stored_options), spec.named)
+
+    def facts(self, name: str) -> dict[str, str]:
+        scales_to = f" to {self.max_instances}" if self.max_instances > self.instances else ""
+        return {
+            f"actor {name}": _FUSED.join((self.kind, *self.fused)),
+            f"instances of {name}": f"{self.instances}{scales_to}",
+        }
+
+
+class EdgeDescriptor(msgspec.Struct, frozen=True, tag_field="version", tag=1):
+    """An edge's two ends, and how records are sent along it."""
+
+    source: str
+    output: str
+    target: str
+    input: str
+    link: Link
+    feedback: bool
+    number: int  # from 0; stored manifests say with this number which edge their objects are for
+
+    @classmethod
+    def of(cls, edge: Edge, number: int) -> Self:
+        return cls(edge.source, edge.output, edge.target, edge.input, edge.link, edge.feedback, number)
+
+    @property
+    def ends(self) -> str:
+        return f"{self.source}.{self.output} -> {self.target}.{self.input}"
+
+    @property
+    def routing(self) -> str:
+        return f"{self.link}, feedback" if self.feedback else self.link
+
+
+class Fingerprint(msgspec.Struct, frozen=True):
+    """The fingerprint of one flow. It holds no passwords or tokens: compiling a flow has masked those."""
+
+    parameters: dict[str, str]  # the `repr` of each value
+    dimensions: str  # the `repr` of the tag dimensions and their defaults
+    steps: dict[str, StepDescriptor]
+    edges: list[EdgeDescriptor]
+    key_groups: int
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        steps = {name: StepDescriptor.of(spec) for name, spec in graph.actors.items()}
+        edges = [EdgeDescriptor.of(edge, number) for number, edge in enumerate(graph.edges)]
+        return cls(dict(graph.params), repr(dict(graph.dimensions)), steps, edges, key_groups=MAX_INSTANCES)
+
+    def facts(self) -> dict[str, str]:
+        """Return what two flows must agree on. Whether a step's name was given makes no difference to its state."""
+        facts = self._facts_of_steps()
+        for edge in self.edges:
+            subject, value = f"edge {edge.ends}", f"number {edge.number + 1} ({edge.routing})"
+            facts[subject] = f"{facts[subject]}, {value}" if subject in facts else value  # `a.merge(a)` has two
+        facts["the number of key groups"] = str(self.key_groups)
+        for name, step in self.steps.items():
+            facts |= {f"option `{option}` of step {name!r}": value for option, value in step.options.items()}
+        return facts
+
+    def outline(self) -> dict[str, str]:
+        """Describe the parameters and the graph, without options, in words that must never change.
+
+        A worker program stores a digest of the outlines of its actions, and a digest cannot be migrated.
+        """
+        edges = {f"edge {edge.number + 1}": f"{edge.ends} ({edge.routing})" for edge in self.edges}
+        return self._facts_of_steps() | edges
+
+    def _facts_of_steps(self) -> dict[str, str]:
+        facts = {PARAMETER + name: value for name, value in self.parameters.items()}
+        facts["tag dimensions"] = self.dimensions
+        for name, step in self.steps.items():
+            facts |= step.facts(name)
+        return facts
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str], there: str) -> str:
+    """Say how two sets of facts differ, or return "" if they agree. `there` says where `theirs` were found."""
+    found = [
+        f"{subject} is {ours.get(subject, 'absent')} here and {theirs.get(subject, 'absent')} {there}"
+        for subject in {**ours, **theirs}
+        if not _agree(subject, comparable(ours.get(subject)), comparable(theirs.get(subject)))
+    ]
+    not_shown = len(found) - _DIFFERENCES_SHOWN
+    return "; ".join(found[:_DIFFERENCES_SHOWN]) + (f"; and {not_shown} more" if not_shown > 0 else "")
+
+
+def _agree(subject: str, ours: str | None, theirs: str | None) -> bool:
+    """A flow may gain or lose a parameter, as long as that parameter is left unset."""
+    only_one_has_it = subject.startswith(PARAMETER) and None in (ours, theirs)
+    return ours == theirs or (only_one_has_it and ours in _UNSET and theirs in _UNSET)
