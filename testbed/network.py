@@ -8,16 +8,17 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from iceflow.model.errors import ConfigError, nearest
-from iceflow.net.packets.name import to_uri
-from iceflow.net.security.keys import Anchor
-from iceflow.stream.protocol.names import app_prefix
 from iceflow.testbed.backends.base import Backend, Plan
 from iceflow.testbed.backends.local import Local
 from iceflow.testbed.backends.mini_ndn import MiniNdn
 from iceflow.testbed.backends.netns import Netns
 from iceflow.testbed.processes import PYTHON, Helper, Process, Site, TestbedError, make_out, stop_all, uninterrupted
 from iceflow.testbed.topology import Topology
+
+from iceflow.model.errors import ConfigError, nearest
+from iceflow.net.packets.name import to_uri
+from iceflow.net.security.keys import Anchor
+from iceflow.stream.protocol.names import app_prefix
 
 _BACKENDS: dict[str, type[Backend]] = {backend.name: backend for backend in (MiniNdn, Netns, Local)}
 _ROUTINGS = ("static", "nlsr")

@@ -1,4 +1,4 @@
-"""The command line.
+"""The `iceflow` and `iceflow-node` command lines, built with click.
 
 Internal: it may change in any release.
 """

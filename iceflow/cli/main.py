@@ -1,4 +1,4 @@
-"""The `iceflow` and `iceflow-node` commands. To start at once, each command imports what it needs when it runs."""
+"""The entry points of `iceflow` and `iceflow-node`, which turn every failure into a message and an exit code."""
 
 import io
 import os
@@ -8,7 +8,6 @@ from typing import NoReturn
 
 import click
 
-from iceflow.cli import drain, graph, revoke, status, top
 from iceflow.cli.commands import admin, checking, forwarder, keys, node, run, testbed, watching
 from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.printable import harmless_message
@@ -17,28 +16,21 @@ from iceflow.model.secrets.redaction import redact_quoted, remember_parameters
 _version = click.version_option(package_name="iceflow", message="iceflow %(version)s")
 
 
-@click.group()
+_COMMANDS = [
+    *(run.run, node.node, forwarder.forwarder, keys.keys, testbed.testbed),
+    *(checking.check, checking.graph),
+    *(admin.scale, admin.drain, admin.revoke),
+    *(watching.status, watching.top, watching.tap),
+]
+
+
+@click.group(commands=_COMMANDS)
 @_version
 def cli() -> None:
     """Dataflow on Named Data Networking.
 
     To try it: iceflow run word-count -p input=FILE
     """
-
-
-cli.add_command(checking.check)
-cli.add_command(forwarder.forwarder)
-cli.add_command(graph.graph)
-cli.add_command(keys.keys)
-cli.add_command(node.node)
-cli.add_command(run.run)
-cli.add_command(admin.scale)
-cli.add_command(drain.drain)
-cli.add_command(revoke.revoke)
-cli.add_command(status.status)
-cli.add_command(watching.tap)
-cli.add_command(top.top)
-cli.add_command(testbed.testbed)
 
 
 def main() -> NoReturn:
@@ -57,7 +49,7 @@ def execute(command: click.Command, name: str, arguments: list[str]) -> int:
     except click.exceptions.Exit as done:
         return done.exit_code
     except click.ClickException as error:
-        _show(error, arguments)
+        _show_usage_error(error, arguments)
         if _may_be_a_parameter(error):
             click.echo("To set one of the target's parameters, write -p KEY=VALUE.", err=True)
         return error.exit_code
@@ -69,9 +61,9 @@ def execute(command: click.Command, name: str, arguments: list[str]) -> int:
     except BrokenPipeError:
         from iceflow.runtime.actors.failure import has_reader_left
 
-        if not has_reader_left():  # so it was some other pipe
+        if not has_reader_left():  # the broken pipe is not standard output
             raise
-    except SystemExit as error:  # no command ends in this way
+    except SystemExit as error:  # IceFlow's own commands never raise it
         code = redact_quoted(repr(error.code))
         click.echo(f"iceflow: the flow's code called sys.exit({code}) before the command was done", err=True)
         return 1
@@ -80,8 +72,11 @@ def execute(command: click.Command, name: str, arguments: list[str]) -> int:
     return 0
 
 
-def _show(error: click.ClickException, arguments: list[str]) -> None:
-    """A usage error quotes arguments, among which a password may be misplaced, as in `-p password= WORD`."""
+def _show_usage_error(error: click.ClickException, arguments: list[str]) -> None:
+    """Print the error with secrets masked.
+
+    A usage error quotes arguments, and one of them may be a misplaced password, as in `-p password= WORD`.
+    """
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=True):
         name, _, value = re.sub(r"^(--param=|-p(?=.+=))", "", argument).partition("=")
         remember_parameters({name: value or following, "": argument})
@@ -91,7 +86,10 @@ def _show(error: click.ClickException, arguments: list[str]) -> None:
 
 
 def _flush_standard_output() -> None:
-    """A reader that has left has all that it wants. That changes no exit code, and Python must not complain of it."""
+    """Flush standard output, and ignore that its reader may have closed it, as `head` does.
+
+    The descriptor is then pointed at /dev/null, or Python would complain when it flushes again at exit.
+    """
     try:
         if sys.stdout is not None:
             sys.stdout.flush()

@@ -1,7 +1,8 @@
-"""The arguments that several commands share."""
+"""The options and arguments that several commands share, as decorators."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,22 +14,14 @@ if TYPE_CHECKING:
     from iceflow.cluster.console import Console
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 PATH = click.Path(path_type=Path, readable=False)
 
 
-def target_options(command: F) -> F:
-    """Gives the command `target: str` and `params: dict[str, str]`."""
-    command = click.option(
-        "-p",
-        "--param",
-        "params",
-        multiple=True,
-        metavar="KEY=VALUE",
-        callback=_parse_params,
-        help="Set one of the target's parameters. May be repeated.",
-    )(command)
-    return click.argument("target")(command)
+def _combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Return one decorator that adds all of `options` to a command, in this order."""
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
 def _parse_params(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -43,57 +36,56 @@ def _parse_params(context: click.Context, option: click.Parameter, pairs: tuple[
     return params
 
 
-def _apply(command: F, *options: Callable[[F], F]) -> F:
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
 def forwarder_option(default: str) -> Callable[[F], F]:
     return click.option("--forwarder", metavar="URI", help=f"unix:///path or tcp://host:port. Default: {default}.")
 
 
-def running_options(command: F) -> F:
-    """Gives the command `app: str | None` and `report: Path | None`."""
-    return _apply(
-        command,
-        click.option("--app", metavar="PREFIX", help="The application's NDN prefix. Default: the flow's name."),
-        click.option(
-            "--report", metavar="FILE", type=PATH, help="Write each instance's counts here, as JSON. May be -."
-        ),
-    )
+target_options = _combined(
+    click.argument("target"),
+    click.option(
+        "-p",
+        "--param",
+        "params",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_parse_params,
+        help="Set one of the target's parameters. May be repeated.",
+    ),
+)
+running_options = _combined(
+    click.option("--app", metavar="PREFIX", help="The application's NDN prefix. Default: the flow's name."),
+    click.option("--report", metavar="FILE", type=PATH, help="Write each instance's counts here, as JSON. May be -."),
+)
+public_option = click.option(
+    "--public", is_flag=True, help="Do not encrypt results, so that any NDN client can read them."
+)
+http_option = click.option(
+    "--http",
+    metavar="HOST:PORT",
+    help="Serve a read-only live page, /metrics, /health and /report.json here. Port 0 picks one.",
+)
+key_options = _combined(
+    click.option("--keys", metavar="DIR", type=PATH, help="A directory from `iceflow keys issue`."),
+    click.option("--insecure", is_flag=True, help="Use no keys: anyone on the network can forge anything."),
+    forwarder_option("NDN_CLIENT_TRANSPORT, then client.conf, then NFD's socket"),
+)
+# These name a running application and say how to reach it. A command passes their values on to `with_console`.
+access_options = _combined(
+    click.argument("app"),
+    key_options,
+    click.option("--state", metavar="DIR", type=PATH, help="The --state of an `iceflow run`, in place of these."),
+)
 
 
-def public_option(command: F) -> F:
-    """Gives the command `public: bool`."""
-    meaning = "Do not encrypt results, so that any NDN client can read them."
-    return click.option("--public", is_flag=True, help=meaning)(command)
+def with_console(access: Mapping[str, Any], action: Callable[["Console"], Awaitable[T]]) -> T:
+    """Connect to the application that the values of `access_options` name, run `action`, and return its result."""
+    import asyncio
 
+    async def connected() -> T:
+        async with open_console(**access) as console:
+            return await action(console)
 
-def http_option(command: F) -> F:
-    """Gives the command `http: str | None`, for `iceflow.monitor.http.address.listen_at`."""
-    meaning = "Serve a read-only live page, /metrics, /health and /report.json here. Port 0 picks one."
-    return click.option("--http", metavar="HOST:PORT", help=meaning)(command)
-
-
-def key_options(command: F) -> F:
-    """Gives the command `keys: Path | None`, `insecure: bool` and `forwarder: str | None`."""
-    return _apply(
-        command,
-        click.option("--keys", metavar="DIR", type=PATH, help="A directory from `iceflow keys issue`."),
-        click.option("--insecure", is_flag=True, help="Use no keys: anyone on the network can forge anything."),
-        forwarder_option("NDN_CLIENT_TRANSPORT, then client.conf, then NFD's socket"),
-    )
-
-
-def access_options(command: F) -> F:
-    """The APP argument, and the ways to reach it, as `open_console` takes them."""
-    return _apply(
-        command,
-        click.argument("app"),
-        key_options,
-        click.option("--state", metavar="DIR", type=PATH, help="The --state of an `iceflow run`, in place of these."),
-    )
+    return asyncio.run(connected())
 
 
 def open_console(

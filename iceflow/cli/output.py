@@ -1,9 +1,10 @@
-"""Logs and report files."""
+"""What the commands that run a flow have in common: their log, their signals and their report file."""
 
 import contextlib
 import json
 import logging
 import os
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,18 @@ def log_to_stderr(level: int, form: str = "iceflow: %(message)s") -> None:
     logger.setLevel(logging.DEBUG if os.environ.get("ICEFLOW_DEBUG") else level)
 
 
+def interrupt_on_termination() -> None:
+    """Make SIGTERM and SIGHUP act like Ctrl-C, so that the command cleans up. An ignored signal stays ignored."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
 def report_writer(path: Path | None) -> Callable[[dict[str, Any]], None]:
-    """Finds out now, not at the end of the run, whether the report can be written. `-` is standard output."""
+    """Return a function that writes a report to `path`: to standard output for `-`, and nowhere for None.
+
+    The path is checked at once, so that a mistake in it does not show only at the end of a long run.
+    """
     if str(path) == "-":
         return _print_report
     if path is not None and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
@@ -37,6 +48,6 @@ def report_writer(path: Path | None) -> Callable[[dict[str, Any]], None]:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    """It is also printed on the way out of a failure, which a reader that has left must not hide."""
+    """Ignore a closed pipe: the report is also printed after a failure, which a second error would hide."""
     with contextlib.suppress(BrokenPipeError):
         print(json.dumps(report, indent=2), flush=True)

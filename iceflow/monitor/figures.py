@@ -1,8 +1,10 @@
-"""Figures in a few characters, for people."""
+"""Short forms of numbers, sizes, times, lists and edges, for tables and messages."""
 
 from collections.abc import Sequence
 
-_NAMED = 4  # a sentence lists at most this many
+from iceflow.model.graph import Edge, Graph
+
+_NAMED = 4  # `listed` gives at most this many items, of which the last may be "N more"
 
 
 def short_number(number: float) -> str:
@@ -30,11 +32,20 @@ def short_time(seconds: float) -> str:
 
 
 def some(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 node" or "3 nodes"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: Sequence[object]) -> str:
+    """Return the names as a phrase, as in "a, b and c" or "a, b, c and 5 more"."""
     words = [str(name) for name in names]
     if len(words) > _NAMED:
         words[_NAMED - 1 :] = [f"{len(words) - _NAMED + 1} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def notable_ports(graph: Graph, edge: Edge) -> tuple[str, str]:
+    """Return the names of an edge's output and input. A name is empty if the actor has only that one."""
+    public = graph.actors[edge.source].public
+    output = edge.output if len(public) > 1 and edge.output in public else ""
+    return output, edge.input if len(graph.actors[edge.target].inputs) > 1 else ""

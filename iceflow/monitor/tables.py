@@ -1,4 +1,4 @@
-"""The tables that `iceflow top` and the page share."""
+"""The tables of instances, edges and nodes that both `iceflow top` and the live page show."""
 
 import math
 from collections.abc import Sequence
@@ -7,86 +7,98 @@ from typing import NamedTuple
 from iceflow.monitor.analysis.history import Snapshot
 from iceflow.monitor.analysis.rates import EdgeRates, InstanceRates, StreamRates
 from iceflow.monitor.figures import short_number, short_size, short_time
+from iceflow.monitor.report_rows import Row
 
 NOTHING = "-"
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
+    """A column's heading, and how it is laid out. Numeric columns are aligned to the right."""
+
     title: str
     numeric: bool = True
-    spare: int = 0  # where room is short, the columns with the highest go first; those with 0 stay
+    drop_order: int = 0  # on a narrow screen the column with the highest is dropped first; 0 is never dropped
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
+    """The formatted cells of one instance, edge or node."""
+
     cells: Sequence[str]
-    blamed: bool = False  # the diagnosis names it
+    blamed: bool = False  # the diagnosis names this row as the cause
 
 
-class Table(NamedTuple):
+class TitledTable(NamedTuple):
+    """A table whose cells are ready to show."""
+
     title: str
-    columns: Sequence[Column]
-    rows: Sequence[Row]
+    columns: Sequence[TableColumn]
+    rows: Sequence[TableRow]
 
 
 _INSTANCES = (
-    Column("instance", numeric=False),
-    Column("node", numeric=False),
-    Column("in/s"),
-    Column("out/s"),
-    Column("busy"),
-    Column("starved"),
-    Column("blocked"),
-    Column("cpu", spare=3),
-    Column("frontier", spare=1),
-    Column("backlog", spare=2),
-    Column("window", spare=4),
-    Column("rtt", spare=5),
-    Column("retries/s", spare=6),
+    TableColumn("instance", numeric=False),
+    TableColumn("node", numeric=False),
+    TableColumn("in/s"),
+    TableColumn("out/s"),
+    TableColumn("busy"),
+    TableColumn("starved"),
+    TableColumn("blocked"),
+    TableColumn("cpu", drop_order=3),
+    TableColumn("frontier", drop_order=1),
+    TableColumn("backlog", drop_order=2),
+    TableColumn("window", drop_order=4),
+    TableColumn("rtt", drop_order=5),
+    TableColumn("retries/s", drop_order=6),
 )
 _EDGES = (
-    Column("edge", numeric=False),
-    Column("link", numeric=False, spare=6),
-    Column("records/s"),
-    Column("bytes/s", spare=3),
-    Column("backlog"),
-    Column("full", spare=2),
-    Column("delay", spare=4),
-    Column("behind", spare=5),
-    Column("window", spare=1),
-    Column("rtt"),
-    Column("retries/s"),
+    TableColumn("edge", numeric=False),
+    TableColumn("link", numeric=False, drop_order=6),
+    TableColumn("records/s"),
+    TableColumn("bytes/s", drop_order=3),
+    TableColumn("backlog"),
+    TableColumn("full", drop_order=2),
+    TableColumn("delay", drop_order=4),
+    TableColumn("behind", drop_order=5),
+    TableColumn("window", drop_order=1),
+    TableColumn("rtt"),
+    TableColumn("retries/s"),
 )
 _NODES = (
-    Column("node", numeric=False),
-    Column("state", numeric=False),
-    Column("pid", spare=2),
-    Column("cpu"),
-    Column("instances"),
-    Column("dropped packets", numeric=False, spare=1),
+    TableColumn("node", numeric=False),
+    TableColumn("state", numeric=False),
+    TableColumn("pid", drop_order=2),
+    TableColumn("cpu"),
+    TableColumn("instances"),
+    TableColumn("dropped packets", numeric=False, drop_order=1),
 )
 
 
-def tables_of(snapshot: Snapshot) -> list[Table]:
+def tables_of(snapshot: Snapshot) -> list[TitledTable]:
     rates, diagnosis = snapshot.rates, snapshot.diagnosis
     streams = [stream for edge in rates.edges for stream in edge.streams]
     instances = [
-        Row(_instance(instance, [s for s in streams if s.consumer == instance.id]), is_blamed(snapshot, instance))
+        TableRow(_instance(instance, [s for s in streams if s.consumer == instance.id]), is_blamed(snapshot, instance))
         for instance in rates.instances.values()
     ]
-    edges = [Row(_edge(edge), diagnosis.edge == (edge.source, edge.target)) for edge in rates.edges]
+    edges = [TableRow(_edge(edge), diagnosis.edge == (edge.source, edge.target)) for edge in rates.edges]
     nodes = [
-        Row(_node(snapshot, name), diagnosis.cause == "down" and name in diagnosis.nodes)
+        TableRow(_node(snapshot, name), diagnosis.cause == "down" and name in diagnosis.nodes)
         for name in snapshot.report["nodes"]
     ]
-    tables = [Table("Instances", _INSTANCES, instances), Table("Edges", _EDGES, edges), Table("Nodes", _NODES, nodes)]
+    tables = [
+        TitledTable("Instances", _INSTANCES, instances),
+        TitledTable("Edges", _EDGES, edges),
+        TitledTable("Nodes", _NODES, nodes),
+    ]
     return [table for table in tables if table.rows]
 
 
 def is_blamed(snapshot: Snapshot, instance: InstanceRates) -> bool:
+    """Whether the diagnosis names this instance: as the bottleneck, or as down or unplaced."""
     diagnosis = snapshot.diagnosis
     if diagnosis.cause in ("cpu", "waiting"):
         return diagnosis.actor == instance.id.actor and diagnosis.instance in (None, instance.id.number)
-    return instance.state == diagnosis.cause != "done"
+    return diagnosis.cause in ("down", "unplaced") and instance.state == diagnosis.cause
 
 
 def node_state(snapshot: Snapshot, name: str | None) -> str:
@@ -94,23 +106,25 @@ def node_state(snapshot: Snapshot, name: str | None) -> str:
     return "drained" if node.get("drained") else "up" if node.get("alive") else "down"
 
 
+def dropped_packets(node: Row) -> str:
+    return ", ".join(f"{reason} {count}" for reason, count in sorted(node["drops"].items())) or NOTHING
+
+
 def _instance(instance: InstanceRates, inputs: list[StreamRates]) -> list[str]:
-    cells = [str(instance.id), instance.node or NOTHING, *[NOTHING] * (len(_INSTANCES) - 2)]
+    cells = {"instance": str(instance.id), "node": instance.node or NOTHING}
     if instance.state != "running":
-        cells[4] = instance.state
+        cells["busy"] = instance.state
     elif instance.measured:
-        cells[2:4] = map(short_number, (instance.records_in, instance.records_out))
-        cells[4:8] = map(_share, (instance.busy, instance.starved, instance.blocked, instance.cpu))
+        cells |= {"in/s": short_number(instance.records_in), "out/s": short_number(instance.records_out)}
+        cells |= {title: _share(getattr(instance, title)) for title in ("busy", "starved", "blocked", "cpu")}
     if instance.state == "running" or instance.backlog_bytes:
-        cells[8:10] = (
-            NOTHING if instance.frontier is None else str(instance.frontier),
-            short_size(instance.backlog_bytes),
-        )
+        cells["frontier"] = NOTHING if instance.frontier is None else str(instance.frontier)
+        cells["backlog"] = short_size(instance.backlog_bytes)
     if instance.state == "running" and inputs:
-        cells[10] = short_size(sum(stream.receive_window for stream in inputs))
-        cells[11] = _time(max(stream.round_trip for stream in inputs))
-        cells[12] = short_number(sum(stream.retries for stream in inputs))
-    return cells
+        cells["window"] = short_size(sum(stream.receive_window for stream in inputs))
+        cells["rtt"] = _time(max(stream.round_trip for stream in inputs))
+        cells["retries/s"] = short_number(sum(stream.retries for stream in inputs))
+    return [cells.get(column.title, NOTHING) for column in _INSTANCES]
 
 
 def _edge(edge: EdgeRates) -> list[str]:
@@ -137,7 +151,7 @@ def _node(snapshot: Snapshot, name: str) -> list[str]:
         str(node["pid"] or NOTHING),
         _share(rates.node_cpu.get(name)),
         str(sum(instance.node == name for instance in rates.instances.values())),
-        ", ".join(f"{reason} {count}" for reason, count in sorted(node["drops"].items())) or NOTHING,
+        dropped_packets(node),
     ]
 
 

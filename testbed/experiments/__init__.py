@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from iceflow.testbed.experiments.lab import Lab
 
-NAMES = ("word-count", "goodput", "sharing", "latency", "sync-traffic", "partition", "scale-out")
-
 _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.grid": True,

@@ -139,6 +139,6 @@ def test_a_busy_or_bad_address_stops_both_commands_before_anything_runs(shell):
     assert not list(shell.directory.iterdir())
 
 
-def test_without_the_option_no_server_is_loaded(shell):
+def test_a_plain_run_loads_neither_the_server_nor_rich(shell):
     run = shell.start(sys.executable, "-X", "importtime", "-m", "iceflow", "run", "hamming", "-p", "count=3").finish()
-    assert "iceflow.local.supervisor" in run.err and not re.search("view.server|aiohttp.web|prometheus", run.err)
+    assert "iceflow.local.supervisor" in run.err and not re.search(r"http.server|aiohttp.web|prometheus|\brich\b", run.err)

@@ -8,12 +8,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-
-from iceflow import FlowError
 from iceflow.testbed import experiments
 from iceflow.testbed.experiments.lab import Lab
 from iceflow.testbed.experiments.load import Load, Receipt
 from iceflow.testbed.experiments.transfer import check
+
+from iceflow import FlowError
+from iceflow.cli.commands.testbed import EXPERIMENTS
 from tests.testbed.support import require
 
 RESULTS = Path(__file__).parents[2] / "docs/results"
@@ -89,7 +90,7 @@ def test_an_unknown_name_and_a_directory_in_use_are_refused(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["earlier.json"]
 
 
-@pytest.mark.parametrize("name", experiments.NAMES)
+@pytest.mark.parametrize("name", EXPERIMENTS)
 def test_the_manual_has_a_full_result_that_can_be_plotted(name, tmp_path):
     result = json.loads((RESULTS / f"{name}.json").read_text())
     assert result["experiment"] == name and not result["quick"]

@@ -3,7 +3,6 @@
 from random import Random
 
 import pytest
-
 from iceflow.testbed.links.model import LinkModel
 from iceflow.testbed.links.paths import LinkSpec
 

@@ -1,10 +1,10 @@
-"""`iceflow scale`."""
+"""`iceflow scale`, `drain` and `revoke`: the commands that change a running application, and need an admin key."""
 
 from typing import Any
 
 import click
 
-from iceflow.cli.options import access_options, open_console
+from iceflow.cli.options import access_options, with_console
 
 
 @click.command()
@@ -16,17 +16,41 @@ def scale(actor: str, instances: str, **access: Any) -> None:
 
     Returns when that is done. An actor with a `min` and a `max` keeps the count until N is `auto`.
     """
-    import asyncio
-
     from iceflow.monitor.figures import some
 
     count = int(instances) if instances.isdecimal() and len(instances) < 10 else None
     if not count and instances != "auto":
         raise click.BadParameter(f"{instances!r} is neither a number from 1 nor `auto`", param_hint="N")
-
-    async def ask() -> None:
-        async with open_console(**access) as console:
-            await console.scale(actor, count)
-
-    asyncio.run(ask())
+    with_console(access, lambda console: console.scale(actor, count))
     click.echo(f"{actor} has {some(count, 'instance')}" if count else f"{actor} is scaled automatically")
+
+
+@click.command()
+@access_options
+@click.argument("node")
+def drain(node: str, **access: Any) -> None:
+    """Move a node's instances, and the coordinator's role, to other nodes. Needs an admin key.
+
+    Returns when the node can be switched off. It takes no instances until it has been started again.
+    """
+    with_console(access, lambda console: console.drain(node))
+    click.echo(f"node {node} is drained, and can be switched off")
+
+
+@click.command()
+@access_options
+@click.argument("node")
+@click.option(
+    "--drain-seconds",
+    default=30.0,
+    type=click.FloatRange(min=0),
+    metavar="N",
+    help="How long the node's instances may take to move away first; 0 revokes at once.  [default: 30]",
+)
+def revoke(node: str, drain_seconds: float, **access: Any) -> None:
+    """Void all keys that have been issued to NODE so far. Needs an admin key.
+
+    They open nothing that is made afterwards, and nobody accepts what they sign. The node is drained first.
+    """
+    with_console(access, lambda console: console.revoke(node, drain_seconds))
+    click.echo(f"node {node} is revoked")

@@ -1,10 +1,14 @@
-"""`iceflow check`: find the mistakes in a target without running it."""
+"""`iceflow check` and `iceflow graph`: the commands that load a target without running it."""
 
+import contextlib
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from iceflow.cli.options import target_options
+from iceflow.cli.options import PATH, target_options
+from iceflow.model.errors import ConfigError
 
 if TYPE_CHECKING:
     from iceflow.model.graph import Edge, Graph
@@ -49,7 +53,37 @@ def _summary(graph: "Graph") -> list[str]:
 
 
 def _edge(graph: "Graph", edge: "Edge") -> str:
-    public = graph.actors[edge.source].public
-    output = f".{edge.output}" if len(public) > 1 and edge.output in public else ""
-    to = f" to {edge.input}" if len(graph.actors[edge.target].inputs) > 1 else ""
+    from iceflow.monitor.figures import notable_ports
+
+    output, into = notable_ports(graph, edge)
+    output, to = output and f".{output}", into and f" to {into}"
     return f"{edge.source}{output}{to} ({edge.link}{', feedback' if edge.feedback else ''})"
+
+
+@click.command()
+@target_options
+@click.option("-o", "--output", metavar="FILE.svg", type=PATH, help="Write it here. Default: standard output.")
+@click.option("--workers", type=click.IntRange(1), metavar="N", help="How many workers a worker program has.")
+def graph(target: str, params: dict[str, str], output: Path | None, workers: int | None) -> None:
+    """Draw the flowgraph of TARGET, as SVG.
+
+    Nothing is run, and no input is read. Required parameters may be left out unless the graph depends on them.
+    """
+    from iceflow.config.target import flags_for, load_draft
+    from iceflow.monitor.page.drawing import draw_graph
+
+    output = None if str(output) == "-" else output
+    if output is not None and output.suffix.lower() != ".svg":
+        raise ConfigError(f"the drawing is SVG, so {output} is no name for it; give a file that ends in .svg")
+    with contextlib.redirect_stdout(sys.stderr):  # keep whatever the target prints out of the drawing
+        draft = load_draft(target, params, workers)
+    if draft.program is None:
+        raise ConfigError(f"the graph of {draft.app} depends on parameters; add {flags_for(draft.needed)}")
+    drawing = draw_graph(draft.program.graph).encode()
+    if output is None:
+        click.echo(drawing, nl=False)
+        return
+    try:
+        output.write_bytes(drawing)
+    except OSError as error:
+        raise ConfigError(f"the drawing cannot be written to {output}: {error.strerror}") from None

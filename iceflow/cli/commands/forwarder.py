@@ -1,4 +1,4 @@
-"""`iceflow forwarder`."""
+"""`iceflow forwarder`: run the embedded NDN forwarder as a process of its own."""
 
 import click
 
@@ -35,7 +35,7 @@ def forwarder(listen: tuple[str, ...], routes: tuple[str, ...], multicast: tuple
         click.echo(f"forwarding on {', '.join(listen)}", err=True)
 
     async def run() -> int:
-        """The signal that ended it."""
+        """Serve until a signal comes, and return that signal."""
         serving = asyncio.create_task(serve(listen, routes, multicast, ready=ready))
         received = []
 
@@ -45,7 +45,7 @@ def forwarder(listen: tuple[str, ...], routes: tuple[str, ...], multicast: tuple
 
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)  # it has nothing to reload
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)  # there is no config to reload
         await asyncio.wait([serving])
         if not serving.cancelled():
             serving.result()

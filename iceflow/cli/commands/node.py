@@ -1,4 +1,4 @@
-"""`iceflow-node`, which is also `iceflow node`."""
+"""`iceflow-node`, also called `iceflow node`: run one node of a distributed application as a daemon."""
 
 import logging
 import os
@@ -13,9 +13,9 @@ from iceflow.cli.options import PATH, http_option, key_options, public_option, r
 from iceflow.cli.output import log_to_stderr, report_writer
 from iceflow.model.errors import ConfigError, nearest
 
-_EXIT_SECONDS = 2.0
-_FINISH_SECONDS = 10.0
-_REMINDER_SECONDS = 60.0
+_FINISH_SECONDS = 10.0  # how long the clean-up after the user's code may take
+_EXIT_SECONDS = 2.0  # how long the interpreter may then take to exit
+_REMINDER_SECONDS = 60.0  # how often the log says that the node is waiting for the clock
 
 
 @click.command()
@@ -49,7 +49,7 @@ def node(
 ) -> None:
     """Run one node of an application. Nodes find each other by name, and may start in any order."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until the daemon takes over, nothing needs closing
-    # A node has nothing to reload. Ignoring the signal instead would be inherited by the user's subprocesses.
+    # A node has no config to reload. It uses an empty handler because the user's subprocesses would inherit SIG_IGN.
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
 
@@ -71,7 +71,7 @@ def node(
     from iceflow.stream.protocol.names import app_prefix
     from iceflow.stream.session import choose_keys
 
-    gc.freeze()  # what follows looks only among the objects that users' code makes
+    gc.freeze()  # so that the search for random generators below sees only objects that the user's code makes
     log_to_stderr(logging.INFO, f"%(asctime)s {name.replace('%', '%%')}: %(message)s")
     if keys is not None and not insecure:
         _wait_for_clock(keys)
@@ -115,9 +115,9 @@ def node(
             if daemon.report is not None:
                 write_report(daemon.report)
             gc.unfreeze()
-            giving_up = _exit_after(_FINISH_SECONDS, 1)  # a callback that was abandoned may hold a file or a pool
+            forced_exit = _exit_after(_FINISH_SECONDS, 1)  # a callback that was abandoned may hold a file or a pool
             exiting.finish()
-            giving_up.cancel()
+            forced_exit.cancel()
     except BaseException as error:
         code = 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, ConfigError) else 1
         _exit_after(_EXIT_SECONDS, code)
@@ -126,15 +126,18 @@ def node(
 
 
 def _wait_for_clock(directory: Path) -> None:
-    """A host without a battery boots with its clock in the past, where its certificates are not valid yet."""
+    """Wait until the node's certificates have become valid.
+
+    A host without a battery boots with its clock in the past, and corrects it later.
+    """
     from iceflow.net.security.keys import load_keys
 
     keys = load_keys(directory / "keys" if (directory / "keys").is_dir() else directory)
     valid_from = max(keys.anchor.not_before, keys.own.not_before)
-    said_at = None
+    warned_at = None
     while time.time() < valid_from:
-        if said_at is None or time.monotonic() - said_at > _REMINDER_SECONDS:
-            said_at = time.monotonic()
+        if warned_at is None or time.monotonic() - warned_at > _REMINDER_SECONDS:
+            warned_at = time.monotonic()
             try:
                 keys.check(time.time())
             except ConfigError as error:
@@ -143,7 +146,11 @@ def _wait_for_clock(directory: Path) -> None:
 
 
 def _exit_after(seconds: float, code: int) -> threading.Timer:
-    """Python waits at exit for any thread that user code left running, and for a blocked standard output."""
+    """End the process after `seconds`, unless the returned timer is cancelled.
+
+    At exit, Python would wait for ever for a thread that the user's code left running, or for a blocked standard
+    output.
+    """
     timer = threading.Timer(seconds, os._exit, [code])
     timer.daemon = True
     timer.start()

@@ -1,15 +1,14 @@
-"""`iceflow run`."""
+"""`iceflow run`: run a whole flow on this machine."""
 
 import gc
 import logging
-import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from iceflow.cli.options import PATH, forwarder_option, http_option, public_option, running_options, target_options
-from iceflow.cli.output import log_to_stderr, report_writer
+from iceflow.cli.output import interrupt_on_termination, log_to_stderr, report_writer
 from iceflow.model.errors import FlowError, ReaderLeft
 
 if TYPE_CHECKING:
@@ -38,19 +37,17 @@ def run(
     verbose: bool,
 ) -> None:
     """Run a bundled app, a YAML file or a Python file on this machine."""
-    gc.disable()  # importing makes many objects and next to no garbage
+    gc.disable()  # the imports make many objects and almost no garbage, so collecting would waste time
     from iceflow.compile.overwriting import reads_standard_input, refuse_overwriting
     from iceflow.config.target import load_target
     from iceflow.local.progress_line import has_room_for_progress
     from iceflow.local.run import run_locally
     from iceflow.monitor.http.address import listen_at
 
-    gc.freeze()  # which also spares the way out a look at them all
+    gc.freeze()  # later collections, including the one at exit, then skip those objects
     gc.enable()
     log_to_stderr(logging.INFO if verbose else logging.WARNING)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_termination()
     listener = None if http is None else click.get_current_context().with_resource(listen_at(http))
     loaded = load_target(target, params, workers)
     if report is not None:
@@ -74,7 +71,7 @@ def run(
 
 
 def _is_bounded(program: "Program") -> bool:
-    """An endless flow has no complete result to miss: leaving it is one way of stopping it."""
+    """Whether every source ends. Closing the output of an endless flow is a normal way to stop it."""
     from iceflow.operators.connectors.source import SourceActor
 
     return not any(isinstance(actor, SourceActor) and actor.source.endless for actor in program.actors.values())
@@ -85,6 +82,6 @@ def _writes_only_standard_output(program: "Program") -> bool:
     from iceflow.runtime.actors.connectors import files_of
 
     sinks = [actor.sink for actor in program.actors.values() if isinstance(actor, SinkActor)]
-    if len(sinks) == 1 and not files_of(sinks[0]):  # a sink of the user's own that prints
+    if len(sinks) == 1 and not files_of(sinks[0]):  # it is taken to be a user's sink that calls `print`
         return True
     return all(1 in files_of(sink) for sink in sinks)

@@ -1,9 +1,8 @@
-"""`iceflow testbed`."""
+"""`iceflow testbed run` and `iceflow testbed experiment`."""
 
 import contextlib
 import logging
 import math
-import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +10,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from iceflow.cli.experiment import experiment
 from iceflow.cli.options import PATH, running_options, target_options
-from iceflow.cli.output import log_to_stderr, report_writer
+from iceflow.cli.output import interrupt_on_termination, log_to_stderr, report_writer
 from iceflow.model.errors import ConfigError, IceFlowError
 
 if TYPE_CHECKING:
@@ -21,15 +19,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("iceflow")
 
+EXPERIMENTS = ("word-count", "goodput", "sharing", "latency", "sync-traffic", "partition", "scale-out")
+
+_BACKENDS = click.Choice(["minindn", "netns", "local"])
 _FORWARDERS = {"nfd": "NFD", "embedded": "the embedded forwarder"}
 
 
 @click.group()
 def testbed() -> None:
     """Run applications on emulated networks."""
-
-
-testbed.add_command(experiment)
 
 
 def _parse_places(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -61,7 +59,7 @@ def _parse_places(context: click.Context, option: click.Parameter, pairs: tuple[
     metavar="FAULT",
     help="Such as 'cut a:b at=4s for=5s', 'kill-node c at=500kB for=1s' or 'kill-forwarder b at=4s'. May be repeated.",
 )
-@click.option("--backend", type=click.Choice(["minindn", "netns", "local"]), help="Default: the first that can run.")
+@click.option("--backend", type=_BACKENDS, help="Default: the first that can run.")
 @click.option("--routing", type=click.Choice(["static", "nlsr"]), default="static", help="NLSR needs minindn.")
 @click.option("--embedded", is_flag=True, help="Use the embedded forwarder even where NFD is installed.")
 @click.option("--seed", default=0, metavar="N", help="Decides which packets are lost.")
@@ -91,9 +89,7 @@ def run(
     from iceflow.testbed.processes import make_out, uninterrupted
 
     log_to_stderr(logging.INFO)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_termination()
     if timeout is not None and math.isnan(timeout):
         raise ConfigError("--timeout is a number of seconds, not nan")
     application = Application(topology, target, params, place=places, faults=faults, app=app, workers=workers)
@@ -107,12 +103,12 @@ def run(
     if out is not None:
         make_out(out)
     write_report = report_writer(report)
-    _introduce(network, asked=backend is not None)
+    _log_backend(network, asked=backend is not None)
     with network, contextlib.ExitStack() as stack:
         hosts = ", ".join(f"{instance} on {host}" for instance, host in application.places.items())
         log.info("the network is up, with %s; %s", _FORWARDERS[network.forwarder], hosts)
         files: list[IO[bytes]] = []
-        if out is not None or not sys.stdout.isatty():  # a terminal is left to the nodes, which may draw a table
+        if out is not None or not sys.stdout.isatty():  # nodes write to a terminal directly, as they may draw a table
             files.append(open(1, "wb", closefd=False))  # noqa: SIM115
         if out is not None:
             files.append(stack.enter_context((out / "results.txt").open("wb")))
@@ -129,34 +125,40 @@ def run(
                 application.stop()
                 if application.nodes:
                     outcome = application.report()
-                    _keep(outcome, write_report, out)
-    _conclude(outcome)
+                    _save_report(outcome, write_report, out)
+    _log_summary(outcome)
 
 
-def _introduce(network: "Network", *, asked: bool) -> None:
+def _log_backend(network: "Network", *, asked: bool) -> None:
     reasons = "; ".join(f"not {name}: {why}" for name, why in network.passed_over.items())
     why = "as asked" if asked else f"the first that can run ({reasons})" if reasons else "the first that can run"
     log.info("back end %s, %s", network.backend, why)
     log.info("the delay, loss and bandwidth of the links in %s are applied in user space", network.topology.name)
 
 
-def _keep(report: dict[str, Any], write: Callable[[dict[str, Any]], None], out: Path | None) -> None:
+def _save_report(report: dict[str, Any], write: Callable[[dict[str, Any]], None], out: Path | None) -> None:
     write(report)
     if out is None:
         return
     report_writer(out / "report.json")(report)
+    from iceflow.testbed.reports import plot_links
+
+    _try_to_plot(plot_links, report, out / "links.svg")
+
+
+def _try_to_plot(plot: Callable[[dict[str, Any], Path], None], data: dict[str, Any], path: Path) -> bool:
+    """Return whether the plot was written. It is skipped if matplotlib is not installed."""
     try:
-        from iceflow.testbed.plot import plot_links
+        plot(data, path)
     except ImportError:
         log.info("there is no plot without matplotlib; install iceflow[plot]")
-        return
-    try:
-        plot_links(report, out / "links.svg")
+        return False
     except OSError as error:
-        raise IceFlowError(f"the plot cannot be written to {out}: {error.strerror}") from None
+        raise IceFlowError(f"the plot cannot be written to {path.parent}: {error.strerror}") from None
+    return True
 
 
-def _conclude(report: dict[str, Any]) -> None:
+def _log_summary(report: dict[str, Any]) -> None:
     ends = [end for link in report["links"].values() for end in link["from"].values()]
     carried, packets = sum(end["bytes"] for end in ends), sum(end["packets"] for end in ends)
     dropped = sum(end["lost"] + end["overflowed"] + end["blocked"] for end in ends)
@@ -169,3 +171,32 @@ def _conclude(report: dict[str, Any]) -> None:
             log.warning("the flow was done before the fault %r was due", fault["fault"])
     if missed := report["emulator"]["missed"]:
         log.warning("%d more packets were lost because this machine could not keep up", missed)
+
+
+@testbed.command()
+@click.argument("name", type=click.Choice(EXPERIMENTS), metavar="NAME")
+@click.option("--out", metavar="DIR", type=PATH, help="A new directory for the result, plot and logs. Default: NAME.")
+@click.option("--backend", type=_BACKENDS, help="Only netns has TCP beside IceFlow. Default: the first that can run.")
+@click.option("--embedded", is_flag=True, help="Use the embedded forwarder even where NFD is installed.")
+@click.option("--quick", is_flag=True, help="Only see that it works: a few seconds, too small to measure.")
+def experiment(name: str, out: Path | None, backend: str | None, embedded: bool, quick: bool) -> None:
+    """Measure one of IceFlow's claims, and write NAME.json and NAME.svg.
+
+    NAME is word-count, goodput, sharing, latency, sync-traffic, partition or scale-out.
+    """
+    from iceflow.testbed import experiments
+    from iceflow.testbed.experiments.lab import Lab
+    from iceflow.testbed.processes import make_out
+
+    log_to_stderr(logging.INFO)
+    interrupt_on_termination()
+    out = out or Path(name)
+    lab = Lab(out / "logs", backend=backend, embedded=embedded, quick=quick)
+    make_out(out)
+    log.info("back end %s", lab.backend)
+    result = experiments.run(name, lab)
+    report_writer(out / f"{name}.json")(result)
+    log.info("all outputs were exact")
+    click.echo(out / f"{name}.json")
+    if _try_to_plot(experiments.plot, result, out / f"{name}.svg"):
+        click.echo(out / f"{name}.svg")

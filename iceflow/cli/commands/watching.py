@@ -1,13 +1,92 @@
-"""`iceflow tap`."""
+"""`iceflow status`, `top` and `tap`: the commands that look at a running application and change nothing."""
 
 import json
+import logging
+import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from iceflow.cli.options import access_options, open_console
-from iceflow.model.printable import harmless
+from iceflow.cli.options import access_options, with_console
+from iceflow.model.printable import harmless, harmless_message
+
+if TYPE_CHECKING:
+    from iceflow.cluster.console import Console
+    from iceflow.monitor.analysis.history import Snapshot
+
+
+@click.command()
+@access_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, in the shape of --report.")
+def status(as_json: bool, **access: Any) -> None:
+    """Show the nodes and instances of a running application, its problems, and what limits it."""
+    from iceflow.monitor.analysis.history import measure
+
+    snapshot = with_console(access, lambda console: measure(console.report, with_rates=False))
+    click.echo(json.dumps(snapshot.as_json(), indent=2) if as_json else _status_text(snapshot))
+
+
+def _status_text(snapshot: "Snapshot") -> str:
+    from iceflow.cluster.report import COUNTS
+    from iceflow.monitor.health import problem_line
+    from iceflow.monitor.report_rows import is_alive, rows_of, state_of
+    from iceflow.monitor.tables import dropped_packets
+    from iceflow.monitor.text import aligned
+
+    report = snapshot.report
+    nodes = [["node", "alive", "pid", "dropped packets"]]
+    for name, node in report["nodes"].items():
+        alive = ("yes" if node["alive"] else "no") + (", drained" if node.get("drained") else "")
+        nodes.append([name, alive, str(node["pid"] or "-"), dropped_packets(node)])
+    instances = [["instance", "node", "state", *(count.replace("_", " ") for count in COUNTS)]]
+    for instance, row in rows_of(report).items():
+        counts = (f"{row[count]:,}" if is_alive(report, row["node"]) else "-" for count in COUNTS)
+        instances.append([str(instance), row["node"] or "-", state_of(report, row), *counts])
+    heading = [f"{report['app']}: {snapshot.state}, founded by {report['founder']}", snapshot.diagnosis.sentence]
+    problems = "\n".join(map(problem_line, snapshot.problems))
+    tables = ("\n".join(aligned([[*map(harmless, row)] for row in rows])) for rows in (nodes, instances))
+    failures = map(harmless_message, report["failures"])
+    return "\n\n".join(filter(None, ["\n".join(map(harmless, heading)), problems, *tables, *failures]))
+
+
+@click.command()
+@access_options
+@click.option("--once", is_flag=True, help="Print one plain frame, as when the output is no terminal.")
+def top(once: bool, **access: Any) -> None:
+    """Watch the rates and queues of a running application, and what limits it."""
+    from iceflow.monitor.analysis.history import measure
+    from iceflow.monitor.terminal.frame import frame_of
+
+    if os.isatty(1) and os.environ.get("TERM") != "dumb" and not once:
+        with_console(access, _keep_showing)
+    else:
+        head, body = frame_of(with_console(access, lambda console: measure(console.report)))
+        click.echo("\n".join(line.text for line in (*head, *body)))
+
+
+async def _keep_showing(console: "Console") -> None:
+    """Redraw the screen every second, until the user quits."""
+    import asyncio
+
+    from iceflow.monitor.analysis.history import SAMPLE_SECONDS, History, follow
+    from iceflow.monitor.terminal.screen import Screen
+
+    async def keep_current() -> None:
+        nonlocal console
+        while True:
+            await asyncio.sleep(SAMPLE_SECONDS)
+            console = await console.reopened()
+
+    logging.disable()  # a log line would be written across the frame, and the frame shows the same trouble
+    quitting = asyncio.Event()
+    with Screen(quitting.set) as screen:
+        jobs = (quitting.wait(), keep_current(), follow(lambda: console.report(), History(), screen.show))
+        ended, others = await asyncio.wait(map(asyncio.create_task, jobs), return_when=asyncio.FIRST_COMPLETED)
+        for job in others:
+            job.cancel()
+    for job in ended:
+        job.result()
 
 
 @click.command()
@@ -20,26 +99,24 @@ def tap(actor: str, tags: bool, **access: Any) -> None:
     It starts at the oldest output that `retain` has kept, or else now. Records are JSON where they can be.
     If output was gone before it could be printed, it says so, goes on, and exits with 1.
     """
-    import asyncio
-
     from iceflow.model.tags import tag_words
 
-    async def watch() -> None:
-        async with open_console(**access) as console:
-            async for batch in console.tap(actor):
-                tag = b" ".join(tag_words(batch.tag)).decode()
-                lead = "".join(f"{harmless(str(part))}\t" for part in (batch.instance, batch.output, tag) if tags)
-                sys.stdout.writelines(f"{lead}{format_record(record)}\n" for record in batch.records)
-                sys.stdout.flush()
+    async def print_records(console: "Console") -> None:
+        async for batch in console.tap(actor):
+            tag = b" ".join(tag_words(batch.tag)).decode()
+            prefix = "".join(f"{harmless(str(part))}\t" for part in (batch.instance, batch.output, tag) if tags)
+            sys.stdout.writelines(f"{prefix}{format_record(record)}\n" for record in batch.records)
+            sys.stdout.flush()
 
-    asyncio.run(watch())
+    with_console(access, print_records)
 
 
 def format_record(record: Any) -> str:
+    """Return the record as one line that is safe to print: JSON if possible, and otherwise its `repr`."""
     from iceflow.io.plain_values import UNWRITABLE, to_plain
 
     try:
-        record = to_plain(record)  # also where JSON then fails, since Python shortens long arrays and tables
+        record = to_plain(record)  # this helps the `repr` too, which would abbreviate long arrays and tables
         text = json.dumps(record, ensure_ascii=False)
         return text if text.isprintable() else json.dumps(record)
     except UNWRITABLE:

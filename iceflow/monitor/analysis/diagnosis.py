@@ -1,10 +1,16 @@
-"""One sentence on what limits a flow.
+"""Finds what limits a flow, and says it in one sentence.
 
-Being busy proves nothing, since batches shrink until an instance is. So the search starts from queues that stand.
-Their consumer is blocked, and the cause lies further down; or busy, and is the cause; or starved although data waits
-for it, which is the network. Without such a queue, the limit is work on a complete epoch, a loop's rounds, or a source.
+A busy instance need not be the bottleneck: under a light load, batches get smaller until the instance is busy anyway.
+So the search starts from standing queues, which are backlogs that do not drain. The consumer of such a queue is in one
+of three states:
 
-If the report lists problems, the sentence names the first, so that such a flow is never said just to keep up.
+- blocked: the cause lies further downstream;
+- busy: the consumer itself is the cause;
+- starved, although data is waiting for it: the network is the cause.
+
+If no queue stands, the limit is an actor that is still working on a complete epoch, the rounds of a loop, or a source.
+
+If the report lists problems, the sentence names the first. So a flow with a problem is never said simply to keep up.
 """
 
 import math
@@ -22,38 +28,43 @@ Cause: TypeAlias = Literal[
     "cpu", "waiting", "network", "down", "unplaced", "problem", "failed", "done", "none", "unknown"
 ]
 
-_ALWAYS = 0.97  # a share of time
+# These five are shares: of an instance's time, or of the room in a queue.
+_ALWAYS = 0.97
 _SATURATED = 0.8
 _MOSTLY = 0.5
 _HELD_BACK = 0.25  # a producer that is blocked for this share of the time is slowed by its fullest queues
 _AT_TIMES = 0.1
-_STANDING_SECONDS = 1.5  # a queue stands if it lasts longer than this, than a few round trips, and than the span
-_SKEWED = 1.4  # times an even share of the records
+_STANDING_SECONDS = 1.5  # a queue stands if draining it would take longer than this, plus four round trips
+_SKEWED = 1.4  # the load is called skewed if an instance gets this many times its even share
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What limits a flow: a sentence for people, and the same facts as fields."""
+
     cause: Cause
     sentence: str
-    actor: str | None = None  # for the network, the one that waits
-    instance: int | None = None  # None if all of several are alike
+    actor: str | None = None  # the actor at fault; if the cause is the network, the actor that waits for it
+    instance: int | None = None  # None if the actor's instances are all about equally busy
     nodes: tuple[str, ...] = ()
-    edge: tuple[str, str] | None = None  # for the network: source and target
+    edge: tuple[str, str] | None = None  # if the cause is the network: the source and target actors
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"nodes": list(self.nodes), "edge": self.edge and list(self.edge)}
 
 
 class _Suspect(NamedTuple):
-    share: float
+    """The consumer of a standing queue, if it is not itself blocked."""
+
+    share: float  # of its time, that it is busy or starved
     instance: InstanceRates
-    awaited: StreamRates | None = None  # if it is starved
+    awaited: StreamRates | None = None  # if the instance is starved, the stream that it waits for
 
 
 def diagnose(report: Report, rates: Rates) -> Diagnosis:
-    """`rates` end at `report`, and should span a second or more."""
+    """Find what limits the flow. `rates` must end at `report`, and should span a second or more."""
     if failures := report.get("failures"):
-        return Diagnosis("failed", f"The flow has failed: {_first_line(failures[0])}")
+        return Diagnosis("failed", f"The flow has failed: {next(iter(failures[0].strip().splitlines()), '')}")
     problems = report.get("problems", ())
     if report["done"]:
         return Diagnosis("done", f"The flow is done, but {_trouble(problems)}" if problems else "The flow is done.")
@@ -86,6 +97,7 @@ def _limit(rates: Rates) -> Diagnosis:
 
 
 def _missing(report: Report, rates: Rates) -> Diagnosis | None:
+    """Blame a node that is down, or an instance that no node hosts, if there is one."""
     hosts = awaited_instances(report)
     lost = list(hosts)
     if lost and not any(node["alive"] for node in report["nodes"].values()):
@@ -103,6 +115,7 @@ def _missing(report: Report, rates: Rates) -> Diagnosis | None:
 
 
 def _behind_a_queue(rates: Rates) -> Diagnosis | None:
+    """Blame the consumer of a standing queue, or the network on the way to it."""
     suspects = []
     for stream in (stream for edge in rates.edges for stream in edge.streams):
         consumer = rates.instances.get(stream.consumer)
@@ -114,7 +127,7 @@ def _behind_a_queue(rates: Rates) -> Diagnosis | None:
             suspects.append(_Suspect(consumer.busy, consumer))
     if not suspects:
         return None
-    # Of two that are saturated, the later one will block the earlier once the queue between them is full.
+    # Of two saturated actors, blame the one downstream: it will block the other once the queue between them is full.
     saturated = [suspect for suspect in suspects if suspect.share >= _SATURATED]
     actors = {suspect.instance.id.actor for suspect in saturated}
     last = [s for s in saturated if not actors & _reachable(rates, s.instance.id.actor, feedback=False)]
@@ -127,18 +140,20 @@ def _behind_a_queue(rates: Rates) -> Diagnosis | None:
 
 
 def _stands(stream: StreamRates, rates: Rates) -> bool:
-    producer, least = rates.instances.get(stream.producer), min(stream.fill, stream.earlier_fill)
+    """Whether the stream's backlog is a standing queue, and not just a burst."""
+    producer = rates.instances.get(stream.producer)
     if producer is None:
         return False
-    if stream.delay > max(_STANDING_SECONDS + 4 * stream.round_trip, producer.seconds):
-        return True
     busy = rates.instances[stream.consumer].busy
-    if busy >= _SATURATED and producer.blocked >= _AT_TIMES and max(stream.fill, stream.earlier_fill) >= _MOSTLY:
-        return True
-    return least >= 1 or (least >= _MOSTLY and (busy >= _ALWAYS or producer.blocked >= _HELD_BACK))
+    least, most = sorted((stream.fill, stream.earlier_fill))
+    drains_slowly = stream.delay > max(_STANDING_SECONDS + 4 * stream.round_trip, producer.seconds)
+    blocks_at_times = most >= _MOSTLY and busy >= _SATURATED and producer.blocked >= _AT_TIMES
+    stays_half_full = least >= _MOSTLY and (busy >= _ALWAYS or producer.blocked >= _HELD_BACK)
+    return drains_slowly or blocks_at_times or stays_half_full or least >= 1
 
 
 def _on_a_complete_epoch(rates: Rates) -> Diagnosis | None:
+    """Blame a saturated instance that is still working on an epoch whose input has all arrived."""
     working = [
         instance
         for instance in _running(rates, rates.actors)
@@ -149,24 +164,29 @@ def _on_a_complete_epoch(rates: Rates) -> Diagnosis | None:
 
 
 def _in_a_loop(rates: Rates) -> Diagnosis | None:
-    """The members of a loop take turns, so none need be saturated. A round is their work, and the ways between."""
+    """Blame a loop that lags behind its input: either its busiest member, or the network between its members.
+
+    The members take turns, so none of them need be saturated. A round takes the sum of their work and of the network's
+    delays.
+    """
     for loop in dict.fromkeys(frozenset(_loop_of(rates, actor)) for actor in rates.actors):
         members = _running(rates, loop)
         if not members or not _lags(rates, loop):
             continue
         busiest = max(members, key=lambda instance: instance.busy)
         working = sum(max((i.busy for i in members if i.id.actor == actor), default=0.0) for actor in loop)
-        ways = [s for edge in rates.edges if {edge.source, edge.target} <= loop for s in edge.streams]
-        ways = [s for s in ways if s.producer in rates.instances and len(_nodes_of(rates, s)) == 2]
-        if working >= _MOSTLY or not ways:
+        streams = [s for edge in rates.edges if {edge.source, edge.target} <= loop for s in edge.streams]
+        streams = [s for s in streams if s.producer in rates.instances and len(_nodes_of(rates, s)) == 2]
+        if working >= _MOSTLY or not streams:
             return _own_work(rates, busiest, " of its loop")
         names = listed([actor for actor in rates.actors if actor in loop])
-        slowest = max(ways, key=lambda stream: (stream.trouble is not None, stream.round_trip, stream.records))
+        slowest = max(streams, key=lambda stream: (stream.trouble is not None, stream.round_trip, stream.records))
         return _network(rates, slowest, f"the loop of {names} waits {1 - working:.0%} of the time between its steps")
     return None
 
 
 def _at_a_source(rates: Rates) -> Diagnosis | None:
+    """Blame a source that reads as fast as it can and is hardly ever blocked."""
     sources = _running(rates, [actor for actor in rates.actors if _is_source(rates, actor)])
     reading = [source for source in sources if source.busy >= _SATURATED and source.blocked < _AT_TIMES]
     reading = [source for source in reading if source.records_out or _cause_of_work(rates, source)[0] == "cpu"]
@@ -192,6 +212,7 @@ def _keeps_up(rates: Rates) -> Diagnosis:
 
 
 def _own_work(rates: Rates, instance: InstanceRates, of: str = "") -> Diagnosis:
+    """Blame an instance, or its whole actor if the other instances are nearly as busy."""
     actor, (cause, how) = rates.actors[instance.id.actor], _cause_of_work(rates, instance)
     others = [i for i in _running(rates, [actor.name]) if i is not instance]
     rest = sum(i.busy for i in others) / (len(others) or 1)
@@ -208,7 +229,11 @@ def _own_work(rates: Rates, instance: InstanceRates, of: str = "") -> Diagnosis:
 
 
 def _cause_of_work(rates: Rates, instance: InstanceRates) -> tuple[Cause, str]:
-    """The threads of a process take turns at the interpreter, and code may compute in threads of its own."""
+    """Tell whether a busy instance is computing or waiting, and return words for that.
+
+    The CPU time of the instance's own thread can mislead. The threads of a process take turns at the interpreter, and
+    the user's code may compute in other threads. So the CPU time of the whole process counts too.
+    """
     own = instance.cpu or 0.0
     if own >= _MOSTLY * instance.busy > 0:
         return "cpu", "limited by CPU"
@@ -241,7 +266,7 @@ def _nodes_of(rates: Rates, stream: StreamRates) -> tuple[str, ...]:
 
 
 def _lags(rates: Rates, actors: Collection[str]) -> bool:
-    """Whether these are still at an epoch whose input was complete before the span began."""
+    """Whether `actors` are still at an epoch whose input was already complete in the earlier report."""
     feeders = {edge.source for edge in rates.edges if edge.target in actors and edge.source not in actors}
     offered = [
         math.inf if i.earlier_state == "done" else i.earlier_frontier or 0
@@ -271,10 +296,6 @@ def _reachable(rates: Rates, start: str, *, feedback: bool) -> set[str]:
 
 
 def _loop_of(rates: Rates, actor: str) -> set[str]:
-    """The actors that share a cycle with this one, itself included; none if it is on no cycle."""
+    """Return the actors on a cycle with this one, itself included. The set is empty if it is on no cycle."""
     after = _reachable(rates, actor, feedback=True)
     return {other for other in after if actor in _reachable(rates, other, feedback=True)} if actor in after else set()
-
-
-def _first_line(text: str) -> str:
-    return next(iter(text.strip().splitlines()), "")

@@ -1,4 +1,4 @@
-"""What a series of reports shows: the present, and a bounded past."""
+"""Samples a flow's report every second, and keeps a bounded history for the views to show."""
 
 import asyncio
 import time
@@ -15,36 +15,45 @@ from iceflow.monitor.report_rows import Report
 Reporter: TypeAlias = Callable[[], Awaitable[Report]]
 
 SAMPLE_SECONDS = 1.0
-POINTS = 300  # full: the oldest goes, as it does for changes
-_CHANGES = 12
-_SPAN_SAMPLES = 3  # rates and the diagnosis are over this many, since one may hold few turns
+POINTS = 300  # how many samples are kept; a new one replaces the oldest
+_CHANGES = 12  # likewise, for changes of the diagnosis
+_SPAN_SAMPLES = 3  # rates are averaged over this many samples, because one second may hold only a few turns
 
 
-class Figures(NamedTuple):
-    records: float  # a second: those taken in, or for a source those sent
+class ActorSample(NamedTuple):
+    """One actor's figures at one moment."""
+
+    records: float  # see `throughput`
     busy: float  # of its busiest instance
     instances: int
 
 
-class Point(NamedTuple):
+class Sample(NamedTuple):
+    """The figures of a flow at one moment. `wall` is the time, in seconds since 1970."""
+
     wall: float
     cause: Cause
-    actors: dict[str, Figures]  # those that were measured
+    actors: dict[str, ActorSample]  # only the actors that were measured
 
 
-class Change(NamedTuple):
+class DiagnosisChange(NamedTuple):
+    """A diagnosis, and the time from which it held."""
+
     wall: float
     diagnosis: Diagnosis
 
 
 class Snapshot(NamedTuple):
-    """It never changes, so another thread may draw it."""
+    """All that a view shows: the latest report, what follows from it, and the history.
+
+    A snapshot never changes, so another thread may draw it.
+    """
 
     report: Report
     rates: Rates
     diagnosis: Diagnosis
-    points: tuple[Point, ...]
-    changes: tuple[Change, ...]
+    points: tuple[Sample, ...]
+    changes: tuple[DiagnosisChange, ...]
 
     def as_json(self) -> dict[str, Any]:
         return {**self.report, "diagnosis": self.diagnosis.as_json()}
@@ -66,11 +75,13 @@ class Snapshot(NamedTuple):
 
 
 class History:
+    """Turns each new report into a `Snapshot`, by comparing it with the reports before it."""
+
     def __init__(self) -> None:
         self._reports: deque[Report] = deque(maxlen=_SPAN_SAMPLES)
-        self._points: deque[Point] = deque(maxlen=POINTS)
-        self._changes: deque[Change] = deque(maxlen=_CHANGES)
-        self._gist: tuple[object, ...] = ()
+        self._points: deque[Sample] = deque(maxlen=POINTS)
+        self._changes: deque[DiagnosisChange] = deque(maxlen=_CHANGES)
+        self._essence: tuple[object, ...] = ()
 
     def add(self, report: Report, wall: float) -> Snapshot:
         rates = self._rates(report)
@@ -78,27 +89,27 @@ class History:
         diagnosis = diagnose(report, rates)
         self._note(diagnosis, wall)
         figures = {
-            name: Figures(throughput(rates, name), max(i.busy for i in actor.instances), len(actor.instances))
+            name: ActorSample(throughput(rates, name), max(i.busy for i in actor.instances), len(actor.instances))
             for name, actor in rates.actors.items()
             if any(i.measured for i in actor.instances)
         }
-        self._points.append(Point(wall, diagnosis.cause, figures))
+        self._points.append(Sample(wall, diagnosis.cause, figures))
         return Snapshot(report, rates, diagnosis, tuple(self._points), tuple(self._changes))
 
     def _note(self, diagnosis: Diagnosis, wall: float) -> None:
-        """What rests on rates counts as a change only once it has held for two samples."""
-        gist, earlier = _gist(diagnosis), self._gist
-        self._gist = gist
-        settled = gist == earlier or diagnosis.cause in ("down", "unplaced", "failed", "done")
-        if (
-            settled
-            and diagnosis.cause != "unknown"
-            and not (self._changes and _gist(self._changes[-1].diagnosis) == gist)
-        ):
-            self._changes.append(Change(wall, diagnosis))
+        """Record a change of the diagnosis. One that is based on rates counts once it has held for two samples."""
+        essence, earlier = _essence(diagnosis), self._essence
+        self._essence = essence
+        settled = essence == earlier or diagnosis.cause in ("down", "unplaced", "failed", "done")
+        is_new = not self._changes or _essence(self._changes[-1].diagnosis) != essence
+        if settled and is_new and diagnosis.cause != "unknown":
+            self._changes.append(DiagnosisChange(wall, diagnosis))
 
     def _rates(self, report: Report) -> Rates:
-        """Over the longest span in which all that runs was measured, or else the shortest."""
+        """Return the rates over the longest span in which every running instance was measured.
+
+        If there is no such span, use the shortest.
+        """
         for before in self._reports or [report]:
             rates = rates_between(before, report)
             if all(i.measured for i in rates.instances.values() if i.state == "running"):
@@ -107,7 +118,7 @@ class History:
 
 
 async def follow(report: Reporter, history: History, show: Callable[[Snapshot], None]) -> NoReturn:
-    """Take a sample every second, or as often as the answers allow. The sums are done beside the event loop."""
+    """Show a snapshot every second, or as often as reports come. A thread computes it, to keep the event loop free."""
     while True:
         due = time.monotonic() + SAMPLE_SECONDS
         show(await asyncio.to_thread(history.add, await report(), time.time()))
@@ -115,7 +126,10 @@ async def follow(report: Reporter, history: History, show: Callable[[Snapshot], 
 
 
 async def measure(report: Reporter, *, with_rates: bool = True) -> Snapshot:
-    """From two reports a second apart. Without `with_rates`, one will do if the diagnosis needs no more."""
+    """Take one snapshot, from two reports a second apart.
+
+    Without `with_rates`, the first report is used alone if it is enough for a diagnosis.
+    """
     history = History()
     first = history.add(await report(), time.time())
     if first.diagnosis.cause not in ("unknown", "problem") and not with_rates:
@@ -125,8 +139,10 @@ async def measure(report: Reporter, *, with_rates: bool = True) -> Snapshot:
 
 
 def throughput(rates: Rates, actor: str) -> float:
+    """Return the records a second that an actor takes in or, if it is a source, sends."""
     return rates.actors[actor].records_in if rates.edges_into(actor) else rates.actors[actor].records_out
 
 
-def _gist(diagnosis: Diagnosis) -> tuple[object, ...]:
+def _essence(diagnosis: Diagnosis) -> tuple[object, ...]:
+    """Return the parts of a diagnosis that must differ for it to count as a change."""
     return diagnosis.cause, diagnosis.nodes if diagnosis.cause == "down" else diagnosis.actor, diagnosis.edge

@@ -1,40 +1,41 @@
-"""What happened between two reports: rates, and shares of time.
+"""Computes rates and shares of time from the counters in two reports.
 
-A rate is per second of the clock of the node that counted, so it does not matter when a report reached its reader.
-Sizes and states are those of the later report. What has started, restarted or moved in between is not `measured`,
-and its rates and shares are 0.
+A rate is measured on the clock of the node that did the counting, so it does not matter how long a report took to
+arrive. Sizes and states are those of the later report. An instance that started, restarted or moved between the two
+reports is not `measured`, and its rates and shares are 0.
+
+An instance divides its time between three phases: it is busy while it works, blocked while its output has no room
+(backpressure), and starved while it waits for input.
 """
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from iceflow.model.graph import InstanceId
-from iceflow.monitor.report_rows import Report, State, state_of
-
-_Row: TypeAlias = Mapping[str, Any]
+from iceflow.monitor.report_rows import Report, Row, State, peer_of, rows_of, state_of
 
 _PHASES = ("busy", "blocked", "starved")
 
 
 @dataclass(frozen=True)
 class InstanceRates:
-    """`busy`, `blocked` and `starved` add up to 1 if it is `measured` and running."""
+    """The figures of one instance. `busy`, `blocked` and `starved` add up to 1 if it is measured and running."""
 
     id: InstanceId
     node: str | None
     state: State
     frontier: int | None = None
     backlog_bytes: int = 0
-    seconds: float = 0.0  # the span that was measured
+    seconds: float = 0.0  # the time between the two reports; 0 if the instance is not measured
     records_in: float = 0.0
     records_out: float = 0.0
     busy: float = 0.0
     blocked: float = 0.0
     starved: float = 0.0
     cpu: float | None = None  # the share of time that its thread ran, or was ready to; None if its node cannot tell
-    earlier_state: State | None = None
+    earlier_state: State | None = None  # in the earlier report, if the instance was on the same node then
     earlier_frontier: int | None = None
 
     @property
@@ -44,7 +45,10 @@ class InstanceRates:
 
 @dataclass(frozen=True)
 class StreamRates:
-    """From one producer instance to one consumer instance. The figures of an end that is down are 0."""
+    """The figures of the stream from one producer instance to one consumer instance.
+
+    The backlog is the output that the consumer has not acknowledged. The figures of an end that is down are 0.
+    """
 
     producer: InstanceId
     consumer: InstanceId
@@ -54,24 +58,24 @@ class StreamRates:
     receive_window: int = 0
     held_bytes: int = 0
     round_trip: float = 0.0
-    behind: int = 0
-    trouble: str | None = None
-    open: bool = False  # the consumer is known to expect more of it
+    behind: int = 0  # manifests that the consumer knows of and has not processed
+    trouble: str | None = None  # why the consumer's fetches fail, if they do
+    open: bool = False  # the consumer has not seen the end of the stream
     backlog_bytes: int = 0
     limit_bytes: int = 0
     full: bool = False
-    delay: float = 0.0  # seconds that the backlog which stood throughout takes at the rate of its commits; may be inf
+    delay: float = 0.0  # seconds that the consumer needs for the lasting backlog; inf if it commits nothing
     fill: float = 0.0  # the backlog's share of its limit, at most 1
     earlier_fill: float = 0.0
 
 
 @dataclass(frozen=True)
 class ActorRates:
-    """Rates are sums over its instances, and shares are means over those that are measured and running."""
+    """The figures of one actor. Rates are sums over its instances; shares are means over the running ones."""
 
     name: str
     instances: tuple[InstanceRates, ...]
-    measured: bool  # every instance is, or is done
+    measured: bool  # every instance is measured or done
     records_in: float
     records_out: float
     busy: float
@@ -81,12 +85,12 @@ class ActorRates:
 
 @dataclass(frozen=True)
 class EdgeRates:
-    """All the edges from one actor to another, since they share their streams. Figures are sums over those."""
+    """The figures of all edges from one actor to another, summed over the streams that those edges share."""
 
     source: str
     target: str
     links: tuple[str, ...]
-    feedback: bool  # every one of the edges is
+    feedback: bool  # all of the edges are feedback edges
     streams: tuple[StreamRates, ...]
     records: float
     bytes: float
@@ -100,10 +104,12 @@ class EdgeRates:
 
 @dataclass(frozen=True)
 class Rates:
+    """The figures of a whole flow, between two reports."""
+
     actors: Mapping[str, ActorRates]
     instances: Mapping[InstanceId, InstanceRates]
     edges: tuple[EdgeRates, ...]
-    node_cpu: Mapping[str, float] = field(default_factory=dict)  # in cores, for each process that can tell
+    node_cpu: Mapping[str, float] = field(default_factory=dict)  # the cores that each node uses, if it reports that
 
     def edges_into(self, actor: str) -> list[EdgeRates]:
         return [edge for edge in self.edges if edge.target == actor]
@@ -113,8 +119,11 @@ class Rates:
 
 
 def rates_between(before: Report, after: Report) -> Rates:
-    """For the instances of `after`. Given one report twice, it has the sizes and states, and nothing is measured."""
-    earlier, later = _rows(before), _rows(after)
+    """Return the figures of the instances in `after`.
+
+    Given the same report twice, the result has sizes and states, and no instance is measured.
+    """
+    earlier, later = rows_of(before), rows_of(after)
     spans = {name: _span(before["nodes"].get(name), node) for name, node in after["nodes"].items()}
     instances = {}
     for instance, row in later.items():
@@ -133,19 +142,15 @@ def rates_between(before: Report, after: Report) -> Rates:
     return Rates(actors, instances, _edges(after.get("edges", ()), _streams(earlier, later, instances)), node_cpu)
 
 
-def _rows(report: Report) -> dict[InstanceId, _Row]:
-    actors = report["actors"].items()
-    return {InstanceId(name, row["instance"]): row for name, actor in actors for row in actor["instances"]}
-
-
-def _span(before: _Row | None, after: _Row) -> float:
-    """The seconds between two answers of one process, or 0."""
+def _span(before: Row | None, after: Row) -> float:
+    """Return the seconds between two statuses of a node, or 0 unless both came from the same process."""
     if before is None or before.get("clock") is None or after.get("clock") is None or before["pid"] != after["pid"]:
         return 0.0
     return max(float(after["clock"] - before["clock"]), 0.0)
 
 
-def _measure(rates: InstanceRates, old: _Row, row: _Row, seconds: float) -> InstanceRates:
+def _measure(rates: InstanceRates, old: Row, row: Row, seconds: float) -> InstanceRates:
+    """Add the rates and shares to `rates`, unless a counter has gone back, which means a restart."""
     then, now = old.get("seconds"), row.get("seconds")
     if not (seconds and then and now):
         return rates
@@ -179,18 +184,18 @@ def _actor(name: str, instances: list[InstanceRates]) -> ActorRates:
     )
 
 
-def _ends(rows: Mapping[InstanceId, _Row], side: str) -> dict[tuple[InstanceId, InstanceId], _Row]:
-    """The entries of `inputs` or `outputs`, by producer and consumer."""
+def _ends(rows: Mapping[InstanceId, Row], side: str) -> dict[tuple[InstanceId, InstanceId], Row]:
+    """Return the entries of every instance's `inputs` or `outputs`, by producer and consumer."""
     ends = {}
     for instance, row in rows.items():
         for end in row.get(side, ()):
-            other = InstanceId(end["actor"], end["instance"])
+            other = peer_of(end)
             ends[(other, instance) if side == "inputs" else (instance, other)] = end
     return ends
 
 
 def _streams(
-    earlier: Mapping[InstanceId, _Row], later: Mapping[InstanceId, _Row], instances: Mapping[InstanceId, InstanceRates]
+    earlier: Mapping[InstanceId, Row], later: Mapping[InstanceId, Row], instances: Mapping[InstanceId, InstanceRates]
 ) -> list[StreamRates]:
     old_inputs, old_outputs = _ends(earlier, "inputs"), _ends(earlier, "outputs")
     inputs, outputs = _ends(later, "inputs"), _ends(later, "outputs")
@@ -213,13 +218,14 @@ def _streams(
     return streams
 
 
-def _fill(end: _Row) -> float:
-    """A backlog is limited in bytes, and perhaps also in records."""
+def _fill(end: Row) -> float:
+    """Return how full a backlog is, from 0 to 1. It has a limit in bytes, and may have one in records."""
     in_records = end["backlog_records"] / end["limit_records"] if end.get("limit_records") else 0.0
     return 1.0 if end["full"] else min(max(float(end["backlog_bytes"] / max(end["limit_bytes"], 1)), in_records), 1.0)
 
 
-def _delay(old: _Row, end: _Row, seconds: float) -> float:
+def _delay(old: Row, end: Row, seconds: float) -> float:
+    """Return how long the consumer needs, at its present rate, for the backlog that both reports show."""
     standing = min(old.get("backlog_records", 0), end.get("backlog_records", 0))
     if not standing or "records" not in end:
         return 0.0
@@ -227,8 +233,8 @@ def _delay(old: _Row, end: _Row, seconds: float) -> float:
     return float(standing * seconds / committed) if committed > 0 else math.inf
 
 
-def _edges(edges: Iterable[_Row], streams: list[StreamRates]) -> tuple[EdgeRates, ...]:
-    parallel: dict[tuple[str, str], list[_Row]] = {}
+def _edges(edges: Iterable[Row], streams: list[StreamRates]) -> tuple[EdgeRates, ...]:
+    parallel: dict[tuple[str, str], list[Row]] = {}
     for edge in edges:
         parallel.setdefault((edge["source"], edge["target"]), []).append(edge)
     found = []

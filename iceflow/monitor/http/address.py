@@ -1,4 +1,4 @@
-"""The socket of `--http`. It is opened before anything runs, so that a mistake costs nothing."""
+"""Opens the socket of `--http`. That happens before the flow starts, so a bad address wastes no work."""
 
 import logging
 import os
@@ -13,13 +13,13 @@ _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\[\]\s]+)\]|(?P<host>[^\[\]:/\s]+)):(?P<po
 
 
 class Listener(socket.socket):
-    """A listening socket that remembers the HOST which the user gave, since requests will come under that name."""
+    """A listening socket that remembers the HOST that the user gave, because requests will use that name."""
 
     host_name = ""
 
 
 def listen_at(address: str) -> Listener:
-    """On HOST:PORT alone. A name that stands for several addresses gets the first, with IPv4 before IPv6."""
+    """Listen on HOST:PORT and nowhere else. If HOST has several addresses, use the first, preferring IPv4."""
     parts = _ADDRESS.fullmatch(address)
     if parts is None or int(parts["port"]) > 65535:
         raise ConfigError(

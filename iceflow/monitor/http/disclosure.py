@@ -1,4 +1,4 @@
-"""Whom the server of `--http` answers, and what it keeps from them. It has no passwords, so addresses decide."""
+"""Decides whom the server of `--http` answers, and what it hides. There are no passwords, so it goes by addresses."""
 
 import ipaddress
 import re
@@ -18,7 +18,10 @@ def is_loopback(address: str) -> bool:
 
 
 def names_this_host(host_header: str, more_names: Collection[str]) -> bool:
-    """Whether a request's Host is one that no web site could have pointed here by changing its own DNS records."""
+    """Whether a request's Host header is safe from DNS rebinding.
+
+    It is safe if it is an IP address or one of this host's own names, since no web site controls those.
+    """
     parts = _HOST.fullmatch(host_header.lower())
     if parts is None:
         return False
@@ -32,7 +35,10 @@ def names_this_host(host_header: str, more_names: Collection[str]) -> bool:
 
 
 def without_details(report: Report) -> Report:
-    """The texts of failures and problems may quote records, keys, paths and source code. Only their places are left."""
+    """Return the report with the texts of failures and problems removed, and only their places left.
+
+    Those texts may quote records, keys, paths and source code.
+    """
     places = (_FAILED_STEP.match(failure) for failure in report.get("failures", ()))
     return {
         **report,

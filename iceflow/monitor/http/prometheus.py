@@ -1,4 +1,4 @@
-"""A snapshot in Prometheus's text format. What a node that is down would count is left out, never 0."""
+"""Writes a snapshot in Prometheus's text format. The counts of a node that is down are left out, not given as 0."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,11 +12,11 @@ from iceflow.model.printable import harmless
 from iceflow.monitor.analysis.diagnosis import Cause
 from iceflow.monitor.analysis.history import Snapshot
 from iceflow.monitor.health import KINDS, Problem
-from iceflow.monitor.report_rows import state_of
+from iceflow.monitor.report_rows import Row, is_alive, peer_of, state_of
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-# By the report's field: the metric, and its help. A name that ends in `_total` is a counter.
+# These map a field of the report to the name and help text of its metric. A name that ends in `_total` is a counter.
 _NODE = {
     "alive": ("node_up", "Whether the node answered."),
     "drained": ("node_drained", "Whether the node was drained, and so may be down."),
@@ -38,7 +38,7 @@ _INPUT = {
     "receive_window": ("stream_receive_window_bytes", "How much of a stream the consumer may hold."),
     "held_bytes": ("stream_held_bytes", "How much of a stream the consumer holds or is fetching."),
     "round_trip": ("stream_round_trip_seconds", "The smoothed round trip from consumer to producer."),
-    "behind": ("stream_behind_windows", "Windows that the consumer knows of and has not taken."),
+    "behind": ("stream_behind_windows", "Manifests that the consumer knows of and has not taken."),
 }
 _OUTPUT = {
     "backlog_bytes": ("stream_backlog_bytes", "How much of a stream the producer keeps for the consumer."),
@@ -49,10 +49,12 @@ _OUTPUT = {
 
 
 def metrics_of(snapshot: Snapshot) -> bytes:
-    return generate_latest(_Figures(snapshot))
+    return generate_latest(_SnapshotCollector(snapshot))
 
 
-class _Figures(Collector):
+class _SnapshotCollector(Collector):
+    """Holds the metrics of one snapshot, in the form that prometheus_client writes out."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._families: dict[str, Metric] = {}
         report, diagnosis = snapshot.report, snapshot.diagnosis
@@ -73,21 +75,21 @@ class _Figures(Collector):
                 labels = {"actor": name, "number": row["instance"], "node": row["node"] or ""}
                 self._add("instance_done", "Whether an instance has finished.", row["done"], **labels)
                 self._add("instance_up", "Whether an instance runs.", state_of(report, row) == "running", **labels)
-                if report["nodes"].get(row["node"], {}).get("alive"):
+                if is_alive(report, row["node"]):
                     self._instance(row, labels)
 
     def collect(self) -> Iterator[Metric]:
         return iter(self._families.values())
 
     def _problems(self, problems: Sequence[Problem]) -> None:
-        """The usual kinds are there even at 0, so that an alert can tell a healthy flow from a missing metric."""
+        """Count the usual kinds even at 0, so that an alert can tell a healthy flow from a missing metric."""
         kinds = dict.fromkeys(KINDS, 0) | Counter(problem["kind"] for problem in problems)
         for kind, count in kinds.items():
             self._add("problems", "How many problems of a kind the report lists.", count, kind=kind)
         for kind, step, node in dict.fromkeys((p["kind"], p["step"] or "", p["node"] or "") for p in problems):
             self._add("problem", "1 for each problem that the report lists.", 1, kind=kind, step=step, node=node)
 
-    def _instance(self, row: Mapping[str, Any], labels: Mapping[str, Any]) -> None:
+    def _instance(self, row: Row, labels: Mapping[str, Any]) -> None:
         self._fields(_INSTANCE, row, **labels)
         for state, seconds in row.get("seconds", {}).items():
             self._add("instance_seconds_total", "Time spent busy, blocked and starved.", seconds, **labels, state=state)
@@ -96,12 +98,12 @@ class _Figures(Collector):
         own = f"{labels['actor']}/{labels['number']}"
         for end in row.get("inputs", ()):
             ends = {"source": end["actor"], "target": labels["actor"]}
-            self._fields(_INPUT, end, **ends, producer=f"{end['actor']}/{end['instance']}", consumer=own)
+            self._fields(_INPUT, end, **ends, producer=peer_of(end), consumer=own)
         for end in row.get("outputs", ()):
             ends = {"source": labels["actor"], "target": end["actor"]}
-            self._fields(_OUTPUT, end, **ends, producer=own, consumer=f"{end['actor']}/{end['instance']}")
+            self._fields(_OUTPUT, end, **ends, producer=own, consumer=peer_of(end))
 
-    def _fields(self, fields: Mapping[str, tuple[str, str]], row: Mapping[str, Any], /, **labels: object) -> None:
+    def _fields(self, fields: Mapping[str, tuple[str, str]], row: Row, /, **labels: object) -> None:
         for field, (name, meaning) in fields.items():
             if row.get(field) is not None:
                 self._add(name, meaning, row[field], **labels)

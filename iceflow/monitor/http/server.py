@@ -6,7 +6,6 @@ import logging
 import socket
 import time
 from collections.abc import Callable
-from functools import cache
 from typing import NoReturn
 
 from aiohttp import web
@@ -21,7 +20,7 @@ from iceflow.monitor.report_rows import Report
 
 log = logging.getLogger("iceflow")
 
-MAX_CONNECTIONS = 64  # full: the oldest is dropped, so that clients never use up the node's descriptors
+MAX_CONNECTIONS = 64  # one more drops the oldest, so that clients cannot use up the node's file descriptors
 
 _RETRY_SECONDS = 10.0
 _HEADERS = {
@@ -46,13 +45,13 @@ _VIEWS: dict[str, tuple[str, Callable[[Snapshot], bytes]]] = {
     "/metrics": (prometheus.CONTENT_TYPE, prometheus.metrics_of),
     "/report.json": ("application/json", lambda snapshot: json.dumps(snapshot.as_json(), indent=2).encode() + b"\n"),
 }
-_asset = cache(asset)
 
 
 class MonitorServer:
-    """Answers from the latest report, so that no request causes traffic among the nodes.
+    """Answers requests from the latest report, so that no request causes traffic between the nodes.
 
-    Each view of a report is made at most once, and only if it is asked for. That is done beside the event loop.
+    Each view of a report (the page, the metrics, the JSON) is rendered at most once, and only if it is requested. A
+    thread renders it, to keep the event loop free.
     """
 
     def __init__(self, first: Report) -> None:
@@ -60,10 +59,10 @@ class MonitorServer:
         self._history = History()
         self._snapshot: Snapshot
         self._host_names: list[str] = []
-        self._made: dict[str, asyncio.Future[bytes]] = {}
+        self._rendered: dict[str, asyncio.Future[bytes]] = {}
 
     async def serve(self, listener: socket.socket, report: Reporter) -> NoReturn:
-        """Until it is cancelled, which closes `listener` and every connection."""
+        """Serve until cancelled, which closes `listener` and every connection."""
         is_private = is_loopback(listener.getsockname()[0])
 
         def disclosed(whole: Report) -> Report:
@@ -75,9 +74,9 @@ class MonitorServer:
         self._show(self._history.add(disclosed(self._first), time.time()))
         self._host_names = [listener.host_name] if isinstance(listener, Listener) else []
         loop = asyncio.get_running_loop()
-        complaints = logging.Logger("iceflow.http")  # a client's mistakes are answered, not logged
-        complaints.addHandler(logging.NullHandler())
-        handlers = web.Server(self._answer, access_log=None, logger=complaints, auto_decompress=False)
+        silent_log = logging.Logger("iceflow.http")  # a bad request gets an error response, and is not logged
+        silent_log.addHandler(logging.NullHandler())
+        handlers = web.Server(self._answer, access_log=None, logger=silent_log, auto_decompress=False)
 
         def connect() -> web.RequestHandler:
             for oldest in handlers.connections[: 1 - MAX_CONNECTIONS]:
@@ -89,7 +88,7 @@ class MonitorServer:
             while True:
                 try:
                     await follow(disclosed_report, self._history, self._show)
-                except Exception:  # looking at a flow must never end it
+                except Exception:  # a fault in monitoring must not stop the flow
                     log.exception("the live page could not be brought up to date")
                     self._history = History()
                     await asyncio.sleep(_RETRY_SECONDS)
@@ -99,13 +98,13 @@ class MonitorServer:
                 _drop(handler)
 
     def _show(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._made = snapshot, {}
+        self._snapshot, self._rendered = snapshot, {}
 
     def _may_be_rebound(self, request: web.BaseRequest) -> bool:
-        """Whether it may come from a web page in a browser on this host, whose site has pointed its name at loopback.
+        """Whether the request may be a DNS rebinding attack.
 
-        Requests from other hosts may use any name, since the names under which this host is known there are not known
-        here. They get no details.
+        In such an attack, a web site that is open in a browser on this host points its own name at loopback. Requests
+        from other hosts may use any name, because this host cannot know what they call it. They get no details anyway.
         """
         arrived_at, host = request.get_extra_info("sockname"), request.headers.get("Host")
         is_from_here = arrived_at is None or is_loopback(arrived_at[0])
@@ -118,23 +117,23 @@ class MonitorServer:
         if request.method not in ("GET", "HEAD"):
             return _response(405, b"this server is read-only\n", Allow="GET, HEAD")
         if path in _ASSETS:
-            return _response(200, _asset(path[1:]).encode(), _ASSETS[path])
+            return _response(200, asset(path[1:]).encode(), _ASSETS[path])
         if path == "/health":
             return _health(self._snapshot, strict="strict" in request.query)
         if path not in _VIEWS:
             return _response(404, f"the routes are {', '.join(_VIEWS)} and /health\n".encode())
         content_type, make = _VIEWS[path]
-        if path not in self._made:
-            self._made[path] = asyncio.get_running_loop().run_in_executor(None, make, self._snapshot)
+        if path not in self._rendered:
+            self._rendered[path] = asyncio.get_running_loop().run_in_executor(None, make, self._snapshot)
         try:
-            return _response(200, await asyncio.shield(self._made[path]), content_type)
+            return _response(200, await asyncio.shield(self._rendered[path]), content_type)
         except Exception:
             log.exception("%s could not be made", path)
             return _response(500, b"this could not be made; see the log\n")
 
 
 def _health(snapshot: Snapshot, *, strict: bool) -> web.Response:
-    """Without `strict` it serves as a liveness check, so a problem that no restart would cure leaves it at 200."""
+    """Answer /health. Without `strict` it is a liveness check, so problems that no restart would cure give 200."""
     health = {"state": snapshot.state, "diagnosis": snapshot.diagnosis.as_json(), "problems": snapshot.problems}
     unhealthy = snapshot.state == "failed" or (strict and snapshot.problems)
     return _response(503 if unhealthy else 200, json.dumps(health).encode() + b"\n", "application/json")

@@ -1,4 +1,7 @@
-"""The live page. It is whole without its script, which only fetches it again and brings the document up to date."""
+"""Builds the HTML of the live page.
+
+The page is complete without its script, which only fetches the page again and updates what has changed.
+"""
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -6,14 +9,14 @@ from itertools import groupby
 from xml.etree.ElementTree import Element, tostring
 
 from iceflow.model.printable import harmless_lines
-from iceflow.monitor.analysis.history import Figures, Point, Snapshot
+from iceflow.monitor.analysis.history import ActorSample, Sample, Snapshot
 from iceflow.monitor.figures import short_number, some
 from iceflow.monitor.health import describe
 from iceflow.monitor.page.live import draw_live, hue_of
 from iceflow.monitor.page.markup import add, number
-from iceflow.monitor.tables import Table, node_state, tables_of
+from iceflow.monitor.tables import TitledTable, node_state, tables_of
 
-_CAUSES = {  # the badge, and its tone
+_CAUSES = {  # for each cause, the text of its badge and the CSS class that colours it
     "cpu": ("CPU", "warn"),
     "waiting": ("Waiting", "warn"),
     "network": ("Network", "warn"),
@@ -25,8 +28,8 @@ _CAUSES = {  # the badge, and its tone
     "none": ("Keeping up", "good"),
     "unknown": ("Measuring", "idle"),
 }
-_CHART = (300.0, 44.0)
-_LEAST_SECONDS = 30.0  # that a chart spans
+_CHART = (300.0, 44.0)  # width and height
+_LEAST_SECONDS = 30.0  # the shortest time that a chart spans
 _SMALLEST_SCALE = 0.72  # a drawing that does not fit at this scale scrolls
 
 
@@ -44,7 +47,7 @@ def page_of(snapshot: Snapshot) -> bytes:
     add(body, "p", text="No answer from the server. This is the last that it showed.", id="lost", role="alert")
     main = add(body, "main")
     _header(add(main, "header"), snapshot)
-    _verdict(main, snapshot)
+    _diagnosis(main, snapshot)
     _flowgraph(add(main, "section", "card", id="flowgraph"), snapshot)
     _history(add(main, "section", "card", id="history"), snapshot)
     for table in tables_of(snapshot):
@@ -67,7 +70,7 @@ def _header(header: Element, snapshot: Snapshot) -> None:
         add(links, "a", text=route, href=route)
 
 
-def _verdict(main: Element, snapshot: Snapshot) -> None:
+def _diagnosis(main: Element, snapshot: Snapshot) -> None:
     badge, tone = _CAUSES[snapshot.diagnosis.cause]
     section = add(main, "section", f"card verdict {'bad' if snapshot.problems else tone}")
     add(section, "strong", "badge", badge)
@@ -105,7 +108,7 @@ def _history(section: Element, snapshot: Snapshot) -> None:
     points, now = snapshot.points, snapshot.points[-1].wall
     span = max(now - min(point.wall for point in points), _LEAST_SECONDS)
 
-    def x_of(point: Point) -> float:
+    def x_of(point: Sample) -> float:
         return _CHART[0] * min(1 - (now - point.wall) / span, 1.0)
 
     top = add(section, "div", "top")
@@ -122,8 +125,9 @@ def _history(section: Element, snapshot: Snapshot) -> None:
 
 
 def _chart(
-    figure: Element, actor: str, instances: int, points: Sequence[Point], x_of: Callable[[Point], float]
+    figure: Element, actor: str, instances: int, points: Sequence[Sample], x_of: Callable[[Sample], float]
 ) -> None:
+    """Draw one actor's throughput as a line and its busy share as an area, with gaps where it was not measured."""
     known = [point.actors[actor] for point in points if actor in point.actors]
     peak, (width, height) = max((figures.records for figures in known), default=0.0), _CHART
     counts = sorted({instances, *(figures.instances for figures in known)})
@@ -134,7 +138,7 @@ def _chart(
     svg = add(figure, "svg", viewBox=f"0 0 {number(width)} {number(height)}", preserveAspectRatio="none")
     runs = [list(run) for measured, run in groupby(points, lambda point: actor in point.actors) if measured]
 
-    def trace(run: list[Point], share: Callable[[Figures], float]) -> str:
+    def trace(run: list[Sample], share: Callable[[ActorSample], float]) -> str:
         return " ".join(f"{number(x_of(p))},{number(height - (height - 3) * share(p.actors[actor]))}" for p in run)
 
     floor = number(height)
@@ -143,7 +147,7 @@ def _chart(
     add(svg, "path", "rate", d="".join(f"M{trace(run, lambda f: f.records / (peak or 1))}" for run in runs))
 
 
-def _table(section: Element, table: Table) -> None:
+def _table(section: Element, table: TitledTable) -> None:
     add(add(section, "div", "top"), "h2", text=table.title)
     element = add(add(section, "div", "scroller"), "table")
     aligned = ["figure" if column.numeric else "" for column in table.columns]

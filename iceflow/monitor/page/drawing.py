@@ -1,4 +1,4 @@
-"""The parts of a drawn flowgraph, and the drawing of one that is not running."""
+"""Draws a flowgraph that is not running, for `iceflow graph`. The live drawing uses the same arrows and labels."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,11 +6,12 @@ from xml.etree.ElementTree import Element, indent, tostring
 
 from iceflow.model.graph import ActorSpec, Edge, Graph
 from iceflow.model.printable import harmless
-from iceflow.monitor.page.layout import Arrow, Point, Route, Size, lay_out
+from iceflow.monitor.figures import notable_ports
+from iceflow.monitor.page.layout import Arrow, ArrowPath, Point, Size, lay_out
 from iceflow.monitor.page.markup import add, asset, number
 from iceflow.monitor.text import fit, pixels
 
-NAME_FONT = 14.5  # allows for bold
+NAME_FONT = 14.5  # a little more than the real size, since names are bold
 SMALL_FONT = 11.0
 PAD = 12.0
 
@@ -20,7 +21,7 @@ _WIDEST = 220.0
 
 
 def draw_graph(graph: Graph) -> str:
-    """A complete SVG document."""
+    """Return a complete SVG document."""
     captions = [_caption(graph, edge) for edge in graph.edges]
     labels = [Size(max(pixels(line, SMALL_FONT) for line in c) + 14, _LINE * len(c) + 6) for c in captions]
     arrows = [Arrow(edge.source, edge.target, label) for edge, label in zip(graph.edges, labels, strict=True)]
@@ -47,7 +48,8 @@ def canvas(size: Size, title: str) -> Element:
     return svg
 
 
-def draw_arrow(svg: Element, route: Route, classes: str, *, arch: bool) -> Element:
+def draw_arrow(svg: Element, route: ArrowPath, classes: str, *, arch: bool) -> Element:
+    """Draw an arrow and return its group. `arch` is for an arrow from an actor to itself."""
     group, (*points, tip) = add(svg, "g", f"edge {classes}"), route.points
     if arch:
         start, right, left = points
@@ -78,27 +80,25 @@ def _at(point: Point) -> str:
 
 
 def _caption(graph: Graph, edge: Edge) -> list[str]:
-    public = graph.actors[edge.source].public
-    output = edge.output if len(public) > 1 and edge.output in public else ""
-    into = edge.input if len(graph.actors[edge.target].inputs) > 1 else ""
+    output, into = notable_ports(graph, edge)
     ports = f"{output} → {into}".strip() if output or into else ""
     way = "to peers" if edge.peers else "feedback" if edge.feedback else ""
     return [fit(harmless(line), SMALL_FONT, _WIDEST * 0.6) for line in (edge.link, ports, way) if line]
 
 
-def _footing(spec: ActorSpec) -> str:
+def _instance_count(spec: ActorSpec) -> str:
     span = f" to {spec.max_instances}" if spec.max_instances > spec.instances else ""
     return f"{spec.instances}{span} instance{'s' if spec.max_instances > 1 else ''}"
 
 
 def _loops(graph: Graph, spec: ActorSpec) -> str:
-    """Such as "loop 1.2", for the flow's second loop inside its first."""
+    """Name the loops that an actor is in, such as "loop 1.2" for the flow's second loop inside its first."""
     loops = list(dict.fromkeys(loop for actor in graph.actors.values() for loop in actor.loops))
     return f"loop {'.'.join(str(loops.index(loop) + 1) for loop in spec.loops)}" if spec.loops else ""
 
 
 def _size(spec: ActorSpec, loops: str, arrows: Sequence[Arrow]) -> Size:
-    small = max(pixels(text, SMALL_FONT) for text in (harmless(spec.kind), f"{_footing(spec)}    {loops}"))
+    small = max(pixels(text, SMALL_FONT) for text in (harmless(spec.kind), f"{_instance_count(spec)}    {loops}"))
     arches = [arrow.label.width + 64 for arrow in arrows if arrow.source == arrow.target == spec.name]
     return Size(round(max([min(max(pixels(spec.name, NAME_FONT), small) + 2 * PAD + 1, _WIDEST), *arches])), 68)
 
@@ -113,6 +113,6 @@ def _draw_actor(svg: Element, spec: ActorSpec, loops: str, at: Point, size: Size
     room = size.width - 2 * PAD
     add(group, "text", "name", fit(spec.name, NAME_FONT, room), x=PAD, y=22)
     add(group, "text", "small muted", fit(harmless(spec.kind), SMALL_FONT, room), x=PAD, y=39)
-    add(group, "text", "small", _footing(spec), x=PAD, y=56)
+    add(group, "text", "small", _instance_count(spec), x=PAD, y=56)
     if loops:
         add(group, "text", "small right loop", loops, x=size.width - PAD, y=56)

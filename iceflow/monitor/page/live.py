@@ -1,4 +1,4 @@
-"""The drawing of a running flow: instances by node, what they spend their time on, rates and queues."""
+"""Draws a running flow: each instance with its node and its use of time, and each edge with its rate and queue."""
 
 import math
 from xml.etree.ElementTree import Element
@@ -16,14 +16,14 @@ from iceflow.monitor.text import fit
 _WIDTH = 172.0
 _HEADER = 48.0
 _ROW = 18.0
-_ROWS = 16  # full: those that are named or busiest are shown
+_ROWS = 16  # of an actor with more instances, only the blamed and the busiest are shown
 _BAR = 50.0
 _LABEL = Size(60, 42)
 _HUES = 8
 
 
 def draw_live(snapshot: Snapshot) -> Element:
-    """Sizes depend only on the instances, so that nothing jumps as figures change."""
+    """Return the SVG element. Sizes depend only on the number of instances, so nothing jumps as figures change."""
     rates = snapshot.rates
     sizes = {
         name: Size(_WIDTH, _HEADER + _ROW * min(len(actor.instances), _ROWS) + 8)
@@ -42,7 +42,7 @@ def draw_live(snapshot: Snapshot) -> Element:
 
 
 def hue_of(snapshot: Snapshot, node: str | None) -> str:
-    """The class that gives a node its colour."""
+    """Return the CSS class that gives a node its colour."""
     nodes = sorted(snapshot.report["nodes"])
     return f"hue-{nodes.index(node) % _HUES}" if node in nodes and node_state(snapshot, node) == "up" else "hollow"
 
@@ -55,9 +55,8 @@ def _draw_edge(group: Element, edge: EdgeRates, centre: Point) -> None:
     draw_label(group, centre, _LABEL, [f"{short_number(edge.records)}/s", short_size(edge.backlog_bytes)])
     left, top, width = centre.x - _LABEL.width / 2 + 7, centre.y + _LABEL.height / 2 - 9, _LABEL.width - 14
     add(group, "rect", "starved", x=left, y=top, width=width, height=4, rx=2)
-    add(
-        group, "rect", "blocked" if edge.fill >= 0.5 else "busy", x=left, y=top, width=width * edge.fill, height=4, rx=2
-    )
+    tone = "blocked" if edge.fill >= 0.5 else "busy"
+    add(group, "rect", tone, x=left, y=top, width=width * edge.fill, height=4, rx=2)
 
 
 def _draw_actor(svg: Element, snapshot: Snapshot, actor: ActorRates, at: Point, size: Size) -> None:
@@ -69,14 +68,9 @@ def _draw_actor(svg: Element, snapshot: Snapshot, actor: ActorRates, at: Point, 
     rate = f"{short_number(throughput(snapshot.rates, actor.name))} records/s"
     if all(instance.state == "done" for instance in actor.instances):
         rate = "done"
-    add(
-        group,
-        "text",
-        "small muted",
-        rate if any(i.measured or i.state == "done" for i in actor.instances) else "",
-        x=PAD,
-        y=37,
-    )
+    elif not any(instance.measured or instance.state == "done" for instance in actor.instances):
+        rate = ""
+    add(group, "text", "small muted", rate, x=PAD, y=37)
     add(group, "path", "rule", d=f"M0,{number(_HEADER - 3)}h{number(_WIDTH)}")
     shown = list(actor.instances)
     if len(shown) > _ROWS:

@@ -1,4 +1,4 @@
-"""One frame of `iceflow top`, as lines of text."""
+"""Makes one frame of `iceflow top`, as lines of text."""
 
 import textwrap
 from typing import Literal, NamedTuple
@@ -6,56 +6,57 @@ from typing import Literal, NamedTuple
 from iceflow.model.printable import harmless, harmless_message
 from iceflow.monitor.analysis.history import Snapshot
 from iceflow.monitor.figures import some
-from iceflow.monitor.health import describe
-from iceflow.monitor.tables import Table, tables_of
+from iceflow.monitor.health import problem_line
+from iceflow.monitor.tables import TitledTable, tables_of
 from iceflow.monitor.text import cells, cut
 
 _GAP = "  "
 _NARROWEST_TEXT = 12
 
 
-class Line(NamedTuple):
-    text: str  # harmless
+class FrameLine(NamedTuple):
+    """One line of a frame."""
+
+    text: str  # without control characters
     style: Literal["", "strong", "heading", "blamed"] = ""
 
 
-def frame_of(snapshot: Snapshot, columns: int | None = None) -> tuple[list[Line], list[Line]]:
-    """The lines that stay at the top, and those that scroll. None is wider than `columns`."""
+def frame_of(snapshot: Snapshot, columns: int | None = None) -> tuple[list[FrameLine], list[FrameLine]]:
+    """Return the lines that stay at the top of the screen, and the lines that scroll. None is wider than `columns`."""
     report = snapshot.report
     up = sum(node["alive"] for node in report["nodes"].values())
     counts = f"{some(len(snapshot.rates.instances), 'instance')}, {up} of {some(len(report['nodes']), 'node')} up"
-    head = [Line(harmless(f"{report['app']}: {snapshot.activity}, {counts}"), "strong")]
+    head = [FrameLine(harmless(f"{report['app']}: {snapshot.activity}, {counts}"), "strong")]
     sentence = harmless(snapshot.diagnosis.sentence)
-    head += map(Line, textwrap.wrap(sentence, columns, break_on_hyphens=False) if columns else [sentence])
+    head += map(FrameLine, textwrap.wrap(sentence, columns, break_on_hyphens=False) if columns else [sentence])
     body = _problems(snapshot, columns)
-    body += [line for table in tables_of(snapshot) for line in (Line(""), *_table(table, columns))]
+    body += [line for table in tables_of(snapshot) for line in (FrameLine(""), *_table(table, columns))]
     for failure in report.get("failures", ()):
-        body += map(Line, ["", *harmless_message(failure).split("\n")])
+        body += map(FrameLine, ["", *harmless_message(failure).split("\n")])
     if columns:
         head, body = ([line._replace(text=cut(line.text, columns)) for line in part] for part in (head, body))
     return head, body
 
 
-def _problems(snapshot: Snapshot, columns: int | None) -> list[Line]:
-    """They are wrapped and not cut, since the remedy tends to come last."""
-    texts = [harmless(f"{problem['kind']}: {describe(problem)}") for problem in snapshot.problems]
+def _problems(snapshot: Snapshot, columns: int | None) -> list[FrameLine]:
+    """Return the lines about problems. They are wrapped and not cut, because the remedy tends to come last."""
+    texts = [problem_line(problem) for problem in snapshot.problems]
     if columns:
         texts = [part for text in texts for part in textwrap.wrap(text, columns, subsequent_indent=_GAP)]
-    return [Line(""), *(Line(text, "blamed") for text in texts)] if texts else []
+    return [FrameLine(""), *(FrameLine(text, "blamed") for text in texts)] if texts else []
 
 
-def _table(table: Table, room: int | None) -> list[Line]:
-    """To fit, spare columns go, and then names are cut."""
+def _table(table: TitledTable, room: int | None) -> list[FrameLine]:
+    """Return a table's lines. To fit them into `room`, drop the less important columns and shorten long names."""
     grid = [[column.title for column in table.columns], *([*map(harmless, row.cells)] for row in table.rows)]
     widths = {place: max(cells(row[place]) for row in grid) for place in range(len(table.columns))}
     while room is not None and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > room:
-        widest, sparest = max(widths, key=widths.__getitem__), max(widths, key=lambda p: table.columns[p].spare)
-        if table.columns[sparest].spare and widths[widest] <= room // 3:
-            del widths[sparest]
+        widest = max(widths, key=widths.__getitem__)
+        first_to_go = max(widths, key=lambda place: table.columns[place].drop_order)
+        if table.columns[first_to_go].drop_order and widths[widest] <= max(room // 3, _NARROWEST_TEXT):
+            del widths[first_to_go]
         elif widths[widest] > _NARROWEST_TEXT:
             widths[widest] -= 1
-        elif table.columns[sparest].spare:
-            del widths[sparest]
         else:
             break
 
@@ -65,5 +66,5 @@ def _table(table: Table, room: int | None) -> list[Line]:
         return padding + text if table.columns[place].numeric else text + padding
 
     heading, *rows = (_GAP.join(padded(row[place], place) for place in widths).rstrip() for row in grid)
-    lines = [Line(text, "blamed" if row.blamed else "") for text, row in zip(rows, table.rows, strict=True)]
-    return [Line(heading, "heading"), *lines]
+    lines = [FrameLine(text, "blamed" if row.blamed else "") for text, row in zip(rows, table.rows, strict=True)]
+    return [FrameLine(heading, "heading"), *lines]

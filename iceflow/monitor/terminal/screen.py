@@ -1,7 +1,11 @@
-"""A terminal that shows frames, and is left as it was found."""
+"""Shows frames on the terminal's alternate screen, lets the user scroll, and restores the terminal afterwards.
+
+rich does the drawing. It reads no keys and handles no signals, so this module does both.
+"""
 
 import asyncio
 import contextlib
+import io
 import os
 import re
 import signal
@@ -11,30 +15,32 @@ import tty
 from collections.abc import Callable
 from typing import Any, Self
 
-from iceflow.monitor.analysis.history import Snapshot
-from iceflow.monitor.terminal.frame import Line, frame_of
-from iceflow.monitor.text import cut
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
-_ENTER = "\x1b[?1049h\x1b[?25l\x1b[?7l"  # the other screen, with no cursor and no wrapping
-_LEAVE = "\x1b[0m\x1b[?7h\x1b[?25h\x1b[?1049l"
-_STYLES = {"strong": "1", "heading": "7", "blamed": "1;31"}
+from iceflow.monitor.analysis.history import Snapshot
+from iceflow.monitor.terminal.frame import FrameLine, frame_of
+
+_STYLES = {"": "", "strong": "bold", "heading": "reverse", "blamed": "bold red"}
 _KEY = re.compile(rb"\x1b[\[O][0-9;]*[A-Z~]|.", re.DOTALL)
+# How many lines or pages each key scrolls by.
 _LINES = {b"j": 1, b"k": -1, b"\x1b[B": 1, b"\x1b[A": -1, b"\x1bOB": 1, b"\x1bOA": -1}
 _PAGES = {b" ": 1, b"b": -1, b"\x1b[6~": 1, b"\x1b[5~": -1}
 
 
-def is_screen() -> bool:
-    return os.isatty(1) and os.environ.get("TERM") != "dumb"
-
-
 class Screen:
-    """On standard output, inside a running event loop. `q` and the signals that end a program call `on_quit`."""
+    """A context manager that takes over the terminal on standard output. It needs a running event loop.
+
+    The key `q`, and the signals that end a program, call `on_quit`.
+    """
 
     def __init__(self, on_quit: Callable[[], object]) -> None:
         self._on_quit = on_quit
         self._loop = asyncio.get_running_loop()
         self._modes: list[Any] | None = termios.tcgetattr(0) if os.isatty(0) else None
-        self._styles = _STYLES | ({"blamed": "1"} if os.environ.get("NO_COLOR") else {})
+        console = Console(force_terminal=True, force_interactive=True)
+        self._display = Live(console=console, screen=True, auto_refresh=False)
         self._snapshot: Snapshot | None = None
         self._scrolled = 0
         self._room = 1
@@ -47,6 +53,8 @@ class Screen:
             self._loop.add_signal_handler(number, handler)
         if self._modes is not None:
             self._loop.add_reader(0, self._on_keys)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character
         self._take()
         return self
 
@@ -63,15 +71,17 @@ class Screen:
     def _take(self) -> None:
         if self._modes is not None:
             tty.setcbreak(0)
-        _write(_ENTER)
+        self._display.start()
 
     def _give_back(self) -> None:
-        _write(_LEAVE)
+        with contextlib.suppress(OSError):  # the terminal may have gone
+            self._display.stop()
         if self._modes is not None:
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(0, termios.TCSAFLUSH, self._modes)
 
     def _suspend(self) -> None:
+        """Handle Ctrl-Z: restore the terminal, stop, and take the terminal again when continued."""
         self._give_back()
         os.kill(os.getpid(), signal.SIGSTOP)
         self._take()
@@ -82,7 +92,7 @@ class Screen:
             typed = os.read(0, 1024)
         except OSError:
             typed = b""
-        for key in _KEY.findall(typed or b"q"):  # nothing: the terminal has gone
+        for key in _KEY.findall(typed or b"q"):  # reading nothing means that the terminal has gone
             if key in (b"q", b"Q"):
                 self._loop.remove_reader(0)
                 self._on_quit()
@@ -96,21 +106,14 @@ class Screen:
         except OSError:
             self._on_quit()
             return
-        columns, rows = columns or 80, rows or 24
+        self._display.console.size = columns, rows = columns or 80, rows or 24
         head, body = frame_of(self._snapshot, columns) if self._snapshot else ([], [])
         self._room = max(rows - len(head) - 1, 1)
         first = self._scrolled = max(min(self._scrolled, len(body) - self._room), 0)
         hint = "q quits"
         if len(body) > self._room:
             hint += f"; arrows, space and b scroll (lines {first + 1}-{first + self._room} of {len(body)})"
-        lines = [*head, *body[first : first + self._room], *[Line("")] * rows][: rows - 1]
-        _write("\x1b[H" + "\r\n".join(map(self._styled, [*lines, Line(cut(hint, columns))])))
-
-    def _styled(self, line: Line) -> str:
-        return "\x1b[K" + (f"\x1b[{self._styles[line.style]}m{line.text}\x1b[0m" if line.style else line.text)
-
-
-def _write(text: str) -> None:
-    with contextlib.suppress(OSError):
-        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
-        sys.stdout.buffer.flush()
+        lines = [*head, *body[first : first + self._room], *[FrameLine("")] * rows][: rows - 1]
+        texts = (Text(line.text, _STYLES[line.style]) for line in [*lines, FrameLine(hint)])
+        with contextlib.suppress(OSError):
+            self._display.update(Text("\n", no_wrap=True, overflow="ellipsis").join(texts), refresh=True)

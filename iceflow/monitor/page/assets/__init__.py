@@ -1,0 +1,1 @@
+"""The style sheets, the script and the icon of the live page."""
