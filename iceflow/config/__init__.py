@@ -1,0 +1,9 @@
+"""Loads the TARGET of a command, with its `-p` parameters, into a program.
+
+A target is a Python file, a YAML config, or the name of a bundled config. Start reading at `target`. Every mistake
+becomes a `ConfigError` that begins with the user's file and line.
+
+- `draft` and `user_code` load Python files, and call their `build` or `@ice.program`.
+- `yaml_tree` parses YAML, `yaml_config` reads a config's top level, and `yaml_actors` its `actors`.
+- `params` converts what the user wrote to the types that the code asks for, and `scope` expands `${name}`.
+"""

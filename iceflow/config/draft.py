@@ -1,4 +1,4 @@
-"""What loading a target gives, and the parts of it that Python files and configs share."""
+"""The parts of loading a target that Python files and YAML configs share."""
 
 import inspect
 import re
@@ -22,16 +22,19 @@ from iceflow.runtime.actors.program import Program
 
 @dataclass(frozen=True)
 class Draft:
-    """A target, loaded as far as the given parameters allow. It can run only if none is `needed`."""
+    """A target, loaded as far as the given parameters allow. It can run only if `needed` is empty."""
 
     app: str
     needed: Mapping[str, str]  # each required parameter that was not given, and where it is declared
-    program: Program | None = None  # None if the graph itself depends on them
-    nodes: Mapping[str, tuple[InstanceId, ...]] = field(default_factory=dict)
+    program: Program | None = None  # None if the graph depends on a missing parameter
+    nodes: Mapping[str, tuple[InstanceId, ...]] = field(default_factory=dict)  # the config's `nodes:`
 
 
-class Builder:
-    """The `build(**params)` or the `@ice.program` of a Python file, or `build`, which is one of the two."""
+class FlowBuilder:
+    """Makes a program by calling a user's `build(**params)` function, or by compiling their `@ice.program`.
+
+    That function or program is `build` if it is given, and is otherwise looked up in the file at `path`.
+    """
 
     def __init__(self, path: Path, build: Any = None) -> None:
         self._build: Any = build or _target_in(path)
@@ -47,15 +50,17 @@ class Builder:
         self._name = "the program" if self.is_program else "`build`"
 
     def arguments(self, values: Mapping[str, Value]) -> dict[str, Any]:
+        """Convert the parameters to the types that the function asks for, and refuse unknown ones."""
         for name, value in values.items():
             if not self.signature.takes(name):
                 raise value.error(f"{self._name} has no parameter {name!r}; {self.signature.hint(name)}")
         return {name: self.signature.convert(name, value, f"parameter {name!r}") for name, value in values.items()}
 
     def program(self, arguments: Mapping[str, Any], name: str | None = None, workers: int = 1) -> Program:
+        """Call the function and compile its flow. `name` replaces the flow's own name."""
         facts = {key: fact(value) for key, value in (self.signature.defaults | dict(arguments)).items()}
         for key, value in facts.items():
-            remember(separate(key, repr(value))[1])  # before `build` can quote one
+            remember(separate(key, repr(value))[1])  # note the secrets before an error in `build` can quote one
         with blamed(self.where), only_building():
             if isinstance(self._build, WorkerProgram):
                 return self._build.compile(workers, arguments, name)
@@ -68,6 +73,7 @@ class Builder:
 
 
 def _target_in(path: Path) -> Any:
+    """Return the file's `build`, or else its only `@ice.program`, or else None."""
     module = load_file(path)
     programs = {id(found): found for found in vars(module).values() if isinstance(found, WorkerProgram)}
     if hasattr(module, "build") or not programs:
@@ -81,7 +87,11 @@ def _target_in(path: Path) -> Any:
 
 
 def parse_actor_list(graph: Graph, items: Iterable[str]) -> tuple[InstanceId, ...]:
-    """`A` is every instance that A starts with, and `B/2` instance 2 of B. An item may list several, with commas."""
+    """Return the instances that `items` name, as in `--actors A,B/2`.
+
+    `A` stands for every instance that A starts with, and `B/2` for instance 2 of B. An item may list several, separated
+    by commas.
+    """
     found: dict[InstanceId, None] = {}
     for item in [items] if isinstance(items, str) else items:
         for part in [item] if item in graph.actors else item.split(","):

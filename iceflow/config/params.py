@@ -1,4 +1,9 @@
-"""Values from a config or the command line, and their conversion by the annotations of what receives them."""
+"""Converts values from a config or the command line to the types in the annotations of the code that receives them.
+
+A value is converted from its text, as the user wrote it. So `007` is 7 for an `int` and stays "007" for a `str`.
+`msgspec.convert` cannot do this job: it refuses `007` and `.5` as numbers, reads bytes as base64, does not support
+unions such as `Path | int`, and does not say which key of a mapping is wrong, which the line number depends on.
+"""
 
 import enum
 import inspect
@@ -7,10 +12,11 @@ import re
 import sys
 import typing
 from collections import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time
+from itertools import repeat
 from pathlib import Path
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, get_args, get_origin
@@ -20,6 +26,7 @@ from iceflow.model.secrets.redaction import redact_quoted
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,400})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _TRUTH = {"true": True, "false": False}
+# For each type: what a message calls it, and how it is made from text.
 _SCALARS: dict[Any, tuple[str, Callable[[str], Any]]] = {
     str: ("text", str),
     bytes: ("text", os.fsencode),
@@ -32,7 +39,7 @@ _SCALARS: dict[Any, tuple[str, Callable[[str], Any]]] = {
     datetime: ("a time such as 2030-01-31T12:00:00Z", datetime.fromisoformat),
     time: ("a time of day such as 12:30", time.fromisoformat),
 }
-# By name, so that their modules need not be imported.
+# These types take text in their constructors. They are listed by name, so that their modules need not be imported.
 _MADE_FROM_TEXT = {"decimal.Decimal": "a number", "fractions.Fraction": "a fraction such as 1/3", "uuid.UUID": "a UUID"}
 _LISTS = (list, tuple, abc.Sequence, abc.Iterable, abc.Collection, set, frozenset)
 _MAPPINGS = (dict, abc.Mapping)
@@ -40,26 +47,36 @@ _MAPPINGS = (dict, abc.Mapping)
 
 @dataclass(frozen=True)
 class Value:
-    """Something that a user wrote. A scalar keeps its `text`, so that `007` is 7 only to what asks for a number."""
+    """Something that a user wrote, with the place where they wrote it."""
 
     data: Any  # None, bool, int, float, str, a list of values, or a dict from text to values
     where: str  # file:line
-    text: str | None = None
-    quoted: bool = False
+    text: str | None = None  # a scalar or a `-p` value exactly as written; None for a list or mapping in YAML
+    quoted: bool = False  # YAML marks it as a string, with quotes or a tag
     keys: Mapping[str, "Value"] = field(default_factory=dict)  # a mapping's keys, with their own lines
-    flag: str | None = None  # the parameter whose `-p` gave it
-    like: type | None = None  # the type of that parameter's default
+    flag: str | None = None  # if it came from `-p`, the name of that parameter
+    default_type: type | None = None  # the type of that parameter's default, if it is a number or a boolean
 
     def error(self, message: str) -> ConfigError:
         return ConfigError(f"{self.where}: {message}")
 
     def shown(self) -> str:
+        """Return the value as an error message quotes it, with secrets masked."""
         if self.text is None:
             return "a list" if isinstance(self.data, list) else "a mapping"
         origin = f" (from -p {self.flag})" if self.flag else ""
         return "null" if self.data is None else redact_quoted(repr(self.text)) + origin
 
+    def scalars(self, key: str = "") -> Iterator[tuple[str, "Value"]]:
+        """Yield every scalar in the value, at any depth, with the key of the nearest mapping around it."""
+        if isinstance(self.data, list | dict):
+            for name, item in self.data.items() if isinstance(self.data, dict) else zip(repeat(key), self.data):
+                yield from item.scalars(name)
+        else:
+            yield key, self
+
     def plain(self) -> Any:
+        """Return the value as ordinary Python data."""
         if isinstance(self.data, list):
             return [item.plain() for item in self.data]
         if isinstance(self.data, dict):
@@ -68,14 +85,14 @@ class Value:
 
 
 def literal(text: str) -> bool | int | float | str:
-    """What unquoted text means if nothing says otherwise: `true`, `false` and JSON's numbers; else itself."""
+    """Return the default meaning of unquoted text: a boolean, a number in JSON's syntax, or else the text itself."""
     if match := _NUMBER.fullmatch(text):
         return float(text) if match[2] or match[3] else int(text)
     return _TRUTH.get(text.lower(), text)
 
 
 def from_flag(name: str, text: str, where: str, default: Any = None) -> Value:
-    """`-p name=text`. It is text, unless the parameter's default is a number, a boolean or a list."""
+    """Return the value of `-p name=text`. It is text, unless the default is a number, a boolean or a list."""
     if isinstance(default, list | tuple):
         parts = [from_flag(name, part, where, default[0] if default else None) for part in _split(text)]
         return Value(parts, where, text, flag=name)
@@ -84,12 +101,15 @@ def from_flag(name: str, text: str, where: str, default: Any = None) -> Value:
     data = literal(text)
     if type(default) is float and type(data) is int:
         data = float(text)
-    like = float if type(data) is float and type(default) is int else type(default)
-    return Value(data, where, text, flag=name, like=like)
+    kind = float if type(data) is float and type(default) is int else type(default)
+    return Value(data, where, text, flag=name, default_type=kind)
 
 
 def convert(value: Value, annotation: Any, what: str) -> Any:
-    """`value` as the type that `annotation` asks for. Annotations that say nothing usable leave it as it is."""
+    """Convert `value` to the type `annotation`, or leave it as it is if that type is not supported.
+
+    `what` names the value in the error message.
+    """
     try:
         return _convert(value, annotation)
     except _Mismatch as mismatch:
@@ -97,7 +117,7 @@ def convert(value: Value, annotation: Any, what: str) -> Any:
 
 
 class Signature:
-    """The keyword arguments that a class or function takes, after the first `skip`."""
+    """The keyword arguments that a class or function takes, apart from its first `skip` parameters."""
 
     def __init__(self, receiver: Callable[..., Any], skip: int = 0) -> None:
         parameters = list(inspect.signature(receiver).parameters.values())[skip:]
@@ -115,7 +135,7 @@ class Signature:
         return nearest(unknown, self._named)
 
     def convert(self, name: str, value: Value, what: str) -> Any:
-        """An argument without an annotation takes the type of its default."""
+        """Convert the value of the argument `name`. Without an annotation, the type of its default is used."""
         parameter = self._named.get(name) or self._rest
         assert parameter is not None
         if value.data is None and parameter.default is None:
@@ -124,17 +144,20 @@ class Signature:
             holder = SimpleNamespace(__annotations__={name: parameter.annotation})
             try:
                 annotation = typing.get_type_hints(holder, self._globals)[name]
-            except Exception:  # it names something that is imported only for type checkers
+            except Exception:  # the annotation names something that is imported only for type checkers
                 annotation = Any
             if annotation is not Any:
                 return convert(value, annotation, what)
-        if value.flag and value.text is not None and value.like is None and isinstance(value.data, str):
+        if value.flag and value.text is not None and value.default_type is None and isinstance(value.data, str):
             value = from_flag(value.flag, value.text, value.where, parameter.default)
         return convert(value, _type_like(parameter.default, value), what)
 
 
 def _type_like(default: Any, value: Value) -> Any:
-    """What an argument without an annotation takes. Left as text, `no` would be true, and `010` no number."""
+    """Return the type for an argument without an annotation, judging by its default.
+
+    Left as text, `no` would count as true, and `010` would not be a number.
+    """
     kind = type(default)
     if value.data is None or value.text is None or default is inspect.Parameter.empty:
         return Any
@@ -146,7 +169,7 @@ def _type_like(default: Any, value: Value) -> Any:
 
 
 def _scalar(kind: Any) -> tuple[str, Callable[[str], Any]] | None:
-    """What a value of this type is called in a message, and how it is made from text."""
+    """Return what a message calls this type and how it is made from text, or None if it is not a scalar type."""
     if not isinstance(kind, type):
         return None
     wanted = _MADE_FROM_TEXT.get(f"{kind.__module__}.{kind.__name__}")
@@ -154,6 +177,8 @@ def _scalar(kind: Any) -> tuple[str, Callable[[str], Any]] | None:
 
 
 class _Mismatch(Exception):
+    """A value cannot be converted. `wanted` says in words what it should have been."""
+
     def __init__(self, value: Value, wanted: str) -> None:
         self.value = value
         self.wanted = wanted
@@ -192,11 +217,11 @@ def _convert(value: Value, annotation: Any) -> Any:
         return _convert(value, kind.__value__)
     if isinstance(value.data, list | dict):
         return _convert(value, type(value.data))
-    return _convert(value, value.like) if value.like else value.data
+    return _convert(value, value.default_type) if value.default_type else value.data
 
 
 def _convert_union(value: Value, members: tuple[Any, ...]) -> Any:
-    """The member that the value already is, or else the first that it can become."""
+    """Use the member of the union that the value already is, or else the first that it can be converted to."""
     if NoneType in members and (value.data is None or (value.text == "null" and str not in members)):
         return None
     if type(value.data) in members and (value.quoted or not isinstance(value.data, str)):
@@ -208,6 +233,7 @@ def _convert_union(value: Value, members: tuple[Any, ...]) -> Any:
                 return _convert(value, member)
             except _Mismatch as mismatch:
                 mismatches.append(mismatch)
+    # A mismatch inside a list or mapping is the more useful one to report.
     deeper = [mismatch for mismatch in mismatches if mismatch.value is not value]
     raise deeper[0] if deeper else _Mismatch(value, " or ".join(dict.fromkeys(m.wanted for m in mismatches)))
 
@@ -216,7 +242,7 @@ def _convert_list(value: Value, kind: Any, arguments: tuple[Any, ...]) -> Any:
     if isinstance(value.data, list):
         items = value.data
     elif value.flag and value.text is not None:
-        items = [replace(value, data=part, text=part, like=None) for part in _split(value.text)]
+        items = [replace(value, data=part, text=part, default_type=None) for part in _split(value.text)]
     else:
         raise _Mismatch(value, "a list")
     if kind is tuple and arguments and arguments[-1] is not ...:

@@ -10,20 +10,23 @@ from iceflow.config.yaml_tree import entries
 from iceflow.model.errors import nearest
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
-_NEAR_REFERENCE = re.compile(r"(?:\$\(?|\{\{ ?|%)(\w+)(?:\)| ?\}\}|%)?")  # as shells, Make and templates write one
+_NEAR_REFERENCE = re.compile(r"(?:\$\(?|\{\{ ?|%)(\w+)(?:\)| ?\}\}|%)?")  # a reference in another tool's syntax
 
 
 class Unresolved(Exception):
     """A value refers to a required parameter that was not given."""
 
 
-class Scope:
-    """References are replaced once: what a parameter holds is never searched for further ones."""
+class ParameterScope:
+    """The parameters that a config declares under `params`, with their values from `-p` or their defaults.
+
+    References are replaced only once: the value of a parameter is never searched for further references.
+    """
 
     def __init__(self, declared: Value | None, given: Mapping[str, str]) -> None:
         self.values: dict[str, Value] = {}
-        self.needed: dict[str, str] = {}  # with the place of their declaration
-        self.used: set[str] = set()
+        self.needed: dict[str, str] = {}  # required parameters that were not given, each with its file and line
+        self.used: set[str] = set()  # the parameters that some reference names
         for name, default in entries(declared, "`params`").items():
             assert declared is not None
             where = declared.keys[name].where
@@ -39,10 +42,11 @@ class Scope:
         return [*self.values, *self.needed]
 
     def get(self, value: Value, annotation: Any, what: str) -> Any:
+        """Replace the references in `value`, and convert it to the type `annotation`."""
         return convert(self.resolve(value), annotation, what)
 
     def resolve(self, value: Value) -> Value:
-        """`value` with its references replaced. One that is the whole value keeps the parameter's type."""
+        """Replace the references in `value`. A value that is just one reference takes the parameter's type."""
         if isinstance(value.data, list):
             return replace(value, data=[self.resolve(item) for item in value.data])
         if isinstance(value.data, dict):
@@ -55,23 +59,24 @@ class Scope:
         return Value(text, value.where, text)
 
     def check_references(self, value: Value) -> None:
-        """Refuse every reference to an undeclared parameter, also where a missing one would hide it."""
-        if isinstance(value.data, list | dict):
-            for item in value.data.values() if isinstance(value.data, dict) else value.data:
-                self.check_references(item)
-        elif isinstance(value.data, str):
-            if (near := _NEAR_REFERENCE.fullmatch(value.data)) and near[1] in self.names:
-                raise value.error(f'{value.data!r} is only text; to use the parameter, write "${{{near[1]}}}"')
-            for match in _REFERENCE.finditer(value.data):
+        """Refuse malformed references and those to undeclared parameters, and note the ones that are used.
+
+        This runs before `resolve`, which stops at the first missing parameter and so could hide a mistake.
+        """
+        for _, scalar in value.scalars():
+            text = scalar.data if isinstance(scalar.data, str) else ""
+            if (near := _NEAR_REFERENCE.fullmatch(text)) and near[1] in self.names:
+                raise scalar.error(f'{text!r} is only text; to use the parameter, write "${{{near[1]}}}"')
+            for match in _REFERENCE.finditer(text):
                 if match[0] == "${":
-                    raise value.error("a `${` is not closed; write $${ for the characters themselves")
+                    raise scalar.error("a `${` is not closed; write $${ for the characters themselves")
                 if (name := match[1]) is not None:
                     if name not in self.names:
-                        raise value.error(f"`params` has no parameter {name!r}; {nearest(name, self.names)}")
+                        raise scalar.error(f"`params` has no parameter {name!r}; {nearest(name, self.names)}")
                     self.used.add(name)
 
     def referred_to(self, value: Value) -> dict[str, Value]:
-        """The parameters that `value` refers to."""
+        """Return the parameters that `value` refers to."""
         names = [match[1] for match in _REFERENCE.finditer(repr(value.plain()))]
         return {name: self.values[name] for name in names if name in self.values}
 

@@ -1,31 +1,31 @@
-"""From the command line's TARGET and parameters to a program."""
+"""Turns the TARGET and the parameters of a command into a program."""
 
 import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from iceflow.config.draft import Builder, Draft, parse_actor_list
+from iceflow.config.draft import Draft, FlowBuilder
 from iceflow.config.params import from_flag
 from iceflow.model.errors import ConfigError, nearest
 from iceflow.model.graph import InstanceId
 from iceflow.model.secrets.redaction import remember_parameters
 from iceflow.runtime.actors.program import Program
 
-__all__ = ["Target", "bundled_apps", "load_draft", "load_target", "parse_actor_list"]
-
 
 @dataclass(frozen=True)
 class Target:
+    """A target that is ready to run: its program, its application's name, and the instances that `nodes:` places."""
+
     program: Program
     app: str
     nodes: Mapping[str, tuple[InstanceId, ...]]
 
 
 def load_target(target: str, params: Mapping[str, str], workers: int | None = None) -> Target:
-    """`target` is a bundled app's name, a YAML file or a Python file. Every mistake is a `ConfigError`.
+    """Load a bundled app, a YAML file or a Python file. Every mistake raises a `ConfigError`.
 
-    `workers` matters only to a worker program, where it overrides the config's.
+    `workers` matters only to a worker program, where it overrides the config's `workers`.
     """
     draft = load_draft(target, params, workers)
     if draft.needed:
@@ -37,7 +37,7 @@ def load_target(target: str, params: Mapping[str, str], workers: int | None = No
 
 
 def load_draft(target: str, params: Mapping[str, str], workers: int | None = None) -> Draft:
-    """Like `load_target`, but parameters may be missing."""
+    """Load a target as `load_target` does, but allow required parameters to be missing."""
     remember_parameters(params)
     apps = bundled_apps()
     path = apps.get(target, Path(target))
@@ -64,7 +64,7 @@ def flags_for(needed: Mapping[str, str]) -> str:
 
 
 def _load_python(path: Path, params: Mapping[str, str], workers: int) -> Draft:
-    builder = Builder(path)
+    builder = FlowBuilder(path)
     arguments = builder.arguments({name: from_flag(name, text, builder.where) for name, text in params.items()})
     needed = {name: builder.where for name in builder.signature.required if name not in arguments}
     if needed:

@@ -1,4 +1,4 @@
-"""Importing and calling users' Python, with each failure as one message that names their file and line."""
+"""Imports and calls the user's Python, and turns each failure into one message with the user's file and line."""
 
 import importlib
 import importlib.util
@@ -16,11 +16,14 @@ from iceflow.model.errors import ConfigError, IceFlowError, nearest
 from iceflow.model.secrets.redaction import redact_quoted
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
-_LIBRARIES = (_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<")
+_LIBRARIES = (_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<")  # code in these places is not the user's
 
 
 def load_file(path: Path) -> ModuleType:
-    """Run a file as a module, once. It has the name that its neighbours would import it by, if that is free."""
+    """Run a file as a module, unless that has been done already, and return the module.
+
+    The module gets the name by which files beside it would import it. If that name is taken, underscores are added.
+    """
     if not path.is_file():
         raise ConfigError(f"there is no file {path}")
     file = str(path.resolve())
@@ -43,7 +46,7 @@ def load_file(path: Path) -> ModuleType:
 
 
 def load_object(reference: str, directory: Path) -> Any:
-    """What `module:Name` or `file.py:Name` names. Files are relative to `directory`."""
+    """Return the object that `module:Name` or `file.py:Name` names. A file is relative to `directory`."""
     home, _, name = reference.rpartition(":")
     if not home or not name:
         raise ConfigError(f"{reference!r} must be module:Name or file.py:Name, as in iceflow.io:Lines")
@@ -59,7 +62,7 @@ def load_object(reference: str, directory: Path) -> Any:
 
 
 def allow_imports_from(directory: Path) -> None:
-    """Last in the search path, so that a user's `queue.py` does not replace the one that IceFlow needs."""
+    """Add a directory at the end of the search path, where a user's `queue.py` cannot replace the real one."""
     if (entry := str(directory.resolve())) not in sys.path:
         sys.path.append(entry)
     importlib.invalidate_caches()
@@ -67,7 +70,7 @@ def allow_imports_from(directory: Path) -> None:
 
 @contextmanager
 def blamed(fallback: str) -> Iterator[None]:
-    """Turn any failure into a `ConfigError` at the user's innermost line, or else at `fallback`."""
+    """Turn any failure into a `ConfigError` that names the innermost line of the user's code, or else `fallback`."""
     try:
         yield
     except KeyboardInterrupt:
@@ -103,7 +106,7 @@ def _import(name: str, directory: Path) -> ModuleType:
 
 
 def _origin(name: str) -> str | None:
-    """The file that `import name` would give; None if it would fail."""
+    """Return the file that `import name` would load, or None if the import would fail."""
     if name in sys.modules:
         return os.path.realpath(getattr(sys.modules[name], "__file__", None) or "")
     spec = importlib.util.find_spec(name)

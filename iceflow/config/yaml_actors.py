@@ -1,4 +1,4 @@
-"""The `actors` of a config, added to a flow and wired."""
+"""Builds a flow from the `actors` section of a config: it makes each actor, and then connects them."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 
 from iceflow.api.flow import Flow
 from iceflow.config.params import Signature, Value, literal
-from iceflow.config.scope import Scope, Unresolved
+from iceflow.config.scope import ParameterScope, Unresolved
 from iceflow.config.user_code import blamed, load_object
 from iceflow.config.yaml_tree import entries, one_or_many
 from iceflow.model.errors import ConfigError, GraphError, nearest
@@ -22,7 +22,7 @@ from iceflow.operators.connectors.sink import SinkActor
 from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.actors.program import Program
 
-_OPTIONS: dict[str, tuple[Any, Any]] = {  # each one's type and its check
+_OPTIONS: dict[str, tuple[Any, Any]] = {  # for each option of a step, its type and the function that checks it
     "instances": (int | dict[str, int] | None, parse_instances),
     "retain": (bool | float | str | None, parse_retain),
     "buffer_bytes": (int | str | None, parse_buffer_bytes),
@@ -32,20 +32,21 @@ _OPTIONS: dict[str, tuple[Any, Any]] = {  # each one's type and its check
     "public": (bool | None, None),
 }
 _SOURCE_KEYS = ("epoch", "when_full")
-_ACTOR_KEYS = ("run", "with", "from", "name", *_OPTIONS, *_SOURCE_KEYS)
-_EDGE_KEYS = ("actor", "to", "link", "feedback")
+ACTOR_KEYS = ("run", "with", "from", "name", *_OPTIONS, *_SOURCE_KEYS)
+EDGE_KEYS = ("actor", "to", "link", "feedback")
 
 
 @contextmanager
 def located(value: Value, prefix: str = "") -> Iterator[None]:
-    """Put a line in front of errors that have none."""
+    """Put the file and line of `value` in front of any `ConfigError` that the block raises."""
     try:
         yield
     except ConfigError as error:
         raise value.error(f"{prefix}{error}") from None
 
 
-def step_options(scope: Scope, fields: Mapping[str, Value], step: str) -> dict[str, Any]:
+def step_options(scope: ParameterScope, fields: Mapping[str, Value], step: str) -> dict[str, Any]:
+    """Convert and check those of `fields` that are options of a step, such as `instances`."""
     options = {}
     for key, (annotation, check) in _OPTIONS.items():
         if key in fields and (option := scope.get(fields[key], annotation, f"`{key}` of {step!r}")) is not None:
@@ -56,8 +57,8 @@ def step_options(scope: Scope, fields: Mapping[str, Value], step: str) -> dict[s
     return options
 
 
-class StandIn(Actor):
-    """Takes the place of what cannot be made until a parameter is given, so that the wiring can be checked."""
+class PlaceholderActor(Actor):
+    """Stands for an actor whose arguments need a missing parameter, so that its edges can still be checked."""
 
     def __init__(self, kind: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> None:
         self._kind, self.inputs, self.outputs = kind, inputs, outputs
@@ -69,32 +70,35 @@ class StandIn(Actor):
         raise AssertionError("a flow with a missing parameter was run")
 
 
-class _Written(str):
-    """A value's `repr`, which stands for that value."""
+class _Verbatim(str):
+    """A string whose `repr` is the string itself. It stands for a value of which only the `repr` is kept."""
 
     __repr__ = str.__str__
 
 
 class ActorSection:
-    def __init__(self, flow: Flow, scope: Scope, directory: Path, defaults: Mapping[str, Any]) -> None:
+    """Adds a config's actors to `flow`. `defaults` are the step options that the config's top level sets."""
+
+    def __init__(self, flow: Flow, scope: ParameterScope, directory: Path, defaults: Mapping[str, Any]) -> None:
         self._flow = flow
         self._scope = scope
         self._directory = directory
         self._defaults = defaults
         self._facts = {name: fact(value.plain()) for name, value in scope.values.items()}
-        self._places: dict[str, Value] = {}
+        self._keys: dict[str, Value] = {}  # each actor's key, which gives errors their line
         self._sources: dict[str, type] = {}
-        self._edges: set[tuple[str, str]] = set()  # each from an output to an input
+        self._edges: set[tuple[str, str]] = set()  # the output and the input of each edge so far
         self._read: set[str] = set()  # the actors that some `from` names
-        self._whole = True  # no part of the graph is unknown for want of a parameter
+        self._is_complete = True  # False once a part of the graph turns out to need a missing parameter
 
     def program(self, section: Value) -> Program | None:
+        """Return the compiled flow, or None if its graph depends on a missing parameter."""
         actors = {
-            name: entries(body, f"actor {name!r}", _ACTOR_KEYS) for name, body in entries(section, "`actors`").items()
+            name: entries(body, f"actor {name!r}", ACTOR_KEYS) for name, body in entries(section, "`actors`").items()
         }
         if not actors:
             raise section.error("`actors` is empty; start with a source, such as {run: iceflow.io:Lines, with: ...}")
-        self._places = dict(section.keys)
+        self._keys = dict(section.keys)
         for name, fields in actors.items():
             with self._if_resolved():
                 self._add(name, fields)
@@ -102,17 +106,20 @@ class ActorSection:
             for edge in one_or_many(fields.get("from")):
                 with self._if_resolved():
                     self._connect(name, edge)
-        if not self._whole:
+        if not self._is_complete:
             return None
         try:
             program = self._flow.compile(self._facts)
         except GraphError as error:
-            raise self._places.get(error.actor or "", section).error(str(error)) from None
+            raise self._keys.get(error.actor or "", section).error(str(error)) from None
         self._refuse_unread_sources(actors)
         return program
 
     def _refuse_unread_sources(self, actors: Mapping[str, Mapping[str, Value]]) -> None:
-        """A sink that lacks `from` would pass for a source. A source is of use only to an actor or to another flow."""
+        """Refuse a source that nothing reads, since it is probably a sink whose `from` was forgotten.
+
+        A source with `retain` is allowed, because other flows may read it.
+        """
         unread = [name for name in self._sources if name not in self._read and "retain" not in actors[name]]
         if unread and len(actors) > 1:
             name = unread[-1]  # writers usually come last
@@ -120,7 +127,7 @@ class ActorSection:
             remedy = "name it in the `from` of an actor, or give it `retain` if only other flows read it"
             if hasattr(self._sources[name], "as_sink"):
                 remedy = f"if it is meant to write, add `from`: the actor that feeds it. Otherwise {remedy}"
-            raise self._places[name].error(
+            raise self._keys[name].error(
                 f"{name!r} has no `from`, so it is a source, but nothing reads it{others}; {remedy}"
             )
 
@@ -129,10 +136,10 @@ class ActorSection:
         try:
             yield
         except Unresolved:
-            self._whole = False
+            self._is_complete = False
 
     def _add(self, name: str, fields: Mapping[str, Value]) -> None:
-        place = self._places[name]
+        place = self._keys[name]
         if "run" not in fields:
             raise place.error(f"actor {name!r} needs `run`: its class, as module:Name or file.py:Name")
         if "name" in fields and self._scope.get(fields["name"], str, "`name`") != name:
@@ -151,7 +158,7 @@ class ActorSection:
         timing = self._timing(name, fields)
         if arguments is None:
             with located(place):
-                self._flow.actor(_stand_in(cls, role), **options)
+                self._flow.actor(_placeholder(cls, role), **options)
             return
         with located(fields.get("with", place), f"actor {name!r}: "), blamed(""):
             made = cls(**arguments)
@@ -167,7 +174,7 @@ class ActorSection:
                 self._flow.actor(SinkActor(sink), **options)
 
     def _arguments(self, name: str, cls: type, fields: Mapping[str, Value]) -> dict[str, Any] | None:
-        """None if one of them needs a parameter that was not given."""
+        """Return the converted arguments under `with`, or None if one of them needs a missing parameter."""
         signature = Signature(cls)
         given = entries(fields.get("with"), f"`with` of {name!r}")
         arguments = {}
@@ -179,20 +186,25 @@ class ActorSection:
                 self._note_argument(f"{name}.{key}", arguments[key], self._scope.referred_to(value))
         for key in signature.required:
             if key not in given:
-                raise fields.get("with", self._places[name]).error(
+                raise fields.get("with", self._keys[name]).error(
                     f"{cls.__name__} needs the argument {key!r}; add `with: {{{key}: ...}}` to {name!r}"
                 )
         return arguments if len(arguments) == len(given) else None
 
     def _note_argument(self, name: str, argument: Any, params: Mapping[str, Value]) -> None:
-        """A secret parameter stays secret in any argument, and any parameter is secret if it is used as a password."""
+        """Record an argument among the facts that identify the flow, with its secrets masked.
+
+        Secrecy spreads both ways. A secret parameter stays secret in any argument, and any parameter becomes secret if
+        it is used as a password.
+        """
         given = [secret for key, value in params.items() for secret in separate(key, repr(value.plain()))[1]]
         written, secrets = separate(name, repr(fact(argument)), given)
         remember(secrets)
-        self._facts[name] = _Written(written)
+        self._facts[name] = _Verbatim(written)
         self._facts |= {key: MASK for key, value in params.items() if value.text in secrets}
 
     def _timing(self, name: str, fields: Mapping[str, Value]) -> dict[str, Any]:
+        """Return a source's `epoch` and `when_full`."""
         types = {"epoch": float | str | None, "when_full": Literal["wait", "drop"]}
         timing = {key: self._scope.get(fields[key], types[key], f"`{key}`") for key in types if key in fields}
         self._facts |= {f"{key} of {name}": value for key, value in timing.items()}
@@ -205,23 +217,23 @@ class ActorSection:
 
     def _connect(self, name: str, edge: Value) -> None:
         what = f"`from` of {name!r}"
-        fields = entries(edge, what, _EDGE_KEYS) if isinstance(edge.data, dict) else {"actor": edge}
+        fields = entries(edge, what, EDGE_KEYS) if isinstance(edge.data, dict) else {"actor": edge}
         if "actor" not in fields:
             raise edge.error(f"{what} needs `actor`: where the records come from")
         source = self._scope.get(fields["actor"], str, what)
-        if source not in self._places and (actor := source.rsplit(".", 1)[0]) not in self._places:
-            raise fields["actor"].error(f"there is no actor {actor!r}; {nearest(actor, self._places)}")
+        if source not in self._keys and (actor := source.rsplit(".", 1)[0]) not in self._keys:
+            raise fields["actor"].error(f"there is no actor {actor!r}; {nearest(actor, self._keys)}")
         to, link, feedback = (
             self._scope.get(fields[key], annotation, f"`{key}`") if key in fields else None
             for key, annotation in (("to", str | None), ("link", str | None), ("feedback", bool | None))
         )
         if link is not None and link not in LINKS:
             raise fields["link"].error(f"there is no link {link!r}; {nearest(link, LINKS)}")
-        self._read.add(source if source in self._places else source.rsplit(".", 1)[0])
+        self._read.add(source if source in self._keys else source.rsplit(".", 1)[0])
         if (ends := (source, f"{name}.{to}")) in self._edges:
             raise edge.error(f"{what} names {source!r} twice, so every record would arrive twice; remove one")
         self._edges.add(ends)
-        if self._whole:
+        if self._is_complete:
             with located(fields["actor"]):
                 output = self._flow.output(source)
             try:
@@ -232,6 +244,7 @@ class ActorSection:
 
 
 def _role(name: str, reference: str, cls: Any, fields: Mapping[str, Value]) -> str:
+    """Return "actor", "source" or "sink". A class that can both read and write is a sink if it has `from`."""
     if isinstance(cls, type) and issubclass(cls, Actor):
         return "actor"
     reads, writes = (isinstance(cls, type) and hasattr(cls, method) for method in ("as_source", "as_sink"))
@@ -248,12 +261,15 @@ def _role(name: str, reference: str, cls: Any, fields: Mapping[str, Value]) -> s
     return "source"
 
 
-def _stand_in(cls: Any, role: str) -> StandIn:
+def _placeholder(cls: Any, role: str) -> PlaceholderActor:
+    """Return a placeholder with the ports of `cls`. Raise `Unresolved` if only an instance would show them."""
     if role != "actor":
-        return StandIn(f"{role} {cls.__name__}", *(((), ("out",)) if role == "source" else (("in",), ())))
+        return PlaceholderActor(f"{role} {cls.__name__}", *(((), ("out",)) if role == "source" else (("in",), ())))
     constructors = [getattr(vars(base).get("__init__"), "__code__", None) for base in cls.__mro__]
     if any(code and {"inputs", "outputs"} & set(code.co_names) for code in constructors):
         raise Unresolved  # its ports may depend on its arguments
     if not isinstance(cls.inputs, tuple | list) or not isinstance(cls.outputs, tuple | list):
         raise Unresolved
-    return StandIn(cls.__qualname__, () if cls.on_recv is Actor.on_recv else tuple(cls.inputs), tuple(cls.outputs))
+    return PlaceholderActor(
+        cls.__qualname__, () if cls.on_recv is Actor.on_recv else tuple(cls.inputs), tuple(cls.outputs)
+    )

@@ -1,4 +1,4 @@
-"""YAML configs."""
+"""Reads the top level of a YAML config, which either lists `actors` or names a Python `flow`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from iceflow.api.flow import Flow
-from iceflow.config.draft import Builder, Draft, parse_actor_list
+from iceflow.config.draft import Draft, FlowBuilder, parse_actor_list
 from iceflow.config.params import Value, from_flag
-from iceflow.config.scope import Scope, Unresolved
+from iceflow.config.scope import ParameterScope, Unresolved
 from iceflow.config.user_code import load_object
 from iceflow.config.yaml_actors import ActorSection, located, step_options
 from iceflow.config.yaml_tree import entries, one_or_many, read_yaml
@@ -19,36 +19,29 @@ from iceflow.model.secrets.redaction import remember_parameters
 from iceflow.runtime.actors.program import Program
 
 _DEFAULTS = ("prefetch", "buffer_bytes", "buffer_seconds")
-_KEYS = ("app", "params", "actors", "flow", "workers", "nodes", "dimensions", "public", *_DEFAULTS)
+CONFIG_KEYS = ("app", "params", "actors", "flow", "workers", "nodes", "dimensions", "public", *_DEFAULTS)
 _ONLY_PROGRAMS = "`workers` is for a `flow` that is an @ice.program; give steps and actors `instances`"
 
 
 def load_config(path: Path, name: str, params: Mapping[str, str], workers: int | None = None) -> Draft:
-    """`name` is the file's name in messages."""
+    """Load the config at `path`. Messages call the file `name`."""
     root = read_yaml(path, name)
-    _remember_secrets("", root)
-    return _Config(path, root, params, workers).load()
+    for key, value in root.scalars():  # note the secrets first, so that no message can quote one
+        if value.text is not None and "${" not in value.text:
+            remember_parameters({key: value.text})
+    return _ConfigLoader(path, root, params, workers).load()
 
 
-def _remember_secrets(name: str, value: Value) -> None:
-    if isinstance(value.data, dict):
-        for key, item in value.data.items():
-            _remember_secrets(key, item)
-    elif isinstance(value.data, list):
-        for item in value.data:
-            _remember_secrets(name, item)
-    elif value.text is not None and "${" not in value.text:
-        remember_parameters({name: value.text})
+class _ConfigLoader:
+    """Checks the keys of a parsed config, and builds its `Draft`."""
 
-
-class _Config:
     def __init__(self, path: Path, root: Value, params: Mapping[str, str], workers: int | None) -> None:
         self._workers = workers
         self._path = path
         self._root = root
         self._params = params
-        self._top = entries(root, "a config", _KEYS)
-        self._scope = Scope(self._top.get("params"), params)
+        self._top = entries(root, "a config", CONFIG_KEYS)
+        self._scope = ParameterScope(self._top.get("params"), params)
 
     def load(self) -> Draft:
         top, scope = self._top, self._scope
@@ -105,12 +98,12 @@ class _Config:
             raise top["flow"].error(f"`flow` names a Python file, relative to the config, or module:function: {file!r}")
         with located(top["flow"]):
             build = None if file.endswith(".py") else load_object(file, self._path.parent)
-            builder = Builder(self._path.parent / file, build)
+            builder = FlowBuilder(self._path.parent / file, build)
         takes = builder.signature.takes
         values = {name: value for name, value in scope.values.items() if takes(name) or name not in scope.used}
         for name, where in scope.needed.items():
             if not takes(name) and name not in scope.used:
-                values[name] = Value(None, where)  # which `arguments` refuses
+                values[name] = Value(None, where)  # so that `builder.arguments` refuses it as unknown
         for name, text in self._params.items():
             if name not in scope.names:
                 if not takes(name):
@@ -139,6 +132,7 @@ class _Config:
 
 
 def _with_defaults(program: Program, defaults: Mapping[str, Any]) -> Program:
+    """Apply the config's top-level step options to the actors of a Python flow that do not set their own."""
     buffer_bytes = parse_buffer_bytes(program.graph.name, defaults.get("buffer_bytes"))
     buffer_seconds = parse_buffer_seconds(program.graph.name, defaults.get("buffer_seconds"))
     prefetch = defaults.get("prefetch", True)
@@ -155,4 +149,5 @@ def _with_defaults(program: Program, defaults: Mapping[str, Any]) -> Program:
 
 
 def _frozen(value: Any) -> Any:
+    """Turn lists into tuples, at any depth."""
     return tuple(map(_frozen, value)) if isinstance(value, list) else value

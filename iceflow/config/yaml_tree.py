@@ -1,4 +1,8 @@
-"""Reading YAML into values that know their line, and looking at them."""
+"""Parses YAML into `Value`s, which keep their line and their text.
+
+PyYAML's composer does the parsing, and returns a tree of nodes. Its constructor is not used, because it would drop the
+lines, accept duplicate keys, and read `no` as false and `010` as 8.
+"""
 
 import re
 import unicodedata
@@ -17,13 +21,13 @@ _TAG = "tag:yaml.org,2002:"
 _KNOWN_TAGS = ("str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map")
 _TAGGED = re.compile(r"(&\S+\s+)?!")  # a value that starts with a tag, as in `!!str 1.10`
 _LINE_END = re.compile(r"\r\n?|\n")
-# What web pages and word processors put in place of YAML's spaces and quotes, and YAML would keep as text.
+# Web pages and word processors replace spaces and quotes by look-alikes, which YAML would silently keep as text.
 _ODD_SPACE = r"[\xa0\u2007\u202f\u3000\u200b\ufeff]"
 _PASTED = re.compile(rf"^[“”„‘’]|(^|(?<=:)){_ODD_SPACE}|{_ODD_SPACE}($|(?=#))")
 
 
 def read_yaml(path: Path, name: str) -> Value:
-    """`name` is the file's name in messages."""
+    """Parse the file at `path`. Messages call the file `name`."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -46,11 +50,11 @@ def read_yaml(path: Path, name: str) -> Value:
         raise ConfigError(f"{name}:1: this is nested more than {_MAX_DEPTH} deep") from None
     if root is None:
         raise ConfigError(f"{name}:1: the file is empty; a config has `actors` or `flow`")
-    return _Reader(name, text).value(root, 0)
+    return _TreeConverter(name, text).value(root, 0)
 
 
 def entries(value: Value | None, what: str, allowed: Collection[str] | None = None) -> dict[str, Value]:
-    """The entries of a mapping, which may be left out or null. With `allowed`, any other key is refused."""
+    """Return the entries of a mapping, which may be absent or null. With `allowed`, refuse any other key."""
     if value is None or value.data is None:
         return {}
     if not isinstance(value.data, dict):
@@ -62,12 +66,15 @@ def entries(value: Value | None, what: str, allowed: Collection[str] | None = No
 
 
 def one_or_many(value: Value | None) -> list[Value]:
+    """Return the items of a list. A single value counts as a list of one, and null as an empty list."""
     if value is None or value.data is None:
         return []
     return value.data if isinstance(value.data, list) else [value]
 
 
-class _Reader:
+class _TreeConverter:
+    """Turns PyYAML's nodes into `Value`s. It limits their number and depth, which aliases could blow up."""
+
     def __init__(self, name: str, text: str) -> None:
         self._name = name
         self._text = text
@@ -114,6 +121,7 @@ class _Reader:
 
 
 def _syntax_error(name: str, text: str, error: yaml.MarkedYAMLError) -> ConfigError:
+    """Return PyYAML's error as one line, with a hint for the commonest mistakes."""
     lines = text.splitlines()
     line = min(error.problem_mark.line if error.problem_mark else 0, max(len(lines) - 1, 0))
     message = f"{name}:{line + 1}: YAML syntax: {error.problem}"

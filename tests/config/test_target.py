@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from iceflow.config.target import bundled_apps, load_draft, load_target, parse_actor_list
+from iceflow.config.draft import parse_actor_list
+from iceflow.config.target import bundled_apps, load_draft, load_target
 from iceflow.model.errors import ConfigError
 
 JOB = """\

@@ -141,4 +141,5 @@ def test_a_busy_or_bad_address_stops_both_commands_before_anything_runs(shell):
 
 def test_a_plain_run_loads_neither_the_server_nor_rich(shell):
     run = shell.start(sys.executable, "-X", "importtime", "-m", "iceflow", "run", "hamming", "-p", "count=3").finish()
-    assert "iceflow.local.supervisor" in run.err and not re.search(r"http.server|aiohttp.web|prometheus|\brich\b", run.err)
+    assert "iceflow.local.supervisor" in run.err
+    assert not re.search(r"http.server|aiohttp.web|prometheus|\brich\b", run.err)

@@ -194,9 +194,9 @@ def _commands(command, words):
 def _configs():
     keys = {
         "step option": StepOptions.__annotations__,
-        "config key": config._KEYS,
-        "actor key": config_actors._ACTOR_KEYS,
-        "edge key": config_actors._EDGE_KEYS,
+        "config key": config.CONFIG_KEYS,
+        "actor key": config_actors.ACTOR_KEYS,
+        "edge key": config_actors.EDGE_KEYS,
     }
     for file in sorted(ROOT.glob("configs/*.yaml")):
         params = yaml.safe_load(file.read_text())["params"]

@@ -58,7 +58,8 @@ def node(
 
     from iceflow.cluster.flowgraph.document import Offer
     from iceflow.compile.overwriting import refuse_overwriting
-    from iceflow.config.target import load_target, parse_actor_list
+    from iceflow.config.draft import parse_actor_list
+    from iceflow.config.target import load_target
     from iceflow.local.script import exiting
     from iceflow.local.script.heap import live_objects
     from iceflow.local.script.random_generators import Draws

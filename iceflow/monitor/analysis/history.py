@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
-from iceflow.monitor.analysis.diagnosis import Cause, Diagnosis, diagnose
+from iceflow.monitor.analysis.diagnosis import Diagnosis, diagnose
 from iceflow.monitor.analysis.rates import Rates, rates_between
 from iceflow.monitor.figures import some
 from iceflow.monitor.health import Problem
@@ -32,7 +32,6 @@ class Sample(NamedTuple):
     """The figures of a flow at one moment. `wall` is the time, in seconds since 1970."""
 
     wall: float
-    cause: Cause
     actors: dict[str, ActorSample]  # only the actors that were measured
 
 
@@ -93,7 +92,7 @@ class History:
             for name, actor in rates.actors.items()
             if any(i.measured for i in actor.instances)
         }
-        self._points.append(Sample(wall, diagnosis.cause, figures))
+        self._points.append(Sample(wall, figures))
         return Snapshot(report, rates, diagnosis, tuple(self._points), tuple(self._changes))
 
     def _note(self, diagnosis: Diagnosis, wall: float) -> None:

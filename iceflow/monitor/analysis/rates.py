@@ -9,7 +9,7 @@ An instance divides its time between three phases: it is busy while it works, bl
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,13 +56,10 @@ class StreamRates:
     bytes: float = 0.0
     retries: float = 0.0
     receive_window: int = 0
-    held_bytes: int = 0
     round_trip: float = 0.0
     behind: int = 0  # manifests that the consumer knows of and has not processed
     trouble: str | None = None  # why the consumer's fetches fail, if they do
-    open: bool = False  # the consumer has not seen the end of the stream
     backlog_bytes: int = 0
-    limit_bytes: int = 0
     full: bool = False
     delay: float = 0.0  # seconds that the consumer needs for the lasting backlog; inf if it commits nothing
     fill: float = 0.0  # the backlog's share of its limit, at most 1
@@ -139,7 +136,11 @@ def rates_between(before: Report, after: Report) -> Rates:
         for name, seconds in spans.items()
         if seconds and all(report["nodes"][name].get("cpu_seconds") is not None for report in (before, after))
     }
-    return Rates(actors, instances, _edges(after.get("edges", ()), _streams(earlier, later, instances)), node_cpu)
+    parallel: dict[tuple[str, str], list[Row]] = {}
+    for edge in after.get("edges", ()):
+        parallel.setdefault((edge["source"], edge["target"]), []).append(edge)
+    streams = _streams(earlier, later, instances)
+    return Rates(actors, instances, tuple(_edge(pair, edges, streams) for pair, edges in parallel.items()), node_cpu)
 
 
 def _span(before: Row | None, after: Row) -> float:
@@ -203,15 +204,14 @@ def _streams(
     for pair in sorted({*inputs, *outputs}):
         figures: dict[str, Any] = {}
         if end := inputs.get(pair):
-            figures |= {key: end[key] for key in ("receive_window", "held_bytes", "behind", "trouble")}
-            figures |= {"round_trip": end["round_trip"] or 0.0, "open": not end.get("ended")}
+            figures |= {key: end[key] for key in ("receive_window", "behind", "trouble")}
+            figures["round_trip"] = end["round_trip"] or 0.0
             if seconds := instances[pair[1]].seconds:
                 old = old_inputs.get(pair, {})
                 for key in ("records", "bytes", "retries"):
                     figures[key] = max(end[key] - old.get(key, 0), 0) / seconds
         if end := outputs.get(pair):
-            figures |= {key: end[key] for key in ("backlog_bytes", "limit_bytes", "full")}
-            figures["fill"] = _fill(end)
+            figures |= {"backlog_bytes": end["backlog_bytes"], "full": end["full"], "fill": _fill(end)}
             if (seconds := instances[pair[0]].seconds) and (old := old_outputs.get(pair, {})):
                 figures |= {"earlier_fill": _fill(old), "delay": _delay(old, end, seconds)}
         streams.append(StreamRates(*pair, **figures))
@@ -233,24 +233,15 @@ def _delay(old: Row, end: Row, seconds: float) -> float:
     return float(standing * seconds / committed) if committed > 0 else math.inf
 
 
-def _edges(edges: Iterable[Row], streams: list[StreamRates]) -> tuple[EdgeRates, ...]:
-    parallel: dict[tuple[str, str], list[Row]] = {}
-    for edge in edges:
-        parallel.setdefault((edge["source"], edge["target"]), []).append(edge)
-    found = []
-    for pair, group in parallel.items():
-        own = tuple(stream for stream in streams if (stream.producer.actor, stream.consumer.actor) == pair)
-        summed = ("records", "bytes", "retries", "backlog_bytes", "receive_window", "behind")
-        sums: dict[str, Any] = {key: sum(getattr(stream, key) for stream in own) for key in summed}
-        found.append(
-            EdgeRates(
-                *pair,
-                links=tuple(dict.fromkeys(edge["link"] for edge in group)),
-                feedback=all(edge["feedback"] for edge in group),
-                streams=own,
-                round_trip=max((stream.round_trip for stream in own), default=0.0),
-                fill=max((stream.fill for stream in own), default=0.0),
-                **sums,
-            )
-        )
-    return tuple(found)
+def _edge(pair: tuple[str, str], edges: list[Row], streams: list[StreamRates]) -> EdgeRates:
+    own = tuple(stream for stream in streams if (stream.producer.actor, stream.consumer.actor) == pair)
+    summed = ("records", "bytes", "retries", "backlog_bytes", "receive_window", "behind")
+    return EdgeRates(
+        *pair,
+        links=tuple(dict.fromkeys(edge["link"] for edge in edges)),
+        feedback=all(edge["feedback"] for edge in edges),
+        streams=own,
+        round_trip=max((stream.round_trip for stream in own), default=0.0),
+        fill=max((stream.fill for stream in own), default=0.0),
+        **{key: sum(getattr(stream, key) for stream in own) for key in summed},
+    )

@@ -173,7 +173,7 @@ def _preferred_y(cell: _Cell) -> float:
 
 
 def _pack(column: list[_Cell], preferred: list[float]) -> None:
-    """Put each cell as near its preferred height as order and gaps allow. Cells that would collide move as one block."""
+    """Put each cell as near its preferred height as order and gaps allow. Colliding cells move as one block."""
     offsets = [0.0]
     for upper, lower in pairwise(column):
         gap = _BOX_GAP if upper.is_box and lower.is_box else _ARROW_GAP
