@@ -1,4 +1,4 @@
-"""Time as protocol code sees it. A simulation passes in a clock of its own."""
+"""The clock that protocol code is given, so that a simulation can run the same code on virtual time."""
 
 import asyncio
 import time
@@ -7,17 +7,19 @@ from typing import Protocol
 
 
 class TimerHandle(Protocol):
+    """A scheduled callback."""
+
     def cancel(self) -> None: ...
 
 
 class Clock(Protocol):
-    """Callbacks run one at a time, and those given to `call_soon` in the order given."""
+    """Tells the time and schedules callbacks. They run one at a time, and those of `call_soon` run in order."""
 
     def now(self) -> float:
-        """Seconds from an arbitrary origin. Never falls; may be read from any thread."""
+        """Return seconds since an arbitrary origin. The value never falls, and may be read from any thread."""
 
     def wall(self) -> float:
-        """Unix time in seconds. May step in either direction."""
+        """Return Unix time in seconds. It may jump in either direction."""
 
     def call_soon(self, callback: Callable[[], object]) -> TimerHandle: ...
 
@@ -25,26 +27,18 @@ class Clock(Protocol):
 
 
 class LoopClock:
-    """Real time on the running asyncio loop."""
+    """The real `Clock`, on the running asyncio loop."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-
-    def now(self) -> float:
-        return time.monotonic()
-
-    def wall(self) -> float:
-        return time.time()
-
-    def call_soon(self, callback: Callable[[], object]) -> TimerHandle:
-        return self._loop.call_soon(callback)
-
-    def call_later(self, delay: float, callback: Callable[[], object]) -> TimerHandle:
-        return self._loop.call_later(delay, callback)
+        loop = asyncio.get_running_loop()
+        self.now: Callable[[], float] = time.monotonic
+        self.wall: Callable[[], float] = time.time
+        self.call_soon: Callable[..., TimerHandle] = loop.call_soon
+        self.call_later: Callable[..., TimerHandle] = loop.call_later
 
 
 class Alarm:
-    """One callback that is due at most once: of several requests, the earliest wins."""
+    """A timer for one callback. If it is set several times before it fires, it fires once, at the earliest time."""
 
     def __init__(self, clock: Clock, callback: Callable[[], object]) -> None:
         self._clock = clock
@@ -53,6 +47,7 @@ class Alarm:
         self._due = 0.0
 
     def within(self, delay: float) -> None:
+        """Make sure that the callback runs within `delay` seconds."""
         due = self._clock.now() + delay
         if self._timer is not None:
             if self._due <= due:

@@ -1,27 +1,36 @@
-"""Counting what was refused."""
+"""Counts the packets that a process drops. A bad or late packet is routine on a network, and never an error."""
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 
+from iceflow.model.errors import Malformed
 from iceflow.net.packets.name import Name, to_uri
 
 log = logging.getLogger("iceflow")
 
 
 class DropCounter:
-    """Counts dropped packets by reason, and logs a reason's 1st, 2nd, 4th, 8th... occurrence.
+    """Counts dropped packets by reason, and logs the 1st, 2nd, 4th, 8th... drop for each reason.
 
-    A reason is one of a fixed set of short words, so that the table is bounded; `detail` may say more.
+    Reasons must come from a fixed set of short phrases, so that the table is bounded. `detail` may say more.
     """
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
 
     def count(self, reason: str, name: Name | None = None, detail: str = "", *, routine: bool = False) -> None:
-        """`routine` marks what healthy networks do too, such as a duplicate; it is logged only for debugging."""
+        """Count one drop. A `routine` drop, such as a duplicate, is logged only at the debug level."""
         self.counts[reason] += 1
         total = self.counts[reason]
         level = logging.DEBUG if routine else logging.WARNING
         if total & (total - 1) == 0 and log.isEnabledFor(level):
             what = to_uri(name)[:200] if name else "a packet"
             log.log(level, "dropped %s: %s%s (%d so far)", what, reason, detail and f": {detail}", total)
+
+    def catch_malformed(self, name: Name | None, handle: Callable[..., None], *arguments: object) -> None:
+        """Call `handle(*arguments)`. If it raises `Malformed`, count the packet called `name` as dropped."""
+        try:
+            handle(*arguments)
+        except Malformed as error:
+            self.count("malformed", name, str(error))

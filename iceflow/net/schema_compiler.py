@@ -6,12 +6,12 @@ from typing import Any
 
 from ndn.app_support.light_versec import compile_lvs
 
-SOURCE = Path(__file__).parent / "security" / "schema.lvs"
+SOURCE = Path(__file__).parent / "security" / "schema" / "schema.lvs"
 COMPILED = SOURCE.with_suffix(".json")
 
 
 def compile_source() -> str:
-    """A line for each pattern of a name and pattern of a key that may sign it. See `schema.Term`."""
+    """Return the table as JSON, with one rule on each line. `checker.Term` describes the patterns in a rule."""
     model = compile_lvs(SOURCE.read_text(encoding="utf-8"))
     patterns: dict[int, list[dict[str, Any]]] = {model.start_id: []}
     for node in model.nodes:  # a parent comes before its children
@@ -28,10 +28,8 @@ def _term(edge: Any, named_patterns: int) -> dict[str, Any]:
     for constraint in edge.cons_sets:
         (option,) = constraint.options
         words = [bytes(argument.value) for argument in option.fn.args]
-        kind, value = {"$eq_type": ("type", words[0][0]), "$none_of": ("not", [w.hex() for w in words])}[
-            option.fn.fn_id
-        ]
-        term[kind] = value
+        terms: dict[str, Any] = {"$eq_type": {"type": words[0][0]}, "$none_of": {"not": [w.hex() for w in words]}}
+        term |= terms[option.fn.fn_id]
     return term
 
 

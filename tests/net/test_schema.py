@@ -8,7 +8,7 @@ from ndn.app_support.light_versec import DEFAULT_USER_FNS, Checker, compile_lvs
 from iceflow.net.packets.name import from_uri, generic, keyword, segment, split, version
 from iceflow.net.packets.tlv import tlv
 from iceflow.net.schema_compiler import COMPILED, SOURCE, compile_source
-from iceflow.net.security import schema
+from iceflow.net.security.schema import checker as schema
 
 ANCHOR = from_uri("/KEY/id/self/v=1")
 DIGEST = "params-sha256=" + "ab" * 32

@@ -1,57 +1,63 @@
-"""How many Interests a fetcher may have in flight."""
+"""Congestion control, which limits how many Interests a fetcher has in flight.
+
+One Interest brings one Data packet, so in NDN the receiver runs the congestion window that a TCP sender would.
+"""
 
 import math
 
-_FIRST = 16.0
-_LEAST = 2.0
-_MOST = 256.0
+_FIRST_WINDOW = 16.0
+_MIN_WINDOW = 2.0
+_MAX_WINDOW = 256.0
 _DECREASE = 0.7
-_QUEUED_SEGMENTS = 16  # of its own that a fetcher may keep waiting in queues
-_QUEUED_SECONDS = 0.025  # a shorter wait is never too long: busy hosts cause as much
-_TOLERATED_LOSS = 0.15  # of segments, which are six IP packets each
-_LOSS_MEMORY = 32  # segments
-_MEMORY_SECONDS = 30.0  # for the shortest round trip, which rises when the path changes
+_QUEUED_SEGMENTS = 16  # how many of its segments a fetcher may keep waiting in queues
+_QUEUED_SECONDS = 0.025  # a shorter delay is never blamed on queues, since a busy host causes as much
+_TOLERATED_LOSS = 0.15  # a share of segments; each is six IP packets, so they are lost more often
+_LOSS_MEMORY = 32  # the number of segments over which the loss rate is averaged
+_MEMORY_SECONDS = 30.0  # how long the shortest round trip is remembered; it rises if the path changes
 
 
-class Congestion:
-    """A window that doubles each round trip at first, then grows by one, and shrinks at most once a round trip.
+class CongestionWindow:
+    """A window that at first doubles every round trip, later grows by one, and shrinks at most once a round trip.
 
-    A congestion mark, a Nack, lasting silence and a long queue each shrink it by a fixed factor. A loss takes only the
-    share of the window that is queueing, so a link that loses packets while it is idle stays in use. Loss beyond the
-    tolerated share counts in any case, as a policer or a very short queue drops without delaying.
+    A congestion mark, a Nack, lasting silence and a long queue each shrink it by a fixed factor. A loss shrinks it only
+    by the share that is waiting in queues, so that a lossy but idle link stays in use. Loss above the tolerated rate
+    always shrinks it, since a rate limiter or a very short queue drops packets without delaying them.
 
-    A queue is the shortest round trip of a round, less the path's own. If shrinking does not shorten the round trip,
-    the delay is another flow's, or a cache gave a false idea of the path, and it counts as the path's from then on.
+    Time is divided into rounds of one round trip. The queueing delay is a round's shortest round trip minus the base
+    round trip of the path. If shrinking the window does not reduce that delay, then another flow causes it, or answers
+    from a cache made the path look shorter than it is. The delay then becomes part of the base round trip.
     """
 
     def __init__(self) -> None:
-        self.window = _FIRST
-        self._threshold = _MOST
+        self.window = _FIRST_WINDOW
+        self._threshold = _MAX_WINDOW  # the window doubles up to this size
         self._shrunk_at = -math.inf
-        self._loss = 0.0  # the recent share of segments
-        self._path = math.inf  # the round trip above which there is a queue that this window can shorten
-        self._shortest = self._shortest_before = math.inf  # in this period of memory, and in the one before
+        self._loss = 0.0  # the recent share of lost segments
+        self._base_round_trip = math.inf  # any delay above this is a queue that a smaller window would shorten
+        # Round trips in this period of _MEMORY_SECONDS, and in the last.
+        self._shortest = self._shortest_before = math.inf
         self._period_began = self._round_began = -math.inf
         self._round_trip = math.inf  # the shortest in this round
         self._round_lost = False
-        self._round_flight = 0
+        self._round_flight = 0  # the most Interests in flight in this round
         self._draining = 0  # rounds until it is known whether shrinking has shortened the queue
-        self._peak = 0.0
+        self._peak = 0.0  # the smoothed round trip before the shrinking took effect
 
     def answered(self, sent: float, now: float, flight: int, round_trip: float | None) -> None:
-        """One of `flight` Interests was answered. `round_trip` is the smoothed one, or None if this was a repeat."""
+        """Note an answer while `flight` Interests were out. `round_trip` is the smoothed time, or None for a retry."""
         self._loss -= self._loss / _LOSS_MEMORY
         self._round_flight = max(self._round_flight, flight)
         if round_trip is not None:
             self._round_trip = min(self._round_trip, now - sent)
-            self._path = min(self._path, now - sent)
-        if 2 * self._round_flight >= self.window and sent >= self._shrunk_at and not self._too_long(now - sent, flight):
-            self.window = min(self.window + (1 if self.window < self._threshold else 1 / self.window), _MOST)
+            self._base_round_trip = min(self._base_round_trip, now - sent)
+        window_is_used = 2 * self._round_flight >= self.window
+        if window_is_used and sent >= self._shrunk_at and not self._is_queue_too_long(now - sent, flight):
+            self.window = min(self.window + (1 if self.window < self._threshold else 1 / self.window), _MAX_WINDOW)
         if round_trip is not None and sent >= self._round_began:
             self._end_round(now, round_trip)
 
     def lost(self, sent: float) -> None:
-        """An Interest was passed over: later ones were answered."""
+        """Note that an Interest was lost, as shown by the answers to later ones."""
         self._loss += (1 - self._loss) / _LOSS_MEMORY
         self._round_lost |= sent >= self._shrunk_at
 
@@ -60,12 +66,12 @@ class Congestion:
             self._shrink(_DECREASE, now)
 
     def silent(self, now: float) -> None:
-        """Probes go unanswered. Once they are, the window doubles its way back to near where it was."""
-        self._threshold = max(self._threshold if self.window <= _LEAST else self.window * _DECREASE, _LEAST)
-        self.window, self._shrunk_at = _LEAST, now
+        """Note that probes go unanswered. When answers resume, the window doubles back to near its earlier size."""
+        self._threshold = max(self._threshold if self.window <= _MIN_WINDOW else self.window * _DECREASE, _MIN_WINDOW)
+        self.window, self._shrunk_at = _MIN_WINDOW, now
 
-    def _too_long(self, round_trip: float, flight: float) -> bool:
-        waited = round_trip - self._path
+    def _is_queue_too_long(self, round_trip: float, flight: float) -> bool:
+        waited = round_trip - self._base_round_trip
         return waited > _QUEUED_SECONDS and flight * waited > _QUEUED_SEGMENTS * round_trip
 
     def _end_round(self, now: float, smoothed: float) -> None:
@@ -76,9 +82,9 @@ class Congestion:
         if self._draining == 2:  # this round's Interests were sent before the window shrank
             self._peak = smoothed
         elif self._draining == 1 and round_trip > 0.95 * self._peak:
-            self._path = round_trip
+            self._base_round_trip = round_trip
         self._draining = max(self._draining - 1, 0)
-        if not self._draining and self._too_long(round_trip, flight):
+        if not self._draining and self._is_queue_too_long(round_trip, flight):
             self.window, self._draining = flight, 2
             self._shrink(_DECREASE, now)
         elif self._round_lost:
@@ -90,4 +96,4 @@ class Congestion:
 
     def _shrink(self, factor: float, now: float) -> None:
         self._shrunk_at, self._round_lost = now, False
-        self.window = self._threshold = max(self.window * factor, _LEAST)
+        self.window = self._threshold = max(self.window * factor, _MIN_WINDOW)

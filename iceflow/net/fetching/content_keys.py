@@ -1,12 +1,13 @@
-"""Content keys: whoever encrypts something makes its key, and hands that to each key holder who asks.
+"""Content keys, the symmetric keys with which records and documents are encrypted.
 
-The question is `<owner>/content-key/<key id>/<the asker's certificate>/<nonce>`. The answer is signed, and encrypted
-for that certificate, so the question itself needs no signature. A certificate that is not trusted gets no answer.
+The producer of the content makes the key, and hands it to any trusted node that asks. The Interest is named
+`<owner>/content-key/<key id>/<the requester's certificate>/<nonce>`. The answer is signed, and encrypted for that
+certificate, so the Interest itself needs no signature. An untrusted certificate gets no answer.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeAlias
 
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm
@@ -20,18 +21,20 @@ from iceflow.net.transport.endpoint import Endpoint, Failure, Request
 CONTENT_KEY = generic("content-key")
 KEY_ID_BYTES = 8
 
-_USES = 2**24  # of one key, far below the 2**32 at which random nonces might repeat
-_FETCHED_KEYS = 4096  # of a process; full: the oldest is fetched again when it is needed
-_PATIENCE_SECONDS = 5.0  # then the question is asked anew, since the asker's certificate may have been renewed
+_USES = 2**24  # encryptions with one key; far below the 2**32 at which random nonces might repeat
+_FETCHED_KEYS = 4096  # kept by one process; when full, the oldest is evicted
+_RESTART_SECONDS = 5.0  # a fetch starts over this often, since our certificate may have been renewed
 
 
 class ContentKey(NamedTuple):
+    """A secret, and the public id by which readers ask for it."""
+
     id: bytes
     secret: bytes
 
 
 class KeyMaker:
-    """Gives the key to encrypt under. It starts a new one after every revocation. For one thread at a time."""
+    """Supplies the key to encrypt with, and switches to a new key after every revocation. It is not thread-safe."""
 
     def __init__(self, trust: Trust) -> None:
         self.entropy = trust.entropy
@@ -41,7 +44,7 @@ class KeyMaker:
         self._uses_left = 0
 
     def use(self) -> ContentKey:
-        """The key for one encryption."""
+        """Return the key for one encryption."""
         revocations = self._trust.revocations
         if not self._uses_left or revocations != self._revocations:
             self._made.append(ContentKey(self.entropy(KEY_ID_BYTES), self.entropy(SECRET_BYTES)))
@@ -61,7 +64,7 @@ def serve_keys(
     *,
     only_to: str | None = None,
 ) -> Callable[[], None]:
-    """Hand out the keys of `owner` to any key holder, or `only_to` one node. Returns what ends that."""
+    """Hand out the keys of `owner` to any trusted node, or `only_to` one. Return a function that stops doing so."""
     prefix = owner + CONTENT_KEY
 
     def on_request(request: Request) -> None:
@@ -80,14 +83,12 @@ def serve_keys(
     return partial(endpoint.unserve, prefix)
 
 
-class AskOwner(Protocol):
-    """Starts an `PacketFetcher` that only a key's owner may answer."""
-
-    def __call__(self, name: Name, on_data: Callable[[Data, Signer], None], /) -> PacketFetcher: ...
+# Starts a fetch that only the key's owner may answer, given the name and the `on_data` callback.
+FetchFromOwner: TypeAlias = Callable[[Name, Callable[[Data, Signer], None]], PacketFetcher]
 
 
 class KeyFetcher:
-    """Fetches a content key, until it has it or is cancelled. A process fetches each key only once."""
+    """Fetches a content key until it has it or is cancelled. A key that this process already has is not fetched."""
 
     def __init__(
         self,
@@ -95,41 +96,41 @@ class KeyFetcher:
         trust: Trust,
         owner: Name,
         key_id: bytes,
-        ask: AskOwner,
+        ask: FetchFromOwner,
         on_secret: Callable[[bytes], None],
     ) -> None:
         self._endpoint = endpoint
         self._trust = trust
         self._name = owner + CONTENT_KEY + generic(key_id)
-        self._ask_owner = ask
+        self._fetch_from_owner = ask
         self._on_secret = on_secret
-        self._asking: PacketFetcher | None = None
-        self._again = Alarm(endpoint.clock, self._ask)
-        self._again.within(0)
+        self._fetcher: PacketFetcher | None = None
+        self._restart = Alarm(endpoint.clock, self._start)
+        self._restart.within(0)
 
     @property
     def trouble(self) -> Failure | None:
-        return self._asking.trouble if self._asking else None
+        return self._fetcher.trouble if self._fetcher else None
 
     def cancel(self) -> None:
-        self._again.cancel()
-        if self._asking is not None:
-            self._asking.cancel()
+        self._restart.cancel()
+        if self._fetcher is not None:
+            self._fetcher.cancel()
 
-    def _ask(self) -> None:
+    def _start(self) -> None:
         self.cancel()
         if (secret := self._trust.content_keys.get(self._name)) is not None:
             self._on_secret(secret)
             return
-        self._again.within(_PATIENCE_SECONDS)
+        self._restart.within(_RESTART_SECONDS)
         question = generic(self._trust.certificate) + generic(self._endpoint.random.randbytes(8))
-        self._asking = self._ask_owner(self._name + question, self._on_data)
+        self._fetcher = self._fetch_from_owner(self._name + question, self._on_data)
 
     def _on_data(self, data: Data, signer: Signer) -> None:
         secret, fetched = self._trust.decrypt(data.content), self._trust.content_keys
         if len(secret) != SECRET_BYTES:
             raise Malformed(f"a content key of {len(secret)} bytes")
-        self._again.cancel()
+        self._restart.cancel()
         fetched[self._name] = secret
         if len(fetched) > _FETCHED_KEYS:
             del fetched[next(iter(fetched))]

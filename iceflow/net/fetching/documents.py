@@ -1,4 +1,8 @@
-"""Small documents as `<name>/seg=<n>` packets that are each signed. A node encrypts them under keys of its own."""
+"""Serves and fetches documents, such as a node's status, that may need more than one packet.
+
+A document is a series of `<name>/seg=<n>` packets. Unlike the segments of an object, each is signed. The node that
+serves a document encrypts it with a content key of its own.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,18 +16,19 @@ from iceflow.net.security.cipher import decrypt, encrypt
 from iceflow.net.security.signing import Signer, Trust
 from iceflow.net.transport.endpoint import Endpoint, Request
 
-_ENCRYPTED = b"\xc1"  # before the key id; no MessagePack document starts with this byte
+_ENCRYPTED = b"\xc1"  # precedes the key id; no MessagePack document starts with this byte
 _SEGMENT_BYTES = 7000
 _MOST_SEGMENTS = 2048
-_KEPT_DOCUMENTS = 8  # full: the oldest can no longer be fetched
+_KEPT_DOCUMENTS = 8  # when full, the oldest can no longer be fetched
 
 
 class DocumentServer:
-    """Answers for the last few documents that were added."""
+    """Answers Interests for the last few documents that were added. A segment is signed when it is first asked for."""
 
     def __init__(self, trust: Trust, keys: KeyMaker) -> None:
         self._trust = trust
         self._keys = keys
+        # The content, and the signed segments by number.
         self._documents: dict[Name, tuple[bytes, dict[int, bytes]]] = {}
 
     def add(self, name: Name, content: bytes) -> None:
@@ -35,7 +40,7 @@ class DocumentServer:
             del self._documents[next(iter(self._documents))]
 
     def answer(self, request: Request, make: Callable[[], bytes] | None = None) -> None:
-        """`make` gives the content of a document whose first segment is asked for before it was added."""
+        """Answer with a segment. If the first segment of an unknown document is asked for, `make` creates it."""
         last = split(request.name)[-1]
         name, number = request.name[: -len(last)], read_number(last, SEGMENT)
         if name not in self._documents and make is not None and number == 0:
@@ -50,10 +55,10 @@ class DocumentServer:
 
 
 class DocumentFetcher:
-    """Fetches a document that the node `signed_by` signed, until it has it or is cancelled.
+    """Fetches a document that the node `signed_by` has signed, until it has it or is cancelled.
 
-    `hint` is the node's name in its run, under which it also hands out its keys. If `on_content` raises `Malformed`,
-    that is counted, and the fetch ends.
+    `hint` is that node's prefix in its run, under which it also serves its content keys. If `on_content` raises
+    `Malformed`, the document is counted as dropped and the fetch ends.
     """
 
     def __init__(
@@ -71,12 +76,12 @@ class DocumentFetcher:
         self._name = name
         self._on_content = on_content
         self._node = hint
-        self._ask_node = partial(PacketFetcher, endpoint, trust, hint=hint, signed_by=signed_by)
+        self._fetch_from_node = partial(PacketFetcher, endpoint, trust, hint=hint, signed_by=signed_by)
         self._parts: list[bytes] = []
-        self._ask: PacketFetcher | KeyFetcher = self._ask_node(name + segment(0), self._on_segment)
+        self._fetcher: PacketFetcher | KeyFetcher = self._fetch_from_node(name + segment(0), self._on_segment)
 
     def cancel(self) -> None:
-        self._ask.cancel()
+        self._fetcher.cancel()
 
     def _on_segment(self, data: Data, signer: Signer) -> None:
         final = read_number(data.final_block or b"", SEGMENT)
@@ -84,11 +89,13 @@ class DocumentFetcher:
             raise Malformed(f"a document of more than {_MOST_SEGMENTS} segments")
         self._parts.append(data.content)
         if len(self._parts) <= final:
-            self._ask = self._ask_node(self._name + segment(len(self._parts)), self._on_segment)
+            self._fetcher = self._fetch_from_node(self._name + segment(len(self._parts)), self._on_segment)
         elif (content := b"".join(self._parts)).startswith(_ENCRYPTED):
             key_id, encrypted = content[1 : 1 + KEY_ID_BYTES], content[1 + KEY_ID_BYTES :]
             on_secret = partial(self._deliver, encrypted)
-            self._ask = KeyFetcher(self._endpoint, self._trust, self._node, key_id, self._ask_node, on_secret)
+            self._fetcher = KeyFetcher(
+                self._endpoint, self._trust, self._node, key_id, self._fetch_from_node, on_secret
+            )
         else:
             self._deliver(content)
 

@@ -1,4 +1,4 @@
-"""Asking for one signed packet until it comes."""
+"""Fetches one signed packet, and retries until it has arrived and been verified."""
 
 from collections.abc import Callable
 
@@ -10,27 +10,28 @@ from iceflow.net.security.signing import Signer, Trust
 from iceflow.net.transport.endpoint import Endpoint, Failure, Pending
 
 LIFETIME = 1.0
-RENEW_AFTER = 0.8  # before the Interest lapses, and after any forwarder has stopped suppressing repeats
+RENEW_AFTER = 0.8  # before the Interest expires, and after every forwarder has stopped holding repeats back
 _FIRST_TIMEOUT = 0.2
 _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.5
 
 
-def is_own_turn(failures: int) -> bool:
-    """Whether this retry should have a name that nobody else asks for.
+def should_bypass_caches(failures: int) -> bool:
+    """Return whether the retry after this many failures should use a name that nobody else asks for.
 
     NDNd never sends an Interest to a next hop that has itself asked for the name, and retries keep that record alive.
-    So once a neighbour has asked for a shared name, asking for it again and again may never get anywhere.
+    So once a neighbour has asked for the same name, repeating the plain Interest may never succeed.
     """
     return failures % 4 == 3
 
 
 class PacketFetcher:
-    """Fetches and verifies one packet, retrying with new nonces until it has it or is cancelled.
+    """Fetches and verifies one packet. It retries until it has the packet or is cancelled.
 
-    A `long_poll` Ask is for a packet that may not exist yet: it keeps an Interest pending, and silence is no loss.
-    If `signed_by` is given, only that node's key may have signed. `on_data` may raise `Malformed` to refuse the packet.
-    After any refusal the Ask goes past the caches, since they may hold the bad copy.
+    `long_poll` is for a packet that may not exist yet. An Interest is then kept pending, and a timeout does not count
+    as a failure. If `signed_by` is given, only a packet signed by that node is accepted. `on_data` may raise
+    `Malformed` to refuse the packet. After any refusal the fetcher bypasses the caches, since they may hold the bad
+    copy.
     """
 
     def __init__(
@@ -49,42 +50,43 @@ class PacketFetcher:
         self._endpoint = endpoint
         self._trust = trust
         self.name = name
-        self._on_data: Callable[[Data, Signer], None] | None = on_data
+        self._on_data: Callable[[Data, Signer], None] | None = on_data  # None once the fetch has ended
         self._hint = hint
         self._trailer = trailer
         self._speaker = signed_by
         self._timeout = RENEW_AFTER if long_poll else _FIRST_TIMEOUT
         self._patient = long_poll
         self._pause = _FIRST_PAUSE
-        self._suspicious = False
+        self._distrusts_caches = False
         self._timeouts = 0
         self._retry = Alarm(endpoint.clock, self._send)
         self._pending: Pending | None = None
         self._send()
 
     def hurry(self) -> None:
-        """The packet is now known to exist, so if it does not come soon it was lost."""
+        """End the long poll: the packet is known to exist, so if it does not arrive soon, it was lost."""
         if self._patient and self._on_data is not None:
             self._patient = False
             self._timeout = _FIRST_TIMEOUT
             self._retry.within(_FIRST_TIMEOUT / 4)
 
     def redirect(self, hint: Name | None, signed_by: str | None) -> None:
-        """The packet's producer has moved. Forwarders may still lead its name the old way, so ask under another."""
+        """Follow the producer to another node. Forwarders may still send the name the old way, so use a unique one."""
         if self._on_data is not None:
-            self._hint, self._speaker, self._suspicious = hint, signed_by, True
+            self._hint, self._speaker, self._distrusts_caches = hint, signed_by, True
             self._send()
 
     def cancel(self) -> None:
         self._on_data = None
+        self._stop_attempt()
+
+    def _stop_attempt(self) -> None:
         self._retry.cancel()
         if self._pending is not None:
             self._pending.cancel()
 
     def _send(self) -> None:
-        self._retry.cancel()
-        if self._pending is not None:
-            self._pending.cancel()
+        self._stop_attempt()
         self._pending = self._endpoint.express(
             self.name,
             self._received,
@@ -93,7 +95,7 @@ class PacketFetcher:
             timeout=self._timeout,
             hint=self._hint,
             trailer=self._trailer,
-            bypass_caches=(self._suspicious or is_own_turn(self._timeouts)) and not self._trailer,
+            bypass_caches=(self._distrusts_caches or should_bypass_caches(self._timeouts)) and not self._trailer,
         )
 
     def _failed(self, why: Failure) -> None:
@@ -129,5 +131,5 @@ class PacketFetcher:
                 self.cancel()
                 return
         if self._on_data is not None:
-            self._suspicious = True
+            self._distrusts_caches = True
             self._back_off()

@@ -1,4 +1,8 @@
-"""The link layer: NDNLPv2 headers, and packet boundaries in a byte stream."""
+"""The link layer: the headers that a packet may carry over one link, and packet boundaries in a byte stream.
+
+The headers are those of NDNLPv2. A *frame* is a packet with or without them. They can turn an Interest into a Nack,
+mark congestion, number fragments, or carry a PitToken, which is a value that the answer to an Interest must echo.
+"""
 
 from iceflow.model.errors import Malformed
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
@@ -6,7 +10,7 @@ from iceflow.net.packets.tlv import elements, nni, read, read_nni, tlv
 
 LP_PACKET = 100
 
-CONGESTION = 50
+CONGESTION = 50  # this and the next two are the reasons for a Nack
 DUPLICATE = 100
 NO_ROUTE = 150
 
@@ -20,12 +24,12 @@ _NACK_REASON = 801
 _CACHE_POLICY = 820
 _CACHE_POLICY_TYPE = 821
 _CONGESTION_MARK = 832
-_UNUSED_HEADERS = (817,)  # critical, but known
+_UNUSED_HEADERS = (817,)  # known headers that we do not use; by their type alone, they would have to be refused
 _NO_CACHE = 1
 
 
 class Frame:
-    """What one link-layer packet holds. `packet` is empty for an idle one, and a piece if `count` is over 1."""
+    """A parsed frame. `packet` is empty in an idle frame, and is only a fragment if `count` is more than 1."""
 
     __slots__ = ("congested", "count", "index", "nack", "no_cache", "packet", "sequence", "token")
 
@@ -67,6 +71,7 @@ class Frame:
                 self.index = read_nni(value)
             elif kind == _FRAG_COUNT:
                 self.count = read_nni(value)
+            # NDNLPv2 lets a reader skip only these.
             elif not (800 <= kind <= 959 and kind & 3 == 0) and kind not in _UNUSED_HEADERS:
                 raise Malformed(f"an unknown link header of type {kind}")
         if self.index >= self.count:
@@ -82,7 +87,7 @@ def make_frame(
     congested: bool = False,
     fragment: tuple[int, int, int] | None = None,
 ) -> bytes:
-    """`packet` with the headers given, or bare if there are none. `fragment` is (sequence, index, count)."""
+    """Return `packet` with the given headers, or bare if there are none. `fragment` is (sequence, index, count)."""
     headers = b""
     if fragment is not None:
         sequence, index, count = fragment
@@ -100,13 +105,13 @@ def make_frame(
 
 
 class Framer:
-    """Cuts a byte stream into packets, holding back less than one packet."""
+    """Cuts a byte stream into frames. It never buffers as much as one whole frame."""
 
     def __init__(self) -> None:
         self._rest = b""
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """The packets that `chunk` completes. After `Malformed` the boundaries are lost: close the stream."""
+        """Return the frames that `chunk` completes. If this raises `Malformed`, the stream must be closed."""
         wire = self._rest + chunk if self._rest else chunk
         packets = []
         at, size = 0, len(wire)

@@ -1,7 +1,7 @@
-"""NDN names.
+"""NDN names, and their text form as URIs.
 
-A name is the bytes of its components' TLVs without the outer Name element. So names are hashable, `+` appends,
-and `name.startswith(prefix)` is NDN's prefix relation.
+A name is a sequence of typed components. It is represented as the bytes of those components' TLV elements, without the
+outer Name element. So names are hashable, `+` appends, and `name.startswith(prefix)` is NDN's prefix relation.
 """
 
 import re
@@ -13,7 +13,7 @@ from iceflow.net.packets.tlv import elements, nni, read, read_nni, tlv
 
 Name: TypeAlias = bytes
 
-IMPLICIT_DIGEST = 1
+IMPLICIT_DIGEST = 1  # the TLV types of components follow
 PARAMETERS_DIGEST = 2
 GENERIC = 8
 KEYWORD = 32
@@ -27,14 +27,14 @@ _DIGEST_LABELS = {IMPLICIT_DIGEST: "sha256digest", PARAMETERS_DIGEST: "params-sh
 _NUMBER_LABELS = {SEGMENT: "seg", 52: "off", VERSION: "v", 56: "t", 58: "seq"}
 _LABELLED_TYPES = {label: kind for kind, label in (_DIGEST_LABELS | _NUMBER_LABELS).items()}
 
-# Every packet's name is checked. This matches the usual ones, whose components are short and not digests, in a
-# fraction of the time that a loop takes. Each alternative is a length byte and a value of that length.
+# Every packet's name is checked, and this pattern accepts the usual names much faster than a loop would. It matches
+# short components that are not digests. Each alternative is a length byte and a value of that length.
 _SHORT_VALUE = b"|".join(rb"\x%02x" % size + b"." * size for size in range(33))
 is_plain = re.compile(rb"(?:[\x03-\xfc](?:%s))*" % _SHORT_VALUE, re.DOTALL).fullmatch
 
 
 def generic(value: str | bytes) -> Name:
-    """One component that holds exactly this text or these bytes; nothing in it is read as URI syntax."""
+    """Return a component that holds exactly this text or these bytes. Nothing in it is read as URI syntax."""
     return tlv(GENERIC, value.encode() if isinstance(value, str) else value)
 
 
@@ -55,7 +55,7 @@ def version(n: int) -> Name:
 
 
 def split(name: Name) -> list[Name]:
-    """The components of `name`, each a name of its own."""
+    """Return the components of `name`, each as a name of its own."""
     parts = []
     at, limit = 0, len(name)
     while at < limit:
@@ -66,7 +66,7 @@ def split(name: Name) -> list[Name]:
 
 
 def value_of(component: Name, kind: int = GENERIC) -> bytes:
-    """The value of a name of exactly one component, which must have the type `kind`."""
+    """Return the value of a single component, or raise `Malformed` unless it has the type `kind`."""
     found, start, end = read(component, 0, len(component))
     if found != kind or end != len(component):
         raise Malformed(f"not one name component of type {kind}")
@@ -85,7 +85,7 @@ def read_number(component: Name, kind: int) -> int:
 
 
 def check_name(name: Name) -> tuple[bytes, ...]:
-    """Raise Malformed unless `name` is made of valid components. Returns the parameters digests among them."""
+    """Raise `Malformed` unless all components are valid. Return the values of the parameters digests among them."""
     if is_plain(name):
         return ()
     components = elements(name)
@@ -103,7 +103,7 @@ def is_uri(text: str) -> bool:
 
 
 def from_uri(uri: str) -> Name:
-    """The name that an NDN URI stands for. The scheme, an authority and a final slash make no difference."""
+    """Return the name that an NDN URI stands for. The scheme, an authority and a final slash make no difference."""
     path = re.sub(r"^(?i:ndn:)?(?://[^/]*)?/?", "", uri)
     try:
         name = b"".join(map(_parse_component, path.removesuffix("/").split("/"))) if path else b""
@@ -114,7 +114,7 @@ def from_uri(uri: str) -> Name:
 
 
 def to_uri(name: Name) -> str:
-    """The URI that `from_uri` reads back. Never fails, so that it can describe what was dropped."""
+    """Return the URI of a name, which `from_uri` reads back. This never fails, even for a malformed name."""
     try:
         return "/" + "/".join(_format_component(kind, value) for kind, value in elements(name))
     except Malformed:
@@ -122,12 +122,18 @@ def to_uri(name: Name) -> str:
 
 
 def stored_uri(name: Name) -> str:
-    """How state directories spell a name: as python-ndn does, which adds no periods. It is only ever compared."""
-    if re.fullmatch(r"(/[A-Za-z0-9_-]+)+", uri := to_uri(name)):
-        return uri  # both spell these alike, and python-ndn takes a while to import
-    from ndn.encoding import Name as NdnName
+    """Return the spelling of a name that state directories record. It is only ever compared, never parsed.
 
-    return str(NdnName.to_str(split(name)))
+    It is python-ndn's spelling, which differs from `to_uri` in rare cases: it adds no periods to a component that is
+    empty or all periods, it reads a number of any length, and it adds a slash after an empty last component.
+    """
+    parts = []
+    for kind, value in elements(name):
+        if kind in _NUMBER_LABELS:
+            parts.append(f"{_NUMBER_LABELS[kind]}={int.from_bytes(value)}")
+        else:
+            parts.append(_format_component(kind, value).removesuffix("" if value.strip(b".") else "..."))
+    return "/" + "/".join(parts) + ("/" if parts[-1:] == [""] else "")
 
 
 def _parse_component(text: str) -> Name:

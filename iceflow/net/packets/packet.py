@@ -1,10 +1,10 @@
-"""Interest and Data packets (NDN packet format 0.3).
+"""Parses and encodes Interest and Data packets, in NDN packet format 0.3.
 
-python-ndn's general TLV models cost 20 to 100 microseconds a packet, so the two packets of the data path are
-built from templates here. Property tests hold both directions equal to python-ndn.
+python-ndn's general TLV models take 20 to 100 microseconds a packet, which is too slow for the data path. Property
+tests ensure that this module agrees with python-ndn in both directions.
 
-Parsing follows the format's rule for evolvability: an element that is unknown, repeated or out of order makes the
-packet malformed if its type is critical, and is ignored otherwise.
+Parsing follows the format's rule for extensions. An element that is unknown, repeated or out of order is ignored,
+unless its type is *critical* (odd or below 32). Then the packet is malformed.
 """
 
 from collections.abc import Callable
@@ -44,11 +44,11 @@ _HOP_LIMIT = 34
 _PARAMETERS = 36
 
 _HINTS = 8  # further names in a forwarding hint are ignored
-_REMEMBERED = 64  # parsed values of each of the fields that most packets share with those before them
+_REMEMBERED = 64  # the cache size for parsed fields that consecutive packets tend to share
 
 
 def known_fields(wire: bytes, order: tuple[int, ...]) -> dict[int, bytes]:
-    """The values, by type, of the elements in `wire`, each of which may appear once and in the given order."""
+    """Return the values of the elements in `wire` by type. The types in `order` may appear once each, in that order."""
     fields = {}
     for kind, value in elements(wire):
         if kind in order:
@@ -65,7 +65,7 @@ def _skip(kind: int) -> None:
 
 
 def _open(wire: bytes, expected: int) -> tuple[Name, int, int]:
-    """The packet's name, where its first element starts and where the name ends."""
+    """Return the packet's name, and the offsets at which the Name element starts and ends."""
     end = len(wire)
     if end < 4 or wire[0] != expected:
         raise Malformed("not a packet of the expected type")
@@ -83,7 +83,10 @@ def _open(wire: bytes, expected: int) -> tuple[Name, int, int]:
 
 
 class Interest:
-    """A parsed Interest. If it has parameters, they match the digest in its name."""
+    """A parsed Interest. If it has parameters, they have been checked against the digest in its name.
+
+    With `can_be_prefix`, Data with a longer name may answer it. With `must_be_fresh`, stale cached Data may not.
+    """
 
     __slots__ = (
         "can_be_prefix",
@@ -141,14 +144,14 @@ class Interest:
                 digests = (sha256(wire[element:]).digest(),)
             else:
                 _skip(kind)
-        self.has_implicit_digest = False  # the name ends in one, and so asks for exactly one packet
+        self.has_implicit_digest = False  # whether the name ends in the digest of one exact packet
         if digests or not is_plain(self.name):
             if check_name(self.name) != digests:
                 raise Malformed("an Interest whose parameters do not match the parameters digest in its name")
             self.has_implicit_digest = split(self.name)[-1].startswith(IMPLICIT_DIGEST_HEADER)
 
     def with_nonce(self, nonce: bytes) -> "Interest":
-        """A copy of this Interest, which has no Nonce, with one in its proper place."""
+        """Return a copy of this Interest, which must have no nonce, with the nonce inserted in its proper place."""
         wire = self.wire
         _, first, end = read(wire, 0, len(wire))
         at = first
@@ -185,26 +188,15 @@ def make_interest(
     hint: Name | None = None,
     trailer: bytes = b"",
 ) -> bytes:
-    """`trailer` is ApplicationParameters and what follows it, encoded; see `with_parameters`."""
-    return tlv(
-        INTEREST,
-        b"".join(
-            (
-                tlv(NAME, name),
-                b"\x21\x00" if can_be_prefix else b"",
-                b"\x12\x00" if must_be_fresh else b"",
-                tlv(_FORWARDING_HINT, tlv(NAME, hint)) if hint else b"",
-                b"\x0a\x04",
-                nonce,
-                tlv(_LIFETIME, nni(lifetime_ms)),
-                trailer,
-            )
-        ),
-    )
+    """Encode an Interest. `trailer` is the encoded ApplicationParameters and what follows; see `with_parameters`."""
+    flags = (b"\x21\x00" if can_be_prefix else b"") + (b"\x12\x00" if must_be_fresh else b"")
+    hints = tlv(_FORWARDING_HINT, tlv(NAME, hint)) if hint else b""
+    lifetime = tlv(_LIFETIME, nni(lifetime_ms))
+    return tlv(INTEREST, b"".join((tlv(NAME, name), flags, hints, b"\x0a\x04", nonce, lifetime, trailer)))
 
 
 def with_parameters(name: Name, parameters: bytes) -> tuple[Name, bytes]:
-    """The name and trailer of an Interest that carries `parameters`."""
+    """Return the name and the trailer for an Interest that carries `parameters`."""
     trailer = tlv(_PARAMETERS, parameters)
     return name + tlv(PARAMETERS_DIGEST, sha256(trailer).digest()), trailer
 
@@ -232,7 +224,7 @@ class Data:
         if not is_plain(self.name):
             check_name(self.name)
         self.content_type = self.freshness_ms = 0
-        self.final_block: Name | None = None
+        self.final_block: Name | None = None  # the name component of the content's last segment
         self.congested = False  # it arrived with a congestion mark
         self.local = False  # it was made in this process and crossed no link
         self._content = (0, 0)
@@ -275,20 +267,20 @@ class Data:
         return self._signer[2]
 
     def signer(self) -> tuple[int, Name | None]:
-        """The signature type, and the name in the KeyLocator if there is one."""
+        """Return the signature type, and the name of the signing key (the KeyLocator) if there is one."""
         return self._signer[:2]
 
 
 @lru_cache(_REMEMBERED)
 def _read_meta_info(wire: bytes) -> tuple[int, int, Name | None]:
-    """The ContentType, the FreshnessPeriod and the FinalBlockId."""
+    """Return the ContentType, the FreshnessPeriod and the FinalBlockId."""
     fields = known_fields(wire, (_CONTENT_TYPE, _FRESHNESS, _FINAL_BLOCK))
     return read_nni(fields.get(_CONTENT_TYPE, b"\0")), read_nni(fields.get(_FRESHNESS, b"\0")), fields.get(_FINAL_BLOCK)
 
 
 @lru_cache(_REMEMBERED)
 def _read_signature_info(wire: bytes) -> tuple[int, Name | None, bytes | None]:
-    """The SignatureType, the name in the KeyLocator and the ValidityPeriod. No critical extension is known."""
+    """Return the SignatureType, the name in the KeyLocator and the ValidityPeriod. Critical extensions are refused."""
     fields = known_fields(wire, (_SIGNATURE_TYPE, _KEY_LOCATOR, VALIDITY_PERIOD))
     if _SIGNATURE_TYPE not in fields:
         raise Malformed("a signature without a type")
@@ -319,7 +311,7 @@ def make_data(
     info: bytes = _DIGEST_INFO,
     sign: Callable[[bytes], bytes] = _digest,
 ) -> bytes:
-    """A Data packet. Unless `info` and `sign` are given it carries a digest, which proves no origin."""
+    """Encode a Data packet. Without `info` and `sign`, its signature is a plain digest, which proves no origin."""
     meta = tlv(_CONTENT_TYPE, nni(content_type)) if content_type else b""
     if freshness_ms:
         meta += tlv(_FRESHNESS, nni(freshness_ms))

@@ -1,4 +1,4 @@
-"""Longest-prefix match on names as bytes."""
+"""A table for longest-prefix matching on names."""
 
 from bisect import insort
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ V = TypeVar("V")
 
 
 class PrefixTable(Generic[V]):
-    """A look-up costs one probe for each distinct length of prefix, however many prefixes there are."""
+    """Maps prefixes to values. A look-up costs one probe for each distinct prefix length in the table."""
 
     def __init__(self) -> None:
-        self.entries: dict[Name, V] = {}  # read it freely; change it through `put` and `remove`
-        self._sizes: list[int] = []  # rising
-        self._counts: dict[int, int] = {}
+        self.entries: dict[Name, V] = {}  # change it only through `put` and `remove`
+        self._sizes: list[int] = []  # the distinct prefix lengths, in rising order
+        self._counts: dict[int, int] = {}  # the number of prefixes of each length
 
     def put(self, prefix: Name, value: V) -> None:
         if prefix not in self.entries:
@@ -41,7 +41,7 @@ class PrefixTable(Generic[V]):
         return None
 
     def along(self, name: Name) -> Iterator[V]:
-        """The values of all prefixes of `name`, the shortest first."""
+        """Yield the values of all prefixes of `name`, shortest first."""
         for size in self._sizes:
             if size > len(name):
                 return

@@ -1,4 +1,4 @@
-"""NDN's type-length-value encoding, on plain bytes."""
+"""NDN's type-length-value (TLV) encoding. Every packet is a TLV element whose value is a sequence of elements."""
 
 from iceflow.model.errors import Malformed
 
@@ -6,6 +6,7 @@ _BYTE = [bytes((n,)) for n in range(253)]
 
 
 def varnum(n: int) -> bytes:
+    """Encode a type or a length. Up to 252 it takes one byte, and above that a marker byte and 2, 4 or 8 more."""
     if n < 253:
         return _BYTE[n]
     if n < 1 << 16:
@@ -21,7 +22,7 @@ def tlv(kind: int, value: bytes) -> bytes:
 
 
 def nni(n: int) -> bytes:
-    """A non-negative integer in the shortest of 1, 2, 4 and 8 bytes."""
+    """Encode a non-negative integer (NNI) in the shortest of 1, 2, 4 and 8 bytes."""
     return n.to_bytes(1 if n < 1 << 8 else 2 if n < 1 << 16 else 4 if n < 1 << 32 else 8)
 
 
@@ -32,7 +33,7 @@ def read_nni(value: bytes) -> int:
 
 
 def read(wire: bytes, at: int, limit: int) -> tuple[int, int, int]:
-    """The type of the element at `at`, and where its value starts and ends. It must end by `limit`."""
+    """Return the type of the element at offset `at`, and the start and end of its value. It must end by `limit`."""
     try:
         kind = wire[at]
         if kind >= 253:
@@ -55,7 +56,7 @@ def read(wire: bytes, at: int, limit: int) -> tuple[int, int, int]:
 
 
 def elements(wire: bytes) -> list[tuple[int, bytes]]:
-    """The type and value of each of the elements that make up `wire`."""
+    """Return the type and value of each element in `wire`."""
     found = []
     at, limit = 0, len(wire)
     while at < limit:

@@ -1,7 +1,9 @@
-"""NDN certificates (format v2) for ECDSA P-256 keys, and how IceFlow names them.
+"""NDN certificates (format v2) for ECDSA P-256 keys. A certificate is a Data packet whose content is a public key.
 
-/<app>/KEY/<key id>/self/<version>                       the anchor
-/<app>/node/<node>/KEY/<key id>/<node|admin>/<version>   a node
+IceFlow names them as follows, so the name alone says who holds a key and whether it is an admin key:
+
+    /<app>/KEY/<key id>/self/<version>                       the trust anchor
+    /<app>/node/<node>/KEY/<key id>/<node|admin>/<version>   a node
 """
 
 import re
@@ -35,7 +37,7 @@ _ECDSA = ec.ECDSA(SHA256())
 
 
 class Certificate:
-    """A parsed certificate. Parsing says nothing of who issued it: ask the issuer's `signed(certificate.data)`."""
+    """A parsed certificate, which is not yet verified. To verify it, call `issuer.signed(certificate.data)`."""
 
     __slots__ = ("data", "issuer", "name", "not_after", "not_before", "public_key", "wire")
 
@@ -64,7 +66,7 @@ class Certificate:
         self.public_key: ec.EllipticCurvePublicKey = key
 
     def signed(self, data: Data) -> bool:
-        """Whether this certificate's key made the signature of `data`."""
+        """Return whether `data` was signed with this certificate's key."""
         try:
             self.public_key.verify(data.signature, data.signed, _ECDSA)
         except InvalidSignature:
@@ -72,7 +74,7 @@ class Certificate:
         return True
 
     def lapse(self, now: float) -> str | None:
-        """Why it is not valid at Unix time `now`, as the end of a sentence; None if it is."""
+        """Return why it is invalid at Unix time `now`, as a phrase such as "expired on ...", or None if it is valid."""
         if now > self.not_after:
             return f"expired on {show_time(self.not_after)}"
         if now < self.not_before:
@@ -88,18 +90,12 @@ def make_certificate(
     issuer: Name,
     issuer_secret: ec.EllipticCurvePrivateKey,
 ) -> Certificate:
-    """Times are Unix seconds, and are rounded down to whole ones."""
+    """Issue a certificate for `key`. The times are Unix seconds, and are rounded down to whole seconds."""
     period = tlv(_NOT_BEFORE, _write_time(not_before)) + tlv(_NOT_AFTER, _write_time(not_after))
-    return Certificate(
-        make_data(
-            name,
-            _encode(key),
-            freshness_ms=_FRESHNESS_MS,
-            content_type=_KEY_CONTENT,
-            info=signature_info(SHA256_WITH_ECDSA, issuer, tlv(VALIDITY_PERIOD, period)),
-            sign=partial(sign, issuer_secret),
-        )
-    )
+    info = signature_info(SHA256_WITH_ECDSA, issuer, tlv(VALIDITY_PERIOD, period))
+    signer = partial(sign, issuer_secret)
+    wire = make_data(name, _encode(key), freshness_ms=_FRESHNESS_MS, content_type=_KEY_CONTENT, info=info, sign=signer)
+    return Certificate(wire)
 
 
 def sign(secret: ec.EllipticCurvePrivateKey, signed: bytes) -> bytes:
@@ -111,7 +107,7 @@ def certificate_name(identity: Name, key: ec.EllipticCurvePublicKey, issuer: Nam
 
 
 def app_of(anchor: Name) -> Name:
-    """The application whose anchor has this name."""
+    """Return the application's prefix, given the name of its trust anchor."""
     parts = split(anchor)
     if len(parts) < 5 or parts[-4] != KEY or parts[-2] != SELF:
         raise Malformed("not the name of a trust anchor")
@@ -119,7 +115,7 @@ def app_of(anchor: Name) -> Name:
 
 
 def holder_of(app: Name, certificate: Name) -> Signer:
-    """Whom a node's certificate of this name would stand for."""
+    """Return the node and the role that a certificate's name claims. Nothing is verified."""
     parts = split(certificate[len(app) :]) if certificate.startswith(app) else []
     if len(parts) != 6 or parts[0] != NODE or parts[2] != KEY or parts[4] not in (NODE, ADMIN):
         raise Malformed("not the name of a node's certificate in this application")
@@ -131,7 +127,7 @@ def holder_of(app: Name, certificate: Name) -> Signer:
 
 
 def issued_at(certificate: Name) -> int:
-    """When the certificate of this name was issued, in Unix milliseconds."""
+    """Return the time of issue in a certificate's name, in Unix milliseconds."""
     return read_number(split(certificate)[-1], VERSION)
 
 
@@ -141,7 +137,7 @@ def show_time(seconds: float) -> str:
 
 @cache
 def _signing_algorithm() -> ec.ECDSA:
-    """With RFC 6979, which needs OpenSSL 3.2, equal packets get equal signatures and a simulation repeats exactly."""
+    """Prefer deterministic signatures (RFC 6979, from OpenSSL 3.2), with which a simulation repeats exactly."""
     with suppress(UnsupportedAlgorithm):
         return ec.ECDSA(SHA256(), deterministic_signing=True)
     return _ECDSA

@@ -1,6 +1,7 @@
-"""The three ways in which IceFlow encrypts. Each is a standard construction of the `cryptography` package.
+"""The three ways in which IceFlow encrypts. Each is a standard construction from the `cryptography` package.
 
-Whatever fails to decrypt raises `Malformed`. All of these may be called from any thread.
+`encrypt` uses a shared secret, `encrypt_repeatably` does so deterministically, and `encrypt_for` uses the reader's
+public key. A failure to decrypt raises `Malformed`. Every function may be called from any thread.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from iceflow.model.errors import Malformed
 
-Entropy: TypeAlias = Callable[[int], bytes]  # gives that many random bytes
+Entropy: TypeAlias = Callable[[int], bytes]  # returns the given number of random bytes
 
 SECRET_BYTES = 32
 NONCE_BYTES = 12
@@ -25,9 +26,9 @@ _UNREADABLE = "a ciphertext that its key does not open"
 
 
 def encrypt(secret: bytes, plaintext: bytes, entropy: Entropy) -> bytes:
-    """AES-256-GCM: the nonce, the ciphertext and the tag.
+    """Encrypt with AES-256-GCM, and return the nonce, the ciphertext and the tag.
 
-    The nonce is random, not a counter, because the numbers of a commit that was lost in a crash are used again.
+    The nonce is random. A counter would be unsafe, because a crash can lose a commit, whose numbers are then reused.
     """
     nonce = entropy(NONCE_BYTES)
     return nonce + AESGCM(secret).encrypt(nonce, plaintext, None)
@@ -42,7 +43,7 @@ def decrypt(secret: bytes, encrypted: bytes) -> bytes:
 
 
 def encrypt_repeatably(secret: bytes, plaintext: bytes, name: bytes) -> bytes:
-    """AES-SIV, which needs no nonce. It is for content that is made again after a restart, and must keep its digest."""
+    """Encrypt with AES-SIV, which needs no nonce. Content that is encrypted again after a restart keeps its digest."""
     return AESSIV(secret).encrypt(plaintext, [name])
 
 
@@ -56,7 +57,7 @@ def decrypt_repeatable(secret: bytes, encrypted: bytes, name: bytes) -> bytes:
 def encrypt_for(
     reader: ec.EllipticCurvePublicKey, plaintext: bytes, one_time_key: ec.EllipticCurvePrivateKey, entropy: Entropy
 ) -> bytes:
-    """For the holder of one private key: the one-time public key, then `encrypt` under the secret that ECDH gives."""
+    """Encrypt for one reader. Return the one-time public key, followed by `encrypt` under the secret from ECDH."""
     point = one_time_key.public_key().public_bytes(
         serialization.Encoding.X962, serialization.PublicFormat.UncompressedPoint
     )
@@ -73,5 +74,5 @@ def decrypt_as(reader: ec.EllipticCurvePrivateKey, encrypted: bytes) -> bytes:
 
 
 def derive(secret: bytes, purpose: bytes) -> bytes:
-    """HKDF-SHA256, with no salt."""
+    """Derive a secret for one purpose, by HKDF-SHA256 without a salt."""
     return HKDF(SHA256(), SECRET_BYTES, salt=None, info=purpose).derive(secret)

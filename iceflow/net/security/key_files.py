@@ -1,8 +1,8 @@
-"""Directories of keys: writing one whole, and saying what is wrong with one that does not load.
+"""Reads and writes key directories, and explains what is wrong with one that does not load.
 
-An anchor's directory holds keys.json, anchor.cert and anchor.key; an issued one holds keys.json, anchor.cert,
-node.cert and node.key. Certificates are in base64, as `ndnsec` reads them, and secrets in PKCS #8 PEM.
-A process adds the file `revocations` to an issued one when it learns of any: one statement in base64 a line.
+An anchor's directory holds keys.json, anchor.cert and anchor.key. A node's directory holds keys.json, anchor.cert,
+node.cert and node.key. Certificates are in base64, as `ndnsec` reads them, and secrets are in PKCS #8 PEM. A process
+that learns of revocations adds the file `revocations` to its node's directory, with one base64 statement on each line.
 """
 
 import base64
@@ -38,7 +38,7 @@ _T = TypeVar("_T")
 def write_keys(
     directory: Path, kind: str, certificates: dict[str, Certificate], secret: ec.EllipticCurvePrivateKey, durable: bool
 ) -> None:
-    """All the files or none. The index comes last, so that a directory cut short by a crash never loads."""
+    """Write all the files or none. keys.json is written last, so a directory that a crash cut short never loads."""
     files = [
         (f"{kind}.key", _pem(secret), 0o600),
         *((file, base64.encodebytes(certificate.wire), 0o644) for file, certificate in certificates.items()),
@@ -68,7 +68,10 @@ def write_keys(
 
 
 def replace_key(directory: Path, certificate: Certificate, secret: ec.EllipticCurvePrivateKey) -> None:
-    """The certificate comes last, since running processes watch it. If a crash comes between, do it again."""
+    """Replace a node's key. The certificate is written last, because running processes watch that file.
+
+    A crash between the two writes leaves a directory that must be renewed again.
+    """
     try:
         _replace(directory / "node.key", _pem(secret), 0o600)
         _replace(directory / "node.cert", base64.encodebytes(certificate.wire), 0o644)
@@ -91,6 +94,7 @@ def write_revocations(directory: Path, statements: list[bytes]) -> None:
 
 
 def expect_kind(directory: Path, kind: str) -> None:
+    """Raise `ConfigError` unless `directory` is a key directory of this kind, "anchor" or "node"."""
     try:
         (directory / _INDEX).stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -98,7 +102,7 @@ def expect_kind(directory: Path, kind: str) -> None:
         command = ISSUE_COMMAND if kind == "node" else "`iceflow keys init DIR --app APP`"
         raise ConfigError(f"{directory} {fault}; give a directory made by {command}") from None
     except OSError:
-        pass  # reading it says why
+        pass  # `read_file` will report the cause
     found_format, found_kind = read_file(directory, kind, _INDEX, _parse_index)
     if found_format > FORMAT:
         raise ConfigError(
@@ -115,6 +119,7 @@ def expect_kind(directory: Path, kind: str) -> None:
 
 
 def read_file(directory: Path, kind: str, file: str, parse: Callable[[bytes], _T]) -> _T:
+    """Return the parsed file, or raise a `ConfigError` with the remedy for this `kind` of directory."""
     path = directory / file
     try:
         return parse(path.read_bytes())
@@ -133,7 +138,7 @@ def _pem(secret: ec.EllipticCurvePrivateKey) -> bytes:
 
 
 def _replace(path: Path, content: bytes, mode: int) -> None:
-    """Readers see the old file or the new one. It belongs to the directory's owner, even if root writes it."""
+    """Replace a file atomically. The new file belongs to the directory's owner, even if root writes it."""
     descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
     try:
         with open(descriptor, "wb") as out:

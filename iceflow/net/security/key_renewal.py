@@ -1,4 +1,4 @@
-"""Following a key directory while a process runs: a renewed key is taken up, and revocations are kept there."""
+"""Keeps a running process in step with its key directory."""
 
 import logging
 from contextlib import suppress
@@ -14,38 +14,41 @@ from iceflow.net.transport.endpoint import Endpoint
 
 log = logging.getLogger("iceflow")
 
-_LOOK_SECONDS = 1.0
-_LOOKS_BEFORE_WARNING = 3  # until then, the files may be in the middle of being copied
+_POLL_SECONDS = 1.0
+_FAILURES_BEFORE_WARNING = 3  # until then, the files may be in the middle of being copied
 
 
 class KeyDirectoryWatcher:
-    """It ends when the endpoint is closed."""
+    """Switches to a renewed key when one appears in the directory, and loads and saves revocations there.
+
+    It stops when the endpoint is closed.
+    """
 
     def __init__(self, endpoint: Endpoint, trust: KeyedTrust, directory: Path) -> None:
         self._endpoint = endpoint
         self._trust = trust
         self._directory = directory
-        self._failed_looks = 0
-        self._alarm = Alarm(endpoint.clock, self._look)
+        self._failures = 0
+        self._alarm = Alarm(endpoint.clock, self._poll)
         trust.revoked.add(read_revocations(directory))
-        trust.revoked.watchers.append(self._keep_revocations)
-        self._look()
+        trust.revoked.watchers.append(self._save_revocations)
+        self._poll()
 
-    def _keep_revocations(self) -> None:
-        with suppress(OSError):  # the directory may be read-only; a node has them in its state too
+    def _save_revocations(self) -> None:
+        with suppress(OSError):  # the directory may be read-only; a node also keeps them in its state
             write_revocations(self._directory, self._trust.revoked.statements())
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         if self._endpoint.closed:
             return
-        self._alarm.within(_LOOK_SECONDS)
+        self._alarm.within(_POLL_SECONDS)
         try:
             if not holds_certificate(self._directory, self._trust.keys.own):
                 self._trust.renew(keys := load_keys(self._directory))
                 log.info("took up the renewed key, which is valid until %s", show_time(keys.own.not_after))
         except ConfigError as error:
-            self._failed_looks += 1
-            if self._failed_looks == _LOOKS_BEFORE_WARNING:
+            self._failures += 1
+            if self._failures == _FAILURES_BEFORE_WARNING:
                 log.warning("keeping the present key, as the one in %s cannot be used: %s", self._directory, error)
         else:
-            self._failed_looks = 0
+            self._failures = 0

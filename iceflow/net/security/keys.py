@@ -1,4 +1,4 @@
-"""An application's trust anchor and the keys that it issues."""
+"""An application's trust anchor, which is its certificate authority, and the keys that the anchor issues to nodes."""
 
 import base64
 import os
@@ -35,7 +35,7 @@ CLOCK_SKEW = 3600  # seconds by which a certificate's validity starts before its
 
 
 class Keys:
-    """What one node holds: its secret, its certificate, and the anchor's certificate that vouches for it."""
+    """A node's secret and certificate, and the certificate of the anchor that issued them."""
 
     def __init__(
         self, anchor: Certificate, own: Certificate, secret: ec.EllipticCurvePrivateKey, random: Random | None = None
@@ -65,7 +65,7 @@ class Keys:
         return cipher.decrypt_as(self._secret, encrypted)
 
     def check(self, now: float) -> None:
-        """Raise ConfigError if other nodes would refuse this key at Unix time `now`."""
+        """Raise `ConfigError` if other nodes would refuse this key at Unix time `now`."""
         for certificate, what, remedy in (
             (self.anchor, "the trust anchor", "make a new one with `iceflow keys init` and issue every key again"),
             (self.own, "the certificate", f"issue a new one with {ISSUE_COMMAND}"),
@@ -83,7 +83,7 @@ class Keys:
 
 
 class Anchor:
-    """An application's root of trust, with its secret."""
+    """An application's trust anchor, with the secret that signs the nodes' certificates."""
 
     def __init__(self, own: Certificate, secret: ec.EllipticCurvePrivateKey, random: Random | None = None) -> None:
         self.own = own
@@ -95,7 +95,7 @@ class Anchor:
     def create(
         cls, app: Name, now: float | None = None, *, valid_for: float = ANCHOR_VALID_FOR, random: Random | None = None
     ) -> "Anchor":
-        """`random` is for simulations only: whoever knows its seed knows this secret and all that are issued."""
+        """Create an anchor. `random` is only for simulations: its seed reveals this secret and every issued one."""
         check_app(app)
         now = time.time() if now is None else now
         secret = _new_secret(random)
@@ -106,7 +106,7 @@ class Anchor:
     def issue(
         self, node: str, *, admin: bool = False, valid_for: float = NODE_VALID_FOR, now: float | None = None
     ) -> Keys:
-        """A new key for `node`, valid for `valid_for` seconds or until the anchor expires, whichever is sooner."""
+        """Return a new key for `node`. It is valid for `valid_for` seconds, but no longer than the anchor."""
         check_node(node)
         now = time.time() if now is None else now
         if not valid_for > 0:
@@ -150,7 +150,7 @@ def issue_keys(
 def renew_keys(
     anchor_dir: Path, node: str, out: Path, *, admin: bool = False, valid_for: float = NODE_VALID_FOR
 ) -> Keys:
-    """Put a new secret and certificate into the node's issued directory. An admin key stays one."""
+    """Put a new secret and certificate into a node's key directory. An admin key stays an admin key."""
     anchor = load_anchor(anchor_dir)
     expect_kind(out, "node")
     if read_file(out, "node", "anchor.cert", _parse_anchor).wire != anchor.own.wire:
@@ -170,7 +170,7 @@ def load_anchor(directory: Path) -> Anchor:
 
 
 def load_keys(directory: Path) -> Keys:
-    """An issued directory whose files belong together. Whether they are valid now is for `Keys.check`."""
+    """Load a node's key directory, and check that its files belong together. `Keys.check` checks the dates."""
     expect_kind(directory, "node")
     anchor = read_file(directory, "node", "anchor.cert", _parse_anchor)
     own = read_file(directory, "node", "node.cert", lambda text: _parse_issued(text, anchor))

@@ -1,6 +1,7 @@
-"""Revocations: an admin's signed statements that the keys issued to a node up to some time are void.
+"""Revocation of keys. An admin signs a statement that the keys issued to a node up to some time are invalid.
 
-A statement carries the admin's certificate, so it can be checked whoever passes it on, and it belongs to no run.
+A statement includes the admin's certificate, so it can be verified whoever passes it on. It belongs to no particular
+run.
 """
 
 import logging
@@ -8,30 +9,47 @@ from collections.abc import Callable, Collection, Iterable
 from hashlib import sha256
 from typing import NamedTuple
 
-from iceflow.codec.messages import read_message, write_message
+from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.net.drops import DropCounter
 from iceflow.net.packets.name import Name, generic, version
 from iceflow.net.packets.packet import Data
-from iceflow.net.security import schema
 from iceflow.net.security.certificate import NODE, Certificate, app_of, holder_of, issued_at, show_time
 from iceflow.net.security.key_files import RENEW_COMMAND
+from iceflow.net.security.schema.checker import allows
 
 log = logging.getLogger("iceflow")
 
 REVOCATION = generic("revocation")
 
 
-class Revocation(NamedTuple):
+class _RevocationTerms(Message):
+    """The content of the packet that the admin signs. `Revocation` describes the fields."""
+
     node: str
-    until_ms: int  # the node's certificates that were issued up to this Unix time are void
-    upheld: list[bytes]  # digests of packets that stay valid: the plans that the node signed as the founder
+    until_ms: Count
+    upheld: list[bytes]
+
+
+class _RevocationStatement(Message):
+    """The signed packet, and the certificate of the admin who signed it."""
+
+    packet: bytes
+    certificate: bytes
+
+
+class Revocation(NamedTuple):
+    """A verified statement."""
+
+    node: str
+    until_ms: int  # the node's certificates that were issued up to this Unix time are invalid
+    upheld: list[bytes]  # digests of packets that stay valid: the plans that the node signed as the coordinator
     admin: str
     statement: bytes
 
     @property
-    def mark(self) -> bytes:
-        """A short name, by which a process tells others that it has this revocation."""
+    def id(self) -> bytes:
+        """A short digest, by which a process tells others that it has this revocation."""
         return sha256(generic(self.node) + version(self.until_ms)).digest()[:6]
 
 
@@ -44,35 +62,36 @@ def revoked_key_error(node: str) -> ConfigError:
 
 
 class RevocationList:
-    """The latest revocation of each node that this process knows of. Only admins can make it grow."""
+    """The latest known revocation of each node. Only an admin's signature can add to it."""
 
     def __init__(self, anchor: Certificate, drops: DropCounter) -> None:
         self.by_node: dict[str, Revocation] = {}
-        self.watchers: list[Callable[[], None]] = []  # are called after it has grown
+        self.watchers: list[Callable[[], None]] = []  # called after a revocation has been added
         self._anchor = anchor
         self._app = app_of(anchor.name)
         self._drops = drops
 
     @property
     def ids(self) -> list[bytes]:
-        return [revocation.mark for revocation in self.by_node.values()]
+        return [revocation.id for revocation in self.by_node.values()]
 
     def statements(self, without: Collection[bytes] = ()) -> list[bytes]:
-        """All but those whose marks are given."""
-        return [revocation.statement for revocation in self.by_node.values() if revocation.mark not in without]
+        """Return the statements, except those whose ids are in `without`."""
+        return [revocation.statement for revocation in self.by_node.values() if revocation.id not in without]
 
     def voids(self, certificate: Name) -> bool:
-        """Whether the certificate of this name is revoked."""
+        """Return whether the certificate with this name is revoked."""
         if not self.by_node:
             return False
         revocation = self.by_node.get(holder_of(self._app, certificate).node or "")
         return revocation is not None and issued_at(certificate) <= revocation.until_ms
 
     def upholds(self, node: str, packet: bytes) -> bool:
+        """Return whether a packet that a revoked node signed stays valid."""
         return sha256(packet).digest() in self.by_node[node].upheld
 
     def add(self, statements: Iterable[bytes]) -> bool:
-        """Take those that are new and valid, and count the invalid ones. Returns whether any was taken."""
+        """Add the statements that are new and valid, and count the invalid ones. Return whether any was added."""
         known, grown = set(self.statements()), False
         for statement in statements:
             if statement in known:
@@ -92,20 +111,23 @@ class RevocationList:
         return grown
 
     def _read(self, statement: bytes) -> Revocation:
-        """The admin's certificate may have expired since. It must not be revoked, as its holder can backdate."""
-        app, parcel = self._app, read_message(statement, packet=bytes, certificate=bytes)
-        packet, certificate = Data(parcel["packet"]), Certificate(parcel["certificate"])
-        fields = read_message(packet.content, node=str, until_ms=int, upheld=[bytes])
+        """Verify a statement, or raise `Malformed`.
+
+        The admin's certificate may have expired since. It must not be revoked, because its holder could backdate.
+        """
+        app, parts = self._app, decode(statement, _RevocationStatement)
+        packet, certificate = Data(parts.packet), Certificate(parts.certificate)
+        terms = decode(packet.content, _RevocationTerms)
         admin = holder_of(app, certificate.name).node or ""
         if not (self._anchor.signed(certificate.data) and certificate.signed(packet)):
             raise Malformed("a revocation that no key of this application signed")
-        if packet.name != statement_name(app, admin, fields["node"], fields["until_ms"]):
+        if packet.name != statement_name(app, admin, terms.node, terms.until_ms):
             raise Malformed("a revocation under the name of another")
-        if not schema.allows(packet.name[len(app) :], certificate.name[len(app) :]):
+        if not allows(packet.name[len(app) :], certificate.name[len(app) :]):
             raise Malformed(f"a revocation by node {admin!r}, which has no admin key")
-        if fields["until_ms"] > certificate.not_after * 1000 or self.voids(certificate.name):
+        if terms.until_ms > certificate.not_after * 1000 or self.voids(certificate.name):
             raise Malformed(f"a revocation by node {admin!r}, whose key was expired or revoked")
-        return Revocation(fields["node"], fields["until_ms"], fields["upheld"], admin, statement)
+        return Revocation(terms.node, terms.until_ms, terms.upheld, admin, statement)
 
 
 def make_statement(
@@ -117,5 +139,5 @@ def make_statement(
     upheld: list[bytes],
 ) -> bytes:
     name = statement_name(app, holder_of(app, certificate.name).node or "", node, until_ms)
-    packet = sign(name, write_message(node=node, until_ms=until_ms, upheld=upheld))
-    return write_message(packet=packet, certificate=certificate.wire)
+    packet = sign(name, encode(_RevocationTerms(node, until_ms, upheld)))
+    return encode(_RevocationStatement(packet, certificate.wire))

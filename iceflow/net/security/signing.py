@@ -1,4 +1,4 @@
-"""What protocol code needs of trust: to sign, to verify, and to keep things from those who hold no key."""
+"""`Trust`, the interface through which protocol code signs, verifies and encrypts, and its form without keys."""
 
 import os
 from collections.abc import Callable
@@ -12,13 +12,13 @@ from iceflow.net.packets.name import Name
 from iceflow.net.packets.packet import DIGEST_SHA256, Data, make_data
 
 SIGNATURE_BYTES = 600  # the most that signing adds to a packet: key name, signature and their framing
-MAX_APP_BYTES = 200  # encoded; these two keep a key's name within that
+MAX_APP_BYTES = 200  # encoded; with MAX_NODE_BYTES, this keeps a key's name within SIGNATURE_BYTES
 MAX_NODE_BYTES = 100
 
 
 @dataclass(frozen=True)
 class Signer:
-    """Who signed a verified packet. Without keys nobody is known, and `node` is None."""
+    """The node that signed a verified packet. In a run without keys the signer is unknown, and `node` is None."""
 
     node: str | None
     admin: bool = False
@@ -28,40 +28,45 @@ class Signer:
 
 
 class Trust(Protocol):
-    anchor_id: bytes  # tells trust anchors apart, and proves nothing; empty without keys
-    certificate: bytes  # this process's own, for others to `learn`; empty without keys
+    """A process's keys, and its means of checking other processes' keys. `KeyedTrust` and `Insecure` implement it."""
+
+    anchor_id: bytes  # identifies the trust anchor, but proves nothing; empty without keys
+    certificate: bytes  # this process's own certificate, which others can `learn`; empty without keys
     encrypts: bool  # whether records and state are encrypted before they leave this process
-    revocations: int  # rises when it learns of a revoked key; may be read from any thread
-    content_keys: dict[Name, bytes]  # those that this process has fetched
+    revocations: int  # rises whenever a key is found to be revoked; may be read from any thread
+    content_keys: dict[Name, bytes]  # the content keys that this process has fetched
 
     def entropy(self, size: int, /) -> bytes:
-        """Random bytes for keys and nonces. May be called from any thread."""
+        """Return random bytes for keys and nonces. May be called from any thread."""
 
     def sign(self, name: Name, content: bytes, *, freshness_ms: int = 0, final_block: Name | None = None) -> bytes:
-        """An encoded Data packet. May be called from any thread."""
+        """Return a signed and encoded Data packet. May be called from any thread."""
 
     def verify(self, data: Data, done: Callable[[Signer | None], None]) -> None:
-        """Call `done` once, at once or after fetching a certificate: with None, after counting why, if it fails."""
+        """Call `done` once with the signer, either at once or after fetching a certificate.
+
+        If the packet is refused, the reason is counted and `done` gets None.
+        """
 
     def learn(self, certificate: bytes) -> bool:
-        """Take a certificate that came another way, and save fetching it. Returns whether it is trusted."""
+        """Take a certificate that arrived in a message, to save fetching it. Return whether it is trusted."""
 
     def is_revoked(self, certificate: bytes) -> bool: ...
 
     def encrypt_for(
         self, certificate: bytes, content: bytes, done: Callable[[bytes], None], *, node: str | None = None
     ) -> None:
-        """Call `done` with `content` in a form that only the certificate's holder can read.
+        """Call `done` with `content` encrypted so that only the holder of `certificate` can read it.
 
-        It is never called unless the certificate is trusted and, if `node` is given, was issued to that node.
+        `done` is never called if the certificate is not trusted, or if `node` is given and it is another node's.
         """
 
     def decrypt(self, encrypted: bytes) -> bytes:
-        """What was encrypted for this process's certificate. Raises `Malformed` for anything else."""
+        """Decrypt what was encrypted for this process's certificate. Raise `Malformed` for anything else."""
 
 
 class Insecure:
-    """No keys: digests catch damage, and anyone can speak for anyone."""
+    """The `Trust` of a process without keys. Digests reveal damage, but anyone can pose as any node."""
 
     def __init__(self, drops: DropCounter) -> None:
         self.anchor_id = self.certificate = b""
@@ -87,7 +92,7 @@ class Insecure:
             done(Signer(None, admin=True))
 
     def learn(self, certificate: bytes) -> bool:
-        """Keeps nothing. Only a peer that has no certificate either can be understood."""
+        """Accept only a peer that has no certificate either."""
         return not certificate
 
     def is_revoked(self, certificate: bytes) -> bool:

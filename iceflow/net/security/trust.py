@@ -1,4 +1,8 @@
-"""Signing with a node's key, and verifying packets against the application's anchor and schema."""
+"""Signs with a node's key, and verifies packets against the application's trust anchor and schema.
+
+A packet names the certificate of the key that signed it. If that certificate is unknown, the packet waits while the
+certificate is fetched from its node.
+"""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -13,10 +17,10 @@ from iceflow.net.clock import TimerHandle
 from iceflow.net.packets.name import IMPLICIT_DIGEST, Name, generic, to_uri
 from iceflow.net.packets.packet import SHA256_WITH_ECDSA, Data, make_data, signature_info
 from iceflow.net.packets.tlv import tlv
-from iceflow.net.security import schema
 from iceflow.net.security.certificate import KEY, NODE, Certificate, holder_of
 from iceflow.net.security.keys import Keys
 from iceflow.net.security.revocation import RevocationList, revoked_key_error
+from iceflow.net.security.schema.checker import allows
 from iceflow.net.security.signing import Signer
 from iceflow.net.transport.commands import CommandKey
 from iceflow.net.transport.endpoint import Endpoint, Failure, Pending, Request
@@ -28,47 +32,52 @@ BAD_SIGNATURE = "bad signature"
 NOT_ALLOWED = "not allowed by the schema"
 NO_CERTIFICATE = "no certificate"
 
-MAX_FETCHES = 256  # full: the oldest is given up, since a real certificate comes within a round trip
-MAX_WAITING_PACKETS = 1024  # of at most 8800 bytes; full: the longest queue loses its oldest, and its fetch goes on
+MAX_FETCHES = 256  # when full, the oldest is given up, since a real certificate arrives within a round trip
+MAX_WAITING_PACKETS = 1024  # of up to 8800 bytes each; when full, the longest queue loses its oldest packet
 FETCH_SECONDS = 4.0  # no Interest for a certificate is sent later than this after the first
-REFUSAL_SECONDS = 1.0  # short, because a forger may have answered in the name of a real certificate
+REFUSAL_SECONDS = 1.0  # how long a certificate stays refused; short, since a forger may have answered for a real one
 
-_BAD_ANSWERS = 3  # to one fetch, before it is given up
-_FIRST_PAUSE = 0.02  # seconds after a failed Interest, doubling
+_BAD_ANSWERS = 3  # a fetch is given up after this many
+_FIRST_PAUSE = 0.02  # seconds after a failed Interest; it doubles each time
 _LONGEST_PAUSE = 0.5
-_KNOWN = 4096  # only the anchor can add to these; full: the oldest is fetched again when it is needed
-_REFUSED = 256  # full: the oldest is forgotten
-_OWN_KEYS = 4  # the present one, and those before it, for packets under way; full: the oldest is forgotten
-_RECENT = 64  # verified packets; full: the oldest is forgotten
+_KNOWN = 4096  # certificates that the anchor issued; when full, the oldest is evicted
+_REFUSED = 256  # refused certificates; when full, the oldest is evicted
+_OWN_KEYS = 4  # the current key and those before it, which packets under way may still need
+_RECENT = 64  # verified packets, which need no second signature check; when full, the oldest is evicted
 
 _Done: TypeAlias = Callable[[Signer | None], None]
 _T = TypeVar("_T")
 
 
-class _Known(NamedTuple):
-    """A certificate that the anchor issued. It need not be valid now."""
+class _IssuedCertificate(NamedTuple):
+    """A certificate that the anchor issued. It may have expired or been revoked."""
 
     certificate: Certificate
     signer: Signer
 
 
 @dataclass
-class _Fetch:
+class _CertificateFetch:
+    """The fetch of one certificate, and the packets that wait for it."""
+
     name: Name
     node: str | None
     deadline: float
     waiting: deque[tuple[Data, _Done]] = field(default_factory=deque)
-    step: Pending | TimerHandle | None = None
+    step: Pending | TimerHandle | None = None  # the Interest in flight, or the timer for the next one
     pause: float = _FIRST_PAUSE
     bad_answers: int = 0
-    fault: str = ""  # of the last bad answer
+    fault: str = ""  # what was wrong with the last bad answer
 
 
 class KeyedTrust:
-    """A packet is accepted if a key that the anchor issued signed it, may sign its name, is valid now and not revoked.
+    """The `Trust` of a process that has keys.
 
-    Strangers' packets touch only the tables of fetches and of refusals, and never delay a key that is known.
-    The caller registers `/<app>/node/<node>`, so that others can fetch this node's certificate.
+    It accepts a packet if the signing key was issued by the anchor, is valid now, is not revoked, and may sign that
+    name. Packets signed with unknown keys use only the bounded tables of fetches and refusals, so they never delay
+    packets from a known key.
+
+    The caller must register `/<app>/node/<node>`, so that others can fetch this node's certificate.
     """
 
     def __init__(self, keys: Keys, endpoint: Endpoint, *, encrypts: bool = True) -> None:
@@ -84,41 +93,40 @@ class KeyedTrust:
         self._held: deque[Callable[[], None]] = deque()
         self._endpoint = endpoint
         self._clock = endpoint.clock
-        self._known: OrderedDict[Name, _Known] = OrderedDict()
+        self._known: OrderedDict[Name, _IssuedCertificate] = OrderedDict()
         self._refused: OrderedDict[Name, tuple[float, str]] = OrderedDict()  # until when, and why
         self._recent: OrderedDict[bytes, bytes] = OrderedDict()  # packets by their signature
-        self._fetches: dict[Name, _Fetch] = {}
+        self._fetches: dict[Name, _CertificateFetch] = {}
         self._waiting = 0
         self._use(keys)
-        # Not locally: another process may hold another key of this node, and only it has that certificate.
-        endpoint.serve(keys.app + NODE + generic(keys.node) + KEY, self._serve, locally=False)
-
-    @property
-    def keys(self) -> Keys:
-        return self._keys
+        # This is not served locally, since another process may hold another key of this node, and its certificate.
+        endpoint.serve(keys.app + NODE + generic(keys.node) + KEY, self._serve_certificate, locally=False)
 
     @property
     def known_nodes(self) -> list[str]:
-        """The others whose certificates this process has seen, and that are not revoked."""
+        """The other nodes for which this process has seen a certificate that is not revoked."""
         nodes = {known.signer.node or "" for name, known in self._known.items() if not self.revoked.voids(name)}
-        return sorted(nodes - {self._keys.node})
+        return sorted(nodes - {self.keys.node})
 
     def renew(self, keys: Keys) -> None:
-        """Sign with these from now on. Raises `ConfigError` unless they are valid, and for the same node and anchor."""
-        if keys.anchor.wire != self._keys.anchor.wire:
+        """Switch to a new key. Raise `ConfigError` unless it is valid, and has the same node and anchor."""
+        if keys.anchor.wire != self.keys.anchor.wire:
             raise ConfigError("it was issued by another anchor, which takes a restart of all nodes")
-        if keys.node != self._keys.node:
-            raise ConfigError(f"it was issued to node {keys.node!r}, not to {self._keys.node!r}")
+        if keys.node != self.keys.node:
+            raise ConfigError(f"it was issued to node {keys.node!r}, not to {self.keys.node!r}")
         if self.revoked.voids(keys.own.name):
             raise revoked_key_error(keys.node)
         keys.check(self._clock.wall())
-        self._admit(self._own)
+        self._add_known(self._own)
         self._use(keys)
         for watcher in list(self.renewal_watchers):
             watcher()
 
     def hold(self) -> Callable[[], None]:
-        """Put off `verify` and `encrypt_for`, while revocations may be missing. Returns what ends that."""
+        """Delay `verify` and `encrypt_for` until the returned function is called.
+
+        A process does this while it asks others for revocations that it may have missed.
+        """
         self._holds += 1
         return self._end_hold
 
@@ -141,7 +149,7 @@ class KeyedTrust:
             self._refuse(data, done, NO_CERTIFICATE, "too many packets await the news of revocations")
 
     def verify_now(self, data: Data, done: _Done) -> None:
-        """As `verify`, but also during a `hold`."""
+        """Like `verify`, but not delayed by `hold`."""
         if data.local:
             done(self._own.signer)
             return
@@ -149,27 +157,26 @@ class KeyedTrust:
         if signature_type != SHA256_WITH_ECDSA or key is None:
             self._refuse(data, done, UNTRUSTED, "no issued key signed it; does its sender run with --insecure?")
         elif known := self._lookup(key):
-            self._judge(data, done, known)
+            self._verify_with(data, done, known)
         else:
-            self._await(data, done, key)
+            self._await_certificate(data, done, key)
 
     def learn(self, certificate: bytes) -> bool:
-        """Take a certificate that came another way. Returns whether the anchor issued it and it is valid now."""
         return self._if_trusted(certificate) is not None
 
     def entropy(self, size: int, /) -> bytes:
-        return self._keys.entropy(size)
+        return self.keys.entropy(size)
 
     def encrypt_for(
         self, certificate: bytes, content: bytes, done: Callable[[bytes], None], *, node: str | None = None
     ) -> None:
         if self._holds and certificate != self.certificate:
-            if len(self._held) < MAX_WAITING_PACKETS:  # full: the reader asks again
+            if len(self._held) < MAX_WAITING_PACKETS:  # otherwise the reader will ask again
                 self._held.append(partial(self.encrypt_for, certificate, content, done, node=node))
             return
         reader = self._if_trusted(certificate)
         if reader is not None and node in (None, reader.signer.node):
-            done(self._keys.encrypt_for(reader.certificate, content))
+            done(self.keys.encrypt_for(reader.certificate, content))
 
     def decrypt(self, encrypted: bytes) -> bytes:
         *newer, oldest = self._own_keys
@@ -179,9 +186,9 @@ class KeyedTrust:
         return oldest.decrypt(encrypted)
 
     def _use(self, keys: Keys) -> None:
-        self._keys, self.certificate = keys, keys.certificate
+        self.keys, self.certificate = keys, keys.certificate
         self._own_keys.appendleft(keys)
-        self._own = _Known(keys.own, Signer(keys.node, keys.admin))
+        self._own = _IssuedCertificate(keys.own, Signer(keys.node, keys.admin))
         self._signing = (signature_info(SHA256_WITH_ECDSA, keys.own.name), keys.sign)
         self._endpoint.command_key = CommandKey(SHA256_WITH_ECDSA, keys.own.name, keys.sign)
 
@@ -191,18 +198,15 @@ class KeyedTrust:
     def _end_hold(self) -> None:
         self._holds -= 1
         while self._held and not self._holds and not self._endpoint.closed:
-            try:
-                self._held.popleft()()
-            except Malformed as error:
-                self._endpoint.drops.count("malformed", detail=str(error))
+            self._endpoint.drops.catch_malformed(None, self._held.popleft())
 
-    def _if_trusted(self, certificate: bytes) -> _Known | None:
+    def _if_trusted(self, certificate: bytes) -> _IssuedCertificate | None:
         try:
-            known = self._examine(certificate)
+            known = self._check_certificate(certificate)
         except Malformed as error:
             self._endpoint.drops.count(UNTRUSTED, detail=f"a certificate was offered, but {error}")
             return None
-        self._admit(known)
+        self._add_known(known)
         if lapse := self._lapse(known):
             self._endpoint.drops.count(EXPIRED, known.certificate.name, lapse)
             return None
@@ -211,7 +215,7 @@ class KeyedTrust:
             return None
         return known
 
-    def _serve(self, request: Request) -> None:
+    def _serve_certificate(self, request: Request) -> None:
         for keys in self._own_keys:
             name = keys.own.name
             full_name = name + tlv(IMPLICIT_DIGEST, sha256(keys.certificate).digest())
@@ -219,11 +223,11 @@ class KeyedTrust:
                 request.reply(keys.certificate)
                 return
 
-    def _lookup(self, name: Name) -> _Known | None:
-        return self._own if name == self._keys.own.name else self._known.get(name)
+    def _lookup(self, name: Name) -> _IssuedCertificate | None:
+        return self._own if name == self.keys.own.name else self._known.get(name)
 
-    def _judge(self, data: Data, done: _Done, known: _Known) -> None:
-        app, node = self._keys.app, known.signer.node
+    def _verify_with(self, data: Data, done: _Done, known: _IssuedCertificate) -> None:
+        app, node = self.keys.app, known.signer.node
         if lapse := self._lapse(known):
             self._refuse(data, done, EXPIRED, lapse)
         elif self.revoked.voids(known.certificate.name) and not self.revoked.upholds(node or "", data.wire):
@@ -232,18 +236,16 @@ class KeyedTrust:
             done(known.signer)
         elif not known.certificate.signed(data):
             self._refuse(data, done, BAD_SIGNATURE, f"it was altered, or the key of node {node!r} never signed it")
-        elif not (
-            data.name.startswith(app) and schema.allows(data.name[len(app) :], known.certificate.name[len(app) :])
-        ):
+        elif not (data.name.startswith(app) and allows(data.name[len(app) :], known.certificate.name[len(app) :])):
             role = "an admin key" if known.signer.admin else "not an admin key"
             self._refuse(data, done, NOT_ALLOWED, f"the key of node {node!r} ({role}) may not sign this name")
         else:
             _remember(self._recent, data.signature, data.wire, _RECENT)
             done(known.signer)
 
-    def _lapse(self, known: _Known) -> str | None:
+    def _lapse(self, known: _IssuedCertificate) -> str | None:
         now = self._clock.wall()
-        if lapse := self._keys.anchor.lapse(now):
+        if lapse := self.keys.anchor.lapse(now):
             return f"the trust anchor {lapse}; check this host's clock, or make a new anchor and new keys"
         if lapse := known.certificate.lapse(now):
             return f"the certificate of node {known.signer.node!r} {lapse}; check the clocks, or issue it a new key"
@@ -253,9 +255,9 @@ class KeyedTrust:
         self._endpoint.drops.count(reason, data.name, detail)
         done(None)
 
-    def _examine(self, wire: bytes) -> _Known:
-        """Raises Malformed, with the end of a sentence, unless the anchor issued this to a node."""
-        app, anchor = self._keys.app, self._keys.anchor
+    def _check_certificate(self, wire: bytes) -> _IssuedCertificate:
+        """Raise `Malformed` unless the anchor issued this certificate to a node. The message continues "..., but"."""
+        app, anchor = self.keys.app, self.keys.anchor
         try:
             known = self._lookup(Data(wire).name)
             if known and known.certificate.wire == wire:
@@ -271,22 +273,22 @@ class KeyedTrust:
             )
         if not anchor.signed(certificate.data):
             raise Malformed("it does not carry the anchor's signature")
-        if not schema.allows(certificate.name[len(app) :], anchor.name[len(app) :]):
+        if not allows(certificate.name[len(app) :], anchor.name[len(app) :]):
             raise Malformed("the schema allows no certificate of its name")
-        return _Known(certificate, signer)
+        return _IssuedCertificate(certificate, signer)
 
-    def _admit(self, known: _Known) -> None:
+    def _add_known(self, known: _IssuedCertificate) -> None:
         name = known.certificate.name
         _remember(self._known, name, known, _KNOWN)
         self._refused.pop(name, None)
         if fetch := self._fetches.get(name):
-            self._release(fetch, lambda data, done: self._judge(data, done, known))
+            self._finish_fetch(fetch, lambda data, done: self._verify_with(data, done, known))
 
-    def _await(self, data: Data, done: _Done, key: Name) -> None:
+    def _await_certificate(self, data: Data, done: _Done, key: Name) -> None:
         now = self._clock.now()
         try:
-            node = holder_of(self._keys.app, key).node
-            if len(key) > len(self._keys.app) + 200:  # too long to have been issued, and perhaps to be asked for
+            node = holder_of(self.keys.app, key).node
+            if len(key) > len(self.keys.app) + 200:  # too long to have been issued, and perhaps to be asked for
                 raise Malformed("too long")
         except Malformed:
             self._refuse(data, done, UNTRUSTED, f"{to_uri(key)[:200]} is not a node's key in this application")
@@ -297,68 +299,58 @@ class KeyedTrust:
             return
         fetch = self._fetches.get(key)
         if fetch is None:
-            fetch = self._fetches[key] = _Fetch(key, node, now + FETCH_SECONDS)
-            self._ask(fetch)
+            fetch = self._fetches[key] = _CertificateFetch(key, node, now + FETCH_SECONDS)
+            self._send_interest(fetch)
         fetch.waiting.append((data, done))
         self._waiting += 1
         if len(self._fetches) > MAX_FETCHES:
             oldest = next(iter(self._fetches.values()))
-            self._release(oldest, partial(self._refuse, reason=NO_CERTIFICATE, detail="too many keys are unknown"))
+            self._finish_fetch(oldest, partial(self._refuse, reason=NO_CERTIFICATE, detail="too many keys are unknown"))
         elif self._waiting > MAX_WAITING_PACKETS:
             longest = max(self._fetches.values(), key=lambda other: len(other.waiting))
             self._waiting -= 1
             self._refuse(*longest.waiting.popleft(), NO_CERTIFICATE, "too many packets await a certificate")
 
-    def _ask(self, fetch: _Fetch) -> None:
-        fetch.step = self._endpoint.express(
-            fetch.name,
-            partial(self._on_answer, fetch),
-            partial(self._on_failure, fetch),
-            bypass_caches=fetch.bad_answers > 0,
-        )
+    def _send_interest(self, fetch: _CertificateFetch) -> None:
+        on_data, on_fail = partial(self._on_answer, fetch), partial(self._on_failure, fetch)
+        fetch.step = self._endpoint.express(fetch.name, on_data, on_fail, bypass_caches=fetch.bad_answers > 0)
 
-    def _on_answer(self, fetch: _Fetch, data: Data) -> None:
+    def _on_answer(self, fetch: _CertificateFetch, data: Data) -> None:
         try:
-            known = self._examine(data.wire)
+            known = self._check_certificate(data.wire)
         except Malformed as error:
             fetch.bad_answers += 1
             fetch.fault = f"a certificate came for node {fetch.node!r}, but {error}"
             if fetch.bad_answers < _BAD_ANSWERS and self._clock.now() < fetch.deadline:
-                self._ask(fetch)
+                self._send_interest(fetch)
             else:
                 self._distrust(fetch)
         else:
-            self._admit(known)
+            self._add_known(known)
 
-    def _on_failure(self, fetch: _Fetch, why: Failure) -> None:
+    def _on_failure(self, fetch: _CertificateFetch, why: Failure) -> None:
         if self._clock.now() + fetch.pause < fetch.deadline:
-            fetch.step = self._clock.call_later(fetch.pause, partial(self._ask, fetch))
+            fetch.step = self._clock.call_later(fetch.pause, partial(self._send_interest, fetch))
             fetch.pause = min(2 * fetch.pause, _LONGEST_PAUSE)
         elif fetch.bad_answers:
             self._distrust(fetch)
-        else:  # silence proves nothing, so it is not remembered
-            prefix = to_uri(self._keys.app + NODE + generic(fetch.node or ""))
+        else:  # silence proves nothing, so the certificate is not recorded as refused
+            prefix = to_uri(self.keys.app + NODE + generic(fetch.node or ""))
             detail = f"node {fetch.node!r} did not send its certificate ({why}); is it up, and is {prefix} routed?"
-            self._release(fetch, partial(self._refuse, reason=NO_CERTIFICATE, detail=detail))
+            self._finish_fetch(fetch, partial(self._refuse, reason=NO_CERTIFICATE, detail=detail))
 
-    def _distrust(self, fetch: _Fetch) -> None:
+    def _distrust(self, fetch: _CertificateFetch) -> None:
         _remember(self._refused, fetch.name, (self._clock.now() + REFUSAL_SECONDS, fetch.fault), _REFUSED)
-        self._release(fetch, partial(self._refuse, reason=UNTRUSTED, detail=fetch.fault))
+        self._finish_fetch(fetch, partial(self._refuse, reason=UNTRUSTED, detail=fetch.fault))
 
-    def _release(self, fetch: _Fetch, settle: Callable[[Data, _Done], None]) -> None:
-        """End the fetch and settle its packets in order. A reader that finds one malformed holds up no other."""
-        self._end(fetch)
-        for data, done in fetch.waiting:
-            try:
-                settle(data, done)
-            except Malformed as error:
-                self._endpoint.drops.count("malformed", data.name, str(error))
-
-    def _end(self, fetch: _Fetch) -> None:
+    def _finish_fetch(self, fetch: _CertificateFetch, settle: Callable[[Data, _Done], None]) -> None:
+        """End the fetch, and pass each waiting packet to `settle` in order. A malformed one does not stop the rest."""
         del self._fetches[fetch.name]
         self._waiting -= len(fetch.waiting)
         if fetch.step is not None:
             fetch.step.cancel()
+        for data, done in fetch.waiting:
+            self._endpoint.drops.catch_malformed(data.name, settle, data, done)
 
 
 def _remember(table: OrderedDict[bytes, _T], key: bytes, value: _T, limit: int) -> None:

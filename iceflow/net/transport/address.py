@@ -1,4 +1,4 @@
-"""Where a forwarder is: URIs, and the search that all NDN clients make."""
+"""The addresses of forwarders: parsing their URIs, and finding the local forwarder as other NDN clients do."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ _FAMILIES = {"": socket.AF_UNSPEC, "4": socket.AF_INET, "6": socket.AF_INET6}
 
 
 class Address(NamedTuple):
-    """`protocol` is unix, tcp or udp. For unix, `host` is the path."""
+    """A socket address. `protocol` is "unix", "tcp" or "udp". For "unix", `host` is the path."""
 
     protocol: str
     host: str
@@ -27,7 +27,7 @@ class Address(NamedTuple):
     family: int = socket.AF_UNSPEC
 
     def __str__(self) -> str:
-        """The URI, in NFD's canonical form if the host is an IP address."""
+        """Return the URI. It is in NFD's canonical form if the host is an IP address."""
         if self.protocol == "unix":
             return f"unix://{self.host}"
         if ":" in self.host:
@@ -42,7 +42,7 @@ class Address(NamedTuple):
 
 
 def parse_uri(uri: str, *, udp: bool = False) -> Address:
-    """`udp` admits udp:// too, which only forwarders speak."""
+    """Parse a forwarder's URI. udp:// is accepted only with `udp`, since only forwarders use it among themselves."""
     scheme, _, rest = uri.partition("://")
     protocol, ip_version = scheme[:3], scheme[3:]
     if scheme == "unix":
@@ -68,10 +68,10 @@ def parse_uri(uri: str, *, udp: bool = False) -> Address:
 
 
 def find_forwarder(explicit: str | None = None) -> str:
-    """`explicit`, or else the forwarder that a client built on ndn-cxx would use.
+    """Return `explicit` if it is given, or else the forwarder that a client built on the ndn-cxx library would use.
 
-    NDN_CLIENT_TRANSPORT decides if it is set, and otherwise the first client.conf that exists. If the one that decides
-    names no transport, the result is NFD's default socket: the search does not go on.
+    NDN_CLIENT_TRANSPORT decides if it is set, and otherwise the first client.conf that exists. If that source names no
+    transport, the result is NFD's default socket, and no later source is consulted.
     """
     if explicit:
         parse_uri(explicit)

@@ -1,4 +1,7 @@
-"""Signing commands to a forwarder, as signed Interests of packet format 0.3."""
+"""The names and TLV types of NFD's management protocol, and the signing of its commands.
+
+A command, such as one that registers a prefix, is a signed Interest (packet format 0.3) under /localhost/nfd.
+"""
 
 import hmac
 from collections.abc import Callable
@@ -19,11 +22,11 @@ CHILD_INHERIT, CAPTURE = 1, 2  # the flags of a route
 
 _SIGNATURE_TYPE, _KEY_LOCATOR, _PARAMETERS, _NONCE, _TIME, _INFO, _VALUE = 27, 28, 36, 38, 40, 44, 46
 _HMAC_WITH_SHA256 = 4
-_LONGEST_LEAD_MS = 60_000  # of timestamps over the clock; NFD refuses any that is two minutes off
+_LONGEST_LEAD_MS = 60_000  # how far timestamps may run ahead of the clock; NFD refuses a lead of two minutes
 
 
 class CommandKey:
-    """A key whose commands have rising timestamps, since NFD refuses any that is not later than the key's last."""
+    """Signs commands with rising timestamps. NFD refuses a command that is not later than the same key's last one."""
 
     def __init__(self, signature_type: int, name: Name, sign: Callable[[bytes], bytes]) -> None:
         self.name = name
@@ -33,13 +36,13 @@ class CommandKey:
 
     @classmethod
     def throwaway(cls, random: Random) -> Self:
-        """A key that nobody can check, and whose sequence of timestamps no other process shares."""
+        """Return a new random key. Nobody can verify it, but no other process shares its sequence of timestamps."""
         name = generic("localhost") + generic("iceflow") + generic("KEY") + generic(random.randbytes(8))
         secret = random.randbytes(32)
         return cls(_HMAC_WITH_SHA256, name, lambda signed: hmac.digest(secret, signed, "sha256"))
 
     def sign(self, command: Name, wall: float, nonce: bytes) -> tuple[Name, bytes]:
-        """The name and trailer of the signed Interest, at Unix time `wall`."""
+        """Return the name and the trailer of the signed Interest for a command that is sent at Unix time `wall`."""
         now_ms = int(wall * 1000)
         self._last_ms = self._last_ms + 1 if now_ms <= self._last_ms < now_ms + _LONGEST_LEAD_MS else now_ms
         info = tlv(_SIGNATURE_TYPE, nni(self._signature_type)) + tlv(_KEY_LOCATOR, tlv(NAME, self.name))

@@ -1,4 +1,7 @@
-"""Packets over stream sockets on the asyncio loop, for clients and the forwarder alike."""
+"""Carries frames over Unix and TCP sockets on the asyncio loop. Both clients and the forwarder use it.
+
+Writes are batched, so that the frames of one turn of the loop take one system call for each connection.
+"""
 
 import asyncio
 import contextlib
@@ -19,43 +22,44 @@ log = logging.getLogger("iceflow")
 _READ_BYTES = (16 << 10, 256 << 10)  # the least and the most taken from one socket in one turn
 _READ_PACKETS = 256  # reads are sized to hold about this many, so that tiny packets do not make long turns
 _WRITE_BYTES = 128 << 10  # a batch this large is written without waiting for more
-_RESERVED_BYTES = 256 << 10  # what a stream may queue however full the others are
-_RETRY_SECONDS = (0.002, 0.25)
+_RESERVED_BYTES = 256 << 10  # a connection may queue this much however full the others are
+_RETRY_SECONDS = (0.002, 0.25)  # the first and the longest pause between attempts to connect
 _QUIET_SECONDS = 0.5  # a shorter wait for a connection is not worth a warning
 _CONNECT_SECONDS = 3.0
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 4}
 
 
 class Outbox:
-    """Gathers what a group of streams is given in one turn of the loop, and bounds what they hold.
+    """Decides when a group of connections write their batches, and bounds the bytes that they queue.
 
-    What is sent in answer to a read is written when that read has been handled; anything else in the next turn.
+    Frames that are sent while a read is being handled are written straight after it. Others are written in the next
+    turn of the loop.
     """
 
-    def __init__(self, drops: DropCounter, stream_bytes: int, total_bytes: int) -> None:
+    def __init__(self, drops: DropCounter, connection_bytes: int, total_bytes: int) -> None:
         self.loop = asyncio.get_running_loop()
         self.drops = drops
-        self.stream_bytes = stream_bytes  # full: frames are dropped and counted
-        self.total_bytes = total_bytes  # full: the same, for streams beyond their reserve
+        self.connection_bytes = connection_bytes  # when a connection has queued more, its frames are dropped
+        self.total_bytes = total_bytes  # the same for all connections together
         self.backlog_bytes = 0
-        self.due = False  # a flush is coming
-        self._streams: list[PacketConnection] = []
+        self.due = False  # whether a flush has been arranged
+        self._connections: list[PacketConnection] = []
 
-    def add(self, stream: "PacketConnection") -> None:
-        self._streams.append(stream)
+    def add(self, connection: "PacketConnection") -> None:
+        self._connections.append(connection)
         if not self.due:
             self.due = True
             self.loop.call_soon(self.flush)
 
     def flush(self) -> None:
         self.due = False
-        for stream in self._streams:
-            stream.flush()
-        self._streams.clear()
+        for connection in self._connections:
+            connection.flush()
+        self._connections.clear()
 
 
 class PacketConnection:
-    """One connection. It never blocks, never stops reading, and drops only whole frames."""
+    """One connected socket. It never blocks and never stops reading. When it must drop, it drops whole frames."""
 
     def __init__(
         self, sock: socket.socket, outbox: Outbox, on_frame: Callable[[bytes], None], on_lost: Callable[[str], None]
@@ -69,7 +73,7 @@ class PacketConnection:
         self._read_bytes = _READ_BYTES[0]
         self._batch: list[bytes] = []
         self._batch_bytes = 0
-        self.backlog = bytearray()  # what the kernel had no room for; always this one object
+        self.backlog = bytearray()  # what the kernel had no room for; never replaced, since a face refers to it
         self._closed = False
         outbox.loop.add_reader(sock.fileno(), self._read)
 
@@ -78,7 +82,7 @@ class PacketConnection:
         if len(frame) > MAX_PACKET_BYTES:  # the other end would hang up
             outbox.drops.count("too large", detail=f"{len(frame)} bytes")
         elif len(self.backlog) > _RESERVED_BYTES and (
-            len(self.backlog) > outbox.stream_bytes or outbox.backlog_bytes > outbox.total_bytes
+            len(self.backlog) > outbox.connection_bytes or outbox.backlog_bytes > outbox.total_bytes
         ):
             outbox.drops.count("queue full", detail="the other end of a connection reads too slowly")
         else:
@@ -122,7 +126,7 @@ class PacketConnection:
             return self._socket.send(chunk)
         except BlockingIOError:
             return 0
-        except OSError:  # the other end is gone; reading finds that out, after the last packets that it sent
+        except OSError:  # the other end is gone; `_read` will report that after its last packets
             return len(chunk)
 
     def _drain(self) -> None:
@@ -163,7 +167,7 @@ class PacketConnection:
 
 
 class Dialer:
-    """Keeps one connection to an address for ever. While there is none, what is sent is lost."""
+    """Keeps a connection to an address, and dials again whenever it breaks. Frames that are sent meanwhile are lost."""
 
     def __init__(
         self,
@@ -176,21 +180,21 @@ class Dialer:
         self._outbox = outbox
         self._on_frame = on_frame
         self._on_change = on_change
-        self._stream: PacketConnection | None = None
+        self._connection: PacketConnection | None = None
         self._warned = False
         self._task = outbox.loop.create_task(self._run())
 
     def send(self, frame: bytes) -> None:
-        if self._stream is None:
+        if self._connection is None:
             self._outbox.drops.count("not connected", routine=True)
         else:
-            self._stream.send(frame)
+            self._connection.send(frame)
 
     def close(self, linger: float = 0.0) -> None:
         self._task.cancel()
-        if self._stream is not None:
-            self._stream.close(linger)
-            self._stream = None
+        if self._connection is not None:
+            self._connection.close(linger)
+            self._connection = None
 
     async def _run(self) -> None:
         loop = self._outbox.loop
@@ -204,7 +208,7 @@ class Dialer:
             else:
                 started = loop.time()
                 why = await self._use(sock)
-                if loop.time() - started > longest:  # one that hangs up at once is not dialled ever faster
+                if loop.time() - started > longest:  # keep backing off from a peer that hangs up at once
                     delay, waiting_since, self._warned = first, loop.time(), False
             if not self._warned and loop.time() - waiting_since > _QUIET_SECONDS:
                 self._warned = True
@@ -213,18 +217,19 @@ class Dialer:
             delay = min(2 * delay, longest)
 
     async def _use(self, sock: socket.socket) -> str:
+        """Carry frames over the socket until the connection is lost, and return the reason."""
         log.log(logging.INFO if self._warned else logging.DEBUG, "connected to the forwarder at %s", self._address)
         lost: asyncio.Queue[str] = asyncio.Queue()
 
         def on_lost(why: str) -> None:
-            self._stream = None
+            self._connection = None
             lost.put_nowait(why)
             self._on_change(None)
 
-        self._stream = PacketConnection(sock, self._outbox, self._on_frame, on_lost)
+        self._connection = PacketConnection(sock, self._outbox, self._on_frame, on_lost)
         try:
-            self._on_change(self._stream)
-        except Exception as error:  # reported like that of any other callback, and not the end of redialling
+            self._on_change(self._connection)
+        except Exception as error:  # report it as asyncio would, and carry on
             self._outbox.loop.call_exception_handler({"message": "Exception on connecting", "exception": error})
         return await lost.get()
 
@@ -236,7 +241,7 @@ def explain(error: OSError) -> str:
 
 
 async def resolve(address: Address) -> list[tuple[int, Any]]:
-    """The family and socket address of each host that `address` names. Only a name costs a thread."""
+    """Return the family and socket address of each host that `address` names. Only a host name needs a thread."""
     host, port, family, kind = address.host, address.port, address.family, address.socket_type
     try:
         found = socket.getaddrinfo(host, port, family, kind, flags=socket.AI_NUMERICHOST)

@@ -1,4 +1,8 @@
-"""One process's own table of pending Interests and served prefixes, over one face."""
+"""`Endpoint`, through which a process sends Interests and answers them.
+
+It is a small forwarder within the process. It matches arriving Data to the Interests that this process has sent, and
+passes arriving Interests to the handler of the longest matching prefix.
+"""
 
 import heapq
 from collections import deque
@@ -13,22 +17,23 @@ from iceflow.net.drops import DropCounter
 from iceflow.net.packets.link import CONGESTION, NO_ROUTE, Frame, make_frame
 from iceflow.net.packets.name import Name, generic, keyword
 from iceflow.net.packets.packet import DATA, INTEREST, MAX_PACKET_BYTES, Data, Interest, make_data, make_interest
+from iceflow.net.packets.prefixes import PrefixTable
 from iceflow.net.transport.commands import CommandKey
 
 Failure: TypeAlias = Literal["timeout", "no route", "congestion", "nack", "reconnected"]
 
 _AGAIN = keyword("again")
 _AGAIN_BYTES = len(_AGAIN) + len(generic(bytes(8)))
-_PARKED_INTERESTS = 512  # full: the oldest is forgotten, and its sender retries
+_UNSERVED_INTERESTS = 512  # kept in case a handler appears; when full, the oldest goes, and its sender retries
 
 
 class ClientFace(Protocol):
     """A connection to a forwarder. It may lose packets, and never blocks."""
 
     def open(self, on_frame: Callable[[bytes], None], on_up: Callable[[], None], drops: DropCounter) -> None:
-        """Start connecting. `on_up` is called after each connection, the first included.
+        """Start connecting. `on_up` is called after every connection, including the first.
 
-        What the face itself loses is counted in `drops`.
+        The face counts the frames that it loses in `drops`.
         """
 
     def send(self, frame: bytes) -> None: ...
@@ -37,100 +42,93 @@ class ClientFace(Protocol):
 
 
 class Request:
-    """An Interest that awaits an answer. It may be kept and answered later, until `expires`."""
+    """An Interest that this process has received. Call `reply` with a Data packet, at any time until `expires`."""
 
-    __slots__ = ("_send", "can_be_prefix", "expires", "must_be_fresh", "name", "parameters")
+    __slots__ = ("can_be_prefix", "expires", "must_be_fresh", "name", "parameters", "reply")
 
-    def __init__(self, name: Name, expires: float, send: Callable[[bytes], None]) -> None:
+    def __init__(self, name: Name, expires: float, reply: Callable[[bytes], None]) -> None:
         self.name = name
         self.expires = expires
+        self.reply = reply
         self.can_be_prefix = self.must_be_fresh = False
         self.parameters: bytes | None = None
-        self._send = send
-
-    def reply(self, data: bytes) -> None:
-        self._send(data)
 
 
 Handler: TypeAlias = Callable[[Request], None]
 
 
 class Pending:
-    """An Interest that was sent. One of its two callbacks runs once, unless it is cancelled first."""
+    """An Interest that this process has sent. Exactly one of its callbacks runs, once, unless it is cancelled first."""
 
-    __slots__ = ("_on_data", "_on_fail", "_table", "name", "nonce", "wrapped")
+    __slots__ = ("_on_data", "_on_fail", "_table", "bypasses_caches", "name", "nonce", "waiting")
 
     def __init__(
-        self,
-        table: "dict[Name, list[Pending]]",
-        name: Name,
-        on_data: Callable[[Data], None],
-        on_fail: Callable[[Failure], None],
+        self, table: "_PendingByName", name: Name, on_data: Callable[[Data], None], on_fail: Callable[[Failure], None]
     ) -> None:
         self.name = name
-        self.nonce = b""
-        self.wrapped = False
-        self._table: dict[Name, list[Pending]] | None = table
+        self.nonce = b""  # stays empty if the Interest is answered within this process
+        self.bypasses_caches = False
+        self.waiting = True
+        self._table = table
         self._on_data = on_data
         self._on_fail = on_fail
         table.setdefault(name, []).append(self)
 
-    @property
-    def waiting(self) -> bool:
-        return self._table is not None
-
     def cancel(self) -> None:
-        if self._table is not None:
+        if self.waiting:
+            self.waiting = False
             others = self._table[self.name]
             others.remove(self)
             if not others:
                 del self._table[self.name]
-            self._table = None
             del self._on_data, self._on_fail  # the deadline queue may keep this object for a while
 
-    def _satisfy(self, data: Data) -> None:
-        if self._table is not None:
+    def satisfy(self, data: Data) -> None:
+        if self.waiting:
             callback = self._on_data
             self.cancel()
             callback(data)
 
-    def _fail(self, why: Failure) -> None:
-        if self._table is not None:
+    def fail(self, why: Failure) -> None:
+        if self.waiting:
             callback = self._on_fail
             self.cancel()
             callback(why)
 
 
+_PendingByName: TypeAlias = dict[Name, list[Pending]]
+
+
 class Endpoint:
-    """Sends Interests and serves prefixes. Callbacks never run inside the call that set them up.
+    """Sends Interests and serves prefixes. A callback never runs inside the call that set it up.
 
-    A forwarder never returns an Interest to the face that it came from, so Interests for a prefix that is served
-    `locally` are answered from this table.
+    A forwarder never returns an Interest to the face that it came from. So the endpoint itself delivers this process's
+    Interests for the prefixes that it serves `locally`.
 
-    A cache that holds a forged packet would repeat it for ever. `express(..., bypass_caches=True)` therefore asks
-    for `<name>/32=again/<random>`, which the serving endpoint answers with the real packet wrapped inside.
+    A cache that holds a forged packet would answer with it for ever. `express(..., bypass_caches=True)` therefore asks
+    for `<name>/32=again/<random>`, a name that no cache has. The producer's endpoint answers with a packet of that
+    name, which has the real packet as its content.
     """
 
     def __init__(self, face: ClientFace, clock: Clock, random: Random) -> None:
         self.clock = clock
         self.random = random
         self.drops = DropCounter()
-        self.connected = False  # the face has been up at least once
+        self.connected = False  # whether the face has been up at least once
         self.command_key: CommandKey | None = None  # the issued key, if any, for signing commands to the forwarder
-        # Is given the name of each Data packet that nothing awaits.
+        # This is called with the name of each Data packet that no Interest is waiting for.
         self.on_unsolicited: Callable[[Name], None] = partial(self.drops.count, "unsolicited", routine=True)
         self._face = face
-        self._exact: dict[Name, list[Pending]] = {}
-        self._prefixed: dict[Name, list[Pending]] = {}
+        self._exact: _PendingByName = {}
+        self._prefixed: _PendingByName = {}  # the Interests with CanBePrefix
         self._deadlines: list[tuple[float, int, Pending]] = []
         self._sent = 0
         self._expiry = Alarm(clock, self._expire)
-        self._handlers: dict[Name, tuple[Handler, bool]] = {}
-        self._prefix_sizes: list[int] = []
-        self._parked: deque[Request] = deque(maxlen=_PARKED_INTERESTS)
-        self._local: list[Callable[[], None]] = []
+        self._handlers: PrefixTable[tuple[Handler, bool]] = PrefixTable()  # each with its value of `locally`
+        self._unserved: deque[Request] = deque(maxlen=_UNSERVED_INTERESTS)
+        self._local_work: list[Callable[[], None]] = []
         self._on_up: list[Callable[[], None]] = []
-        self._closed = False
+        self.closed = False
         face.open(self._on_frame, self._up, self.drops)
 
     @property
@@ -138,45 +136,43 @@ class Endpoint:
         """Whether the face is up now. A face without a socket, as in a simulation, never goes down."""
         return self.connected and getattr(self._face, "up", True)
 
-    @property
-    def closed(self) -> bool:
-        return self._closed
-
     def close(self) -> None:
-        """No callback runs after this, not even for an Interest that is expressed later."""
-        self._closed = True
+        """Close the face. No callback runs after this, not even for an Interest that is expressed later."""
+        self.closed = True
         self._expiry.cancel()
-        self._handlers.clear()
+        self._handlers = PrefixTable()
         for pending in self._all_pending():
             pending.cancel()
         self._face.close()
 
     def on_up(self, callback: Callable[[], None]) -> None:
-        """Call back after every connection from now on. A new connection has no routes."""
+        """Call `callback` after every future connection. The forwarder has no routes for a new connection."""
         self._on_up.append(callback)
 
     def serve(self, prefix: Name, handler: Handler, *, locally: bool = True) -> None:
-        """Give `handler` the Interests whose longest served prefix this is, and any that arrived just before.
+        """Pass the Interests under `prefix` to `handler`, unless a longer prefix is served too.
 
-        This does not register the prefix with the forwarder. A handler may raise `Malformed` to drop an Interest.
+        The handler also gets any such Interests that arrived earlier and have not expired. It may raise `Malformed` to
+        drop an Interest. This does not register the prefix with the forwarder; see `Registrar`.
         """
-        self._handlers[prefix] = (handler, locally)
-        self._prefix_sizes = sorted({len(p) for p in self._handlers}, reverse=True)
+        self._handlers.put(prefix, (handler, locally))
         now = self.clock.now()
-        for request in [r for r in self._parked if r.name.startswith(prefix)]:
-            self._parked.remove(request)
+        for request in [r for r in self._unserved if r.name.startswith(prefix)]:
+            self._unserved.remove(request)
             if request.expires > now:
-                self._soon(partial(self._handle, handler, request))
+                self._soon(partial(self.drops.catch_malformed, request.name, handler, request))
 
     def reserve(self, prefix: Name) -> None:
-        """Keep this process's own Interests under `prefix` here, until a longer prefix is served that takes them.
+        """Keep this process's own Interests under `prefix` from the forwarder, until a handler is there to take them.
 
-        NDNd sends no Interest to a face that has asked for the same name, for as long as anyone keeps asking.
+        This is for names that the process is about to produce. NDNd sends no Interest to a face that has asked for the
+        same name, for as long as anyone keeps asking.
         """
-        self.serve(prefix, self._park)
+        self.serve(prefix, self._keep_until_served)
 
     def unserve(self, prefix: Name) -> None:
-        self._handlers.pop(prefix, None)
+        if prefix in self._handlers.entries:
+            self._handlers.remove(prefix)
 
     def express(
         self,
@@ -192,18 +188,18 @@ class Endpoint:
         trailer: bytes = b"",
         bypass_caches: bool = False,
     ) -> Pending:
-        """Send one Interest with a new nonce. It fails after `timeout`, which defaults to its `lifetime`.
+        """Send one Interest with a new nonce. It fails after `timeout` seconds, or by default after its `lifetime`.
 
-        `on_data` may raise `Malformed` to have the packet counted.
+        `on_data` may raise `Malformed` to have the packet counted as dropped.
         """
         now = self.clock.now()
-        served = None if trailer else self._handler_for(name)
+        served = None if trailer else self._handlers.longest(name)
         local = served is not None and served[1]
-        wrapped = bypass_caches and not local
-        asked = name + _AGAIN + generic(self.random.randbytes(8)) if wrapped else name
+        bypasses_caches = bypass_caches and not local
+        asked = name + _AGAIN + generic(self.random.randbytes(8)) if bypasses_caches else name
         pending = Pending(self._prefixed if can_be_prefix else self._exact, asked, on_data, on_fail)
-        pending.wrapped = wrapped
-        if self._closed:
+        pending.bypasses_caches = bypasses_caches
+        if self.closed:
             pending.cancel()
             return pending
         wait = lifetime if timeout is None else timeout
@@ -214,24 +210,18 @@ class Endpoint:
         if served is not None and local:
             request = Request(name, now + lifetime, self._reply_locally)
             request.can_be_prefix, request.must_be_fresh = can_be_prefix, must_be_fresh
-            self._soon(partial(self._handle, served[0], request))
-        else:
-            pending.nonce = self.random.randbytes(4)
-            self._face.send(
-                make_interest(
-                    asked,
-                    pending.nonce,
-                    int(lifetime * 1000),
-                    can_be_prefix=can_be_prefix,
-                    must_be_fresh=must_be_fresh,
-                    hint=hint,
-                    trailer=trailer,
-                )
-            )
+            self._soon(partial(self.drops.catch_malformed, name, served[0], request))
+            return pending
+        pending.nonce = nonce = self.random.randbytes(4)
+        ms = int(lifetime * 1000)
+        interest = make_interest(
+            asked, nonce, ms, can_be_prefix=can_be_prefix, must_be_fresh=must_be_fresh, hint=hint, trailer=trailer
+        )
+        self._face.send(interest)
         return pending
 
     def put(self, data: bytes, token: bytes | None = None) -> None:
-        """Send Data to the forwarder, which passes it on only if some Interest there awaits it."""
+        """Send Data to the forwarder. The forwarder passes it on only if it has a matching pending Interest."""
         frame = make_frame(data, token=token) if token else data
         if len(frame) > MAX_PACKET_BYTES:  # a forwarder would close the connection
             self.drops.count("too large", Data(data).name, f"{len(frame)} bytes")
@@ -247,46 +237,33 @@ class Endpoint:
         for callback in self._on_up:
             callback()
         for pending in lost:
-            pending._fail("reconnected")
+            pending.fail("reconnected")
 
     def _soon(self, work: Callable[[], None]) -> None:
-        if not self._local:
+        if not self._local_work:
             self.clock.call_soon(self._run_local)
-        self._local.append(work)
+        self._local_work.append(work)
 
     def _run_local(self) -> None:
-        work, self._local = self._local, []
+        work, self._local_work = self._local_work, []
         for step in work:
-            if not self._closed:
+            if not self.closed:
                 step()
 
     def _expire(self) -> None:
         now = self.clock.now()
         deadlines = self._deadlines
         while deadlines and (deadlines[0][0] <= now or not deadlines[0][2].waiting):
-            heapq.heappop(deadlines)[2]._fail("timeout")
+            heapq.heappop(deadlines)[2].fail("timeout")
         if deadlines:
             self._expiry.within(max(deadlines[0][0] - now, 1e-4))
 
-    def _handler_for(self, name: Name) -> tuple[Handler, bool] | None:
-        for size in self._prefix_sizes:
-            served = self._handlers.get(name[:size])
-            if served is not None:
-                return served
-        return None
-
-    def _park(self, request: Request) -> None:
-        served = self._handler_for(request.name)
-        if served is None or served[0] == self._park:
-            self._parked.append(request)
-        else:  # it has been served since the Interest was expressed
-            self._handle(served[0], request)
-
-    def _handle(self, handler: Handler, request: Request) -> None:
-        try:
-            handler(request)
-        except Malformed as error:
-            self.drops.count("malformed", request.name, str(error))
+    def _keep_until_served(self, request: Request) -> None:
+        served = self._handlers.longest(request.name)
+        if served is None or served[0] == self._keep_until_served:
+            self._unserved.append(request)
+        else:  # a handler has appeared since the Interest was expressed
+            self.drops.catch_malformed(request.name, served[0], request)
 
     def _reply_locally(self, wire: bytes) -> None:
         data = Data(wire)
@@ -325,11 +302,11 @@ class Endpoint:
         request = Request(name, self.clock.now() + interest.lifetime_ms / 1000, send)
         request.can_be_prefix, request.must_be_fresh = interest.can_be_prefix, interest.must_be_fresh
         request.parameters = interest.parameters
-        served = self._handler_for(name)
+        served = self._handlers.longest(name)
         if served is None:
-            self._parked.append(request)
+            self._unserved.append(request)
         else:
-            self._handle(served[0], request)
+            self.drops.catch_malformed(name, served[0], request)
 
     def _on_data(self, data: Data) -> None:
         name = data.name
@@ -341,13 +318,15 @@ class Endpoint:
             self.on_unsolicited(name)
         for pending in matches:
             try:
-                pending._satisfy(self._unwrap(pending, data) if pending.wrapped else data)
+                pending.satisfy(self._unwrap(pending, data) if pending.bypasses_caches else data)
             except Malformed as error:
                 self.drops.count("malformed", name, str(error))
 
     def _unwrap(self, pending: Pending, outer: Data) -> Data:
+        """Return the real packet inside the answer to an Interest that bypassed the caches."""
         inner, wanted = Data(outer.content), pending.name[:-_AGAIN_BYTES]
-        if inner.name != wanted and not (pending._table is self._prefixed and inner.name.startswith(wanted)):
+        can_be_prefix = pending in self._prefixed.get(pending.name, ())
+        if inner.name != wanted and not (can_be_prefix and inner.name.startswith(wanted)):
             raise Malformed("a wrapped packet of another name")
         return inner
 
@@ -355,5 +334,5 @@ class Endpoint:
         group = (self._prefixed if interest.can_be_prefix else self._exact).get(interest.name, ())
         if any(pending.nonce == interest.nonce for pending in group):
             why: Failure = "no route" if reason == NO_ROUTE else "congestion" if reason == CONGESTION else "nack"
-            for pending in list(group):  # the forwarder keeps one record for all of them
-                pending._fail(why)
+            for pending in list(group):  # the forwarder keeps only one in-record for all of them
+                pending.fail(why)

@@ -1,4 +1,4 @@
-"""A client's face: its connection to a forwarder."""
+"""A client's face, which is its connection to a forwarder."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ _CLOSE_SECONDS = 0.25
 
 
 class SocketFace:
-    """An `endpoint.Face` to the forwarder at `uri`. Open it on a running loop."""
+    """A `ClientFace` that connects to the forwarder at `uri`, and reconnects. It must be opened on a running loop."""
 
     def __init__(self, uri: str, *, queue_bytes: int = 16 << 20) -> None:
         self.address = parse_uri(uri)

@@ -1,7 +1,7 @@
-"""The trust schema: which key may sign which name. The rules are Light VerSec, in schema.lvs.
+"""Decides whether a key may sign a name, from the compiled rules in schema.json.
 
-Importing python-ndn's checker would be a third of a node's start-up. So its compiler makes a table of them ahead, and
-a property test holds what is decided here equal to what that checker decides.
+python-ndn has a checker, but importing it would take a third of a node's start-up. A property test ensures that both
+checkers make the same decisions.
 """
 
 import json
@@ -12,20 +12,21 @@ from typing import Any, TypeAlias
 from iceflow.net.packets.name import IMPLICIT_DIGEST, Name, split
 from iceflow.net.packets.tlv import tlv
 
-# What one component must be: "is" this, of this "type", "not" one of these, the "same" as others with this number.
+# A term constrains one name component. "is" gives its bytes in hexadecimal, "type" its TLV type, and "not" a list of
+# forbidden values. All terms of a rule that have the same number under "same" must match equal components.
 Term: TypeAlias = dict[str, Any]
 
-_DECISIONS = 4096  # full: the least recently used is made again when it is needed
+_DECISIONS = 4096  # cached decisions; when full, the least recently used is evicted
 _BLANK = [tlv(kind, b"") for kind in range(253)]
 
 
 def allows(name: Name, certificate: Name) -> bool:
-    """Whether the key of `certificate` may sign `name`. Both are relative to the application's prefix.
+    """Return whether the key of `certificate` may sign `name`. Both are relative to the application's prefix.
 
-    The schema can tell a component only by its type, unless it is one of the schema's literals or a part of the
-    certificate's name. All others are blanked, so that the names of one stream share one remembered decision.
+    The rules look at a component's value only if it is one of their literals or a part of the certificate's name. The
+    other values are blanked before the look-up, so that all names of one stream share one cached decision.
     """
-    telling = _telling(certificate)
+    significant = _significant_components(certificate)
     shape = []
     at, limit = 0, len(name)
     while at < limit:
@@ -37,17 +38,17 @@ def allows(name: Name, certificate: Name) -> bool:
             if size > 253:
                 return False
             size, start = int.from_bytes(name[start : start + 2]), start + 2
-            if size < 253:  # a second spelling of a component could pass for a word that is not reserved
+            if size < 253:  # an overlong encoding could disguise a reserved word
                 return False
         component = name[at : start + size]
-        shape.append(component if component in telling else _BLANK[kind])
+        shape.append(component if component in significant else _BLANK[kind])
         at = start + size
     return 0 < at == limit and _decide(b"".join(shape), certificate)
 
 
 @cache
 def _rules() -> list[list[list[Term]]]:
-    """Pairs of the pattern of a name, and that of a key which may sign it."""
+    """Return the rules. Each is a pair: the pattern of a name, and the pattern of a key that may sign it."""
     rules: list[list[list[Term]]] = json.loads(Path(__file__).with_name("schema.json").read_bytes())
     return rules
 
@@ -73,7 +74,7 @@ def _matches(terms: list[Term], components: list[Name]) -> bool:
 
 
 @lru_cache(_DECISIONS)
-def _telling(certificate: Name) -> frozenset[Name]:
+def _significant_components(certificate: Name) -> frozenset[Name]:
     return _literals().union(split(certificate))
 
 
