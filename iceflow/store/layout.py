@@ -74,7 +74,7 @@ class RunSummary(msgspec.Struct, kw_only=True):
 
 
 class RunFile(RunSummary, kw_only=True):
-    """What `iceflow run` stores about its run. The names of the fields are stored, so renaming one needs a migration."""
+    """What `iceflow run` stores about its run. Renaming a field needs a migration."""
 
     application: str
     fingerprint: Fingerprint

@@ -253,9 +253,7 @@ class World:
         self.note(f"an admin wishes to {verb} {subject} {instances or ''}")
         self._connect_admin()
         outcome, stored = [], [NodeIdentity.load(host.store) for host in self.hosts.values()]
-        coordinator = max(
-            filter(None, stored), key=lambda identity: (identity.term, bool(identity.coordinator))
-        ).founder
+        coordinator = max(filter(None, stored), key=lambda node: (node.term, bool(node.coordinator))).coordinator
         RequestSender(
             self.admin,
             self._admin_trust,

@@ -143,7 +143,8 @@ class Hello:
                 FlowError(
                     f"two runs of this application have met: node {identity.node!r} is in the one that "
                     f"{identity.coordinator!r} founded, and node {heard.node!r} in another that {heard.founder!r} "
-                    f"founded. Their results cannot be joined. Keep one, and give the other's nodes new state directories"
+                    f"founded. Their results cannot be joined. Keep one, and give the other's nodes new state "
+                    f"directories"
                 )
             )
 
