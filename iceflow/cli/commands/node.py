@@ -62,7 +62,7 @@ def node(
     from iceflow.config.target import load_target
     from iceflow.local.script import exiting
     from iceflow.local.script.heap import live_objects
-    from iceflow.local.script.random_generators import Draws
+    from iceflow.local.script.random_generators import NodeGenerators
     from iceflow.local.workers.children import unshared_loop
     from iceflow.monitor.http.address import listen_at
     from iceflow.net.security.keys import check_node
@@ -104,7 +104,7 @@ def node(
         until_done=until_done,
         reports=report is not None,
         http=listener,
-        on_starting=Draws(loaded.program, randomness.generators_among(generators), f"node {name}").begin,
+        on_starting=NodeGenerators(loaded.program, randomness.generators_among(generators), f"node {name}").begin,
     )
     daemon = Daemon(launch)
     tune_interpreter()

@@ -10,7 +10,7 @@ from iceflow.runtime.actors.program import Program
 from iceflow.runtime.callbacks import randomness
 
 
-class Draws:
+class NodeGenerators:
     """`label` tells this node from the others. A node without one continues the script's own sequences.
 
     An entry of `generators` is None if this process does not have that generator.

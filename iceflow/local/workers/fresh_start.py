@@ -17,7 +17,7 @@ from typing import IO, Any, NoReturn
 from iceflow.local.script import shipping
 from iceflow.local.script.exiting import forget_exit_handlers
 from iceflow.local.script.open_files import relay_standard_streams
-from iceflow.local.script.random_generators import Draws
+from iceflow.local.script.random_generators import NodeGenerators
 from iceflow.local.workers.children import Leash, Role, live
 from iceflow.local.workers.process import START_IN_WORKER, LogRelay, Uplink, WorkerProcess
 from iceflow.model.secrets.redaction import known_secrets, remember
@@ -87,7 +87,9 @@ def main(leash_descriptor: int, orders: IO[bytes], program_descriptor: int) -> N
             uplink.send("unloadable", f"{type(error).__name__}: {error}")
             os._exit(1)
         launch = Launch(program=program, keys=load_keys(keys), **plain)
-        process = WorkerProcess(launch, uplink, Draws(program, generators, label), lost_threads=START_IN_WORKER)
+        process = WorkerProcess(
+            launch, uplink, NodeGenerators(program, generators, label), lost_threads=START_IN_WORKER
+        )
 
     def end() -> None:
         gc.unfreeze()  # so that the files which came with the program are found too

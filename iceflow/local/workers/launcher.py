@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from iceflow.local.script.inheritance import Inheritance
-from iceflow.local.script.random_generators import Draws
+from iceflow.local.script.random_generators import NodeGenerators
 from iceflow.local.workers.children import Leash, Role, no_forks
 from iceflow.local.workers.process import START_IN_WORKER, Message, Uplink, WorkerProcess
 from iceflow.local.workers.threads import has_native_pool
@@ -138,7 +138,7 @@ class Workers:
             nonlocal process
             uplink = Uplink(leash)
             inheritance.repair(uplink.relay)
-            draws = Draws(self._program, inheritance.generators, label)
+            draws = NodeGenerators(self._program, inheritance.generators, label)
             process = WorkerProcess(self._launches[name], uplink, draws, inheritance.files.inherited_writers(), advice)
 
         return Role(lambda _: process.run(), begin, lambda: process.end())

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from iceflow.local.script import exiting
 from iceflow.local.script.open_files import flush_standard_streams, mark_closed_standard_output
-from iceflow.local.script.random_generators import Draws
+from iceflow.local.script.random_generators import NodeGenerators
 from iceflow.local.workers.children import Leash
 from iceflow.local.workers.threads import DeadlockWatch
 from iceflow.model.errors import FlowError, IceFlowError
@@ -90,7 +90,12 @@ class WorkerProcess:
     """
 
     def __init__(
-        self, launch: Launch, uplink: Uplink, draws: Draws, files: Sequence[Any] = (), lost_threads: str | None = None
+        self,
+        launch: Launch,
+        uplink: Uplink,
+        draws: NodeGenerators,
+        files: Sequence[Any] = (),
+        lost_threads: str | None = None,
     ) -> None:
         self._launch = replace(launch, settings=replace(launch.settings, pid=os.getpid()), on_starting=draws.begin)
         self._uplink = uplink
