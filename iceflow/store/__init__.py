@@ -1,4 +1,7 @@
-"""One instance's durable commits: an ordered map of bytes that changes only by whole batches.
+"""Durable storage for one instance: an ordered map from bytes to bytes, which changes only by atomic batches.
+
+`batch` has the interface, and `sqlite` and `memory` implement it. `directory` manages the state directory that holds a
+node's stores. The other modules guard what is on disk.
 
 Only the names in `__all__` are public. The modules are internal.
 """

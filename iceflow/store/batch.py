@@ -1,4 +1,4 @@
-"""What a store is, and the batches that change one."""
+"""The `Store` interface, and the `WriteBatch` by which a store is changed."""
 
 from collections.abc import Iterator
 from enum import Enum
@@ -6,13 +6,15 @@ from typing import Protocol
 
 
 class WriteKind(Enum):
+    """The kind of one change in a batch."""
+
     PUT = 1
     DELETE = 2
     DELETE_PREFIX = 3
 
 
 class WriteBatch:
-    """Changes that take effect together, in the order in which they were added. True if there are any."""
+    """Changes that take effect together, in the order in which they were added. An empty batch is false."""
 
     def __init__(self) -> None:
         self.changes: list[tuple[WriteKind, bytes, bytes]] = []
@@ -36,18 +38,18 @@ class WriteBatch:
 
 
 class Store(Protocol):
-    """One thread at a time commits and scans. Any thread may `get` meanwhile, and sees only whole commits.
+    """An ordered map from bytes to bytes. Every method either gives committed data or raises `StoreError`.
 
-    Every method returns what was committed or raises StoreError.
+    Only one thread at a time may commit or scan. Any thread may call `get` meanwhile, and sees only whole commits.
     """
 
     def get(self, key: bytes) -> bytes | None:
-        """Does not wait for a commit's write to disk."""
+        """Return the key's value, or None. This does not wait while a commit is being written to disk."""
 
     def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
-        """The entries whose keys start with `prefix`, in key order. A commit made meanwhile may or may not show."""
+        """Yield the entries whose keys start with `prefix`, in key order. They may or may not show later commits."""
 
     def commit(self, batch: WriteBatch) -> None:
-        """Apply all of the batch. After a crash or a StoreError, the store holds all of it or none."""
+        """Apply the batch atomically. After a crash or a `StoreError`, the store holds either all of it or none."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""What everything on disk shares: private files, durable directory entries, and the words for what can go wrong."""
+"""Helpers for all code that keeps state on disk: private files, durable writes, and the error messages."""
 
 import contextlib
 import errno
@@ -8,17 +8,19 @@ from pathlib import Path
 
 from iceflow.model.errors import StoreError
 
-_SPARE_FILES = 32  # so few descriptors are free only if a store has just failed to get its own, and has closed them
+# With fewer descriptors free than this, assume that SQLite failed to open a file because none was left. It has closed
+# its own again since.
+_SPARE_FILES = 32
 
 
 class TooManyFiles(StoreError):
-    """This process may not open another file, which is no fault of the directory."""
+    """The process has reached its limit of open files. Nothing is wrong with the directory."""
 
 
 def make_directories(path: Path, *, durable: bool) -> None:
-    """Create `path` for its owner alone, if it is missing.
+    """Create `path` if it is missing, accessible only to its owner.
 
-    A missing directory above it is as open as its own parent, because the user's files may go there too.
+    A missing directory above it is as accessible as its own parent, because the user's files may go there too.
     """
     for directory in reversed([directory for directory in (path, *path.parents) if not directory.exists()]):
         mode = 0o700 if directory == path else 0o700 | (directory.parent.stat().st_mode & 0o055)
@@ -28,18 +30,18 @@ def make_directories(path: Path, *, durable: bool) -> None:
 
 
 def private(path: str | Path, flags: int) -> int:
-    """An `opener` for `open`, with which a new file is for its owner alone."""
+    """An `opener` for `open` that makes a new file accessible only to its owner."""
     return os.open(path, flags, 0o600)
 
 
 def create_file(path: Path) -> None:
-    """An empty private file, unless there is one. That is not opened, since closing it would drop its POSIX locks."""
+    """Create an empty private file. An existing file is not opened, since closing it would drop its POSIX locks."""
     with contextlib.suppress(FileExistsError):
         os.close(private(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
 
 
 def flush(path: Path) -> None:
-    """Put a file's contents, or a directory's entries, on disk."""
+    """Force a file's contents, or a directory's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -48,7 +50,7 @@ def flush(path: Path) -> None:
 
 
 def replace_file(path: Path, content: bytes, *, durable: bool) -> None:
-    """A reader finds the old content or the new, whole. A crash may leave `<name>.new` beside it."""
+    """Replace a file atomically. A crash may leave `<name>.new` beside it."""
     new = path.with_name(f"{path.name}.new")
     with open(new, "wb", opener=private) as file:
         file.write(content)
@@ -94,7 +96,7 @@ def _file_limit() -> int:
 
 
 def _is_out_of_files(cause: object) -> bool:
-    """SQLite says only that it could not open a file, so then the open ones are counted."""
+    """Return whether the process ran out of descriptors. SQLite's errors do not say, so then count the open files."""
     if isinstance(cause, OSError):
         return cause.errno == errno.EMFILE
     try:

@@ -8,7 +8,7 @@ from iceflow.store.batch import WriteBatch, WriteKind
 
 
 class MemoryStore:
-    """Keeps its contents when closed, so that a simulated restart can hand the same object to a new instance."""
+    """A `Store` in memory. It keeps its contents when closed, so that a simulated restart can use the same object."""
 
     def __init__(self) -> None:
         self._values: dict[bytes, bytes] = {}

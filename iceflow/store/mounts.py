@@ -14,7 +14,7 @@ _NETWORK_TYPES |= {f"fuse.{name}" for name in ("sshfs", "glusterfs", "ceph-fuse"
 
 
 def refuse_network_file_system(path: Path, mount_table: Path = Path("/proc/self/mountinfo")) -> None:
-    """`path` need not exist yet. On a system without Linux's table of mounts, nothing is refused."""
+    """Raise `StoreError` if `path`, which need not exist yet, is on a network file system. This only works on Linux."""
     try:
         device = os.stat(next(place for place in (path, *path.absolute().parents) if place.exists())).st_dev
         mounts = mount_table.read_text(errors="replace").splitlines()

@@ -1,12 +1,15 @@
-"""The store on disk: SQLite with a write-ahead log.
+"""The store on disk, which is an SQLite database with a write-ahead log.
 
-LMDB is quicker: without fsync, 15 against 150 µs for a small commit and 0.2 against 2.6 ms for 1 MB; with it, 0.3
-against 0.5 ms and 2 against 8 ms. But it reads through a memory map, so a cut file kills the process with SIGBUS
-where SQLite reports an error; its file never shrinks; and SQLite is fast enough and comes with Python.
+SQLite does not notice damaged pages or a truncated log, so this module adds three checks:
 
-SQLite checks neither its pages nor that its log is whole, so three checks are added. Each value has a checksum,
-tested when it is read. A ledger holds the sum of all rows' checksums, tested on opening, which finds rows that were
-lost, renamed or replaced by older ones. A witness file finds a store that has fallen back to an earlier commit.
+- Each value has a checksum, which is tested when the value is read.
+- The `ledger` table holds the sum of all rows' checksums, which is tested on opening. It reveals rows that were lost,
+  renamed or replaced by older ones.
+- A `CommitCounter` in a separate file reveals a store that has fallen back to an earlier commit.
+
+LMDB would be faster. Without fsync it takes 15 µs against 150 µs for a small commit, and 0.2 ms against 2.6 ms for 1
+MB. With fsync the figures are 0.3 against 0.5 ms, and 2 against 8 ms. But LMDB reads through a memory map, so a
+truncated file kills the process with SIGBUS, and its file never shrinks. SQLite is fast enough, and comes with Python.
 """
 
 import os
@@ -30,10 +33,10 @@ FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"IceF")
 _PAGE_BYTES = 8192
 _CHECKPOINT_BYTES = 8 * 2**20  # a log this long is copied into the database and then reused
-_LOG_BYTES = 32 * 2**20  # a log this long, after a large commit or held up by readers, is cut back
-_SPARE_BYTES = 16 * 2**20  # free pages kept for reuse when a file that is mostly free is shrunk
-_LOOK_BYTES = 2**20  # written between looks at the files' sizes
-_SCAN_ROWS, _SCAN_BYTES = 1024, 4 * 2**20  # read at a time
+_LOG_BYTES = 32 * 2**20  # a log can grow this long by a large commit or slow readers, and is then truncated
+_SPARE_BYTES = 16 * 2**20  # free pages that are kept for reuse when a mostly empty file is shrunk
+_SIZE_CHECK_BYTES = 2**20  # written between two checks of the files' sizes
+_SCAN_ROWS, _SCAN_BYTES = 1024, 4 * 2**20  # the most that a scan reads at a time
 
 _SCHEMA = f"""
 BEGIN;
@@ -48,8 +51,8 @@ CREATE TRIGGER removed AFTER DELETE ON entries
     BEGIN UPDATE ledger SET total = total - old.key_sum - old.value_sum; END;
 COMMIT;
 """
-# Every call into SQLite gives up the GIL, and waits milliseconds for it if another thread is computing. So a batch is
-# inserted into this view, many changes to a statement. A deletion is the range from `key` up to `value`.
+# Every call into SQLite releases the GIL, and may wait milliseconds to get it back. To make few calls, a batch is
+# inserted into this view, many changes in each statement. A "cut" deletes the keys from `key` up to `value`.
 _CHANGES = """
 CREATE TEMP VIEW changes (what, key, key_sum, value_sum, value) AS SELECT 0, 0, 0, 0, 0;
 CREATE TEMP TRIGGER put INSTEAD OF INSERT ON changes WHEN new.what = 'put'
@@ -62,15 +65,16 @@ CREATE TEMP TRIGGER count INSTEAD OF INSERT ON changes WHEN new.what = 'count'
     BEGIN UPDATE ledger SET commits = commits + 1; END;
 """
 _STATEMENT_CHANGES = 100
-_ALONE_BYTES = 16 * 1024  # a larger value bypasses the view, which would copy it
+_LARGE_VALUE_BYTES = 16 * 1024  # a larger value bypasses the view, which would copy it
 # Python's sqlite3 raises the last two where a damaged file makes SQLite hand it bad text or absurd lengths.
 _FAILURES = (sqlite3.Error, OSError, UnicodeDecodeError, OverflowError)
 
 
 def open_store(path: Path, *, durable: bool) -> Store:
-    """Open or create the store in the file `path`; its other files are beside it, with names that start alike.
+    """Open or create the store in the file `path`. Its other files are beside it, and their names start the same.
 
-    A durable commit is on disk when it returns. Any other survives the death of the process, but not of the machine.
+    A `durable` commit is on disk when it returns. Otherwise a commit survives a crash of the process, but not one of
+    the machine.
     """
     return SqliteStore(Path(path), durable)
 
@@ -85,17 +89,19 @@ def erase_old_values(path: Path) -> None:
 
 
 class SqliteStore:
+    """A `Store` with two connections: one that commits and scans, and one that lets `get` run during a commit."""
+
     def __init__(self, path: Path, durable: bool) -> None:
         self._path = path
         self._log = f"{path}-wal"
         self._writing, self._reading = threading.Lock(), threading.Lock()  # one for each connection
         self._closed = False
-        self._bytes_until_look = 0
+        self._bytes_until_size_check = 0
         try:
             with ExitStack() as resources:
                 disk.make_directories(path.parent, durable=durable)
                 disk.create_file(path)  # SQLite gives its other files the mode of this one
-                self._witness = resources.enter_context(closing(CommitCounter(path)))
+                self._counter = resources.enter_context(closing(CommitCounter(path)))
                 self._writer = resources.enter_context(closing(self._connect()))
                 self._commits = self._prepare(durable)
                 self._reader = resources.enter_context(closing(self._connect()))
@@ -123,16 +129,11 @@ class SqliteStore:
             return
         with self._writing:
             try:
-                try:
-                    self._write(batch)
-                except BaseException:
-                    with suppress(sqlite3.Error):
-                        self._writer.rollback()
-                    raise
+                self._write(batch)
                 self._commits += 1
-                self._witness.write(self._commits)
-                self._bytes_until_look -= batch.size_bytes + _PAGE_BYTES * len(batch.changes)
-                if self._bytes_until_look < 0:
+                self._counter.write(self._commits)
+                self._bytes_until_size_check -= batch.size_bytes + _PAGE_BYTES * len(batch.changes)
+                if self._bytes_until_size_check < 0:
                     self._give_back_space()
             except _FAILURES as error:
                 raise self._explain(error) from None
@@ -159,7 +160,7 @@ class SqliteStore:
         )
         version = self._number("PRAGMA user_version")
         if version == 0 and not self._number("SELECT count(*) FROM sqlite_master"):
-            if not self._witness.is_blank() and self._witness.read() != 0:
+            if not self._counter.is_blank() and self._counter.read() != 0:
                 raise disk.damaged(self._path, "it is empty, though commits were made to it")
             self._writer.executescript(
                 f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
@@ -173,9 +174,9 @@ class SqliteStore:
         self._writer.executescript(_CHANGES)
         if durable and commits:
             self._checkpoint()  # a killed process may have left a commit that it had written but not yet flushed
-        self._witness.write(commits)
+        self._counter.write(commits)
         if durable:
-            self._witness.flush()
+            self._counter.flush()
             disk.flush(self._path.parent)
         return commits
 
@@ -184,12 +185,12 @@ class SqliteStore:
         if len(ledger) != 1 or type(ledger[0][0]) is not int:
             raise disk.damaged(self._path, "its ledger is unreadable")
         commits: int = ledger[0][0]
-        witnessed = self._witness.read()
-        if witnessed is None and (commits or not self._witness.is_blank()):
-            raise disk.damaged(self._path, f"its commit count in {self._witness.path.name} is missing or unreadable")
-        if witnessed and commits < witnessed:
+        counted = self._counter.read()
+        if counted is None and (commits or not self._counter.is_blank()):
+            raise disk.damaged(self._path, f"its commit count in {self._counter.path.name} is missing or unreadable")
+        if counted and commits < counted:
             raise disk.damaged(
-                self._path, f"it holds {commits} of its {witnessed} commits, so its log was cut, changed or deleted"
+                self._path, f"it holds {commits} of its {counted} commits, so its log was cut, changed or deleted"
             )
         total = 0
         for key, key_sum, value_sum in self._writer.execute("SELECT key, key_sum, value_sum FROM entries ORDER BY key"):
@@ -204,8 +205,13 @@ class SqliteStore:
         statements = _statements(batch)
         if len(statements) > 1:
             statements = [("BEGIN IMMEDIATE", []), *statements, ("COMMIT", [])]
-        for statement, parameters in statements:
-            self._writer.execute(statement, parameters)
+        try:
+            for statement, parameters in statements:
+                self._writer.execute(statement, parameters)
+        except BaseException:
+            with suppress(sqlite3.Error):
+                self._writer.rollback()
+            raise
 
     def _give_back_space(self) -> None:
         pages, spare = self._number("PRAGMA page_count"), _SPARE_BYTES // _PAGE_BYTES
@@ -214,14 +220,14 @@ class SqliteStore:
             self._checkpoint()
         elif os.stat(self._log).st_size > _LOG_BYTES:
             self._checkpoint()
-        # In a large file, even the smallest commit may free much.
-        self._bytes_until_look = 0 if pages > 3 * spare else _LOOK_BYTES
+        # In a large file even a small commit may free a lot of space, so check after every commit.
+        self._bytes_until_size_check = 0 if pages > 3 * spare else _SIZE_CHECK_BYTES
 
     def _checkpoint(self) -> None:
         self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def _read_from(self, start: bytes, end: bytes) -> list[Any]:
-        """The next few rows. No cursor stays open between calls, so a scan that is left unfinished holds nothing."""
+        """Return the next few rows. No cursor stays open between calls, so an abandoned scan holds no lock."""
         query = f"SELECT key, value_sum, value FROM entries WHERE key >= ? {'AND key < ?' if end else ''} ORDER BY key"
         rows, size = [], 0
         with self._writing:
@@ -257,6 +263,7 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, 
 
 
 def _statements(batch: WriteBatch) -> list[tuple[str, list[Any]]]:
+    """Return the SQL statements, with their parameters, that apply a batch and count it as a commit."""
     statements: list[tuple[str, list[Any]]] = []
     rows: list[tuple[Any, ...]] = [("count", 0, 0, 0, 0)]
 
@@ -270,7 +277,7 @@ def _statements(batch: WriteBatch) -> list[tuple[str, list[Any]]]:
         if change is WriteKind.PUT:
             key_sum = zlib.crc32(key)
             entry = [key, key_sum, _checksum(value, key_sum), value]
-            if len(value) > _ALONE_BYTES:
+            if len(value) > _LARGE_VALUE_BYTES:
                 end_statement()
                 statements.append(("REPLACE INTO entries VALUES (?, ?, ?, ?)", entry))
             else:
@@ -289,6 +296,6 @@ def _checksum(value: bytes, key_sum: int) -> int:
 
 
 def _after(prefix: bytes) -> bytes:
-    """The least key that is above all those with this prefix; empty if there is none."""
+    """Return the lowest key above all keys with this prefix, or empty bytes if there is none."""
     stem = prefix.rstrip(b"\xff")
     return stem and stem[:-1] + bytes([stem[-1] + 1])

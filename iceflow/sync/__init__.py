@@ -1,6 +1,16 @@
-"""PSync full sync, usable on its own, and what it takes to connect a member to a forwarder.
+"""PSync full sync, by which the members of a group learn each other's latest sequence numbers without a broker.
 
-Only the names in `__all__` are public, with the members that docs/api.md lists. The modules are internal.
+An NDN consumer can only ask for names that it knows, so it needs some way to learn that there is new data. Sync gives
+every member a table from prefixes to their highest sequence numbers, much like the end offsets of Kafka's partitions.
+
+Each member keeps a *sync Interest* pending, which the forwarders multicast to the whole group. Its name holds a
+fixed-size summary of the member's table. Any member that has entries which the summary lacks replies with them.
+
+`full` has the member, which consists of a `table`, a `requester` and a `responder`. `iblt` is the data structure of the
+summary, `wire` is the encoding, and `replies` moves replies that take several packets.
+
+This package also exports what it takes to connect a member to a forwarder. Only the names in `__all__` are public, with
+the members that docs/api.md lists. The modules are internal.
 """
 
 from iceflow.net.clock import LoopClock

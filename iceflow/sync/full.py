@@ -13,15 +13,18 @@ from iceflow.sync.responder import SyncResponder
 from iceflow.sync.table import MAX_ENTRIES, SyncTable
 from iceflow.sync.wire import IBLT_SLACK_BYTES, MAX_NUMBER, MAX_STATE_BYTES, SEGMENT_BYTES, Entry
 
-_FRAMING_BYTES = 160  # of a reply: count, version, segment, MetaInfo, a PitToken, and all types and lengths
+_FRAMING_BYTES = 160  # in a reply: the count, version, segment, MetaInfo, a PitToken, and all types and lengths
 
 
 class FullSync:
-    """Every member learns the highest number that any member has published for each prefix.
+    """A member of a sync group. Every member learns the highest number that any member has published for each prefix.
 
-    `on_update(prefix, seq)` reports numbers learned from others, in verified replies only. For one prefix they rise
-    and may skip. The caller registers `group` with the forwarder, sets the multicast strategy on it and then calls
-    `refresh`. All members must use the same `expected_entries`, which sizes the IBLT and limits nothing.
+    `on_update(prefix, seq)` reports the numbers that are learned from other members, and only from verified replies.
+    The numbers of one prefix rise, and may skip values.
+
+    The caller must register `group` with the forwarder, choose the multicast strategy for it, and then call `refresh`.
+    All members must use the same `expected_entries`. It sets the size of the summary in each sync Interest, and does
+    not limit the number of prefixes.
     """
 
     def __init__(
@@ -50,16 +53,16 @@ class FullSync:
         self._on_update = on_update
         self.min_interval = min_interval
         self._closed = False
-        self._unannounced: dict[Name, int] = {}  # each has its place in the table reserved
+        self._unannounced: dict[Name, int] = {}  # published but not yet in the table, where each has a reserved place
         self._next_announcement = self._clock.now()
         self._announcing = Alarm(self._clock, self._announce)
-        self._announcing.within(0)  # before the first Interest, which then tells what was published at the start
-        self._asker = SyncRequester(endpoint, trust, group, self._table.summary(), self._on_reply)
-        self._answerer = SyncResponder(endpoint, trust, group, self._table, self._asker.saw)
-        endpoint.serve(group, self._answerer.on_interest, locally=False)
+        self._announcing.within(0)  # runs before the first Interest, which then includes what was published at once
+        self._requester = SyncRequester(endpoint, trust, group, self._table.summary(), self._on_reply)
+        self._responder = SyncResponder(endpoint, trust, group, self._table, self._requester.on_other_summary)
+        endpoint.serve(group, self._responder.on_interest, locally=False)
 
     def publish(self, prefix: Name, seq: int) -> None:
-        """Raise the number of `prefix`; a lower one is ignored. Others hear of it at most every `min_interval`."""
+        """Raise the number of `prefix`; a lower one is ignored. Changes are announced at most every `min_interval`."""
         if seq <= self.latest(prefix) or self._closed:
             return
         if seq > MAX_NUMBER:
@@ -70,29 +73,29 @@ class FullSync:
         self._unannounced[prefix] = seq
 
     def latest(self, prefix: Name) -> int:
-        """The highest number published here or learned, or 0."""
+        """Return the highest number that was published here or learned for `prefix`, or 0."""
         return self._unannounced.get(prefix) or self._table.get(prefix)
 
     def refresh(self) -> None:
-        """Ask the group now, as when routes have just been set up."""
+        """Send a sync Interest now. Call this when the routes to the group have just been set up."""
         if not self._closed:
-            self._asker.refresh()
+            self._requester.refresh()
 
     def close(self) -> None:
-        """Announce what is still unannounced, once and without waiting, and leave the group."""
+        """Leave the group. Numbers that are not yet announced are sent once, without waiting for anyone to get them."""
         if not self._closed:
             self._announce()
             self._closed = True
             self._endpoint.unserve(self._group)
             self._announcing.cancel()
-            self._asker.close()
-            self._answerer.close()
+            self._requester.close()
+            self._responder.close()
 
     def _reserve(self, prefix: Name) -> None:
         if self._table.get(prefix):
             return
         try:
-            split(prefix)  # one bad entry would make others refuse every reply that holds it
+            split(prefix)  # one malformed entry would make the others refuse every reply that includes it
         except Malformed:
             raise ValueError(f"{prefix[:40]!r} is not an encoded name; make one with from_uri") from None
         if not self._table.reserve(prefix):
@@ -109,12 +112,12 @@ class FullSync:
         self._next_announcement = self._clock.now() + self.min_interval
         for prefix, seq in entries:
             self._table.advance(prefix, seq, own=True)
-        if self._asker.sent_at is not None:
-            self._answerer.announce(self._asker.name, entries)
-        self._moved()
+        if self._requester.sent_at is not None:
+            self._responder.announce(self._requester.name, entries)
+        self._on_table_changed()
 
     def _on_reply(self, asked: Name, entries: list[Entry]) -> None:
-        self._answerer.answered(asked)
+        self._responder.answered(asked)
         revision = self._table.revision
         news: dict[Name, int] = {}
         for prefix, seq in entries:
@@ -129,11 +132,11 @@ class FullSync:
                 self._unannounced.pop(prefix, None)
             self._table.advance(prefix, seq, own=False)
         if self._table.revision != revision:
-            self._moved()
+            self._on_table_changed()
         for prefix, seq in news.items():
             if not self._closed:
                 self._on_update(prefix, seq)
 
-    def _moved(self) -> None:
-        self._asker.move_to(self._table.summary())
-        self._answerer.table_changed()
+    def _on_table_changed(self) -> None:
+        self._requester.move_to(self._table.summary())
+        self._responder.table_changed()

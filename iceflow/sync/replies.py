@@ -1,4 +1,4 @@
-"""Sync replies as signed segments: making and keeping ours, fetching and verifying those of others."""
+"""Sync replies, which are series of signed segments: making and keeping ours, and fetching those of other members."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,32 +10,26 @@ from iceflow.net.packets.name import SEGMENT, Name, read_number, segment, versio
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer, Trust
 from iceflow.net.transport.endpoint import Endpoint, Failure, Pending
-from iceflow.sync.wire import (
-    MAX_SEGMENTS,
-    MAX_STATE_BYTES,
-    SEGMENT_BYTES,
-    Entry,
-    decode_state,
-    deflate,
-    encode_state,
-    inflate,
-    read_segment,
-)
+from iceflow.sync import wire
+from iceflow.sync.wire import MAX_STATE_BYTES, SEGMENT_BYTES, Entry
 
-_FRESHNESS_MS = 10  # any longer, and caches lead a latecomer through past states one at a time
-_KEPT_REPLIES = 64  # either full: the one least lately used goes, and whoever was fetching it starts again
+_FRESHNESS_MS = 10  # if it were longer, caches would lead a late member through past states one by one
+# At this limit or the next, the least recently used reply is evicted. Anyone who was fetching it starts again.
+_KEPT_REPLIES = 64
 _KEPT_BYTES = 4 * MAX_STATE_BYTES
 _FETCH_WINDOW = 8
-_FETCH_TIMEOUTS = (0.1, 0.2, 0.4, 0.8)  # of the tries for one segment; after the last the fetch fails
+_FETCH_TIMEOUTS = (0.1, 0.2, 0.4, 0.8)  # for each attempt at one segment; after the last, the fetch fails
 
 
 def digest_version(data: bytes) -> int:
-    """Small enough for peers whose integers are doubles."""
+    """Return a version number made from a digest of `data`. It is small enough for peers whose integers are doubles."""
     return int.from_bytes(sha256(data).digest()[:6])
 
 
 @dataclass(slots=True)
-class _Reply:
+class _CachedReply:
+    """The content of a reply, and those of its segments that have been signed so far."""
+
     content: bytes
     signed: dict[int, bytes] = field(default_factory=dict)
     certificate: bytes = b""  # of the key that signed them
@@ -44,24 +38,24 @@ class _Reply:
 class ReplyCache:
     """Our recent replies. A segment is signed when it is first asked for.
 
-    The version is a digest of the content, so members that answer one Interest at once never give one name to
-    different segments.
+    A reply's version is a digest of its content. So if several members answer one Interest at once, they never give the
+    same name to different segments.
     """
 
     def __init__(self, trust: Trust) -> None:
         self._trust = trust
-        self._kept: dict[Name, _Reply] = {}
+        self._kept: dict[Name, _CachedReply] = {}
         self._bytes = 0
-        self._last: tuple[list[Entry], bytes] = ([], deflate(encode_state([])))
+        self._last: tuple[list[Entry], bytes] = ([], wire.deflate(wire.encode_state([])))
 
     def make(self, asked: Name, entries: list[Entry], number: int | None = None) -> bytes:
-        """The first segment of a reply to `asked`. `number` is the version, if the asker chose it."""
-        if entries != self._last[0]:  # askers tend to come in crowds that lack the same
-            self._last = entries, deflate(encode_state(sorted(entries)))
+        """Make a reply to `asked`, and return its first segment. `number` is the version, if the Interest has one."""
+        if entries != self._last[0]:  # many members tend to lack the same entries at the same time
+            self._last = entries, wire.deflate(wire.encode_state(sorted(entries)))
         content = self._last[1]
         name = asked + version(digest_version(content) if number is None else number)
         if name not in self._kept:
-            self._kept[name] = _Reply(content)
+            self._kept[name] = _CachedReply(content)
             self._bytes += len(content)
             while len(self._kept) > _KEPT_REPLIES or self._bytes > _KEPT_BYTES:
                 self._bytes -= len(self._kept.pop(next(iter(self._kept))).content)
@@ -70,7 +64,7 @@ class ReplyCache:
         return first
 
     def segment(self, name: Name, index: int) -> bytes | None:
-        """A segment of the reply whose name, with its version, is `name`."""
+        """Return a segment of the reply called `name`, which includes the version, or None if there is none."""
         reply = self._kept.pop(name, None)
         if reply is None:
             return None
@@ -87,15 +81,15 @@ class ReplyCache:
 
 
 class ReplyFetcher:
-    """The rest of a reply of which one verified segment has come.
+    """Fetches the rest of a reply, given one verified segment of it.
 
-    `done` is called once, unless the fetch is cancelled: with the entries if every segment verified, else with None.
+    Unless the fetch is cancelled, `done` is called once: with the entries, or with None if the fetch fails.
     """
 
     def __init__(
         self, endpoint: Endpoint, trust: Trust, done: Callable[["ReplyFetcher", list[Entry] | None], None]
     ) -> None:
-        self.stalled = False  # the last thing that happened was a timeout
+        self.stalled = False  # whether the latest event was a failed Interest
         self._endpoint = endpoint
         self._trust = trust
         self._done = done
@@ -109,9 +103,9 @@ class ReplyFetcher:
 
     def start(self, asked: Name, data: Data) -> None:
         try:
-            number, index = read_segment(data.name[len(asked) :])
+            number, index = wire.read_segment(data.name[len(asked) :])
             self._count = read_number(data.final_block or b"", SEGMENT) + 1
-            if not index < self._count <= MAX_SEGMENTS:
+            if not index < self._count <= wire.MAX_SEGMENTS:
                 raise Malformed(f"segment {index} of a sync reply of {self._count}")
         except Malformed as error:
             self._refuse(data.name, error)
@@ -136,18 +130,19 @@ class ReplyFetcher:
         else:
             while self._next < self._count and len(self._pending) < _FETCH_WINDOW:
                 if self._next not in self._pieces:
-                    self._ask(self._next, 0)
+                    self._request_segment(self._next, 0)
                 self._next += 1
 
     def _assemble(self) -> None:
         try:
-            entries = decode_state(inflate(b"".join(self._pieces[i] for i in range(self._count)), MAX_STATE_BYTES))
+            content = b"".join(self._pieces[i] for i in range(self._count))
+            entries = wire.decode_state(wire.inflate(content, MAX_STATE_BYTES))
         except Malformed as error:
             self._refuse(self._name, error)
         else:
             self._finish(entries)
 
-    def _ask(self, index: int, tries: int) -> None:
+    def _request_segment(self, index: int, tries: int) -> None:
         self._pending[index] = self._endpoint.express(
             self._name + segment(index),
             lambda data: self._trust.verify(data, partial(self._on_verified, index, data)),
@@ -164,7 +159,7 @@ class ReplyFetcher:
     def _on_fail(self, index: int, tries: int, why: Failure) -> None:
         self.stalled = True
         if tries < len(_FETCH_TIMEOUTS):
-            self._ask(index, tries)
+            self._request_segment(index, tries)
         else:
             self._finish(None)
 

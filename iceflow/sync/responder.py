@@ -1,4 +1,4 @@
-"""The answering half of a member: which of the others' sync Interests get a reply, and when."""
+"""The half of a member that answers the other members' sync Interests."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,18 +9,20 @@ from iceflow.net.packets.name import Name, version
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint, Request
 from iceflow.sync.replies import ReplyCache, digest_version
-from iceflow.sync.table import Comparison, SyncTable
+from iceflow.sync.table import SyncComparison, SyncTable
 from iceflow.sync.wire import Entry, SyncSummary, read_interest, read_segment
 
-_HELD_INTERESTS = 64  # full: the oldest is forgotten, and its sender renews it
-_MAX_HOLD = 4.0  # whatever lifetime an Interest claims
-_DOUBT = 0.25  # how long an offer that may be stale waits for us to catch up
-_COMPARISONS = 4  # in one go; older Interests that would need one are forgotten
-_OWN_REPLIES = (4, 400.0)  # a burst and a rate a second, for replies that hold something published here
-_RELAYED_REPLIES = (3, 20.0)  # the same for those that others can give too
+_HELD_INTERESTS = 64  # when full, the oldest is forgotten, and its sender renews it
+_MAX_HOLD = 4.0  # seconds for which an Interest is held, whatever lifetime it claims
+_CATCH_UP_SECONDS = 0.25  # a reply that may have no news waits this long, so that we can catch up first
+_COMPARISONS = 4  # in one pass; older Interests that would need a further one are forgotten
+_OWN_REPLIES = (4, 400.0)  # the burst and the rate per second, for replies with something that was published here
+_RELAYED_REPLIES = (3, 20.0)  # the same for replies that other members can give too
 
 
-class _Ration:
+class _RateLimit:
+    """A token bucket that allows `burst` events at once, and `per_second` in the long run."""
+
     def __init__(self, clock: Clock, burst: int, per_second: float) -> None:
         self._clock = clock
         self.interval = 1 / per_second
@@ -36,20 +38,22 @@ class _Ration:
 
 
 @dataclass(slots=True)
-class _Held:
+class _HeldInterest:
+    """Another member's sync Interest that has not been answered yet."""
+
     request: Request
     summary: SyncSummary
     arrived: float
-    revision: int = -1  # of our table when `comparison` was made
-    comparison: Comparison | None = None
+    revision: int = -1  # the revision of our table for which `comparison` was made
+    comparison: SyncComparison | None = None
 
 
 class SyncResponder:
-    """Holds Interests until we have something for them.
+    """Holds sync Interests until we have entries that their senders lack.
 
-    The first reply uses up an Interest for everyone, so one that may hold no news is put off. Every member hears
-    every Interest, so replies are rationed. Beyond the ration only the newest Interest waits; the other askers see
-    from our own Interest that they are behind, and ask again.
+    The first reply to an Interest uses it up for the whole group, so a reply that may contain no news is delayed. Every
+    member receives every Interest, so replies are rate-limited. Above the limit only the newest Interest is kept. The
+    other senders will see from our own sync Interest that they are behind, and ask again.
     """
 
     def __init__(
@@ -58,18 +62,18 @@ class SyncResponder:
         trust: Trust,
         group: Name,
         table: SyncTable,
-        on_foreign: Callable[[SyncSummary, bool], None],
+        on_other_summary: Callable[[SyncSummary, bool], None],
     ) -> None:
         self._endpoint = endpoint
         self._clock = endpoint.clock
         self._group = group
         self._table = table
-        self._on_foreign = on_foreign
+        self._on_other_summary = on_other_summary
         self._replies = ReplyCache(trust)
-        self._held: dict[Name, _Held] = {}
+        self._held: dict[Name, _HeldInterest] = {}
         self._review = Alarm(self._clock, self._answer)
-        self._own = _Ration(self._clock, *_OWN_REPLIES)
-        self._relayed = _Ration(self._clock, *_RELAYED_REPLIES)
+        self._own_limit = _RateLimit(self._clock, *_OWN_REPLIES)
+        self._relayed_limit = _RateLimit(self._clock, *_RELAYED_REPLIES)
 
     def on_interest(self, request: Request) -> None:
         name = request.name
@@ -80,23 +84,26 @@ class SyncResponder:
         now = self._clock.now()
         request.expires = min(request.expires, now + _MAX_HOLD)
         self._held.pop(name, None)
-        self._held[name] = _Held(request, summary, now)
+        self._held[name] = _HeldInterest(request, summary, now)
         if len(self._held) > _HELD_INTERESTS:
             del self._held[next(iter(self._held))]
         if summary.iblt != self._table.summary().iblt:
             self._review.within(0)
 
     def announce(self, name: Name, entries: list[Entry]) -> None:
-        """Answer our own last Interest. Others in that state wait under its name, even if we never heard them ask."""
+        """Push new entries to the group, by replying to our own last sync Interest.
+
+        Every member that had the same table is waiting under that name, even if its Interest never reached us.
+        """
         held = self._held.pop(name, None)
         wire = self._replies.make(name, entries)
         if held and held.request.expires > self._clock.now():
-            held.request.reply(wire)  # with its PitToken
+            held.request.reply(wire)  # this way the reply carries the Interest's PitToken
         else:
             self._endpoint.put(wire)
 
     def answered(self, name: Name) -> None:
-        """Another member has replied to `name`."""
+        """Forget the Interest called `name`, because another member has replied to it."""
         self._held.pop(name, None)
 
     def table_changed(self) -> None:
@@ -111,7 +118,12 @@ class SyncResponder:
         self, request: Request, asked: Name, summary: SyncSummary, number: int, index: int
     ) -> None:
         wire = self._replies.segment(asked + version(number), index)
-        if wire is None and index == 0 and number in map(digest_version, self._table.recent()) and self._own.take():
+        if (
+            wire is None
+            and index == 0
+            and number in map(digest_version, self._table.recent())
+            and self._own_limit.take()
+        ):
             wire = self._replies.make(asked, self._table.compare(summary).offer, number)
         if wire is not None:
             request.reply(wire)
@@ -121,11 +133,11 @@ class SyncResponder:
         current = self._table.summary().iblt
         deferred = False
         comparisons = 0
-        for held in reversed(list(self._held.values())):  # the newest is the least likely to have had a reply
+        for held in reversed(list(self._held.values())):  # the newest is the least likely to have been answered
             name = held.request.name
-            due = held.revision != self._table.revision and held.summary.iblt != current
-            comparisons += due
-            if held.request.expires <= now or (due and comparisons > _COMPARISONS):
+            needs_comparing = held.revision != self._table.revision and held.summary.iblt != current
+            comparisons += needs_comparing
+            if held.request.expires <= now or (needs_comparing and comparisons > _COMPARISONS):
                 del self._held[name]
                 continue
             comparison = self._compare(held)
@@ -133,18 +145,18 @@ class SyncResponder:
                 del self._held[name]
             elif not comparison.offer:
                 continue
-            elif not comparison.useful and now < held.arrived + _DOUBT:
-                self._review.within(max(held.arrived + _DOUBT - now, 0.001))
-            elif (ration := self._own if comparison.own else self._relayed).take():
+            elif not comparison.has_news and now < held.arrived + _CATCH_UP_SECONDS:
+                self._review.within(max(held.arrived + _CATCH_UP_SECONDS - now, 0.001))
+            elif (limit := self._own_limit if comparison.own else self._relayed_limit).take():
                 del self._held[name]
                 held.request.reply(self._replies.make(name, comparison.offer))
             elif deferred:
                 del self._held[name]
             else:
                 deferred = True
-                self._review.within(ration.interval)
+                self._review.within(limit.interval)
 
-    def _compare(self, held: _Held) -> Comparison | None:
+    def _compare(self, held: _HeldInterest) -> SyncComparison | None:
         if held.revision != self._table.revision:
             try:
                 held.comparison = self._table.compare(held.summary)
@@ -152,6 +164,6 @@ class SyncResponder:
                 self._endpoint.drops.count("malformed", held.request.name, str(error))
                 return None
             held.revision = self._table.revision
-            if held.comparison.foreign:
-                self._on_foreign(held.summary, held.comparison.behind)
+            if held.comparison.has_unknown:
+                self._on_other_summary(held.summary, held.comparison.is_behind)
         return held.comparison

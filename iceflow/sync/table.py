@@ -1,4 +1,4 @@
-"""One member's entries, and how they compare with another member's summary."""
+"""One member's table of prefixes and numbers, and how it compares with the summary of another member's table."""
 
 from itertools import takewhile
 from typing import NamedTuple
@@ -8,56 +8,63 @@ from iceflow.sync.iblt import Iblt, key_of
 from iceflow.sync.wire import MAX_NUMBER, MAX_STATE_BYTES, Entry, SyncSummary, deflate, entry_name, inflate
 
 MAX_ENTRIES = 16384
-_ENTRY_OVERHEAD_BYTES = 24  # at least the number and the framing of an entry in a reply
-_REMEMBERED_SUMMARIES = 32  # full: the oldest is forgotten, and decoded if it comes again
+_ENTRY_OVERHEAD_BYTES = 24  # an upper bound on an entry's number and framing in a reply
+_REMEMBERED_SUMMARIES = 32  # when full, the oldest is forgotten, and must be decoded if it comes again
 
 
-class _Row(NamedTuple):
+class _SyncRow(NamedTuple):
+    """A prefix's highest number, its key in the IBLT, and the revision of the table that set it."""
+
     seq: int
     key: int
     revision: int
-    own: bool  # published here, so that others are unlikely to know a higher number
+    own: bool  # whether it was published here, so that others are unlikely to know a higher number
 
 
-class Comparison(NamedTuple):
-    """Keys hide their numbers: an entry that the other member lacks may be one that it has left behind."""
+class SyncComparison(NamedTuple):
+    """What we can tell about another member from its summary.
 
-    offer: list[Entry]  # includes all that we have and it needs
-    useful: bool  # something in `offer` is news to it
-    behind: bool  # it has news for us
-    foreign: bool  # it has entries that we do not, old or new
-    own: bool  # something in `offer` was published here, so perhaps nobody else has it
+    An IBLT key is a hash of a prefix and its number. So if the other member lacks one of our entries, it may be behind
+    on that prefix, but it may also be ahead.
+    """
+
+    offer: list[Entry]  # the entries to reply with; they include everything that the other member needs
+    has_news: bool  # whether something in `offer` is news to the other member
+    is_behind: bool  # whether we are behind: the other member has news for us
+    has_unknown: bool  # whether the other member has entries that we do not, older or newer
+    own: bool  # whether something in `offer` was published here, so that perhaps nobody else has it
 
 
 class SyncTable:
-    """The highest number of each prefix. Numbers only rise, and each rise is a new `revision`."""
+    """The highest number of each prefix. Numbers only rise, and each rise makes a new `revision` of the table."""
 
     def __init__(self, expected_entries: int) -> None:
         self.revision = 0
         self._iblt = Iblt(expected_entries)
         self.iblt_bytes = self._iblt.size_bytes
-        self._rows: dict[Name, _Row] = {}  # by rising revision; number 0 is a reserved place, outside the IBLT
+        # Ordered by revision. A row with the number 0 is a reserved place, and is not in the IBLT.
+        self._rows: dict[Name, _SyncRow] = {}
         self._bytes = 0
         self._total = 0
         self._summary: SyncSummary | None = None
-        self._revisions: dict[bytes, int] = {}  # of our recent summaries
+        self._revisions: dict[bytes, int] = {}  # by the IBLT of each of our recent summaries
 
     def get(self, prefix: Name) -> int:
         row = self._rows.get(prefix)
         return row.seq if row else 0
 
     def reserve(self, prefix: Name) -> bool:
-        """Make a place for `prefix`. False if it has none and the table is full."""
+        """Reserve a place for `prefix`. Return False if it has none yet and the table is full."""
         if prefix not in self._rows:
             size = self._bytes + len(prefix) + _ENTRY_OVERHEAD_BYTES
             if len(self._rows) >= MAX_ENTRIES or size > MAX_STATE_BYTES:
                 return False
             self._bytes = size
-            self._rows[prefix] = _Row(0, 0, self.revision, own=False)
+            self._rows[prefix] = _SyncRow(0, 0, self.revision, own=False)
         return True
 
     def advance(self, prefix: Name, seq: int, *, own: bool) -> None:
-        """Raise a reserved prefix to `seq`, unless it is that far already."""
+        """Raise the number of a reserved prefix to `seq`, unless it is already as high."""
         old = self._rows[prefix]
         if seq <= old.seq:
             return
@@ -68,7 +75,7 @@ class SyncTable:
         self._total += seq - old.seq
         self.revision += 1
         del self._rows[prefix]
-        self._rows[prefix] = _Row(seq, key, self.revision, own)
+        self._rows[prefix] = _SyncRow(seq, key, self.revision, own)
         self._summary = None
 
     def summary(self) -> SyncSummary:
@@ -80,30 +87,39 @@ class SyncTable:
         return self._summary
 
     def recent(self) -> list[bytes]:
-        """The IBLTs of our last few summaries."""
+        """Return the IBLTs of our last few summaries."""
         return list(self._revisions)
 
-    def compare(self, other: SyncSummary) -> Comparison:
-        """A state that we were in lately is recognised by its bytes, and may then differ by any amount."""
-        behind = other.total > self.summary().total
+    def compare(self, other: SyncSummary) -> SyncComparison:
+        """Compare with another member's summary.
+
+        If the summary equals one of our recent ones, the difference is known without decoding, however large it is.
+        """
+        is_behind = other.total > self.summary().total
         revision = self._revisions.get(other.iblt)
         if revision is not None:
-            return self._offer(self._since(revision), useful=True, behind=False, foreign=False)
+            return self._comparison(self._changed_since(revision), has_news=True, is_behind=False, has_unknown=False)
         difference = self._iblt.minus(inflate(other.iblt, self.iblt_bytes))
         if difference is None:
-            return self._offer(self._since(0), useful=not behind, behind=behind, foreign=True)
+            return self._comparison(
+                self._changed_since(0), has_news=not is_behind, is_behind=is_behind, has_unknown=True
+            )
         keys, lacking = set(difference.ours), len(difference.theirs)
         rows = [(prefix, row) for prefix, row in self._rows.items() if row.key in keys and row.seq] if keys else []
-        # Each entry of ours that it has left behind shows as one key on either side, and adds to its total.
-        useful = len(rows) > lacking or not behind or any(row.own for _, row in rows)
-        behind = lacking > len(rows) or (behind and lacking > 0)
-        return self._offer(rows, useful=useful, behind=behind, foreign=lacking > 0)
+        # If the other member is ahead on a prefix, each side has one key that the other lacks, and its total is higher.
+        has_news = len(rows) > lacking or not is_behind or any(row.own for _, row in rows)
+        is_behind = lacking > len(rows) or (is_behind and lacking > 0)
+        return self._comparison(rows, has_news=has_news, is_behind=is_behind, has_unknown=lacking > 0)
 
-    def _since(self, revision: int) -> list[tuple[Name, _Row]]:
+    def _changed_since(self, revision: int) -> list[tuple[Name, _SyncRow]]:
         recent = takewhile(lambda item: item[1].revision > revision, reversed(self._rows.items()))
         return [(prefix, row) for prefix, row in recent if row.seq]
 
     @staticmethod
-    def _offer(rows: list[tuple[Name, _Row]], *, useful: bool, behind: bool, foreign: bool) -> Comparison:
+    def _comparison(
+        rows: list[tuple[Name, _SyncRow]], *, has_news: bool, is_behind: bool, has_unknown: bool
+    ) -> SyncComparison:
         offer = [(prefix, row.seq) for prefix, row in rows]
-        return Comparison(offer, useful and bool(offer), behind, foreign, own=any(row.own for _, row in rows))
+        return SyncComparison(
+            offer, has_news and bool(offer), is_behind, has_unknown, own=any(row.own for _, row in rows)
+        )

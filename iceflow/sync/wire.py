@@ -1,4 +1,8 @@
-"""The names and contents of PSync 0.5 full sync. Whatever reads bytes here raises only `Malformed`."""
+"""The names and contents of PSync 0.5 full sync. On bad input, the parsers here raise only `Malformed`.
+
+A sync Interest is named `<group>/<compressed IBLT>/<total>`. A reply adds `/<version>/<segment>`, and its content is a
+compressed list of entries.
+"""
 
 import zlib
 from collections.abc import Iterable
@@ -12,9 +16,9 @@ from iceflow.net.packets.tlv import elements, nni, read, tlv
 Entry: TypeAlias = tuple[Name, int]  # a prefix and its number
 
 MAX_NUMBER = 2**64 - 1
-MAX_STATE_BYTES = 2**21  # of all a group's entries, and so of one reply before compression
+MAX_STATE_BYTES = 2**21  # for all of a group's entries, and so for one reply before compression
 SEGMENT_BYTES = 4400
-MAX_SEGMENTS = 2048  # room for MAX_STATE_BYTES from a peer that cuts smaller segments
+MAX_SEGMENTS = 2048  # enough for MAX_STATE_BYTES from a peer that uses smaller segments
 IBLT_SLACK_BYTES = 128  # the most that zlib's framing and a salt may add to an IBLT
 SALT_BITS = 30
 
@@ -42,9 +46,9 @@ def inflate(packed: bytes, limit_bytes: int) -> bytes:
 
 
 def salted(packed: bytes, salt: int) -> bytes:
-    """Other bytes that inflate to the same data: a new name, which no cache or pending-Interest table has seen.
+    """Return different bytes that inflate to the same data. They give an Interest a name that no forwarder has seen.
 
-    The salt fills the padding of empty stored blocks, five bits each, which inflaters skip (RFC 1951, 3.2.4).
+    The salt goes into the padding of empty stored blocks, five bits in each. Inflaters skip it (RFC 1951, 3.2.4).
     """
     blocks = b"".join(bytes(((salt >> shift & 31) << 3,)) + _EMPTY_BLOCK for shift in range(0, SALT_BITS, 5))
     return packed[:_ZLIB_HEADER_BYTES] + blocks + packed[_ZLIB_HEADER_BYTES:]
@@ -59,7 +63,7 @@ def _unsalted(packed: bytes) -> bytes:
 
 
 class SyncSummary(NamedTuple):
-    """A member's state as its Interest tells it."""
+    """The summary of a member's table, as it appears in the name of a sync Interest."""
 
     iblt: bytes  # compressed, without salt
     total: int  # the sum of its numbers, which PSync calls the count
@@ -69,7 +73,7 @@ class SyncSummary(NamedTuple):
 
 
 def read_interest(suffix: Name, iblt_bytes: int) -> tuple[SyncSummary, Name]:
-    """The summary in what follows the group prefix, and whatever follows that."""
+    """Parse the part of a name after the group's prefix. Return the summary and the rest of the name."""
     kind, start, end = read(suffix, 0, len(suffix))
     if kind != GENERIC or end - start > iblt_bytes + IBLT_SLACK_BYTES:
         raise Malformed("a sync Interest without an IBLT of this group's size")
@@ -78,7 +82,7 @@ def read_interest(suffix: Name, iblt_bytes: int) -> tuple[SyncSummary, Name]:
 
 
 def read_segment(suffix: Name) -> tuple[int, int]:
-    """The version and segment number that follow a sync Interest's name."""
+    """Return the version and the segment number that follow a sync Interest's name."""
     end = read(suffix, 0, len(suffix))[2]
     return read_number(suffix[:end], VERSION), read_number(suffix[end:], SEGMENT)
 

@@ -73,6 +73,17 @@ def test_state_directories_keep_their_spelling_of_a_prefix(prefix, stored):
     assert names.stored_uri(app_prefix(prefix)) == stored
 
 
+odd_values = st.binary(max_size=10) | st.text(".=%/a", max_size=5).map(str.encode)
+odd_components = st.builds(tlv, st.sampled_from([8, 32, 50, 52, 54, 56, 58, 300]), odd_values)
+digests = st.builds(tlv, st.sampled_from([1, 2]), st.binary(min_size=32, max_size=32))
+
+
+@settings(seeded, max_examples=300)
+@given(st.lists(odd_components | digests, max_size=4))
+def test_the_stored_spelling_of_a_name_is_that_of_python_ndn(parts):
+    assert names.stored_uri(b"".join(parts)) == Name.to_str(parts)
+
+
 def test_a_prefix_of_the_bytes_is_a_prefix_of_whole_components():
     assert names.from_uri("/app/word/1").startswith(names.from_uri("/app/word"))
     assert not names.from_uri("/app/words").startswith(names.from_uri("/app/word"))

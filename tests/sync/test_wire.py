@@ -98,9 +98,9 @@ def test_a_comparison_is_right_whenever_it_is_sure_and_one_side_always_acts(ours
     comparison = table_of(ours).compare(table_of(theirs).summary())
     news = {(generic(prefix), seq) for prefix, seq in ours.items() if seq > theirs.get(prefix, 0)}
     assert news <= set(comparison.offer)
-    assert news or not comparison.useful
-    assert any(seq > ours.get(prefix, 0) for prefix, seq in theirs.items()) or not comparison.behind
-    assert comparison.useful or comparison.behind or ours == theirs
+    assert news or not comparison.has_news
+    assert any(seq > ours.get(prefix, 0) for prefix, seq in theirs.items()) or not comparison.is_behind
+    assert comparison.has_news or comparison.is_behind or ours == theirs
 
 
 @seeded
