@@ -1,22 +1,28 @@
-"""Applications on emulated networks. docs/testbed.md is the manual.
+"""Runs applications on emulated networks. docs/testbed.md is the manual.
 
-Everything here is loaded on first use, so that the testbed's own small processes start at once.
-Only the names in `__all__` and `minindn.IceFlow` are public. The other modules are internal.
+- `topology` reads a Mini-NDN topology file, and `network` brings that network up.
+- `backends` make the hosts and their forwarders, and `links` delays and drops the packets between them.
+- `running` starts an application's nodes on the hosts, and injects faults.
+- `processes` and `reaper` make sure that no process or file is left behind.
+- `experiments` are the measurements of `iceflow testbed experiment`.
+
+Only the names in `__all__` and `minindn.IceFlow` are public. They are loaded on first use, so that the testbed's own
+small processes start quickly.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from iceflow.testbed.application import Application
     from iceflow.testbed.network import Network
     from iceflow.testbed.processes import Process, TestbedError
+    from iceflow.testbed.running.application import Application
     from iceflow.testbed.topology import Topology
 
 __all__ = ["Application", "Network", "Process", "TestbedError", "Topology"]
 
 _HOMES = {
-    "Application": "application",
+    "Application": "running.application",
     "Network": "network",
     "Process": "processes",
     "TestbedError": "processes",

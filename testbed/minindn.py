@@ -1,6 +1,6 @@
 """IceFlow as an application for your own Mini-NDN scripts.
 
-It imports nothing of IceFlow, so a copy of this file also serves a Python that has only Mini-NDN.
+This file imports nothing from IceFlow, so a copy of it also works in a Python that has only Mini-NDN.
 """
 
 import os
@@ -18,12 +18,12 @@ from minindn.util import getPopen
 class IceFlow(Application):  # type: ignore[misc]
     """One `iceflow-node`, named after its host. Start it with `AppManager`, after `Nfd`.
 
-    It issues its own keys, under an anchor in Mini-NDN's work directory. The routes are yours to set. Its state,
-    `report.json` and standard output, `results`, are in `directory`; a later run with the same work directory resumes
-    from there.
+    It issues its own keys, under a trust anchor in Mini-NDN's work directory. You must set the routes yourself.
+    `directory` holds the node's state, its `report.json`, and its standard output in the file `results`. A later run
+    with the same work directory resumes from that state.
 
-    `actors` lists the actors or instances of each host, as `--actors` does; a host that it leaves out is a spare.
-    `iceflow` is the path of that command, if it is neither beside this Python nor on the `PATH`.
+    `actors` maps each host to its actors or instances, written as for `--actors`. A host that is not in it is a spare.
+    `iceflow` is the path of that command, needed only if it is neither beside this Python nor on the `PATH`.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class IceFlow(Application):  # type: ignore[misc]
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        """After `stop`, it resumes. The node runs in the host's home, so give paths in `params` in full."""
+        """Start the node, or resume it after `stop`. It runs in the host's home, so give absolute paths in `params`."""
         if self.process is None:
             log = Path(self.logDir, f"{self._label}.log")
             with (self.directory / "results").open("ab") as results, log.open("ab") as errors:
@@ -71,7 +71,7 @@ class IceFlow(Application):  # type: ignore[misc]
                 )
 
     def wait(self, timeout: float | None = None) -> int:
-        """The node's exit code, which is 0 when the flow is done."""
+        """Wait for the node to exit, and return its exit code, which is 0 if the flow is done."""
         if self.process is None:
             raise RuntimeError(f"IceFlow is not running on {self.node.name}; start it first")
         return self.process.wait(timeout)

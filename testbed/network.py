@@ -8,11 +8,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from iceflow.testbed.backends.base import Backend, Plan
-from iceflow.testbed.backends.local import Local
-from iceflow.testbed.backends.mini_ndn import MiniNdn
-from iceflow.testbed.backends.netns import Netns
-from iceflow.testbed.processes import PYTHON, Helper, Process, Site, TestbedError, make_out, stop_all, uninterrupted
+from iceflow.testbed.backends.base import Backend, NetworkPlan
+from iceflow.testbed.backends.local import LocalBackend
+from iceflow.testbed.backends.mini_ndn import MiniNdnBackend
+from iceflow.testbed.backends.netns import NetnsBackend
+from iceflow.testbed.processes import (
+    PYTHON,
+    ControlledProcess,
+    Process,
+    TestbedError,
+    Workspace,
+    make_output_directory,
+    stop_all,
+    uninterrupted,
+)
 from iceflow.testbed.topology import Topology
 
 from iceflow.model.errors import ConfigError, nearest
@@ -20,7 +29,9 @@ from iceflow.net.packets.name import to_uri
 from iceflow.net.security.keys import Anchor
 from iceflow.stream.protocol.names import app_prefix
 
-_BACKENDS: dict[str, type[Backend]] = {backend.name: backend for backend in (MiniNdn, Netns, Local)}
+_BACKENDS: dict[str, type[Backend]] = {
+    backend.name: backend for backend in (MiniNdnBackend, NetnsBackend, LocalBackend)
+}
 _ROUTINGS = ("static", "nlsr")
 _EMULATOR = (*PYTHON, "-c", "from iceflow.testbed.links.emulator import main; main()")
 _DESCRIPTORS = 16384
@@ -28,10 +39,10 @@ _NOT_UP = "the network is not up; use it inside `with Network(...) as network:`"
 
 
 class Network:
-    """It exists inside a `with`, and however that ends, nothing is left of it but the logs in `out`.
+    """An emulated network, which is up inside a `with` block. However the block ends, only the logs in `out` remain.
 
-    For each prefix in `apps`, `/<app>/node/<host>` is routed to every host, and `/<app>/sync` is multicast. So a node
-    has the name of its host. `seed` decides which of each link's packets are lost.
+    For each prefix in `apps`, `/<app>/node/<host>` is routed to that host and `/<app>/sync` is multicast. So a node
+    must have the name of its host. `seed` decides which packets each link loses.
     """
 
     def __init__(
@@ -50,7 +61,7 @@ class Network:
         self.topology = topology if isinstance(topology, Topology) else Topology.load(topology)
         self.apps = tuple(dict.fromkeys(to_uri(app_prefix(app)) for app in ([apps] if isinstance(apps, str) else apps)))
         self.out = None if out is None else Path(out).absolute()
-        self._plan = Plan(self.topology, self.apps, routing == "nlsr", embedded)
+        self._plan = NetworkPlan(self.topology, self.apps, routing == "nlsr", embedded)
         self.backend, self.passed_over = _choose(backend, self._plan)
         self._routing, self._seed = routing, seed
         self._anchors = {app: Anchor.create(app_prefix(app)) for app in self.apps}
@@ -77,23 +88,23 @@ class Network:
 
     @property
     def forwarder(self) -> str:
-        """Which one the hosts run: `nfd` or `embedded`."""
+        """The kind of forwarder that the hosts run: `nfd` or `embedded`."""
         return self._hosts.forwarder
 
     def uri(self, host: str) -> str:
-        """The host's forwarder. Any process of this user can connect to it, and is then on that host for NDN."""
-        return f"unix://{self._hosts.site.socket(self.topology.host(host))}"
+        """Return the URI of the host's forwarder. For NDN, any process that connects to it is on that host."""
+        return f"unix://{self._hosts.workspace.socket(self.topology.host(host))}"
 
     def address(self, host: str) -> str:
-        """The IP address at which other hosts reach it, over the same links as NDN does. Only `netns` has them."""
+        """Return the IP address at which other hosts reach `host` over the emulated links. This needs `netns`."""
         return self._hosts.address(self.topology.host(host))
 
     def home(self, host: str) -> Path:
-        """A directory for the host's files, which goes with the network."""
-        return self._hosts.site.home(self.topology.host(host))
+        """Return a directory for the host's files, which is removed with the network."""
+        return self._hosts.workspace.home(self.topology.host(host))
 
     def keys(self, host: str, app: str | None = None, *, admin: bool = False) -> Path:
-        """A directory for `--keys`, issued to the host's name. `app` is by default the first."""
+        """Return a directory for `--keys`, with a key issued to the host's name. `app` defaults to the first app."""
         prefix = to_uri(app_prefix(app)) if app else next(iter(self.apps), "")
         if prefix not in self.apps:
             raise ConfigError(f"the network has no routes for {prefix or 'any application'}; name it in `apps`")
@@ -111,13 +122,13 @@ class Network:
         return self._commands[-1]
 
     def cut(self, link: str) -> None:
-        """From now on the link `a:b` takes no packets, either way. Neither end is told."""
+        """Make the link `a:b` drop all packets, in both directions. Neither end is told."""
         self._cut.add(self.topology.link(link).name)
-        self._counts()
+        self._update_emulator()
 
     def heal(self, link: str) -> None:
         self._cut.discard(self.topology.link(link).name)
-        self._counts()
+        self._update_emulator()
 
     def kill_forwarder(self, host: str) -> None:
         host = self.topology.host(host)
@@ -126,30 +137,30 @@ class Network:
             self._hosts.kill_forwarder(host)
 
     def start_forwarder(self, host: str) -> None:
-        """Bring a killed one back, with its routes and an empty cache."""
+        """Restart a forwarder that was killed, with its routes and an empty cache."""
         host = self.topology.host(host)
         if host in self._down:
             self._hosts.start_forwarders([host])
             self._down.remove(host)
 
     def check(self) -> None:
-        """Raises `TestbedError` if a forwarder or the link emulator has ended by itself."""
+        """Raise `TestbedError` if a forwarder or the link emulator has ended unexpectedly."""
         self._hosts.check()
         if self._emulator.process.poll() is not None:
             raise self._emulator.process.failure("the link emulator")
 
     def traffic(self) -> dict[str, dict[str, Any]]:
-        """What each link has carried, in IP packets: `bytes` in all, and under `from` the counts of each end."""
-        wires = self._counts()["wires"]
+        """Return what each link has carried, in IP packets: `bytes` in all, and each end's counts under `from`."""
+        directions = self._update_emulator()["directions"]
         traffic = {}
         for link in self.topology.links:
-            ends = {link.a: wires[f"{link.a}:{link.b}"], link.b: wires[f"{link.b}:{link.a}"]}
+            ends = {link.a: directions[f"{link.a}:{link.b}"], link.b: directions[f"{link.b}:{link.a}"]}
             traffic[link.name] = {"bytes": sum(end["bytes"] for end in ends.values()), "from": ends}
         return traffic
 
     def report(self) -> dict[str, Any]:
-        """What the testbed adds to an application's report."""
-        counts = self._counts()
+        """Return the fields that the testbed adds to an application's report."""
+        counts = self._update_emulator()
         return {
             "topology": self.topology.name,
             "backend": self.backend,
@@ -166,8 +177,8 @@ class Network:
             raise ConfigError(_NOT_UP)
         return self._live
 
-    def _counts(self) -> Mapping[str, Any]:
-        """The emulator's, once it knows which links are cut."""
+    def _update_emulator(self) -> Mapping[str, Any]:
+        """Tell the emulator which links are cut, and return its counts."""
         if self._live is None:
             raise ConfigError(_NOT_UP)
         with uninterrupted():
@@ -177,11 +188,13 @@ class Network:
         _allow_descriptors()
         cleanup = self._cleanup
         with uninterrupted():
-            site = Site(self.out and make_out(self.out))
-            cleanup.callback(site.close)
-        backend = _BACKENDS[self.backend](self._plan, site)
+            workspace = Workspace(self.out and make_output_directory(self.out))
+            cleanup.callback(workspace.close)
+        backend = _BACKENDS[self.backend](self._plan, workspace)
         ports = backend.lay_out(cleanup)
-        self._emulator = Helper(site, "links", "the link emulator", _EMULATOR, pass_fds=[port.fd for port in ports])
+        self._emulator = ControlledProcess(
+            workspace, "links", "the link emulator", _EMULATOR, pass_fds=[port.fd for port in ports]
+        )
         cleanup.callback(self._emulator.close)
         links = [dataclasses.asdict(link) for link in self.topology.links]
         self._emulator.ask({"links": links, "ports": ports, "seed": self._seed})
@@ -190,8 +203,8 @@ class Network:
         self._live = backend
 
 
-def _choose(wanted: str | None, plan: Plan) -> tuple[str, dict[str, str]]:
-    """The back end, and why each that comes before it cannot run."""
+def _choose(wanted: str | None, plan: NetworkPlan) -> tuple[str, dict[str, str]]:
+    """Return the first back end that can run, and the reason why each one before it cannot."""
     if wanted is not None and wanted not in _BACKENDS:
         raise ConfigError(f"there is no back end {wanted!r}; {nearest(wanted, _BACKENDS)}")
     obstacles: dict[str, str] = {}
@@ -203,7 +216,7 @@ def _choose(wanted: str | None, plan: Plan) -> tuple[str, dict[str, str]]:
 
 
 def _allow_descriptors() -> None:
-    """A large network has more faces than the usual limit allows."""
+    """Raise the limit on open files, since a large network has more faces than the usual limit allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _DESCRIPTORS:
         with contextlib.suppress(ValueError, OSError):

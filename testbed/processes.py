@@ -1,4 +1,7 @@
-"""The processes and files of one network. Each process has a group of its own, and is only ever ended by its id."""
+"""Starts and stops the processes of an emulated network, and keeps their files.
+
+Each process has a process group of its own, and is signalled only by that group's id, never by name.
+"""
 
 import contextlib
 import json
@@ -20,10 +23,10 @@ from iceflow.model.errors import ConfigError, IceFlowError
 
 PYTHON = (sys.executable, "-P")
 ICEFLOW = (*PYTHON, "-m", "iceflow")
-PATIENCE = 120.0  # seconds for a step of the set-up; a large network starts slowly on a small machine
+SETUP_SECONDS = 120.0  # the limit for one step of the set-up; a large network starts slowly on a small machine
 
 _GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL
-_SHORT_AND_PLAIN = re.compile(r"[\w/.-]{1,44}", re.ASCII)  # room for a socket's name, and safe in Mini-NDN's shells
+_SHORT_AND_PLAIN = re.compile(r"[\w/.-]{1,44}", re.ASCII)  # leaves room for a socket's name; safe in a shell
 _TAIL_CHARACTERS = 2000
 
 
@@ -35,7 +38,7 @@ class TestbedError(IceFlowError):
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds back Ctrl-C, SIGTERM and SIGHUP until the block ends."""
+    """Defer Ctrl-C, SIGTERM and SIGHUP until the block ends."""
     held: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     main = threading.current_thread() is threading.main_thread()
@@ -52,7 +55,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 class Process:
-    """A command that runs on a network. What it started in its process group ends with it."""
+    """A command that runs on a network. When it ends, the rest of its process group is killed."""
 
     def __init__(self, popen: "subprocess.Popen[bytes]", stem: Path, on_end: Callable[["Process"], None]) -> None:
         self.popen = popen
@@ -79,7 +82,7 @@ class Process:
         return self.popen.returncode
 
     def wait(self, timeout: float | None = None) -> int:
-        """Its exit code. Raises `TimeoutError`, and leaves it running, if it takes longer."""
+        """Return its exit code. If that takes over `timeout` seconds, raise `TimeoutError` and leave it running."""
         try:
             self.popen.wait(timeout)
         except subprocess.TimeoutExpired:
@@ -97,18 +100,19 @@ class Process:
         self.wait()
 
     def stop(self) -> None:
-        """SIGTERM, and SIGKILL if that does not end it."""
+        """Send SIGTERM, and then SIGKILL if the process does not end in time."""
         stop_all([self])
 
     def failure(self, what: str) -> TestbedError:
+        """Return an error that says how the process ended, with the end of its log. `what` names the process."""
         code = self.poll()
         how = "does not answer" if code is None else f"ended with {f'signal {-code}' if code < 0 else f'code {code}'}"
         said = self.log.strip()[-_TAIL_CHARACTERS:]
         return TestbedError(f"{what} {how}" + (f"; its log ends:\n{said}" if said else ""))
 
     def until(self, condition: Callable[[], object], what: str) -> None:
-        """Wait for something that this process must bring about."""
-        deadline = time.monotonic() + PATIENCE
+        """Wait until `condition` holds. Raise if this process ends first, or if it takes too long."""
+        deadline = time.monotonic() + SETUP_SECONDS
         while not condition():
             if self.poll() is not None or time.monotonic() > deadline:
                 raise self.failure(what)
@@ -127,18 +131,18 @@ def stop_all(processes: Iterable[Process]) -> None:
             process.kill()
 
 
-class Site:
-    """A private scratch directory, the logs, and all processes. After `close`, only the logs in `out` remain."""
+class Workspace:
+    """Owns a network's scratch directory, logs and processes. After `close`, only the logs in `out` remain."""
 
     def __init__(self, out: Path | None) -> None:
         parent = tempfile.gettempdir()
         self.scratch = Path(tempfile.mkdtemp("", "iceflow-", parent if _SHORT_AND_PLAIN.fullmatch(parent) else "/tmp"))
         self.logs = out or self.scratch / "logs"
         self._running: list[Process] = []
-        warden = [sys.executable, "-IS", str(Path(__file__).with_name("warden.py")), str(self.scratch)]
+        reaper = [sys.executable, "-IS", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
         try:
-            self._warden = subprocess.Popen(
-                warden, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0
+            self._reaper = subprocess.Popen(
+                reaper, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0
             )
         except OSError:
             self.scratch.rmdir()
@@ -153,7 +157,7 @@ class Site:
         return self.scratch / f"{host}.sock"
 
     def stem(self, host: str, label: str) -> Path:
-        """Where the next process with that label logs, but for the suffix. No log is ever written over."""
+        """Return the path, without a suffix, for the logs of a new process. A number keeps it from reusing one."""
         directory = self.logs / host
         directory.mkdir(parents=True, exist_ok=True)
         stem, number = directory / label, 1
@@ -163,7 +167,7 @@ class Site:
         return stem
 
     def start(self, stem: Path, command: Sequence[object], **options: Any) -> Process:
-        """`options` are those of `Popen`."""
+        """Start a process that logs to `stem`. `options` are those of `subprocess.Popen`."""
         with contextlib.ExitStack() as files, uninterrupted():
             options.setdefault("stdin", subprocess.DEVNULL)
             options.setdefault("stderr", files.enter_context(open(f"{stem}.log", "wb")))
@@ -176,7 +180,7 @@ class Site:
             except OSError as error:
                 raise TestbedError(f"{command[0]} cannot be started: {error.strerror}") from None
             self._running.append(Process(popen, stem, self._forget))
-            self._tell(f"+{popen.pid}")
+            self._tell_reaper(f"+{popen.pid}")
             return self._running[-1]
 
     def check(self, command: Sequence[object], what: str, **options: Any) -> str:
@@ -184,40 +188,40 @@ class Site:
         stem = self.scratch / "command"
         process = self.start(stem, command, **options)
         with contextlib.suppress(TimeoutError):
-            process.wait(PATIENCE)
+            process.wait(SETUP_SECONDS)
         if process.poll() != 0:
             raise process.failure(what)
         return process.output
 
     def close(self) -> None:
         stop_all(self._running[::-1])
-        self._warden.communicate()
+        self._reaper.communicate()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _forget(self, process: Process) -> None:
         self._running.remove(process)
-        self._tell(f"-{process.pid}")
+        self._tell_reaper(f"-{process.pid}")
 
-    def _tell(self, news: str) -> None:
-        assert self._warden.stdin is not None
+    def _tell_reaper(self, news: str) -> None:
+        assert self._reaper.stdin is not None
         with contextlib.suppress(BrokenPipeError):
-            self._warden.stdin.write(f"{news}\n".encode())
+            self._reaper.stdin.write(f"{news}\n".encode())
 
 
-class Helper:
-    """A process of the testbed's own that answers each JSON line on its standard input, a socket, with another."""
+class ControlledProcess:
+    """One of the testbed's own processes, whose standard input is a socket for JSON requests and answers."""
 
-    def __init__(self, site: Site, label: str, what: str, command: Sequence[object], **options: Any) -> None:
+    def __init__(self, workspace: Workspace, label: str, what: str, command: Sequence[object], **options: Any) -> None:
         self._what = what
         self._socket, theirs = socket.socketpair()
         self._answers = self._socket.makefile("rb")
         self._lock = threading.Lock()
         with theirs:
-            stem = site.stem("", f"_{label}")  # no host's name starts so
-            self.process = site.start(stem, command, stdin=theirs, stdout=subprocess.DEVNULL, **options)
+            stem = workspace.stem("", f"_{label}")  # no host's name starts with an underscore
+            self.process = workspace.start(stem, command, stdin=theirs, stdout=subprocess.DEVNULL, **options)
 
     def ask(self, request: object) -> Any:
-        """If this is interrupted, only `close` may follow."""
+        """Send a request and return the answer. If this is interrupted, only `close` may follow."""
         try:
             with self._lock:
                 self._socket.sendall(json.dumps(request).encode() + b"\n")
@@ -233,8 +237,8 @@ class Helper:
         self.process.stop()
 
 
-def make_out(path: Path) -> Path:
-    """A directory for logs and results, in which nothing can be written over."""
+def make_output_directory(path: Path) -> Path:
+    """Make a directory for logs and results. It must be new or empty, so that nothing is overwritten."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         if any(path.iterdir()):

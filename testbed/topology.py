@@ -1,4 +1,4 @@
-"""Mini-NDN's topology files."""
+"""Reads and checks topology files, in Mini-NDN's format."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from iceflow.model.errors import ConfigError, nearest
 
 _SECTIONS = ("nodes", "switches", "links", "faces")
 _WIRELESS_SECTIONS = ("[stations]", "[cars]", "[accesspoints]", "[adhocnetwork]", "[mobility]", "[wmediumd]")
-_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,31}")  # it becomes a file's name, and Mini-NDN hands it to a shell
+_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,31}")  # safe as a file name and in Mini-NDN's shell commands
 _NUMBER = r"([0-9]+\.?[0-9]*|\.[0-9]+)"
 _SECONDS = {"s": 1.0, "sec": 1.0, "ms": 1e-3, "msec": 1e-3, "us": 1e-6, "usec": 1e-6}
 _LONGEST_DELAY = 3600.0
@@ -22,7 +22,10 @@ _LONGEST_DELAY = 3600.0
 
 @dataclass(frozen=True)
 class Topology:
-    """Every host reaches every other over `faces`. Names are in lower case, and all is in the file's order."""
+    """The hosts, switches and links of a network, in the file's order and with names in lower case.
+
+    Every host can reach every other over `faces`.
+    """
 
     name: str
     hosts: Mapping[str, Mapping[str, str]]  # each with its options
@@ -32,7 +35,7 @@ class Topology:
 
     @classmethod
     def load(cls, source: str | PathLike[str]) -> "Topology":
-        """`source` is a file, or the name of a bundled topology."""
+        """Read a topology file, or the bundled topology with the name `source`."""
         bundled, name = bundled_topologies(), str(source)
         path = bundled.get(name, Path(source))
         try:
@@ -47,11 +50,11 @@ class Topology:
 
     @classmethod
     def parse(cls, text: str, name: str = "topology") -> "Topology":
-        """A mistake is a `ConfigError` that starts with `name` and the line."""
-        return _Parser(name).parse(text)
+        """Parse the text of a topology file. A mistake raises a `ConfigError` that starts with `name` and the line."""
+        return _TopologyParser(name).parse(text)
 
     def host(self, name: str) -> str:
-        """The host of that name, in whatever case it is written."""
+        """Return the lower-case name of a host, or raise `ConfigError` if there is no such host."""
         if name.lower() in self.switches:
             raise ConfigError(f"{name!r} is a switch in {self.name}, and nothing runs on it; name a host")
         if name.lower() not in self.hosts:
@@ -59,7 +62,7 @@ class Topology:
         return name.lower()
 
     def link(self, name: str) -> LinkSpec:
-        """The link `a:b`, whichever end comes first."""
+        """Return the link `a:b`, whichever end is named first."""
         ends = sorted(name.lower().split(":"))
         for link in self.links:
             if sorted((link.a, link.b)) == ends:
@@ -73,13 +76,15 @@ def bundled_topologies() -> dict[str, Path]:
 
 
 def parse_seconds(text: str) -> float | None:
-    """`10ms` and the like."""
+    """Return a time such as `10ms` in seconds, or None if the text is not a time."""
     match = re.fullmatch(_NUMBER + "([a-z]+)", text)
     return float(match[1]) * _SECONDS[match[2]] if match and match[2] in _SECONDS else None
 
 
 @dataclass
-class _Parser:
+class _TopologyParser:
+    """Parses one file. `line` follows the line that is being read, so that errors can name it."""
+
     name: str
     line: int = 1
     lines: dict[str, int] = field(default_factory=dict)  # where each host and switch is declared

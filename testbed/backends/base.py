@@ -1,4 +1,4 @@
-"""What a back end does, and the routes that all of them set."""
+"""The interface of a back end, and the routes that every back end sets."""
 
 import contextlib
 import os
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from iceflow.testbed.links.emulator import Port
+from iceflow.testbed.links.emulator import EmulatorPort
 from iceflow.testbed.links.paths import routes_to
-from iceflow.testbed.processes import ICEFLOW, Process, Site
+from iceflow.testbed.processes import ICEFLOW, Process, Workspace
 from iceflow.testbed.topology import Topology
 
 from iceflow.model.errors import ConfigError
@@ -20,11 +20,13 @@ from iceflow.net.packets.name import from_uri, generic, to_uri
 
 
 @dataclass(frozen=True)
-class Plan:
+class NetworkPlan:
+    """What a back end must build: the topology, and the routes for the prefixes in `apps`."""
+
     topology: Topology
     apps: tuple[str, ...]
     nlsr: bool
-    embedded: bool  # even where NFD is installed
+    embedded: bool  # use the embedded forwarder even where NFD is installed
 
     @property
     def multicast(self) -> list[str]:
@@ -34,21 +36,24 @@ class Plan:
         return [to_uri(from_uri(app) + generic("node") + generic(host)) for app in self.apps]
 
     def neighbours(self, host: str) -> list[str]:
-        return [far for near, far in self.ways if near == host]
+        return [far for near, far in self.paths if near == host]
 
     @cached_property
-    def ways(self) -> dict[tuple[str, str], tuple[str, ...]]:
-        """By host and neighbour: both, and the switches between them."""
-        ways = (face.way_from(host) for face in self.topology.faces for host in (face.a, face.b))
-        return {(way[0], way[-1]): way for way in ways}
+    def paths(self) -> dict[tuple[str, str], tuple[str, ...]]:
+        """The path from each host to each of its neighbours: both hosts, and the switches between them."""
+        paths = (face.path_from(host) for face in self.topology.faces for host in (face.a, face.b))
+        return {(path[0], path[-1]): path for path in paths}
 
     @cached_property
     def next_hops(self) -> dict[str, dict[str, str]]:
-        """By target, and then by host."""
+        """For each target, the next hop of every other host."""
         return {target: routes_to(target, self.topology.faces) for target in self.topology.hosts}
 
     def routes(self, host: str) -> Iterator[tuple[str, str]]:
-        """Prefix and neighbour: each other host's prefixes on the shortest path, and sync to all."""
+        """Yield a host's routes, as prefix and neighbour.
+
+        Each other host's prefixes go along the shortest path, and the sync prefixes go to every neighbour.
+        """
         for target, hops in self.next_hops.items():
             if target != host:
                 yield from ((prefix, hops[host]) for prefix in self.prefixes_of(target))
@@ -56,45 +61,45 @@ class Plan:
 
 
 class Backend(ABC):
-    """Unless it says otherwise, a back end runs the embedded forwarder on each host."""
+    """Makes hosts and runs a forwarder on each. That is the embedded forwarder, unless a subclass overrides it."""
 
     name: ClassVar[str]
     forwarder = "embedded"
 
-    def __init__(self, plan: Plan, site: Site) -> None:
+    def __init__(self, plan: NetworkPlan, workspace: Workspace) -> None:
         self.plan = plan
-        self.site = site
+        self.workspace = workspace
         self.forwarders: dict[str, Process] = {}
 
     @staticmethod
     @abstractmethod
-    def obstacle(plan: Plan) -> str | None:
-        """Why it cannot run here, if it cannot."""
+    def obstacle(plan: NetworkPlan) -> str | None:
+        """Return why the back end cannot run on this machine, or None if it can."""
 
     @abstractmethod
-    def lay_out(self, cleanup: contextlib.ExitStack) -> list[Port]:
-        """Make the hosts."""
+    def lay_out(self, cleanup: contextlib.ExitStack) -> list[EmulatorPort]:
+        """Make the hosts, and return their ports for the emulator. What must be undone is added to `cleanup`."""
 
     @abstractmethod
     def face_uri(self, host: str, neighbour: str) -> str: ...
 
     def entered(self, host: str) -> contextlib.AbstractContextManager[None]:
-        """Sockets and processes that this thread makes in the block are on `host`."""
+        """Return a context in which the sockets and processes that this thread makes are on `host`."""
         return contextlib.nullcontext()
 
     def address(self, host: str) -> str:
         raise ConfigError(f"the back end {self.name} routes no IP between hosts; use netns")
 
     def environment(self, host: str) -> dict[str, str]:
-        return os.environ | {"NDN_CLIENT_TRANSPORT": f"unix://{self.site.socket(host)}"}
+        return os.environ | {"NDN_CLIENT_TRANSPORT": f"unix://{self.workspace.socket(host)}"}
 
     def start(self, host: str, label: str, command: Sequence[object], **options: Any) -> Process:
         options["env"] = self.environment(host) | options.get("env", {})
         with self.entered(host):
-            return self.site.start(self.site.stem(host, label), command, **options)
+            return self.workspace.start(self.workspace.stem(host, label), command, **options)
 
     def start_forwarders(self, hosts: Sequence[str]) -> None:
-        """Returns once they have their routes."""
+        """Start the forwarders of `hosts`, and return once they have their routes."""
         for host in hosts:
             command = [*ICEFLOW, "forwarder", *(f"--listen={uri}" for uri in self.listens_on(host))]
             command += [f"--multicast={prefix}" for prefix in self.plan.multicast]
@@ -103,7 +108,7 @@ class Backend(ABC):
         self.await_sockets(hosts)
 
     def listens_on(self, host: str) -> list[str]:
-        return [f"unix://{self.site.socket(host)}"]
+        return [f"unix://{self.workspace.socket(host)}"]
 
     def await_sockets(self, hosts: Sequence[str]) -> None:
         for host in hosts:
@@ -111,13 +116,13 @@ class Backend(ABC):
 
     def accepts(self, host: str) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:
-            return probe.connect_ex(str(self.site.socket(host))) == 0
+            return probe.connect_ex(str(self.workspace.socket(host))) == 0
 
     def kill_forwarder(self, host: str) -> None:
         self.forwarders.pop(host).kill()
 
     def check(self) -> None:
-        """Raises if a forwarder has ended by itself."""
+        """Raise if a forwarder has ended unexpectedly."""
         for host, process in self.forwarders.items():
             if process.poll() is not None:
                 raise process.failure(f"the forwarder on {host}")

@@ -1,6 +1,6 @@
-"""The back end on Mini-NDN, which makes the hosts, gives out the addresses, and runs NFD and NLSR.
+"""The back end on Mini-NDN, which makes the hosts, assigns their addresses, and runs NFD and NLSR.
 
-Each face is a Mininet link of its own, so switches exist only in the emulator, and need no Open vSwitch.
+Each face is a Mininet link of its own. So switches exist only in the emulator, and Open vSwitch is not needed.
 """
 
 import contextlib
@@ -14,9 +14,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from iceflow.testbed.backends import namespaces, nfd
-from iceflow.testbed.backends.base import Backend, Plan
-from iceflow.testbed.links.emulator import ANYWHERE, Port
-from iceflow.testbed.processes import PATIENCE, Helper, TestbedError
+from iceflow.testbed.backends.base import Backend, NetworkPlan
+from iceflow.testbed.links.emulator import ANYWHERE, EmulatorPort
+from iceflow.testbed.processes import SETUP_SECONDS, ControlledProcess, TestbedError
 
 _DRIVER = Path(__file__).with_name("minindn_driver.py")
 _PROGRAMS = ("nfd", "nfdc", "ndnsec-key-gen", "infoconv", "infoedit", "mnexec", "ifconfig", "ip")
@@ -29,29 +29,33 @@ _NLSR_CHANGES = [  # the quickest that NLSR allows
 ]
 
 
-class MiniNdn(Backend):
+class MiniNdnBackend(Backend):
+    """Controls Mini-NDN through `minindn_driver.py`, which runs in a process of its own."""
+
     name = "minindn"
     forwarder = "nfd"
 
     @staticmethod
-    def obstacle(plan: Plan) -> str | None:
+    def obstacle(plan: NetworkPlan) -> str | None:
         if plan.embedded:
             return "it runs only NFD"
         if why := namespaces.obstacle():
             return why
-        if _python() is None:
+        if find_python() is None:
             return "Mini-NDN is not installed"
         if why := nfd.missing(_PROGRAMS + (("nlsr", "nlsrc") if plan.nlsr else ())):
             return why
         return "NLSR's nlsr.conf.sample is not installed" if plan.nlsr and _nlsr_sample() is None else None
 
-    def lay_out(self, cleanup: contextlib.ExitStack) -> list[Port]:
+    def lay_out(self, cleanup: contextlib.ExitStack) -> list[EmulatorPort]:
         topology = self.plan.topology
-        command = [_python(), _DRIVER]
-        self._driver = Helper(self.site, "minindn", "Mini-NDN", command, env=_environment(), cwd=self.site.scratch)
+        command = [find_python(), _DRIVER]
+        self._driver = ControlledProcess(
+            self.workspace, "minindn", "Mini-NDN", command, env=_environment(), cwd=self.workspace.scratch
+        )
         cleanup.callback(self._driver.close)
         faces = [(face.a, face.b, max(1, round(face.cost))) for face in topology.faces]
-        work = str(self.site.home(next(iter(topology.hosts))).parent)
+        work = str(self.workspace.home(next(iter(topology.hosts))).parent)
         made = self._driver.ask(["lay_out", work, list(topology.hosts), faces, namespaces.TUN_QUEUE])
         self._namespaces = {}
         for host, pid in made["pids"].items():
@@ -64,7 +68,9 @@ class MiniNdn(Backend):
             with self.entered(host):
                 fd = namespaces.open_tun(device)
                 cleanup.callback(os.close, fd)
-            ports.append(Port(fd, False, {ANYWHERE: (numbers[neighbour, host], self.plan.ways[host, neighbour])}))
+            ports.append(
+                EmulatorPort(fd, False, {ANYWHERE: (numbers[neighbour, host], self.plan.paths[host, neighbour])})
+            )
         self._converged = False
         return ports
 
@@ -76,8 +82,8 @@ class MiniNdn(Backend):
 
     def start_forwarders(self, hosts: Sequence[str]) -> None:
         for host in hosts:
-            nfd.write_config(self, host)  # Mini-NDN replaces it with the machine's, if that is where it looks
-            log, path = f"{self.site.stem(host, 'nfd')}.log", str(self.site.socket(host))
+            nfd.write_config(self, host)  # Mini-NDN overwrites this file if it finds the machine's own
+            log, path = f"{self.workspace.stem(host, 'nfd')}.log", str(self.workspace.socket(host))
             self._driver.ask(["start_nfd", host, log, nfd.log_level(self, host), path, _NFD_CHANGES])
         for host in hosts:
             self._until(self.accepts, host, "NFD does not answer")
@@ -94,13 +100,16 @@ class MiniNdn(Backend):
             raise TestbedError(f"{program} on {host} ended with code {code}; its log ends:\n{said}")
 
     def _start_nlsr(self, hosts: Sequence[str]) -> None:
-        """Only the first start waits for the routes: later, finding them is a part of what is being tried."""
-        keys = self.site.scratch / "operator"  # nlsrc will not do without an identity
+        """Start NLSR, and wait for its routes if this is the first start.
+
+        After a restart, the time that NLSR takes to find routes is part of what the user is measuring.
+        """
+        keys = self.workspace.scratch / "operator"  # nlsrc refuses to run without an identity
         if not keys.exists():
             nfd.tool(self, hosts[0], "ndnsec-key-gen", "/localhost/operator", keys=keys)
         for host in hosts:
-            shutil.copy(str(_nlsr_sample()), self.site.home(host) / "nlsr.conf")
-            self._driver.ask(["start_nlsr", host, f"{self.site.stem(host, 'nlsr')}.log", _NLSR_CHANGES])
+            shutil.copy(str(_nlsr_sample()), self.workspace.home(host) / "nlsr.conf")
+            self._driver.ask(["start_nlsr", host, f"{self.workspace.stem(host, 'nlsr')}.log", _NLSR_CHANGES])
         for host in hosts:
             for prefix in self.plan.prefixes_of(host) + self.plan.multicast:
                 nfd.tool(self, host, "nlsrc", "advertise", prefix, keys=keys)
@@ -112,11 +121,11 @@ class MiniNdn(Backend):
         return {prefix for prefix, _ in self.plan.routes(host)} <= set(nfd.tool(self, host, "nfdc", "fib").split())
 
     def _until(self, condition: Callable[[str], bool], host: str, otherwise: str) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + SETUP_SECONDS
         while not condition(host):
             self.check()
             if time.monotonic() > deadline:
-                raise TestbedError(f"{otherwise} on {host} after {PATIENCE:g} s; see its logs, which --out keeps")
+                raise TestbedError(f"{otherwise} on {host} after {SETUP_SECONDS:g} s; see its logs, which --out keeps")
             time.sleep(0.2)
 
 
@@ -128,8 +137,8 @@ def _environment() -> dict[str, str]:
 
 
 @functools.cache
-def _python() -> str | None:
-    """The first Python that has Mini-NDN and Mininet, which are seldom in IceFlow's virtual environment."""
+def find_python() -> str | None:
+    """Return the first Python that has Mini-NDN and Mininet, which are seldom in IceFlow's environment."""
     probe = "import importlib.util as u, sys; sys.exit(not (u.find_spec('minindn') and u.find_spec('mininet')))"
     for python in dict.fromkeys(filter(None, map(shutil.which, (sys.executable, "python3", "/usr/bin/python3")))):
         if subprocess.run([python, "-c", probe], env=_environment(), cwd="/", capture_output=True).returncode == 0:

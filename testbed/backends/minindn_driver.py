@@ -1,7 +1,8 @@
-"""The script that holds a Mini-NDN network. It runs on whichever Python has Mini-NDN, so it imports none of IceFlow.
+"""The script that holds a Mini-NDN network. It runs on whichever Python has Mini-NDN, so it cannot import IceFlow.
 
-Its standard input is a socket for JSON lines, each a method of `Driver` and its arguments. It ends what it started by
-process id. It never calls Mini-NDN's `cleanUp` or `handleException`, which kill every NFD and Mininet on the machine.
+Its standard input is a socket that carries JSON lines, each with the name of a method of `MiniNdnDriver` and its
+arguments. It ends what it started by process id. It never calls Mini-NDN's `cleanUp` or `handleException`, because they
+kill every NFD and Mininet on the machine.
 """
 
 import argparse
@@ -24,8 +25,8 @@ from mininet.topo import Topo
 _hosts: list[Any] = []
 
 
-class _Host(Host):  # type: ignore[misc]
-    """Its programs stay in this script's process group, so they end with it however it ends."""
+class _GroupedHost(Host):  # type: ignore[misc]
+    """A host whose programs stay in this script's process group, so that they end whenever the script does."""
 
     def __init__(self, *args: Any, **params: Any) -> None:
         _hosts.append(self)
@@ -36,7 +37,7 @@ class _Host(Host):  # type: ignore[misc]
 
 
 class _TunLink(Link):  # type: ignore[misc]
-    """A TUN device at each end, for the emulator to join. TCLink would need netem."""
+    """A link with a TUN device at each end, which the emulator joins. Mininet's TCLink would need netem."""
 
     def __init__(self, *ends: Any, **params: Any) -> None:
         super().__init__(*ends, **{**params, "addr1": None, "addr2": None})
@@ -51,14 +52,16 @@ class _TunLink(Link):  # type: ignore[misc]
                 raise OSError(f"no TUN device on {node.name}: {error}")
 
 
-class Driver:
+class MiniNdnDriver:
+    """The requests that `MiniNdnBackend` can make."""
+
     def __init__(self) -> None:
         self.ndn: Any = None
         self.apps: dict[str, dict[str, Any]] = {}  # by host, and then by program
 
     def lay_out(self, work: str, hosts: list[str], faces: list[tuple[str, str, int]], queue: int) -> dict[str, Any]:
         os.environ["HOME"] = work  # ndnsec makes a key chain there
-        Mininet.inited = True  # or it raises a dozen of the machine's sysctls, for good
+        Mininet.inited = True  # otherwise Mininet raises a dozen of the machine's sysctls, permanently
         topo = Topo()
         for host in hosts:
             topo.addHost(host, params={})
@@ -66,7 +69,7 @@ class Driver:
         for a, b, cost in faces:
             topo.addLink(a, b, delay=f"{cost}ms")  # only NLSR reads it, as the link's cost
         self.ndn = Minindn(
-            argparse.ArgumentParser(), topo=topo, link=_TunLink, workDir=work, host=_Host, controller=None
+            argparse.ArgumentParser(), topo=topo, link=_TunLink, workDir=work, host=_GroupedHost, controller=None
         )
         self.ndn.net.start()
         ends = []
@@ -96,7 +99,7 @@ class Driver:
             app.stop()
 
     def ended(self) -> list[tuple[str, str, int, str]]:
-        """Host, program, exit code and log of those that have ended by themselves."""
+        """Return the host, name, exit code and log of each program that has ended unexpectedly."""
         return [
             (host, program, app.process.poll(), app.logfile.name)
             for host, apps in self.apps.items()
@@ -113,13 +116,16 @@ class Driver:
         for apps in self.apps.values():
             for app in reversed(list(apps.values())):
                 app.stop()
-        for host in _hosts:  # and with its shell go a host's namespace and devices
+        for host in _hosts:  # ending a host's shell also removes its namespace and devices
             if getattr(host, "shell", None):
                 host.terminate()
 
 
 def _edit(config: str, changes: list[tuple[str, str]]) -> None:
-    """Mini-NDN's `infoeditChanges` puts the host's shell out of step, so that later commands are not waited for."""
+    """Change settings in a config file.
+
+    Mini-NDN's `infoeditChanges` is avoided: it puts the host's shell out of step, so later commands are not waited for.
+    """
     for key, value in changes:
         subprocess.run(["infoedit", "-f", config, "-s", key, "-v", value], check=True)
 
@@ -130,7 +136,7 @@ def main() -> None:
         sys.exit()
 
     signal.signal(signal.SIGTERM, leave)
-    driver = Driver()
+    driver = MiniNdnDriver()
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:

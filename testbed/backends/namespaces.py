@@ -1,4 +1,7 @@
-"""Linux network namespaces and TUN devices, held by descriptors. They have no names, and go with their last user."""
+"""Linux network namespaces and TUN devices.
+
+They are held only by file descriptors and have no names, so they vanish when their last user exits.
+"""
 
 import contextlib
 import ctypes
@@ -47,14 +50,14 @@ def create() -> int:
 
 @contextlib.contextmanager
 def entered(namespace: int) -> Iterator[None]:
-    """Only the calling thread enters."""
+    """Move the calling thread, and no other, into the namespace for the duration of the block."""
     with _returning():
         _call("setns", namespace, _CLONE_NEWNET)
         yield
 
 
 def open_tun(name: str) -> int:
-    """The device of that name in this thread's namespace, which is made if there is none."""
+    """Open the TUN device of that name in this thread's namespace, and create it if there is none."""
     fd = os.open("/dev/net/tun", os.O_RDWR)
     try:
         fcntl.ioctl(fd, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _BARE_IP_PACKETS))
@@ -66,9 +69,10 @@ def open_tun(name: str) -> int:
 
 @contextlib.contextmanager
 def _returning() -> Iterator[None]:
+    """Bring the calling thread back to its present namespace when the block ends."""
     home = os.open(_OWN, os.O_RDONLY)
     try:
-        _call("setns", home, _CLONE_NEWNET)  # never leave without a way back
+        _call("setns", home, _CLONE_NEWNET)  # check that returning is allowed before leaving
         try:
             yield
         finally:

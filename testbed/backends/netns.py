@@ -1,7 +1,7 @@
-"""The back end with a network namespace for each host, whose one TUN device leads to the emulator.
+"""The back end that gives each host a network namespace, with one TUN device that leads to the emulator.
 
-A host has two addresses. Packets for the one in 10.0/16 take the shortest path, so any IP program feels the same
-links as NDN does. Packets for the one in 10.1/16 take the face between two neighbours.
+A host has two addresses. Packets for its address in 10.0/16 take the shortest path, so any IP program crosses the same
+links as NDN does. Its address in 10.1/16 is for neighbours, and packets for it follow the face between the two.
 """
 
 import contextlib
@@ -11,33 +11,35 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address
 
 from iceflow.testbed.backends import namespaces, nfd
-from iceflow.testbed.backends.base import Backend, Plan
-from iceflow.testbed.links.emulator import Port
-from iceflow.testbed.processes import Site
+from iceflow.testbed.backends.base import Backend, NetworkPlan
+from iceflow.testbed.links.emulator import EmulatorPort
+from iceflow.testbed.processes import Workspace
 
 _DEVICE = "net0"
 _ROUTED, _ADJACENT = IPv4Address("10.0.0.1"), IPv4Address("10.1.0.1")
 
 
-class Netns(Backend):
+class NetnsBackend(Backend):
+    """Runs NFD in each namespace if it is installed, and otherwise the embedded forwarder. It needs root."""
+
     name = "netns"
 
-    def __init__(self, plan: Plan, site: Site) -> None:
-        super().__init__(plan, site)
+    def __init__(self, plan: NetworkPlan, workspace: Workspace) -> None:
+        super().__init__(plan, workspace)
         self.forwarder = "embedded" if plan.embedded or nfd.missing() else "nfd"
         self._numbers = {host: number for number, host in enumerate(plan.topology.hosts)}
         self._namespaces: dict[str, int] = {}
 
     @staticmethod
-    def obstacle(plan: Plan) -> str | None:
+    def obstacle(plan: NetworkPlan) -> str | None:
         return "it cannot run NLSR" if plan.nlsr else namespaces.obstacle()
 
-    def lay_out(self, cleanup: contextlib.ExitStack) -> list[Port]:
+    def lay_out(self, cleanup: contextlib.ExitStack) -> list[EmulatorPort]:
         ports = []
         for host, number in self._numbers.items():
             self._namespaces[host] = namespaces.create()
             cleanup.callback(os.close, self._namespaces[host])
-            batch = self.site.home(host) / "ip.batch"
+            batch = self.workspace.home(host) / "ip.batch"
             batch.write_text(
                 f"link set lo up\nlink set {_DEVICE} txqueuelen {namespaces.TUN_QUEUE} up\n"
                 + "".join(f"address add {first + number}/16 dev {_DEVICE}\n" for first in (_ROUTED, _ADJACENT))
@@ -45,21 +47,21 @@ class Netns(Backend):
             with self.entered(host):
                 device = namespaces.open_tun(_DEVICE)
                 cleanup.callback(os.close, device)
-                self.site.check([namespaces.find_ip(), "-batch", batch], f"ip on {host}")
-            ports.append(Port(device, False, self._ways_from(host)))
+                self.workspace.check([namespaces.find_ip(), "-batch", batch], f"ip on {host}")
+            ports.append(EmulatorPort(device, False, self._paths_from(host)))
         return ports
 
-    def _ways_from(self, host: str) -> dict[str, tuple[int, tuple[str, ...]]]:
-        ways = {}
+    def _paths_from(self, host: str) -> dict[str, tuple[int, tuple[str, ...]]]:
+        paths = {}
         for target, number in self._numbers.items():
-            way: tuple[str, ...] = (host,)
-            while way[-1] != target:
-                way += self.plan.ways[way[-1], self.plan.next_hops[target][way[-1]]][1:]
+            path: tuple[str, ...] = (host,)
+            while path[-1] != target:
+                path += self.plan.paths[path[-1], self.plan.next_hops[target][path[-1]]][1:]
             if target != host:
-                ways[self.address(target)] = number, way
-            if (host, target) in self.plan.ways:
-                ways[str(_ADJACENT + number)] = number, self.plan.ways[host, target]
-        return ways
+                paths[self.address(target)] = number, path
+            if (host, target) in self.plan.paths:
+                paths[str(_ADJACENT + number)] = number, self.plan.paths[host, target]
+        return paths
 
     def entered(self, host: str) -> contextlib.AbstractContextManager[None]:
         return namespaces.entered(self._namespaces[host])
@@ -80,8 +82,11 @@ class Netns(Backend):
         for host in hosts:
             command = ["nfd", "--config", nfd.write_config(self, host)]
             with self.entered(host):
-                self.forwarders[host] = self.site.start(
-                    self.site.stem(host, "nfd"), command, env=nfd.environment(self, host), stdout=subprocess.DEVNULL
+                self.forwarders[host] = self.workspace.start(
+                    self.workspace.stem(host, "nfd"),
+                    command,
+                    env=nfd.environment(self, host),
+                    stdout=subprocess.DEVNULL,
                 )
         self.await_sockets(hosts)
         for host in hosts:

@@ -1,4 +1,4 @@
-"""NFD's configuration and routes."""
+"""Configures NFD on a host, and sets its faces and routes."""
 
 import shutil
 import time
@@ -9,7 +9,7 @@ from iceflow.testbed.backends.base import Backend
 from iceflow.testbed.processes import TestbedError
 
 PORT = 6363
-MTU = 1452  # NFD then cuts packets up itself. With IP fragments, losses fill the kernel's reassembly memory
+MTU = 1452  # so that NFD fragments packets itself; lost IP fragments would fill the kernel's reassembly memory
 
 _CONFIG = """\
 log {{
@@ -64,21 +64,27 @@ def log_level(backend: Backend, host: str) -> str:
 
 
 def write_config(backend: Backend, host: str) -> Path:
-    """For use inside the host's namespace only: it listens on every interface there."""
-    path = backend.site.home(host) / "nfd.conf"
+    """Write the host's nfd.conf. It listens on every interface, so use it only inside the host's namespace."""
+    path = backend.workspace.home(host) / "nfd.conf"
     path.write_text(
-        _CONFIG.format(level=log_level(backend, host), socket=backend.site.socket(host), port=PORT, mtu=MTU)
+        _CONFIG.format(level=log_level(backend, host), socket=backend.workspace.socket(host), port=PORT, mtu=MTU)
     )
     return path
 
 
 def environment(backend: Backend, host: str) -> dict[str, str]:
-    """Key chains stay in memory: the user's is never touched, and NFD aborts if a tool has its one locked."""
+    """Return an environment in which key chains stay in memory.
+
+    That leaves the user's key chain alone, and avoids that NFD aborts because a tool has locked its key chain.
+    """
     return backend.environment(host) | {"NDN_CLIENT_PIB": "pib-memory:", "NDN_CLIENT_TPM": "tpm-memory:"}
 
 
 def tool(backend: Backend, host: str, *command: object, keys: Path | None = None) -> str:
-    """What it printed. It is run again for a while if it fails, as NFD and NLSR listen before they are ready."""
+    """Run a command such as `nfdc` on a host, and return its output.
+
+    A failing command is retried for a while, because NFD and NLSR accept connections before they are ready.
+    """
     env = environment(backend, host)
     if keys is not None:
         env |= {"NDN_CLIENT_PIB": f"pib-sqlite3:{keys}", "NDN_CLIENT_TPM": f"tpm-file:{keys}"}
@@ -86,7 +92,7 @@ def tool(backend: Backend, host: str, *command: object, keys: Path | None = None
     while True:
         try:
             with backend.entered(host):
-                return backend.site.check(command, f"{command[0]} on {host}", env=env)
+                return backend.workspace.check(command, f"{command[0]} on {host}", env=env)
         except TestbedError:
             backend.check()
             if time.monotonic() > deadline:
@@ -101,6 +107,6 @@ def configure(backend: Backend, host: str) -> None:
     if not plan.nlsr:
         lines += [f"face create {backend.face_uri(host, hop)} persistency permanent" for hop in plan.neighbours(host)]
         lines += [f"route add {prefix} {backend.face_uri(host, hop)}" for prefix, hop in plan.routes(host)]
-    batch = backend.site.home(host) / "nfdc.batch"
+    batch = backend.workspace.home(host) / "nfdc.batch"
     batch.write_text("".join(f"{line}\n" for line in lines))
     tool(backend, host, "nfdc", "--batch", batch)

@@ -1,6 +1,6 @@
 """Experiments that test IceFlow's claims on emulated networks. docs/experiments.md has their results.
 
-Each is a module with `measure(lab)`, which gives its `settings` and `rows`, and `draw(result, figure)`.
+`suite` has the experiments, `lab` makes their networks, and `traffic` sends their records.
 """
 
 from importlib import import_module
@@ -21,13 +21,13 @@ _STYLE: Any = {
 
 
 def run(name: str, lab: "Lab") -> dict[str, Any]:
-    """The result, ready for JSON. Raises `FlowError` if any output was wrong."""
+    """Run an experiment and return its result, ready for JSON. Raise `FlowError` if any output was wrong."""
     measured = _module(name).measure(lab)
     return {"v": 1, "experiment": name} | lab.conditions() | dict(measured)
 
 
 def plot(result: dict[str, Any], path: Path) -> None:
-    """It needs matplotlib."""
+    """Draw the result of an experiment. This needs matplotlib."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -38,4 +38,4 @@ def plot(result: dict[str, Any], path: Path) -> None:
 
 
 def _module(name: str) -> Any:
-    return import_module(f"{__name__}.{name.replace('-', '_')}")
+    return import_module(f"{__name__}.suite.{name.replace('-', '_')}")

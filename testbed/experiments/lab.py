@@ -1,4 +1,4 @@
-"""Where experiments run: networks of one back end, their logs, and a watch on the emulator."""
+"""Makes the networks of an experiment, and repeats a measurement if the link emulator could not keep up."""
 
 import contextlib
 import logging
@@ -24,7 +24,10 @@ _TOLERATED_LAG_MS = 30.0
 
 
 class Lab:
-    """`quick` asks for runs that are too small to measure anything, but check the same outputs."""
+    """Makes networks on one back end, and keeps their logs under `logs`.
+
+    With `quick`, experiments make runs that are too small to measure anything, but still check their outputs.
+    """
 
     def __init__(self, logs: Path, *, backend: str | None = None, embedded: bool = False, quick: bool = False) -> None:
         self.backend = Network("pair", backend=backend, embedded=embedded).backend
@@ -38,7 +41,7 @@ class Lab:
 
     @contextlib.contextmanager
     def network(self, links: dict[str, str]) -> Iterator[Network]:
-        """Of the hosts that `links` join; it maps `a:b` to that link's options."""
+        """Bring up a network of the hosts that `links` join. `links` maps `a:b` to that link's options."""
         hosts = dict.fromkeys(host for link in links for host in link.split(":"))
         lines = ["[nodes]", *(f"{host}: _" for host in hosts), "[links]", *map(" ".join, links.items())]
         with self.bundled(Topology.parse("\n".join(lines))) as network:
@@ -53,7 +56,10 @@ class Lab:
             self.latest_report = network.report()
 
     def trial(self, measure: Callable[..., Row], **case: Any) -> Row:
-        """`measure(self, **case)`, again if the emulator lagged. The least lag decides, never the result."""
+        """Return the row of `measure(self, **case)`, and repeat the measurement if the emulator lagged.
+
+        The attempt with the least lag is kept, whatever its result.
+        """
         rows: list[Row] = []
         for _ in range(1 if self.quick else _ATTEMPTS):
             log.info("measuring %s", ", ".join(f"{key} {value}" for key, value in case.items()) or "once")

@@ -1,7 +1,7 @@
-"""The process that carries every packet from host to host, over wires.
+"""The process that carries every packet between hosts, passing it through the model of each link on its path.
 
-Its standard input is a socket for JSON lines, each of which it answers with its counts: first the layout, and then
-which links are cut. It ends when that closes.
+Its standard input is a control socket that carries JSON lines. The first line gives the links and ports, and each later
+one lists the links that are cut. The emulator answers every line with its counts, and exits when the socket closes.
 """
 
 import contextlib
@@ -24,34 +24,37 @@ from iceflow.testbed.links.paths import LinkSpec
 ANYWHERE = "*"
 
 _PACKETS_A_TURN = 64
-_UDP_HEADERS = 28  # with IPv4's, so that all back ends count the same bytes
+_UDP_HEADERS = 28  # the UDP and IPv4 headers, which are added so that all back ends count the same bytes
 _SO_MEMINFO = 55
 
 
-class Port(NamedTuple):
-    """Where a host's packets come in and go out: a TUN device or a UDP socket.
+class EmulatorPort(NamedTuple):
+    """A TUN device or a UDP socket, through which a host's packets enter and leave the emulator.
 
-    `ways` has, for an IPv4 destination or `ANYWHERE`, the number of the port to leave by, and the places on the way.
+    `paths` maps an IPv4 destination, or `ANYWHERE`, to the number of the port by which such packets leave, and the
+    hosts and switches that they pass.
     """
 
     fd: int
     udp: bool
-    ways: dict[str, tuple[int, tuple[str, ...]]]
+    paths: dict[str, tuple[int, tuple[str, ...]]]
 
 
-class _Tun:
+class _TunPort:
+    """A port on a TUN device. It routes IPv4 packets by their destination, and drops all others."""
+
     headers = 0
 
     def __init__(self, fd: int) -> None:
         os.set_blocking(fd, False)
         self.fd = fd
-        self.ways: dict[bytes | None, _Way] = {}
+        self.paths: dict[bytes | None, _EmulatedPath] = {}
 
-    def read(self) -> Iterator[tuple[bytes, "_Way | None"]]:
+    def read(self) -> Iterator[tuple[bytes, "_EmulatedPath | None"]]:
         for _ in range(_PACKETS_A_TURN):
             packet = os.read(self.fd, 1 << 16)
             if packet[0] >> 4 == 4:
-                yield packet, self.ways.get(packet[16:20]) or self.ways.get(None)
+                yield packet, self.paths.get(packet[16:20]) or self.paths.get(None)
 
     def write(self, packet: bytes) -> None:
         os.write(self.fd, packet)
@@ -60,56 +63,66 @@ class _Tun:
         return 0
 
 
-class _Udp:
-    """It stands for a forwarder's neighbour. Packets go to where that forwarder last sent from."""
+class _UdpPort:
+    """A port on a UDP socket, which a forwarder takes for its neighbour.
+
+    Packets for that forwarder are sent to the address from which it last sent one.
+    """
 
     headers = _UDP_HEADERS
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self.ways: dict[bytes | None, _Way] = {}
+        self.paths: dict[bytes | None, _EmulatedPath] = {}
         self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(False)
         self._forwarder = None
 
-    def read(self) -> Iterator[tuple[bytes, "_Way | None"]]:
-        way = self.ways[None]
+    def read(self) -> Iterator[tuple[bytes, "_EmulatedPath | None"]]:
+        path = self.paths[None]
         for _ in range(_PACKETS_A_TURN):
             packet, self._forwarder = self._socket.recvfrom(1 << 16)
-            yield packet, way
+            yield packet, path
 
     def write(self, packet: bytes) -> None:
         if self._forwarder is not None:
             self._socket.sendto(packet, self._forwarder)
 
     def missed(self) -> int:
-        """The packets that the kernel dropped because they were not read in time, where it tells."""
+        """Return how many packets the kernel dropped because they were read too late, or 0 if it does not say."""
         with contextlib.suppress(OSError, struct.error):
             if sys.platform == "linux":
                 return int(struct.unpack("9I", self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36))[8])
         return 0
 
 
-class _Way(NamedTuple):
-    wires: list[LinkModel]
-    exit: _Tun | _Udp
+class _EmulatedPath(NamedTuple):
+    """The links that a packet crosses, and the port by which it then leaves."""
+
+    models: list[LinkModel]
+    exit: _TunPort | _UdpPort
 
 
 class _Emulator:
+    """Reads packets from the ports, holds each in a heap until it is due, and then passes it on."""
+
     def __init__(self, layout: dict[str, Any]) -> None:
         self._links = [LinkSpec(**link) for link in layout["links"]]
-        self._wires = {
+        self._models = {
             ends: LinkModel(link, Random(f"{layout['seed']} {ends}"))
             for link in self._links
             for ends in ((link.a, link.b), (link.b, link.a))
         }
-        ports = [Port(*port) for port in layout["ports"]]
-        self._ports = [_Udp(port.fd) if port.udp else _Tun(port.fd) for port in ports]
+        ports = [EmulatorPort(*port) for port in layout["ports"]]
+        self._ports = [_UdpPort(port.fd) if port.udp else _TunPort(port.fd) for port in ports]
         for port, end in zip(ports, self._ports, strict=True):
-            for destination, (number, places) in port.ways.items():
+            for destination, (number, places) in port.paths.items():
                 key = None if destination == ANYWHERE else socket.inet_aton(destination)
-                end.ways[key] = _Way([self._wires[ends] for ends in itertools.pairwise(places)], self._ports[number])
-        self._due: list[tuple[float, int, bytes, _Way, int]] = []  # a heap; the last is how many wires are crossed
+                end.paths[key] = _EmulatedPath(
+                    [self._models[ends] for ends in itertools.pairwise(places)], self._ports[number]
+                )
+        # A heap of: when a packet is due, a serial number, the packet, its path, and how many links it has crossed.
+        self._due: list[tuple[float, int, bytes, _EmulatedPath, int]] = []
         self._serial = itertools.count()
         self._worst_lag = 0.0
 
@@ -129,43 +142,43 @@ class _Emulator:
                 else:
                     return
 
-    def _take(self, port: _Tun | _Udp, selector: selectors.BaseSelector) -> None:
+    def _take(self, port: _TunPort | _UdpPort, selector: selectors.BaseSelector) -> None:
         try:
-            for packet, way in port.read():
-                if way is not None:
-                    self._send(packet, way, 0, time.monotonic())
+            for packet, path in port.read():
+                if path is not None:
+                    self._send(packet, path, 0, time.monotonic())
         except (BlockingIOError, ConnectionError):
             pass
         except OSError:  # its device has been removed
             selector.unregister(port.fd)
 
-    def _send(self, packet: bytes, way: _Way, crossed: int, now: float) -> None:
-        arrival = way.wires[crossed].send(len(packet) + way.exit.headers, now)
+    def _send(self, packet: bytes, path: _EmulatedPath, crossed: int, now: float) -> None:
+        arrival = path.models[crossed].send(len(packet) + path.exit.headers, now)
         if arrival is not None:
-            heapq.heappush(self._due, (arrival, next(self._serial), packet, way, crossed + 1))
+            heapq.heappush(self._due, (arrival, next(self._serial), packet, path, crossed + 1))
 
     def _advance(self) -> float | None:
         """Move the packets that are due, and return the time until the next one is."""
         due, now = self._due, time.monotonic()
         while due and due[0][0] <= now:
-            when, _, packet, way, crossed = heapq.heappop(due)
-            if crossed < len(way.wires):
-                self._send(packet, way, crossed, when)
+            when, _, packet, path, crossed = heapq.heappop(due)
+            if crossed < len(path.models):
+                self._send(packet, path, crossed, when)
                 continue
             self._worst_lag = max(self._worst_lag, now - when)
             try:  # noqa: SIM105 (suppress costs a microsecond a packet)
-                way.exit.write(packet)
+                path.exit.write(packet)
             except OSError:
                 pass
         return max(0.0, due[0][0] - time.monotonic()) if due else None
 
     def _cut(self, names: list[str]) -> None:
         for link in self._links:
-            self._wires[link.a, link.b].up = self._wires[link.b, link.a].up = link.name not in names
+            self._models[link.a, link.b].up = self._models[link.b, link.a].up = link.name not in names
 
     def _answer(self, control: socket.socket) -> None:
         counts = {
-            "wires": {f"{a}:{b}": wire.counts() for (a, b), wire in self._wires.items()},
+            "directions": {f"{a}:{b}": model.counts() for (a, b), model in self._models.items()},
             "worst_lag_ms": round(self._worst_lag * 1000, 1),
             "missed": sum(port.missed() for port in self._ports),
         }

@@ -1,18 +1,18 @@
-"""One direction of a link, as arithmetic: when a packet arrives, if it does."""
+"""A model of one direction of a link, which computes when each packet arrives, or that it is lost."""
 
 from collections import deque
 from random import Random
 
 from iceflow.testbed.links.paths import LinkSpec
 
-_IN_FLIGHT = 50_000  # packets, queued or on their way; full: like a full queue
+_IN_FLIGHT = 50_000  # the most packets that may be queued or under way; more overflow
 
 
 class LinkModel:
-    """Packets arrive in the order sent, and none sooner than the link allows.
+    """One direction of a link. Packets arrive in the order in which they were sent.
 
-    A packet waits in the queue, takes its time at the link's bandwidth, and may then be lost on the way. So `bytes`
-    and `packets` include the `lost`, but neither those that `overflowed` the queue nor those `blocked` by a cut.
+    A packet waits in the queue, is transmitted at the link's bandwidth, and may then be lost. So the counts `bytes` and
+    `packets` include the `lost` packets, but not those that `overflowed` the queue or were `blocked` by a cut.
     """
 
     def __init__(self, link: LinkSpec, random: Random) -> None:
@@ -22,10 +22,11 @@ class LinkModel:
         self._random = random
         self._seconds_a_byte = 8e-6 / link.bw if link.bw else 0.0
         self._free = self._last_arrival = float("-inf")
-        self._starts: deque[float] = deque()  # of the packets in the queue
+        self._starts: deque[float] = deque()  # when the transmission of each queued packet starts
         self._arrivals: deque[float] = deque()
 
     def send(self, size: int, now: float) -> float | None:
+        """Return when a packet of `size` bytes that is sent at `now` arrives, or None if it never does."""
         if not self.up:
             self.blocked += 1
             return None

@@ -10,15 +10,15 @@ from xml.etree import ElementTree
 import pytest
 from iceflow.testbed import experiments
 from iceflow.testbed.experiments.lab import Lab
-from iceflow.testbed.experiments.load import Load, Receipt
-from iceflow.testbed.experiments.transfer import check
+from iceflow.testbed.experiments.traffic.transfer import check
+from iceflow.testbed.experiments.traffic.workload import Receipt, Workload
 
 from iceflow import FlowError
 from iceflow.cli.commands.testbed import EXPERIMENTS
 from tests.testbed.support import require
 
 RESULTS = Path(__file__).parents[2] / "docs/results"
-LOAD = Load(10, burst=3)
+LOAD = Workload(10, burst=3)
 
 
 def command(*arguments, cwd):

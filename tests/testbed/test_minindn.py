@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from iceflow.testbed.backends import mini_ndn
+
 from tests.support.runs import ROOT, counts_in
 from tests.testbed.support import require
 
@@ -46,7 +47,7 @@ def test_the_manuals_own_mini_ndn_script_counts_words(shell):
         for host in hosts:
             Path(work, host).mkdir()
             Path(work, host, "nfd.conf").write_text(CONFIG.replace("WORK", work))
-        command = [mini_ndn._python(), shell.write("own.py", PREAMBLE + script), topology, "--work-dir", work, ROOT]
+        command = [mini_ndn.find_python(), shell.write("own.py", PREAMBLE + script), topology, "--work-dir", work, ROOT]
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         run = shell.start(*command, env={"HOME": work, "PATH": path}).finish()
     assert counts_in(run.out) == Counter(TEXT.read_text().split())

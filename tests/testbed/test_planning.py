@@ -1,10 +1,10 @@
 """Placement and faults, before and without a network."""
 
 import pytest
+from iceflow.testbed import Application, Topology
+from iceflow.testbed.running.faults import FaultSchedule, parse_fault
 
 from iceflow import ConfigError
-from iceflow.testbed import Application, Topology
-from iceflow.testbed.faults import Schedule, parse_fault
 
 FIRST = {"text-to-lines": "a", "lines-to-words": "b"}
 
@@ -88,7 +88,7 @@ def test_a_bad_place_or_fault_is_refused(options, words):
 
 def scheduled(*texts):
     done, chain = [], Topology.load("chain")
-    return Schedule([parse_fault(text, chain) for text in texts], lambda f, on: done.append((f.target, on))), done
+    return FaultSchedule([parse_fault(text, chain) for text in texts], lambda f, on: done.append((f.target, on))), done
 
 
 def test_faults_that_overlap_restore_their_target_once_the_last_has_ended():

@@ -1,6 +1,6 @@
 """Joining the nodes' reports."""
 
-from iceflow.testbed.reports import merge_reports
+from iceflow.testbed.running.reports import merge_reports
 
 
 def report(done, heard, *rows, retired=()):

@@ -86,7 +86,7 @@ def run(
     """Run TARGET on the network of a Mini-NDN file, or on pair, chain, dumbbell or campus."""
     from iceflow.compile.overwriting import refuse_overwriting
     from iceflow.testbed import Application, Network
-    from iceflow.testbed.processes import make_out, uninterrupted
+    from iceflow.testbed.processes import make_output_directory, uninterrupted
 
     log_to_stderr(logging.INFO)
     interrupt_on_termination()
@@ -101,7 +101,7 @@ def run(
         if report.exists() and Path(topology).is_file() and report.samefile(topology):
             raise ConfigError(f"--report would write over the topology {topology}; write to another file")
     if out is not None:
-        make_out(out)
+        make_output_directory(out)
     write_report = report_writer(report)
     _log_backend(network, asked=backend is not None)
     with network, contextlib.ExitStack() as stack:
@@ -141,7 +141,7 @@ def _save_report(report: dict[str, Any], write: Callable[[dict[str, Any]], None]
     if out is None:
         return
     report_writer(out / "report.json")(report)
-    from iceflow.testbed.reports import plot_links
+    from iceflow.testbed.running.reports import plot_links
 
     _try_to_plot(plot_links, report, out / "links.svg")
 
@@ -186,13 +186,13 @@ def experiment(name: str, out: Path | None, backend: str | None, embedded: bool,
     """
     from iceflow.testbed import experiments
     from iceflow.testbed.experiments.lab import Lab
-    from iceflow.testbed.processes import make_out
+    from iceflow.testbed.processes import make_output_directory
 
     log_to_stderr(logging.INFO)
     interrupt_on_termination()
     out = out or Path(name)
     lab = Lab(out / "logs", backend=backend, embedded=embedded, quick=quick)
-    make_out(out)
+    make_output_directory(out)
     log.info("back end %s", lab.backend)
     result = experiments.run(name, lab)
     report_writer(out / f"{name}.json")(result)

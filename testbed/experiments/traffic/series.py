@@ -1,4 +1,4 @@
-"""Figures from receipts, and the lines that plots share."""
+"""Statistics of receipts, and the plot lines that several experiments share."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from iceflow.testbed.experiments.lab import Row
-from iceflow.testbed.experiments.load import Receipt
+from iceflow.testbed.experiments.traffic.workload import Receipt
 
 STYLES = {
     "iceflow": {"label": "IceFlow", "color": "C0"},
@@ -26,13 +26,13 @@ def latency_ms(receipts: Iterable[Receipt]) -> dict[str, float]:
 
 
 def arrivals(receipts: Sequence[Receipt], began: float, step: float) -> list[int]:
-    """How many arrived in each `step` seconds."""
+    """Return how many records arrived in each interval of `step` seconds."""
     counts = Counter(int((receipt.arrived - began) / step) for receipt in receipts)
     return [counts[n] for n in range(max(counts) + 1)]
 
 
 def draw_transports(axes: Any, rows: Sequence[Row], x: str, y: str, scale: float = 1.0) -> None:
-    """A line for each transport that `row[y]` has a figure for."""
+    """Draw a line for each transport that has a figure in `row[y]`."""
     for transport, style in STYLES.items():
         if points := sorted((row[x], row[y][transport] * scale) for row in rows if transport in row[y]):
             axes.plot(*zip(*points, strict=True), marker="o", markersize=4, **style)

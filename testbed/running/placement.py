@@ -1,4 +1,4 @@
-"""Which host runs which instance."""
+"""Decides which host runs each instance."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,16 +11,17 @@ from iceflow.model.errors import ConfigError
 from iceflow.model.graph import InstanceId
 
 
-def place(target: Target, topology: Topology, wishes: Mapping[str, str]) -> dict[InstanceId, str]:
-    """A host for every instance, in the graph's order.
+def place(target: Target, topology: Topology, requested: Mapping[str, str]) -> dict[InstanceId, str]:
+    """Return a host for every instance, in the graph's order. The first of these rules that applies decides:
 
-    `wishes` maps `actor` or `actor/2` to a host, or to several with commas, which take the instances in turn. Next
-    comes the config's `nodes:`. Of the rest, an unnamed step goes with its input, and any other instance to the first
-    host that has the fewest.
+    - `requested` maps `actor` or `actor/2` to a host, or to several with commas, which take the instances in turn.
+    - The config's `nodes:` names a host.
+    - A step without a name of its own goes to the host of its input.
+    - Any other instance goes to the first of the hosts that have the fewest.
     """
     graph = target.program.graph
     places: dict[InstanceId, str] = {}
-    for actor, names in sorted(wishes.items(), key=lambda wish: wish[0] not in graph.actors):
+    for actor, names in sorted(requested.items(), key=lambda request: request[0] not in graph.actors):
         try:
             hosts = [topology.host(name) for name in names.split(",")]
             instances = parse_actor_list(graph, [actor])

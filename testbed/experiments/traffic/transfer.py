@@ -1,4 +1,4 @@
-"""One load, sent from one host to others by IceFlow, by TCP, or by both at once."""
+"""Sends one workload from one host to others: by IceFlow, by TCP, or by both at once."""
 
 import contextlib
 import json
@@ -9,21 +9,22 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from iceflow.model.errors import FlowError
-from iceflow.testbed.application import Application
 from iceflow.testbed.experiments.lab import APP
-from iceflow.testbed.experiments.load import Load, Receipt
+from iceflow.testbed.experiments.traffic.workload import Receipt, Workload
 from iceflow.testbed.network import Network
 from iceflow.testbed.processes import ICEFLOW, PYTHON, Process
+from iceflow.testbed.running.application import Application
+
+from iceflow.model.errors import FlowError
 
 _FLOW = str(Path(__file__).with_name("flow.py"))
-_TCP = (*PYTHON, "-m", "iceflow.testbed.experiments.tcp")
+_TCP = (*PYTHON, "-m", "iceflow.testbed.experiments.traffic.tcp")
 _PATIENCE_SECONDS = 180.0
 _POLL_SECONDS = 0.05
 
 
 def tcp_controls() -> list[str]:
-    """Of CUBIC and BBR, the congestion controls that this kernel has."""
+    """Return which of the congestion control algorithms CUBIC and BBR this kernel has."""
     found = []
     for control in ("cubic", "bbr"):
         with socket.socket() as probe, contextlib.suppress(OSError):
@@ -33,9 +34,12 @@ def tcp_controls() -> list[str]:
 
 
 class Transfer:
-    """Name the consumers' hosts with `by_iceflow` and `by_tcp`, then `begin`. Start-up is over by then."""
+    """One sending of a workload. Add consumers with `by_iceflow` and `by_tcp`, and then call `begin`.
 
-    def __init__(self, network: Network, source: str, load: Load) -> None:
+    `begin` waits until every consumer is connected, so start-up is not part of what is measured.
+    """
+
+    def __init__(self, network: Network, source: str, load: Workload) -> None:
         self.began = 0.0
         self._network = network
         self._source = source
@@ -47,7 +51,7 @@ class Transfer:
         self._others: list[Process] = []
 
     def by_iceflow(self, hosts: list[str], *, work_on: str | None = None, **params: object) -> None:
-        """`params` are those of the flow's `build`."""
+        """Start a flow with a consumer on each of `hosts`. `params` go to the flow's `build`."""
         self._params = {"load": json.dumps(self._load), "gate": self._gate, "consumers": ",".join(hosts), **params}
         place = {"source": self._source} | {host: host for host in hosts} | ({"work": work_on} if work_on else {})
         self._application = Application(self._network.topology, _FLOW, self._params, place=place, app=APP)
@@ -70,13 +74,13 @@ class Transfer:
 
     def begin(self) -> None:
         self.until(lambda: all(consumer.output for consumer in self._consumers.values()), "the first record")
-        self.began = time.monotonic() + 0.2  # for that record's acknowledgements to pass
+        self.began = time.monotonic() + 0.2  # leaves time for the acknowledgements of record 0
         written = self._gate.with_suffix(".new")
         written.write_text(repr(self.began))
         os.replace(written, self._gate)
 
     def wait(self, seconds: float) -> None:
-        """Until that long after the beginning."""
+        """Wait until `seconds` after the beginning."""
         self.until(lambda: time.monotonic() >= self.began + seconds, "the clock")
 
     def until(self, condition: Callable[[], object], what: str) -> None:
@@ -93,7 +97,7 @@ class Transfer:
             time.sleep(_POLL_SECONDS)
 
     def finish(self, *, ordered: bool = True) -> dict[str, list[Receipt]]:
-        """Each consumer's receipts, once it has the whole load: every record once, and unaltered."""
+        """Wait for the end, check that each consumer got every record once and intact, and return the receipts."""
         consumers = self._consumers.values()
         self.until(lambda: all(consumer.poll() == 0 for consumer in consumers), "the end of the load")
         if self._application is not None:
@@ -102,7 +106,7 @@ class Transfer:
         return {host: check(host, self.receipts(host), self._load, total, ordered=ordered) for host in self._consumers}
 
     def cut_short(self, seconds: float) -> dict[str, list[Receipt]]:
-        """Each consumer's receipts, up to a moment after that time at which it had something new."""
+        """Wait until each consumer has received a record after `seconds`, and return the checked receipts so far."""
         self.wait(seconds)
         late = self.began + seconds
         self.until(lambda: all(self.receipts(host)[-1].arrived > late for host in self._consumers), "one more record")
@@ -113,8 +117,8 @@ class Transfer:
         return [Receipt.read(line) for line in self._consumers[host].output.split("\n")[:-1]]
 
 
-def check(host: str, receipts: list[Receipt], load: Load, total: int, *, ordered: bool = True) -> list[Receipt]:
-    """Those of records 1 to `total`, if they show that each came once and unaltered."""
+def check(host: str, receipts: list[Receipt], load: Workload, total: int, *, ordered: bool = True) -> list[Receipt]:
+    """Raise unless records 0 to `total` each came once and intact. Return the receipts without that of record 0."""
     numbers = [receipt.number for receipt in receipts]
     if (numbers if ordered else sorted(numbers)) != list(range(total + 1)):
         missing, repeated = len(set(range(total + 1)) - set(numbers)), len(numbers) - len(set(numbers))

@@ -1,4 +1,4 @@
-"""The target that carries a load from the actor `source` to consumers, which print receipts."""
+"""The flow that carries a workload from the actor `source` to its consumers, which print a receipt for each record."""
 
 import json
 import os
@@ -6,8 +6,9 @@ import time
 from functools import partial
 from pathlib import Path
 
+from iceflow.testbed.experiments.traffic.workload import Workload, WorkloadRecord, receipt
+
 import iceflow as ice
-from iceflow.testbed.experiments.load import Load, Record, receipt
 
 
 def build(
@@ -15,7 +16,7 @@ def build(
 ) -> ice.Flow:
     """With `work_seconds`, each record first waits that long in the actor `work`, which may scale out."""
     flow = ice.Flow("experiment")
-    offered = ice.io.Items(Load(*json.loads(load)).records(Path(gate)))
+    offered = ice.io.Items(Workload(*json.loads(load)).records(Path(gate)))
     records = flow.source(offered, name="source", prefetch=prefetch)
     if work_seconds:
         worked = records.map(partial(_work, work_seconds), name="work", instances={"min": 1, "max": most_workers})
@@ -28,6 +29,6 @@ def build(
     return flow
 
 
-def _work(seconds: float, record: Record) -> tuple[Record, int]:
+def _work(seconds: float, record: WorkloadRecord) -> tuple[WorkloadRecord, int]:
     time.sleep(seconds)
     return record, os.getpid()

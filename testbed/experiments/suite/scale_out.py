@@ -1,15 +1,15 @@
-"""A load that steps up beyond what one instance takes, with spare nodes at hand, and without leave to use them."""
+"""Raises the load beyond what one instance can take, and compares scaling out to spare nodes with not scaling."""
 
 from collections import defaultdict
 from statistics import median
 from typing import Any
 
 from iceflow.testbed.experiments.lab import Lab, Row
-from iceflow.testbed.experiments.load import Load, Receipt
-from iceflow.testbed.experiments.series import arrivals, latency_ms
-from iceflow.testbed.experiments.transfer import Transfer
+from iceflow.testbed.experiments.traffic.series import arrivals, latency_ms
+from iceflow.testbed.experiments.traffic.transfer import Transfer
+from iceflow.testbed.experiments.traffic.workload import Receipt, Workload
 
-WORK_SECONDS = 0.01  # of waiting for each record, as for a server's answer; so instances do not compete for cores
+WORK_SECONDS = 0.01  # each record sleeps this long, as if for a server, so instances do not compete for cores
 
 _SPARES = ("s1", "s2", "s3")
 _LAST_SECONDS = 5
@@ -20,8 +20,8 @@ def measure(lab: Lab) -> dict[str, Any]:
     return {"settings": {"work_seconds": WORK_SECONDS, "steps": _load(lab).steps}, "rows": rows}
 
 
-def _load(lab: Lab) -> Load:
-    return Load(100, steps=[(50, 1), (200, 2)] if lab.quick else [(50, 6), (200, 20)])
+def _load(lab: Lab) -> Workload:
+    return Workload(100, steps=[(50, 1), (200, 2)] if lab.quick else [(50, 6), (200, 20)])
 
 
 def _once(lab: Lab, most_instances: int) -> Row:

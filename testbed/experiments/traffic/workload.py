@@ -1,4 +1,4 @@
-"""The records that experiments send, and the receipts that show what arrived when. All hosts share one clock."""
+"""The records that experiments send, and the receipts that show when each arrived. All hosts share one clock."""
 
 import itertools
 import time
@@ -8,11 +8,11 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-Record = tuple[int, float, bytes]  # its number, when it was due, and its payload
+WorkloadRecord = tuple[int, float, bytes]  # its number, when it was due, and its payload
 
 
-class Load(NamedTuple):
-    """Records that do not compress: `burst` of them as fast as they are taken, or else on a schedule."""
+class Workload(NamedTuple):
+    """Incompressible records of `size` bytes: a `burst` as fast as they are taken, or else `steps` at set rates."""
 
     size: int
     burst: int = 0
@@ -22,8 +22,12 @@ class Load(NamedTuple):
     def total(self) -> int:
         return self.burst or sum(1 for _ in self._schedule())
 
-    def records(self, gate: Path) -> Iterator[Record]:
-        """Record 0 is empty, and shows that the way is open. The others follow once `gate` holds the starting time."""
+    def records(self, gate: Path) -> Iterator[WorkloadRecord]:
+        """Yield the records, each when it is due.
+
+        Record 0 is empty, and its receipt shows that the consumer is connected. The others follow once the file `gate`
+        exists. That file holds the starting time.
+        """
         yield 0, 0.0, b""
         while not gate.exists():
             time.sleep(0.002)
@@ -46,6 +50,8 @@ class Load(NamedTuple):
 
 
 class Receipt(NamedTuple):
+    """What a consumer notes about a record that it has received."""
+
     number: int
     due: float
     arrived: float
@@ -58,7 +64,7 @@ class Receipt(NamedTuple):
         return cls(int(number), float(due), float(arrived), int(checksum), int(worker))
 
 
-def receipt(record: Record, worker: int = 0) -> str:
-    """A line that `Receipt.read` takes. `worker` is the id of a process that the record passed on its way."""
+def receipt(record: WorkloadRecord, worker: int = 0) -> str:
+    """Return the line that `Receipt.read` parses. `worker` is the id of a process that the record passed through."""
     number, due, payload = record
     return f"{number} {due:.6f} {time.monotonic():.6f} {zlib.crc32(payload)} {worker}"

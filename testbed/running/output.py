@@ -1,4 +1,4 @@
-"""Gathers what the nodes print."""
+"""Collects the standard output of an application's nodes."""
 
 import contextlib
 import threading
@@ -8,17 +8,17 @@ from typing import IO
 _CHUNK_BYTES = 1 << 16
 
 
-class Results:
-    """Copies nodes' standard outputs to the same files. Lines of two nodes never mix; a slow file slows the nodes."""
+class OutputCollector:
+    """Copies the nodes' output to the same files. Lines of two nodes never mix, and a slow file slows the nodes."""
 
     def __init__(self, files: Sequence[IO[bytes]]) -> None:
-        self.error: OSError | None = None  # after which all is discarded
+        self.error: OSError | None = None  # the first failure to write; later output is discarded
         self._files = files
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
 
     def follow(self, pipe: IO[bytes]) -> None:
-        """`pipe` is unbuffered, and is closed at its end."""
+        """Start copying from an unbuffered pipe, and close the pipe when it ends."""
         self._threads.append(threading.Thread(target=self._copy, args=[pipe], daemon=True))
         self._threads[-1].start()
 

@@ -1,11 +1,14 @@
-"""Goodput against delay and loss. IceFlow and each TCP have a link of their own, alike, at the same time."""
+"""Measures goodput at different delays and loss rates.
+
+IceFlow and each variant of TCP run at the same time, each over a link of its own with the same qualities.
+"""
 
 from typing import Any
 
 from iceflow.testbed.experiments.lab import Lab, Row
-from iceflow.testbed.experiments.load import Load
-from iceflow.testbed.experiments.series import draw_transports
-from iceflow.testbed.experiments.transfer import Transfer, tcp_controls
+from iceflow.testbed.experiments.traffic.series import draw_transports
+from iceflow.testbed.experiments.traffic.transfer import Transfer, tcp_controls
+from iceflow.testbed.experiments.traffic.workload import Workload
 
 MBITS = 20
 RECORD_BYTES = 20_000
@@ -31,7 +34,7 @@ def _once(lab: Lab, round_trip_ms: int, loss_percent: float) -> Row:
     controls = tcp_controls() if lab.has_ip else []
     link = f"delay={round_trip_ms / 2}ms bw={MBITS} loss={loss_percent}"
     with lab.network({f"a:{host}": link for host in ("iceflow", *controls)}) as network:
-        transfer = Transfer(network, "a", Load(RECORD_BYTES, burst=10**9))
+        transfer = Transfer(network, "a", Workload(RECORD_BYTES, burst=10**9))
         transfer.by_iceflow(["iceflow"])
         for control in controls:
             transfer.by_tcp(control, control)

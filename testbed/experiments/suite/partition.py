@@ -1,13 +1,13 @@
-"""A steady stream to two consumers, one of which is cut off for a while."""
+"""Sends a steady stream to two consumers, cuts one of them off for a while, and measures how it catches up."""
 
 import itertools
 import time
 from typing import Any
 
 from iceflow.testbed.experiments.lab import Lab, Row
-from iceflow.testbed.experiments.load import Load
-from iceflow.testbed.experiments.series import arrivals
-from iceflow.testbed.experiments.transfer import Transfer
+from iceflow.testbed.experiments.traffic.series import arrivals
+from iceflow.testbed.experiments.traffic.transfer import Transfer
+from iceflow.testbed.experiments.traffic.workload import Workload
 
 RATE = 100
 RECORD_BYTES = 6000
@@ -25,7 +25,7 @@ def measure(lab: Lab) -> dict[str, Any]:
 def _once(lab: Lab, cut_seconds: int) -> Row:
     margin = 1 if lab.quick else 4
     with lab.bundled("chain") as network:
-        transfer = Transfer(network, "a", Load(RECORD_BYTES, steps=[(RATE, cut_seconds + 2 * margin)]))
+        transfer = Transfer(network, "a", Workload(RECORD_BYTES, steps=[(RATE, cut_seconds + 2 * margin)]))
         transfer.by_iceflow(list(_SIDES.values()))
         transfer.begin()
         transfer.wait(margin)

@@ -1,13 +1,13 @@
-"""Bytes on a link that consumers of one stream share, beside one TCP connection for each consumer."""
+"""Measures the bytes on a link that several consumers of one stream share, against one TCP connection for each."""
 
 from typing import Any
 
 from iceflow.testbed.experiments.lab import APP, Lab, Row
-from iceflow.testbed.experiments.load import Load
-from iceflow.testbed.experiments.series import draw_transports
-from iceflow.testbed.experiments.transfer import Transfer, tcp_controls
+from iceflow.testbed.experiments.traffic.series import draw_transports
+from iceflow.testbed.experiments.traffic.transfer import Transfer, tcp_controls
+from iceflow.testbed.experiments.traffic.workload import Workload
 from iceflow.testbed.network import Network
-from iceflow.testbed.processes import PATIENCE
+from iceflow.testbed.processes import SETUP_SECONDS
 
 RECORD_BYTES = 200_000
 HOLD_MS = 150  # the round trip with a queue, and a margin
@@ -26,12 +26,12 @@ def measure(lab: Lab) -> dict[str, Any]:
     return {"settings": {"record_bytes": RECORD_BYTES, "records": _load(lab).total}, "rows": rows}
 
 
-def _load(lab: Lab) -> Load:
-    return Load(RECORD_BYTES, burst=5 if lab.quick else 30)
+def _load(lab: Lab) -> Workload:
+    return Workload(RECORD_BYTES, burst=5 if lab.quick else 30)
 
 
 def _once(lab: Lab, consumers: int, loss_percent: float, hold_ms: int | None) -> Row:
-    """The bytes are those of both ways, from starting the first process until the last has left."""
+    """Measure one case. It counts the bytes of both directions, from the first start to the last exit."""
     hosts = [f"c{n + 1}" for n in range(consumers)]
     links = {"producer:left": "delay=1ms", _SHARED: f"delay=18ms bw=20 loss={loss_percent}"}
     controls = tcp_controls()[-1:] if lab.has_ip and not loss_percent and hold_ms is None else []
@@ -55,12 +55,15 @@ def _once(lab: Lab, consumers: int, loss_percent: float, hold_ms: int | None) ->
 
 
 def _hold_back_repeats(network: Network, milliseconds: int) -> None:
-    """NFD takes a second consumer's Interest for a repeat, and by default passes it on 10 ms after the first."""
+    """Make NFD wait longer before it forwards a repeated Interest.
+
+    NFD takes a second consumer's Interest for a retransmission, and by default forwards it if 10 ms have passed.
+    """
     strategy = f"/localhost/nfd/strategy/best-route/v=5/retx-suppression-initial~{milliseconds}"
     command = ["nfdc", "strategy", "set", "prefix", APP, "strategy", strategy]
     in_memory = {"NDN_CLIENT_PIB": "pib-memory:", "NDN_CLIENT_TPM": "tpm-memory:"}
     nfdc = network.start("right", command, label="nfdc", env=in_memory)
-    if nfdc.wait(PATIENCE):
+    if nfdc.wait(SETUP_SECONDS):
         raise nfdc.failure("nfdc on right")
 
 

@@ -1,11 +1,11 @@
-"""From a record's making to its consumer's code: with prefetch, with sync alone, and over TCP."""
+"""Measures the time from a record's creation to its consumer's code: with prefetch, with sync alone, and over TCP."""
 
 from typing import Any
 
 from iceflow.testbed.experiments.lab import Lab, Row
-from iceflow.testbed.experiments.load import Load
-from iceflow.testbed.experiments.series import latency_ms
-from iceflow.testbed.experiments.transfer import Transfer, tcp_controls
+from iceflow.testbed.experiments.traffic.series import latency_ms
+from iceflow.testbed.experiments.traffic.transfer import Transfer, tcp_controls
+from iceflow.testbed.experiments.traffic.workload import Workload
 
 DELAY_MS = 20  # one way
 
@@ -29,7 +29,7 @@ def _seconds(lab: Lab) -> int:
 def _once(lab: Lab, record_bytes: int, rate: int, loss_percent: float, prefetch: bool) -> Row:
     way, link = "prefetch" if prefetch else "sync", f"delay={DELAY_MS}ms bw=20 loss={loss_percent}"
     with lab.network({"a:b": link, "a:c": link}) as network:
-        transfer = Transfer(network, "a", Load(record_bytes, steps=[(rate, _seconds(lab))]))
+        transfer = Transfer(network, "a", Workload(record_bytes, steps=[(rate, _seconds(lab))]))
         transfer.by_iceflow(["b"], prefetch=prefetch)
         for control in tcp_controls()[:1] if lab.has_ip and prefetch else []:
             transfer.by_tcp("c", control)

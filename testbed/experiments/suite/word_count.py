@@ -1,4 +1,4 @@
-"""Word count on one, 4 and 24 hosts."""
+"""Runs a word count on 1, 4 and 24 hosts, and measures its time and traffic."""
 
 import itertools
 from collections import Counter
@@ -6,9 +6,10 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from iceflow.model.errors import FlowError
-from iceflow.testbed.application import Application
 from iceflow.testbed.experiments.lab import APP, Lab, Row
+from iceflow.testbed.running.application import Application
+
+from iceflow.model.errors import FlowError
 
 _CONFIG = Path(__file__).with_suffix(".yaml")
 _VOCABULARY = 50_000
@@ -30,7 +31,7 @@ def _lines(lab: Lab) -> int:
 
 
 def _write_text(path: Path, lines: int) -> Counter[str]:
-    """Made-up words, as often as Zipf's law has them. Returns their counts."""
+    """Write made-up words whose frequencies follow Zipf's law, and return their counts."""
     random = Random(0)
     vocabulary = ["".join(random.choices("etaoinshrdlucmfw", k=random.randint(2, 9))) for _ in range(_VOCABULARY)]
     weights = list(itertools.accumulate(1 / rank for rank in range(1, _VOCABULARY + 1)))

@@ -1,4 +1,4 @@
-"""An application on an emulated network: one `iceflow-node` on each host that has something to run."""
+"""Runs an application on an emulated network, with one `iceflow-node` on each host that has instances."""
 
 import contextlib
 import json
@@ -12,12 +12,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import IO, Any
 
-from iceflow.testbed import placement
-from iceflow.testbed.faults import Fault, Schedule, parse_fault
 from iceflow.testbed.network import Network
 from iceflow.testbed.processes import ICEFLOW, Process, TestbedError, stop_all
-from iceflow.testbed.reports import merge_reports
-from iceflow.testbed.results import Results
+from iceflow.testbed.running import placement
+from iceflow.testbed.running.faults import Fault, FaultSchedule, parse_fault
+from iceflow.testbed.running.output import OutputCollector
+from iceflow.testbed.running.reports import merge_reports
 from iceflow.testbed.topology import Topology
 
 from iceflow.cluster.flowgraph.document import GraphOutline
@@ -30,13 +30,17 @@ from iceflow.stream.protocol.names import app_prefix
 
 log = logging.getLogger("iceflow")
 
-_WAIT_OR_ITS_END = r"(awaiting .*)|that wait is over"  # as `iceflow.node.waiting` logs them
+_WAITING_IN_LOG = r"(awaiting .*)|that wait is over"  # what a node logs when a wait begins, and when it ends
 _POLL_SECONDS = 0.02
-_FAREWELL_SECONDS = 1.0  # for the other nodes to leave by themselves, once one has
+_EXIT_SECONDS = 1.0  # once one node has finished, the others get this long to exit by themselves
 
 
 class Application:
-    """Making it checks the target, the placement and the faults; nothing runs before `start`. It runs once."""
+    """One run of a target on an emulated network.
+
+    The constructor checks the target, the placement and the faults. Nothing runs before `start`, which may be called
+    only once.
+    """
 
     def __init__(
         self,
@@ -57,25 +61,25 @@ class Application:
         self.program = loaded.program
         self.app = to_uri(app_prefix(app or loaded.app))
         self.places = placement.place(loaded, self.topology, place or {})
-        self.nodes: dict[str, Process] = {}  # by host, the latest that was started
+        self.nodes: dict[str, Process] = {}  # the latest node process of each host
         self._hosts = [host for host in self.topology.hosts if host in self.places.values()]
         parsed = [parse_fault(text, self.topology) for text in faults]
         for fault in parsed:
             if fault.kind == "kill-node":
                 self._host(fault.target)
-        self._schedule = Schedule(parsed, self._act)
+        self._schedule = FaultSchedule(parsed, self._act)
         self._arguments = [f"--app={self.app}", *(f"--param={key}={text}" for key, text in texts.items())]
         self._arguments += [*([f"--workers={workers}"] if workers else []), "--until-done", "--", os.fspath(target)]
         self._killed: set[str] = set()
         self._starts: Counter[str] = Counter()
-        self._results: Results | None = None
+        self._collector: OutputCollector | None = None
         self._seconds: float | None = None
 
     def start(self, network: Network, output: Sequence[IO[bytes]] | None = ()) -> None:
-        """Start the nodes, and the faults' clock.
+        """Start the nodes, and the clock by which faults are timed.
 
-        What they print goes to each file in `output`; with none, to `nodes[host].output`; and with None, straight to
-        this process's standard output.
+        The nodes' standard output is copied to each file in `output`. If `output` is empty, it goes to
+        `nodes[host].output`. If it is None, it goes straight to this process's standard output.
         """
         if network.topology != self.topology or self.app not in network.apps:
             raise ConfigError(f"this network is not made for {self.app}; make it as Network(app.topology, app.app)")
@@ -83,14 +87,14 @@ class Application:
         if any(os.path.exists(self._file(host, "state")) for host in self.topology.hosts):
             raise ConfigError(f"{self.app} has run on this network already; make a new one, or use another `app`")
         self._output = output
-        self._results = Results(output) if output else None
+        self._collector = OutputCollector(output) if output else None
         self._began = time.monotonic()
         self._carried_before = self._carried()
         for host in self._hosts:
             self.start_node(host)
 
     def start_node(self, host: str) -> None:
-        """Start a killed node again, on its state."""
+        """Start the node on `host`, unless it is running. A node that was killed resumes from its state."""
         host, network = self._host(host), self._network
         if host in self.nodes and self.nodes[host].poll() is None:
             return
@@ -99,14 +103,14 @@ class Application:
         command += [f"--keys={network.keys(host, self.app)}", f"--state={self._file(host, 'state')}"]
         command += [f"--report={self._file(host, 'report')}", *self._arguments]
         options: dict[str, Any] = {"stdout": None} if self._output is None else {}
-        if self._results is not None:
+        if self._collector is not None:
             options |= {"stdout": subprocess.PIPE, "bufsize": 0}
         actors = self.program.actors
         if reads_standard_input({i.actor: actors[i.actor] for i in instances if i.actor in actors}):
             options |= {"stdin": None, "start_new_session": os.isatty(0)}  # a background job may not read a terminal
         process = self.nodes[host] = network.start(host, command, label="node", **options)
-        if self._results is not None and process.popen.stdout is not None:
-            self._results.follow(process.popen.stdout)
+        if self._collector is not None and process.popen.stdout is not None:
+            self._collector.follow(process.popen.stdout)
         self._starts[host] += 1
         self._killed.discard(host)
 
@@ -116,12 +120,12 @@ class Application:
         self.nodes[host].kill()
 
     def poll(self) -> bool:
-        """Begin and end the faults that are due, and say whether the flow is done. Raises if anything has failed."""
+        """Begin and end the faults that are due, and return whether the flow is done. Raise if anything failed."""
         if self._seconds is not None:
             return True
         self._network.check()
-        if self._results is not None and self._results.error is not None:
-            raise self._results.error
+        if self._collector is not None and self._collector.error is not None:
+            raise self._collector.error
         now = time.monotonic() - self._began
         for host, process in self.nodes.items():
             if host not in self._killed and process.poll() is not None:
@@ -139,29 +143,32 @@ class Application:
             if timeout is not None and time.monotonic() - self._began > timeout:
                 raise FlowError(f"the flow is not done after {timeout:g} s{self._awaited()}")
             time.sleep(_POLL_SECONDS)
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        deadline = time.monotonic() + _EXIT_SECONDS
         for process in self.nodes.values():
             with contextlib.suppress(TimeoutError):
                 process.wait(max(0.0, deadline - time.monotonic()))
         self.stop()
-        if self._results is not None:
-            self._results.join()
-            if self._results.error is not None:
-                raise self._results.error
+        if self._collector is not None:
+            self._collector.join()
+            if self._collector.error is not None:
+                raise self._collector.error
         return self.report()
 
     def stop(self) -> None:
         stop_all(self.nodes.values())
-        if self._results is not None:
-            self._results.join(_FAREWELL_SECONDS)
+        if self._collector is not None:
+            self._collector.join(_EXIT_SECONDS)
 
     def report(self) -> dict[str, Any]:
-        """The one shape, and the testbed's additions. A node's counts are known once it has stopped."""
+        """Return a report like that of `--report`, with the testbed's figures added.
+
+        A node's counts are in it only after the node has stopped.
+        """
         graph = self.program.graph
         report = make_report(
             self.app, GraphOutline.of(graph), assumed_plan(graph, self.places), dict.fromkeys(self._hosts)
         )
-        if written := {host: told for host in self._hosts if (told := self._report_of(host))}:
+        if written := {host: own for host in self._hosts if (own := self._report_of(host))}:
             merged = merge_reports(written)
             report = merged | {"nodes": report["nodes"] | merged["nodes"]}
         for host, node in report["nodes"].items():
@@ -203,12 +210,12 @@ class Application:
         log.info("%.1f s: %s %s", time.monotonic() - self._began, words, fault.target)
 
     def _awaited(self) -> str:
-        """A line for each node that is down, or whose log says that it is waiting now."""
+        """Return a line for each node that is down, or whose log says that it is waiting for something."""
         lines = []
         for host, process in self.nodes.items():
             if host in self._killed:
                 lines.append(f"\n  the node on {host} is down")
-            elif (said := re.findall(_WAIT_OR_ITS_END, process.log)) and said[-1]:
+            elif (said := re.findall(_WAITING_IN_LOG, process.log)) and said[-1]:
                 lines.append(f"\n  {host} is {said[-1]}")
         return "".join(lines)
 
@@ -227,7 +234,7 @@ def _check_arguments(params: object, place: object, faults: Sequence[object]) ->
 
 
 def _failure(host: str, process: Process) -> Exception:
-    """In the node's own words, if it had any."""
+    """Return the error for a node that has ended early, with the node's own message if it printed one."""
     _, found, said = f"\n{process.log}".rpartition("\niceflow: ")
     if not found or process.poll() not in (1, 2):
         return TestbedError(str(process.failure(f"the node on {host}")))

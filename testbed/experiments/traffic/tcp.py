@@ -1,4 +1,7 @@
-"""The same load and receipts over one TCP connection, for comparison. Its arguments are those of `main`."""
+"""A script that sends or receives a workload over one TCP connection, for comparison with IceFlow.
+
+Its arguments are `send` or `receive`, followed by the arguments of the function with that name.
+"""
 
 import contextlib
 import json
@@ -7,19 +10,19 @@ import struct
 import sys
 from pathlib import Path
 
-from iceflow.testbed.experiments.load import Load, receipt
+from iceflow.testbed.experiments.traffic.workload import Workload, receipt
 
 _HEADER = struct.Struct("!IdI")
 
 
 def send(address: str, control: str, load: str, gate: str) -> None:
-    """Prints the port that it listens on, and serves the first to connect, under the congestion control `control`."""
+    """Print the port, and send the workload to the first client, with the congestion control algorithm `control`."""
     with socket.create_server((address, 0)) as server:
         server.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, control.encode())
         print(server.getsockname()[1], flush=True)
         with server.accept()[0] as connection, contextlib.suppress(ConnectionError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            for number, due, payload in Load(*json.loads(load)).records(Path(gate)):
+            for number, due, payload in Workload(*json.loads(load)).records(Path(gate)):
                 connection.sendall(_HEADER.pack(number, due, len(payload)) + payload)
 
 

@@ -1,4 +1,4 @@
-"""Timed faults, written as in `cut a:b at=2s for=5s`."""
+"""Faults that the testbed injects, written as in `cut a:b at=2s for=5s`."""
 
 import re
 from collections import Counter
@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from iceflow.model.errors import ConfigError, nearest
 from iceflow.testbed.topology import Topology, parse_seconds
+
+from iceflow.model.errors import ConfigError, nearest
 
 KINDS = ("cut", "kill-node", "kill-forwarder")
 
@@ -16,7 +17,10 @@ _BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9}
 
 @dataclass(frozen=True)
 class Fault:
-    """It begins once `seconds` have passed and `links` have together carried `carried` bytes."""
+    """One fault. It begins once `seconds` have passed and `links` have together carried `carried` bytes.
+
+    It ends after `lasts` seconds, or never if that is None.
+    """
 
     text: str
     kind: str
@@ -58,23 +62,23 @@ def _parse(text: str, topology: Topology) -> Fault:
     return Fault(" ".join(words), words[0], target, tuple(links), seconds or 0.0, carried, lasts)
 
 
-class Schedule:
-    """Begins and ends faults. Where several overlap on one target, it is restored when the last has ended."""
+class FaultSchedule:
+    """Begins and ends faults when they are due. If several overlap on a target, the last to end restores it."""
 
     def __init__(self, faults: Iterable[Fault], act: Callable[[Fault, bool], None]) -> None:
-        """`act` is told to break a fault's target, or with False to restore it."""
+        """`act(fault, True)` must break the fault's target, and `act(fault, False)` restore it."""
         self._act = act
         self._entries: list[tuple[Fault, dict[str, Any]]] = [
             (fault, {"fault": fault.text, "began": None, "ended": None}) for fault in faults
         ]
-        self._depth: Counter[tuple[str, str]] = Counter()
+        self._active: Counter[tuple[str, str]] = Counter()  # how many faults are in force, by kind and target
 
     @property
     def watches_traffic(self) -> bool:
         return any(fault.carried and record["began"] is None for fault, record in self._entries)
 
     def advance(self, now: float, carried: Mapping[str, int]) -> None:
-        """`carried` has each link's bytes; it may be empty unless this `watches_traffic`."""
+        """Act on what is due. `carried` has each link's bytes, and may be empty unless `watches_traffic`."""
         for fault, record in self._entries:
             due = now >= fault.seconds and sum(carried.get(link, 0) for link in fault.links) >= fault.carried
             if record["began"] is None and due:
@@ -93,6 +97,6 @@ class Schedule:
         ]
 
     def _change(self, fault: Fault, step: int) -> None:
-        self._depth[fault.kind, fault.target] += step
-        if self._depth[fault.kind, fault.target] == max(step, 0):
+        self._active[fault.kind, fault.target] += step
+        if self._active[fault.kind, fault.target] == max(step, 0):
             self._act(fault, step > 0)

@@ -1,7 +1,7 @@
-"""A script that outlives a testbed which is killed outright, just long enough to remove what that made.
+"""A script that cleans up after a testbed that was killed: it kills the processes and removes the scratch directory.
 
-Its argument is the scratch directory. Its standard input says `+N` when process group N starts and `-N` when it has
-ended, and closes when the testbed does.
+Its argument is that directory. The testbed writes `+N` to its standard input when process group N starts, and `-N` when
+the group has ended. The pipe closes when the testbed exits, however that happens.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 
-_DYING_SECONDS = 0.3  # a process that is killed may yet finish making a file
+_DYING_SECONDS = 0.3  # a killed process may still finish creating a file
 
 
 def main() -> None:

@@ -1,4 +1,7 @@
-"""What a sync group costs each member, idle and busy, as it grows. The members' hosts are a star around one router."""
+"""Measures the traffic of each member of a sync group, idle and busy, for groups of several sizes.
+
+The members' hosts form a star around one router.
+"""
 
 import asyncio
 import contextlib
@@ -6,15 +9,16 @@ import time
 from functools import partial
 from typing import Any
 
+from iceflow.testbed.experiments.lab import APP, Lab, Row
+from iceflow.testbed.experiments.traffic.series import delays_ms
+from iceflow.testbed.network import Network
+
 from iceflow.model.errors import FlowError
 from iceflow.net.packets.name import Name, from_uri
 from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.protocol.names import app_prefix
 from iceflow.stream.session import Session, choose_keys
 from iceflow.sync import FullSync
-from iceflow.testbed.experiments.lab import APP, Lab, Row
-from iceflow.testbed.experiments.series import delays_ms
-from iceflow.testbed.network import Network
 
 DELAY_MS = 5  # from a member to the router
 
@@ -38,8 +42,8 @@ def _once(lab: Lab, members: int) -> Row:
         return asyncio.run(_phases(network, hosts, _seconds(lab)))
 
 
-class _Group:
-    """A member on each host, with that host's keys. All run in this process."""
+class _SyncGroup:
+    """A sync group with a member for each host, which uses that host's keys and forwarder. All run in this process."""
 
     def __init__(self, network: Network, hosts: list[str], stack: contextlib.ExitStack) -> None:
         self.delays: list[float] = []  # from publishing to another member's learning of it
@@ -59,7 +63,7 @@ class _Group:
             stack.callback(member.close)
 
     async def publish(self, publishers: int, seconds: int) -> None:
-        """Once a second each, evenly apart. It returns when every member knows it all."""
+        """Let `publishers` members each publish once a second, evenly spaced, and wait until all know everything."""
         began = time.monotonic()
         for turn, own in enumerate(list(self._members)[:publishers] * seconds):
             await asyncio.sleep(began + turn / publishers - time.monotonic())
@@ -87,7 +91,7 @@ async def _phases(network: Network, hosts: list[str], seconds: int) -> Row:
 
     row: Row = {"bytes_a_second_a_member": {}, "delay_ms": {}}
     with contextlib.ExitStack() as stack:
-        group = _Group(network, hosts, stack)
+        group = _SyncGroup(network, hosts, stack)
         await group.publish(len(hosts), 1)  # so that all have joined, and have each other's certificates
         await asyncio.sleep(1)
         for phase, publishers in zip(_PHASES, (0, 1, len(hosts)), strict=True):

@@ -1,0 +1,1 @@
+"""The traffic that most experiments use: a workload of numbered records, sent by IceFlow or over TCP, and checked."""

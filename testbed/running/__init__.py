@@ -1,0 +1,1 @@
+"""Runs one application on a `Network`: places its instances, injects faults, and gathers its output and reports."""
