@@ -1,4 +1,4 @@
-"""Run every benchmark beside its peers, one after another, and write all their tables to one file."""
+"""Run every benchmark and its peers (the other engines), one after another, and write all tables to one file."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import HERE, WORK, add_peer_option
 
-# With the options that docs/benchmarks.md gives. Each checks its own outputs, and fails if they are wrong.
+# Each benchmark, with the options that docs/benchmarks.md gives. Each checks its own outputs, and fails if they are wrong.
 BENCHMARKS = {
     "start_up": "",
     "word_count": "",

@@ -1,13 +1,15 @@
-"""Running whole processes, and measuring them from outside. Memory figures need Linux."""
+"""Runs whole processes, and measures them from outside. The memory figures need Linux."""
 
 import argparse
 import compileall
 import contextlib
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
@@ -21,6 +23,8 @@ Command: TypeAlias = Sequence[str | Path]
 
 
 class Measured(NamedTuple):
+    """The wall time and peak memory of one run."""
+
     seconds: float
     peak_mb: float  # of the largest single process
 
@@ -31,7 +35,7 @@ def add_peer_option(parser: argparse.ArgumentParser) -> None:
 
 @cache
 def compile_checkout() -> None:
-    """pip has compiled the peers to bytecode, but compiles nothing of a checkout."""
+    """Compile IceFlow to bytecode. pip has done that for the peers, but does not do it for a checkout."""
     WORK.mkdir(exist_ok=True)
     for package in ("iceflow", "apps"):
         compileall.compile_dir(HERE.parent / package, quiet=1)
@@ -44,7 +48,10 @@ def iceflow_run(target: str | Path, *options: str | Path, workers: int = 2, **pa
 
 
 def measure(*commands: Command, stdout: int | None = None) -> Measured:
-    """Run them together. A child's peak starts at this process's own, so whoever calls this must stay small."""
+    """Run the commands together, and measure them.
+
+    A child's peak memory starts at the size of this process, so the caller must stay small.
+    """
     started, peak_kb = time.perf_counter(), 0
     with contextlib.ExitStack() as stack:
         for process in [stack.enter_context(running(command, stdout=stdout)) for command in commands]:
@@ -66,10 +73,33 @@ def running(
             process.terminate()
 
 
+@contextlib.contextmanager
+def own_forwarder(*options: str) -> Iterator[Path]:
+    """Run the embedded forwarder, and yield the path of its socket."""
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "nfd.sock")
+        command = [sys.executable, "-m", "iceflow", "forwarder", *options, "--listen", f"unix://{path}"]
+        with running(command) as forwarder:
+            while not path.exists():
+                if forwarder.poll() is not None:
+                    sys.exit("the forwarder did not start")
+                time.sleep(0.01)
+            yield path
+
+
+def clear(state: Path, output: Path) -> None:
+    """Remove what an earlier run has left."""
+    shutil.rmtree(state, ignore_errors=True)
+    output.unlink(missing_ok=True)
+
+
 def race(
     commands: Mapping[str, Command], runs: int, reset: Callable[[], None], result: Callable[[str], object]
 ) -> dict[str, Measured]:
-    """They take turns, and `result` must say the same of each. Gives the median times and the greatest peaks."""
+    """Run the commands in turns, and return the median time and the greatest peak of each.
+
+    `reset` is called before every run, and `result` after it. All results must be equal.
+    """
     found: dict[str, list[Measured]] = {name: [] for name in commands}
     expected = None
     for _ in range(runs):
@@ -92,7 +122,7 @@ def status(app: str, state: Path) -> dict[str, Any]:
 
 
 def resident_mb(parent: int) -> list[float]:
-    """Of each child of a process, in the order in which they were started."""
+    """Return the resident memory of each child of a process, in the order in which they were started."""
     sizes = []
     for pid in Path(f"/proc/{parent}/task/{parent}/children").read_text().split():
         with contextlib.suppress(OSError):

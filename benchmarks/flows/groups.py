@@ -8,7 +8,7 @@ VALUES_PER_KEY = 10
 
 
 def totals_of(group: tuple[int, list[bytes]]) -> tuple[None, tuple[int, ...]]:
-    """One group, its values, the sum of their numbers, and whether it is incomplete."""
+    """Return what a group adds to the totals: 1, its size, the sum of its numbers, and 1 if it is incomplete."""
     numbers = [int.from_bytes(value[:8]) for value in group[1]]
     return None, (1, len(numbers), sum(numbers), int(len(set(numbers)) != VALUES_PER_KEY))
 

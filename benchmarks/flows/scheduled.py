@@ -10,7 +10,7 @@ from typing import Any
 
 import iceflow as ice
 
-Event = tuple[int, float, bytes]  # its number, when it was due or else 0, and a load
+Event = tuple[int, float, bytes]  # its number, when it was due (0 for the records that fill the state), and a payload
 
 _FILLING_RECORDS = 20_000
 _BATCH_RECORDS = 50

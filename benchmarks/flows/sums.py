@@ -3,7 +3,7 @@
 import operator
 
 import iceflow as ice
-from benchmarks.flows.shuffle import Numbered
+from benchmarks.flows.throughput.shuffle import Numbered
 
 
 def build(records: int, keys: int, instances: int, output: str) -> ice.Flow:

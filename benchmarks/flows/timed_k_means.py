@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+from iceflow.apps.k_means import average, spread, sums_by_center
+from iceflow.apps.readers.numbers import Numbers
 
 import iceflow as ice
-from apps.k_means import average, spread, sums_by_center
-from apps.readers.numbers import Numbers
 
 
 @ice.program

@@ -29,7 +29,7 @@ def checked(records: int, keys: int, instances: int) -> Measured:
 
 
 def plot(path: Path, results: dict[str, list[Measured]]) -> None:
-    from matplotlib.figure import Figure  # only now: a child's peak memory starts at this process's
+    from matplotlib.figure import Figure  # imported late, because a child's peak memory starts at this process's
 
     figure = Figure(figsize=(7.2, 4), dpi=90, layout="constrained")
     panels = figure.subplots(2, len(results), sharex="col", sharey="row")

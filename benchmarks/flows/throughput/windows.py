@@ -29,7 +29,7 @@ def merged(window: int, rows: list[dict[str, str]]) -> list[tuple[str, float, Su
 
 
 def build(input: str, output: str, window: int, lateness: int, by_hand: bool = False) -> ice.Flow:
-    """`by_hand` merges each batch's rows before they get a time, which is then that of their window's start."""
+    """With `by_hand`, each batch's rows are merged before they get an event time, which is their window's start."""
     flow = ice.Flow("windows")
     rows = flow.source(ice.io.Csv(input), instances=2)
     if by_hand:

@@ -1,8 +1,8 @@
-"""What `components` takes for one edge at the fringe of a graph, beside computing the whole graph afresh.
+"""Compares the time that `components` takes for one changed edge with the time for the whole graph.
 
 Both are timed in one run of the bundled app, from writing an epoch to its standard input until the epoch's last row has
-been read, so neither includes start-up. The fringe edges are drawn from those that are the only edge of some node.
-Every epoch's rows are checked against NetworkX.
+been read, so neither includes start-up. The changed edges are at the fringe: each is the only edge of some node. Every
+epoch's rows are checked against NetworkX.
 """
 
 import argparse
@@ -17,7 +17,9 @@ import networkx as nx  # type: ignore[import-untyped]
 from benchmarks.harness import iceflow_run, print_table
 
 
-class Running:
+class ComponentsRun:
+    """A running `components` app, and a copy of its graph by which its output is checked."""
+
     def __init__(self, process: "subprocess.Popen[str]") -> None:
         assert process.stdin is not None
         assert process.stdout is not None
@@ -62,7 +64,7 @@ def main() -> None:
     command = iceflow_run("components", workers=options.workers, changes="-", instances=options.instances)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:
-            app = Running(process)
+            app = ComponentsRun(process)
             for sign in "+-":  # until it has started
                 app.seconds_for(sign, [(0, 1)])
             afresh = app.seconds_for("+", edges)

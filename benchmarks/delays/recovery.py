@@ -5,13 +5,12 @@ The time runs from the kill until the file holds a result of a record that was m
 
 import argparse
 import os
-import shutil
 import signal
 import statistics
 import sys
 import time
 
-from benchmarks.harness import HERE, WORK, iceflow_run, last_line, running, status
+from benchmarks.harness import HERE, WORK, clear, iceflow_run, last_line, running, status
 
 OUTPUT, STATE = WORK / "totals", WORK / "state"
 
@@ -30,8 +29,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=5)
     options = parser.parse_args()
     WORK.mkdir(exist_ok=True)
-    shutil.rmtree(STATE, ignore_errors=True)
-    OUTPUT.unlink(missing_ok=True)
+    clear(STATE, OUTPUT)
     flow, pauses = HERE / "flows/running_totals.py", []
     with running(iceflow_run(flow, "--state", STATE, keys=options.keys, rate=1000, output=OUTPUT)):
         for _ in range(options.kills):

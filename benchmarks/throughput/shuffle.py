@@ -1,4 +1,4 @@
-"""A shuffle of small records with nothing to combine, between two processes, beside Bytewax on two."""
+"""Compares a shuffle of small records between two processes, with nothing to combine, with the same on Bytewax."""
 
 import argparse
 import contextlib
@@ -36,7 +36,7 @@ def main() -> None:
     records, times = options.records, dict[str, list[float]](IceFlow=[], Bytewax=[])
     for _ in range(options.runs):
         times["IceFlow"].append(
-            checked(records, iceflow_run(HERE / "flows/shuffle.py", records=records, output=OUTPUT))
+            checked(records, iceflow_run(HERE / "flows/throughput/shuffle.py", records=records, output=OUTPUT))
         )
         times["Bytewax"].append(checked(records, *bytewax(records, options.peer_python)))
     medians = {name: statistics.median(found) for name, found in times.items()}

@@ -1,6 +1,6 @@
-"""How much is in flight between a source that could give any amount and an actor that is slow.
+"""Measures how much data is in flight between a source that could give any amount and a slow actor.
 
-In flight is all that the source has sent and the actor has not reported, in seconds of the actor's work.
+That is all that the source has sent and the actor has not acknowledged, in seconds of the actor's work.
 """
 
 import argparse
@@ -9,14 +9,14 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.elastic import Row, checked_output, scheduled, watch
 from benchmarks.harness import print_table
-from benchmarks.plots import add_plot_option, plotted
+from benchmarks.scaling.plots import add_plot_option, plotted
+from benchmarks.scaling.scheduled_run import OutputRow, checked_output, scheduled, watch
 
 KEYS = 1000
 
 
-async def run(target: float, wait: float, seconds: float) -> tuple[list[tuple[float, int]], Sequence[Row]]:
+async def run(target: float, wait: float, seconds: float) -> tuple[list[tuple[float, int]], Sequence[OutputRow]]:
     async with scheduled(2, schedule="infx1", keys=KEYS, wait=wait, buffer_seconds=target, record_bytes=200) as console:
         reports = await watch(console, seconds, every=0.1)
     sources = ((at, report["actors"]["read"]["instances"][0]) for at, report in reports)
@@ -34,7 +34,7 @@ def main() -> None:
     with plotted(options.plot, "Data in flight under backpressure", "seconds of work") as (panel,):
         for target in options.targets:
             backlogs, rows = asyncio.run(run(target, options.wait, options.seconds))
-            rate = sum(row.came > rows[0].came for row in rows) / (rows[-1].came - rows[0].came)
+            rate = sum(row.arrived > rows[0].arrived for row in rows) / (rows[-1].arrived - rows[0].arrived)
             flight = [records / rate for _, records in backlogs]
             times = [f"{seconds:.2f} s" for seconds in (statistics.median(flight), max(flight))]
             ratio = f"{max(flight) / target:.2f}x" if target < math.inf else ""

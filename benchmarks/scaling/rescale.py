@@ -1,8 +1,8 @@
-"""How long keys pause while their actor goes from 1 to 4 to 2 instances, under a steady load.
+"""Measures how long keys pause while their actor goes from 1 to 4 to 2 instances, under a steady load.
 
-A pause is the longest time from source to sink of any record that was under way between the request and a second
-after its end, among the keys that move and among those that stay. The actor takes epochs in order, and none
-closes during a change, so it is measured both within one epoch and with an epoch each second.
+A pause is the longest time from source to sink of any record that was under way between the request and a second after
+the rescale ended. It is given for the keys that move and for those that stay. The actor takes epochs in order, and no
+epoch closes during a rescale. So it is measured both within one long epoch and with an epoch each second.
 """
 
 import argparse
@@ -14,9 +14,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.elastic import Row, checked_output, scheduled
 from benchmarks.harness import print_table
-from benchmarks.plots import add_plot_option, plotted
+from benchmarks.scaling.plots import add_plot_option, plotted
+from benchmarks.scaling.scheduled_run import OutputRow, checked_output, scheduled
 from iceflow.codec.keys.groups import group_owners, key_group
 
 COUNTS = (1, 4, 2)
@@ -25,7 +25,9 @@ EPOCHS = {"one": 3600, "1 s": 1}
 _BIN_SECONDS = 0.05
 
 
-class Change(NamedTuple):
+class Rescale(NamedTuple):
+    """One change of the number of instances, and when it happened."""
+
     old: int
     new: int
     began: float
@@ -36,34 +38,34 @@ class Change(NamedTuple):
         return group_owners(self.old)[group] != group_owners(self.new)[group]
 
 
-async def run(keys: int, rate: int, workers: int, epoch: float) -> tuple[list[Change], Sequence[Row]]:
+async def run(keys: int, rate: int, workers: int, epoch: float) -> tuple[list[Rescale], Sequence[OutputRow]]:
     changes = []
     async with scheduled(workers, schedule=f"0x2,{rate}x600", keys=keys, filled=keys, epoch=epoch) as console:
         for old, new in pairwise(COUNTS):
             await asyncio.sleep(STEADY_SECONDS)
             began = time.time()
             await console.scale("work", new)
-            changes.append(Change(old, new, began, time.time()))
+            changes.append(Rescale(old, new, began, time.time()))
         await asyncio.sleep(STEADY_SECONDS)
     records = int(rate * (changes[-1].ended + 1 - changes[0].began + STEADY_SECONDS))
     return changes, checked_output(keys, keys, records=records)
 
 
-def pause(change: Change, rows: Sequence[Row], keys: int, *, moved: bool) -> float:
-    during = (row for row in rows if row.came >= change.began and row.due <= change.ended + 1)
+def pause(change: Rescale, rows: Sequence[OutputRow], keys: int, *, moved: bool) -> float:
+    during = (row for row in rows if row.arrived >= change.began and row.due <= change.ended + 1)
     return max(row.delay for row in during if change.moves(row.number % keys) == moved)
 
 
-def before(change: Change, rows: Sequence[Row]) -> float:
-    """The longest time of any record in the second before it."""
-    return max(row.delay for row in rows if change.began - 1 < row.came < change.began)
+def before(change: Rescale, rows: Sequence[OutputRow]) -> float:
+    """Return the longest delay of any record in the second before the rescale."""
+    return max(row.delay for row in rows if change.began - 1 < row.arrived < change.began)
 
 
 def spread(seconds: list[float]) -> str:
     return f"{1000 * statistics.median(seconds):.0f} ms ({1000 * max(seconds):.0f})"
 
 
-def plot(path: Path, changes: list[Change], rows: Sequence[Row], keys: int) -> None:
+def plot(path: Path, changes: list[Rescale], rows: Sequence[OutputRow], keys: int) -> None:
     longest: dict[bool, dict[int, float]] = {True: {}, False: {}}
     for row in rows:
         nearest = min(changes, key=lambda change: abs(change.began - row.due))
@@ -87,7 +89,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     add_plot_option(parser, "rescale")
     options = parser.parse_args()
-    keys, measured = options.keys, dict[str, list[tuple[list[Change], Sequence[Row]]]]()
+    keys, measured = options.keys, dict[str, list[tuple[list[Rescale], Sequence[OutputRow]]]]()
     for _ in range(options.runs):
         for name, epoch in EPOCHS.items():
             measured.setdefault(name, []).append(asyncio.run(run(keys, options.rate, options.workers, epoch)))

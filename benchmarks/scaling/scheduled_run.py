@@ -1,14 +1,13 @@
-"""What the benchmarks of scaling share: a run of flows/scheduled.py that they watch and steer, and its output."""
+"""Starts, watches and checks a run of flows/scheduled.py, which all benchmarks of scaling use."""
 
 import asyncio
 import contextlib
-import shutil
 import sys
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
-from benchmarks.harness import HERE, WORK, iceflow_run, last_line, running
+from benchmarks.harness import HERE, WORK, clear, iceflow_run, last_line, running
 from iceflow.cli.options import open_console
 from iceflow.cluster.console import Console
 
@@ -16,22 +15,26 @@ OUTPUT, STATE = WORK / "scheduled", WORK / "scheduled-state"
 _PATIENCE_SECONDS = 60
 
 
-class Row(NamedTuple):
+class OutputRow(NamedTuple):
+    """One record in the output: when it was due at the source, and when it arrived at the sink."""
+
     number: int
     due: float
-    came: float
+    arrived: float
 
     @property
     def delay(self) -> float:
-        return self.came - self.due
+        return self.arrived - self.due
 
 
 @contextlib.asynccontextmanager
 async def scheduled(workers: int, **params: object) -> AsyncIterator[Console]:
-    """A run with `--state`, from its first output. The console is in this process, so that no start-up takes a core."""
+    """Start a run with `--state`, wait for its first output, and yield a console.
+
+    The console is in this process, because starting `iceflow` commands would take a core from the run.
+    """
     WORK.mkdir(exist_ok=True)
-    shutil.rmtree(STATE, ignore_errors=True)
-    OUTPUT.unlink(missing_ok=True)
+    clear(STATE, OUTPUT)
     command = iceflow_run(HERE / "flows/scheduled.py", "--state", STATE, workers=workers, output=OUTPUT, **params)
     with running(command) as run:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -46,7 +49,7 @@ async def scheduled(workers: int, **params: object) -> AsyncIterator[Console]:
 
 
 async def watch(console: Console, seconds: float, every: float) -> list[tuple[float, dict[str, Any]]]:
-    """Reports, each with its time."""
+    """Take a report at intervals of `every` seconds, and return each with its time."""
     reports, end = [], time.time() + seconds
     while time.time() < end:
         console = await console.reopened()
@@ -55,12 +58,16 @@ async def watch(console: Console, seconds: float, every: float) -> list[tuple[fl
     return reports
 
 
-def checked_output(keys: int, filled: int = 0, *, records: int = 0) -> Sequence[Row]:
-    """Exits unless each key's records came once and in order, with the right counts, and the first `records` all."""
+def checked_output(keys: int, filled: int = 0, *, records: int = 0) -> Sequence[OutputRow]:
+    """Return the output, or exit if it is wrong.
+
+    Each key's records must have come once, in order and with the right counts. None of the first `records` may be
+    missing.
+    """
     rows, counts = [], dict.fromkeys(range(filled), 1)
     for line in OUTPUT.read_text().split("\n")[:-1]:
-        number, count, due, came = line.split()
-        rows.append(row := Row(int(number), float(due), float(came)))
+        number, count, due, arrived = line.split()
+        rows.append(row := OutputRow(int(number), float(due), float(arrived)))
         counts[row.number % keys] = expected = counts.get(row.number % keys, 0) + 1
         if not int(count) == expected == row.number // keys + 1:
             sys.exit(f"line {len(rows)} of the output is wrong: {line}")

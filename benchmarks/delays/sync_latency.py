@@ -10,15 +10,14 @@ import contextlib
 import math
 import multiprocessing
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from random import Random
 
+from benchmarks.harness import own_forwarder
 from iceflow.net.clock import LoopClock
 from iceflow.net.packets.name import Name, generic, version
 from iceflow.net.security.keys import init_keys, issue_keys, load_keys
@@ -43,7 +42,7 @@ def join(uri: str, keys: Path, group: Name, on_update: Callable[[Name, int], Non
 
 
 async def listen(uri: str, keys: Path, group: Name, last: int) -> list[float]:
-    """When each number from 1 to `last` became known. Number 1 is a greeting, which fetches the certificate."""
+    """Return when each number from 1 to `last` became known. Number 1 only serves to fetch the certificate."""
     arrivals: list[float] = []
     done = asyncio.Event()
 
@@ -64,7 +63,7 @@ def listener(uri: str, keys: Path, group: Name, last: int, results: Connection) 
 
 
 async def measure(uri: str, directory: Path, rate: float, updates: int) -> list[float]:
-    """The latencies in seconds, ascending. The monotonic clock is the same in all processes of a host."""
+    """Return the latencies in seconds, ascending. All processes of a host share the monotonic clock."""
     group = APP + generic("sync") + generic("latency") + version(time.time_ns())
     results, sender = multiprocessing.Pipe(duplex=False)
     arguments = (uri, directory / "listener", group, updates + 1, sender)
@@ -87,21 +86,6 @@ async def measure(uri: str, directory: Path, rate: float, updates: int) -> list[
     return sorted(arrived - left for left, arrived in zip(sent, arrivals[1:], strict=True))
 
 
-@contextlib.contextmanager
-def embedded_forwarder(directory: Path) -> Iterator[str]:
-    socket = directory / "nfd.sock"
-    command = [sys.executable, "-c", "from iceflow.cli.commands.forwarder import forwarder; forwarder()"]
-    with subprocess.Popen([*command, "--listen", f"unix://{socket}"], stderr=subprocess.DEVNULL) as process:
-        try:
-            while not socket.exists():
-                if process.poll() is not None:
-                    raise SystemExit("the forwarder did not start")
-                time.sleep(0.01)
-            yield f"unix://{socket}"
-        finally:
-            process.terminate()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--forwarder", metavar="URI", help="use this one instead of starting the embedded forwarder")
@@ -114,7 +98,7 @@ def main() -> None:
         init_keys(directory / "anchor", APP)
         for node in ("publisher", "listener"):
             issue_keys(directory / "anchor", node, directory / node)
-        uri = options.forwarder or stack.enter_context(embedded_forwarder(directory))
+        uri = options.forwarder or f"unix://{stack.enter_context(own_forwarder())}"
         for rate in (1, 100):
             times = asyncio.run(measure(uri, directory, rate, rate * options.seconds))
             median, p99 = statistics.median(times), times[math.ceil(0.99 * len(times)) - 1]

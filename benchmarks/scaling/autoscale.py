@@ -7,17 +7,17 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from benchmarks.elastic import Row, checked_output, scheduled, watch
 from benchmarks.harness import print_table
-from benchmarks.plots import add_plot_option, plotted
+from benchmarks.scaling.plots import add_plot_option, plotted
+from benchmarks.scaling.scheduled_run import OutputRow, checked_output, scheduled, watch
 
 KEYS = 1000
 STEP = 4
 BEFORE, DURING, AFTER = 10, 45, 35  # seconds
-CAUGHT_UP_SECONDS = 1.0  # no record takes longer
+CAUGHT_UP_SECONDS = 1.0  # the flow has caught up once no record takes longer than this
 
 
-async def run(rate: int, wait: float, most: int) -> tuple[list[tuple[float, int]], Sequence[Row]]:
+async def run(rate: int, wait: float, most: int) -> tuple[list[tuple[float, int]], Sequence[OutputRow]]:
     schedule = f"{rate}x{BEFORE},{STEP * rate}x{DURING},{rate}x{AFTER}"
     async with scheduled(2, schedule=schedule, keys=KEYS, wait=wait, most=most) as console:
         reports = await watch(console, BEFORE + DURING + AFTER + 1, every=0.25)
@@ -36,11 +36,11 @@ def main() -> None:
     start, end = rows[0].due, BEFORE + DURING + AFTER
     counts = [(at - start, count) for at, count in counts]
     changes = [next(group) for _, group in groupby(counts, lambda sample: sample[1])]
-    written = Counter(int(row.came - start) for row in rows)
+    written = Counter(int(row.arrived - start) for row in rows)
     level = next((second + 1 for second in range(BEFORE, end) if written[second] >= STEP * options.rate), None)
     if level is None:
         sys.exit("throughput never reached the load")
-    late = max((row.came - start for row in rows if row.delay > CAUGHT_UP_SECONDS), default=BEFORE)
+    late = max((row.arrived - start for row in rows if row.delay > CAUGHT_UP_SECONDS), default=BEFORE)
     print_table(
         [
             ["After the step", ""],
@@ -55,7 +55,7 @@ def main() -> None:
     )
     offered, longest = Counter(int(row.due - start) for row in rows), dict[int, float]()
     for row in rows:
-        longest[int(row.came - start)] = max(longest.get(int(row.came - start), 0), row.delay)
+        longest[int(row.arrived - start)] = max(longest.get(int(row.arrived - start), 0), row.delay)
     with plotted(options.plot, f"A {STEP}x step in load", "records/s", "instances", "longest delay, s") as panels:
         panels[0].stairs([offered[second] for second in range(end)], baseline=None, color="0.4", label="load")
         panels[0].stairs([written[second] for second in range(end)], baseline=None, color="C0", label="throughput")

@@ -1,4 +1,7 @@
-"""A round of k-means beside mpi4py and PySpark: two workers, one kernel, one BLAS thread each, results compared."""
+"""Compares a round of k-means with mpi4py and PySpark.
+
+All have two workers, the same kernel and one BLAS thread a worker, and their results must agree.
+"""
 
 import argparse
 import inspect
@@ -10,8 +13,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from iceflow.apps import k_means
 
-from apps import k_means
 from benchmarks.harness import HERE, WORK, add_peer_option, iceflow_run, measure, print_table
 
 CASES = {"large": (2_000_000, 100, 20), "small": (200_000, 10, 200), "tiny": (2, 2, 200)}  # points, centres, rounds
@@ -22,7 +25,7 @@ SHARED_MEMORY = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}  # whichever of the
 
 
 def write_kernel() -> None:
-    """The app's own functions, for peers whose Python has no IceFlow."""
+    """Write the app's own functions to a file, for the peers, whose Python may not have IceFlow."""
     head = f"from __future__ import annotations\nimport numpy as np\nDISTANCES = {k_means.DISTANCES}\n"
     KERNEL.write_text(head + inspect.getsource(k_means.sums_by_center) + inspect.getsource(k_means.average))
 

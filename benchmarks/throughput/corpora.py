@@ -12,7 +12,7 @@ _GCIDE = Path("/usr/share/dictd/gcide.dict.dz")
 
 
 def corpus(name: str) -> Path:
-    """`gcide`, or `kjvN` for N copies of the King James Bible."""
+    """Return the path of a corpus, and make it if need be: `gcide`, or `kjvN` for N copies of the King James Bible."""
     path = WORK / name
     if not path.exists():
         if not (_GCIDE.exists() if name == "gcide" else shutil.which("bible")):

@@ -1,7 +1,7 @@
 """Incompressible records of 1 MB from one source to several consumers, each of which writes its checksum."""
 
 import iceflow as ice
-from benchmarks.flows.large_records import Noise, Receiver
+from benchmarks.flows.throughput.large_records import Noise, Receiver
 
 
 def build(records: int, consumers: int, output: str) -> ice.Flow:

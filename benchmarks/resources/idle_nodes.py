@@ -1,4 +1,4 @@
-"""What idle daemons cost: python benchmarks/idle_nodes.py [--nodes 16] [--seconds 20]
+"""What idle daemons cost: python benchmarks/resources/idle_nodes.py [--nodes 16] [--seconds 20]
 
 It starts keyed nodes of one endless flow on a private forwarder, each with one instance, and gives them no input.
 Epochs still close every second. It prints each process's share of a core, and exits with 1 if a node's is 5% or more.
@@ -57,7 +57,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def await_all(directory: Path, access: list[str], nodes: int) -> None:
-    """Until every node answers, and every instance has a node."""
+    """Wait until every node answers, and every instance has a node."""
     deadline, logs = time.monotonic() + 120, [log for log in directory.glob("*.log") if log.stem != "forwarder"]
     while time.monotonic() < deadline and not any("iceflow: " in log.read_text() for log in logs):
         status = subprocess.run([*ICEFLOW, "status", "idle", "--json", *access], cwd=directory, capture_output=True)
@@ -87,7 +87,7 @@ def measure(directory: Path, nodes: int, seconds: float) -> dict[str, float]:
         started, before = time.monotonic(), {name: cpu_seconds(pid) for name, pid in pids.items()}
         time.sleep(seconds)
         shares = {name: (cpu_seconds(pid) - before[name]) / (time.monotonic() - started) for name, pid in pids.items()}
-        await_all(directory, access, nodes)  # a node that had died would look thrifty
+        await_all(directory, access, nodes)  # a node that had died would seem to use no CPU
     return shares
 
 

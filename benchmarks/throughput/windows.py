@@ -1,20 +1,22 @@
-"""A windowed aggregate over CSV rows beside Bytewax: whole processes, taking turns, with every output compared."""
+"""Compares a windowed aggregate over CSV rows with Bytewax. They run in turns, and all outputs must agree."""
 
 import argparse
-import shutil
 import sys
 from functools import partial
 from pathlib import Path
 from random import Random
 
-from benchmarks.harness import HERE, WORK, add_peer_option, iceflow_run, print_table, race
+from benchmarks.harness import HERE, WORK, add_peer_option, clear, iceflow_run, print_table, race
 
 OUTPUT, STATE = WORK / "windows", WORK / "windows-state"
 SENSORS, ROWS_A_SECOND, WINDOW, LATENESS = 100, 100, 60, 10
 
 
 def readings(rows: int) -> Path:
-    """Each row is delayed by less than `LATENESS`. Values are sixteenths, so their sums are exact in any order."""
+    """Write the input, unless it exists.
+
+    Each row is delayed by less than `LATENESS`. Values are sixteenths, so their sums are exact in any order.
+    """
     path = WORK / f"readings-{rows}.csv"
     if not path.exists():
         WORK.mkdir(exist_ok=True)
@@ -32,7 +34,7 @@ def contenders(table: Path, peer_python: str) -> dict[str, list[str | Path]]:
     def iceflow(target: str | Path, *options: str | Path) -> list[str | Path]:
         return iceflow_run(target, *options, workers=2, input=table, output=OUTPUT, window=WINDOW, lateness=LATENESS)
 
-    flow = HERE / "flows/windows.py"
+    flow = HERE / "flows/throughput/windows.py"
     bytewax: list[str | Path] = [
         peer_python,
         HERE / "peers/windows_bytewax.py",
@@ -52,11 +54,6 @@ def contenders(table: Path, peer_python: str) -> dict[str, list[str | Path]]:
     }
 
 
-def reset() -> None:
-    shutil.rmtree(STATE, ignore_errors=True)
-    OUTPUT.unlink(missing_ok=True)
-
-
 def windows(rows: int, contender: str) -> list[str]:
     found = sorted(OUTPUT.read_text().splitlines())
     if sum(int(line.split("\t")[3]) for line in found) != rows:
@@ -73,7 +70,7 @@ def main() -> None:
     options = parser.parse_args()
     commands = contenders(readings(options.rows), options.peer_python)
     chosen = {name: command for name, command in commands.items() if not (options.no_bytewax and "Bytewax" in name)}
-    results = race(chosen, options.runs, reset, partial(windows, options.rows))
+    results = race(chosen, options.runs, lambda: clear(STATE, OUTPUT), partial(windows, options.rows))
     peer = min((results[name].seconds for name in ("Bytewax", "Bytewax, 2 workers") if name in results), default=None)
     rows = [
         [contender, f"{seconds:.2f} s", f"{peer / seconds:.1f}x" if peer else "", f"{peak_mb:.0f} MB"]

@@ -10,13 +10,13 @@ import time
 from pathlib import Path
 
 from benchmarks.flows.groups import VALUES_PER_KEY
-from benchmarks.harness import HERE, WORK, disk_mb, iceflow_run, print_table, running
+from benchmarks.harness import HERE, WORK, clear, disk_mb, iceflow_run, print_table, running
 
 FLOW, OUTPUT, REPORT, STATE = HERE / "flows/groups.py", WORK / "totals", WORK / "report.json", WORK / "state"
 
 
 def peaks_mb(parent: int) -> dict[int, float]:
-    """Of a process and each of its children, so far."""
+    """Return the peak memory so far of a process and of each of its children."""
     peaks = {}
     with contextlib.suppress(OSError):
         for pid in [parent, *map(int, Path(f"/proc/{parent}/task/{parent}/children").read_text().split())]:
@@ -26,8 +26,7 @@ def peaks_mb(parent: int) -> dict[int, float]:
 
 
 def one_run(megabytes: int, budget_mb: int, value_bytes: int) -> list[str]:
-    shutil.rmtree(STATE, ignore_errors=True)
-    OUTPUT.unlink(missing_ok=True)
+    clear(STATE, OUTPUT)
     flags = {"megabytes": megabytes, "memory_bytes": budget_mb * 10**6, "value_bytes": value_bytes, "output": OUTPUT}
     peaks: dict[int, float] = {}
     disk, started = 0.0, time.perf_counter()

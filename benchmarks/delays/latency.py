@@ -1,4 +1,4 @@
-"""From a source to a sink over three hops between processes, at a steady rate."""
+"""Measures the time from a source to a sink over three hops between processes, at a steady rate."""
 
 import argparse
 import shutil

@@ -23,23 +23,27 @@ from ndn.app_support.nfd_mgmt import FaceStatusMsg
 from ndn.appv2 import NDNApp, pass_all
 from ndn.transport.stream_face import UnixFace
 
-from benchmarks.corpora import corpus
-from benchmarks.harness import HERE, WORK, compile_checkout, print_table, running
-from benchmarks.large_records import own_forwarder, read_goodput
+from benchmarks.harness import HERE, WORK, compile_checkout, own_forwarder, print_table, running
+from benchmarks.throughput.corpora import corpus
+from benchmarks.throughput.large_records import read_goodput
 from iceflow.net.packets.name import from_uri
 from iceflow.net.security.keys import Anchor
 
 MODES = {"public": ["--public"], "encrypted": []}
-FAN_OUT = HERE / "flows/fan_out.py"
+FAN_OUT = HERE / "flows/throughput/fan_out.py"
 _PREFIX = "/encryption"
 
 
 class Cost(NamedTuple):
+    """What one run took."""
+
     seconds: float  # from when every daemon hosts its instances until the flow is done
     cpu_seconds: float  # of the daemons, with their start-up and without the forwarder
 
 
 class Host(NamedTuple):
+    """The actors that one daemon runs, and the socket of its forwarder."""
+
     actors: str
     forwarder: Path
 
@@ -50,7 +54,7 @@ def _cpu_seconds_of_children() -> float:
 
 
 def run_daemons(target: str | Path, hosts: Sequence[Host], options: Sequence[str], **params: object) -> Cost:
-    """A new application on a daemon for each host, until it is done."""
+    """Run a new application to its end, with a daemon for each of `hosts`."""
     app = f"{_PREFIX}/{uuid.uuid4().hex[:8]}"
     anchor, commands = Anchor.create(from_uri(app)), []
     with tempfile.TemporaryDirectory(dir=WORK) as directory:
@@ -66,7 +70,7 @@ def run_daemons(target: str | Path, hosts: Sequence[Host], options: Sequence[str
 
 
 def _time_flow(commands: Sequence[Sequence[str]]) -> float:
-    """It goes by the daemons' logs, since their fixed waits at the start and the end would hide part of the cost."""
+    """Time the flow by the daemons' logs, because their fixed waits at start and exit would hide part of the cost."""
     reading, writing = os.pipe()
     with open(reading) as log, contextlib.ExitStack() as stack:
         for command in commands:
@@ -96,7 +100,7 @@ def count_words(forwarder: Path, text: Path, expected: Mapping[str, int], option
 
 
 def send_large_records(near: Path, far: Path, records: int, consumers: int, options: Sequence[str]) -> Cost:
-    """The time is that which all records would take at the slowest consumer's goodput."""
+    """Send the records. The time is what all of them would take at the slowest consumer's goodput."""
     hosts = [Host("noise", near), *(Host(f"receiver-{n},write-{n}", far) for n in range(consumers))]
     with tempfile.TemporaryDirectory(dir=WORK) as directory:
         output = f"{directory}/received"
@@ -106,7 +110,7 @@ def send_large_records(near: Path, far: Path, records: int, consumers: int, opti
 
 
 def compare(title: str, goal: str, runs: int, run: Callable[[Sequence[str]], Cost]) -> list[list[str]]:
-    """Two rows of medians. The modes swap their order in each round, so that neither always runs second."""
+    """Return two rows of medians. The modes swap their order in each round, so that neither always runs second."""
     costs: dict[str, list[Cost]] = {mode: [] for mode in MODES}
     for turn in range(runs):
         for mode in sorted(MODES, reverse=bool(turn % 2)):

@@ -1,7 +1,7 @@
-"""What a second map costs between a source and an all-reduce, on two workers.
+"""Measures what a second map costs between a source and an all-reduce, on two workers.
 
-The second function returns its argument. Against one map, its call is part of the cost; against one map that calls
-both functions, only the engine's share is.
+The second function returns its argument. The comparison with one map includes the cost of calling that function. The
+comparison with one map that calls both functions shows only the engine's overhead.
 """
 
 import argparse

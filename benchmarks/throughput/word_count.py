@@ -1,13 +1,12 @@
-"""Word count beside other engines and a plain loop: whole processes, taking turns, with every output compared."""
+"""Compares word count with other engines and a plain loop. They run in turns, and all outputs must agree."""
 
 import argparse
 import json
-import shutil
 import sys
 from pathlib import Path
 
-from benchmarks.corpora import corpus
-from benchmarks.harness import HERE, WORK, add_peer_option, iceflow_run, print_table, race
+from benchmarks.harness import HERE, WORK, add_peer_option, clear, iceflow_run, print_table, race
+from benchmarks.throughput.corpora import corpus
 
 OUTPUT, STATE = WORK / "counts", WORK / "state"
 PEERS = ("Bytewax", "Pathway", "PySpark")
@@ -19,7 +18,7 @@ def contenders(text: Path, peer_python: str) -> dict[str, list[str | Path]]:
         "Plain loop, no engine": [sys.executable, HERE / "peers/wordcount_loop.py", text, OUTPUT],
         "IceFlow `word-count`": iceflow_run("word-count", input=text, output=OUTPUT),
         "IceFlow `word-count --state`": iceflow_run("word-count", "--state", STATE, input=text, output=OUTPUT),
-        "IceFlow, word by word": iceflow_run(HERE / "flows/word_by_word.py", input=text, output=OUTPUT),
+        "IceFlow, word by word": iceflow_run(HERE / "flows/throughput/word_by_word.py", input=text, output=OUTPUT),
         "Bytewax, counted per batch": [*bytewax, "1", "combined"],
         "Bytewax, counted per batch, 2 workers": [*bytewax, "2", "combined"],
         "Bytewax, word by word": [*bytewax, "1", "plain"],
@@ -36,7 +35,7 @@ def contenders(text: Path, peer_python: str) -> dict[str, list[str | Path]]:
 
 
 def fingerprint(contender: str) -> tuple[int, int]:
-    """Of the output's rows in any order, without holding them."""
+    """Return a hash of the output's rows that ignores their order, without keeping them in memory."""
     rows, total, is_json = 0, 0, "`word-count" not in contender
     with OUTPUT.open(encoding="utf-8", newline="\n") as file:
         for line in file:
@@ -44,11 +43,6 @@ def fingerprint(contender: str) -> tuple[int, int]:
             word, count = (row["w"], row["n"]) if isinstance(row, dict) else row
             rows, total = rows + 1, total + hash((word, int(count)))
     return rows, total
-
-
-def reset() -> None:
-    shutil.rmtree(STATE, ignore_errors=True)
-    OUTPUT.unlink(missing_ok=True)
 
 
 def main() -> None:
@@ -62,7 +56,7 @@ def main() -> None:
         commands = contenders(corpus(name), options.peer_python)
         absent = tuple(set(PEERS) - set(options.peers))
         chosen = {contender: command for contender, command in commands.items() if not contender.startswith(absent)}
-        results = race(chosen, options.runs, reset, fingerprint)
+        results = race(chosen, options.runs, lambda: clear(STATE, OUTPUT), fingerprint)
         best = min(
             (result.seconds for contender, result in results.items() if contender.startswith(PEERS)), default=None
         )

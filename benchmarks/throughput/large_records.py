@@ -1,44 +1,36 @@
-"""Incompressible 1 MB records through a forwarder, beside a plain `ndn.encoding` loop through the same one."""
+"""Sends incompressible 1 MB records through a forwarder, and compares that with a plain `ndn.encoding` loop."""
 
 import argparse
 import contextlib
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 
-from benchmarks.flows.large_records import RECORD_BYTES, record
-from benchmarks.harness import HERE, WORK, iceflow_run, measure, print_table, running
+from benchmarks.flows.throughput.large_records import RECORD_BYTES, record
+from benchmarks.harness import HERE, WORK, iceflow_run, measure, own_forwarder, print_table, running
 
 OUTPUT, LOOP = WORK / "large-records", HERE / "peers/ndn_loop.py"
 _PACKET_BYTES = 8000
 
 
-@contextlib.contextmanager
-def own_forwarder(*options: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as directory:
-        path = Path(directory, "nfd.sock")
-        command = [sys.executable, "-m", "iceflow", "forwarder", *options, "--listen", f"unix://{path}"]
-        with running(command) as forwarder:
-            while not path.exists() and forwarder.poll() is None:
-                time.sleep(0.05)
-            yield path
-
-
 def iceflow(socket: Path, records: int) -> float:
     measure(
-        iceflow_run(HERE / "flows/large_records.py", "--forwarder", f"unix://{socket}", records=records, output=OUTPUT)
+        iceflow_run(
+            HERE / "flows/throughput/large_records.py",
+            "--forwarder",
+            f"unix://{socket}",
+            records=records,
+            output=OUTPUT,
+        )
     )
     return read_goodput(OUTPUT, records)
 
 
 def read_goodput(output: Path, records: int) -> float:
-    """In bytes a second, from what a `Receiver` wrote. Its checksum must be right."""
+    """Return the bytes a second that a `Receiver` measured, and exit if its checksum is wrong."""
     size, seconds, checksum = output.read_text().split()
     noise, expected = Random(1).randbytes(RECORD_BYTES + records), 0
     for number in range(records):

@@ -17,7 +17,7 @@ def add_plot_option(parser: argparse.ArgumentParser, name: str) -> None:
 
 @contextlib.contextmanager
 def plotted(path: Path, title: str, *labels: str) -> Iterator[list[Axes]]:
-    """A panel for each label, above one axis of time. Lines that have a label get a legend."""
+    """Yield a panel for each label, over one time axis, and then save the plot. Labelled lines get a legend."""
     figure = Figure(figsize=(7.2, 1.6 + 1.5 * len(labels)), dpi=90, layout="constrained")
     panels = list(figure.subplots(len(labels), sharex=True, squeeze=False)[:, 0])
     yield panels

@@ -1,0 +1,1 @@
+"""Benchmarks of loops and worker programs."""

@@ -1,0 +1,1 @@
+"""Benchmarks of the use of memory, disk and CPU."""

@@ -1,0 +1,1 @@
+"""Benchmarks of rescaling, automatic scaling and backpressure."""

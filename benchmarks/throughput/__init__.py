@@ -1,0 +1,1 @@
+"""Benchmarks of how quickly whole jobs run, most of them compared with other engines."""
