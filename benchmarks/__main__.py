@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import HERE, WORK, add_peer_option
 
-# Each benchmark, with the options that docs/benchmarks.md gives. Each checks its own outputs, and fails if they are wrong.
+# The options are those that docs/benchmarks.md gives. Each benchmark checks its outputs, and fails if they are wrong.
 BENCHMARKS = {
     "start_up": "",
     "word_count": "",

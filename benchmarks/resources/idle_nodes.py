@@ -1,4 +1,4 @@
-"""What idle daemons cost: python benchmarks/resources/idle_nodes.py [--nodes 16] [--seconds 20]
+"""Measures the CPU time that idle daemons use.
 
 It starts keyed nodes of one endless flow on a private forwarder, each with one instance, and gives them no input.
 Epochs still close every second. It prints each process's share of a core, and exits with 1 if a node's is 5% or more.

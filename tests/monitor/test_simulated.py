@@ -174,8 +174,8 @@ def test_the_views_follow_rescaling_and_a_drained_node_is_no_fault():
     world, history, activities = world_of(flow, APART, delay=0.01), History(), set()
     node = world.hosts["a"].node
     assert verdicts(diagnoses(world)) == {("waiting", "work", 1)}
-    for wish in [("scale", "work", 4), ("scale", "work", 3), ("drain", "b")]:
-        outcome = world.request(*wish)
+    for request in [("scale", "work", 4), ("scale", "work", 3), ("drain", "b")]:
+        outcome = world.request(*request)
         while not outcome:
             node.survey(lambda _: None)
             world.run(0.05)

@@ -236,6 +236,7 @@ def _delay(old: Row, end: Row, seconds: float) -> float:
 def _edge(pair: tuple[str, str], edges: list[Row], streams: list[StreamRates]) -> EdgeRates:
     own = tuple(stream for stream in streams if (stream.producer.actor, stream.consumer.actor) == pair)
     summed = ("records", "bytes", "retries", "backlog_bytes", "receive_window", "behind")
+    sums: dict[str, Any] = {key: sum(getattr(stream, key) for stream in own) for key in summed}
     return EdgeRates(
         *pair,
         links=tuple(dict.fromkeys(edge["link"] for edge in edges)),
@@ -243,5 +244,5 @@ def _edge(pair: tuple[str, str], edges: list[Row], streams: list[StreamRates]) -
         streams=own,
         round_trip=max((stream.round_trip for stream in own), default=0.0),
         fill=max((stream.fill for stream in own), default=0.0),
-        **{key: sum(getattr(stream, key) for stream in own) for key in summed},
+        **sums,
     )

@@ -55,7 +55,7 @@ class GraphLayout(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Cell:
+class _LayoutCell:
     """A place in a column: a box, or the part of an arrow that crosses the column."""
 
     column: int
@@ -63,8 +63,8 @@ class _Cell:
     is_box: bool = False
     headroom: float = 0.0  # for the arches on top of a box
     y: float = 0.0  # of its middle
-    left: list["_Cell"] = field(default_factory=list)
-    right: list["_Cell"] = field(default_factory=list)
+    left: list["_LayoutCell"] = field(default_factory=list)
+    right: list["_LayoutCell"] = field(default_factory=list)
 
 
 def lay_out(boxes: Mapping[str, Size], arrows: Sequence[Arrow]) -> GraphLayout:
@@ -72,9 +72,9 @@ def lay_out(boxes: Mapping[str, Size], arrows: Sequence[Arrow]) -> GraphLayout:
     order = {name: place for place, name in enumerate(boxes)}
     spans = [sorted((arrow.source, arrow.target), key=order.__getitem__) for arrow in arrows]
     ranks = _ranks(list(boxes), [(first, last) for first, last in spans if first != last])
-    cells = {name: _Cell(2 * ranks[name], size, is_box=True) for name, size in boxes.items()}
+    cells = {name: _LayoutCell(2 * ranks[name], size, is_box=True) for name, size in boxes.items()}
     chains = [_chain(cells[first], cells[last], a.label) for (first, last), a in zip(spans, arrows, strict=True)]
-    columns: list[list[_Cell]] = [[] for _ in range(2 * max(ranks.values(), default=0) + 1)]
+    columns: list[list[_LayoutCell]] = [[] for _ in range(2 * max(ranks.values(), default=0) + 1)]
     for cell in [*cells.values(), *(cell for chain in chains for cell in chain[1:-1])]:
         columns[cell.column].append(cell)
     _reduce_crossings(columns)
@@ -113,12 +113,12 @@ def _ranks(names: list[str], spans: list[tuple[str, str]]) -> dict[str, int]:
     return ranks
 
 
-def _chain(first: _Cell, last: _Cell, label: Size) -> list[_Cell]:
+def _chain(first: _LayoutCell, last: _LayoutCell, label: Size) -> list[_LayoutCell]:
     """Make the cells that an arrow passes through, and return them with the boxes at its two ends."""
     if first is last:
         first.headroom += label.height + _ARROW_GAP
         return []
-    chain = [first, *(_Cell(column, Size(0, 0)) for column in range(first.column + 1, last.column)), last]
+    chain = [first, *(_LayoutCell(column, Size(0, 0)) for column in range(first.column + 1, last.column)), last]
     _labelled(chain).size = label
     for left, right in pairwise(chain):
         left.right.append(right)
@@ -126,12 +126,12 @@ def _chain(first: _Cell, last: _Cell, label: Size) -> list[_Cell]:
     return chain
 
 
-def _labelled(chain: list[_Cell]) -> _Cell:
+def _labelled(chain: list[_LayoutCell]) -> _LayoutCell:
     """Return the cell that holds an arrow's label: the one nearest the middle, in a column without boxes."""
     return chain[(len(chain) - 2) // 2 | 1]
 
 
-def _reduce_crossings(columns: list[list[_Cell]]) -> None:
+def _reduce_crossings(columns: list[list[_LayoutCell]]) -> None:
     """Sort each column by where its neighbours are, back and forth, and keep the order with the fewest crossings."""
     places = {cell: place for column in columns for place, cell in enumerate(column)}
 
@@ -155,7 +155,7 @@ def _reduce_crossings(columns: list[list[_Cell]]) -> None:
         column.sort(key=best.__getitem__)
 
 
-def _place_vertically(columns: list[list[_Cell]]) -> float:
+def _place_vertically(columns: list[list[_LayoutCell]]) -> float:
     for sweep in range(8 * _SWEEPS):
         for column in columns[::-1] if sweep % 2 else columns:
             _pack(column, [_preferred_y(cell) for cell in column])
@@ -166,13 +166,13 @@ def _place_vertically(columns: list[list[_Cell]]) -> float:
     return max((cell.y + cell.size.height / 2 for cell in cells), default=0.0) + _MARGIN
 
 
-def _preferred_y(cell: _Cell) -> float:
+def _preferred_y(cell: _LayoutCell) -> float:
     """Return the mean height of a cell's neighbours. Cells of one arrow weigh most, which keeps arrows straight."""
     pulls = [(other.y, 1 if cell.is_box or other.is_box else 6) for other in (*cell.left, *cell.right)]
     return sum(y * weight for y, weight in pulls) / sum(weight for _, weight in pulls) if pulls else cell.y
 
 
-def _pack(column: list[_Cell], preferred: list[float]) -> None:
+def _pack(column: list[_LayoutCell], preferred: list[float]) -> None:
     """Put each cell as near its preferred height as order and gaps allow. Colliding cells move as one block."""
     offsets = [0.0]
     for upper, lower in pairwise(column):
@@ -190,7 +190,7 @@ def _pack(column: list[_Cell], preferred: list[float]) -> None:
         cell.y = base + offset
 
 
-def _place_horizontally(columns: list[list[_Cell]]) -> list[tuple[float, float]]:
+def _place_horizontally(columns: list[list[_LayoutCell]]) -> list[tuple[float, float]]:
     """Return the left and right edge of each column."""
     extents, x = [], _MARGIN
     for column in columns:
@@ -201,7 +201,7 @@ def _place_horizontally(columns: list[list[_Cell]]) -> list[tuple[float, float]]
     return extents
 
 
-def _points_through(chain: list[_Cell], extents: list[tuple[float, float]]) -> list[Point]:
+def _points_through(chain: list[_LayoutCell], extents: list[tuple[float, float]]) -> list[Point]:
     """Return the points of an arrow. It runs level through each column, and changes height only in the gaps."""
     first, last = chain[0], chain[-1]
     start, end = _port(first, first.right, chain[1]), _port(last, last.left, chain[-2])
@@ -211,7 +211,7 @@ def _points_through(chain: list[_Cell], extents: list[tuple[float, float]]) -> l
     return list(dict.fromkeys(points))
 
 
-def _port(box: _Cell, side: list[_Cell], cell: _Cell) -> float:
+def _port(box: _LayoutCell, side: list[_LayoutCell], cell: _LayoutCell) -> float:
     """Return the height at which an arrow meets a box.
 
     Each arrow has its own: level with the arrow if all fit that way, and otherwise spread out in the arrows' order.

@@ -42,7 +42,7 @@ def _once(lab: Lab, members: int) -> Row:
         return asyncio.run(_phases(network, hosts, _seconds(lab)))
 
 
-class _SyncGroup:
+class _Members:
     """A sync group with a member for each host, which uses that host's keys and forwarder. All run in this process."""
 
     def __init__(self, network: Network, hosts: list[str], stack: contextlib.ExitStack) -> None:
@@ -91,7 +91,7 @@ async def _phases(network: Network, hosts: list[str], seconds: int) -> Row:
 
     row: Row = {"bytes_a_second_a_member": {}, "delay_ms": {}}
     with contextlib.ExitStack() as stack:
-        group = _SyncGroup(network, hosts, stack)
+        group = _Members(network, hosts, stack)
         await group.publish(len(hosts), 1)  # so that all have joined, and have each other's certificates
         await asyncio.sleep(1)
         for phase, publishers in zip(_PHASES, (0, 1, len(hosts)), strict=True):

@@ -38,8 +38,8 @@ def test_instances_go_to_the_hosts_in_turn():
 
 
 def test_an_instances_own_place_comes_before_its_actors_and_the_rest_fill_the_gaps():
-    wishes = {"lines-to-words/2": "D", "lines-to-words": "a,b", "collect-results": "a"}
-    assert "".join(places(place=wishes).values()) == "badca"
+    requested = {"lines-to-words/2": "D", "lines-to-words": "a,b", "collect-results": "a"}
+    assert "".join(places(place=requested).values()) == "badca"
 
 
 def test_an_unnamed_step_goes_with_its_input(tmp_path):

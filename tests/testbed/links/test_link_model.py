@@ -7,31 +7,31 @@ from iceflow.testbed.links.model import LinkModel
 from iceflow.testbed.links.paths import LinkSpec
 
 
-def wire(seed=0, **qualities):
+def link_model(seed=0, **qualities):
     return LinkModel(LinkSpec("a", "b", **qualities), Random(seed))
 
 
 def test_a_packet_waits_its_turn_takes_its_time_and_then_the_delay():
-    slow = wire(delay=0.02, bw=8)
+    slow = link_model(delay=0.02, bw=8)
     assert [slow.send(1000, now) for now in (0, 0, 0.0005, 1)] == pytest.approx([0.021, 0.022, 0.023, 1.021])
 
 
 def test_a_full_queue_drops_the_newest_and_takes_more_as_it_drains():
-    slow = wire(delay=1, bw=8, max_queue_size=3)
+    slow = link_model(delay=1, bw=8, max_queue_size=3)
     assert [slow.send(1000, 0) is not None for _ in range(6)] == [True] * 4 + [False] * 2  # one is being sent
     assert [slow.send(1000, 0.0011) is not None for _ in range(2)] == [True, False]
     assert slow.counts() == {"bytes": 5000, "packets": 5, "lost": 0, "overflowed": 3, "blocked": 0}
 
 
 def test_a_link_without_a_bandwidth_holds_only_so_many_packets():
-    long = wire(delay=100)
+    long = link_model(delay=100)
     taken = sum(long.send(1000, 0) is not None for _ in range(60_000))
     assert taken == 50_000 and long.send(1000, 100) == 200
 
 
 def test_the_seed_decides_which_packets_are_lost():
     def lost(seed):
-        lossy = wire(seed, loss=2)
+        lossy = link_model(seed, loss=2)
         return [number for number in range(20_000) if lossy.send(100, number) is None]
 
     assert lost(1) == lost(1) != lost(2)
@@ -39,7 +39,7 @@ def test_the_seed_decides_which_packets_are_lost():
 
 
 def test_jitter_keeps_order_and_its_bounds():
-    shaky = wire(delay=0.01, jitter=0.005)
+    shaky = link_model(delay=0.01, jitter=0.005)
     times = [(number / 500, shaky.send(100, number / 500)) for number in range(1000)]
     assert [arrival for _, arrival in times] == sorted(arrival for _, arrival in times)
     delays = [arrival - sent for sent, arrival in times]
