@@ -18,7 +18,7 @@ WRITER = """
 import pathlib, resource, sys
 from iceflow.model.errors import StoreError
 from iceflow.store import open_store
-from iceflow.store.batch import Batch
+from iceflow.store.batch import WriteBatch
 
 path, durable, file_bytes = pathlib.Path(sys.argv[1]), sys.argv[2] == "True", int(sys.argv[3])
 if file_bytes >= 0:
@@ -27,7 +27,7 @@ try:
     store = open_store(path, durable=durable)
     n = int(store.get(b"count") or 0)
     while True:
-        batch = Batch()
+        batch = WriteBatch()
         batch.put(b"row%06d" % n, b"%06d" % n * 5000)
         n += 1
         batch.put(b"count", b"%d" % n)

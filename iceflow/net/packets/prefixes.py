@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections.abc import Iterator
+from operator import neg
 from typing import Generic, TypeVar
 
 from iceflow.net.packets.name import Name
@@ -14,7 +15,7 @@ class PrefixTable(Generic[V]):
 
     def __init__(self) -> None:
         self.entries: dict[Name, V] = {}  # change it only through `put` and `remove`
-        self._sizes: list[int] = []  # the distinct prefix lengths, in rising order
+        self._sizes: list[int] = []  # the distinct prefix lengths, longest first
         self._counts: dict[int, int] = {}  # the number of prefixes of each length
 
     def put(self, prefix: Name, value: V) -> None:
@@ -22,7 +23,7 @@ class PrefixTable(Generic[V]):
             size = len(prefix)
             self._counts[size] = self._counts.get(size, 0) + 1
             if self._counts[size] == 1:
-                insort(self._sizes, size)
+                insort(self._sizes, size, key=neg)
         self.entries[prefix] = value
 
     def remove(self, prefix: Name) -> None:
@@ -34,7 +35,7 @@ class PrefixTable(Generic[V]):
             self._sizes.remove(size)
 
     def longest(self, name: Name) -> V | None:
-        for size in reversed(self._sizes):
+        for size in self._sizes:
             value = self.entries.get(name[:size])
             if value is not None:
                 return value
@@ -42,9 +43,8 @@ class PrefixTable(Generic[V]):
 
     def along(self, name: Name) -> Iterator[V]:
         """Yield the values of all prefixes of `name`, shortest first."""
-        for size in self._sizes:
+        for size in reversed(self._sizes):
             if size > len(name):
                 return
-            value = self.entries.get(name[:size])
-            if value is not None:
+            if (value := self.entries.get(name[:size])) is not None:
                 yield value

@@ -213,9 +213,9 @@ class Endpoint:
             self._soon(partial(self.drops.catch_malformed, name, served[0], request))
             return pending
         pending.nonce = nonce = self.random.randbytes(4)
-        ms = int(lifetime * 1000)
+        life_ms = int(lifetime * 1000)
         interest = make_interest(
-            asked, nonce, ms, can_be_prefix=can_be_prefix, must_be_fresh=must_be_fresh, hint=hint, trailer=trailer
+            asked, nonce, life_ms, can_be_prefix=can_be_prefix, must_be_fresh=must_be_fresh, hint=hint, trailer=trailer
         )
         self._face.send(interest)
         return pending
@@ -305,8 +305,11 @@ class Endpoint:
         served = self._handlers.longest(name)
         if served is None:
             self._unserved.append(request)
-        else:
-            self.drops.catch_malformed(name, served[0], request)
+            return
+        try:  # as `catch_malformed` does, without its cost for every Interest
+            served[0](request)
+        except Malformed as error:
+            self.drops.count("malformed", name, str(error))
 
     def _on_data(self, data: Data) -> None:
         name = data.name
