@@ -19,7 +19,7 @@ from iceflow.net.transport.endpoint import Endpoint
 from iceflow.testing import VirtualClock
 
 APP = from_uri("/org/app")
-WINDOW = APP + from_uri("/count/1/window/sum/1/v=7")
+MANIFEST = APP + from_uri("/count/1/window/sum/1/v=7")
 A = Signer("a")
 
 
@@ -77,8 +77,8 @@ class Node:
         self.trust = KeyedTrust(keys, self.endpoint)
         self.numbers = count(1)
 
-    def window(self):
-        return self.trust.sign(WINDOW + digits(next(self.numbers)), b"content")
+    def manifest(self):
+        return self.trust.sign(MANIFEST + digits(next(self.numbers)), b"content")
 
     def start(self, wire):
         answers = []
@@ -103,7 +103,7 @@ def world():
 
 def claiming(key):
     """A packet that names `key` as its signer, with a signature of no worth."""
-    return make_data(WINDOW, b"", info=signature_info(SHA256_WITH_ECDSA, key), sign=lambda _: b"junk")
+    return make_data(MANIFEST, b"", info=signature_info(SHA256_WITH_ECDSA, key), sign=lambda _: b"junk")
 
 
 def made_up_key(n):
@@ -118,27 +118,27 @@ def test_a_certificate_is_fetched_once_and_waiting_packets_come_out_in_order(wor
     a, b = world.node("a"), world.node("b")
     order = []
     for n in range(5):
-        b.trust.verify(Data(a.window()), lambda signer, n=n: order.append((n, signer)))
+        b.trust.verify(Data(a.manifest()), lambda signer, n=n: order.append((n, signer)))
     world.clock.run(10)
     assert order == [(n, A) for n in range(5)]
-    assert b.start(a.window()) == [A]
+    assert b.start(a.manifest()) == [A]
     assert world.asked == [a.keys.own.name]
     assert b.drops == {}
 
 
 def test_own_packets_need_no_fetch_and_local_ones_no_check(world):
     a = world.node("a", admin=True)
-    local = Data(make_data(WINDOW, b""))
+    local = Data(make_data(MANIFEST, b""))
     local.local = True
-    answers = a.start(a.window())
+    answers = a.start(a.manifest())
     a.trust.verify(local, answers.append)
     assert answers == [Signer("a", admin=True)] * 2
 
 
 def test_two_keys_of_one_node_verify_each_other(world):
     daemon, tool = world.node("a"), world.node("a", admin=True)
-    assert daemon.verify(tool.window()) == Signer("a", admin=True)
-    assert tool.verify(daemon.window()) == A
+    assert daemon.verify(tool.manifest()) == Signer("a", admin=True)
+    assert tool.verify(daemon.manifest()) == A
 
 
 def test_a_certificate_is_served_by_key_name_and_by_digest_and_under_no_other_name(world):
@@ -163,9 +163,9 @@ def test_a_certificate_is_served_by_key_name_and_by_digest_and_under_no_other_na
 
 def test_a_node_under_another_anchor_is_refused_and_not_asked_again_at_once(world, caplog):
     stranger, b = world.node("a", world.other_anchor()), world.node("b")
-    assert b.verify(stranger.window()) is None
+    assert b.verify(stranger.manifest()) is None
     asked = len(world.asked)
-    assert b.start(stranger.window()) == [None]
+    assert b.start(stranger.manifest()) == [None]
     assert len(world.asked) == asked
     assert b.drops == {"untrusted key": 2}
     assert "not by this node's anchor" in caplog.text
@@ -174,8 +174,8 @@ def test_a_node_under_another_anchor_is_refused_and_not_asked_again_at_once(worl
 def test_packets_without_a_node_key_of_this_application_are_refused_without_a_fetch(world, caplog):
     b = world.node("b")
     packets = [
-        Insecure(DropCounter()).sign(WINDOW, b""),
-        world.node("a", world.other_anchor(from_uri("/org/other"))).window(),
+        Insecure(DropCounter()).sign(MANIFEST, b""),
+        world.node("a", world.other_anchor(from_uri("/org/other"))).manifest(),
         claiming(None),
         claiming(world.anchor.own.name),
         claiming(made_up_key("x" * 8000)),
@@ -204,7 +204,7 @@ def test_a_node_key_cannot_issue_certificates(world):
 @pytest.mark.parametrize(("issued", "words"), [(-2 * DAY, "expired on"), (DAY, "is not valid until")])
 def test_a_certificate_outside_its_validity_period_is_refused(world, caplog, issued, words):
     a, b = world.node("a", now=world.clock.wall() + issued, valid_for=DAY), world.node("b")
-    assert b.verify(a.window()) is None
+    assert b.verify(a.manifest()) is None
     assert not b.trust.learn(a.trust.certificate)
     assert b.drops == {"expired certificate": 2}
     assert f"node 'a' {words}" in caplog.text
@@ -212,7 +212,7 @@ def test_a_certificate_outside_its_validity_period_is_refused(world, caplog, iss
 
 def test_validity_is_checked_every_time_even_for_a_packet_that_passed(world):
     a, b = world.node("a", valid_for=60), world.node("b")
-    wire = a.window()
+    wire = a.manifest()
     assert b.verify(wire) == A
     world.clock.wall_offset += 61
     assert b.verify(wire) is None
@@ -224,14 +224,14 @@ def test_validity_is_checked_every_time_even_for_a_packet_that_passed(world):
 def test_a_valid_certificate_counts_for_nothing_while_its_anchor_is_not_valid(world, caplog):
     world.clock.wall_offset -= DAY
     a, b = world.node("a"), world.node("b")
-    assert b.verify(a.window()) is None
+    assert b.verify(a.manifest()) is None
     assert b.drops == {"expired certificate": 1}
     assert "the trust anchor is not valid until" in caplog.text
 
 
 def test_an_altered_packet_is_refused_even_just_after_the_real_one(world):
     a, b = world.node("a"), world.node("b")
-    wire = a.window()
+    wire = a.manifest()
     assert b.verify(wire) == A
     for bad in (wire.replace(b"content", b"CONTENT"), altered(wire), claiming(a.keys.own.name)):
         assert b.verify(bad) is b.verify(bad) is None
@@ -244,13 +244,13 @@ def test_several_readers_of_one_packet_cost_one_signature_check(world, monkeypat
     b.trust.learn(a.trust.certificate)
     checked, signed = [], Certificate.signed
     monkeypatch.setattr(Certificate, "signed", lambda self, data: checked.append(data.wire) or signed(self, data))
-    packets = [a.window(), a.window()]
+    packets = [a.manifest(), a.manifest()]
     assert [b.verify(wire) for wire in packets * 3] == [A] * 6
     assert b.trust.learn(a.trust.certificate)
     assert checked == packets
 
 
-def test_the_schema_decides_who_may_wish_and_who_speaks_for_a_node(world, caplog):
+def test_the_schema_decides_who_may_make_requests_and_who_speaks_for_a_node(world, caplog):
     a, ops, b = world.node("a"), world.node("ops", admin=True), world.node("b")
     assert b.verify(ops.trust.sign(APP + from_uri("/node/ops/wish/v=7/n"), b"")) == Signer("ops", admin=True)
     refused = [
@@ -267,14 +267,14 @@ def test_the_schema_decides_who_may_wish_and_who_speaks_for_a_node(world, caplog
 def test_lost_interests_for_a_certificate_are_repeated(world):
     a, b = world.node("a"), world.node("b")
     world.lose = 2
-    assert b.verify(a.window()) == A
+    assert b.verify(a.manifest()) == A
     assert b.drops == {}
 
 
 def test_a_missing_route_is_retried_with_growing_pauses_until_it_exists(world):
     a, b = world.node("a"), world.node("b")
     world.unrouted_until = 1.0
-    assert b.verify(a.window()) == A
+    assert b.verify(a.manifest()) == A
     assert 3 < len(world.asked) < 10
     assert b.drops == {}
 
@@ -282,18 +282,18 @@ def test_a_missing_route_is_retried_with_growing_pauses_until_it_exists(world):
 def test_silence_is_reported_and_never_held_against_a_key(world, caplog):
     a, b = world.node("a"), world.node("b")
     world.lose = 100
-    assert b.verify(a.window()) is None
+    assert b.verify(a.manifest()) is None
     assert b.drops == {"no certificate": 1}
     assert "is /org/app/node/a routed?" in caplog.text
     world.lose = 0
-    assert b.verify(a.window()) == A
+    assert b.verify(a.manifest()) == A
 
 
 @pytest.mark.parametrize("forge", [lambda own: altered(own.wire), lambda own: make_data(own.name, b"junk")])
 def test_a_bad_certificate_in_a_cache_is_passed_by(world, forge):
     a, b = world.node("a"), world.node("b")
     world.cache[a.keys.own.name] = forge(a.keys.own)
-    assert b.verify(a.window()) == A
+    assert b.verify(a.manifest()) == A
     assert [keyword("again") in split(name) for name in world.asked] == [False, True]
 
 
@@ -308,21 +308,21 @@ def test_a_bad_certificate_does_not_bar_the_real_one_for_long(world, cure):
         world.clock.run(REFUSAL_SECONDS)
     else:
         b.trust.learn(keys.certificate)
-    assert b.verify(a.window()) == A
+    assert b.verify(a.manifest()) == A
 
 
 def test_learning_a_certificate_releases_its_packets_and_ends_the_fetch(world):
     a, b = world.node("a"), world.node("b")
     world.lose = 100
-    answers = b.start(a.window())
-    for bad in (b"", altered(a.trust.certificate), world.anchor.own.wire, a.window()):
+    answers = b.start(a.manifest())
+    for bad in (b"", altered(a.trust.certificate), world.anchor.own.wire, a.manifest()):
         assert not b.trust.learn(bad)
     assert answers == []
     assert b.trust.learn(a.trust.certificate)
     assert not b.trust.learn(altered(a.trust.certificate))
     world.clock.run(10)
     assert (answers, len(world.asked), b.drops) == ([A], 1, {"untrusted key": 5})
-    assert b.start(a.window()) == [A]
+    assert b.start(a.manifest()) == [A]
 
 
 def test_many_made_up_keys_hold_up_neither_a_known_key_nor_a_new_one(world):
@@ -330,8 +330,8 @@ def test_many_made_up_keys_hold_up_neither_a_known_key_nor_a_new_one(world):
     b.trust.learn(c.trust.certificate)
     flood = [b.start(claiming(made_up_key(n))) for n in range(2 * MAX_FETCHES)]
     assert flood.count([]) == MAX_FETCHES
-    assert b.start(c.window()) == [Signer("c")]
-    assert b.verify(a.window()) == A
+    assert b.start(c.manifest()) == [Signer("c")]
+    assert b.verify(a.manifest()) == A
     world.clock.run(10)
     assert flood == [[None]] * len(flood)
     assert b.drops == {"no certificate": len(flood)}
@@ -339,7 +339,7 @@ def test_many_made_up_keys_hold_up_neither_a_known_key_nor_a_new_one(world):
 
 def test_many_packets_under_one_made_up_key_displace_only_each_other(world):
     a, b = world.node("a"), world.node("b")
-    good = b.start(a.window())
+    good = b.start(a.manifest())
     flood = [b.start(claiming(made_up_key(1))) for _ in range(2 * MAX_WAITING_PACKETS)]
     assert flood.count([]) == MAX_WAITING_PACKETS - 1
     world.clock.run(10)
@@ -353,8 +353,8 @@ def test_a_reader_that_finds_its_packet_malformed_holds_up_no_other(world):
     def picky(signer):
         raise Malformed("not msgpack")
 
-    b.trust.verify(Data(a.window()), picky)
-    assert b.verify(a.window()) == A
+    b.trust.verify(Data(a.manifest()), picky)
+    assert b.verify(a.manifest()) == A
     assert b.drops == {"malformed": 1}
 
 

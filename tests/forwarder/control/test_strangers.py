@@ -11,7 +11,7 @@ from iceflow.forwarder.sockets import udp
 from iceflow.net.packets.name import from_uri, generic, split
 from iceflow.net.packets.packet import make_interest
 from tests.forwarder.bench import Bench
-from tests.forwarder.test_sockets import loopback, site  # noqa: F401
+from tests.forwarder.sockets.test_sockets import loopback, site  # noqa: F401
 
 COMMANDS = [
     ("rib", "register", {"name": "/taken"}),

@@ -192,7 +192,7 @@ def test_a_refused_strategy_is_reported_with_the_remedy_and_counts_as_done(bench
     assert "nfdc strategy set /a /localhost/nfd/strategy/multicast" in caplog.text
 
 
-def test_the_last_wish_for_a_prefix_wins(bench):
+def test_the_last_command_for_a_prefix_wins(bench):
     bench.clock.run(0)
     bench.registrar.register(A, bench.on_done)
     bench.registrar.unregister(A)

@@ -67,11 +67,11 @@ def test_only_its_own_key_speaks_for_a_node_whatever_it_is_called(node):
             assert not any(schema.allows(under(node, rest), key(other, role)) for other in NODES if other != node)
 
 
-def test_a_wish_needs_that_nodes_admin_key():
-    wish = under("a", "wish/v=7/nonce")
-    assert schema.allows(wish, key("a", "admin"))
-    assert not schema.allows(wish, key("a"))
-    assert not schema.allows(wish, key("b", "admin"))
+def test_a_request_needs_that_nodes_admin_key():
+    request = under("a", "wish/v=7/nonce")
+    assert schema.allows(request, key("a", "admin"))
+    assert not schema.allows(request, key("a"))
+    assert not schema.allows(request, key("b", "admin"))
     assert not schema.allows(under("admin", "wish/v=7/nonce"), key("admin"))
 
 

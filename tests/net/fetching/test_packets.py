@@ -1,4 +1,4 @@
-"""Asking for one signed packet, across simulated forwarders."""
+"""Fetching one signed packet, across simulated forwarders."""
 
 from itertools import pairwise
 from random import Random
@@ -85,7 +85,7 @@ def test_without_a_route_it_backs_off_says_why_and_succeeds_once_routed(pair):
     assert pair.got == [(b"x", "a")]
 
 
-def test_a_patient_ask_always_has_an_interest_waiting_and_takes_silence_for_no_trouble(pair):
+def test_a_long_poll_always_has_an_interest_waiting_and_takes_silence_for_no_trouble(pair):
     pair.route().content = None
     ask = pair.ask(long_poll=True)
     pair.clock.run(10.3)
@@ -95,7 +95,7 @@ def test_a_patient_ask_always_has_an_interest_waiting_and_takes_silence_for_no_t
     assert pair.got == [(b"at last", "a")]
 
 
-def test_an_ask_that_is_hurried_does_not_wait_for_its_renewal():
+def test_a_long_poll_that_is_hurried_does_not_wait_for_its_renewal():
     pair = Pair().route()
     pair.lose_the_next_interest()
     pair.ask(long_poll=True).hurry()
@@ -127,7 +127,7 @@ def test_an_altered_copy_in_a_cache_is_counted_and_got_round(pair):
     assert pair.consumer.drops.counts["bad signature"] == 1
 
 
-def test_a_packet_signed_by_another_node_than_the_speaker_is_refused():
+def test_a_packet_signed_by_another_node_than_the_expected_one_is_refused():
     pair = Pair().route()
     pair.ask(signed_by="c")
     pair.clock.run(5)
@@ -148,7 +148,7 @@ def test_a_packet_that_the_caller_finds_malformed_is_counted_and_asked_for_again
     assert pair.got == [b"better"] and pair.consumer.drops.counts["malformed"] == 1
 
 
-def test_a_cancelled_ask_sends_and_delivers_nothing_more():
+def test_a_cancelled_fetch_sends_and_delivers_nothing_more():
     pair = Pair().route()
     pair.ask().cancel()
     pair.clock.run(5)
