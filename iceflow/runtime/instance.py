@@ -110,7 +110,7 @@ class Instance:
         self._wake_up: WakeUp | None = None
         self._later = Alarm(self._clock, self._schedule)
         self._soon = Alarm(self._clock, self._schedule)
-        self._backpressure = Backpressure()
+        self._backpressure = Backpressure(self._clock)
         self._stopwatch = Stopwatch(self._clock)
         self._turn_started = self._clock.now()
         self._watchdog = Watchdog(
@@ -164,7 +164,7 @@ class Instance:
         now = self._clock.now()
         self._watchdog.look_at_turn(self._turn_started if self._busy and not self._halted else None, now)
         if self._loaded is not None and not self._halted:
-            self._watchdog.look_at_streams(self._loaded.input_gate.inlets, self._loaded.outlet.consumer_logs, now)
+            self._watchdog.look_at_streams(self._loaded.input_gate.inlets, self._loaded.outlet.backlogs, now)
 
     def status(self) -> dict[str, Any]:
         runner, outlet, input_gate = self._loaded or (None, None, None)
@@ -252,9 +252,9 @@ class Instance:
         graph = initial.resized(rescaling.counts)
         outlet.connect(budgets.open_lanes(initial, self.id, rescaling))
         outlet.instances = graph.actors[self.id.actor].instances
-        self._backpressure, self._reads = Backpressure(), budgets.reads(graph, self.id.actor)
+        self._backpressure, self._reads = Backpressure(self._clock), budgets.reads(graph, self.id.actor)
         if rescaling.is_active(initial, self.id):
-            self._backpressure.rewire(graph, self.id, outlet.consumer_logs)
+            self._backpressure.rewire(graph, self.id, outlet.backlogs)
 
     def _schedule_soon(self) -> None:
         """Schedule once the packets that arrived together have all been handled, so that they share a turn."""
@@ -355,7 +355,7 @@ class Instance:
 
 def _crowded(outlet: Outlet) -> list[InstanceId]:
     """Return the consumers that should get no more for now."""
-    return [consumer for consumer, log in outlet.consumer_logs.items() if log.full or log.behind]
+    return [consumer for consumer, backlog in outlet.backlogs.items() if backlog.full or backlog.behind]
 
 
 def _milestones(checkpoint: Checkpoint) -> tuple[object, ...]:

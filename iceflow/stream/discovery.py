@@ -8,6 +8,7 @@ processes under another trust anchor, and the holders of certificates that the a
 signed, and nothing in it is trusted.
 """
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
@@ -16,11 +17,16 @@ from typing import Any, Generic, TypeVar, cast
 
 from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import Malformed
-from iceflow.net.packets.name import Name, generic, split, value_of
+from iceflow.net.clock import Alarm
+from iceflow.net.packets.name import Name, generic, split, to_uri, value_of
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer, Trust
 from iceflow.net.transport.endpoint import Endpoint, Pending, Request
+from iceflow.stream.protocol.names import AppNames
 
+log = logging.getLogger("iceflow")
+
+_FIND_SECONDS = 0.5  # between questions about an actor
 _MAX_REFUSED = 16  # when more certificates are refused, the holder of the oldest may answer again
 _REFUSAL_SECONDS = 30.0  # a refusal expires, since its cause may be a wrong clock that is then set right
 
@@ -125,3 +131,49 @@ def answer_questions(
 
 def _short_digest(certificate: bytes) -> bytes:
     return sha256(certificate).digest()[:8]
+
+
+class ActorFinder:
+    """Asks where an actor runs, again and again for as long as `wanted()`. It logs a warning if nobody answers."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        trust: Trust,
+        app: Name,
+        actor: str,
+        on_found: Callable[[ActorLocation], None],
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._questions = Questions(endpoint, trust, AppNames(app).find, ActorLocation, self._on_answer)
+        self._actor = actor
+        self._description = f"{actor!r} of {to_uri(app)}"
+        self._on_found = on_found
+        self._wanted = wanted
+        self._unanswered = 0
+        self._alarm = Alarm(endpoint.clock, self._ask)
+        self.hurry()
+
+    def hurry(self) -> None:
+        self._alarm.within(0)
+
+    def cancel(self) -> None:
+        self._alarm.cancel()
+        self._questions.cancel()
+
+    def _ask(self) -> None:
+        self._alarm.within(_FIND_SECONDS)
+        if self._wanted():
+            self._unanswered += 1
+            if self._unanswered >= 8 and self._unanswered.bit_count() == 1:  # at 8, 16, 32 and so on
+                log.warning(
+                    "awaiting %s: no node that holds these keys has answered; is it running, and on this forwarder "
+                    "or routed from it?",
+                    self._description,
+                )
+            self._questions.ask(self._actor)
+
+    def _on_answer(self, found: ActorLocation | None) -> None:
+        if found is not None and found.hosts:
+            self._unanswered = 0
+            self._on_found(found)

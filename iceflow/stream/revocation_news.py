@@ -1,13 +1,16 @@
-"""How revocations spread between all processes that hold keys.
+"""Spreading revocations between all processes that hold keys, by gossip.
 
-There is one message: the marks of the revocations that its sender has, and some statements that the receiver may lack.
-It is the parameters of an Interest, and the content of the answer. Anyone may bring a statement, as it is signed.
+There is one message. It holds the short digests of all the revocations that its sender has, and some signed statements
+of revocation that the receiver may lack. A process sends it as the parameters of an Interest, and gets one back as the
+answer. Anyone may pass a statement on, since an admin has signed it.
 """
 
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
-from iceflow.codec.messages import read_message, write_message
+import msgspec
+
+from iceflow.codec.messages import Message, decode, encode
 from iceflow.net.clock import Alarm
 from iceflow.net.packets.packet import Data, with_parameters
 from iceflow.net.security.signing import Signer
@@ -15,36 +18,43 @@ from iceflow.net.security.trust import KeyedTrust
 from iceflow.net.transport.endpoint import Endpoint, Pending, Request
 from iceflow.stream.protocol.names import AppNames, RunNames
 
-_MESSAGE_BYTES = 6000  # of marks and statements; the statements that do not fit go in later messages
-_MARK_BYTES = 8  # when encoded
-_IDLE_SECONDS = 5.0
+_MESSAGE_BYTES = 6000  # for digests and statements. Statements that do not fit go in later messages
+_DIGEST_BYTES = 8  # when encoded
+_IDLE_SECONDS = 5.0  # between announcements while nothing changes
 _SOON_SECONDS = 0.05  # so that a flood of messages causes no flood of announcements
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.5
 
 
+class _Revocations(Message):
+    digests: list[bytes] = msgspec.field(name="marks")
+    statements: list[bytes]
+    certificate: bytes  # the sender's
+    nonce: bytes = b""  # keeps caches from answering
+
+
 def _write(endpoint: Endpoint, trust: KeyedTrust, theirs: Collection[bytes]) -> bytes:
-    marks, statements = trust.revoked.ids, []
-    room = _MESSAGE_BYTES - _MARK_BYTES * len(marks)
+    """Return the message for a process that has the revocations with the digests `theirs`."""
+    digests, statements = trust.revoked.ids, []
+    room = _MESSAGE_BYTES - _DIGEST_BYTES * len(digests)
     for statement in trust.revoked.statements(without=theirs):
         if (room := room - len(statement)) >= 0:
             statements.append(statement)
-    nonce = endpoint.random.randbytes(8)  # keeps caches from answering
-    return write_message(marks=marks, statements=statements, certificate=trust.certificate, nonce=nonce)
+    return encode(_Revocations(digests, statements, trust.certificate, endpoint.random.randbytes(8)))
 
 
-def _take(trust: KeyedTrust, message: bytes | None) -> set[bytes]:
-    """Returns the marks that its sender has."""
-    fields = read_message(message or b"", marks=[bytes], statements=[bytes], certificate=bytes)
-    trust.revoked.add(fields["statements"])
-    return set(fields["marks"])
+def _take(trust: KeyedTrust, content: bytes | None) -> _Revocations:
+    """Decode a message, and apply the revocations in it."""
+    message = decode(content or b"", _Revocations)
+    trust.revoked.add(message.statements)
+    return message
 
 
 class RevocationNews:
-    """Tells all who listen on the sync prefix which revocations this process has, and asks them for the others.
+    """Multicasts which revocations this process has, and asks for those that it lacks.
 
-    The first answer uses an Interest up, so a revoked node could answer that there are none. Whoever has more therefore
-    also announces it in an Interest of its own, which nobody can hold back. A process that Interests do not reach
-    asks the nodes one by one when an answer brings it nothing.
+    NDN delivers only the first answer, so a revoked node could hide a revocation by answering first. There are two
+    defences. A process that has more also announces it in an Interest of its own, which nobody can intercept. And for
+    processes that Interests do not reach, an answer that brings nothing starts an exchange with each node by name.
     """
 
     def __init__(self, endpoint: Endpoint, trust: KeyedTrust, *, asking: bool = True) -> None:
@@ -52,8 +62,9 @@ class RevocationNews:
         self._trust = trust
         self._names = AppNames(trust.keys.app)
         self._asking = asking
-        self._shared: set[bytes] | None = None  # the marks that all who lacked some have, since the last announcement
-        self._round: RevocationExchange | None = None
+        # The digests that every process which lacked some, since the last announcement, already has.
+        self._shared: set[bytes] | None = None
+        self._exchange: RevocationExchange | None = None
         self._alarm = Alarm(endpoint.clock, self._announce)
         endpoint.serve(self._names.revoked, self._on_request, locally=False)
         if asking:
@@ -65,47 +76,47 @@ class RevocationNews:
         self._alarm.within(0)
 
     def announce(self, shared: Collection[bytes] = ()) -> None:
-        """Send out the statements whose marks are not among these."""
+        """Multicast the statements whose digests are not in `shared`."""
         self._shared = set(shared) if self._shared is None else self._shared.intersection(shared)
         self._alarm.within(_SOON_SECONDS)
 
     def _announce(self) -> None:
         if self._endpoint.closed:
             return
-        marks, shared, self._shared = self._trust.revoked.ids, self._shared, None
-        message = _write(self._endpoint, self._trust, marks if shared is None else shared)
+        digests, shared, self._shared = self._trust.revoked.ids, self._shared, None
+        message = _write(self._endpoint, self._trust, digests if shared is None else shared)
         name, trailer = with_parameters(self._names.revoked, message)
-        self._endpoint.express(name, partial(self._on_answer, marks), lambda _: None, trailer=trailer)
+        self._endpoint.express(name, partial(self._on_answer, digests), lambda _: None, trailer=trailer)
         if self._asking:
             self._alarm.within(_IDLE_SECONDS)
 
     def _on_request(self, request: Request) -> None:
-        theirs = _take(self._trust, request.parameters)
+        theirs = set(_take(self._trust, request.parameters).digests)
         ours = set(self._trust.revoked.ids)
         if ours - theirs:
             request.reply(self._trust.sign(request.name, _write(self._endpoint, self._trust, theirs)))
             self.announce(theirs)
 
-    def _on_answer(self, marks_before: list[bytes], data: Data) -> None:
+    def _on_answer(self, digests_before: list[bytes], data: Data) -> None:
         try:
             _take(self._trust, data.content)
         finally:
-            if self._trust.revoked.ids != marks_before:
+            if self._trust.revoked.ids != digests_before:
                 self._alarm.within(_SOON_SECONDS)  # there may be more than one message holds
-            elif self._round is None:
-                self._round = RevocationExchange(
-                    self._endpoint, self._trust, None, self._trust.known_nodes, 1.0, self._on_round
+            elif self._exchange is None:
+                self._exchange = RevocationExchange(
+                    self._endpoint, self._trust, None, self._trust.known_nodes, 1.0, self._on_exchange
                 )
 
-    def _on_round(self, silent: list[str]) -> None:
-        self._round = None
+    def _on_exchange(self, silent: list[str]) -> None:
+        self._exchange = None
 
 
 def answer_exchanges(endpoint: Endpoint, trust: KeyedTrust) -> None:
-    """Answer those who ask this node by name. What came is stored, by the list's watchers, before it is confirmed."""
+    """Answer each `RevocationExchange` with this node. New revocations are stored, by watchers, before the answer."""
 
     def on_request(request: Request) -> None:
-        theirs = _take(trust, request.parameters)
+        theirs = set(_take(trust, request.parameters).digests)
         if not endpoint.closed:
             request.reply(trust.sign(request.name, _write(endpoint, trust, theirs)))
 
@@ -116,7 +127,7 @@ class RevocationExchange:
     """Exchanges revocations with each of some nodes, until that node's signed answer shows the same ones as here.
 
     `done` gets the nodes that have not given such an answer within `seconds`. A node that turns out to be revoked is no
-    longer waited for. With `run`, the questions go to that run's nodes and not to others who hold their keys.
+    longer waited for. With `run`, the Interests go to that run's nodes, and not to other processes with the same keys.
     """
 
     def __init__(
@@ -147,14 +158,10 @@ class RevocationExchange:
     def _ask(self, node: str, theirs: set[bytes], pause: float) -> None:
         prefix = AppNames(self._trust.keys.app).revocations(node)
         name, trailer = with_parameters(prefix, _write(self._endpoint, self._trust, theirs))
-        on_data = partial(self._on_data, node, pause)
+        hint = self._run.hint(node) if self._run else None
+        on_data, on_failure = partial(self._on_data, node, pause), lambda _: self._retry(node, theirs, pause)
         self._open[node] = self._endpoint.express(
-            name,
-            on_data,
-            lambda _: self._retry(node, theirs, pause),
-            timeout=0.2 + pause,
-            hint=self._run.hint(node) if self._run else None,
-            trailer=trailer,
+            name, on_data, on_failure, timeout=0.2 + pause, hint=hint, trailer=trailer
         )
 
     def _retry(self, node: str, theirs: set[bytes], pause: float) -> None:
@@ -165,9 +172,9 @@ class RevocationExchange:
 
     def _on_data(self, node: str, pause: float, data: Data) -> None:
         self._retry(node, set(), pause)  # unless this answer proves good
-        theirs = _take(self._trust, data.content)
-        if self._trust.learn(read_message(data.content, certificate=bytes)["certificate"]):
-            self._trust.verify_now(data, partial(self._on_verified, node, theirs, pause))
+        message = _take(self._trust, data.content)
+        if self._trust.learn(message.certificate):
+            self._trust.verify_now(data, partial(self._on_verified, node, set(message.digests), pause))
         for other, revocation in self._trust.revoked.by_node.items():
             if revocation != self._revoked_before.get(other):
                 self._settle(other)

@@ -1,8 +1,9 @@
-"""A real connection to a forwarder, with the keys to use it."""
+"""A process's connection to a real forwarder, with its keys. This is where the protocol code meets asyncio."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from os import PathLike
 from pathlib import Path
 from random import Random
@@ -19,21 +20,29 @@ from iceflow.net.security.trust import KeyedTrust
 from iceflow.net.transport.address import find_forwarder
 from iceflow.net.transport.endpoint import Endpoint
 from iceflow.net.transport.face import SocketFace
+from iceflow.net.transport.registrar import Registrar
+from iceflow.stream.protocol.names import RunNames
+from iceflow.stream.protocol.run_network import RunNetwork
 from iceflow.stream.revocation_news import RevocationNews
 
 T = TypeVar("T")
 
-_NEWS_SECONDS = 0.25  # for any process to tell of revocations; silence is all that says there are none
+_NEWS_SECONDS = 0.25  # how long to wait for news of revocations. If there are none, nobody answers
 
 
 class Cancellable(Protocol):
+    """Work that protocol code has started."""
+
     def cancel(self) -> None: ...
 
 
 def choose_keys(
     keys: str | PathLike[str] | None, insecure: bool, spelling: str = "`keys` or `insecure=True`"
 ) -> Keys | None:
-    """Load an issued directory, or the keys of an `iceflow run` from its state. Going without must be asked for."""
+    """Load the keys in an issued directory, or in the state of an `iceflow run`. Return None only for `insecure`.
+
+    `spelling` is how the caller's user writes these two options, for the error message.
+    """
     if (keys is None) != insecure:
         raise ConfigError(f"give either {spelling}: a directory from `iceflow keys issue`, or no authentication at all")
     if keys is None:
@@ -44,7 +53,10 @@ def choose_keys(
 
 
 class Session:
-    """Make it on the running event loop. Without `keys` nothing is authenticated or encrypted."""
+    """Connects to the forwarder, and keeps up with renewed and revoked keys. It needs a running event loop.
+
+    Without `keys` nothing is authenticated or encrypted.
+    """
 
     def __init__(self, app: Name, keys: Keys | None, forwarder: str | None, *, encrypts: bool = True) -> None:
         if keys is not None and keys.app != app:
@@ -85,9 +97,9 @@ class Session:
             self.trust.revoked.watchers.append(look)
 
     def hold_keys(self) -> Callable[[], None]:
-        """For a producer that is no node: hand out no content key before others could tell it of revocations.
+        """Hand out no content key until other processes have had time to tell this one of revocations.
 
-        Returns what to call once Interests under the sync prefix reach this process.
+        This is for a producer that is not a node. Call the returned function once the sync prefix is registered.
         """
         trust, news = self.trust, self.news
         if news is None or not isinstance(trust, KeyedTrust):
@@ -100,6 +112,13 @@ class Session:
 
         return ask
 
+    @contextmanager
+    def join(self, run: int) -> Iterator[RunNetwork]:
+        """Take part in a run without being one of its nodes. The prefixes that are registered last for the block."""
+        network = RunNetwork(self.endpoint, Registrar(self.endpoint), self.trust, RunNames(self.app, run))
+        with closing(network.registrar), closing(network):
+            yield network
+
     def __enter__(self) -> Self:
         return self
 
@@ -108,7 +127,7 @@ class Session:
 
 
 async def answer_of(start: Callable[[Callable[[T], None]], Cancellable]) -> T:
-    """Await what protocol code gives to a callback, and cancel its work if that is no longer wanted."""
+    """Call `start` with a callback, and await the callback's value. What `start` returned is cancelled afterwards."""
     answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     work = start(lambda value: None if answer.done() else answer.set_result(value))
     try:

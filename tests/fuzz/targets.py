@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iceflow.codec.messages import write_message
+from iceflow.codec.messages import decode, write_message
 from iceflow.codec.payload import compress, decompress
 from iceflow.codec.records import decode_records, encode_records
 from iceflow.codec.types.record_classes import record
@@ -130,7 +130,7 @@ def manifests(data):
         for listing in manifest.objects:
             hash(parse_tag(listing.tag))
     elif kind == 1:
-        Head.decode(content).encode()
+        decode(content, Head).encode()
     elif kind == 2:
         dict(parse_changes([1, 2], content))
     else:
@@ -140,14 +140,14 @@ def manifests(data):
 def windows_samples():
     tag = tag_words(Tag(3, (1, 2), (("query", "a"), ("path", (1, ("b",))))))
     listings = [
-        ManifestEntry(0, 1, 2, tag, 10, 20_000, 3, bytes(32)),
+        ManifestEntry(0, 1, 2, tag, 10, 20_000, 3, bytes(32), None),
         ManifestEntry(1, 1, 3, tag[:1], 1, 2, 1, bytes(32), b"ab"),
     ]
     listings.append(listings[0]._replace(key_id=bytes(8)))
     return [
         b"\x00" + Manifest(listings, 3, bytes(8)).encode(),
         b"\x00" + Manifest([], None, b"", offset=2**40).encode(),
-        b"\x01" + Head(2**62, 1, 5, 1000, False, {"count/1": [1, 4], "count/2": [5, 5]}).encode(),
+        b"\x01" + Head(2**62, 1, 5, 1000, False, {"count/1": [1, 4], "count/2": [5, 5]}, 1, 1).encode(),
         b"\x02" + write_message(up=[(0, 1, [2], 3), (3, 0, [0, 7], 1)], down=[(1, 0, [0], 1)], previous=bytes(8)),
         b"\x03" + b"/".join(tag),
     ]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iceflow.codec.messages import dump, read_message, write_message
+from iceflow.codec.messages import decode, dump, read_message, write_message
 from iceflow.codec.payload import MAX_BATCH_BYTES
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import ActorSpec, Edge, Graph, InstanceId
@@ -33,8 +33,8 @@ listings = st.builds(
     key_ids,
 )
 manifests = st.builds(Manifest, st.lists(listings, max_size=3), st.none() | numbers, digests, st.none() | numbers)
-lanes = st.dictionaries(st.text(max_size=8), st.lists(numbers, min_size=2, max_size=2), max_size=4)
-heads = st.builds(Head, numbers, numbers, numbers, numbers, st.booleans(), lanes)
+lanes = st.dictionaries(st.text(max_size=8), st.tuples(numbers, numbers), max_size=4)
+heads = st.builds(Head, numbers, numbers, numbers, numbers, st.booleans(), lanes, numbers, numbers)
 plain = st.recursive(
     st.none() | st.booleans() | numbers | st.text(max_size=4) | st.binary(max_size=4) | st.floats(allow_nan=False),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
@@ -58,19 +58,21 @@ def test_a_window_and_its_tags_arrive_equal(manifest):
 )
 def test_a_window_cannot_make_its_reader_fetch_or_hold_without_bound(size, segments, why):
     with pytest.raises(Malformed, match=why):
-        Manifest.decode(Manifest([ManifestEntry(0, 1, 1, [b"epoch=0"], 1, size, segments, bytes(32))], 0, b"").encode())
+        Manifest.decode(
+            Manifest([ManifestEntry(0, 1, 1, [b"epoch=0"], 1, size, segments, bytes(32), None)], 0, b"").encode()
+        )
 
 
 @seeded
 @given(heads)
 def test_a_head_arrives_equal(head):
-    assert Head.decode(head.encode()) == head
+    assert decode(head.encode(), Head) == head
 
 
 def test_a_head_of_very_many_consumers_still_fits_a_packet():
-    content = Head(1, 1, 1, 1, False, {f"{'a' * 64}/{n}": [MAX_EPOCH] * 2 for n in range(1000)}).encode()
+    content = Head(1, 1, 1, 1, False, {f"{'a' * 64}/{n}": [MAX_EPOCH] * 2 for n in range(1000)}, 1, 1).encode()
     assert len(content) <= ENTRY_BYTES
-    assert len(Head.decode(content).consumers) == MAX_HEAD_CONSUMERS
+    assert len(decode(content, Head).consumers) == MAX_HEAD_CONSUMERS
 
 
 @seeded

@@ -210,7 +210,7 @@ class Watch:
     def _collect(self, stream, number):
         for reader, read in stream.read.items():
             if read < number:
-                raise Violation(f"collected before its report: entry {number} of {stream}; {reader} is at {read}")
+                raise Violation(f"deleted before its acknowledgement: entry {number} of {stream}; {reader} is at {read}")
 
     def _consume(self, stream, reader, number, digest):
         before = stream.read[reader]

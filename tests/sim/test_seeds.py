@@ -72,15 +72,18 @@ def test_publishing_before_committing_fails_and_the_failure_says_how_to_replay_i
     assert failure.__notes__[-1].endswith(f"Seed {seed} failed. Replay it with: python -m tests.sim {seed}")
 
 
-def test_collecting_before_the_report_fails(monkeypatch):
-    def take_an_interest_for_a_report(log):
-        log.collect(log.served.highest_served)
-        log._on_collected()
-        if log.first <= log.last:
-            log._alarm.within(0.01)
+def test_deleting_before_the_acknowledgement_fails(monkeypatch):
+    on_request = AcknowledgedLog.on_request
 
-    monkeypatch.setattr(AcknowledgedLog, "_ask", take_an_interest_for_a_report)
-    assert first_failure("collected before its report")
+    def take_an_interest_for_an_acknowledgement(log, request):
+        on_request(log, request)
+        if log.backlog:
+            log._delete(*log.backlog.remove_first())
+            log._owner.on_change()
+
+    monkeypatch.setattr(AcknowledgedLog, "on_request", take_an_interest_for_an_acknowledgement)
+    monkeypatch.setattr(AcknowledgedLog, "_ask", lambda log: None)
+    assert first_failure("deleted before its acknowledgement")
 
 
 def test_reporting_before_committing_fails(monkeypatch):

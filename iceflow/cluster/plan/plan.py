@@ -10,7 +10,7 @@ from hashlib import sha256
 from typing import NamedTuple, Self
 
 from iceflow.cluster.flowgraph.document import read_node
-from iceflow.codec.messages import read_message, write_message
+from iceflow.codec.messages import decode, encode, read_message, write_message
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.options import MAX_INSTANCES
@@ -77,7 +77,7 @@ class Plan:
             fields["counts"],
             fields["version"],
             {InstanceId(*instance): Owner(read_node(node), *rest) for instance, (node, *rest) in fields["owners"]},
-            None if fields.get("change") is None else Rescale.read(fields["change"]),
+            None if fields.get("change") is None else decode(encode(fields["change"]), Rescale),
             tuple(fields["pinned"]),
             fields["drained"],
             fields["successor"] and read_node(fields["successor"]),

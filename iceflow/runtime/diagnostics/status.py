@@ -80,7 +80,7 @@ def instance_status(
     input_gate: InputGate | None,
     outlet: Outlet | None,
 ) -> dict[str, Any]:
-    inlets, lanes = input_gate.inlets if input_gate else {}, outlet.consumer_logs if outlet else {}
+    inlets, backlogs = input_gate.inlets if input_gate else {}, outlet.backlogs if outlet else {}
     ended = {p: inlet for p, inlet in input_gate.ended.items() if p.actor != instance.actor} if input_gate else {}
     return {
         "instance": instance.number,
@@ -88,7 +88,7 @@ def instance_status(
         "records_out": checkpoint.records_out,
         "bytes_fetched": input_gate.bytes_fetched if input_gate else 0,
         "bytes_served": outlet.bytes_served if outlet else 0,
-        "backlog_bytes": sum(lane.backlog_bytes for lane in lanes.values()),
+        "backlog_bytes": sum(backlog.size_bytes for backlog in backlogs.values()),
         "done": checkpoint.finished,
         "counters": checkpoint.counters,
         "frontier": checkpoint.frontier,
@@ -117,15 +117,15 @@ def instance_status(
             {
                 "actor": consumer.actor,
                 "instance": consumer.number,
-                "backlog_bytes": lane.backlog_bytes,
-                "backlog_records": lane.backlog_records,
-                "records": lane.records,
-                "limit_records": lane.pace and int(lane.pace.limit),
-                "limit_bytes": lane.limit_bytes,
-                "full": lane.full or lane.behind,
+                "backlog_bytes": backlog.size_bytes,
+                "backlog_records": backlog.records,
+                "records": backlog.records_added,
+                "limit_records": backlog.pace and int(backlog.pace.limit),
+                "limit_bytes": backlog.limit_bytes,
+                "full": backlog.full or backlog.behind,
                 "unacknowledged_seconds": watchdog.unacknowledged.seconds.get(consumer, 0.0),
             }
-            for consumer, lane in sorted(lanes.items())
+            for consumer, backlog in sorted(backlogs.items())
             if outlet is not None and consumer in outlet.open_streams
         ],
     }

@@ -7,7 +7,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.runtime.actors.problems import Problems
 from iceflow.runtime.diagnostics.stacks import UserCall
 from iceflow.stream.consuming.inlet import Inlet
-from iceflow.stream.producing.log import AcknowledgedLog
+from iceflow.stream.producing.backlog import Backlog
 
 K = TypeVar("K", bound=Hashable)
 
@@ -69,10 +69,10 @@ class Watchdog:
         self._problems.report("stalled", message, step=call.fused_step)
 
     def look_at_streams(
-        self, inlets: Mapping[InstanceId, Inlet], lanes: Mapping[InstanceId, AcknowledgedLog], now: float
+        self, inlets: Mapping[InstanceId, Inlet], backlogs: Mapping[InstanceId, Backlog], now: float
     ) -> None:
         self.idle_inputs.observe({p: inlet.reader.position for p, inlet in inlets.items() if not inlet.held_bytes}, now)
-        self.unacknowledged.observe({c: lane.first for c, lane in lanes.items() if lane.first <= lane.last}, now)
+        self.unacknowledged.observe({c: backlog.first for c, backlog in backlogs.items() if len(backlog)}, now)
         self._failing_inputs.observe({p: inlet.bytes_fetched for p, inlet in inlets.items() if inlet.trouble}, now)
         failing = {p: s for p, s in self._failing_inputs.seconds.items() if s >= _DISCONNECTED_SECONDS}
         if not failing:

@@ -1,4 +1,4 @@
-"""What a listener does about records that it asked for and cannot have. `Subscriber` and `Ndn` share these rules."""
+"""Gaps: records that an observer wanted and cannot have, and what to tell the user. `Subscriber` and `Ndn` use this."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -11,10 +11,10 @@ _GO_ON = 'To go on without them, give the reader missed="drop"'
 
 
 class Gap(NamedTuple):
-    """A place in a stream at which the listener could not go on from where it was."""
+    """A place in a stream at which an observer could not go on from its position."""
 
     cause: Literal["earlier", "overtaken", "afresh", "older copy", "finished"]
-    records: int  # those that are known to be missing. With the last three causes there may be more
+    records: int  # how many are known to be missing. With the last three causes there may be more
 
     def describe(self, stream: str) -> str:
         counted = f"{self.records:,} record{' of' if self.records == 1 else 's of'} {stream}"
@@ -28,7 +28,7 @@ class Gap(NamedTuple):
         }[self.cause]
 
     def explain(self, stream: str) -> str:
-        """The message of the failure, with its remedies."""
+        """Return the message for a reader that fails at this gap, with the remedies."""
         remedy = {
             "earlier": 'Give the writer a `retain` that keeps them, or give the reader since="now"',
             "overtaken": "Give the writer a `retain` that covers the time for which a reader may be behind or down",

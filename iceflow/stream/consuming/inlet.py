@@ -1,4 +1,9 @@
-"""The consumer's side of one stream."""
+"""The inlet: a consumer's end of one stream. It fetches no more than the consumer has room for.
+
+A manifest is first *queued*, while only the manifest itself is in memory. It is *admitted* when its objects fit the
+receive window, and those are then fetched. It is *ready* when they have all arrived. The consumer then takes it, and
+releases its room after the commit.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -19,43 +24,43 @@ from iceflow.stream.protocol.manifest import Manifest, chain_hash
 from iceflow.stream.protocol.run_network import RunNetwork
 
 TARGET_SECONDS = 1.0
-_FIRST_MANIFEST_BYTES = 2 * 2**20  # until the consumer's rate has been measured
-_MANIFESTS_AHEAD = 64  # known but not yet being fetched; full: no more are asked for
-_AWAITED = b""  # in place of a content key that has yet to come
+_FIRST_WINDOW_BYTES = 2 * 2**20  # the receive window until the consumer's rate has been measured
+_MOST_QUEUED = 64  # while this many manifests are queued, no more are asked for
+_AWAITED = b""  # stands in for the secret of a content key that is still being fetched
 
 
-@lru_cache(maxsize=256)  # a tag comes again in window after window, and on edge after edge
+@lru_cache(maxsize=256)  # the same tag recurs in many manifests, and on many edges
 def _tag(*words: bytes) -> Tag:
     return parse_tag(list(words))
 
 
 @dataclass(slots=True)
 class Delivery:
-    """One window and, once they have all arrived and matched their digests, its objects and their content keys."""
+    """One manifest with its objects and their content keys. Each payload has been checked against its digest."""
 
     producer: InstanceId
     manifest: Manifest
-    chain: bytes
-    tags: list[Tag]
+    chain: bytes  # the hash of the manifest
+    tags: list[Tag]  # of each object
     payloads: list[bytes]
     cost: int
-    number: int = 0
-    missing: int = 0  # objects and keys
+    number: int = 0  # of the manifest in its log
+    missing: int = 0  # how many objects and content keys have yet to arrive
     secrets: dict[bytes, bytes] = field(default_factory=dict)  # by key id
 
     def batch(self, index: int) -> RecordBatch:
-        listing, payload = self.manifest.objects[index], self.payloads[index]
-        if listing.key_id is not None:
-            payload = decrypt(self.secrets[listing.key_id], payload)
-        return RecordBatch.decode(decompress(payload, listing.raw_bytes), self.tags[index])
+        entry, payload = self.manifest.objects[index], self.payloads[index]
+        if entry.key_id is not None:
+            payload = decrypt(self.secrets[entry.key_id], payload)
+        return RecordBatch.decode(decompress(payload, entry.raw_bytes), self.tags[index])
 
 
 class Inlet:
-    """Fetches a producer's windows after `position`, and their objects, and offers them whole and in order.
+    """Fetches a producer's manifests after `position`, and their objects, and offers them whole and in order.
 
-    What is being fetched, ready or taken and not yet `released` stays within the receive window: what the consumer
-    processes in the target time, two round trips or three turns, and at most `budget_bytes`. An empty one admits any
-    window. `check` may refuse a window by raising `Malformed`.
+    All that has been admitted and not yet released stays within the `receive_window`. When the inlet holds nothing, it
+    admits a manifest of any size. `consumer` is None for the public log. `check` may refuse a manifest by raising
+    `Malformed`.
     """
 
     def __init__(
@@ -72,7 +77,7 @@ class Inlet:
         check: Callable[[Delivery], None] | None = None,
     ) -> None:
         self.rate: float | None = None  # bytes a second that the consumer can take from this stream
-        self.turn_seconds = 0.0  # how much of that it takes at once
+        self.turn_seconds = 0.0  # how long the consumer's turns are
         self.held_bytes = 0
         self.records_taken = 0
         self._target = target_seconds
@@ -81,10 +86,10 @@ class Inlet:
         self._budget = budget_bytes
         self._on_ready = on_ready
         self._check = check
-        self._listed: deque[Delivery] = deque()
+        self._queued: deque[Delivery] = deque()
         self._admitted: deque[Delivery] = deque()
         self._object_bytes = 0
-        self._secrets: dict[bytes, bytes] = {}  # of the last key that came
+        self._secrets: dict[bytes, bytes] = {}  # holds only the content key that arrived last
         self._asking_keys: dict[bytes, KeyFetcher] = {}
         self.fetcher = ObjectFetcher(network.endpoint, partial(network.hint, producer))
         prefix = network.names.manifests(producer, consumer)
@@ -94,7 +99,7 @@ class Inlet:
             prefix,
             position,
             parse=self._parse,
-            on_entry=self._on_manifest,
+            on_entry=self._queue,
             room=self._room,
             prefetch=prefetch,
         )
@@ -105,8 +110,9 @@ class Inlet:
 
     @property
     def receive_window(self) -> int:
+        """The bytes that the consumer processes in the target time, two round trips or three turns, up to a budget."""
         if self.rate is None:
-            return min(self._budget, _FIRST_MANIFEST_BYTES)
+            return min(self._budget, _FIRST_WINDOW_BYTES)
         return int(min(self._budget, self.rate * max(self._target, 2 * self.fetcher.round_trip, 3 * self.turn_seconds)))
 
     @property
@@ -115,6 +121,7 @@ class Inlet:
 
     @property
     def trouble(self) -> Failure | None:
+        """Why a fetch is not succeeding, if the network has given a reason."""
         for_keys = (asking.trouble for asking in self._asking_keys.values())
         return self.fetcher.trouble or self.reader.trouble or next(for_keys, None)
 
@@ -127,7 +134,7 @@ class Inlet:
         return self._admitted[0].manifest
 
     def take(self) -> Delivery:
-        """The next window. Only if one is `ready`."""
+        """Return the next manifest with its objects. Call it only if the inlet is `ready`."""
         self.records_taken += self.next.records
         return self._admitted.popleft()
 
@@ -142,43 +149,41 @@ class Inlet:
         self.fetcher.clear()
         for asking in self._asking_keys.values():
             asking.cancel()
-        self._listed.clear()
+        self._queued.clear()
         self._admitted.clear()
 
     def _room(self) -> int:
-        """Windows may carry objects, so each needs a packet's worth of the budget. One is always allowed."""
-        return max(min(self._budget // MAX_PACKET_BYTES, _MANIFESTS_AHEAD), 1) - len(self._listed)
+        """Return how many more manifests may be queued. Each counts as a full packet, since it may hold objects."""
+        return max(min(self._budget // MAX_PACKET_BYTES, _MOST_QUEUED), 1) - len(self._queued)
 
     def _parse(self, content: bytes) -> Delivery:
         manifest = Manifest.decode(content)
-        tags = [_tag(*listing.tag) for listing in manifest.objects]
-        payloads = [listing.inline or b"" for listing in manifest.objects]
+        tags = [_tag(*entry.tag) for entry in manifest.objects]
+        payloads = [entry.inline or b"" for entry in manifest.objects]
         delivery = Delivery(self._producer, manifest, chain_hash(content), tags, payloads, manifest.cost)
         if self._check is not None:
             self._check(delivery)
         return delivery
 
-    def _on_manifest(self, number: int, delivery: Delivery) -> None:
+    def _queue(self, number: int, delivery: Delivery) -> None:
         delivery.number = number
-        self._listed.append(delivery)
+        self._queued.append(delivery)
         if delivery.manifest.frontier is None:
             self.reader.close()
         self._admit()
 
     def _admit(self) -> None:
-        while self._listed and (not self.held_bytes or self.held_bytes + self._listed[0].cost <= self.receive_window):
-            delivery = self._listed.popleft()
+        while self._queued and (not self.held_bytes or self.held_bytes + self._queued[0].cost <= self.receive_window):
+            delivery = self._queued.popleft()
             self._admitted.append(delivery)
             self.held_bytes += delivery.cost
-            for index, listing in enumerate(delivery.manifest.objects):
-                if listing.key_id is not None and listing.key_id not in delivery.secrets:
-                    self._provide_key(delivery, listing.key_id)
-                if listing.inline is None:
+            for index, entry in enumerate(delivery.manifest.objects):
+                if entry.key_id is not None and entry.key_id not in delivery.secrets:
+                    self._provide_key(delivery, entry.key_id)
+                if entry.inline is None:
                     delivery.missing += 1
-                    name = self._network.names.object(self._producer, listing.partition, listing.number, listing.tag)
-                    self.fetcher.fetch(
-                        name, listing.segments, listing.digest, partial(self._on_object, delivery, index)
-                    )
+                    name = self._network.names.object(self._producer, entry.partition, entry.number, entry.tag)
+                    self.fetcher.fetch(name, entry.segments, entry.digest, partial(self._on_object, delivery, index))
         if self.ready:
             self._on_ready()
 

@@ -1,4 +1,4 @@
-"""Reading another instance's numbered log, in order and without gaps."""
+"""Fetching another instance's numbered log in order and without gaps. It is the counterpart of `LogServer`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,15 +15,17 @@ from iceflow.stream.protocol.run_network import RunNetwork
 
 T = TypeVar("T")
 
-_MOST_AHEAD = 32
+_MOST_AHEAD = 32  # entries that are asked for at once
 
 
 class LogReader(Generic[T]):
-    """Gives `on_entry` each entry after `position` once, verified and parsed.
+    """Calls `on_entry` once for each entry after `position`, in order, when it has been verified and parsed.
 
     With `prefetch`, Interests wait at the producer for entries that do not exist yet: one while the log is quiet, and
-    more while it is busy, so that the round trip does not limit the rate. Without, only entries that were `announced`
-    are asked for. `room()` says how many entries may be asked for now; call `refill` when that rises.
+    more while it is busy, so that the round trip does not limit the rate. Without `prefetch`, an entry is asked for
+    only once it has been `announced`.
+
+    `room()` returns how many entries the caller can take. Call `refill` when that number has risen.
     """
 
     def __init__(
@@ -47,11 +49,11 @@ class LogReader(Generic[T]):
         self._parse = parse
         self._on_entry = on_entry
         self._room = room
-        self._ahead = 1 if prefetch else 0
+        self._prefetching = 1 if prefetch else 0  # how many entries beyond `known` are asked for
         self._asking: dict[int, PacketFetcher] = {}
-        self._arrived: dict[int, T] = {}
+        self._arrived: dict[int, T] = {}  # out of order, so not yet passed on
         self._arrived_at = 0.0
-        self._quiet = Alarm(network.clock, self._calm_down)
+        self._quiet = Alarm(network.clock, self._prefetch_less_if_quiet)
         self._closed = False
 
     def start(self) -> None:
@@ -59,10 +61,12 @@ class LogReader(Generic[T]):
 
     @property
     def trouble(self) -> Failure | None:
+        """Why the next entry has not come, if the network has given a reason."""
         ask = self._asking.get(self.position + 1)
         return ask.trouble if ask else None
 
     def announced(self, last: int) -> None:
+        """Note that the entries up to `last` exist."""
         if last > self.known:
             self.known = last
             for number, ask in self._asking.items():
@@ -73,15 +77,11 @@ class LogReader(Generic[T]):
     def refill(self) -> None:
         if self._closed or self._producer not in self._network.hosts:
             return
-        end = min(self.position + min(self._room(), _MOST_AHEAD), self.known + self._ahead)
+        end = min(self.position + min(self._room(), _MOST_AHEAD), self.known + self._prefetching)
         for number in range(self.position + 1, end + 1):
             if number not in self._asking and number not in self._arrived:
-                self._asking[number] = self._network.ask(
-                    self._producer,
-                    self._prefix + digits(number),
-                    partial(self._on_data, number),
-                    long_poll=number > self.known,
-                )
+                name, on_data = self._prefix + digits(number), partial(self._on_data, number)
+                self._asking[number] = self._network.ask(self._producer, name, on_data, long_poll=number > self.known)
 
     def close(self) -> None:
         self._closed = True
@@ -95,8 +95,8 @@ class LogReader(Generic[T]):
         del self._asking[number]
         self.bytes_fetched += len(data.wire)
         now = self._network.clock.now()
-        if self._ahead and now - self._arrived_at < LIFETIME / 4:
-            self._ahead = min(self._ahead + 1, _MOST_AHEAD // 2)
+        if self._prefetching and now - self._arrived_at < LIFETIME / 4:
+            self._prefetching = min(self._prefetching + 1, _MOST_AHEAD // 2)
             self._quiet.within(LIFETIME / 2)
         self._arrived_at = now
         while self.position + 1 in self._arrived and not self._closed:
@@ -107,10 +107,10 @@ class LogReader(Generic[T]):
         else:
             self.refill()
 
-    def _calm_down(self) -> None:
+    def _prefetch_less_if_quiet(self) -> None:
         if self._network.clock.now() - self._arrived_at < LIFETIME / 4:
             self._quiet.within(LIFETIME / 2)
             return
-        self._ahead = 1
+        self._prefetching = 1
         for number in [n for n in self._asking if n > self.known + 1]:
             self._asking.pop(number).cancel()

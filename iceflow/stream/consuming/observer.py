@@ -1,39 +1,42 @@
-"""Reading an actor's public output from outside its graph, without ever holding it back."""
+"""Reading an actor's public output from outside its graph, without ever holding the actor back.
 
-import logging
+An observer acknowledges nothing, so the producer keeps output for it only within `retain`, or for a few seconds. Twice
+a second the observer asks each instance for its head. That tells the instance to go on writing public manifests, and
+it tells the observer what it can still fetch. Manifests and heads count records, so what is missed is known exactly.
+"""
+
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from iceflow.model.graph import InstanceId
 from iceflow.model.tags import Tag
-from iceflow.net.clock import Alarm
 from iceflow.net.fetching.packets import PacketFetcher
-from iceflow.net.packets.name import Name, to_uri
+from iceflow.net.packets.name import Name
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint
 from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.consuming.gaps import Gap, Since
 from iceflow.stream.consuming.inlet import Delivery, Inlet
-from iceflow.stream.discovery import ActorLocation, Questions
+from iceflow.stream.discovery import ActorFinder, ActorLocation
 from iceflow.stream.protocol.head import Head, ask_head
-from iceflow.stream.protocol.names import AppNames, RunNames
+from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.protocol.run_network import RunNetwork
 
-log = logging.getLogger("iceflow")
-
-_LOOK_SECONDS = 0.5
-_LAST_LOOK_SECONDS = 1.0  # an application that does not answer by then has gone
-_SILENT_SECONDS = 3.0  # a host that takes longer to answer is awaited
-_AWAY_SECONDS = 2.0  # an observer that has not run for longer may have missed news
-_UNBROKEN_SECONDS = 5.0  # a producer that is asked this often never stops keeping its output for observers
-_BUDGET_BYTES = 4 * 2**20  # for each instance
-_LEFT_RUNS = 16  # are remembered, so that one which answers again is not read a second time
+_LAST_CHECK_SECONDS = 1.0  # at the end, an application that does not answer within this time has gone
+_SILENT_SECONDS = 3.0  # a host that takes longer to answer is reported as `awaited`
+_AWAY_SECONDS = 2.0  # an observer that has not polled for longer, as when its process was suspended, may be out of date
+_UNBROKEN_SECONDS = 5.0  # a producer that is polled this often never stops writing public manifests
+_BUDGET_BYTES = 4 * 2**20  # the receive window for each instance
+_PAST_RUNS = 16  # this many are remembered, so that a run which answers again is not read a second time
 
 
 class Batch(NamedTuple):
+    """Records of one tag, with the instance that sent them and the output that it sent them on."""
+
     records: list[Any]
     tag: Tag
     instance: int = 1
@@ -43,72 +46,36 @@ class Batch(NamedTuple):
 def batches_of(delivery: Delivery, outputs: list[str]) -> list[Batch]:
     outputs = outputs or ["out"]
     return [
-        Batch(delivery.batch(index).rows, tag, delivery.producer.number, outputs[listing.edge % len(outputs)])
-        for index, (listing, tag) in enumerate(zip(delivery.manifest.objects, delivery.tags, strict=True))
+        Batch(delivery.batch(index).rows, tag, delivery.producer.number, outputs[entry.edge % len(outputs)])
+        for index, (entry, tag) in enumerate(zip(delivery.manifest.objects, delivery.tags, strict=True))
     ]
 
 
-class Finder:
-    """Asks where an actor runs, again and again for as long as `wanted()`, and says so in the log if nobody knows."""
+@dataclass
+class _ObservedStream:
+    """An observer's state for one instance. The first three fields are its position."""
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        trust: Trust,
-        app: Name,
-        actor: str,
-        on_found: Callable[[ActorLocation], None],
-        wanted: Callable[[], bool] = lambda: True,
-    ) -> None:
-        self._questions = Questions(endpoint, trust, AppNames(app).find, ActorLocation, self._on_answer)
-        self._actor = actor
-        self._what = f"{actor!r} of {to_uri(app)}"
-        self._on_found = on_found
-        self._wanted = wanted
-        self._unanswered = 0
-        self._alarm = Alarm(endpoint.clock, self._look)
-        self._alarm.within(0)
+    manifest: int = 0  # the number of the last one that was taken or skipped
+    records: int = 0  # how many the producer had sent by then
+    chain: bytes = b""  # the hash of that manifest, if it was taken
+    anchored: bool = True  # where reading begins has been decided
+    counts_gaps: bool = True  # records that are skipped next count as missed
+    known_sent: int = 0  # how many records the producer is known to have sent
+    ended: bool = False
+    scaled_away: bool = False  # and all that it sent has been taken
+    replaced: bool = False  # its last head came from another run
+    inlet: Inlet | None = None
+    asking: PacketFetcher | None = None  # for its head
+    asked_at: float = 0.0
+    heard_at: float = -math.inf  # when the last head that arrived was asked for
 
-    def hurry(self) -> None:
-        self._alarm.within(0)
+    @property
+    def exhausted(self) -> bool:
+        return self.ended or self.scaled_away
 
-    def cancel(self) -> None:
-        self._alarm.cancel()
-        self._questions.cancel()
-
-    def _look(self) -> None:
-        self._alarm.within(_LOOK_SECONDS)
-        if self._wanted():
-            self._unanswered += 1
-            if self._unanswered >= 8 and self._unanswered & (self._unanswered - 1) == 0:
-                log.warning(
-                    "awaiting %s: no node that holds these keys has answered; is it running, and on this forwarder "
-                    "or routed from it?",
-                    self._what,
-                )
-            self._questions.ask(self._actor)
-
-    def _on_answer(self, found: ActorLocation | None) -> None:
-        if found is not None and found.hosts:
-            self._unanswered = 0
-            self._on_found(found)
-
-
-class _Stream:
-    def __init__(self, manifest: int = 0, records: int = 0, chain: bytes = b"") -> None:
-        self.manifest = manifest  # the last that was taken or skipped
-        self.records = records  # how many the producer had sent by then
-        self.chain = chain  # the digest of that window, if it was taken
-        self.anchored = True  # it is settled where reading begins
-        self.counted = True  # what is skipped next counts as missed
-        self.known_sent = records  # how many the producer is known to have sent
-        self.heard_at = -math.inf  # when the last head that came was asked for
-        self.ended = False
-        self.resting = False  # its instance has been scaled away, and all that it sent has been taken
-        self.replaced = False  # its last head came from another run
-        self.inlet: Inlet | None = None
-        self.asking: PacketFetcher | None = None
-        self.asked_at = 0.0
+    @property
+    def ready(self) -> bool:
+        return self.inlet is not None and self.inlet.ready
 
     def close(self) -> None:
         if self.inlet is not None:
@@ -119,11 +86,11 @@ class _Stream:
 
 
 class Observer:
-    """Reads from `position`. It reports nothing, so it may be overtaken; `take_gaps` tells what that has cost.
+    """Reads all instances of an actor from `position`. It may fall too far behind; `take_gaps` tells what it missed.
 
     Without a position it begins `since` the "start", "now", or the oldest output that is still "kept". If the
-    application starts a new run, it goes on with that one. `caught_up` says that the observer which gave the position
-    was `caught_up` just now.
+    application starts a new run, the observer goes on with that run. `caught_up` says that the observer which gave the
+    position was `caught_up` a moment ago. `on_ready` is called when there may be batches, gaps or an end to take.
     """
 
     def __init__(
@@ -139,7 +106,7 @@ class Observer:
         caught_up: bool = False,
     ) -> None:
         self.missed = 0  # records, in all gaps so far
-        self.outputs: list[str] | None = None  # once the actor has been found. A sink has none
+        self.outputs: list[str] | None = None  # None until the actor has been found. A sink has none
         self._since = since
         self._endpoint = endpoint
         self._trust = trust
@@ -147,21 +114,25 @@ class Observer:
         self._actor = actor
         self._on_ready = on_ready
         self._run: int | None = position[0] if position else None
-        self._streams = [_Stream(*at) if at else self._first_stream() for at in (position[1] if position else ())]
+        self._streams = [
+            _ObservedStream(*at) if at else self._first_stream() for at in (position[1] if position else ())
+        ]
         self._gaps: list[Gap] = []
-        self._looked_at = self._attentive_since = endpoint.clock.now()
+        self._polled_at = self._polling_since = endpoint.clock.now()
         for stream in self._streams if caught_up else ():
-            stream.heard_at = self._attentive_since
-        self._left: deque[int | None] = deque(maxlen=_LEFT_RUNS)
-        self._instances = 0  # the most that any head has spoken of
-        self._last_look: float | None = None  # when that ends; it begins when the first stream has ended
-        self._found_all = False  # it has been told of the instances since then
+            stream.heard_at = self._polling_since
+        self._past_runs: deque[int | None] = deque(maxlen=_PAST_RUNS)
+        self._instances = 0  # the highest number of instances that any head has given
+        # When the first stream ends, the observer asks once more for the instances: there may be new ones.
+        self._last_check_until: float | None = None
+        self._last_check_answered = False
         self._registrar = Registrar(endpoint)
         self._network: RunNetwork | None = None
-        self._finder = Finder(endpoint, trust, app, actor, self._on_found, self._look)
+        self._finder = ActorFinder(endpoint, trust, app, actor, self._on_found, self._poll)
 
     @property
     def position(self) -> Any:
+        """Plain data that can be stored, and given to a later observer."""
         return self._run, [(s.manifest, s.records, s.chain) if s.anchored else None for s in self._streams]
 
     @property
@@ -175,32 +146,34 @@ class Observer:
 
     @property
     def caught_up(self) -> bool:
-        """Whether it has taken all that the actor had sent when that last answered, and has been asking ever since."""
-        attentive = self._endpoint.clock.now() - self._looked_at <= _AWAY_SECONDS
+        """Whether the observer has taken all that the latest heads told of, and has been polling ever since."""
+        polling = self._endpoint.clock.now() - self._polled_at <= _AWAY_SECONDS
         return not self.unread and all(
-            stream.ended or not stream.anchored or (attentive and stream.heard_at >= self._attentive_since)
+            stream.ended or not stream.anchored or (polling and stream.heard_at >= self._polling_since)
             for stream in self._streams
         )
 
     @property
     def out_of_reach(self) -> bool:
-        """Whether it has looked in vain for some seconds, for the actor or for an instance that has more to give."""
+        """Whether the actor has not been found for some seconds, or an instance with more to give does not answer."""
         if self._network is None:
-            return self._looked_at - self._attentive_since > _SILENT_SECONDS
+            return self._polled_at - self._polling_since > _SILENT_SECONDS
         return bool(self.awaited)
 
     @property
     def has_read_ends(self) -> bool:
-        """Unlike `ended`, it does not wait for the last look."""
-        return self._last_look is not None and self._instances <= len(self._streams) and self._all_read
+        """Whether every known instance has been read to its end. Unlike `ended`, this does not await the last check."""
+        return self._last_check_until is not None and self._instances <= len(self._streams) and self._all_read
 
     @property
     def ended(self) -> bool:
-        """The count may have changed since the last heads, so at the end it looks for instances once more."""
-        if self._last_look is None or not self.has_read_ends:
+        """Whether every instance has been read to its end, and the last check has found no new one or timed out."""
+        if self._last_check_until is None or not self.has_read_ends:
             return False
-        sure = self._found_all and all(stream.asking is None for stream in self._streams if stream.resting)
-        return sure or self._endpoint.clock.now() >= self._last_look
+        sure = self._last_check_answered and all(
+            stream.asking is None for stream in self._streams if stream.scaled_away
+        )
+        return sure or self._endpoint.clock.now() >= self._last_check_until
 
     @property
     def awaited(self) -> list[str]:
@@ -212,17 +185,17 @@ class Observer:
     @property
     def stalled(self) -> bool:
         """Whether all that is left to read is on `awaited` nodes."""
-        return all(stream.ended or stream.resting or self._is_silent(stream) for stream in self._streams)
+        return all(stream.exhausted or self._is_silent(stream) for stream in self._streams)
 
     @property
     def _all_read(self) -> bool:
-        return all(stream.ended or stream.resting for stream in self._streams)
+        return all(stream.exhausted for stream in self._streams)
 
     def take(self) -> list[Batch]:
-        """The next window of each instance that has one ready."""
+        """Return the batches of the next manifest of each instance that has one ready."""
         batches = []
         for stream in self._streams:
-            if stream.inlet is not None and stream.inlet.ready:
+            if stream.inlet is not None and stream.ready:
                 delivery = stream.inlet.take()
                 stream.inlet.release(delivery)
                 manifest = delivery.manifest
@@ -230,16 +203,16 @@ class Observer:
                 if stream.chain not in (b"", manifest.previous):
                     self._rewind(stream, manifest.offset or 0)
                 self._skip_to(stream, manifest.offset or 0)
-                stream.manifest, stream.chain, stream.counted = delivery.number, delivery.chain, True
+                stream.manifest, stream.chain, stream.counts_gaps = delivery.number, delivery.chain, True
                 stream.records += manifest.records
                 if manifest.frontier is None:
                     self._end(stream)
-                if stream.inlet is not None and stream.inlet.ready:
+                if stream.ready:
                     self._on_ready()
         return batches
 
     def take_gaps(self) -> list[Gap]:
-        """Those found since the last call. Call it after `take`, whose batches may come from beyond them."""
+        """Return the gaps found since the last call. Call it after `take`, whose batches may lie beyond a gap."""
         gaps, self._gaps = self._gaps, []
         return gaps
 
@@ -248,19 +221,17 @@ class Observer:
         for stream in self._streams:
             stream.close()
 
-    def _first_stream(self) -> _Stream:
-        stream = _Stream()
-        stream.anchored = stream.counted = self._since == "start"
-        return stream
+    def _first_stream(self) -> _ObservedStream:
+        return _ObservedStream(anchored=self._since == "start", counts_gaps=self._since == "start")
 
-    def _is_silent(self, stream: _Stream) -> bool:
-        unanswered = stream.asking is not None and not (stream.ended or stream.resting)
-        return unanswered and self._looked_at - max(stream.asked_at, self._attentive_since) > _SILENT_SECONDS
+    def _is_silent(self, stream: _ObservedStream) -> bool:
+        unanswered = stream.asking is not None and not stream.exhausted
+        return unanswered and self._polled_at - max(stream.asked_at, self._polling_since) > _SILENT_SECONDS
 
-    def _end(self, stream: _Stream) -> None:
+    def _end(self, stream: _ObservedStream) -> None:
         stream.ended = True
-        if self._last_look is None:
-            self._last_look = self._endpoint.clock.now() + _LAST_LOOK_SECONDS
+        if self._last_check_until is None:
+            self._last_check_until = self._endpoint.clock.now() + _LAST_CHECK_SECONDS
             self._finder.hurry()
 
     def _add_gap(self, gap: Gap) -> None:
@@ -268,64 +239,65 @@ class Observer:
         self._gaps.append(gap)
         self._on_ready()
 
-    def _skip_to(self, stream: _Stream, sent: int) -> None:
-        if stream.counted and sent > stream.records:
+    def _skip_to(self, stream: _ObservedStream, sent: int) -> None:
+        if stream.counts_gaps and sent > stream.records:
             self._add_gap(Gap("overtaken" if stream.records else "earlier", sent - stream.records))
         stream.records = max(sent, stream.records)
 
-    def _rewind(self, stream: _Stream, sent: int) -> None:
+    def _rewind(self, stream: _ObservedStream, sent: int) -> None:
+        """Go back to the count of a producer that has resumed from an older copy of its store."""
         self._add_gap(Gap("older copy", 0))
         stream.records = stream.known_sent = sent
 
-    def _anchor(self, stream: _Stream, head: Head) -> None:
-        """Settle where a stream begins that is not read from its start.
+    def _anchor(self, stream: _ObservedStream, head: Head) -> None:
+        """Decide where to begin a stream that is not read from its start, and from when on gaps count.
 
-        The turn that is under way when the producer first hears of an observer is not kept for it. So nothing counts
-        as missed before the first window, for as long as the producer cannot have forgotten the observer again.
+        When a producer first hears of an observer, its turn under way still writes no public manifest. So records
+        before the first manifest do not count as missed, unless that manifest has expired or the producer may have
+        forgotten the observer in the meantime.
         """
         if not stream.anchored:
             stream.anchored = True
             stream.manifest = head.last if self._since == "now" else head.first - 1
         elif head.first > stream.manifest + 1 or self._endpoint.clock.now() - stream.heard_at > _UNBROKEN_SECONDS:
-            stream.counted = True
+            stream.counts_gaps = True
 
     def _on_found(self, found: ActorLocation) -> None:
-        if found.run in self._left or (found.run != self._run and self._last_look is not None and self._all_read):
+        has_read_its_run = self._last_check_until is not None and self._all_read
+        if found.run in self._past_runs or (found.run != self._run and has_read_its_run):
             return
         if found.run != self._run:
             if not self.caught_up:
                 self._add_gap(Gap("afresh", self.unread))
             if any(stream.anchored for stream in self._streams):
                 self._since = "start"
-            self._left.append(self._run)
+            self._past_runs.append(self._run)
             for stream in self._streams:
                 stream.close()
             self._run, self._streams, self._instances, self._network = found.run, [], 0, None
-            self._last_look = None
-        self._found_all = self._last_look is not None
-        self._network = self._network or RunNetwork(
-            self._endpoint, self._registrar, self._trust, RunNames(self._app, found.run)
-        )
+            self._last_check_until = None
+        self._last_check_answered = self._last_check_until is not None
+        if self._network is None:
+            self._network = RunNetwork(self._endpoint, self._registrar, self._trust, RunNames(self._app, found.run))
         added = found.hosts[len(self._streams) :]
-        self._streams += [_Stream() for _ in added] if self._streams else [self._first_stream() for _ in added]
+        self._streams += [_ObservedStream() for _ in added] if self._streams else [self._first_stream() for _ in added]
         self.outputs = found.outputs
         for number, host in enumerate(found.hosts, 1):
             self._network.place(InstanceId(self._actor, number), host)
-        self._look()
+        self._poll()
         if self.ended or self.is_sink:
             self._on_ready()
 
-    def _look(self) -> bool:
-        """Ask each instance for its head, which also tells it that it is observed. Returns whether one is missing."""
+    def _poll(self) -> bool:
+        """Ask each instance for its head. Return whether the finder should ask again where the instances are."""
         now = self._endpoint.clock.now()
-        if now - self._looked_at > _AWAY_SECONDS:
-            self._attentive_since = now
-        self._looked_at = now
+        if now - self._polled_at > _AWAY_SECONDS:
+            self._polling_since = now
+        self._polled_at = now
         if self._network is None:
             return True
-        gone = any(stream.asking is not None or stream.replaced for stream in self._streams)
-        if self._last_look is not None and not self._found_all:
-            gone = True
+        may_have_moved = any(stream.asking is not None or stream.replaced for stream in self._streams)
+        last_check_is_open = self._last_check_until is not None and not self._last_check_answered
         if self.ended:
             self._on_ready()
         for number, stream in enumerate(self._streams, 1):
@@ -333,9 +305,10 @@ class Observer:
             if stream.asking is None and not stream.ended and producer in self._network.hosts:
                 on_head = partial(self._on_head, producer, stream, stream.manifest)
                 stream.asking, stream.asked_at = ask_head(self._network, producer, on_head, observing=True), now
-        return gone or max(self._instances, len(self._streams)) > len(self._network.hosts)
+        has_unknown_hosts = max(self._instances, len(self._streams)) > len(self._network.hosts)
+        return may_have_moved or last_check_is_open or has_unknown_hosts
 
-    def _on_head(self, producer: InstanceId, stream: _Stream, manifest_when_asked: int, head: Head) -> None:
+    def _on_head(self, producer: InstanceId, stream: _ObservedStream, manifest_when_asked: int, head: Head) -> None:
         stream.asking, stream.replaced = None, head.run != self._run
         if stream.replaced or self._network is None:
             return
@@ -346,7 +319,7 @@ class Observer:
             self._rewind(stream, head.sent)
             stream.close()
             stream.manifest, stream.chain = head.last, b""
-        if stream.inlet is not None and stream.inlet.ready:
+        if stream.ready:
             return
         if head.first > stream.manifest + 1:
             stream.close()
@@ -358,8 +331,8 @@ class Observer:
                 self._network, producer, None, stream.manifest, budget_bytes=_BUDGET_BYTES, on_ready=self._on_ready
             )
         stream.inlet.reader.announced(head.last)
-        stream.resting = producer.number > head.instances and stream.manifest >= head.last
-        if stream.resting or (head.ended and stream.manifest >= head.last):
+        stream.scaled_away = producer.number > head.instances and stream.manifest >= head.last
+        if stream.scaled_away or (head.ended and stream.manifest >= head.last):
             if head.ended:
                 self._end(stream)
             stream.close()

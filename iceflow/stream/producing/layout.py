@@ -1,24 +1,34 @@
-"""Where a producer's logs, objects and content keys lie in its store."""
+"""The keys under which a producer's logs, objects and content keys lie in its store.
+
+w <actor> <instance> <entry number>     a manifest or a progress update
+o <partition> <object number> <row>     a part of an object
+K <key id>                              the secret of a content key
+"""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from iceflow.model.graph import InstanceId
 from iceflow.net.packets.name import digits, generic
+from iceflow.stream.protocol.names import LogKind
 
-SEGMENTS_PER_ROW = 128  # a large object is stored in rows, so that serving one segment never reads all of it
-CONTENT_KEYS = b"K"  # the rows that hold a secret, each under this and the key's id
+SEGMENTS_PER_ROW = 128  # a large object takes several rows, so that serving one segment never reads all of it
+CONTENT_KEYS = b"K"
 
 
 class LogId(NamedTuple):
-    """One of a producer's numbered logs: a consumer's windows, the public windows, or its progress."""
+    """Names one of a producer's logs: by the consumer instance that reads it, or as `PUBLIC` or `PROGRESS`."""
 
     actor: str
     number: int
 
     @classmethod
-    def of(cls, consumer: InstanceId) -> "LogId":
+    def of(cls, consumer: InstanceId) -> Self:
         return cls(*consumer)
+
+    @property
+    def kind(self) -> LogKind:
+        return "progress" if self == PROGRESS else "window"
 
     @property
     def prefix(self) -> bytes:
@@ -33,8 +43,9 @@ def _prefix(actor: str, number: int) -> bytes:
     return b"w" + generic(actor) + digits(number)
 
 
-PUBLIC = LogId("public", 0)  # instances count from 1, so these two stand for no consumer
-PROGRESS = LogId("progress", 0)
+# Instances count from 1, so these two cannot be mistaken for the log of a consumer.
+PUBLIC = LogId("public", 0)  # the manifests for observers
+PROGRESS = LogId("progress", 0)  # the progress updates for the other members of a loop
 
 
 def object_key(partition: int, number: int, row: int) -> bytes:

@@ -1,236 +1,194 @@
-"""A producer's logs: served until every reader has reported, then collected."""
+"""A producer's logs on the network: serving committed entries, pulling acknowledgements, and deleting what has gone.
+
+The decisions are made in `iceflow.stream.producing.backlog`. The classes here own the timers and the packets.
+"""
 
 import math
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from iceflow.codec.messages import read_message
+from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
+from iceflow.model.options import Retain
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.packets import PacketFetcher
-from iceflow.net.packets.name import Name, digits, generic
-from iceflow.net.packets.packet import Data
-from iceflow.net.security.signing import Signer
-from iceflow.stream.producing.layout import PROGRESS, LogId
-from iceflow.stream.producing.object_server import ObjectServer, Rows
-from iceflow.stream.producing.pace import Pace
-from iceflow.stream.protocol.log_server import WHERE, LogServer
+from iceflow.net.packets.name import Name, digits
+from iceflow.net.transport.endpoint import Request
+from iceflow.stream.producing.backlog import AcknowledgedBacklog, Backlog, BacklogEntry
+from iceflow.stream.producing.layout import PROGRESS, PUBLIC, LogId
+from iceflow.stream.producing.object_server import ObjectServer
+from iceflow.stream.protocol.log_server import WHERE, LogServer, ReaderPosition
 from iceflow.stream.protocol.manifest import Manifest, chain_hash
-from iceflow.stream.protocol.names import LogKind
-from iceflow.stream.protocol.run_network import RunNetwork
+from iceflow.stream.protocol.run_network import RunNetwork, SyncGroup
 
-_SILENT_SECONDS = 2.0  # a reader that is up asks for a window, or reports, more often
-_STARTING_SECONDS = 5.0  # and one that has not been heard of yet may still be starting
-_ACKNOWLEDGEMENT_INTERVAL = 0.1  # while the backlog is small, one report covers all the entries of this many seconds
-_PROMPT_SECONDS = 0.5  # twice what was reported within this time is still reported before the reader seems silent
+B = TypeVar("B", bound=Backlog)
 
 
-class _Entry(NamedTuple):
-    cost: int
-    objects: list[tuple[int, int]]
-    added_at: float
-    records: int
-    under_way: int  # the records of the backlog when it was added, its own included
-    spread: float  # the seconds in which those were added
+class LogOwner(NamedTuple):
+    """What all the logs of one producer share."""
+
+    network: RunNetwork
+    producer: InstanceId
+    objects: ObjectServer
+    on_change: Callable[[], None]  # called when entries may have been deleted
+    on_error: Callable[[StoreError], None]
 
 
-class Log:
-    """The entries `first` to `last`, all committed. Earlier ones were collected; `first` is `last + 1` if all were."""
+class ProducerLog(LogServer, Generic[B]):
+    """Serves the entries in `backlog`, and keeps the objects that they list. A subclass decides when entries go."""
 
-    def __init__(
-        self, network: RunNetwork, log: LogId, prefix: Name, first: int, rows: Rows, shelf: ObjectServer
-    ) -> None:
-        self.first = first
-        self.backlog_bytes = self.backlog_records = 0
-        self.records = 0  # in all that was appended
-        self.served = LogServer(network, prefix, first - 1, self._content)
-        self._network = network
-        self._id = log
-        self._rows = rows
-        self._shelf = shelf
-        self._entries: deque[_Entry] = deque()
+    def __init__(self, owner: LogOwner, log: LogId, prefix: Name, backlog: B) -> None:
+        super().__init__(owner.network, prefix, 0)
+        self.id = log
+        self.backlog = backlog
+        self._owner = owner
 
-    @property
-    def last(self) -> int:
-        return self.first + len(self._entries) - 1
+    def start(self, stored_rows: Iterable[tuple[bytes, bytes]] = (), last: int = 0) -> None:
+        """Take up the entries that the store still has, which end with the number `last`, and publish them."""
+        for _, content in stored_rows:
+            self.append(content, None if self.id == PROGRESS else Manifest.decode(content))
+        self.backlog.first = last + 1 - len(self.backlog)
+        self.publish()
 
     def append(self, content: bytes, manifest: Manifest | None) -> None:
-        objects = [self._shelf.keep(listing) for listing in manifest.objects] if manifest else []
+        """Add a committed manifest, or with None a progress update. It is not served before `publish`."""
+        objects = [self._owner.objects.keep(entry) for entry in manifest.objects] if manifest else []
         cost, records = (manifest.cost, manifest.records) if manifest else (len(content), 0)
-        self.records += records
-        self.backlog_bytes += cost
-        self.backlog_records += records
-        now = self._network.clock.now()
-        spread = now - self._entries[0].added_at if self._entries else 0.0
-        self._entries.append(_Entry(cost, objects, now, records, self.backlog_records, spread))
+        self.backlog.add(self.network.clock.now(), cost, records, objects)
 
     def publish(self) -> None:
-        self.served.advance(self.last)
+        self.advance(self.backlog.last)
 
-    def collect(self, through: int) -> None:
-        while self.first <= through:
-            entry = self._entries.popleft()
-            self._rows.discard(self._id.key(self.first))
-            self.first += 1
-            self.backlog_bytes -= entry.cost
-            self.backlog_records -= entry.records
-            for key in entry.objects:
-                self._shelf.release(key)
+    def content(self, number: int) -> bytes | None:
+        return self._owner.objects.rows.get(self.id.key(number)) if number >= self.backlog.first else None
 
-    def expire(self, seconds: float, size_bytes: float) -> float | None:
-        """Collect what is older, or more, than given. Returns the seconds until the next entry is too old."""
-        now = self._network.clock.now()
-        while self._entries:
-            left = self._entries[0].added_at + seconds - now
-            if left > 0 and (self.backlog_bytes <= size_bytes or len(self._entries) == 1):
-                return left
-            self.collect(self.first)
-        return None
-
-    def close(self) -> None:
-        self.served.close()
-
-    def _content(self, number: int) -> bytes | None:
-        return self._rows.get(self._id.key(number)) if number >= self.first else None
+    def _delete(self, number: int, entry: BacklogEntry) -> None:
+        self._owner.objects.rows.discard(self.id.key(number))
+        for key in entry.objects:
+            self._owner.objects.release(key)
 
 
-class AcknowledgedLog(Log):
-    """A log whose entries stay until each of its readers has reported them. Only a signed report counts.
+class PublicLog(ProducerLog[Backlog]):
+    """The manifests for observers. Nobody acknowledges them, so they expire by age and size, as in a Kafka topic."""
 
-    With `on_stale`, for a store that was loaded, each reader is first asked where it is. If it has read what this log
-    does not hold, the store is an older copy, and would give the same names other contents.
-    """
-
-    def __init__(
-        self,
-        network: RunNetwork,
-        log: LogId,
-        prefix: Name,
-        first: int,
-        rows: Rows,
-        shelf: ObjectServer,
-        *,
-        producer: InstanceId,
-        readers: Sequence[InstanceId],
-        limit_bytes: int,
-        on_collected: Callable[[], None],
-        on_stale: Callable[[InstanceId, int], None] | None = None,
-    ) -> None:
-        super().__init__(network, log, prefix, first, rows, shelf)
-        self.limit_bytes = limit_bytes
-        self.pace: Pace | None = None
-        self.asking: dict[InstanceId, PacketFetcher] = {}
-        self._producer = producer
-        self._quarters = 1  # of the limit, that the next report is to free
-        self._acknowledged_at = -math.inf
-        self._round_trip = math.inf  # the least so far: a question may have been lost, or met a stalled node
-        self._acknowledged = dict.fromkeys(readers, first - 1)
-        self._on_collected = on_collected
-        self._on_stale = on_stale
-        self._unchecked = set(readers if on_stale else ())
-        self._alarm = Alarm(network.clock, self._ask)
-        self._closed = False
-        for reader in readers:
-            network.when_placed(reader, self._plan)
-
-    @property
-    def full(self) -> bool:
-        return self.backlog_bytes >= self.limit_bytes
-
-    @property
-    def behind(self) -> bool:
-        """Whether the backlog is more than its reader gets through in the target time."""
-        return self.pace is not None and self.backlog_records >= self.pace.limit
-
-    @property
-    def silent(self) -> bool:
-        """Whether its reader seems to be down."""
-        oldest = self._entries[0].added_at if self._entries else math.inf
-        asked_at, now = self.served.asked_at, self._network.clock.now()
-        return now - oldest > _STARTING_SECONDS if asked_at is None else now - max(oldest, asked_at) > _SILENT_SECONDS
-
-    def _quarter(self, size_bytes: int, records: int) -> bool:
-        return 4 * size_bytes >= self.limit_bytes or (self.pace is not None and 4 * records >= self.pace.limit)
+    def __init__(self, owner: LogOwner, retain: Retain) -> None:
+        super().__init__(owner, PUBLIC, owner.network.names.manifests(owner.producer, None), Backlog())
+        self._retain = retain
+        self._expiry = Alarm(owner.network.clock, self._expire)
 
     def publish(self) -> None:
         super().publish()
-        self._plan()
+        self._expiry.within(0)
+
+    def close(self) -> None:
+        super().close()
+        self._expiry.cancel()
+
+    def _expire(self) -> None:
+        now = self.network.clock.now()
+        while (seconds := self.backlog.seconds_to_expiry(now, self._retain)) <= 0:
+            self._delete(*self.backlog.remove_first())
+        if seconds < math.inf:
+            self._expiry.within(max(seconds, 0.1))
+        self._owner.on_change()
+
+
+class AcknowledgedLog(ProducerLog[AcknowledgedBacklog]):
+    """A log that announces its entries in a sync group, and deletes them only for a signed acknowledgement.
+
+    If the producer has `resumed` from a store, each reader is first asked for its position. A reader that has read what
+    this log does not hold proves that the store is an older copy, which would give the same names other contents.
+    """
+
+    def __init__(
+        self, owner: LogOwner, log: LogId, prefix: Name, backlog: AcknowledgedBacklog, group: SyncGroup, resumed: bool
+    ) -> None:
+        super().__init__(owner, log, prefix, backlog)
+        self._group = group
+        self._unwatch: Callable[[], None] = lambda: None
+        self._unchecked = set(backlog.acknowledged if resumed else ())  # readers that have yet to give their position
+        self._asking: dict[InstanceId, PacketFetcher] = {}
+        self._alarm = Alarm(owner.network.clock, self._ask)
+        self._closed = False
+        for reader in backlog.acknowledged:
+            owner.network.when_placed(reader, self._schedule)
+
+    def start(self, stored_rows: Iterable[tuple[bytes, bytes]] = (), last: int = 0) -> None:
+        super().start(stored_rows, last)
+        if self.id != PROGRESS:
+            self._unwatch = self._group.watch(self.prefix, self._on_announced)
+
+    def publish(self) -> None:
+        super().publish()
+        self._schedule()
+        if self.last:
+            self._group.announce(self.prefix, self.last)
+
+    def on_request(self, request: Request) -> None:
+        super().on_request(request)
+        self.backlog.heard_at = self.network.clock.now()
 
     def close(self) -> None:
         super().close()
         self._closed = True
+        self._unwatch()
         self._alarm.cancel()
-        for ask in self.asking.values():
-            ask.cancel()
+        for fetcher in self._asking.values():
+            fetcher.cancel()
 
-    def _plan(self) -> None:
-        if (self._entries or self._unchecked) and len(self.asking) < len(self._acknowledged) and not self._closed:
-            urgent = self._unchecked or self._quarter(self.backlog_bytes, self.backlog_records)
-            self._alarm.within(0 if urgent else _ACKNOWLEDGEMENT_INTERVAL)
+    def _schedule(self) -> None:
+        asking_all = len(self._asking) == len(self.backlog.acknowledged)
+        if (self.backlog or self._unchecked) and not asking_all and not self._closed:
+            self._alarm.within(0 if self._unchecked else self.backlog.seconds_until_asking())
 
     def _ask(self) -> None:
-        """Ask for the report that frees a quarter of the limit, so that room comes back before the reader runs dry."""
-        now = self._network.clock.now()
-        for reader, acknowledged in self._acknowledged.items():
-            if reader in self.asking or reader not in self._network.hosts:
+        """Ask each reader that has no question open for its position or for an acknowledgement."""
+        network, backlog, now = self.network, self.backlog, self.network.clock.now()
+        for reader in backlog.acknowledged:
+            if reader in self._asking or reader not in network.hosts:
                 continue
-            if reader in self._unchecked:
-                self._ask_where(reader, partial(self._on_position, reader))
-            elif self.pace is not None and self.pace.should_ask(now):
-                self._ask_where(reader, partial(self._on_timing, reader, now))
-            elif acknowledged < self.last:
-                target, size_bytes, records = acknowledged, 0, 0
-                while target < self.last and not self._quarter(size_bytes, records // self._quarters):
-                    target += 1
-                    entry = self._entries[target - self.first]
-                    size_bytes, records = size_bytes + entry.cost, records + entry.records
-                self._ask_reader(reader, digits(target), partial(self._on_acknowledgement, reader, target, now))
+            prefix = network.names.acknowledgements(reader, self._owner.producer, self.id.kind)
+            if reader in self._unchecked or (backlog.pace is not None and backlog.pace.needs_timing(now)):
+                on_position = partial(self._on_position, reader, now)
+                self._asking[reader] = network.query(reader, prefix, WHERE, ReaderPosition, on_position, long_poll=True)
+            elif (number := backlog.next_acknowledgement(reader)) is not None:
+                on_data = partial(self._on_acknowledgement, reader, now, number)
+                self._asking[reader] = network.ask(reader, prefix + digits(number), on_data, long_poll=True)
 
-    def _ask_where(self, reader: InstanceId, on_data: Callable[[Data, Signer], None]) -> None:
-        """Unlike a report, it is answered at once, and by no cache."""
-        self._ask_reader(reader, generic(WHERE + self._network.endpoint.random.randbytes(8).hex().encode()), on_data)
-
-    def _ask_reader(self, reader: InstanceId, what: Name, on_data: Callable[[Data, Signer], None]) -> None:
-        kind: LogKind = "progress" if self._id == PROGRESS else "window"
-        name = self._network.names.acknowledgements(reader, self._producer, kind) + what
-        self.asking[reader] = self._network.ask(reader, name, on_data, long_poll=True)
-
-    def _on_position(self, reader: InstanceId, data: Data, signer: Signer) -> None:
-        position = read_message(data.content, number=int, chain=bytes)
-        number, theirs = position["number"], position["chain"]
-        if number > self.last or (
-            theirs and number >= self.first and chain_hash(self._content(number) or b"") != theirs
-        ):
-            assert self._on_stale is not None
-            self._on_stale(reader, number)
+    def _on_position(self, reader: InstanceId, asked_at: float, position: ReaderPosition) -> None:
+        if reader not in self._unchecked:
+            self.backlog.on_timing(self.network.clock.now(), asked_at, position.turn_ms / 1000)
+        elif self._contradicts(position):
+            self._fail_as_older_copy(reader, position.number)
             return
-        del self.asking[reader]
-        self._unchecked.remove(reader)
-        self._plan()
+        del self._asking[reader]
+        self._unchecked.discard(reader)
+        self._schedule()
 
-    def _on_timing(self, reader: InstanceId, asked_at: float, data: Data, signer: Signer) -> None:
-        turn_ms, now = read_message(data.content, turn_ms=int)["turn_ms"], self._network.clock.now()
-        del self.asking[reader]
-        self._round_trip = min(self._round_trip, now - asked_at)
-        if self.pace is not None:
-            self.pace.told(now, self._round_trip, turn_ms / 1000)
-        self._plan()
+    def _on_acknowledgement(self, reader: InstanceId, asked_at: float, number: int, *_: object) -> None:
+        del self._asking[reader]
+        for removed in self.backlog.on_acknowledgement(self.network.clock.now(), asked_at, reader, number):
+            self._delete(*removed)
+        self._schedule()
+        self._owner.on_change()
 
-    def _on_acknowledgement(self, reader: InstanceId, number: int, asked_at: float, data: Data, signer: Signer) -> None:
-        del self.asking[reader]
-        self._acknowledged[reader] = number
-        entry, now = self._entries[number - self.first], self._network.clock.now()
-        self.served.asked_at, self._round_trip = now, min(self._round_trip, now - asked_at)
-        before = self.backlog_records
-        self.collect(min(self._acknowledged.values()))
-        if self.pace is not None and entry.under_way:
-            # Some of the backlog had been committed already, unreported, but none before it was added.
-            seconds = max(now - entry.added_at, entry.spread)
-            self.pace.acknowledged(now, before - self.backlog_records, entry.under_way, seconds)
-        # A backlog far over the limit, as after a cut, may have been read long ago: go through it in doubling steps.
-        self._quarters = 2 * self._quarters if self.behind and now - self._acknowledged_at < _PROMPT_SECONDS else 1
-        self._acknowledged_at = now
-        self._plan()
-        self._on_collected()
+    def _on_announced(self, number: int) -> None:
+        """The sync group also knows of manifests that were published, and that the consumer has not committed yet."""
+        if number > self.backlog.last:
+            self._fail_as_older_copy(InstanceId(*self.id), number)
+
+    def _contradicts(self, position: ReaderPosition) -> bool:
+        """Whether a reader has read an entry that this log has not written, or holds with other content."""
+        if position.number > self.backlog.last:
+            return True
+        can_compare = bool(position.chain) and position.number >= self.backlog.first
+        return can_compare and chain_hash(self.content(position.number) or b"") != position.chain
+
+    def _fail_as_older_copy(self, reader: InstanceId, number: int) -> None:
+        entry, producer = "progress entry" if self.id == PROGRESS else "manifest", self._owner.producer
+        message = (
+            f"{reader} was sent a {entry} {number} of {producer} that the store of {producer} does not know: that "
+            f"store is an older copy. Put the current one back, or start afresh"
+        )
+        self._owner.on_error(StoreError(message))

@@ -1,27 +1,33 @@
-"""A producer's committed objects: served by name, and kept for as long as some window lists them."""
+"""Serving a producer's committed objects by name, and the content keys that they are encrypted under.
+
+Several manifests can list one object, so objects are reference-counted: an object goes with the last manifest that
+lists it. A content key is committed with the first object that it encrypts, and so moves with the store.
+"""
 
 from dataclasses import dataclass
 
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import InstanceId
+from iceflow.net.fetching.content_keys import ContentKey, serve_keys
 from iceflow.net.packets.name import SEGMENT, Name, read_digits, read_number, segment
 from iceflow.net.packets.packet import make_data
 from iceflow.net.packets.tlv import read
 from iceflow.net.transport.endpoint import Request
 from iceflow.store import Store
-from iceflow.stream.producing.layout import SEGMENTS_PER_ROW, object_key, object_keys
+from iceflow.stream.producing.layout import CONTENT_KEYS, SEGMENTS_PER_ROW, object_key, object_keys
 from iceflow.stream.protocol.manifest import ManifestEntry, segment_bytes
 from iceflow.stream.protocol.run_network import RunNetwork
 
-_CACHE_BYTES = 16 * 2**20  # full: the oldest rows go, and are read from the store again if needed
-_FRESHNESS_MS = 1000  # lets clients that do not know the run ask with MustBeFresh
+_CACHE_BYTES = 16 * 2**20  # when the cache is full the oldest rows go, and are read from the store again if needed
+_ROW_OVERHEAD = 200  # the memory that a cached row takes beside its bytes
+_FRESHNESS_MS = 1000  # lets tools that do not know the run ask with MustBeFresh
 
 
-class Rows:
-    """Committed rows of a store, the recent ones in memory, and the keys of those that are to be deleted."""
+class RowCache:
+    """Reads committed rows of a store through a cache, and collects the keys of the rows that are to be deleted."""
 
     def __init__(self, store: Store) -> None:
-        self.garbage: list[bytes] = []  # whoever commits next takes these
+        self.garbage: list[bytes] = []  # the producer's next commit deletes these
         self._store = store
         self._cache: dict[bytes, bytes] = {}
         self._bytes = 0
@@ -34,7 +40,7 @@ class Rows:
 
     def remember(self, key: bytes, row: bytes) -> None:
         self._cache[key] = row
-        self._bytes += len(row) + 200
+        self._bytes += len(row) + _ROW_OVERHEAD
         while self._bytes > _CACHE_BYTES:
             self._forget(next(iter(self._cache)))
 
@@ -44,56 +50,69 @@ class Rows:
             self._forget(key)
 
     def _forget(self, key: bytes) -> None:
-        self._bytes -= len(self._cache.pop(key)) + 200
+        self._bytes -= len(self._cache.pop(key)) + _ROW_OVERHEAD
 
 
 @dataclass(slots=True)
-class _Object:
+class _KeptObject:
     tag: list[bytes]
     segments: int
     key_id: bytes | None
-    manifests: int = 0
-    name: Name = b""  # once it has been asked for; one that rides in its windows never is
+    references: int = 0  # the manifests that list it
+    name: Name = b""  # built at the first request, since an object that is inline in its manifests gets none
 
 
 class ObjectServer:
-    def __init__(self, network: RunNetwork, producer: InstanceId, rows: Rows) -> None:
+    """Answers Interests for the segments of one producer's objects, and for its content keys."""
+
+    def __init__(self, network: RunNetwork, producer: InstanceId, store: Store) -> None:
+        self.rows = RowCache(store)
         self.bytes_served = 0
         self._network = network
         self._producer = producer
-        self._rows = rows
         self._prefix = network.names.data(producer)
-        self._objects: dict[tuple[int, int], _Object] = {}
-        network.endpoint.serve(self._prefix, self._on_request)
+        self._objects: dict[tuple[int, int], _KeptObject] = {}
+        self._secrets = {row.removeprefix(CONTENT_KEYS): secret for row, secret in store.scan(CONTENT_KEYS)}
+        endpoint = network.endpoint
+        endpoint.serve(self._prefix, self._on_request)
+        self._unserve_keys = serve_keys(endpoint, network.trust, network.names.instance(producer), self._secrets.get)
 
-    @property
-    def key_ids(self) -> set[bytes | None]:
-        """The content keys that its objects need."""
-        return {kept.key_id for kept in self._objects.values()}
-
-    def keep(self, listing: ManifestEntry) -> tuple[int, int]:
-        """Note one more window that lists this object. Returns what to `release` when that window goes."""
-        key = (listing.partition, listing.number)
+    def keep(self, entry: ManifestEntry) -> tuple[int, int]:
+        """Count one more manifest that lists this object. Return the key to `release` when that manifest goes."""
+        key = (entry.partition, entry.number)
         if key not in self._objects:
-            self._objects[key] = _Object(listing.tag, listing.segments, listing.key_id)
-        self._objects[key].manifests += 1
+            self._objects[key] = _KeptObject(entry.tag, entry.segments, entry.key_id)
+        self._objects[key].references += 1
         return key
 
     def release(self, key: tuple[int, int]) -> None:
         kept = self._objects[key]
-        kept.manifests -= 1
-        if not kept.manifests:
+        kept.references -= 1
+        if not kept.references:
             del self._objects[key]
             for row in object_keys(*key, kept.segments):
-                self._rows.discard(row)
+                self.rows.discard(row)
+
+    def update_keys(self, new: list[ContentKey]) -> None:
+        """Serve these committed content keys too, and delete those that no object needs.
+
+        The newest stays in any case, because the writer goes on with it. The writer never returns to an older one.
+        """
+        self._secrets.update(new)
+        needed = {kept.key_id for kept in self._objects.values()} | {key.id for key in new[-1:]}
+        for key_id in [key_id for key_id in self._secrets if key_id not in needed]:
+            del self._secrets[key_id]
+            self.rows.discard(CONTENT_KEYS + key_id)
 
     def close(self) -> None:
         self._network.endpoint.unserve(self._prefix)
+        self._unserve_keys()
 
     def _on_request(self, request: Request) -> None:
-        name, first = request.name, len(self._prefix)
-        second = read(name, first, len(name))[2]
-        key = (read_digits(name[first:second]), read_digits(name[second : read(name, second, len(name))[2]]))
+        name, partition_at = request.name, len(self._prefix)
+        number_at = read(name, partition_at, len(name))[2]
+        number_end = read(name, number_at, len(name))[2]
+        key = (read_digits(name[partition_at:number_at]), read_digits(name[number_at:number_end]))
         kept = self._objects.get(key)
         if kept is not None and not kept.name:
             kept.name = self._network.names.object(self._producer, *key, kept.tag)
@@ -104,16 +123,12 @@ class ObjectServer:
         else:
             self._network.endpoint.drops.count("collected", name, routine=True)
             return
-        row = self._rows.get(object_key(*key, number // SEGMENTS_PER_ROW)) if number < kept.segments else None
+        row = self.rows.get(object_key(*key, number // SEGMENTS_PER_ROW)) if number < kept.segments else None
         if row is None:
             raise Malformed("no such segment")
         size = segment_bytes(kept.name)
         start = number % SEGMENTS_PER_ROW * size
-        wire = make_data(
-            kept.name + segment(number),
-            memoryview(row)[start : start + size],
-            freshness_ms=_FRESHNESS_MS,
-            final_block=segment(kept.segments - 1),
-        )
+        content, final = memoryview(row)[start : start + size], segment(kept.segments - 1)
+        wire = make_data(kept.name + segment(number), content, freshness_ms=_FRESHNESS_MS, final_block=final)
         self.bytes_served += len(wire)
         request.reply(wire)

@@ -1,49 +1,49 @@
-"""The producer's side of its streams."""
+"""The outlet: all that one producer serves. It holds the producer's logs and objects, and answers for its head."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.model.options import Retain
-from iceflow.net.clock import Alarm
-from iceflow.net.packets.name import Name, value_of
+from iceflow.net.packets.name import value_of
 from iceflow.net.transport.endpoint import Request
-from iceflow.store import MemoryStore, Store
-from iceflow.stream.producing.content_key_store import ContentKeyStore
+from iceflow.store import Store
+from iceflow.stream.producing.backlog import AcknowledgedBacklog
 from iceflow.stream.producing.layout import PROGRESS, PUBLIC, LogId
-from iceflow.stream.producing.log import AcknowledgedLog, Log
-from iceflow.stream.producing.object_server import ObjectServer, Rows
+from iceflow.stream.producing.log import AcknowledgedLog, LogOwner, ProducerLog, PublicLog
+from iceflow.stream.producing.object_server import ObjectServer
 from iceflow.stream.producing.pace import FIRST_RECORDS, Pace
 from iceflow.stream.producing.writer import Publication
-from iceflow.stream.protocol.head import Head
-from iceflow.stream.protocol.manifest import Manifest
-from iceflow.stream.protocol.run_network import RunNetwork, SyncGroup
+from iceflow.stream.protocol.head import OBSERVING, Head, LogRange
+from iceflow.stream.protocol.run_network import RunNetwork
 
-_OBSERVED_SECONDS = 10.0  # an observer asks for the head every second; this long after, it counts as gone
-_FOR_OBSERVERS = Retain(_OBSERVED_SECONDS, 64 * 2**20)
-_PROGRESS_LIMIT_BYTES = 2**16  # only paces reports: progress never waits for room
+_OBSERVED_SECONDS = 10.0  # an observer that has not asked for the head for this long counts as gone
+_RETAIN_FOR_OBSERVERS = Retain(_OBSERVED_SECONDS, 64 * 2**20)  # for an actor that has no `retain`
+_PROGRESS_LIMIT_BYTES = 2**16  # only decides when acknowledgements are asked for: progress never waits for room
 
 
 class StreamLimits(NamedTuple):
-    """The terms of the stream to one consumer instance."""
+    """How the stream to one consumer instance is bounded."""
 
     limit_bytes: int
-    prefetch: bool = True
-    target_seconds: float | None = None  # its backlog is kept to what the consumer gets through in this time
+    prefetch: bool = True  # whether the consumer keeps Interests waiting for the next manifests
+    target_seconds: float | None = None  # if set, the backlog is also kept to this much work for the consumer
 
 
-_CLOSED = StreamLimits(16 * 2**20)  # of a stream that carries moved state, or only waits for its last reports
+# For a stream that is not open for records: it carries state in a rescale, or awaits its last acknowledgements.
+_CLOSED_STREAM = StreamLimits(16 * 2**20)
 
 
 class Outlet:
-    """Serves what a producer has committed, and nothing else, until it is no longer needed.
+    """Serves what a producer has committed, and nothing else, until nobody needs it any more.
 
-    `on_change` is called when a backlog shrinks, there is garbage or an observer has come; `on_error` when the store
-    proves to be an older copy. If it was `resumed`, each reader is asked where it is before any of its reports counts.
-    If it was `observed` when it stopped, it starts as if an observer had just been here.
+    `last_numbers` gives the last entry of each log in the store. `on_change` is called when a backlog shrinks, when
+    there is garbage, and when an observer arrives. `on_error` is called if the store proves to be an older copy.
+
+    `resumed` says that the store is from an earlier process: see `AcknowledgedLog`. `observed` says that the producer
+    had an observer when it stopped, so it starts as if that observer had just asked for its head.
     """
 
     def __init__(
@@ -61,167 +61,99 @@ class Outlet:
         resumed: bool = False,
         observed: bool = False,
     ) -> None:
-        self.ended = False  # the producer has finished
-        self.sent = 0  # records on its public outputs, in all
-        self.instances = 1  # of its actor
-        self.consumer_logs: dict[InstanceId, AcknowledgedLog] = {}
-        self.open_streams: Mapping[InstanceId, StreamLimits] = {}
+        # The producer keeps these three up to date, for its head.
+        self.ended = False
+        self.sent = 0
+        self.instances = 1
+        self.backlogs: dict[InstanceId, AcknowledgedBacklog] = {}  # of every stream, open or closed, by its consumer
         self._network = network
-        self._producer = producer
-        self._store = store
-        self._lasts = last_numbers
         self._retain = retain
-        self._resumed = resumed
-        self._on_change = on_change
-        self._on_error = on_error
         self._observed_at = network.clock.now() if observed else -math.inf
-        self._rows = Rows(store)
-        self._shelf = ObjectServer(network, producer, self._rows)
-        self._keys = ContentKeyStore(network, producer, store, self._rows)
-        self._expiry = Alarm(network.clock, self._expire)
-        self._groups: dict[LogId, SyncGroup] = {}
-        self._logs: dict[LogId, Log] = {}
-        self._watches: list[Callable[[], None]] = []
-        public = network.names.manifests(producer, None)
-        self._load(PUBLIC, Log(network, PUBLIC, public, self._first(PUBLIC), self._rows, self._shelf))
+        self._objects = ObjectServer(network, producer, store)
+        self._owner = owner = LogOwner(network, producer, self._objects, on_change, on_error)
+        self._logs: dict[LogId, ProducerLog[Any]] = {PUBLIC: PublicLog(owner, retain or _RETAIN_FOR_OBSERVERS)}
         if readers := [member for member in loop_members if member != producer]:
-            self._groups[PROGRESS] = network.group(loop_members[0].actor)
-            self._load(PROGRESS, self._acknowledged(PROGRESS, network.names.progress(producer), readers))
+            backlog, group = AcknowledgedBacklog(readers, _PROGRESS_LIMIT_BYTES), network.group(loop_members[0].actor)
+            prefix = network.names.progress(producer)
+            self._logs[PROGRESS] = AcknowledgedLog(owner, PROGRESS, prefix, backlog, group, resumed)
         for consumer in dict.fromkeys([*streams, *(InstanceId(*log) for log in last_numbers if log.number)]):
-            self._add_lane(consumer, streams.get(consumer, _CLOSED))
-        self._keys.keep_only(self._shelf.key_ids)
-        self._store, self._resumed = MemoryStore(), False  # a lane that is added later has nothing stored
+            self._add_stream(consumer, streams.get(consumer, _CLOSED_STREAM), resumed=resumed)
+        for log in self._logs.values():
+            log.start(store.scan(log.id.prefix), last_numbers.get(log.id, 0))
+        self._objects.update_keys([])
         self.connect(streams)
         network.endpoint.serve(network.names.head(producer), self._on_head)
 
     def connect(self, streams: Mapping[InstanceId, StreamLimits]) -> None:
-        """These are the streams in use from now on. A new one starts at the pace of its siblings."""
-        paces = {consumer.actor: log.pace.limit for consumer, log in self.consumer_logs.items() if log.pace is not None}
+        """Make these the open streams. A new stream starts at the pace of another one to the same actor."""
+        paces = {c.actor: backlog.pace.limit for c, backlog in self.backlogs.items() if backlog.pace is not None}
         self.open_streams = streams
-        for consumer, lane in streams.items():
-            log = self.consumer_logs.get(consumer) or self._add_lane(consumer, lane)
-            log.limit_bytes = lane.limit_bytes
-            if log.pace is None and lane.target_seconds is not None:
-                log.pace = Pace(lane.target_seconds, paces.get(consumer.actor, FIRST_RECORDS))
+        for consumer, limits in streams.items():
+            if consumer not in self.backlogs:
+                self._add_stream(consumer, limits).start()
+            backlog = self.backlogs[consumer]
+            backlog.limit_bytes = limits.limit_bytes
+            if backlog.pace is None and limits.target_seconds is not None:
+                backlog.pace = Pace(limits.target_seconds, paces.get(consumer.actor, FIRST_RECORDS))
 
     @property
     def observed(self) -> bool:
-        """Whether an observer has been here lately."""
+        """Whether an observer has asked for the head lately."""
         return self._network.clock.now() - self._observed_at < _OBSERVED_SECONDS
 
     @property
     def wants_public(self) -> bool:
+        """Whether the next commit should list its output in the public log too."""
         return self._retain is not None or self.observed
 
     @property
     def bytes_served(self) -> int:
-        return self._shelf.bytes_served + sum(log.served.bytes_served for log in self._logs.values())
+        return self._objects.bytes_served + sum(log.bytes_served for log in self._logs.values())
 
     @property
     def garbage_rows(self) -> int:
-        return len(self._rows.garbage)
+        return len(self._objects.rows.garbage)
 
     def take_garbage(self) -> list[bytes]:
-        """The store keys that the next commit should delete."""
-        garbage, self._rows.garbage = self._rows.garbage, []
+        """Return the store keys that the next commit should delete."""
+        garbage, self._objects.rows.garbage = self._objects.rows.garbage, []
         return garbage
 
     def publish(self, committed: Publication) -> None:
+        """Start serving the output of a commit, which must have been stored."""
         for key, row in committed.rows.items():
-            self._rows.remember(key, row)
+            self._objects.rows.remember(key, row)
         for log, number, content, manifest in committed.entries:
-            self._rows.remember(log.key(number), content)
-            (self._logs.get(log) or self._add_lane(InstanceId(*log), _CLOSED)).append(content, manifest)
-        if committed.keys:  # the writer goes on with the last of these, and never returns to an earlier one
-            self._keys.add(committed.keys)
-            self._keys.keep_only({committed.keys[-1].id, *self._shelf.key_ids})
+            self._objects.rows.remember(log.key(number), content)
+            if log not in self._logs:
+                self._add_stream(InstanceId(*log), _CLOSED_STREAM).start()
+            self._logs[log].append(content, manifest)
+        if committed.keys:
+            self._objects.update_keys(committed.keys)
         for log in dict.fromkeys(entry[0] for entry in committed.entries):
-            self._announce(log)
+            self._logs[log].publish()
 
     def close(self) -> None:
-        self._network.endpoint.unserve(self._network.names.head(self._producer))
-        self._expiry.cancel()
-        self._shelf.close()
-        self._keys.close()
-        for unwatch in self._watches:
-            unwatch()
+        self._network.endpoint.unserve(self._network.names.head(self._owner.producer))
+        self._objects.close()
         for log in self._logs.values():
             log.close()
 
-    def _add_lane(self, consumer: InstanceId, lane: StreamLimits) -> AcknowledgedLog:
-        log, prefix = LogId.of(consumer), self._network.names.manifests(self._producer, consumer)
-        group = self._groups[log] = self._network.group(consumer.actor, urgent=not lane.prefetch)
-        kept = self.consumer_logs[consumer] = self._acknowledged(log, prefix, [consumer], lane.limit_bytes)
-        self._load(log, kept)
-        # Sync also knows of windows that a reader has not committed.
-        self._watches.append(group.watch(prefix, partial(self._on_announced, log, consumer)))
-        return kept
-
-    def _first(self, log: LogId) -> int:
-        key = next((key for key, _ in self._store.scan(log.prefix)), None)
-        return self._lasts.get(log, 0) + 1 if key is None else int.from_bytes(key[-8:])
-
-    def _acknowledged(
-        self, log: LogId, prefix: Name, readers: list[InstanceId], limit_bytes: int = _PROGRESS_LIMIT_BYTES
-    ) -> AcknowledgedLog:
-        return AcknowledgedLog(
-            self._network,
-            log,
-            prefix,
-            self._first(log),
-            self._rows,
-            self._shelf,
-            producer=self._producer,
-            readers=readers,
-            limit_bytes=limit_bytes,
-            on_collected=self._on_change,
-            on_stale=partial(self._on_stale, log) if self._resumed else None,
-        )
-
-    def _load(self, log: LogId, kept: Log) -> None:
-        self._logs[log] = kept
-        for _, content in self._store.scan(log.prefix):
-            kept.append(content, None if log == PROGRESS else Manifest.decode(content))
-        self._announce(log)
-
-    def _announce(self, log: LogId) -> None:
-        kept = self._logs[log]
-        kept.publish()
-        if log == PUBLIC:
-            self._expiry.within(0)
-        elif log in self._groups and kept.last:
-            self._groups[log].announce(kept.served.prefix, kept.last)
-
-    def _expire(self) -> None:
-        retain = self._retain or _FOR_OBSERVERS
-        left = self._logs[PUBLIC].expire(retain.seconds, retain.size_bytes)
-        if left is not None and left < math.inf:
-            self._expiry.within(max(left, 0.1))
-        self._on_change()
-
-    def _on_announced(self, log: LogId, reader: InstanceId, number: int) -> None:
-        if number > self._logs[log].last:
-            self._on_stale(log, reader, number)
-
-    def _on_stale(self, log: LogId, reader: InstanceId, number: int) -> None:
-        entry = "progress entry" if log == PROGRESS else "window"
-        self._on_error(
-            StoreError(
-                f"{reader} was sent a {entry} {number} of {self._producer} that the store of {self._producer} does "
-                f"not know: that store is an older copy. Put the current one back, or start afresh"
-            )
-        )
+    def _add_stream(self, consumer: InstanceId, limits: StreamLimits, *, resumed: bool = False) -> AcknowledgedLog:
+        group = self._network.group(consumer.actor, urgent=not limits.prefetch)
+        log_id, prefix = LogId.of(consumer), self._network.names.manifests(self._owner.producer, consumer)
+        backlog = self.backlogs[consumer] = AcknowledgedBacklog([consumer], limits.limit_bytes)
+        log = self._logs[log_id] = AcknowledgedLog(self._owner, log_id, prefix, backlog, group, resumed)
+        return log
 
     def _on_head(self, request: Request) -> None:
-        question = value_of(request.name[len(self._network.names.head(self._producer)) :])
-        if question.startswith(Head.OBSERVING):
-            known, self._observed_at = self.observed, self._network.clock.now()
-            if not known:
-                self._on_change()
-        public = self._logs[PUBLIC]
-        streams = {str(consumer): [log.first, log.last] for consumer, log in self.consumer_logs.items()}
-        progress = self._logs[PROGRESS].first if PROGRESS in self._logs else 1
-        head = Head(
-            self._network.names.run, public.first, public.last, self.sent, self.ended, streams, progress, self.instances
-        )
+        names = self._network.names
+        if value_of(request.name[len(names.head(self._owner.producer)) :]).startswith(OBSERVING):
+            was_observed, self._observed_at = self.observed, self._network.clock.now()
+            if not was_observed:
+                self._owner.on_change()
+        public = self._logs[PUBLIC].backlog
+        consumers = {str(c): LogRange(backlog.first, backlog.last) for c, backlog in self.backlogs.items()}
+        progress = self._logs[PROGRESS].backlog.first if PROGRESS in self._logs else 1
+        head = Head(names.run, public.first, public.last, self.sent, self.ended, consumers, progress, self.instances)
         request.reply(self._network.trust.sign(request.name, head.encode()))

@@ -1,48 +1,51 @@
-"""Debloating: how many records a stream may have under way, going by how fast its reader gets through them."""
+"""Limiting a stream's backlog to what its consumer processes in a target time, like Flink's buffer debloating."""
 
 import math
 
-FIRST_RECORDS = 64
+FIRST_RECORDS = 64  # the limit before anything has been measured
 
 _LEAST_RECORDS = 2
-_ROUND_TRIPS = 8  # two for a window and its objects, four for as many reports in turn, and room to grow
-_TURNS = 2.5  # a window waits for the turn under way, and then has its own
-_ASK_SECONDS = 2.0
-# A reader may be quick only because its own backlog is not full yet. So a limit rises to at most this many times what
-# the reader has lately got through: the first until it has been late, and the second from then on.
-_FIRST_TRUST, _TRUST = 16.0, 1.2
+_ROUND_TRIPS = 8  # two to fetch a manifest and its objects, four for four acknowledgements in turn, two to grow
+_TURNS = 2.5  # a manifest waits for the consumer's turn that is under way, and then needs a turn of its own
+_ASK_SECONDS = 2.0  # between questions about the consumer's timing
+# A consumer may be quick only because its own backlog is not full yet. So the limit rises to at most this many times
+# the records that were acknowledged lately.
+_GROWTH_UNTIL_LATE = 16.0
+_GROWTH_ONCE_LATE = 1.2
 
 
 class Pace:
-    """`limit` is what the reader takes in the target time, or in a few round trips or turns if that is longer.
+    """Estimates `limit`: the number of records that the consumer processes within the horizon.
 
-    Those pass however little is under way, so aiming below them would shrink the limit for ever.
+    The horizon is the target time, or a few round trips or turns if those take longer. Round trips and turns take
+    their time however small the backlog is, so a shorter horizon would shrink the limit for ever.
     """
 
-    def __init__(self, target_seconds: float, limit: float = FIRST_RECORDS) -> None:
+    def __init__(self, target_seconds: float, limit: float) -> None:
         self.limit = limit
         self._target = self._horizon = target_seconds
-        self._in_doubt = False
+        self._horizon_in_doubt = False
         self._ask_at = self._acknowledged_at = -math.inf
-        self._lately = 0.0  # records reported; they fade within about a horizon
-        self._trust = _FIRST_TRUST
+        self._recent_records = 0.0  # a decaying sum of acknowledged records, with the horizon as its time constant
+        self._growth = _GROWTH_UNTIL_LATE
 
-    def acknowledged(self, now: float, freed: int, records: int, seconds: float) -> None:
-        """A report has freed some records. It shows that the reader got through `records` in `seconds`."""
+    def on_acknowledged(self, now: float, freed: int, records: int, seconds: float) -> None:
+        """Note an acknowledgement of `freed` records, which shows that the consumer took `seconds` for `records`."""
         late = seconds > self._horizon
-        self._in_doubt, self._trust = late or self._horizon > self._target, _TRUST if late else self._trust
-        self._lately = self._lately * math.exp((self._acknowledged_at - now) / self._horizon) + freed
+        self._horizon_in_doubt = late or self._horizon > self._target
+        self._growth = _GROWTH_ONCE_LATE if late else self._growth
+        self._recent_records = self._recent_records * math.exp((self._acknowledged_at - now) / self._horizon) + freed
         self._acknowledged_at = now
         fitting = max(records / max(seconds, 1e-4) * self._horizon, _LEAST_RECORDS)
         if fitting > self.limit:
-            self.limit = min(fitting, max(self.limit, self._trust * self._lately))
-        elif 2 * records >= self.limit or late:  # else it had too little to show what it can do
+            self.limit = min(fitting, max(self.limit, self._growth * self._recent_records))
+        elif 2 * records >= self.limit or late:  # otherwise the consumer had too few records to show its speed
             self.limit = fitting
 
-    def should_ask(self, now: float) -> bool:
-        """Whether it is time to find out the reader's round trip and how long its turns are."""
-        return self._in_doubt and now >= self._ask_at
+    def needs_timing(self, now: float) -> bool:
+        """Whether it is time to measure the round trip to the consumer, and to ask how long its turns are."""
+        return self._horizon_in_doubt and now >= self._ask_at
 
-    def told(self, now: float, round_trip: float, turn_seconds: float) -> None:
+    def on_timing(self, now: float, round_trip: float, turn_seconds: float) -> None:
         self._horizon = max(self._target, _ROUND_TRIPS * round_trip, _TURNS * turn_seconds)
-        self._in_doubt, self._ask_at = False, now + max(_ASK_SECONDS, 2 * _ROUND_TRIPS * round_trip)
+        self._horizon_in_doubt, self._ask_at = False, now + max(_ASK_SECONDS, 2 * _ROUND_TRIPS * round_trip)

@@ -1,4 +1,8 @@
-"""Making objects and windows, for one commit at a time. Nothing here touches the network."""
+"""Turning records into objects and manifests, for one commit at a time. Nothing here touches the network.
+
+A producer calls `put` to make objects, `add_to_manifest` for each log that should list an object, and `seal` to write
+the manifests into its commit. An object is stored once, however many consumers read it.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -26,19 +30,21 @@ from iceflow.stream.protocol.manifest import (
 from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.protocol.rescaling import RescaleMarker
 
-OBJECT_BYTES = 2**20
-_OBJECT_RECORDS = 100_000  # small records take ten times their encoded size once decoded
-_INLINE_BYTES = 5000
-_INLINE_SHARED_BYTES = 512  # an object with several readers is better fetched by name, once for each link
-_LISTING_BYTES = 96
+OBJECT_BYTES = 2**20  # the size that objects aim at, before compression
+_OBJECT_RECORDS = 100_000  # records are bounded too, since small ones take ten times their encoded size once decoded
+_INLINE_BYTES = 5000  # a payload up to this size travels inside its manifest, which saves a round trip
+_INLINE_SHARED_BYTES = 512  # an object with several readers is better fetched by name, so that it crosses a link once
+_LISTED_BYTES = 96  # what an object takes in a manifest, apart from its tag and its inline payload
+_MANIFEST_ROOM = ENTRY_BYTES - 100  # what is left for objects beside the manifest's other fields
 
 
 @dataclass
 class Publication:
-    """What one commit stored, and what may be published once that commit has returned."""
+    """The output of one commit. It may be published only when that commit has been stored."""
 
     rows: dict[bytes, bytes] = field(default_factory=dict)  # the objects' payloads, by store key
-    keys: list[ContentKey] = field(default_factory=list)  # those that it was the first to use, oldest first
+    keys: list[ContentKey] = field(default_factory=list)  # the content keys that no earlier commit used, oldest first
+    # The new log entries: the log, the entry's number, its content, and the manifest unless it is a progress update.
     entries: list[tuple[LogId, int, bytes, Manifest | None]] = field(default_factory=list)
 
 
@@ -54,14 +60,17 @@ _EMPTY = LogEnd()
 
 
 class SavedWriter(NamedTuple):
+    """What a `Writer` needs in order to go on after a restart."""
+
     partitions: dict[str, tuple[int, int]]  # by name: the partition's number, and that of its last object
     log_ends: dict[LogId, LogEnd]
 
 
 class Writer:
-    """Numbers a producer's objects and log entries. Numbers only rise, provided that `saved` is committed with them.
+    """Numbers a producer's objects and log entries. No number is published twice if `saved` is part of each commit.
 
-    With `keys`, each object that is not `public` is encrypted: once, however many read it.
+    Objects are numbered within partitions. A partition is a part of one output that has its own set of readers, such
+    as the keys of one consumer instance. With `keys`, each object that is not `public` is encrypted.
     """
 
     def __init__(
@@ -75,9 +84,9 @@ class Writer:
         self._last_key: ContentKey | None = None
         self._partitions = dict(saved.partitions) if saved else {}
         self._ends = dict(saved.log_ends) if saved else {}
-        self._record_bytes: dict[str, float] = {}
+        self._record_bytes: dict[str, float] = {}  # for each partition, the mean size of a record in its last object
         self._listed: dict[LogId, list[ManifestEntry]] = {}
-        self._marks: dict[LogId, list[RescaleMarker]] = {}
+        self._markers: dict[LogId, list[RescaleMarker]] = {}
         self._next = Publication()
 
     def saved(self) -> SavedWriter:
@@ -87,143 +96,151 @@ class Writer:
     def last_numbers(self) -> dict[LogId, int]:
         return {log: end.number for log, end in self._ends.items()}
 
-    def open(self, share: str) -> None:
-        """Give a share of some output its partition, if it has none."""
-        self._partitions.setdefault(share, (len(self._partitions) + 1, 0))
+    def open(self, partition: str) -> tuple[int, int]:
+        """Give a partition its number if it has none. Return that number, and the number of its last object."""
+        return self._partitions.setdefault(partition, (len(self._partitions) + 1, 0))
 
     def put(
-        self, share: str, records: RecordBatch, *, shared: bool, public: bool = False, pieces: int = 1
+        self, partition: str, records: RecordBatch, *, shared: bool, public: bool = False, pieces: int = 1
     ) -> list[ManifestEntry]:
-        """Make objects of `records`, of about equal size and if possible a multiple of `pieces` in number."""
+        """Make objects of about equal size from `records`, if possible a multiple of `pieces` in number.
+
+        `shared` says that several consumers will read them.
+        """
         words = tag_words(records.tag)
-        if len(records) == 1:
-            return [self._store(share, words, records.encode(), 1, shared, public)]
+        # Encode everything first, so that a record that cannot be encoded leaves nothing behind.
+        encoded = [(records.encode(), 1)] if len(records) == 1 else self._encode(partition, records, pieces)
+        return [self._add_object(partition, words, raw, count, shared, public) for raw, count in encoded]
+
+    def add_to_manifest(self, log: LogId, edge: int, entry: ManifestEntry) -> None:
+        self._listed.setdefault(log, []).append(ManifestEntry._make((edge, *entry[1:])))
+
+    def mark(self, logs: Iterable[LogId], marker: RescaleMarker) -> None:
+        """Send a rescale marker on each of these logs, after all the objects of this commit."""
+        for log in logs:
+            self._markers.setdefault(log, []).append(marker)
+
+    def add_progress(self, content: bytes) -> None:
+        self._append(PROGRESS, content, None, StreamProgress())
+
+    def seal(self, progress: dict[LogId, StreamProgress], writes: WriteBatch, sent: int = 0) -> Publication:
+        """Write manifests for each log that has objects, markers or new `progress`, and add everything to `writes`.
+
+        `sent` is how many records the public outputs have sent since the run began.
+        """
+        for log in {**self._listed, **self._markers, **progress}:
+            entries, markers = self._listed.pop(log, []), self._markers.pop(log, [])
+            before = self._ends.get(log, _EMPTY).progress
+            after = progress.get(log, before)
+            # Only the last of a log's new manifests may advance its frontier and watermark.
+            if entries or (after != before and not markers):
+                offset = sent - sum(entry.records for entry in entries) if log == PUBLIC else None
+                groups = self._group(entries)
+                for group in groups:
+                    self._add_manifest(log, group, after if group is groups[-1] and not markers else before, offset)
+                    if offset is not None:
+                        offset += sum(entry.records for entry in group)
+            for marker in markers:
+                self._add_manifest(log, [], after if marker is markers[-1] else before, None, marker)
+        sealed, self._next, self.pending_bytes = self._next, Publication(), 0
+        for key, row in sealed.rows.items():
+            writes.put(key, row)
+        for key_id, secret in sealed.keys:
+            writes.put(CONTENT_KEYS + key_id, secret)
+        for log, number, content, _ in sealed.entries:
+            writes.put(log.key(number), content)
+        return sealed
+
+    def _encode(self, partition: str, records: RecordBatch, pieces: int) -> list[tuple[bytes, int]]:
+        """Cut records into chunks, and return each one encoded, with its number of records.
+
+        The size of a record is known only once it has been encoded. So a chunk's length is a guess from the chunk
+        before, and a chunk that turns out far too large is encoded again in smaller parts.
+        """
         encoded: list[tuple[bytes, int]] = []
         at = 0
-        record_bytes = self._record_bytes.get(share) or len(encode_records(records.rows[:1]))
-        step = self._step(len(records), record_bytes, pieces)
+        record_bytes = self._record_bytes.get(partition) or len(encode_records(records.rows[:1]))
+        length = self._chunk_length(len(records), record_bytes, pieces)
         while at < len(records):
-            chunk = records if step >= len(records) and not at else records.slice(at, at + step)
+            chunk = records if length >= len(records) and not at else records.slice(at, at + length)
             try:
                 raw = chunk.encode()
             except TooLarge:
                 if len(chunk) == 1:
                     raise
-                step = len(chunk) // 2
+                length = len(chunk) // 2
                 continue
-            self._record_bytes[share] = record_bytes = len(raw) / len(chunk)
+            self._record_bytes[partition] = record_bytes = len(raw) / len(chunk)
             if len(raw) > 2 * self._object_bytes and len(chunk) > 1:
-                step = self._step(len(chunk), record_bytes, 2)
+                length = self._chunk_length(len(chunk), record_bytes, 2)
                 continue
             encoded.append((raw, len(chunk)))
             at += len(chunk)
             if 4 * len(raw) < self._object_bytes and pieces == 1:
-                step = self._step(len(records) - at, record_bytes, 1)
-        # Only now, so that a record that cannot be encoded leaves nothing behind.
-        return [self._store(share, words, raw, count, shared, public) for raw, count in encoded]
+                length = self._chunk_length(len(records) - at, record_bytes, 1)
+        return encoded
 
-    def add_to_manifest(self, log: LogId, edge: int, listing: ManifestEntry) -> None:
-        self._listed.setdefault(log, []).append(ManifestEntry._make((edge, *listing[1:])))
-
-    def mark(self, logs: Iterable[LogId], mark: RescaleMarker) -> None:
-        """Add a window with this mark to each, after all that this commit lists."""
-        for log in logs:
-            self._marks.setdefault(log, []).append(mark)
-
-    def add_progress(self, content: bytes) -> None:
-        self._append(PROGRESS, content, None)
-
-    def seal(self, promises: dict[LogId, StreamProgress], batch: WriteBatch, sent: int = 0) -> Publication:
-        """Write windows for all that was listed and for each promise that moved, and add everything to `batch`.
-
-        `sent` is how many records the public outputs have sent in all.
-        """
-        for log in {**self._listed, **self._marks, **promises}:
-            listings, marks = self._listed.pop(log, []), self._marks.pop(log, [])
-            before = self._ends.get(log, _EMPTY).progress
-            promise = promises.get(log, before)
-            if listings or (promise != before and not marks):
-                offset = sent - sum(listing.records for listing in listings) if log == PUBLIC else None
-                self._write_manifests(log, listings, before, before if marks else promise, offset)
-            for mark in marks:
-                frontier, watermark = promise if mark is marks[-1] else before
-                manifest = Manifest([], frontier, self._ends.get(log, _EMPTY).chain, None, watermark, mark)
-                self._append(log, manifest.encode(), manifest)
-        sealed, self._next, self.pending_bytes = self._next, Publication(), 0
-        for key, row in sealed.rows.items():
-            batch.put(key, row)
-        for key_id, secret in sealed.keys:
-            batch.put(CONTENT_KEYS + key_id, secret)
-        for log, number, content, _ in sealed.entries:
-            batch.put(log.key(number), content)
-        return sealed
-
-    def _step(self, records: int, record_bytes: float, pieces: int) -> int:
+    def _chunk_length(self, records: int, record_bytes: float, pieces: int) -> int:
         fitting = min(max(int(self._object_bytes / record_bytes), 1), _OBJECT_RECORDS)
         rounds = max(round(records / (fitting * pieces)), 1)
         return -(-records // (rounds * pieces))
 
-    def _store(
-        self, share: str, words: list[bytes], raw: bytes, records: int, shared: bool, public: bool
+    def _add_object(
+        self, partition_name: str, words: list[bytes], raw: bytes, records: int, shared: bool, public: bool
     ) -> ManifestEntry:
-        self.open(share)
-        partition, last = self._partitions[share]
+        partition, last = self.open(partition_name)
         number = last + 1
-        self._partitions[share] = (partition, number)
+        self._partitions[partition_name] = (partition, number)
         payload, key_id = compress(raw), None
         if self._keys is not None and not public:
-            payload, key_id = self._encrypt(payload, self._keys)
-        size = LEAST_SEGMENT_BYTES
+            key = self._keys.use()
+            if key is not self._last_key:
+                self._last_key = key
+                self._next.keys.append(key)
+            payload, key_id = encrypt(key.secret, payload, self._keys.entropy), key.id
+        size = LEAST_SEGMENT_BYTES  # building the name costs time, and a payload this small is one segment anyway
         if len(payload) > size:
             size = segment_bytes(self._names.object(self._producer, partition, number, words))
-        segments = -(-len(payload) // size)
-        size *= SEGMENTS_PER_ROW
-        for row, at in enumerate(range(0, len(payload), size)):
-            self._next.rows[object_key(partition, number, row)] = payload[at : at + size]
+        segments, row_bytes = -(-len(payload) // size), size * SEGMENTS_PER_ROW
+        for row, at in enumerate(range(0, len(payload), row_bytes)):
+            self._next.rows[object_key(partition, number, row)] = payload[at : at + row_bytes]
         self.pending_bytes += len(raw)
         inline = payload if len(payload) <= (_INLINE_SHARED_BYTES if shared else _INLINE_BYTES) else None
         digest = sha256(payload).digest()
         return ManifestEntry(0, partition, number, words, records, len(raw), segments, digest, inline, key_id)
 
-    def _encrypt(self, payload: bytes, keys: KeyMaker) -> tuple[bytes, bytes]:
-        key = keys.use()
-        if key is not self._last_key:
-            self._last_key = key
-            self._next.keys.append(key)
-        return encrypt(key.secret, payload, keys.entropy), key.id
+    def _group(self, entries: list[ManifestEntry]) -> list[list[ManifestEntry]]:
+        """Divide a log's new objects among manifests.
 
-    def _write_manifests(
+        A manifest must fit one packet. A consumer fetches and processes all its objects together, so they add up to
+        about one full object.
+        """
+        groups: list[list[ManifestEntry]] = [[]]
+        listed_bytes = raw_bytes = 0
+        for entry in entries:
+            size = _LISTED_BYTES + sum(len(word) + 3 for word in entry.tag) + len(entry.inline or b"")
+            fits = listed_bytes + size <= _MANIFEST_ROOM and raw_bytes + entry.raw_bytes <= self._object_bytes
+            if groups[-1] and not fits:
+                groups.append([])
+                listed_bytes = raw_bytes = 0
+            groups[-1].append(entry)
+            listed_bytes += size
+            raw_bytes += entry.raw_bytes
+        return groups
+
+    def _add_manifest(
         self,
         log: LogId,
-        listings: list[ManifestEntry],
-        before: StreamProgress,
-        promise: StreamProgress,
+        entries: list[ManifestEntry],
+        progress: StreamProgress,
         offset: int | None,
+        marker: RescaleMarker | None = None,
     ) -> None:
-        """A window fits one packet, and is fetched and consumed whole, so it lists about one full object's worth."""
-        groups: list[list[ManifestEntry]] = [[]]
-        size = raw = 0
-        for listing in listings:
-            own = _LISTING_BYTES + sum(len(word) + 3 for word in listing.tag) + len(listing.inline or b"")
-            if groups[-1] and (size + own > ENTRY_BYTES - 100 or raw + listing.raw_bytes > self._object_bytes):
-                groups.append([])
-                size = raw = 0
-            groups[-1].append(listing)
-            size += own
-            raw += listing.raw_bytes
-        for group in groups:
-            previous = self._ends.get(log, _EMPTY).chain
-            frontier, watermark = promise if group is groups[-1] else before
-            manifest = Manifest(group, frontier, previous, offset, watermark)
-            self._append(log, manifest.encode(), manifest)
-            if offset is not None:
-                offset += sum(listing.records for listing in group)
+        previous = self._ends.get(log, _EMPTY).chain
+        manifest = Manifest(entries, progress.frontier, previous, offset, progress.watermark, marker)
+        self._append(log, manifest.encode(), manifest, progress)
 
-    def _append(self, log: LogId, content: bytes, manifest: Manifest | None) -> None:
+    def _append(self, log: LogId, content: bytes, manifest: Manifest | None, progress: StreamProgress) -> None:
         number = self._ends.get(log, _EMPTY).number + 1
-        self._ends[log] = LogEnd(
-            number,
-            chain_hash(content),
-            StreamProgress(manifest.frontier, manifest.watermark) if manifest else StreamProgress(),
-        )
+        self._ends[log] = LogEnd(number, chain_hash(content), progress)
         self._next.entries.append((log, number, content, manifest))

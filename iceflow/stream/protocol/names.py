@@ -1,4 +1,8 @@
-"""An application's namespace. `docs/protocol.md` describes every name that is built here."""
+"""An application's NDN namespace. `docs/protocol.md` describes every name that is built here.
+
+Some words on the wire differ from the code's: `window` is a manifest, `report` an acknowledgement, `wish` an admin's
+request and `verdict` the reply to it.
+"""
 
 from dataclasses import dataclass, field
 from random import Random
@@ -11,11 +15,11 @@ from iceflow.net.security.signing import MAX_APP_BYTES
 
 _RANDOM_RUN_BITS = 21
 
-LogKind: TypeAlias = Literal["window", "progress"]
+LogKind: TypeAlias = Literal["window", "progress"]  # a log of manifests, or of progress updates
 
 
 def app_prefix(text: str) -> Name:
-    """`/a/b` and `ndn:/a/b` are NDN URIs. Anything else is plain text, split into components at its slashes."""
+    """Parse an application's prefix. `/a/b` and `ndn:/a/b` are NDN URIs; other text is split at its slashes."""
     name = from_uri(text) if is_uri(text) else b"".join(generic(part) for part in text.split("/") if part)
     if not 0 < len(name) <= MAX_APP_BYTES or len(split(name)) > 16:
         raise ConfigError(f"an application's prefix has 1 to 16 components and at most {MAX_APP_BYTES} bytes: {text!r}")
@@ -25,7 +29,7 @@ def app_prefix(text: str) -> Name:
 
 
 def draw_run(wall: float, random: Random) -> int:
-    """A new run id: the time in milliseconds, then random bits."""
+    """Return a new run id: the Unix time in milliseconds, followed by random bits."""
     return (int(wall * 1000) % 2**42) << _RANDOM_RUN_BITS | random.getrandbits(_RANDOM_RUN_BITS)
 
 
@@ -61,7 +65,7 @@ class AppNames:
     def sync(self) -> Name:
         """The prefix of all sync groups and questions. A process registers this prefix, and never a longer one.
 
-        A longer one would hide the routes to other hosts wherever those lack the ChildInherit flag, as NLSR 24.08's do.
+        A longer prefix would hide the routes to other hosts if they lack the ChildInherit flag, as NLSR 24.08's do.
         """
         return self.app + generic("sync")
 
@@ -90,7 +94,7 @@ class RunNames(AppNames):
         return self.data(producer) + digits(partition) + digits(number) + version(self.run) + words
 
     def manifests(self, producer: InstanceId, consumer: InstanceId | None) -> Name:
-        """A consumer's windows, or the public ones."""
+        """Return the prefix of the manifests for one consumer, or with None of the public manifests."""
         reader = keyword("public") + digits(0) if consumer is None else _instance(consumer)
         return self.instance(producer) + generic("window") + reader + version(self.run)
 
@@ -101,21 +105,22 @@ class RunNames(AppNames):
         return self.instance(consumer) + generic("report") + _instance(producer) + version(self.run) + generic(log)
 
     def group(self, actor: str) -> Name:
-        """The sync group of a consumer actor, or with "conf" that of the flowgraph."""
+        """Return the prefix of a consumer actor's sync group, or with "conf" of the flowgraph's."""
         return self.sync + generic(actor) + version(self.run)
 
     def hint(self, node: str) -> Name:
-        """The ForwardingHint that leads to a node."""
+        """Return the ForwardingHint that leads to a node."""
         return self.node(node) + version(self.run)
 
     def conf(self, node: str, store: str) -> Name:
+        """Return the prefix of the states of the flowgraph that a node publishes."""
         return self.node(node) + generic("conf") + version(self.run) + generic(store)
 
     def plan(self, coordinator: str, term: int, number: int) -> Name:
         return self.node(coordinator) + generic("plan") + version(self.run) + digits(term) + digits(number)
 
     def state(self, giver: str, instance: InstanceId, generation: int) -> Name:
-        """The store of an instance that moves away from a node."""
+        """Return the prefix under which the node `giver` serves the store of an instance that moves away."""
         return self.node(giver) + generic("state") + version(self.run) + _instance(instance) + digits(generation)
 
     def admin_request(self, admin: str) -> Name:

@@ -1,13 +1,18 @@
-"""What all the streams of one run share within one process."""
+"""One process's view of its run on the network, which all the streams in that process share.
+
+It knows which node hosts each instance, and so where to send an Interest and whose signature to accept.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 from weakref import WeakSet
 
+from iceflow.codec.messages import decode
 from iceflow.model.graph import InstanceId
 from iceflow.net.fetching.content_keys import KeyMaker
 from iceflow.net.fetching.packets import PacketFetcher
-from iceflow.net.packets.name import Name
+from iceflow.net.packets.name import Name, generic
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer, Trust
 from iceflow.net.transport.endpoint import Endpoint
@@ -15,37 +20,35 @@ from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.protocol.names import RunNames
 from iceflow.sync import FullSync
 
-_SYNC_INTERVAL = 0.25  # while pending Interests carry the news, sync only has to repair their loss
-_SYNC_NODES = 3  # all members hear and answer each announcement, so beyond this many the interval grows by the square
+T = TypeVar("T")
+
+_SYNC_INTERVAL = 0.25  # Interests that wait at the producer bring new entries, so sync only has to repair their loss
+_SYNC_NODES = 3  # every node answers every announcement, so with more nodes the interval grows by their square
 _LONGEST_SYNC_INTERVAL = 10.0
 _URGENT_SYNC_INTERVAL = 0.002
 
 
 class SyncGroup:
-    """One consumer actor's sync group: which of its streams exist, and how far they are.
+    """The PSync group of one consumer actor, in which producers announce the last entry of each stream to that actor.
 
-    The group of a loop's first actor also has the progress logs of all the loop's members.
+    The group of a loop's first actor also carries the progress logs of all the loop's members.
     """
 
     def __init__(self, network: "RunNetwork", actor: str) -> None:
         self._watchers: dict[Name, dict[Callable[[int], None], None]] = {}
         self._network = network
-        self._urgent = False
+        self.urgent = False  # some stream has no prefetch, so its consumer learns of new entries only by sync
         self._sync = FullSync(network.endpoint, network.trust, network.names.group(actor), self._tell)
         network.registrar.register(network.names.sync, self._sync.refresh)
 
-    def hurry(self) -> None:
-        """Some stream has no prefetch, so only sync carries its news."""
-        self._urgent = True
-
     def announce(self, stream: Name, last: int) -> None:
         relaxed = min(_SYNC_INTERVAL * max(len(self._network.nodes) / _SYNC_NODES, 1) ** 2, _LONGEST_SYNC_INTERVAL)
-        self._sync.min_interval = _URGENT_SYNC_INTERVAL if self._urgent else relaxed
+        self._sync.min_interval = _URGENT_SYNC_INTERVAL if self.urgent else relaxed
         self._sync.publish(stream, last)
         self._tell(stream, last)
 
     def watch(self, stream: Name, on_last: Callable[[int], None]) -> Callable[[], None]:
-        """Returns what ends the watch."""
+        """Call `on_last` with each number announced for a stream. Return a function that ends the watch."""
         watchers = self._watchers.setdefault(stream, {})
         watchers[on_last] = None
         if last := self._sync.latest(stream):
@@ -62,9 +65,9 @@ class SyncGroup:
 
 
 class RunNetwork:
-    """The network, the trust, the run's names, and which node hosts each instance.
+    """Holds the endpoint, the trust, the run's names, its sync groups, and the host of each instance.
 
-    An instance's packets are asked of its host, by a ForwardingHint, and only that host's key may sign them.
+    An Interest for an instance's packet carries a ForwardingHint to its host, and only that host may sign the answer.
     """
 
     def __init__(self, endpoint: Endpoint, registrar: Registrar, trust: Trust, names: RunNames) -> None:
@@ -73,16 +76,16 @@ class RunNetwork:
         self.registrar = registrar
         self.trust = trust
         self.names = names
-        self.document_keys = KeyMaker(trust)  # for what a node says of itself; they are never stored
-        self.hosts: dict[InstanceId, str | None] = {}  # None: any key holder, wherever the instance's prefix leads
-        self.nodes: set[str | None] = set()  # that have ever been hosts
+        self.document_keys = KeyMaker(trust)  # encrypt the documents that this node serves; never stored
+        self.hosts: dict[InstanceId, str | None] = {}  # None: the host is unknown, and any key holder may sign
+        self.nodes: set[str | None] = set()  # all that have ever been hosts
         self._hints: dict[InstanceId, Name | None] = {}
         self._waiting: dict[InstanceId, list[Callable[[], None]]] = {}
         self._asking: dict[InstanceId, WeakSet[PacketFetcher]] = {}
         self._groups: dict[str, SyncGroup] = {}
 
     def place(self, instance: InstanceId, node: str | None) -> None:
-        """Those who wait are told a moment later, so that an instance that is placed here has reserved its names."""
+        """Set an instance's host. Callbacks run a moment later, so that a local instance can reserve its names."""
         moved = self.hosts.get(instance, node) != node
         self.hosts[instance] = node
         self.nodes.add(node)
@@ -104,7 +107,7 @@ class RunNetwork:
     def ask(
         self, instance: InstanceId, name: Name, on_data: Callable[[Data, Signer], None], *, long_poll: bool = False
     ) -> PacketFetcher:
-        """Ask an instance that has been placed for a signed packet."""
+        """Fetch a signed packet from an instance that has been placed. If the instance moves, the fetch follows it."""
         hint, signed_by = self.hint(instance), self.hosts[instance]
         ask = PacketFetcher(
             self.endpoint, self.trust, name, on_data, hint=hint, signed_by=signed_by, long_poll=long_poll
@@ -112,11 +115,24 @@ class RunNetwork:
         self._asking.setdefault(instance, WeakSet()).add(ask)
         return ask
 
+    def query(
+        self,
+        instance: InstanceId,
+        prefix: Name,
+        word: bytes,
+        kind: type[T],
+        on_answer: Callable[[T], None],
+        *,
+        long_poll: bool = False,
+    ) -> PacketFetcher:
+        """Ask an instance for a message about its present state. A nonce after `word` keeps caches from answering."""
+        name = prefix + generic(word + self.endpoint.random.randbytes(8).hex().encode())
+        return self.ask(instance, name, lambda data, _: on_answer(decode(data.content, kind)), long_poll=long_poll)
+
     def group(self, actor: str, *, urgent: bool = False) -> SyncGroup:
         if actor not in self._groups:
             self._groups[actor] = SyncGroup(self, actor)
-        if urgent:
-            self._groups[actor].hurry()
+        self._groups[actor].urgent |= urgent
         return self._groups[actor]
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
-"""How one local run finds another of the same user, with a key to verify it by.
+"""How one local run finds another run of the same user on this machine, and the keys to read it with.
 
-Each leaves a card in its temporary directory, and holds a lock on it. A card is believed only in a directory that
-this user owns and nobody else can enter, and only while its lock is held. So nothing on the network is taken on trust.
+Each run leaves a *card* in its temporary directory: a locked subdirectory with its application, its forwarder and a set
+of keys. A card is believed only in a directory that this user owns and nobody else can enter, and only while its lock
+is held. So nothing that comes over the network has to be taken on trust.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from iceflow.codec.messages import read_message, write_message
+from iceflow.codec.messages import Message, decode, encode
 from iceflow.model.errors import ConfigError, IceFlowError, Malformed
 from iceflow.net.packets.name import Name, to_uri
 from iceflow.net.security.keys import Keys, load_keys
@@ -24,10 +25,18 @@ SCRATCH_PREFIX = "iceflow-"
 _CARD, _FACTS, _FINISHED = "card", "facts", "finished"
 
 
+class _RunCard(Message):
+    app: bytes
+    forwarder: bytes  # as `os.fsencode` gives it, since a socket's path need not be UTF-8
+    embedded: bool
+
+
 class LocalRun(NamedTuple):
+    """A run that `iceflow run` or `flow.run` has started on this machine."""
+
     scratch: Path  # its temporary directory
     forwarder: str
-    embedded: bool  # that forwarder is its own, so no other has a route to it
+    embedded: bool  # the run has started that forwarder itself, so no other forwarder has a route to it
 
     @property
     def live(self) -> bool:
@@ -37,7 +46,7 @@ class LocalRun(NamedTuple):
 class FinishedFlag:
     """Tells a run that has finished from one that was stopped, and may resume.
 
-    The run writes to a file as it finishes, and then removes its directory. So a reader keeps that file open.
+    A run writes to a file when it finishes, and then removes its directory. So this object keeps the file open.
     """
 
     def __init__(self, run: LocalRun) -> None:
@@ -54,7 +63,9 @@ class FinishedFlag:
             self._file.close()
 
 
-class _Card(StateDirectory):
+class _CardDirectory(StateDirectory):
+    """Sets the `FinishedFlag` if its `with` block is left without an exception."""
+
     def __exit__(self, *exception: object) -> None:
         if exception[0] is None:
             with contextlib.suppress(OSError):
@@ -63,13 +74,13 @@ class _Card(StateDirectory):
 
 
 def announce(run: LocalRun, keys: Keys) -> StateDirectory:
-    """Let other runs find this one, and read it with `keys`, until what is returned is closed.
+    """Let other runs find this one, and read it with `keys`, until the returned directory is closed.
 
-    Leaving it as a context manager, without an exception, says that the run has finished.
+    Leaving that directory as a context manager, without an exception, says that the run has finished.
     """
     with contextlib.ExitStack() as stack:
-        card = stack.enter_context(_Card(run.scratch / _CARD, durable=False))
-        facts = write_message(app=keys.app, forwarder=os.fsencode(run.forwarder), embedded=run.embedded)
+        card = stack.enter_context(_CardDirectory(run.scratch / _CARD, durable=False))
+        facts = encode(_RunCard(keys.app, os.fsencode(run.forwarder), run.embedded))
         try:
             (card.path / _FINISHED).touch()
             keys.save(card.path / "keys", durable=False)
@@ -81,7 +92,7 @@ def announce(run: LocalRun, keys: Keys) -> StateDirectory:
 
 
 def find_run(app: Name, asker: LocalRun, forwarder: str | None) -> tuple[LocalRun, Keys] | None:
-    """The live run of `app`, other than `asker`. If there are several, the one on `forwarder`."""
+    """Return the live run of `app` other than `asker`, with its keys. Of several, it is the one on `forwarder`."""
     places = (place for place in Path(tempfile.gettempdir()).glob(f"{SCRATCH_PREFIX}*") if place != asker.scratch)
     found = [card for place in places if (card := _read_card(place, app))]
     near = [card for card in found if forwarder and parse_uri(card[0].forwarder) == parse_uri(forwarder)]
@@ -94,12 +105,12 @@ def find_run(app: Name, asker: LocalRun, forwarder: str | None) -> tuple[LocalRu
 
 
 def _read_card(scratch: Path, app: Name) -> tuple[LocalRun, Keys] | None:
-    """The directory is checked again afterwards: its run may have ended, and another user have taken the name."""
+    """Check the directory again after reading, since its run may have ended and another user taken its name."""
     with contextlib.suppress(OSError, IceFlowError, Malformed):
         if _is_private(scratch) and is_in_use(scratch / _CARD):
-            facts = read_message((scratch / _CARD / _FACTS).read_bytes(), app=bytes, forwarder=bytes, embedded=bool)
-            if facts["app"] == app:
-                run = LocalRun(scratch, os.fsdecode(facts["forwarder"]), facts["embedded"])
+            card = decode((scratch / _CARD / _FACTS).read_bytes(), _RunCard)
+            if card.app == app:
+                run = LocalRun(scratch, os.fsdecode(card.forwarder), card.embedded)
                 keys = load_keys(scratch / _CARD / "keys")
                 return (run, keys) if _is_private(scratch) else None
     return None

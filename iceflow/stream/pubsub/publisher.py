@@ -1,62 +1,80 @@
-"""Layer 1: publishing to a named stream, with no graph."""
+"""`Publisher`: writing a stream from an asyncio program. Each `send` is one commit, stored first and then served."""
 
 import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from os import PathLike
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import all_detached
-from iceflow.codec.messages import dump, load, read_message
+from iceflow.codec.messages import decode_row, encode
 from iceflow.model.errors import ConfigError, FlowError, RecordError, StoreError
 from iceflow.model.fingerprint import differences
 from iceflow.model.graph import InstanceId
 from iceflow.model.options import check_actor_name, parse_buffer_bytes, parse_retain
 from iceflow.model.tags import MAX_EPOCH, Tag
 from iceflow.net.fetching.content_keys import KeyMaker
-from iceflow.net.fetching.packets import PacketFetcher
-from iceflow.net.packets.name import generic, stored_uri
-from iceflow.net.packets.packet import Data
-from iceflow.net.security.signing import Signer
-from iceflow.net.transport.registrar import Registrar
+from iceflow.net.packets.name import stored_uri
 from iceflow.store import MemoryStore, StateDirectory, Store, open_store
 from iceflow.store.batch import WriteBatch
 from iceflow.stream.discovery import ActorLocation, answer_questions
 from iceflow.stream.producing.layout import PUBLIC, LogId
 from iceflow.stream.producing.outlet import Outlet, StreamLimits
-from iceflow.stream.producing.writer import OBJECT_BYTES, SavedWriter, Writer
+from iceflow.stream.producing.writer import OBJECT_BYTES, LogEnd, SavedWriter, Writer
 from iceflow.stream.protocol.head import MAX_HEAD_CONSUMERS
-from iceflow.stream.protocol.log_server import WHERE
+from iceflow.stream.protocol.log_server import WHERE, ReaderPosition
 from iceflow.stream.protocol.manifest import StreamProgress
-from iceflow.stream.protocol.names import RunNames, app_prefix, draw_run
-from iceflow.stream.protocol.run_network import RunNetwork
+from iceflow.stream.protocol.names import app_prefix, draw_run
 from iceflow.stream.session import Session, answer_of, choose_keys
 
 log = logging.getLogger("iceflow")
 
 _KEY = b"publisher"
-_LISTENER_SECONDS = 2.0
-_FAREWELL_SECONDS = 0.3  # for subscribers to see that their last report has arrived
-# On leaving, how long a named subscriber may take nothing. With `state` a later publisher can deliver the rest.
+_OBSERVER_SECONDS = 2.0  # before leaving, how long observers get to fetch the last records
+_LINGER_SECONDS = 0.3  # after the end, how long subscribers get to see that their last acknowledgement has arrived
+# On leaving, how long to wait for a named subscriber that takes nothing. With `state`, a later publisher can deliver.
 _PATIENCE_SECONDS, _PATIENCE_WITH_STATE_SECONDS = 10.0, 1.0
 _ASK_SECONDS = 0.05
+
+
+class _SavedLog(NamedTuple):
+    """A `LogId` and its `LogEnd`, as one flat row."""
+
+    actor: str
+    instance: int
+    number: int
+    chain: bytes
+    progress: StreamProgress
+
+
+class _SavedPublisher(msgspec.Struct):
+    """The row that each commit of a publisher rewrites. The names of the fields are stored."""
+
+    facts: dict[str, str]  # a later publisher on this state must agree with them
+    run: int
+    frontier: int | None = 0  # the last epoch used; None when the stream has ended
+    sent: int = 0
+    writer: tuple[dict[str, tuple[int, int]], list[_SavedLog]] = ({}, [])  # the two fields of a `SavedWriter`
+    observed: bool = False  # if so, the next publisher keeps its first records for the observers
 
 
 class Publisher:
     """The one writer of the stream `/<app>/<stream>`. Use it in an `async with`.
 
-    Each of the named `subscribers` gets every record: `send` waits while one of them is `buffer_bytes` behind.
-    Anyone else with a key may listen in, and reads as far back as `retain` keeps. With `state`, a record is on disk
-    when `send` returns, and a new publisher on that directory continues the stream. Without `state`, leaving the block
-    waits until the named subscribers have all that was sent, and raises `FlowError` if one does not take it.
+    Each of the named `subscribers` gets every record: `send` waits while one of them is `buffer_bytes` behind. Any
+    other holder of a key may observe the stream, and can read as far back as `retain` keeps it.
 
-    With `keys`, records are encrypted for those who hold a key of the application, unless the stream is `public`.
+    With `state`, a record is on disk when `send` returns, and a new publisher on that directory continues the stream.
+    Without `state`, leaving the block waits until the named subscribers have all that was sent, and raises `FlowError`
+    if one of them does not take it.
+
+    With `keys`, records are encrypted for the holders of the application's keys, unless the stream is `public`.
     """
 
     def __init__(
@@ -88,16 +106,15 @@ class Publisher:
         self._subscribers = [InstanceId(check_actor_name(name), 1) for name in sorted(set(subscribers))]
         self._stack = contextlib.ExitStack()
         self._changed = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._commit_lock = asyncio.Lock()
         self._error: BaseException | None = None
-        self._saved: dict[str, Any] = {}
-        self._sent_at = -math.inf  # when records were last published, if listeners have not been given time since
-        self._last_manifests: dict[InstanceId, int] = {}  # for each named subscriber, the last one with records
+        self._sent_at = -math.inf  # when records were last published, unless observers have had their time since
+        self._last_with_records: dict[InstanceId, int] = {}  # for each named subscriber, the number of that manifest
         self._leaving = False
 
     @property
     def sent(self) -> int:
-        """How many records have been committed, earlier publishers' on the same state included."""
+        """How many records have been committed, including those of earlier publishers on the same state."""
         return self._outlet.sent
 
     async def __aenter__(self) -> Self:
@@ -109,22 +126,25 @@ class Publisher:
                 stack.callback(self._store.close)
             session = stack.enter_context(Session(self._app, self._keys, self._forwarder))
             self._open(session, stack)
-            await self._commit([], self._saved["frontier"])
+            await self._commit([], self._saved.frontier)
             self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """A cancellation or an interrupt leaves at once. No other error is hidden behind one about subscribers."""
+        """Deliver what was sent, unless the block was cancelled or interrupted.
+
+        If the block has raised an error of its own, undelivered records are only logged, so as not to hide that error.
+        """
         self._leaving = True
         self._changed.set()
-        async with self._turn:
+        async with self._commit_lock:
             with self._stack:
                 if self._error is not None:
                     return
                 if error is None or isinstance(error, Exception):
                     lacking = await self._deliver()
                 else:
-                    lacking = [s for s in self._subscribers if self._outlet.consumer_logs[s].backlog_records]
+                    lacking = [s for s in self._subscribers if self._outlet.backlogs[s].records]
                 if not lacking or self._state is not None:
                     return
                 message = self._undelivered(lacking)
@@ -133,89 +153,85 @@ class Publisher:
         log.warning("%s", message)
 
     async def send(self, records: Iterable[Any], epoch: int | None = None) -> None:
-        """Commit and publish one batch. Epochs never fall; the default is the last one used, at first 0."""
-        current = self._saved["frontier"]
+        """Commit and publish one batch. Epochs must never fall. The default is the last epoch used, or at first 0."""
+        current = self._saved.frontier
         if current is None:
-            raise RecordError(f"the stream {self._id.actor!r} has ended, and takes no more records")
+            raise self._has_ended()
         if epoch is not None and (type(epoch) is not int or not current <= epoch <= MAX_EPOCH):
             raise RecordError(f"epochs are whole numbers that never fall, so {epoch!r} cannot follow {current}")
         if isinstance(records, str | bytes | dict):
             raise RecordError(f"send takes a list of records; put this {type(records).__name__} in one")
-        batch = all_detached(list(records))  # other tasks run before it is encoded
-        while any(lane.full for lane in self._outlet.consumer_logs.values()):
-            await self._change()
+        batch = all_detached(
+            list(records)
+        )  # copied, since other tasks could change the records before they are encoded
+        while any(backlog.full for backlog in self._outlet.backlogs.values()):
+            await self._wait_for_change()
         await self._commit(batch, current if epoch is None else epoch)
 
     async def end(self) -> None:
-        """End the stream, and wait until every named subscriber has reported all of it. Listeners get a moment."""
+        """End the stream, and wait until every named subscriber has acknowledged all of it. Observers get a moment."""
         await self._commit([], None)
-        while any(lane.backlog_bytes for lane in self._outlet.consumer_logs.values()):
-            await self._change()
-        await self._commit([], None)  # deletes what was reported
+        while any(backlog.size_bytes for backlog in self._outlet.backlogs.values()):
+            await self._wait_for_change()
+        await self._commit([], None)  # deletes what has been acknowledged
         if self._outlet.observed or self._subscribers:
-            await asyncio.sleep(_LISTENER_SECONDS if self._outlet.observed else _FAREWELL_SECONDS)
+            await asyncio.sleep(_OBSERVER_SECONDS if self._outlet.observed else _LINGER_SECONDS)
         self._sent_at = -math.inf
 
     async def _deliver(self) -> list[InstanceId]:
-        """Give the readers time to fetch what was sent. Returns the named subscribers that have not."""
+        """Give the readers time to fetch what was sent. Return the named subscribers that have not fetched it."""
         delivered = await asyncio.gather(*map(self._deliver_to, self._subscribers))
         if self._outlet.observed:
-            await asyncio.sleep(max(self._sent_at + _LISTENER_SECONDS - self._network.clock.now(), 0))
+            await asyncio.sleep(max(self._sent_at + _OBSERVER_SECONDS - self._network.clock.now(), 0))
         return [subscriber for subscriber, done in zip(self._subscribers, delivered, strict=True) if not done]
 
     async def _deliver_to(self, subscriber: InstanceId) -> bool:
-        """It asks instead of awaiting reports, since a subscriber reports a batch only when it wants the next one."""
-        lane, given, loop = self._outlet.consumer_logs[subscriber], 0, asyncio.get_running_loop()
+        """Wait for as long as a subscriber keeps taking records, and return whether it has them all.
+
+        This polls the subscriber's position, because a subscriber acknowledges a batch only when it wants the next.
+        """
+        backlog, given, loop = self._outlet.backlogs[subscriber], 0, asyncio.get_running_loop()
+        needed = self._last_with_records.get(subscriber, backlog.last)
+        prefix = self._network.names.acknowledgements(subscriber, self._id, "window")
         patience = _PATIENCE_SECONDS if self._state is None else _PATIENCE_WITH_STATE_SECONDS
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience) as deadline:
-                while lane.backlog_records and given < self._last_manifests.get(subscriber, lane.last):
+                while backlog.records and given < needed:
                     await asyncio.sleep(_ASK_SECONDS)
-                    before, given = given, await answer_of(partial(self._ask_given, subscriber))
+                    ask = partial(self._network.query, subscriber, prefix, WHERE, ReaderPosition)
+                    position: ReaderPosition = await answer_of(ask)
+                    before, given = given, max(position.number, position.given or 0)
                     if given > before:
                         deadline.reschedule(loop.time() + patience)
-        return not lane.backlog_records or given >= self._last_manifests.get(subscriber, lane.last)
-
-    def _ask_given(self, subscriber: InstanceId, on_answer: Callable[[int], None]) -> PacketFetcher:
-        def on_data(data: Data, signer: Signer) -> None:
-            position = read_message(data.content, number=int, given=int | None)
-            on_answer(max(position["number"], position["given"] or 0))
-
-        network = self._network
-        question = generic(WHERE + network.endpoint.random.randbytes(8).hex().encode())
-        return network.ask(
-            subscriber, network.names.acknowledgements(subscriber, self._id, "window") + question, on_data
-        )
+        return not backlog.records or given >= needed
 
     def _undelivered(self, subscribers: list[InstanceId]) -> str:
-        lanes = self._outlet.consumer_logs
-        counts = ", ".join(f"{lanes[s].backlog_records:,} by subscriber {s.actor!r}" for s in subscribers)
+        counts = ", ".join(f"{self._outlet.backlogs[s].records:,} by subscriber {s.actor!r}" for s in subscribers)
         return (
             f"the publisher of {self._id.actor!r} was left with records that are not acknowledged ({counts}), and they "
             f"are lost; `await end()` first, which waits for every subscriber, or give it a `state` directory"
         )
 
     def _open(self, session: Session, stack: contextlib.ExitStack) -> None:
+        """Load the state, start serving it, and register the prefixes under which the stream is found."""
         endpoint, row = session.endpoint, self._store.get(_KEY)
         facts = {
             "the stream": f"{stored_uri(self._app)}/{self._id.actor}",
             "subscribers": str([s.actor for s in self._subscribers]),
         }
         run = draw_run(endpoint.clock.wall(), endpoint.random)
-        self._saved = load(row) if row else {"facts": facts, "run": run, "frontier": 0, "sent": 0, "writer": None}
-        if found := differences(facts, self._saved["facts"], "in the stored state"):
+        saved = self._saved = decode_row(row, _SavedPublisher) if row else _SavedPublisher(facts, run)
+        if found := differences(facts, saved.facts, "in the stored state"):
             raise ConfigError(f"{self._state} belongs to another stream: {found}")
-        names, registrar = RunNames(self._app, self._saved["run"]), Registrar(endpoint)
-        network = self._network = RunNetwork(endpoint, registrar, session.trust, names)
-        stack.callback(registrar.close)
-        stack.callback(network.close)
+        network = self._network = stack.enter_context(session.join(saved.run))
+        names, registrar = network.names, network.registrar
         for subscriber in self._subscribers:
             network.place(subscriber, None)
         object_bytes = max(min(self._limit // 4, OBJECT_BYTES), 256)
         keys = KeyMaker(session.trust) if self._encrypts else None
-        partitions, ends = self._saved["writer"] or ({}, [])
-        saved = msgspec.convert((partitions, {(actor, number): end for actor, number, *end in ends}), SavedWriter)
-        self._writer = Writer(names, self._id, saved, object_bytes, keys)
+        partitions, logs = saved.writer
+        ends = {LogId(row.actor, row.instance): LogEnd(row.number, row.chain, row.progress) for row in logs}
+        self._writer = Writer(names, self._id, SavedWriter(partitions, ends), object_bytes, keys)
         self._outlet = Outlet(
             network,
             self._id,
@@ -226,7 +242,7 @@ class Publisher:
             on_error=self._fail,
             retain=self._retain,
             resumed=row is not None,
-            observed=self._saved.get("observed", False),
+            observed=saved.observed,
         )
         stack.callback(self._outlet.close)
         node = session.node or f"{self._id.actor}-publisher"
@@ -244,54 +260,50 @@ class Publisher:
         session.on_revoked(self._fail)
 
     async def _commit(self, records: list[Any], frontier: int | None) -> None:
-        async def in_turn() -> None:
-            async with self._turn:
+        async def locked() -> None:
+            async with self._commit_lock:
                 self._raise_error()
                 await self._write(records, frontier)
 
-        await asyncio.shield(in_turn())  # a cancelled caller must not leave a commit unpublished
+        await asyncio.shield(locked())  # a cancelled caller must not leave a commit unpublished
 
     async def _write(self, records: list[Any], frontier: int | None) -> None:
-        logs = [LogId.of(s) for s in self._subscribers] + ([PUBLIC] if self._outlet.wants_public else [])
-        if self._saved["frontier"] is None or (frontier is not None and frontier < self._saved["frontier"]):
-            frontier = self._saved["frontier"]  # another task got ahead while this one waited for room
+        saved, outlet = self._saved, self._outlet
+        logs = [LogId.of(s) for s in self._subscribers] + ([PUBLIC] if outlet.wants_public else [])
+        if saved.frontier is None or (frontier is not None and frontier < saved.frontier):
+            frontier = saved.frontier  # another task got ahead while this one waited for room
         if records and frontier is None:
-            raise RecordError(f"the stream {self._id.actor!r} has ended, and takes no more records")
-        listings = (
-            self._writer.put("out", RecordBatch(records, Tag(frontier or 0)), shared=len(logs) > 1)
-            if records and logs
-            else []
-        )
-        for log_id in logs:
-            for listing in listings:
-                self._writer.add_to_manifest(log_id, 0, listing)
-        batch, sent = WriteBatch(), self._saved["sent"] + len(records)
-        publication = self._writer.seal(dict.fromkeys(logs, StreamProgress(frontier)), batch, sent)
+            raise self._has_ended()
+        if records and logs:
+            for entry in self._writer.put("out", RecordBatch(records, Tag(frontier or 0)), shared=len(logs) > 1):
+                for log_id in logs:
+                    self._writer.add_to_manifest(log_id, 0, entry)
+        writes, sent = WriteBatch(), saved.sent + len(records)
+        publication = self._writer.seal(dict.fromkeys(logs, StreamProgress(frontier)), writes, sent)
         partitions, ends = self._writer.saved()
-        self._saved |= {
-            "frontier": frontier,
-            "sent": sent,
-            "writer": (partitions, [(*log, *end) for log, end in ends.items()]),
-        }
-        self._saved["observed"] = self._outlet.observed  # so that a later publisher keeps its first records for them
-        batch.put(_KEY, dump(self._saved))
-        for key in self._outlet.take_garbage():
-            batch.delete(key)
+        saved.frontier, saved.sent, saved.observed = frontier, sent, outlet.observed
+        saved.writer = partitions, [_SavedLog(*log_id, *end) for log_id, end in ends.items()]
+        writes.put(_KEY, encode(saved))
+        for key in outlet.take_garbage():
+            writes.delete(key)
         try:
             if self._state is None:
-                self._store.commit(batch)
+                self._store.commit(writes)
             else:
-                await asyncio.to_thread(self._store.commit, batch)
+                await asyncio.to_thread(self._store.commit, writes)
         except StoreError as error:
             self._fail(error)
             raise
-        self._outlet.sent, self._outlet.ended = sent, frontier is None
-        self._outlet.publish(publication)
+        outlet.sent, outlet.ended = sent, frontier is None
+        outlet.publish(publication)
         if records:
             self._sent_at = self._network.clock.now()
-            self._last_manifests = {subscriber: lane.last for subscriber, lane in self._outlet.consumer_logs.items()}
+            self._last_with_records = {subscriber: backlog.last for subscriber, backlog in outlet.backlogs.items()}
 
-    async def _change(self) -> None:
+    def _has_ended(self) -> RecordError:
+        return RecordError(f"the stream {self._id.actor!r} has ended, and takes no more records")
+
+    async def _wait_for_change(self) -> None:
         self._raise_error()
         self._changed.clear()
         await self._changed.wait()

@@ -1,4 +1,4 @@
-"""Layer 1: subscribing to a named stream, with no graph."""
+"""`Subscriber`: reading a stream from any asyncio program, as a named consumer or as an observer."""
 
 import asyncio
 import contextlib
@@ -11,31 +11,32 @@ from iceflow.model.errors import ConfigError, FlowError, nearest
 from iceflow.model.graph import InstanceId
 from iceflow.model.options import check_actor_name
 from iceflow.net.packets.name import to_uri
-from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.consuming.gaps import Missed, Since, check_since_and_missed
 from iceflow.stream.consuming.inlet import Inlet
-from iceflow.stream.consuming.observer import Batch, Finder, Observer, batches_of
-from iceflow.stream.discovery import ActorLocation
+from iceflow.stream.consuming.observer import Batch, Observer, batches_of
+from iceflow.stream.discovery import ActorFinder, ActorLocation
 from iceflow.stream.protocol.head import Head, ask_head
 from iceflow.stream.protocol.log_server import AcknowledgementServer
-from iceflow.stream.protocol.names import RunNames, app_prefix
+from iceflow.stream.protocol.names import app_prefix
 from iceflow.stream.protocol.run_network import RunNetwork
 from iceflow.stream.session import Session, answer_of, choose_keys
 
 _BUDGET_BYTES = 16 * 2**20
-_LINGER_SECONDS = 2.0  # on leaving, for the publisher to fetch the last report
+_LINGER_SECONDS = 2.0  # on leaving, how long to wait for the publisher to fetch the last acknowledgement
 _LAST_LINGER_SECONDS = 15.0  # the same at the end of the stream, where the publisher cannot finish without it
-_QUIET_SECONDS = 2.0  # then a named subscriber asks whether the publisher is still the same
+_QUIET_SECONDS = 2.0  # after this long without a manifest, a named subscriber checks that the run is still the same
 
 
 class Subscriber:
     """Reads `/<app>/<stream>`: a `Publisher`'s stream, or an actor's output. Use `async with`, then `async for`.
 
-    With a `name` from the publisher's `subscribers`, it misses nothing. A batch counts as handled when the next is
-    asked for, so a later subscriber of that name repeats at most the batches whose report had not been fetched.
+    With a `name` from the publisher's `subscribers`, it gets every record at least once. A batch is acknowledged when
+    the next one is asked for. A later subscriber of that name starts after the last acknowledgement that the publisher
+    has fetched.
 
-    Without a name it listens in, `since` the stream's "start" or from "now" on, and never holds the stream back.
-    Records that are gone before it has read them raise `FlowError`; with `missed="drop"` they are only counted.
+    Without a name it only observes, and never holds the stream back. It reads `since` the stream's "start", or from
+    "now" on. If records are gone before it has read them, it raises `FlowError`; with `missed="drop"` it only counts
+    them in `missed`.
     """
 
     def __init__(
@@ -63,10 +64,10 @@ class Subscriber:
         self._forwarder = forwarder
         self._stack = contextlib.ExitStack()
         self._ready = asyncio.Event()
-        self._farewell: Callable[[], Awaitable[None]] | None = None
+        self._linger: Callable[[], Awaitable[None]] | None = None
         self._ended = False
-        self._turn = asyncio.Lock()
-        self._batches = self._listen() if self._name is None else self._consume(InstanceId(self._name, 1))
+        self._lock = asyncio.Lock()
+        self._batches = self._observe() if self._name is None else self._consume(InstanceId(self._name, 1))
         self._next: asyncio.Future[Batch | None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -78,16 +79,16 @@ class Subscriber:
         if self._next is not None:
             self._next.cancel()
         with self._stack, contextlib.suppress(TimeoutError):
-            if self._farewell is not None:
-                await asyncio.wait_for(self._farewell(), _LAST_LINGER_SECONDS if self._ended else _LINGER_SECONDS)
+            if self._linger is not None:
+                await asyncio.wait_for(self._linger(), _LAST_LINGER_SECONDS if self._ended else _LINGER_SECONDS)
 
     def __aiter__(self) -> AsyncIterator[Batch]:
-        """A second loop goes on where the first one stopped."""
+        """A second `async for` goes on where the first one stopped."""
         return self
 
     async def __anext__(self) -> Batch:
-        """A wait that is cancelled, as by a timeout, loses nothing: the next call takes it over. A failure stays."""
-        async with self._turn:
+        """Cancelling a call, as by a timeout, loses no batch. After a failure, every later call raises it again."""
+        async with self._lock:
             if self._next is None:
                 self._next = asyncio.ensure_future(anext(self._batches, None))
             batch = await asyncio.shield(self._next)
@@ -102,7 +103,8 @@ class Subscriber:
         self._ready.clear()
 
     async def _find(self) -> ActorLocation:
-        return await answer_of(partial(Finder, self._session.endpoint, self._session.trust, self._app, self._stream))
+        session = self._session
+        return await answer_of(partial(ActorFinder, session.endpoint, session.trust, self._app, self._stream))
 
     async def _check_run(self, run: int) -> None:
         if (await self._find()).run != run:
@@ -111,7 +113,7 @@ class Subscriber:
                 f"subscribe again, and give it a `state` directory so that it can continue"
             )
 
-    async def _listen(self) -> AsyncIterator[Batch]:
+    async def _observe(self) -> AsyncIterator[Batch]:
         session, stream = self._session, f"{to_uri(self._app)}/{self._stream}"
         observer = Observer(
             session.endpoint, session.trust, self._app, self._stream, self._ready.set, since=self._since
@@ -131,28 +133,24 @@ class Subscriber:
                 return
 
     async def _consume(self, me: InstanceId) -> AsyncIterator[Batch]:
-        endpoint, trust, producer = self._session.endpoint, self._session.trust, InstanceId(self._stream, 1)
-        found = await self._find()
-        registrar = Registrar(endpoint)
-        network = RunNetwork(endpoint, registrar, trust, RunNames(self._app, found.run))
-        self._stack.callback(registrar.close)
-        self._stack.callback(network.close)
+        producer, found = InstanceId(self._stream, 1), await self._find()
+        network = self._stack.enter_context(self._session.join(found.run))
+        registrar = network.registrar
         network.place(producer, found.hosts[0])
         head: Head = await answer_of(partial(ask_head, network, producer))
         if str(me) not in head.consumers:
-            known = [lane.rpartition("/")[0] for lane in head.consumers]
+            known = [consumer.rpartition("/")[0] for consumer in head.consumers]
             raise ConfigError(f"{self._stream!r} has no subscriber {me.actor!r}; {nearest(me.actor, known)}")
         first, last = head.consumers[str(me)]
         if head.ended and first > last:
             return
-        acknowledgements = AcknowledgementServer(
-            network, network.names.acknowledgements(me, producer, "window"), first - 1, b""
-        )
-        self._farewell = partial(_until_collected, network, producer, me, acknowledgements)
+        prefix = network.names.acknowledgements(me, producer, "window")
+        acknowledgements = AcknowledgementServer(network, prefix, first - 1, b"")
+        self._linger = partial(_until_collected, network, producer, me, acknowledgements)
         registrar.multicast(network.names.sync)
         registrar.register(network.names.instance(me))
         if self._session.node:
-            registrar.register(network.names.node(self._session.node))  # where its certificate is
+            registrar.register(network.names.node(self._session.node))  # so that its certificate can be fetched
         inlet = Inlet(network, producer, me, first - 1, budget_bytes=_BUDGET_BYTES, on_ready=self._ready.set)
         self._stack.callback(inlet.close)
         while True:
@@ -164,7 +162,7 @@ class Subscriber:
             delivery = inlet.take()
             if acknowledgements.chain not in (b"", delivery.manifest.previous):
                 raise FlowError(
-                    f"window {delivery.number} of {self._stream!r} does not follow the one that was read before it: "
+                    f"manifest {delivery.number} of {self._stream!r} does not follow the one that was read before it: "
                     f"the publisher's `state` is an older copy. Put the current one back, or start afresh"
                 )
             batches = batches_of(delivery, found.outputs)
@@ -183,9 +181,12 @@ class Subscriber:
 async def _until_collected(
     network: RunNetwork, producer: InstanceId, me: InstanceId, acknowledgements: AcknowledgementServer
 ) -> None:
-    """Having served a report is not enough: it may be lost, and the publisher may yet need the certificate."""
+    """Wait until the publisher's head shows the last acknowledgement.
+
+    Having served it is not enough: the packet may be lost, and the publisher may still need this reader's certificate.
+    """
     while True:
         head: Head = await answer_of(partial(ask_head, network, producer))
-        if head.run != network.names.run or head.consumers[str(me)][0] > acknowledgements.last:
+        if head.run != network.names.run or head.consumers[str(me)].first > acknowledgements.last:
             return
         await asyncio.sleep(0.02)
