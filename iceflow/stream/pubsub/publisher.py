@@ -120,12 +120,16 @@ class Publisher:
     async def __aenter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self._store: Store = MemoryStore()
+            directory = None
             if self._state is not None:
                 directory = stack.enter_context(StateDirectory(str(self._state)))
                 self._store = open_store(directory.path / "stream.db", durable=True)
                 stack.callback(self._store.close)
             session = stack.enter_context(Session(self._app, self._keys, self._forwarder))
             self._open(session, stack)
+            if directory is not None and directory.needs_conversion:
+                with directory.converting(private=[file.name for file in directory.path.glob("stream.db*")]):
+                    pass  # the rows are the same in every format, so only the format number and the file modes change
             await self._commit([], self._saved.frontier)
             self._stack = stack.pop_all()
         return self
