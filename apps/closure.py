@@ -1,7 +1,7 @@
-"""Transitive closure with shortest lengths, by recursive doubling and with no barrier. See configs/closure.yaml.
+"""Computes the transitive closure with shortest path lengths, by recursive doubling and with no barrier.
 
-A pair (x, y) with the tag (i, l) says that i doublings found a walk of l edges from x to y. docs/apps.md shows why
-these rules find every shortest length in whatever order pairs arrive.
+configs/closure.yaml wires the actors. A pair (x, y) with the tag (i, l) says that i doublings found a walk of l edges
+from x to y. docs/apps.md shows why these rules find every shortest length, in whatever order the pairs arrive.
 """
 
 from collections import defaultdict
@@ -36,7 +36,7 @@ class DupElim(ice.Actor):
 
 
 class Join(ice.Actor):
-    """Pairs left (x, z) with right (z, y) where l2 <= l1. A new pair meets only those that it can be joined with."""
+    """Joins a left pair (x, z) with each right pair (z, y) whose walk is no longer, and sends (x, y)."""
 
     inputs = ("left", "right")
 

@@ -1,22 +1,26 @@
-"""The connected components of a graph whose edges come and go, on incremental collections."""
+"""Keeps the connected components of a graph up to date as edges are added and removed, with incremental collections."""
 
 import re
 import reprlib
 from typing import Any
 
 import iceflow as ice
+from iceflow.model.kinds import stored_as
 from iceflow.model.tags import MAX_EPOCH
 
-from .readers.tables import SPACE, Table, TableRows, delimiter_in, fields
+from .readers.tables import SPACE, TableRows, TableSource, delimiter_in, fields
 
 Pair = tuple[int, int]
-Row = tuple[int, list[tuple[Pair, bool]]]  # an epoch and, unless that is all, an edge and whether it is to be there
+Row = tuple[int, list[tuple[Pair, bool]]]  # an epoch, and at most one edge with whether it is added or removed
 
 ROW = re.compile(r"([0-9]{1,19})(?:\s+([+-])\s+(-?[0-9]{1,99})\s+(-?[0-9]{1,99}))?")
 
 
 def components(edges: ice.Collection[Pair]) -> ice.Collection[Pair]:
-    """(node, smallest node of its component). In each round, a node takes the least of its id and the labels nearby."""
+    """Label each node with the smallest node of its component.
+
+    In each round, a node takes the smallest of its own id and its neighbours' labels.
+    """
     links = edges.flat_map(lambda edge: [edge, (edge[1], edge[0])])
     nodes = links.map(lambda link: (link[0], link[0])).distinct(name="nodes")
 
@@ -27,8 +31,8 @@ def components(edges: ice.Collection[Pair]) -> ice.Collection[Pair]:
     return nodes.iterate(spread, name="labels")
 
 
-class Changes(Table[Row]):
-    """Rows hold only integers and signs, so each tells its own delimiter."""
+class Changes(TableSource[Row]):
+    """Reads rows such as `0 + 4 7`. They hold only integers and signs, so each row shows its own delimiter."""
 
     epoch = 0  # of the last row
 
@@ -44,7 +48,7 @@ class Changes(Table[Row]):
         for index, text in enumerate(map(str.strip, lines.texts)):
             row = ROW.fullmatch(text) or ROW.fullmatch(_spaced(text))
             if not row or int(row[1]) > MAX_EPOCH:
-                header = "" if lines.layout else f"pass {lines.skipping(index)} if it is a title or a header, "
+                header = "" if lines.layout else f"pass {lines.skip_option_for(index)} if it is a title or a header, "
                 lines.fail(
                     index,
                     f"a change is an epoch, + or -, and two integers, as in '0 + 4 7', not {reprlib.repr(text)}; "
@@ -58,13 +62,13 @@ class Changes(Table[Row]):
 
 
 def _spaced(text: str) -> str:
-    """The row with spaces for its delimiters, unless a field is not one word."""
+    """Return the row with spaces for its delimiters, or unchanged if a field is not one word."""
     cells = fields(text, delimiter_in(text) or SPACE)
     return " ".join(cells) if all(len(cell.split()) == 1 for cell in cells) else text
 
 
 class Present(ice.Actor):
-    """The edges are a set: only a row that changes it is passed on. Rows come in order, as they have one sender."""
+    """Keeps the set of edges, and passes on only the rows that change it. They come in order, from one sender."""
 
     def on_recv(self, port: str, records: list[tuple[Pair, bool]], tag: ice.Tag) -> None:
         present, changes = self.state.by_key("present"), []
@@ -78,8 +82,9 @@ class Present(ice.Actor):
         self.send_by("out", changes, tag)
 
 
-class Rows(ice.Actor):
-    """Epoch by epoch and node by node, with a node's old label before its new one."""
+@stored_as("Rows")
+class SortedRows(ice.Actor):
+    """Sends each epoch's changes once it is complete, sorted by node, with a node's old label before its new one."""
 
     def on_recv(self, port: str, records: list[tuple[Pair, int]], tag: ice.Tag) -> None:
         self.state.as_list("rows", tag=tag).extend((node, diff, label) for (node, label), diff in records)
@@ -97,5 +102,5 @@ def build(changes: str, output: str = "-", instances: int = 1, encoding: str = "
     rows = flow.source(file, epoch=lambda row: row[0], name="changes").flat_map(lambda row: row[1])
     edges = ice.Collection[Pair](rows.keyed_partition().apply(Present(), name="edges", instances=instances))
     labels = components(edges).changes(name="sums")
-    labels.apply(Rows(), name="rows").sink(ice.io.Lines(output), name="write")
+    labels.apply(SortedRows(), name="rows").sink(ice.io.Lines(output), name="write")
     return flow

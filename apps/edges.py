@@ -1,32 +1,33 @@
-"""Edge files, for the graph apps: plain lists, and the files of KONECT, Matrix Market and SNAP."""
+"""The source that reads edge files for the graph apps: plain lists, and KONECT, Matrix Market and SNAP files."""
 
 import re
 import reprlib
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import astuple
 from typing import Any
 
 import iceflow as ice
 from iceflow.io.files.decoding.text import LineReader
+from iceflow.io.positions import from_record, to_record
 
-from .readers.graphs.formats import BANNER, MATRIX_MARKET, Declaration
-from .readers.graphs.headers import Doubt
+from .readers.graphs.formats import BANNER, MATRIX_MARKET
 from .readers.graphs.plain_lists import EdgeList
-from .readers.graphs.settings import Edge, EdgeOptions, Header, Progress, Weighing, Weights
-from .readers.graphs.weights import Weigher
+from .readers.graphs.settings import Edge, EdgeFileState, EdgeOptions, Header, Weighing, Weights
+from .readers.graphs.weights import EdgeWeights
 from .readers.notation import Notation
-from .readers.tables import NO_ROW, Table, TableRows, fields
+from .readers.tables import NO_ROW, TableRows, TableSource, fields
 
 _PERCENT_COMMENT = re.compile(r"\s*%(?![0-9A-F]{2})")  # and not a percent-encoded id
 
 
-class Edges(Table[Edge]):
-    """The pair (from, to) of each edge. An undirected edge gives a pair for each direction.
+class Edges(TableSource[Edge]):
+    """Gives the pair (from, to) for each edge. An undirected edge gives a pair for each direction.
 
-    `weighing` says what weights mean to the flow. If they would change its answer but are "unsupported", a file that
-    has some is refused unless `weights` is "ignore". If they are "irrelevant", those that a file declares are passed
-    over. If they are "used", a weighted edge is a triple, and each node that a file declares is a record of its own.
+    `weighing` says what weights mean to the flow:
+
+    - "unsupported": they would change its answer, so a file with weights is refused unless `weights` is "ignore".
+    - "irrelevant": the weights that a file declares are ignored.
+    - "used": a weighted edge is a triple, and each node that a file declares is a record of its own.
     """
 
     def __init__(
@@ -56,21 +57,22 @@ class Edges(Table[Edge]):
         own = {name: getattr(self.options, name) for name in ("header", "weights", "sides")}
         return {**super().stored_options(), **own}
 
-    def records(self, reader: LineReader, notes: Any) -> "EdgeRows":
-        return EdgeRows(self, reader, notes)
+    def records(self, reader: LineReader, format_state: Any) -> "EdgeRows":
+        return EdgeRows(self, reader, format_state)
 
 
 class EdgeRows(TableRows[Edge]):
-    def __init__(self, edges: Edges, reader: LineReader, notes: Any) -> None:
+    """Reads one edge file. Its `format_state` is an `EdgeFileState`."""
+
+    def __init__(self, edges: Edges, reader: LineReader, format_state: Any) -> None:
         super().__init__(edges, reader, None)
         self._options = edges.options
-        self._file = file = Progress(*notes or ())
-        file.declared, file.doubt = Declaration(*file.declared), file.doubt and Doubt(*file.doubt)
+        self._file = file = from_record(format_state or (), EdgeFileState)
         self._list = EdgeList(self, edges.options, file)
-        self._weigher = Weigher(self, edges.options, file)
+        self._weights = EdgeWeights(self, edges.options, file)
 
-    def notes(self) -> Any:
-        return tuple(tuple(field) if isinstance(field, tuple) else field for field in astuple(self._file))
+    def format_state(self) -> Any:
+        return to_record(self._file)
 
     def find_rows(self, lines: list[str], first: int) -> list[int]:
         file, top = self._file, 0
@@ -101,8 +103,8 @@ class EdgeRows(TableRows[Edge]):
             [fields(text, file.delimiter) for text in self.texts] if file.quoted else list(map(str.split, self.texts))
         )
         if file.declared.format:
-            return self._weigher.records(self._declared_rows(rows), at_top=at_top)
-        return self._weigher.records(self._list.edges_among(rows, at_top=at_top), at_top=at_top)
+            return self._weights.records(self._declared_rows(rows), at_top=at_top)
+        return self._weights.records(self._list.edges_among(rows, at_top=at_top), at_top=at_top)
 
     def finish(self) -> list[Edge] | None:
         file, declared = self._file, self._file.declared
@@ -127,7 +129,10 @@ class EdgeRows(TableRows[Edge]):
         return [(f"{prefix}{n}",) for prefix, size in sizes.items() for n in range(1, size + 1)] or None
 
     def _is_above_rows(self, line: str, number: int) -> bool:
-        """A file that declares its format says itself where its rows begin, so `skip` is not applied to it."""
+        """Take in a line at the top of the file, and return whether it comes before the first row.
+
+        A file that declares its format shows by itself where its rows begin, so `skip` does not apply to it.
+        """
         file, before = self._file, self._file.declared
         try:
             file.declared = before.after(line)
@@ -148,7 +153,7 @@ class EdgeRows(TableRows[Edge]):
         return bool(NO_ROW.match(line))
 
     def _declared_rows(self, rows: list[list[str]]) -> list[list[str]]:
-        """The rows of a KONECT or Matrix Market file, checked against its top, with the ids of nodes."""
+        """Check the rows of a KONECT or Matrix Market file against its declaration, and turn indices into node ids."""
         file, declared = self._file, self._file.declared
         file.rows += len(rows)
         width = {"pattern": 2, "complex": 4}.get(declared.values, 3)

@@ -7,7 +7,10 @@ import iceflow as ice
 
 
 class FollowedBy(ice.Actor):
-    """Tag 0 from `first`, then tag t + 1 for tag t of `rest`, which is the feedback edge. It stops after `count`."""
+    """The `fby` operator: it sends `first`, and then `rest`, until it has sent `count` numbers.
+
+    `rest` is the feedback edge, which raises the loop counter, so its t-th number becomes number t + 1 of the output.
+    """
 
     inputs = ("first", "rest")
 
@@ -22,6 +25,8 @@ class FollowedBy(ice.Actor):
 
 
 class Times(ice.Actor):
+    """Multiplies each number by `factor`."""
+
     def __init__(self, factor: int) -> None:
         self.factor = factor
 
@@ -30,14 +35,14 @@ class Times(ice.Actor):
 
 
 class OrderedMerge(ice.Actor):
-    """Merges rising streams without duplicates. Tags put each input in order, however its numbers arrive."""
+    """Merges ascending streams and removes duplicates. Tags order each input, however its numbers arrive."""
 
     inputs = ("a", "b", "c")
 
     def on_recv(self, port: str, records: list[int], tag: ice.Tag) -> None:
         waiting = {name: self.state.as_dict(name) for name in self.inputs}  # numbers by their place
         (waiting[port][tag.loops[-1]],) = records
-        place = self.state.as_dict("place")  # of each input's head, and of the next output
+        place = self.state.as_dict("place")  # the place of each input's next number, and of the next output
         while all(place.get(name, 0) in waiting[name] for name in self.inputs):
             heads = {name: waiting[name][place.get(name, 0)] for name in self.inputs}
             least = min(heads.values())

@@ -11,20 +11,21 @@ from .readers.numbers import Block, Numbers
 
 Sums = NDArray[Any]  # real, or complex after `add_precisely`
 
-DISTANCES = 2**15  # worked out at a time, so that they stay in the CPU's cache
+DISTANCES = 2**15  # this many are computed at a time, so that they stay in the CPU's cache
 
 
 def sums_by_center(points: Block, centers: list[Block]) -> Block:
-    """A row for each centre: the sum of the points that are nearest to it, and then their number."""
+    """Return a row for each centre, with the sum of the points that are nearest to it and then their number."""
     (at,) = centers
     if points.shape[1] != at.shape[1]:
         raise ice.InputError(
             f"the points have {points.shape[1]} columns and the centres have {at.shape[1]}; give both the same"
         )
-    # Distances less a term that all centres share, taken from the centres' middle to keep rounding errors small.
+    # These give the squared distances, less a term that is the same for all centres. Measuring from the middle of the
+    # centres keeps rounding errors small.
     middle = at.mean(axis=0)
     slopes, offsets = -2 * (at - middle).T, ((at - middle) * (at + middle)).sum(axis=1)
-    distances = np.empty((DISTANCES // len(at) + 1, len(at)))  # used again and again: fresh memory is slow
+    distances = np.empty((DISTANCES // len(at) + 1, len(at)))  # reused, because fresh memory is slow
     nearest = np.empty(len(points), np.intp)
     for start in range(0, len(points), len(distances)):
         some = points[start : start + len(distances)]
@@ -46,14 +47,14 @@ def add_precisely(ours: Sums, theirs: Sums) -> Sums:
 
 
 def average(sums: Sums, centers: list[Block]) -> Block:
-    """A centre that no point is nearest to stays where it is."""
+    """Return the new centres. A centre that no point is nearest to stays where it is."""
     sums = sums.real + sums.imag
     counts = sums[:, -1:]
     return np.where(counts > 0, sums[:, :-1] / np.maximum(counts, 1), centers[0])
 
 
 def spread(blocks: ice.TSet[Block], workers: int) -> ice.TSet[Block]:
-    """Every worker gets a share of each block, stored by column."""
+    """Give every worker a part of each block, stored by column."""
     shares = blocks.flat_map(lambda block: np.array_split(block, min(workers, len(block))))
     return shares.map(np.asfortranarray, instances=workers)
 

@@ -11,6 +11,8 @@ Half = tuple[tuple[int, ...], Part]  # keyed by its parent's path, so that sibli
 
 
 class Gather(ice.Actor):
+    """Collects all lines into one list, which is the argument of the outermost call."""
+
     def on_recv(self, port: str, records: Part, tag: ice.Tag) -> None:
         self.state.as_list("lines", tag=tag).extend(records)
         self.notify_at(tag)
@@ -21,7 +23,7 @@ class Gather(ice.Actor):
 
 
 class Split(ice.Actor):
-    """The call: a small part is sorted here, and a large one goes round again in halves."""
+    """Makes a recursive call: it sorts a small list itself, and sends a large one round the loop again in halves."""
 
     outputs = ("halves", "sorted")
 
@@ -41,7 +43,7 @@ class Split(ice.Actor):
 
 
 class Unsplit(ice.Actor):
-    """The return: it pops the path. With nothing to pop, the part is the answer."""
+    """Returns from a call, by removing the last step of the tag's path. With no path, the list is the result."""
 
     outputs = ("halves", "lines")
 
@@ -54,12 +56,13 @@ class Unsplit(ice.Actor):
 
 
 class Merge(ice.Actor):
-    """Joins two siblings, which may come in different rounds."""
+    """Merges the two sorted halves of one call, which may arrive in different rounds."""
 
     def on_recv(self, port: str, records: list[Half], tag: ice.Tag) -> None:
         waiting = self.state.by_key("waiting", tag=self.context.first_tag().with_(epoch=tag.epoch))
         for path, part in records:
             if path in waiting:
-                self.send_by("out", [sorted(waiting.pop(path) + part)], tag)  # of two runs, `sorted` makes one merge
+                # `sorted` merges two sorted runs in linear time.
+                self.send_by("out", [sorted(waiting.pop(path) + part)], tag)
             else:
                 waiting[path] = part

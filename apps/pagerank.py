@@ -20,7 +20,7 @@ Linked = tuple[str, tuple[float, Links]]  # a node, its rank, and where it links
 
 
 class Rank(ice.Actor):
-    """Once a round is complete, makes each node's new rank of its shares and of the totals over all nodes."""
+    """Computes each node's new rank when a round is complete, from its shares and the totals over all nodes."""
 
     inputs = ("shares", "totals")
 
@@ -54,7 +54,7 @@ def links_of(batch: list[Edge]) -> list[tuple[str, Links]]:
 
 
 def merge_links(ours: Links, theirs: Links) -> Links:
-    """A repeated edge counts once, unless it has weights, which add up."""
+    """Merge two sets of a node's links. A repeated edge counts once, unless it has weights, which add up."""
     if isinstance(ours, set) and isinstance(theirs, set):
         ours |= theirs
     elif isinstance(ours, dict) and isinstance(theirs, dict):

@@ -12,6 +12,7 @@ from collections import defaultdict
 from typing import Any
 
 import iceflow as ice
+from iceflow.model.kinds import stored_as
 
 from .edges import Edges
 from .readers.graphs.settings import Header, Weights
@@ -20,7 +21,7 @@ Reached = tuple[str, str]  # a node, and the start that it was reached from
 
 
 class Queries(ice.Actor):
-    """Gives each start a tag of its own."""
+    """Makes a query of each start node, by giving it a tag of its own."""
 
     def on_recv(self, port: str, records: list[str], tag: ice.Tag) -> None:
         counter = self.state.as_dict("counter")
@@ -29,8 +30,9 @@ class Queries(ice.Actor):
             self.send_by("out", [(start, start)], tag.with_(query=counter["queries"]))
 
 
-class DupElim(ice.Actor):
-    """Passes each node once for each query, in whichever round it first comes."""
+@stored_as("DupElim")
+class FirstVisits(ice.Actor):
+    """Passes each node on once for each query, in whichever round it is first reached."""
 
     outputs = ("new", "rows")
 
@@ -46,13 +48,18 @@ class DupElim(ice.Actor):
         self.state.drop("seen", tag=tag)
 
 
-class Join(ice.Actor):
-    """edge(X, Y), reach(X) gives reach(Y). What is reached is remembered only while edges may still come."""
+@stored_as("Join")
+class EdgeJoin(ice.Actor):
+    """Joins each reached node X with the edges (X, Y), and sends Y.
+
+    Edges may arrive after a node was reached, so reached nodes are remembered until all edges have been read.
+    """
 
     inputs = ("edge", "reach")
 
     def on_start(self) -> None:
-        self.notify_at(self.context.first_tag())  # all edges have the first time
+        # All edges have the first tag, so this notifies when the last has arrived.
+        self.notify_at(self.context.first_tag())
 
     def on_recv(self, port: str, records: list[Any], tag: ice.Tag) -> None:
         targets, early = self.state.by_key("targets"), self.state.by_key("early")
@@ -76,7 +83,7 @@ class Join(ice.Actor):
 
 
 def split_starts(line: str) -> list[str]:
-    """At commas, or at spaces if there is no comma. Accents are composed, as they are in the ids of edges."""
+    """Split a line at commas, or at spaces if it has no comma. Accents are normalised as in the ids of edges."""
     line = unicodedata.normalize("NFC", line)
     return list(dict.fromkeys(filter(None, map(str.strip, line.split("," if "," in line else None)))))
 
@@ -98,8 +105,8 @@ def build(
     # Epochs close as time passes, so that the state of answered queries is freed while more keep coming.
     lines = ice.io.Lines("-") if starts == "-" else ice.io.Items([starts])
     queries = flow.source(lines, epoch=1.0, name="starts").flat_map(split_starts).apply(Queries(), name="queries")
-    flow.actor(DupElim(), name="dup-elim", instances=2)
-    flow.actor(Join(), name="join", instances=2)
+    flow.actor(FirstVisits(), name="dup-elim", instances=2)
+    flow.actor(EdgeJoin(), name="join", instances=2)
     file = Edges(edges, encoding, skip, delimiter, header, weights, sides, weighing="irrelevant")
     read = flow.source(file, name="edges")
     flow.connect(read, "join.edge", link="keyed_partition")

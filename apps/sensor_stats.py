@@ -1,4 +1,4 @@
-"""The count, least, mean and greatest of each sensor's values in fixed windows, from CSV files or from MQTT."""
+"""Computes the count, minimum, mean and maximum of each sensor's values in fixed windows, from CSV or MQTT."""
 
 from operator import itemgetter
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import iceflow as ice
 from iceflow.io.files.decoding.text import Charset
 from iceflow.io.files.writing.output_file import Existing
+from iceflow.migration.format_1.sensor_rows import parse_stored_rows
 
 from .readers.notation import Notation
-from .readers.sensors.csv_files import CsvSource
-from .readers.sensors.readings import Parser, Reading
-from .readers.sensors.rejects import STANDARD_ERROR, LinesSink, Rejection
+from .readers.sensors.csv_files import ReadingsSource
+from .readers.sensors.readings import Reading, ReadingParser
+from .readers.sensors.rejects import STANDARD_ERROR, Rejection, RejectsSink
 from .readers.sensors.timestamps import RepeatedHour, Timestamps, Unit
 
 Summary = tuple[int, float, float, float]  # count, least, sum, greatest
@@ -31,17 +32,6 @@ def merge(a: Summary, b: Summary) -> Summary:
 def row_of(result: tuple[tuple[str, tuple[float, float]], Summary]) -> tuple[Any, ...]:
     (sensor, (start, end)), (count, least, total, greatest) = result
     return sensor, start, end, count, least, total / count, greatest
-
-
-def parse_stored_rows(read: ice.TSet[Any], parser: Parser) -> ice.TSet[Reading]:
-    """The two steps in which release 0.1.0 parsed rows. Its stored state names them, and may hold unparsed rows.
-
-    Readings cross them as one iterator, which spares the engine a search of each for parts that must be copied.
-    """
-    wrapped: ice.TSet[Any] = read.map_batch(lambda batch: batch if type(batch[0]) is dict else [iter(batch)])
-    return wrapped.map_batch(
-        lambda batch: parser.of_rows(batch) if type(batch[0]) is dict else list(batch[0]), on_error="divert"
-    )
 
 
 def build(
@@ -75,7 +65,9 @@ def build(
     existing: Existing = None,
 ) -> ice.Flow:
     notation, from_broker = Notation(decimal, thousands), "://" in input
-    parser = Parser(sensor, time, value, notation, Timestamps(notation, timezone, unit, time_format, repeated_hour))
+    parser = ReadingParser(
+        sensor, time, value, notation, Timestamps(notation, timezone, unit, time_format, repeated_hour)
+    )
     flow, endless = ice.Flow("sensor-stats"), from_broker or follow
     read: ice.TSet[Any]
     if from_broker:
@@ -100,9 +92,9 @@ def build(
         )
         order_matters = follow or lateness is not None or repeated_hour == "in-order"
         read = flow.source(
-            CsvSource(table, parser), name="read", instances=1 if order_matters else 2, on_error="divert"
+            ReadingsSource(table, parser), name="read", instances=1 if order_matters else 2, on_error="divert"
         )
-        readings = parse_stored_rows(read, parser)
+        readings = parse_stored_rows(read, parser.of_rows)
     if lateness is None:
         lateness = STREAM_LATENESS if endless else FILE_LATENESS
 
@@ -117,5 +109,7 @@ def build(
     rejection = Rejection(lateness, fatal=not endless and not asked)
     late = timed.late.map(rejection.late)
     rejected = late.merge(read.errors.map(rejection.bad), readings.errors.map(rejection.bad))
-    rejected.sink(ice.io.Lines(rejects, existing=existing) if asked else LinesSink(rejects, Charset()), name="rejects")
+    rejected.sink(
+        ice.io.Lines(rejects, existing=existing) if asked else RejectsSink(rejects, Charset()), name="rejects"
+    )
     return flow

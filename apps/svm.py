@@ -22,7 +22,7 @@ _MOST_CLASSES = 1000
 
 
 def descend(shard: Shard, model: list[Block], number: int) -> Block:
-    """One round of SGD on the hinge loss. Gives the mean of the weights that it went through, times the rows."""
+    """Run one round of SGD on the hinge loss. Return the mean of the weights over its steps, times the shard's rows."""
     features, signs = labelled_rows.matrix(shard[0]), shard[1]
     weights, total = model[0].copy(), np.zeros_like(model[0])
     random, rate = np.random.default_rng(number), _RATE / np.sqrt(number + 1)

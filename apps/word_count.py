@@ -72,6 +72,6 @@ class Collect(ice.io.Sink[Row]):
 
 
 def printable(word: str, most: int = 40) -> str:
-    """The word, cut short if long, with escapes for the characters that a terminal would obey."""
+    """Return the word, shortened if it is long, with escapes for control characters that a terminal would obey."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in word[:most])
     return shown + "..." if len(word) > most else shown

@@ -1,4 +1,7 @@
-"""Labelled rows for `svm`. They are either a dense block whose first column is the label, or LIBSVM's entries."""
+"""Sharding and scaling the labelled rows that `svm` learns from.
+
+The rows are either a dense block whose first column is the label, or LIBSVM's sparse entries.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +37,7 @@ def labels_of(examples: Examples) -> Block:
 
 
 def share_of_mean(examples: Examples, count: int) -> Statistic:
-    """What these rows add to the mean of all `count` rows."""
+    """Return what these rows contribute to the mean of all `count` rows."""
     if isinstance(examples, np.ndarray):
         return np.asarray(examples[:, 1:].sum(axis=0) / count)
     _, indices, values = examples
@@ -69,7 +72,7 @@ class Scaler:
         self._scale = np.where(deviation > 1e-12 * np.abs(self._mean), deviation, np.inf)
 
     def scaled(self, examples: Examples) -> Any:
-        """A record of the scaled features, for `matrix`."""
+        """Return the scaled features as plain arrays, which can be a record. `matrix` makes a matrix of them."""
         if isinstance(examples, np.ndarray):
             return np.column_stack([(examples[:, 1:] - self._mean) / self._scale, np.ones(len(examples))])
         rows, columns, values = _known_entries(examples, self._indices)
@@ -85,7 +88,7 @@ def matrix(scaled: Any) -> "Block | ShiftedSparse":
 class ShiftedSparse:
     """A matrix of compressed sparse rows with `shift` added to every row, which centres it without making it dense."""
 
-    starts: NDArray[np.intp]  # of each row's entries, and the end of the last
+    starts: NDArray[np.intp]  # where each row's entries start, and then where the last row's end
     columns: NDArray[np.intp]
     values: Block
     shift: Block
@@ -114,7 +117,7 @@ class ShiftedSparse:
 
 
 def _in_columns(mean: Statistic) -> tuple[NDArray[np.int64], Block]:
-    """The index and the mean of each column. Only the indices that the training set has get a column."""
+    """Return the feature index and the mean of each column. Only indices that the training set has get a column."""
     if not isinstance(mean, dict):
         return np.arange(len(mean), dtype=np.int64), mean
     indices = sorted(mean)
@@ -122,7 +125,7 @@ def _in_columns(mean: Statistic) -> tuple[NDArray[np.int64], Block]:
 
 
 def _known_entries(entries: Entries, known: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.intp], Block]:
-    """The row, counted from 0, the column and the value of each entry whose index is `known`."""
+    """Return the row, counted from 0, the column and the value of each entry whose index is in `known`."""
     _, indices, values = entries
     rows, kept = np.cumsum(indices == LABEL) - 1, np.isin(indices, known)
     return rows[kept], np.searchsorted(known, indices[kept]), values[kept]

@@ -1,4 +1,4 @@
-"""LIBSVM rows, such as `+1 3:0.5 17:2`, which list only the features that are not zero."""
+"""Parsing LIBSVM rows, such as `+1 3:0.5 17:2`, which have a label and then only the features that are not zero."""
 
 import re
 import reprlib
@@ -19,18 +19,18 @@ _ROW = re.compile(r"\s*(\S+\s+(qid|\d+):.*|[-+]?[\d.]+\s*(#.*)?)")
 
 
 def is_row(text: str) -> bool:
-    """Whether it is a label and then features with their indices, or a label whose features are all zero."""
+    """Return whether `text` is a label with indexed features, or a label alone, whose features are all zero."""
     return bool(_ROW.fullmatch(text))
 
 
 def entries_of(rows: TableRows[Any], first_row: int, notation: Notation, *, at_top: bool) -> Entries:
-    """The entries of `rows.texts`, whose rows are numbered from `first_row`."""
+    """Return the entries of `rows.texts`, whose rows are numbered from `first_row`."""
     lengths, indices, values = [], list[int](), list[float]()
     for at, text in enumerate(rows.texts):
         try:
             features = _features_of(text, notation)
         except ValueError as error:
-            title = f"pass {rows.skipping(at)} if it is a title, " if at_top and not at else ""
+            title = f"pass {rows.skip_option_for(at)} if it is a title, " if at_top and not at else ""
             rows.fail(
                 at,
                 f"a LIBSVM row is one label and then index:value pairs, as in '1 3:0.5 7:2', but {error}; "

@@ -1,4 +1,4 @@
-"""How a file writes its numbers: the decimal mark, and the separator between thousands."""
+"""Parsing numbers in the user's notation, which is a decimal mark and perhaps a separator between thousands."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _WHOLE_WITH_POINT = re.compile(r"\s*[-+]?(\d{1,3}|[1-9]\d{0,2}\.\d{3})\s*")
 
 
 class Notation:
-    """The marks are never guessed, because `1,234` and `1.234` each have two meanings."""
+    """The decimal mark and the thousands separator. They are not guessed, as `1,234` and `1.234` are ambiguous."""
 
     def __init__(self, decimal: str = ".", thousands: str | None = None) -> None:
         if decimal not in (".", ","):
@@ -30,7 +30,7 @@ class Notation:
         self._is_default = decimal == "." and thousands is None
 
     def number(self, text: str) -> float | None:
-        """The value of `text`, or None unless it is a finite number in this notation."""
+        """Return the value of `text`, or None unless it is a finite number in this notation."""
         text = text.replace("\u2212", "-")
         if self.thousands and _GROUPED[self.thousands].fullmatch(text):
             text = text.translate(dict.fromkeys(map(ord, _SEPARATORS[self.thousands])))
@@ -42,10 +42,11 @@ class Notation:
             return None
         return value if math.isfinite(value) else None
 
-    def doubt(self, texts: list[str], delimiter: str) -> tuple[int, str] | None:
-        """Given the first numbers of a file, the index of one that may be misread, with the cause and the remedy.
+    def ambiguity(self, texts: list[str], delimiter: str) -> tuple[int, str] | None:
+        """Check the first numbers of a file. If one may be misread, return its index and a message with the remedy.
 
-        Spreadsheets put semicolons between fields where the comma is the decimal mark, and there `1.400` is 1400.
+        Spreadsheets put semicolons between fields in countries where the decimal mark is a comma, and there `1.400` is
+        1400.
         """
         if self._is_default and delimiter == ";" and all(map(_WHOLE_WITH_POINT.fullmatch, texts)):
             for index, text in enumerate(texts):
@@ -56,8 +57,8 @@ class Notation:
                     )
         return None
 
-    def advice(self, text: str) -> str | None:
-        """Name the parameters that would make a number of `text`, if there are any."""
+    def suggestion(self, text: str) -> str | None:
+        """Return advice on the parameters with which `text` would be a number, or None if there are none."""
         options: dict[float, str] = {}
         for thousands in (None, *_SEPARATORS):
             for decimal in (self.decimal, "," if self.decimal == "." else "."):

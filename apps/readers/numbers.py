@@ -1,4 +1,4 @@
-"""Files of numbers, for the learning apps."""
+"""The source that reads files of numbers as NumPy arrays, for `k_means` and `svm`."""
 
 import re
 import reprlib
@@ -13,23 +13,24 @@ from iceflow.io.files.paths import input_name
 
 from . import libsvm
 from .notation import NO_BREAK_SPACES, Notation
-from .tables import SPACE, Table, TableRows, delimiter_in, fields, named
+from .tables import SPACE, TableRows, TableSource, delimiter_in, delimiter_name, fields
 
-Block = NDArray[np.float64]  # some rows
+Block = NDArray[np.float64]  # consecutive rows of a file
 
-SPARSE = -1  # as `columns`: the rows are LIBSVM's, and have no fixed number of columns
+SPARSE = -1  # the value of `columns` for LIBSVM rows, which have no fixed number of columns
 
 _BLOCK_NUMBERS = 2**17
 _LEAST_BLOCK_ROWS = 16
 _LEADING_ZERO = re.compile(r"\d,0\d")
 
 
-class Numbers(Table[Any]):
-    """Blocks of rows, in order. A file's layout is its delimiter.
+class Numbers(TableSource[Any]):
+    """Gives blocks of rows, in order. The `layout` of a file is its delimiter.
 
-    There is at least one row, every number is finite, and every row has `columns` of them, or as many as the first.
-    Every block but the last has the same number of rows, so that a restart does not change which rows are together.
-    If the rows are `labelled`, they may also be LIBSVM's, and the records are then `libsvm.Entries`.
+    There must be at least one row, every number must be finite, and every row must have `columns` numbers, or as many
+    as the first row. All blocks but the last have the same number of rows, so a restart does not change which rows are
+    together. If the rows are `labelled`, they may also be in LIBSVM's format, and the records are then
+    `libsvm.Entries`.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class Numbers(Table[Any]):
         self.labelled = labelled
         self.columns = columns
         self._rows = 0
-        self._unsent: list[Block] = []  # fewer rows than make a block
+        self._unsent: list[Block] = []  # the rows that do not fill a block yet; they are stored in the position
 
     def stored_options(self) -> Mapping[str, object]:
         return {**super().stored_options(), "decimal": self.notation.decimal, "thousands": self.notation.thousands}
@@ -102,7 +103,7 @@ class Numbers(Table[Any]):
             rows.fail(
                 0,
                 f"{reprlib.repr(first)} is {'' if sparse else 'not '}a LIBSVM row, unlike the rows read before it; "
-                f"give all files one format, or pass {rows.skipping(0)} if it is a title",
+                f"give all files one format, or pass {rows.skip_option_for(0)} if it is a title",
             )
         if sparse or self.columns == SPARSE:
             rows.layout, self.columns = SPACE, SPARSE
@@ -111,17 +112,17 @@ class Numbers(Table[Any]):
         space_in_numbers = self.notation.thousands == "space" or any(space in first for space in NO_BREAK_SPACES)
         found = delimiter_in(first.strip(), "\t;" if comma_in_numbers else "\t;,")
         rows.layout = self.delimiter or found or ("\t" if space_in_numbers else SPACE)
-        self._refuse_doubtful_top(rows)
+        self._refuse_ambiguous_start(rows)
 
-    def _refuse_doubtful_top(self, rows: TableRows[Any]) -> None:
-        """Refuse a file that would parse, but not as it was meant."""
+    def _refuse_ambiguous_start(self, rows: TableRows[Any]) -> None:
+        """Refuse a file that would parse, but perhaps not as it was meant."""
         names = fields(rows.texts[0], rows.layout)
         if len(names) > 1 and names == list(map(str, range(len(names)))):
             last_cells = [fields(text, rows.layout)[-1] for text in rows.texts[1:20]]
             if len(names) > 3 or (last_cells and all(self.notation.decimal in cell for cell in last_cells)):
                 rows.fail(
                     0,
-                    f"{reprlib.repr(rows.texts[0])} may be a header that numbers the columns; pass {rows.skipping(0)} "
+                    f"{reprlib.repr(rows.texts[0])} may be a header that numbers the columns; pass {rows.skip_option_for(0)} "
                     f"if it is one, or write its 0 as 0{self.notation.decimal}0 if it is a row",
                 )
         cells = (
@@ -129,8 +130,8 @@ class Numbers(Table[Any]):
             if rows.layout == ";"
             else []
         )
-        if doubt := self.notation.doubt([cell for _, cell in cells], rows.layout):
-            rows.fail(cells[doubt[0]][0], doubt[1])
+        if ambiguity := self.notation.ambiguity([cell for _, cell in cells], rows.layout):
+            rows.fail(cells[ambiguity[0]][0], ambiguity[1])
         if rows.layout == "," and self.delimiter is None and not any("." in text or '"' in text for text in rows.texts):
             for index, text in enumerate(rows.texts):
                 if _LEADING_ZERO.search(text):
@@ -141,24 +142,27 @@ class Numbers(Table[Any]):
                     )
 
     def _row(self, rows: TableRows[Any], index: int, first: bool) -> list[float]:
+        """Parse one row field by field, or fail with the field and a remedy. This is the slow path."""
         text, row = rows.texts[index], []
         cells = fields(text, rows.layout)
         for column, field in enumerate(cells, 1):
             if (value := self.notation.number(field)) is None:
-                if advice := self.notation.advice(field):
-                    remedy = f"{advice}, or else correct the line"
+                if suggestion := self.notation.suggestion(field):
+                    remedy = f"{suggestion}, or else correct the line"
                 elif rows.layout == "," and re.fullmatch(r"\d+\s+[-+]?\d+", field):
                     remedy = "pass -p decimal=, if commas are decimal marks, or else correct the line"
                 elif first and not field and column == 1:
-                    remedy = f"if the first column numbers the rows, remove it, and pass {rows.skipping(index)}"
+                    remedy = f"if the first column numbers the rows, remove it, and pass {rows.skip_option_for(index)}"
                 elif first:
-                    remedy = f"if this is a header or a title, pass {rows.skipping(index)}, or else correct the line"
+                    remedy = (
+                        f"if this is a header or a title, pass {rows.skip_option_for(index)}, or else correct the line"
+                    )
                 else:
                     remedy = "correct the line, or start it with # to leave it out"
                 rows.fail(
                     index,
                     f"column {column} is {reprlib.repr(field)}, but rows are finite numbers separated by "
-                    f"{named(rows.layout)}; {remedy}",
+                    f"{delimiter_name(rows.layout)}; {remedy}",
                 )
             row.append(value)
         if len(row) != self.columns:
@@ -172,7 +176,7 @@ class Numbers(Table[Any]):
 
 
 def _parsed(texts: list[str], delimiter: str) -> Block | None:
-    """All rows at once, if they are plain."""
+    """Parse all rows in one call. Return None unless all are finite numbers in NumPy's own notation."""
     try:
         block = np.loadtxt(texts, delimiter=None if delimiter == SPACE else delimiter, comments=None, ndmin=2)
     except ValueError:

@@ -1,12 +1,16 @@
-"""What edge, change and number files share: a row on each line, and `#` comments."""
+"""The base of the sources for edge, change and number files, which have one row on each line and `#` comments.
 
-import csv
+The lines come from the connectors' `FileSource`, and the fields from their CSV parser. What differs from `Csv` is the
+top of a file: these files have no header by default, and may separate their fields with runs of spaces.
+"""
+
 import re
 from collections.abc import Mapping
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import iceflow as ice
-from iceflow.io.files.decoding.text import Charset, LineReader
+from iceflow.io.files.csv.rows import BadQuotes, reader_of, without_empty_end
+from iceflow.io.files.decoding.text import Charset, LineReader, RecordReader
 from iceflow.io.files.reading.source import FileSource
 
 T = TypeVar("T")
@@ -14,13 +18,14 @@ T = TypeVar("T")
 SPACE = " "  # as a delimiter, any run of white space
 
 _NAMED = {"auto": None, "space": SPACE, "tab": "\t", "\\t": "\t"}
-# A spreadsheet writes an empty row as its delimiters, and a cell that it could not compute as, say, #DIV/0!.
+# This matches comments and empty rows. A spreadsheet writes an empty row as bare delimiters. It writes a cell that it
+# could not compute as #DIV/0! or the like, which must not pass for a comment.
 NO_ROW = re.compile(r'\s*(#(?!N/A|DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?)|[,;"]*\s*$|sep=.$)')
 _QUOTED = re.compile(r'"[^"]*"')
 
 
-class Table(FileSource[T]):
-    """Subclasses make records of rows. The first `skip` lines of each file, empty rows and comments are no rows."""
+class TableSource(FileSource[T]):
+    """A source whose subclasses make records of rows. It leaves out empty rows, comments and the first `skip` lines."""
 
     skip_option = "skip"  # the parameter that sets `skip`, for messages
 
@@ -36,20 +41,20 @@ class Table(FileSource[T]):
     def stored_options(self) -> Mapping[str, object]:
         return {**super().stored_options(), "skip": self.skip, "delimiter": self.delimiter}
 
-    def records(self, reader: LineReader, notes: Any) -> "TableRows[T]":
-        return TableRows(self, reader, notes)
+    def records(self, reader: LineReader, format_state: Any) -> "TableRows[T]":
+        return TableRows(self, reader, format_state)
 
     def convert(self, rows: "TableRows[T]") -> list[T]:
-        """The records of `rows.texts`, of which there is at least one."""
+        """Return the records of `rows.texts`, which has at least one row."""
         raise NotImplementedError
 
 
-class TableRows(Generic[T]):
-    """One file's rows, a batch at a time."""
+class TableRows(RecordReader[T]):
+    """Reads one file. `texts` has the rows of the current batch, and `line_numbers` their places in the file."""
 
-    def __init__(self, table: Table[T], reader: LineReader, layout: Any) -> None:
-        self.reader = reader
-        self.layout = layout  # what the table has made of the first row; None until then. It survives a restart
+    def __init__(self, table: TableSource[T], reader: LineReader, layout: Any) -> None:
+        super().__init__(reader)
+        self.layout = layout  # what the source detected in the first row, or None before that; it is stored
         self.texts: list[str] = []
         self.line_numbers: list[int] = []
         self._table = table
@@ -67,7 +72,7 @@ class TableRows(Generic[T]):
         return self.convert() if self.texts else []
 
     def find_rows(self, lines: list[str], first: int) -> list[int]:
-        """The numbers of those `lines` that are rows. The first line has the number `first`."""
+        """Return the line numbers of the `lines` that are rows. The first of the lines has the number `first`."""
         skip = self._table.skip
         return [n for n, line in enumerate(lines, first) if n > skip and not NO_ROW.match(line)]
 
@@ -75,49 +80,41 @@ class TableRows(Generic[T]):
         return self._table.convert(self)
 
     def finish(self) -> list[T] | None:
-        """Called at the end of the file, until it gives None."""
+        """Return any records that follow the last row. It is called at the end of the file until it returns None."""
         return None
 
-    def settle(self) -> list[T]:
-        return []
-
-    def notes(self) -> Any:
+    def format_state(self) -> Any:
         return self.layout
 
     def fail(self, index: int, fault: str) -> NoReturn:
         self.fail_at(self.line_numbers[index], fault)
 
     def fail_at(self, line_number: int, fault: str) -> NoReturn:
-        raise self.error_at(line_number, fault)
+        raise self.reader.error_at(line_number, fault)
 
-    def error_at(self, line_number: int, fault: str) -> ice.InputError:
-        return ice.InputError(f"{self.reader.name}:{line_number}: {fault}")
-
-    def skipping(self, index: int) -> str:
-        """The option that leaves out this row and all above it."""
+    def skip_option_for(self, index: int) -> str:
+        """Return the command-line option that would skip this row and all lines above it."""
         return f"-p {self._table.skip_option}={self.line_numbers[index]}"
 
 
 def delimiter_in(text: str, choices: str = "\t;,") -> str | None:
-    """The first of `choices` that is in `text` outside quotes."""
+    """Return the first of `choices` that occurs in `text` outside quotes."""
     bare = _QUOTED.sub("", text)
     return next((choice for choice in choices if choice in bare), None)
 
 
 def fields(text: str, delimiter: str) -> list[str]:
-    """Without quotes, the spaces around them, or the empty ones at the end. Broken quotes leave it one field."""
+    """Split a row into fields, without surrounding spaces or empty fields at the end. Broken quotes give one field."""
     if '"' not in text:
         found = text.split(None if delimiter == SPACE else delimiter)
     else:
         try:
-            found = next(csv.reader([text.strip()], delimiter=delimiter, skipinitialspace=True, strict=True))
-        except csv.Error:
+            found = next(reader_of([text.strip()], delimiter, '"', spaced=True))
+        except BadQuotes:
             return [text]
-    found = [field.strip() for field in found]
-    while found and not found[-1]:
-        found.pop()
-    return found
+    found = list(map(str.strip, found))
+    return found if found and found[-1] else without_empty_end(found)
 
 
-def named(delimiter: str) -> str:
+def delimiter_name(delimiter: str) -> str:
     return {SPACE: "spaces or a tab", "\t": "a tab"}.get(delimiter, repr(delimiter))

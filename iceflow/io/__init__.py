@@ -1,6 +1,7 @@
-"""Sources and sinks.
+"""The bundled sources and sinks, and the base classes for writing others.
 
-Only the names in `__all__` are public. The modules are internal.
+`files` has `Lines`, `Jsonl` and `Csv`, `mqtt` has `Mqtt`, and `items` and `ndn` have one source each. Only the names in
+`__all__` are public. The modules are internal.
 """
 
 from importlib import import_module
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        """Each connector is loaded when it is first used."""
+        """Import a connector when it is first used, so that a flow loads only the ones that it needs."""
         if name not in __all__:
             raise AttributeError(f"module 'iceflow.io' has no attribute {name!r}")
         return getattr(import_module(f"iceflow.io.{_MODULES[name]}"), name)

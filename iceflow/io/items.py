@@ -1,18 +1,18 @@
-"""`Items`: records from a Python iterable."""
+"""`Items`, the source that reads a Python iterable. A generator runs in a thread of its own, in `ReadAhead`."""
 
 import copy
 import io
 import os
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, Self, TypeVar
+from sys import getsizeof
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from iceflow.codec.copying import is_table
+from iceflow.codec.copying import detached, is_table
 from iceflow.codec.digests import RunningDigest, digest_of
-from iceflow.io.files.decoding.blocks import BLOCK_BYTES
-from iceflow.io.read_ahead import MOST_ITEMS, SAMPLES, ReadAhead, weight
+from iceflow.io.positions import from_record
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.actor import Context
@@ -20,19 +20,131 @@ from iceflow.runtime.actors.connectors import Source
 
 T = TypeVar("T")
 
+_MOST_ITEMS = 8192  # the limit for one read, and so for reading ahead
+_MOST_BYTES = 2**20  # likewise
+_WAIT_SECONDS = 0.05
+_SAMPLES = 16  # how many parts of a container are measured to estimate its size
+
+_SIMPLE = frozenset({str, int, float, bytes})
+
+
+class ReadAhead(Generic[T]):
+    """Runs an iterable in a thread, which pauses whenever a full read of items is waiting to be taken.
+
+    The thread first calls `skip`, to consume the items that an earlier start has committed.
+    """
+
+    def __init__(self, iterable: Iterable[T], skip: Callable[[Iterator[T]], None]) -> None:
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._ready: list[T] = []
+        self._ready_bytes = 0
+        self._error: BaseException | None = None
+        self._ended = self._stopped = self._idle = False
+        threading.Thread(target=self._run, args=(iterable, skip), name="iceflow-items", daemon=True).start()
+
+    def take(self) -> list[T] | None:
+        """Return the items that are ready, or None at the end."""
+        with self._lock:
+            if self._idle and not self._ready and not self._ended:
+                self._changed.wait(_WAIT_SECONDS)  # only when idle: waiting after records would delay their commit
+            records, self._ready, self._ready_bytes = self._ready, [], 0
+            self._idle = not records
+            self._changed.notify()
+            if records or not self._ended:
+                return records
+        if self._error is not None:
+            raise self._error
+        return None
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            self._changed.notify()
+
+    def _run(self, iterable: Iterable[T], skip: Callable[[Iterator[T]], None]) -> None:
+        try:
+            items = iter(iterable)
+            skip(items)
+            self._fill(items)
+        except BaseException as error:  # `take` raises it, after the items that came before
+            self._error = error
+        with self._lock:
+            self._ended = True
+            self._changed.notify()
+
+    def _fill(self, items: Iterator[T]) -> None:
+        while True:
+            try:
+                item = next(items)
+            except StopIteration as stop:
+                _refuse_false_end(items, stop)
+                return
+            if type(item) in _SIMPLE:
+                size = item.__sizeof__()
+            else:
+                item = detached(item)  # the iterable may change this object and give it again
+                size = approximate_size(item)
+            with self._lock:
+                if not self._ready:
+                    self._changed.notify()
+                self._ready.append(item)
+                self._ready_bytes += size
+                while not self._stopped and (len(self._ready) >= _MOST_ITEMS or self._ready_bytes >= _MOST_BYTES):
+                    self._changed.wait()
+                if self._stopped:
+                    return
+
+
+def _refuse_false_end(items: Iterator[Any], stop: StopIteration) -> None:
+    """Raise if the `StopIteration` came from a user's function. `map` and `filter` pass that on as their own end."""
+    raised_in = stop.__traceback__ and stop.__traceback__.tb_next
+    if raised_in is not None and type(items).__module__ in ("builtins", "itertools"):
+        code = raised_in.tb_frame.f_code
+        owner = raised_in.tb_frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        if getattr(getattr(type(owner), "__next__", None), "__code__", None) is not code and code.co_name != "__next__":
+            raise InputError(
+                f"{code.co_qualname} ({code.co_filename}:{raised_in.tb_lineno}) raised StopIteration inside the "
+                f"iterable given to Items, which would cut the items short; give `next` a default, or catch it"
+            )
+
+
+def approximate_size(item: Any, depth: int = 3) -> int:
+    """Estimate the bytes in an item, looking `depth` levels into it."""
+    kind = type(item)
+    if kind in _SIMPLE or not depth:
+        return getsizeof(item)
+    if kind in (tuple, list, dict) and item:
+        size = count = 0
+        for part in islice(item.values() if kind is dict else item, _SAMPLES):
+            size += part.__sizeof__() if type(part) in _SIMPLE else approximate_size(part, depth - 1)
+            count += 1
+        return size * len(item) // count
+    if fields := getattr(item, "__dict__", None):
+        return approximate_size(fields, depth)
+    return getsizeof(item) + (item.nbytes if kind.__module__ == "numpy" else 0)
+
+
+T = TypeVar("T")
+
+
+class ItemsPosition(NamedTuple):
+    """The stored position of one instance of `Items`."""
+
+    given: int = 0  # the number of items so far
+    digests: str | list[str] | None = None  # a collection's one digest, or a generator's `_PrefixDigests`, if known
+
 
 @stored_as("Items")
 class Items(Source[T]):
-    """The items of an iterable, which all instances share. A run resumes only if it gives the same items again.
+    """Gives the items of an iterable. A run resumes only if the iterable gives the same items again.
 
-    A list, range or other collection is split evenly between instances. Anything else, such as a generator, has one
-    instance, may take its time over each item, and may be `endless`. With `replays=False` it gives only new items
-    each time it starts, as a sensor does, so none are skipped when a run resumes.
-
-    A position is a count, and the digests by which the same items are recognised. Release 0.1.0 stored a bare count.
+    A list, range or other collection is split evenly between the instances. Any other iterable, such as a generator,
+    has one instance, may take its time over each item, and may be `endless`. Pass `replays=False` if it gives only new
+    items each time it starts, as a sensor does; then none are skipped when a run resumes.
     """
 
-    poll_seconds = 0.001  # `read` itself waits
+    poll_seconds = 0.001  # short, because `read` itself waits
 
     def __init__(self, iterable: Iterable[T], *, endless: bool = False, replays: bool = True) -> None:
         if is_table(iterable):
@@ -50,54 +162,53 @@ class Items(Source[T]):
         self._items: Any = _sliceable(iterable) if self.splits else iterable
         self._replays = replays
         self._made_in = os.getpid()
-        self._taken = threading.Event()  # shared by the copies in one process
-        self._shared_digest: list[str] = []  # likewise: a collection's, from the first `open` until a `close`
+        self._taken = threading.Event()  # set once the iterable has been started; the copies in one process share it
+        self._shared_digest: list[str] = []  # a cache of a collection's digest, shared in the same way, until a `close`
         self._opened = False
         self._digest: str | None = None  # of all the items
         self._ahead: ReadAhead[T] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Let all instances share the iterable, which may be large or impossible to copy."""
         return copy.copy(self)
 
     def files(self) -> list[str | int]:
-        """The descriptor of an open file, such as `sys.stdin`, whose lines are the items."""
+        """Return the descriptor if the iterable is an open file, such as `sys.stdin`."""
         with suppress(OSError, ValueError):  # it has no descriptor, or is closed
             return [self._items.fileno()] if isinstance(self._items, io.IOBase) else []
         return []
 
     def open(self, context: Context, position: Any) -> None:
-        count, digests = (position or 0, None) if position is None or type(position) is int else position
-        self._count: int = count
+        self._stored = ItemsPosition() if position is None else from_record(position, ItemsPosition)
+        self._count = self._stored.given
         self._opened = True
         if self.splits:
-            self._open_collection(context, digests)
+            self._open_collection(context)
             return
         if self._is_used_up():
             raise InputError("the iterator given to Items has been used already; give it a new one, or a list")
         self._taken.set()
-        self._trail = _Trail()
-        self._stored = (self._count, digests)
+        self._prefixes = _PrefixDigests()
         self._ahead = ReadAhead(self._items, self._skip)
 
     def read(self) -> list[T] | None:
         records = self._slice() if self._ahead is None else self._ahead.take()
         if self._ahead is not None and self._replays:
             if records is None:
-                self._digest = self._trail.digests()[-1]
+                self._digest = self._prefixes.digests()[-1]
             elif records:
-                self._trail.add(records)
+                self._prefixes.add(records)
         self._count += len(records or ())
         return records
 
     def position(self) -> Any:
         if self._ahead is None:
-            return self._count, self._digest
-        if self._count == self._stored[0]:  # it may still be skipping
-            return self._stored
-        return self._count, self._trail.digests()
+            return tuple(ItemsPosition(self._count, self._digest))
+        may_be_skipping = self._count == self._stored.given
+        return tuple(self._stored if may_be_skipping else ItemsPosition(self._count, self._prefixes.digests()))
 
     def input_digest(self) -> str | None:
-        """Before `open`, this runs a generator to its end."""
+        """Return a digest of all items. If the source is not open, this runs a generator to its end."""
         if self._opened:
             return self._digest
         if self.splits:
@@ -121,48 +232,52 @@ class Items(Source[T]):
     def _is_used_up(self) -> bool:
         return isinstance(self._items, Iterator) and self._taken.is_set()
 
-    def _open_collection(self, context: Context, stored_digest: str | None) -> None:
+    def _open_collection(self, context: Context) -> None:
         size = len(self._items)
         self._first = size * (context.instance - 1) // context.instances
         self._end = size * context.instance // context.instances
         if self._first + self._count > self._end:
             raise _other_items(self._count, "fewer")
-        # Without a state directory, a worker that restarts inherits the very same collection from its parent.
+        # Without a state directory, a restarted worker inherits the same collection from its parent, and needs no
+        # digest.
         if context.durable or os.getpid() == self._made_in:
             self._digest = next(iter(self._shared_digest), None) or _digest_of_collection(self._items)
             self._shared_digest[:] = [self._digest]
-            if stored_digest not in (None, self._digest):
+            if self._stored.digests not in (None, self._digest):
                 raise _other_items(self._count, "other items")
 
     def _slice(self) -> list[T] | None:
         start = self._first + self._count
         if start == self._end:
             return None
-        records = list(self._items[start : min(start + MOST_ITEMS, self._end)])
-        heaviest = max(map(weight, records[:: len(records) // SAMPLES + 1]))
-        del records[BLOCK_BYTES // heaviest + 1 :]
+        records = list(self._items[start : min(start + _MOST_ITEMS, self._end)])
+        largest = max(map(approximate_size, records[:: len(records) // _SAMPLES + 1]))
+        del records[_MOST_BYTES // largest + 1 :]
         return records
 
     def _skip(self, items: Iterator[T]) -> None:
-        """Use up the items that were committed. If they are other ones, say so as early as the digests allow."""
+        """Consume the items that were committed. If they differ from before, raise as early as the digests allow."""
         count, expected = self._stored
-        trail = self._trail
+        prefixes = self._prefixes
         if not self._replays or not count:
             return
         for item in islice(items, count):
-            trail.add([item])
-            if expected is not None and trail.is_at_milestone and not trail.agrees_with(expected):
+            prefixes.add([item])
+            if expected is not None and prefixes.is_at_milestone and not prefixes.agrees_with(expected):
                 break
         else:
-            if trail.count < count:
+            if prefixes.count < count:
                 raise _other_items(count, "fewer")
-            if expected is None or trail.digests() == list(expected):
+            if expected is None or prefixes.digests() == list(expected):
                 return
         raise _other_items(count, "other items", ", or pass replays=False if it gives only new ones each time")
 
 
-class _Trail:
-    """Digests of the first 1, 2, 4, 8 and so on of the items that have been given, and of all of them."""
+class _PrefixDigests:
+    """Digests of the first 1, 2, 4, 8 and so on items, and of all items so far.
+
+    They let a resumed run notice different items early, without consuming all that were committed.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -185,7 +300,7 @@ class _Trail:
     def digests(self) -> list[str]:
         return [*self._milestones, self._digest.hex()]
 
-    def agrees_with(self, later: list[str]) -> bool:
+    def agrees_with(self, later: Sequence[str]) -> bool:
         return self._milestones == list(later[: len(self._milestones)])
 
 
@@ -212,7 +327,7 @@ def _digest_of_collection(items: Any) -> str:
     if isinstance(items, list | tuple):
         digest.add(items)
     else:  # bytes or an array, which is far quicker in blocks than by item
-        rows = BLOCK_BYTES // max(getattr(items[:1], "nbytes", 1), 1) + 1
+        rows = _MOST_BYTES // max(getattr(items[:1], "nbytes", 1), 1) + 1
         for start in range(0, len(items), rows):
             digest.add([items[start : start + rows]])
     return digest.hex()

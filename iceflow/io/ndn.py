@@ -1,4 +1,4 @@
-"""Another application's output as a source."""
+"""`Ndn`, the source that reads the output of another IceFlow application."""
 
 import asyncio
 import contextlib
@@ -19,22 +19,22 @@ from iceflow.stream.pubsub.local_runs import FinishedFlag, LocalRun, find_run
 from iceflow.stream.session import Session, choose_keys
 
 _WAIT_SECONDS = 0.05
-_LOOK_SECONDS = 0.2  # for the other local run, and whether it is still there
+_SEARCH_SECONDS = 0.2  # how often to look for the other local run, and to check that it is still there
 
 
 @stored_as("Ndn")
 class Ndn(Source[Any]):
-    """What the actor `/<app>/<actor>` of a running application sends, on all its outputs or on `output`.
+    """Reads what the actor `/<app>/<actor>` of a running application sends, on all its outputs or only on `output`.
 
-    It reads everything `since` that actor's "start", or from "now" on, resumes exactly, and ends when the actor has
-    finished. It never holds that application back, so it relies on the actor's `retain` when it is late, slow or down.
-    Records that are gone fail the flow; with `missed="drop"` they are counted as dropped instead.
+    It reads from that actor's "start" or from "now", as `since` says. It resumes exactly, and ends when the actor has
+    finished. It never slows the other application down, so it relies on the actor's `retain` when it is late, slow or
+    down. Records that are no longer retained fail the flow, or are counted as dropped with `missed="drop"`.
 
-    `keys` are keys of the other application, or the state directory of its `iceflow run`. One local run needs none
-    to read another of the same user: it waits for that run, and takes its keys from its temporary directory.
+    `keys` are keys of the other application, or the state directory of its `iceflow run`. A local run needs no keys to
+    read another local run of the same user: it waits for that run, and takes the keys from its temporary directory.
     """
 
-    poll_seconds = 0.0  # `read` does the waiting, and the connection is served only meanwhile
+    poll_seconds = 0.0  # `read` itself waits, and the connection is served only during `read`
     plain_records = True
 
     def __init__(
@@ -70,15 +70,16 @@ class Ndn(Source[Any]):
 
     async def open(self, context: Context, position: Any) -> None:
         self._context = context
-        # The engine commits a position only with records. One that has moved without any is kept here, under `since`,
-        # so that a reader which has failed on its first records can be started again from "now".
+        # The engine commits a position only together with records, so one that has moved without any is kept in this
+        # state. It is keyed by `since`, so that a reader which failed on its first records can be started again from
+        # "now".
         self._saved = context.state.as_dict("ndn")
         self._position = self._saved.get(self._since, position)
         self._ready = asyncio.Event()
         self._observer: Observer | None = None
         self._own_run = context.local_run if self._keys is None and not self._insecure else None
         self._other_run: LocalRun | None = None
-        self._look_at = context.now()
+        self._next_search = context.now()
         self._finish_mark: FinishedFlag | None = None
         self._other_has_finished = False
         if self._own_run is None:
@@ -136,7 +137,7 @@ class Ndn(Source[Any]):
 
     def _report_reach(self, observer: Observer) -> None:
         if self._own_run is not None and self._other_run is None:
-            return  # it has said that it awaits the other run
+            return  # `_follow_other_run` has already reported that it awaits the other run
         if observer.out_of_reach:
             hosts = ", ".join(f"node {node!r}" for node in observer.awaited)
             why = f"no answer from {hosts}" if hosts else "no node that holds these keys has answered"
@@ -173,10 +174,13 @@ class Ndn(Source[Any]):
         )
 
     def _follow_other_run(self, own: LocalRun) -> None:
-        """A run that is started again has another socket, and other keys too unless it resumes."""
-        if self._context.now() < self._look_at:
+        """Connect to the other local run, again after each of its restarts.
+
+        A restarted run has a new socket, and also new keys unless it resumes.
+        """
+        if self._context.now() < self._next_search:
             return
-        self._look_at = self._context.now() + _LOOK_SECONDS
+        self._next_search = self._context.now() + _SEARCH_SECONDS
         if self._other_run is not None and self._other_run.live:
             return
         self._other_run = None
@@ -199,6 +203,6 @@ class Ndn(Source[Any]):
 
 
 def _records_passed(position: Any) -> tuple[int | None, list[int | None]]:
-    """A position without its windows, which also pass while nothing is sent."""
+    """Return the run and the record counts of a position. Its manifest numbers also advance while nothing is sent."""
     run, streams = position or (None, ())
     return run, [stream and stream[1] for stream in streams]

@@ -1,4 +1,4 @@
-"""Any record as the numbers, text, lists and dicts that a text format can hold, with nothing left out.
+"""Converting any record, without loss, to the numbers, text, lists and dicts that a text format can hold.
 
 NumPy, pandas, Polars and pydantic are never imported here: a value of theirs exists only if its library is loaded.
 """
@@ -16,7 +16,7 @@ from typing import Any
 from iceflow.codec.types.record_classes import encoder_of
 
 PLAIN_SCALARS = frozenset({str, int, float, bool, type(None)})
-UNWRITABLE = (TypeError, ValueError, RecursionError)  # what converting or formatting a record raises if it cannot be
+UNWRITABLE = (TypeError, ValueError, RecursionError)  # the errors for a record that cannot be converted or formatted
 
 _SHOWN_AS_TEXT = {  # the classes whose `str` is their whole value, by module
     "decimal": ("Decimal",),
@@ -32,7 +32,10 @@ _NANOSECONDS |= {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
 def to_plain(value: Any) -> Any:
-    """What has no plain form, such as `bytes` or a set, is returned as it is, for the format to write or refuse."""
+    """Return the plain form of a value.
+
+    A value that has none, such as `bytes` or a set, is returned unchanged, for the format to write or refuse.
+    """
     kind = type(value)
     if kind in PLAIN_SCALARS:
         return value
@@ -58,12 +61,12 @@ def to_plain(value: Any) -> Any:
 
 
 def is_frame_type(kind: type) -> bool:
-    """Whether its values are tables, whose plain form is a list with a dict for each row."""
+    """Return whether this is a data frame class. The plain form of a frame is a list with a dict for each row."""
     return any(issubclass(kind, frame) for library in ("pandas", "polars") for frame in _classes(library, "DataFrame"))
 
 
 def is_shown_whole(value: Any) -> bool:
-    """Whether `str` is known to show all of it."""
+    """Return whether `str(value)` is known to show all of the value."""
     kind = type(value)
     if kind in PLAIN_SCALARS or kind in (bytes, complex, datetime.datetime, datetime.date, datetime.time):
         return True
@@ -80,11 +83,12 @@ def is_shown_whole(value: Any) -> bool:
 
 
 def is_numpy_number(value: Any) -> bool:
-    """`str` shows these with the digits of their own precision, which a conversion to `float` would not."""
+    """Return whether this is a NumPy number. `str` shows one in its own precision, which `float` would not keep."""
     return _is(value, "numpy", "generic") and value.dtype.kind in "biufc"
 
 
 def _classes(library: str, *names: str) -> tuple[type, ...]:
+    """Return the named classes of a library, or none if the library has not been imported."""
     module = sys.modules.get(library)
     return () if module is None else tuple(getattr(module, name) for name in names)
 
@@ -94,7 +98,7 @@ def _is(value: Any, library: str, *names: str) -> bool:
 
 
 def named_fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The names and values of a dict, a dataclass, a named tuple, a pydantic model or the like; else None."""
+    """Return the names and values of a dict, dataclass, named tuple, namespace or pydantic model, or else None."""
     if isinstance(value, dict):
         return value.items()
     if dataclasses.is_dataclass(value):
@@ -109,6 +113,7 @@ def named_fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def _object(fields: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """Return a dict with text keys and plain values. Raise if two keys would become the same text."""
     plain = {}
     for key, value in fields:
         name = key if type(key) is str else to_plain(key)
@@ -135,7 +140,7 @@ def _from_scalar(value: Any) -> Any:
 
 
 def _duration(nanoseconds: int) -> str:
-    """In ISO 8601, such as P1DT2H30M or -PT0.5S."""
+    """Format a duration in ISO 8601, such as P1DT2H30M or -PT0.5S."""
     seconds, fraction = divmod(abs(nanoseconds), 10**9)
     minutes, seconds = divmod(seconds, 60)
     hours, minutes = divmod(minutes, 60)
@@ -155,7 +160,7 @@ def _from_numpy(value: Any) -> Any:
     scalar = value[()] if _is(value, "numpy", "ndarray") else value
     if dtype.names:
         return _object((name, scalar[name]) for name in dtype.names)
-    if dtype.kind in "mM" and scalar != scalar:  # not a time
+    if dtype.kind in "mM" and scalar != scalar:  # NaT, NumPy's missing time
         return None
     if dtype.kind == "m":
         unit, step = sys.modules["numpy"].datetime_data(dtype)
@@ -166,7 +171,7 @@ def _from_numpy(value: Any) -> Any:
 
 
 def _from_frame(frame: Any) -> Any:
-    """A table as a list of rows. A pandas index gives their first columns, unless it is only unnamed numbers."""
+    """Convert a frame or a series. A pandas index becomes the first columns, unless it is only unnamed numbers."""
     if _is(frame, "polars", "Series"):
         return [row[frame.name] for row in _from_frame(frame.to_frame())]
     if _is(frame, "polars", "DataFrame"):
@@ -191,5 +196,5 @@ def _iso_format(dtype: Any) -> str:
 
 
 def _column(series: Any) -> list[Any]:
-    """In pandas, NaN is one of the ways to say that a value is missing."""
+    """Return the values of a pandas series, with None for each missing one, including NaN."""
     return [None if missing else value for value, missing in zip(series.tolist(), series.isna(), strict=True)]

@@ -42,7 +42,7 @@ def test_a_generator_resumes_by_count():
 @pytest.mark.parametrize("make", [list, iter])
 def test_resuming_with_fewer_items_is_an_error(make):
     with pytest.raises(InputError, match="had given 5 records"):
-        read_all(Items(make(range(3))), position=5)
+        read_all(Items(make(range(3))), position=(5, None))
 
 
 def test_a_used_iterator_is_an_error_and_not_an_empty_input():
@@ -168,10 +168,6 @@ def test_a_generator_can_resume_again_and_again():
         position = source.position()
         source.close()
     assert read == list(range(20_000))
-
-
-def test_a_bare_count_from_an_earlier_release_resumes():
-    assert read_all(Items([1, 2, 3]), position=2) == read_all(Items(iter([1, 2, 3])), position=2) == [3]
 
 
 def test_an_object_that_a_generator_changes_and_yields_again_comes_as_it_was_each_time():

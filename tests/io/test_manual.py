@@ -23,20 +23,20 @@ def test_the_example_flow_runs(pytestconfig, shell):
 
 
 def test_the_example_source_and_sink_run_and_resume(pytestconfig, shell):
-    code, notes = examples(pytestconfig, "connectors.md", "python")[1], list(map(str, range(2500)))
+    code, format_state = examples(pytestconfig, "connectors.md", "python")[1], list(map(str, range(2500)))
     source, target = (str(shell.directory / name) for name in ("notes.db", "archive.db"))
     with closing(sqlite3.connect(source)) as db, db:
         db.execute("CREATE TABLE notes (text)")
-        db.executemany("INSERT INTO notes VALUES (?)", zip(notes))
+        db.executemany("INSERT INTO notes VALUES (?)", zip(format_state))
 
     def archived():
         with closing(sqlite3.connect(target)) as db:
             return [text for (text,) in db.execute("SELECT text FROM archive")]
 
     shell.python(code).finish()
-    assert archived() == notes
+    assert archived() == format_state
     exec(code.partition("\nflow = ")[0], names := {})
-    assert read_with_a_crash_after_every_commit(names["Notes"](source), FakeContext()) == notes
+    assert read_with_a_crash_after_every_commit(names["Notes"](source), FakeContext()) == format_state
     position = None
     for note in "ab":
         sink = open_sink(names["Archive"](target), position=position)

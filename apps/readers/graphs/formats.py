@@ -1,4 +1,4 @@
-"""What the comments at the top of a KONECT, Matrix Market or SNAP file declare about its graph."""
+"""Parsing what the comments at the top of a KONECT, Matrix Market or SNAP file declare about its graph."""
 
 import re
 from typing import NamedTuple
@@ -15,14 +15,14 @@ _MIRRORS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 
 
 class Declaration(NamedTuple):
-    """The default is a plain list of directed edges."""
+    """What a file declares about its graph. The defaults describe a plain list of directed edges."""
 
     format: str = ""  # KONECT or MATRIX_MARKET; SNAP's files are plain lists with comments
     values: str = ""  # the format's word for what follows the two ids, such as "pattern" or "posweighted"
     mirror: int = 0  # unless 0, each edge also leads back, with its weight multiplied by this
     bipartite: bool = False  # the two columns number different nodes
     edges: int | None = None  # the declared number of rows
-    sources: int = 0  # the ids of the first column are 1 to this, if the rows are declared
+    sources: int = 0  # if the file declares its sizes, the ids in the first column are 1 to this
     targets: int = 0
 
     @property
@@ -34,7 +34,7 @@ class Declaration(NamedTuple):
         return self.format == MATRIX_MARKET and self.edges is None
 
     def after(self, line: str) -> "Declaration":
-        """Take in a line from above the first edge. Raises ValueError, with a cause and a remedy, if it is unusable."""
+        """Return the declaration updated by a line above the first edge. Raise `ValueError` if the line is unusable."""
         if not self.format and BANNER.fullmatch(line):
             words = line.replace("%", " ").lower().split()
             return _matrix_market(words[1:]) if words[0] == "matrixmarket" else _konect(words)

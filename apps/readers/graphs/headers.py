@@ -1,4 +1,4 @@
-"""Telling whether the first row of an edge file is an edge. Ids are text, so a header could pass for one."""
+"""Telling whether the first row of an edge file is a header. Node ids are text, so a header looks like an edge."""
 
 import re
 from typing import NamedTuple
@@ -9,10 +9,11 @@ _WEIGHT = re.compile(r"weights?", re.IGNORECASE)
 _DIGITS = re.compile(r"-?[0-9]+")
 
 
-class Doubt(NamedTuple):
-    """A first row that no later row has yet shown to be an edge.
+class PossibleHeader(NamedTuple):
+    """A first row that might be a header, because no later row has yet shown it to be an edge.
 
-    It is one if a later row has one of its ids, or if later rows have ids of the same forms as both of them.
+    It counts as an edge once a later row has one of its ids, or once later rows have had ids of the same forms as both
+    of its ids.
     """
 
     line_number: int
@@ -21,14 +22,15 @@ class Doubt(NamedTuple):
     rows_below: bool = False
 
     @classmethod
-    def about(cls, line_number: int, rows: list[list[str]]) -> "Doubt | None":
-        """The doubt about the first of `rows`. Names have letters, but for those that pandas makes up."""
+    def about(cls, line_number: int, rows: list[list[str]]) -> "PossibleHeader | None":
+        """Return the first of `rows` if it might be a header. A header has letters, except for pandas' `0,1`."""
         ids = rows[0][0], rows[0][1]
         if ids != ("0", "1") and not any(map(str.isalpha, "".join(ids))):
             return None
         return cls(line_number, ids, (_form(ids[0]), _form(ids[1]))).after(rows[1:])
 
-    def after(self, rows: list[list[str]]) -> "Doubt | None":
+    def after(self, rows: list[list[str]]) -> "PossibleHeader | None":
+        """Take in further rows. Return None if they show that the first row is an edge."""
         unseen = set(self.unseen_forms)
         for row in rows:
             for node in row[:2]:
@@ -38,12 +40,12 @@ class Doubt(NamedTuple):
         return self._replace(unseen_forms=tuple(sorted(unseen)), rows_below=self.rows_below or bool(rows))
 
     def remains_at_end(self) -> bool:
-        """A file may be a single edge, unless that reads like the usual names of the columns."""
+        """Return whether the file must be refused. A lone row is an edge, unless it has the usual column names."""
         return self.rows_below or has_usual_names(list(self.ids))
 
 
 def _form(node: str) -> str:
-    """All whole numbers have one form, as do `n7` and `n12`, and all single letters. A word has its own."""
+    """Return the form of an id. All whole numbers have the same form, as do `n7` and `n12`, and all single letters."""
     return "a" if len(node) == 1 and node.isalpha() else _DIGITS.sub("0", node)
 
 
@@ -52,7 +54,7 @@ def has_usual_names(row: list[str]) -> bool:
 
 
 def is_out_of_order(header: list[str]) -> bool:
-    """Whether the header puts the sources, the targets or the weights elsewhere than in columns 1, 2 and 3."""
+    """Return whether the header puts the sources, the targets or the weights elsewhere than in columns 1, 2 and 3."""
     patterns = (_SOURCE, _TARGET, _WEIGHT)
     places = ([at for at, name in enumerate(header) if pattern.fullmatch(name)] for pattern in patterns)
     return not header[0] or any(found and wanted not in found for wanted, found in enumerate(places))

@@ -1,12 +1,12 @@
-"""The rows of a plain list of edges, which says nothing about itself, so that much can be mistaken for an edge."""
+"""Checking the rows of a plain edge list. Such a file declares nothing, so titles and headers can look like edges."""
 
 import re
 import reprlib
 from typing import NoReturn
 
-from ..tables import NO_ROW, SPACE, TableRows, delimiter_in, fields, named
-from .headers import Doubt, has_usual_names, is_out_of_order, names_weights
-from .settings import Edge, EdgeOptions, Progress
+from ..tables import NO_ROW, SPACE, TableRows, delimiter_in, delimiter_name, fields
+from .headers import PossibleHeader, has_usual_names, is_out_of_order, names_weights
+from .settings import Edge, EdgeFileState, EdgeOptions
 
 _ALL_QUOTED = re.compile(r'\s*"[^"]*"([ \t])\s*"[^"]*"\s*')
 _NUMBERS = re.compile(r"[-+\d\s.,]*")
@@ -21,15 +21,15 @@ _QUOTE_IDS = "put every id of the file in double quotes if so"
 
 
 class EdgeList:
-    """Checks the batches of `rows`, and notes in `file` what later batches need to know."""
+    """Checks each batch of `rows`, and records in `file` what later batches need to know."""
 
-    def __init__(self, rows: TableRows[Edge], options: EdgeOptions, file: Progress) -> None:
+    def __init__(self, rows: TableRows[Edge], options: EdgeOptions, file: EdgeFileState) -> None:
         self._rows = rows
         self._options = options
         self._file = file
 
     def edges_among(self, rows: list[list[str]], *, at_top: bool) -> list[list[str]]:
-        """`rows` without the headers. It fails at one that is no edge."""
+        """Return `rows` without any headers. Fail at a row that is not an edge."""
         file = self._file
         if at_top:
             file.width = len(rows[0])
@@ -39,25 +39,26 @@ class EdgeList:
         self._check_plain_rows(rows, at_top and not file.header)
         self._check_numbers(rows)
         if at_top and self._options.header == "auto":
-            file.doubt = Doubt.about(self._rows.line_numbers[0], rows)
-        elif file.doubt:
-            file.doubt = file.doubt.after(rows)
+            file.possible_header = PossibleHeader.about(self._rows.line_numbers[0], rows)
+        elif file.possible_header:
+            file.possible_header = file.possible_header.after(rows)
         return rows
 
     def check_end(self) -> None:
+        """Refuse a file in which a line could still be read in two ways after the last row."""
         file = self._file
-        if file.doubt and file.doubt.remains_at_end():
-            line = file.doubt.line_number
+        if (first_row := file.possible_header) and first_row.remains_at_end():
+            line = first_row.line_number
             self._rows.fail_at(
                 line,
-                f"{reprlib.repr(' '.join(file.doubt.ids))} may be a header, as no edges below it have such ids; pass "
+                f"{reprlib.repr(' '.join(first_row.ids))} may be a header, as no edges below it have such ids; pass "
                 f"-p header=true if it is one, -p skip={line} if it is a title, or -p header=false if it is an edge",
             )
         if file.delimiter is None and file.hash_comment:
             self._rows.fail_at(file.hash_comment, f"the file has only comments, but this may be an edge; {_QUOTE_IDS}")
 
     def look_for_hash_ids(self, line: str, number: int) -> None:
-        """In a graph of hashtags, an edge that begins with one would pass for a comment."""
+        """Fail if ids begin with `#`, as hashtags do, and some line could be either an edge or a comment."""
         file, tight = self._file, re.match(r"\s*#\w", line)
         if tight:
             file.hash_comment = file.hash_comment or number
@@ -71,7 +72,7 @@ class EdgeList:
             )
 
     def choose_delimiter(self) -> tuple[str, bool]:
-        """The delimiter, and whether quotes are syntax. Two words are two ids, unless they can be read otherwise."""
+        """Return the delimiter, and whether quotes enclose fields. Two words are two ids, unless that is ambiguous."""
         first, delimiter = self._rows.texts[0], self._options.delimiter
         words = first.split()
         if self._file.declared.format and delimiter is None and len(words) > 1:
@@ -99,12 +100,12 @@ class EdgeList:
                 0,
                 f"the columns of an edge file are from, to and perhaps a weight, in that order, but the header is "
                 f"{reprlib.repr(self._rows.texts[0])}; rearrange the columns, "
-                f"or pass {self._rows.skipping(0)} if this is a title",
+                f"or pass {self._rows.skip_option_for(0)} if this is a title",
             )
         self._file.header = tuple(header)
 
     def _without_headers(self, rows: list[list[str]]) -> list[list[str]]:
-        """Files that were joined repeat their header."""
+        """Remove the header, and its repetitions in concatenated files."""
         file = self._file
         if file.skipped and file.skipped[0] in self._rows.texts and self._options.header == "auto":
             self._rows.fail(
@@ -135,7 +136,7 @@ class EdgeList:
                 )
 
     def _check_numbers(self, rows: list[list[str]]) -> None:
-        """Among numbered nodes, `7.0` or `NaN` is what a table's export made of a number, and not one more node."""
+        """Refuse an id such as `7.0` or `NaN` among numbered nodes: it is a number that an export has garbled."""
         file = self._file
         if file.whole_ids is None and rows:
             plain = [node for node in rows[0][:2] if _PLAIN_NUMBER.fullmatch(node)]
@@ -151,7 +152,10 @@ class EdgeList:
                         )
 
     def _has_clear_ids(self, row: list[str]) -> bool:
-        """Between spaces, a longer row may be ids of several words, unless it ends in NetworkX's attributes."""
+        """Return whether the first two fields of a longer row are certainly the ids.
+
+        With spaces as the delimiter, the ids might have several words, unless the row ends in NetworkX's attributes.
+        """
         return len(row) > 1 if self._file.quoted else len(row) > 2 and row[2].startswith("{")
 
     def _refuse_width(self, index: int, row: list[str], width: int, *, first: bool) -> NoReturn:
@@ -162,7 +166,7 @@ class EdgeList:
             remedies.append("pass -p weights=ignore to read only the first two columns")
         if first:
             remedies.append("pass -p header=true if it is a header")
-            remedies += [] if has_usual_names(row) else [f"pass {self._rows.skipping(index)} if it is a title"]
+            remedies += [] if has_usual_names(row) else [f"pass {self._rows.skip_option_for(index)} if it is a title"]
         self._refuse_row(
             index, f"has {len(row)}" + (f" where the first row has {width}" if width > 2 else ""), remedies
         )
@@ -173,11 +177,11 @@ class EdgeList:
             remedies = ["pass -p delimiter=" + ("tab" if other == "\t" else repr(other)), *remedies]
         self._rows.fail(
             index,
-            f"an edge is two columns, from and to, separated by {named(delimiter)}, but {reprlib.repr(text)} {fault}; "
+            f"an edge is two columns, from and to, separated by {delimiter_name(delimiter)}, but {reprlib.repr(text)} {fault}; "
             f"{', '.join([*remedies, 'correct the line'])}, or start it with # to leave it out",
         )
 
 
 def _is_garbled(node: str) -> bool:
-    """Whether it is a whole number in anything but plain digits, or stands for a missing number."""
+    """Return whether the id is a whole number that is not in plain digits, or stands for a missing number."""
     return not _PLAIN_NUMBER.fullmatch(node) and bool(_GARBLED.fullmatch(node))

@@ -1,11 +1,13 @@
-"""What the parts of the reader of edge files share: the user's options, and what a file has shown so far."""
+"""What the parts of the `Edges` source share: the user's options, and what is known about the current file."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
+
 from ..notation import Notation
 from .formats import Declaration
-from .headers import Doubt
+from .headers import PossibleHeader
 
 Edge = tuple[Any, ...]  # from and to. With `weighing="used"`, also (from, to, weight) and a lone (node,)
 Header = bool | Literal["auto"]
@@ -15,6 +17,8 @@ Weighing = Literal["unsupported", "irrelevant", "used"]
 
 @dataclass(frozen=True)
 class EdgeOptions:
+    """The arguments of `Edges` that say how rows become edges."""
+
     delimiter: str | None
     header: Header
     weights: Weights
@@ -23,20 +27,19 @@ class EdgeOptions:
     notation: Notation
 
 
-@dataclass
-class Progress:
-    """What is known of one file so far. It is stored as a tuple, so new fields go at the end."""
+class EdgeFileState(msgspec.Struct, array_like=True):
+    """What is known about one file so far. It is stored by position, so new fields go at the end."""
 
     delimiter: str | None = None  # None until the first row
     quoted: bool = False  # quotes are syntax, and not part of an id
-    width: int = 2  # the fields of the first row
-    declared: Declaration = Declaration()  # noqa: RUF009  (it is immutable)
+    width: int = 2  # the number of fields in the first row
+    declared: Declaration = Declaration()
     header: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()  # the last line that `skip` left out, if it was not blank
-    doubt: Doubt | None = None
-    rows: int = 0  # counted only if the file has a format
+    possible_header: PossibleHeader | None = None
+    rows: int = 0  # the number of rows, which is counted only if the file declares a format
     numbered: bool = True  # every id has been within the declared sizes
-    hash_comment: int = 0  # the first line in which a word directly follows the #
+    hash_comment: int = 0  # the number of the first comment line with a word directly after its #
     hash_id: bool = False  # some id begins with #
     whole_ids: bool | None = None  # the first edge joins two whole numbers
     finished: bool = False

@@ -1,14 +1,16 @@
-"""Making records of edges. A weight is used, or cannot matter, or the file is refused."""
+"""Making records of the rows of an edge file. Weights are never dropped silently if they could change the result."""
 
 import reprlib
 
 from ..tables import TableRows
 from .headers import names_weights
-from .settings import Edge, EdgeOptions, Progress
+from .settings import Edge, EdgeFileState, EdgeOptions
 
 
-class Weigher:
-    def __init__(self, rows: TableRows[Edge], options: EdgeOptions, file: Progress) -> None:
+class EdgeWeights:
+    """Makes pairs or weighted triples of rows, and adds the reverse of each undirected edge."""
+
+    def __init__(self, rows: TableRows[Edge], options: EdgeOptions, file: EdgeFileState) -> None:
         self._rows = rows
         self._options = options
         self._file = file
@@ -27,10 +29,9 @@ class Weigher:
         elif weighted or declared.format:
             weights = [self._weight(index, row) for index, row in enumerate(rows)]
             if weighted and options.weighing == "used":
-                if at_top and (
-                    doubt := options.notation.doubt(["".join(row[2:3]) for row in rows], self._file.delimiter or "")
-                ):
-                    self._rows.fail(*doubt)
+                texts = ["".join(row[2:3]) for row in rows] if at_top else []
+                if ambiguity := options.notation.ambiguity(texts, self._file.delimiter or ""):
+                    self._rows.fail(*ambiguity)
                 triples = [(row[0], row[1], weight) for row, weight in zip(rows, weights, strict=True)]
                 return triples + [(b, a, weight) for a, b, weight in triples if declared.mirror and a != b]
             self._require_ones(rows, weights)
@@ -52,10 +53,10 @@ class Weigher:
         elif weight is None or weight < 0:
             fault = f"the third column is {reprlib.repr(row[2])}"
             if weight is None and self._options.weighing == "used":
-                remedy = self._options.notation.advice(row[2]) or remedy
+                remedy = self._options.notation.suggestion(row[2]) or remedy
         else:
             return weight
-        raise self._rows.error_at(
+        raise self._rows.reader.error_at(
             self._rows.line_numbers[index],
             f"{fault}, but a weight is a number of 0 or more, such as 2 or 0.5; "
             f"{remedy}, or pass -p weights=ignore to count all edges alike",

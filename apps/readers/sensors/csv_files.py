@@ -1,39 +1,44 @@
-"""CSV files of readings. Rows are parsed in the source, which alone knows their lines and their order in a file."""
+"""Reading CSV files of sensor readings.
+
+The rows are parsed in the source, because only the source knows their line numbers and their order in a file.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import iceflow as ice
-from iceflow.io.files.csv import connector as csv
+from iceflow.io.files.csv.connector import CsvSource
 from iceflow.io.files.csv.reading import CsvRecords
-from iceflow.io.files.decoding.text import LineReader
+from iceflow.io.files.decoding.text import LineReader, RecordReader
+from iceflow.model.kinds import stored_as
 
-from .readings import Parser, Reading, Row, column
+from .readings import Reading, ReadingParser, Row, column
 
-_TOP_LINES = 100  # a reader that starts further down has had its top checked before
+_TOP_LINES = 100  # if reading resumes below this line, an earlier start has checked the first rows
 _TOP_ROWS = 1000
 
 
-class CsvSource(csv.CsvSource):
-    """The readings in `table`. Stored state knows a source by its class name, so that is kept."""
+@stored_as("CsvSource")
+class ReadingsSource(CsvSource):
+    """Gives the readings in the CSV files of `table`."""
 
-    def __init__(self, table: ice.io.Csv, parser: Parser) -> None:
-        super().__init__(table.path, table.charset, table._options, follow=table.follow)
+    def __init__(self, table: ice.io.Csv, parser: ReadingParser) -> None:
+        super().__init__(table.path, table.charset, table.options, follow=table.follow)
         self._parser = parser
 
-    def records(self, reader: LineReader, notes: Any) -> "FileReadings":
+    def records(self, reader: LineReader, format_state: Any) -> "FileReadings":
         latest = None
         if self._parser.timestamps.repeated_hour == "in-order":
-            notes, latest = notes or (None, {})
-        return FileReadings(CsvRecords(reader, self._options, notes), self._parser, latest)
+            format_state, latest = format_state or (None, {})
+        return FileReadings(CsvRecords(reader, self._options, format_state), self._parser, latest)
 
 
-class FileReadings:
-    """The `Records` of one file. `latest` is each sensor's last moment, if the order of the rows counts."""
+class FileReadings(RecordReader[Reading]):
+    """Makes readings of one file's rows. `latest` has each sensor's last time, if the order of the rows matters."""
 
-    def __init__(self, rows: CsvRecords, parser: Parser, latest: dict[str, float] | None) -> None:
-        self.reader = rows.reader
+    def __init__(self, rows: CsvRecords, parser: ReadingParser, latest: dict[str, float] | None) -> None:
+        super().__init__(rows.reader)
         self._rows = rows
         self._parser = parser
         self._latest = latest
@@ -41,15 +46,15 @@ class FileReadings:
         self._line_numbers: Sequence[int] = ()  # of the rows that are being parsed
 
     def read(self, *, wanted: bool) -> list[Reading] | None:
-        self._checked = self._checked or self.reader.mark.lines > _TOP_LINES
+        self._checked = self._checked or self.reader.position.lines > _TOP_LINES
         rows = self._rows.read(wanted=wanted)
         return None if rows is None else self._readings(rows)
 
-    def settle(self) -> list[Reading]:
-        return self._readings(self._rows.settle())
+    def release_held(self) -> list[Reading]:
+        return self._readings(self._rows.release_held())
 
-    def notes(self) -> Any:
-        return self._rows.notes() if self._latest is None else (self._rows.notes(), dict(self._latest))
+    def format_state(self) -> Any:
+        return self._rows.format_state() if self._latest is None else (self._rows.format_state(), dict(self._latest))
 
     def _readings(self, rows: list[Row]) -> list[Reading]:
         self._line_numbers = self._rows.line_numbers
@@ -69,11 +74,11 @@ class FileReadings:
             try:
                 readings += self._parser.of_rows([row], self._latest)
             except ice.InputError as error:
-                self.reader.context.reject(row, self._error(index, error))
+                self.reader.context.reject(row, self._error(index, str(error)))
         return readings
 
     def _check_top(self, rows: list[Row]) -> None:
-        """A file that needs another parameter fails the run, rather than having all its rows set aside."""
+        """Fail the run if the first rows show that a parameter is missing. Otherwise every row would be rejected."""
         parser = self._parser
         try:
             parser.require_columns(rows[0])
@@ -83,9 +88,9 @@ class FileReadings:
             parser.timestamps.check_first(column(rows, parser.time))
         except ice.InputError as error:
             raise self._error(0, f"{parser.time!r} {error}") from None
-        delimiter = self._rows.notes()[0]
-        if doubt := parser.notation.doubt(column(rows, parser.value), delimiter):
-            raise self._error(*doubt)
+        delimiter = self._rows.format_state().layout.delimiter
+        if ambiguity := parser.notation.ambiguity(column(rows, parser.value), delimiter):
+            raise self._error(*ambiguity)
 
-    def _error(self, index: int, fault: object) -> ice.InputError:
-        return ice.InputError(f"{self.reader.name}:{self._line_numbers[index]}: {fault}")
+    def _error(self, index: int, fault: str) -> ice.InputError:
+        return self.reader.error_at(self._line_numbers[index], fault)

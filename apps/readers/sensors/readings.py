@@ -1,4 +1,4 @@
-"""Sensors' readings, from CSV rows or MQTT messages."""
+"""Parsing sensor readings from CSV rows and MQTT messages."""
 
 import math
 import re
@@ -21,8 +21,8 @@ _JSON = Notation()
 
 
 @dataclass
-class Parser:
-    """Makes readings of rows or of messages, and raises `InputError` at one that is none."""
+class ReadingParser:
+    """Makes readings of rows or messages, and raises `InputError` for one that is not a valid reading."""
 
     sensor: str
     time: str
@@ -39,7 +39,11 @@ class Parser:
                 )
 
     def of_rows(self, rows: list[Row], latest: dict[str, float] | None = None) -> list[Reading]:
-        """With `latest`, which it keeps up to date, each sensor's last moment settles the hour that comes twice."""
+        """Parse CSV rows.
+
+        `latest` has each sensor's last time, and is updated. It resolves a time in the hour that repeats when the
+        clocks go back.
+        """
         sensors, times, values = (column(rows, name) for name in (self.sensor, self.time, self.value))
         spelled = {sensor: self._name(sensor) for sensor in set(sensors)}
         names, seconds = list(map(spelled.__getitem__, sensors)), self._plain_seconds(times)
@@ -52,7 +56,7 @@ class Parser:
         return list(zip(names, seconds or map(self._seconds, times), amounts, strict=True))
 
     def of_messages(self, messages: list[tuple[str, Any]]) -> list[Reading]:
-        """A message that names no sensor is from the one that its topic stands for."""
+        """Parse MQTT messages. If a payload names no sensor, its topic is the sensor's name."""
         payloads = [payload for _, payload in messages]
         if not all(isinstance(payload, dict) for payload in payloads):
             raise ice.InputError(f"a payload is a JSON object with the fields {self.time!r} and {self.value!r}")
@@ -61,7 +65,7 @@ class Parser:
         return list(zip(names, map(self._seconds, times), map(self._amount, values), strict=True))
 
     def _plain(self, texts: list[str]) -> list[float] | None:
-        """A whole column at once, if it holds only finite numbers as Python writes them."""
+        """Parse a whole column at once. Return None unless it has only finite numbers in Python's notation."""
         if self.notation.decimal != "." or "_" in "".join(texts):
             return None
         try:
@@ -71,7 +75,7 @@ class Parser:
         return numbers if math.isfinite(sum(numbers)) else None
 
     def _plain_seconds(self, texts: list[str]) -> list[float] | None:
-        """A whole column at once, if it holds only numbers that can be nothing but Unix seconds."""
+        """Parse a whole column of times at once. Return None unless all of them can only be Unix seconds."""
         if (
             self.timestamps.unit not in (None, "s")
             or self.timestamps.time_format
@@ -91,7 +95,7 @@ class Parser:
     def _amount(self, field: Any) -> float:
         amount = self.notation.number(field) if type(field) is str else _JSON.number(repr(field))
         if amount is None:
-            remedy = self.notation.advice(str(field)) or "correct it"
+            remedy = self.notation.suggestion(str(field)) or "correct it"
             raise ice.InputError(f"{self.value!r} is {reprlib.repr(field)}, and not a finite number; {remedy}")
         return amount
 
@@ -103,7 +107,7 @@ class Parser:
 
 
 def spelling(row: Row, name: str) -> str:
-    """`name`, or else the row's field that differs from it only in case."""
+    """Return the row's key that equals `name`, ignoring case if need be. Return `name` if there is none."""
     return name if name in row else next((key for key in row if key.casefold() == name.casefold()), name)
 
 

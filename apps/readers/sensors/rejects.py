@@ -1,11 +1,12 @@
-"""What becomes of readings that are late or cannot be read."""
+"""Reporting the readings that are late or cannot be parsed."""
 
 import re
 from dataclasses import dataclass
 from typing import Any
 
 import iceflow as ice
-from iceflow.io.files import lines
+from iceflow.io.files.lines import LinesSink
+from iceflow.model.kinds import stored_as
 
 from .readings import Reading
 
@@ -16,7 +17,7 @@ STANDARD_ERROR = "/dev/stderr"
 
 @dataclass(frozen=True)
 class Rejection:
-    """Makes rows for the rejects, or fails the run at the first if it is `fatal`."""
+    """Makes a row of output for each rejected reading. If it is `fatal`, it fails the run at the first one instead."""
 
     lateness: float
     fatal: bool
@@ -27,7 +28,8 @@ class Rejection:
         return "late", repr(reading), cause
 
     def bad(self, diverted: dict[str, Any]) -> Rejected:
-        record, cause = diverted["record"], diverted["error"].partition(", or give the ")[0]  # there is no `on_error`
+        # The app has no `on_error` to suggest.
+        record, cause = diverted["record"], diverted["error"].partition(", or give the ")[0]
         self._fail_if_fatal(cause)
         return "bad", repr(record), re.sub(r"[\t\r\n]", " ", cause)
 
@@ -36,11 +38,9 @@ class Rejection:
             raise ice.InputError(f"{fault}; or pass -p rejects=FILE to set such rows aside there and go on")
 
 
-class LinesSink(lines.LinesSink):
-    """Writes rejects that nobody asked for, and says in the run's report that readings are missing.
-
-    Stored state knows a sink by its class name, so that is kept.
-    """
+@stored_as("LinesSink")
+class RejectsSink(LinesSink):
+    """Writes the rejects if the user has named no file for them, and says in the run's report that they are missing."""
 
     def open(self, context: ice.Context, position: Any) -> None:
         self._report_problem = context.report_problem

@@ -24,7 +24,10 @@ _ISO_DATE = re.compile(r"\d{4}(-\d\d-\d\d|\d{4}|-?W\d\d-?\d)($|[Tt _])")
 _DIGITS_ONLY = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _SHORT_DIGITS_ONLY = ("%Y%m", "%y%m%d")
 _DATES = [
-    f"{a}{mark}{b}{mark}{year}" for year in ("%Y", "%y") for mark in "/.-" for a, b in (("%d", "%m"), ("%m", "%d"))
+    f"{a}{position}{b}{position}{year}"
+    for year in ("%Y", "%y")
+    for position in "/.-"
+    for a, b in (("%d", "%m"), ("%m", "%d"))
 ]
 _DATES += ["%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%d %B %Y", "%B %d, %Y"]
 _CLOCKS = [
@@ -39,7 +42,7 @@ class NoZone(ice.InputError):
 
 
 class Timestamps:
-    """Reads Unix times in `unit`, ISO 8601, or else only what `time_format` describes to `datetime.strptime`."""
+    """Parses times: Unix times in `unit` and ISO 8601, or else only the `strptime` pattern `time_format`."""
 
     def __init__(
         self,
@@ -61,9 +64,9 @@ class Timestamps:
         self._searches = 0
 
     def seconds(self, field: Any, after: float) -> float:
-        """Raises `InputError` with a message that goes on from the name of the field.
+        """Return the time in Unix seconds. The message of an `InputError` is written to follow the name of the field.
 
-        If rows are in order, a time that comes twice is the first of its moments that is later than `after`.
+        With `repeated_hour="in-order"`, a local time that occurs twice means its first occurrence later than `after`.
         """
         moments = self.candidates(field)
         if len(moments) == 1 or self.repeated_hour == "first":
@@ -81,7 +84,7 @@ class Timestamps:
         return moments[0] if moments[0] > after else moments[1]
 
     def candidates(self, field: Any) -> list[float]:
-        """The moment that `field` stands for, or both of them if it is in the hour that local time repeats."""
+        """Return the moment that `field` stands for, or both moments if it is in the hour that local time repeats."""
         text = field.strip() if type(field) is str else repr(field)
         number = (self.notation if type(field) is str else Notation()).number(text)
         if self.time_format:
@@ -123,7 +126,8 @@ class Timestamps:
     def _unix(self, field: Any, text: str, number: float) -> float:
         seconds = number / _PER_SECOND[self.unit or "s"]
         pattern = _DIGITS_ONLY.get(len(text), "")
-        # Of ten digits, one true Unix time in a hundred would fit. `check_first` judges those by many rows.
+        # One real Unix time in a hundred also reads as a date of ten digits, so `check_first` judges those by many
+        # rows.
         if self.unit is None and len(text) != 10 and pattern and _is_digits_only(text, pattern):
             raise _may_be_date(field, f"time_format={pattern}", _unit_for(number))
         if abs(seconds) >= LATEST:
@@ -139,8 +143,8 @@ class Timestamps:
             with suppress(ValueError):
                 return datetime.fromisoformat(text.replace(" UTC", "Z").replace("z", "Z"))
         remedy = "or describe it with -p time_format"
-        if advice := self.notation.advice(text):
-            remedy = f"or {advice}"
+        if suggestion := self.notation.suggestion(text):
+            remedy = f"or {suggestion}"
         elif text[:1].isalnum() and len(text) < 40 and self._searches < _MOST_SEARCHES:
             self._searches += 1
             fitting = [date + clock for date in _DATES for clock in _CLOCKS if _parsed(text, date + clock)]
@@ -184,13 +188,16 @@ def _parsed(text: str, pattern: str) -> datetime | None:
 
 
 def _is_digits_only(text: str, pattern: str) -> bool:
-    """Whether `text` is exactly how `pattern` writes some moment of the 20th or the 21st century."""
+    """Return whether `text` is exactly how `pattern` writes some moment from 1900 to 2099."""
     moment = _parsed(text, pattern) if text.isdigit() else None
     return moment is not None and 1900 <= moment.year < 2100 and moment.strftime(pattern) == text
 
 
 def _check_format(pattern: str) -> None:
-    """`strptime` would take a missing year for 1900, `%I` without `%p` for the morning, and ignore a zone's name."""
+    """Refuse a pattern that `strptime` would misread.
+
+    It takes a missing year for 1900 and `%I` without `%p` for the morning, and it ignores the name of a zone.
+    """
     moment = datetime(2031, 11, 1, tzinfo=UTC)
     with suppress(ValueError, re.error):
         dated = datetime.strptime(moment.strftime(pattern), pattern).year == moment.year

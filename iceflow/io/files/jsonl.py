@@ -1,4 +1,4 @@
-"""`Jsonl`: one JSON value a line."""
+"""The connector for JSON Lines, `Jsonl`."""
 
 import json
 import re
@@ -15,12 +15,16 @@ from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.connectors import Sink, Source
 
 _UNICODE_LINE_ENDS = "\x85\u2028\u2029"  # JSON allows them raw, but some readers end a line there
-_OPENS_DOCUMENT = re.compile(r"\{|\[|\[\s*\{.*[,{\[]|\[\s*\{|\[\s*\[.*,")  # the first of its lines
+# Matches the first line of a JSON document that has several.
+_OPENS_DOCUMENT = re.compile(r"\{|\[|\[\s*\{.*[,{\[]|\[\s*\{|\[\s*\[.*,")
 _JSON_NAME = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
 
 
 class Jsonl(TextFile):
-    """JSON Lines in a file, the files of a glob, or `-` for standard input or output. Blank lines are passed over."""
+    """Reads or writes one JSON value on each line. Blank lines are skipped.
+
+    `path` is a file, a glob, or `-` for standard input or output.
+    """
 
     def as_source(self) -> Source[Any]:
         self._require_readable()
@@ -33,6 +37,8 @@ class Jsonl(TextFile):
 
 @stored_as("JsonlSource")
 class JsonlSource(FileSource[Any]):
+    """Parses each line as JSON. It refuses a file that is one JSON document."""
+
     splits = True
 
     def parse(self, lines: list[str], reader: LineReader) -> list[Any]:
@@ -58,6 +64,8 @@ class JsonlSource(FileSource[Any]):
 
 @stored_as("JsonlSink")
 class JsonlSink(FileSink[Any]):
+    """Writes each record as a line of JSON."""
+
     def format(self, records: list[Any]) -> str:
         try:
             text = to_json_lines(records)
@@ -73,7 +81,7 @@ class JsonlSink(FileSink[Any]):
 
 
 def _not_json_lines(reader: LineReader, first_line: str) -> InputError:
-    """A fault of the whole file: to skip its lines would leave a few fragments, and look like success."""
+    """Return an error that ignores `on_error`: skipping the bad lines would leave fragments, and look like success."""
     what, selector = ("one JSON array", ".[]") if first_line.startswith("[") else ("indented JSON", ".")
     return InputError(
         f"{reader.name} is {what}, not JSON Lines with one record on each line; convert it, "

@@ -1,4 +1,4 @@
-"""`Lines`: plain text."""
+"""The connector for plain text, `Lines`, and the arguments that all file connectors share."""
 
 from itertools import chain
 from typing import Any
@@ -16,7 +16,7 @@ from iceflow.runtime.actors.connectors import Source
 
 
 class TextFile:
-    """The arguments that `Lines`, `Jsonl` and `Csv` share."""
+    """Validates and holds the arguments that `Lines`, `Jsonl` and `Csv` share."""
 
     def __init__(
         self,
@@ -46,9 +46,10 @@ class TextFile:
 
 
 class Lines(TextFile):
-    """Lines of text, without their ends, in a file, the files of a glob, or `-` for standard input or output.
+    """Reads or writes lines of text. `path` is a file, a glob, or `-` for standard input or output.
 
-    As a sink it writes a tuple or list as a tab-separated row, and any other record as one field.
+    As a source it gives each line without its line end. As a sink it writes a tuple or list as a tab-separated row, and
+    any other record as one field.
     """
 
     def as_source(self) -> Source[str]:
@@ -62,6 +63,8 @@ class Lines(TextFile):
 
 @stored_as("LinesSource")
 class LinesSource(FileSource[str]):
+    """Gives each line as a record."""
+
     splits = True
 
     def parse(self, lines: list[str], reader: LineReader) -> list[str]:
@@ -70,6 +73,8 @@ class LinesSource(FileSource[str]):
 
 @stored_as("LinesSink")
 class LinesSink(FileSink[Any]):
+    """Writes each record as a line."""
+
     def format(self, records: list[Any]) -> str:
         try:
             return "\n".join(records) + "\n"
@@ -90,7 +95,10 @@ class LinesSink(FileSink[Any]):
 
 
 def _plain_table(records: list[Any]) -> str | None:
-    """The text of a batch in a few calls, if it is only numbers and the like, or only sound rows of them."""
+    """Format a whole batch in a few calls, if it has only scalars or only rows of scalars of one width.
+
+    Return None for any other batch, and if a field of a row contains a tab or a line break.
+    """
     kinds = set(map(type, records))
     try:
         if kinds <= PLAIN_SCALARS:
@@ -108,7 +116,7 @@ def _plain_table(records: list[Any]) -> str | None:
 
 
 def _field(value: Any) -> str:
-    """What `str` shows, unless that would be less than the whole value, or only the name of an object."""
+    """Return `str(value)` if that shows the whole value. Otherwise format the value's plain form, as JSON if nested."""
     if type(value) in PLAIN_SCALARS or is_shown_whole(value):
         return str(value)
     plain = to_plain(value)

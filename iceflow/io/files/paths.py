@@ -1,4 +1,4 @@
-"""What a `path` argument means: a file, a glob, a pipe or an inherited descriptor."""
+"""Interpreting a connector's `path` argument, which may name a file, a glob, a pipe or an inherited descriptor."""
 
 import glob
 import os
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from iceflow.io.files.globbing import Match, expand
+from iceflow.io.files.globbing import GlobMatch, expand
 from iceflow.model.errors import ConfigError, InputError, nearest
 
 PathArgument: TypeAlias = str | os.PathLike[str]
@@ -18,6 +18,7 @@ _STANDARD = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 
 
 def path_text(path: PathArgument) -> str:
+    """Validate the argument, and expand a leading `~` unless a file has that very name."""
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise ConfigError(f"`path` is the name of a file, a glob or '-', not {path!r}")
@@ -25,7 +26,7 @@ def path_text(path: PathArgument) -> str:
 
 
 def descriptor(path: str, dash: int) -> int | None:
-    """The open descriptor that `path` stands for, if any. `dash` is the one that `-` means."""
+    """Return the inherited descriptor that `path` names, or None. `dash` is the descriptor that `-` means."""
     if match := re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]{1,9})", path):
         return int(match[1])
     return dash if path == "-" else _STANDARD.get(path)
@@ -41,13 +42,16 @@ def input_mode(path: str) -> int:
 
 
 def open_input(path: str) -> int:
-    """A descriptor that the caller must close. Does not wait for a named pipe's writer."""
+    """Return a new descriptor, which the caller must close. This does not wait for a named pipe to have a writer."""
     fd = descriptor(path, 0)
     return os.open(path, os.O_RDONLY | os.O_NONBLOCK) if fd is None else os.dup(fd)
 
 
 def as_glob(path: str) -> str | None:
-    """The glob that `path` is, if any. A file, or a leading directory, that exists is taken as it is spelled."""
+    """Return `path` as a glob pattern, or None if it is not one.
+
+    A file or a leading directory that exists is taken literally, even if its name has wildcard characters.
+    """
     if descriptor(path, 0) is not None or os.path.lexists(path):
         return None
     literal = os.path.dirname(path)
@@ -57,8 +61,8 @@ def as_glob(path: str) -> str | None:
     return None if glob.escape(rest) == rest else glob.escape(literal) + rest
 
 
-def matches(path: str, *, awaited: bool = False) -> list[Match]:
-    """The regular files that `path` stands for now, sorted. If files are `awaited`, so is the target of a link."""
+def matches(path: str, *, awaited: bool = False) -> list[GlobMatch]:
+    """Return the regular files that `path` names at present, sorted. With `awaited`, a dangling link is no error."""
     pattern = as_glob(path)
     try:
         return expand(pattern or glob.escape(path), links_may_dangle=awaited)
@@ -68,7 +72,7 @@ def matches(path: str, *, awaited: bool = False) -> list[Match]:
 
 
 def find_inputs(path: str) -> list[str]:
-    """One file or stream, or else the regular files that a glob matches, sorted. Each can be read."""
+    """Return the file or stream that `path` names, or the files that it matches. Raise unless all are readable."""
     found = [path]
     if descriptor(path, 0) is None and not os.path.exists(path):
         try:
@@ -77,7 +81,7 @@ def find_inputs(path: str) -> list[str]:
             raise ConfigError(str(error)) from None
         if not found:
             raise ConfigError(
-                f"no file matches {path}" if as_glob(path) else f"there is no file {path}{neighbour(path)}"
+                f"no file matches {path}" if as_glob(path) else f"there is no file {path}{similar_name_hint(path)}"
             )
     for name in found:
         try:
@@ -92,8 +96,8 @@ def find_inputs(path: str) -> list[str]:
 
 
 @contextmanager
-def explained(doing: str) -> Iterator[None]:
-    """Turn a failure of the system into an `InputError`. A reader that went away is not a failure."""
+def os_errors_explained(doing: str) -> Iterator[None]:
+    """Turn an `OSError` into an `InputError` that says what was being done. A broken pipe is passed on as it is."""
     try:
         yield
     except BrokenPipeError:
@@ -102,8 +106,8 @@ def explained(doing: str) -> Iterator[None]:
         raise InputError(f"cannot {doing}: {error.strerror or error}") from None
 
 
-def neighbour(path: str) -> str:
-    """The end of a message about a missing file: one with a similar name, if there is one."""
+def similar_name_hint(path: str) -> str:
+    """Return the end of a message about a missing file, which suggests a file with a similar name if there is one."""
     directory, name = os.path.split(path)
     try:
         names = os.listdir(directory or ".")

@@ -1,4 +1,4 @@
-"""Messages that have come from a broker, and that the flow has not yet taken."""
+"""The queue of messages that have come from a broker, and that the flow has not yet taken."""
 
 import os
 import tempfile
@@ -12,29 +12,31 @@ from iceflow.store import disk
 
 Received: TypeAlias = tuple[str, bytes, bool]  # topic, payload, and whether it was retained
 
-MEMORY_BYTES = 4 * 2**20  # full: further messages wait in temporary files
-TOTAL_BYTES = 2**30  # full: `is_full` says so
+MEMORY_BYTES = 4 * 2**20  # beyond this, messages wait in temporary files
+TOTAL_BYTES = 2**30  # at this size `is_full` is true, and the subscriber stops reading or drops messages
 TAKE_BYTES = 2**20
 
 _FILE_BYTES = 32 * 2**20  # a file's space is freed when all of it has been taken
 
 
-class _Stored(NamedTuple):
+class _SpilledBurst(NamedTuple):
+    """The place of a burst of messages in a temporary file."""
+
     file: IO[bytes]
     offset: int
     length: int
 
 
 class Backlog:
-    """A queue of bursts of messages.
+    """A queue of bursts of messages, which spills from memory to temporary files.
 
-    A broker drops messages for a client that is slow to read, so they wait here instead. None of them has been
-    acknowledged, so the files need not outlast the process.
+    A broker drops messages for a client that reads slowly, so they are read at once and wait here. None of them has
+    been acknowledged, so the files need not survive the process.
     """
 
     def __init__(self, directory: Path | None) -> None:
         self._directory = directory
-        self._bursts: deque[tuple[list[Received] | _Stored, int]] = deque()  # each with its cost in bytes
+        self._bursts: deque[tuple[list[Received] | _SpilledBurst, int]] = deque()  # each with its cost in bytes
         self._bytes = self._memory_bytes = 0
         self._file: IO[bytes] | None = None
 
@@ -59,7 +61,7 @@ class Backlog:
         while self._bursts and self._bytes > enough:
             burst, cost = self._bursts.popleft()
             self._bytes -= cost
-            if isinstance(burst, _Stored):
+            if isinstance(burst, _SpilledBurst):
                 messages += self._load(burst)
             else:
                 messages += burst
@@ -68,17 +70,17 @@ class Backlog:
 
     def close(self) -> None:
         for burst, _ in self._bursts:
-            if isinstance(burst, _Stored):
+            if isinstance(burst, _SpilledBurst):
                 burst.file.close()
         self._bursts.clear()
 
-    def _store(self, data: bytes) -> _Stored:
+    def _store(self, data: bytes) -> _SpilledBurst:
         try:
             if self._file is None or self._file.closed or self._file.tell() >= _FILE_BYTES:
                 if self._directory is not None:
                     disk.make_directories(self._directory, durable=False)
                 self._file = tempfile.TemporaryFile(dir=self._directory)  # noqa: SIM115
-            stored = _Stored(self._file, self._file.tell(), len(data))
+            stored = _SpilledBurst(self._file, self._file.tell(), len(data))
             self._file.write(data)
             self._file.flush()
         except OSError as error:
@@ -88,7 +90,7 @@ class Backlog:
             ) from None
         return stored
 
-    def _load(self, stored: _Stored) -> list[Received]:
+    def _load(self, stored: _SpilledBurst) -> list[Received]:
         data = os.pread(stored.file.fileno(), stored.length, stored.offset)
         if stored.offset + stored.length == stored.file.tell():
             stored.file.close()

@@ -1,4 +1,4 @@
-"""Where an MQTT broker is, and how to log in to it."""
+"""The address of an MQTT broker, and the credentials and certificates for logging in to it."""
 
 import os
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _WRONG_DATES = (9, 10)
 
 @dataclass(frozen=True)
 class Broker:
-    """Holds no password, only the name of the environment variable in which each node finds it."""
+    """A broker's address and login. It holds no password, only the name of the environment variable that has it."""
 
     scheme: str
     host: str
@@ -30,7 +30,7 @@ class Broker:
 
     @classmethod
     def parse(cls, url: str, password_env: str, ca_file: str | None, cert_file: str | None) -> Self:
-        """No message repeats `url`, which may hold a password."""
+        """Validate the arguments. No error message repeats `url`, because that may contain a password."""
         if not isinstance(url, str):
             raise ConfigError(f"an MQTT URL is {_FORM}")
         if ":" in url.split("://", 1)[-1].rpartition("@")[0]:
@@ -67,7 +67,7 @@ class Broker:
         return f"check the user {self.user!r}, and the password in {self.password_env}"
 
     def tls(self) -> "ssl.SSLContext | None":
-        """It verifies the broker's certificate and name."""
+        """Return a TLS context that verifies the broker's certificate and name, or None for a plain connection."""
         if self.scheme == "mqtt":
             return None
         import ssl

@@ -1,10 +1,11 @@
-"""A paho client that reads ahead, and hands over each message without judging its properties.
+"""A paho client that reads ahead, and that accepts a message whatever its properties are.
 
-A broker drops messages at QoS 0 for a client whose socket is full, and a burst comes faster than paho parses it. So the
-socket is emptied into a buffer first.
+A broker drops messages at QoS 0 for a client whose socket is full, and a burst arrives faster than paho parses it. So
+this client first empties the socket into a buffer.
 
-paho raises on a property that it dislikes, such as text that holds U+FEFF, which MQTT allows. The message would then
-never be acknowledged, and come first again at every connection. The only property that IceFlow uses is read here.
+paho raises an error for some valid properties, such as text that contains U+FEFF. Such a message would never be
+acknowledged, and would come first again on every connection. So this client parses messages itself, and reads only the
+one property that IceFlow uses.
 """
 
 import contextlib
@@ -17,34 +18,36 @@ from typing import Any, NamedTuple
 from paho.mqtt.client import Client, MQTTv5
 from paho.mqtt.enums import MQTTErrorCode
 
-_AHEAD_BYTES = 64 * 2**20  # read and not parsed; full: the rest waits in the socket
+_AHEAD_BYTES = 64 * 2**20  # the limit for bytes that are read but not parsed; any more wait in the socket
 _CHUNK_BYTES = 2**18
 
 _SUBSCRIPTION_ID, _USER_PROPERTY = 0x0B, 0x26
 _FIXED_SIZES = {0x01: 1, 0x02: 4, 0x23: 2}  # the other properties of a message state their lengths
 
 
-class Message(NamedTuple):
+class IncomingMessage(NamedTuple):
+    """One PUBLISH packet from the broker."""
+
     topic: str
     payload: bytes
     qos: int
     packet_id: int  # 0 at QoS 0
     is_resent: bool
     is_retained: bool  # the broker kept it from before the subscription
-    subscriptions: tuple[int, ...]  # the identifiers of those that it was sent for, if the broker says
+    subscriptions: tuple[int, ...]  # the identifiers of the subscriptions that it matched, if the broker sends them
 
 
 class LenientClient(Client):
-    """Gives messages to `receiver`, and leaves acknowledging them to its owner."""
+    """Passes each message to `receiver`. The caller must acknowledge it."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.receiver: Callable[[Message], None] | None = None
+        self.receiver: Callable[[IncomingMessage], None] | None = None
         self._ahead: deque[BytesIO] = deque()
         self._ahead_bytes = 0
 
     def has_unparsed_input(self) -> bool:
-        """Whether `loop_read` has something to do even though the socket may have nothing."""
+        """Return whether `loop_read` has buffered input, which polling the socket would not show."""
         sock = self.socket()
         return self._ahead_bytes > 0 or (isinstance(sock, ssl.SSLSocket) and sock.pending() > 0)
 
@@ -69,7 +72,7 @@ class LenientClient(Client):
         return MQTTErrorCode.MQTT_ERR_SUCCESS
 
 
-def _parse(flags: int, body: bytes, *, has_properties: bool) -> Message:
+def _parse(flags: int, body: bytes, *, has_properties: bool) -> IncomingMessage:
     qos, at = flags >> 1 & 3, _after_text(body, 0)
     topic, packet_id = body[2:at].decode(errors="surrogateescape"), 0
     if qos:
@@ -78,7 +81,7 @@ def _parse(flags: int, body: bytes, *, has_properties: bool) -> Message:
     if has_properties:
         length, at = _variable_integer(body, at)
         subscriptions, at = _subscription_ids(body[at : at + length]), at + length
-    return Message(topic, body[at:], qos, packet_id, bool(flags & 8), bool(flags & 1), subscriptions)
+    return IncomingMessage(topic, body[at:], qos, packet_id, bool(flags & 8), bool(flags & 1), subscriptions)
 
 
 def _subscription_ids(properties: bytes) -> tuple[int, ...]:

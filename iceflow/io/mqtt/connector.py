@@ -1,4 +1,4 @@
-"""`Mqtt`: messages from and to an MQTT broker."""
+"""The connector for MQTT brokers, `Mqtt`, with its source and its sink."""
 
 import hashlib
 import json
@@ -21,19 +21,22 @@ from iceflow.runtime.actors.connectors import Sink, Source
 
 _WAIT_SECONDS = 0.05
 _SESSION_SECONDS = 7 * 24 * 3600
-_PASSING_SESSION_SECONDS = 600  # for a run that nobody can resume
+_SHORT_SESSION_SECONDS = 600  # for a run that cannot be resumed
 _MAX_SESSION_SECONDS = 2**32 - 1
 _MAX_PAYLOAD_BYTES = 2**28 - 2**17  # MQTT's limit for a packet, less room for its topic
 
 
 class Mqtt:
-    """An MQTT broker at `url`, which is mqtt://[user@]host[:port] or mqtts://... Needs the extra `iceflow[mqtt]`.
+    """Reads from or writes to the MQTT broker at `url`, which is mqtt://[user@]host[:port] or mqtts://...
 
-    As a source it subscribes to `topic`, one filter or several, and gives (topic, payload). As a sink it publishes
-    each record to `topic`, or takes (topic, payload) if there is none. At `qos=1` both are at-least-once.
-    `retained` says what a source does with the messages that the broker kept from before it subscribed: "keep" gives
+    As a source it subscribes to `topic`, which is one filter or several, and gives (topic, payload). As a sink it
+    publishes each record to `topic`, or takes (topic, payload) if there is none. At `qos=1` both are at-least-once.
+
+    `retained` says what a source does with the messages that the broker kept from before the subscription: "keep" gives
     them like any other, "skip" leaves them out, and "mark" makes every record (topic, payload, is_retained).
+
     The password is read from the environment variable `password_env`, so that it is never among a flow's parameters.
+    This connector needs the extra `iceflow[mqtt]`.
     """
 
     def __init__(
@@ -77,11 +80,14 @@ class Mqtt:
 
 @stored_as("MqttSource")
 class MqttSource(Source[tuple[Any, ...]]):
-    """Its real position is its session at the broker. The one that it commits only says that there is a session."""
+    """Subscribes to topics, and acknowledges each message once it has been committed.
+
+    The broker's session keeps track of what has been read. The stored position only says that there is a session.
+    """
 
     endless = True
     plain_records = True
-    poll_seconds = 0.001  # `read` itself waits
+    poll_seconds = 0.001  # short, because `read` itself waits
 
     def __init__(self, options: Mqtt) -> None:
         self._options = options
@@ -95,10 +101,11 @@ class MqttSource(Source[tuple[Any, ...]]):
             raise ConfigError("Mqtt's `retain` is for a sink; a source takes `retained`")
 
     def check(self) -> None:
-        _check(self._options)
+        _require_paho()
+        self._options.broker.tls()
 
     def stored_options(self) -> Mapping[str, object]:
-        """With another `topic` or `client_id` the source would leave its session, and what waits there, behind."""
+        """Include `topic` and `client_id`: changing either would abandon the session and the messages in it."""
         options = self._options
         return {
             "topic": options.topic if isinstance(options.topic, str) else self._filters,
@@ -108,8 +115,8 @@ class MqttSource(Source[tuple[Any, ...]]):
         }
 
     def open(self, context: Context, position: Any) -> None:
-        _need_paho()
-        from iceflow.io.mqtt.subscriber import Subscriber, Subscription
+        _require_paho()
+        from iceflow.io.mqtt.subscriber import MqttSubscriber, Subscription
 
         options = self._options
         lasting = context.durable or options.client_id is not None
@@ -117,12 +124,14 @@ class MqttSource(Source[tuple[Any, ...]]):
         subscription = Subscription(
             self._filters,
             options.qos,
-            options.session_seconds or (_SESSION_SECONDS if lasting else _PASSING_SESSION_SECONDS),
+            options.session_seconds or (_SESSION_SECONDS if lasting else _SHORT_SESSION_SECONDS),
             wants_retained=options.retained != "skip",
             may_hold_others=options.client_id is not None,
         )
         client_id = _client_id(options, context)
-        self._subscriber = Subscriber(options.broker, client_id, context, subscription, has_read=position is not None)
+        self._subscriber = MqttSubscriber(
+            options.broker, client_id, context, subscription, has_read=position is not None
+        )
         self._subscriber.start()
 
     def read(self) -> list[tuple[Any, ...]]:
@@ -158,6 +167,8 @@ class MqttSource(Source[tuple[Any, ...]]):
 
 @stored_as("MqttSink")
 class MqttSink(Sink[Any]):
+    """Publishes each record. A commit waits until the broker has acknowledged or refused all messages."""
+
     def __init__(self, options: Mqtt) -> None:
         self._options = options
         self.splits = options.client_id is None  # a broker allows each id one connection
@@ -169,25 +180,26 @@ class MqttSink(Sink[Any]):
             raise ConfigError("Mqtt's `retained` is for a source; a sink takes `retain`")
 
     def check(self) -> None:
-        _check(self._options)
+        _require_paho()
+        self._options.broker.tls()
 
     def open(self, context: Context, position: Any) -> None:
-        _need_paho()
-        from iceflow.io.mqtt.publisher import Publisher
+        _require_paho()
+        from iceflow.io.mqtt.publisher import MqttPublisher
 
         options = self._options
         self._context = context
-        self._publisher = Publisher(
+        self._publisher = MqttPublisher(
             options.broker, _client_id(options, context), context, options.qos, retain=options.retain
         )
         self._publisher.start()
 
     def write(self, records: list[Any], tag: Tag) -> None:
-        from iceflow.io.mqtt.publisher import Outgoing
+        from iceflow.io.mqtt.publisher import OutgoingMessage
 
         for record in records:
             try:
-                message = Outgoing(*self._message(record), record)
+                message = OutgoingMessage(*self._message(record), record)
             except (*UNWRITABLE, RecordError) as error:
                 where = f"{reprlib.repr(record)} to {self._options.broker}"
                 self._context.reject(record, InputError(f"cannot publish {where}: {error}"))
@@ -220,12 +232,7 @@ class MqttSink(Sink[Any]):
         return topic, payload
 
 
-def _check(options: Mqtt) -> None:
-    _need_paho()
-    options.broker.tls()
-
-
-def _need_paho() -> None:
+def _require_paho() -> None:
     try:
         from paho.mqtt import __version__ as version
     except ImportError:
@@ -235,7 +242,7 @@ def _need_paho() -> None:
 
 
 def _client_id(options: Mqtt, context: Context) -> str:
-    """The same at every start of one instance in one run. Every broker takes 23 letters and digits."""
+    """Return an id that stays the same across restarts of one instance. Every broker accepts 23 letters and digits."""
     instance = repr((context.started_at, context.name, context.instance, options.topic))
     return options.client_id or "iceflow" + hashlib.sha256(instance.encode()).hexdigest()[:16]
 

@@ -1,4 +1,4 @@
-"""Sending to an MQTT broker, and keeping each message until the broker has acknowledged or refused it."""
+"""Publishing to an MQTT broker. Each message is kept until the broker has acknowledged or refused it."""
 
 from collections import deque
 from typing import Any, NamedTuple
@@ -8,32 +8,34 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from iceflow.io.mqtt.broker import Broker
 from iceflow.io.mqtt.client import LenientClient
-from iceflow.io.mqtt.connection import FIRST_PAUSE_SECONDS, PASSING, Link
+from iceflow.io.mqtt.connection import FIRST_PAUSE_SECONDS, TRANSIENT_REASONS, BrokerConnection
 from iceflow.io.node_signals import is_stopping
 from iceflow.model.errors import InputError
 from iceflow.runtime.actors.actor import Context
 
-_IN_FLIGHT = 256  # sent and not acknowledged, unless the broker asks for fewer
-_IN_FLIGHT_UNTOLD = 20  # for MQTT 3.1.1, in which a broker cannot ask
-_HELD_BYTES = 4 * 2**20  # full: `put` waits
+_IN_FLIGHT = 256  # the limit for unacknowledged messages, unless the broker asks for fewer
+_IN_FLIGHT_MQTT_3 = 20  # the same for MQTT 3.1.1, in which a broker cannot state its limit
+_HELD_BYTES = 4 * 2**20  # `put` waits while this much is unacknowledged
 _MESSAGE_BYTES = 128  # what holding a message costs beyond its topic and payload
-_LOOK_SECONDS = 0.1
-_HANG_UPS = 4  # in a row on one message that was sent by itself, after which the message counts as refused
+_STOP_POLL_SECONDS = 0.1
+_HANG_UPS = 4  # a message counts as refused when the broker has hung up on it this many times in a row
 
 
-class Outgoing(NamedTuple):
+class OutgoingMessage(NamedTuple):
+    """A message to publish."""
+
     topic: str
     payload: bytes
-    record: Any  # what it was made of
+    record: Any  # the record that it was made from, which is rejected if the broker refuses the message
 
 
-class Publisher(Link):
-    """Sends in order. After a broken connection it starts again from the first message that was not acknowledged.
+class MqttPublisher(BrokerConnection):
+    """Publishes messages in order. After a broken connection it starts again at the first unacknowledged one.
 
     It needs no session at the broker. At QoS 0, a message counts as acknowledged once the socket has taken it.
 
-    Some brokers refuse a message by hanging up. So the messages that a connection left unanswered are sent again one
-    at a time, which shows whether one of them is the cause.
+    Some brokers refuse a message by hanging up. So the messages that a connection left unanswered are sent again one at
+    a time, which shows whether one of them is the cause.
     """
 
     def __init__(self, broker: Broker, client_id: str, context: Context, qos: int, *, retain: bool) -> None:
@@ -42,18 +44,18 @@ class Publisher(Link):
         self._retain = retain
         self._window = 0
         self._largest: int | None = None
-        self._sent: dict[int, Outgoing] = {}  # on this connection, by packet id
+        self._sent: dict[int, OutgoingMessage] = {}  # on this connection, by packet id
         self._has_sent = False  # on this connection
         self._answers: list[tuple[int, ReasonCode]] = []
-        self._suspects = 0  # how many of the next messages are sent one at a time
-        self._hang_ups = 0  # on the first of them
-        self._objection: str | None = None  # the reason that the broker gave for ending this connection
+        self._send_singly = 0  # how many of the next messages are sent one at a time
+        self._hang_ups = 0  # how often the broker has hung up on the first of those
+        self._disconnect_reason: str | None = None  # the reason that the broker gave for ending this connection
         # Shared with the instance's thread:
-        self._waiting: deque[Outgoing] = deque()
+        self._waiting: deque[OutgoingMessage] = deque()
         self._held_bytes = 0
         self._refused: list[tuple[Any, InputError]] = []
 
-    def put(self, message: Outgoing) -> None:
+    def put(self, message: OutgoingMessage) -> None:
         with self._changed:
             if self._held_bytes >= _HELD_BYTES:
                 self._wait_until_below(_HELD_BYTES)
@@ -61,10 +63,10 @@ class Publisher(Link):
             self._held_bytes += _cost(message)
             self._waiting.append(message)
             if len(self._waiting) == 1:
-                self._ring()
+                self._wake_thread()
 
     def drain(self) -> None:
-        """Returns only when the broker has acknowledged or refused all that was put."""
+        """Wait until the broker has acknowledged or refused every message."""
         with self._changed:
             self._wait_until_below(1)
             self._check()
@@ -76,8 +78,11 @@ class Publisher(Link):
         return refused
 
     def _wait_until_below(self, held_bytes: int) -> None:
-        """A node that is stopping waits only for a broker that is there, whose answers spare it repeats."""
-        while not self._changed.wait_for(lambda: self._held_bytes < held_bytes or self._error, _LOOK_SECONDS):
+        """Wait until fewer bytes are held.
+
+        A node that is stopping waits only while the broker is connected, since its answers avoid duplicates later.
+        """
+        while not self._changed.wait_for(lambda: self._held_bytes < held_bytes or self._error, _STOP_POLL_SECONDS):
             if is_stopping() and not self._online:
                 raise InputError(f"{self._step} was stopped while it waited for {self._broker}")
 
@@ -85,20 +90,20 @@ class Publisher(Link):
         client.max_inflight_messages = 0
         client.on_publish = lambda _, __, packet_id, reason, ___: self._answers.append((packet_id, reason))
 
-    def _connected(self, client: Client, session_present: bool, offer: Any) -> None:
-        asked = getattr(offer, "ReceiveMaximum", _IN_FLIGHT) if self._version5 else _IN_FLIGHT_UNTOLD
+    def _connected(self, client: Client, session_present: bool, properties: Any) -> None:
+        asked = getattr(properties, "ReceiveMaximum", _IN_FLIGHT) if self._version5 else _IN_FLIGHT_MQTT_3
         self._window = min(asked, _IN_FLIGHT)
-        self._largest = getattr(offer, "MaximumPacketSize", None)
-        if getattr(offer, "MaximumQoS", 1) < self._qos:
+        self._largest = getattr(properties, "MaximumPacketSize", None)
+        if getattr(properties, "MaximumQoS", 1) < self._qos:
             self._fail(InputError(f"{self._broker} takes only QoS 0, so messages can be lost; pass qos=0 to accept it"))
-        if self._retain and not getattr(offer, "RetainAvailable", True):
+        if self._retain and not getattr(properties, "RetainAvailable", True):
             self._fail(InputError(f"{self._broker} retains no messages; leave out `retain=True`"))
 
     def _send(self, client: Client) -> None:
-        self._settle()
-        while client.socket() is not None and not (self._error or self._trouble):
+        self._process_answers()
+        while client.socket() is not None and not (self._error or self._retry_cause):
             with self._changed:
-                if not self._waiting or len(self._sent) >= (1 if self._suspects else self._window):
+                if not self._waiting or len(self._sent) >= (1 if self._send_singly else self._window):
                     return
                 message = self._waiting.popleft()
             if self._largest and self._packet_bytes(message) > self._largest:
@@ -111,9 +116,9 @@ class Publisher(Link):
                 continue
             self._has_sent = True
             self._sent[client.publish(message.topic, message.payload, self._qos, self._retain).mid] = message
-            self._settle()
+            self._process_answers()
 
-    def _packet_bytes(self, message: Outgoing) -> int:
+    def _packet_bytes(self, message: OutgoingMessage) -> int:
         """Return the size of an MQTT 5 packet: its type, length, topic, packet id, empty properties and payload."""
         rest = 2 + len(message.topic.encode()) + 2 * self._qos + 1 + len(message.payload)
         return 1 + (rest.bit_length() + 6) // 7 + rest
@@ -121,25 +126,26 @@ class Publisher(Link):
     def _receive(self, client: Client) -> None:
         client.loop_read()
 
-    def _settle(self) -> None:
+    def _process_answers(self) -> None:
         answers, self._answers = self._answers, []
         for packet_id, reason in answers:
             if not reason.is_failure:
                 self._finish(self._sent.pop(packet_id))
-            elif reason.value in PASSING:
-                self._trouble = f"it answered a message with '{reason}'"
+            elif reason.value in TRANSIENT_REASONS:
+                self._retry_cause = f"it answered a message with '{reason}'"
             else:
                 message = self._sent.pop(packet_id)
                 self._finish(message, self._refusal(message, str(reason)))
 
-    def _refusal(self, message: Outgoing, reason: str) -> str:
+    def _refusal(self, message: OutgoingMessage, reason: str) -> str:
         return (
             f"{self._broker} refused a message for {message.topic!r}: {reason}; check the topic, the user's rights, "
             f"and that the broker takes a payload of {len(message.payload)} bytes"
         )
 
-    def _finish(self, message: Outgoing, refusal: str | None = None) -> None:
-        self._suspects, self._hang_ups = max(0, self._suspects - 1), 0
+    def _finish(self, message: OutgoingMessage, refusal: str | None = None) -> None:
+        """Release a message that the broker has acknowledged, or has refused with the cause `refusal`."""
+        self._send_singly, self._hang_ups = max(0, self._send_singly - 1), 0
         with self._changed:
             if refusal is not None:
                 self._refused.append((message.record, InputError(refusal)))
@@ -147,39 +153,41 @@ class Publisher(Link):
             if not self._held_bytes or self._held_bytes < _HELD_BYTES <= self._held_bytes + _cost(message):
                 self._changed.notify_all()
 
-    def _objected(self, reason: ReasonCode) -> None:
+    def _on_fatal_disconnect(self, reason: ReasonCode) -> None:
         if self._sent:
-            self._objection = str(reason)
+            self._disconnect_reason = str(reason)
         else:
-            super()._objected(reason)
+            super()._on_fatal_disconnect(reason)
 
     def _disconnected(self) -> None:
-        self._settle()
+        self._process_answers()
         if self._qos == 0 and self._has_sent and not self._closing.is_set():
             self._context.report_problem(
                 "dropped",
                 f"the connection to {self._broker} broke, and messages that were under way at QoS 0 may be lost; "
                 f"pass qos=1",
             )
-        if self._sent and self._trouble is None:
+        if self._sent and self._retry_cause is None:
             self._find_cause()
         with self._changed:
             self._waiting.extendleft(reversed(self._sent.values()))
         self._sent.clear()
-        self._has_sent, self._objection = False, None
+        self._has_sent, self._disconnect_reason = False, None
 
     def _find_cause(self) -> None:
-        """The broker has hung up, and one of the unanswered messages may be why."""
-        self._trouble = "it closed the connection with messages unanswered"
-        if not self._suspects:
-            self._suspects = len(self._sent)
+        """Handle a hang-up with messages unanswered: send them singly, and refuse one that keeps causing hang-ups."""
+        self._retry_cause = "it closed the connection with messages unanswered"
+        if not self._send_singly:
+            self._send_singly = len(self._sent)
             return
         self._hang_ups += 1
-        if self._objection or self._hang_ups >= _HANG_UPS:
+        if self._disconnect_reason or self._hang_ups >= _HANG_UPS:
             _, message = self._sent.popitem()
-            self._finish(message, self._refusal(message, self._objection or "it hangs up whenever that is sent"))
-            self._pause = FIRST_PAUSE_SECONDS  # the broker itself is well
+            self._finish(
+                message, self._refusal(message, self._disconnect_reason or "it hangs up whenever that is sent")
+            )
+            self._pause = FIRST_PAUSE_SECONDS  # the message was at fault and not the broker, so reconnect quickly
 
 
-def _cost(message: Outgoing) -> int:
+def _cost(message: OutgoingMessage) -> int:
     return len(message.topic) + len(message.payload) + _MESSAGE_BYTES

@@ -1,4 +1,4 @@
-"""Receiving from an MQTT broker, which hears of a message only once that has been committed."""
+"""Receiving from an MQTT broker. A message is acknowledged only after the flow has committed it."""
 
 import itertools
 import logging
@@ -15,24 +15,65 @@ from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from iceflow.io.mqtt.backlog import TAKE_BYTES, Backlog, Received
 from iceflow.io.mqtt.broker import Broker
-from iceflow.io.mqtt.client import LenientClient, Message
-from iceflow.io.mqtt.connection import Link
-from iceflow.io.mqtt.repeats import Repeats
+from iceflow.io.mqtt.client import IncomingMessage, LenientClient
+from iceflow.io.mqtt.connection import BrokerConnection
 from iceflow.io.mqtt.topics import may_match, without_overlaps
 from iceflow.model.errors import ConfigError
 from iceflow.runtime.actors.actor import Context
 
+_REMEMBERED = 50_000  # the limit for topics and for retained messages; then all are forgotten, and one may come twice
+
+
+class DuplicateFilter:
+    """Recognises the extra copies that a broker sends of one published message.
+
+    It must be shown each message once, in order. It never takes two publications of the same content for one.
+    """
+
+    def __init__(self) -> None:
+        self._previous: int | None = None
+        self._subscriptions: set[int] = set()  # the subscriptions for which the previous message has come
+        self._retained: set[int] = set()
+        self._latest: dict[int, int] = {}  # the digest of each topic's last message, by the topic's hash
+
+    def is_duplicate(self, message: IncomingMessage, digest: int) -> bool:
+        """Return whether this is a copy of an earlier message. `digest` is a hash of its topic and payload."""
+        if message.is_retained:
+            return self._is_known_retained(message, digest)
+        if len(self._latest) >= _REMEMBERED:
+            self._latest.clear()
+        self._latest[hash(message.topic)] = digest
+        # Where filters overlap, a broker may send a copy for each, one after the other.
+        subscriptions = message.subscriptions
+        if subscriptions and digest == self._previous and self._subscriptions.isdisjoint(subscriptions):
+            self._subscriptions.update(subscriptions)
+            return True
+        self._previous, self._subscriptions = digest if subscriptions else None, set(subscriptions)
+        return False
+
+    def _is_known_retained(self, message: IncomingMessage, digest: int) -> bool:
+        """Return whether a retained message has come before. A broker sends it again for every new subscription."""
+        if digest in self._retained or self._latest.get(hash(message.topic)) == digest:
+            return True
+        if len(self._retained) >= _REMEMBERED:
+            self._retained.clear()
+        self._retained.add(digest)
+        return False
+
+
 log = logging.getLogger("iceflow")
 
-# What an MQTT 5 broker is asked to send before it waits for acknowledgements. This is the most that one can ask for,
-# because a broker queues only so many more, and drops the rest.
+# How many unacknowledged messages an MQTT 5 broker may send. This is the largest possible value, because a broker
+# queues only a limited number beyond it, and drops the rest.
 IN_FLIGHT = 65_535
 _MESSAGE_BYTES = 256  # what holding a message costs beyond its topic and payload
-_BURST = 256  # messages that are read before the instance is told of them
+_BURST = 256  # the most messages that are read before the instance's thread is woken
 _MAX_SUBSCRIPTION_ID = 2**28 - 1
 
 
 class Subscription(NamedTuple):
+    """What a source asks of its broker."""
+
     filters: Sequence[str]
     qos: int
     session_seconds: int
@@ -40,20 +81,22 @@ class Subscription(NamedTuple):
     may_hold_others: bool  # the session may have subscriptions that another run or program made
 
 
-class _Debt(NamedTuple):
-    """An acknowledgement that is due once the `number`th message has been committed."""
+class _PendingAck(NamedTuple):
+    """An acknowledgement that is to be sent once the message with this `number` has been committed."""
 
     packet_id: int
     number: int
     digest: int
 
 
-class Subscriber(Link):
-    """committed <= taken <= received, and acknowledgements go out in the order in which messages came.
+class MqttSubscriber(BrokerConnection):
+    """Receives messages into a `Backlog`, and acknowledges them in their order of arrival once they are committed.
 
-    A packet id is acknowledged only on the connection that delivered it. When a connection breaks, its messages stay
-    here, and the broker sends those that it still has again. It cannot have reused an id that was never acknowledged,
-    so these repeats are known by their id and content, and are not passed on.
+    Messages are counted at three stages, and committed <= taken <= received.
+
+    A packet id is acknowledged only on the connection that delivered it. When a connection breaks, its messages stay in
+    the backlog, and the broker sends the unacknowledged ones again. It cannot have reused their ids, so these
+    duplicates are recognised by id and content, and are not passed on.
     """
 
     _keeps_session = True
@@ -70,11 +113,11 @@ class Subscriber(Link):
         self._checks_topics = subscription.may_hold_others
         self._gets_qos_0 = subscription.qos == 0
         self._is_behind = False
-        self._repeats = Repeats()
+        self._duplicates = DuplicateFilter()
         self._burst: list[Received] = []
         self._burst_bytes = 0
-        self._debts: deque[_Debt] = deque()
-        self._unpaid: dict[int, _Debt] = {}  # of earlier connections in this session, by packet id
+        self._pending_acks: deque[_PendingAck] = deque()
+        self._unacknowledged: dict[int, _PendingAck] = {}  # what earlier connections left pending, by packet id
         self._packets = self._received = 0
         # Shared with the instance's thread:
         self._backlog = Backlog(context.directory)
@@ -82,7 +125,9 @@ class Subscriber(Link):
         self._lost_sessions = self._dropped = 0
 
     def take(self, seconds: float) -> list[Received]:
-        """Return the oldest messages that have come. Call it on the instance's thread, where it also counts losses."""
+        """Wait up to `seconds`, and return the oldest messages. This counts losses, so call it on the instance's
+        thread.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._backlog or self._error, seconds)
             self._check()
@@ -99,7 +144,7 @@ class Subscriber(Link):
     def acknowledge(self) -> None:
         with self._changed:
             self._committed = self._taken
-        self._ring()
+        self._wake_thread()
 
     def close(self) -> None:
         super().close()
@@ -107,25 +152,27 @@ class Subscriber(Link):
             self._backlog.close()
 
     def _has_room(self) -> bool:
-        """At QoS 0 there is always room, since a message that is dropped here can at least be counted."""
+        """At QoS 0, always read on: a message that is dropped here can be counted, unlike one that the broker drops."""
         return self._subscription.qos == 0 or not self._backlog.is_full()
 
     def _prepare(self, client: LenientClient, request: Any) -> None:
         request.SessionExpiryInterval, request.ReceiveMaximum = self._subscription.session_seconds, IN_FLIGHT
         client.receiver, client.on_subscribe = self._on_message, self._on_subscribe
 
-    def _connected(self, client: Client, session_present: bool, offer: Any) -> None:
+    def _connected(self, client: Client, session_present: bool, properties: Any) -> None:
         if self._had_session:
             self._report_gap(session_present)
         if not session_present:
-            self._unpaid.clear()
+            self._unacknowledged.clear()
             self._subscribed = False
         self._had_session = True
         self._unanswered.clear()
-        self._subscribe(client, has_identifiers=bool(getattr(offer, "SubscriptionIdentifierAvailable", self._version5)))
+        self._subscribe(
+            client, has_identifiers=bool(getattr(properties, "SubscriptionIdentifierAvailable", self._version5))
+        )
 
     def _report_gap(self, session_present: bool) -> None:
-        """A broker does not say how many messages a client missed, so these losses have no count."""
+        """Report what was lost while the source was disconnected. The broker does not say how many messages that is."""
         if not session_present:
             with self._changed:
                 self._lost_sessions += 1
@@ -142,7 +189,11 @@ class Subscriber(Link):
             )
 
     def _subscribe(self, client: Client, *, has_identifiers: bool) -> None:
-        """Identifiers show which messages are copies for overlapping filters. Without them, no two may overlap."""
+        """Subscribe to the filters.
+
+        Subscription identifiers reveal the copies that a broker sends for overlapping filters. If the broker does not
+        support them, overlapping filters are merged into a wider one, and the topics are checked here.
+        """
         wanted = self._subscription
         filters = list(dict.fromkeys(wanted.filters)) if has_identifiers else without_overlaps(wanted.filters)
         self._checks_topics |= not set(filters) <= set(wanted.filters)
@@ -156,7 +207,8 @@ class Subscriber(Link):
         )
         for pattern in filters:
             request: Any = Properties(PacketTypes.SUBSCRIBE)  # type: ignore[no-untyped-call]
-            if has_identifiers and not pattern.startswith("$share/"):  # which gets only some of the messages
+            # A shared subscription gets only some of the messages.
+            if has_identifiers and not pattern.startswith("$share/"):
                 request.SubscriptionIdentifier = 1 + zlib.crc32(pattern.encode()) % _MAX_SUBSCRIPTION_ID
             self._unanswered[client.subscribe([(pattern, options)], properties=request)[1]] = [pattern]
 
@@ -187,7 +239,7 @@ class Subscriber(Link):
                 self._changed.notify_all()
             self._burst, self._burst_bytes = [], 0
 
-    def _on_message(self, message: Message) -> None:
+    def _on_message(self, message: IncomingMessage) -> None:
         self._packets += 1
         if message.qos > 1:
             self._fail(
@@ -198,23 +250,23 @@ class Subscriber(Link):
             )
             return
         digest = hash((message.topic, message.payload))
-        earlier = self._unpaid.pop(message.packet_id, None)
+        earlier = self._unacknowledged.pop(message.packet_id, None)
         if earlier is not None and message.is_resent and earlier.digest == digest:
-            self._debts.append(earlier)
+            self._pending_acks.append(earlier)
             return
-        if self._is_wanted(message) and not self._repeats.is_repeat(message, digest):
+        if self._is_wanted(message) and not self._duplicates.is_duplicate(message, digest):
             self._accept(message)
         if message.qos:
-            self._debts.append(_Debt(message.packet_id, self._received, digest))
+            self._pending_acks.append(_PendingAck(message.packet_id, self._received, digest))
         else:
             self._gets_qos_0 = True
 
-    def _is_wanted(self, message: Message) -> bool:
+    def _is_wanted(self, message: IncomingMessage) -> bool:
         if message.is_retained and not self._subscription.wants_retained:
             return False
         return not self._checks_topics or any(may_match(p, message.topic) for p in self._subscription.filters)
 
-    def _accept(self, message: Message) -> None:
+    def _accept(self, message: IncomingMessage) -> None:
         if self._subscription.qos == message.qos == 0 and self._backlog.is_full():
             with self._changed:
                 self._dropped += 1
@@ -226,15 +278,15 @@ class Subscriber(Link):
     def _send(self, client: LenientClient) -> None:
         self._report_if_behind()
         for count in itertools.count(1):
-            if not self._debts or self._debts[0].number > self._committed or client.socket() is None:
+            if not self._pending_acks or self._pending_acks[0].number > self._committed or client.socket() is None:
                 return
-            client.ack(self._debts.popleft().packet_id, 1)
+            client.ack(self._pending_acks.popleft().packet_id, 1)
             if count % _BURST == 0:
                 client.read_ahead()
 
     def _report_if_behind(self) -> None:
-        """The report stays, since nothing will show whether the broker has dropped messages."""
-        if not self._is_behind and (len(self._debts) >= IN_FLIGHT or not self._has_room()):
+        """Report that the broker has had to queue messages. This is never cleared, as some may have been dropped."""
+        if not self._is_behind and (len(self._pending_acks) >= IN_FLIGHT or not self._has_room()):
             self._is_behind = True
             self._context.report_problem(
                 "overflowed",
@@ -243,5 +295,5 @@ class Subscriber(Link):
             )
 
     def _disconnected(self) -> None:
-        self._unpaid |= {debt.packet_id: debt for debt in self._debts}
-        self._debts.clear()
+        self._unacknowledged |= {ack.packet_id: ack for ack in self._pending_acks}
+        self._pending_acks.clear()

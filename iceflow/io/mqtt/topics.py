@@ -1,4 +1,4 @@
-"""What MQTT takes for a topic or a filter, and which topics a filter matches."""
+"""Validating MQTT topics and filters, and finding which topics a filter matches."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _MAX_TEXT_BYTES = 65_535
 
 
 def text_fault(text: object) -> str | None:
-    """Why this cannot be a topic or a client id, if it cannot."""
+    """Return why `text` cannot be a topic or a client id, or None if it can."""
     if not isinstance(text, str) or not text:
         return "it must be text, and not empty"
     if found := _FORBIDDEN.search(text):
@@ -31,7 +31,7 @@ def filter_fault(pattern: str) -> str | None:
 
 
 def may_match(pattern: str, topic: str) -> bool:
-    """Whether a broker may send `topic` for this filter. What a filter such as `$queue/a` means is up to the broker."""
+    """Return whether a broker may send `topic` for this filter. One like `$queue/a` means what the broker says."""
     return pattern.startswith("$") or (not topic.startswith("$") and _common_filter(pattern, topic) is not None)
 
 

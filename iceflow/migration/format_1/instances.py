@@ -1,4 +1,7 @@
-"""Converting an instance's store from format 1. Its objects, manifests and actor's state stay as they are."""
+"""Converting an instance's store from format 1: its checkpoint, and the position of a source or a sink.
+
+Its objects, its manifests and the rest of its actor's state stay as they are.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +10,7 @@ from typing import Any
 import msgpack
 import msgspec
 
+from iceflow.migration.format_1.positions import convert_position
 from iceflow.model.graph import InstanceId
 from iceflow.model.times import BEFORE_ALL
 from iceflow.runtime.actors.problems import LOSSES, UNCOUNTED, Losses
@@ -25,6 +29,8 @@ def convert(
     writes = WriteBatch()
     writes.delete(checkpoint_key)
     _checkpoint(old, program, instance.actor).save(writes)
+    if old["frontier"] is not None:  # a finished instance never opens its connector again
+        convert_position(store, program, instance.actor, directory, writes)
     return writes
 
 

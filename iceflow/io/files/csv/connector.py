@@ -1,4 +1,4 @@
-"""`Csv`: tables of delimited text."""
+"""The connector for tables of delimited text, `Csv`, with its source and its sink."""
 
 import csv
 import dataclasses
@@ -14,7 +14,7 @@ from iceflow.io.files.csv.formulas import Formulas
 from iceflow.io.files.csv.layout import DELIMITERS, CsvOptions
 from iceflow.io.files.csv.reading import CsvRecords
 from iceflow.io.files.csv.rows import reader_of
-from iceflow.io.files.decoding.text import Charset, LineReader, Records
+from iceflow.io.files.decoding.text import Charset, LineReader, RecordReader
 from iceflow.io.files.lines import TextFile
 from iceflow.io.files.paths import PathArgument
 from iceflow.io.files.reading.source import FileSource
@@ -28,11 +28,12 @@ from iceflow.runtime.actors.connectors import Sink, Source
 
 
 class Csv(TextFile):
-    """Rows in a file, the files of a glob, or `-` for standard input or output.
+    """Reads or writes CSV. `path` is a file, a glob, or `-` for standard input or output.
 
-    As a source it gives dicts of `str`, or tuples with `header=False` and no `columns`. The `delimiter`, and how many
-    lines of title to `skip`, are told from the top of each file unless given. `fill` completes short rows.
-    `repeated_header` says whether a row that equals the header is to be skipped or kept, where that is not evident.
+    As a source it gives dicts of `str`, or tuples if `header` is False and there are no `columns`. The `delimiter` and
+    the number of title lines to `skip` are detected in each file, unless they are given. `fill` completes short rows.
+    `repeated_header` says whether to skip or keep a row that equals the header, where the file does not make that
+    clear.
 
     As a sink it takes dicts, other records with named fields, tuples, lists and frames. The header is `columns`, or
     else the first record's names. Text that a spreadsheet would run as a formula gets a leading apostrophe, unless
@@ -61,7 +62,7 @@ class Csv(TextFile):
             raise ConfigError(f"`header` is True or False, not {header!r}; names go in `columns`")
         if columns is not None and not _are_names(columns):
             raise ConfigError(f"`columns` is a list of names that all differ, not {columns!r}")
-        delimiter = "\t" if delimiter == "\\t" else delimiter  # as it comes from a shell
+        delimiter = "\t" if delimiter == "\\t" else delimiter  # a shell passes `\t` as two characters
         if quote is not None and not (_is_separator(quote) and quote.isascii()):
             raise ConfigError(f"`quote` is one ASCII character, or None if fields are never quoted, not {quote!r}")
         if delimiter is not None and (not _is_separator(delimiter) or delimiter == quote):
@@ -76,22 +77,24 @@ class Csv(TextFile):
             raise ConfigError(f'`formulas` is "escape" or "keep", not {formulas!r}')
         self._escapes = formulas == "escape"
         names = None if columns is None else tuple(columns)
-        self._options = CsvOptions(header, names, delimiter, quote, skip, fill, repeated_header)
+        self.options = CsvOptions(header, names, delimiter, quote, skip, fill, repeated_header)
 
     def as_source(self) -> Source[Any]:
         self._require_readable()
-        return CsvSource(self.path, self.charset, self._options, follow=self.follow)
+        return CsvSource(self.path, self.charset, self.options, follow=self.follow)
 
     def as_sink(self) -> Sink[Any]:
         self._require_writable()
         for option in ("skip", "repeated_header"):
-            if getattr(self._options, option) is not None:
+            if getattr(self.options, option) is not None:
                 raise ConfigError(f"`{option}` is for reading; remove it from the sink that writes {self.path}")
-        return CsvSink(self.path, self.charset, self._options, self.existing, escapes=self._escapes)
+        return CsvSink(self.path, self.charset, self.options, self.existing, escapes=self._escapes)
 
 
 @stored_as("CsvSource")
 class CsvSource(FileSource[Any]):
+    """Gives each row as a record."""
+
     splits = True
 
     def __init__(self, path: str, charset: Charset, options: CsvOptions, *, follow: bool = False) -> None:
@@ -101,27 +104,26 @@ class CsvSource(FileSource[Any]):
     def reading_options(self) -> Mapping[str, object]:
         return {**super().reading_options(), **dataclasses.asdict(self._options)}
 
-    def records(self, reader: LineReader, notes: Any) -> Records[Any]:
-        return CsvRecords(reader, self._options, notes)
+    def records(self, reader: LineReader, format_state: Any) -> RecordReader[Any]:
+        return CsvRecords(reader, self._options, format_state)
 
 
 @stored_as("CsvSink")
 class CsvSink(FileSink[Any]):
-    """The columns are fixed by `columns`, or else by the first record that is written, and are part of the position.
+    """Writes each record as a row, and a header at the start of each file.
 
-    They are None until then, and empty if that record had no names. Named records that are added to a file take the
-    columns of its header.
+    The columns are `columns`, or else the names of the first record, and they are stored in the position. They are None
+    before the first record, and empty if that record had no names. When the sink appends records with names to a file,
+    it uses the columns of that file's header.
     """
 
-    def __init__(
-        self, path: str, charset: Charset, options: CsvOptions, existing: Existing = None, *, escapes: bool = True
-    ) -> None:
+    def __init__(self, path: str, charset: Charset, options: CsvOptions, existing: Existing, *, escapes: bool) -> None:
         super().__init__(path, charset, existing)
         self._escapes = escapes
         self._formulas = Formulas(options.delimiter or ",", options.quote)
         self._options = options
         self._columns: tuple[Any, ...] | None = options.columns
-        self._first_row: list[str] = []  # of the file that it adds to
+        self._first_row: list[str] = []  # the header of the file that the sink appends to
 
     def stored_options(self) -> Mapping[str, object]:
         options = self._options
@@ -162,7 +164,8 @@ class CsvSink(FileSink[Any]):
                 tuple(r.values()) if type(r) is dict and tuple(r) == columns else self._row(r, columns) for r in given
             ]
             if self._columns is None and columns and self._options.header:
-                self.encode_text(self._text([columns]))  # a record whose names cannot be written fixes no columns
+                # Fail before the names become the columns, if they cannot be encoded.
+                self.encode_text(self._text([columns]))
             data = self.encode_text(self._rows_text(rows, self._titles(columns)))
         except csv.Error:
             raise self.unwritable(records[0], "it cannot do without quotes", "remove quote=None") from None
@@ -172,11 +175,11 @@ class CsvSink(FileSink[Any]):
         return data
 
     def _titles(self, columns: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The names of the columns as the header has them."""
+        """Return the names of the columns as they are written in the header."""
         return tuple(self._formulas.escape(name, name) for name in columns) if self._escapes else columns
 
     def _bare(self, name: Any) -> str:
-        """What a column is recognised by in the header of a file, which may or may not have been escaped."""
+        """Return a column's name without escaping and spaces, for comparison with the header of an existing file."""
         return self._formulas.unescape(str(name)).strip()
 
     def _rows_text(self, values: list[Sequence[Any]], titles: tuple[Any, ...]) -> str:
@@ -197,7 +200,7 @@ class CsvSink(FileSink[Any]):
 
     def _row(self, record: Any, columns: tuple[Any, ...]) -> Sequence[Any]:
         named = None if type(record) is tuple else _named(record)
-        # A named tuple whose names are not the columns' is still a tuple.
+        # A named tuple that shares no name with the columns is written by position.
         if named is not None and not (isinstance(record, tuple) and named.keys().isdisjoint(columns)):
             if extra := [name for name in named if name not in columns]:
                 remedy = "write to another file" if self._first_row else "name them all with columns=[...]"
@@ -213,7 +216,7 @@ class CsvSink(FileSink[Any]):
         return record
 
     def _data_text(self, rows: list[Any], columns: tuple[Any, ...]) -> str:
-        """Quotes tell a reader that a row is data, though it looks like a blank line, padding or a header."""
+        """Format rows of data. A row that would look like a blank line, padding or the header gets quotes."""
         names = sorted(map(str, columns)) if self._options.header else []
         doubtful = {None, "", *names}
         firsts = set(map(itemgetter(0), rows))
@@ -229,10 +232,10 @@ class CsvSink(FileSink[Any]):
     def _text(self, rows: list[Any]) -> str:
         text = self._joined(rows, "\n")
         if all(len(row) == 1 for row in rows) and self._options.quote and any(mark in text for mark in DELIMITERS):
-            # Nothing else shows a reader that the table has one column.
+            # Without quotes, a reader would take a value that has a delimiter for several columns.
             runs = groupby(rows, lambda row: any(mark in str(row[0]) for mark in DELIMITERS + "\r"))
             return "".join(self._joined(list(run), "\n", quote_all=must_quote) for must_quote, run in runs)
-        if "\r" in text:  # the csv module quotes it only if it is part of the line end
+        if "\r" in text:  # the csv module quotes a CR only if the line terminator has one
             return "".join(self._joined([row], "\r\n")[:-2] + "\n" for row in rows)
         return text
 
@@ -253,6 +256,7 @@ def _rows_in(record: Any) -> list[Any]:
 
 
 def _named(record: Any) -> dict[Any, Any] | None:
+    """Return the record's fields by name, or None if they have no names."""
     if isinstance(record, dict):
         return record
     if type(record) in (tuple, list):

@@ -1,4 +1,4 @@
-"""Keeping a spreadsheet from running the text in a CSV file as a formula."""
+"""Escaping the fields of CSV output that a spreadsheet would run as formulas."""
 
 import re
 from datetime import timedelta
@@ -10,15 +10,16 @@ _NUMBER = re.compile(r" *[+-]?(?:[0-9]+(?:[.,][0-9]+)*\.?|\.[0-9]+)(?:[eE][+-]?[
 
 
 class Formulas:
-    """Finds and escapes the formulas in a table that is written with this delimiter and this quote."""
+    """Finds and escapes formulas in a table that is written with the given delimiter and quote."""
 
     def __init__(self, delimiter: str, quote: str | None) -> None:
-        # Unless the writer quotes with double quotes, it leaves them as they are, and a spreadsheet takes them off.
+        # A writer with another quote character leaves double quotes as they are. A spreadsheet strips them, so they can
+        # hide a formula just as white space can.
         blank = r"\s" if quote == '"' else r'\s"'
         self._formula = re.compile(rf"[{blank}]*[{re.escape(_SIGNS)}]")
         edge, lead = re.escape(delimiter + "\n"), r'\s"' + re.escape(quote or "")
-        # Each pattern begins with its sign, which lets the search skip ahead. A sign is suspect where a field may
-        # begin, unless it is that of a number which fills a field that is surely not quoted.
+        # Each pattern begins with its sign, which lets the search skip ahead. It matches the sign wherever a field may
+        # begin, unless the sign belongs to a negative number that fills an unquoted field.
         self._suspects = {
             sign: re.compile(
                 rf"{re.escape(sign)}(?<![^{edge}{lead}].)"
@@ -28,12 +29,15 @@ class Formulas:
         }
 
     def may_be_in(self, table: str) -> bool:
-        """False only if no field of these written rows needs escaping. It is much quicker than a look at each field."""
-        table = "0\n" + table  # so that the first row follows another, like all the others
+        """Return False if no field of these formatted rows needs escaping. This is much quicker than checking each."""
+        table = "0\n" + table  # the patterns look behind, so the first row needs one before it
         return any(sign in table and suspect.search(table) for sign, suspect in self._suspects.items())
 
     def escape(self, field: Any, value: Any = None) -> Any:
-        """The field as it is to be written. `value` is what it was made from, since a quantity may be text by now."""
+        """Return the field, with a leading apostrophe if it looks like a formula.
+
+        `value` is what the field was made from. Numbers and durations are never escaped, even if they are text by now.
+        """
         text = str(field)
         if self._formula.match(text) and not isinstance(value, Number | timedelta) and not _NUMBER.fullmatch(text):
             return "'" + text

@@ -1,4 +1,4 @@
-"""The rows of one CSV file."""
+"""Making records of the lines of one CSV file."""
 
 import logging
 import re
@@ -6,94 +6,116 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import compress
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from iceflow.io.files.csv.layout import CsvOptions, Layout, Top, is_number
-from iceflow.io.files.csv.rows import BadQuotes, Unfinished, reader_of, rows_of
-from iceflow.io.files.decoding.text import MAX_LINE_BYTES, LineReader
+from iceflow.io.files.csv.layout import CsvLayout, CsvOptions, LayoutDetector, is_number
+from iceflow.io.files.csv.rows import BadQuotes, NeedMoreLines, reader_of, rows_of
+from iceflow.io.files.decoding.text import MAX_LINE_BYTES, LineReader, RecordReader
+from iceflow.io.positions import from_record
 from iceflow.model.errors import InputError
 
 log = logging.getLogger("iceflow")
 
-OPEN_QUOTE_SECONDS = 60.0  # how long live input may have whole rows inside a quote before that is called a stray one
+OPEN_QUOTE_SECONDS = 60.0  # a quote in live input that stays open so long, with rows after it, is a stray one
 
 _QUOTE_REMEDY = "correct the quotes, or pass quote=None if they are plain text"
 _MOST_SURPLUS_FIELDS = 2**21  # a row with more is rejected unparsed, since its fields could fill the memory
 
 
 class _TooWide(Exception):
-    pass
+    """A row has more than `_MOST_SURPLUS_FIELDS` fields too many."""
 
 
-class CsvRecords:
-    """The `Records` of a CSV file. Its notes are the `Layout`, and what the rows so far have shown.
+class CsvState(NamedTuple):
+    """The `format_state` of a CSV file."""
 
-    Lines that are not yet part of a record are kept, and the reader's mark is held before them. Notes that come with
-    the very start of a file are those of the file that was truncated to make it, whose writer may send no header.
+    layout: CsvLayout
+    pending_empty_rows: int = 0
+    has_numbers: bool | None = None
 
-    Spreadsheets pad a table with rows of bare delimiters. So those are only counted, and become records of empty
-    values once another row follows them.
+
+class CsvRecords(RecordReader[Any]):
+    """Reads one CSV file.
+
+    A batch of clean rows is parsed in one call. Any other batch is parsed row by row. Lines that do not yet make a
+    whole record are kept, and the reader's position is held before them.
+
+    Spreadsheets pad a table with rows of bare delimiters. Such rows are only counted at first, and become records of
+    empty values if another row follows them.
+
+    A `format_state` that comes with the very start of a file is inherited from before a truncation. Its layout is used
+    if the writer goes on without a new header.
     """
 
-    def __init__(self, reader: LineReader, options: CsvOptions, notes: Any) -> None:
-        self.reader = reader
-        self.line_numbers: Sequence[int] = ()  # where each of the records that were given last begins
+    def __init__(self, reader: LineReader, options: CsvOptions, format_state: Any) -> None:
+        super().__init__(reader)
+        self.line_numbers: Sequence[int] = ()  # the first line of each record that was last returned
         self._options = options
-        self._layout: Layout | None = None
-        self._inherited: Layout | None = None
-        self._kept: list[str] = []  # with their ends
+        self._layout: CsvLayout | None = None
+        self._inherited: CsvLayout | None = None
+        self._kept: list[str] = []  # the lines that are not yet part of a record, with their line ends
         self._kept_size = 0
-        self._first = 0  # the number of the first of them
-        self._faults: dict[int, str] = {}  # of those that did not decode
-        self._joints: set[int] = set()  # those that began with a byte-order mark
+        self._first = 0  # the line number of the first kept line
+        self._faults: dict[int, str] = {}  # the decoding faults of the kept lines, by line number
+        self._bom_lines: set[int] = set()  # the numbers of the kept lines that began with a byte-order mark
         self._wanted = True
-        self._bare_rows = 0
-        self._has_numbers: bool | None = None  # whether the first row of data has one under a name that is none
+        self._pending_empty_rows = 0
+        self._has_numbers: bool | None = None  # the first row of data has a number in a column whose name is not one
         self._quote_seen_at: tuple[int, float] | None = None  # the line of an open quote, and when it was first held
-        if notes is not None:
-            layout = Layout(*notes[: len(Layout._fields)])
-            if len(notes) == len(layout):  # from release 0.1.0, whose last field meant something else
-                layout, notes = layout._replace(header_is_quoted=False), (*notes, 0, None)
-            if reader.mark.offset or reader.mark.passed:
-                self._adopt(layout)
-                self._bare_rows, self._has_numbers = notes[len(layout) :]
+        if format_state is not None:
+            state = from_record(format_state, CsvState)
+            if reader.position.offset or reader.position.handled:
+                self._use_layout(state.layout)
+                self._pending_empty_rows, self._has_numbers = state.pending_empty_rows, state.has_numbers
             else:
-                self._inherited = layout
+                self._inherited = state.layout
 
     def read(self, *, wanted: bool) -> list[Any] | None:
         self._wanted, self.line_numbers = wanted, ()
         ready = self.reader.advance()
         if ready is None:
-            return self._go_through(ended=True) if self._kept else None
+            return self._parse_kept(ended=True) if self._kept else None
         if not ready:
-            return self._pass_stray_quote() if wanted and self._kept else []
-        if self._layout is not None and not self._kept and (records := self._all_at_once(self._layout)) is not None:
+            return self._time_out_open_quote() if wanted and self._kept else []
+        if (
+            self._layout is not None
+            and not self._kept
+            and (records := self._parse_clean_batch(self._layout)) is not None
+        ):
             return records
         if self._keep_batch():
-            return self._go_through(ended=False)
+            return self._parse_kept(ended=False)
         self._hold()
         return []
 
-    def settle(self) -> list[Any]:
-        """Two rows of one field each make a file of one column, though a header might yet follow them."""
+    def release_held(self) -> list[Any]:
+        """Take two rows of one field each for a table of one column, although they might yet turn out to be titles."""
         self.line_numbers = ()
         rows = [line for line in self._kept if not line.isspace()]
         if self._layout is not None or len(rows) <= (self._options.skip or 0) + self._options.header:
             return []
         try:
             self._find_layout(ended=True, only_one_column=True)
-        except InputError:  # it is raised again when more lines have come, unless they settle it
+        except InputError:  # further lines either resolve the error or raise it again
             return []
-        return self._go_through(ended=False)
+        return self._parse_kept(ended=False)
 
-    def notes(self) -> Any:
+    def format_state(self) -> Any:
         layout = self._layout or self._inherited
-        return layout and (*layout, self._bare_rows, self._has_numbers)
+        return layout and CsvState(layout, self._pending_empty_rows, self._has_numbers)
 
-    def _all_at_once(self, layout: Layout) -> list[Any] | None:
-        """The batch's records, if each line is blank or one sound row that has a value and is not like the header."""
+    def _parse_clean_batch(self, layout: CsvLayout) -> list[Any] | None:
+        """Parse the whole batch in one call, or return None if it needs parsing row by row.
+
+        In a clean batch each line is blank or is one valid row, no row resembles the header, and the last has a value.
+        """
         quote, data = self._options.quote, self.reader.data
-        if self._bare_rows or self._has_numbers is None or self.reader.joints or len(data) > _MOST_SURPLUS_FIELDS:
+        if (
+            self._pending_empty_rows
+            or self._has_numbers is None
+            or self.reader.bom_lines
+            or len(data) > _MOST_SURPLUS_FIELDS
+        ):
             return None
         quoted = quote is not None and quote.encode() in data
         if not self._wanted and not quoted and self._ends_with_a_value(layout):
@@ -113,19 +135,23 @@ class CsvRecords:
         self.line_numbers = numbers if len(records) == len(lines) else list(compress(numbers, lines))
         return records
 
-    def _ends_with_a_value(self, layout: Layout) -> bool:
+    def _ends_with_a_value(self, layout: CsvLayout) -> bool:
         last = self.reader.data[-4096:].rstrip(b"\r\n").splitlines()[-1:]
         return any(line.decode(self.reader.encoding, "ignore").replace(layout.delimiter, "").strip() for line in last)
 
-    def _may_have_header(self, records: list[Any], layout: Layout) -> bool:
+    def _may_have_header(self, records: list[Any], layout: CsvLayout) -> bool:
+        """Return whether one of the records may be a repeated header."""
         words = [name for name in self._names if name.isascii() and name.isidentifier()]
-        if not self._names or not all(word.encode() in self.reader.data for word in words):  # far quicker to tell
+        if not self._names or not all(word.encode() in self.reader.data for word in words):  # a quick test first
             return False
         assert layout.names is not None
         return not set(self._names).isdisjoint(map(str.strip, map(itemgetter(layout.names[0]), records)))
 
-    def _pass_stray_quote(self) -> list[Any]:
-        """Live input has no end that would show a quote to be unclosed, so a long wait for whole rows stands in."""
+    def _time_out_open_quote(self) -> list[Any]:
+        """Reject a row whose quote has stayed open for `OPEN_QUOTE_SECONDS` while whole rows followed it.
+
+        Live input has no end that would show the quote to be unclosed, so it would otherwise hold back all later rows.
+        """
         quote, now = self._options.quote, self.reader.context.now()
         if quote is None or (self._layout is None and not "".join(self._kept).count(quote) % 2):
             return []
@@ -142,15 +168,18 @@ class CsvRecords:
         else:
             self._quote_seen_at = (self._first, now)
             return []
-        return self._go_through(ended=False)
+        return self._parse_kept(ended=False)
 
-    def _holds_rows(self, layout: Layout) -> bool:
-        """Whether most lines inside the open quote are as wide as a row. A writer may pause within any other text."""
+    def _holds_rows(self, layout: CsvLayout) -> bool:
+        """Return whether most lines inside the open quote are as wide as a row. Other text may be a slow long field."""
         widths = [line.count(layout.delimiter) + 1 for line in self._kept[1:] if not line.isspace()]
         return 2 * widths.count(layout.width) > len(widths)
 
     def _keep_batch(self) -> bool:
-        """Whether the batch may complete a record. If not, a long field is spared being parsed again and again."""
+        """Add the batch to the kept lines, and return whether it may complete a record.
+
+        Returning False for a batch that lies within a quoted field avoids parsing a long field again and again.
+        """
         lines, faults = self.reader.decode(ends=True)
         in_field = bool(self._kept) and self._layout is not None
         if not self._kept:
@@ -160,28 +189,29 @@ class CsvRecords:
         self._kept += lines
         self._kept_size += len(self.reader.data)
         self._faults |= faults
-        self._joints |= self.reader.joints
+        self._bom_lines |= self.reader.bom_lines
         if in_field and lines and len(self.reader.data) <= _MOST_SURPLUS_FIELDS:
             try:
                 next(self._rows([f"{self._options.quote}{lines[0]}", *lines[1:]]))
-            except Unfinished:
+            except NeedMoreLines:
                 return False
             except BadQuotes:
                 pass
         return bool(lines)
 
-    def _go_through(self, *, ended: bool) -> list[Any]:
+    def _parse_kept(self, *, ended: bool) -> list[Any]:
+        """Return the records that the kept lines complete, and keep only the remaining lines."""
         if self._layout is None:
-            with suppress(Unfinished):
+            with suppress(NeedMoreLines):
                 self._find_layout(ended=ended)
-        rows = [] if self._layout is None else self._row_by_row(self._layout, ended)
+        rows = [] if self._layout is None else self._parse_rows(self._layout, ended)
         self._hold()
         return self._build(rows) if rows and self._wanted else []
 
     def _find_layout(self, *, ended: bool, only_one_column: bool = False) -> None:
-        top = Top(self.reader.name, self._kept, self._options, ended=ended)
+        detector = LayoutDetector(self.reader.name, self._kept, self._options, ended=ended)
         inherited = self._inherited
-        found = (inherited, 0) if inherited and top.goes_on_with(inherited) else top.layout()
+        found = (inherited, 0) if inherited and detector.continues(inherited) else detector.layout()
         if only_one_column and (found is None or found[0].width > 1):
             return
         if found is None:
@@ -189,26 +219,30 @@ class CsvRecords:
             return
         layout, start = found
         for number, fault in self._faults.items():
-            if (self._options.skip or 0) < number <= start and number not in top.titles:
-                raise InputError(f"{self.reader.name}:{number}: {fault}")
-        if top.titles and self._wanted:
-            log.info("%s: the table starts below a title, which ends in line %d", self.reader.name, top.titles[-1])
-        self._adopt(layout)
+            if (self._options.skip or 0) < number <= start and number not in detector.titles:
+                raise self.reader.error_at(number, fault)
+        if detector.titles and self._wanted:
+            log.info("%s: the table starts below a title, which ends in line %d", self.reader.name, detector.titles[-1])
+        self._use_layout(layout)
         self._drop(start)
 
-    def _adopt(self, layout: Layout) -> None:
+    def _use_layout(self, layout: CsvLayout) -> None:
         self._layout, self._build = layout, _builder(layout)
         self._names = [] if self._options.repeated_header == "keep" else list(layout.header[: layout.width])
         self._sorted_names = sorted(self._names)
 
-    def _row_by_row(self, layout: Layout, ended: bool) -> list[list[str]]:
-        """After broken quotes only the row's first line is rejected, so a stray quote does not swallow sound rows."""
-        sound: list[list[str]] = []
+    def _parse_rows(self, layout: CsvLayout, ended: bool) -> list[list[str]]:
+        """Return the valid rows among the kept lines, and reject the others.
+
+        If a row has broken quotes, only its first line is rejected, so a stray quote does not swallow the good rows
+        below.
+        """
+        good_rows: list[list[str]] = []
         numbers: list[int] = []
-        at, names, plain = 0, set(self._names), not self._faults and not self._joints
+        at, names, plain = 0, set(self._names), not self._faults and not self._bom_lines
 
         def add(rows: list[list[str]], last: int) -> None:
-            sound.extend(rows)
+            good_rows.extend(rows)
             numbers.extend(range(self._first + last + 1 - len(rows), self._first + last + 1))
 
         def lines_from(start: int) -> Iterator[str]:
@@ -222,21 +256,24 @@ class CsvRecords:
             try:
                 for row in rows:
                     end = start + rows.line_num
-                    usual = plain and len(row) == layout.width and not self._bare_rows and self._has_numbers is not None
+                    usual = (
+                        plain
+                        and len(row) == layout.width
+                        and not self._pending_empty_rows
+                        and self._has_numbers is not None
+                    )
                     if usual and (first := row[0].strip()) and first not in names:
-                        sound.append(row)
+                        good_rows.append(row)
                         numbers.append(self._first + at)
                     else:
                         add(self._records_of(row, at, end, layout), at)
                     at = end
-            except Unfinished:
+            except NeedMoreLines:
                 if not ended or at == len(self._kept):
                     break
-                add(self._empty_rows(layout), at - 1)
-                self._reject(at, at + 1, f"a quote is opened and never closed; {_QUOTE_REMEDY}")
+                fault = f"a quote is opened and never closed; {_QUOTE_REMEDY}"
             except _TooWide:
-                add(self._empty_rows(layout), at - 1)
-                self._reject_width("millions of fields", at, at + 1, layout, is_short=False)
+                fault = _width_fault("millions of fields", layout, is_short=False)
             except BadQuotes:
                 closed = self._first + start + rows.line_num - 1
                 cause = (
@@ -244,66 +281,72 @@ class CsvRecords:
                     if closed == self._first + at
                     else f"a quote is opened and not closed before the next one, in line {closed}"
                 )
-                add(self._empty_rows(layout), at - 1)
-                self._reject(at, at + 1, f"{cause}; {_QUOTE_REMEDY}")
+                fault = f"{cause}; {_QUOTE_REMEDY}"
+            add(self._empty_rows(layout), at - 1)
+            self._reject(at, at + 1, fault)
             at += 1
         self._drop(at)
         self.line_numbers = numbers if self._wanted else ()
-        return sound
+        return good_rows
 
-    def _check_width(self, line: str, layout: Layout) -> None:
+    def _check_width(self, line: str, layout: CsvLayout) -> None:
+        """Raise `_TooWide` for a line with millions of fields, without making a string of each."""
         delimiter, quote = re.escape(layout.delimiter), re.escape(self._options.quote or "\n")
         field = f"(?: *(?:{quote}[^{quote}]*+{quote})++|(?! *{quote})[^{delimiter}]*+)"
         if re.match(f"(?:{field}{delimiter}){{{layout.width + _MOST_SURPLUS_FIELDS}}}+", line):
             raise _TooWide
 
-    def _records_of(self, row: list[str], at: int, end: int, layout: Layout) -> list[list[str]]:
-        """What a row that needs a closer look adds: itself or nothing, after any empty rows that it completes."""
+    def _records_of(self, row: list[str], at: int, end: int, layout: CsvLayout) -> list[list[str]]:
+        """Return the rows to add for an unusual row: the empty rows that were pending, and the row itself if it is
+        data.
+        """
         quote = self._options.quote
         if not any(row) or (len(row) == 1 and row[0].isspace()):
             fits = len(row) in (layout.width, len(layout.header)) and bool(row)
             if not fits or not quote or quote not in self._kept[at]:
-                self._bare_rows += fits and len(row) > 1
+                self._pending_empty_rows += fits and len(row) > 1
                 return []
         empty_rows = self._empty_rows(layout)
         fitted = self._fit(row, at, end, layout)
         if fitted is None:
             return empty_rows
         if self._names and self._is_header(fitted, at, end, layout):
-            return []  # the empty rows were the padding of the table before
+            return []  # the empty rows were padding at the end of the previous table
         if self._has_numbers is None:
             pairs = zip(layout.header, fitted, strict=False)
             self._has_numbers = any(is_number(value) and not is_number(name) for name, value in pairs)
         return [*empty_rows, fitted]
 
-    def _empty_rows(self, layout: Layout) -> list[list[str]]:
-        count, self._bare_rows = self._bare_rows, 0
+    def _empty_rows(self, layout: CsvLayout) -> list[list[str]]:
+        count, self._pending_empty_rows = self._pending_empty_rows, 0
         return [[""] * layout.width] * count
 
-    def _is_header(self, row: list[str], at: int, end: int, layout: Layout) -> bool:
-        """Whether a row is the header of a file that was joined on. One that may as well be data is rejected."""
-        fields, is_joint = [field.strip() for field in row], self._first + at in self._joints
+    def _is_header(self, row: list[str], at: int, end: int, layout: CsvLayout) -> bool:
+        """Return whether a row is the header of a concatenated file, and so must be left out.
+
+        A row that could just as well be data is rejected, and is left out too.
+        """
+        fields, follows_bom = [field.strip() for field in row], self._first + at in self._bom_lines
         requoted = self._kept[at][0] == self._options.quote and not layout.header_is_quoted
         if fields != self._names:
             reordered = sorted(fields) == self._sorted_names and (self._has_numbers or not requoted)
-            if reordered or (is_joint and any(f and f in self._names for f in fields)):
-                raise InputError(
-                    f"{self.reader.name}:{self._first + at}: this row looks like the header of another table, with "
-                    f'other columns; read the files with a glob, or pass repeated_header="keep" if it is data'
+            if reordered or (follows_bom and any(f and f in self._names for f in fields)):
+                raise self.reader.error_at(
+                    self._first + at,
+                    "this row looks like the header of another table, with "
+                    'other columns; read the files with a glob, or pass repeated_header="keep" if it is data',
                 )
             return False
-        if is_joint or self._options.repeated_header == "skip" or (self._has_numbers and not requoted):
+        if follows_bom or self._options.repeated_header == "skip" or (self._has_numbers and not requoted):
             return True
-        if requoted and not self._has_numbers:  # as the sink writes data that equals its header
+        if requoted and not self._has_numbers:  # the `Csv` sink quotes a row of data that equals its header
             return False
-        self._reject(
-            at,
-            end,
-            'the row equals the header; pass repeated_header="skip" if files were joined, or "keep" if it is data',
-        )
+        remedy = 'pass repeated_header="skip" if files were joined, or "keep" if it is data'
+        self._reject(at, end, f"the row equals the header; {remedy}")
         return True
 
-    def _fit(self, row: list[str], at: int, end: int, layout: Layout) -> list[str] | None:
+    def _fit(self, row: list[str], at: int, end: int, layout: CsvLayout) -> list[str] | None:
+        """Return the row filled or trimmed to the table's width, or reject it and return None."""
         for number in range(self._first + at, self._first + end):
             if number in self._faults:
                 self._reject(at, end, self._faults[number], number)
@@ -313,17 +356,8 @@ class CsvRecords:
         if len(row) >= layout.width and not any(row[layout.width :]):
             return row[: layout.width]
         fields = f"{len(row)} field{'s' * (len(row) > 1)}"
-        self._reject_width(fields, at, end, layout, is_short=len(row) < layout.width)
+        self._reject(at, end, _width_fault(fields, layout, is_short=len(row) < layout.width))
         return None
-
-    def _reject_width(self, fields: str, at: int, end: int, layout: Layout, *, is_short: bool) -> None:
-        model = "the header" if layout.header else "`columns`" if layout.names else "the first row"
-        remedy = (
-            'pass fill="" to complete short rows'
-            if is_short
-            else f"quote fields that hold {layout.delimiter!r}, or pass skip=N if the first N lines are a title"
-        )
-        self._reject(at, end, f"the row has {fields} where {model} has {layout.width}; {remedy}")
 
     def _rows(self, lines: Iterable[str]) -> Any:
         assert self._layout is not None
@@ -339,21 +373,30 @@ class CsvRecords:
             self._first += count
             self._kept_size = sum(map(len, self._kept))
             self.reader.open_quote = None
-            self._joints = {number for number in self._joints if number >= self._first}
+            self._bom_lines = {number for number in self._bom_lines if number >= self._first}
             self._faults = {number: fault for number, fault in self._faults.items() if number >= self._first}
 
     def _hold(self) -> None:
         if self._kept_size > MAX_LINE_BYTES:
-            raise InputError(
-                f"{self.reader.name}:{self._first}: a quote is still open after {MAX_LINE_BYTES} bytes; {_QUOTE_REMEDY}"
+            raise self.reader.error_at(
+                self._first, f"a quote is still open after {MAX_LINE_BYTES} bytes; {_QUOTE_REMEDY}"
             )
         self.reader.hold(len(self._kept))
 
 
-def _builder(layout: Layout) -> Callable[[Iterable[list[str]]], list[Any]]:
-    """Makes records of rows, and raises ValueError at a row of another width.
+def _width_fault(fields: str, layout: CsvLayout, *, is_short: bool) -> str:
+    model = "the header" if layout.header else "`columns`" if layout.names else "the first row"
+    remedy = f"quote fields that hold {layout.delimiter!r}, or pass skip=N if the first N lines are a title"
+    if is_short:
+        remedy = 'pass fill="" to complete short rows'
+    return f"the row has {fields} where {model} has {layout.width}; {remedy}"
 
-    A comprehension for this one width is far faster than `dict(zip(...))`. Its code holds no text from the file.
+
+def _builder(layout: CsvLayout) -> Callable[[Iterable[list[str]]], list[Any]]:
+    """Return a function that makes records of rows, and raises `ValueError` at a row of another width.
+
+    It is a comprehension that is generated for this width, which is far faster than `dict(zip(...))`. No text from the
+    file goes into its code: the names are passed as variables.
     """
     fields = "".join(f"v{n}," for n in range(layout.width))
     keys = {f"k{n}": name for n, name in enumerate(layout.names or ())}

@@ -1,4 +1,4 @@
-"""Parsing lines into rows, with the standard library's parser and a limit on fields that is ours alone."""
+"""Splitting lines into fields. This is the one parser of delimited text, for `Csv` and for the bundled apps."""
 
 import csv
 import importlib.util
@@ -9,8 +9,8 @@ from typing import Any
 from iceflow.io.files.decoding.text import MAX_LINE_BYTES
 
 
-def _own_parser() -> Any:
-    """Each copy of the module has its own `field_size_limit`, so the program's `csv` keeps the one that it has."""
+def _private_csv_module() -> Any:
+    """Load a separate copy of `_csv`, so that raising its `field_size_limit` does not affect the user's `csv`."""
     spec = importlib.util.find_spec("_csv")
     assert spec is not None and spec.loader is not None
     parser = importlib.util.module_from_spec(spec)
@@ -19,26 +19,35 @@ def _own_parser() -> Any:
     return parser
 
 
-_parser = _own_parser()
+_parser = _private_csv_module()
 BadQuotes: type[Exception] = _parser.Error
 
 
-class Unfinished(Exception):
-    """The lines so far do not tell."""
+class NeedMoreLines(Exception):
+    """The lines that have been read so far end within a row, or are too few for a decision."""
 
 
 def rows_of(lines: Iterable[str], delimiter: str, quote: str | None, spaced: bool) -> Any:
-    """A `csv.reader` that raises `Unfinished` in place of ending."""
-    return reader_of(chain(lines, _unfinished()), delimiter, quote, spaced)
+    """Return a `csv.reader` that raises `NeedMoreLines` at the end of `lines`, even within a quoted field."""
+    return reader_of(chain(lines, _need_more_lines()), delimiter, quote, spaced)
 
 
 def reader_of(lines: Iterable[str], delimiter: str, quote: str | None, spaced: bool) -> Any:
+    """Return a strict `csv.reader`. With `spaced`, spaces after a delimiter are not part of the field."""
     quoting: Any = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
     return _parser.reader(
         lines, delimiter=delimiter, quotechar=quote, quoting=quoting, skipinitialspace=spaced, strict=True
     )
 
 
-def _unfinished() -> Iterator[str]:
+def without_empty_end(fields: list[str]) -> list[str]:
+    """Return the fields without the empty ones at the end, with which spreadsheets pad their rows."""
+    end = len(fields)
+    while end and not fields[end - 1]:
+        end -= 1
+    return fields[:end]
+
+
+def _need_more_lines() -> Iterator[str]:
     yield from ()
-    raise Unfinished
+    raise NeedMoreLines

@@ -1,55 +1,62 @@
-"""Inputs as blocks of bytes: unpacked if they turn out to be packed, and made UTF-8 if they are UTF-16 or UTF-32."""
+"""Reading an input as blocks of bytes in which the line ends are ASCII.
+
+Compressed input is decompressed, and UTF-16 or UTF-32 is converted to UTF-8. Later stages can then find lines, and
+count the offsets that are stored, without knowing how the file was saved.
+"""
 
 import codecs
+import json
 import os
-import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from itertools import chain
 from typing import Protocol
 
-from iceflow.io.files.decoding.unpacking import Unpacker, may_become_magic, packing_of
+from iceflow.io.files.compression import COMPRESSIONS, MAGIC_BYTES, compression_of, decompress
 from iceflow.model.errors import InputError
 
 BLOCK_BYTES = 2**20
 
-GZIP_FORMAT = zlib.MAX_WBITS | 16
+_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)  # UTF-16-LE's starts the third
+_MAGICS = tuple(magic for compression in COMPRESSIONS for magic in compression.magics)
 
-_BOMS = {  # UTF-32's first, as it begins like UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_LEAVE_A_TRACE = "iceflow-trace"  # what does not decode becomes bytes that are not UTF-8, so its line can be found
-
-codecs.register_error(_LEAVE_A_TRACE, lambda error: ("\udcff", error.end))
+# This error handler turns what does not decode into bytes that are not UTF-8, so the fault is reported with its line.
+_KEEP_INVALID = "iceflow-keep-invalid"
+codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", error.end))
 
 
 def is_wide(encoding: str) -> bool:
+    """Return whether the encoding takes more than one byte for a line end."""
     return encoding.startswith(("utf-16", "utf-32"))
 
 
-def is_plain(head: bytes, encoding: str) -> bool:
-    """Whether a file that begins with these `MAGIC_BYTES` can be read from the middle."""
-    return packing_of(head) is None and not is_wide(_declared(head) or encoding)
+def encoding_from_bom(head: bytes) -> str:
+    """Return the encoding that the byte-order mark at the start of `head` declares, or "" if there is none."""
+    name = json.detect_encoding(head)
+    if name in ("utf-16", "utf-32"):  # without a mark, the name would be a guess and would include the byte order
+        return name + ("-le" if head[0] == 0xFF else "-be")
+    return "utf-8" if name == "utf-8-sig" else ""
 
 
-def _declared(head: bytes) -> str | None:
-    return next((name for bom, name in _BOMS.items() if head.startswith(bom)), None)
+def file_content(name: str, fd: int) -> Iterator[bytes]:
+    """Return the blocks of a whole regular file, which are decompressed if the file is compressed."""
+    blocks, compression = iter(FileBlocks(name, fd).read, None), compression_of(os.pread(fd, MAGIC_BYTES, 0))
+    return decompress(name, compression, blocks, BLOCK_BYTES) if compression else blocks
 
 
 class Blocks(Protocol):
+    """An input that is read without blocking."""
+
     def read(self) -> bytes | None:
-        """Up to about `BLOCK_BYTES`; empty if nothing is ready; None at the end. Never waits."""
+        """Return up to about `BLOCK_BYTES`, or b"" if nothing is ready, or None at the end."""
 
     def close(self) -> None: ...
 
 
 class FileBlocks:
-    """A regular file, which must have at least `size` bytes.
+    """The blocks of a regular file from `offset` on. Reading fails if the file ends before `size`.
 
-    The descriptor's own offset is where the file starts. It is never moved, so a process that inherits the
-    descriptor after a crash finds the same input.
+    Offsets count from the descriptor's own offset, which is never moved. So a process that inherits the descriptor
+    after a crash finds the same input.
     """
 
     def __init__(self, name: str, fd: int, offset: int = 0, size: int = 0) -> None:
@@ -58,7 +65,7 @@ class FileBlocks:
         self._start = os.lseek(fd, 0, os.SEEK_CUR)
         self._size = size
         self.offset = offset
-        self.limit: int | None = None  # nothing is ready from this offset on
+        self.limit: int | None = None  # `read` stops at this offset, as if nothing more were ready
 
     def read(self) -> bytes | None:
         most = BLOCK_BYTES if self.limit is None else min(BLOCK_BYTES, self.limit - self.offset)
@@ -77,89 +84,40 @@ class FileBlocks:
         os.close(self._fd)
 
 
-class Unpacked:
-    """An input that is read from its first byte, and unpacked if that is what it needs."""
+class Transcoder:
+    """Decompresses an input and converts a wide encoding to UTF-8, if its first bytes call for that."""
 
-    def __init__(self, name: str, raw: Blocks) -> None:
-        self.packed: bool | None = None  # None until the first bytes are seen
-        self._name = name
-        self._raw = raw
-        self._head = b""
-        self._ready: Iterator[bytes] = iter(())
+    bom_encoding = ""  # what the byte-order mark declares, once the first bytes have been read
+    is_compressed = False
 
-    def read(self) -> bytes | None:
-        if self.packed is None:
-            return self._sniff()
-        if not self.packed:
-            return self._raw.read()
-        while (block := next(self._ready, None)) is None:
-            if (more := self._raw.read()) is None:
-                self._unpacker.finish()
-            if not more:
-                return more
-            self._ready = self._unpacker.unpack(more)
-        return block
-
-    def close(self) -> None:
-        self._raw.close()
-
-    def _sniff(self) -> bytes | None:
-        block = self._raw.read()
-        head, self._head = self._head + (block or b""), b""
-        while block and may_become_magic(head):
-            block = self._raw.read()
-            head += block or b""
-        if block is not None and may_become_magic(head):
-            self._head = head
-            return b""
-        if (packing := packing_of(head)) is None:
-            self.packed = False
-            return head or None
-        self.packed, self._unpacker = True, Unpacker(self._name, packing, BLOCK_BYTES)
-        self._ready = self._unpacker.unpack(head)
-        return self.read()
+    def blocks(self, name: str, raw: Iterator[bytes], encoding: str, errors: str) -> Iterator[bytes]:
+        """Convert `raw`, which starts at the input's first byte. `encoding` applies if there is no byte-order mark."""
+        head, blocks = yield from _peek(raw, _MAGICS + _BOMS)
+        if compression := compression_of(head):
+            self.is_compressed = True
+            head, blocks = yield from _peek(decompress(name, compression, blocks, BLOCK_BYTES), _BOMS)
+        self.bom_encoding = encoding_from_bom(head)
+        if not is_wide(encoding := self.bom_encoding or encoding):
+            yield from blocks
+            return
+        decoder = codecs.getincrementaldecoder(encoding)(_KEEP_INVALID if errors == "strict" else errors)
+        for block in blocks:
+            if (text := decoder.decode(block)) or not block:
+                yield text.encode("utf-8", "surrogatepass")
+        if text := decoder.decode(b"", final=True):
+            yield text.encode("utf-8", "surrogatepass")
 
 
-class Narrowed:
-    """An input that is read from its first byte, and whose line ends are then the ASCII bytes.
+def _peek(blocks: Iterator[bytes], starts: tuple[bytes, ...]) -> Generator[bytes, None, tuple[bytes, Iterator[bytes]]]:
+    """Read until it is known which of `starts` the input begins with. Return its first bytes, and all of its blocks.
 
-    `encoding` is what the byte-order mark says, or else what was given. If that is wide, the blocks are UTF-8.
+    A pipe may deliver the bytes one by one, so this yields b"" whenever it has to wait.
     """
-
-    def __init__(self, raw: Blocks, encoding: str, errors: str) -> None:
-        self.encoding = encoding
-        self.declared = ""  # by a byte-order mark
-        self._raw = raw
-        self._errors = _LEAVE_A_TRACE if errors == "strict" else errors
-        self._head: bytes | None = b""  # None once the encoding is known
-        self._decoder: codecs.IncrementalDecoder | None = None
-
-    def read(self) -> bytes | None:
-        block = self._raw.read()
-        while self._head is not None:
-            head = self._head = self._head + (block or b"")
-            if block is None or not any(bom.startswith(head) and bom != head for bom in _BOMS):
-                self._choose(head)
-                block = head or None
-            elif not block:
-                return b""
-            else:
-                block = self._raw.read()
-        if self._decoder is None:
-            return block
-        while block and not (text := self._decoder.decode(block)):
-            block = self._raw.read()
-        if block is None:
-            text = self._decoder.decode(b"", final=True)
-            self._decoder.reset()
-            return text.encode("utf-8", "surrogatepass") or None
-        return block and text.encode("utf-8", "surrogatepass")
-
-    def close(self) -> None:
-        self._raw.close()
-
-    def _choose(self, head: bytes) -> None:
-        self._head, self.declared = None, _declared(head) or ""
-        self.encoding = self.declared or self.encoding
-        if is_wide(self.encoding):
-            self._decoder = codecs.getincrementaldecoder(self.encoding)(self._errors)
+    head = b""
+    for block in blocks:
+        head += block
+        if len(head) >= MAGIC_BYTES or not any(start.startswith(head) and start != head for start in starts):
+            break
+        if not block:
+            yield b""
+    return head[:MAGIC_BYTES], chain(iter([head] if head else []), blocks)

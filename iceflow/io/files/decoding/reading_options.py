@@ -1,32 +1,39 @@
-"""Which of a file source's options may change once it has read something."""
+"""Deciding which of a file source's options may change when a run resumes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from iceflow.io.files.decoding.blocks import is_wide
 from iceflow.model.errors import InputError
 
 
-class OptionsInUse:
-    """The options that gave the records so far. They are part of the position.
+class SavedOptions(NamedTuple):
+    """The stored form of `CommittedOptions`."""
 
-    A resume may differ from them only by a correction that an error message advises for a line further on.
+    options: dict[str, Any]
+    only_ascii: bool
+
+
+class CommittedOptions:
+    """The options with which the records so far were read. They are stored in the source's position.
+
+    A resumed run must use the same options, so that the whole input is read in one way. The exception is a correction
+    that an error message recommends, and that could not have changed any record that was already read.
     """
 
-    def __init__(self, name: str, options: Mapping[str, object], saved: Any = None) -> None:
+    def __init__(self, name: str, options: Mapping[str, object], saved: SavedOptions) -> None:
         self._options = dict(options)
-        before, only_ascii = saved or (self._options, True)
-        self.only_ascii: bool = only_ascii  # whether all text so far is ASCII
+        self.only_ascii = saved.only_ascii  # all text so far was ASCII, so it would read the same in another encoding
         for option, value in self._options.items():
-            was = before.get(option, value)
+            was = saved.options.get(option, value)
             if was != value and not self._is_correction(option, was, value):
                 raise InputError(
                     f"this run began to read {name} with {option}={was!r}, so it cannot resume with "
                     f"{option}={value!r}; put that back, or start again with an empty state directory"
                 )
 
-    def saved(self) -> Any:
-        return self._options, self.only_ascii
+    def saved(self) -> SavedOptions:
+        return SavedOptions(self._options, self.only_ascii)
 
     def _is_correction(self, option: str, was: Any, value: Any) -> bool:
         if option == "encoding":

@@ -1,14 +1,14 @@
-"""Cutting blocks of bytes into lines of text."""
+"""Cutting blocks of bytes into lines of text, and the interface by which a format makes records of the lines."""
 
 import codecs
 import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from iceflow.io.files.decoding.blocks import Blocks, Narrowed, Unpacked, is_wide
-from iceflow.io.files.decoding.reading_options import OptionsInUse
+from iceflow.io.files.decoding.blocks import Blocks, Transcoder, is_wide
+from iceflow.io.files.decoding.reading_options import CommittedOptions
 from iceflow.model.errors import ConfigError, InputError, nearest
 from iceflow.runtime.actors.actor import Context
 
@@ -18,9 +18,9 @@ MAX_LINE_BYTES = 256 * 2**20
 OR_SKIP = 'or give the step on_error="skip" to leave out such records'
 
 _POLICIES = ("strict", "replace", "ignore", "backslashreplace")
-_UNMARKED_UTF16 = re.compile(rb"[^\0]\0[^\0](\0|\Z)|(?P<big>\0)[^\0]\0")
-_MARKS_AT_LINE_START = re.compile(rb"(?<![^\r\n])(?:\xef\xbb\xbf)+")
-_NOT_TEXT = {  # by how such a file begins, which no text does
+_UTF16_WITHOUT_BOM = re.compile(rb"[^\0]\0[^\0](\0|\Z)|(?P<big>\0)[^\0]\0")
+_BOMS_AT_LINE_START = re.compile(rb"(?<![^\r\n])(?:\xef\xbb\xbf)+")
+_NOT_TEXT = {  # patterns for the first bytes of common binary files, and what to tell the user
     rb"PK\x03\x04": "a zip archive or an .xlsx, .ods or .docx file; unpack it, or export it as CSV or text",
     rb"\xd0\xcf\x11\xe0\xa1\xb1": "an .xls or .doc file; export it as CSV or text",
     rb"PAR1\x15": "a Parquet file; export it as CSV or JSON Lines",
@@ -31,14 +31,15 @@ _NOT_TEXT = {  # by how such a file begins, which no text does
 
 @dataclass(frozen=True)
 class Charset:
-    """An encoding, and what to do with text that does not fit it."""
+    """A text encoding, and the policy for characters that it cannot decode or encode."""
 
-    encoding: str = "utf-8"  # one that neither writes nor expects a byte-order mark
+    encoding: str = "utf-8"  # a codec that neither writes nor expects a byte-order mark
     errors: str = "strict"
-    marked: bool = False  # output begins with a byte-order mark
+    writes_bom: bool = False  # output files begin with a byte-order mark
 
     @classmethod
     def checked(cls, encoding: str, errors: str) -> "Charset":
+        """Validate the user's `encoding` and `errors` arguments."""
         try:
             asked = codecs.lookup(encoding).name
             name = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(asked, asked)
@@ -56,53 +57,62 @@ class Charset:
         return cls(name, errors, name != asked)
 
 
-class Mark(NamedTuple):
-    """The start of a line in one input."""
+class LinePosition(NamedTuple):
+    """The start of a line in one input, from which a new `LineReader` can resume."""
 
-    offset: int = 0  # in bytes, after unpacking and narrowing
-    lines: int = 0  # how many come before it
-    after_cr: bool = False  # so an LF here still belongs to the line before
-    packed: bool = False  # compressed, or in a wide encoding
-    encoding: str = ""  # what its byte-order mark says, if it has one
-    passed: int = 0  # the lines up to this number have been dealt with, even if they come after the offset
+    offset: int = 0  # in bytes, counted after decompression and conversion to UTF-8
+    lines: int = 0  # the number of lines before the offset
+    after_cr: bool = False  # the previous byte is a CR, so an LF at the offset completes that line end
+    transcoded: bool = False  # the input is compressed, or is UTF-16 or UTF-32
+    encoding: str = ""  # what the input's byte-order mark declares, if it has one
+    handled: int = 0  # lines up to this number are skipped on a resume, even if they come after the offset
 
     @property
     def raw_offset(self) -> int:
-        """Where reading must start to get here: what is packed can only be read from its beginning."""
-        return 0 if self.packed else self.offset
+        """The offset in the file at which reading must start. Transcoded input is read again from its beginning."""
+        return 0 if self.transcoded else self.offset
 
 
 class LineReader:
-    """The lines of one input from `mark` on, a batch at a time. `raw` starts at `mark.raw_offset`.
+    """Reads one input in batches of whole lines, starting at `position`. `raw` must start at `position.raw_offset`.
 
-    A reader that is made from `mark` goes on with the first line that has been neither in a batch nor held.
+    `position` then follows the reading: a new reader that is given it continues after the last batch. A format that
+    cannot use the last lines yet calls `hold`, so that a restart reads those lines again.
     """
 
     def __init__(
-        self, name: str, raw: Blocks, mark: Mark, charset: Charset, context: Context, in_use: OptionsInUse | None = None
+        self,
+        name: str,
+        raw: Blocks,
+        position: LinePosition,
+        charset: Charset,
+        context: Context,
+        committed_options: CommittedOptions | None = None,
     ) -> None:
         self.name = name
-        self.mark = self._before = self._after = self._held = mark
+        self.position = self._before = self._after = self._held = position
         self.context = context
-        self.taken = 0  # bytes, since it was made
-        self.data = bytearray()  # the batch: whole lines, with their ends
-        self.first = 0  # the number of its first line
-        self.completes_crlf = False  # the batch before ended between a CR and its LF
-        self.joints: set[int] = set()  # the numbers of its lines that began with a byte-order mark
-        self.open_quote: int | None = None  # the number of a line that is held until its quote is closed
-        self._in_use = in_use
+        self.taken = 0  # the bytes in all batches so far
+        self.data = bytearray()  # the current batch: whole lines, with their line ends
+        self.first = 0  # the line number at which the batch starts
+        self.completes_crlf = False  # the previous batch ended between a CR and its LF
+        self.bom_lines: set[int] = set()  # the numbers of the batch's lines that began with a byte-order mark
+        self.open_quote: int | None = None  # the number of a line that the format holds until its quote closes
+        self._committed_options = committed_options
         self._charset = charset
-        self._unpacked = Unpacked(name, raw)
-        self._narrowed = Narrowed(self._unpacked, charset.encoding, charset.errors)
-        self._blocks = raw if mark.raw_offset else self._narrowed
-        self._to_drop = mark.offset - mark.raw_offset
-        self._partial = bytearray()
+        self._raw = raw
+        self._transcoder = Transcoder()
+        self._blocks = iter(raw.read, None)
+        if not position.raw_offset:
+            self._blocks = self._transcoder.blocks(name, self._blocks, charset.encoding, charset.errors)
+        self._to_drop = position.offset - position.raw_offset
+        self._partial = bytearray()  # the start of a line whose end has not been read
         self._ended = False
-        self._holes: list[int] = []
+        self._undecodable: list[int] = []  # the indices in the batch of the lines that `lines` left out
 
     @property
     def encoding(self) -> str:
-        """That of `data`."""
+        """The encoding of `data`."""
         encoding = self._after.encoding or self._charset.encoding
         return "utf-8" if is_wide(encoding) else encoding
 
@@ -113,13 +123,13 @@ class LineReader:
 
     @property
     def holds_lines(self) -> bool:
-        """Whether any text that has been read comes after `mark`."""
-        return bool(self.unended_line) or max(self.mark.lines, self.mark.passed) < self._after.lines
+        """Whether some text has been read that `position` does not cover yet."""
+        return bool(self.unended_line) or max(self.position.lines, self.position.handled) < self._after.lines
 
     def advance(self) -> bool | None:
-        """Make the lines that end in the next block or so the batch. False if none is complete yet; None at the end."""
+        """Read the next batch, and return True. Return False if no whole line is ready, and None at the end."""
         while not self._ended:
-            block = self._blocks.read()
+            block = next(self._blocks, None)
             if block is None:
                 self._ended = True
                 return self._take(self._partial) if self._partial else None
@@ -135,13 +145,14 @@ class LineReader:
                 return self._take(whole)
             self._partial += block
             if len(self._partial) > MAX_LINE_BYTES:
-                raise InputError(
-                    f"{self.name}:{self._after.lines + 1}: a line is over the limit of {MAX_LINE_BYTES} bytes"
-                )
+                raise self.error_at(self._after.lines + 1, f"a line is over the limit of {MAX_LINE_BYTES} bytes")
         return None
 
     def decode(self, *, ends: bool = False) -> tuple[list[str], dict[int, str]]:
-        """All lines of the batch, and by line number what is wrong with those that have escapes for bad bytes."""
+        """Return all lines of the batch, and the decoding faults by line number.
+
+        A line with a fault has escapes in place of its bad bytes. With `ends`, the lines keep their line ends.
+        """
         try:
             text = self.data.decode(self.encoding, self._charset.errors)
         except UnicodeDecodeError:
@@ -154,83 +165,93 @@ class LineReader:
         return lines, {}
 
     def lines(self) -> list[str]:
-        """The lines of the batch without their ends. Those that cannot be decoded are rejected."""
+        """Return the lines of the batch without their ends. Lines that cannot be decoded are rejected and left out."""
         lines, faults = self.decode()
-        self._holes = [number - self.first for number in faults]
+        self._undecodable = [number - self.first for number in faults]
         for number, fault in faults.items():
             self.reject_line(number, lines[number - self.first], fault)
         return [line for number, line in enumerate(lines, self.first) if number not in faults] if faults else lines
 
     def reject(self, index: int, text: str, fault: str) -> None:
-        """Treat one of the last `lines` by the step's `on_error`. `fault` is a cause, a semicolon and a remedy."""
-        self.reject_line(self._number(index), text, fault)
+        """Reject the line at `index` in the result of `lines`. `fault` has the form "cause; remedy"."""
+        for left_out in self._undecodable:
+            index += left_out <= index
+        self.reject_line(self.first + index, text, fault)
 
     def reject_line(self, number: int, text: str, fault: str) -> None:
-        self.context.reject(text, InputError(f"{self.name}:{number}: {fault}, {OR_SKIP}"))
+        """Fail, skip or divert a bad record, as the step's `on_error` says."""
+        self.context.reject(text, self.error_at(number, f"{fault}, {OR_SKIP}"))
+
+    def error_at(self, number: int, fault: str) -> InputError:
+        return InputError(f"{self.name}:{number}: {fault}")
 
     def hold(self, count: int) -> None:
-        """Set `mark` back before the last `count` lines. Any that came before the batch were held last time too."""
-        passed = max(self._after.lines, self._after.passed) - count
+        """Move `position` back to before the last `count` lines that were read.
+
+        If some of those lines are from earlier batches, the previous call must have held them too.
+        """
+        handled = max(self._after.lines, self._after.handled) - count
         if not count:
             self._held = self._after
-        elif passed >= self._before.lines:
+        elif handled >= self._before.lines:
             self._held = self._before
-        self.mark = self._held._replace(passed=passed)
+        self.position = self._held._replace(handled=handled)
 
     def close(self) -> None:
-        self._blocks.close()
-
-    def _number(self, index: int) -> int:
-        for hole in self._holes:
-            index += hole <= index
-        return self.first + index
+        self._raw.close()
 
     def _take(self, data: bytearray) -> bool:
+        """Make `data` the current batch, and move `position` past it."""
         before = self._before = self._after
         self.taken += len(data)
         offset, after_cr = before.offset + len(data), data.endswith(b"\r")
-        declared = before.encoding or self._narrowed.declared
+        declared = before.encoding or self._transcoder.bom_encoding
         encoding = declared or self._charset.encoding
-        if self._in_use is not None and self._in_use.only_ascii:
-            self._in_use.only_ascii = data.isascii()
+        if self._committed_options is not None and self._committed_options.only_ascii:
+            self._committed_options.only_ascii = data.isascii()
         self.completes_crlf = before.after_cr and data.startswith(b"\n")
         if self.completes_crlf:
             del data[:1]
         if not before.offset:
-            self._begin(data, encoding)
+            self._check_start(data, encoding)
         count = data.count(b"\n") + (bool(data) and not data.endswith((b"\n", b"\r")))
         if b"\r" in data:
             count += data.count(b"\r") - data.count(b"\r\n")
-        if before.passed > before.lines:
-            data = bytearray().join(data.splitlines(keepends=True)[before.passed - before.lines :])
-        self.data, self.first = data, max(before.lines, before.passed) + 1
-        packed = bool(self._unpacked.packed) or is_wide(encoding)
-        self.mark = self._after = Mark(offset, before.lines + count, after_cr, packed, declared, before.passed)
-        self._remove_marks()
+        if before.handled > before.lines:
+            data = bytearray().join(data.splitlines(keepends=True)[before.handled - before.lines :])
+        self.data, self.first = data, max(before.lines, before.handled) + 1
+        transcoded = self._transcoder.is_compressed or is_wide(encoding)
+        self.position = self._after = LinePosition(
+            offset, before.lines + count, after_cr, transcoded, declared, before.handled
+        )
+        self._remove_boms()
         return True
 
-    def _remove_marks(self) -> None:
-        """Files that were joined, or appended to, have a byte-order mark wherever one of them began."""
-        self.joints = set()
-        # The search for a single byte is far quicker, and mostly settles it.
+    def _remove_boms(self) -> None:
+        """Remove byte-order marks from the starts of lines. Concatenated files have one where each part began."""
+        self.bom_lines = set()
+        # Searching for one byte is far quicker than for three, and usually finds nothing.
         if self.encoding == "utf-8" and b"\xef" in self.data and codecs.BOM_UTF8 in self.data:
             lines = enumerate(self.data.splitlines(), self.first)
-            self.joints = {number for number, line in lines if line.startswith(codecs.BOM_UTF8)}
-            self.data = bytearray(_MARKS_AT_LINE_START.sub(b"", self.data))
+            self.bom_lines = {number for number, line in lines if line.startswith(codecs.BOM_UTF8)}
+            self.data = bytearray(_BOMS_AT_LINE_START.sub(b"", self.data))
 
-    def _begin(self, data: bytearray, encoding: str) -> None:
+    def _check_start(self, data: bytearray, encoding: str) -> None:
+        """Refuse an input that is evidently not text in `encoding`, and remove its byte-order mark."""
         for start, what in _NOT_TEXT.items():
             if re.match(start, data):
                 raise InputError(f"{self.name} is not text: it is {what}")
         if data.startswith(codecs.BOM_UTF8):
             del data[: len(codecs.BOM_UTF8)]
-        elif encoding == "utf-8" and (found := _UNMARKED_UTF16.match(data[:4])):
-            raise InputError(
-                f"{self.name}:1: every other byte is zero, as in UTF-16 without a byte-order mark; "
-                f'name the file\'s encoding, as in encoding="utf-16-{"be" if found["big"] else "le"}"'
+        elif encoding == "utf-8" and (found := _UTF16_WITHOUT_BOM.match(data[:4])):
+            raise self.error_at(
+                1,
+                "every other byte is zero, as in UTF-16 without a byte-order mark; "
+                f'name the file\'s encoding, as in encoding="utf-16-{"be" if found["big"] else "le"}"',
             )
 
     def _decode_each(self, narrow: str, ends: bool) -> tuple[list[str], dict[int, str]]:
+        """Decode line by line, in order to find the lines that have bad bytes."""
         lines, faults, encoding = [], {}, self._after.encoding or self._charset.encoding
         for number, line in enumerate(self.data.splitlines(ends), self.first):
             try:
@@ -246,35 +267,40 @@ class LineReader:
         return lines, faults
 
 
-class Records(Protocol[T]):
-    """The records of one input. Which have been given depends only on how many of its bytes have been read."""
+class RecordReader(Generic[T]):
+    """Makes records of the lines of one input. Each format has a subclass.
 
-    reader: LineReader
+    Which records have been returned must depend only on how many bytes have been read, and not on where the batches
+    ended. Instances that share a file rely on that to agree on which of them sends a record.
+    """
+
+    def __init__(self, reader: LineReader) -> None:
+        self.reader = reader
 
     def read(self, *, wanted: bool) -> list[T] | None:
-        """Those that end in the reader's next batch; None at the end. Unless `wanted`, none is given or rejected."""
+        """Return the records that end in the reader's next batch, or None at the end of the input.
 
-    def settle(self) -> list[T]:
-        """More lines may be long in coming: give what was kept back only to see them."""
+        Unless they are `wanted`, they belong to another instance, and are neither returned nor rejected.
+        """
+        raise NotImplementedError
 
-    def notes(self) -> Any:
-        """A record of what, besides `reader.mark`, is needed to go on from here."""
+    def release_held(self) -> list[T]:
+        """Return the records that were held back only to look further ahead. The next line may be long in coming."""
+        return []
+
+    def format_state(self) -> Any:
+        """Return what a restart needs besides `reader.position`, such as the header. It is stored in the position."""
+        return None
 
 
-class LineRecords(Generic[T]):
-    """The `Records` of a format in which no record is longer than a line."""
+class LineRecords(RecordReader[T]):
+    """Reads a format in which each line can be parsed by itself."""
 
     def __init__(self, reader: LineReader, parse: Callable[[list[str], LineReader], list[T]]) -> None:
-        self.reader = reader
+        super().__init__(reader)
         self._parse = parse
 
     def read(self, *, wanted: bool) -> list[T] | None:
         if (ready := self.reader.advance()) is None:
             return None
         return self._parse(self.reader.lines(), self.reader) if ready and wanted else []
-
-    def settle(self) -> list[T]:
-        return []
-
-    def notes(self) -> None:
-        return None

@@ -1,21 +1,22 @@
-"""`follow=True`: reading files as they grow, appear and are rotated."""
+"""The reader behind `follow=True`, which reads files as they appear, grow and are rotated."""
 
 import logging
 import math
 import os
 from collections import defaultdict
 from contextlib import closing
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import mmh3
 
 from iceflow.codec.records import pack, unpack
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES
 from iceflow.io.files.following.log_names import stem_of, superseded
-from iceflow.io.files.following.rotation import PATIENCE_SECONDS, QUIET_SECONDS, Family
-from iceflow.io.files.following.scan import Look, age
-from iceflow.io.files.following.tail import Start, Tail, identity
-from iceflow.io.files.paths import as_glob, explained, matches, neighbour
+from iceflow.io.files.following.rotation import QUIET_SECONDS, STALLED_SECONDS, LogFamily, SavedFamily
+from iceflow.io.files.following.scan import DirectoryScan, oldest_first
+from iceflow.io.files.following.tail import OpenReader, Tail, file_id_of
+from iceflow.io.files.paths import as_glob, matches, os_errors_explained, similar_name_hint
+from iceflow.io.positions import from_record, to_record
 from iceflow.model.errors import InputError
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import SplitReport
@@ -25,80 +26,81 @@ log = logging.getLogger("iceflow")
 
 T = TypeVar("T")
 
-MOST_OPEN_FILES = 128  # full: further files are opened for each read, so one that is deleted cannot be finished
+MOST_OPEN_FILES = 128  # any further file is opened for each read, so its rest is lost if it is deleted
 
-_FIRST_LOOK = "following-v1"
-_CHEAP_LOOK_SECONDS = 0.005
-_PAUSE_PER_LOOK = 10  # times as long as a dearer look took
+_FIRST_SCAN = "first-scan"
+_CHEAP_SCAN_SECONDS = 0.005
+_PAUSE_PER_SCAN = 10  # after a scan that took longer than that, wait this many times its duration
 
 
 class Follower(Generic[T]):
-    """Reads the files that a path or glob stands for, for ever. Its position has an entry for each of them.
+    """Reads the files that a path or glob matches, without end. Its position has an entry for each file.
 
-    A family of files belongs to one instance, which reads its older files first. Families take turns.
+    The files are grouped into a `LogFamily` for each log. A family belongs to one instance, which reads its older files
+    first. An instance's families take turns, so a busy log does not starve the others.
     """
 
-    def __init__(self, path: str, start: Start[T], context: Context, position: Any = None) -> None:
-        self.position_moved = False  # the last read learnt something that a restart could not find out again
+    def __init__(self, path: str, start: OpenReader[T], context: Context, position: list[SavedFamily] | None) -> None:
+        self.position_moved = False  # the last read found out something that a restart could not, so it needs a commit
         self._path = path
-        self._start = start
+        self._open_reader = start
         self._context = context
         self._is_glob = as_glob(path) is not None
-        self._next_look = -math.inf
-        self._has_looked = False  # in the last read
+        self._next_scan = -math.inf
+        self._has_scanned = False  # the last read scanned the directories
         self._runs: list[tuple[str, int]] = []
         self._splits: set[str] = set()
         self._superseded: set[str] = set()
         self._is_stalled = False
-        self._note = context.directory / _FIRST_LOOK if context.directory and position is None else None
-        if self._note is not None and self._note.exists():
-            position, self._note = unpack(self._note.read_bytes()), None
-        self._families: dict[str, Family[T]] = {}
-        for stem, saved in position or ():
-            family = Family(os.fsdecode(stem), start, self._reject, saved)
-            if (same := self._families.setdefault(family.stem, family)) is not family:
-                same.tails += family.tails
-        self._note_splits()
+        self._first_scan_file = context.directory / _FIRST_SCAN if context.directory and position is None else None
+        if self._first_scan_file is not None and self._first_scan_file.exists():
+            position = from_record(unpack(self._first_scan_file.read_bytes()), list[SavedFamily])
+            self._first_scan_file = None
+        self._families = {saved.stem: LogFamily(saved, start, self._reject) for saved in position or ()}
+        self._update_splits()
         self._first = position is None
         if self._first and context.instance == 1 and not matches(path, awaited=True):
-            log.warning("waiting for %s, which is not there yet%s", path, neighbour(path))
+            log.warning("waiting for %s, which is not there yet%s", path, similar_name_hint(path))
 
     def read(self) -> list[T] | None:
         self._runs, self.position_moved = [], False
         if self._context.instance > 1 and not self._is_glob:
             return None
         began = self._context.now()
-        self._has_looked = began >= self._next_look
-        if self._has_looked:
-            with explained(f"follow {self._path}"):
-                self._look()
+        self._has_scanned = began >= self._next_scan
+        if self._has_scanned:
+            with os_errors_explained(f"follow {self._path}"):
+                self._scan()
             took = self._context.now() - began
-            self._next_look = began + (took * _PAUSE_PER_LOOK if took > _CHEAP_LOOK_SECONDS else 0.0)
+            self._next_scan = began + (took * _PAUSE_PER_SCAN if took > _CHEAP_SCAN_SECONDS else 0.0)
         records: list[T] = []
         size, open_files = 0, sum(tail.fd is not None for tail in self._tails())
         for stem, family in list(self._families.items()):
             for tail in family.tails:
                 open_files -= tail.fd is not None
-                while tail.due:
+                while tail.may_have_more:
                     size += self._take(tail, records)
                     if size >= BLOCK_BYTES // 2:
-                        self._families[stem] = self._families.pop(stem)
+                        self._families[stem] = self._families.pop(stem)  # the next read starts with the others
                         return records
-                if open_files >= MOST_OPEN_FILES and tail.key in self._matched and tail.open_quote is None:
+                if open_files >= MOST_OPEN_FILES and tail.file_id in self._matched and tail.open_quote is None:
                     tail.close()
                 open_files += tail.fd is not None
         return records
 
     def split_report(self) -> SplitReport:
-        """Files that were written under one name are one split. It closes once it is read and has a successor."""
+        """Report all files that were written under one name as one split.
+
+        A split closes once it has been read and has a successor.
+        """
         tails = self._tails()
-        unread = {tail.split for tail in tails if tail.due}
+        unread = {tail.split for tail in tails if tail.may_have_more}
         growing = {tail.split for tail in tails if not tail.ended} - self._superseded
-        silent = growing - unread - {split for split, _ in self._runs} if self._has_looked else set()
+        silent = growing - unread - {split for split, _ in self._runs} if self._has_scanned else set()
         return SplitReport(self._runs, unread | growing, silent)
 
-    def position(self) -> Any:
-        return [(os.fsencode(stem), family.saved()) for stem, family in self._families.items()]
+    def position(self) -> list[SavedFamily]:
+        return [family.saved() for family in self._families.values()]
 
     def close(self) -> None:
         for tail in self._tails():
@@ -108,62 +110,65 @@ class Follower(Generic[T]):
         return [tail for family in self._families.values() for tail in family.tails]
 
     def _take(self, tail: Tail[T], records: list[T]) -> int:
-        """Add its next records to `records`, and return about how many bytes they took."""
-        was_read_out = tail.is_read_out
-        with explained(f"read {tail.path}"):
+        """Add the tail's next records to `records`, and return about how many bytes they took."""
+        was_caught_up = tail.is_caught_up
+        with os_errors_explained(f"read {tail.path}"):
             batch, taken = tail.take()
         if batch:
             records += batch
             self._runs.append((tail.split, len(batch)))
-            tail.has_given = True
-        self.position_moved |= tail.has_given and tail.is_read_out and not was_read_out
+            tail.has_records = True
+        self.position_moved |= tail.has_records and tail.is_caught_up and not was_caught_up
         return taken
 
-    def _look(self) -> None:
+    def _scan(self) -> None:
         found = matches(self._path, awaited=True)
         mine = [match for match in found if self._is_mine(match.path)]
         now = self._context.now()
-        continuous = now <= self._next_look + QUIET_SECONDS
-        with closing(
-            Look(mine, now, is_glob=self._is_glob, continuous=continuous, superseded=self._superseded)
-        ) as look:
-            self._review(look)
+        continuous = now <= self._next_scan + QUIET_SECONDS
+        scan = DirectoryScan(mine, now, is_glob=self._is_glob, continuous=continuous, superseded=self._superseded)
+        with closing(scan):
+            self._update_families(scan)
         for path, status, _ in found if len(mine) < len(found) else ():
-            if identity(status) in look.tracked and identity(status) not in look.matched:
+            if file_id_of(status) in scan.tracked and file_id_of(status) not in scan.matched:
                 raise InputError(
                     f"{path} is a rotated file that another instance would read again, since its name begins "
                     f"otherwise than before; use a glob that leaves out rotated files, or give the source one instance"
                 )
         self._families = {stem: family for stem, family in self._families.items() if family.tails}
-        self._matched, self._first = look.matched, False
-        self._note_splits()
+        self._matched, self._first = scan.matched, False
+        self._update_splits()
         self._report_held_lines(now)
-        if self._note is not None and self._families:
-            # No position is committed before the first record, but files may be rotated before that.
-            note, self._note = self._note, None
+        if self._first_scan_file is not None and self._families:
+            # No position is committed before the first record, but files may be rotated before that. So the result of
+            # the first scan is saved in a file.
+            note, self._first_scan_file = self._first_scan_file, None
             disk.make_directories(note.parent, durable=self._context.durable)
-            disk.replace_file(note, pack(self.position()), durable=self._context.durable)
+            disk.replace_file(note, pack(to_record(self.position())), durable=self._context.durable)
 
-    def _review(self, look: Look) -> None:
-        look.tracked = {tail.key for tail in self._tails()}
+    def _update_families(self, scan: DirectoryScan) -> None:
+        """Update the files that are being followed, and start following the new ones."""
+        scan.tracked = {tail.file_id for tail in self._tails()}
         for family in self._families.values():
-            family.review(look)
+            family.update(scan)
         new = defaultdict(list)
-        for file in sorted((file for key, file in look.matched.items() if key not in look.tracked), key=age):
+        for file in sorted((file for key, file in scan.matched.items() if key not in scan.tracked), key=oldest_first):
             new[stem_of(file[0])].append(file)
         for stem, files in new.items():
-            family = self._families.setdefault(stem, Family(stem, self._start, self._reject))
-            family.adopt(files, look, first=self._first)
+            family = self._families.setdefault(
+                stem, LogFamily(SavedFamily(stem, [], []), self._open_reader, self._reject)
+            )
+            family.start_following(files, scan, first=self._first)
         self.position_moved |= any(family.was_rotated for family in self._families.values())
 
-    def _note_splits(self) -> None:
+    def _update_splits(self) -> None:
         if self._is_glob and (splits := {tail.split for tail in self._tails()}) != self._splits:
             self._splits, self._superseded = splits, superseded(splits)
 
     def _report_held_lines(self, now: float) -> None:
-        """A writer's buffer may end anywhere, so what is not complete is held. But it must not be held in silence."""
+        """Report a line that has long been incomplete. It is held back because a writer may flush in mid-line."""
         held = (tail for tail in self._tails() if tail.unended_line or tail.open_quote)
-        if tail := next((tail for tail in held if now - tail.changed_at > PATIENCE_SECONDS), None):
+        if tail := next((tail for tail in held if now - tail.changed_at > STALLED_SECONDS), None):
             number, lack = (tail.open_quote, "closing quote") if tail.open_quote else (tail.unended_line, "line end")
             self._context.report_problem("stalled", f"{tail.path}:{number} is held back until its {lack} is written")
         elif self._is_stalled:
@@ -175,6 +180,7 @@ class Follower(Generic[T]):
         self._context.reject(path, InputError(f"{path}: {fault}{',' if ';' in fault else ';'} {remedy}"))
 
     def _is_mine(self, path: str) -> bool:
+        """Return whether this instance reads the file. A hash of the stem decides, so a log keeps its instance."""
         if not self._is_glob or self._context.instances == 1:
             return True
         owner = mmh3.hash(os.fsencode(stem_of(path)), signed=False) % self._context.instances

@@ -1,4 +1,4 @@
-"""What the names of log files say about how the files belong together."""
+"""Telling from their names which log files belong together, and which of them came later."""
 
 import os
 import re
@@ -16,40 +16,48 @@ _ROTATION_MARK = re.compile(r"([-._][-_.0-9T:]+|[-._](old|bak))$|\.[0-9]+(?=\.[^
 
 
 def stem_of(path: str) -> str:
-    """What rotation leaves of a path: `logs/app` for `logs/app.log`, `logs/app.log.1` and `logs/app-2026-01-31.log`."""
+    """Return the part of a path that rotation leaves unchanged.
+
+    That is `logs/app` for `logs/app.log`, `logs/app.log.1` and `logs/app-2026-01-31.log`.
+    """
     directory, name = os.path.split(path)
     return os.path.join(directory, _DATE_AT_END.sub("", name[:1] + name[1:].partition(".")[0]))
 
 
-def without_packing(path: str) -> str:
+def uncompressed_name(path: str) -> str:
     return _PACKED.sub("", path)
 
 
 def is_rotation_of(name: str, original: str) -> bool:
-    """As `app.log.1`, `app.log.gz` and `app-2026-01-31.log` are of `app.log`."""
-    return name != original and (name.startswith(original) or _undated(without_packing(name)) == original)
+    """Return whether rotation could give `original` this name, as `app.log` becomes `app.log.1` or `app.log.gz`.
+
+    An inserted date counts too, as in `app-2026-01-31.log`.
+    """
+    return name != original and (name.startswith(original) or _undated(uncompressed_name(name)) == original)
 
 
 def is_backup(path: str, original: str) -> bool:
-    """Whether it has a name that an editor gives to the old version of the file named `original`."""
-    return path.endswith(_BACKUP_MARKS) and os.path.basename(path) in [original + mark for mark in _BACKUP_MARKS]
+    """Return whether `path` has a name that editors give to the previous version of the file named `original`."""
+    return path.endswith(_BACKUP_MARKS) and os.path.basename(path) in [
+        original + position for position in _BACKUP_MARKS
+    ]
 
 
 def differ_only_in_date(one: str, other: str) -> bool:
-    return one != other and _DATE.sub("\0", without_packing(one)) == _DATE.sub("\0", without_packing(other))
+    return one != other and _DATE.sub("\0", uncompressed_name(one)) == _DATE.sub("\0", uncompressed_name(other))
 
 
 def superseded(paths: Collection[str]) -> set[str]:
-    """The paths that have a successor among the others, so that their writers have moved on.
+    """Return the paths that have a successor among the others, which means that their writers have moved on.
 
-    `app.log.1`, `app.1.log` and `app-2026-01-01.log` are succeeded by `app.log`, and a dated name by a later date.
+    `app.log` succeeds `app.log.1`, `app.1.log` and `app-2026-01-01.log`, and a later date succeeds an earlier one.
     """
     latest: dict[str, str] = {}
-    for path in sorted(paths, key=without_packing):
-        latest[_DATE.sub("\0", without_packing(path))] = path
+    for path in sorted(paths, key=uncompressed_name):
+        latest[_DATE.sub("\0", uncompressed_name(path))] = path
     found = set(paths) - set(latest.values())
     for path in latest.values():
-        plain = without_packing(path)
+        plain = uncompressed_name(path)
         if any(name != path and name in paths for name in (_ROTATION_MARK.sub("", plain), _undated(plain))):
             found.add(path)
     return found

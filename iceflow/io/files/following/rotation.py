@@ -1,125 +1,147 @@
-"""Keeping track of a log and of the files that rotation makes of it."""
+"""Working out what rotation has done to the files of one log since the last scan.
+
+A followed file may have been renamed, copied and truncated, compressed, replaced by a longer copy, or deleted. In each
+case reading goes on in whichever file now holds the content, at the same offset. If no file does and unread lines may
+be lost, that is reported as a bad record.
+"""
 
 import os
 import re
 from collections.abc import Callable
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from iceflow.io.files.following.leftovers import Leftovers
-from iceflow.io.files.following.log_names import (
-    differ_only_in_date,
-    is_backup,
-    is_rotation_of,
-    stem_of,
-    without_packing,
+import msgspec
+
+from iceflow.io.files.following.ignored_files import IgnoredFiles, KnownFile
+from iceflow.io.files.following.log_names import differ_only_in_date, is_backup, is_rotation_of, uncompressed_name
+from iceflow.io.files.following.scan import (
+    DirectoryScan,
+    FoundFile,
+    names_packed_file,
+    opened,
+    regular_files,
 )
-from iceflow.io.files.following.scan import File, Look, names_packed_file, opened, regular, without_links
-from iceflow.io.files.following.tail import SAMPLE_BYTES, Start, Tail, identity, is_packed, sample
+from iceflow.io.files.following.tail import SAMPLE_BYTES, OpenReader, SavedTail, Tail, file_id_of, is_packed, sample
 
 T = TypeVar("T")
-Reject: TypeAlias = Callable[[str, str], None]  # treats lost lines by `on_error`, given their file and the fault
+Reject: TypeAlias = Callable[[str, str], None]  # reports lost lines as `on_error` says, given the path and the fault
 
 QUIET_SECONDS = 5.0  # a rotated file that has not changed for so long is taken to be complete
-PATIENCE_SECONDS = 60.0  # or for so long, if it ends within a line and its writer may not have moved on
+STALLED_SECONDS = 60.0  # the same, for one that ends in mid-line and whose writer may not have moved on
 KEEP_SECONDS = 24 * 3600.0  # how long a complete file outside the glob is still watched, in case it grows after all
 
 
-class Family(Generic[T]):
-    """The followed files that have one stem, the oldest first."""
+class SavedFamily(NamedTuple):
+    """The stored form of a `LogFamily`."""
 
-    def __init__(self, stem: str, start: Start[T], reject: Reject, saved: Any = ((), ())) -> None:
-        self.tails = [Tail.restored(tail, start) for tail in saved[0]]
-        for tail in self.tails:  # release 0.1.0 knew a file by the name of its link
-            if (real := without_links(tail.path)) != tail.path:
-                if os.path.basename(tail.path) == tail.origin:
-                    tail.origin = os.path.basename(real)
-                tail.path, stem = real, stem_of(real)
-        self.stem = stem
-        self.was_rotated = False  # the last look saw a rotation, which a restart might not be able to retrace
-        self._leftovers = Leftovers(stem, saved[1])
-        self._start = start
+    stem: str
+    tails: list[SavedTail]
+    ignored: list[tuple[int, KnownFile]]  # each with its inode
+
+
+class LogFamily(Generic[T]):
+    """The followed files of one log, oldest first. They are the files whose paths have the same `stem_of`."""
+
+    def __init__(self, saved: SavedFamily, open_reader: OpenReader[T], reject: Reject) -> None:
+        self.stem = saved.stem
+        self.tails = [Tail(*msgspec.structs.astuple(tail), open_reader=open_reader) for tail in saved.tails]
+        self.was_rotated = False  # the last scan saw a rotation, which a restart might not be able to work out again
+        self._ignored = IgnoredFiles(saved.stem, saved.ignored)
+        self._open_reader = open_reader
         self._reject = reject
-        self._heritage: dict[tuple[int, int] | None, tuple[bytes, Any]] = {}  # for what a truncated file now holds
-        self._suspects: dict[tuple[int, int], tuple[int, float]] = {}  # the size of a likely copy, and since when
+        # For each file that was truncated: the `carry` and the `format_state` with which its new content starts.
+        self._inherited: dict[tuple[int, int] | None, tuple[bytes, Any]] = {}
+        # For each new file that may be a copy in the making: its size, and since when it has had that size.
+        self._possible_copies: dict[tuple[int, int], tuple[int, float]] = {}
 
-    def saved(self) -> Any:
-        return [tail.saved() for tail in self.tails], self._leftovers.saved()
+    def saved(self) -> SavedFamily:
+        return SavedFamily(self.stem, [tail.saved() for tail in self.tails], list(self._ignored.known.items()))
 
-    def review(self, look: Look) -> None:
-        """Find out what has become of each file."""
-        self._heritage = {}
+    def update(self, scan: DirectoryScan) -> None:
+        """Find out what has become of each followed file, and add the files that were rotated between two scans."""
+        self._inherited = {}
         paths = [tail.path for tail in self.tails]
-        lost = [tail for tail in self.tails if tail.key is not None and not self._is_whole(tail, look)]
+        lost = [tail for tail in self.tails if tail.file_id is not None and not self._locate(tail, scan)]
         self.was_rotated = paths != [tail.path for tail in self.tails]
-        look.tracked -= {tail.key for tail in lost}
+        scan.tracked -= {tail.file_id for tail in lost}
         truncated = []
-        for tail in sorted(self.tails, key=lambda tail: not tail.seen):  # any file could be the copy of an unread one
+        # Unread files come last, because any file would pass for a copy of one.
+        for tail in sorted(self.tails, key=lambda tail: not tail.seen):
             if tail in lost:
-                truncated += self._seek_copy(tail, look)
-            elif tail.is_deleted or is_backup(tail.path, tail.origin):
-                self._seek_replacement(tail, look)
-        outdated = [tail for tail in self.tails if tail not in lost and self._numbered_copies(tail, look)]
+                truncated += self._seek_copy(tail, scan)
+            elif tail.is_deleted or is_backup(tail.path, tail.original_name):
+                self._seek_replacement(tail, scan)
+        outdated = [tail for tail in self.tails if tail not in lost and self._numbered_copies(tail, scan)]
         for tail in outdated:
-            look.tracked.discard(tail.key)
-            truncated += self._seek_copy(tail, look)
+            scan.tracked.discard(tail.file_id)
+            truncated += self._seek_copy(tail, scan)
         for tail, key in truncated:
-            carry = tail.freeze()
-            for later in self._add_missed(tail, look):
-                later.carry, later.notes = carry, tail.notes
-                carry = later.freeze() if later.open() else b""
-            self._heritage[key] = (carry, tail.notes)
+            carry = tail.end_at_last_line()
+            for later in self._add_missed(tail, scan):
+                later.carry, later.format_state = carry, tail.format_state
+                carry = later.end_at_last_line() if later.open() else b""
+            self._inherited[key] = (carry, tail.format_state)
         all_stopped = all(tail.stop is not None for tail in self.tails)
         for tail in list(self.tails):
-            if tail.key is not None and tail.key not in look.matched and (tail.stop is None or all_stopped):
-                self._add_missed(tail, look)
-            if tail.key is not None and tail.stop is None and self._is_complete(tail, look):
-                tail.rest()
+            if tail.file_id is not None and tail.file_id not in scan.matched and (tail.stop is None or all_stopped):
+                self._add_missed(tail, scan)
+            if tail.file_id is not None and tail.stop is None and self._is_complete(tail, scan):
+                tail.end_provisionally()
                 self.was_rotated = True
-        self._retire(look)
+        self._retire(scan)
 
-    def adopt(self, files: list[File], look: Look, *, first: bool) -> None:
-        """Begin to follow these files, except for those that may be copies which rotation is still making."""
-        count, suspects = len(self.tails), self._suspects
-        self._suspects = {}
+    def start_following(self, files: list[FoundFile], scan: DirectoryScan, *, first: bool) -> None:
+        """Start following these new files. One that may be a copy in the making is put off until it stops growing."""
+        count, possible_copies = len(self.tails), self._possible_copies
+        self._possible_copies = {}
         for path, status in files:
-            key, packed = identity(status), without_packing(path) != path
-            if not first and key not in self._heritage:
-                size, since = suspects.get(key, (-1, look.now))
-                if (packed and key in suspects) or self._may_be_copy(path, look):
-                    self._suspects[key] = (status.st_size, since := since if size == status.st_size else look.now)
-                    if look.now - since <= QUIET_SECONDS:
+            key, packed = file_id_of(status), uncompressed_name(path) != path
+            if not first and key not in self._inherited:
+                size, since = possible_copies.get(key, (-1, scan.now))
+                if (packed and key in possible_copies) or self._may_be_copy(path, scan):
+                    self._possible_copies[key] = (
+                        status.st_size,
+                        since := since if size == status.st_size else scan.now,
+                    )
+                    if scan.now - since <= QUIET_SECONDS:
                         continue
-                    if packed and os.path.exists(without_packing(path)) and not self._is_copy(path, look):
-                        with look.content(path) as copy:
-                            if copy is None:  # a slow packer may write nothing for a long time
-                                self._suspects[key] = (size, look.now)
+                    if packed and os.path.exists(uncompressed_name(path)) and not self._is_copy(path, scan):
+                        with scan.content(path) as copy:
+                            if copy is None:  # a slow compressor may write nothing for a long time
+                                self._possible_copies[key] = (size, scan.now)
                                 continue
-            if packed and self._is_copy(path, look):
-                self._add_as_read(path, status, look)
+            if packed and self._is_copy(path, scan):
+                self._add_as_read(path, status, scan)
             else:
-                self._add(path, status, look, *self._heritage.get(key, ()))
+                self._add(path, status, scan, *self._inherited.get(key, ()))
         if len(self.tails) > count:
-            self._leftovers.take_stock(look)
+            self._ignored.ignore_unmatched(scan)
             self.was_rotated |= count > 0
 
-    def _add(self, path: str, status: os.stat_result, look: Look, carry: bytes = b"", notes: Any = None) -> Tail[T]:
-        tail = Tail(path, self._start, carry=carry, notes=notes)
-        tail.key = identity(status)
-        tail.observe(status, look.now)
+    def _add(
+        self, path: str, status: os.stat_result, scan: DirectoryScan, carry: bytes = b"", state: Any = None
+    ) -> Tail[T]:
+        tail = Tail(path, os.path.basename(path), file_id_of(status), open_reader=self._open_reader)
+        tail.carry, tail.format_state = carry, state
+        tail.observe(status, scan.now)
         self.tails.append(tail)
-        look.tracked.add(tail.key)
+        scan.tracked.add(tail.file_id)
         return tail
 
-    def _add_as_read(self, path: str, status: os.stat_result, look: Look) -> None:
+    def _add_as_read(self, path: str, status: os.stat_result, scan: DirectoryScan) -> None:
+        """Track a copy whose content is read from another file, so that it is not taken for a new file."""
         with opened(path) as fd:
             if fd is not None:
-                copy = self._add(path, status, look)
+                copy = self._add(path, status, scan)
                 copy.seen, copy.digest, copy.stop = status.st_size, sample(fd, status.st_size), 0
 
-    def _is_whole(self, tail: Tail[T], look: Look) -> bool:
-        """Whether it is still there, under any name or open, and begins as it did."""
-        assert tail.key is not None
-        found, before = look.matched.get(tail.key) or _find(tail, look), (tail.path, tail.key)
+    def _locate(self, tail: Tail[T], scan: DirectoryScan) -> bool:
+        """Update the tail's path, and return whether its file is intact.
+
+        It is intact if it still exists, under any name or as an open descriptor, and still begins with what was read.
+        """
+        assert tail.file_id is not None
+        found, before = scan.matched.get(tail.file_id) or _find(tail, scan), (tail.path, tail.file_id)
         if found is not None:
             path, status = found
         elif tail.fd is not None:
@@ -127,223 +149,262 @@ class Family(Generic[T]):
         else:
             return False
         tail.is_named = found is not None
-        if tail.unpacks:  # a packed copy never changes, so with another size or time the inode is a new file's
+        if tail.is_compressed_copy:  # it never changes, so another size or time means that the inode was reused
             tail.path = path if tail.has_stamp(status) else tail.path
             return tail.has_stamp(status) or (found is None and tail.fd is not None)
         if tail.fd is None and not tail.has_stamp(status) and _is_reused(tail, path, status):
             return False
-        if tail.is_checked and tail.has_stamp(status) and tail.fd is None and (tail.ended or tail.key in look.matched):
+        if (
+            tail.is_checked
+            and tail.has_stamp(status)
+            and tail.fd is None
+            and (tail.ended or tail.file_id in scan.matched)
+        ):
             tail.path = path
             return True
-        tail.path, tail.key, was_open = path, identity(status), tail.fd is not None
+        tail.path, tail.file_id, was_open = path, file_id_of(status), tail.fd is not None
         if not tail.open():
             tail.is_checked = False
             return not _is_new_generation(tail, path)
         assert tail.fd is not None
-        if whole := tail.is_in(tail.fd):
-            look.tracked.add(tail.key)
-            tail.observe(status, look.now)
-            if tail.wake_if_grown():
-                self._reject(path, f"line {tail.mark.passed} was passed on without an end, and more of it has come")
+        if whole := tail.is_prefix_of(tail.fd):
+            scan.tracked.add(tail.file_id)
+            tail.observe(status, scan.now)
+            if tail.resume_if_grown():
+                self._reject(
+                    path, f"line {tail.position.handled} was passed on without an end, and more of it has come"
+                )
         else:
             tail.path = before[0]
-        if not was_open and (not whole or identity(status) in look.matched):
+        if not was_open and (not whole or file_id_of(status) in scan.matched):
             tail.close()  # there may be more files than descriptors
         return whole
 
-    def _numbered_copies(self, tail: Tail[T], look: Look, *, is_gone: bool = False) -> list[File]:
-        """When little has been read, a file may begin alike after a rotation. Then only its copy shows that."""
-        if tail.seen >= SAMPLE_BYTES or tail.stop is not None or tail.key is None or tail.is_rotated:
+    def _numbered_copies(self, tail: Tail[T], scan: DirectoryScan, *, is_gone: bool = False) -> list[FoundFile]:
+        """Return the copies of a barely read file that have rotated names, such as `app.log.1`.
+
+        When little has been read, the content after a truncation may begin just like the old content. Only the copy
+        then shows that there was a rotation.
+        """
+        if tail.seen >= SAMPLE_BYTES or tail.stop is not None or tail.file_id is None or tail.is_rotated:
             return []
         copies = []
-        for path, status in self._leftovers.strangers(look, tail.origin):
-            suffix = os.path.basename(without_packing(path)).removeprefix(tail.origin)
-            if re.fullmatch("[-._][-_0-9]+", suffix) and ("." in tail.origin or identity(status) not in look.matched):
-                with look.content(path) as fd:
-                    if fd is not None and tail.is_in(fd) and (is_gone or not self._is_copy(path, look)):
+        for path, status in self._ignored.unknown_files(scan, tail.original_name):
+            suffix = os.path.basename(uncompressed_name(path)).removeprefix(tail.original_name)
+            if re.fullmatch("[-._][-_0-9]+", suffix) and (
+                "." in tail.original_name or file_id_of(status) not in scan.matched
+            ):
+                with scan.content(path) as fd:
+                    if fd is not None and tail.is_prefix_of(fd) and (is_gone or not self._is_copy(path, scan)):
                         copies.append((path, status))
         return copies
 
-    def _seek_copy(self, tail: Tail[T], look: Look) -> list[tuple[Tail[T], tuple[int, int] | None]]:
-        """Go on in a copy of this file. If it was copied and truncated, return it with its old inode."""
-        key = tail.key
-        truncated = key in look.matched and look.matched[key][0] == tail.path and not tail.unpacks
+    def _seek_copy(self, tail: Tail[T], scan: DirectoryScan) -> list[tuple[Tail[T], tuple[int, int] | None]]:
+        """Continue a tail in a copy of its file, or else report its loss.
+
+        If the file was copied and truncated, return the tail with the id of the truncated file.
+        """
+        key = tail.file_id
+        truncated = key in scan.matched and scan.matched[key][0] == tail.path and not tail.is_compressed_copy
         truncated = truncated and not _is_new_generation(tail, tail.path)
-        if self._move_to_copy(tail, look, truncated=truncated):
+        if self._move_to_copy(tail, scan, truncated=truncated):
             return [(tail, key)] if truncated and tail.stop is None else []
-        if truncated and self._is_being_rewritten(tail, look):
-            look.tracked.add(key)
-        elif truncated or tail.stop is not None or not self._move_to_replacement(tail, look):
-            self._give_up(tail, look, truncated=truncated)
+        if truncated and self._is_being_rewritten(tail, scan):
+            scan.tracked.add(key)
+        elif truncated or tail.stop is not None or not self._move_to_replacement(tail, scan):
+            self._report_lost(tail, scan, truncated=truncated)
         return []
 
-    def _move_to_copy(self, tail: Tail[T], look: Look, *, truncated: bool) -> bool:
-        numbered = self._numbered_copies(tail, look, is_gone=not truncated)
-        for path, status in numbered or self._likely_copies(tail, look, truncated=truncated):
-            with look.content(path) as fd:
+    def _move_to_copy(self, tail: Tail[T], scan: DirectoryScan, *, truncated: bool) -> bool:
+        """Continue the tail in a sibling that begins with what was read, and return whether there was one."""
+        numbered = self._numbered_copies(tail, scan, is_gone=not truncated)
+        for path, status in numbered or self._likely_copies(tail, scan, truncated=truncated):
+            with scan.content(path) as fd:
                 if fd is None:
                     continue
-                if tail.is_in(fd):
-                    tail.move_to(path, status, os.dup(fd), unpacks=names_packed_file(path))
-                    look.tracked.add(tail.key)
+                if tail.is_prefix_of(fd):
+                    tail.move_to(path, status, os.dup(fd), is_compressed_copy=names_packed_file(path))
+                    scan.tracked.add(tail.file_id)
                     self.was_rotated = True
                     return True
-                if truncated and tail.outran(fd):
-                    self._add_as_read(path, status, look)
-                    tail.stop = tail.seen  # all that the copy lacks and that ever existed has been seen
+                if truncated and tail.is_shorter_copy(fd):
+                    self._add_as_read(path, status, scan)
+                    tail.stop = tail.seen  # what was written after the copy was made has either been read or is gone
         return False
 
-    def _likely_copies(self, tail: Tail[T], look: Look, *, truncated: bool) -> list[File]:
-        """A finished file needs no copy, unless the glob matches that and would have it read again."""
+    def _likely_copies(self, tail: Tail[T], scan: DirectoryScan, *, truncated: bool) -> list[FoundFile]:
+        """Return the files that may be a copy of the tail's file.
+
+        The copy of a finished file matters only if the glob matches it, since it would then be read again.
+        """
         return [
             (path, status)
-            for path, status in self._leftovers.strangers(look)
-            if tail.seen or _is_packed_from_unread(tail, path, look)
-            if path != tail.path and (not tail.ended or identity(status) in look.matched)
-            if (truncated and tail.stop is None) or without_packing(path) != path
+            for path, status in self._ignored.unknown_files(scan)
+            if tail.seen or _is_packed_from_unread(tail, path, scan)
+            if path != tail.path and (not tail.ended or file_id_of(status) in scan.matched)
+            if (truncated and tail.stop is None) or uncompressed_name(path) != path
         ]
 
-    def _seek_replacement(self, tail: Tail[T], look: Look) -> None:
-        """For a file that is still open, but has been deleted or set aside by an editor."""
-        key = tail.key
-        moved = tail.is_deleted and self._move_to_copy(tail, look, truncated=False)
-        if moved or (tail.stop is None and self._move_to_replacement(tail, look)):
-            look.tracked.discard(key)
+    def _seek_replacement(self, tail: Tail[T], scan: DirectoryScan) -> None:
+        """Look for the successor of a file that is still open, but was deleted or became an editor's backup."""
+        key = tail.file_id
+        moved = tail.is_deleted and self._move_to_copy(tail, scan, truncated=False)
+        if moved or (tail.stop is None and self._move_to_replacement(tail, scan)):
+            scan.tracked.discard(key)
         elif tail.ended and tail.is_deleted:
-            self._leftovers.add_gone(tail)
+            self._ignored.add_gone(tail)
 
-    def _move_to_replacement(self, tail: Tail[T], look: Look) -> bool:
-        """Go on in a longer copy that has taken the file's name, as rsync and editors leave one."""
-        for path, status in regular([tail.split] if not tail.is_rotated or is_backup(tail.path, tail.origin) else []):
+    def _move_to_replacement(self, tail: Tail[T], scan: DirectoryScan) -> bool:
+        """Continue in a longer copy that has taken the file's name, as rsync and editors leave one, if there is one."""
+        for path, status in regular_files(
+            [tail.split] if not tail.is_rotated or is_backup(tail.path, tail.original_name) else []
+        ):
             with opened(path) as fd:
-                if fd is None or identity(status) in look.tracked or not tail.seen:
+                if fd is None or file_id_of(status) in scan.tracked or not tail.seen:
                     continue
-                if tail.is_in(fd) and (tail.fd is None or _begins_with(fd, tail.fd)):
-                    tail.move_to(path, status, os.dup(fd), unpacks=False)
-                    look.tracked.add(tail.key)
+                if tail.is_prefix_of(fd) and (tail.fd is None or _begins_with(fd, tail.fd)):
+                    tail.move_to(path, status, os.dup(fd), is_compressed_copy=False)
+                    scan.tracked.add(tail.file_id)
                     self.was_rotated = True
                     return True
                 self._refuse_edit(tail, fd)
         return False
 
-    def _is_being_rewritten(self, tail: Tail[T], look: Look) -> bool:
-        """A longer copy that is written over a file is at first shorter than what has been read."""
+    def _is_being_rewritten(self, tail: Tail[T], scan: DirectoryScan) -> bool:
+        """Return whether a longer copy may be being written over the file, which then looks truncated for a while."""
         with opened(tail.path) as fd:
             if fd is None or tail.stop is not None or tail.seen < SAMPLE_BYTES:
                 return False
             status = os.fstat(fd)
-            if look.continuous and (not status.st_size or tail.outran(fd)):
+            if scan.continuous and (not status.st_size or tail.is_shorter_copy(fd)):
                 if tail.rewritten is None or tail.rewritten[0] != status.st_size:
-                    tail.rewritten = (status.st_size, look.now)
-                if look.now - tail.rewritten[1] <= QUIET_SECONDS:
+                    tail.rewritten = (status.st_size, scan.now)
+                if scan.now - tail.rewritten[1] <= QUIET_SECONDS:
                     return True
             self._refuse_edit(tail, fd)
         return False
 
     def _refuse_edit(self, tail: Tail[T], fd: int) -> None:
+        """Reject a file that starts as before, though its later lines that were read have changed."""
         if tail.seen > SAMPLE_BYTES and sample(fd, tail.seen)[0] == tail.digest[0]:
             self._reject(tail.split, "lines that had been read were changed, so the file can only be read anew")
 
-    def _give_up(self, tail: Tail[T], look: Look, *, truncated: bool) -> None:
-        if not _is_harmless_to_lose(tail, look):
+    def _report_lost(self, tail: Tail[T], scan: DirectoryScan, *, truncated: bool) -> None:
+        """Abandon a file whose content is gone, and reject it if unread lines may have gone with it."""
+        if not _is_harmless_to_lose(tail, scan):
             how = "it was truncated" if truncated else "it is gone"
             self._reject(
                 tail.path,
-                f"{how}, and no full copy is beside it, so what followed line {tail.mark.lines} may be lost; "
+                f"{how}, and no full copy is beside it, so what followed line {tail.position.lines} may be lost; "
                 f"put it back",
             )
         if truncated:
-            self._heritage[tail.key] = (b"", tail.notes)
+            self._inherited[tail.file_id] = (b"", tail.format_state)
         else:
-            self._leftovers.add_gone(tail)
+            self._ignored.add_gone(tail)
         tail.abandon()
         self.was_rotated = True
 
-    def _add_missed(self, tail: Tail[T], look: Look) -> list[Tail[T]]:
-        """Add the files that came after this one, and whose names differ from its new one only in digits."""
-        name = os.path.basename(without_packing(tail.path))
-        kept = os.path.commonprefix([name, tail.origin])  # noqa: RUF071 (these are names, not paths)
+    def _add_missed(self, tail: Tail[T], scan: DirectoryScan) -> list[Tail[T]]:
+        """Follow the files that were written and rotated after this one, between two scans.
+
+        Their names differ from the tail's rotated name only in digits.
+        """
+        name = os.path.basename(uncompressed_name(tail.path))
+        kept = os.path.commonprefix([name, tail.original_name])  # noqa: RUF071 (these are names, not paths)
         shape = re.escape(kept) + "[0-9]+".join(map(re.escape, re.split("[0-9]+", name[len(kept) :])))
         files = []
-        for path, status in self._leftovers.strangers(look):
-            other = os.path.basename(without_packing(path))
+        for path, status in self._ignored.unknown_files(scan):
+            other = os.path.basename(uncompressed_name(path))
             later_day = name < other and differ_only_in_date(name, other)
-            if (name != tail.origin and re.fullmatch(shape, other)) or (later_day and _is_linked_past(path, look)):
+            if (name != tail.original_name and re.fullmatch(shape, other)) or (
+                later_day and _is_linked_past(path, scan)
+            ):
                 files.append((path, status))
         files.sort(key=lambda file: (file[1].st_mtime_ns, abs(_number(file[0]) - _number(name))))
-        missed = [self._add(path, status, look) for path, status in files]
+        missed = [self._add(path, status, scan) for path, status in files]
         for later in missed:
-            later.origin, later.unpacks = tail.origin, names_packed_file(later.path)
+            later.original_name, later.is_compressed_copy = tail.original_name, names_packed_file(later.path)
         return missed
 
-    def _is_complete(self, tail: Tail[T], look: Look) -> bool:
-        """Whether its writer has moved on, so that a last line without an end can be passed on."""
-        if tail.unpacks:
+    def _is_complete(self, tail: Tail[T], scan: DirectoryScan) -> bool:
+        """Return whether the file's writer has moved on, so that a last line without a line end can be passed on."""
+        if tail.is_compressed_copy:
             return True
-        quiet_seconds = look.now - tail.changed_at
+        quiet_seconds = scan.now - tail.changed_at
         if quiet_seconds <= QUIET_SECONDS or not tail.is_checked:
             return False
         if tail.unended_line is None:
-            return tail.key not in look.matched
-        if tail.key in look.matched and not tail.is_rotated and tail.split not in look.superseded:
+            return tail.file_id not in scan.matched
+        if tail.file_id in scan.matched and not tail.is_rotated and tail.split not in scan.superseded:
             return False
-        moved_on = any(later.seen for later in self.tails[self.tails.index(tail) + 1 :]) and not tail.mark.packed
-        return tail.is_deleted or moved_on or quiet_seconds > PATIENCE_SECONDS
+        moved_on = (
+            any(later.seen for later in self.tails[self.tails.index(tail) + 1 :]) and not tail.position.transcoded
+        )
+        return tail.is_deleted or moved_on or quiet_seconds > STALLED_SECONDS
 
-    def _retire(self, look: Look) -> None:
-        """One that still matches is remembered, so that it is not taken for a new file."""
+    def _retire(self, scan: DirectoryScan) -> None:
+        """Drop the tails that have ended, except for those that may grow and those that the glob still matches.
+
+        A file that matches and has no tail would be taken for a new file.
+        """
         for tail in [tail for tail in self.tails if tail.ended]:
-            may_grow = tail.resting and not tail.unpacks and not tail.is_deleted and tail.key is not None
-            watched = tail.key in look.matched or (may_grow and look.now - tail.changed_at <= KEEP_SECONDS)
+            may_grow = (
+                tail.end_is_provisional
+                and not tail.is_compressed_copy
+                and not tail.is_deleted
+                and tail.file_id is not None
+            )
+            watched = tail.file_id in scan.matched or (may_grow and scan.now - tail.changed_at <= KEEP_SECONDS)
             if tail.is_named or not watched:
                 tail.close()
             if not watched:
                 self.tails.remove(tail)
-                look.tracked.discard(tail.key)
-                self._leftovers.add(tail)
+                scan.tracked.discard(tail.file_id)
+                self._ignored.add(tail)
 
     def _originals_of(self, path: str) -> list[Tail[T]]:
-        """The followed files that one of this name may have been copied or packed from."""
+        """Return the followed files that a file of this name may have been copied or compressed from."""
         return [
             tail
             for tail in self.tails
-            if tail.key and tail.path != path
-            if tail.path == without_packing(path) or is_rotation_of(os.path.basename(path), tail.origin)
+            if tail.file_id and tail.path != path
+            if tail.path == uncompressed_name(path) or is_rotation_of(os.path.basename(path), tail.original_name)
         ]
 
-    def _may_be_copy(self, path: str, look: Look) -> bool:
+    def _may_be_copy(self, path: str, scan: DirectoryScan) -> bool:
         if not self._originals_of(path):
             return False
-        with look.content(path) as copy:
-            return copy is None or self._is_copy(path, look)
+        with scan.content(path) as copy:
+            return copy is None or self._is_copy(path, scan)
 
-    def _is_copy(self, path: str, look: Look) -> bool:
-        """Whether a followed file begins with all that this one holds."""
+    def _is_copy(self, path: str, scan: DirectoryScan) -> bool:
+        """Return whether a followed file begins with the whole content of the file at `path`."""
         for tail in self._originals_of(path):
             with opened(tail.path) as original:
                 if original is not None and not is_packed(original):
-                    with look.content(path) as copy:
+                    with scan.content(path) as copy:
                         if copy is not None and _begins_with(original, copy):
                             return True
         return False
 
 
-def _find(tail: Tail[Any], look: Look) -> File | None:
-    """By its inode alone, as devices may be numbered otherwise after a restart."""
-    assert tail.key is not None
-    inode = tail.key[1]
-    return next((file for file in regular([tail.path]) if file[1].st_ino == inode), None) or next(
-        (file for file in look.beside(tail.path) if file[1].st_ino == inode), None
+def _find(tail: Tail[Any], scan: DirectoryScan) -> FoundFile | None:
+    """Find the tail's file in its directory by its inode alone, since device numbers may change with a reboot."""
+    assert tail.file_id is not None
+    inode = tail.file_id[1]
+    return next((file for file in regular_files([tail.path]) if file[1].st_ino == inode), None) or next(
+        (file for file in scan.siblings(tail.path) if file[1].st_ino == inode), None
     )
 
 
 def _is_reused(tail: Tail[Any], path: str, status: os.stat_result) -> bool:
-    """Whether the changed file that has its inode is a new one."""
+    """Return whether the changed file that has the tail's inode is a new file."""
     if _is_new_generation(tail, path):
         return True
-    if tail.stop is not None and not tail.resting and tail.stamp and status.st_size != tail.stamp[0]:
-        return True  # it was a copy, and those do not grow
-    packed_since = (without_packing(path) == path) != (without_packing(tail.path) == tail.path)
+    if tail.stop is not None and not tail.end_is_provisional and tail.stamp and status.st_size != tail.stamp[0]:
+        return True  # the tail's file was a copy, and copies do not grow
+    packed_since = (uncompressed_name(path) == path) != (uncompressed_name(tail.path) == tail.path)
     return path != tail.path and (packed_since or path == tail.split)  # no rotation renames a file in these ways
 
 
@@ -352,32 +413,33 @@ def _is_new_generation(tail: Tail[Any], path: str) -> bool:
         return fd is not None and not tail.is_same_generation(fd)
 
 
-def _is_packed_from_unread(tail: Tail[Any], path: str, look: Look) -> bool:
-    """Of a rotated file of which nothing has been read, only the size is known."""
-    if tail.stamp is None or not tail.stamp[0] or without_packing(path) == path:
+def _is_packed_from_unread(tail: Tail[Any], path: str, scan: DirectoryScan) -> bool:
+    """Return whether `path` is the compressed form of a file that is still unread, and so is known only by its size."""
+    if tail.stamp is None or not tail.stamp[0] or uncompressed_name(path) == path:
         return False
-    with look.content(path) as fd:
+    with scan.content(path) as fd:
         return fd is not None and os.fstat(fd).st_size == tail.stamp[0]
 
 
-def _is_harmless_to_lose(tail: Tail[Any], look: Look) -> bool:
-    """Whether all of it had been read, and nothing is likely to have been added while nobody looked."""
+def _is_harmless_to_lose(tail: Tail[Any], scan: DirectoryScan) -> bool:
+    """Return whether all of the file had been read, and nothing is likely to have been added since the last scan."""
     if tail.ended or tail.stop == 0:
         return True
-    cleared_away = look.is_glob and not os.path.lexists(tail.path)
-    finished = tail.stop is not None or tail.is_rotated or tail.split in look.superseded
-    return tail.is_read_out and (look.continuous or cleared_away or finished)
+    cleared_away = scan.is_glob and not os.path.lexists(tail.path)
+    finished = tail.stop is not None or tail.is_rotated or tail.split in scan.superseded
+    return tail.is_caught_up and (scan.continuous or cleared_away or finished)
 
 
-def _is_linked_past(path: str, look: Look) -> bool:
-    """Whether a later file of this dated name is followed, as when a link is pointed at each day's file."""
-    return any(differ_only_in_date(path, later) and path < later for later, _ in look.matched.values())
+def _is_linked_past(path: str, scan: DirectoryScan) -> bool:
+    """Return whether a file with a later date in its name is followed, as when a link points at each day's file."""
+    return any(differ_only_in_date(path, later) and path < later for later, _ in scan.matched.values())
 
 
 def _begins_with(fd: int, start: int) -> bool:
+    """Return whether the file `fd` begins with the whole content of the file `start`."""
     size = os.fstat(start).st_size
     return sample(fd, size) == sample(start, size)
 
 
 def _number(path: str) -> int:
-    return int(re.sub("[^0-9]", "", os.path.basename(without_packing(path))) or 0)
+    return int(re.sub("[^0-9]", "", os.path.basename(uncompressed_name(path))) or 0)

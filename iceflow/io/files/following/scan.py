@@ -1,4 +1,4 @@
-"""One look at the directories of followed files."""
+"""One scan of the directories that hold followed files."""
 
 import os
 import stat
@@ -8,37 +8,40 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TypeAlias
 
-from iceflow.io.files.decoding.unpacking import MAGIC_BYTES
-from iceflow.io.files.following.log_names import without_packing
-from iceflow.io.files.following.tail import identity, is_packed, unpacked_copy
-from iceflow.io.files.globbing import Match
+from iceflow.io.files.compression import MAGIC_BYTES
+from iceflow.io.files.following.log_names import uncompressed_name
+from iceflow.io.files.following.tail import file_id_of, is_packed, unpacked_copy
+from iceflow.io.files.globbing import GlobMatch
 from iceflow.model.errors import InputError
 
-File: TypeAlias = tuple[str, os.stat_result]
+FoundFile: TypeAlias = tuple[str, os.stat_result]
 
 
-class Look:
-    """The files that are to be followed at one moment, under their real names, and what else is beside them."""
+class DirectoryScan:
+    """The files that the source's path matches at one moment, under their real names.
+
+    It also lists and decompresses the other files in their directories on request, and caches that until `close`.
+    """
 
     def __init__(
-        self, matches: Iterable[Match], now: float, *, is_glob: bool, continuous: bool, superseded: Collection[str]
+        self, matches: Iterable[GlobMatch], now: float, *, is_glob: bool, continuous: bool, superseded: Collection[str]
     ) -> None:
         self.now = now
         self.is_glob = is_glob
-        self.continuous = continuous  # the look before this one was a moment ago
-        self.superseded = superseded  # the splits that had a successor then
-        self.matched: dict[tuple[int, int], File] = {}
-        self.tracked: set[tuple[int, int] | None] = set()
+        self.continuous = continuous  # the previous scan was moments ago, so little can have been missed
+        self.superseded = superseded  # the splits that had a successor at the previous scan
+        self.matched: dict[tuple[int, int], FoundFile] = {}  # by device and inode
+        self.tracked: set[tuple[int, int] | None] = set()  # the files that a `Tail` is reading
         self._names: dict[str, list[str]] = {}
         self._unpacked: dict[str, int | None] = {}
         real_directory = cache(without_links)
         for path, status, is_link in matches:
             directory, name = os.path.split(path)
             real = os.path.realpath(path) if is_link else os.path.join(real_directory(directory), name)
-            self.matched[identity(status)] = (real, status)
+            self.matched[file_id_of(status)] = (real, status)
 
-    def beside(self, path: str, prefix: str = "") -> list[File]:
-        """The regular files in the same directory whose names begin with `prefix`, the oldest first."""
+    def siblings(self, path: str, prefix: str = "") -> list[FoundFile]:
+        """Return the regular files in the directory of `path` whose names begin with `prefix`, oldest first."""
         directory = os.path.dirname(path)
         if directory not in self._names:
             self._names[directory] = []
@@ -49,14 +52,14 @@ class Look:
             find(names, prefix, key=lambda name: name[: len(prefix)]) for find in (bisect_left, bisect_right)
         )
         paths = [os.path.join(directory, name) for name in names[first:last]]
-        return sorted(regular(paths), key=age)
+        return sorted(regular_files(paths), key=oldest_first)
 
     @contextmanager
     def content(self, path: str) -> Iterator[int | None]:
-        """A descriptor of what the file holds once it is unpacked. None if it is gone, or is still being packed."""
+        """Yield a descriptor of the file's decompressed content, or None if it is gone or is still being compressed."""
         with opened(path) as fd:
             if fd is None or not is_packed(fd):
-                too_short = fd is not None and without_packing(path) != path and os.fstat(fd).st_size < MAGIC_BYTES
+                too_short = fd is not None and uncompressed_name(path) != path and os.fstat(fd).st_size < MAGIC_BYTES
                 yield None if too_short else fd
                 return
             if path not in self._unpacked:
@@ -73,18 +76,18 @@ class Look:
 
 
 def without_links(path: str) -> str:
-    """Where a path really leads, which is where its file is rotated. One without links stays as it is spelled."""
+    """Return the real path, since that is where the file is rotated. A path without links keeps its spelling."""
     real = os.path.realpath(path)
     return path if real == os.path.abspath(path) else real
 
 
-def age(file: File) -> tuple[int, int, str]:
-    """Of two files with one time, the longer name is the rotated one."""
+def oldest_first(file: FoundFile) -> tuple[int, int, str]:
+    """The sort key for files. Of two with the same time, the one with the longer name is the rotated one."""
     return file[1].st_mtime_ns, -len(file[0]), file[0]
 
 
-def regular(paths: list[str]) -> Iterator[File]:
-    """Without links, which only give a second name to what is found elsewhere."""
+def regular_files(paths: list[str]) -> Iterator[FoundFile]:
+    """Yield the regular files among `paths`. Links are left out, as their targets are found under their own names."""
     for path in paths:
         with suppress(OSError):
             if stat.S_ISREG((status := os.lstat(path)).st_mode):
@@ -98,6 +101,7 @@ def names_packed_file(path: str) -> bool:
 
 @contextmanager
 def opened(path: str) -> Iterator[int | None]:
+    """Yield a descriptor of the file, or None if the file is gone or may not be read."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except (FileNotFoundError, PermissionError):

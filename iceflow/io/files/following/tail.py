@@ -1,4 +1,4 @@
-"""One file that is being followed."""
+"""Reading one followed file, and recognising it after it has been renamed or copied."""
 
 import fcntl
 import os
@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import mmh3
+import msgspec
 
-from iceflow.io.files.decoding.blocks import BLOCK_BYTES, Blocks, FileBlocks, Unpacked
-from iceflow.io.files.decoding.text import Mark, Records
-from iceflow.io.files.decoding.unpacking import MAGIC_BYTES, packing_of
+from iceflow.io.files.compression import MAGIC_BYTES, compression_of
+from iceflow.io.files.decoding.blocks import BLOCK_BYTES, Blocks, file_content
+from iceflow.io.files.decoding.text import LinePosition, RecordReader
 
 T = TypeVar("T")
 
-Start: TypeAlias = Callable[[str, Blocks, Mark, Any], Records[T]]
+OpenReader: TypeAlias = Callable[[str, Blocks, LinePosition, Any], RecordReader[T]]
 
 SAMPLE_BYTES = 1024
 
@@ -22,17 +23,17 @@ _FS_IOC_GETVERSION = 0x80087601
 
 
 def sample(fd: int, size: int) -> tuple[int, int]:
-    """Digests of both ends of a file's first `size` bytes."""
+    """Return digests of the start and of the end of a file's first `size` bytes."""
     length = min(size, SAMPLE_BYTES)
     return mmh3.hash64(os.pread(fd, length, 0))[0], mmh3.hash64(os.pread(fd, length, size - length))[0]
 
 
-def identity(status: os.stat_result) -> tuple[int, int]:
+def file_id_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
 def generation_of(fd: int) -> bytes | None:
-    """What tells a file from an earlier one that had its inode, on the Linux file systems that say so."""
+    """Return the inode's generation, if the system has one. It tells a file from an earlier one with that inode."""
     try:
         return fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))
     except OSError:
@@ -40,108 +41,103 @@ def generation_of(fd: int) -> bytes | None:
 
 
 def is_packed(fd: int) -> bool:
-    return packing_of(os.pread(fd, MAGIC_BYTES, 0)) is not None
+    return compression_of(os.pread(fd, MAGIC_BYTES, 0)) is not None
 
 
 def unpacked_copy(name: str, fd: int) -> int:
-    """A descriptor of a temporary file with what a packed file holds. The caller must close it."""
-    blocks = Unpacked(name, FileBlocks(name, fd))
+    """Decompress a file into a temporary file, and return a descriptor of that. The caller must close it."""
     with tempfile.TemporaryFile() as copy:
-        while block := blocks.read():
-            copy.write(block)
+        copy.writelines(file_content(name, fd))
         return os.dup(copy.fileno())
 
 
-class Tail(Generic[T]):
-    """A file, known by its inode and by a sample of the `seen` bytes that were read, whatever it is called.
+class SavedTail(msgspec.Struct, array_like=True, eq=False):
+    """The part of a `Tail` that is stored in the source's position."""
 
-    It is also the `Blocks` of its own records: `carry`, and then the file from `begin` on. No block is given unless
-    the sample still held after it was read, so text that replaced the file's is never mistaken for more of it.
+    path: str
+    original_name: str  # the name under which the file was written, before any rotation
+    file_id: tuple[int, int] | None = None  # device and inode; None once the content cannot be found anywhere
+    seen: int = 0  # how many of its bytes have been read
+    digest: tuple[int, int] = (0, 0)  # the `sample` of those bytes
+    carry: bytes = b""  # the start of its first line, which was written at the end of the previous file
+    begin: int = 0  # the offset at which its text starts, after any leading zeros
+    stop: int | None = None  # the offset at which it ends, once it is not expected to grow
+    position: LinePosition = LinePosition()
+    format_state: Any = None
+    is_caught_up: bool = False  # all that it held at the last scan has become records
+    is_compressed_copy: bool = False  # rotation has compressed it, so `fd` belongs to a temporary decompressed copy
+    end_is_provisional: bool = False  # `stop` was set only because the file was quiet, so it may still grow
+    stamp: tuple[int, int] | None = None  # its size and modification time at the last scan
+    ended: bool = False  # it has been read up to `stop`, or abandoned
+    generation: bytes | None = None  # see `generation_of`
+
+
+class Tail(SavedTail, Generic[T], kw_only=True):
+    """One followed file. Whatever its name, it is recognised by its inode and by a sample of the bytes that were read.
+
+    It is also the `Blocks` that its own `RecordReader` reads: first `carry`, and then the file from `begin` on. A block
+    is passed on only if the sample still matches after the block was read. So text that has replaced the file's content
+    is never mistaken for more of the same file.
     """
 
-    def __init__(self, path: str, start: Start[T], *, carry: bytes = b"", notes: Any = None) -> None:
-        self.path = path
-        self.origin = os.path.basename(path)  # the name under which it was written
-        self.key: tuple[int, int] | None = None  # None once its content is nowhere to be found
-        self.generation: bytes | None = None
-        self.seen, self.digest = 0, (0, 0)
-        self.carry = carry  # the start of its first line, which is at the end of the file before
-        self.begin = 0
-        self.stop: int | None = None  # where it ends, once it is known to grow no more
-        self.mark, self.notes = Mark(), notes
-        self.unpacks = False  # rotation has packed it, so `fd` is that of an unpacked copy
-        self.resting = False  # `stop` was set because it had been quiet, so it may yet grow
-        self.is_read_out = False  # records have been made of all that it held when last looked at
-        self.stamp: tuple[int, int] | None = None  # its size and time then
-        self.ended = False
-        # The rest is not saved.
-        self.fd: int | None = None
-        self.changed_at = 0.0
-        self.is_checked = False  # its content has been compared since the node started
-        self.is_named = True  # it was found in its directory
-        self.rewritten: tuple[int, float] | None = None  # its size, and since when, while it is shorter than `seen`
-        self.due = True  # there may be something to read
-        self.has_given = False
-        self.unended_line: int | None = None
-        self.open_quote: int | None = None
-        self._start = start
-        self._records: Records[T] | None = None
-        self._offset = 0
-        self._dry = False
+    open_reader: OpenReader[T]
+    fd: int | None = None
+    changed_at: float = 0.0  # when a scan last found a new size or time
+    is_checked: bool = False  # its content has been compared with `digest` since the node started
+    is_named: bool = True  # the last scan found it in its directory
+    rewritten: tuple[int, float] | None = None  # while it is shorter than `seen`: its size, and since when
+    may_have_more: bool = True  # `take` should be called
+    has_records: bool = False  # it has given records since the node started
+    unended_line: int | None = None  # see `LineReader`
+    open_quote: int | None = None
+    _records: RecordReader[T] | None = None
+    _offset: int = 0  # of the next block, counted from the start of `carry`
+    _found_nothing: bool = False  # the last `read` reached the present end of the file
 
-    @classmethod
-    def restored(cls, saved: Any, start: Start[T]) -> "Tail[T]":
-        tail = cls("", start)
-        path, origin, tail.key, tail.seen, tail.digest, tail.carry, tail.begin, tail.stop, mark, tail.notes = saved[:10]
-        tail.path, tail.origin, tail.mark = os.fsdecode(path), os.fsdecode(origin), Mark(*mark)
-        if saved[10:]:
-            tail.unpacks, tail.resting, tail.is_read_out, tail.stamp, tail.ended, tail.generation = saved[10:]
-        else:  # release 0.1.0 stored no more
-            tail.is_read_out = tail.mark.packed or tail._at(tail.mark.offset) >= (tail.stop or tail.seen)
-        tail.due = not tail.ended
-        return tail
+    def __post_init__(self) -> None:
+        self.may_have_more = not self.ended
 
     @property
     def split(self) -> str:
-        """Its name for event time, which rotation does not change."""
-        return os.path.join(os.path.dirname(self.path), self.origin)
+        """The name of its split for event time, which rotation does not change."""
+        return os.path.join(os.path.dirname(self.path), self.original_name)
 
     @property
     def is_rotated(self) -> bool:
-        return os.path.basename(self.path) != self.origin
+        return os.path.basename(self.path) != self.original_name
 
     @property
     def is_deleted(self) -> bool:
-        """Whether only `fd` still holds it."""
-        return not self.is_named and not self.unpacks and self.fd is not None and not os.fstat(self.fd).st_nlink
+        """Whether the file has been deleted, and exists only because `fd` is still open."""
+        return (
+            not self.is_named and not self.is_compressed_copy and self.fd is not None and not os.fstat(self.fd).st_nlink
+        )
 
-    def saved(self) -> Any:
-        names = os.fsencode(self.path), os.fsencode(self.origin)
-        place = self.key, self.seen, self.digest, self.carry, self.begin, self.stop, (*self.mark,), self.notes
-        return (*names, *place, self.unpacks, self.resting, self.is_read_out, self.stamp, self.ended, self.generation)
+    def saved(self) -> SavedTail:
+        return SavedTail(*msgspec.structs.astuple(self)[: len(SavedTail.__struct_fields__)])
 
     def has_stamp(self, status: os.stat_result) -> bool:
         return self.stamp == (status.st_size, status.st_mtime_ns)
 
     def observe(self, status: os.stat_result, now: float) -> None:
-        """Note its size and time, now that it is known to be the same file."""
+        """Record the size and time that a scan found. The caller has made sure that it is the same file."""
         if not self.has_stamp(status) or not self.is_checked:
             self.changed_at = now
         self.stamp, self.is_checked, self.rewritten = (status.st_size, status.st_mtime_ns), True, None
-        self.is_read_out = (self.is_read_out or not status.st_size) and status.st_size <= self.seen
-        self.due = not self.ended
+        self.is_caught_up = (self.is_caught_up or not status.st_size) and status.st_size <= self.seen
+        self.may_have_more = not self.ended
 
     def open(self) -> bool:
-        """Whether it is open now: `path` may have come to name another file."""
-        if self.fd is None and self.key is not None:
+        """Open the file if need be, and return whether it is open. That fails if `path` now names another file."""
+        if self.fd is None and self.file_id is not None:
             try:
                 fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
             except FileNotFoundError:
                 return False
             try:
-                if identity(os.fstat(fd)) == self.key and self.is_same_generation(fd):
+                if file_id_of(os.fstat(fd)) == self.file_id and self.is_same_generation(fd):
                     self.generation = generation_of(fd)
-                    self.fd = unpacked_copy(self.path, fd) if self.unpacks else os.dup(fd)
+                    self.fd = unpacked_copy(self.path, fd) if self.is_compressed_copy else os.dup(fd)
             finally:
                 os.close(fd)
         return self.fd is not None
@@ -149,81 +145,93 @@ class Tail(Generic[T]):
     def is_same_generation(self, fd: int) -> bool:
         return self.generation is None or generation_of(fd) in (None, self.generation)
 
-    def is_in(self, fd: int) -> bool:
-        """Whether that file begins with what has been read."""
+    def is_prefix_of(self, fd: int) -> bool:
+        """Return whether the file `fd` begins with what has been read from this one."""
         return not self.seen or (os.fstat(fd).st_size >= self.seen and sample(fd, self.seen) == self.digest)
 
-    def outran(self, fd: int) -> bool:
-        """Whether that file is a copy which was made before the last of what has been read was written."""
+    def is_shorter_copy(self, fd: int) -> bool:
+        """Return whether the file `fd` is a copy that was made before the last of the bytes read here was written."""
         return os.fstat(fd).st_size < self.seen and sample(fd, self.seen)[0] == self.digest[0]
 
-    def move_to(self, path: str, status: os.stat_result, fd: int, *, unpacks: bool) -> None:
-        """Go on in a copy."""
+    def move_to(self, path: str, status: os.stat_result, fd: int, *, is_compressed_copy: bool) -> None:
+        """Continue reading in a copy of the file. This takes ownership of `fd`."""
         if self.fd is not None:
             os.close(self.fd)
-        self.path, self.key, self.fd, self.unpacks = path, identity(status), fd, unpacks
-        self.generation = None if unpacks else generation_of(fd)
-        self.stamp, self.is_named, self.due = (status.st_size, status.st_mtime_ns), True, not self.ended
-        self.is_read_out &= os.fstat(fd).st_size <= self.seen
+        self.path, self.file_id, self.fd, self.is_compressed_copy = path, file_id_of(status), fd, is_compressed_copy
+        self.generation = None if is_compressed_copy else generation_of(fd)
+        self.stamp, self.is_named, self.may_have_more = (status.st_size, status.st_mtime_ns), True, not self.ended
+        self.is_caught_up &= os.fstat(fd).st_size <= self.seen
 
     def abandon(self) -> None:
-        """Its content is nowhere to be found. A line that it had begun is not passed on."""
+        """Give up on a file whose content cannot be found. An unfinished last line is not passed on."""
         self.close()
-        self.key = self.unended_line = self.open_quote = None
-        self.ended, self.due = True, False
+        self.file_id = self.unended_line = self.open_quote = None
+        self.ended, self.may_have_more = True, False
 
-    def rest(self) -> None:
-        """End it where it ends now."""
+    def end_provisionally(self) -> None:
+        """Take the file's present size for its end, so that a last line without a line end is passed on."""
         if self.open():
             assert self.fd is not None and self.stamp is not None
-            self.stop = os.fstat(self.fd).st_size if self.unpacks else max(self.stamp[0], self.seen)
-            self.resting = self.due = True
+            self.stop = os.fstat(self.fd).st_size if self.is_compressed_copy else max(self.stamp[0], self.seen)
+            self.end_is_provisional = self.may_have_more = True
 
-    def wake_if_grown(self) -> bool:
-        """Go on in a resting file that has grown. Returns whether that continues a line which has been passed on."""
-        if not self.resting or self.stop is None or self.fd is None or os.fstat(self.fd).st_size <= self.stop:
+    def resume_if_grown(self) -> bool:
+        """Undo a provisional end if the file has grown. Return whether a line that was passed on has got longer."""
+        if (
+            not self.end_is_provisional
+            or self.stop is None
+            or self.fd is None
+            or os.fstat(self.fd).st_size <= self.stop
+        ):
             return False
-        passed_on = not self.mark.packed and self._at(self.mark.offset) == self.stop > self.begin
+        passed_on = not self.position.transcoded and self._at(self.position.offset) == self.stop > self.begin
         last, following = os.pread(self.fd, 2, self.stop - 1) if passed_on else b"\n\n"
-        self.stop, self._records, self.resting, self.ended, self.due = None, None, False, False, True
+        self.stop, self._records, self.end_is_provisional, self.ended, self.may_have_more = (
+            None,
+            None,
+            False,
+            False,
+            True,
+        )
         if last in b"\r\n":
             return False
-        self.mark = self.mark._replace(lines=self.mark.lines - 1, passed=self.mark.lines)  # the rest is passed over
+        # This skips the rest of the line.
+        self.position = self.position._replace(lines=self.position.lines - 1, handled=self.position.lines)
         return following not in b"\r\n"
 
-    def freeze(self) -> bytes:
-        """End it with its last whole line. Returns the rest, which its writer will complete in the next file."""
+    def end_at_last_line(self) -> bytes:
+        """End the file after its last whole line. Return the rest, which the writer will complete in the next file."""
         assert self.fd is not None
         size = os.fstat(self.fd).st_size
         start = max(self.begin, size - BLOCK_BYTES)
         last = (self.carry if start == self.begin else b"") + os.pread(self.fd, size - start, start)
         rest = last[max(last.rfind(b"\n"), last.rfind(b"\r")) + 1 :]
-        if self.mark.packed or len(rest) >= BLOCK_BYTES:
+        if self.position.transcoded or len(rest) >= BLOCK_BYTES:
             rest = b""
         self.stop = size - len(rest)
         if self._offset > self._end():
-            self._records = None  # it has read some of the rest
+            self._records = None  # the reader has buffered some of the rest, so it must start again from `position`
         return rest
 
     def take(self) -> tuple[list[T], int]:
-        """The next records, and about how many bytes they took."""
+        """Return the next records, and about how many bytes they took."""
         if self._records is None:
             if not self.open():
-                self.due, self.is_checked, self.ended = False, False, self.key is None
+                self.may_have_more, self.is_checked, self.ended = False, False, self.file_id is None
                 return [], 0
-            self._offset = self.mark.raw_offset
-            self._records = self._start(self.path, self, self.mark, self.notes)
-        reader, self._dry = self._records.reader, False
+            self._offset = self.position.raw_offset
+            self._records = self.open_reader(self.path, self, self.position, self.format_state)
+        reader, self._found_nothing = self._records.reader, False
         reader.name, before = self.path, reader.taken
         records = self._records.read(wanted=True)
         if records is None:
             self.ended = True
-        elif self._dry:
-            records += self._records.settle()
-        self.due = not self._dry and not self.ended
-        self.mark, self.notes = reader.mark, self._records.notes()
+        elif self._found_nothing:
+            records += self._records.release_held()
+        self.may_have_more = not self._found_nothing and not self.ended
+        self.position, self.format_state = reader.position, self._records.format_state()
         self.unended_line, self.open_quote = reader.unended_line, reader.open_quote
-        self.is_read_out = self.ended or (self._dry and not reader.holds_lines)
+        self.is_caught_up = self.ended or (self._found_nothing and not reader.holds_lines)
         return records or [], reader.taken - before
 
     def read(self) -> bytes | None:
@@ -231,17 +239,17 @@ class Tail(Generic[T]):
             return None
         block = self.carry[self._offset :] or self._read_file(self.fd)
         self._offset += len(block)
-        self._dry = not block
+        self._found_nothing = not block
         return block
 
     def close(self) -> None:
-        """It can be opened again."""
+        """Release the descriptor. `open` and `take` can open the file again."""
         if self.fd is not None:
             os.close(self.fd)
         self.fd = self._records = None
 
     def _at(self, offset: int) -> int:
-        """Where in the file that offset of its blocks is."""
+        """Convert an offset in the blocks that `read` gives into an offset in the file."""
         return self.begin + offset - len(self.carry)
 
     def _end(self) -> int:
@@ -254,9 +262,10 @@ class Tail(Generic[T]):
             block = os.pread(fd, BLOCK_BYTES if self.stop is None else min(BLOCK_BYTES, self.stop - at), at)
             seen = max(self.seen, at + len(block))
             digest = sample(fd, seen) if seen > self.seen else self.digest
-            if not block or not self.is_in(fd):
+            if not block or not self.is_prefix_of(fd):
                 return b""
             self.seen, self.digest = seen, digest
             if at != self.begin or not block.startswith(b"\0" if at else b"\0\0\0\0"):
                 return block
-            self.begin += len(block) - len(block.lstrip(b"\0"))  # a writer that does not append leaves a hole
+            # After a truncation, a writer without O_APPEND leaves a hole of zeros.
+            self.begin += len(block) - len(block.lstrip(b"\0"))

@@ -1,4 +1,4 @@
-"""Telling whether input files are still what they were when a run began."""
+"""The list of a bounded source's files: whether they are unchanged on a resume, and which instance reads what."""
 
 import json
 import os
@@ -9,66 +9,70 @@ from typing import NamedTuple
 
 import mmh3
 
-from iceflow.io.files.decoding.blocks import FileBlocks
-from iceflow.io.files.paths import explained, input_name, open_input
+from iceflow.io.files.compression import MAGIC_BYTES, compression_of
+from iceflow.io.files.decoding.blocks import FileBlocks, encoding_from_bom, is_wide
+from iceflow.io.files.paths import input_name, open_input, os_errors_explained
 from iceflow.model.errors import InputError
 from iceflow.store import disk
 
 _FILE_NAME = "inputs-v1.json"
-_SETTLED_NS = 2 * 10**9  # a file changed more recently could change again without its times showing it
+_STABLE_AFTER_NS = 2 * 10**9  # a file that changed more recently could change again and keep its timestamps
 
 
-class Entry(NamedTuple):
+class InputFile(NamedTuple):
+    """One file of the input, with a digest of its content."""
+
     path: str
     size: int
     digest: str
-    stamp: str  # while this stays the same, so does the content; empty if that is not certain
+    stamp: str  # inode, size and times, which change when the content does; empty for a fresh file
 
 
 class Inventory:
-    """The names and contents of a source's files, as one digest.
+    """The names and contents of a source's files, summed up in one digest.
 
-    The digest alone, which goes into the source's position, decides whether a run may resume. The entries are saved
-    in the instance's directory only to say which file differs, and to save reading untouched files again.
+    The digest is stored in the source's position, and it alone decides whether a run may resume. The entries are saved
+    in the instance's directory too, but only to name the file that differs and to avoid hashing unchanged files again.
     """
 
     def __init__(self, pattern: str, paths: list[str], directory: Path | None) -> None:
         self._pattern = input_name(pattern)
         self._file = directory / _FILE_NAME if directory else None
         self._before = self._load()
-        self._seen = {path: _look_at(path, self._before.get(path)) for path in paths}
+        self._seen = {path: _digest_file(path, self._before.get(path)) for path in paths}
         self.entries = [entry for entry, _ in self._seen.values()]
         self.digest = mmh3.mmh3_x64_128_digest(json.dumps([entry[:3] for entry in self.entries]).encode())
 
     def content_digest(self) -> str:
-        """Leaves out the paths, since each host may keep its copy somewhere else."""
+        """Return a digest that leaves out the paths, because each host may keep its copy in another place."""
         contents = [(entry.size, entry.digest) for entry in self.entries]
         return mmh3.mmh3_x64_128_digest(json.dumps(contents).encode()).hex()
 
     def save(self) -> None:
         if self._file is not None:
-            with explained(f"write {self._file}"):
+            with os_errors_explained(f"write {self._file}"):
                 disk.make_directories(self._file.parent, durable=False)
                 with open(self._file, "w", opener=disk.private) as file:
                     file.write(json.dumps(self.entries))
 
     def require(self, digest: bytes) -> None:
+        """Raise, and name the difference, unless the files still have this digest."""
         if digest != self.digest:
             raise changed_input(self._difference())
 
     def open(self, path: str) -> int:
-        """A descriptor of one of the files, unless another has taken its name, as happens when logs are rotated."""
+        """Open one of the files. Raise if a different file has taken its name, as happens when logs are rotated."""
         fd, (entry, inode) = open_input(path), self._seen[path]
-        if os.fstat(fd).st_ino != inode and _look_at(path, None)[0].digest != entry.digest:
+        if os.fstat(fd).st_ino != inode and _digest_file(path, None)[0].digest != entry.digest:
             os.close(fd)
             raise InputError(
                 f"{path} was replaced before it could be read; read copies that stay as they are, or pass follow=True"
             )
         return fd
 
-    def _load(self) -> dict[str, Entry]:
+    def _load(self) -> dict[str, InputFile]:
         try:
-            return {row[0]: Entry(*row) for row in json.loads(self._file.read_text())} if self._file else {}
+            return {row[0]: InputFile(*row) for row in json.loads(self._file.read_text())} if self._file else {}
         except (OSError, ValueError, TypeError):
             return {}
 
@@ -90,18 +94,53 @@ def changed_input(what: str) -> InputError:
     )
 
 
-def _look_at(path: str, before: Entry | None) -> tuple[Entry, int]:
-    """Also gives the file's inode."""
-    with explained(f"read {input_name(path)}"):
+def _digest_file(path: str, before: InputFile | None) -> tuple[InputFile, int]:
+    """Return the file's entry and its inode. The entry from `before` is reused if the file is unchanged."""
+    with os_errors_explained(f"read {input_name(path)}"):
         fd = open_input(path)
         with closing(FileBlocks(path, fd)) as blocks:
             status, start = os.fstat(fd), os.lseek(fd, 0, os.SEEK_CUR)
             stamp = f"{status.st_ino} {start} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
             if before is not None and before.stamp == stamp:
                 return before, status.st_ino
-            settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
+            settled = time.time_ns() - status.st_ctime_ns > _STABLE_AFTER_NS
             digest, size = mmh3.mmh3_x64_128(), 0
             while block := blocks.read():
                 digest.update(block)
                 size += len(block)
-    return Entry(path, min(size, status.st_size), digest.digest().hex(), stamp if settled else ""), status.st_ino
+    return InputFile(path, min(size, status.st_size), digest.digest().hex(), stamp if settled else ""), status.st_ino
+
+
+class FileRange(NamedTuple):
+    """The part of a file that one instance reads: the records that end after byte `start`, up to byte `stop`."""
+
+    path: str
+    size: int
+    start: int = 0
+    stop: int | None = None  # None means the end of the file, which also ends a last line that has no line end
+
+
+def ranges_of(files: list[InputFile], instance: int, instances: int, encoding: str) -> list[FileRange]:
+    """Return this instance's equal part of all files laid end to end.
+
+    A file that can be read only from its start goes whole to the instance whose part includes its middle.
+    """
+    if instances == 1:
+        return [FileRange(file.path, file.size) for file in files]
+    total = sum(file.size for file in files)
+    start, stop = total * (instance - 1) // instances, total * instance // instances
+    shares = []
+    for file in files:
+        if max(start, 0) < min(stop, file.size):
+            if (start <= 0 and file.size <= stop) or _can_be_split(file.path, encoding):
+                shares.append(FileRange(file.path, file.size, max(start, 0), stop if stop < file.size else None))
+            elif start <= file.size // 2 < stop:
+                shares.append(FileRange(file.path, file.size))
+        start, stop = start - file.size, stop - file.size
+    return shares
+
+
+def _can_be_split(path: str, encoding: str) -> bool:
+    with open(path, "rb") as file:
+        head = file.read(MAGIC_BYTES)
+    return compression_of(head) is None and not is_wide(encoding_from_bom(head) or encoding)

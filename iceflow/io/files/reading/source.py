@@ -1,21 +1,30 @@
-"""`FileSource`: what all sources that read lines from files, globs and pipes share."""
+"""`FileSource`, the base of all sources that read lines from files, globs and pipes."""
 
 import os
 import stat
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES, Blocks, FileBlocks
-from iceflow.io.files.decoding.reading_options import OptionsInUse
-from iceflow.io.files.decoding.text import Charset, LineReader, LineRecords, Mark, Records
+from iceflow.io.files.decoding.reading_options import CommittedOptions, SavedOptions
+from iceflow.io.files.decoding.text import Charset, LinePosition, LineReader, LineRecords, RecordReader
 from iceflow.io.files.following.follower import Follower
-from iceflow.io.files.paths import as_glob, descriptor, explained, find_inputs, input_mode, input_name, open_input
-from iceflow.io.files.reading.inventory import Inventory, changed_input
-from iceflow.io.files.reading.shares import Share, shares_of
-from iceflow.io.files.reading.spool import Spool, Stream
+from iceflow.io.files.following.rotation import SavedFamily
+from iceflow.io.files.paths import (
+    as_glob,
+    descriptor,
+    find_inputs,
+    input_mode,
+    input_name,
+    open_input,
+    os_errors_explained,
+)
+from iceflow.io.files.reading.inventory import FileRange, Inventory, changed_input, ranges_of
+from iceflow.io.files.reading.spool import PipeInput, Spool
 from iceflow.io.node_signals import will_run
+from iceflow.io.positions import from_record, to_record
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import Source, SplitReport
@@ -24,21 +33,28 @@ T = TypeVar("T")
 
 WAIT_SECONDS = 0.05
 
-_VERSION = 2
 _FILES_PER_READ = 1024
 
 
+class SourcePosition(NamedTuple):
+    """The stored position of one instance of a `FileSource`."""
+
+    options: SavedOptions
+    digest: bytes = b""  # of the `Inventory`; empty for a pipe
+    range_index: int = 0  # which of the instance's `FileRange`s is being read
+    line: LinePosition = LinePosition()  # in that range's file, or in the pipe
+    format_state: Any = None  # see `RecordReader.format_state`
+    families: list[SavedFamily] | None = None  # only when files are followed; it replaces the four fields above
+
+
 class FileSource(Source[T]):
-    """Reads regular files one after another, or one stream, or follows files. Subclasses make records of the lines.
+    """Reads regular files one after another, or reads one pipe, or follows files as they grow.
 
-    One whose `parse` carries nothing over from line to line may set `splits`.
-
-    A position is a version, the options in use, the digest of all files (empty for a stream), the index of one of
-    this instance's shares, the notes of its `Records` and a `Mark` in it. When following, the follower's position
-    comes after the options. Version 1 had no options.
+    A subclass makes records of the lines, by overriding `parse` or `records`. It may set `splits` if several instances
+    can share a file, as they can when `parse` carries nothing over from one line to the next.
     """
 
-    poll_seconds = 0.001  # `read` itself waits for a stream
+    poll_seconds = 0.001  # short, because `read` itself waits for a pipe
     plain_records = True
 
     def __init__(self, path: str, charset: Charset, *, follow: bool = False) -> None:
@@ -46,22 +62,22 @@ class FileSource(Source[T]):
         self.charset = charset
         self.endless = follow
         self.many_splits = as_glob(path) is not None
-        self._runs: list[tuple[str, int]] = []
+        self._runs: list[tuple[str, int]] = []  # the files of the last read, each with its number of records
         self._inventory: Inventory | None = None
         self._index = 0
-        self._notes: Any = None
+        self._format_state: Any = None
         self._held_pipe: int | None = None
         self._pipe_opening = ""
-        self._records: Records[T] | None = None
-        self._stream: Stream | None = None
+        self._records: RecordReader[T] | None = None
+        self._stream: PipeInput | None = None
         self._follower: Follower[T] | None = None
 
     def parse(self, lines: list[str], reader: LineReader) -> list[T]:
-        """The records of some lines. `reader.reject` refuses one of them."""
+        """Return the records of a batch of lines. Call `reader.reject` for a line that is bad."""
         raise NotImplementedError
 
-    def records(self, reader: LineReader, notes: Any) -> Records[T]:
-        """For a format that needs more than `parse`. `notes` are those that went with the reader's mark, or None."""
+    def records(self, reader: LineReader, format_state: Any) -> RecordReader[T]:
+        """Return the reader of one input. `format_state` is what was stored with the reader's position, or None."""
         return LineRecords(reader, self.parse)
 
     def files(self) -> list[str | int]:
@@ -79,13 +95,13 @@ class FileSource(Source[T]):
         return {"follow": self.endless}
 
     def reading_options(self) -> Mapping[str, object]:
-        """The options that decide what is made of the bytes. Some may be corrected on a resume: see `OptionsInUse`."""
+        """Return the options that decide how bytes become records. `CommittedOptions` checks them on a resume."""
         return {"encoding": self.charset.encoding, "errors": self.charset.errors}
 
     def input_digest(self) -> str | None:
-        """A digest of the contents of bounded input in regular files, and None for any other input.
+        """Return a digest of the contents of bounded input in regular files, and None for any other input.
 
-        Before `open` it reads all the files, and raises as `check` does if they are missing.
+        If the source is not open, this reads all the files, and raises as `check` does if they are missing.
         """
         if self._inventory is not None:
             return self._inventory.content_digest()
@@ -94,7 +110,11 @@ class FileSource(Source[T]):
         return Inventory(self.path, find_inputs(self.path), None).content_digest()
 
     def check(self) -> None:
-        """Also keeps a named pipe open, so that its writer and its content outlive a node forked from here."""
+        """Raise if the input is missing or unreadable.
+
+        A named pipe is opened here and kept open, so its writer and its content survive the death of a node that is
+        forked from this process.
+        """
         if self._follows_files() and not os.path.exists(self.path):
             return
         first = find_inputs(self.path)[0]
@@ -104,32 +124,29 @@ class FileSource(Source[T]):
             weakref.finalize(self, os.close, self._held_pipe)
 
     def open(self, context: Context, position: Any) -> None:
-        version, *place = position or (1,)
-        if version not in (1, _VERSION):
-            raise InputError(f"the position in {input_name(self.path)} was stored by a newer IceFlow; upgrade")
+        is_new = position is None
+        saved = SourcePosition(SavedOptions({}, only_ascii=True)) if is_new else from_record(position, SourcePosition)
         self._context = context
-        self._in_use = OptionsInUse(
-            input_name(self.path), self.reading_options(), place.pop(0) if version > 1 else None
-        )
-        if len(place) == 1 or (not place and self._follows_files()):
+        self._committed_options = CommittedOptions(input_name(self.path), self.reading_options(), saved.options)
+        if saved.families is not None or (is_new and self._follows_files()):
             self.poll_seconds = WAIT_SECONDS
-            self._follower = Follower(self.path, self._start, context, *place)
+            self._follower = Follower(self.path, self._open_reader, context, saved.families)
             return
-        digest, self._index, self._notes, *mark = place or (None, 0, None)
-        self._mark = self._given = Mark(*mark)
+        self._index, self._format_state = saved.range_index, saved.format_state
+        self._line_position = self._committing = saved.line
         self._idle = False
-        self._digest, self._shares = b"", list[Share]()
+        self._digest, self._ranges = b"", list[FileRange]()
         if context.instance > 1 and descriptor(self.path, 0) is not None:
             return
         try:
             paths = find_inputs(self.path)
         except ConfigError as error:
             raise InputError(str(error)) from None
-        with explained(f"read {input_name(self.path)}"):
+        with os_errors_explained(f"read {input_name(self.path)}"):
             if stat.S_ISREG(input_mode(paths[0])):
-                self._open_files(paths, digest)
+                self._open_files(paths, None if is_new else saved.digest)
             elif context.instance == 1:
-                self._open_stream(digest)
+                self._open_stream(saved.digest)
 
     def read(self) -> list[T] | None:
         if self._follower is not None:
@@ -137,25 +154,25 @@ class FileSource(Source[T]):
             self.position_moved = self._follower.position_moved
             return followed
         if self._stream is not None and self._records is not None and self._idle:
-            self._stream.wait(WAIT_SECONDS)  # not straight after records: that would hold up their commit
+            self._stream.wait(WAIT_SECONDS)  # only when idle: waiting after records would delay their commit
         records: list[T] = []
         self._runs = []
         size, last_file = 0, self._index + _FILES_PER_READ
         while size < BLOCK_BYTES // 2 and self._index < last_file:
-            current = self._records or self._next_share()
+            current = self._records or self._open_next_range()
             if current is None:
                 return records or None
             before = current.reader.taken
-            with explained(f"read {current.reader.name}"):
-                batch = self._read_share(current) if self._stream is None else current.read(wanted=True)
+            with os_errors_explained(f"read {current.reader.name}"):
+                batch = self._read_range(current) if self._stream is None else current.read(wanted=True)
             size += current.reader.taken - before
-            self._mark, self._notes = current.reader.mark, current.notes()
+            self._line_position, self._format_state = current.reader.position, current.format_state()
             if batch is None:
                 self._finish(current.reader)
                 continue
             records += batch
             if batch and self.many_splits:
-                self._runs.append((self._shares[self._index].path, len(batch)))
+                self._runs.append((self._ranges[self._index].path, len(batch)))
             if self._stream is not None and not self._stream.wait(0):
                 break
         self._idle = not records
@@ -166,19 +183,20 @@ class FileSource(Source[T]):
             return None
         if self._follower is not None:
             return self._follower.split_report()
-        return SplitReport(self._runs, [share.path for share in self._shares[self._index : self._index + 2]])
+        return SplitReport(self._runs, [file_range.path for file_range in self._ranges[self._index : self._index + 2]])
 
     def position(self) -> Any:
+        options = self._committed_options.saved()
         if self._follower is not None:
-            return (_VERSION, self._in_use.saved(), self._follower.position())
+            return to_record(SourcePosition(options, families=self._follower.position()))
         if self._stream is not None:
             self._stream.sync()
-        self._given = self._mark
-        return (_VERSION, self._in_use.saved(), self._digest, self._index, self._notes, *self._mark)
+        self._committing = self._line_position
+        return to_record(SourcePosition(options, self._digest, self._index, self._line_position, self._format_state))
 
     def acknowledge(self) -> None:
         if self._stream is not None:
-            self._stream.trim(self._given.raw_offset)
+            self._stream.trim(self._committing.raw_offset)
 
     def close(self) -> None:
         reader = self._records.reader if self._records else None
@@ -187,7 +205,7 @@ class FileSource(Source[T]):
         self._records = self._stream = self._follower = None
 
     def _follows_files(self) -> bool:
-        """A pipe, a device or a descriptor is read to its end, whether or not it is to be followed."""
+        """Return whether a `Follower` is needed. A pipe, device or descriptor is read to its end even with `follow`."""
         path = self.path
         return self.endless and descriptor(path, 0) is None and (os.path.isfile(path) or not os.path.exists(path))
 
@@ -200,30 +218,25 @@ class FileSource(Source[T]):
         self._inventory, self._digest = inventory, inventory.digest
         self._shared = self.splits and self._context.instances > 1 and descriptor(self.path, 0) is None
         instance, instances = (self._context.instance, self._context.instances) if self._shared else (1, 1)
-        self._shares = shares_of(inventory.entries, instance, instances, self.charset.encoding)
+        self._ranges = ranges_of(inventory.entries, instance, instances, self.charset.encoding)
 
-    def _open_stream(self, digest: bytes | None) -> None:
-        name, directory = input_name(self.path), self._context.directory
+    def _open_stream(self, digest: bytes) -> None:
+        name, context = input_name(self.path), self._context
         if digest:
             raise changed_input(f"{name} has turned from a file into a stream")
-        fd = self._stream_descriptor()
+        fd, offset = self._stream_descriptor(), self._line_position.raw_offset
         try:
-            if directory is None:
-                self._stream = Stream(name, fd)
+            if context.directory is None:
+                self._stream = PipeInput(name, fd)
             else:
+                directory, live = context.directory / "spool-v1", self.endless or os.isatty(fd)
                 self._stream = Spool(
-                    name,
-                    fd,
-                    self._mark.raw_offset,
-                    directory / "spool-v1",
-                    durable=self._context.durable,
-                    live=self.endless or os.isatty(fd),
-                    opening=self._pipe_opening,
+                    name, fd, offset, directory, durable=context.durable, live=live, opening=self._pipe_opening
                 )
         except BaseException:
             os.close(fd)
             raise
-        self._records = self._start(name, self._stream, self._mark, self._notes)
+        self._records = self._open_reader(name, self._stream, self._line_position, self._format_state)
 
     def _stream_descriptor(self) -> int:
         with suppress(OSError):
@@ -231,35 +244,43 @@ class FileSource(Source[T]):
                 return os.dup(self._held_pipe)
         return open_input(self.path)
 
-    def _next_share(self) -> Records[T] | None:
-        if self._inventory is not None and self._index < len(self._shares):
-            share = self._shares[self._index]
-            name = input_name(share.path)
-            with explained(f"read {name}"):
-                self._blocks = FileBlocks(name, self._inventory.open(share.path), self._mark.raw_offset, share.size)
-            self._records = self._start(name, self._blocks, self._mark, self._notes)
+    def _open_next_range(self) -> RecordReader[T] | None:
+        if self._inventory is not None and self._index < len(self._ranges):
+            file_range = self._ranges[self._index]
+            name = input_name(file_range.path)
+            with os_errors_explained(f"read {name}"):
+                self._blocks = FileBlocks(
+                    name, self._inventory.open(file_range.path), self._line_position.raw_offset, file_range.size
+                )
+            self._records = self._open_reader(name, self._blocks, self._line_position, self._format_state)
         return self._records
 
-    def _read_share(self, current: Records[T]) -> list[T] | None:
-        """What comes before the share is gone through too: only that tells where records, and which lines, begin."""
-        share, blocks = self._shares[self._index], self._blocks
+    def _read_range(self, current: RecordReader[T]) -> list[T] | None:
+        """Read the next batch of the current range.
+
+        The bytes before the range are scanned too, because only that tells where records begin and which line numbers
+        they have.
+        """
+        file_range, blocks = self._ranges[self._index], self._blocks
         if self._shared and blocks.has_grown():
             raise InputError(
-                f"{share.path} grew while {self._context.instances} instances shared it, so they may disagree about "
+                f"{file_range.path} grew while {self._context.instances} instances shared it, so they may disagree about "
                 f"their parts; give the source one instance, or follow=True"
             )
-        if share.stop is not None and blocks.offset >= share.stop:
+        if file_range.stop is not None and blocks.offset >= file_range.stop:
             return None
-        wanted = blocks.offset >= share.start
-        blocks.limit = share.stop if wanted else share.start
+        wanted = blocks.offset >= file_range.start
+        blocks.limit = file_range.stop if wanted else file_range.start
         return current.read(wanted=wanted)
 
-    def _start(self, name: str, raw: Blocks, mark: Mark, notes: Any) -> Records[T]:
-        return self.records(LineReader(name, raw, mark, self.charset, self._context, self._in_use), notes)
+    def _open_reader(self, name: str, raw: Blocks, position: LinePosition, format_state: Any) -> RecordReader[T]:
+        return self.records(
+            LineReader(name, raw, position, self.charset, self._context, self._committed_options), format_state
+        )
 
     def _finish(self, reader: LineReader) -> None:
         self._records = None
         if self._stream is None:
             reader.close()
             self._index += 1
-            self._mark, self._notes = Mark(), None
+            self._line_position, self._format_state = LinePosition(), None

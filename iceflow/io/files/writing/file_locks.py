@@ -1,4 +1,4 @@
-"""Keeping the writers of a file apart. The kernel drops these locks when their process dies."""
+"""Locks that keep the writers of one file apart. The kernel releases them when their process dies."""
 
 import contextlib
 import fcntl
@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from iceflow.model.errors import ConfigError
 
-_PATIENCE_SECONDS = 1.0  # for a writer that is just ending, or a run that only looks whether the file is free
+_PATIENCE_SECONDS = 1.0  # how long to wait for a writer that is just ending, or for another run's `check`
 
 _open_files: "weakref.WeakSet[LockedFile]" = weakref.WeakSet()
-_turns = threading.Lock()
+_thread_lock = threading.Lock()
 
 
 class LockedFile:
@@ -41,9 +41,10 @@ class LockedFile:
 
 
 @contextlib.contextmanager
-def taking_turns(fd: int) -> Iterator[None]:
-    """Keep other sinks off a file that they share through a descriptor, for the length of one change."""
-    with _turns:  # a POSIX lock, unlike flock, tells apart processes that share a descriptor, but not threads
+def shared_file_lock(fd: int) -> Iterator[None]:
+    """Exclude other sinks for the length of one change to a file that they share through an inherited descriptor."""
+    # Unlike flock, lockf excludes processes that share a descriptor, but it does not exclude threads.
+    with _thread_lock:
         with contextlib.suppress(OSError):
             fcntl.lockf(fd, fcntl.LOCK_EX)
         try:
@@ -53,12 +54,12 @@ def taking_turns(fd: int) -> Iterator[None]:
                 fcntl.lockf(fd, fcntl.LOCK_UN)
 
 
-def _let_go_in_child() -> None:
-    """A process that a step forks may outlive its worker, and must not keep the restarted worker from its file."""
-    global _turns
-    _turns = threading.Lock()
+def _close_in_child() -> None:
+    """Release the locks in a forked child, which may outlive its worker and would lock out the restarted worker."""
+    global _thread_lock
+    _thread_lock = threading.Lock()
     for file in list(_open_files):
         file.close()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_close_in_child)

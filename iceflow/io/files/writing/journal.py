@@ -1,7 +1,7 @@
-"""A sink's notes of its writes, from which a restart takes back those that were never committed.
+"""A sink's write-ahead journal, with which a restart undoes the writes that were never committed.
 
-A write is noted before it begins. That tells the sink's own uncommitted bytes from what others have added to the
-file, and finds them in a file that has been rotated since.
+Each write is recorded before it begins. The entry tells the sink's own uncommitted bytes from what others have
+appended, and finds them even if the file has been rotated since.
 """
 
 import mmap
@@ -20,23 +20,29 @@ from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import SinkInput
 from iceflow.store import disk
 
-_COMPLETED = msgpack.packb(True)  # follows the note of a write that has returned
-_KEPT_BYTES = 2**18  # notes of committed writes are harmless, and are dropped when there are this many
+_COMPLETED = msgpack.packb(True)  # is appended after an entry when its write has returned
+_KEPT_BYTES = 2**18  # entries of committed writes are harmless, so they are dropped only at this size
 
 
-class Write(NamedTuple):
+class JournalEntry(NamedTuple):
+    """One write to an output file."""
+
     number: int  # a sink counts its writes from 1, and commits the count
     inode: int
     offset: int
     length: int
-    data: bytes  # what was written, or its beginning
-    path: bytes = b""  # of a file that the sink knows only by a descriptor
-    modified: int = 0  # the file's time before the write, so no copy that has the write is older
+    data: bytes  # the bytes of the write, or only the first of them
+    path: bytes = b""  # set only if the sink writes through an inherited descriptor
+    modified: int = 0  # the file's time before the write; a copy that has the write cannot be older
     completed: bool = False
 
 
 class Journal:
-    """Keeps nothing for an instance without a directory: that is in a simulation, where a turn is never cut short."""
+    """The journal file of one sink.
+
+    It records nothing for an instance without a directory. That is only so in a simulation, which never interrupts a
+    turn.
+    """
 
     def __init__(self, context: Context, sink_input: SinkInput | None, name: str) -> None:
         self._input = sink_input or SinkInput()
@@ -46,32 +52,32 @@ class Journal:
         self._durable = context.durable
         self._fd: int | None = None
         self._size = 0
-        self._commits = self._input.commits  # as of the last write
+        self._commits = self._input.commits  # the number of commits at the time of the last write
 
-    def uncommitted(self, committed: int) -> list[Write]:
-        """The writes after the one numbered `committed`, latest first."""
-        writes: list[Write] = []
+    def uncommitted(self, committed: int) -> list[JournalEntry]:
+        """Return the writes after the one that has the number `committed`, latest first."""
+        writes: list[JournalEntry] = []
         if self._path is not None and self._path.exists():
             with self._path.open("rb") as file:
                 for note in msgpack.Unpacker(file, max_buffer_size=0):
                     if isinstance(note, list):
-                        writes.append(Write(*note))
+                        writes.append(JournalEntry(*note))
                     elif note is True:
                         writes[-1] = writes[-1]._replace(completed=True)
-                    else:  # what a power cut has left
+                    else:  # garbage that a power cut has left
                         break
         return [write for write in reversed(writes) if write.number > committed]
 
-    def forget(self) -> None:
-        """Drop all notes. It must be called before the first write, because numbers are given out again."""
+    def truncate(self) -> None:
+        """Drop all entries. Call this before the first write, because the uncommitted numbers are used again."""
         if self._path is not None and self._path.exists():
             os.truncate(self._path, 0)
             if self._durable:
                 disk.flush(self._path)
 
     @contextmanager
-    def noting(self, write: Write, *, sync: bool) -> Iterator[None]:
-        """Wraps the write itself. With `sync`, the note of a durable run also outlasts a power cut."""
+    def recording(self, write: JournalEntry, *, sync: bool) -> Iterator[None]:
+        """Record the write that the `with` block makes. With `sync`, a durable run's entry survives a power cut."""
         if self._path is None:
             yield
             return
@@ -108,8 +114,8 @@ def write_all(fd: int, data: bytes) -> None:
         done += os.write(fd, memoryview(data)[done:])
 
 
-def take_back(write: Write, path: str | bytes, *, durable: bool) -> bool:
-    """Remove a write's bytes from a file, but not what others added after them. Returns whether they were there."""
+def undo_write(write: JournalEntry, path: str | bytes, *, durable: bool) -> bool:
+    """Remove a write's bytes from a file, and keep what others appended after them. Return whether they were there."""
     with open(path, "r+b") as file:
         status = os.fstat(file.fileno())
         if not status.st_size:
@@ -127,8 +133,8 @@ def take_back(write: Write, path: str | bytes, *, durable: bool) -> bool:
     return True
 
 
-def _find(write: Write, content: mmap.mmap, *, same_file: bool) -> tuple[int, int]:
-    """Where the write's bytes start and end in a file's content. The two are equal if they are not there."""
+def _find(write: JournalEntry, content: mmap.mmap, *, same_file: bool) -> tuple[int, int]:
+    """Return the start and the end of the write's bytes in `content`. The two are equal if the bytes are not there."""
     start = write.offset
     there = content[start : start + len(write.data)]
     if write.data.startswith(there):
@@ -136,12 +142,12 @@ def _find(write: Write, content: mmap.mmap, *, same_file: bool) -> tuple[int, in
         if end > start or not write.completed:
             return start, end
     if not write.completed:
-        # A kill tears a write at the end of a page, and somebody else has written on from there.
+        # A kill has cut the write off at a page boundary, and another writer has appended from there.
         differences = (n for n, (ours, found) in enumerate(zip(write.data, there, strict=False)) if ours != found)
         end = start + next(differences, 0)
         return start, max(start, end - end % mmap.PAGESIZE)
     if same_file and len(write.data) == write.length:
-        # Another writer got in first, or has taken back a write of its own that came earlier.
+        # The write has moved: another writer appended just before it, or has undone an earlier write of its own.
         found = content.find(write.data, start)
         if found >= 0 or (found := content.rfind(write.data)) >= 0:
             return found, found + write.length

@@ -1,27 +1,27 @@
-"""`OutputStream`: writing to a pipe, a device or an inherited descriptor, which others may write to as well."""
+"""Writing to a pipe, a device or an inherited descriptor, which other processes may write to as well."""
 
 import contextlib
 import os
 import select
 import stat
 
-from iceflow.io.files.writing.file_locks import taking_turns
-from iceflow.io.files.writing.journal import Journal, Write, take_back, write_all
-from iceflow.io.files.writing.output_file import Place
+from iceflow.io.files.writing.file_locks import shared_file_lock
+from iceflow.io.files.writing.journal import Journal, JournalEntry, undo_write, write_all
+from iceflow.io.files.writing.output_file import OutputPosition
 from iceflow.model.errors import ConfigError
 from iceflow.runtime.actors.connectors import SinkInput
 
 
 class OutputStream:
-    """Only ever adds to what is there, in whole lines.
+    """An output that is only ever appended to, in whole lines.
 
-    That is at least once, unless the descriptor is a regular file, as after `>` or `>>` in a shell. Then a restart
-    takes back what was not committed. `place.size` counts the bytes that this sink has written to that file.
+    Delivery is at least once, unless the descriptor is a regular file, as after `>` or `>>` in a shell. Then a restart
+    undoes the uncommitted writes, and `position.size` counts the bytes that this sink has written to that file.
     """
 
     def __init__(self, fd: int, name: str, sink_input: SinkInput, journal: Journal, *, durable: bool) -> None:
         self.fd = fd
-        self.place = Place()
+        self.position = OutputPosition()
         self._name = name
         self._input = sink_input
         self._journal = journal
@@ -30,41 +30,41 @@ class OutputStream:
         self._inode = status.st_ino if stat.S_ISREG(status.st_mode) else None
         self._path = os.fsencode(os.path.realpath(f"/dev/fd/{fd}"))
 
-    def resume(self, place: Place, uncommitted: list[Write]) -> None:
+    def resume(self, position: OutputPosition, uncommitted: list[JournalEntry]) -> None:
         for write in uncommitted:
             # The file may be gone, or be one that this process can write only through the descriptor.
-            with contextlib.suppress(FileNotFoundError, PermissionError), taking_turns(self.fd):
+            with contextlib.suppress(FileNotFoundError, PermissionError), shared_file_lock(self.fd):
                 if write.inode == self._inode:
-                    take_back(write, f"/dev/fd/{self.fd}", durable=self._durable)
+                    undo_write(write, f"/dev/fd/{self.fd}", durable=self._durable)
                     os.lseek(self.fd, 0, os.SEEK_END)
                 elif os.stat(write.path).st_ino == write.inode:
-                    take_back(write, write.path, durable=self._durable)
-        same_file = (place.inode, place.path) == (self._inode, self._path)
-        self.place = place if same_file else Place(place.writes, place.begun)
-        if os.fstat(self.fd).st_size < self.place.size and not (self._input.endless or self._input.piped):
+                    undo_write(write, write.path, durable=self._durable)
+        same_file = (position.inode, position.path) == (self._inode, self._path)
+        self.position = position if same_file else OutputPosition(position.writes, position.begun)
+        if os.fstat(self.fd).st_size < self.position.size and not (self._input.endless or self._input.piped):
             raise ConfigError(
-                f"{self._name} is a file that no longer has the {place.size} bytes that this run wrote to it, because "
+                f"{self._name} is a file that no longer has the {position.size} bytes that this run wrote to it, because "
                 f"`>` empties a file; start again with an empty state directory, and resume with `>>` next time"
             )
 
     def has_text_of_others(self) -> bool:
-        return False  # whatever they wrote, this sink's output begins with its own header
+        return False  # this sink begins with its own header, whatever others have written
 
     def start_write(self) -> bool:
-        """Returns whether the next write is the first."""
-        return not self.place.begun
+        """Return whether the next write is the first."""
+        return not self.position.begun
 
     def write(self, data: bytes) -> None:
-        number = self.place.writes + 1
+        number = self.position.writes + 1
         if self._inode is None:
             self._write_lines(data)
-            self.place = Place(number, begun=True)
+            self.position = OutputPosition(number, begun=True)
             return
-        with taking_turns(self.fd):
-            write = Write(number, self._inode, os.fstat(self.fd).st_size, len(data), data, self._path)
-            with self._journal.noting(write, sync=True):
+        with shared_file_lock(self.fd):
+            write = JournalEntry(number, self._inode, os.fstat(self.fd).st_size, len(data), data, self._path)
+            with self._journal.recording(write, sync=True):
                 write_all(self.fd, data)
-        self.place = Place(number, True, self.place.size + len(data), self._inode, path=self._path)
+        self.position = OutputPosition(number, True, self.position.size + len(data), self._inode, path=self._path)
 
     def sync(self) -> None:
         if self._inode is not None:
@@ -74,7 +74,10 @@ class OutputStream:
         os.close(self.fd)
 
     def _write_lines(self, data: bytes) -> None:
-        """A pipe takes `PIPE_BUF` bytes whole or not at all, so neither a kill nor another writer breaks a line."""
+        """Write whole lines, at most `PIPE_BUF` bytes at a time unless one line is longer.
+
+        A pipe takes that many bytes atomically, so neither a kill nor another writer can tear such a line.
+        """
         view, start = memoryview(data), 0
         while start < len(data):
             end = data.rfind(b"\n", start, start + select.PIPE_BUF) + 1 or data.find(b"\n", start) + 1 or len(data)

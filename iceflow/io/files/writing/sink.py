@@ -1,4 +1,4 @@
-"""`FileSink`: what all sinks that write lines to a file or a stream share."""
+"""`FileSink`, the base of all sinks that write lines to a file or a stream."""
 
 import fcntl
 import os
@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import IO, Any, TypeVar
 
+from iceflow.io.files.compression import COMPRESSIONS
 from iceflow.io.files.decoding.text import OR_SKIP, Charset
-from iceflow.io.files.paths import descriptor, explained
+from iceflow.io.files.paths import descriptor, os_errors_explained
 from iceflow.io.files.writing.existing_text import ending_of, text_of
 from iceflow.io.files.writing.file_locks import LockedFile
 from iceflow.io.files.writing.journal import Journal
-from iceflow.io.files.writing.output_file import Existing, OutputFile, Place, refuse_to_replace
+from iceflow.io.files.writing.output_file import Existing, OutputFile, OutputPosition, refuse_to_replace
 from iceflow.io.files.writing.output_stream import OutputStream
-from iceflow.io.files.writing.packing import packer_for
 from iceflow.io.node_signals import will_run
+from iceflow.io.positions import from_record
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Context
@@ -23,16 +24,14 @@ from iceflow.runtime.actors.connectors import Sink, SinkInput, current_sink_inpu
 
 T = TypeVar("T")
 
-_VERSION = 2
 _WRITE_BYTES = 2**20  # text is held back until the next flush, or until there is this much
 
 
 class FileSink(Sink[T]):
-    """Encodes and packs the text that subclasses make of the records, and gives it to an output.
+    """Encodes, compresses and writes the text that a subclass makes of the records.
 
-    The output is an `OutputFile` for a regular file that is named by its path, and an `OutputStream` for anything
-    else. Each file gets its own byte-order mark and header, so also the one that is begun after a rotation.
-    A position is a version and the output's `Place`.
+    It writes to an `OutputFile` if the path names a regular file, and otherwise to an `OutputStream`. Each file gets
+    its own byte-order mark and header, including one that is begun after a rotation.
     """
 
     splits = False
@@ -42,22 +41,23 @@ class FileSink(Sink[T]):
         self.charset = charset
         self.existing = existing
         self._name = "standard output" if path == "-" else path
-        self._packer = packer_for(path)
+        suffix = os.path.splitext(path)[1].lower()
+        self._compression = next((compression for compression in COMPRESSIONS if compression.suffix == suffix), None)
         self._is_open = False
         self._waiting: list[bytes] = []
         self._waiting_bytes = 0
 
     def header(self) -> str:
-        """The lines that a file begins with."""
+        """Return the lines with which each file begins."""
         return ""
 
     def continue_text(self, text: IO[str]) -> None:
-        """Prepare to add to a file that begins with `text`. Raises `ConfigError` if the records would not fit it."""
+        """Prepare to append to a file whose content is `text`. Raise `ConfigError` if the records would not fit it."""
 
     def format(self, records: list[T]) -> str:
-        """Whole lines, each with its end. Raises `unwritable(...)` if one of the records cannot be written.
+        """Return whole lines, each with its line end. Raise `unwritable(...)` if a record cannot be written.
 
-        The records are then given again one by one, so the error need be right only for a list of one.
+        After an error the records are passed again one by one, so the message need be right only for a single record.
         """
         raise NotImplementedError
 
@@ -76,6 +76,7 @@ class FileSink(Sink[T]):
     def unwritable(
         self, record: Any, cause: object, remedy: str = "convert it in a step before the sink"
     ) -> InputError:
+        """Return the error for a record that the format cannot hold."""
         try:
             shown = reprlib.repr(record)
         except ValueError:  # it has an integer with too many digits
@@ -83,8 +84,8 @@ class FileSink(Sink[T]):
         return InputError(f"cannot write {shown} to {self._name}: {cause}; {remedy}, {OR_SKIP}")
 
     def stored_options(self) -> Mapping[str, object]:
-        encoding = self.charset.encoding + (" with a byte-order mark" if self.charset.marked else "")
-        return {"encoding": encoding, "packing": self._packer and self._packer.module}
+        encoding = self.charset.encoding + (" with a byte-order mark" if self.charset.writes_bom else "")
+        return {"encoding": encoding, "packing": self._compression and self._compression.module}
 
     def files(self) -> list[str | int]:
         fd = descriptor(self.path, 1)
@@ -111,24 +112,19 @@ class FileSink(Sink[T]):
             raise ConfigError(f"cannot write {self.path}: the directory {directory} is not writable")
 
     def open(self, context: Context, position: Any) -> None:
-        version, *place = position or (_VERSION,)
-        if version > _VERSION:
-            raise InputError(f"the position in {self._name} was stored by a newer IceFlow; upgrade")
+        committed = OutputPosition() if position is None else from_record(position, OutputPosition)
         sink_input = current_sink_input()
         self._context = context
         self._input = sink_input or SinkInput()
-        self._ends_at_close = sink_input is None  # other code drives it, and has no other way to end it
+        self._ends_at_close = sink_input is None  # without the engine, only `close` can say that the input has ended
         self._journal = Journal(context, sink_input, self.path)
-        with explained(f"write {self._name}"), ExitStack() as on_failure:
+        with os_errors_explained(f"write {self._name}"), ExitStack() as on_failure:
             output = self._output = self._open_output()
             on_failure.callback(output.close)
-            if version == 1:
-                place = [*(output.convert(*place) if isinstance(output, OutputFile) else Place(begun=place[2]))]
-            committed = Place(*place)
-            # A sink that wraps this one may not keep its position, and then nothing is known to be uncommitted.
+            # A user's sink that wraps this one may not store its position. No write is then known to be uncommitted.
             is_lost = position is None and sink_input is not None and context.resumed
             output.resume(committed, [] if is_lost else self._journal.uncommitted(committed.writes))
-            self._journal.forget()
+            self._journal.truncate()
             if output.has_text_of_others():
                 self._check_existing_text()
             on_failure.pop_all()
@@ -148,24 +144,25 @@ class FileSink(Sink[T]):
         return os.isatty(self._output.fd)
 
     def flush(self) -> Any:
-        if self._waiting or (self._input.ended and not self._output.place.begun):
+        if self._waiting or (self._input.ended and not self._output.position.begun):
             self._write_out()
         if self._context.durable:
-            with explained(f"write {self._name}"):
+            with os_errors_explained(f"write {self._name}"):
                 self._output.sync()
-        return (_VERSION, *self._output.place)
+        return tuple(self._output.position)
 
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
-            with explained(f"write {self._name}"), ExitStack() as stack:
+            with os_errors_explained(f"write {self._name}"), ExitStack() as stack:
                 stack.callback(self._output.close)
                 stack.callback(self._journal.close)
                 is_file = isinstance(self._output, OutputFile)
-                if self._waiting or (self._ends_at_close and is_file and not self._output.place.begun):
+                if self._waiting or (self._ends_at_close and is_file and not self._output.position.begun):
                     self._write_out()
 
     def _check_for_new_run(self) -> None:
+        """Refuse an existing file that another run is writing, or that this run may neither append to nor replace."""
         sink_input = current_sink_input() or SinkInput()
         try:
             LockedFile(self.path, os.O_RDWR).close()
@@ -200,23 +197,23 @@ class FileSink(Sink[T]):
 
     def _write_out(self) -> None:
         pieces, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        with explained(f"write {self._name}"):
+        with os_errors_explained(f"write {self._name}"):
             if self._output.start_write():
-                pieces.insert(0, self.encode_text(self._lead_in()))
+                pieces.insert(0, self.encode_text(self._preamble()))
             data = b"".join(pieces)
-            self._output.write(data if self._packer is None else self._packer.pack(data))
+            self._output.write(data if self._compression is None else self._compression.compress(data))
 
-    def _lead_in(self) -> str:
-        """What must come before the first records in a file, or after the text that others have put there."""
+    def _preamble(self) -> str:
+        """Return the byte-order mark and header for a new file, or the line end that an existing file's text lacks."""
         ending = b""
         if self._output.has_text_of_others():
             self._check_existing_text()
             ending = ending_of(self.path)
         mark = self.encode_text("\ufeff") if self.charset.encoding.startswith("utf") else b""
         if ending in (b"", mark):
-            return ("\ufeff" if self.charset.marked and not ending else "") + self.header()
+            return ("\ufeff" if self.charset.writes_bom and not ending else "") + self.header()
         return "" if ending.endswith((self.encode_text("\n"), self.encode_text("\r"))) else "\n"
 
     def _check_existing_text(self) -> None:
-        with text_of(self.path, self.charset, self._packer) as text:
+        with text_of(self.path, self.charset, self._compression) as text:
             self.continue_text(text)

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import pytest
 from iceflow.apps import sensor_stats
 from iceflow.apps.readers.notation import Notation
-from iceflow.apps.readers.sensors.csv_files import CsvSource
-from iceflow.apps.readers.sensors.readings import Parser
+from iceflow.apps.readers.sensors.csv_files import ReadingsSource
+from iceflow.apps.readers.sensors.readings import ReadingParser
 from iceflow.apps.readers.sensors.timestamps import Timestamps
 
 import iceflow as ice
@@ -144,10 +144,10 @@ def test_rows_that_are_newest_first_do_not_pass_for_being_in_order(stats):
 
 def test_a_restart_within_the_repeated_hour_keeps_its_place(tmp_path):
     (tmp_path / "in.csv").write_text("\n".join(["sensor;time;value", *AUTUMN]))
-    parser = Parser(
+    parser = ReadingParser(
         "sensor", "time", "value", Notation(), Timestamps(Notation(), "Europe/Paris", None, None, "in-order")
     )
-    source = CsvSource(ice.io.Csv(tmp_path / "in.csv"), parser)
+    source = ReadingsSource(ice.io.Csv(tmp_path / "in.csv"), parser)
     with blocks_of(24):
         found = read_with_a_crash_after_every_commit(source, FakeContext(tmp_path / "state"))
     assert [(time - found[0][1]) / 1800 for _, time, _ in found] == [n // 2 for n in range(12)]

@@ -43,7 +43,7 @@ class Node:
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
-    monkeypatch.setattr("iceflow.io.files.following.follower._PAUSE_PER_LOOK", 0)
+    monkeypatch.setattr("iceflow.io.files.following.follower._PAUSE_PER_SCAN", 0)
     nodes = []
 
     def start(path, kind=Lines, **context):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from iceflow.codec.records import pack, unpack
 from iceflow.io import Lines
-from iceflow.io.files.decoding.text import Charset, LineReader, Mark
-from iceflow.model.errors import ConfigError, InputError
+from iceflow.io.files.decoding.text import Charset, LinePosition, LineReader
+from iceflow.model.errors import ConfigError, InputError, StoreError
 from tests.io.harness import FakeContext, drain, open_source, read_all, read_with_a_crash_after_every_commit
 
 MANY = [f"line {n} é {'x' * (n % 90)}" for n in range(50_000)]  # three blocks
@@ -70,7 +70,7 @@ ENCODINGS = st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "ut
 def test_neither_block_boundaries_nor_resuming_change_the_lines(text, size, encoding, bom, packed):
     data = ("\ufeff" * bom + text).encode(encoding)
     data = gzip.compress(data[:5]) + gzip.compress(data[5:]) + bytes(3) if packed else data
-    lines, mark, charset = [], Mark(), Charset("cp1252" if bom else encoding)
+    lines, mark, charset = [], LinePosition(), Charset("cp1252" if bom else encoding)
     while True:
         reader = LineReader("in", Pieces(data[mark.raw_offset :], size), mark, charset, FakeContext())
         while (ready := reader.advance()) is False:
@@ -229,7 +229,7 @@ def overwrite(file, at):
 )
 def test_a_changed_file_stops_the_resume(file, context, change, settled, monkeypatch):
     if settled:
-        monkeypatch.setattr("iceflow.io.files.reading.inventory._SETTLED_NS", -(10**9))
+        monkeypatch.setattr("iceflow.io.files.reading.inventory._STABLE_AFTER_NS", -(10**9))
     file.write_text("\n".join(MANY))
     _, position = position_after_one_read(Lines(file), context)
     written = file.stat().st_ctime_ns
@@ -286,6 +286,6 @@ def test_a_file_that_is_cut_while_it_is_read_is_an_error(file):
         drain(source)
 
 
-def test_a_position_of_a_newer_version_is_refused(file):
-    with pytest.raises(InputError, match="newer IceFlow"):
+def test_a_position_that_cannot_be_read_is_refused(file):
+    with pytest.raises(StoreError, match="a stored position cannot be read"):
         open_source(Lines(file), position=(3, b"", 0))

@@ -7,7 +7,6 @@ import os
 import shutil
 from pathlib import Path
 
-import mmh3
 import pytest
 import zstandard
 
@@ -338,19 +337,6 @@ def test_a_restart_reads_little_of_a_large_file_unless_it_was_edited(monkeypatch
     os.utime("out", (1, 1))
     with pytest.raises(InputError, match="was altered"):
         life.start()
-
-
-def test_a_position_of_the_first_release_resumes_only_on_its_own_file():
-    position = (1, 4, mmh3.mmh3_x64_128(b"one\n").digest(), True)
-    Path("out").write_text("one\nunco")
-    life = Life(Lines("out", existing="replace"))
-    life.sink.close()
-    life.position = position
-    life.finish("two")
-    assert text_of("out") == "one\ntwo\n"
-    Path("out").write_text("eno\n")
-    with pytest.raises(InputError, match="was altered"):
-        open_sink(Lines("out"), position=position)
 
 
 @pytest.mark.parametrize("flags", [os.O_APPEND, 0], ids=[">>", ">"])

@@ -12,11 +12,11 @@ import pytest
 import zstandard
 
 from iceflow.io import Csv
-from iceflow.io.files.following.rotation import PATIENCE_SECONDS
+from iceflow.io.files.following.rotation import STALLED_SECONDS
 from iceflow.io.files.following.tail import generation_of
 from iceflow.model.errors import InputError
+from tests.io.files.following.test_following import add, copy_truncate, follow, log, rename  # noqa: F401 (fixtures)
 from tests.io.harness import open_source
-from tests.io.test_following import add, copy_truncate, follow, log, rename  # noqa: F401 (fixtures)
 
 # ruff: noqa: F811 (the fixtures again)
 
@@ -42,7 +42,7 @@ def replace(path, content):
 
 def patiently(node):
     records = node.poll()
-    node.context.seconds += PATIENCE_SECONDS + 1
+    node.context.seconds += STALLED_SECONDS + 1
     return records + node.poll()
 
 
