@@ -122,8 +122,9 @@ class Numbers(TableSource[Any]):
             if len(names) > 3 or (last_cells and all(self.notation.decimal in cell for cell in last_cells)):
                 rows.fail(
                     0,
-                    f"{reprlib.repr(rows.texts[0])} may be a header that numbers the columns; pass {rows.skip_option_for(0)} "
-                    f"if it is one, or write its 0 as 0{self.notation.decimal}0 if it is a row",
+                    f"{reprlib.repr(rows.texts[0])} may be a header that numbers the columns; "
+                    f"pass {rows.skip_option_for(0)} if it is one, "
+                    f"or write its 0 as 0{self.notation.decimal}0 if it is a row",
                 )
         cells = (
             [(at, cell) for at, text in enumerate(rows.texts[:1000]) for cell in fields(text, rows.layout)]

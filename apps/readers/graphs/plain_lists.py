@@ -177,7 +177,8 @@ class EdgeList:
             remedies = ["pass -p delimiter=" + ("tab" if other == "\t" else repr(other)), *remedies]
         self._rows.fail(
             index,
-            f"an edge is two columns, from and to, separated by {delimiter_name(delimiter)}, but {reprlib.repr(text)} {fault}; "
+            f"an edge is two columns, from and to, separated by {delimiter_name(delimiter)}, "
+            f"but {reprlib.repr(text)} {fault}; "
             f"{', '.join([*remedies, 'correct the line'])}, or start it with # to leave it out",
         )
 

@@ -89,7 +89,7 @@ def test_a_point_before_three_digits_between_semicolons_needs_a_parameter(stats)
 
 
 def test_a_comma_before_three_digits_is_offered_both_meanings():
-    assert Notation().advice("1,234") == "pass -p decimal=, if it means 1.234, or -p thousands=, if it means 1234"
+    assert Notation().suggestion("1,234") == "pass -p decimal=, if it means 1.234, or -p thousands=, if it means 1234"
     assert Notation(thousands=",").number("21,5") is None
 
 

@@ -70,16 +70,16 @@ ENCODINGS = st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "ut
 def test_neither_block_boundaries_nor_resuming_change_the_lines(text, size, encoding, bom, packed):
     data = ("\ufeff" * bom + text).encode(encoding)
     data = gzip.compress(data[:5]) + gzip.compress(data[5:]) + bytes(3) if packed else data
-    lines, mark, charset = [], LinePosition(), Charset("cp1252" if bom else encoding)
+    lines, position, charset = [], LinePosition(), Charset("cp1252" if bom else encoding)
     while True:
-        reader = LineReader("in", Pieces(data[mark.raw_offset :], size), mark, charset, FakeContext())
+        reader = LineReader("in", Pieces(data[position.raw_offset :], size), position, charset, FakeContext())
         while (ready := reader.advance()) is False:
             pass
         if ready is None:
             break
-        lines, mark = lines + reader.lines(), reader.mark
+        lines, position = lines + reader.lines(), reader.position
     assert lines == [line.decode() for line in text.encode().splitlines()]
-    assert mark.lines == len(lines)
+    assert position.lines == len(lines)
 
 
 def test_a_50_mb_line_arrives_whole(file):

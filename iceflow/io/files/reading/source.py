@@ -264,8 +264,8 @@ class FileSource(Source[T]):
         file_range, blocks = self._ranges[self._index], self._blocks
         if self._shared and blocks.has_grown():
             raise InputError(
-                f"{file_range.path} grew while {self._context.instances} instances shared it, so they may disagree about "
-                f"their parts; give the source one instance, or follow=True"
+                f"{file_range.path} grew while {self._context.instances} instances shared it, so they may disagree "
+                f"about their parts; give the source one instance, or follow=True"
             )
         if file_range.stop is not None and blocks.offset >= file_range.stop:
             return None

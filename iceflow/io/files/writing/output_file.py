@@ -151,7 +151,7 @@ class OutputFile:
         return self._file
 
     def _begin_at_end(self) -> None:
-        """Restart `position` at the end of the file. The first write of a run that replaces the file empties it here."""
+        """Restart `position` at the end of the file. A run that replaces the file first empties it here."""
         if self._replaces and not self.position.begun and os.fstat(self.fd).st_size:
             os.ftruncate(self.fd, 0)
         status = os.fstat(self.fd)

@@ -43,8 +43,8 @@ class OutputStream:
         self.position = position if same_file else OutputPosition(position.writes, position.begun)
         if os.fstat(self.fd).st_size < self.position.size and not (self._input.endless or self._input.piped):
             raise ConfigError(
-                f"{self._name} is a file that no longer has the {position.size} bytes that this run wrote to it, because "
-                f"`>` empties a file; start again with an empty state directory, and resume with `>>` next time"
+                f"{self._name} is a file that no longer has the {position.size} bytes that this run wrote to it, "
+                f"because `>` empties a file; start again with an empty state directory, and resume with `>>` next time"
             )
 
     def has_text_of_others(self) -> bool:
