@@ -22,8 +22,8 @@ from iceflow.net.clock import LoopClock
 from iceflow.net.packets.name import Name, generic, version
 from iceflow.net.security.keys import init_keys, issue_keys, load_keys
 from iceflow.net.security.trust import KeyedTrust
+from iceflow.net.transport.connections import SocketFace
 from iceflow.net.transport.endpoint import Endpoint
-from iceflow.net.transport.face import SocketFace
 from iceflow.net.transport.registrar import Registrar
 from iceflow.sync import FullSync
 

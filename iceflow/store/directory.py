@@ -13,7 +13,7 @@ from typing import Self
 
 from iceflow.model.errors import ConfigError, StoreError
 from iceflow.store import disk
-from iceflow.store.mounts import refuse_network_file_system
+from iceflow.store.disk import refuse_network_file_system
 
 FORMAT_VERSION = 2
 

@@ -18,8 +18,8 @@ from iceflow.net.security.revocation import revoked_key_error
 from iceflow.net.security.signing import Insecure, Trust
 from iceflow.net.security.trust import KeyedTrust
 from iceflow.net.transport.address import find_forwarder
+from iceflow.net.transport.connections import SocketFace
 from iceflow.net.transport.endpoint import Endpoint
-from iceflow.net.transport.face import SocketFace
 from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.protocol.run_network import RunNetwork

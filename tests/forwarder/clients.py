@@ -6,8 +6,8 @@ from random import Random
 from iceflow.net.clock import LoopClock
 from iceflow.net.packets.name import from_uri
 from iceflow.net.packets.packet import make_data
+from iceflow.net.transport.connections import SocketFace
 from iceflow.net.transport.endpoint import Endpoint
-from iceflow.net.transport.face import SocketFace
 from iceflow.net.transport.registrar import Registrar
 
 

@@ -11,8 +11,8 @@ import pytest
 from iceflow.net.clock import LoopClock
 from iceflow.net.packets.name import from_uri
 from iceflow.net.security.signing import Insecure
+from iceflow.net.transport.connections import SocketFace
 from iceflow.net.transport.endpoint import Endpoint
-from iceflow.net.transport.face import SocketFace
 from iceflow.net.transport.registrar import Registrar
 from iceflow.sync import FullSync
 from tests.support.forwarders import ForwarderProcess

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from iceflow.model.errors import StoreError
-from iceflow.store.mounts import refuse_network_file_system
+from iceflow.store.disk import refuse_network_file_system
 
 
 def mount_table(directory, kind):

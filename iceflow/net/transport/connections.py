@@ -15,7 +15,7 @@ from iceflow.model.errors import Malformed
 from iceflow.net.drops import DropCounter
 from iceflow.net.packets.link import Framer
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
-from iceflow.net.transport.address import Address
+from iceflow.net.transport.address import Address, parse_uri
 
 log = logging.getLogger("iceflow")
 
@@ -26,6 +26,7 @@ _RESERVED_BYTES = 256 << 10  # a connection may queue this much however full the
 _RETRY_SECONDS = (0.002, 0.25)  # the first and the longest pause between attempts to connect
 _QUIET_SECONDS = 0.5  # a shorter wait for a connection is not worth a warning
 _CONNECT_SECONDS = 3.0
+_CLOSE_SECONDS = 0.25  # how long a client that closes waits for its last frames to be written
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 4}
 
 
@@ -232,6 +233,35 @@ class Dialer:
         except Exception as error:  # report it as asyncio would, and carry on
             self._outbox.loop.call_exception_handler({"message": "Exception on connecting", "exception": error})
         return await lost.get()
+
+
+class SocketFace:
+    """A `ClientFace` that connects to the forwarder at `uri`, and reconnects. It must be opened on a running loop."""
+
+    def __init__(self, uri: str, *, queue_bytes: int = 16 << 20) -> None:
+        self.address = parse_uri(uri)
+        self.up = False
+        self._queue_bytes = queue_bytes
+        self._dialer: Dialer | None = None
+
+    def open(self, on_frame: Callable[[bytes], None], on_up: Callable[[], None], drops: DropCounter) -> None:
+        def on_change(stream: PacketConnection | None) -> None:
+            self.up = stream is not None
+            if self.up:
+                on_up()
+
+        outbox = Outbox(drops, self._queue_bytes, self._queue_bytes)
+        self._dialer = Dialer(self.address, outbox, on_frame, on_change)
+
+    def send(self, frame: bytes) -> None:
+        if self._dialer is not None:
+            self._dialer.send(frame)
+
+    def close(self) -> None:
+        self.up = False
+        if self._dialer is not None:
+            self._dialer.close(_CLOSE_SECONDS)
+            self._dialer = None
 
 
 def explain(error: OSError) -> str:

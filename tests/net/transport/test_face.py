@@ -10,8 +10,8 @@ from iceflow.net.drops import DropCounter
 from iceflow.net.packets.link import Framer
 from iceflow.net.packets.name import digits
 from iceflow.net.packets.packet import make_data
+from iceflow.net.transport.connections import SocketFace
 from iceflow.net.transport.endpoint import Endpoint
-from iceflow.net.transport.face import SocketFace
 from tests.forwarder.clients import until
 
 

@@ -208,7 +208,7 @@ import asyncio, random, sys
 from iceflow.net import clock
 from iceflow.net.transport import registrar
 from iceflow.net.transport import endpoint
-from iceflow.net.transport import face
+from iceflow.net.transport import connections as face
 from iceflow.net.packets import packet
 from iceflow.net.packets import name
 
