@@ -8,6 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+from iceflow.model.errors import ConfigError, nearest
+from iceflow.net.packets.name import to_uri
+from iceflow.net.security.keys import Anchor
+from iceflow.stream.protocol.names import app_prefix
 from iceflow.testbed.backends.base import Backend, NetworkPlan
 from iceflow.testbed.backends.local import LocalBackend
 from iceflow.testbed.backends.mini_ndn import MiniNdnBackend
@@ -23,11 +27,6 @@ from iceflow.testbed.processes import (
     uninterrupted,
 )
 from iceflow.testbed.topology import Topology
-
-from iceflow.model.errors import ConfigError, nearest
-from iceflow.net.packets.name import to_uri
-from iceflow.net.security.keys import Anchor
-from iceflow.stream.protocol.names import app_prefix
 
 _BACKENDS: dict[str, type[Backend]] = {
     backend.name: backend for backend in (MiniNdnBackend, NetnsBackend, LocalBackend)

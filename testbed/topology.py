@@ -8,9 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from iceflow.testbed.links.paths import FaceSpec, LinkSpec, faces_between, routes_to
-
 from iceflow.model.errors import ConfigError, nearest
+from iceflow.testbed.links.paths import FaceSpec, LinkSpec, faces_between, routes_to
 
 _SECTIONS = ("nodes", "switches", "links", "faces")
 _WIRELESS_SECTIONS = ("[stations]", "[cars]", "[accesspoints]", "[adhocnetwork]", "[mobility]", "[wmediumd]")

@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 
 from tests.support.runs import ROOT, counts_in
 
-PACKAGES = {"iceflow": "iceflow", "apps": "iceflow/apps", "configs": "iceflow/configs"}
+PACKAGES = {"iceflow": "iceflow", "apps": "iceflow/apps", "configs": "iceflow/configs", "testbed": "iceflow/testbed"}
 NOT_FROM_PIP = {"minindn", "mininet"}  # the testbed uses them where they are installed
 
 

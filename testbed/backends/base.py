@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
+from iceflow.model.errors import ConfigError
+from iceflow.net.packets.name import from_uri, generic, to_uri
 from iceflow.testbed.links.emulator import EmulatorPort
 from iceflow.testbed.links.paths import routes_to
 from iceflow.testbed.processes import ICEFLOW, Process, Workspace
 from iceflow.testbed.topology import Topology
-
-from iceflow.model.errors import ConfigError
-from iceflow.net.packets.name import from_uri, generic, to_uri
 
 
 @dataclass(frozen=True)

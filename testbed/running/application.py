@@ -12,14 +12,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import IO, Any
 
-from iceflow.testbed.network import Network
-from iceflow.testbed.processes import ICEFLOW, Process, TestbedError, stop_all
-from iceflow.testbed.running import placement
-from iceflow.testbed.running.faults import Fault, FaultSchedule, parse_fault
-from iceflow.testbed.running.output import OutputCollector
-from iceflow.testbed.running.reports import merge_reports
-from iceflow.testbed.topology import Topology
-
 from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.report import assumed_plan, make_report
 from iceflow.compile.overwriting import reads_standard_input
@@ -27,6 +19,13 @@ from iceflow.config.target import load_target
 from iceflow.model.errors import ConfigError, FlowError, nearest
 from iceflow.net.packets.name import to_uri
 from iceflow.stream.protocol.names import app_prefix
+from iceflow.testbed.network import Network
+from iceflow.testbed.processes import ICEFLOW, Process, TestbedError, stop_all
+from iceflow.testbed.running import placement
+from iceflow.testbed.running.faults import Fault, FaultSchedule, parse_fault
+from iceflow.testbed.running.output import OutputCollector
+from iceflow.testbed.running.reports import merge_reports
+from iceflow.testbed.topology import Topology
 
 log = logging.getLogger("iceflow")
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from iceflow.testbed.topology import Topology, parse_seconds
-
 from iceflow.model.errors import ConfigError, nearest
+from iceflow.testbed.topology import Topology, parse_seconds
 
 KINDS = ("cut", "kill-node", "kill-forwarder")
 

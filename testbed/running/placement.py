@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from iceflow.testbed.topology import Topology
-
 from iceflow.config.draft import parse_actor_list
 from iceflow.config.target import Target
 from iceflow.model.errors import ConfigError
 from iceflow.model.graph import InstanceId
+from iceflow.testbed.topology import Topology
 
 
 def place(target: Target, topology: Topology, requested: Mapping[str, str]) -> dict[InstanceId, str]:

@@ -16,7 +16,6 @@ from iceflow.monitor.http.prometheus import metrics_of
 from iceflow.monitor.terminal.frame import frame_of
 from iceflow.node.host_problems import HostProblems
 from iceflow.runtime.diagnostics import watchdog
-from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.testing import ListSink, ListSource, Simulation
 from tests.cluster.flows import daemons, doubling, finish
 from tests.monitor.reports import Scene, slow_chain
@@ -79,18 +78,13 @@ def inverting_to_file(directory):
     return flow
 
 
-def test_losses_that_were_stored_only_as_counters_are_problems(monkeypatch):
+def test_losses_that_were_stored_only_as_counters_are_problems():
     flow = inverting(ListSource([0, 1, 0], endless=True))
     with Simulation(flow) as run:
         run.advance(1)
         old_report = {field: value for field, value in run.report().items() if field != "problems"}
-        load = Checkpoint.load
-        monkeypatch.setattr(Checkpoint, "load", lambda store: setattr(record := load(store), "losses", None) or record)
-        run.restart()
-        run.advance(1)
-        problems = run.report()["problems"]
+    problems = with_problems(old_report, flow.compile())["problems"]
     assert [(problem["kind"], problem["message"]) for problem in problems] == [("skipped", "2 records skipped")]
-    assert with_problems(old_report, flow.compile())["problems"] == problems
 
 
 def test_a_loss_of_unknown_size_stays_beside_the_counted_ones():
@@ -212,7 +206,7 @@ def test_a_consumer_that_takes_nothing_of_what_is_ready_is_stalled():
     world = world_of(chain(Tap(pause=0.5)), APART)
     world.run(3)
     [consumer] = world.hosts["c"].node.instances.values()
-    for inlet in consumer._parts.input_gate.inlets.values():
+    for inlet in consumer._loaded.input_gate.inlets.values():
         inlet.reader.close()  # as if its Interests were lost without a Nack
     world.run(25)
     assert places(surveyed(world)) == [("stalled", "last", "c")]

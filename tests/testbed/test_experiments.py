@@ -8,13 +8,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+
+from iceflow import FlowError
+from iceflow.cli.commands.testbed import EXPERIMENTS
 from iceflow.testbed import experiments
 from iceflow.testbed.experiments.lab import Lab
 from iceflow.testbed.experiments.traffic.transfer import check
 from iceflow.testbed.experiments.traffic.workload import Receipt, Workload
-
-from iceflow import FlowError
-from iceflow.cli.commands.testbed import EXPERIMENTS
 from tests.testbed.support import require
 
 RESULTS = Path(__file__).parents[2] / "docs/results"

@@ -8,7 +8,6 @@ from collections import Counter
 from pathlib import Path
 
 from iceflow.testbed.backends import mini_ndn
-
 from tests.support.runs import ROOT, counts_in
 from tests.testbed.support import require
 

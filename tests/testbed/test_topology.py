@@ -6,11 +6,11 @@ from random import Random
 
 import networkx
 import pytest
+
+from iceflow import ConfigError
 from iceflow.testbed import Topology
 from iceflow.testbed.links.paths import FaceSpec, LinkSpec, routes_to
 from iceflow.testbed.topology import bundled_topologies
-
-from iceflow import ConfigError
 
 TWO = "[nodes]\na: _\nb: _\n[links]\n"
 

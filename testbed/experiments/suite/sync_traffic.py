@@ -9,16 +9,15 @@ import time
 from functools import partial
 from typing import Any
 
-from iceflow.testbed.experiments.lab import APP, Lab, Row
-from iceflow.testbed.experiments.traffic.series import delays_ms
-from iceflow.testbed.network import Network
-
 from iceflow.model.errors import FlowError
 from iceflow.net.packets.name import Name, from_uri
 from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.protocol.names import app_prefix
 from iceflow.stream.session import Session, choose_keys
 from iceflow.sync import FullSync
+from iceflow.testbed.experiments.lab import APP, Lab, Row
+from iceflow.testbed.experiments.traffic.series import delays_ms
+from iceflow.testbed.network import Network
 
 DELAY_MS = 5  # from a member to the router
 

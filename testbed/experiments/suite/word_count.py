@@ -6,10 +6,9 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from iceflow.model.errors import FlowError
 from iceflow.testbed.experiments.lab import APP, Lab, Row
 from iceflow.testbed.running.application import Application
-
-from iceflow.model.errors import FlowError
 
 _CONFIG = Path(__file__).with_suffix(".yaml")
 _VOCABULARY = 50_000

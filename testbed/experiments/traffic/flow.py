@@ -6,9 +6,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-from iceflow.testbed.experiments.traffic.workload import Workload, WorkloadRecord, receipt
-
 import iceflow as ice
+from iceflow.testbed.experiments.traffic.workload import Workload, WorkloadRecord, receipt
 
 
 def build(

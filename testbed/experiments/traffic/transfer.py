@@ -9,13 +9,12 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+from iceflow.model.errors import FlowError
 from iceflow.testbed.experiments.lab import APP
 from iceflow.testbed.experiments.traffic.workload import Receipt, Workload
 from iceflow.testbed.network import Network
 from iceflow.testbed.processes import ICEFLOW, PYTHON, Process
 from iceflow.testbed.running.application import Application
-
-from iceflow.model.errors import FlowError
 
 _FLOW = str(Path(__file__).with_name("flow.py"))
 _TCP = (*PYTHON, "-m", "iceflow.testbed.experiments.traffic.tcp")

@@ -5,13 +5,13 @@ from hashlib import sha256
 from random import Random
 
 import pytest
-from iceflow.testbed.links.model import LinkModel
-from iceflow.testbed.links.paths import LinkSpec
 
 from iceflow.net.fetching.objects import ObjectFetcher
 from iceflow.net.packets.name import digits, from_uri
 from iceflow.net.packets.packet import make_data
 from iceflow.net.transport.registrar import Registrar
+from iceflow.testbed.links.model import LinkModel
+from iceflow.testbed.links.paths import LinkSpec
 from iceflow.testing import VirtualClock
 from tests.sim.network import Network
 

@@ -3,6 +3,7 @@
 from random import Random
 
 import pytest
+
 from iceflow.testbed.links.model import LinkModel
 from iceflow.testbed.links.paths import LinkSpec
 

@@ -1,10 +1,10 @@
 """Placement and faults, before and without a network."""
 
 import pytest
-from iceflow.testbed import Application, Topology
-from iceflow.testbed.running.faults import FaultSchedule, parse_fault
 
 from iceflow import ConfigError
+from iceflow.testbed import Application, Topology
+from iceflow.testbed.running.faults import FaultSchedule, parse_fault
 
 FIRST = {"text-to-lines": "a", "lines-to-words": "b"}
 
