@@ -1,4 +1,4 @@
-"""All that one instance reads: its producers' windows and its loop's progress, and its reports on both."""
+"""An instance's input on the event loop: fetching its streams, choosing a turn's input, and acknowledging it."""
 
 import math
 from collections.abc import Callable
@@ -23,15 +23,21 @@ from iceflow.stream.protocol.names import LogKind
 from iceflow.stream.protocol.rescaling import RescaleStage
 from iceflow.stream.protocol.run_network import RunNetwork
 
-_TURN_SHARE = 0.25  # a turn takes input for about this part of the target time,
-_TURN_BYTES = 4 * 2**20  # and at most this,
-_TURN_RECORDS = 200_000  # and this
-_TURN_STATE_BYTES = 2**15  # from each giver, in a turn that keys of its own wait for
-_PROGRESS_ENTRIES = 1024  # fetched but not applied; full: no more are asked for
+_TURN_SHARE = 0.25  # a turn takes input for about this part of `buffer_seconds`
+_TURN_BYTES = 4 * 2**20  # the most that a turn takes
+_TURN_RECORDS = 200_000
+_TURN_STATE_BYTES = 2**15  # of moved state from each giver, in an instance that also has records to process
+_PROGRESS_ENTRIES = 1024  # while this many are fetched and not yet applied, no more are asked for
 _STUCK_SECONDS = 5.0
 
 
 class InputGate:
+    """Reads the manifests of an instance's producers, and the progress logs of the other members of its loop.
+
+    It calls `on_ready` when there is something to take. An entry is acknowledged only after the commit that consumed
+    it.
+    """
+
     def __init__(
         self,
         network: RunNetwork,
@@ -52,7 +58,7 @@ class InputGate:
         self._acknowledgements: dict[tuple[InstanceId, LogKind], AcknowledgementServer] = {}
         self._progress: list[tuple[InstanceId, int, ProgressUpdate]] = []
         targets = [budgets.target_seconds(graph, e.source, e.target) for e in graph.edges_into(instance.actor).values()]
-        self._turns = TurnSize(_TURN_SHARE * min((t for t in targets if t < math.inf), default=TARGET_SECONDS))
+        self._turn_size = TurnSize(_TURN_SHARE * min((t for t in targets if t < math.inf), default=TARGET_SECONDS))
         self._closed_bytes = 0
         self._stuck: dict[tuple[InstanceId, LogKind], int] = {}
         self._questions: list[PacketFetcher] = []
@@ -60,12 +66,12 @@ class InputGate:
         self._rescaling = checkpoint.rescaling
         self._unwatch: list[Callable[[], None]] = []
         for producer, position in checkpoint.positions.items():
-            self._acknowledge(producer, "window", position)
+            self._serve_acknowledgements(producer, "window", position)
         self._connect(checkpoint)
         loop = graph.loop_members(instance.actor)
         for member in (member for spec in loop for member in spec.ids if member != instance):
             applied, prefix = checkpoint.progress_position(member), network.names.progress(member)
-            self._acknowledge(member, "progress", applied)
+            self._serve_acknowledgements(member, "progress", applied)
             self.members[member] = LogReader(
                 network,
                 member,
@@ -85,6 +91,7 @@ class InputGate:
         return self._closed_bytes + sum(reader.bytes_fetched for reader in readers)
 
     def take_progress(self) -> list[tuple[InstanceId, int, ProgressUpdate]]:
+        """Return the progress updates that have arrived, each with its member and its number."""
         taken, self._progress = self._progress, []
         if len(taken) >= _PROGRESS_ENTRIES // 2:
             for reader in self.members.values():
@@ -92,13 +99,12 @@ class InputGate:
         return taken
 
     def take_manifests(self, allowance: float) -> list[Delivery]:
-        """A turn's worth of what is ready, from each stream in turn, and no more than `allowance` records if it can."""
+        """Return input for one turn, taken round robin from the streams, up to about `allowance` records."""
         taken: list[Delivery] = []
-        room, records = min(self._turns.size_bytes, _TURN_BYTES), min(allowance, _TURN_RECORDS)
+        room, records = min(self._turn_size.size_bytes, _TURN_BYTES), min(allowance, _TURN_RECORDS)
         state_bytes = _TURN_BYTES if self._rescaling.is_joining(self._id) else _TURN_STATE_BYTES
-        for giver in self._rescaling.awaited_givers(
-            self._id
-        ):  # the keys of its state are waiting, so it goes by no rate
+        # Moved state is not limited by the measured rate, since records are waiting for it.
+        for giver in self._rescaling.awaited_givers(self._id):
             inlet, size_bytes = self.inlets[giver], 0
             while inlet.ready and size_bytes < state_bytes:
                 taken.append(inlet.take())
@@ -114,29 +120,27 @@ class InputGate:
         return taken
 
     def _is_next(self, producer: InstanceId, inlet: Inlet) -> bool:
+        """Whether a stream's next manifest may be taken as ordinary input, which moved state is not."""
         moved_state = producer.actor == self._id.actor and self._rescaling.phase != Phase.STEADY
         return not moved_state and self._rescaling.may_take(producer, inlet.next.marker)
 
     def committed(self, checkpoint: Checkpoint, deliveries: list[Delivery], seconds: float) -> None:
-        """Report what a commit holds, and make room for more. The turn took `seconds`."""
-        turns = self._turns
+        """Acknowledge what a commit has consumed, and make room for more input. The turn took `seconds`."""
+        turn_size = self._turn_size
         if deliveries:
-            turns.took(sum(d.manifest.records for d in deliveries), sum(d.cost for d in deliveries), seconds)
-        for (producer, log), report in self._acknowledgements.items():
+            turn_size.took(sum(d.manifest.records for d in deliveries), sum(d.cost for d in deliveries), seconds)
+        for (producer, log), server in self._acknowledgements.items():
             position = checkpoint.position(producer) if log == "window" else checkpoint.progress_position(producer)
-            if position.number > report.last:
-                report.chain, report.turn_seconds = position.chain, turns.seconds
-                report.advance(position.number)
+            if position.number > server.last:
+                server.chain, server.turn_seconds = position.chain, turn_size.seconds
+                server.advance(position.number)
         for delivery in deliveries:
             inlet = self.inlets[delivery.producer]
-            inlet.rate = None if delivery.producer in self._rescaling.awaited_givers(self._id) else turns.rate
-            inlet.turn_seconds = max(turns.seconds, turns.last_seconds)
+            inlet.rate = None if delivery.producer in self._rescaling.awaited_givers(self._id) else turn_size.rate
+            inlet.turn_seconds = max(turn_size.seconds, turn_size.last_seconds)
             inlet.release(delivery)
-        if (
-            checkpoint.rescaling != self._rescaling
-            or checkpoint.finished
-            or any(d.manifest.frontier is None for d in deliveries)
-        ):
+        a_stream_has_ended = any(delivery.manifest.frontier is None for delivery in deliveries)
+        if a_stream_has_ended or checkpoint.finished or checkpoint.rescaling != self._rescaling:
             self._connect(checkpoint)
 
     def close(self) -> None:
@@ -149,22 +153,22 @@ class InputGate:
             inlet.close()
         for reader in self.members.values():
             reader.close()
-        for report in self._acknowledgements.values():
-            report.close()
+        for server in self._acknowledgements.values():
+            server.close()
 
     def _connect(self, checkpoint: Checkpoint) -> None:
-        """Read the streams that are open now, and no others. Reports on those that have closed are still served."""
+        """Read the streams that are open now, and no others. Acknowledgements of closed ones are still served."""
         me, rescaling = self._id, checkpoint.rescaling
         graph, self._rescaling = self._graph.resized(rescaling.counts), rescaling
         known = [*graph.producers(me), *rescaling.awaited_givers(me)] if rescaling.is_active(self._graph, me) else []
-        wanted = [p for p in known if checkpoint.position(p).frontier is not None and not checkpoint.finished]
+        wanted = [p for p in known if not (checkpoint.has_ended(p) or checkpoint.finished)]
         for producer in self.inlets.keys() - wanted:
             self._closed_bytes += self.inlets[producer].bytes_fetched
             self.ended[producer] = self.inlets.pop(producer)
             self.ended[producer].close()
         for producer in known:
             if (producer, "window") not in self._acknowledgements:
-                self._acknowledge(producer, "window", checkpoint.position(producer))
+                self._serve_acknowledgements(producer, "window", checkpoint.position(producer))
         for producer in wanted:
             if producer not in self.inlets:
                 self.inlets[producer] = Inlet(
@@ -180,7 +184,7 @@ class InputGate:
                 )
                 self._watch.within(_STUCK_SECONDS)
 
-    def _acknowledge(self, producer: InstanceId, log: LogKind, committed: Position) -> None:
+    def _serve_acknowledgements(self, producer: InstanceId, log: LogKind, committed: Position) -> None:
         prefix = self._network.names.acknowledgements(self._id, producer, log)
         self._acknowledgements[producer, log] = AcknowledgementServer(
             self._network, prefix, committed.number, committed.chain
@@ -191,23 +195,31 @@ class InputGate:
         self._on_ready()
 
     def _check(self, delivery: Delivery) -> None:
+        """Raise `Malformed` for a manifest that does not fit this flow's graph."""
         edges, depth = self._graph.edges, len(self._graph.actors[delivery.producer.actor].loops)
-        marker, pair = delivery.manifest.marker, (delivery.producer.actor, self._id.actor)
-        if marker is not None and marker.rescale.actor != pair[marker.stage == RescaleStage.SWITCHED]:
-            raise Malformed("a mark about another actor")
-        if marker is not None and self._graph.actors[marker.rescale.actor].fixed:
-            raise Malformed("a mark about an actor that cannot be rescaled")
-        for listing, tag in zip(delivery.manifest.objects, delivery.tags, strict=True):
-            if listing.edge == state_edge(self._graph) and pair[0] == pair[1] and self._rescaling.rescale is not None:
+        marker, ends = delivery.manifest.marker, (delivery.producer.actor, self._id.actor)
+        if marker is not None:
+            rescaled = self._id.actor if marker.stage == RescaleStage.SWITCHED else delivery.producer.actor
+            if marker.rescale.actor != rescaled:
+                raise Malformed("a marker about another actor")
+            if self._graph.actors[rescaled].fixed:
+                raise Malformed("a marker about an actor that cannot be rescaled")
+        may_bring_state = delivery.producer.actor == self._id.actor and self._rescaling.rescale is not None
+        for entry, tag in zip(delivery.manifest.objects, delivery.tags, strict=True):
+            if may_bring_state and entry.edge == state_edge(self._graph):
                 continue
-            edge = edges[listing.edge] if listing.edge < len(edges) else None
-            if edge is None or (edge.source, edge.target) != pair:
-                raise Malformed("a window that lists an object for another edge")
+            edge = edges[entry.edge] if entry.edge < len(edges) else None
+            if edge is None or (edge.source, edge.target) != ends:
+                raise Malformed("a manifest that lists an object for another edge")
             if len(tag.loops) != depth:
                 raise Malformed("a tag with the wrong number of loop counters")
 
     def _look_for_stuck_streams(self) -> None:
-        """An entry that exists and never comes may have been collected, on a report that this store has forgotten."""
+        """Ask the producer about each log whose next entry exists but does not arrive.
+
+        If this instance's store was replaced by an older copy, the producer may have deleted that entry on an
+        acknowledgement which the copy knows nothing of. The instance would then wait for ever.
+        """
         for question in self._questions:
             question.cancel()
         readers: dict[tuple[InstanceId, LogKind], LogReader[Any]] = {}
@@ -228,10 +240,10 @@ class InputGate:
     def _on_head(self, producer: InstanceId, log: LogKind, reader: LogReader[Any], head: Head) -> None:
         first = head.consumers.get(str(self._id), [0])[0] if log == "window" else head.progress
         if head.run == self._network.names.run and first > reader.position + 1:
-            entry = "window" if log == "window" else "progress entry"
+            entry = "manifest" if log == "window" else "progress entry"
             self._on_error(
                 StoreError(
-                    f"the store of {self._id} ends at {entry} {reader.position} of {producer}, but it has reported "
+                    f"the store of {self._id} ends at {entry} {reader.position} of {producer}, but it has acknowledged "
                     f"{entry} {first - 1}: it is an older copy. Put the current one back, or start afresh"
                 )
             )

@@ -230,7 +230,7 @@ class Instance:
             self.id,
             self._store,
             runner.writer.last_numbers,
-            streams=budgets.open_lanes(graph, self.id, checkpoint.rescaling),
+            streams=budgets.open_streams(graph, self.id, checkpoint.rescaling),
             on_change=self._schedule_soon,
             on_error=self._fail,
             loop_members=[member for spec in graph.loop_members(self.id.actor) for member in spec.ids],
@@ -250,7 +250,7 @@ class Instance:
         """Open the output streams that fit the numbers of instances in this checkpoint."""
         initial, rescaling = self._program.graph, checkpoint.rescaling
         graph = initial.resized(rescaling.counts)
-        outlet.connect(budgets.open_lanes(initial, self.id, rescaling))
+        outlet.connect(budgets.open_streams(initial, self.id, rescaling))
         outlet.instances = graph.actors[self.id.actor].instances
         self._backpressure, self._reads = Backpressure(self._clock), budgets.reads(graph, self.id.actor)
         if rescaling.is_active(initial, self.id):

@@ -48,7 +48,7 @@ class Watch:
         self._graph = graph
         self._disks = disks
         self._contents = contents  # of every name that was ever answered
-        self._lanes = {producer: budgets.lanes(graph, producer) for producer in graph.ids}
+        self._lanes = {producer: budgets.stream_limits(graph, producer) for producer in graph.ids}
         self._logs = defaultdict(dict)  # each producer's streams by their prefix in its store
         self._listed = defaultdict(list)  # for a producer and an object's key: the streams and windows that list it
         self._nonces = {}  # for each secret and nonce, the object that they encrypted
@@ -210,7 +210,9 @@ class Watch:
     def _collect(self, stream, number):
         for reader, read in stream.read.items():
             if read < number:
-                raise Violation(f"deleted before its acknowledgement: entry {number} of {stream}; {reader} is at {read}")
+                raise Violation(
+                    f"deleted before its acknowledgement: entry {number} of {stream}; {reader} is at {read}"
+                )
 
     def _consume(self, stream, reader, number, digest):
         before = stream.read[reader]

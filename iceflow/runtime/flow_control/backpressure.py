@@ -1,4 +1,4 @@
-"""Whether an instance has room for output, and how many records a turn should take so as to fit it."""
+"""Backpressure: whether an instance has room for output, and how many records a turn should take to fit that room."""
 
 import math
 from collections.abc import Mapping
@@ -8,12 +8,16 @@ from iceflow.net.clock import Clock
 from iceflow.stream.producing.backlog import AcknowledgedBacklog
 from iceflow.stream.producing.pace import FIRST_RECORDS
 
-_SHARE = 4  # a turn makes about this part of what a consumer may have under way
-_GROWTH = 16  # at most, from one turn to the next: a few records say little about what each makes
+_SHARE = 4  # a turn should fill about a quarter of what a consumer may have under way
+_GROWTH = 16  # the most that a turn grows by, since a few records say little about their output
 
 
 class Backpressure:
-    """Backlogs on feedback edges never count, so an instance only waits for actors further down an acyclic graph."""
+    """Watches the backlogs of one instance's consumers.
+
+    Backlogs on feedback edges never count. So an instance only waits for actors further down an acyclic graph, and a
+    loop cannot deadlock.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -34,7 +38,11 @@ class Backpressure:
 
     @property
     def full(self) -> bool:
-        """Nobody's delay is shortened by waiting for a consumer that is down, so then only the bytes count."""
+        """Whether the instance must pause. A partition edge needs one consumer with room, and any other edge needs all.
+
+        A consumer is `full` by bytes, or `behind` by time. Waiting for one that is down helps nobody, so then only the
+        bytes count.
+        """
         now = self._clock.now()
         for any_will_do, backlogs in self._edges:
             if not any_will_do:
@@ -47,14 +55,14 @@ class Backpressure:
         return False
 
     def begin_turn(self) -> float:
-        """The records that it should take."""
+        """Return how many records the next turn should take."""
         now = self._clock.now()
         paced = (backlog for _, backlogs in self._edges for backlog in backlogs if backlog.pace is not None)
         self._before = [(backlog, backlog.records_added) for backlog in paced if not backlog.is_silent(now)]
         return self._allowance if self._before else math.inf
 
     def end_turn(self, taken: int) -> None:
-        """It took this many, and what it made of them has been published."""
+        """Adjust that number, once the output of a turn that took `taken` records has been published."""
         if taken:
             fits = (
                 backlog.pace.limit / _SHARE / (backlog.records_added - before)

@@ -1,4 +1,4 @@
-"""How an edge's `buffer_bytes` is shared out among its streams, and which of them keep to a target time."""
+"""Dividing an edge's `buffer_bytes` and `buffer_seconds` among its streams, one for each pair of instances."""
 
 import math
 
@@ -10,10 +10,10 @@ from iceflow.stream.producing.writer import OBJECT_BYTES
 
 DEFAULT_BUFFER_BYTES = 16 * 2**20
 
-# A turn makes a window for each consumer instance, and a window costs a millisecond or two whatever it holds. So the
-# more of them there are, the more a turn has to carry.
-_SECONDS_A_LANE = 0.0125
-_LANES_A_READ = 4
+# A turn makes a manifest for each consumer instance, and a manifest costs a millisecond or two whatever it lists.
+# So the more streams there are, the more a turn has to carry.
+_SECONDS_PER_STREAM = 0.0125
+_STREAMS_PER_READ = 4
 _READ_BYTES = 2**20
 
 
@@ -22,17 +22,18 @@ def _buffer_bytes(graph: Graph, edge: Edge) -> int:
 
 
 def target_seconds(graph: Graph, producer: str, consumer: str) -> float:
+    """Return how many seconds of work the consumer may be behind before the producer pauses."""
     wanted = graph.actors[consumer].buffer_seconds or graph.actors[producer].buffer_seconds or TARGET_SECONDS
     edges = [edge for edge in graph.edges_from(producer).values() if edge.target == consumer]
     edges += graph.edges_from(consumer).values()  # each of the consumer's turns pays for these
     most = max((graph.actors[edge.source].instances * _width(graph, edge) for edge in edges), default=0)
-    return max(wanted, _SECONDS_A_LANE * most)
+    return max(wanted, _SECONDS_PER_STREAM * most)
 
 
 def reads(graph: Graph, actor: str) -> int:
-    """How often a source may be woken in one turn."""
+    """Return how often a source may be read in one turn. A source that feeds many instances needs larger turns."""
     edges = () if graph.edges_into(actor) else graph.edges_from(actor).values()
-    wanted = math.ceil(sum(_width(graph, edge) for edge in edges) / _LANES_A_READ)
+    wanted = math.ceil(sum(_width(graph, edge) for edge in edges) / _STREAMS_PER_READ)
     return max(min([wanted, *(_buffer_bytes(graph, edge) // _READ_BYTES for edge in edges)]), 1)
 
 
@@ -40,35 +41,35 @@ def _width(graph: Graph, edge: Edge) -> int:
     return 1 if edge.link == "direct" else graph.actors[edge.target].instances
 
 
-def _lane(graph: Graph, producer: str, consumer: str, limit_bytes: int) -> StreamLimits:
-    """A loop's rounds must not wait for reports."""
+def _limits(graph: Graph, producer: str, consumer: str, limit_bytes: int) -> StreamLimits:
+    """Streams inside a loop are limited only by bytes, so that its rounds never wait for acknowledgements."""
     seconds, loop = target_seconds(graph, producer, consumer), graph.actors[producer].loops[:1]
     paced = seconds < math.inf and producer != consumer and not (loop and loop == graph.actors[consumer].loops[:1])
     return StreamLimits(limit_bytes, prefetches(graph, producer, consumer), seconds if paced else None)
 
 
 def prefetches(graph: Graph, producer: str, consumer: str) -> bool:
-    """`prefetch` is about an actor's inputs; a source has none, so there it is about the outputs."""
+    """Whether the consumer fetches ahead. The option is about an actor's inputs or, on a source, about its outputs."""
     return graph.actors[consumer].prefetch and (graph.actors[producer].prefetch or bool(graph.edges_into(producer)))
 
 
-def lanes(graph: Graph, producer: InstanceId) -> dict[InstanceId, StreamLimits]:
-    """A producer's backlog for an edge is at most the edge's buffer, in all."""
+def stream_limits(graph: Graph, producer: InstanceId) -> dict[InstanceId, StreamLimits]:
+    """Return the limits of a producer's streams, by consumer. Those of one edge add up to its `buffer_bytes`."""
     limits: dict[InstanceId, int] = {}
     for edge in graph.edges_from(producer.actor).values():
         consumers = [c for c in graph.actors[edge.target].ids if edge.joins(producer.number, c.number)]
         share = _buffer_bytes(graph, edge) // (1 if edge.link == "broadcast" else len(consumers) or 1)
         for consumer in consumers:
             limits[consumer] = limits.get(consumer, 0) + max(share, 1)
-    return {c: _lane(graph, producer.actor, c.actor, limit) for c, limit in limits.items()}
+    return {c: _limits(graph, producer.actor, c.actor, limit) for c, limit in limits.items()}
 
 
-def open_lanes(graph: Graph, producer: InstanceId, rescaling: RescaleState) -> dict[InstanceId, StreamLimits]:
-    return lanes(graph.resized(rescaling.counts), producer) if rescaling.is_active(graph, producer) else {}
+def open_streams(graph: Graph, producer: InstanceId, rescaling: RescaleState) -> dict[InstanceId, StreamLimits]:
+    return stream_limits(graph.resized(rescaling.counts), producer) if rescaling.is_active(graph, producer) else {}
 
 
 def receive_budget(graph: Graph, producer: InstanceId, consumer: InstanceId) -> int:
-    """What a consumer holds of an edge is at most the edge's buffer too."""
+    """Return how many bytes of one stream the consumer may hold. Those of one edge add up to its `buffer_bytes`."""
     shares = [
         max(_buffer_bytes(graph, edge) // (1 if edge.link == "direct" else graph.actors[edge.source].instances), 1)
         for edge in graph.edges_into(consumer.actor).values()
@@ -78,5 +79,7 @@ def receive_budget(graph: Graph, producer: InstanceId, consumer: InstanceId) -> 
 
 
 def object_bytes(graph: Graph, producer: InstanceId) -> int:
-    """Small buffers get small objects, so that several are under way at once."""
-    return max(min([OBJECT_BYTES, *(lane.limit_bytes // 4 for lane in lanes(graph, producer).values())]), 256)
+    """Return the size for a producer's objects. Small buffers get small ones, so that several are under way."""
+    return max(
+        min([OBJECT_BYTES, *(stream.limit_bytes // 4 for stream in stream_limits(graph, producer).values())]), 256
+    )
