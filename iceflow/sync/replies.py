@@ -26,7 +26,7 @@ def digest_version(data: bytes) -> int:
     return int.from_bytes(sha256(data).digest()[:6])
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class _CachedReply:
     """The content of a reply, and those of its segments that have been signed so far."""
 

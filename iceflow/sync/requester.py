@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from zlib import crc32
 
@@ -24,6 +25,7 @@ _REFUSALS_TO_SUSPECT = 2  # after this many replies fail verification, we assume
 _MEMBERS_AHEAD = 8  # remembered summaries of members that are ahead; when full, the oldest is forgotten
 
 
+@dataclass(eq=False, repr=False)
 class SyncRequester:
     """Keeps a sync Interest for our current summary pending, and sends probes when that is not enough.
 
@@ -32,23 +34,17 @@ class SyncRequester:
     is known to be ahead, and after a reply that brought no news. Their interval doubles until our table changes.
     """
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        trust: Trust,
-        group: Name,
-        summary: SyncSummary,
-        on_reply: Callable[[Name, list[Entry]], None],
-    ) -> None:
-        """`on_reply` gets each verified reply and the name that it answers. It calls `move_to` if there was news."""
-        self.name = summary.name(group)
+    _endpoint: Endpoint
+    _trust: Trust
+    _group: Name
+    _summary: SyncSummary
+    # This is given each verified reply, and the name that it answers. It calls `move_to` if there was news.
+    _on_reply: Callable[[Name, list[Entry]], None]
+
+    def __post_init__(self) -> None:
+        self.name = self._summary.name(self._group)
         self.sent_at: float | None = None  # when `name` was last asked for
-        self._endpoint = endpoint
-        self._clock = endpoint.clock
-        self._trust = trust
-        self._group = group
-        self._summary = summary
-        self._on_reply = on_reply
+        self._clock = self._endpoint.clock
         self._closed = False
         self._open: deque[Pending] = deque()
         self._fetches: list[ReplyFetcher] = []

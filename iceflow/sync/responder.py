@@ -37,7 +37,7 @@ class _RateLimit:
         return True
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class _HeldInterest:
     """Another member's sync Interest that has not been answered yet."""
 
@@ -48,6 +48,7 @@ class _HeldInterest:
     comparison: SyncComparison | None = None
 
 
+@dataclass(eq=False, repr=False)
 class SyncResponder:
     """Holds sync Interests until we have entries that their senders lack.
 
@@ -56,20 +57,15 @@ class SyncResponder:
     other senders will see from our own sync Interest that they are behind, and ask again.
     """
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        trust: Trust,
-        group: Name,
-        table: SyncTable,
-        on_other_summary: Callable[[SyncSummary, bool], None],
-    ) -> None:
-        self._endpoint = endpoint
-        self._clock = endpoint.clock
-        self._group = group
-        self._table = table
-        self._on_other_summary = on_other_summary
-        self._replies = ReplyCache(trust)
+    _endpoint: Endpoint
+    _trust: Trust
+    _group: Name
+    _table: SyncTable
+    _on_other_summary: Callable[[SyncSummary, bool], None]  # see `SyncRequester.on_other_summary`
+
+    def __post_init__(self) -> None:
+        self._clock = self._endpoint.clock
+        self._replies = ReplyCache(self._trust)
         self._held: dict[Name, _HeldInterest] = {}
         self._review = Alarm(self._clock, self._answer)
         self._own_limit = _RateLimit(self._clock, *_OWN_REPLIES)

@@ -37,7 +37,7 @@ class Fragmenter:
         return [head, *(make_frame(pieces[n], fragment=((first + n) % _SEQUENCES, n, count)) for n in range(1, count))]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _PartialPacket:
     """The fragments of one packet that have arrived so far."""
 

@@ -117,12 +117,12 @@ class _SocketServer:
             face.hang_up = partial(_stop, task, face.hang_up)
             return face
 
-        def on_change(stream: PacketConnection | None) -> None:
-            face.backlog = b"" if stream is None else stream.backlog
+        def on_change(connection: PacketConnection | None) -> None:
+            face.backlog = b"" if connection is None else connection.backlog
             face.peer = face.id
-            if stream is not None and greet:
+            if connection is not None and greet:
                 forwarder.neighbours.greet(face)
-            forwarder.set_up(face, stream is not None)
+            forwarder.set_up(face, connection is not None)
 
         dialer = Dialer(address, self._outbox, partial(forwarder.receive, face), on_change)
         face.transmit, face.hang_up = dialer.send, dialer.close
@@ -192,16 +192,16 @@ class _SocketServer:
             loopback = remote[0] == "::1" or remote[0].removeprefix("::ffff:").startswith("127.")
             face = Face(str(Address("tcp", *remote[:2])), str(Address("tcp", *sock.getsockname()[:2])), local=loopback)
         forwarder = self._forwarder
-        stream = PacketConnection(
+        connection = PacketConnection(
             sock, self._outbox, partial(forwarder.receive, face), lambda why: forwarder.remove_face(face)
         )
 
         def hang_up() -> None:
             self._connections[listener] -= 1
-            stream.close()
+            connection.close()
 
         self._connections[listener] += 1
-        face.transmit, face.backlog, face.hang_up = stream.send, stream.backlog, hang_up
+        face.transmit, face.backlog, face.hang_up = connection.send, connection.backlog, hang_up
         forwarder.add_face(face)
 
 

@@ -27,6 +27,7 @@ class ContentStore:
 
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
+        self.capacity_packets = capacity_bytes // _OVERHEAD_BYTES
         self.bytes = self.hits = self.misses = 0
         self._packets: OrderedDict[Name, tuple[bytes, float]] = OrderedDict()  # with the time that it goes stale
         self._fresh: list[Name] = []  # sorted; a name that has gone stale is removed when a look-up meets it
@@ -34,10 +35,6 @@ class ContentStore:
 
     def __len__(self) -> int:
         return len(self._packets)
-
-    @property
-    def capacity_packets(self) -> int:
-        return self.capacity_bytes // _OVERHEAD_BYTES
 
     def add(self, data: Data, now: float) -> None:
         name, packets = data.name, self._packets

@@ -23,7 +23,7 @@ _ROUTES_PER_FACE = 4096  # likewise
 _REMEMBERED_HINTS = 256  # when full, the cache of look-ups by forwarding hint is cleared
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Route:
     """States that Interests under `prefix` may be sent to `face`.
 

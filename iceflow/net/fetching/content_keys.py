@@ -6,6 +6,7 @@ certificate, so the Interest itself needs no signature. An untrusted certificate
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -87,25 +88,21 @@ def serve_keys(
 FetchFromOwner: TypeAlias = Callable[[Name, Callable[[Data, Signer], None]], PacketFetcher]
 
 
+@dataclass(eq=False, repr=False)
 class KeyFetcher:
     """Fetches a content key until it has it or is cancelled. A key that this process already has is not fetched."""
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        trust: Trust,
-        owner: Name,
-        key_id: bytes,
-        ask: FetchFromOwner,
-        on_secret: Callable[[bytes], None],
-    ) -> None:
-        self._endpoint = endpoint
-        self._trust = trust
-        self._name = owner + CONTENT_KEY + generic(key_id)
-        self._fetch_from_owner = ask
-        self._on_secret = on_secret
+    _endpoint: Endpoint
+    _trust: Trust
+    _owner: Name
+    _key_id: bytes
+    _fetch_from_owner: FetchFromOwner
+    _on_secret: Callable[[bytes], None]
+
+    def __post_init__(self) -> None:
+        self._name = self._owner + CONTENT_KEY + generic(self._key_id)
         self._fetcher: PacketFetcher | None = None
-        self._restart = Alarm(endpoint.clock, self._start)
+        self._restart = Alarm(self._endpoint.clock, self._start)
         self._restart.within(0)
 
     @property

@@ -5,6 +5,7 @@ serves a document encrypts it with a content key of its own.
 """
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 from iceflow.model.errors import Malformed
@@ -54,31 +55,26 @@ class DocumentServer:
             request.reply(signed[number])
 
 
+@dataclass(eq=False, repr=False)
 class DocumentFetcher:
     """Fetches a document that the node `signed_by` has signed, until it has it or is cancelled.
 
-    `hint` is that node's prefix in its run, under which it also serves its content keys. If `on_content` raises
+    `hint` is that node's prefix in its run, under which it also serves its content keys. If `_on_content` raises
     `Malformed`, the document is counted as dropped and the fetch ends.
     """
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        trust: Trust,
-        name: Name,
-        on_content: Callable[[bytes], None],
-        *,
-        hint: Name,
-        signed_by: str,
-    ) -> None:
-        self._endpoint = endpoint
-        self._trust = trust
-        self._name = name
-        self._on_content = on_content
-        self._node = hint
-        self._fetch_from_node = partial(PacketFetcher, endpoint, trust, hint=hint, signed_by=signed_by)
+    _endpoint: Endpoint
+    _trust: Trust
+    _name: Name
+    _on_content: Callable[[bytes], None]
+    _: KW_ONLY
+    hint: Name
+    signed_by: str
+
+    def __post_init__(self) -> None:
+        self._fetch = partial(PacketFetcher, self._endpoint, self._trust, hint=self.hint, signed_by=self.signed_by)
         self._parts: list[bytes] = []
-        self._fetcher: PacketFetcher | KeyFetcher = self._fetch_from_node(name + segment(0), self._on_segment)
+        self._fetcher: PacketFetcher | KeyFetcher = self._fetch(self._name + segment(0), self._on_segment)
 
     def cancel(self) -> None:
         self._fetcher.cancel()
@@ -89,13 +85,11 @@ class DocumentFetcher:
             raise Malformed(f"a document of more than {_MOST_SEGMENTS} segments")
         self._parts.append(data.content)
         if len(self._parts) <= final:
-            self._fetcher = self._fetch_from_node(self._name + segment(len(self._parts)), self._on_segment)
+            self._fetcher = self._fetch(self._name + segment(len(self._parts)), self._on_segment)
         elif (content := b"".join(self._parts)).startswith(_ENCRYPTED):
             key_id, encrypted = content[1 : 1 + KEY_ID_BYTES], content[1 + KEY_ID_BYTES :]
             on_secret = partial(self._deliver, encrypted)
-            self._fetcher = KeyFetcher(
-                self._endpoint, self._trust, self._node, key_id, self._fetch_from_node, on_secret
-            )
+            self._fetcher = KeyFetcher(self._endpoint, self._trust, self.hint, key_id, self._fetch, on_secret)
         else:
             self._deliver(content)
 

@@ -1,6 +1,7 @@
 """Fetches one signed packet, and retries until it has arrived and been verified."""
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm
@@ -25,55 +26,47 @@ def should_bypass_caches(failures: int) -> bool:
     return failures % 4 == 3
 
 
+@dataclass(eq=False, repr=False)
 class PacketFetcher:
     """Fetches and verifies one packet. It retries until it has the packet or is cancelled.
 
     `long_poll` is for a packet that may not exist yet. An Interest is then kept pending, and a timeout does not count
-    as a failure. If `signed_by` is given, only a packet signed by that node is accepted. `on_data` may raise
+    as a failure. If `signed_by` is given, only a packet signed by that node is accepted. `_on_data` may raise
     `Malformed` to refuse the packet. After any refusal the fetcher bypasses the caches, since they may hold the bad
     copy.
     """
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        trust: Trust,
-        name: Name,
-        on_data: Callable[[Data, Signer], None],
-        *,
-        hint: Name | None = None,
-        signed_by: str | None = None,
-        long_poll: bool = False,
-        trailer: bytes = b"",
-    ) -> None:
+    _endpoint: Endpoint
+    _trust: Trust
+    name: Name
+    _on_data: Callable[[Data, Signer], None] | None  # None once the fetch has ended
+    _: KW_ONLY
+    hint: Name | None = None
+    signed_by: str | None = None
+    long_poll: bool = False
+    trailer: bytes = b""
+
+    def __post_init__(self) -> None:
         self.trouble: Failure | None = None  # why the last Interest failed
-        self._endpoint = endpoint
-        self._trust = trust
-        self.name = name
-        self._on_data: Callable[[Data, Signer], None] | None = on_data  # None once the fetch has ended
-        self._hint = hint
-        self._trailer = trailer
-        self._speaker = signed_by
-        self._timeout = RENEW_AFTER if long_poll else _FIRST_TIMEOUT
-        self._patient = long_poll
+        self._timeout = RENEW_AFTER if self.long_poll else _FIRST_TIMEOUT
         self._pause = _FIRST_PAUSE
         self._distrusts_caches = False
         self._timeouts = 0
-        self._retry = Alarm(endpoint.clock, self._send)
+        self._retry = Alarm(self._endpoint.clock, self._send)
         self._pending: Pending | None = None
         self._send()
 
     def hurry(self) -> None:
         """End the long poll: the packet is known to exist, so if it does not arrive soon, it was lost."""
-        if self._patient and self._on_data is not None:
-            self._patient = False
+        if self.long_poll and self._on_data is not None:
+            self.long_poll = False
             self._timeout = _FIRST_TIMEOUT
             self._retry.within(_FIRST_TIMEOUT / 4)
 
     def redirect(self, hint: Name | None, signed_by: str | None) -> None:
         """Follow the producer to another node. Forwarders may still send the name the old way, so use a unique one."""
         if self._on_data is not None:
-            self._hint, self._speaker, self._distrusts_caches = hint, signed_by, True
+            self.hint, self.signed_by, self._distrusts_caches = hint, signed_by, True
             self._send()
 
     def cancel(self) -> None:
@@ -93,13 +86,13 @@ class PacketFetcher:
             self._failed,
             lifetime=LIFETIME,
             timeout=self._timeout,
-            hint=self._hint,
-            trailer=self._trailer,
-            bypass_caches=(self._distrusts_caches or should_bypass_caches(self._timeouts)) and not self._trailer,
+            hint=self.hint,
+            trailer=self.trailer,
+            bypass_caches=(self._distrusts_caches or should_bypass_caches(self._timeouts)) and not self.trailer,
         )
 
     def _failed(self, why: Failure) -> None:
-        self.trouble = None if why == "timeout" and self._patient else why
+        self.trouble = None if why == "timeout" and self.long_poll else why
         self._timeouts += why == "timeout"
         if why in ("timeout", "reconnected"):
             self._timeout = min(self._timeout * 2, RENEW_AFTER)
@@ -119,8 +112,8 @@ class PacketFetcher:
         on_data = self._on_data
         if on_data is None:
             return
-        if signer is not None and self._speaker is not None and not signer.may_speak_for(self._speaker):
-            detail = f"signed by node {signer.node!r}, not by {self._speaker!r}"
+        if signer is not None and self.signed_by is not None and not signer.may_speak_for(self.signed_by):
+            detail = f"signed by node {signer.node!r}, not by {self.signed_by!r}"
             self._endpoint.drops.count("wrong signer", data.name, detail)
         elif signer is not None:
             try:

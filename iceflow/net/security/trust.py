@@ -56,7 +56,7 @@ class _IssuedCertificate(NamedTuple):
     signer: Signer
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _CertificateFetch:
     """The fetch of one certificate, and the packets that wait for it."""
 

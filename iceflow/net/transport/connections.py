@@ -9,6 +9,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from iceflow.model.errors import Malformed
@@ -167,23 +168,19 @@ class PacketConnection:
         self._on_lost(why)
 
 
+@dataclass(eq=False, repr=False)
 class Dialer:
     """Keeps a connection to an address, and dials again whenever it breaks. Frames that are sent meanwhile are lost."""
 
-    def __init__(
-        self,
-        address: Address,
-        outbox: Outbox,
-        on_frame: Callable[[bytes], None],
-        on_change: Callable[[PacketConnection | None], None],
-    ) -> None:
-        self._address = address
-        self._outbox = outbox
-        self._on_frame = on_frame
-        self._on_change = on_change
+    _address: Address
+    _outbox: Outbox
+    _on_frame: Callable[[bytes], None]
+    _on_change: Callable[[PacketConnection | None], None]  # is given each new connection, and None when it is lost
+
+    def __post_init__(self) -> None:
         self._connection: PacketConnection | None = None
         self._warned = False
-        self._task = outbox.loop.create_task(self._run())
+        self._task = self._outbox.loop.create_task(self._run())
 
     def send(self, frame: bytes) -> None:
         if self._connection is None:
@@ -245,8 +242,8 @@ class SocketFace:
         self._dialer: Dialer | None = None
 
     def open(self, on_frame: Callable[[bytes], None], on_up: Callable[[], None], drops: DropCounter) -> None:
-        def on_change(stream: PacketConnection | None) -> None:
-            self.up = stream is not None
+        def on_change(connection: PacketConnection | None) -> None:
+            self.up = connection is not None
             if self.up:
                 on_up()
 

@@ -25,7 +25,7 @@ _RETRY_SECONDS = (0.005, 2.0)  # the first and the longest pause
 _FAILURES_TO_REPORT = 3  # a command is reported when it has failed this often
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _ForwarderCommand:
     """The latest command for one prefix, and the state of the attempts to get it accepted."""
 

@@ -206,14 +206,11 @@ def test_the_last_command_for_a_prefix_wins(bench):
 PRODUCER = """
 import asyncio, random, sys
 from iceflow.net import clock
-from iceflow.net.transport import registrar
-from iceflow.net.transport import endpoint
-from iceflow.net.transport import connections as face
-from iceflow.net.packets import packet
-from iceflow.net.packets import name
+from iceflow.net.packets import name, packet
+from iceflow.net.transport import connections, endpoint, registrar
 
 async def main(uri, prefix):
-    end = endpoint.Endpoint(face.SocketFace(uri), clock.LoopClock(), random.Random())
+    end = endpoint.Endpoint(connections.SocketFace(uri), clock.LoopClock(), random.Random())
     end.serve(prefix, lambda request: request.reply(packet.make_data(request.name, sys.argv[2].encode())))
     routes = registrar.Registrar(end)
     print("ready", flush=True)
