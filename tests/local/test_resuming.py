@@ -7,7 +7,6 @@ import pytest
 
 import iceflow as ice
 from iceflow.model.errors import ConfigError, FlowError
-from iceflow.model.fingerprint import differences
 
 
 @pytest.fixture(autouse=True)
@@ -32,12 +31,6 @@ def test_other_options_are_refused_by_step_and_name(finished):
     with pytest.raises(ConfigError, match="`epoch` of step 'read'"):
         grouped(epoch=lambda pair: 0)
     assert grouped(2**20) == [[1, [2, 3]]]
-
-
-def test_a_new_parameter_is_no_difference_while_it_is_unset():
-    assert not differences({"parameter header": "None", "parameter unit": "'auto'"}, {}, "there")
-    assert differences({"parameter header": "True"}, {}, "there")
-    assert differences({"parameter header": "None"}, {"parameter header": "'auto'"}, "there")
 
 
 def collected(source):

@@ -1,4 +1,7 @@
-"""What any release has stored, this one resumes. See `make_fixtures.py`; the keys are for tests only."""
+"""What any release has stored, this one resumes. See `make_fixtures.py`; the keys are for tests only.
+
+These runs were killed at rest, with an epoch and a window open. `tests/migration` has runs with work under way.
+"""
 
 import json
 import re
@@ -22,12 +25,16 @@ def files_in(archive):
         return [(entry, tar.extractfile(entry).read()) for entry in tar]
 
 
-def unpack(archive, shell):
-    """Returns the lines that an unbroken run writes."""
+def extract(archive, directory):
     for entry, content in files_in(archive):
-        (file := shell.directory / entry.name).parent.mkdir(parents=True, exist_ok=True)
+        (file := directory / entry.name).parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content)
         file.chmod(entry.mode)
+
+
+def unpack(archive, shell):
+    """Return the lines that an unbroken run writes."""
+    extract(archive, shell.directory)
     job = runpy.run_path(shell.directory / "job.py")
     job["write_input"](shell.directory)
     expected = job["expected"]()

@@ -1,0 +1,129 @@
+"""The flows of the stored fixtures. Each archive holds the copy that it was made with, and is resumed with that.
+
+With $HOLD set, their sources stall and some of their steps block for ever, so that a kill meets a known state.
+"""
+
+import operator
+import os
+import threading
+from collections import Counter
+from pathlib import Path
+
+import iceflow as ice
+from iceflow.model.errors import InputError
+
+ROWS, HELD_AT, ROWS_PER_EPOCH, WINDOW, ROUNDS = 200, 140, 25, 30, 4
+READINGS = [(f"sensor-{n % 7}", n, n * n % 101) for n in range(ROWS)]  # sensor, time, value
+
+
+class Readings(ice.io.Source):
+    """Gives ten readings at a time. With $HOLD it stalls at `HELD_AT`, and before the reading that $PAUSE_AT names."""
+
+    def open(self, context, position):
+        self.next = position or 0
+
+    def read(self):
+        is_paused = str(self.next) == os.environ.get("PAUSE_AT") and not Path("go").exists()
+        if os.environ.get("HOLD") and (self.next == HELD_AT or is_paused):
+            return []
+        self.next += 10
+        return READINGS[self.next - 10 : self.next] or None
+
+    def position(self):
+        return self.next
+
+
+def hold(name):
+    if os.environ.get("HOLD"):
+        Path(f"held-{name}").touch()
+        threading.Event().wait()
+
+
+def add_up(total, reading):
+    if reading[1] == 77:
+        hold("totals")
+    return total + reading[2], [total + reading[2]]
+
+
+def totals_of(readings):
+    keyed = readings.map(lambda reading: (reading[0], reading))
+    return keyed.stateful(add_up, 0, name="totals", instances=2).map(lambda pair: ("total", *pair))
+
+
+def expected_totals():
+    totals = Counter()
+    for sensor, _, value in READINGS:
+        totals[sensor] += value
+        yield f"total\t{sensor}\t{totals[sensor]}"
+
+
+def double(pair):
+    (sensor, epoch, rounds), value = pair
+    if (sensor, epoch, rounds) == ("sensor-0", 2, 2):
+        hold("loop")
+    return (sensor, epoch, rounds + 1), 2 * value
+
+
+def under_way() -> ice.Flow:
+    def one_round(loop, pairs):
+        return pairs.keyed_reduce(operator.add, name="round", instances=2).map(double)
+
+    flow = ice.Flow("under-way")
+    readings = flow.source(Readings(), epoch=lambda reading: reading[1] // ROWS_PER_EPOCH, name="read")
+    pairs = readings.with_time(lambda reading: reading[1]).map(lambda reading: (reading[0], reading[2]))
+    windows = pairs.window(ice.Fixed(WINDOW)).reduce(operator.add, name="windows", instances=2)
+    windows = windows.map(lambda result: ("window", result[0][0], result[0][1][0], result[1]))
+    entering = readings.map(lambda reading: ((reading[0], reading[1] // ROWS_PER_EPOCH, 0), reading[2]))
+    doubled = entering.iterate(one_round, rounds=ROUNDS).map(lambda pair: ("loop", *pair[0], pair[1]))
+    totals_of(readings).merge(windows, doubled).sink(ice.io.Lines("results.tsv"), name="write")
+    return flow
+
+
+def expected_under_way():
+    windows, epochs = Counter(), Counter()
+    for sensor, time, value in READINGS:
+        windows[sensor, time // WINDOW * WINDOW] += value
+        epochs[sensor, time // ROWS_PER_EPOCH] += value
+    yield from expected_totals()
+    yield from (f"window\t{sensor}\t{start}\t{total}" for (sensor, start), total in windows.items())
+    yield from (f"loop\t{sensor}\t{epoch}\t{ROUNDS}\t{total << ROUNDS}" for (sensor, epoch), total in epochs.items())
+
+
+def rescaling() -> ice.Flow:
+    flow = ice.Flow("rescaling")
+    totals_of(flow.source(Readings(), name="read")).sink(ice.io.Lines("results.tsv"), name="write")
+    return flow
+
+
+expected_rescaling = expected_totals
+
+
+@ice.program
+def program(flow: ice.WorkerFlow):
+    numbers = flow.source(ice.io.Items(range(1, 5)), instances=flow.workers).cache()
+    factor = numbers.all_reduce(operator.add).collect()[0]
+    pairs = flow.source(Readings(), name="read").map(lambda reading: (reading[0], factor * reading[2]))
+    sums = pairs.keyed_reduce(operator.add, name="sums", instances=flow.workers)
+    sums.sink(ice.io.Lines("results.tsv"), name="write")
+
+
+def expected_program():
+    sums = Counter()
+    for sensor, _, value in READINGS:
+        sums[sensor] += 10 * value
+    return [f"{sensor}\t{total}" for sensor, total in sums.items()]
+
+
+def load(url: str, token: str) -> ice.Flow:
+    """Skips one record. With $DOWN it fails, and quotes its secrets. $MEMORY sets a stored option."""
+
+    def insert(group):
+        if os.environ.get("DOWN"):
+            raise InputError(f"{url} refused {token!r}")
+        return group[0], sum(group[1])
+
+    flow = ice.Flow("load")
+    numbers = flow.source(ice.io.Items([1, 0, 2]), name="read").map(lambda n: 2 // n, name="invert", on_error="skip")
+    groups = numbers.map(lambda n: ("sum", n)).keyed_gather(int(os.environ.get("MEMORY", 2**20)), name="group")
+    groups.map(insert, name="insert").sink(ice.io.Lines("results.tsv"), name="write")
+    return flow

@@ -1,0 +1,100 @@
+"""Makes the fixtures of format 1: `python -m tests.migration.make_fixtures PYTHON`, where PYTHON has IceFlow 0.1.0.
+
+Each is the directory of a run of one of the flows in `jobs.py`, which its `job.py` names.
+The keys in them are for tests only.
+"""
+
+import contextlib
+import shutil
+import sqlite3
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.migration import jobs
+from tests.migration.stored import FIXTURES, OLD_WORD, count, login, records_sent_in_action, rescale_phases
+from tests.release.make_fixtures import LASTING, pack
+from tests.support.forwarders import ForwarderProcess, free_port
+from tests.support.runs import Shell, wait_until
+
+
+class OldRelease:
+    def __init__(self, python, shell, forwarder):
+        self.shell, self.directory = shell, shell.directory
+        self._python, self._forwarder = python, forwarder
+
+    def iceflow(self, *arguments, env=None):
+        command = LASTING.replace("iceflow.net.security", "iceflow.net")
+        return self.shell.start(self._python, "-c", command, *arguments, env=env)
+
+    def run(self, flow, params=None, **env):
+        flags = [f"-p{name}={value}" for name, value in (params or {}).items()]
+        common = ("--workers", 2, "--state", "state", "--forwarder", self._forwarder)
+        self.shell.write("job.py", f"from jobs import {flow} as {'main' if flow == 'program' else 'build'}\n")
+        return self.iceflow("run", "job.py", *flags, *common, env=env)
+
+    def wait_until(self, condition):
+        def is_met():
+            with contextlib.suppress(sqlite3.OperationalError):  # a store is being created
+                return condition()
+
+        wait_until(is_met, patience=15)
+
+    def has(self, name):
+        return (self.directory / name).exists()
+
+    def hold_totals(self, run):
+        """Let `totals` commit the first 70 readings, and then block in one of its instances."""
+        self.wait_until(lambda: count(self.directory, "totals", "records_in") == 70)
+        self.shell.write("go", "")
+        run.until(lambda: self.has("held-totals"))
+
+
+def under_way(old):
+    run = old.run("under_way", HOLD="1", PAUSE_AT="70")
+    old.hold_totals(run)
+    run.until(lambda: old.has("held-loop") and "window\tsensor-0\t90" in old.shell.read("results.tsv"))
+    old.wait_until(lambda: count(old.directory, "read", "records_out") == jobs.HELD_AT)
+    run.kill_all()
+
+
+def rescaling(old):
+    run = old.run("rescaling", HOLD="1", PAUSE_AT="70")
+    old.hold_totals(run)
+    old.iceflow("scale", "/rescaling", "totals", 3, "--state", "state")
+    old.wait_until(lambda: rescale_phases(old.directory, "totals")[2:] == [3])  # the new instance is taking keys
+    old.shell.close()
+
+
+def program(old):
+    run = old.run("program", HOLD="1")
+    old.wait_until(lambda: jobs.HELD_AT in records_sent_in_action(old.directory))
+    run.kill_all()
+
+
+def failed(old):
+    old.run("load", login(OLD_WORD), DOWN="1").finish(1)
+
+
+def finished(old):
+    old.run("load", login(OLD_WORD)).finish()
+
+
+def main(python):
+    FIXTURES.mkdir(exist_ok=True)
+    uri = f"tcp://127.0.0.1:{free_port()}"  # a run stores it, and a socket's path would be this machine's
+    for make in (under_way, rescaling, program, failed, finished):
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            ForwarderProcess(listen=[uri]),
+            contextlib.closing(Shell(Path(scratch))) as shell,
+        ):
+            shutil.copy(jobs.__file__, scratch)
+            make(OldRelease(python, shell, uri))
+            archive = FIXTURES / f"0.1.0-{make.__name__}.tar.xz"
+            pack(shell.directory, archive)
+        print(f"{archive.name}: {archive.stat().st_size:,} bytes")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

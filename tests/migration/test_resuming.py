@@ -1,0 +1,44 @@
+"""State that 0.1.0 left killed resumes exactly. Each test first shows that its fixture holds what it is meant to."""
+
+import json
+
+from iceflow.runtime.rescale.state import Phase
+from tests.migration.stored import checkpoints, count, records_sent_in_action, rescale_phases, unpack
+
+
+def resume(shell, expected):
+    """Return the report, after checking that the results are exact and that what was written before is still there."""
+    before = shell.read("results.tsv")
+    shell.run("job.py", "--workers", 2, "--state", "state", "--report", "report.json").finish()
+    results = shell.read("results.tsv")
+    assert sorted(results.splitlines()) == sorted(expected)
+    assert results.startswith(before) and results != before
+    return json.loads(shell.read("report.json"))
+
+
+def test_open_windows_a_loop_and_records_under_way_resume_exactly(shell, tmp_path):
+    jobs = unpack("under_way", tmp_path)
+    last_window = jobs["HELD_AT"] // jobs["WINDOW"] * jobs["WINDOW"]
+    assert all(checkpoint["frontier"] == 5 for checkpoint in checkpoints(tmp_path, "windows"))  # they have all input
+    assert count(tmp_path, "windows", "records_out") == 7 * last_window // jobs["WINDOW"]  # the last one is open
+    unfinished_rounds = {loops for (_, (_, loops)), _ in checkpoints(tmp_path, "round")[0]["loop"][0]}
+    assert {(0,), (2,), (3,)} <= unfinished_rounds
+    assert count(tmp_path, "totals", "records_in") < count(tmp_path, "read", "records_out") == jobs["HELD_AT"]
+
+    resume(shell, jobs["expected_under_way"]())
+
+
+def test_a_rescale_under_way_is_completed(shell, tmp_path):
+    jobs = unpack("rescaling", tmp_path)
+    assert rescale_phases(tmp_path, "totals") == [Phase.STEADY, Phase.STEADY, Phase.TAKING]
+    assert [checkpoint["shape"][1] > 0 for checkpoint in checkpoints(tmp_path, "totals")] == [False, True, False]
+
+    report = resume(shell, jobs["expected_rescaling"]())
+    assert len(report["actors"]["totals"]["instances"]) == 3
+
+
+def test_a_worker_program_resumes_in_the_middle_of_an_action(shell, tmp_path):
+    jobs = unpack("program", tmp_path)
+    assert jobs["HELD_AT"] in records_sent_in_action(tmp_path)
+
+    resume(shell, jobs["expected_program"]())
