@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iceflow.codec.messages import decode, write_message
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.messages import decode, encode
 from iceflow.codec.payload import compress, decompress
-from iceflow.codec.records import decode_records, encode_records
+from iceflow.codec.records import encode_records
 from iceflow.codec.types.record_classes import record
 from iceflow.forwarder.sockets.fragments import Fragmenter, Reassembler
 from iceflow.model.errors import Malformed, RecordError
 from iceflow.model.tags import Tag, parse_tag, tag_words
+from iceflow.model.times import LateTime
 from iceflow.net.packets.link import Frame, Framer, make_frame
 from iceflow.net.packets.name import from_uri, generic, segment, split, to_uri, version
 from iceflow.net.packets.packet import (
@@ -31,7 +33,7 @@ from iceflow.net.packets.packet import (
     signature_info,
     with_parameters,
 )
-from iceflow.runtime.progress.loops import parse_changes
+from iceflow.runtime.progress.loops import parse_progress
 from iceflow.stream.protocol.head import Head
 from iceflow.stream.protocol.manifest import Manifest, ManifestEntry
 from iceflow.sync import wire
@@ -122,33 +124,34 @@ def fragments_samples():
 
 
 def manifests(data):
-    """The first byte chooses a window, a head, a progress entry, or a tag's words."""
+    """The first byte chooses a manifest, a head, a progress entry, or a tag's words."""
     kind, content = sum(data[:1]) % 4, data[1:]
     if kind == 0:
         manifest = Manifest.decode(content)
         assert manifest.cost > 0 and Manifest.decode(manifest.encode()) == manifest
-        for listing in manifest.objects:
-            hash(parse_tag(listing.tag))
+        for entry in manifest.objects:
+            hash(parse_tag(entry.tag))
     elif kind == 1:
         decode(content, Head).encode()
     elif kind == 2:
-        dict(parse_changes([1, 2], content))
+        dict(parse_progress([1, 2], content).changes)
     else:
         hash(parse_tag(content.split(b"/")))
 
 
-def windows_samples():
+def manifests_samples():
     tag = tag_words(Tag(3, (1, 2), (("query", "a"), ("path", (1, ("b",))))))
-    listings = [
+    entries = [
         ManifestEntry(0, 1, 2, tag, 10, 20_000, 3, bytes(32), None),
         ManifestEntry(1, 1, 3, tag[:1], 1, 2, 1, bytes(32), b"ab"),
     ]
-    listings.append(listings[0]._replace(key_id=bytes(8)))
+    entries.append(entries[0]._replace(key_id=bytes(8)))
+    progress = {"v": 1, "up": [(0, 1, [2], 3), (3, 0, [0, 7], 1)], "down": [(1, 0, [0], 1)], "previous": bytes(8)}
     return [
-        b"\x00" + Manifest(listings, 3, bytes(8)).encode(),
+        b"\x00" + Manifest(entries, 3, bytes(8)).encode(),
         b"\x00" + Manifest([], None, b"", offset=2**40).encode(),
         b"\x01" + Head(2**62, 1, 5, 1000, False, {"count/1": [1, 4], "count/2": [5, 5]}, 1, 1).encode(),
-        b"\x02" + write_message(up=[(0, 1, [2], 3), (3, 0, [0, 7], 1)], down=[(1, 0, [0], 1)], previous=bytes(8)),
+        b"\x02" + encode(progress),
         b"\x03" + b"/".join(tag),
     ]
 
@@ -201,12 +204,15 @@ def records(data):
     """Two bytes give the size of a payload; zeros mean that bare records follow."""
     size, content = int.from_bytes(data[:2]), data[2:]
     try:
-        batch = decode_records(decompress(content, size) if size else content)
+        batch = RecordBatch.decode(decompress(content, size) if size else content, Tag(0))
     except RecordError as error:  # well-formed, but of a class that this process lacks: the user is told, and can act
         assert "this process" in str(error)
         return
+    if batch.times is not None:
+        assert len(batch.times) == len(batch) and all(isinstance(event_time, int) for event_time in batch.times)
+        assert sum(len(part) for _, part in batch.by_time()) == len(batch)
     with suppress(RecordError):
-        encode_records(batch)
+        batch.encode()
 
 
 def records_samples():
@@ -221,6 +227,17 @@ def records_samples():
     return [b"\0\0" + raw for raw in encoded[:-1]] + [len(raw).to_bytes(2) + compress(raw) for raw in encoded[-2:]]
 
 
+def timed_samples():
+    batches = [
+        RecordBatch([], Tag(0), []),
+        RecordBatch(["a", None, 2.5], Tag(0), [-1, 0, 2**60]),
+        RecordBatch([("word", n) for n in range(40)], Tag(0), [1000 + n // 3 for n in range(40)]),
+        RecordBatch([Pair(1, 2), {"k": (1,)}], Tag(0), [7, LateTime(3, 5, "with_time-1")]),
+    ]
+    encoded = [batch.encode() for batch in batches]
+    return [*(b"\0\0" + raw for raw in encoded), len(encoded[2]).to_bytes(2) + compress(encoded[2])]
+
+
 def types_samples():
     """Each value is a batch by itself, so that damage to one is not hidden by damage to another."""
     columns = [column for _, column in every_pandas_dtype().items()] + list(every_polars_dtype())
@@ -231,8 +248,9 @@ def types_samples():
 TARGETS = {
     "framing": Target(framing, framing_samples()),
     "fragments": Target(fragments, fragments_samples()),
-    "windows": Target(manifests, windows_samples()),
+    "manifests": Target(manifests, manifests_samples()),
     "sync": Target(sync, sync_samples()),
     "records": Target(records, records_samples()),
+    "timed": Target(records, timed_samples()),
     "types": Target(records, types_samples()),
 }

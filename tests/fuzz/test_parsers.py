@@ -50,10 +50,11 @@ def places_in(tree):
             yield from places_in(branch)
 
 
-def test_forms_whose_items_are_of_other_types_parse_or_are_malformed_within_bounds():
+@pytest.mark.parametrize("name", ["types", "timed"])
+def test_forms_whose_items_are_of_other_types_parse_or_are_malformed_within_bounds(name):
     """Damage to bytes seldom leaves good MessagePack, so this puts parts of one form in the place of another's."""
-    random, target = Random(1), TARGETS["types"]
-    trees = [msgpack.unpackb(sample[2:], strict_map_key=False) for sample in target.samples]
+    random, target = Random(1), TARGETS[name]
+    trees = [msgpack.unpackb(sample[2:], strict_map_key=False) for sample in target.samples if sample[:2] == b"\0\0"]
     spares = [tree[index] for whole in trees for tree, index in places_in(whole)]
     extremes = [None, -1, 0, 2**31, 2**63, 1e308, "", "9" * 99, [], {}]
     outcomes = Counter()
@@ -73,6 +74,6 @@ def test_other_exceptions_and_large_allocations_count_as_findings():
 
 
 def test_the_command_fuzzes_a_target(tmp_path):
-    command = [sys.executable, "-m", "tests.fuzz", "windows", "--seconds", "0.2", "--work", tmp_path]
+    command = [sys.executable, "-m", "tests.fuzz", "manifests", "--seconds", "0.2", "--work", tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
-    assert done.stdout.startswith("windows: nothing found")
+    assert done.stdout.startswith("manifests: nothing found")

@@ -1,15 +1,17 @@
 """Control messages arrive as they were sent, and those of another shape are refused."""
 
+from typing import Any
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iceflow.codec.messages import decode, dump, read_message, write_message
+from iceflow.codec.messages import Message, decode, encode
 from iceflow.codec.payload import MAX_BATCH_BYTES
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import ActorSpec, Edge, Graph, InstanceId
 from iceflow.model.tags import MAX_EPOCH, Tag, parse_tag, tag_words
-from iceflow.runtime.progress.loops import LoopProgress, parse_changes
+from iceflow.runtime.progress.loops import LoopProgress, parse_progress
 from iceflow.stream.protocol.head import MAX_HEAD_CONSUMERS, Head
 from iceflow.stream.protocol.manifest import ENTRY_BYTES, Manifest, ManifestEntry
 
@@ -19,7 +21,7 @@ dimensions = st.dictionaries(st.sampled_from(["query", "path"]), numbers | st.te
 tags = st.builds(Tag, numbers, st.lists(numbers, max_size=3).map(tuple), dimensions.map(lambda d: tuple(d.items())))
 sizes, digests = st.integers(0, MAX_BATCH_BYTES), st.binary(min_size=32, max_size=32)
 key_ids = st.none() | st.binary(min_size=8, max_size=8)
-listings = st.builds(
+manifest_entries = st.builds(
     ManifestEntry,
     numbers,
     numbers,
@@ -32,9 +34,11 @@ listings = st.builds(
     st.none() | digests,
     key_ids,
 )
-manifests = st.builds(Manifest, st.lists(listings, max_size=3), st.none() | numbers, digests, st.none() | numbers)
-lanes = st.dictionaries(st.text(max_size=8), st.tuples(numbers, numbers), max_size=4)
-heads = st.builds(Head, numbers, numbers, numbers, numbers, st.booleans(), lanes, numbers, numbers)
+manifests = st.builds(
+    Manifest, st.lists(manifest_entries, max_size=3), st.none() | numbers, digests, st.none() | numbers
+)
+consumers = st.dictionaries(st.text(max_size=8), st.tuples(numbers, numbers), max_size=4)
+heads = st.builds(Head, numbers, numbers, numbers, numbers, st.booleans(), consumers, numbers, numbers)
 plain = st.recursive(
     st.none() | st.booleans() | numbers | st.text(max_size=4) | st.binary(max_size=4) | st.floats(allow_nan=False),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
@@ -42,12 +46,12 @@ plain = st.recursive(
 )
 
 BACK = Edge("body", "out", "body", "in", "partition", feedback=True, keep=1)
-LOOP = Graph("loop", {"body": ActorSpec("body", "body", ("in",), ("out",), loops=(0,))}, (BACK,))
+LOOP = Graph("loop", {"body": ActorSpec("body", "body", ("in",), ("out",), instances=2, loops=(0,))}, (BACK,))
 
 
 @seeded
 @given(manifests)
-def test_a_window_and_its_tags_arrive_equal(manifest):
+def test_a_manifest_and_its_tags_arrive_equal(manifest):
     arrived = Manifest.decode(manifest.encode())
     assert arrived == manifest
     assert [tag_words(parse_tag(row.tag)) for row in arrived.objects] == [row.tag for row in manifest.objects]
@@ -56,7 +60,7 @@ def test_a_window_and_its_tags_arrive_equal(manifest):
 @pytest.mark.parametrize(
     ("size", "segments", "why"), [(MAX_BATCH_BYTES + 1, 1, "limit"), (10, 0, "segments"), (10, 10**6, "segments")]
 )
-def test_a_window_cannot_make_its_reader_fetch_or_hold_without_bound(size, segments, why):
+def test_a_manifest_cannot_make_its_reader_fetch_or_hold_without_bound(size, segments, why):
     with pytest.raises(Malformed, match=why):
         Manifest.decode(
             Manifest([ManifestEntry(0, 1, 1, [b"epoch=0"], 1, size, segments, bytes(32), None)], 0, b"").encode()
@@ -86,25 +90,37 @@ def test_progress_entries_fit_a_packet_and_give_every_change_with_increases_firs
     for (epoch, lap), change in counts.items():
         progress.count_objects(BACK, (epoch, (lap,)), change)
     entries = progress.take_entries()
-    changes = [change for entry in entries for change in parse_changes([1], entry)]
+    changes = [change for entry in entries for change in parse_progress([1], entry).changes]
     assert dict(changes) == {(0, (epoch, (lap + 1,))): change for (epoch, lap), change in counts.items()}
     assert changes == sorted(changes, key=lambda change: change[1] < 0)
     assert all(len(entry) <= ENTRY_BYTES for entry in entries)
 
 
+class AnyFields(Message):
+    a: Any = None
+    b: Any = None
+
+
+class ListOfBytes(Message):
+    field: list[bytes]
+
+
 @seeded
 @given(st.dictionaries(st.sampled_from("abc"), plain))
 def test_a_message_arrives_equal_and_one_of_another_version_is_refused(fields):
-    assert read_message(write_message(**fields)) == {"v": 1, **fields}
-    with pytest.raises(Malformed, match="wire format 2"):
-        read_message(dump({"v": 2, **fields}))
+    message = AnyFields(fields.get("a"), fields.get("b"))
+    assert decode(encode(message), AnyFields) == message
+    assert decode(encode({"v": 1, **fields}), AnyFields) == message  # the unknown field "c" is ignored
+    with pytest.raises(Malformed, match="wire format"):
+        decode(encode({"v": 2, **fields}), AnyFields)
 
 
 @seeded
 @given(plain)
 def test_a_field_of_another_shape_is_refused(value):
+    content = encode({"v": 1, "field": value})
     if type(value) is list and all(type(item) is bytes for item in value):
-        assert read_message(write_message(field=value), field=[bytes])["field"] == value
+        assert decode(content, ListOfBytes).field == value
     else:
         with pytest.raises(Malformed, match="field"):
-            read_message(write_message(field=value), field=[bytes])
+            decode(content, ListOfBytes)
