@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import sysconfig
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -14,23 +15,48 @@ from iceflow.config.target import bundled_apps, load_draft
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# The examples of other pages need a forwarder or files, and run among the tests of their topics.
-SELF_CONTAINED = ["flows", "actors", "loops", "programs", "collections", "records", "time", "workers"]
+# Every Python example of these pages runs as it stands. Those of other pages need a forwarder or files,
+# and run among the tests of their topics.
+SELF_CONTAINED = [
+    "actors",
+    "collections",
+    "flows",
+    "loops",
+    "programs",
+    "records",
+    "time",
+    "workers",
+]
+
+
+def fenced(page):
+    """The language and the text of each fenced block of a page, in order."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def blocks(page, language):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-    return [text for kind, text in found if kind == language]
+    return [text for kind, text in fenced(page) if kind == language]
+
+
+def python_examples(page):
+    """Each Python block with its output: the next fenced block if that is marked `text`, or else None."""
+    return [
+        (code, following if next_kind == "text" else None)
+        for (kind, code), (next_kind, following) in pairwise([*fenced(page), ("", "")])
+        if kind == "python"
+    ]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in SELF_CONTAINED)])
-def test_the_examples_run(page, tmp_path):
-    examples = blocks(page, "python")
+def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path):
+    examples = python_examples(page)
     assert examples
     (tmp_path / "book.txt").write_text("to be or not to be\n")
-    for example in examples:
-        done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
+    for code, shown in examples:
+        done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+        if shown is not None:
+            assert done.stdout == shown, code
 
 
 def test_the_tutorial_runs_and_prints_what_it_shows(shell):
@@ -63,7 +89,7 @@ def test_the_commands_in_examples_have_only_flags_that_exist(page):
         assert flags <= {flag for option in command.params for flag in option.opts} | {"--help"}, line
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("CONTRIBUTING.md")], ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings_that_exist(page):
     text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     for file, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
