@@ -1,0 +1,6 @@
+"""Turning records into bytes and back, and the rules for keys and copies.
+
+`records` encodes values, with the help of `types`. `payload` compresses the result, and `batch` has the unit in which
+records move. `keys` hashes and compares keys. `copying` keeps steps from changing each other's records, `digests`
+detects changed values, and `messages` encodes the engine's own messages.
+"""

@@ -1,7 +1,8 @@
-"""Keeping one function's changes to a record from reaching anybody else who has it.
+"""Copying records, so that one function's changes to a record never reach anybody else who holds it.
 
-Functions may change their records, their state and their left arguments in place. So a record is copied wherever two
-parties would otherwise hold one mutable object. Immutable records are never copied, and are recognised in bulk.
+Users' functions may change their records, their state and the left argument of a reduction in place. So a record is
+*detached*, which means copied, wherever two parties would otherwise hold one mutable object. Immutable records are
+never copied, and a whole batch of them is recognised at once.
 """
 
 import copy
@@ -27,7 +28,7 @@ _DEEPEST_SCAN = 8  # records that are nested deeper are copied without being loo
 class Sharing(Enum):
     """Who else may hold the mutable parts of a batch's records."""
 
-    PLAIN = auto()  # nobody, and they are certain to be encodable
+    PLAIN = auto()  # nobody, and the records are certain to be encodable
     OWNED = auto()  # nobody
     REPEATED = auto()  # other records of the batch
     SHARED = auto()  # anybody
@@ -65,6 +66,11 @@ def is_table(value: Any) -> bool:
     return hasattr(type(value), "columns") and hasattr(type(value), "shape")
 
 
+def numpy_array_class() -> Any:
+    """Return `numpy.ndarray`, or None if this process has not imported NumPy and so has no arrays."""
+    return getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
 def _copied(value: Any) -> Any:
     kind = type(value)
     if kind in IMMUTABLE:
@@ -78,7 +84,7 @@ def _copied(value: Any) -> Any:
         return value.copy() if _are_immutable(map(type, value)) else [_copied(part) for part in value]
     if kind is set:
         return value.copy()
-    if hasattr(kind, "__iceflow_plain__"):  # a container of an actor's state stands for a builtin one
+    if hasattr(kind, "__iceflow_plain__"):  # a container of an actor's state is copied as a builtin
         return _copied(value.__iceflow_plain__())
     if _learn_immutable(kind):
         return value
@@ -122,15 +128,15 @@ def _mutable_levels(values: list[Any]) -> Iterator[list[Any]]:
 
 
 def _owners_of_memory(values: list[Any]) -> list[Any]:
-    """`values`, with the array that a NumPy view looks into in place of the view."""
-    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    """Return `values`, with each NumPy view replaced by the array that owns its memory."""
+    ndarray = numpy_array_class()
     if ndarray is None or ndarray not in map(type, values):
         return values
     return [value.base if type(value) is ndarray and value.base is not None else value for value in values]
 
 
 def _kinds(values: list[Any]) -> set[type]:
-    """The types of `values`. Mostly there is one, and counting is quicker than collecting."""
+    """Return the types of `values`. Usually there is only one, and counting it is quicker than building a set."""
     ends = set(map(type, values[:2] + values[-1:]))
     if len(ends) == 1 and countOf(map(type, values), *ends) == len(values):
         return ends

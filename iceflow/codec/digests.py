@@ -1,7 +1,7 @@
-"""Digests of Python values that are the same in every process, for telling whether input or state has changed.
+"""Digests of Python values that are the same in every process. They tell whether input or state has changed.
 
-Records are covered in full. Of any other object only what is sure to repeat is used: its class, and its `repr` or,
-if that holds an address, its plain attributes.
+A value that can be a record is covered in full. Of any other object, only what is sure to repeat is used: its `repr`,
+or if that holds an address, its class and its scalar attributes.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _BYTES_AT_ONCE = 2**20
 
 
 class RunningDigest:
-    """The digest of a sequence of values, which does not depend on how they are cut into calls of `add`."""
+    """The digest of a sequence of values. It does not depend on how the sequence is cut into calls of `add`."""
 
     def __init__(self) -> None:
         self._hash = mmh3.mmh3_x64_128()
@@ -42,6 +42,7 @@ def digest_of(value: Any) -> bytes:
 
 
 def _concatenated(values: list[Any]) -> bytes:
+    """Return the encodings of the values, joined. One call of msgpack does it, unless a value is unusual."""
     try:
         packed: bytes = msgpack.packb(values, default=_stand_in)
     except Exception:
@@ -58,6 +59,7 @@ def _encoded(value: Any) -> bytes:
 
 
 def _stand_in(value: Any) -> Any:
+    """Return what to encode in place of a value that msgpack does not know."""
     if isinstance(value, set | frozenset):
         return sorted(map(_encoded, value))  # a set's own order differs from process to process
     try:

@@ -1,4 +1,4 @@
-"""Payloads: encoded records behind a two-byte header, compressed when that pays. Safe to call from any thread."""
+"""Payloads: encoded records after a two-byte header, compressed when that pays. Any thread may call these."""
 
 import threading
 
@@ -7,17 +7,19 @@ import zstandard
 from iceflow.model.errors import Malformed
 
 FORMAT_VERSION = 1
-MAX_BATCH_BYTES = 512 * 2**20
+MAX_BATCH_BYTES = 512 * 2**20  # of one record or one batch, encoded and not compressed
 
 _PLAIN = bytes([FORMAT_VERSION, 0])
 _ZSTD = bytes([FORMAT_VERSION, 1])
 _MIN_BYTES = 512  # anything shorter fits one packet as it is
-_WORTHWHILE = 0.875  # of the raw size
+_WORTHWHILE = 0.875  # compress only if that leaves at most this share of the bytes
 _SAMPLES, _SAMPLE_BYTES = 4, 2048
-_MAX_RATIO = 2**15  # zstd's best: a block of 128 KiB from four bytes
+_MAX_RATIO = 2**15  # zstd's best ratio: a block of 128 KiB from four bytes
 
 
 class _Contexts(threading.local):
+    """Each thread's own zstd contexts, since one cannot be used by two threads at once."""
+
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=1)
         self.decompressor = zstandard.ZstdDecompressor()
@@ -27,7 +29,7 @@ _contexts = _Contexts()
 
 
 def compress(raw: bytes) -> bytes:
-    """The payload for `raw`: never more than two bytes longer."""
+    """Return the payload for `raw`, which is never more than two bytes longer."""
     if len(raw) >= _MIN_BYTES and _looks_compressible(raw):
         packed = _contexts.compressor.compress(raw)
         if len(packed) <= len(raw) * _WORTHWHILE:
@@ -44,7 +46,7 @@ def _looks_compressible(raw: bytes) -> bool:
 
 
 def decompress(payload: bytes, size: int) -> bytes:
-    """Exactly `size` raw bytes, or Malformed. Never allocates more than `size`."""
+    """Return exactly `size` raw bytes, or raise `Malformed`. It never allocates more than `size`."""
     if not 0 <= size <= MAX_BATCH_BYTES:
         raise Malformed(f"a payload of {size} bytes is over the limit of {MAX_BATCH_BYTES} bytes")
     header, body = bytes(payload[:2]), memoryview(payload)[2:]

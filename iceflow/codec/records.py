@@ -1,7 +1,7 @@
-"""Records to bytes and back. What is decoded equals what was encoded and has its types; see docs/records.md.
+"""Encoding records as msgpack. A decoded value equals the original and has the same types; see docs/records.md.
 
-Encoding raises only RecordError. Decoding raises Malformed for bad bytes, and RecordError for good bytes that need
-a class or a library that this process lacks.
+Encoding raises only `RecordError`. Decoding raises `Malformed` for bad bytes, and `RecordError` for good bytes that
+need a class or a library that this process lacks.
 """
 
 from collections.abc import Callable
@@ -13,13 +13,13 @@ from iceflow.codec.payload import MAX_BATCH_BYTES
 from iceflow.codec.types.registry import READERS, columns, to_extension
 from iceflow.model.errors import Malformed, RecordError
 
-MAX_NESTING = 500
+MAX_NESTING = 500  # containers within containers; msgpack's own stack refuses somewhere between here and 1,024
 
-_UNCHECKED_BYTES = 512  # too short to claim much memory, whatever its headers say
+_UNCHECKED_BYTES = 512  # input this short cannot claim much memory, whatever its headers say
 
 
 class TooLarge(RecordError):
-    """Over MAX_BATCH_BYTES. A caller with several records may try again with fewer."""
+    """The encoding is over `MAX_BATCH_BYTES`. A caller with several records may try again with fewer."""
 
 
 def encode_records(records: list[Any]) -> bytes:
@@ -34,6 +34,7 @@ def decode_records(raw: bytes) -> list[Any]:
 
 
 def pack(value: Any) -> bytes:
+    """Encode any value that can be a record."""
     if type(value) is list:
         value = columns(value)
     try:
@@ -53,7 +54,7 @@ def pack(value: Any) -> bytes:
         raise RecordError(f"a record lacks one of its fields: {error}") from None
     except (RecordError, MemoryError):
         raise
-    except Exception as error:  # from a library whose value is taken apart, or from a user's property
+    except Exception as error:  # raised by a value's own library, or by a user's property
         raise RecordError(f"a record cannot be encoded: {type(error).__name__}: {error}") from error
 
 
@@ -61,7 +62,7 @@ def _pack(value: Any, errors: str | None) -> bytes:
     packer = msgpack.Packer(
         default=to_extension, strict_types=True, unicode_errors=errors, autoreset=False, buf_size=1024
     )
-    packer.pack([value])  # msgpack writes one level more than it reads; this array, cut off below, uses that level up
+    packer.pack([value])  # msgpack writes one level more than it reads, so waste one; it is cut off below
     with packer.getbuffer() as buffer:
         if len(buffer) - 1 > MAX_BATCH_BYTES:
             raise _too_large(f"{len(buffer) - 1} bytes")
@@ -73,51 +74,57 @@ def _too_large(size: str) -> TooLarge:
 
 
 def unpack(raw: bytes) -> Any:
+    """Decode what `pack` has encoded. The bytes may come from the network, and so may be anything."""
     if len(raw) > MAX_BATCH_BYTES:
         raise Malformed(f"a batch of {len(raw)} bytes is over the limit of {MAX_BATCH_BYTES} bytes")
     try:
         if len(raw) > _UNCHECKED_BYTES:
             _check_lengths(raw)
         try:
-            return _unpack(raw, _stop_at_marker, None)
-        except _HasForms:
-            return _unpack_forms(raw)
+            return _unpack(raw, _stop_at_extension, None)
+        except _HasExtensions:
+            return _unpack_extensions(raw)
     except RecordError:
         raise
     except msgpack.StackError:
         raise Malformed(f"a record nested deeper than the limit of {MAX_NESTING} levels") from None
     except MemoryError:
         raise
-    except Exception as error:  # msgpack, NumPy, datetime and a record's own __hash__ each have their own kinds
+    except Exception as error:  # msgpack, NumPy, datetime and a record's own __hash__ each raise their own
         raise Malformed(f"bad records: {type(error).__name__}: {str(error)[:200]}") from None
 
 
 def _check_lengths(raw: bytes) -> None:
-    """Walk `raw` without building anything: msgpack allocates an array at the length that its header claims."""
+    """Check that `raw` holds all that its headers claim. msgpack would allocate an array at the claimed length."""
     walker = msgpack.Unpacker(max_buffer_size=len(raw), read_size=len(raw))
     walker.feed(raw)
     walker.skip()
 
 
-def _unpack(raw: bytes, on_marker: Callable[[int, bytes], Any], on_array: Callable[[list[Any]], Any] | None) -> Any:
+def _unpack(raw: bytes, on_type_code: Callable[[int, bytes], Any], on_array: Callable[[list[Any]], Any] | None) -> Any:
     return msgpack.unpackb(
-        raw, ext_hook=on_marker, list_hook=on_array, strict_map_key=False, unicode_errors="surrogatepass", max_ext_len=0
+        raw,
+        ext_hook=on_type_code,
+        list_hook=on_array,
+        strict_map_key=False,
+        unicode_errors="surrogatepass",
+        max_ext_len=0,
     )
 
 
-class _HasForms(Exception):
-    """Ends the first attempt, which spares plain data a call for every array."""
+class _HasExtensions(Exception):
+    """Ends the first attempt at decoding, which is fast because it makes no Python call for each array."""
 
 
-def _stop_at_marker(code: int, data: bytes) -> None:
-    raise _HasForms
+def _stop_at_extension(code: int, data: bytes) -> None:
+    raise _HasExtensions
 
 
-def _unpack_forms(raw: bytes) -> Any:
-    # A marker is decoded as its reader. The innermost form closes first, so its reader is the last one opened.
+def _unpack_extensions(raw: bytes) -> Any:
+    # A type code is decoded as its reader. The innermost extension ends first, so its reader is the last one opened.
     opened: list[Any] = []
 
-    def on_marker(code: int, data: bytes) -> Any:
+    def on_type_code(code: int, data: bytes) -> Any:
         opened.append(reader := READERS[code])
         return reader
 
@@ -127,7 +134,7 @@ def _unpack_forms(raw: bytes) -> Any:
             return opened.pop()(items)
         return items
 
-    value = _unpack(raw, on_marker, on_array)
+    value = _unpack(raw, on_type_code, on_array)
     if opened:
-        raise ValueError("a marker that does not start an array")
+        raise ValueError("a type code that does not start an array")
     return value

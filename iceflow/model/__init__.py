@@ -1,6 +1,6 @@
-"""Plain data: tags, times, graphs, and the encoding of records and keys.
+"""Plain data that every layer uses: tags, event times, graphs, options and errors, and making text safe to show.
 
-Internal: it may change in any release. Import its public names from `iceflow`.
+This package is internal, and may change in any release. Import its public names from `iceflow`.
 """
 
 import logging

@@ -15,11 +15,11 @@ class IceFlowError(Exception):
 
 
 class ConfigError(IceFlowError):
-    """Bad usage or configuration, found before anything ran. The command line exits with 2."""
+    """A mistake in usage or configuration, found before anything ran. The command line exits with 2."""
 
 
 class GraphError(ConfigError):
-    """A flow that cannot run as it was wired. `actor` is where to look, if there is one such place."""
+    """A flow that cannot run as it was wired. `actor` names the actor at fault, if there is just one."""
 
     def __init__(self, message: str, actor: str | None = None) -> None:
         super().__init__(message)
@@ -27,7 +27,7 @@ class GraphError(ConfigError):
 
 
 class FlowError(IceFlowError):
-    """A run failed. Where user code raised, that exception is the cause. The command line exits with 1."""
+    """A run failed. If user code raised an exception, that is the `__cause__`. The command line exits with 1."""
 
 
 class ReaderLeft(FlowError):
@@ -35,7 +35,7 @@ class ReaderLeft(FlowError):
 
 
 class RecordError(IceFlowError):
-    """A record, key or tag of a type that cannot be sent, or beyond a stated limit."""
+    """A record, key or tag has a type that cannot be sent, or is beyond a documented limit."""
 
 
 class InputError(IceFlowError):
@@ -47,11 +47,11 @@ class StoreError(IceFlowError):
 
 
 class Malformed(ValueError):
-    """Bytes from the network that do not parse. Routine: count them and carry on."""
+    """Bytes from the network do not parse. This is routine: the receiver counts them and carries on."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest valid one, or else all of them."""
+    """Return the end of a message about an unknown name. It suggests the closest valid name, or lists them all."""
     valid = sorted(choices)
     close = difflib.get_close_matches(word, valid, n=1, cutoff=0.5)
     return f"did you mean {close[0]!r}?" if close else f"valid here: {', '.join(valid) or 'nothing'}"

@@ -1,4 +1,4 @@
-"""The options that every step and actor takes, and their checking."""
+"""The options that every step and actor takes, and the functions that check and parse them."""
 
 import math
 import re
@@ -19,6 +19,8 @@ _BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2*
 
 
 class StepOptions(TypedDict, total=False):
+    """The keyword options of a step, as the user gave them. None means the default."""
+
     name: str | None
     instances: int | Mapping[str, int] | None
     retain: bool | float | str | None
@@ -31,7 +33,7 @@ class StepOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Retain:
-    """How much output stays fetchable after every consumer has reported it. The first bound reached applies."""
+    """How much output can still be fetched after every consumer has acknowledged it. Both limits apply."""
 
     seconds: float = math.inf
     size_bytes: float = math.inf
@@ -57,7 +59,7 @@ def check_actor_name(name: object) -> str:
 
 
 def parse_instances(step: str, value: object) -> tuple[int, int]:
-    """The least and the greatest number of instances."""
+    """Return the least and the greatest number of instances."""
     least = most = value
     if isinstance(value, Mapping) and value and set(value) <= {"min", "max"}:
         least = value.get("min", 1)
@@ -72,7 +74,7 @@ def parse_instances(step: str, value: object) -> tuple[int, int]:
 
 
 def least_instances(kind: str, options: StepOptions) -> StepOptions:
-    """For a step whose instances each hold a copy or a share: a range means its least."""
+    """Return the options with a range of instances replaced by its minimum, for a step that cannot be rescaled."""
     given = options.get("instances")
     return (
         options if given is None else {**options, "instances": parse_instances(options.get("name") or kind, given)[0]}
@@ -114,6 +116,7 @@ def parse_buffer_seconds(step: str, value: object) -> float | None:
 
 
 def _amount(value: object, units: Mapping[str, float]) -> float | None:
+    """Return a finite, non-negative number, or text such as "4MB" in the base unit. Return None for anything else."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         return value if 0 <= value < math.inf else None
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Za-z]*)", value) if isinstance(value, str) else None

@@ -1,7 +1,7 @@
-"""Showing text that came from records, file names, users' exceptions or other nodes.
+"""Making untrusted text safe to show: text from records, file names, users' exceptions or other nodes.
 
-Such text must not steer a terminal, reverse the direction of writing, break XML, or pass for a line of our own.
-Each function here leaves its own results as they are, so text may go through it on several nodes.
+Such text must not control a terminal, reverse the direction of writing, break XML, or pass for a line that IceFlow
+wrote. Each function here is idempotent, so text may go through it on several nodes.
 """
 
 import logging
@@ -10,7 +10,7 @@ _CONTINUATION = "  | "
 
 
 def harmless(text: str) -> str:
-    """One line, with each character that is not printable written as Python's escape for it."""
+    """Return the text as one line, with each unprintable character replaced by Python's escape for it."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -19,16 +19,16 @@ def harmless_lines(text: str) -> list[str]:
 
 
 def harmless_message(text: str) -> str:
-    """A message that may have several lines. All but the first are marked, so that none looks like a new message."""
+    """Like `harmless`, but keep line breaks. Later lines get a prefix, so that none looks like a new message."""
     first, *others = harmless_lines(text)
     return "\n".join([first, *map(_continued, others)])
 
 
 def make_record_harmless(record: logging.LogRecord) -> bool:
-    """A filter for a logger, so that it also covers the handlers which a user's program has set up."""
+    """Make a log record harmless. As a logger's filter, it also covers the handlers that a user has set up."""
     try:
         message = record.getMessage()
-    except Exception:  # a handler reports a message that cannot be formatted, where a filter would raise
+    except Exception:  # leave it to the handler, which reports a bad format and does not raise
         return True
     if not message.isprintable():
         record.msg, record.args = harmless_message(message), None

@@ -1,8 +1,8 @@
-"""Tags and times.
+"""Tags, which label every batch of records, and their logical times.
 
-A tag is a time, which is an epoch and one counter for each enclosing loop, and user dimensions, which take no part
-in ordering. Times are ordered as in Naiad: one is at or before another when its epoch is, and its loop counters
-are lexicographically.
+A tag consists of a time and the user's dimensions. A time is an epoch and one counter for each enclosing loop. Times
+are partially ordered as in Naiad: one is at or before another if its epoch is, and if its loop counters are in
+lexicographic order. Dimensions play no part in the order.
 """
 
 import json
@@ -24,7 +24,7 @@ def at_or_before(a: Time, b: Time) -> bool:
 
 
 def earliest(times: Iterable[Time]) -> list[Time]:
-    """The times that no other is before: an antichain, by rising epoch."""
+    """Return the times that have no other time before them (an antichain), by rising epoch."""
     kept: list[Time] = []
     for time in sorted(times):
         if not kept or time[1] < kept[-1][1]:
@@ -61,7 +61,7 @@ class Tag:
         raise KeyError(self._undeclared(dimension))
 
     def with_(self, *, epoch: int | None = None, loops: tuple[int, ...] | None = None, **values: Value) -> "Tag":
-        """A copy with another epoch, other loop counters or other values for declared dimensions."""
+        """Return a copy with another epoch, other loop counters, or other values for declared dimensions."""
         dimensions = self.dimensions
         if values:
             merged = dict(dimensions)
@@ -73,17 +73,17 @@ class Tag:
         return Tag(self.epoch if epoch is None else epoch, self.loops if loops is None else loops, dimensions)
 
     def in_round(self, counter: int) -> "Tag":
-        """The same tag with another counter for the innermost loop."""
+        """Return a copy with another counter for the innermost loop."""
         if not self.loops:
             raise RecordError("this tag has no loop counter, since its actor is in no loop")
         return Tag(self.epoch, (*self.loops[:-1], counter), self.dimensions)
 
     def after_rounds(self) -> "Tag":
-        """Later than every round of the innermost loop: a notification for it comes when the loop has ended."""
+        """Return the tag after every round of the innermost loop. Its notification comes when the loop has ended."""
         return self.in_round(MAX_EPOCH)
 
     def after_input(self) -> "Tag":
-        """Later than every epoch and round: a notification for it comes when nothing at all can still arrive."""
+        """Return the tag after every epoch and round. Its notification comes when nothing more can arrive."""
         return Tag(MAX_EPOCH, (MAX_EPOCH,) * len(self.loops), self.dimensions)
 
     def _undeclared(self, dimension: str) -> str:
@@ -91,8 +91,13 @@ class Tag:
         return f"the flow declares no tag dimension {dimension!r} (it has: {declared}); add it to `dimensions`"
 
 
+def tag_fields(tag: Tag) -> tuple[Any, ...]:
+    """Return the tag as a plain tuple, which can be kept in state. `Tag(*fields)` gives the tag again."""
+    return tag.epoch, tag.loops, tag.dimensions
+
+
 def tag_words(tag: Tag) -> list[bytes]:
-    """The tag as the values of name components: `epoch=0`, `loops=[2]` in loops, then `name=<JSON>` each."""
+    """Return the tag as name components: `epoch=0`, `loops=[2]` in a loop, and `name=<JSON>` for each dimension."""
     words = [b"epoch=%d" % tag.epoch]
     if tag.loops:
         words.append(b"loops=[%b]" % b",".join(b"%d" % counter for counter in tag.loops))
@@ -105,6 +110,7 @@ def tag_words(tag: Tag) -> list[bytes]:
 
 
 def parse_tag(words: list[bytes]) -> Tag:
+    """Return the tag that `tag_words` wrote, or raise `Malformed`."""
     if sum(len(word) + 4 for word in words) > MAX_TAG_BYTES:
         raise Malformed(f"a tag over the limit of {MAX_TAG_BYTES} bytes")
     try:

@@ -1,4 +1,4 @@
-"""Event times: whole microseconds since 1970, which travel beside the records of a batch."""
+"""Event times, which are whole microseconds since 1970, and the news of splits from which watermarks are made."""
 
 import math
 import reprlib
@@ -12,9 +12,9 @@ from iceflow.model.errors import RecordError
 
 SECOND = 10**6
 BEFORE_ALL = -(2**62)  # the watermark of a stream that has promised nothing
-AFTER_ALL = 2**62  # and of one that has ended
+AFTER_ALL = 2**62  # the watermark of a stream that has ended
 
-LONGEST = 2**61  # of a length of time, so that a time and a length add up to less than AFTER_ALL
+LONGEST = 2**61  # the longest duration, so that a time plus a duration stays below AFTER_ALL
 UNIT_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 _EXACT_FLOATS = 2**53  # below this, a float holds every whole number of microseconds
@@ -24,10 +24,10 @@ _YEAR_5001 = (datetime(5001, 1, 1, tzinfo=UTC) - _ORIGIN) // _TICK
 
 
 class LateTime(int):
-    """The event time of a record that was behind its split's watermark. It travels wherever a time does.
+    """The event time of a late record: one that was behind its split's watermark. It is passed on like any time.
 
-    A window takes the record only if it ends after `watermark`. Since no actor's watermark is ahead of any split's,
-    such a window is still open when the record arrives.
+    A window takes the record only if it ends after `watermark`. No actor's watermark is ahead of any split's, so such a
+    window is still open when the record arrives.
     """
 
     watermark: int  # of the record's split, when the record was read
@@ -40,7 +40,7 @@ class LateTime(int):
 
 
 def event_time(value: Any, unit: str = "s") -> int:
-    """The microseconds since 1970 of an aware datetime, or of a number in `unit`."""
+    """Return the event time for an aware datetime or a number in `unit`, or raise `RecordError`."""
     if isinstance(value, datetime) and value.utcoffset() is None:
         raise RecordError(
             f"the event time {value.isoformat()} has no time zone; give it one, as in .replace(tzinfo=datetime.UTC)"
@@ -59,7 +59,7 @@ def event_time(value: Any, unit: str = "s") -> int:
 
 
 def all_to_micros(values: list[Any], unit: str = "s") -> list[int]:
-    """`event_time` of each."""
+    """Return the `event_time` of each value, with fast paths for lists of only ints or only floats."""
     kinds, scale = set(map(type, values)), UNIT_NANOSECONDS[unit] // 1000
     if kinds == {int} and scale and min(values) * scale >= -LONGEST and max(values) * scale < _YEAR_5001:
         return [value * scale for value in values]
@@ -71,7 +71,7 @@ def all_to_micros(values: list[Any], unit: str = "s") -> list[int]:
 
 
 def to_micros(value: Any, unit: str = "s") -> int | None:
-    """The microseconds in a timedelta, or in a finite number in `unit`. None for anything else."""
+    """Return the microseconds in a timedelta or in a finite number in `unit`, and None for anything else."""
     nanoseconds = UNIT_NANOSECONDS[unit]
     if isinstance(value, timedelta):
         return value // _TICK
@@ -92,19 +92,24 @@ def to_seconds(micros: int) -> int | float:
     return micros / SECOND if micros % SECOND else micros // SECOND
 
 
-SPLITS = "iceflow.splits"  # stands in for a port's name, in which there is never a dot
+SPLITS = "iceflow.splits"  # used in place of a port's name, which never contains a dot
 
-_MARKER = b"\x00iceflow: splits"
+_SPLIT_NEWS = b"\x00iceflow: splits"
 
 
 class SplitNews(NamedTuple):
-    current: str | None = None  # the split that the records after this come from, if that changes
-    open: Collection[str] | None = None  # all the splits that may give more, if that is told
-    silent: Collection[str] = ()  # those that have just been found to have nothing new. This crosses no edge
-    repeats: bool = False  # it has nothing new but `silent`
+    """News of a source's splits, such as the files of a glob, for the `with_time` steps downstream.
+
+    It is sent between the records, in order. On an edge it is a batch of one tuple that starts with `_SPLIT_NEWS`.
+    """
+
+    current: str | None = None  # the split that the following records come from, if that changes
+    open: Collection[str] | None = None  # all the splits that may give more records, or None for no change
+    silent: Collection[str] = ()  # the splits that were just found to have nothing new; not sent over edges
+    repeats: bool = False  # it repeats earlier news, except for `silent`
 
     def as_batch(self) -> list[Any]:
-        return [(_MARKER, self.current, None if self.open is None else list(self.open))]
+        return [(_SPLIT_NEWS, self.current, None if self.open is None else list(self.open))]
 
     @classmethod
     def from_batch(cls, batch: list[Any]) -> Self:
@@ -112,6 +117,13 @@ class SplitNews(NamedTuple):
 
 
 def split_news_in(batch: list[Any]) -> SplitNews | None:
-    if len(batch) == 1 and type(news := batch[0]) is tuple and news and type(news[0]) is bytes and news[0] == _MARKER:
+    """Return the news that a batch holds, or None if it holds ordinary records."""
+    if (
+        len(batch) == 1
+        and type(news := batch[0]) is tuple
+        and news
+        and type(news[0]) is bytes
+        and news[0] == _SPLIT_NEWS
+    ):
         return SplitNews.from_batch(batch)
     return None

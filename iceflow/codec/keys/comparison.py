@@ -1,8 +1,8 @@
-"""One simple value for each set of equal values of the libraries' types.
+"""Reducing the values of library types to *simple values*, such that equal values have the same one.
 
-`Decimal("1.0")`, `Fraction(1)` and `numpy.int8(1)` all become `1`. Where no builtin value is equal, a tuple that starts
-with `STANDS_FOR` takes its place. Key hashes and the stored state of `distinct` are made from these simple values, so
-they must never change.
+`Decimal("1.0")`, `Fraction(1)` and `numpy.int8(1)` all become `1`. Where no builtin value is equal, the simple value is
+a tuple that starts with `STANDS_FOR`. Key hashes and the stored state of `distinct` are made from simple values, so
+these must never change.
 """
 
 import math
@@ -16,7 +16,8 @@ from iceflow.codec.types.class_layouts import equality_owner
 from iceflow.codec.types.extensions import library_name
 from iceflow.model.errors import RecordError
 
-MAX_DECIMAL_KEY_DIGITS = 10_000
+MAX_DECIMAL_KEY_DIGITS = 10_000  # of a Decimal key, written out without an exponent
+
 STANDS_FOR = b"\x00iceflow: stands for"
 MISSING = (STANDS_FOR, "missing")  # for NaT and pandas.NA, which equal nothing
 
@@ -29,7 +30,7 @@ _MONTHS = {"M": 1, "Y": 12}
 
 
 def simplifier_for(kind: type) -> Callable[[Any], Any] | None:
-    """Return what gives the simple value for values of this type, or None if they have none.
+    """Return the function that gives the simple value of a value of this type, or None if there is none.
 
     The class that defines `__eq__` decides, so an `IntEnum` is treated as an `int` and a named tuple as a `tuple`.
     """
@@ -76,7 +77,7 @@ def _datetime(value: datetime) -> Any:
 
 
 def _instant(attoseconds: int, *, aware: bool) -> Any:
-    """Return what `_datetime` would for this time since 1970, if a `datetime` can hold it."""
+    """Return the simple value of a time since 1970. It is that of the equal `datetime`, if there is one."""
     microseconds, rest = divmod(attoseconds, _ATTOSECONDS["us"])
     if rest or not (datetime.min - _EPOCH) // _MICROSECOND <= microseconds <= (datetime.max - _EPOCH) // _MICROSECOND:
         return STANDS_FOR, "instant", aware, attoseconds

@@ -1,4 +1,4 @@
-"""Keys that stand for records of any type, so that equal records can be grouped."""
+"""Making a key from a record of any type, even a list or an array, so that `distinct` can find equal records."""
 
 import operator
 import sys
@@ -17,7 +17,7 @@ from iceflow.codec.types.registry import writer_for
 
 
 def as_key(record: Any) -> Any:
-    """Equal records give equal keys, and the others do not. All NaNs count as one."""
+    """Return a key such that two records have equal keys exactly when they are equal. All NaNs count as equal."""
     kind = type(record)
     if kind in ALWAYS_KEYS:
         return record
@@ -31,6 +31,7 @@ def as_key(record: Any) -> Any:
 
 @per_class
 def _key_maker(kind: type) -> Callable[[Any], Any]:
+    """Return the function that is `as_key` for records of this type."""
     if maker := _CONTAINERS.get(equality_owner(kind)):
         return maker
     numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
@@ -49,7 +50,7 @@ def _key_maker(kind: type) -> Callable[[Any], Any]:
     if pandas and issubclass(kind, pandas.Index):
         return lambda index: as_key((STANDS_FOR, "index", tuple(index.names), *index))
     write = writer_for(kind)
-    return lambda record: (STANDS_FOR, "form", *map(as_key, write(record)))
+    return lambda record: (STANDS_FOR, "form", *map(as_key, write(record)))  # these words are in stored state
 
 
 def _of_instance(layout: ClassLayout, record: Any) -> Any:
@@ -69,6 +70,7 @@ def _of_array(array: Any) -> Any:
 
 
 def _unordered(is_mapping: bool, members: Iterable[Any]) -> Any:
+    """Return the key of a set or a mapping, which does not depend on the order of its members."""
     keys = list(map(as_key, members))
     try:
         return STANDS_FOR, is_mapping, *sorted(keys, key=_rank)
@@ -77,11 +79,11 @@ def _unordered(is_mapping: bool, members: Iterable[Any]) -> Any:
 
 
 class _Unranked(Exception):
-    """A key holds an instance of a class with its own `__eq__`, which has no place in the order."""
+    """A key holds an instance of a class with its own `__eq__`, so it cannot be sorted."""
 
 
 def _rank(key: Any) -> tuple[int, Any]:
-    """A total order on keys, in which equal ones are level."""
+    """Return a sort key that orders keys of all types, and is equal for equal keys."""
     kind = type(key)
     if kind is tuple:
         return 4, [_rank(part) for part in key]
@@ -96,7 +98,7 @@ _RANKS = {type(None): 0, str: 1, bytes: 2, bool: 3, int: 3, float: 3}
 _CONTAINERS: dict[type, Callable[[Any], Any]] = {
     dict: lambda record: _unordered(True, record.items()),
     Counter: lambda record: _unordered(True, record.items()),
-    OrderedDict: lambda record: (STANDS_FOR, True, *map(as_key, record.items())),  # two of them differ by their order
+    OrderedDict: lambda record: (STANDS_FOR, True, *map(as_key, record.items())),  # here the order counts
     set: partial(_unordered, False),
     frozenset: partial(_unordered, False),
     list: lambda record: (STANDS_FOR, "list", *map(as_key, record)),

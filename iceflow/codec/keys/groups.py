@@ -1,7 +1,7 @@
-"""Keys and key groups.
+"""Hashing keys into key groups, which are the units that instances own and that a rescale moves.
 
-Keys that are equal in Python have one hash, in every process and every release: stored state and routing depend on
-it. docs/records.md gives the encoding.
+Keys that are equal in Python have the same hash, in every process and every release, since routing and stored state
+depend on it. docs/records.md defines the hash.
 """
 
 import struct
@@ -22,9 +22,9 @@ from iceflow.codec.types.standard_types import zone_name
 from iceflow.model.errors import RecordError
 
 KEY_GROUPS = 256
-MAX_KEY_NESTING = 32
+MAX_KEY_NESTING = 32  # tuples within tuples
 
-ALWAYS_KEYS = frozenset({str, int, bytes, bool, type(None)})
+ALWAYS_KEYS = frozenset({str, int, bytes, bool, type(None)})  # every value of these types is a valid key
 _int64 = struct.Struct("<q").pack
 _float64 = struct.Struct("<d").pack
 
@@ -35,9 +35,9 @@ def key_group(key: Any) -> int:
 
 @cache
 def group_owners(shares: int) -> tuple[int, ...]:
-    """Which of `shares` instances, from 0, owns each key group.
+    """Return the owner of each key group when there are `shares` instances, which are counted from 0.
 
-    Each further instance takes its part from those that have the most, so a change moves no more groups than it must.
+    Each further instance takes groups from those that have the most, so a rescale moves no more groups than it must.
     """
     owned = [list(range(KEY_GROUPS))]
     for count in range(2, shares + 1):
@@ -47,7 +47,7 @@ def group_owners(shares: int) -> tuple[int, ...]:
 
 
 def check_keys(keys: Collection[Any]) -> None:
-    """Raise what `key_group` would raise for any of these."""
+    """Raise `RecordError` if one of these cannot be a key. It is faster than hashing them."""
     for depth in range(MAX_KEY_NESTING + 1):
         kinds = set(map(type, keys)) - ALWAYS_KEYS
         if not kinds:
@@ -62,7 +62,7 @@ def check_keys(keys: Collection[Any]) -> None:
 
 
 def split_by_key(records: list[Any], owners: Sequence[int], shares: int) -> list[list[Any]]:
-    """Deal (key, value) pairs out to `shares` lists, keeping their order. `owners[group]` is a key group's share."""
+    """Divide (key, value) pairs into `shares` lists, in order. A key group goes to the list `owners[group]`."""
     keys = keys_of(records)
     if shares == 1:
         check_keys(keys)
@@ -79,7 +79,7 @@ def split_by_key(records: list[Any], owners: Sequence[int], shares: int) -> list
 
 
 def keys_of(records: list[Any]) -> list[Any]:
-    """The keys of (key, value) pairs, which are tuples or lists of two. The keys themselves are not checked."""
+    """Return the keys of (key, value) pairs, which may be tuples or lists. The keys themselves are not checked."""
     if countOf(map(type, records), tuple) != len(records) or countOf(map(len, records), 2) != len(records):
         for pair in records:
             sized = isinstance(pair, tuple | list)
@@ -92,7 +92,7 @@ def keys_of(records: list[Any]) -> list[Any]:
 
 
 def _hashes(keys: list[Any], depth: int) -> Iterable[int]:
-    """`_hash` of each key, with no Python call for each where the keys are all alike."""
+    """Return the `_hash` of each key. Keys of one common type and shape are hashed without a Python call for each."""
     kind = type(keys[0]) if keys else None
     if countOf(map(type, keys), kind) == len(keys):
         try:
@@ -145,7 +145,7 @@ def _too_deep() -> RecordError:
 
 @per_class
 def _reducer(kind: type) -> Callable[[Any], Any]:
-    """Return what turns a key of this type into the simpler key whose hash it has, or raise RecordError."""
+    """Return the function that turns a key of this type into a simpler one to hash, or raise `RecordError`."""
     layout = layout_of(kind)
     if kind.__hash__ is None or (layout and not layout.frozen):
         raise _not_a_key(kind, "since it can be changed in place", layout.how_to_freeze if layout else "")
@@ -154,7 +154,7 @@ def _reducer(kind: type) -> Callable[[Any], Any]:
     if layout and layout.equality is Equality.BY_PARTS:
         return layout.compared
     if layout and layout.equality is Equality.CUSTOM:
-        # Nothing says which values the class's own __eq__ takes for equal, so all must meet in one key group.
+        # There is no telling which values the class's own __eq__ finds equal, so all go to one key group.
         return lambda key: ()
     raise _not_a_key(kind, "since it would not equal its own copy" if layout else "since it has no stable hash", "")
 

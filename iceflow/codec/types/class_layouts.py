@@ -1,6 +1,6 @@
-"""How the instances of users' classes are taken apart into records, and put together again.
+"""Layouts, which take the instances of users' classes apart into encodable *parts*, and put them together again.
 
-Putting one together runs no constructor and no validator: the value was checked when it was first made.
+Putting an instance together runs no constructor and no validator, since it was checked when it was first made.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from iceflow.model.errors import RecordError
 class Equality(Enum):
     """What decides whether two instances of a class are equal."""
 
-    BY_PARTS = auto()  # `ClassLayout.compared` does
+    BY_PARTS = auto()  # the parts that `ClassLayout.compared` returns
     CUSTOM = auto()  # an `__eq__` that IceFlow cannot see into
     IDENTITY = auto()  # an instance equals only itself
 
@@ -28,10 +28,10 @@ def equality_owner(cls: type) -> type:
 
 
 class ClassLayout:
-    """One class as a record type. Its signature, such as `sensors.Reading(sensor,celsius)`, goes with each record."""
+    """How one class is encoded. Its signature, such as `sensors.Reading(sensor,celsius)`, is sent with each record."""
 
-    frozen = True
-    how_to_freeze = ""
+    frozen = True  # its instances cannot be changed, so they may be keys
+    how_to_freeze = ""  # the advice to give if they can
 
     def __init__(self, cls: type, name: str, shape: str) -> None:
         self.cls: Any = cls
@@ -41,11 +41,11 @@ class ClassLayout:
         self.equality = Equality.IDENTITY if equality_owner(cls) is object else Equality.CUSTOM
 
     def parts(self, value: Any) -> Iterable[Any]:
-        """Return the records that stand for `value`."""
+        """Return the values that are encoded in place of `value`."""
         raise NotImplementedError
 
     def build(self, parts: list[Any]) -> Any:
-        """Return the value that `parts` stand for. They come from the network, and may be anything."""
+        """Return the instance with these parts. They come from the network, and may be anything."""
         raise NotImplementedError
 
     def compared(self, value: Any) -> tuple[Any, ...]:
@@ -54,6 +54,8 @@ class ClassLayout:
 
 
 class DataclassLayout(ClassLayout):
+    """A dataclass: its fields, and then, unless `only_fields`, a dict of any other attributes that an instance has."""
+
     how_to_freeze = "declare the class with @dataclass(frozen=True)"
 
     def __init__(self, cls: type, name: str, *, only_fields: bool) -> None:
@@ -97,6 +99,8 @@ def _has_generated_equality(cls: type) -> bool:
 
 
 class NamedTupleLayout(ClassLayout):
+    """A named tuple: its items."""
+
     def __init__(self, cls: Any, name: str) -> None:
         super().__init__(cls, name, f"({','.join(cls._fields)})")
         self._length = len(cls._fields)
@@ -111,7 +115,7 @@ class NamedTupleLayout(ClassLayout):
 
 
 class EnumLayout(ClassLayout):
-    """A member travels by its name, so that stored state outlives a new order of the members."""
+    """An enum member: its name, so that stored state stays valid when the members are reordered."""
 
     def __init__(self, cls: type, name: str) -> None:
         super().__init__(cls, name, "(enum member)")
@@ -140,7 +144,7 @@ class EnumLayout(ClassLayout):
 
 
 class FlagLayout(EnumLayout):
-    """A combination travels as the bits that have no name of their own, and the names of the others."""
+    """A combination of flags: the bits that have no name, and then the names of the others."""
 
     def parts(self, value: Any) -> Iterable[Any]:
         members = [member for member in self.cls if member._value_ & value._value_]
@@ -201,7 +205,7 @@ class UrlLayout(ClassLayout):
 
 
 class RegisteredLayout(ClassLayout):
-    """A class that was given to `ice.register`."""
+    """A class that was given to `ice.register`: the one value that its `encode` function returns."""
 
     def __init__(self, cls: type, name: str, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> None:
         super().__init__(cls, name, "(registered value)")
@@ -233,11 +237,14 @@ class RegisteredLayout(ClassLayout):
 
 
 def natural_layout(cls: type, name: str, *, marked: bool = False) -> ClassLayout | None:
-    """Return the layout of an enum, a named tuple, a pydantic model or a dataclass, and None for any other class."""
+    """Return the layout of an enum, a named tuple, a pydantic model or a dataclass, and None for any other class.
+
+    `marked` says that the class has the `@ice.record` decorator.
+    """
     if issubclass(cls, Enum):
         return FlagLayout(cls, name) if issubclass(cls, Flag) else EnumLayout(cls, name)
     if hasattr(cls, "__del__") and not marked:
-        return None  # merely to make an instance would run its code
+        return None  # merely decoding an instance would run its `__del__`
     if issubclass(cls, tuple):
         return NamedTupleLayout(cls, name) if type(getattr(cls, "_fields", None)) is tuple else None
     bases = set(map(library_name, cls.__mro__)) if "pydantic" in sys.modules else set()

@@ -1,6 +1,7 @@
-"""The markers that start forms, and the checks that their readers share.
+"""The format of *extensions*, which encode the values that msgpack has no type for.
 
-A marker's code is its position below. Stored state contains these codes, so a new marker goes at the end.
+An extension is a msgpack array. Its first item is a *type code*, an ext value with no data, which says how to read the
+other items. Extensions nest as arrays do, so one pass of msgpack's own parser reads everything and bounds the depth.
 """
 
 import sys
@@ -12,6 +13,7 @@ from msgpack import ExtType
 
 from iceflow.model.errors import RecordError
 
+# The type codes count from 1 in this order. They are in stored state, so a new one goes at the end.
 (
     TUPLE,
     COLUMNS,
@@ -42,19 +44,30 @@ from iceflow.model.errors import RecordError
     POLARS,
 ) = (ExtType(code, b"") for code in range(1, 28))
 
-Writer: TypeAlias = Callable[[Any], list[Any]]  # from a value to its form, marker included
-Reader: TypeAlias = Callable[[list[Any]], Any]  # from the items after a marker to the value; may raise anything
+Writer: TypeAlias = Callable[[Any], list[Any]]  # from a value to its extension, with the type code
+Reader: TypeAlias = Callable[[list[Any]], Any]  # from the items after the type code to the value; may raise anything
 
 
 def expect(kind: type, value: Any) -> Any:
-    """Return `value` if it has exactly this type. What comes from the network may have any other."""
+    """Return `value`, which came from the network, if it has exactly this type. Otherwise raise `ValueError`."""
     if type(value) is not kind:
         raise ValueError(f"{type(value).__name__} in place of {kind.__name__}")
     return value
 
 
+def reader(build: Callable[..., Any], *kinds: type) -> Reader:
+    """Return a reader that checks that the items have exactly these types, and passes them to `build`."""
+
+    def read(items: list[Any]) -> Any:
+        if tuple(map(type, items)) != kinds:
+            raise ValueError(f"items other than {', '.join(kind.__name__ for kind in kinds)}")
+        return build(*items)
+
+    return read
+
+
 def library(module: str, title: str) -> Any:
-    """Import one of the libraries that IceFlow has forms for, because a value of its types has arrived."""
+    """Import a library because one of its values has arrived, or raise `RecordError` if it is not installed."""
     try:
         return sys.modules.get(module) or import_module(module)
     except ImportError:

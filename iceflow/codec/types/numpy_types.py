@@ -1,4 +1,4 @@
-"""The forms of NumPy's arrays and scalars."""
+"""The extensions for NumPy's arrays and scalars: the dtype, an array's shape, and the raw bytes."""
 
 import re
 import sys
@@ -48,6 +48,7 @@ def _read_array(items: list[Any]) -> Any:
 
 
 def _check_description(description: Any) -> None:
+    """Raise `ValueError` unless the dtype holds only plain data. Object pointers must never be read from bytes."""
     if type(description) is list:
         for field in description:
             _check_description(field[1])

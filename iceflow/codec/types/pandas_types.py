@@ -1,6 +1,7 @@
-"""The form of pandas' scalars, indexes, series and frames: a word for the kind of value, and then its parts.
+"""The extension for pandas' scalars, indexes, series and frames: a word for the kind of value, and then its parts.
 
-A column is a NumPy array where that holds all of it, or else a list that starts with a word for its dtype.
+A column is encoded as a NumPy array if that loses nothing, and otherwise as a list that starts with a word for its
+dtype.
 """
 
 import re
@@ -56,7 +57,7 @@ def _read_timestamp(instant: Any, zone: Any) -> Any:
 
 
 def _write_column(values: Any) -> Any:
-    """`values` is a series or an index."""
+    """Return the encoding of the values of a series or an index."""
     dtype, array = values.dtype, values.array
     if isinstance(dtype, numpy.dtype):
         return ["object", values.tolist()] if dtype.hasobject else values.to_numpy()
@@ -82,6 +83,7 @@ def _read_column(column: Any) -> Any:
 
 
 def _vector(array: Any, kinds: str = "biufcmMSU") -> Any:
+    """Return `array` if it is a one-dimensional NumPy array whose dtype is of one of these kinds."""
     if expect(numpy.ndarray, array).ndim != 1 or array.dtype.kind not in kinds:
         raise ValueError("not the values of a column")
     return array

@@ -1,4 +1,4 @@
-"""The form of Polars' series and frames: a word for which it is, and then each column's name, dtype and values.
+"""The extension for Polars' series and frames: a word for which it is, and each column's name, dtype and values.
 
 Polars' own readers are not used, because they trust the lengths that their input states.
 """
@@ -27,8 +27,8 @@ _VALUE_TYPES: dict[str, type] = {
     "Decimal": Decimal,
     "Null": type(None),
 }
-# The dtypes that travel as another one, because Python's own types would lose nanoseconds or the categories.
-_TRAVELS_AS = {
+# The dtypes that are encoded as another, because Python's own types would lose nanoseconds or the categories.
+_ENCODED_AS = {
     "Date": "Int32",
     "Time": "Int64",
     "Datetime": "Int64",
@@ -64,7 +64,7 @@ def read(items: list[Any]) -> Any:
 
 def _write_column(series: Any) -> list[Any]:
     description = _describe(series.dtype)
-    plain = series.cast(_dtype(description, travelling=True))
+    plain = series.cast(_dtype(description, encoded=True))
     if _name(plain.dtype) in _NUMPY_DTYPES and not plain.null_count():
         return [series.name, description, plain.to_numpy()]
     values = plain.to_list()
@@ -77,12 +77,12 @@ def _write_column(series: Any) -> list[Any]:
 
 
 def _read_column(name: Any, description: Any, values: Any) -> Any:
-    travelling = _dtype(description, travelling=True)
+    encoded = _dtype(description, encoded=True)
     if type(values) is not numpy.ndarray:
-        _check_values(expect(list, values), travelling)
-    elif values.ndim != 1 or values.dtype.name != _name(travelling).lower() or not values.dtype.isnative:
+        _check_values(expect(list, values), encoded)
+    elif values.ndim != 1 or values.dtype.name != _name(encoded).lower() or not values.dtype.isnative:
         raise ValueError("an array that does not suit its column")
-    return polars.Series(expect(str, name), values, dtype=travelling).cast(_dtype(description, travelling=False))
+    return polars.Series(expect(str, name), values, dtype=encoded).cast(_dtype(description, encoded=False))
 
 
 def _name(dtype: Any) -> str:
@@ -99,16 +99,16 @@ def _describe(dtype: Any) -> list[Any]:
         return [name, {field.name: _describe(field.dtype) for field in dtype.fields}]
     if name == "Enum":
         return [name, dtype.categories.to_list()]
-    if name not in _VALUE_TYPES and name not in _TRAVELS_AS:
+    if name not in _VALUE_TYPES and name not in _ENCODED_AS:
         raise RecordError(f"a Polars column of dtype {dtype} cannot be a record; convert it with .cast()")
     return [name, *(getattr(dtype, parameter) for parameter in _PARAMETERS.get(name, ()))]
 
 
-def _dtype(description: Any, *, travelling: bool, depth: int = 0) -> Any:
-    """Return the dtype that is described, or the one that its values travel as."""
+def _dtype(description: Any, *, encoded: bool, depth: int = 0) -> Any:
+    """Return the dtype that is described, or with `encoded`, the dtype that its values are encoded as."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"a Polars dtype is nested deeper than the limit of {_MAX_DEPTH} levels")
-    inner_dtype = partial(_dtype, travelling=travelling, depth=depth + 1)
+    inner_dtype = partial(_dtype, encoded=encoded, depth=depth + 1)
     name, *parameters = expect(list, description)
     if expect(str, name) == "List":
         (inner,) = parameters
@@ -119,12 +119,12 @@ def _dtype(description: Any, *, travelling: bool, depth: int = 0) -> Any:
     if name == "Struct":
         (fields,) = parameters
         return polars.Struct({key: inner_dtype(inner) for key, inner in expect(dict, fields).items()})
-    if travelling and name in _TRAVELS_AS:
-        return getattr(polars, _TRAVELS_AS[name])()
+    if encoded and name in _ENCODED_AS:
+        return getattr(polars, _ENCODED_AS[name])()
     if name == "Enum":
         (categories,) = parameters
         return polars.Enum([expect(str, category) for category in expect(list, categories)])
-    if (name not in _VALUE_TYPES and name not in _TRAVELS_AS) or len(parameters) != len(_PARAMETERS.get(name, ())):
+    if (name not in _VALUE_TYPES and name not in _ENCODED_AS) or len(parameters) != len(_PARAMETERS.get(name, ())):
         raise ValueError("not a dtype of plain data")
     return getattr(polars, name)(*parameters)
 
@@ -149,6 +149,7 @@ def _check_values(values: list[Any], dtype: Any) -> None:
 
 
 def _cells(dtype: Any) -> int:
+    """Return how many values Polars allocates for one null of this dtype."""
     name = _name(dtype)
     if name == "Array":
         return 1 + int(dtype.size) * _cells(dtype.inner)

@@ -1,14 +1,16 @@
-"""Users' classes as record types, and the names that they travel under.
+"""Users' classes as record types: the names under which they are sent, and finding a class by its name.
 
-A name from the network only ever selects among the classes that this process has already defined. Nothing is imported.
+A name from the network only selects among the classes that this process has already defined. Nothing is imported. A
+class's *natural name*, which it has unless it was declared with another, is its module's name and its own.
 """
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import PurePath
-from typing import Any, TypeVar, is_typeddict, overload
+from typing import Any, TypeVar, cast, is_typeddict, overload
 
 from iceflow.codec.types.class_layouts import (
     ClassLayout,
@@ -32,14 +34,14 @@ _caches: list[Any] = []
 
 
 def per_class(function: _Function) -> _Function:
-    """Remember what `function` says of each class, until `forget_classes` is called."""
+    """Cache the results of a function of a class, until `forget_classes` is called."""
     cached: Any = lru_cache(maxsize=1024)(function)
     _caches.append(cached)
     return cached  # type: ignore[no-any-return]
 
 
 def forget_classes() -> None:
-    """Look at classes afresh from now on, since some may have been defined again, as in a notebook."""
+    """Clear all that is cached about classes, since some may have been defined again, as in a notebook."""
     for cached in _caches:
         cached.cache_clear()
 
@@ -54,7 +56,7 @@ def record(cls: type[T] | None = None, /, *, name: str | None = None) -> Any:
     Put it above `@dataclass`. A plain class with annotated fields is made a dataclass. The class is known by `name`,
     or else by its file's stem and its own name, however the file was loaded.
     """
-    caller = sys._getframe(1).f_globals
+    caller = cast(Any, inspect.currentframe()).f_back.f_globals
 
     def mark(cls: type[T]) -> type[T]:
         if is_typeddict(cls):
@@ -104,6 +106,7 @@ def declarations() -> list[ClassLayout]:
 
 
 def declare(layout: ClassLayout) -> None:
+    """Make `layout` the one for its class and its signature. Raise `RecordError` if another class has its name."""
     cls = layout.cls
     others = [known for known in _declared.values() if known.cls is not cls]
     for known in others:
@@ -124,14 +127,14 @@ def declare(layout: ClassLayout) -> None:
 
 
 def _is_same_definition(one: type, other: type) -> bool:
-    """A file may be loaded under several names, but files in two packages are two files."""
+    """Whether two classes of one name may be from one file, which was loaded under several module names."""
     in_packages = "." in one.__module__ and "." in other.__module__
     return one.__module__ == other.__module__ or not in_packages
 
 
 @per_class
 def layout_of(cls: type) -> ClassLayout | None:
-    """Return how this very class travels, or None if it is not one of the kinds of class that have a layout."""
+    """Return the layout of exactly this class, or None if it was not declared and has no natural layout."""
     return _declared.get(cls) or natural_layout(cls, _natural_name(cls))
 
 
@@ -183,7 +186,7 @@ def _natural_layouts(name: str) -> Iterator[ClassLayout]:
 
 
 def _is_current(cls: type) -> bool:
-    """Whether the class is what its name means in its module now."""
+    """Whether the class's name still refers to it in its module, and not to a later definition."""
     found: Any = sys.modules.get(cls.__module__)
     for part in cls.__qualname__.split("."):
         found = getattr(found, "__dict__", {}).get(part)

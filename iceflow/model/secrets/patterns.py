@@ -1,4 +1,8 @@
-"""What counts as a password or token: a value with a telling name, or a certain part of a URL or connection string."""
+"""Recognising passwords and tokens: by the name that a value has, or by its place in a URL or connection string.
+
+The patterns come in two variants. *Text* is a message, in which a secret ends at white space. A *value* is the whole of
+one parameter or option, in which a secret may contain spaces.
+"""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +16,8 @@ _ENDINGS = (
     *("accesskey", "accountkey", "authkey", "encryptionkey", "licensekey", "masterkey", "secretkey", "signingkey"),
     *("subscriptionkey", "sharedaccesssignature"),
 )
-# These also have everyday meanings, which a word before them, or a small number as their value, gives away.
+# These names also have everyday meanings, as in `pad_token` or `pass=2`. They are not secrets after a word of
+# `_EVERYDAY`, or if their value is a small number.
 _AMBIGUOUS = {"token", "pass", "pw", "pwd", "auth", "jwt", "bearer"}
 _EVERYDAY = {
     *("bos", "eos", "pad", "unk", "unknown", "sep", "cls", "mask", "start", "stop", "end", "split"),
@@ -20,7 +25,7 @@ _EVERYDAY = {
 }
 _SMALL_NUMBER = re.compile(r"-?[0-9]{1,5}(\.[0-9]+)?")
 _NO_VALUE = {"", "...", MASK, "None", "null", "True", "true", "False", "false"}
-_PLAIN = re.compile(r"[A-Za-z_-]{0,15}|[0-9]{0,7}|.{0,5}")
+_PLAIN = re.compile(r"[A-Za-z_-]{0,15}|[0-9]{0,7}|.{0,5}")  # a word, a number or very short text
 
 # The password ends at the last `@` before the path. Digits between the colon and the path are a port.
 _USER_INFO = r":/{1,2}[^\s:/?#\[]*:(?![0-9]+(?:[/?#,;\s]|$))((?:(?!://)[^@%s])*+(?:@[^\s@/?#,;'\"]*+(?=@))*)@"
@@ -42,12 +47,12 @@ _VALUE_IN_VALUE = _QUOTED + _AFTER_SCHEME + r"([^\s;]*)"
 _VALUE_BEFORE_SEMICOLON = _QUOTED + r"([^;]*)"
 _BARE_QUERY = r"[\w.-]+=[^&;\s]*(?:&[\w.-]+=[^&;\s]*)+"
 _DIRECTORY = r"(?<=/)[\w.-]+=[^/&;\s]*/"  # as in a partitioned table: `events/auth=google/1.csv`
-_SIGNS = ("@", "key", "secret", "credential", "sig", "appid", "webhook", *_AMBIGUOUS)
+_HINTS = ("@", "key", "secret", "credential", "sig", "appid", "webhook", *_AMBIGUOUS)
 _QUERY_NAMES = {"key", "sig", "signature", "appid"}
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether this value is a secret because of its name. The name's end decides, so `password_file` is not one."""
+    """Whether a value is a secret because of its name. The name's end decides, so `password_file` is not one."""
     if value in _NO_VALUE or value.startswith("${"):
         return False
     words = _words(name)
@@ -59,25 +64,25 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def may_hold_secret(text: str) -> bool:
-    """A quick look, which spares most messages and long values the patterns. Every one of those needs such a sign."""
+    """A quick test that lets most text skip the patterns. No pattern can match text that has none of `_HINTS`."""
     lowered = text.lower()
-    return any(sign in lowered for sign in _SIGNS)
+    return any(sign in lowered for sign in _HINTS)
 
 
 def is_distinctive(secret: str) -> bool:
-    """Whether text that contains it is unlikely to do so by chance. `postgres` may just as well be a step's name."""
+    """Whether a secret is unlikely to occur in text by chance. `postgres` is not, as it could be a step's name."""
     return not _PLAIN.fullmatch(secret)
 
 
 def spans_in_text(text: str) -> Iterator[tuple[int, int]]:
-    """Where the secrets are in a message, which may quote URLs and connection strings among other words."""
+    """Yield the start and end of each secret in a message, which may quote URLs and connection strings."""
     if may_hold_secret(text):
         yield from _in_urls(text, _PASSWORD_IN_TEXT)
         yield from _assigned(text, _ASSIGNED_IN_TEXT, _VALUE_IN_TEXT)
 
 
 def spans_in_value(name: str, value: str) -> Iterator[tuple[int, int]]:
-    """Where the secrets are in the value of the parameter or option `name`."""
+    """Yield the start and end of each secret in the value of the parameter or option `name`."""
     if is_secret(name, value):
         yield 0, len(value)
         return
@@ -103,12 +108,12 @@ def _in_urls(text: str, password: str) -> Iterator[tuple[int, int]]:
 
 
 def _is_directory(text: str, start: int) -> bool:
-    """Whether `name=value` at `start` names a directory. A web address may carry a token that way, so it does not."""
+    """Whether the `name=value` at `start` is a directory's name. In a web address it may be a token, so it is not."""
     return re.compile(_DIRECTORY).match(text, start) is not None and re.search(r"(?:http|ws)s?://", text) is None
 
 
 def _assigned(text: str, assignment: str, value_pattern: str) -> Iterator[tuple[int, int]]:
-    """The secret values among `name=value` and `name: value`."""
+    """Yield the spans of the secret values in assignments such as `name=value` and `name: value`."""
     for assigned in re.finditer(assignment, text):
         name, in_query = assigned[1], text.endswith(("?", "&", "#"), 0, assigned.start())
         may_be_key = in_query and name.lower().rpartition("-")[2] in _QUERY_NAMES

@@ -1,6 +1,7 @@
 """Keeping passwords and tokens out of messages and logs.
 
-Users' code may quote a secret in any form, so the process remembers those that it was given, and looks for them too.
+Patterns alone are not enough, since a user's code may quote a secret in any context. So the process also remembers the
+secrets that it was given, and searches for those.
 """
 
 import logging
@@ -18,7 +19,7 @@ _known: set[str] = set()  # it only grows, by a few entries for each flow that t
 
 
 def remember(secrets: Iterable[str]) -> None:
-    """From now on, hide these in messages and in all log records, also where they are escaped."""
+    """Hide these secrets in all later messages and log records, also where they appear escaped or URL-encoded."""
     for secret in secrets:
         if len(secret) >= _SHORTEST_CHARACTERS and secret != MASK:
             raw = secret.encode(errors="backslashreplace")
@@ -36,22 +37,22 @@ def known_secrets() -> list[str]:
 
 
 def redact(text: str) -> str:
-    """For IceFlow's own messages. A password that is a plain word is left, since there it names a step or the like."""
+    """Hide the secrets in one of IceFlow's own messages. A password that is a plain word stays, as it may be a name."""
     return _redact(text, filter(is_distinctive, known_secrets()))
 
 
 def redact_quoted(text: str) -> str:
-    """For what users wrote or their code raised, where even a plain word may be the password."""
+    """Hide the secrets in text that a user wrote or their code raised, where even a plain word may be the password."""
     return _redact(text, known_secrets())
 
 
 def redact_known(text: str) -> str:
-    """For text that becomes part of a record: only the secrets that the flow was given are hidden."""
+    """Hide only the secrets that the flow was given. This is for text that becomes part of a record."""
     return masked(text, occurrences(text, known_secrets())) if _known else text
 
 
 def masked(text: str, spans: Iterable[tuple[int, int]]) -> str:
-    """`text` with one mask in place of each group of overlapping spans."""
+    """Return `text` with one mask in place of each group of overlapping spans."""
     parts, position = [], 0
     for start, end in sorted(spans):
         if start >= position:
@@ -61,7 +62,7 @@ def masked(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 
 def occurrences(text: str, secrets: Iterable[str]) -> list[tuple[int, int]]:
-    """Where these secrets are in `text`. A plain word counts only where it is a whole word."""
+    """Return the spans of these secrets in `text`. A plain word counts only where it is a whole word."""
     patterns = (
         re.escape(secret) if is_distinctive(secret) else rf"(?<![^\W_]|<){re.escape(secret)}(?![^\W_])"
         for secret in secrets
@@ -76,7 +77,7 @@ def _redact(text: str, secrets: Iterable[str]) -> str:
 
 @cache
 def _redact_logs() -> None:
-    """Records are changed as they are made, which covers every logger and every handler."""
+    """Redact each log record as it is made, which covers every logger and handler. It takes effect once."""
     make_record = logging.getLogRecordFactory()
 
     def make_redacted_record(*arguments: Any, **options: Any) -> logging.LogRecord:
