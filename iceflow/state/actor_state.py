@@ -1,7 +1,7 @@
-"""An actor's durable state: sets, lists and dicts, each found by a name and, if wanted, a record key and a tag.
+"""`State`: an actor's durable sets, lists and dicts, each found by a name and optionally a record key and a tag.
 
-Everything but `on_disk` is held in memory. `save` adds the changes to the instance's next commit, and a new `State` on
-the same store has exactly what the last committed `save` had. Use one State from one thread at a time.
+Everything except `on_disk` is held in memory. `save` adds the changes to the instance's next commit, and a new `State`
+on the same store holds exactly what the last committed `save` held. Use a `State` from one thread at a time.
 """
 
 import gc
@@ -25,35 +25,43 @@ from iceflow.store.batch import WriteBatch
 
 
 class _NoKey:
+    """The default of `key`. None cannot be the default, because None is a valid key."""
+
     def __repr__(self) -> str:
         return "<no key>"
 
 
-NO_KEY: Any = _NoKey()  # None is a key like any other
+NO_KEY: Any = _NoKey()
 _PLAIN_KEYS = (str, int, bytes)
 
 
 class State:
-    """What `self.state` is in an actor.
+    """The durable state of one instance of an actor, which the actor finds in `self.state`.
 
-    Asking again gives the same object, which may be kept for as long as it is not dropped. A value inside it may be
-    changed in place. Only IceFlow's own actors are `trusted` to fetch a value again in each callback that changes it.
+    Asking twice with the same arguments returns the same container, and you may keep it until you drop it. You may also
+    change the values inside a container in place.
     """
 
     def __init__(
         self, store: Store, unkeyed: str | None = None, keyed: str | None = None, *, trusted: bool = False
     ) -> None:
+        """Load the state from `store`.
+
+        `unkeyed` and `keyed` are the first names that were ever used without a record key, and with one. A `trusted`
+        actor fetches a value again in each callback that changes it, so its state is not watched for shared values.
+        Only IceFlow's own actors are trusted.
+        """
         self._sharing = None if trusted else SharedValues()
-        self.unkeyed, self.keyed = unkeyed, keyed  # the first name that was ever used without a key, and with one
+        self.unkeyed, self.keyed = unkeyed, keyed
         # A table lives while it is stored, has changes, or has a cell that the actor holds.
         self._tables: WeakValueDictionary[tuple[str, Tag | None, TableScope], StateTable] = WeakValueDictionary()
         self._stored: set[StateTable] = set()
         self._changed: dict[StateTable, None] = {}
         self._last_log = 0
         self._store = store
-        self._stages: dict[str, StagedRows] = {}
+        self._staged: dict[str, StagedRows] = {}
         collecting = gc.isenabled()
-        gc.disable()  # loading makes no garbage, and looking for some would take longer than the loading
+        gc.disable()  # loading makes no garbage, and the collector's passes would take longer than the loading
         try:
             self._load(store)
         except Malformed as error:
@@ -65,40 +73,42 @@ class State:
                 gc.enable()
 
     def as_set(self, name: str, *, key: Any = NO_KEY, tag: Tag | None = None) -> StateSet:
-        table, key = self._place(name, key, tag)
+        table, key = self._locate(name, key, tag)
         return table.cell(key, StateSet)
 
     def as_list(self, name: str, *, key: Any = NO_KEY, tag: Tag | None = None) -> StateList:
-        table, key = self._place(name, key, tag)
+        table, key = self._locate(name, key, tag)
         return table.cell(key, StateList)
 
     def as_dict(self, name: str, *, key: Any = NO_KEY, tag: Tag | None = None) -> StateDict:
-        table, key = self._place(name, key, tag)
+        table, key = self._locate(name, key, tag)
         return table.cell(key, StateDict)
 
     def by_key(self, name: str, *, tag: Tag | None = None) -> StateDict:
-        """One dict from record keys to values, each entry of which is that key's state."""
+        """Return a dict from record keys to values. Each entry is its key's state, and follows the key in a rescale."""
         return self._table(name, tag, TableScope.ENTRY_PER_KEY).cell(None, StateDict)
 
     def as_rows(self, name: str, *, tag: Tag | None = None) -> StateList:
-        """One list of tuples, each of which starts with a record key and is that key's state."""
+        """Return a list of tuples that each start with a record key. A tuple follows its key in a rescale."""
         return self._table(name, tag, TableScope.ROW_PER_KEY).cell(None, StateList)
 
     def on_disk(self, name: str) -> DiskRows:
-        """Rows of bytes that are read from the store when asked for. `drop` and `keys` do not know of them."""
+        """Return rows of bytes that stay in the store and are read on demand. `drop` and `keys` do not see them."""
         if type(name) is not str:
             raise RecordError(f"state takes a str as its name, not {name!r}")
-        if name not in self._stages:
+        if name not in self._staged:
             self.unkeyed = self.unkeyed or name
-            self._stages[name] = StagedRows(self._store, name)
-        return self._stages[name].rows
+            self._staged[name] = StagedRows(self._store, name)
+        return self._staged[name].rows
 
     def drop(self, name: str, *, key: Any = NO_KEY, tag: Tag | None = None) -> None:
-        """Forget what these arguments give: with no key also `by_key` and `as_rows`, with one its `by_key` entry.
+        """Remove the container with this name, key and tag.
 
-        An object that was dropped keeps its contents, but is no longer state.
+        Without a key, this also removes the `by_key` dict and the `as_rows` list of that name and tag. With a key, it
+        also removes that key's entry from the `by_key` dict. A dropped container keeps its contents, but is no longer
+        saved.
         """
-        table, cell_key = self._place(name, key, tag)
+        table, cell_key = self._locate(name, key, tag)
         table.drop(cell_key)
         if key is NO_KEY and (rows := self._tables.get((name, tag, TableScope.ROW_PER_KEY))):
             rows.drop(None)
@@ -109,7 +119,7 @@ class State:
                 found.pop(key, None)
 
     def keys(self, name: str, tag: Tag | None = None) -> list[Any]:
-        """The keys that have something under this name and tag, in no set order. An empty container is nothing."""
+        """Return the record keys that have state under this name and tag, in any order. Empty state is left out."""
         cells = self._table(name, tag, TableScope.CELL_PER_KEY).keys()
         entries = self._table(name, tag, TableScope.ENTRY_PER_KEY).find(None) or ()
         return [*entries, *(key for key in cells if key not in entries)]
@@ -118,29 +128,30 @@ class State:
         return list(self._tables.values())
 
     def new_keys(self) -> list[tuple[str, Iterable[Any]]]:
-        """By name, at least the record keys that have been given state since the last save."""
+        """Return, by name, the record keys that have been given state since the last save, and perhaps some others."""
         return [(table.name, table.new_keys()) for table in self._changed]
 
     def record_keys(self) -> list[Any]:
-        """All that have state, under any name and tag."""
+        """Return the record keys that have state under any name and tag."""
         return list(chain.from_iterable(table.record_keys() for table in self.tables()))
 
     def names_in_use(self) -> tuple[list[str], list[str]]:
-        """The names that now hold something without a key, and those that hold something by key."""
+        """Return the names that hold state without a record key, and the names that hold state by key."""
         tables = [table for table in self.tables() if table.keys()]
         unkeyed = [table.name for table in tables if table.scope is TableScope.INSTANCE]
-        on_disk = dict.fromkeys(filter(None, [self.unkeyed, *self._stages]))
+        on_disk = dict.fromkeys(filter(None, [self.unkeyed, *self._staged]))
         unkeyed += [name for name in on_disk if next(self.on_disk(name).scan(b""), None)]
         return unkeyed, [table.name for table in tables if table.scope is not TableScope.INSTANCE]
 
     def tags(self, name: str) -> list[Tag]:
-        """The tags that may have something under this name."""
+        """Return the tags that have state under this name, and perhaps some whose state is empty."""
         return list({tag: None for found, tag, _ in list(self._tables) if found == name and tag is not None})
 
     def save(self, batch: WriteBatch, *, shrinking: bool = False) -> None:
-        """Add what changed since the last save. Commit the batch before any other use; after an error, load anew.
+        """Add the changes since the last save to `batch`.
 
-        While it is `shrinking`, no log is rewritten to save space: that would be done again and again.
+        Commit the batch before using the state again. After an error, load a new `State`. Pass `shrinking` while a
+        rescale is moving keys out, so that the logs are not compacted over and over.
         """
         if self._sharing is not None:
             self._sharing.find_changes()
@@ -150,7 +161,7 @@ class State:
             elif table.scope is not TableScope.INSTANCE and self.keyed is None:
                 self.keyed = table.name
             try:
-                table.save(batch, self._new_log, tidy=not shrinking)
+                table.save(batch, self._new_log, may_compact=not shrinking)
             except RecordError as error:
                 raise RecordError(f"state {table.name!r} cannot be stored: {error}") from None
             if table.log:
@@ -159,11 +170,12 @@ class State:
                 self._stored.discard(table)
         self._changed.clear()
         if self._sharing is not None:
-            self._sharing.conclude()
-        for stage in self._stages.values():
+            self._sharing.finish_commit()
+        for stage in self._staged.values():
             stage.save(batch)
 
-    def _place(self, name: str, key: Any, tag: Tag | None) -> tuple[StateTable, Any]:
+    def _locate(self, name: str, key: Any, tag: Tag | None) -> tuple[StateTable, Any]:
+        """Return the table of a container, and the container's key in that table."""
         if key is NO_KEY:
             return self._table(name, tag, TableScope.INSTANCE), None
         if type(key) not in _PLAIN_KEYS:
@@ -188,8 +200,8 @@ class State:
         return StateLog(self._last_log)
 
     def _load(self, store: Store) -> None:
-        for log, (name, tag, scope), steps in read_logs(store):
-            table = self._table(name, tag and Tag(*tag), TableScope(scope))
+        for log, header, steps in read_logs(store):
+            table = self._table(header.name, Tag(*header.tag) if header.tag else None, TableScope(header.scope))
             table.load(log, steps)
             self._stored.add(table)
             self._last_log = log.number

@@ -1,26 +1,25 @@
 """The part of an actor's state that is not held in memory: rows of bytes in the instance's store.
 
-key    "d", the length of the name (2 bytes), the name, the row's own key
-value  the row's own
+The actor's writes are *staged* in memory until the instance's next commit, and reads combine the staged writes with the
+store. A stored row's key is "d", the length of the state's name (2 bytes), that name, and the actor's own key.
 """
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import merge
 from itertools import chain
-from typing import Self
 
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch, WriteKind
 
 _PREFIX = b"d"
-_MAX_RANGES = 4096  # of stored keys that are remembered; beyond that, neighbours are joined
+_MAX_RANGES = 4096  # in `StagedRows._stored`; beyond this many, neighbouring ranges are joined
 
 
 class DiskRows:
-    """A `Store` whose commits are seen at once, and become durable with the instance's next commit.
+    """A `Store` whose commits can be read at once, and become durable with the instance's next commit.
 
-    Only what was put since then is in memory. Use it from the actor's callbacks alone.
+    Only the rows that were put since the instance's last commit are in memory. Use it only in the actor's callbacks.
     """
 
     __slots__ = ("_prefix", "_stage")
@@ -30,7 +29,7 @@ class DiskRows:
         self._prefix = prefix
 
     def view(self, prefix: bytes) -> "DiskRows":
-        """The rows whose keys start with `prefix`, with that taken off their keys."""
+        """Return a view of the rows whose keys start with `prefix`, in which the keys lack that prefix."""
         return DiskRows(self._stage, self._prefix + prefix)
 
     def get(self, key: bytes) -> bytes | None:
@@ -52,7 +51,7 @@ class DiskRows:
 
 
 class StagedRows:
-    """The changes to one name's rows that no save has taken yet. Deletions come first, and the puts overrule them."""
+    """The unsaved changes to the rows of one name. A save applies the deletions first, and then the puts."""
 
     def __init__(self, store: Store, name: str) -> None:
         encoded = name.encode(errors="surrogatepass")
@@ -60,9 +59,9 @@ class StagedRows:
         self.rows = DiskRows(self, prefix)
         self._store = store
         self._puts: dict[bytes, bytes] = {}
-        self._keys: list[bytes] = []  # of the puts, sorted
+        self._keys: list[bytes] = []  # the keys of `_puts`, sorted
         self._deletions = WriteBatch()
-        # A stored row outside these has been deleted. So looking at what is empty seldom needs the store.
+        # The key ranges that may hold stored rows which have not been deleted. Reading elsewhere skips the store.
         self._stored = _Ranges()
         if next(store.scan(prefix), None):
             self._stored.mark(prefix, _after(prefix), inside=True)
@@ -74,7 +73,7 @@ class StagedRows:
     def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
         end = _after(prefix)
         staged = [(key, self._puts[key]) for key in self._keys[self._span(prefix, end)]]
-        if not self._stored.meets(prefix, end):
+        if not self._stored.overlaps(prefix, end):
             return iter(staged)
         rows = self._store.scan(prefix)
         if (first := next(rows, None)) is None:
@@ -96,7 +95,7 @@ class StagedRows:
         for put in unsaved:
             del self._puts[put]
         del self._keys[span]
-        if not self._stored.meets(key, end):
+        if not self._stored.overlaps(key, end):
             return
         self._stored.mark(key, end, inside=False)
         if whole_prefix:
@@ -121,35 +120,35 @@ class StagedRows:
 
 
 class _Ranges:
-    """A set of keys, as half-open ranges: the start of the first, its end, the start of the second, and so on."""
+    """A set of keys, kept as a sorted list of bounds: the start of a half-open range, its end, the next start, ..."""
 
-    def __init__(self) -> None:
-        self._bounds: list[bytes] = []
+    def __init__(self, bounds: Iterable[bytes] = ()) -> None:
+        self._bounds = list(bounds)
 
     def __contains__(self, key: bytes) -> bool:
         return bisect_right(self._bounds, key) % 2 == 1
 
-    def meets(self, start: bytes, end: bytes) -> bool:
+    def overlaps(self, start: bytes, end: bytes) -> bool:
         at = bisect_right(self._bounds, start)
         return at % 2 == 1 or (at < len(self._bounds) and self._bounds[at] < end)
 
-    def within(self, start: bytes, end: bytes) -> Self:
-        """A copy that is right for the keys from `start` to `end`."""
-        part = type(self)()
-        part._bounds = self._bounds[bisect_right(self._bounds, start) // 2 * 2 : bisect_left(self._bounds, end)]
-        return part
+    def within(self, start: bytes, end: bytes) -> "_Ranges":
+        """Return a copy that agrees with this set on the keys from `start` up to `end`."""
+        return _Ranges(self._bounds[bisect_right(self._bounds, start) // 2 * 2 : bisect_left(self._bounds, end)])
 
     def mark(self, start: bytes, end: bytes, *, inside: bool) -> None:
+        """Add the keys from `start` up to `end` to the set if `inside` is true, and otherwise remove them."""
         low, high = bisect_left(self._bounds, start), bisect_right(self._bounds, end)
         self._bounds[low:high] = [bound for bound, at in ((start, low), (end, high)) if at % 2 != inside]
 
     def coarsen(self, most: int) -> None:
+        """Join neighbouring ranges, together with the gaps between them, until there are at most `most`."""
         while len(self._bounds) > 2 * most:
             *bounds, last = self._bounds
             self._bounds = [*(bound for at, bound in enumerate(bounds) if at % 4 in (0, 3)), last]
 
 
 def _after(prefix: bytes) -> bytes:
-    """The least key above all those with this prefix, which begins with `_PREFIX`."""
+    """Return the least key that is greater than all keys with this prefix. The prefix must start with `_PREFIX`."""
     stem = prefix.rstrip(b"\xff")
     return stem[:-1] + bytes([stem[-1] + 1])

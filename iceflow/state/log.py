@@ -1,17 +1,22 @@
-"""How one table of state is kept in the store: a log of steps, which is now and then replaced by a shorter one.
+"""The log in which one table of state is stored.
 
-    key    "s", the log's number (8 bytes), the row's number (4 bytes)
-    value  the raw size (4 bytes), then a payload that holds a list of encoded steps
-    step   [what, the cell's key, column, ...]
+A commit appends *steps*, each of which changes one cell or adds or drops several. A restart replays them. When most of
+a log is out of date, the table compacts it by writing its contents to a new log. In the store:
 
-The first step of a log is [FORMAT_VERSION, name, tag, scope]. A step's columns may be cut anywhere; they are cut
-into chunks of about `_ROW_BYTES`, judged by the size of the chunk before.
+    row key    "s", the log's number (8 bytes), the row's number (4 bytes)
+    row value  the size before compression (4 bytes), then a payload that holds a list of encoded steps
+    step       [operation, the cell's key, column, ...]
+
+The first step of a log is its header, [FORMAT_VERSION, name, tag, scope]. A step with long columns is written as
+several steps of about `_ROW_BYTES` each.
 """
 
 import struct
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from iceflow.codec.payload import compress, decompress
 from iceflow.codec.records import TooLarge, decode_records, encode_records, pack
@@ -25,53 +30,74 @@ PREFIX = b"s"
 
 _KEY = struct.Struct(">cQI")
 _ROW_BYTES = 2**20
-_ROW_OVERHEAD_BYTES = 64  # about what the store adds
+_ROW_OVERHEAD_BYTES = 64  # about what the store adds to each row
 _FIRST_CHUNK_ITEMS = 32
-_MIN_COMPACT_BYTES = 16 * 1024  # a shorter log is left alone
-_GROWTH = 2  # a log is replaced when it is this many times what it needs to be
-_PATIENCE = 64  # after a replacement that gained little, the next waits for this many times the dead items
+_MIN_COMPACT_BYTES = 16 * 1024  # a shorter log is never compacted
+_GROWTH = 2  # a log is compacted when it is this many times as large as its live contents
+_BACKOFF = 64  # after a compaction that saved little, the next one waits for this many times the dead items
+
+
+class LogHeader(NamedTuple):
+    """Which table a log belongs to."""
+
+    name: str
+    tag: tuple[Any, ...] | None  # see `tag_fields`
+    scope: int  # a `TableScope`
+
+
+class LogStep(msgspec.Struct):
+    """One change, as it is read back from a log."""
+
+    operation: int  # an `Edit` of one cell, or one of the table's operations on several
+    cell_key: Any
+    columns: list[list[Any]]
 
 
 class StateLog:
-    """Counts what was written, so as to know when most of it is dead.
+    """Writes and replays one log, and counts its items and bytes to tell when it should be compacted.
 
-    Replacing a log costs the live state, and happens only after as much was written or deleted. So commits cost what
-    changed, on average, and a restart replays at most about twice the state.
+    An item is *live* while the table still holds it, and *dead* once it has been overwritten or removed. A compaction
+    writes all the live state, but only after about as much has died. So on average a commit costs what it changed, and
+    a restart replays at most about twice the state.
     """
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.items = 0  # written in all steps; the table counts them
+        self.items = 0  # in all steps, live or dead; the table adds to this
         self._rows = 0
-        self._bytes = 0
-        self._base_bytes = 0  # when the log last had nothing dead in it
+        self.size_bytes = 0
+        self._base_bytes = 0  # the size when the log last had no dead items
         self._base_items = 0
-        self._spare_items = 0  # dead ones that are put up with, since those before them turned out to be small
-        self._steps: list[bytes] = []  # of the row being filled
+        self._tolerated_items = 0  # dead items that are allowed to stay; see `learn_from`
+        self._steps: list[bytes] = []  # the encoded steps of the row that is being filled
         self._step_bytes = 0
 
-    def is_wasteful(self, live_items: int) -> bool:
-        if self._bytes < _MIN_COMPACT_BYTES:
+    def needs_compaction(self, live_items: int) -> bool:
+        if self.size_bytes < _MIN_COMPACT_BYTES:
             return False
-        spare_items = self._spare_items if _GROWTH * live_items >= self._base_items else 0
-        # Counts of items miss one large value that is written again and again among many small ones.
-        return self.items > _GROWTH * live_items + spare_items or (
-            self.items > live_items and self._bytes > _GROWTH * self._base_bytes
-        )
+        tolerated = self._tolerated_items if _GROWTH * live_items >= self._base_items else 0
+        mostly_dead = self.items > _GROWTH * live_items + tolerated
+        # Counting items would miss one large value that is written again and again among many small ones.
+        has_swollen = self.items > live_items and self.size_bytes > _GROWTH * self._base_bytes
+        return mostly_dead or has_swollen
 
     def learn_from(self, replaced: "StateLog") -> None:
-        """Counts of items also mislead when small values come and go beside a few large ones that stay."""
-        if replaced.items > self.items and 4 * (replaced._bytes - self._bytes) < self._bytes:
-            self._spare_items = _PATIENCE * (replaced.items - self.items)
+        """Put off the next compaction if the one that made this log from `replaced` saved few bytes.
 
-    def begin(self, header: list[Any]) -> None:
+        That happens when small values come and go beside a few large ones that stay.
+        """
+        if replaced.items > self.items and 4 * (replaced.size_bytes - self.size_bytes) < self.size_bytes:
+            self._tolerated_items = _BACKOFF * (replaced.items - self.items)
+
+    def begin(self, header: LogHeader) -> None:
         self._steps.append(pack([FORMAT_VERSION, *header]))
 
-    def write(self, batch: WriteBatch, what: int, key: Any, columns: list[list[Any]]) -> None:
+    def write(self, batch: WriteBatch, operation: int, key: Any, columns: list[list[Any]]) -> None:
+        """Append a step. Long columns are cut into chunks, each sized by how large the one before turned out."""
         start, count, total = 0, _FIRST_CHUNK_ITEMS, len(columns[0])
         while start < total:
             try:
-                step = pack([what, key, *(as_columns(column[start : start + count]) for column in columns)])
+                step = pack([operation, key, *(as_columns(column[start : start + count]) for column in columns)])
             except TooLarge:
                 if min(count, total - start) == 1:
                     raise
@@ -85,14 +111,16 @@ class StateLog:
             count = max(1, min(8 * count, count * _ROW_BYTES // len(step)))
 
     def end(self, batch: WriteBatch, live_items: int) -> None:
+        """Put the steps that are still buffered into `batch`. Call it after the last `write` of each commit."""
         self._end_row(batch)
         if self.items <= live_items:
-            self._base_bytes, self._base_items = self._bytes, self.items
+            self._base_bytes, self._base_items = self.size_bytes, self.items
 
     def delete(self, batch: WriteBatch) -> None:
         batch.delete_prefix(_KEY.pack(PREFIX, self.number, 0)[:-4])
 
     def replay(self, rows: Iterator[tuple[bytes, bytes]]) -> Iterator[list[Any]]:
+        """Yield the fields of each step in these stored rows, the header's first."""
         for key, value in rows:
             if _KEY.unpack(key)[2] != self._rows:
                 raise Malformed(f"row {self._rows} is missing")
@@ -100,9 +128,9 @@ class StateLog:
             self._count_row(raw)
             yield from map(decode_records, decode_records(raw))
 
-    def assume_live(self, live_items: int) -> None:
-        """After a replay, estimate how short the log could be, so that restarts do not put off its replacement."""
-        self._base_bytes = self._bytes // _GROWTH if self.items > live_items else self._bytes
+    def estimate_live_bytes(self, live_items: int) -> None:
+        """Guess the compacted size after a replay. Without this, each restart would put off the next compaction."""
+        self._base_bytes = self.size_bytes // _GROWTH if self.items > live_items else self.size_bytes
 
     def _end_row(self, batch: WriteBatch) -> None:
         if self._steps:
@@ -113,11 +141,11 @@ class StateLog:
 
     def _count_row(self, raw: bytes) -> None:
         self._rows += 1
-        self._bytes += len(raw) + _ROW_OVERHEAD_BYTES
+        self.size_bytes += len(raw) + _ROW_OVERHEAD_BYTES
 
 
-def read_logs(store: Store) -> Iterator[tuple[StateLog, list[Any], Iterator[list[Any]]]]:
-    """Each log, by rising number, with its header and its other steps. Use up the steps before taking the next."""
+def read_logs(store: Store) -> Iterator[tuple[StateLog, LogHeader, Iterator[LogStep]]]:
+    """Yield each log with its header and its steps, oldest first. Read all the steps before taking the next log."""
     for number, rows in groupby(store.scan(PREFIX), lambda row: int.from_bytes(row[0][1:9])):
         log = StateLog(number)
         steps = log.replay(rows)
@@ -127,4 +155,4 @@ def read_logs(store: Store) -> Iterator[tuple[StateLog, list[Any], Iterator[list
                 f"an actor's state was written by a newer version of IceFlow (format {version}; this one reads "
                 f"format {FORMAT_VERSION}); upgrade IceFlow, or use a new state directory"
             )
-        yield log, header, steps
+        yield log, LogHeader(*header), (LogStep(step[0], step[1], step[2:]) for step in steps)

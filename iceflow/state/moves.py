@@ -1,6 +1,6 @@
-"""Taking the state of some keys out of one instance, and putting it into another.
+"""Moving the state of some keys from one instance to another, in a rescale.
 
-It travels as rows: a header that says which table it is of, a key, and that key's value or some of its contents.
+The state travels as ordinary records, each of which is a `Row`. A *share* is an instance's number less one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,39 +8,53 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+import msgspec
+
 from iceflow.codec.keys.groups import split_by_key
-from iceflow.codec.messages import dump, load
+from iceflow.codec.messages import decode, encode
 from iceflow.model.tags import parse_tag, tag_words
 from iceflow.state.actor_state import State
-from iceflow.state.containers.cells import filling
+from iceflow.state.containers.cells import as_edit
 from iceflow.state.table import StateTable, TableScope
 
+# `(table, key, value)`: an encoded `_TableId`, a record key, and that key's entry, row or a part of its cell.
+# It is a plain tuple, since a named one would be encoded with its class.
 Row = tuple[bytes, Any, Any]
 
 _KEYS_AT_ONCE = 2048
-_ITEMS_IN_A_ROW = 1024  # so that a key with much state is no one large record
+_ITEMS_PER_ROW = 1024  # a larger cell is cut into several rows, so that no record grows with the state
 
 
-def take_out(state: State, shares: Sequence[int], kept: int) -> Iterator[dict[int, list[Row]]]:
-    """Remove each key whose group's share is not `kept`, a few at a time, and give their rows by share.
+class _TableId(msgspec.Struct, array_like=True):
+    """Which table a moved row belongs to."""
 
-    The keys that stay may be used between two steps.
+    name: str
+    tag: list[bytes] | None  # see `tag_words`
+    scope: TableScope
+
+
+def take_out(state: State, shares: Sequence[int], own_share: int) -> Iterator[dict[int, list[Row]]]:
+    """Remove the keys that leave this instance, a few at a time, and yield their rows by the share that gets them.
+
+    `shares[group]` is the new owner of each key group. The keys that stay may be used between two yields.
     """
     for table in state.tables():
         if table.scope is TableScope.INSTANCE:
             continue
-        header = dump([table.name, table.tag and tag_words(table.tag), int(table.scope)])
-        for parts in _parts(table, shares, kept):
-            yield {share: [(header, key, value) for key, value in pairs] for share, pairs in parts.items()}
+        table_id = encode(_TableId(table.name, tag_words(table.tag) if table.tag else None, table.scope))
+        for parts in _take_from_table(table, shares, own_share):
+            yield {share: [(table_id, key, value) for key, value in pairs] for share, pairs in parts.items()}
 
 
 def put_in(state: State, rows: list[Row]) -> None:
-    for header, group in groupby(rows, itemgetter(0)):
-        name, words, scope = load(header)
-        tag, pairs = words and parse_tag(words), map(itemgetter(1, 2), group)
-        if scope == TableScope.ENTRY_PER_KEY:
+    """Add rows that another instance has taken out to this instance's state."""
+    for table_id, group in groupby(rows, itemgetter(0)):
+        table = decode(table_id, _TableId)
+        name, tag = table.name, parse_tag(table.tag) if table.tag else None
+        pairs = map(itemgetter(1, 2), group)
+        if table.scope is TableScope.ENTRY_PER_KEY:
             state.by_key(name, tag=tag).update(pairs)
-        elif scope == TableScope.ROW_PER_KEY:
+        elif table.scope is TableScope.ROW_PER_KEY:
             state.as_rows(name, tag=tag).extend(row for _, row in pairs)
         else:
             for key, items in pairs:
@@ -50,31 +64,34 @@ def put_in(state: State, rows: list[Row]) -> None:
                     (state.as_dict if type(items) is dict else state.as_set)(name, key=key, tag=tag).update(items)
 
 
-def _parts(table: StateTable, shares: Sequence[int], kept: int) -> Iterator[dict[int, list[Any]]]:
-    def leaving(pairs: list[Any]) -> dict[int, list[Any]]:
-        parts = split_by_key(pairs, shares, max(kept, *shares) + 1)
-        return {share: part for share, part in enumerate(parts) if part and share != kept}
+def _take_from_table(table: StateTable, shares: Sequence[int], own_share: int) -> Iterator[dict[int, list[Any]]]:
+    """Remove the keys that leave one table, a few at a time, and yield `(key, value)` pairs by share."""
 
-    whole = table.find(None)
+    def leaving(pairs: list[Any]) -> dict[int, list[Any]]:
+        parts = split_by_key(pairs, shares, max(own_share, *shares) + 1)
+        return {share: part for share, part in enumerate(parts) if part and share != own_share}
+
+    only_cell = table.find(None)
     if table.scope is TableScope.ROW_PER_KEY:
-        if whole and (parts := leaving([(row[0], row) for row in whole.peek_items()])):
+        if only_cell and (parts := leaving([(row[0], row) for row in only_cell.peek_items()])):
             gone = {key for part in parts.values() for key, _ in part}
-            whole[:] = [row for row in whole.peek_items() if row[0] not in gone]
+            only_cell[:] = [row for row in only_cell.peek_items() if row[0] not in gone]
             yield parts
         return
-    keys = table.keys() if table.scope is TableScope.CELL_PER_KEY else list(dict.keys(whole or {}))
+    keys = table.keys() if table.scope is TableScope.CELL_PER_KEY else list(dict.keys(only_cell or {}))
     for at in range(0, len(keys), _KEYS_AT_ONCE):
         parts = leaving([(key, None) for key in keys[at : at + _KEYS_AT_ONCE]])
         if table.scope is TableScope.ENTRY_PER_KEY:
-            yield {share: whole.take([key for key, _ in part]) for share, part in parts.items()}
+            yield {share: only_cell.take([key for key, _ in part]) for share, part in parts.items()}
         else:
-            yield {share: [row for key, _ in part for row in _cell(table, key)] for share, part in parts.items()}
+            yield {share: [row for key, _ in part for row in _take_cell(table, key)] for share, part in parts.items()}
 
 
-def _cell(table: StateTable, key: Any) -> list[tuple[Any, Any]]:
+def _take_cell(table: StateTable, key: Any) -> list[tuple[Any, Any]]:
+    """Drop a key's cell, and return its contents as pairs of the key and a builtin container of bounded length."""
     if not (cell := table.find(key)):
         return []
     table.drop(key)
-    empty, _, columns = filling(cell)
+    empty, _, columns = as_edit(cell)
     items = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
-    return [(key, type(empty)(items[at : at + _ITEMS_IN_A_ROW])) for at in range(0, len(items), _ITEMS_IN_A_ROW)]
+    return [(key, type(empty)(items[at : at + _ITEMS_PER_ROW])) for at in range(0, len(items), _ITEMS_PER_ROW)]

@@ -1,7 +1,7 @@
-"""A table: the cells that share a name and a tag, by key, with one log for them all.
+"""A table: all the cells of an actor's state that have the same name, tag and scope.
 
-One log for many cells lets a commit write, and a restart read, thousands of small cells at a time. An empty cell is
-the same as none, and is not stored.
+The cells of a table share one log, so that a commit can write, and a restart can read, thousands of small cells at a
+time. An empty cell is the same as no cell, and is not stored.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,32 +11,37 @@ from weakref import WeakValueDictionary
 
 from iceflow.codec.keys.groups import check_keys
 from iceflow.model.errors import RecordError
-from iceflow.model.tags import Tag
-from iceflow.state.containers.cells import Cell, Edit, apply_edit, filling
+from iceflow.model.tags import Tag, tag_fields
+from iceflow.state.containers.cells import Cell, Edit, apply_edit, as_edit
 from iceflow.state.containers.state_dict import StateDict
 from iceflow.state.containers.state_list import StateList
 from iceflow.state.containers.state_set import StateSet
-from iceflow.state.log import StateLog
+from iceflow.state.log import LogHeader, LogStep, StateLog
 from iceflow.state.sharing import SharedValues
 from iceflow.store.batch import WriteBatch
 
 C = TypeVar("C", StateSet, StateList, StateDict)
 
-_PUT, _DROP = 16, 17  # steps for many cells, beside the Edits of one: (keys, contents) and (keys)
+# A log's operations on several cells at once. Their numbers are stored, and differ from those of `Edit`.
+_PUT_CELLS = 16  # columns: keys, contents
+_DROP_CELLS = 17  # column: keys
+
 _SMALL_ITEMS = 16  # a cell up to this size shares its step with others when it is saved in full
 _CELL_FOR: dict[type, type[Cell]] = {set: StateSet, list: StateList, dict: StateDict}
 
 
 class TableScope(IntEnum):
-    """Whose the state is, which decides whether it can follow its key to another instance. The numbers are stored."""
+    """How a table's contents relate to record keys, and so whether a rescale can move them. The numbers are stored."""
 
-    INSTANCE = 0  # one cell, under the key None
-    CELL_PER_KEY = 1
+    INSTANCE = 0  # one cell, under the key None, which belongs to the instance and cannot move
+    CELL_PER_KEY = 1  # a cell for each record key
     ENTRY_PER_KEY = 2  # one dict, under the key None, whose own keys are record keys
     ROW_PER_KEY = 3  # one list, under the key None, of tuples that start with a record key
 
 
 class StateTable:
+    """The cells of one table, by key. It collects those that change, and saves their changes to its log."""
+
     def __init__(
         self,
         name: str,
@@ -49,48 +54,50 @@ class StateTable:
         self.log: StateLog | None = None
         self._on_change = on_change
         self._sharing = sharing
-        self._cells: dict[Any, Any] = {}  # builtins as they were loaded, until they are first asked for
-        self._empty: WeakValueDictionary[Any, Cell] | None = None  # cells that the actor may still hold
+        self._cells: dict[Any, Any] = {}  # a loaded cell stays a builtin until it is first asked for
+        self._empty: WeakValueDictionary[Any, Cell] | None = None  # empty cells that the actor may still hold
         self._changed: dict[Any, Cell] = {}
-        self._dropped: dict[Any, None] = {}  # of the stored cells
-        self._live_items = 0  # in the stored cells
+        self._dropped: dict[Any, None] = {}  # the keys of the stored cells that were removed since the last save
+        self._live_items = 0  # the number of items in the stored cells
 
     def cell(self, key: Any, kind: type[C]) -> C:
+        """Return the cell for `key`, which is created if there is none."""
         found = self.find(key)
         if isinstance(found, kind):
             return found
         if found:
-            held, wanted = (type(filling(cell)[0]).__name__ for cell in (found, kind()))
+            held, wanted = (type(as_edit(cell)[0]).__name__ for cell in (found, kind()))
             raise RecordError(f"state {self.name!r} is a {held}, not a {wanted}; drop it first, or use another name")
         if found is not None:
             self.drop(key)
         cell = kind()
-        cell._owner, cell._key = self._note_change, key
+        cell.on_change, cell.table_key = self._note_change, key
         self._note_change(key, cell)
         return cell
 
     def find(self, key: Any) -> Any:
+        """Return the cell for `key`, or None."""
         cell = self._cells.get(key)
         if cell is None:
             return self._empty.get(key) if self._empty else None
         if kind := _CELL_FOR.get(type(cell)):
             cell = self._cells[key] = kind(cell)  # type: ignore[call-arg]
-            cell._owner, cell._key = self._note_change, key
-            cell._saved()
+            cell.on_change, cell.table_key = self._note_change, key
+            cell.mark_saved()
         return cell
 
     def keys(self) -> list[Any]:
         return [key for key, cell in self._cells.items() if cell]
 
     def new_keys(self) -> Iterable[Any]:
-        """At least the record keys that have been given state since the last save."""
+        """Return the record keys that have been given state since the last save, and perhaps some others."""
         if self.scope is TableScope.CELL_PER_KEY:
-            return [key for key, cell in self._changed.items() if cell and not cell._saved_items]
+            return [key for key, cell in self._changed.items() if cell and not cell.saved_length]
         if self.scope is TableScope.INSTANCE or not (cell := self._changed.get(None)):
             return ()
         if isinstance(cell, StateDict):
-            return cell._new_keys()
-        return [row[0] for row in cell._values_in(cell._unsaved_slots())]
+            return cell.new_keys()
+        return [row[0] for row in cell.values_in(cell.unsaved_slots())]
 
     def record_keys(self) -> Iterable[Any]:
         if self.scope is TableScope.CELL_PER_KEY:
@@ -107,89 +114,91 @@ class StateTable:
             return
         self._changed.pop(key, None)
         if isinstance(cell, Cell):
-            cell._clean, cell._whole, cell._dropped = False, True, True
+            cell.clean, cell.rewrite, cell.dropped = False, True, True
             if self._sharing is not None:
                 self._sharing.note_dropped(self.name, cell)
-            self._forget(key, cell._saved_items)
+            self._note_removed(key, cell.saved_length)
         else:
-            self._forget(key, len(cell))
+            self._note_removed(key, len(cell))
 
-    def save(self, batch: WriteBatch, new_log: Callable[[], StateLog], *, tidy: bool) -> None:
+    def save(self, batch: WriteBatch, new_log: Callable[[], StateLog], *, may_compact: bool) -> None:
+        """Add the changes since the last save to `batch`, by appending to the log or by replacing it."""
         changed, self._changed = self._changed, {}
         for key, cell in changed.items():
             if cell:
-                self._live_items += len(cell) - cell._saved_items
+                self._live_items += len(cell) - cell.saved_length
             else:
-                self._set_aside(key, cell)
+                self._retire_empty(key, cell)
         if self.scope is TableScope.ENTRY_PER_KEY and isinstance(entries := changed.get(None), StateDict):
-            check_keys(entries if entries._whole else entries._assigned)
+            check_keys(entries if entries.rewrite else entries.assigned)
         log = self.log
-        # A lone cell that is saved in full leaves nothing alive in the log.
-        superseded = len(self._cells) == 1 and any(cell._whole for cell in changed.values() if cell)
+        # If the only cell is written in full, nothing in the old log would be live.
+        superseded = len(self._cells) == 1 and any(cell.rewrite for cell in changed.values() if cell)
         if log and self._cells and not superseded:
             written = self._write_changes(batch, log, changed)
-            if written and tidy and log.is_wasteful(self._live_items):
+            if written and may_compact and log.needs_compaction(self._live_items):
                 self._replace_log(batch, new_log)
                 assert self.log is not None
                 self.log.learn_from(log)
         else:
             self._replace_log(batch, new_log)
         self._dropped = {}
-        if self._sharing is None:
-            for cell in changed.values():
-                cell._saved()
-            return
+        sharing = self._sharing
         for cell in changed.values():
-            slots = cell._unsaved_slots()
-            cell._saved()
-            if cell._watched:
-                self._sharing.note(self.name, cell, slots)
+            slots = cell.unsaved_slots() if sharing else None
+            cell.mark_saved()
+            if sharing and cell.holds_mutables:
+                sharing.note_saved(self.name, cell, slots)
 
-    def load(self, log: StateLog, steps: Iterable[list[Any]]) -> None:
+    def load(self, log: StateLog, steps: Iterable[LogStep]) -> None:
         cells = self._cells
-        for what, key, *columns in steps:
-            if what == _PUT:
-                cells.update(zip(*columns, strict=True))
-                log.items += sum(map(len, columns[1]))
+        for step in steps:
+            columns = step.columns
+            if step.operation == _PUT_CELLS:
+                keys, contents = columns
+                cells.update(zip(keys, contents, strict=True))
+                log.items += sum(map(len, contents))
                 continue
             log.items += len(columns[0])
-            if what == _DROP:
-                for dropped in columns[0]:
-                    del cells[dropped]
+            if step.operation == _DROP_CELLS:
+                for key in columns[0]:
+                    del cells[key]
             else:
-                apply_edit(cells[key], Edit(what), columns)
+                apply_edit(cells[step.cell_key], Edit(step.operation), columns)
         self.log, self._live_items = log, sum(map(len, cells.values()))
-        log.assume_live(self._live_items)
+        log.estimate_live_bytes(self._live_items)
 
     def _note_change(self, key: Any, cell: Cell) -> None:
         self._cells[key] = self._changed[key] = cell
         if self._empty:
             self._empty.pop(key, None)
-        if not cell._saved_items:
-            cell._whole = True
+        if not cell.saved_length:
+            cell.rewrite = True
         self._on_change(self)
 
-    def _forget(self, key: Any, saved_items: int) -> None:
+    def _note_removed(self, key: Any, saved_items: int) -> None:
         if saved_items:
             self._live_items -= saved_items
             self._dropped[key] = None
             self._on_change(self)
 
-    def _set_aside(self, key: Any, cell: Cell) -> None:
+    def _retire_empty(self, key: Any, cell: Cell) -> None:
+        """Stop storing a cell that has become empty. If the actor still holds it and refills it, it comes back."""
         del self._cells[key]
-        self._forget(key, cell._saved_items)
+        self._note_removed(key, cell.saved_length)
         if self._empty is None:
             self._empty = WeakValueDictionary()
         self._empty[key] = cell
 
     def _write_changes(self, batch: WriteBatch, log: StateLog, changed: dict[Any, Cell]) -> bool:
+        """Append the changes to the log, and return whether there were any."""
         before = batch.size_bytes
-        log.write(batch, _DROP, None, [list(self._dropped)])
+        log.write(batch, _DROP_CELLS, None, [list(self._dropped)])
         whole = []
         for key, cell in changed.items():
             if not cell:
                 continue
-            edits = None if cell._whole else cell._edits()
+            edits = None if cell.rewrite else cell.unsaved_edits()
             if edits is None:
                 whole.append((key, cell))
                 continue
@@ -205,13 +214,13 @@ class StateTable:
             self.log.delete(batch)
         self.log = new_log() if self._cells else None
         if self.log:
-            tag = self.tag and (self.tag.epoch, self.tag.loops, self.tag.dimensions)
-            self.log.begin([self.name, tag, int(self.scope)])
+            self.log.begin(LogHeader(self.name, tag_fields(self.tag) if self.tag else None, int(self.scope)))
             _write_cells(batch, self.log, self._cells.items())
             self.log.end(batch, self.log.items)
 
 
 def _write_cells(batch: WriteBatch, log: StateLog, cells: Iterable[tuple[Any, Any]]) -> None:
+    """Write cells in full. Small ones share a step. A large one is put empty and then filled by an edit, in chunks."""
     keys, contents = [], []
     for key, cell in cells:
         log.items += len(cell)
@@ -219,7 +228,7 @@ def _write_cells(batch: WriteBatch, log: StateLog, cells: Iterable[tuple[Any, An
             keys.append(key)
             contents.append(cell)
         else:
-            empty, edit, columns = filling(cell)
-            log.write(batch, _PUT, None, [[key], [empty]])
+            empty, edit, columns = as_edit(cell)
+            log.write(batch, _PUT_CELLS, None, [[key], [empty]])
             log.write(batch, int(edit), key, columns)
-    log.write(batch, _PUT, None, [keys, contents])
+    log.write(batch, _PUT_CELLS, None, [keys, contents])

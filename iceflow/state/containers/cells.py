@@ -1,7 +1,8 @@
-"""Cells: what the sets, lists and dicts of an actor's state share. Each remembers what changed since it was saved.
+"""Cells: the base of the sets, lists and dicts in an actor's state.
 
-A value that can be changed in place counts as changed when it is handed out. Cells that hold no such values, which
-is known from what they have saved, skip that bookkeeping.
+A cell tracks what has changed since it was last saved, so that a commit writes only those edits. It cannot see a value
+being changed in place, so it counts a mutable value as changed as soon as it hands that value out. A cell whose saved
+values are all immutable skips this.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -10,12 +11,12 @@ from enum import IntEnum
 from itertools import chain
 from typing import Any, SupportsIndex, TypeAlias
 
-ATOMS = frozenset({type(None), bool, int, float, str, bytes, datetime})
-_FROZEN = frozenset({tuple, frozenset})
+SCALARS = frozenset({type(None), bool, int, float, str, bytes, datetime})
+_FROZEN = frozenset({tuple, frozenset})  # immutable themselves, but their contents may not be
 
 
 class Edit(IntEnum):
-    """A change to one cell, given by columns of equal length. The numbers are stored."""
+    """A kind of change to one cell. Its arguments are columns of equal length. These numbers are stored."""
 
     EXTEND = 1  # list: items
     ASSIGN = 2  # list or dict: indices or keys, values
@@ -29,7 +30,7 @@ Edits: TypeAlias = list[tuple[Edit, list[list[Any]]]]
 
 
 def apply_edit(cell: Any, edit: Edit, columns: list[list[Any]]) -> None:
-    """Replay an edit on a plain set, list or dict."""
+    """Replay a stored edit on a builtin set, list or dict."""
     first = columns[0]
     if edit is Edit.EXTEND:
         cell.extend(first)
@@ -49,8 +50,8 @@ def apply_edit(cell: Any, edit: Edit, columns: list[list[Any]]) -> None:
         del cell[columns[1][0] :], cell[: first[0]]
 
 
-def filling(cell: Any) -> tuple[Any, Edit, list[list[Any]]]:
-    """An empty builtin of the kind of a cell or a builtin, and the edit that fills it with the same contents."""
+def as_edit(cell: Any) -> tuple[Any, Edit, list[list[Any]]]:
+    """Return an empty builtin like `cell`, and the edit and columns that would fill it with the contents of `cell`."""
     if isinstance(cell, dict):
         return {}, Edit.ASSIGN, [list(dict.keys(cell)), list(dict.values(cell))]
     if isinstance(cell, set):
@@ -58,8 +59,8 @@ def filling(cell: Any) -> tuple[Any, Edit, list[list[Any]]]:
     return [], Edit.EXTEND, [cell if type(cell) is list else cell.__iceflow_plain__()]
 
 
-def _leaves(values: Collection[Any]) -> Iterator[tuple[set[type], Collection[Any]]]:
-    """The values, then the contents of the tuples and frozensets among them, and so on; each with their types."""
+def _levels(values: Collection[Any]) -> Iterator[tuple[set[type], Collection[Any]]]:
+    """Yield the values and their types, then those inside the tuples and frozensets among them, and so on."""
     while values:
         kinds = set(map(type, values))
         yield kinds, values
@@ -70,31 +71,31 @@ def _leaves(values: Collection[Any]) -> Iterator[tuple[set[type], Collection[Any
 
 
 def any_mutable(values: Collection[Any]) -> bool:
-    return any(kinds - ATOMS - _FROZEN for kinds, _ in _leaves(values))
+    return any(kinds - SCALARS - _FROZEN for kinds, _ in _levels(values))
 
 
 def any_nan(keys: Collection[Any]) -> bool:
-    """A NaN that is read back is not found again, so an edit cannot refer to one."""
-    return any(kinds - {str, int, bytes, tuple} and any(key != key for key in level) for kinds, level in _leaves(keys))
+    """Whether a key is or contains NaN. An edit cannot refer to such a key, since a decoded NaN equals nothing."""
+    return any(kinds - {str, int, bytes, tuple} and any(key != key for key in level) for kinds, level in _levels(keys))
 
 
 class Cell:
-    """What the three kinds share. Names with an underscore are hidden from actors, and used by the cell's table.
+    """A container that tracks its changes. The members defined here are for the state package, and not for actors.
 
-    A cell is clean, or has told its owner that it is not. It is `_whole` when it is to be saved in full, and then
-    keeps no account of its changes; a cell that was dropped stays so for good.
+    A *slot* says where in a cell a value is. In a dict it is the key. In a list it is the position, but only until the
+    next change, since positions shift. So `items_in` gives a list's values all the slot None, meaning "anywhere".
     """
 
-    _owner: Callable[[Any, "Cell"], None]
-    _key: Any
-    _clean = False
-    _whole = True
-    _dropped = False
-    _watched = False  # whether a saved value can be changed in place
-    _saved_items = 0
+    on_change: Callable[[Any, "Cell"], None]  # tells its table of the first change after each save
+    table_key: Any
+    clean = False  # it has not changed since it was saved
+    rewrite = True  # the next save writes all of it, so it need not track its edits
+    dropped = False  # it is no longer state; `rewrite` then stays true
+    holds_mutables = False  # some saved value can be changed in place
+    saved_length = 0
 
     def __iceflow_plain__(self) -> Any:
-        """The contents as a builtin, for encoding at once."""
+        """Return the contents as a builtin. It may be the cell's own storage, so read it at once, and only read it."""
         raise NotImplementedError
 
     def __len__(self) -> int:
@@ -110,37 +111,37 @@ class Cell:
     def copy(self) -> Any:
         raise NotImplementedError
 
-    def _edits(self) -> Edits | None:
-        """What changed since `_saved`, or None if the cell must be saved in full. Only if not `_whole`."""
+    def unsaved_edits(self) -> Edits | None:
+        """Return the edits since the last save, or None if edits cannot express them. `rewrite` must be false."""
         raise NotImplementedError
 
-    def _saved(self) -> None:
-        """Start a new account of changes."""
-        self._clean, self._whole, self._saved_items = True, False, len(self)
+    def mark_saved(self) -> None:
+        """Note that the contents have been saved, and track changes from here."""
+        self.clean, self.rewrite, self.saved_length = True, False, len(self)
 
-    # For `SharedValues`. A slot is a dict's key. A list's positions shift, so it is one slot, None, once it is saved.
-
-    def _unsaved_slots(self) -> Iterable[Any] | None:
-        """The keys or positions whose values the next save writes, or None for all of them."""
+    def unsaved_slots(self) -> Iterable[Any] | None:
+        """Return the slots whose values the next save writes, or None for all of them."""
         return None
 
-    def _values_in(self, slots: Iterable[Any] | None) -> Iterable[Any]:
+    def values_in(self, slots: Iterable[Any] | None) -> Iterable[Any]:
         raise NotImplementedError
 
-    def _items_in(self, slots: Iterable[Any] | None) -> Iterable[tuple[Any, Any]]:
-        return ((None, value) for value in self._values_in(slots))
+    def items_in(self, slots: Iterable[Any] | None) -> Iterable[tuple[Any, Any]]:
+        """Return the values in these slots, each with the slot in which `values_at` will find it later."""
+        return ((None, value) for value in self.values_in(slots))
 
-    def _values_at(self, slot: Any) -> Iterable[Any]:
-        return self._values_in(None)
+    def values_at(self, slot: Any) -> Iterable[Any]:
+        return self.values_in(None)
 
-    def _touch_slot(self, slot: Any) -> None:
-        self._touch_all()
+    def mark_slot_changed(self, slot: Any) -> None:
+        """Have the next save write this slot, whose value has been changed in place."""
+        self._mark_for_rewrite()
 
-    def _touch(self) -> None:
-        if self._clean:
-            self._clean = False
-            self._owner(self._key, self)
+    def _mark_changed(self) -> None:
+        if self.clean:
+            self.clean = False
+            self.on_change(self.table_key, self)
 
-    def _touch_all(self) -> None:
-        self._whole = True
-        self._touch()
+    def _mark_for_rewrite(self) -> None:
+        self.rewrite = True
+        self._mark_changed()

@@ -1,19 +1,19 @@
-"""The dict of an actor's state."""
+"""`StateDict`, the dict that `State.as_dict` and `State.by_key` return."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from typing import Any, Self
 
-from iceflow.state.containers.cells import ATOMS, Cell, Edit, Edits, any_mutable, any_nan
+from iceflow.state.containers.cells import SCALARS, Cell, Edit, Edits, any_mutable, any_nan
 
 _MISSING: Any = object()
 
 
 class StateDict(dict[Any, Any], Cell):
-    """A dict. While its saved values are all immutable, reading it runs no Python code."""
+    """A dict that tracks its changes. While all its saved values are immutable, reading it runs no Python code."""
 
-    _assigned: dict[Any, Any]  # new keys are in the order of their insertion
-    _deleted: dict[Any, None]
+    assigned: dict[Any, Any]  # the entries set since the last save; new keys are in the order of their insertion
+    _deleted: dict[Any, None]  # the keys removed since the last save
 
     __reduce_ex__ = Cell.__reduce_ex__
 
@@ -26,10 +26,10 @@ class StateDict(dict[Any, Any], Cell):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         dict.__setitem__(self, key, value)
-        if not self._whole:
-            self._assigned[key] = value
-            if self._clean:
-                self._touch()
+        if not self.rewrite:
+            self.assigned[key] = value
+            if self.clean:
+                self._mark_changed()
 
     def __delitem__(self, key: Any) -> None:
         self.pop(key)
@@ -59,18 +59,18 @@ class StateDict(dict[Any, Any], Cell):
     def clear(self) -> None:
         if self:
             dict.clear(self)
-            self._touch_all()
+            self._mark_for_rewrite()
 
     def update(self, other: Any = (), /, **more: Any) -> None:
-        if self._whole:
+        if self.rewrite:
             dict.update(self, other, **more)
         elif new := other if type(other) is dict and not more else dict(other, **more):
             dict.update(self, new)
-            self._assigned.update(new)
-            self._touch()
+            self.assigned.update(new)
+            self._mark_changed()
 
     def fold(self, pairs: Iterable[tuple[Any, Any]], fn: Callable[[Any, Any], Any]) -> None:
-        """For each (key, value) in turn, `self[key] = fn(self[key], value)`, or `value` if the key is new."""
+        """For each `(key, value)` in turn, set `self[key]` to `fn(self[key], value)`, or to `value` for a new key."""
         folded: dict[Any, Any] = {}
         stored, missing = super().get, _MISSING
         try:
@@ -81,85 +81,85 @@ class StateDict(dict[Any, Any], Cell):
                     old = stored(key, missing)
                     folded[key] = value if old is missing else fn(old, value)
         finally:
-            if self._whole or self._assigned or not folded:
+            if self.rewrite or self.assigned or not folded:
                 self.update(folded)
-            else:  # the usual case, once in a turn: they are the changes, as they stand
+            else:  # usually this is the first change since the save, so `folded` is the whole list of changes
                 super().update(folded)
-                self._assigned = folded
-                self._touch()
+                self.assigned = folded
+                self._mark_changed()
 
     def take(self, keys: list[Any]) -> list[tuple[Any, Any]]:
-        """Remove these keys, which are all there, and return them with their values."""
+        """Remove these keys, which must all be present, and return them with their values."""
         pairs = list(zip(keys, map(super().pop, keys), strict=True))
-        if not self._whole:
-            for key in self._assigned.keys() & keys if self._assigned else ():
-                del self._assigned[key]
+        if not self.rewrite:
+            for key in self.assigned.keys() & keys if self.assigned else ():
+                del self.assigned[key]
             self._deleted.update(dict.fromkeys(keys))
-            self._touch()
+            self._mark_changed()
         return pairs
 
     def peek(self, key: Any, default: Any = None, /) -> Any:
-        """`get` for a caller that will not change the value in place, which then need not be saved again."""
+        """Like `get`, but you promise not to change the value in place, so it need not be saved again."""
         return dict.get(self, key, default)
 
     def peek_items(self) -> Collection[tuple[Any, Any]]:
-        """`items` for a caller that will not change the values in place."""
+        """Like `items`, but you promise not to change the values in place, so they need not be saved again."""
         return dict.items(self)
 
     def _note_deleted(self, key: Any) -> None:
-        if not self._whole:
-            self._assigned.pop(key, None)
+        if not self.rewrite:
+            self.assigned.pop(key, None)
             self._deleted[key] = None
-            self._touch()
+            self._mark_changed()
 
-    def _edits(self) -> Edits | None:
-        deleted, keys = list(self._deleted), list(self._assigned)
+    def unsaved_edits(self) -> Edits | None:
+        deleted, keys = list(self._deleted), list(self.assigned)
         if any_nan(deleted) or any_nan(keys):
             return None
-        return [(Edit.DELETE, [deleted]), (Edit.ASSIGN, [keys, list(self._assigned.values())])]
+        return [(Edit.DELETE, [deleted]), (Edit.ASSIGN, [keys, list(self.assigned.values())])]
 
-    def _new_keys(self) -> Iterable[Any]:
-        """At least those that were added since the last save. They are the last in the dict's order."""
-        if self._whole:
+    def new_keys(self) -> Iterable[Any]:
+        """Return the keys added since the last save, and perhaps some others. New keys come last in a dict's order."""
+        if self.rewrite:
             return dict.keys(self)
-        return islice(reversed(self), len(self) - self._saved_items + len(self._deleted))
+        return islice(reversed(self), len(self) - self.saved_length + len(self._deleted))
 
-    def _unsaved_slots(self) -> Iterable[Any] | None:
-        return None if self._whole else list(self._assigned)
+    def unsaved_slots(self) -> Iterable[Any] | None:
+        return None if self.rewrite else list(self.assigned)
 
-    def _values_in(self, slots: Iterable[Any] | None) -> Iterable[Any]:
+    def values_in(self, slots: Iterable[Any] | None) -> Iterable[Any]:
         return dict.values(self) if slots is None else map(super().get, slots)
 
-    def _items_in(self, slots: Iterable[Any] | None) -> Iterable[tuple[Any, Any]]:
-        return dict.items(self) if slots is None else zip(slots, self._values_in(slots), strict=True)
+    def items_in(self, slots: Iterable[Any] | None) -> Iterable[tuple[Any, Any]]:
+        return dict.items(self) if slots is None else zip(slots, self.values_in(slots), strict=True)
 
-    def _values_at(self, slot: Any) -> Iterable[Any]:
+    def values_at(self, slot: Any) -> Iterable[Any]:
         return [self.peek(slot)]
 
-    def _touch_slot(self, slot: Any) -> None:
+    def mark_slot_changed(self, slot: Any) -> None:
         if slot in self:
             self[slot] = self.peek(slot)
 
-    def _saved(self) -> None:
-        if self._whole:
-            self.__class__ = _WatchedDict if any_mutable(dict.values(self)) else StateDict
-        elif type(self) is StateDict and any_mutable(self._assigned.values()):
-            self.__class__ = _WatchedDict
-        self._assigned, self._deleted = {}, {}
-        super()._saved()
+    def mark_saved(self) -> None:
+        if self.rewrite:
+            self.__class__ = _DictOfMutables if any_mutable(dict.values(self)) else StateDict
+        elif type(self) is StateDict and any_mutable(self.assigned.values()):
+            self.__class__ = _DictOfMutables
+        self.assigned, self._deleted = {}, {}
+        super().mark_saved()
 
 
-class _WatchedDict(StateDict):
-    """What a StateDict turns into once it has saved a value that can be changed in place."""
+class _DictOfMutables(StateDict):
+    """The class that a `StateDict` takes on once it has saved a mutable value. Reading a value marks it as changed."""
 
-    _watched = True
+    holds_mutables = True
 
     def __getitem__(self, key: Any) -> Any:
         value = dict.__getitem__(self, key)
-        if not self._whole and type(value) not in ATOMS:
-            self._assigned[key] = value
-            if self._clean:
-                self._touch()
+        if not self.rewrite and type(value) not in SCALARS:
+            self.assigned[key] = value
+            if self.clean:
+                self._mark_changed()
         return value
 
     def __iter__(self) -> Iterator[Any]:
@@ -170,9 +170,9 @@ class _WatchedDict(StateDict):
         return self[key] if key in self else default  # noqa: SIM401
 
     def values(self) -> Any:
-        self._touch_all()
+        self._mark_for_rewrite()
         return dict.values(self)
 
     def items(self) -> Any:
-        self._touch_all()
+        self._mark_for_rewrite()
         return dict.items(self)

@@ -1,24 +1,25 @@
-"""The list of an actor's state."""
+"""`StateList`, the list that `State.as_list` and `State.as_rows` return."""
 
 from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from functools import total_ordering
 from operator import index as as_index
 from typing import Any, Self, SupportsIndex
 
-from iceflow.state.containers.cells import ATOMS, Cell, Edit, Edits, any_mutable
+from iceflow.state.containers.cells import SCALARS, Cell, Edit, Edits, any_mutable
 
 
 @total_ordering
 class StateList(Cell, MutableSequence[Any]):
-    """A list. It is no subclass of `list`, because `heapq` would then change it unseen.
+    """A list that tracks its changes. It is not a subclass of `list`, because `heapq` would then change it unseen.
 
-    The first `_kept` items are the saved ones from `_cut` on, but for those in `_assigned`. So appending, popping at
-    either end and assigning cost only what they change; inserting or deleting elsewhere costs the items after it.
+    The list is always a slice of its saved items, some of them reassigned, followed by new items. So to append, to pop
+    at either end or to assign saves only what changed. To insert or delete elsewhere saves all the items after that
+    position again.
     """
 
-    _cut = 0
-    _kept = 0
-    _assigned: set[int]  # positions in the saved list
+    _popped_front = 0  # where that slice starts in the saved list
+    _kept = 0  # its length
+    _assigned: set[int]  # the reassigned items, by their positions in the saved list
 
     def __init__(self, items: Iterable[Any] = ()) -> None:
         self._items = list(items)
@@ -33,10 +34,10 @@ class StateList(Cell, MutableSequence[Any]):
         return item in self._items
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._lend())
+        return iter(self._hand_out_all())
 
     def __reversed__(self) -> Iterator[Any]:
-        return self._lend().__reversed__()
+        return self._hand_out_all().__reversed__()
 
     def __eq__(self, other: object) -> bool:
         return bool(self._items == (other._items if isinstance(other, StateList) else other))
@@ -45,24 +46,24 @@ class StateList(Cell, MutableSequence[Any]):
         return bool(self._items < (other._items if isinstance(other, StateList) else other))
 
     def __add__(self, other: Any) -> Any:
-        return self._lend() + other
+        return self._hand_out_all() + other
 
     def __radd__(self, other: Any) -> Any:
-        return other + self._lend()
+        return other + self._hand_out_all()
 
     def __mul__(self, times: SupportsIndex) -> list[Any]:
-        return self._lend() * times
+        return self._hand_out_all() * times
 
     __rmul__ = __mul__
 
     def __imul__(self, times: SupportsIndex) -> Self:
         self._items *= times
-        self._touch_all()
+        self._mark_for_rewrite()
         return self
 
     def __getitem__(self, at: Any) -> Any:
         found = self._items[at]
-        if self._watched and type(found) not in ATOMS:
+        if self.holds_mutables and type(found) not in SCALARS:
             self._note_assigned(self._positions(at))
         return found
 
@@ -81,19 +82,19 @@ class StateList(Cell, MutableSequence[Any]):
         if not gone:
             return
         first, last = sorted((gone[0], gone[-1]))
-        if last == len(gone) - 1:  # from the front
-            self._cut += min(len(gone), self._kept)
+        if last == len(gone) - 1:  # the deleted items were the first ones
+            self._popped_front += min(len(gone), self._kept)
             first = max(self._kept - len(gone), 0)
         self._change_from(first)
 
     def append(self, value: Any) -> None:
         self._items.append(value)
-        if self._clean:
-            self._touch()
+        if self.clean:
+            self._mark_changed()
 
     def extend(self, values: Iterable[Any]) -> None:
-        self._touch()
-        self._items.extend(self._lend() if values is self else values)
+        self._mark_changed()
+        self._items.extend(self._hand_out_all() if values is self else values)
 
     def insert(self, index: int, value: Any) -> None:
         start = slice(index, None).indices(len(self._items))[0]
@@ -109,11 +110,11 @@ class StateList(Cell, MutableSequence[Any]):
         del self[:]
 
     def reverse(self) -> None:
-        self._touch_all()
+        self._mark_for_rewrite()
         self._items.reverse()
 
     def sort(self, *, key: Callable[[Any], Any] | None = None, reverse: bool = False) -> None:
-        self._touch_all()
+        self._mark_for_rewrite()
         self._items.sort(key=key, reverse=reverse)
 
     def index(self, value: Any, *bounds: int) -> int:
@@ -123,15 +124,16 @@ class StateList(Cell, MutableSequence[Any]):
         return self._items.count(value)
 
     def copy(self) -> list[Any]:
-        return self._lend().copy()
+        return self._hand_out_all().copy()
 
     def peek_items(self) -> Iterator[Any]:
-        """Iteration for a caller that will not change the items in place, which then need not be saved again."""
+        """Like `iter`, but you promise not to change the items in place, so they need not be saved again."""
         return iter(self._items)
 
-    def _lend(self) -> list[Any]:
-        if self._watched:
-            self._touch_all()
+    def _hand_out_all(self) -> list[Any]:
+        """Return the items for a caller that may change any of them in place."""
+        if self.holds_mutables:
+            self._mark_for_rewrite()
         return self._items
 
     def _positions(self, at: Any) -> range:
@@ -139,37 +141,41 @@ class StateList(Cell, MutableSequence[Any]):
         return found if isinstance(found, range) else range(found, found + 1)
 
     def _note_assigned(self, positions: range) -> None:
-        if not self._whole:
-            self._assigned.update(self._cut + at for at in positions if at < self._kept)
-            self._touch()
+        if not self.rewrite:
+            self._assigned.update(self._popped_front + at for at in positions if at < self._kept)
+            self._mark_changed()
 
     def _change_from(self, start: int) -> None:
+        """Count all the items from position `start` on as new."""
         self._kept = min(self._kept, start)
-        self._touch()
+        self._mark_changed()
 
     def _reassigned(self) -> list[int]:
-        return sorted(at - self._cut for at in self._assigned if 0 <= at - self._cut < self._kept)
+        """Return the present positions of the saved items that have been reassigned."""
+        return sorted(at - self._popped_front for at in self._assigned if 0 <= at - self._popped_front < self._kept)
 
-    def _edits(self) -> Edits | None:
+    def unsaved_edits(self) -> Edits | None:
         positions = self._reassigned()
         edits: Edits = [
             (Edit.ASSIGN, [positions, [self._items[at] for at in positions]]),
             (Edit.EXTEND, [self._items[self._kept :]]),
         ]
-        if self._kept < self._saved_items:
-            edits.insert(0, (Edit.SLICE, [[self._cut], [self._cut + self._kept]]))
+        if self._kept < self.saved_length:
+            edits.insert(0, (Edit.SLICE, [[self._popped_front], [self._popped_front + self._kept]]))
         return edits
 
-    def _unsaved_slots(self) -> Iterable[Any] | None:
-        return None if self._whole else [*self._reassigned(), *range(self._kept, len(self._items))]
+    def unsaved_slots(self) -> Iterable[Any] | None:
+        return None if self.rewrite else [*self._reassigned(), *range(self._kept, len(self._items))]
 
-    def _values_in(self, slots: Iterable[Any] | None) -> Iterable[Any]:
+    def values_in(self, slots: Iterable[Any] | None) -> Iterable[Any]:
         return self._items if slots is None else map(self._items.__getitem__, slots)
 
-    def _saved(self) -> None:
-        if self._whole:
-            self._watched = any_mutable(self._items)
-        elif not self._watched:
-            self._watched = any_mutable(self._items[self._kept :] + [self._items[at] for at in self._reassigned()])
-        self._cut, self._kept, self._assigned = 0, len(self._items), set()
-        super()._saved()
+    def mark_saved(self) -> None:
+        if self.rewrite:
+            self.holds_mutables = any_mutable(self._items)
+        elif not self.holds_mutables:
+            self.holds_mutables = any_mutable(
+                self._items[self._kept :] + [self._items[at] for at in self._reassigned()]
+            )
+        self._popped_front, self._kept, self._assigned = 0, len(self._items), set()
+        super().mark_saved()

@@ -1,16 +1,28 @@
-"""The set of an actor's state."""
+"""`StateSet`, the set that `State.as_set` returns."""
 
 from collections.abc import Callable, Iterable, Set
-from typing import Any, Self
+from typing import Any
 
 from iceflow.state.containers.cells import Cell, Edit, Edits, any_nan
 
 
+def _in_place(change: Callable[[Any, Any], None]) -> Any:
+    """Return the operator, such as `|=`, for a method such as `update`. Unlike the method, it takes only sets."""
+
+    def operator(cell: "StateSet", other: object) -> "StateSet":
+        if not isinstance(other, Set):
+            raise TypeError(f"a set cannot be combined with a {type(other).__name__}")
+        change(cell, other)
+        return cell
+
+    return operator
+
+
 class StateSet(set[Any], Cell):
-    """A set. Reading it is as fast as reading any set."""
+    """A set that tracks its changes. Reading it is as fast as reading any set."""
 
     _added: set[Any]
-    _removed: set[Any]  # of the saved items
+    _removed: set[Any]  # saved items only
 
     __reduce_ex__ = Cell.__reduce_ex__
     __repr__ = Cell.__repr__
@@ -19,20 +31,20 @@ class StateSet(set[Any], Cell):
         return set(self)
 
     def add(self, item: Any, /) -> None:
-        if self._whole:
+        if self.rewrite:
             set.add(self, item)
         elif item not in self:
             set.add(self, item)
             self._added.add(item)
-            self._touch()
+            self._mark_changed()
 
     def update(self, *others: Iterable[Any]) -> None:
-        if self._whole:
+        if self.rewrite:
             set.update(self, *others)
         elif new := set().union(*others) - self:
             set.update(self, new)
             self._added |= new
-            self._touch()
+            self._mark_changed()
 
     def discard(self, item: Any, /) -> None:
         if item in self:
@@ -50,7 +62,7 @@ class StateSet(set[Any], Cell):
     def clear(self) -> None:
         if self:
             set.clear(self)
-            self._touch_all()
+            self._mark_for_rewrite()
 
     def difference_update(self, *others: Iterable[Any]) -> None:
         if gone := set().union(*others) & self:
@@ -66,35 +78,22 @@ class StateSet(set[Any], Cell):
         self.difference_update(items)
         self.update(new)
 
-    def __ior__(self, other: Set[Any]) -> Self:  # type: ignore[misc]
-        return self._in_place(self.update, other)
-
-    def __iand__(self, other: Set[object]) -> Self:
-        return self._in_place(self.intersection_update, other)
-
-    def __isub__(self, other: Set[object]) -> Self:
-        return self._in_place(self.difference_update, other)
-
-    def __ixor__(self, other: Set[Any]) -> Self:  # type: ignore[misc]
-        return self._in_place(self.symmetric_difference_update, other)
-
-    def _in_place(self, change: Callable[[Any], None], other: object) -> Self:
-        if not isinstance(other, Set):
-            raise TypeError(f"a set cannot be combined with a {type(other).__name__}")
-        change(other)
-        return self
+    __ior__ = _in_place(update)
+    __iand__ = _in_place(intersection_update)
+    __isub__ = _in_place(difference_update)
+    __ixor__ = _in_place(symmetric_difference_update)
 
     def _note_removed(self, items: set[Any]) -> None:
-        if not self._whole:
+        if not self.rewrite:
             self._removed |= items - self._added
             self._added -= items
-            self._touch()
+            self._mark_changed()
 
-    def _edits(self) -> Edits | None:
+    def unsaved_edits(self) -> Edits | None:
         if any_nan(self._removed):
             return None
         return [(Edit.DISCARD, [list(self._removed)]), (Edit.ADD, [list(self._added)])]
 
-    def _saved(self) -> None:
+    def mark_saved(self) -> None:
         self._added, self._removed = set(), set()
-        super()._saved()
+        super().mark_saved()
