@@ -1,0 +1,6 @@
+"""The actors and batch functions behind the steps of a flow.
+
+`functions` has the stateless steps and `calls` the helpers for calling users' functions. `basic`, `joins`, `grouping`
+and `side_inputs` have the steps that keep state. Time windows, collections, and the actors that drive sources and sinks
+each have a subpackage.
+"""

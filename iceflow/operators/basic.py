@@ -1,8 +1,8 @@
-"""The actors behind the steps that keep state. They use nothing that an application's actors could not."""
+"""`Operator`, the base of IceFlow's own actors, and the simpler steps that keep state."""
 
 import copy
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
 from operator import sub
 from typing import Any, Self
@@ -24,20 +24,34 @@ def to_rows(pairs: RecordBatch) -> list[Any]:
 
 
 def from_rows(rows: list[Any], tag: Tag) -> RecordBatch:
+    """Return the batch that `to_rows` made these rows from."""
     if rows and len(rows[0]) == 3:
         return RecordBatch([row[:2] for row in rows], tag, [row[2] for row in rows])
     return RecordBatch(rows, tag)
 
 
+def group_by_key(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for key, value in pairs:
+        if key in groups:
+            groups[key].append(value)
+        else:
+            groups[key] = [value]
+    return groups
+
+
 class Operator(BatchActor):
-    """Instances share the user's functions; only the operator itself is copied."""
+    """The base of the actors behind steps. Its attributes tell the compiler what the step can do.
+
+    Each instance gets only a shallow copy of the operator, so the instances in a process share the user's functions.
+    """
 
     timed_inputs: tuple[str, ...] | None = ()
-    rejects = False  # whether it can follow an `on_error` policy
-    keyed = False  # all its state is by key
+    rejects = False  # it passes bad records to `context.reject`, so its step may have an `on_error` policy
+    keyed = False  # all its state is kept by record key, so it can be rescaled
     sends_as = Sharing.OWNED
-    sides: tuple[str, ...] = ()  # the outputs for records that it sets aside
-    per_tag: str | None = None  # the name of its step, if its results depend on where epochs begin and end
+    sides: tuple[str, ...] = ()  # its side outputs, for records that it sets aside
+    per_tag: str | None = None  # the name of its step, if it gives one result per tag and so depends on epochs
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
@@ -45,10 +59,16 @@ class Operator(BatchActor):
     def why_fixed(self) -> str | None:
         return None if self.keyed else f"it is a {self.describe()}, whose state is not kept by key"
 
+    def take_list(self, name: str, *, tag: Tag | None = None) -> list[Any]:
+        """Drop a list from the state, and return its items."""
+        items = list(self.state.as_list(name, tag=tag).peek_items())
+        self.state.drop(name, tag=tag)
+        return items
+
 
 @stored_as("Forward")
 class Forward(Operator):
-    """Sends on what it receives: a place for stateless steps that cannot run inside their input."""
+    """Sends on what it receives. It hosts the stateless steps that cannot be fused into the actor before them."""
 
     timed_inputs = None
 
@@ -64,7 +84,7 @@ class Forward(Operator):
 
 @stored_as("Distinct")
 class Distinct(Operator):
-    """Takes `keyed_by_value` pairs."""
+    """Sends the first of each set of equal records of a tag. Its input has been through `keyed_by_value`."""
 
     timed_inputs = None
     keyed = True
@@ -87,7 +107,7 @@ class Distinct(Operator):
 
 @stored_as("Gather")
 class GlobalGather(Operator):
-    """Takes pairs, all under one key, so that they all reach one instance."""
+    """Sends all the records of a tag as one list. They arrive as pairs with one key, and so at one instance."""
 
     per_tag = "gather"
 
@@ -96,12 +116,13 @@ class GlobalGather(Operator):
         self.notify_at(tag)
 
     def on_notify(self, tag: Tag) -> None:
-        self.send_by("out", [list(self.state.as_list("records", tag=tag).peek_items())], tag)
-        self.state.drop("records", tag=tag)
+        self.send_by("out", [self.take_list("records", tag=tag)], tag)
 
 
 @stored_as("KeyedReduce")
 class KeyedReduce(Operator):
+    """Reduces the values of each key, and sends `(key, result)` when their tag is complete."""
+
     keyed = True
 
     def __init__(self, fn: Callable[[Any, Any], Any], per_tag: str | None) -> None:
@@ -122,7 +143,10 @@ class KeyedReduce(Operator):
 
 @stored_as("Stateful")
 class Stateful(Operator):
-    """One state for each key. Records of a time wait, in order, until all earlier times are complete."""
+    """Calls `fn(state, value)` with one state for each key, which lasts across tags.
+
+    So that the calls are in the order of time, the records of a tag wait until all earlier times are complete.
+    """
 
     timed_inputs = None
     rejects = keyed = True
@@ -146,10 +170,11 @@ class Stateful(Operator):
     def _apply(self, batch: RecordBatch) -> None:
         states, fn = self.state.by_key("state"), blocking(self._fn, self.context.wait_for)
         results: list[tuple[Any, Any]] = []
-        ends = []
+        ends = []  # where each record's outputs end in `results`
         for key, value in batch.rows:
             try:
-                state, outputs = _parts(fn(states[key] if key in states else self._fresh(), value))
+                state = states[key] if key in states else detached(self._initial)
+                state, outputs = _state_and_outputs(fn(state, value))
                 # An output may be part of the state, which the next call is free to change.
                 results += [(key, output if type(output) in IMMUTABLE else detached(output)) for output in outputs]
                 states[key] = state
@@ -160,11 +185,8 @@ class Stateful(Operator):
         times = batch.times and list(chain.from_iterable(map(repeat, batch.times, counts)))
         self.send_batch("out", RecordBatch(results, batch.tag, times))
 
-    def _fresh(self) -> Any:
-        return detached(self._initial)
 
-
-def _parts(result: Any) -> tuple[Any, Iterator[Any]]:
+def _state_and_outputs(result: Any) -> tuple[Any, Iterator[Any]]:
     try:
         state, outputs = result
         if type(outputs) is list or not is_one_record(outputs):

@@ -1,4 +1,4 @@
-"""Calling users' functions, which may be `def` or `async def`."""
+"""Calling and inspecting users' functions, each of which may be a `def` or an `async def`."""
 
 import functools
 import inspect
@@ -6,29 +6,24 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
 from pathlib import Path
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, TypeVar
 
 from iceflow.codec.copying import IMMUTABLE, is_table
+from iceflow.codec.types.standard_types import names_used_by
 from iceflow.model.errors import GraphError
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
-def then(result: T | Awaitable[T], use: Callable[[T], None]) -> Awaitable[None] | None:
-    """Pass on a result: now, or, if it came from an `async def`, in the coroutine that is returned."""
-    if not isinstance(result, Awaitable):
-        use(result)
-        return None
-
-    async def later(pending: Awaitable[T]) -> None:
-        use(await pending)
-
-    return later(result)
+async def later(pending: Awaitable[T], use: Callable[[T], U]) -> U:
+    """Wait for a result, and pass it to `use`."""
+    return use(await pending)
 
 
 def blocking(fn: Callable[..., Any], wait_for: Callable[[Awaitable[Any]], Any]) -> Callable[..., Any]:
-    """`fn`, or if it is an `async def`, a function that waits for its result."""
+    """Return `fn`, or if it is an `async def`, a plain function that waits for its result."""
     return (lambda *arguments: wait_for(fn(*arguments))) if is_async(fn) else fn
 
 
@@ -37,7 +32,7 @@ def is_async(fn: object) -> bool:
 
 
 def is_one_record(result: object) -> bool:
-    """Whether what a function gave in place of several records is surely meant as one, though it can be iterated."""
+    """Whether a result that can be iterated, such as a string or a dict, is surely meant as a single record."""
     return isinstance(result, str | bytes | bytearray | Mapping) or is_table(result) or hasattr(result, "model_dump")
 
 
@@ -47,7 +42,7 @@ def check_function(step: str, fn: object) -> None:
 
 
 def fact(value: Any) -> Any:
-    """A stand-in for `value` whose `repr` is the same in every process."""
+    """Return a stand-in for `value` whose `repr` is the same in every process, so that nodes can compare it."""
     if isinstance(value, set | frozenset):
         return sorted(map(fact, value), key=repr)
     if isinstance(value, list | tuple):
@@ -60,13 +55,15 @@ def fact(value: Any) -> Any:
 
 
 _CONTAINERS = (MutableMapping, MutableSequence, MutableSet)
-_ENGINE = ("iceflow.api.", "iceflow.operators.", "iceflow.codec.")  # may wrap a user's function, but return no global
+# Functions of these packages may wrap a user's function, but never return one of their own globals.
+_ENGINE = ("iceflow.api.", "iceflow.operators.", "iceflow.codec.")
 
 
 def keeps_mutable_objects(fn: object) -> bool:
-    """Whether `fn`, or a function that it names, reaches a container, an array or an instance that outlives a call.
+    """Whether `fn` might return an object that it also keeps, such as a row of a lookup table.
 
-    The standard library's other objects, such as loggers, do not count.
+    That is so if `fn`, or a function that it names, can reach a container, an array or an instance that outlives a
+    call. The standard library's other objects, such as loggers, do not count.
     """
     todo: list[Any] = [fn]
     seen: dict[int, Any] = {}
@@ -93,22 +90,16 @@ def keeps_mutable_objects(fn: object) -> bool:
 
 
 def _captured_by(fn: FunctionType) -> Iterator[Any]:
+    """Yield the defaults, globals and closure variables that a function refers to."""
     if _is_standard(fn.__module__):
         return
     yield fn.__defaults__
     yield from (fn.__kwdefaults__ or {}).values()
     if not (fn.__module__ or "").startswith(_ENGINE):
-        yield from (fn.__globals__.get(name) for name in _names(fn.__code__))
+        yield from (fn.__globals__.get(name) for name in names_used_by(fn.__code__))
     for cell in fn.__closure__ or ():
         with suppress(ValueError):  # the variable has no value yet
             yield cell.cell_contents
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 def _is_standard(module: str | None) -> bool:

@@ -1,10 +1,13 @@
-"""Stateless steps, as functions on batches. They run inside the actor that makes their input."""
+"""The stateless steps, such as `map` and `filter`, as functions from one batch to another.
+
+They need no actor of their own: the runtime fuses them into the actor that produces their input. A step returns a
+coroutine instead of a batch when the user's function has to be awaited.
+"""
 
 import inspect
 import reprlib
-import sys
 from collections.abc import Awaitable, Callable, Iterable
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain, compress, repeat
 from operator import countOf, iadd
 from sys import getrefcount
@@ -12,12 +15,12 @@ from types import CoroutineType, GeneratorType
 from typing import Any, TypeAlias, cast
 
 from iceflow.codec.batch import RecordBatch
-from iceflow.codec.copying import IMMUTABLE, all_detached, detached, is_table
+from iceflow.codec.copying import IMMUTABLE, all_detached, detached, is_table, numpy_array_class
 from iceflow.codec.keys.equality import as_key
 from iceflow.codec.keys.groups import ALWAYS_KEYS
 from iceflow.model.errors import RecordError
 from iceflow.model.tags import Tag
-from iceflow.operators.calls import is_async, is_one_record
+from iceflow.operators.calls import is_async, is_one_record, later
 from iceflow.runtime.actors.program import Role
 
 BatchStep: TypeAlias = Callable[[RecordBatch], RecordBatch | Awaitable[RecordBatch]]
@@ -25,7 +28,7 @@ _Assemble: TypeAlias = Callable[[list[Any], Iterable[Any]], Iterable[Any]]
 
 
 def _count_sole_reference() -> int:
-    """What `getrefcount` gives for an object that only one local variable holds. It depends on Python's version."""
+    """Return `getrefcount` of an object that only one local variable holds. It depends on the version of Python."""
     unshared = object()
     return getrefcount(unshared)
 
@@ -35,7 +38,7 @@ _PLAIN_LISTS = frozenset({list, tuple})
 
 ROLES: dict[str, Role] = {"filter": "select", "with_time": "select", "flat_map": "expand", "map_batch": "expand"}
 
-# How each step makes its output of its input and of the function's result for each record.
+# How each step assembles its output from the input records and the function's result for each.
 PER_RECORD: dict[str, _Assemble] = {
     "map": lambda records, results: results,
     "flat_map": lambda records, results: reduce(iadd, results, []),
@@ -45,7 +48,7 @@ PER_RECORD: dict[str, _Assemble] = {
 
 
 def collecting_yields(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, or, if it is an `async def` that yields, one that returns the list of what it yields."""
+    """Return `fn`, or if it is an async generator, an `async def` that returns the list of what it yields."""
 
     async def listed(*arguments: Any, **inputs: Any) -> list[Any]:
         return [detached(record) async for record in fn(*arguments, **inputs)]
@@ -54,39 +57,34 @@ def collecting_yields(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def copying_results(kind: str, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`fn`, with its results copied at once, since they may be objects that it keeps, such as rows of a table."""
-    array = getattr(sys.modules.get("numpy"), "ndarray", None)
-
-    def copy_of(result: Any) -> Any:
-        if kind == "map":
-            return detached(result)
-        records = list(several_records(kind, result))
-        return all_detached(records) if kind == "map_batch" else list(map(detached, records))
-
-    async def awaiting(result: Awaitable[Any]) -> Any:
-        return copy_of(await result)
+    """Wrap `fn` so that each result is copied at once, for a function that may return objects that it also keeps."""
+    copy_of = detached if kind == "map" else partial(_copied_records, kind)
+    # A map's result is one record, which often needs no copy. The other steps' results must be checked and listed.
+    immutable, array = (IMMUTABLE, numpy_array_class()) if kind == "map" else (set(), None)
 
     async def async_copying(given: Any) -> Any:
         return copy_of(await fn(given))
 
     def copying(given: Any) -> Any:
         result = fn(given)
-        return awaiting(result) if type(result) is CoroutineType else copy_of(result)
-
-    def copying_one(record: Any) -> Any:
-        result = fn(record)
-        # Most functions that keep an array only compute with it. A new one, which nobody else holds, needs no copy.
         if type(result) is array:
+            # Most functions that keep an array only compute with it, and return a new one that nobody else holds.
             if getrefcount(result) == _SOLE_REFERENCE and result.base is None and not result.dtype.hasobject:
                 return result
-        elif type(result) in IMMUTABLE:
+        elif type(result) in immutable:
             return result
-        return awaiting(result) if type(result) is CoroutineType else detached(result)
+        return later(result, copy_of) if type(result) is CoroutineType else copy_of(result)
 
-    return async_copying if is_async(fn) else copying_one if kind == "map" else copying
+    return async_copying if is_async(fn) else copying
+
+
+def _copied_records(kind: str, result: Any) -> list[Any]:
+    records = list(several_records(kind, result))
+    return all_detached(records) if kind == "map_batch" else list(map(detached, records))
 
 
 def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
+    """Return the step of a `map`, `flat_map`, `filter` or `key_by`. Each result keeps its record's event time."""
     assemble = PER_RECORD[kind]
 
     def finish(batch: RecordBatch, results: list[Any]) -> RecordBatch:
@@ -107,7 +105,8 @@ def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
     def step(batch: RecordBatch) -> RecordBatch | Awaitable[RecordBatch]:
         # Not `map`: it would take a StopIteration from `fn` for the end of the batch, and lose the rest.
         results = [fn(record) for record in batch.rows]
-        # A plain function may return a coroutine. A map's is loud enough, as a record that cannot be sent or used.
+        # A plain function may return a coroutine. For speed, a map checks only its first result. A coroutine among
+        # its other results is not lost in silence, since it can be neither sent nor used as a record.
         awaits = CoroutineType in map(type, results[:1] if kind == "map" else results)
         return finish_awaiting(batch, results) if awaits else finish(batch, results)
 
@@ -118,13 +117,14 @@ def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
 
 
 def per_batch(fn: Callable[[list[Any]], Any]) -> BatchStep:
-    async def awaiting(result: Awaitable[Any], tag: Tag) -> RecordBatch:
-        return RecordBatch(list(several_records("map_batch", await result)), tag)
+    """Return the step of a `map_batch`. Its results have no event times."""
+
+    def finish(tag: Tag, result: Any) -> RecordBatch:
+        return RecordBatch(list(several_records("map_batch", result)), tag)
 
     def step(batch: RecordBatch) -> RecordBatch | Awaitable[RecordBatch]:
-        if type(result := fn(batch.rows)) is CoroutineType:
-            return awaiting(result, batch.tag)
-        return RecordBatch(list(several_records("map_batch", result)), batch.tag)
+        result = fn(batch.rows)
+        return later(result, partial(finish, batch.tag)) if type(result) is CoroutineType else finish(batch.tag, result)
 
     return step
 
@@ -133,22 +133,20 @@ def event_times(fn: Callable[[Any], Any]) -> BatchStep:
     """Return the step of a `with_time`, which puts what `fn` returns for each record into the batch's `times`."""
     times_of = per_record("map", fn)
 
-    async def awaiting(batch: RecordBatch, times: Awaitable[RecordBatch]) -> RecordBatch:
-        return RecordBatch(batch.rows, batch.tag, (await times).rows)
+    def finish(batch: RecordBatch, times: RecordBatch) -> RecordBatch:
+        return RecordBatch(batch.rows, batch.tag, times.rows)
 
     def step(batch: RecordBatch) -> RecordBatch | Awaitable[RecordBatch]:
         times = times_of(batch)
-        if isinstance(times, RecordBatch):
-            return RecordBatch(batch.rows, batch.tag, times.rows)
-        return awaiting(batch, times)
+        return finish(batch, times) if isinstance(times, RecordBatch) else later(times, partial(finish, batch))
 
     return step
 
 
 def several_records(kind: str, result: Any) -> Iterable[Any]:
-    """The records that a function of `flat_map` or `map_batch` has given."""
+    """Return the records in a result that should hold several, such as that of `flat_map`, or raise `RecordError`."""
     if type(result) is GeneratorType and result.gi_code.co_name != "<genexpr>":
-        # It may go on to change what it has yielded.
+        # A generator function may go on to change what it has yielded.
         return [record if type(record) in IMMUTABLE else detached(record) for record in result]
     if type(result) not in _PLAIN_LISTS and is_one_record(result):
         parts = 'its rows, as with .to_dict("records") or .to_dicts()' if is_table(result) else "list(...) of its parts"
@@ -163,7 +161,10 @@ def several_records(kind: str, result: Any) -> Iterable[Any]:
 
 
 def keyed_by_value(batch: RecordBatch) -> RecordBatch:
-    """`(record, None)` for a record that can be a key, and else `(a key that stands for it, (record,))`."""
+    """Key each record by its own value, so that equal records meet in `distinct`.
+
+    A record that can be a key becomes `(record, None)`. Any other becomes `(as_key(record), (record,))`.
+    """
     records = batch.rows
     if set(map(type, records)) <= ALWAYS_KEYS:
         return batch.with_rows([(record, None) for record in records])

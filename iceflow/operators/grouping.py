@@ -1,11 +1,14 @@
-"""`KeyedGather`: the values of each key as one list, for more data than fits in memory.
+"""`KeyedGather`, which collects the values of each key into a list and spills to disk when memory is short.
 
-A tag's pairs are kept as chunks, which are encoded batches. When those in memory outweigh half the budget, they are
-dealt out by key to parts on disk. A complete tag is sent part by part, and a part that outweighs the other half of the
-budget is first dealt out again. Weights estimate the bytes that pairs take once they are decoded.
+It is a recursive hash partitioning, as in a database's GROUP BY. The pairs of a tag are kept as *chunks*, which are
+encoded batches. A chunk's *weight* estimates the bytes that its pairs take once decoded. When the chunks in memory
+weigh more than half the budget, they are partitioned by key into *parts* on disk. A complete tag is then sent one part
+at a time. A part that would not fit into the other half of the budget is first partitioned again.
 
-    row key  the tag, the length of the part's path, the path (a byte for each deal), the chunk's number
-    chunk    its weight, its raw size, a payload of pairs
+The work is done a *piece* at a time, with commits in between. On disk:
+
+    row key  the tag, the length of the part's path, the path (a byte for each partitioning), the chunk's number
+    chunk    its weight, its size before compression, and a payload of pairs
 """
 
 import struct
@@ -17,29 +20,31 @@ from iceflow.codec.keys.groups import KEY_GROUPS, keys_of, split_by_key
 from iceflow.codec.payload import compress, decompress
 from iceflow.codec.records import TooLarge, decode_records, encode_records
 from iceflow.model.kinds import stored_as
-from iceflow.model.tags import Tag, at_or_before, tag_words
-from iceflow.operators.basic import Operator
+from iceflow.model.tags import Tag, at_or_before, tag_fields, tag_words
+from iceflow.operators.basic import Operator, group_by_key
 from iceflow.store.batch import WriteBatch
 
 _HEADER = struct.Struct(">QI")
-_PIECE_BYTES = 4 * 2**20  # the most weight that is dealt out or sent at a time
+_PIECE_BYTES = 4 * 2**20  # the most weight that is partitioned or sent at a time
 _FANOUT = 16
 _OWNERS = [group % _FANOUT for group in range(KEY_GROUPS)]
-_MOST_DEALS = 8  # keys that are still together then have one hash
-_CATCH_UP = 3  # work on complete tags for each byte that arrives meanwhile, so that they cannot pile up on disk
-_OBJECT_BYTES = 48
+_MAX_DEPTH = 8  # keys that are still in one part at this depth have the same hash
+_CATCH_UP = 3  # the bytes of queued work to do for each byte that arrives, so that tags cannot pile up on disk
+_OBJECT_BYTES = 48  # about what Python adds to each object
 _SAMPLES = 8
 
 
 class _Part(NamedTuple):
+    """What the state records about one part on disk. It is stored as a plain tuple."""
+
     chunks: int = 0
     weight: int = 0
-    keys: tuple[Any, ...] = ()  # up to two of them: a part with one key cannot be divided
+    keys: tuple[Any, ...] = ()  # at most two of its keys, enough to tell whether partitioning it can help
 
 
 @stored_as("KeyedGather")
 class KeyedGather(Operator):
-    """Sends `(key, values)` once for each key and tag. One key's list is one record, so that must fit in memory."""
+    """Sends `(key, values)` once for each key and tag. One key's list is one record, so it must fit in memory."""
 
     per_tag = "keyed_gather"
 
@@ -53,19 +58,19 @@ class KeyedGather(Operator):
 
     def on_start(self) -> None:
         self._disk = self.state.on_disk("parts")
-        self._weights = self.state.as_dict("weights")  # of each tag's chunks in memory
-        self._queue = self.state.as_list("queue")  # complete tags; the first is being sent, from its least part
-        self._cursor = self.state.as_dict("cursor")  # how many chunks of that part are dealt out, or groups sent
+        self._weights = self.state.as_dict("weights")  # the weight of each tag's chunks in memory
+        self._queue = self.state.as_list("queue")  # complete tags; the first is being sent, by rising path
+        self._cursor = self.state.as_dict("cursor")  # how far the current part has been partitioned or sent
         self._memory_bytes = sum(self._weights.values())
-        self._groups: Iterator[tuple[Any, list[Any]]] | None = None  # the rest of that part
-        self._value_bytes = 0.0  # their mean weight
+        self._groups: Iterator[tuple[Any, list[Any]]] | None = None  # the current part's unsent groups
+        self._value_bytes = 0.0  # the mean weight of a value in that part
         self._arrived_bytes = 0
         if self._queue:
             self.context.wake_after(0)
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         self.notify_at(tag)
-        chunks, name = _encode(records), _name(tag)
+        chunks, name = _encode(records), tag_fields(tag)
         weight = sum(map(_weight, chunks))
         self.state.as_list("chunks", tag=tag).extend(chunks)
         self._weights[name] = self._weights.get(name, 0) + weight
@@ -88,46 +93,48 @@ class KeyedGather(Operator):
         due: float = self._piece_bytes + _CATCH_UP * self._arrived_bytes
         self._arrived_bytes = 0
         while self._queue and due > 0:
-            due -= self._step()
+            due -= self._work_on_queue()
         if self._queue:
             self.context.wake_after(0)
 
     def _accept(self, tag: Tag) -> bool:
-        """Send a complete tag if it is small, or else queue it.
+        """Send a complete tag if it is small, or else queue it. Return False if it cannot be queued yet.
 
-        Only one time can be held, and in a loop the tag's may not be at or after that. Then this helps the queue on
-        and refuses, and the caller keeps the right to send by asking for the other kind of notification.
+        An actor can hold only one time open, and in a loop the tag's time may not be at or after the one held for the
+        queue. This then works on the queue instead. The caller keeps its right to send at the tag by asking for the
+        other kind of notification, and tries again.
         """
         spilled = bool(self.state.as_dict("parts", tag=tag))
-        if not spilled and self._weights[_name(tag)] <= self._piece_bytes:
-            self.send_by("out", _group(self._take_from_memory(tag)).items(), tag)
+        if not spilled and self._weights[tag_fields(tag)] <= self._piece_bytes:
+            self.send_by("out", group_by_key(_decode(self._take_from_memory(tag))).items(), tag)
             return True
         if self._queue and not at_or_before(self._earliest().time, tag.time):
-            self._step()
+            self._work_on_queue()
             return False
-        if spilled and _name(tag) in self._weights:
+        if spilled and tag_fields(tag) in self._weights:
             self._spill(tag)
-        self._queue.append(_name(tag))
+        self._queue.append(tag_fields(tag))
         self.context.hold(self._earliest())
         self.context.wake_after(0)
         return True
 
     def _earliest(self) -> Tag:
+        """Return the time to hold open, which is at or before that of every queued tag."""
         return Tag(min(epoch for epoch, _, _ in self._queue), min(loops for _, loops, _ in self._queue))
 
-    def _step(self) -> float:
-        """Deal out or send one piece of the first tag in the queue, and return its weight."""
+    def _work_on_queue(self) -> float:
+        """Partition or send one piece of the first tag in the queue, and return the piece's weight."""
         tag = Tag(*self._queue[0])
         parts = self.state.as_dict("parts", tag=tag)
         if not parts:
-            weight, ended = self._send(tag, self.state.as_list("chunks", tag=tag), self._weights[_name(tag)])
+            weight, ended = self._send(tag, self.state.as_list("chunks", tag=tag), self._weights[tag_fields(tag)])
             if ended:
                 self._take_from_memory(tag)
         else:
-            path = min(parts)  # a part sorts before those that it is dealt out to
+            path = min(parts)  # a part sorts before the parts that it is partitioned into
             part, rows = _Part(*parts[path]), self._disk.view(_prefix(tag, path))
-            if part.weight > self._half_bytes and len(part.keys) > 1 and len(path) < _MOST_DEALS:
-                weight, ended = self._divide(tag, path, part)
+            if part.weight > self._half_bytes and len(part.keys) > 1 and len(path) < _MAX_DEPTH:
+                weight, ended = self._repartition(tag, path, part)
             else:
                 weight, ended = self._send(tag, (chunk for _, chunk in rows.scan(b"")), part.weight)
             if ended:
@@ -143,10 +150,13 @@ class KeyedGather(Operator):
         return weight
 
     def _send(self, tag: Tag, chunks: Iterable[bytes], weight: int) -> tuple[float, bool]:
-        """The same chunks give the same groups in the same order, so after a crash a count says where to go on."""
+        """Send the next piece of the groups in `chunks`. Return its weight, and whether it was the last.
+
+        The same chunks give the same groups in the same order, so after a crash a count says where to resume.
+        """
         sent = self._cursor.get("groups", 0)
         if self._groups is None:
-            groups = _group(chunks)
+            groups = group_by_key(_decode(chunks))
             self._value_bytes = weight / sum(map(len, groups.values()))
             self._groups = islice(groups.items(), sent, None)
         piece, piece_bytes = [], 0.0
@@ -161,10 +171,11 @@ class KeyedGather(Operator):
         self._cursor["groups"] = sent + len(piece)
         return piece_bytes, self._groups is None
 
-    def _divide(self, tag: Tag, path: bytes, part: _Part) -> tuple[float, bool]:
+    def _repartition(self, tag: Tag, path: bytes, part: _Part) -> tuple[float, bool]:
+        """Partition the next piece of a part that is too heavy. Return its weight, and whether it was the last."""
         rows, done = self._disk.view(_prefix(tag, path)), self._cursor.get("chunks", 0)
         piece = self._piece(rows.get(number.to_bytes(8)) or b"" for number in range(done, part.chunks))
-        self._deal(tag, path, piece)
+        self._partition(tag, path, piece)
         batch = WriteBatch()
         for number in range(done, done + len(piece)):
             batch.delete(number.to_bytes(8))
@@ -175,13 +186,13 @@ class KeyedGather(Operator):
     def _spill(self, tag: Tag) -> None:
         chunks = iter(self._take_from_memory(tag))
         while piece := self._piece(chunks):
-            self._deal(tag, b"", piece)
+            self._partition(tag, b"", piece)
             self.context.count("spilled_bytes", sum(map(len, piece)))
 
     def _take_from_memory(self, tag: Tag) -> list[bytes]:
         chunks = list(self.state.as_list("chunks", tag=tag))
         self.state.drop("chunks", tag=tag)
-        self._memory_bytes -= self._weights.pop(_name(tag))
+        self._memory_bytes -= self._weights.pop(tag_fields(tag))
         return chunks
 
     def _piece(self, chunks: Iterator[bytes]) -> list[bytes]:
@@ -191,28 +202,23 @@ class KeyedGather(Operator):
             weight += _weight(chunk)
         return piece
 
-    def _deal(self, tag: Tag, path: bytes, chunks: list[bytes]) -> None:
-        """Add pairs to the parts below `path`. Keys are hashed with the depth, since they have so far hashed alike."""
+    def _partition(self, tag: Tag, path: bytes, chunks: list[bytes]) -> None:
+        """Add pairs to the parts below `path`. The depth salts the hash, since these keys have hashed alike so far."""
         pairs, depth = list(_decode(chunks)), len(path)
         salted = [(depth, *key) if isinstance(key, tuple) else (depth, key) for key in keys_of(pairs)]
         parts, batch = self.state.as_dict("parts", tag=tag), WriteBatch()
         for digit, share in enumerate(split_by_key(list(zip(salted, pairs, strict=True)), _OWNERS, _FANOUT)):
             if not share:
                 continue
-            below, dealt = path + bytes([digit]), [pair for _, pair in share]
+            below, part_pairs = path + bytes([digit]), [pair for _, pair in share]
             count, weight, keys = _Part(*parts.get(below, ()))
-            for chunk in _encode(dealt):
+            for chunk in _encode(part_pairs):
                 batch.put(_prefix(tag, below) + count.to_bytes(8), chunk)
                 count, weight = count + 1, weight + _weight(chunk)
             if len(keys) < 2:
-                keys = tuple(islice(dict.fromkeys(chain(keys, keys_of(dealt))), 2))
+                keys = tuple(islice(dict.fromkeys(chain(keys, keys_of(part_pairs))), 2))
             parts[below] = (count, weight, keys)
         self._disk.commit(batch)
-
-
-def _name(tag: Tag) -> tuple[Any, ...]:
-    """The tag as a record."""
-    return tag.epoch, tag.loops, tag.dimensions
 
 
 def _prefix(tag: Tag, path: bytes) -> bytes:
@@ -240,18 +246,8 @@ def _decode(chunks: Iterable[bytes]) -> Iterator[Any]:
     )
 
 
-def _group(chunks: Iterable[bytes]) -> dict[Any, list[Any]]:
-    groups: dict[Any, list[Any]] = {}
-    for key, value in _decode(chunks):
-        if key in groups:
-            groups[key].append(value)
-        else:
-            groups[key] = [value]
-    return groups
-
-
 def _objects(value: Any, depth: int = 4) -> float:
-    """Roughly how many Python objects a value is made of, judged by the first few at each level."""
+    """Estimate how many Python objects a value consists of, from the first few items at each level."""
     items = getattr(value, "__dict__", value)
     if not (depth and isinstance(items, tuple | list | set | frozenset | dict) and items):
         return 1

@@ -1,4 +1,4 @@
-"""The actors behind `join`."""
+"""The actors behind `join`, which matches the pairs of equal key within one tag."""
 
 from itertools import repeat
 from typing import Any
@@ -11,15 +11,16 @@ from iceflow.operators.basic import Operator
 from iceflow.state.containers.state_dict import StateDict
 
 
-def _remember(table: StateDict, pairs: list[Any]) -> None:
+def _add_to_table(table: StateDict, pairs: list[Any]) -> None:
     for key, value in pairs:
         table.setdefault(key, []).append(value)
 
 
 class HashJoin(Operator):
-    """A symmetric hash join: a match is sent as soon as its second half arrives. It never refuses either input.
+    """A symmetric hash join: it keeps both sides, and sends a match as soon as its second half arrives.
 
-    A match has the later of its halves' event times; in a left join, that of the left half.
+    Neither input ever waits for the other. A match has the later event time of its two halves. In a left join it has
+    the time of its left half.
     """
 
     inputs = ("left", "right")
@@ -29,7 +30,7 @@ class HashJoin(Operator):
 
     def __init__(self, *, keep_unmatched: bool) -> None:
         self._keep_unmatched = keep_unmatched
-        self.timed_inputs = ("left",) if keep_unmatched else None  # what has no match needs a time of its own
+        self.timed_inputs = ("left",) if keep_unmatched else None  # an unmatched record has no other time
 
     def describe(self) -> str:
         return "left join" if self._keep_unmatched else "join"
@@ -44,7 +45,7 @@ class HashJoin(Operator):
             self._send([(key, (ours, theirs)) for key, ours in records for theirs in matches(key, ())], tag)
         else:
             self._send([(key, (ours, theirs)) for key, theirs in records for ours in matches(key, ())], tag)
-        _remember(self.state.by_key(port, tag=tag), records)
+        _add_to_table(self.state.by_key(port, tag=tag), records)
         self.notify_at(tag)
 
     def on_notify(self, tag: Tag) -> None:
@@ -64,9 +65,10 @@ class HashJoin(Operator):
 
 
 class ConstantJoin(Operator):
-    """A join, inside a loop, with a TSet that is the same in every round: that side is shuffled and indexed once.
+    """A join, inside a loop, with a TSet that is the same in every round. That side is shuffled and indexed once.
 
-    It all arrives in round 0. What the other side sends before that round is complete waits; later rounds never do.
+    The constant side all arrives in round 0. Records of the varying side wait until that round is complete, and after
+    that are matched at once. If `swapped`, the constant side is the left one.
     """
 
     inputs = ("varying", "constant")
@@ -81,25 +83,24 @@ class ConstantJoin(Operator):
         return f"{'left ' * len(self._unmatched)}join with a constant {'left' if self._swapped else 'right'} side"
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
-        first = tag.in_round(0)
+        round_0 = tag.in_round(0)
         self.notify_at(tag.after_rounds())
         if port == "constant":
-            _remember(self.state.by_key("constant", tag=first), records)
-        elif self.state.as_set("complete", tag=first):
+            _add_to_table(self.state.by_key("constant", tag=round_0), records)
+        elif self.state.as_set("complete", tag=round_0):
             self._probe(records, tag)
         else:
             self.state.as_list("waiting", tag=tag).extend(records)
             self.notify_at(tag)
 
     def on_notify(self, tag: Tag) -> None:
-        first = tag.in_round(0)
+        round_0 = tag.in_round(0)
         if tag == tag.after_rounds():
-            self.state.drop("constant", tag=first)
-            self.state.drop("complete", tag=first)
+            self.state.drop("constant", tag=round_0)
+            self.state.drop("complete", tag=round_0)
         else:
-            self.state.as_set("complete", tag=first).add(True)
-            self._probe(list(self.state.as_list("waiting", tag=tag).peek_items()), tag)
-            self.state.drop("waiting", tag=tag)
+            self.state.as_set("complete", tag=round_0).add(True)
+            self._probe(self.take_list("waiting", tag=tag), tag)
 
     def _probe(self, records: list[Any], tag: Tag) -> None:
         matches, unmatched = self.state.by_key("constant", tag=tag.in_round(0)).peek, self._unmatched

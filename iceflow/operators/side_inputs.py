@@ -1,4 +1,4 @@
-"""The actors behind side inputs."""
+"""The actors behind side inputs: other TSets that a step's function gets as keyword arguments."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
 from iceflow.model.kinds import stored_as
-from iceflow.model.tags import Tag
+from iceflow.model.tags import Tag, tag_fields
 from iceflow.operators.basic import Operator
 from iceflow.runtime.actors.program import Transform, takes_batches
 from iceflow.runtime.output.transforms import apply_step
@@ -16,11 +16,14 @@ MakeStep = Callable[[Callable[..., Any]], Callable[[str, str, str], Transform]]
 
 
 def input_port(argument: str) -> str:
+    """Return the name of the input that feeds this keyword argument."""
     return f"input {argument}"
 
 
 @stored_as("FirstCopy")
 class FirstCopy(Operator):
+    """Passes on only what its first instance receives, so that a broadcast TSet counts once."""
+
     timed_inputs = None
 
     def on_batch(self, port: str, batch: RecordBatch) -> None:
@@ -30,7 +33,7 @@ class FirstCopy(Operator):
 
 @stored_as("Whole")
 class WholeInput(Operator):
-    """When its input has ended, sends all of it as one list, at the earliest time, so that any record can use it."""
+    """Sends all its input as one list when that has ended. The list has the earliest tag, so any record can use it."""
 
     def on_start(self) -> None:
         self.context.hold(self.context.first_tag())
@@ -40,23 +43,23 @@ class WholeInput(Operator):
         self.state.as_list("records").extend(records)
 
     def on_notify(self, tag: Tag) -> None:
-        self.send_by("out", [list(self.state.as_list("records").peek_items())], self.context.first_tag())
-        self.state.drop("records")
+        self.send_by("out", [self.take_list("records")], self.context.first_tag())
         self.context.hold(None)
 
 
 class WithInputs(Operator):
-    """Records wait until the cached inputs are here, and, if there are other inputs, until their tag is complete.
+    """Runs a stateless step whose function takes side inputs. There are two kinds of them.
 
-    `forms` has what each cached input is to be made into, and None for each other input.
-    The other inputs are those of the record's tag, unless they are `lasting`: then their records of epoch 0 hold for
-    every epoch that has none of its own.
+    A *cached* input arrives once, from a `WholeInput`, and serves every tag. Records wait until all of those are here.
+
+    Any other input is matched *by tag*: the function gets that input's records of the same tag, so records wait until
+    their tag is complete. If such an input is `lasting`, its records of epoch 0 also serve every epoch that has none.
     """
 
     timed_inputs = ("records",)
     rejects = True
     sends_as = Sharing.SHARED  # results may hold parts of the inputs
-    lasting: Collection[str] = ()  # ports; worked out when the flow is compiled
+    lasting: Collection[str] = ()  # the names of inputs; set when the flow is compiled
 
     def __init__(
         self,
@@ -65,6 +68,10 @@ class WithInputs(Operator):
         make: MakeStep,
         forms: Mapping[str, Callable[[list[Any]], Any] | None],
     ) -> None:
+        """`make(fn)` builds the step. `forms` has an entry for each keyword argument.
+
+        For a cached input, the entry converts its list of records to the argument. For an input by tag it is None.
+        """
         self.inputs = ("records", *map(input_port, forms))
         self._kind, self._fn, self._make = kind, fn, make
         self._forms = {input_port(name): (name, form) for name, form in forms.items() if form is not None}
@@ -90,7 +97,7 @@ class WithInputs(Operator):
             self._values[name] = form(records[0])
         elif port in self.lasting:
             self.state.as_list(port, tag=tag).extend(records)
-            if tag.epoch:  # an actor has moved them to this epoch
+            if tag.epoch:  # an actor upstream sent them in a later epoch, so they serve only that one
                 self.notify_at(tag)
             return
         elif self.by_tag:
@@ -98,13 +105,12 @@ class WithInputs(Operator):
             self.notify_at(tag)
             return
         else:
-            self.state.as_list("early").append((tag.epoch, tag.loops, tag.dimensions, batch.to_value()))
+            self.state.as_list("early").append((*tag_fields(tag), batch.to_value()))
         if len(self._values) == len(self._forms):
-            for *when, early in self.state.as_list("early").peek_items():
-                self._apply(self._values, RecordBatch.from_value(early, Tag(*when)))
-            self.state.drop("early")
+            for *fields, early in self.take_list("early"):
+                self._apply(self._values, RecordBatch.from_value(early, Tag(*fields)))
         elif self.context.timed and port == "records":
-            self.notify_at(tag)  # which holds the watermark back
+            self.notify_at(tag)  # a pending notification holds the watermark back while the records wait
 
     def on_notify(self, tag: Tag) -> None:
         taken = {}

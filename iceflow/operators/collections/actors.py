@@ -1,4 +1,4 @@
-"""The actors behind collections. `collections_history` explains their times."""
+"""The actors behind collections. Their records are changes, `(record, diff)`. `history` explains their times."""
 
 import operator
 from collections import defaultdict
@@ -12,7 +12,7 @@ from iceflow.model.tags import Tag
 from iceflow.operators.basic import Operator
 from iceflow.operators.collections.history import CollectionHistory, Diffs, Rounds, minimal, upper_bound
 
-Logic: TypeAlias = Callable[[Any, Diffs], Diffs]  # from a key and its values to the records that it gives
+Logic: TypeAlias = Callable[[Any, Diffs], Diffs]  # from a key and its values to the output records
 
 
 def check_records(records: Collection[Any]) -> None:
@@ -31,10 +31,11 @@ def check_depth(tag: Tag, depth: int) -> None:
 
 @stored_as("CollectionJoin")
 class CollectionJoin(Operator):
-    """Takes `(key, (value, diff, is_left))`.
+    """Joins two collections. Its records are `(key, (value, diff, is_left))`.
 
-    Two changes meet once, when the second arrives, and their product counts from the first time that has both. Those of
-    an epoch wait until all earlier epochs are complete. In a loop, `LoopVariable` has seen to that.
+    Two changes meet once, when the second arrives. Their product takes effect at the earliest time that is at or after
+    both. The changes of an epoch wait until all earlier epochs are complete; in a loop, `LoopVariable` has already made
+    them wait.
     """
 
     def __init__(self, depth: int) -> None:
@@ -49,15 +50,11 @@ class CollectionJoin(Operator):
             self.context.notify_when_first(tag)
 
     def on_first(self, tag: Tag) -> None:
-        self._match(self.state.as_list("waiting", tag=tag).peek_items(), tag)
-        self.state.drop("waiting", tag=tag)
+        self._match(self.take_list("waiting", tag=tag), tag)
 
     def _match(self, records: Iterable[Any], tag: Tag) -> None:
-        left, right, now = (
-            CollectionHistory(self.state, "left", tag),
-            CollectionHistory(self.state, "right", tag),
-            tag.loops,
-        )
+        left, right = CollectionHistory(self.state, "left", tag), CollectionHistory(self.state, "right", tag)
+        now = tag.loops
         made: defaultdict[Rounds, list[Any]] = defaultdict(list)
         for key, (value, diff, is_left) in records:
             for rounds, others in (right if is_left else left).of(key):
@@ -71,10 +68,10 @@ class CollectionJoin(Operator):
 
 
 class CollectionReduce(Operator):
-    """Takes `(key, (value, diff))`, and keeps each key's output equal to `logic` of its input, at every time.
+    """Keeps each key's output equal to `logic` of its input, at every time. Its records are `(key, (value, diff))`.
 
-    A key is looked at when its input changes, and from there at each next time at which its history has an entry.
-    Between those times its input and output are constant, so no other round and no other key is visited.
+    A key is evaluated when its input changes, and then at each later time at which its history has an entry. Between
+    those times its input and output are constant, so no other round and no other key is visited.
     """
 
     def __init__(self, depth: int, kind: str, logic: Logic) -> None:
@@ -89,11 +86,8 @@ class CollectionReduce(Operator):
         self.notify_at(tag)
 
     def on_notify(self, tag: Tag) -> None:
-        inputs, outputs, now = (
-            CollectionHistory(self.state, "input", tag),
-            CollectionHistory(self.state, "output", tag),
-            tag.loops,
-        )
+        inputs, outputs = CollectionHistory(self.state, "input", tag), CollectionHistory(self.state, "output", tag)
+        now = tag.loops
         sent = []
         again: defaultdict[Rounds, list[Any]] = defaultdict(list)
         for key, arrived in self._take_due(tag).items():
@@ -115,22 +109,22 @@ class CollectionReduce(Operator):
             self.notify_at(tag.with_(loops=rounds))
 
     def _take_due(self, tag: Tag) -> dict[Any, list[Any]]:
-        """The keys to look at, each with the changes that have come for it."""
+        """Return the keys to evaluate at `tag`, each with the changes that have arrived for it."""
         due = defaultdict[Any, list[Any]](list, {key: [] for key in self.state.by_key("due", tag=tag)})
-        for key, change in self.state.as_list("waiting", tag=tag).peek_items():
+        for key, change in self.take_list("waiting", tag=tag):
             due[key].append(change)
         self.state.drop("due", tag=tag)
-        self.state.drop("waiting", tag=tag)
         return due
 
 
 @stored_as("Variable")
 class LoopVariable(Operator):
-    """The collection that a loop works on: `start` in round 0, and then the body's result of the round before.
+    """The collection that a loop iterates on: `start` in round 0, and then the body's result of the round before.
 
-    Its changes are added up for each round, so the loop ends when a round changes nothing. All else that enters the
-    loop passes through here too, and an outermost loop admits an epoch only when the one before has come to rest.
-    For that, every instance hears on `epochs` of each epoch in which anything enters.
+    It sums the changes of each round, so the loop ends when a round changes nothing. Other collections enter the loop
+    through it too, from `entering` to `entered`. That lets an outermost loop admit an epoch only when the previous one
+    has converged. So that all instances admit the same epochs, each is told on `epochs` of every epoch in which
+    anything enters.
     """
 
     inputs = ("start", "entering", "epochs", "result")
@@ -163,6 +157,7 @@ class LoopVariable(Operator):
                 self.context.hold(tag)
 
     def _admit_next(self) -> None:
+        """Start the earliest waiting epoch, if there is one, and hold the time of the one after it."""
         running, waiting, first = self.state.as_set("running"), self.state.as_list("waiting"), self.context.first_tag()
         running.clear()
         if waiting:
@@ -174,9 +169,8 @@ class LoopVariable(Operator):
         self.context.hold(first.with_(epoch=waiting[0][0]) if waiting else None)
 
     def _begin(self, tag: Tag) -> None:
-        self.send_by("entered", self.state.as_list("entering", tag=tag).peek_items(), tag)
-        self.state.drop("entering", tag=tag)
-        if start := self._send_sums(tag):  # the first result takes its place
+        self.send_by("entered", self.take_list("entering", tag=tag), tag)
+        if start := self._send_sums(tag):  # round 1 retracts it, since the body's first result replaces it
             self.state.by_key("sums", tag=tag.in_round(1)).fold([(r, -diff) for r, diff in start], operator.add)
             self.notify_at(tag.in_round(1))
 

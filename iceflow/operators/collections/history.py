@@ -1,9 +1,11 @@
-"""What the operators on collections remember.
+"""The history of changes that the operators on collections keep, like a trace in differential dataflow.
 
-Changes are timed by epoch and rounds, under the product order: a collection at some time is the sum of the changes
-whose epoch and whose every counter are at or before that time's. An operator takes up an epoch only when all earlier
-ones are complete. No time that is still to come can then tell those epochs from this one, so their changes are added
-together, and what cancels is gone. Rounds stay apart, which is what lets a removal undo what it once led to.
+A change has a time, which is an epoch and one round for each enclosing loop. Times are in the product order: a
+collection at some time is the sum of the changes whose epoch and whose every round are at or before that time's.
+
+An operator starts an epoch only when all earlier epochs are complete. No future time can then tell those epochs apart,
+so their changes are added together and whatever cancels out is gone. Rounds are kept apart, which lets a removal undo
+what the record once led to.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,19 +16,19 @@ from iceflow.model.tags import Tag
 from iceflow.state.actor_state import State
 
 Rounds: TypeAlias = tuple[int, ...]  # one counter for each enclosing loop
-Diffs: TypeAlias = dict[Any, int]  # by value
+Diffs: TypeAlias = dict[Any, int]  # for each value, the change in its multiplicity
 
-_SMALL = 64  # more values than this, of one key and round, get a container, so that commits need not rewrite them
+_SMALL = 64  # a key with more values in one round gets a container for them, so that commits write only changes
 
 
 @lru_cache(maxsize=4096)
 def upper_bound(a: Rounds, b: Rounds) -> Rounds:
-    """The earliest time that is at or after both. It is `b` just if `a` is at or before `b`."""
+    """Return the earliest time that is at or after both. It equals `b` exactly when `a` is at or before `b`."""
     return tuple(map(max, a, b))
 
 
 def minimal(times: Iterable[Rounds]) -> list[Rounds]:
-    """The times that no other is before."""
+    """Return the times that have no other time before them."""
     kept: list[Rounds] = []
     for time in sorted(times):
         if all(upper_bound(earlier, time) != time for earlier in kept):
@@ -35,7 +37,7 @@ def minimal(times: Iterable[Rounds]) -> list[Rounds]:
 
 
 class CollectionHistory:
-    """The changes to each key's values, by round, for `tag`'s dimensions. Nothing in it is 0 or empty."""
+    """The changes to each key's values, by round, for the dimensions of `tag`. It keeps no zero and no empty entry."""
 
     def __init__(self, state: State, name: str, tag: Tag) -> None:
         self._state, self._large, self._tag = state, f"large {name}", Tag(dimensions=tag.dimensions)
@@ -63,7 +65,7 @@ class CollectionHistory:
             self._keys.pop(key, None)
 
     def at(self, key: Any, now: Rounds, later: set[Rounds]) -> Diffs:
-        """A key's values and their multiplicities. The times after `now` when they can differ are added to `later`."""
+        """Return a key's values at `now` with their counts, and add to `later` the times when they may change."""
         values: Diffs = {}
         for rounds, diffs in self.of(key):
             if (time := upper_bound(rounds, now)) != now:

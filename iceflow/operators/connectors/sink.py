@@ -1,4 +1,4 @@
-"""The actor that drives a sink."""
+"""The actor that drives a `Sink`."""
 
 import errno
 import select
@@ -15,13 +15,14 @@ from iceflow.runtime.actors.program import Program
 from iceflow.runtime.callbacks.context import RunningContext
 
 READER_CHECK_SECONDS = 0.5
+_STDOUT = 1
 
 
 class SinkActor(Actor):
-    """Gives a sink what arrives, and commits the sink's position with it.
+    """Writes what arrives to a sink, and commits the sink's position together with the input positions.
 
-    When the input has ended, it closes the sink before the commit that says so. A `close` that fails, or is cut short
-    by a kill, then leaves the run unfinished, and is tried again when the run is resumed.
+    When the input has ended, it closes the sink before the final commit. So a `close` that fails, or is cut short by a
+    kill, leaves the run unfinished, and is tried again when the run is resumed.
     """
 
     outputs = ()
@@ -47,16 +48,16 @@ class SinkActor(Actor):
     def on_start(self) -> Awaitable[None] | None:
         self._saved = self.state.as_dict("sink")
         self._unsaved = not self.context.resumed
-        if 1 in files_of(self.sink):
+        if _STDOUT in files_of(self.sink):
             self.context.wake_after(READER_CHECK_SECONDS)
         self._closed = False
         with providing(self._input):
             return self.sink.open(self.context, self._saved.get("position"))
 
     def on_wake(self) -> None:
-        """An idle flow would otherwise learn that nobody reads its output only from its next write."""
+        """Fail if standard output has lost its reader. An idle flow would otherwise notice only at its next write."""
         poll = select.poll()
-        poll.register(1, select.POLLERR)
+        poll.register(_STDOUT, select.POLLERR)
         if any(events & select.POLLERR for _, events in poll.poll(0)):
             raise BrokenPipeError(errno.EPIPE, "Broken pipe")
         self.context.wake_after(READER_CHECK_SECONDS)
@@ -73,22 +74,19 @@ class SinkActor(Actor):
             self._unsaved = False
             self._saved["position"] = self.sink.flush()
         if self._input.ended:
-            self._close()
+            self.on_stop()
 
     def after_commit(self) -> None:
         self._input.commits += 1
 
     def on_stop(self) -> None:
-        self._close()
-
-    def _close(self) -> None:
         if not self._closed:
             self._closed = True
             self.sink.close()
 
 
 def with_sink_inputs(program: Program) -> Program:
-    """Tell each sink what kinds of source are upstream of it."""
+    """Return the program with each sink told whether an endless source or a pipe is upstream of it."""
     sources = {name: actor.source for name, actor in program.actors.items() if isinstance(actor, SourceActor)}
     endless = _downstream(program, [name for name, source in sources.items() if source.endless])
     piped = _downstream(program, [name for name, source in sources.items() if source.is_pipe()])

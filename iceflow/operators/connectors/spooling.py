@@ -1,4 +1,4 @@
-"""Getting records out of a local run, and into a later one: for `collect` and `cache`."""
+"""Carrying records out of a local run, and into a later one. `collect` and `cache` are built on this."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,9 +21,9 @@ Batches = Iterable[tuple[Tag, list[Any]]]
 
 @stored_as("Spool")
 class ResultSpool(Sink[Any]):
-    """Writes each instance's batches, with their tags, to a file of its own in `directory`, exactly once."""
+    """A sink that writes each instance's batches, with their tags, to a file of its own, exactly once."""
 
-    splits = False  # not between any number of instances: its reader must know how many files there are
+    splits = False  # it cannot be rescaled, since its reader must know how many files there are
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -53,6 +53,7 @@ class ResultSpool(Sink[Any]):
 
 
 def spooled(directory: Path, instance: int) -> Iterator[tuple[Tag, list[Any]]]:
+    """Yield the batches that one instance of a `ResultSpool` has written."""
     with (directory / str(instance)).open("rb") as file:
         while size := file.read(8):
             epoch, dimensions = unpack(file.read(int.from_bytes(size)))
@@ -60,13 +61,13 @@ def spooled(directory: Path, instance: int) -> Iterator[tuple[Tag, list[Any]]]:
 
 
 class Replay(Operator):
-    """Each instance sends what `batches` gives for its number: what that instance of a cached TSet had."""
+    """Replays a cached TSet: each instance sends `batches(its number)`, which that instance had produced before."""
 
     inputs = ()
     sends_as = Sharing.SHARED  # a worker program keeps the records, and sends them again
 
     def __init__(self, batches: Callable[[int], Batches], upstream: Mapping[str, Actor]) -> None:
-        """`upstream` has the actors that computed the TSet. Its records keep the epochs of the sources among those."""
+        """`upstream` has the actors that computed the TSet. The records keep the epochs of the sources among them."""
         self._batches = batches
         self.sources: dict[str, SourceActor] = {}
         for name, actor in upstream.items():
