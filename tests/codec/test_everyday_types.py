@@ -368,7 +368,7 @@ def test_failures_of_registered_functions_name_the_class():
 
 def test_the_standard_types_need_no_large_library():
     code = (
-        "import datetime, sys; from iceflow.model import equality, records\n"
+        "import datetime, sys; from iceflow.codec import records; from iceflow.codec.keys import equality\n"
         "equality.as_key(records.unpack(records.pack([datetime.date.min, 1j])))\n"
         "print({'numpy', 'pandas', 'polars', 'pydantic', 'decimal', 'uuid'} & set(sys.modules))"
     )

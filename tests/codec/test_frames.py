@@ -121,7 +121,7 @@ HUGE_INDEX = [PANDAS, "range index", 0, 2**40, 1, None]
 
 
 @pytest.mark.parametrize(
-    "form",
+    "extension",
     [
         [PANDAS, "series", np.zeros(1), HUGE_INDEX, None, {}],
         [PANDAS, "frame", [np.zeros(1)], HUGE_INDEX, [PANDAS, "range index", 0, 1, 1, None], {}],
@@ -141,6 +141,6 @@ HUGE_INDEX = [PANDAS, "range index", 0, 2**40, 1, None]
         [POLARS, "series", ["a", ["Decimal", 9, 2], [Decimal("1e999999999")]]],
     ],
 )
-def test_a_form_that_claims_more_than_it_holds_is_malformed(form):
+def test_an_extension_that_claims_more_than_it_holds_is_malformed(extension):
     with pytest.raises(Malformed):
-        unpack(msgpack.packb(form, default=to_extension))
+        unpack(msgpack.packb(extension, default=to_extension))

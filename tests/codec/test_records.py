@@ -176,7 +176,7 @@ def python(*arguments, cwd=None):
 
 def test_a_class_has_one_name_whether_its_file_is_run_imported_or_loaded_by_path(tmp_path):
     (tmp_path / "shapes.py").write_text(
-        "import sys\nfrom iceflow.codec.records import pack, record\n"
+        "import sys\nfrom iceflow import record\nfrom iceflow.codec.records import pack\n"
         "@record\nclass Box:\n    side: int\n"
         "print(pack(Box(2)), 'numpy' in sys.modules)\n"
     )

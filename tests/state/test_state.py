@@ -1,3 +1,5 @@
+"""State behaves like the builtin containers across commits and restarts, and a commit costs what changed."""
+
 import copy
 import gc
 import heapq
@@ -15,34 +17,8 @@ from iceflow.codec.records import decode_records, encode_records, pack
 from iceflow.model.errors import RecordError, StoreError
 from iceflow.model.tags import Tag
 from iceflow.state.actor_state import State
-from iceflow.store import MemoryStore
 from iceflow.store.batch import WriteBatch
-
-
-class Rig:
-    def __init__(self):
-        self.store = MemoryStore()
-        self.state = State(self.store)
-
-    def commit(self):
-        batch = WriteBatch()
-        self.state.save(batch)
-        self.store.commit(batch)
-        return batch
-
-    def restart(self):
-        self.commit()
-        self.state = State(self.store)
-        return self.state
-
-    def stored_bytes(self):
-        return sum(len(key) + len(value) for key, value in self.store.scan(b""))
-
-
-@pytest.fixture
-def rig():
-    return Rig()
-
+from tests.state.rig import Rig
 
 # Each line is run on a cell and on a builtin: c is the container, k a key, v a value, i and j indices, ks some keys.
 OPERATIONS = {

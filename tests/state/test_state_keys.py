@@ -9,7 +9,7 @@ import pytest
 import iceflow as ice
 from iceflow.model.errors import FlowError, GraphError
 from iceflow.testing import ListSink, ListSource, Simulation
-from tests.runtime.test_rescaling_cases import finish, have, started
+from tests.runtime.test_rescaling_cases import carry_out, finish, started
 
 PAIRS = [(f"User{n % 10}", 1) for n in range(200)]
 
@@ -150,7 +150,7 @@ def test_state_that_passes_from_one_name_to_another_can_still_be_rescaled():
         world.run(0.1)
         world.restart(world.host_of("a/1").name)
         world.run(2)
-        have(world, ("scale", "a", count))
+        carry_out(world, ("scale", "a", count))
     finish(world, source)
     assert dict(sink.records) == {f"User{n}": 80 for n in range(10)}
 
@@ -173,7 +173,7 @@ def test_an_instance_that_begins_to_keep_partial_results_while_it_is_scaled_away
     world, source, sink = counting(SlowSum(), "partition", [], instances=2)
     source.append(*PAIRS[:16])
     world.run(0.5)
-    have(world, ("scale", "a", 1))
+    carry_out(world, ("scale", "a", 1))
     assert sink.records == [8]
     source.append(*PAIRS[:8])
     finish(world, source)
@@ -217,6 +217,6 @@ def test_a_rescale_to_more_streams_than_a_sync_group_holds_is_refused(monkeypatc
     world, source, sink = started(lambda n: n.partition().map(int, name="a"), range(20), instances=2)
     monkeypatch.setattr("iceflow.runtime.flow_control.stream_limit.MAX_ENTRIES", 262)
     assert "streams would lead to the instances of 'a'" in world.carry_out("scale", "a", 4)
-    have(world, ("scale", "a", 3))
+    carry_out(world, ("scale", "a", 3))
     finish(world, source)
     assert sorted(sink.records) == list(range(20))

@@ -9,8 +9,6 @@ import pytest
 import iceflow as ice
 from iceflow.model.errors import RecordError
 from iceflow.state.actor_state import State
-from iceflow.store import MemoryStore
-from iceflow.store.batch import WriteBatch
 from iceflow.testing import ListSink, ListSource, Simulation
 
 
@@ -18,27 +16,6 @@ from iceflow.testing import ListSink, ListSource, Simulation
 @dataclass(slots=True)
 class Basket:
     items: list = field(default_factory=list)
-
-
-class Saved:
-    def __init__(self):
-        self.store = MemoryStore()
-        self.state = State(self.store)
-
-    def commit(self):
-        batch = WriteBatch()
-        self.state.save(batch)
-        self.store.commit(batch)
-        return batch.size_bytes
-
-    def reloaded(self):
-        self.commit()
-        return State(self.store)
-
-
-@pytest.fixture
-def saved():
-    return Saved()
 
 
 # For each: a stored value, and the way to the list inside it that the actor keeps.
@@ -60,107 +37,107 @@ CONTAINERS = {
 @pytest.mark.parametrize("fetched_later", [False, True])
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("nesting", NESTINGS)
-def test_a_part_that_the_actor_keeps_is_saved_whenever_it_changes(saved, nesting, container, fetched_later):
+def test_a_part_that_the_actor_keeps_is_saved_whenever_it_changes(rig, nesting, container, fetched_later):
     (make, inner), (put, get) = NESTINGS[nesting], CONTAINERS[container]
-    put(saved.state, make())
+    put(rig.state, make())
     if fetched_later:
-        saved.commit()
-    kept = inner(get(saved.state))
+        rig.commit()
+    kept = inner(get(rig.state))
     for number in range(3):
-        saved.commit()
-        assert saved.commit() == 0
+        rig.commit()
+        assert rig.commit().size_bytes == 0
         kept.append(number)
     del kept
-    assert inner(get(saved.reloaded())) == [0, 1, 2]
+    assert inner(get(rig.reloaded())) == [0, 1, 2]
 
 
-def test_a_kept_tuple_and_a_kept_view_of_an_array_are_followed(saved):
-    cell = saved.state.as_dict("x")
+def test_a_kept_tuple_and_a_kept_view_of_an_array_are_followed(rig):
+    cell = rig.state.as_dict("x")
     cell.update(pair=("a", []), weights=np.zeros(4).reshape(2, 2))
     pair, row = cell["pair"], cell["weights"][1]
-    saved.commit()
+    rig.commit()
     pair[1].append(1)
     row += 5
-    again = saved.reloaded().as_dict("x")
+    again = rig.reloaded().as_dict("x")
     assert again["pair"] == ("a", [1]) and again["weights"].tolist() == [[0, 0], [5, 5]]
-    saved.state = State(saved.store)
-    row = saved.state.as_dict("x")["weights"][0]
-    saved.commit()
+    rig.state = State(rig.store)
+    row = rig.state.as_dict("x")["weights"][0]
+    rig.commit()
     row += 1
-    assert saved.reloaded().as_dict("x")["weights"].tolist() == [[1, 1], [5, 5]]
+    assert rig.reloaded().as_dict("x")["weights"].tolist() == [[1, 1], [5, 5]]
 
 
-def test_a_kept_value_that_has_left_the_state_does_not_come_back(saved):
-    kept = saved.state.as_dict("x").setdefault("k", [])
-    saved.state.as_dict("x")["other"] = 1
-    saved.commit()
-    del saved.state.as_dict("x")["k"]
-    saved.commit()
+def test_a_kept_value_that_has_left_the_state_does_not_come_back(rig):
+    kept = rig.state.as_dict("x").setdefault("k", [])
+    rig.state.as_dict("x")["other"] = 1
+    rig.commit()
+    del rig.state.as_dict("x")["k"]
+    rig.commit()
     kept.append(1)
-    assert saved.reloaded().as_dict("x") == {"other": 1}
+    assert rig.reloaded().as_dict("x") == {"other": 1}
 
 
-def test_a_kept_value_is_followed_to_another_place(saved):
-    cell = saved.state.as_dict("x")
+def test_a_kept_value_is_followed_to_another_place(rig):
+    cell = rig.state.as_dict("x")
     kept = cell["old"] = []
-    saved.commit()
+    rig.commit()
     cell["new"] = cell.pop("old")
     kept.append(1)
-    saved.commit()
+    rig.commit()
     kept.append(2)
-    assert saved.reloaded().as_dict("x") == {"new": [1, 2]}
+    assert rig.reloaded().as_dict("x") == {"new": [1, 2]}
 
 
-def test_values_that_nothing_else_refers_to_are_not_watched(saved, monkeypatch):
-    saved.state.by_key("x").update({n: [{"n": n, "pair": (1, 2), "basket": Basket([[]])}] for n in range(50)})
-    kept = saved.state.by_key("x")[0]
-    saved.commit()
+def test_values_that_nothing_else_refers_to_are_not_watched(rig, monkeypatch):
+    rig.state.by_key("x").update({n: [{"n": n, "pair": (1, 2), "basket": Basket([[]])}] for n in range(50)})
+    kept = rig.state.by_key("x")[0]
+    rig.commit()
     digested = []
     monkeypatch.setattr("iceflow.state.sharing.digest_of", lambda value: digested.append(len(value)))
     del kept
-    saved.commit()
-    saved.commit()
+    rig.commit()
+    rig.commit()
     assert digested == [1]
 
 
-def test_a_record_may_be_stored_in_two_places_as_long_as_it_does_not_change(saved):
+def test_a_record_may_be_stored_in_two_places_as_long_as_it_does_not_change(rig):
     record = {"n": 1}
     for window in (0, 1):
-        saved.state.as_dict("x").setdefault(window, []).append(record)
-    saved.commit()
-    saved.state.as_dict("x")[0].append({"n": 2})
-    assert saved.reloaded().as_dict("x") == {0: [{"n": 1}, {"n": 2}], 1: [{"n": 1}]}
+        rig.state.as_dict("x").setdefault(window, []).append(record)
+    rig.commit()
+    rig.state.as_dict("x")[0].append({"n": 2})
+    assert rig.reloaded().as_dict("x") == {0: [{"n": 1}, {"n": 2}], 1: [{"n": 1}]}
 
 
 @pytest.mark.parametrize("commits_between", [0, 1])
-def test_changing_what_is_stored_in_two_places_is_refused(saved, commits_between):
-    saved.state.as_dict("a")["k"] = []
+def test_changing_what_is_stored_in_two_places_is_refused(rig, commits_between):
+    rig.state.as_dict("a")["k"] = []
     for _ in range(commits_between):
-        saved.commit()
-    saved.state.as_list("b").append(saved.state.as_dict("a")["k"])
-    saved.commit()
-    saved.state.as_dict("a")["k"].append(1)
+        rig.commit()
+    rig.state.as_list("b").append(rig.state.as_dict("a")["k"])
+    rig.commit()
+    rig.state.as_dict("a")["k"].append(1)
     with pytest.raises(RecordError, match=r"two places.*store a copy"):
-        saved.commit()
+        rig.commit()
 
 
-def test_changing_a_container_that_is_also_a_value_of_another_is_refused(saved):
-    saved.state.as_dict("a")["k"] = saved.state.as_list("b")
-    saved.commit()
-    saved.state.as_list("b").append(1)
+def test_changing_a_container_that_is_also_a_value_of_another_is_refused(rig):
+    rig.state.as_dict("a")["k"] = rig.state.as_list("b")
+    rig.commit()
+    rig.state.as_list("b").append(1)
     with pytest.raises(RecordError, match="two places"):
-        saved.commit()
+        rig.commit()
 
 
-def test_going_on_with_a_dropped_container_is_refused(saved):
-    seen = saved.state.as_set("seen")
+def test_going_on_with_a_dropped_container_is_refused(rig):
+    seen = rig.state.as_set("seen")
     seen.add(1)
-    saved.state.drop("seen")
-    saved.commit()
-    assert 1 in seen and saved.commit() == 0
+    rig.state.drop("seen")
+    rig.commit()
+    assert 1 in seen and rig.commit().size_bytes == 0
     seen.add(2)
     with pytest.raises(RecordError, match="'seen' was dropped"):
-        saved.commit()
+        rig.commit()
 
 
 class Averages(ice.Actor):
