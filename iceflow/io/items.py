@@ -125,9 +125,6 @@ def approximate_size(item: Any, depth: int = 3) -> int:
     return getsizeof(item) + (item.nbytes if kind.__module__ == "numpy" else 0)
 
 
-T = TypeVar("T")
-
-
 class ItemsPosition(NamedTuple):
     """The stored position of one instance of `Items`."""
 

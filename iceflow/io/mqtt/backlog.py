@@ -27,7 +27,7 @@ class _SpilledBurst(NamedTuple):
     length: int
 
 
-class Backlog:
+class MessageBacklog:
     """A queue of bursts of messages, which spills from memory to temporary files.
 
     A broker drops messages for a client that reads slowly, so they are read at once and wait here. None of them has

@@ -75,20 +75,20 @@ class BrokerConnection:
         self._wakeup_writer.close()
 
     def _prepare(self, client: LenientClient, request: Properties) -> None:
-        """Set the client's callbacks, and the properties of the CONNECT packet."""
-        raise NotImplementedError
+        """Set the client's callbacks, and the properties of the CONNECT packet. Subclasses fill in these hooks."""
 
     def _connected(self, client: Client, session_present: bool, properties: Any) -> None:
-        raise NotImplementedError
+        """Handle a successful login. `properties` are those of the broker's CONNACK packet, with its limits."""
 
     def _send(self, client: LenientClient) -> None:
-        raise NotImplementedError
+        """Give the client all that is ready to be sent."""
 
     def _receive(self, client: LenientClient) -> None:
-        raise NotImplementedError
+        """Process what has come from the broker."""
+        client.loop_read()
 
     def _disconnected(self) -> None:
-        raise NotImplementedError
+        """Prepare for the next connection, after this one has ended."""
 
     def _on_fatal_disconnect(self, reason: ReasonCode) -> None:
         """Handle a disconnection by the broker, for a reason that is not temporary."""
@@ -134,13 +134,11 @@ class BrokerConnection:
             self._wakeup_reader.close()
 
     def _report_disconnected(self) -> None:
-        trouble = (
-            self._retry_cause or "it closed the connection, as it does when it stops or another client uses this id"
-        )
-        if trouble != self._reported:
+        cause = self._retry_cause or "it closed the connection, as it does when it stops or another client uses this id"
+        if cause != self._reported:
             self._context.clear_problem("disconnected")  # so that the new cause is logged too
-            self._context.report_problem("disconnected", f"{self._step} waits for {self._broker}: {trouble}")
-            self._reported = trouble
+            self._context.report_problem("disconnected", f"{self._step} waits for {self._broker}: {cause}")
+            self._reported = cause
 
     def _run_connection(self) -> None:
         """Connect, and serve that one connection until it ends."""

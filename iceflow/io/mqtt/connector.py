@@ -128,10 +128,8 @@ class MqttSource(Source[tuple[Any, ...]]):
             wants_retained=options.retained != "skip",
             may_hold_others=options.client_id is not None,
         )
-        client_id = _client_id(options, context)
-        self._subscriber = MqttSubscriber(
-            options.broker, client_id, context, subscription, has_read=position is not None
-        )
+        client_id, has_read = _client_id(options, context), position is not None
+        self._subscriber = MqttSubscriber(options.broker, client_id, context, subscription, has_read=has_read)
         self._subscriber.start()
 
     def read(self) -> list[tuple[Any, ...]]:
@@ -187,11 +185,9 @@ class MqttSink(Sink[Any]):
         _require_paho()
         from iceflow.io.mqtt.publisher import MqttPublisher
 
-        options = self._options
+        options, client_id = self._options, _client_id(self._options, context)
         self._context = context
-        self._publisher = MqttPublisher(
-            options.broker, _client_id(options, context), context, options.qos, retain=options.retain
-        )
+        self._publisher = MqttPublisher(options.broker, client_id, context, options.qos, retain=options.retain)
         self._publisher.start()
 
     def write(self, records: list[Any], tag: Tag) -> None:

@@ -123,9 +123,6 @@ class MqttPublisher(BrokerConnection):
         rest = 2 + len(message.topic.encode()) + 2 * self._qos + 1 + len(message.payload)
         return 1 + (rest.bit_length() + 6) // 7 + rest
 
-    def _receive(self, client: Client) -> None:
-        client.loop_read()
-
     def _process_answers(self) -> None:
         answers, self._answers = self._answers, []
         for packet_id, reason in answers:

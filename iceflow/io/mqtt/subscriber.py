@@ -13,13 +13,22 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from iceflow.io.mqtt.backlog import TAKE_BYTES, Backlog, Received
+from iceflow.io.mqtt.backlog import TAKE_BYTES, MessageBacklog, Received
 from iceflow.io.mqtt.broker import Broker
 from iceflow.io.mqtt.client import IncomingMessage, LenientClient
 from iceflow.io.mqtt.connection import BrokerConnection
 from iceflow.io.mqtt.topics import may_match, without_overlaps
 from iceflow.model.errors import ConfigError
 from iceflow.runtime.actors.actor import Context
+
+log = logging.getLogger("iceflow")
+
+# How many unacknowledged messages an MQTT 5 broker may send. This is the largest possible value, because a broker
+# queues only a limited number beyond it, and drops the rest.
+IN_FLIGHT = 65_535
+_MESSAGE_BYTES = 256  # what holding a message costs beyond its topic and payload
+_BURST = 256  # the most messages that are read before the instance's thread is woken
+_MAX_SUBSCRIPTION_ID = 2**28 - 1
 
 _REMEMBERED = 50_000  # the limit for topics and for retained messages; then all are forgotten, and one may come twice
 
@@ -61,16 +70,6 @@ class DuplicateFilter:
         return False
 
 
-log = logging.getLogger("iceflow")
-
-# How many unacknowledged messages an MQTT 5 broker may send. This is the largest possible value, because a broker
-# queues only a limited number beyond it, and drops the rest.
-IN_FLIGHT = 65_535
-_MESSAGE_BYTES = 256  # what holding a message costs beyond its topic and payload
-_BURST = 256  # the most messages that are read before the instance's thread is woken
-_MAX_SUBSCRIPTION_ID = 2**28 - 1
-
-
 class Subscription(NamedTuple):
     """What a source asks of its broker."""
 
@@ -90,7 +89,7 @@ class _PendingAck(NamedTuple):
 
 
 class MqttSubscriber(BrokerConnection):
-    """Receives messages into a `Backlog`, and acknowledges them in their order of arrival once they are committed.
+    """Receives messages into a backlog, and acknowledges them in order of arrival once they are committed.
 
     Messages are counted at three stages, and committed <= taken <= received.
 
@@ -120,7 +119,7 @@ class MqttSubscriber(BrokerConnection):
         self._unacknowledged: dict[int, _PendingAck] = {}  # what earlier connections left pending, by packet id
         self._packets = self._received = 0
         # Shared with the instance's thread:
-        self._backlog = Backlog(context.directory)
+        self._backlog = MessageBacklog(context.directory)
         self._taken = self._committed = 0
         self._lost_sessions = self._dropped = 0
 
@@ -167,9 +166,8 @@ class MqttSubscriber(BrokerConnection):
             self._subscribed = False
         self._had_session = True
         self._unanswered.clear()
-        self._subscribe(
-            client, has_identifiers=bool(getattr(properties, "SubscriptionIdentifierAvailable", self._version5))
-        )
+        has_identifiers = bool(getattr(properties, "SubscriptionIdentifierAvailable", self._version5))
+        self._subscribe(client, has_identifiers=has_identifiers)
 
     def _report_gap(self, session_present: bool) -> None:
         """Report what was lost while the source was disconnected. The broker does not say how many messages that is."""

@@ -18,7 +18,7 @@ from iceflow.io.files.csv.connector import CsvSource
 from iceflow.io.files.csv.layout import CsvLayout
 from iceflow.io.files.csv.reading import CsvState
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES
-from iceflow.io.files.decoding.reading_options import SavedOptions
+from iceflow.io.files.decoding.reading_options import CommittedOptions
 from iceflow.io.files.decoding.text import LinePosition
 from iceflow.io.files.following.log_names import stem_of
 from iceflow.io.files.following.rotation import SavedFamily
@@ -93,7 +93,7 @@ def _is_sink_position(types: list[type]) -> bool:
 
 
 def _source_position(source: FileSource[Any], old: tuple[Any, ...]) -> SourcePosition:
-    options = SavedOptions({}, only_ascii=True)  # format 1 did not store them, so those of this run are accepted
+    options = CommittedOptions()  # format 1 did not store them, so those of this run are accepted
     if len(old) == 2:
         return SourcePosition(options, families=_families(source, old[1]))
     _, digest, range_index, format_state, *line = old

@@ -1,7 +1,6 @@
 """The connector for tables of delimited text, `Csv`, with its source and its sink."""
 
 import csv
-import dataclasses
 import io
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -102,7 +101,7 @@ class CsvSource(FileSource[Any]):
         self._options = options
 
     def reading_options(self) -> Mapping[str, object]:
-        return {**super().reading_options(), **dataclasses.asdict(self._options)}
+        return {**super().reading_options(), **self._options._asdict()}
 
     def records(self, reader: LineReader, format_state: Any) -> RecordReader[Any]:
         return CsvRecords(reader, self._options, format_state)

@@ -6,7 +6,6 @@ A file that could be read in two ways is refused, with a message that names the 
 import re
 import reprlib
 from collections import Counter
-from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, NoReturn
 
@@ -22,8 +21,7 @@ _AMOUNT = re.compile(r" *[-+$€£]?([0-9.,' ]*[0-9](e[-+]?[0-9]+)?|nan|inf) *",
 _PERIOD = re.compile(r" *(19|20)[0-9]{2}([-/.][0-9]{2}){0,2} *")
 
 
-@dataclass(frozen=True)
-class CsvOptions:
+class CsvOptions(NamedTuple):
     """The arguments of `Csv` that describe the table."""
 
     header: bool = True
@@ -195,10 +193,8 @@ class LayoutDetector:
         set_off = titles[-1].end < row.start and (below is None or below.start == row.end)
         over_numbers = below is not None and any(map(is_number, below.fields))
         # A spreadsheet pads a title to the table's width. With two columns, that could be a header that lacks a name.
-        padded = all(row.fields) and all(
-            title.has_one_value and len(title.fields) == len(row.fields) > 2 for title in titles
-        )
-        if padded or all(self._lines[title.start].startswith("#") for title in titles):
+        padded = all(title.has_one_value and len(title.fields) == len(row.fields) > 2 for title in titles)
+        if (padded and all(row.fields)) or all(self._lines[title.start].startswith("#") for title in titles):
             return True
         return (set_off and over_numbers) if row.spaced else (set_off or over_numbers)  # `Smith, John` is one value
 

@@ -77,11 +77,7 @@ class CsvRecords(RecordReader[Any]):
             return self._parse_kept(ended=True) if self._kept else None
         if not ready:
             return self._time_out_open_quote() if wanted and self._kept else []
-        if (
-            self._layout is not None
-            and not self._kept
-            and (records := self._parse_clean_batch(self._layout)) is not None
-        ):
+        if self._layout and not self._kept and (records := self._parse_clean_batch(self._layout)) is not None:
             return records
         if self._keep_batch():
             return self._parse_kept(ended=False)
@@ -110,12 +106,8 @@ class CsvRecords(RecordReader[Any]):
         In a clean batch each line is blank or is one valid row, no row resembles the header, and the last has a value.
         """
         quote, data = self._options.quote, self.reader.data
-        if (
-            self._pending_empty_rows
-            or self._has_numbers is None
-            or self.reader.bom_lines
-            or len(data) > _MOST_SURPLUS_FIELDS
-        ):
+        follows_data = self._has_numbers is not None and not self._pending_empty_rows
+        if not follows_data or self.reader.bom_lines or len(data) > _MOST_SURPLUS_FIELDS:
             return None
         quoted = quote is not None and quote.encode() in data
         if not self._wanted and not quoted and self._ends_with_a_value(layout):
@@ -256,12 +248,8 @@ class CsvRecords(RecordReader[Any]):
             try:
                 for row in rows:
                     end = start + rows.line_num
-                    usual = (
-                        plain
-                        and len(row) == layout.width
-                        and not self._pending_empty_rows
-                        and self._has_numbers is not None
-                    )
+                    follows_data = self._has_numbers is not None and not self._pending_empty_rows
+                    usual = plain and follows_data and len(row) == layout.width
                     if usual and (first := row[0].strip()) and first not in names:
                         good_rows.append(row)
                         numbers.append(self._first + at)

@@ -155,10 +155,8 @@ class Follower(Generic[T]):
         for file in sorted((file for key, file in scan.matched.items() if key not in scan.tracked), key=oldest_first):
             new[stem_of(file[0])].append(file)
         for stem, files in new.items():
-            family = self._families.setdefault(
-                stem, LogFamily(SavedFamily(stem, [], []), self._open_reader, self._reject)
-            )
-            family.start_following(files, scan, first=self._first)
+            empty = LogFamily(SavedFamily(stem, [], []), self._open_reader, self._reject)
+            self._families.setdefault(stem, empty).start_following(files, scan, first=self._first)
         self.position_moved |= any(family.was_rotated for family in self._families.values())
 
     def _update_splits(self) -> None:

@@ -11,7 +11,7 @@ _DATE = re.compile(
     r"|[-_./](?:0[1-9]|1[0-2]))(?![0-9])"
 )
 _BACKUP_MARKS = ("~", ".bak", ".orig")
-_PACKED = re.compile(r"\.(gz|bz2|xz|zst)$")
+_COMPRESSED_SUFFIX = re.compile(r"\.(gz|bz2|xz|zst)$")
 _ROTATION_MARK = re.compile(r"([-._][-_.0-9T:]+|[-._](old|bak))$|\.[0-9]+(?=\.[^./]+$)")
 
 
@@ -25,7 +25,7 @@ def stem_of(path: str) -> str:
 
 
 def uncompressed_name(path: str) -> str:
-    return _PACKED.sub("", path)
+    return _COMPRESSED_SUFFIX.sub("", path)
 
 
 def is_rotation_of(name: str, original: str) -> bool:
@@ -38,9 +38,7 @@ def is_rotation_of(name: str, original: str) -> bool:
 
 def is_backup(path: str, original: str) -> bool:
     """Return whether `path` has a name that editors give to the previous version of the file named `original`."""
-    return path.endswith(_BACKUP_MARKS) and os.path.basename(path) in [
-        original + position for position in _BACKUP_MARKS
-    ]
+    return path.endswith(_BACKUP_MARKS) and os.path.basename(path) in [original + end for end in _BACKUP_MARKS]
 
 
 def differ_only_in_date(one: str, other: str) -> bool:

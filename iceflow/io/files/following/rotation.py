@@ -14,14 +14,8 @@ import msgspec
 
 from iceflow.io.files.following.ignored_files import IgnoredFiles, KnownFile
 from iceflow.io.files.following.log_names import differ_only_in_date, is_backup, is_rotation_of, uncompressed_name
-from iceflow.io.files.following.scan import (
-    DirectoryScan,
-    FoundFile,
-    names_packed_file,
-    opened,
-    regular_files,
-)
-from iceflow.io.files.following.tail import SAMPLE_BYTES, OpenReader, SavedTail, Tail, file_id_of, is_packed, sample
+from iceflow.io.files.following.scan import DirectoryScan, FoundFile, names_compressed_file, opened, regular_files
+from iceflow.io.files.following.tail import SAMPLE_BYTES, OpenReader, SavedTail, Tail, file_id_of, is_compressed, sample
 
 T = TypeVar("T")
 Reject: TypeAlias = Callable[[str, str], None]  # reports lost lines as `on_error` says, given the path and the fault
@@ -95,34 +89,30 @@ class LogFamily(Generic[T]):
         count, possible_copies = len(self.tails), self._possible_copies
         self._possible_copies = {}
         for path, status in files:
-            key, packed = file_id_of(status), uncompressed_name(path) != path
+            key, compressed = file_id_of(status), uncompressed_name(path) != path
             if not first and key not in self._inherited:
                 size, since = possible_copies.get(key, (-1, scan.now))
-                if (packed and key in possible_copies) or self._may_be_copy(path, scan):
-                    self._possible_copies[key] = (
-                        status.st_size,
-                        since := since if size == status.st_size else scan.now,
-                    )
+                if (compressed and key in possible_copies) or self._may_be_copy(path, scan):
+                    since = since if size == status.st_size else scan.now
+                    self._possible_copies[key] = (status.st_size, since)
                     if scan.now - since <= QUIET_SECONDS:
                         continue
-                    if packed and os.path.exists(uncompressed_name(path)) and not self._is_copy(path, scan):
+                    if compressed and os.path.exists(uncompressed_name(path)) and not self._is_copy(path, scan):
                         with scan.content(path) as copy:
                             if copy is None:  # a slow compressor may write nothing for a long time
                                 self._possible_copies[key] = (size, scan.now)
                                 continue
-            if packed and self._is_copy(path, scan):
+            if compressed and self._is_copy(path, scan):
                 self._add_as_read(path, status, scan)
             else:
-                self._add(path, status, scan, *self._inherited.get(key, ()))
+                tail = self._add(path, status, scan)
+                tail.carry, tail.format_state = self._inherited.get(key, (b"", None))
         if len(self.tails) > count:
             self._ignored.ignore_unmatched(scan)
             self.was_rotated |= count > 0
 
-    def _add(
-        self, path: str, status: os.stat_result, scan: DirectoryScan, carry: bytes = b"", state: Any = None
-    ) -> Tail[T]:
+    def _add(self, path: str, status: os.stat_result, scan: DirectoryScan) -> Tail[T]:
         tail = Tail(path, os.path.basename(path), file_id_of(status), open_reader=self._open_reader)
-        tail.carry, tail.format_state = carry, state
         tail.observe(status, scan.now)
         self.tails.append(tail)
         scan.tracked.add(tail.file_id)
@@ -141,7 +131,7 @@ class LogFamily(Generic[T]):
         It is intact if it still exists, under any name or as an open descriptor, and still begins with what was read.
         """
         assert tail.file_id is not None
-        found, before = scan.matched.get(tail.file_id) or _find(tail, scan), (tail.path, tail.file_id)
+        found, old_path = scan.matched.get(tail.file_id) or _find(tail, scan), tail.path
         if found is not None:
             path, status = found
         elif tail.fd is not None:
@@ -154,12 +144,8 @@ class LogFamily(Generic[T]):
             return tail.has_stamp(status) or (found is None and tail.fd is not None)
         if tail.fd is None and not tail.has_stamp(status) and _is_reused(tail, path, status):
             return False
-        if (
-            tail.is_checked
-            and tail.has_stamp(status)
-            and tail.fd is None
-            and (tail.ended or tail.file_id in scan.matched)
-        ):
+        is_unchanged = tail.is_checked and tail.has_stamp(status)
+        if is_unchanged and tail.fd is None and (tail.ended or tail.file_id in scan.matched):
             tail.path = path
             return True
         tail.path, tail.file_id, was_open = path, file_id_of(status), tail.fd is not None
@@ -171,11 +157,10 @@ class LogFamily(Generic[T]):
             scan.tracked.add(tail.file_id)
             tail.observe(status, scan.now)
             if tail.resume_if_grown():
-                self._reject(
-                    path, f"line {tail.position.handled} was passed on without an end, and more of it has come"
-                )
+                line = tail.position.handled
+                self._reject(path, f"line {line} was passed on without an end, and more of it has come")
         else:
-            tail.path = before[0]
+            tail.path = old_path
         if not was_open and (not whole or file_id_of(status) in scan.matched):
             tail.close()  # there may be more files than descriptors
         return whole
@@ -191,9 +176,8 @@ class LogFamily(Generic[T]):
         copies = []
         for path, status in self._ignored.unknown_files(scan, tail.original_name):
             suffix = os.path.basename(uncompressed_name(path)).removeprefix(tail.original_name)
-            if re.fullmatch("[-._][-_0-9]+", suffix) and (
-                "." in tail.original_name or file_id_of(status) not in scan.matched
-            ):
+            may_be_another_log = "." not in tail.original_name and file_id_of(status) in scan.matched  # `app`, `app-2`
+            if re.fullmatch("[-._][-_0-9]+", suffix) and not may_be_another_log:
                 with scan.content(path) as fd:
                     if fd is not None and tail.is_prefix_of(fd) and (is_gone or not self._is_copy(path, scan)):
                         copies.append((path, status))
@@ -223,7 +207,7 @@ class LogFamily(Generic[T]):
                 if fd is None:
                     continue
                 if tail.is_prefix_of(fd):
-                    tail.move_to(path, status, os.dup(fd), is_compressed_copy=names_packed_file(path))
+                    tail.move_to(path, status, os.dup(fd), is_compressed_copy=names_compressed_file(path))
                     scan.tracked.add(tail.file_id)
                     self.was_rotated = True
                     return True
@@ -237,12 +221,13 @@ class LogFamily(Generic[T]):
 
         The copy of a finished file matters only if the glob matches it, since it would then be read again.
         """
+        may_be_uncompressed = truncated and tail.stop is None
         return [
             (path, status)
             for path, status in self._ignored.unknown_files(scan)
-            if tail.seen or _is_packed_from_unread(tail, path, scan)
+            if tail.seen or _is_compressed_unread_file(tail, path, scan)
             if path != tail.path and (not tail.ended or file_id_of(status) in scan.matched)
-            if (truncated and tail.stop is None) or uncompressed_name(path) != path
+            if may_be_uncompressed or uncompressed_name(path) != path
         ]
 
     def _seek_replacement(self, tail: Tail[T], scan: DirectoryScan) -> None:
@@ -256,9 +241,8 @@ class LogFamily(Generic[T]):
 
     def _move_to_replacement(self, tail: Tail[T], scan: DirectoryScan) -> bool:
         """Continue in a longer copy that has taken the file's name, as rsync and editors leave one, if there is one."""
-        for path, status in regular_files(
-            [tail.split] if not tail.is_rotated or is_backup(tail.path, tail.original_name) else []
-        ):
+        may_be_replaced = not tail.is_rotated or is_backup(tail.path, tail.original_name)
+        for path, status in regular_files([tail.split] if may_be_replaced else []):
             with opened(path) as fd:
                 if fd is None or file_id_of(status) in scan.tracked or not tail.seen:
                     continue
@@ -317,14 +301,13 @@ class LogFamily(Generic[T]):
         for path, status in self._ignored.unknown_files(scan):
             other = os.path.basename(uncompressed_name(path))
             later_day = name < other and differ_only_in_date(name, other)
-            if (name != tail.original_name and re.fullmatch(shape, other)) or (
-                later_day and _is_linked_past(path, scan)
-            ):
+            rotated_alike = name != tail.original_name and re.fullmatch(shape, other)
+            if rotated_alike or (later_day and _is_linked_past(path, scan)):
                 files.append((path, status))
         files.sort(key=lambda file: (file[1].st_mtime_ns, abs(_number(file[0]) - _number(name))))
         missed = [self._add(path, status, scan) for path, status in files]
         for later in missed:
-            later.original_name, later.is_compressed_copy = tail.original_name, names_packed_file(later.path)
+            later.original_name, later.is_compressed_copy = tail.original_name, names_compressed_file(later.path)
         return missed
 
     def _is_complete(self, tail: Tail[T], scan: DirectoryScan) -> bool:
@@ -338,9 +321,8 @@ class LogFamily(Generic[T]):
             return tail.file_id not in scan.matched
         if tail.file_id in scan.matched and not tail.is_rotated and tail.split not in scan.superseded:
             return False
-        moved_on = (
-            any(later.seen for later in self.tails[self.tails.index(tail) + 1 :]) and not tail.position.transcoded
-        )
+        later_tails = self.tails[self.tails.index(tail) + 1 :]
+        moved_on = any(later.seen for later in later_tails) and not tail.position.transcoded
         return tail.is_deleted or moved_on or quiet_seconds > STALLED_SECONDS
 
     def _retire(self, scan: DirectoryScan) -> None:
@@ -349,12 +331,8 @@ class LogFamily(Generic[T]):
         A file that matches and has no tail would be taken for a new file.
         """
         for tail in [tail for tail in self.tails if tail.ended]:
-            may_grow = (
-                tail.end_is_provisional
-                and not tail.is_compressed_copy
-                and not tail.is_deleted
-                and tail.file_id is not None
-            )
+            is_writable = tail.file_id is not None and not tail.is_compressed_copy and not tail.is_deleted
+            may_grow = tail.end_is_provisional and is_writable
             watched = tail.file_id in scan.matched or (may_grow and scan.now - tail.changed_at <= KEEP_SECONDS)
             if tail.is_named or not watched:
                 tail.close()
@@ -382,7 +360,7 @@ class LogFamily(Generic[T]):
         """Return whether a followed file begins with the whole content of the file at `path`."""
         for tail in self._originals_of(path):
             with opened(tail.path) as original:
-                if original is not None and not is_packed(original):
+                if original is not None and not is_compressed(original):
                     with scan.content(path) as copy:
                         if copy is not None and _begins_with(original, copy):
                             return True
@@ -393,9 +371,8 @@ def _find(tail: Tail[Any], scan: DirectoryScan) -> FoundFile | None:
     """Find the tail's file in its directory by its inode alone, since device numbers may change with a reboot."""
     assert tail.file_id is not None
     inode = tail.file_id[1]
-    return next((file for file in regular_files([tail.path]) if file[1].st_ino == inode), None) or next(
-        (file for file in scan.siblings(tail.path) if file[1].st_ino == inode), None
-    )
+    in_place = next((file for file in regular_files([tail.path]) if file[1].st_ino == inode), None)
+    return in_place or next((file for file in scan.siblings(tail.path) if file[1].st_ino == inode), None)
 
 
 def _is_reused(tail: Tail[Any], path: str, status: os.stat_result) -> bool:
@@ -404,8 +381,8 @@ def _is_reused(tail: Tail[Any], path: str, status: os.stat_result) -> bool:
         return True
     if tail.stop is not None and not tail.end_is_provisional and tail.stamp and status.st_size != tail.stamp[0]:
         return True  # the tail's file was a copy, and copies do not grow
-    packed_since = (uncompressed_name(path) == path) != (uncompressed_name(tail.path) == tail.path)
-    return path != tail.path and (packed_since or path == tail.split)  # no rotation renames a file in these ways
+    compression_changed = (uncompressed_name(path) == path) != (uncompressed_name(tail.path) == tail.path)
+    return path != tail.path and (compression_changed or path == tail.split)  # no rotation renames a file in these ways
 
 
 def _is_new_generation(tail: Tail[Any], path: str) -> bool:
@@ -413,7 +390,7 @@ def _is_new_generation(tail: Tail[Any], path: str) -> bool:
         return fd is not None and not tail.is_same_generation(fd)
 
 
-def _is_packed_from_unread(tail: Tail[Any], path: str, scan: DirectoryScan) -> bool:
+def _is_compressed_unread_file(tail: Tail[Any], path: str, scan: DirectoryScan) -> bool:
     """Return whether `path` is the compressed form of a file that is still unread, and so is known only by its size."""
     if tail.stamp is None or not tail.stamp[0] or uncompressed_name(path) == path:
         return False

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from iceflow.io.files.compression import MAGIC_BYTES
 from iceflow.io.files.following.log_names import uncompressed_name
-from iceflow.io.files.following.tail import file_id_of, is_packed, unpacked_copy
+from iceflow.io.files.following.tail import decompressed_copy, file_id_of, is_compressed
 from iceflow.io.files.globbing import GlobMatch
 from iceflow.model.errors import InputError
 
@@ -33,7 +33,7 @@ class DirectoryScan:
         self.matched: dict[tuple[int, int], FoundFile] = {}  # by device and inode
         self.tracked: set[tuple[int, int] | None] = set()  # the files that a `Tail` is reading
         self._names: dict[str, list[str]] = {}
-        self._unpacked: dict[str, int | None] = {}
+        self._decompressed: dict[str, int | None] = {}
         real_directory = cache(without_links)
         for path, status, is_link in matches:
             directory, name = os.path.split(path)
@@ -58,19 +58,19 @@ class DirectoryScan:
     def content(self, path: str) -> Iterator[int | None]:
         """Yield a descriptor of the file's decompressed content, or None if it is gone or is still being compressed."""
         with opened(path) as fd:
-            if fd is None or not is_packed(fd):
+            if fd is None or not is_compressed(fd):
                 too_short = fd is not None and uncompressed_name(path) != path and os.fstat(fd).st_size < MAGIC_BYTES
                 yield None if too_short else fd
                 return
-            if path not in self._unpacked:
+            if path not in self._decompressed:
                 try:
-                    self._unpacked[path] = unpacked_copy(path, fd)
+                    self._decompressed[path] = decompressed_copy(path, fd)
                 except InputError:
-                    self._unpacked[path] = None
-        yield self._unpacked[path]
+                    self._decompressed[path] = None
+        yield self._decompressed[path]
 
     def close(self) -> None:
-        for fd in self._unpacked.values():
+        for fd in self._decompressed.values():
             if fd is not None:
                 os.close(fd)
 
@@ -94,9 +94,9 @@ def regular_files(paths: list[str]) -> Iterator[FoundFile]:
                 yield path, status
 
 
-def names_packed_file(path: str) -> bool:
+def names_compressed_file(path: str) -> bool:
     with opened(path) as fd:
-        return fd is not None and is_packed(fd)
+        return fd is not None and is_compressed(fd)
 
 
 @contextmanager

@@ -40,11 +40,11 @@ def generation_of(fd: int) -> bytes | None:
         return None
 
 
-def is_packed(fd: int) -> bool:
+def is_compressed(fd: int) -> bool:
     return compression_of(os.pread(fd, MAGIC_BYTES, 0)) is not None
 
 
-def unpacked_copy(name: str, fd: int) -> int:
+def decompressed_copy(name: str, fd: int) -> int:
     """Decompress a file into a temporary file, and return a descriptor of that. The caller must close it."""
     with tempfile.TemporaryFile() as copy:
         copy.writelines(file_content(name, fd))
@@ -109,9 +109,8 @@ class Tail(SavedTail, Generic[T], kw_only=True):
     @property
     def is_deleted(self) -> bool:
         """Whether the file has been deleted, and exists only because `fd` is still open."""
-        return (
-            not self.is_named and not self.is_compressed_copy and self.fd is not None and not os.fstat(self.fd).st_nlink
-        )
+        may_be_deleted = not self.is_named and not self.is_compressed_copy
+        return may_be_deleted and self.fd is not None and not os.fstat(self.fd).st_nlink
 
     def saved(self) -> SavedTail:
         return SavedTail(*msgspec.structs.astuple(self)[: len(SavedTail.__struct_fields__)])
@@ -137,7 +136,7 @@ class Tail(SavedTail, Generic[T], kw_only=True):
             try:
                 if file_id_of(os.fstat(fd)) == self.file_id and self.is_same_generation(fd):
                     self.generation = generation_of(fd)
-                    self.fd = unpacked_copy(self.path, fd) if self.is_compressed_copy else os.dup(fd)
+                    self.fd = decompressed_copy(self.path, fd) if self.is_compressed_copy else os.dup(fd)
             finally:
                 os.close(fd)
         return self.fd is not None
@@ -177,22 +176,13 @@ class Tail(SavedTail, Generic[T], kw_only=True):
 
     def resume_if_grown(self) -> bool:
         """Undo a provisional end if the file has grown. Return whether a line that was passed on has got longer."""
-        if (
-            not self.end_is_provisional
-            or self.stop is None
-            or self.fd is None
-            or os.fstat(self.fd).st_size <= self.stop
-        ):
+        can_grow = self.end_is_provisional
+        if not can_grow or self.stop is None or self.fd is None or os.fstat(self.fd).st_size <= self.stop:
             return False
         passed_on = not self.position.transcoded and self._at(self.position.offset) == self.stop > self.begin
         last, following = os.pread(self.fd, 2, self.stop - 1) if passed_on else b"\n\n"
-        self.stop, self._records, self.end_is_provisional, self.ended, self.may_have_more = (
-            None,
-            None,
-            False,
-            False,
-            True,
-        )
+        self.stop = self._records = None
+        self.end_is_provisional, self.ended, self.may_have_more = False, False, True
         if last in b"\r\n":
             return False
         # This skips the rest of the line.

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES, Blocks, FileBlocks
-from iceflow.io.files.decoding.reading_options import CommittedOptions, SavedOptions
+from iceflow.io.files.decoding.reading_options import CommittedOptions
 from iceflow.io.files.decoding.text import Charset, LinePosition, LineReader, LineRecords, RecordReader
 from iceflow.io.files.following.follower import Follower
 from iceflow.io.files.following.rotation import SavedFamily
@@ -39,7 +39,7 @@ _FILES_PER_READ = 1024
 class SourcePosition(NamedTuple):
     """The stored position of one instance of a `FileSource`."""
 
-    options: SavedOptions
+    options: CommittedOptions
     digest: bytes = b""  # of the `Inventory`; empty for a pipe
     range_index: int = 0  # which of the instance's `FileRange`s is being read
     line: LinePosition = LinePosition()  # in that range's file, or in the pipe
@@ -125,9 +125,10 @@ class FileSource(Source[T]):
 
     def open(self, context: Context, position: Any) -> None:
         is_new = position is None
-        saved = SourcePosition(SavedOptions({}, only_ascii=True)) if is_new else from_record(position, SourcePosition)
+        saved = SourcePosition(CommittedOptions()) if is_new else from_record(position, SourcePosition)
         self._context = context
-        self._committed_options = CommittedOptions(input_name(self.path), self.reading_options(), saved.options)
+        self._options_used = saved.options
+        saved.options.change_to(self.reading_options(), input_name(self.path))
         if saved.families is not None or (is_new and self._follows_files()):
             self.poll_seconds = WAIT_SECONDS
             self._follower = Follower(self.path, self._open_reader, context, saved.families)
@@ -186,7 +187,7 @@ class FileSource(Source[T]):
         return SplitReport(self._runs, [file_range.path for file_range in self._ranges[self._index : self._index + 2]])
 
     def position(self) -> Any:
-        options = self._committed_options.saved()
+        options = self._options_used
         if self._follower is not None:
             return to_record(SourcePosition(options, families=self._follower.position()))
         if self._stream is not None:
@@ -200,7 +201,7 @@ class FileSource(Source[T]):
 
     def close(self) -> None:
         reader = self._records.reader if self._records else None
-        if (opened := self._follower or self._stream or reader) is not None:
+        if opened := self._follower or self._stream or reader:
             opened.close()
         self._records = self._stream = self._follower = None
 
@@ -249,9 +250,8 @@ class FileSource(Source[T]):
             file_range = self._ranges[self._index]
             name = input_name(file_range.path)
             with os_errors_explained(f"read {name}"):
-                self._blocks = FileBlocks(
-                    name, self._inventory.open(file_range.path), self._line_position.raw_offset, file_range.size
-                )
+                fd = self._inventory.open(file_range.path)
+                self._blocks = FileBlocks(name, fd, self._line_position.raw_offset, file_range.size)
             self._records = self._open_reader(name, self._blocks, self._line_position, self._format_state)
         return self._records
 
@@ -274,9 +274,8 @@ class FileSource(Source[T]):
         return current.read(wanted=wanted)
 
     def _open_reader(self, name: str, raw: Blocks, position: LinePosition, format_state: Any) -> RecordReader[T]:
-        return self.records(
-            LineReader(name, raw, position, self.charset, self._context, self._committed_options), format_state
-        )
+        reader = LineReader(name, raw, position, self.charset, self._context, self._options_used)
+        return self.records(reader, format_state)
 
     def _finish(self, reader: LineReader) -> None:
         self._records = None

@@ -17,6 +17,9 @@ from iceflow.store import disk
 
 HEAD_BYTES = 4096
 
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_COMPARING = "being compared: "
+
 
 class StreamDigest(NamedTuple):
     """Identifies the first `size` bytes of a stream by their checksum and the first `HEAD_BYTES` of them."""
@@ -76,10 +79,6 @@ class ReplayCheck:
             f"{self._name} is another pipe than the interrupted run's, and {fault}; send the same input again from "
             f"its start, or start again with an empty state directory (and with follow=True, if it is a live feed)"
         )
-
-
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_COMPARING = "being compared: "
 
 
 class PipeInput:

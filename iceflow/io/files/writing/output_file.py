@@ -118,19 +118,17 @@ class OutputFile:
         fd, shared, first = self.fd, self._existing == "append", not self._at_own_end
         if first:
             self._begin_at_end()
-        position = self.position
+        old = self.position
         noted = data if shared else data[:SAMPLE_BYTES]
-        write = JournalEntry(
-            position.writes + 1, position.inode, position.size, len(data), noted, modified=position.modified
-        )
+        write = JournalEntry(old.writes + 1, old.inode, old.size, len(data), noted, modified=old.modified)
         with self._journal.recording(write, sync=shared or first):
             write_all(fd, data)
         status = os.fstat(fd)
         self._last_bytes = (self._last_bytes + data[-SAMPLE_BYTES:])[-SAMPLE_BYTES:]
-        sample, checksum = zlib.crc32(self._last_bytes), zlib.crc32(data, position.checksum)
-        size = position.size + len(data)
+        sample, checksum = zlib.crc32(self._last_bytes), zlib.crc32(data, old.checksum)
+        size = old.size + len(data)
         self.position = OutputPosition(
-            write.number, True, size, position.inode, status.st_mtime_ns, sample, position.start, checksum
+            write.number, True, size, old.inode, status.st_mtime_ns, sample, old.start, checksum
         )
         if status.st_size != size:  # someone truncated the file or appended to it during the write
             self._begin_at_end()
