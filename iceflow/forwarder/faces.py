@@ -1,6 +1,7 @@
 """A face: one link of the forwarder, whatever carries it."""
 
 from collections.abc import Callable, Sized
+from typing import Any
 
 from iceflow.net.packets.link import make_frame
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
@@ -32,6 +33,9 @@ class Face:
         self.transmit: Callable[[bytes], None] = _nothing
         self.hang_up: Callable[[], None] = _nothing
         self.backlog: Sized = b""  # its length is the number of bytes that wait to be sent
+        # The PIT keeps its accounts for the face here, which saves it several look-ups for each packet.
+        self.pending: dict[Any, None] = {}  # the entries in which the face has an in-record
+        self.pending_bytes = 0
         self.in_interests = self.in_data = self.in_nacks = self.in_bytes = 0
         self.out_interests = self.out_data = self.out_nacks = self.out_bytes = 0
         self._next_mark: float | None = None

@@ -107,9 +107,8 @@ class Pipelines:
             for entry in self.pit:  # the new connection has not been sent any of the pending Interests
                 entry.outs.pop(face, None)
         else:
-            for entry in self.pit.entries_of(face):
+            for entry in list(face.pending):
                 self._remove_record(entry, face)
-            self.pit.forget_face(face)
         self.routes.changed()
 
     def receive(self, face: Face, wire: bytes) -> None:

@@ -7,7 +7,6 @@ share one Data packet.
 Each Interest carries a random nonce. An Interest that arrives with a known name and nonce has travelled in a loop.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from iceflow.forwarder.faces import Face
@@ -89,8 +88,6 @@ class Pit:
         self._prefixed: tuple[PrefixTable[PitEntry], ...] = (PrefixTable(), PrefixTable())
         self._tables = (self._exact, tuple(table.entries for table in self._prefixed))  # indexed by CanBePrefix
         self._with_digest: set[PitEntry] = set()  # while there is none, arriving Data need not be hashed
-        self._entries_of: defaultdict[Face, dict[PitEntry, None]] = defaultdict(dict)  # where a face has in-records
-        self._bytes_of: defaultdict[Face, int] = defaultdict(int)
 
     def __len__(self) -> int:
         return sum(len(table) for tables in self._tables for table in tables)
@@ -101,17 +98,8 @@ class Pit:
     def find(self, interest: Interest) -> PitEntry | None:
         return self._tables[interest.can_be_prefix][interest.must_be_fresh].get(interest.name)
 
-    def entries_of(self, face: Face) -> list[PitEntry]:
-        """Return the entries in which the face has an in-record."""
-        return list(self._entries_of.get(face, ()))
-
-    def forget_face(self, face: Face) -> None:
-        """Drop the accounts of a face that has no in-records left."""
-        self._entries_of.pop(face, None)
-        self._bytes_of.pop(face, None)
-
     def has_room(self, face: Face) -> bool:
-        used = self._bytes_of[face]
+        used = face.pending_bytes
         return used < _RESERVED_BYTES or (used < self._face_bytes and self.bytes < self._total_bytes)
 
     def insert(self, interest: Interest) -> PitEntry:
@@ -131,21 +119,21 @@ class Pit:
         entry.ins[face] = record
         if record.expires > entry.expires:
             entry.expires = record.expires
-        self._entries_of[face][entry] = None
-        self._bytes_of[face] += record.bytes
+        face.pending[entry] = None
+        face.pending_bytes += record.bytes
         self.bytes += record.bytes
 
     def remove_record(self, entry: PitEntry, face: Face) -> None:
         size = entry.ins.pop(face).bytes
-        del self._entries_of[face][entry]
-        self._bytes_of[face] -= size
+        del face.pending[entry]
+        face.pending_bytes -= size
         self.bytes -= size
         entry.expires = max([record.expires for record in entry.ins.values()], default=0.0)
 
     def remove(self, entry: PitEntry) -> None:
         for face, record in entry.ins.items():
-            del self._entries_of[face][entry]
-            self._bytes_of[face] -= record.bytes
+            del face.pending[entry]
+            face.pending_bytes -= record.bytes
             self.bytes -= record.bytes
         self._with_digest.discard(entry)
         if entry.can_be_prefix:
