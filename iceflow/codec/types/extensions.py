@@ -55,17 +55,6 @@ def expect(kind: type, value: Any) -> Any:
     return value
 
 
-def reader(build: Callable[..., Any], *kinds: type) -> Reader:
-    """Return a reader that checks that the items have exactly these types, and passes them to `build`."""
-
-    def read(items: list[Any]) -> Any:
-        if tuple(map(type, items)) != kinds:
-            raise ValueError(f"items other than {', '.join(kind.__name__ for kind in kinds)}")
-        return build(*items)
-
-    return read
-
-
 def library(module: str, title: str) -> Any:
     """Import a library because one of its values has arrived, or raise `RecordError` if it is not installed."""
     try:

@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from iceflow.codec.types import extensions as ext
-from iceflow.codec.types.extensions import Reader, Writer, expect, reader
+from iceflow.codec.types.extensions import Reader, Writer, expect
 from iceflow.model.errors import RecordError
 
 MAX_FRACTION_BITS = 2**18  # of a numerator or a denominator; reducing a fraction takes quadratic time
@@ -54,6 +54,16 @@ def _read_clock(kind: type[datetime] | type[time]) -> Reader:
         return value.replace(fold=fold) if fold else value
 
     return read
+
+
+def _read_timedelta(items: list[Any]) -> timedelta:
+    days, seconds, microseconds = items
+    return timedelta(expect(int, days), expect(int, seconds), expect(int, microseconds))
+
+
+def _read_complex(items: list[Any]) -> complex:
+    real, imaginary = items
+    return complex(expect(float, real), expect(float, imaginary))
 
 
 def _read_decimal(items: list[Any]) -> Any:
@@ -206,10 +216,10 @@ READERS: dict[int, Reader] = {
     ext.DATETIME.code: _read_clock(datetime),
     ext.TIME.code: _read_clock(time),
     ext.DATE.code: lambda items: date.fromisoformat(*items),
-    ext.TIMEDELTA.code: reader(timedelta, int, int, int),
+    ext.TIMEDELTA.code: _read_timedelta,
     ext.DECIMAL.code: _read_decimal,
     ext.FRACTION.code: _read_fraction,
-    ext.COMPLEX.code: reader(complex, float, float),
+    ext.COMPLEX.code: _read_complex,
     ext.UUID.code: _read_uuid,
     ext.PATH.code: _read_from_text("pathlib", PATH_TYPES),
     ext.IP_ADDRESS.code: _read_from_text("ipaddress", IP_TYPES),
