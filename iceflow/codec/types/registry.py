@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from iceflow.codec.types import extensions as ext
 from iceflow.codec.types import numpy_types, standard_types
-from iceflow.codec.types.extensions import Reader, Writer, expect, library_name
+from iceflow.codec.types.extensions import TUPLE, Reader, Writer, expect, library_name
 from iceflow.codec.types.record_classes import check_findable, find_layout, layout_of, per_class
 from iceflow.model.errors import RecordError
 from iceflow.model.times import LateTime
@@ -36,7 +36,7 @@ def to_extension(value: Any) -> Any:
     """Return what to pack in place of a value that msgpack does not know."""
     kind = type(value)
     if kind is tuple:
-        return [ext.TUPLE, *value]
+        return [TUPLE, *value]
     return (_WRITERS.get(kind) or writer_for(kind))(value)
 
 
@@ -118,7 +118,7 @@ def _read_big_int(items: list[Any]) -> int:
 
 # By type code.
 READERS: dict[int, Reader] = {
-    ext.TUPLE.code: tuple,
+    TUPLE.code: tuple,
     ext.COLUMNS.code: _read_columns,
     ext.SET.code: set,
     ext.FROZENSET.code: frozenset,
