@@ -18,6 +18,18 @@ class Message(msgspec.Struct, tag_field="v", tag=WIRE_FORMAT):
     """A message between processes: a map whose field `v` is the wire format. A reader ignores fields that it lacks."""
 
 
+class _Unversioned(msgspec.Struct, tag_field="v", tag=0):
+    """msgspec insists on the field `v` only when it has to choose between two structs, so this is the second one."""
+
+
+_decoders: dict[Any, "msgspec.msgpack.Decoder[Any]"] = {}
+
+
+def _new_decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
+    is_message = isinstance(kind, type) and issubclass(kind, Message)
+    return _decoders.setdefault(kind, msgspec.msgpack.Decoder(kind | _Unversioned if is_message else kind))
+
+
 def encode(value: object) -> bytes:
     try:
         return msgspec.msgpack.encode(value)
@@ -29,11 +41,13 @@ def encode(value: object) -> bytes:
 def decode(content: bytes, kind: type[T]) -> T:
     """Decode what came from the network, or raise `Malformed`."""
     try:
-        value: T = msgspec.msgpack.decode(content, type=kind)
+        value: T = (_decoders.get(kind) or _new_decoder(kind)).decode(content)
     except (ValueError, TypeError, RecursionError, msgspec.DecodeError) as error:
         if str(error).endswith("at `$.v`"):
             raise Malformed(f"another wire format ({error}), while this IceFlow speaks {WIRE_FORMAT}") from None
         raise Malformed(f"a bad message: {str(error)[:200]}") from None
+    if type(value) is _Unversioned:
+        raise Malformed(f"wire format 0, while this IceFlow speaks {WIRE_FORMAT}")
     return value
 
 
