@@ -14,10 +14,7 @@ from iceflow.api.runner import set_runner
 if TYPE_CHECKING:
     from iceflow import io, testing
     from iceflow.api.collections import Collection, CollectionLoop
-    from iceflow.api.flow import Flow
-    from iceflow.api.loops import Loop
-    from iceflow.api.tset import TSet
-    from iceflow.api.windows import Windowed
+    from iceflow.api.flow import Flow, Loop, TSet, Windowed
     from iceflow.codec.types.record_classes import record, register
     from iceflow.model.errors import (
         ConfigError,
@@ -64,26 +61,17 @@ __all__ = [
     "testing",
 ]
 
-_HOMES = {
-    "Actor": "runtime.actors.actor",
-    "Collection": "api.collections",
-    "CollectionLoop": "api.collections",
-    "Context": "runtime.actors.actor",
-    "Fixed": "operators.windows.shapes",
-    "Flow": "api.flow",
-    "Loop": "api.loops",
-    "Sessions": "operators.windows.shapes",
-    "Sliding": "operators.windows.shapes",
-    "State": "state.actor_state",
-    "TSet": "api.tset",
-    "Tag": "model.tags",
-    "Windowed": "api.windows",
-    "WorkerFlow": "programs.program",
-    "WorkerProgram": "programs.program",
-    "program": "programs.program",
-    "record": "codec.types.record_classes",
-    "register": "codec.types.record_classes",
-} | {name: "model.errors" for name in __all__ if name.endswith("Error")}
+_NAMES_BY_MODULE = {
+    "api.collections": ["Collection", "CollectionLoop"],
+    "api.flow": ["Flow", "Loop", "TSet", "Windowed"],
+    "codec.types.record_classes": ["record", "register"],
+    "model.errors": [name for name in __all__ if name.endswith("Error")],
+    "model.tags": ["Tag"],
+    "operators.windows.shapes": ["Fixed", "Sessions", "Sliding"],
+    "programs.program": ["WorkerFlow", "WorkerProgram", "program"],
+    "runtime.actors.actor": ["Actor", "Context"],
+    "state.actor_state": ["State"],
+}
 
 
 def _run_locally(program: Any, **arguments: Any) -> dict[str, Any]:
@@ -99,9 +87,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in ("io", "testing"):
             return import_module(f"iceflow.{name}")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'iceflow' has no attribute {name!r}")
-        return getattr(import_module(f"iceflow.{_HOMES[name]}"), name)
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(import_module(f"iceflow.{module}"), name)
+        raise AttributeError(f"module 'iceflow' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return __all__

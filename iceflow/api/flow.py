@@ -1,65 +1,69 @@
-"""`Flow`: a graph of steps and actors."""
+"""`Flow`, `TSet`, `Windowed` and `Loop`: the classes with which users describe a dataflow.
 
-import math
-import os
-import shutil
-import tempfile
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+They share a module because each leads to the others. Each wraps a value of `iceflow.compile`, which builds the graph.
+The code for windows and loops is imported on first use, so that flows without them start sooner.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from datetime import timedelta
 from os import PathLike
-from pathlib import Path
-from typing import Any, Literal, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, Unpack, overload
 
-from iceflow.api.loops import Loop
-from iceflow.api.runner import building, run_program
-from iceflow.api.side_inputs import Cached
-from iceflow.api.tset import TSet
-from iceflow.api.wired import Wired
-from iceflow.codec.types.record_classes import forget_classes
-from iceflow.compile.overwriting import refuse_overwriting
-from iceflow.compile.wiring import Port, Wiring
-from iceflow.model.errors import ConfigError, GraphError, RecordError
+from iceflow.api.deferred import DeferredBuilder
+from iceflow.compile.points import FlowBuilder, FlowPoint
+from iceflow.compile.steps import actors, collectives, keyed, stateless
+from iceflow.model.errors import GraphError
 from iceflow.model.graph import Link
 from iceflow.model.options import StepOptions
-from iceflow.model.secrets.facts import without_secrets
-from iceflow.model.tags import Value, check_value, first_tag, tag_words
-from iceflow.operators.basic import Forward
-from iceflow.operators.connectors.sink import SinkActor, with_sink_inputs
-from iceflow.operators.connectors.source import Epochs, SourceActor
-from iceflow.operators.connectors.spooling import Replay, ResultSpool, spooled
+from iceflow.model.tags import Value
+from iceflow.operators.calls import check_function
+from iceflow.operators.connectors.source import Epochs
 from iceflow.runtime.actors.actor import Actor
-from iceflow.runtime.actors.connectors import Readable, files_of
-from iceflow.runtime.actors.program import Program
+from iceflow.runtime.actors.connectors import Readable, Writable
+from iceflow.runtime.actors.program import ERRORS, Program
+
+if TYPE_CHECKING:
+    from iceflow.compile.steps.windows import WindowedPoint
+    from iceflow.operators.windows.shapes import Window
 
 T = TypeVar("T")
-
+U = TypeVar("U")
+K = TypeVar("K")
+V = TypeVar("V")
+Many: TypeAlias = Iterable[U] | Awaitable[Iterable[U]]
+Inputs: TypeAlias = Mapping[str, "TSet[Any]"]
 
 
 class Flow:
-    """A dataflow. Building it runs nothing. `name` is its NDN prefix, unless another is given when it is run."""
+    """A dataflow: sources, steps and sinks. It plays the part of Flink's execution environment.
+
+    Building it runs nothing, and a graph that could not run is refused with `GraphError`. Run it with `run`, or return
+    it from a function `build()` for `iceflow run` and `iceflow-node`. `dimensions` declares further parts of every
+    record's tag, with their defaults. Records that differ in a dimension are reduced and joined separately.
+    """
+
+    _builder: FlowBuilder
 
     def __init__(self, name: str, dimensions: Mapping[str, Value] | None = None) -> None:
-        if not isinstance(name, str) or not name.strip("/"):
-            raise GraphError(f"a flow needs a name, such as 'word-count', not {name!r}")
-        self.name = name
-        self.dimensions = dict(dimensions or {})
-        self._wiring = Wiring()
-        self._own_actors: list[str] = []  # the user's: they may have effects, whether or not anything reads them
-        self._uncomputed: list[str] = []  # the caches that no run has filled yet
-        self._spent: set[str] = set()  # the actors before a filled cache: they run again only if something needs them
-        self._written: dict[str, Path | None] = {}  # the sinks that a run has completed, and that run's state
-        self._drained: dict[int, Path | None] = {}  # the descriptors that a run has used up, and that run's state
-        self._loops: dict[tuple[int, ...], Loop] = {}
-        try:
-            for dimension, default in self.dimensions.items():
-                if not isinstance(dimension, str) or not dimension.isidentifier() or dimension in ("epoch", "loops"):
-                    raise GraphError(f"a tag dimension needs an identifier other than epoch and loops: {dimension!r}")
-                check_value(dimension, default)
-            tag_words(first_tag(self.dimensions))
-        except RecordError as error:
-            raise GraphError(str(error)) from None
+        self._builder = self._deferred = DeferredBuilder(name, dimensions)
+
+    @property
+    def name(self) -> str:
+        """The flow's name, which is also its NDN prefix unless another is given when it is run."""
+        return self._builder.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._builder.name = name
+
+    @property
+    def dimensions(self) -> dict[str, Value]:
+        """The tag dimensions that the flow declares, with their defaults."""
+        return self._builder.dimensions
+
+    @dimensions.setter
+    def dimensions(self, dimensions: dict[str, Value]) -> None:
+        self._builder.dimensions = dimensions
 
     def source(
         self,
@@ -67,172 +71,465 @@ class Flow:
         epoch: Epochs = None,
         when_full: Literal["wait", "drop"] = "wait",
         **options: Unpack[StepOptions],
-    ) -> TSet[T]:
-        """The records of `src`. `epoch` is seconds, or a function from a record to a number that never falls."""
-        if not hasattr(src, "as_source") or isinstance(src, type):
-            raise GraphError(
-                f"flow.source takes a source, such as ice.io.Lines(path) or ice.io.Items(records), "
-                f"not {type(src).__name__}"
-            )
-        source = src.as_source()
-        if when_full == "drop" and options.get("buffer_seconds") is None:
-            options["buffer_seconds"] = math.inf  # it drops only what no buffer holds
-        name = self._wiring.add(SourceActor(source, epoch, when_full), "source", options)
-        spec = self._wiring.specs[name]
-        if spec.max_instances > 1 and not source.splits:
-            raise GraphError(f"source {name!r} cannot be split between instances; give them to the next step", name)
-        if spec.max_instances > spec.instances:
-            raise GraphError(f"source {name!r} is split once and for all; give `instances` as one number", name)
-        return TSet[T](self, ())._out_of(name)
+    ) -> "TSet[T]":
+        """Read records from a source such as `ice.io.Lines(path)`. Its position is committed with what it has read.
+
+        `epoch` divides the records into epochs, for each of which reductions and joins start afresh. It is a length in
+        seconds, or a function that gives a record's epoch as a number that never falls. Without it, a bounded source
+        has one epoch, and an endless one cannot be followed by steps that work epoch by epoch.
+
+        A source pauses while its consumers are behind. With `when_full="drop"` it reads on, and counts what it drops.
+        """
+        return TSet(self, actors.source(self._builder, src, epoch, when_full, options))
 
     def actor(self, actor: Actor, **options: Unpack[StepOptions]) -> str:
-        """Add an actor, of which each instance gets a copy, to the loop body being built if any. Returns its name."""
-        name = self._wiring.add(actor, type(actor).__name__.lower(), options, loops=self._wiring.open_loops)
-        self._own_actors.append(name)
-        return name
+        """Add an `ice.Actor`, and return its name for `connect` and `output`. Each instance runs its own copy.
 
-    def connect(self, source: str | TSet[Any], target: str, link: Link | None = None, feedback: bool = False) -> None:
-        """Wire an output to an input. Each is `actor.port`, or the name of an actor that has only one."""
-        tset = source if isinstance(source, TSet) else self.output(source)
-        tset._feed(self, self._wiring.find(target, "input"), link, feedback=feedback)
+        An actor that is added in the body of an `iterate` is part of that loop.
+        """
+        return self._builder.add_actor(actor, type(actor).__name__.lower(), options)
 
-    def output(self, port: str) -> TSet[Any]:
-        """What an actor sends on an output, for further steps."""
-        found = self._wiring.find(port, "output")
-        return TSet(self, (found,), loops=self._wiring.specs[found.actor].loops)
+    def connect(self, source: "str | TSet[Any]", target: str, link: Link | None = None, feedback: bool = False) -> None:
+        """Connect a TSet, or an actor's output, to an actor's input.
+
+        A port is written "actor.port", or just "actor" if that has only one. `link` is "direct", "partition",
+        "broadcast" or "keyed_partition", as with the TSet methods of those names. The edge that closes a cycle must
+        have `feedback`, and adds 1 to the loop counter of each record that crosses it.
+        """
+        point = point_of(source if isinstance(source, TSet) else self.output(source))
+        actor, port = self._builder.wiring.find(target, "input")
+        point.check_flow(self._builder, actor)
+        point.feed(actor, port, link, feedback=feedback)
+
+    def output(self, port: str) -> "TSet[Any]":
+        """Return the records that an actor sends on an output, written "actor.port" or just "actor"."""
+        return TSet(self, self._builder.point_at(self._builder.wiring.find(port, "output")))
 
     def compile(self, params: Mapping[str, object] | None = None) -> Program:
-        """Check the whole graph. `params` are whatever it was built from; nodes must agree on all but secrets.
+        """Check the whole graph, and return it in the form that nodes run. This method is not public.
 
-        Unnamed steps that lead to no sink or actor are left out, unless there is none at all.
+        `params` are the parameters that the flow was built from. All nodes must agree on them, except on secrets.
         """
-        return self._compiled(self._needed(), params)
+        return self._deferred.compile(self._deferred.needed(), params)
 
     def run(
         self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
-        """Run on `workers` processes until the flow is done, and return the report. Raises `FlowError`."""
-        return self._run(self._needed(), workers, state, timeout)
+        """Run the flow to its end on `workers` processes of this machine, and return the run's report.
 
-    # What TSets ask of their flow. A worker program's flow answers differently.
-
-    def _note(self, tset: Wired) -> None:
-        """A TSet was made."""
-
-    def _sunk(self, name: str) -> None:
-        """A sink was added."""
-
-    def _value_of(self, tset: TSet[Any]) -> Callable[[], Any] | None:
-        """What gives the whole of a TSet on every instance, if that needs no edge."""
-        return None
-
-    def _cache(self, tset: TSet[Any], cached: Cached) -> TSet[Any]:
-        name = tset._add(Forward(), "cache", {"instances": tset.instances})
-        tset._feed(self, Port(name, "in"))
-        self._uncomputed.append(name)
-        return TSet(self, (Port(name, "out"),), copies=tset._copies, cached=cached)
-
-    def _collect(
-        self, tset: TSet[Any], workers: int, state: str | PathLike[str] | None, timeout: float | None
-    ) -> list[Any]:
-        if building.get():
-            raise GraphError(
-                "collect would run the flow while `build` is making it; end it in a sink, or write an @ice.program"
-            )
-        with tempfile.TemporaryDirectory(prefix="iceflow-") as scratch:
-            directory = Path(scratch if state is None else state, "collected").absolute()
-            wiring = self._wiring.copy()
-            _add_spool(wiring, "collect", tset._ports, directory, 1)
-            # A sink that is complete is not written again. A stored run, though, must be given the graph that it had.
-            written = {name for name, run in self._written.items() if run is None or run != _state_path(state)}
-            wiring.keep([name for name, spec in wiring.specs.items() if not spec.public and name not in written])
-            self._run(wiring, workers, state, timeout)
-            return [record for _, records in spooled(directory, 1) for record in records]
-
-    def _needed(self) -> Wiring:
-        wiring = self._wiring.copy()
-        ends = [*self._own_actors, *(name for name, spec in wiring.specs.items() if not spec.public)]
-        if not self._spent.issuperset(ends):
-            wanted = [*ends, *wiring.named.values(), *(name for name, spec in wiring.specs.items() if spec.retain)]
-            wiring.keep([name for name in wanted if name not in self._spent])
-        return wiring
-
-    def _compiled(self, wiring: Wiring, params: Mapping[str, object] | None = None) -> Program:
-        forget_classes()  # a notebook may have defined a record class again since the last run
-        facts = {key: without_secrets(key, repr(value)) for key, value in (params or {}).items()}
-        program = wiring.program(self.name, self.dimensions, facts)
-        refuse_overwriting(program.actors)
-        return with_sink_inputs(program)
-
-    def _run(
-        self, wiring: Wiring, workers: int, state: str | PathLike[str] | None, timeout: float | None
-    ) -> dict[str, Any]:
-        """What is cached on the way is kept for this flow's later runs. A run with `state` keeps its own graph.
-
-        Event times are not kept, so what has them is computed again.
+        With `state`, a directory, the run commits its progress there, and a run that was interrupted resumes where it
+        was. `timeout` is in seconds. Unnamed steps that lead to no sink or actor do not run. Raises `FlowError` if the
+        flow fails.
         """
-        caching = {
-            name: Path(tempfile.mkdtemp(prefix="iceflow-"))
-            for name in self._uncomputed
-            if name in wiring.specs and state is None and not wiring.upstream([Port(name, "out")]).has_stamps
-        }
-        for name, directory in caching.items():
-            weakref.finalize(self, _remove, directory, os.getpid())
-            _add_spool(wiring, f"keep-{name}", (Port(name, "out"),), directory, wiring.specs[name].instances)
-        program = self._compiled(wiring)
-        with self._draining(program, _state_path(state)):
-            report = run_program(program, workers, state, timeout)
-        for name, actor in self._wiring.actors.items():
-            if isinstance(actor, SinkActor) and name in wiring.specs:
-                self._written.setdefault(name, _state_path(state))
-        for name, directory in caching.items():
-            self._uncomputed.remove(name)
-            before = self._wiring.copy()
-            before.keep([name])
-            self._spent |= before.specs.keys() - {name}
-            self._wiring.substitute(name, Replay(partial(spooled, directory), before.actors))
-        return report
-
-    @contextmanager
-    def _draining(self, program: Program, state: Path | None) -> Iterator[None]:
-        """Wraps a run. What it takes from a pipe or an open file is gone, so only a resume may read on there."""
-        sources = {name: actor.source for name, actor in program.actors.items() if isinstance(actor, SourceActor)}
-        readers = {fd: name for name, source in sources.items() for fd in files_of(source) if isinstance(fd, int)}
-        for fd, name in readers.items():
-            if fd in self._drained and (state is None or state != self._drained[fd]):
-                raise ConfigError(
-                    f"source {name!r} reads {'standard input' if fd == 0 else f'descriptor {fd}'}, which an earlier "
-                    f"run or action of this flow has already read; call .cache() on the source's TSet before the first "
-                    f"of them, and use the TSet that it returns"
-                )
-        offsets = {fd: _offset(fd) for fd in readers}
-        try:
-            yield
-        except ConfigError:  # it was refused before anything ran
-            offsets = {}
-            raise
-        finally:
-            self._drained |= {fd: state for fd, offset in offsets.items() if offset is None or offset != _offset(fd)}
+        return self._deferred.run(self._deferred.needed(), workers, state, timeout)
 
 
-def _state_path(state: str | PathLike[str] | None) -> Path | None:
-    return None if state is None else Path(state).resolve()
+class TSet(Generic[T]):
+    """The records at one point of a flow, like Flink's `DataStream`. Each step returns a new TSet.
+
+    Every record has a tag: its epoch, a counter for each loop that it is in, and the flow's dimensions. Steps keep the
+    tag. Reductions and joins work on each tag separately. A tag is complete when no more of its records can arrive.
+
+    A step commits its state and its output together, so each record counts exactly once, also across crashes. A
+    function may nevertheless be called again after a crash. Functions are `def`, which may block, or `async def`.
+    They may change their record in place; no other branch of the flow sees that.
+
+    Every step takes these options:
+
+    - `name`: its name in errors, reports and NDN names.
+    - `instances`: its parallelism, or `{"min": 1, "max": 4}` to scale automatically. The default is 1 for sources,
+      sinks, actors, `reduce` and `gather`, and otherwise that of its input.
+    - `on_error`: what a record that it cannot handle leads to: "fail" (the default), "skip", or "divert" to `errors`.
+    - `buffer_bytes`, `buffer_seconds`, `prefetch`: how much input may be under way.
+    - `retain`, `public`: how long its output stays fetchable by other programs, and whether it is left unencrypted.
+
+    A stateless step with no option but `on_error` is fused: it runs inside the actor before it, like a chained
+    operator in Flink. Any other step is an actor of its own.
+    """
+
+    def __init__(self, flow: Flow, point: FlowPoint) -> None:
+        self._flow, self._point = flow, point
+
+    @property
+    def flow(self) -> Flow:
+        """The flow that this TSet belongs to."""
+        return self._flow
+
+    @property
+    def instances(self) -> int:
+        """The number of instances that produce this TSet, which is the next step's default."""
+        return self._point.instances
+
+    @property
+    def late(self) -> "TSet[Any]":
+        """The side output for late records.
+
+        On the result of `with_time`, it has the records that are behind the watermark; once it is read, they no longer
+        appear in that result. On the result of a window step, it has the pairs that came too late for every window.
+        """
+        refusal = "`late` belongs to the TSet that with_time or a window returns"
+        return self._at(self._point.side_output("late", refusal))
+
+    @property
+    def errors(self) -> "TSet[dict[str, Any]]":
+        """The side output of a step with `on_error="divert"`: a dict of `step`, `record` and `error` per bad record."""
+        refusal = '`errors` belongs to the TSet that a step with on_error="divert" returns'
+        return self._at(self._point.side_output(ERRORS, refusal))
+
+    @overload
+    def map(self, fn: Callable[[T], Awaitable[U]], **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    @overload
+    def map(self, fn: Callable[[T], U], **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    @overload
+    def map(self, fn: Callable[..., Awaitable[U]], inputs: Inputs, **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    @overload
+    def map(self, fn: Callable[..., U], inputs: Inputs, **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    def map(self, fn: Callable[..., Any], inputs: Inputs | None = None, **options: Unpack[StepOptions]) -> "TSet[Any]":
+        """Replace each record by `fn(record)`.
+
+        `inputs` are side inputs, like Flink's broadcast variables: `fn` gets each as a keyword argument. A cached TSet
+        arrives whole, in the form that `cache` was given. Any other arrives as the list of its records that have this
+        record's tag; if it is bounded and has only one epoch, it holds for all epochs. Records wait for their inputs.
+        """
+        return self._function("map", fn, options, inputs)
+
+    @overload
+    def flat_map(self, fn: Callable[[T], Many[U]], **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    @overload
+    def flat_map(self, fn: Callable[..., Many[U]], inputs: Inputs, **options: Unpack[StepOptions]) -> "TSet[U]": ...
+    def flat_map(
+        self, fn: Callable[..., Any], inputs: Inputs | None = None, **options: Unpack[StepOptions]
+    ) -> "TSet[Any]":
+        """Replace each record by all those that `fn(record)` returns or yields. For `inputs`, see `map`.
+
+        A string, a dict or a data frame is refused as a result, since it may be meant as one record.
+        """
+        return self._function("flat_map", fn, options, inputs)
+
+    @overload
+    def filter(self, fn: Callable[[T], object], **options: Unpack[StepOptions]) -> "TSet[T]": ...
+    @overload
+    def filter(self, fn: Callable[..., object], inputs: Inputs, **options: Unpack[StepOptions]) -> "TSet[T]": ...
+    def filter(self, fn: Callable[..., Any], inputs: Inputs | None = None, **options: Unpack[StepOptions]) -> "TSet[T]":
+        """Keep the records for which `fn(record)` is true. For `inputs`, see `map`."""
+        return self._function("filter", fn, options, inputs)
+
+    def key_by(self, fn: Callable[[T], K], **options: Unpack[StepOptions]) -> "TSet[tuple[K, T]]":
+        """Turn each record into the pair `(fn(record), record)`.
+
+        Unlike Flink's `keyBy`, this moves no record. Keyed steps take any `(key, value)` pairs, and shuffle them.
+        """
+        return self._function("key_by", fn, options)
+
+    @overload
+    def map_batch(
+        self, fn: Callable[[list[T]], Many[U]], size: int | None = None, **options: Unpack[StepOptions]
+    ) -> "TSet[U]": ...
+    @overload
+    def map_batch(
+        self, fn: Callable[..., Many[U]], size: int | None = None, *, inputs: Inputs, **options: Unpack[StepOptions]
+    ) -> "TSet[U]": ...
+    def map_batch(
+        self,
+        fn: Callable[..., Any],
+        size: int | None = None,
+        *,
+        inputs: Inputs | None = None,
+        **options: Unpack[StepOptions],
+    ) -> "TSet[Any]":
+        """Call `fn` with lists of records, and send on those that it returns or yields. For `inputs`, see `map`.
+
+        A list has records of one tag that have already arrived, at most `size`. The step never waits to fill one, so
+        results must not depend on where the lists are cut.
+        """
+        if size is not None and (type(size) is not int or size < 1):
+            raise GraphError(f"`size` of map_batch is a number of records, at least 1, not {size!r}")
+        return self._function("map_batch", fn, options, inputs, size)
+
+    def reduce(self, fn: Callable[[T, T], T | Awaitable[T]], **options: Unpack[StepOptions]) -> "TSet[T]":
+        """Reduce all the records of each tag to one, which is sent when the tag is complete.
+
+        `fn` must be associative and commutative, since each instance first reduces its own records. A tag without
+        records gives nothing. Unlike Flink's `reduce`, this sends no running results; for those, use `stateful`.
+        """
+        return self._at(collectives.reduce(self._point, fn, options))
+
+    def all_reduce(self, fn: Callable[[T, T], T | Awaitable[T]], **options: Unpack[StepOptions]) -> "TSet[T]":
+        """Like `reduce`, but every instance gets a copy of the result. In a side input the copies count once."""
+        return self._at(collectives.all_reduce(self._point, fn, options))
+
+    def gather(self, **options: Unpack[StepOptions]) -> "TSet[list[T]]":
+        """Put all the records of each tag into one list, in any order, which is sent when the tag is complete.
+
+        A tag without records gives nothing. The list must not exceed the limit on the size of a record.
+        """
+        return self._at(collectives.gather(self._point, options))
+
+    def all_gather(self, **options: Unpack[StepOptions]) -> "TSet[list[T]]":
+        """Like `gather`, but every instance gets a copy of the list. In a side input the copies count once."""
+        return self._at(collectives.all_gather(self._point, options))
+
+    def keyed_gather(
+        self: "TSet[tuple[K, V]]", memory_bytes: int | str = "64MiB", **options: Unpack[StepOptions]
+    ) -> "TSet[tuple[K, list[V]]]":
+        """Group pairs by key, and send `(key, values)` for each key when their tag is complete.
+
+        An instance spills what exceeds `memory_bytes` to its store. The values of one key must fit in memory.
+        """
+        return self._at(keyed.gather(self._point, memory_bytes, options))
+
+    def keyed_reduce(
+        self: "TSet[tuple[K, V]]", fn: Callable[[V, V], V | Awaitable[V]], **options: Unpack[StepOptions]
+    ) -> "TSet[tuple[K, V]]":
+        """Reduce the values of each key, and send `(key, value)` when their tag is complete.
+
+        `fn` must be associative and commutative, since it also runs as a combiner before the shuffle.
+        """
+        return self._at(keyed.reduce(self._point, fn, options))
+
+    def stateful(
+        self: "TSet[tuple[K, V]]",
+        fn: Callable[[Any, V], tuple[Any, Iterable[U]] | Awaitable[tuple[Any, Iterable[U]]]],
+        initial: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> "TSet[tuple[K, U]]":
+        """Process pairs with one durable state for each key, like a keyed process function with a `ValueState`.
+
+        `fn(state, value)` returns `(new_state, outputs)`, and each output is sent as `(key, output)`. A key starts with
+        a copy of `initial`. State lasts across epochs, and a record waits until all earlier epochs are complete.
+        """
+        return self._at(keyed.stateful(self._point, fn, initial, options))
+
+    def with_time(
+        self,
+        fn: Callable[[T], Any],
+        lateness: float | timedelta | None = None,
+        idle: float | timedelta | None = None,
+        *,
+        unit: Literal["s", "ms", "us", "ns"] = "s",
+        max_ahead: float | timedelta | None = None,
+        late: Literal["fail", "drop"] = "fail",
+        **options: Unpack[StepOptions],
+    ) -> "TSet[T]":
+        """Assign event times and generate watermarks, like Flink's `assignTimestampsAndWatermarks`.
+
+        `fn(record)` gives the time, as an aware datetime or a number of `unit` since 1970. Each split, which is what
+        one instance of a source reads or one file of a glob, has its own watermark. So this step must come before any
+        that mixes or redistributes records. Lengths of time are seconds or timedeltas.
+
+        - `lateness`: how far the watermark stays behind the split's greatest time. A record behind the watermark is
+          late. The default is 0 for endless sources and pipes. For other sources there is no limit, so nothing is
+          late and windows close when the input ends.
+        - `late`: a late record that no window takes, and that is not read from `.late`, fails the flow. With "drop" it
+          is discarded and counted.
+        - `idle`: once a split has had no record for this long, its time advances with the clock.
+        - `max_ahead`: a record that is further ahead than this of both the clock and its split is handled by
+          `on_error`. The default is a day for endless sources, and otherwise no limit.
+        """
+        from iceflow.compile.steps.windows import with_time
+
+        limits = {"lateness": lateness, "idle": idle, "max_ahead": max_ahead}
+        return self._at(with_time(self._point, fn, options, unit=unit, late=late, **limits))
+
+    def window(self: "TSet[tuple[K, V]]", window: "Window") -> "Windowed[K, V]":
+        """Group pairs by key and by event-time window: `ice.Fixed`, `ice.Sliding` or `ice.Sessions`.
+
+        The pairs must come from `with_time`. Follow this with `reduce`, `gather` or `join`.
+        """
+        from iceflow.compile.steps.windows import WindowedPoint
+
+        return Windowed(self._flow, WindowedPoint(self._point, window))
+
+    def merge(self, *others: "TSet[T]", **options: Unpack[StepOptions]) -> "TSet[T]":
+        """Return all the records of this TSet and of `others`, duplicates included, like Flink's `union`."""
+        return self._at(stateless.merge(self._point, [point_of(other, "merge") for other in others], options))
+
+    def distinct(self, **options: Unpack[StepOptions]) -> "TSet[T]":
+        """Drop the records that equal an earlier one of the same tag. The first is sent on as soon as it arrives."""
+        return self._at(keyed.distinct(self._point, options))
+
+    @overload
+    def join(
+        self: "TSet[tuple[K, V]]",
+        other: "TSet[tuple[K, U]]",
+        how: Literal["inner"] = "inner",
+        **options: Unpack[StepOptions],
+    ) -> "TSet[tuple[K, tuple[V, U]]]": ...
+    @overload
+    def join(
+        self: "TSet[tuple[K, V]]", other: "TSet[tuple[K, U]]", how: Literal["left"], **options: Unpack[StepOptions]
+    ) -> "TSet[tuple[K, tuple[V, U | None]]]": ...
+    def join(self, other: "TSet[Any]", how: str = "inner", **options: Unpack[StepOptions]) -> "TSet[Any]":
+        """Give `(key, (left, right))` for each pair here and each in `other` that have the same key and tag.
+
+        With `how="left"`, a pair without a match gives `(key, (left, None))`. A tag's state is freed when the tag is
+        complete. To join endless streams by event time, use `window(...).join`.
+        """
+        return self._at(keyed.join(self._point, point_of(other, "join"), how, options))
+
+    @overload
+    def iterate(
+        self,
+        body: "Callable[[Loop, TSet[T]], tuple[TSet[T], TSet[U]]]",
+        rounds: int | None = None,
+        **options: Unpack[StepOptions],
+    ) -> "TSet[U]": ...
+    @overload
+    def iterate(
+        self, body: "Callable[[Loop, TSet[T]], TSet[T]]", rounds: int | None = None, **options: Unpack[StepOptions]
+    ) -> "TSet[T]": ...
+    def iterate(
+        self, body: Callable[..., Any], rounds: int | None = None, **options: Unpack[StepOptions]
+    ) -> "TSet[Any]":
+        """Send the records round a loop, until none is left or for `rounds` rounds.
+
+        `body(loop, tset)` is called once, to add the loop's steps. It returns `again`, the TSet that goes into the next
+        round, or `(again, out)`. The loop's result is the `out` of every round, or else the `again` of the last.
+
+        The round is part of each record's tag, so a reduction in the body sees exactly one round. There is no barrier:
+        rounds overlap unless a step waits for its tag to be complete. The options apply to the loop's first actor.
+        """
+        from iceflow.compile.steps.loops import iterate
+
+        check_function("iterate", body)
+
+        def add_body(head: FlowPoint) -> list[FlowPoint]:
+            result, name = body(Loop(head), self._at(head)), head.ports[0].actor
+            parts = result if isinstance(result, tuple) and len(result) == 2 else (result,)
+            if not all(isinstance(part, TSet) for part in parts):
+                wanted = "the TSet `again`, or `(again, out)`"
+                raise GraphError(f"the body of {name!r} must return {wanted}, not {result!r}", name)
+            return [point_of(part) for part in parts]
+
+        return self._at(iterate(self._point, add_body, rounds, options))
+
+    def apply(self, actor: Actor, **options: Unpack[StepOptions]) -> "TSet[Any]":
+        """Pass the records through an `ice.Actor` with one input and one output, like Flink's `process`."""
+        return self._at(actors.apply(self._point, actor, type(actor).__name__.lower(), options))
+
+    def sink(self, sink: Writable[T], **options: Unpack[StepOptions]) -> None:
+        """Write the records to a sink such as `ice.io.Jsonl(path)`.
+
+        Whether each is written exactly once or at least once across crashes depends on the sink.
+        """
+        actors.sink(self._point, sink, options)
+
+    def cache(self, as_: Callable[[list[T]], Any] = list, **options: Unpack[StepOptions]) -> "TSet[T]":
+        """Return the same records, to be computed only once.
+
+        Later runs of this flow read them back, unless a run has `state` or they come after `with_time`. As a side
+        input, the result is `as_(records)` for the list of all its records of every epoch, so it must be bounded.
+        """
+        return self._at(stateless.cache(self._point, as_, options))
+
+    def collect(
+        self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None
+    ) -> list[T]:
+        """Run the steps that this TSet and the flow's sinks need, and return its records in any order.
+
+        The arguments are those of `Flow.run`. A sink that an earlier run has completed is not written again.
+        """
+        if self._point.loops:
+            raise GraphError("collect cannot be called in a loop; return the TSet from the body as `out`")
+        return self._point.builder.collect(self._point, workers, state, timeout)
+
+    def direct(self) -> "TSet[T]":
+        """Have each instance feed the next step's instance of the same number, like Flink's `forward`.
+
+        This is the default between equal, fixed numbers of instances, and is refused between any others.
+        """
+        return self._at(self._point.linked("direct"))
+
+    def partition(self) -> "TSet[T]":
+        """Send each record to any one instance of the next step, like `rebalance`, but avoid those that are behind."""
+        return self._at(self._point.linked("partition"))
+
+    def broadcast(self) -> "TSet[T]":
+        """Send each record to every instance of the next step."""
+        return self._at(self._point.linked("broadcast"))
+
+    def keyed_partition(self) -> "TSet[T]":
+        """Send pairs with equal keys to the same instance of the next step. Keyed steps do this by themselves."""
+        return self._at(self._point.linked("keyed_partition"))
+
+    def __iceflow_point__(self) -> FlowPoint:
+        return self._point
+
+    def _at(self, point: FlowPoint) -> "TSet[Any]":
+        return TSet(self._flow, point)
+
+    def _function(
+        self, kind: str, fn: Any, options: StepOptions, inputs: Inputs | None = None, size: int | None = None
+    ) -> "TSet[Any]":
+        inputs = inputs or {}
+        if not isinstance(inputs, Mapping) or not all(isinstance(name, str) and name.isidentifier() for name in inputs):
+            raise GraphError(f"`inputs` of {kind} maps the names of the function's keyword arguments to TSets")
+        points = {name: point_of(side, f"the input {name!r} of {kind}") for name, side in inputs.items()}
+        return self._at(stateless.add_function(self._point, kind, fn, options, points, size))
 
 
-def _offset(fd: int) -> int | None:
-    """None for a pipe or a socket. A terminal counts as never read, since its user can type again."""
-    try:
-        return 0 if os.isatty(fd) else os.lseek(fd, 0, os.SEEK_CUR)
-    except OSError:
-        return None
+def point_of(tset: TSet[Any], step: str = "a step") -> FlowPoint:
+    """Return the point that `tset` wraps. If it is no TSet, raise an error which says that `step` needs one."""
+    if not isinstance(tset, TSet):
+        raise GraphError(f"{step} takes a TSet, not {type(tset).__name__}; for a list use ice.io.Items")
+    return tset.__iceflow_point__()
 
 
-def _add_spool(wiring: Wiring, kind: str, ports: tuple[Port, ...], directory: Path, instances: int) -> None:
-    name = wiring.add(SinkActor(ResultSpool(directory)), kind, {"instances": instances}, follows=ports[0].actor)
-    for port in ports:
-        wiring.connect(port, Port(name, "in"), None)
+WindowResults: TypeAlias = TSet[tuple[tuple[K, tuple[float, float]], V]]
 
 
-def _remove(directory: Path, owner: int) -> None:
-    if os.getpid() == owner:  # and not one of the forked nodes
-        shutil.rmtree(directory, ignore_errors=True)
+class Windowed(Generic[K, V]):
+    """Pairs that are grouped by key and event-time window, like Flink's `WindowedStream`.
+
+    Each result is `((key, (start, end)), value)`, with the bounds in Unix seconds. It is sent once, when the watermark
+    reaches `end` or the input ends, and is never updated. A key's results are sent in the order of their windows.
+    """
+
+    def __init__(self, flow: Flow, point: "WindowedPoint") -> None:
+        self._flow, self._point = flow, point
+
+    def reduce(self, fn: Callable[[V, V], V | Awaitable[V]], **options: Unpack[StepOptions]) -> WindowResults[K, V]:
+        """Reduce the values of each key and window as they arrive. `fn` must be associative and commutative."""
+        return TSet(self._flow, self._point.reduce(fn, options))
+
+    def gather(self, **options: Unpack[StepOptions]) -> WindowResults[K, list[V]]:
+        """Give the values of each key and window as a list, in the order of their event times."""
+        return TSet(self._flow, self._point.gather(options))
+
+    @overload
+    def join(
+        self, other: "TSet[tuple[K, U]] | Windowed[K, U]", how: Literal["inner"] = ..., **options: Unpack[StepOptions]
+    ) -> WindowResults[K, tuple[V, U]]: ...
+    @overload
+    def join(
+        self, other: "TSet[tuple[K, U]] | Windowed[K, U]", how: Literal["left"], **options: Unpack[StepOptions]
+    ) -> WindowResults[K, tuple[V, U | None]]: ...
+    def join(self, other: Any, how: str = "inner", **options: Unpack[StepOptions]) -> Any:
+        """Give the value `(left, right)` for each pair here and each in `other` that have the same key and window.
+
+        `other` is a TSet of pairs with event times, or a `Windowed` with the same windows. With `how="left"`, a pair
+        without a match gives `(left, None)`.
+        """
+        right = other.__iceflow_point__() if isinstance(other, Windowed) else point_of(other, "join")
+        return TSet(self._flow, self._point.join(right, how, options))
+
+    def __iceflow_point__(self) -> "WindowedPoint":
+        return self._point
+
+
+class Loop:
+    """The first argument of the body of `TSet.iterate`."""
+
+    def __init__(self, head: FlowPoint) -> None:
+        self._head = head
+
+    def enter(self, tset: TSet[T]) -> TSet[T]:
+        """Bring in a TSet from outside the loop. Its records are present in every round of their own epoch.
+
+        A `join` with the result shuffles and indexes those records only once. Other steps get them anew in each round.
+        """
+        from iceflow.compile.steps.loops import enter
+
+        if not isinstance(tset, TSet) or point_of(tset).builder is not self._head.builder:
+            raise GraphError("loop.enter takes a TSet of the same flow")
+        return TSet(tset.flow, enter(self._head, point_of(tset)))

@@ -1,14 +1,17 @@
-"""The graph of a flow while it is being built."""
+"""`Wiring`: the graph of a flow while it is being built, and its compilation into a `Program`.
 
-import copy
+The graph has actors, edges between their ports, and fused steps. A fused step runs inside an actor: it reads one of the
+actor's outputs and adds another, which edges and further fused steps can read like any output.
+"""
+
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from iceflow.compile.epochs import check_epochs, with_lasting_inputs
-from iceflow.compile.event_time import with_event_time
-from iceflow.compile.fixed_counts import with_fixed_counts
-from iceflow.compile.loops import resolve_loops
+from iceflow.compile.passes.cycles import resolve_loops, successors
+from iceflow.compile.passes.epochs import check_epochs, with_lasting_inputs
+from iceflow.compile.passes.event_time import with_event_time
+from iceflow.compile.passes.fixed_counts import with_fixed_counts
 from iceflow.model.errors import GraphError, nearest
 from iceflow.model.graph import LINKS, ActorSpec, Edge, Graph, Link
 from iceflow.model.options import (
@@ -26,43 +29,47 @@ from iceflow.model.secrets.redaction import known_secrets
 from iceflow.model.tags import Value
 from iceflow.operators.basic import Operator
 from iceflow.operators.calls import fact
+from iceflow.operators.connectors.sink import SinkActor
+from iceflow.operators.connectors.source import SourceActor
 from iceflow.runtime.actors.actor import Actor, BatchActor
 from iceflow.runtime.actors.program import ERRORS, Fused, Program, Stamp
 from iceflow.runtime.flow_control.stream_limit import why_too_wide
 
+_BuiltIn = Operator | SourceActor | SinkActor  # the actors that IceFlow implements; users cannot subclass these
+
 
 class Port(NamedTuple):
+    """An input or an output of an actor."""
+
     actor: str
     name: str
 
 
+@dataclass(eq=False)
 class Wiring:
-    """Actors, fused steps and edges. Each addition is checked at once, and refused if it could never run.
+    """Actors, fused steps and edges. Each addition is checked at once, so an error points at the user's own line."""
 
-    With `reuse_names`, a name may be given again, as in a worker program's loop, and then means the later actor.
-    """
+    reuse_names: bool = False  # a name may be given again, as in a worker program's loop, and then means the new actor
+    specs: dict[str, ActorSpec] = field(default_factory=dict)  # `program` adds the fused steps' outputs to these
+    actors: dict[str, Actor] = field(default_factory=dict)
+    named: dict[str, str] = field(default_factory=dict)  # the actor that each name given by the user stands for
+    # Each fused step, by its main output, with the text that it adds to its actor's kind.
+    _fused: dict[Port, tuple[Fused, str]] = field(default_factory=dict)
+    _edges: list[Edge] = field(default_factory=list)
+    _last_number: int = 0
 
-    def __init__(self, *, reuse_names: bool = False) -> None:
-        self.open_loops: tuple[int, ...] = ()  # those whose bodies are being built just now
-        self.specs: dict[str, ActorSpec] = {}  # without the fused steps
-        self.actors: dict[str, Actor] = {}
-        self.named: dict[str, str] = {}  # the actor that each given name means
-        self._fused: dict[Port, tuple[Fused, str]] = {}  # each step, and its kind, by its output
-        self._edges: list[Edge] = []
-        self._numbers = 0
-        self._reuse_names = reuse_names
-
-    def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin.specs, twin.actors, twin.named = dict(self.specs), dict(self.actors), dict(self.named)
-        twin._fused, twin._edges = dict(self._fused), list(self._edges)
-        return twin
+    def copy(self) -> "Wiring":
+        """Return a graph that can be changed independently. The actors themselves are shared."""
+        tables = (self.specs.copy(), self.actors.copy(), self.named.copy(), self._fused.copy(), self._edges.copy())
+        return Wiring(self.reuse_names, *tables, self._last_number)
 
     def number(self) -> int:
-        self._numbers += 1
-        return self._numbers
+        """Draw from the one counter that numbers unnamed steps, their outputs, and loops."""
+        self._last_number += 1
+        return self._last_number
 
     def fresh_name(self, kind: str) -> str:
+        """Make up a name such as `map-3`."""
         while (name := f"{kind}-{self.number()}") in self.named:
             pass
         return name
@@ -77,11 +84,14 @@ class Wiring:
         follows: str | None = None,
         loops: tuple[int, ...] = (),
     ) -> str:
-        """Add an actor and return its name. By default it has one instance, or as many as the actor `like`."""
+        """Add an actor and return its name. By default it has one instance, or as many as the actor `like`.
+
+        Unless it is given a name, its instances are placed beside those of the actor `follows`.
+        """
         given = options.get("name")
         name = self.fresh_name(kind) if given is None else check_actor_name(given)
         check_options(name, options)
-        if self._reuse_names and name in self.named:
+        if self.reuse_names and name in self.named:
             name = self.fresh_name(name)
         if name in self.specs:
             raise GraphError(f"two steps are called {name!r}; give one another name", name)
@@ -118,7 +128,7 @@ class Wiring:
             prefetch=options.get("prefetch") is not False,
             on_error=on_error,
             follows=follows if given is None else None,
-            built_in=type(actor).__module__.startswith(("iceflow.api.", "iceflow.operators.", "iceflow.programs.")),
+            built_in=isinstance(actor, _BuiltIn),
             stored_options=_stored_options(actor),
             named=name == given,
         )
@@ -128,25 +138,32 @@ class Wiring:
         return name
 
     def errors_of(self, actor: str) -> tuple[Port, ...]:
+        """Return the output for the records that `actor` diverts, if it has one."""
         return (Port(actor, ERRORS),) if self.specs[actor].on_error == "divert" else ()
 
-    def upstream(self, ports: Iterable[Port]) -> Self:
+    def upstream(self, ports: Iterable[Port]) -> "Wiring":
+        """Return a copy with only the actors and steps that `ports` depend on."""
         before = self.copy()
         before.keep((), ports)
         return before
 
     @property
     def has_stamps(self) -> bool:
+        """Whether the graph contains a `with_time`."""
         return any(isinstance(step, Stamp) for step, _ in self._fused.values())
 
     def substitute(self, name: str, actor: Actor) -> None:
-        """Have an actor without inputs send what the one called `name` did."""
+        """Put `actor`, which has no inputs, in the place of the actor `name`. The outgoing edges stay."""
         self.actors[name] = actor
         self.specs[name] = replace(self.specs[name], kind=actor.describe(), inputs=(), follows=None)
         self._edges = [edge for edge in self._edges if edge.target != name]
 
     def fuse(self, actor: str, step: Fused, kind: str, *, public: bool = False) -> Port:
-        """Run `step` inside `actor`. If it is `public`, its result is what the actor's name stands for."""
+        """Run `step` inside `actor`, and return the step's output.
+
+        A `public` step is the one for which the actor exists. Its output replaces the actor's own as the one that
+        `find`, observers and `retain` use, and its kind becomes the actor's.
+        """
         if public:
             spec = self.specs[actor]
             self.specs[actor] = replace(spec, kind=kind, public=(step.to,), unencrypted=spec.unencrypted and (step.to,))
@@ -154,7 +171,7 @@ class Wiring:
         return Port(actor, step.to)
 
     def find(self, text: str, side: str) -> Port:
-        """The port that `actor.port`, or `actor` if it has only one, means. `side` is "input" or "output"."""
+        """Return the port that a user wrote as "actor.port", or as "actor". `side` is "input" or "output"."""
         if not isinstance(text, str):
             raise GraphError(f"an {side} is named by text, as in 'actor' or 'actor.port', not by {text!r}")
         actor, port = text, None
@@ -164,7 +181,7 @@ class Wiring:
         if actor not in self.specs:
             raise GraphError(f"there is no actor {actor!r}; {nearest(actor, self.specs)}")
         ports = self.specs[actor].inputs if side == "input" else self.specs[actor].public
-        if side == "output" and port is not None and self._is_side(Port(actor, port)):
+        if side == "output" and port is not None and self._is_side_output(Port(actor, port)):
             return Port(actor, port)
         if not ports:
             raise GraphError(f"actor {actor!r} has no {side}")
@@ -174,17 +191,17 @@ class Wiring:
             raise GraphError(f"actor {actor!r} has no {side} {port!r}; {nearest(port, ports)}")
         return Port(actor, ports[0] if port is None else port)
 
-    def _is_side(self, port: Port) -> bool:
+    def _is_side_output(self, port: Port) -> bool:
         actor = self.actors[port.actor]
         own = isinstance(actor, Operator) and port.name in actor.sides
-        return own or port in self.errors_of(port.actor) or port in self._sides()
+        return own or port in self.errors_of(port.actor) or port in self._side_outputs()
 
-    def _sides(self) -> dict[Port, Port]:
-        """For what a fused step sets aside, the step's main output."""
+    def _side_outputs(self) -> dict[Port, Port]:
+        """Map each side output of a fused step, such as its late records, to that step's main output."""
         return {Port(main.actor, side): main for main, (step, _) in self._fused.items() for side in step.sides}
 
     def are_paired(self, source: str, target: str) -> bool:
-        """Whether a direct link can join them."""
+        """Whether two actors have the same, fixed number of instances, which a direct link needs."""
         up, down = self.specs[source], self.specs[target]
         return up.instances == up.max_instances == down.instances == down.max_instances
 
@@ -192,6 +209,7 @@ class Wiring:
         return any(edge.feedback and self.specs[edge.target].loops == loops for edge in self._edges)
 
     def connect(self, source: Port, target: Port, link: Link | None, *, feedback: bool = False) -> None:
+        """Add an edge. Without `link` it is direct if the actors are paired, and otherwise a partition."""
         up, down = source.actor, target.actor
         paired = self.are_paired(up, down)
         if link is not None and link not in LINKS:
@@ -205,16 +223,15 @@ class Wiring:
         default: Link = "direct" if paired else "partition"
         edges = [*self._edges, Edge(*source, *target, link or default, feedback, chosen=link is not None)]
         if not feedback and any(edge.source == down for edge in edges):
-            resolve_loops(self.specs, [edge for edge in edges if not edge.feedback])  # refuses a bare cycle
+            resolve_loops(self.specs, [edge for edge in edges if not edge.feedback])  # refuses any cycle
         check_epochs(self.actors, edges)
         self._edges = edges
 
     def keep(self, actors: Collection[str], ports: Iterable[Port] = ()) -> None:
-        """Forget every actor and step that these do not depend on."""
-        feeding: dict[str, list[Port]] = {}
-        for edge in self._edges:
-            feeding.setdefault(edge.target, []).append(Port(edge.source, edge.output))
-        needed, sides = set[Port](), self._sides()
+        """Remove every actor and fused step that neither `actors` nor `ports` depend on."""
+        # In this search, a port with an empty name stands for the actor itself.
+        feeding = successors((Port(edge.target, ""), Port(edge.source, edge.output)) for edge in self._edges)
+        needed, sides = set[Port](), self._side_outputs()
         todo = [*ports, *(Port(actor, "") for actor in actors)]
         while todo:
             if (port := todo.pop()) in needed:
@@ -225,9 +242,9 @@ class Wiring:
             elif port in self._fused:
                 todo.append(Port(port.actor, self._fused[port][0].source))
             elif port.name:
-                todo.append(Port(port.actor, ""))  # stands for the actor itself
+                todo.append(Port(port.actor, ""))
             else:
-                todo += feeding.get(port.actor, ())
+                todo += feeding.get(port, ())
                 todo += (Port(port.actor, name) for name in self.specs[port.actor].public)
         self.specs = {name: spec for name, spec in self.specs.items() if (name, "") in needed}
         self.actors = {name: self.actors[name] for name in self.specs}
@@ -235,6 +252,7 @@ class Wiring:
         self._edges = [edge for edge in self._edges if edge.target in self.specs]
 
     def program(self, name: str, dimensions: Mapping[str, Value], params: Mapping[str, str]) -> Program:
+        """Check the finished graph, and run the passes over it."""
         if not self.specs:
             raise GraphError(f"flow {name!r} is empty; start it with flow.source(...)")
         fed = {(edge.target, edge.input) for edge in self._edges}
@@ -262,7 +280,7 @@ class Wiring:
 
 
 def _stored_options(actor: Actor) -> dict[str, str]:
-    """A connector may have put a secret parameter under any name."""
+    """Return the actor's stored options as text. Secrets are masked by value too, since an option can have any name."""
     secrets = list(filter(is_distinctive, known_secrets()))
     return {name: without_secrets(name, repr(fact(value)), secrets) for name, value in actor.stored_options().items()}
 

@@ -1,8 +1,7 @@
-"""Worker programs: plain Python that every worker runs, in which `cache`, `collect` and `sink` block."""
+"""`@ice.program`, the `WorkerProgram` that it returns, and the `WorkerFlow` that the marked function is given."""
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from os import PathLike
@@ -10,50 +9,38 @@ from typing import Any, NoReturn, Unpack, overload
 
 from iceflow.api.flow import Flow
 from iceflow.api.runner import run_program
-from iceflow.api.side_inputs import Cached, once
-from iceflow.api.tset import TSet
-from iceflow.api.wired import Wired
-from iceflow.codec.batch import RecordBatch
-from iceflow.codec.copying import all_detached
 from iceflow.codec.digests import SCALARS, digest_of
-from iceflow.codec.records import decode_records, encode_records
-from iceflow.compile.overwriting import refuse_overwriting
-from iceflow.compile.wiring import Port, Wiring
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import ActorSpec, Edge, Graph, Link
 from iceflow.model.options import StepOptions, parse_instances
 from iceflow.model.secrets.facts import without_secrets
 from iceflow.model.secrets.patterns import is_secret
-from iceflow.model.tags import Tag, Value
-from iceflow.operators.basic import Forward
+from iceflow.model.tags import Value
 from iceflow.operators.calls import fact, is_async
-from iceflow.operators.connectors.spooling import Batches, Replay
-from iceflow.programs.worker import Action, ProgramWorker
+from iceflow.programs.actions import ActionBuilder
+from iceflow.programs.worker import Perform, ProgramWorker
 from iceflow.runtime.actors.actor import Actor
-from iceflow.runtime.actors.program import Program, Transform
+from iceflow.runtime.actors.program import Program
 from iceflow.runtime.flow_control.stream_limit import why_too_wide
 
 
 class WorkerFlow(Flow):
-    """The `flow` of one worker. Steps are lazy; each action runs those that it needs, as a bounded flow of its own.
+    """The flow that one worker of an `@ice.program` builds its steps in.
 
-    Instance n of a step runs on worker (n - 1) modulo `workers`. What no TSet refers to any more is freed.
+    Steps are lazy. `cache`, `collect` and `sink` are actions: each runs the steps that it needs, and blocks until they
+    have finished. All workers must call the same actions, on the same steps and in the same order.
+
+    `worker` is this worker's number, from 0, and `workers` is how many there are. Instance n of a step runs on worker
+    (n - 1) modulo `workers`. Cached records are freed when no TSet refers to them any more.
     """
 
-    def __init__(
-        self, name: str, dimensions: Mapping[str, Value], host: ProgramWorker, perform: Callable[[Action], None]
-    ) -> None:
-        super().__init__(name, dimensions)
+    def __init__(self, name: str, dimensions: Mapping[str, Value], host: ProgramWorker, perform: Perform) -> None:
+        self._builder = ActionBuilder(name, dimensions, host, perform)
         self.worker: int = host.context.instance - 1
         self.workers: int = host.context.instances
-        self._wiring = Wiring(reuse_names=True)
-        self._host = host
-        self._perform = perform
-        self._actions = 0
-        self._tsets: weakref.WeakSet[Wired] = weakref.WeakSet()
-        self._replays: dict[str, int] = {}  # the action whose result each of these actors sends
 
     def actor(self, actor: Actor, **options: Unpack[StepOptions]) -> str:
+        """Add an actor, as in any flow. It runs only as part of an action, so it must have an output."""
         if isinstance(actor, Actor) and not actor.outputs:
             raise GraphError(
                 f"no action would ever run {type(actor).__name__}, which has no outputs; in a worker program, make "
@@ -65,96 +52,12 @@ class WorkerFlow(Flow):
         raise GraphError("a worker program is already running; its steps run when it calls cache, collect or sink")
 
     def run(self, workers: int = 1, state: object = None, timeout: float | None = None) -> NoReturn:
+        """Raise `GraphError`: a worker program is already running, and its actions run its steps."""
         self.compile()
-
-    def _note(self, tset: Wired) -> None:
-        self._tsets.add(tset)
-
-    def _sunk(self, name: str) -> None:
-        self._act("sink", [name], together=True)
-
-    def _cache(self, tset: TSet[Any], cached: Cached) -> TSet[Any]:
-        copies = tset._copies and tset._link in (None, "direct")
-        number = self._keep(
-            tset if len(tset._ports) == 1 and tset._link is None else _forwarded(tset), "cached", "cache"
-        )
-        replay = Replay(functools.partial(self._kept, "cached", number), self._wiring.upstream(tset._ports).actors)
-        name = self._wiring.add(replay, "cache", {"instances": tset.instances})
-        self._replays[name] = number
-        return TSet(self, (Port(name, "out"),), copies=copies, cached=cached)
-
-    def _collect(self, tset: TSet[Any], workers: int, state: object, timeout: float | None) -> list[Any]:
-        if (workers, state, timeout) != (1, None, None):
-            raise GraphError("in a worker program collect takes no arguments; give them when the program is run")
-        number = self._keep(_forwarded(tset.broadcast(), self.workers), "collected", "collect")
-        batches = self._kept("collected", number, self.worker + 1)
-        return [
-            record for _, records in batches for record in decode_records(encode_records(records))
-        ]  # the caller's own
-
-    def _value_of(self, tset: TSet[Any]) -> Callable[[], Any] | None:
-        cached = tset._cached
-        if cached is None:
-            return None
-        whole = (
-            tset
-            if self.workers == 1 == tset.instances or (tset._copies and tset.instances >= self.workers)
-            else cached.whole
-        )
-        if whole is None:
-            whole = cached.whole = self._cache(_forwarded(once(tset).broadcast(), self.workers), Cached(list))
-
-        def value() -> Any:  # it refers to `whole`, whose records therefore stay
-            batches = self._kept("cached", self._replays[whole._ports[0].actor], self.worker + 1)
-            return cached.as_(all_detached([record for _, records in batches for record in records]))
-
-        return value
-
-    def _keep(self, tset: TSet[Any], table: str, kind: str) -> int:
-        """Run `tset`'s steps, and commit what each of its instances here sends. Returns the action's number."""
-        host, number = self._host, self._actions + 1
-
-        def keep(batch: RecordBatch) -> RecordBatch:
-            host.keep(table, (batch.tag.epoch, batch.tag.dimensions, batch.rows))
-            return batch.with_rows([])
-
-        self._act(
-            kind,
-            [],
-            tset._fused(lambda source, to: Transform(kind, source, to, keep, None, role="select"), kind)._ports,
-        )
-        return number
-
-    def _kept(self, table: str, number: int, instance: int) -> Batches:
-        kept = self._host.kept(table, number, instance)
-        return [(Tag(epoch, (), dimensions), records) for epoch, dimensions, records in kept]
-
-    def _act(self, kind: str, actors: list[str], ports: tuple[Port, ...] = (), *, together: bool = False) -> None:
-        if self._wiring.open_loops:
-            raise GraphError(
-                f"{kind} runs at once in a worker program, so it cannot be called in the body of an iterate"
-            )
-        needed = self._wiring.copy()
-        needed.keep(actors, ports)
-        program = needed.program(self.name, self.dimensions, {})
-        refuse_overwriting(program.actors)
-        self._own_actors = [name for name in self._own_actors if name not in needed.specs]
-        self._wiring.keep([*self._own_actors, *actors], [*ports, *(p for t in self._tsets for p in t._outputs)])
-        self._replays = {name: number for name, number in self._replays.items() if name in self._wiring.specs}
-        self._loops.clear()
-        self._actions += 1
-        with self._draining(program, None):
-            self._perform(Action(kind, program, together, set(self._replays.values())))
-
-
-def _forwarded(tset: TSet[Any], instances: int | None = None) -> TSet[Any]:
-    name = tset._add(Forward(), "forward", {"instances": instances or tset.instances})
-    tset._feed(tset._flow, Port(name, "in"))
-    return tset._out_of(name)
 
 
 def _digestible(name: str, value: Any) -> Any:
-    """`value` without its secrets, which could be guessed from a digest."""
+    """Return a parameter's value with its secrets masked, since a short secret could be guessed from its digest."""
     has_attributes = " at 0x" in repr(value) and hasattr(value, "__dict__")
     content = vars(value) if has_attributes else value
     hidden = without_secrets(name, written := repr(content))
@@ -168,7 +71,7 @@ def _digestible(name: str, value: Any) -> Any:
 
 
 class WorkerProgram:
-    """A function that `@ice.program` has marked."""
+    """A function that `@ice.program` has marked. Call `run`, or give its file to `iceflow run` or `iceflow-node`."""
 
     def __init__(self, main: Callable[..., object], name: str | None, dimensions: Mapping[str, Value] | None) -> None:
         if not callable(main) or is_async(main):
@@ -178,7 +81,7 @@ class WorkerProgram:
         self.name, self._dimensions = described.name, described.dimensions
 
     def compile(self, workers: int, params: Mapping[str, Any] | None = None, name: str | None = None) -> Program:
-        """The graph that is deployed: one actor, `worker`, whose instances all reach each other."""
+        """Return the graph to deploy: one actor, `worker`, whose instances all reach each other. This is not public."""
         main, name, dimensions, params = self.main, name or self.name, self._dimensions, params or {}
         try:
             call = inspect.signature(main).bind(None, **params)
@@ -186,7 +89,7 @@ class WorkerProgram:
             raise GraphError(f"the program {name!r} cannot be called as main(flow, ...) with these: {error}") from None
         call.apply_defaults()
 
-        def run(host: ProgramWorker, perform: Callable[[Action], None]) -> None:
+        def run(host: ProgramWorker, perform: Perform) -> None:
             main(WorkerFlow(name, dimensions, host, perform), **params)
 
         worker = ProgramWorker(run, getattr(main, "__name__", name))
@@ -198,7 +101,7 @@ class WorkerProgram:
         edges = tuple(Edge("worker", port, "worker", "in", link, True, peers=True) for port, link in links.items())
         arguments = list(call.arguments.items())[1:]
         facts = {key: without_secrets(key, repr(fact(value))) for key, value in arguments}
-        # The `repr` of an array, a table or a plain object leaves out most of what it holds.
+        # The `repr` of an array, a table or a plain object leaves out most of its contents, so a digest is stored too.
         digests = {
             key: f"a value with the digest {digest_of(_digestible(key, value)).hex()[:16]}"
             for key, value in arguments
@@ -212,7 +115,10 @@ class WorkerProgram:
     def run(
         self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None, **params: Any
     ) -> dict[str, Any]:
-        """Run `main(flow, **params)` on each of `workers` processes, and return the report. Raises `FlowError`."""
+        """Run `main(flow, **params)` on each of `workers` processes of this machine, and return the run's report.
+
+        `state` and `timeout` are as in `Flow.run`. Raises `FlowError` if the program fails.
+        """
         return run_program(self.compile(workers, params), workers, state, timeout)
 
 
@@ -229,6 +135,12 @@ def program(
     name: str | None = None,
     dimensions: Mapping[str, Value] | None = None,
 ) -> Any:
-    """Mark `main(flow, **params)` as a worker program. `name` is its NDN prefix; the default is the function's name."""
+    """Mark `main(flow, **params)` as a worker program: every worker runs it, as in MPI, and there is no driver.
+
+    After a crash a worker runs `main` again from the start, and the actions that had finished return at once. So which
+    actions `main` calls may depend only on its parameters and on what earlier actions returned.
+
+    `name` is the program's NDN prefix, by default the function's name. `dimensions` is as in `Flow`.
+    """
     mark = functools.partial(WorkerProgram, name=name, dimensions=dimensions)
     return mark if main is None else mark(main)

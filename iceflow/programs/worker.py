@@ -1,45 +1,58 @@
-"""The actor that runs one worker of a worker program."""
+"""The actor that runs one worker of a worker program.
+
+The user's `main` is ordinary blocking code, while an actor must return from its callbacks in order to commit. So `main`
+runs in a thread of its own, which is paused at each action until the actor has finished that action.
+"""
 
 import hashlib
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from iceflow.codec.batch import RecordBatch
 from iceflow.codec.keys.groups import group_owners, key_group
-from iceflow.codec.messages import dump
+from iceflow.codec.messages import encode
 from iceflow.model.errors import FlowError
 from iceflow.model.fingerprint import Fingerprint
 from iceflow.model.tags import Tag
 from iceflow.operators.basic import Operator
-from iceflow.programs.nested import Nested, Parcel
+from iceflow.operators.connectors.spooling import Batches
+from iceflow.programs.nested import LogBatch, NestedFlow
 from iceflow.runtime.actors.program import Program
 from iceflow.state.containers.state_list import StateList
 from iceflow.store.batch import WriteBatch
 
-_COMMIT_SECONDS = 0.2  # actions that need no other worker are committed this often
+CACHED, COLLECTED = "cached", "collected"  # the two tables of actions' results
+
+_COMMIT_SECONDS = 0.2  # a series of actions that need no other worker is committed this often
 _END = "the end of the program"
 
 
 @dataclass(frozen=True)
 class Action:
+    """A call of `cache`, `collect` or `sink`, or the end of `main`, which has no program."""
+
     kind: str
     program: Program | None = None
     together: bool = False  # it returns only when it has finished on every worker
-    live: Collection[int] = ()  # the earlier actions whose cached records can still be used
+    live: Collection[int] = ()  # the numbers of the earlier actions whose cached records can still be read
+
+
+Perform = Callable[[Action], None]  # `main`'s thread calls this, and it returns when the action has finished
 
 
 class _Abandoned(BaseException):
-    """Unwinds `main` when its worker stops."""
+    """Raised in `main`'s thread, to end it, when its worker stops."""
 
 
 class _Coroutine:
     """Runs a plain function in a thread, but only while the caller of `resume` waits for it."""
 
-    def __init__(self, function: Callable[[Callable[[Action], None]], None]) -> None:
-        go: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    def __init__(self, function: Callable[[Perform], None]) -> None:
+        go: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True to run on, False to end
         back: queue.SimpleQueue[Action | BaseException] = queue.SimpleQueue()
         self._go, self._back = go, back
         self.close = weakref.finalize(self, go.put, False)
@@ -48,7 +61,7 @@ class _Coroutine:
             if action is not None:
                 back.put(action)
             if not go.get():
-                go.put(False)
+                go.put(False)  # in case `main` catches the exception and calls another action
                 raise _Abandoned
 
         def run() -> None:
@@ -62,6 +75,7 @@ class _Coroutine:
         threading.Thread(target=run, name="main", daemon=True).start()
 
     def resume(self) -> Action:
+        """Let the function run until its next action, and return that. Raise whatever the function raises."""
         self._go.put(True)
         result = self._back.get()
         if isinstance(result, BaseException):
@@ -70,16 +84,22 @@ class _Coroutine:
 
 
 class ProgramWorker(Operator):
-    """Runs `main` until it calls an action, that action as a nested flow, and so on.
+    """Runs `main` until it calls an action, runs that action as a nested flow, and so on until `main` returns.
 
-    Actions are numbered, and fingerprinted by their graph and all before it. How many have finished, their results,
-    the one under way and its messages are all state, so after a restart `main` runs again and catches up at once.
-    The workers talk as peers, so none ever waits for room at another; the last message of each says that it has ended.
+    Actions are numbered from 1. Each has a fingerprint of its graph and of all earlier actions, which shows when two
+    workers, or two starts of one worker, have called different actions.
+
+    The state holds the number of finished actions, their results, the action under way and the messages not yet used.
+    After a restart `main` runs again from its start, and the finished actions return at once.
+
+    Workers send each other `(sender, action number, fingerprint, content)`. The content is a `LogBatch`, or the kind of
+    an action that the sender has finished. They use edges between peers, which have no backpressure and no progress
+    tracking, so each worker's last message says that it has ended.
     """
 
-    outputs = ("one", "all")
+    outputs = ("one", "all")  # to the worker that owns the key, and to all other workers
 
-    def __init__(self, main: Callable[["ProgramWorker", Callable[[Action], None]], None], title: str) -> None:
+    def __init__(self, main: Callable[["ProgramWorker", Perform], None], title: str) -> None:
         self._main = main
         self._title = title
 
@@ -87,16 +107,16 @@ class ProgramWorker(Operator):
         return f"program {self._title}"
 
     def on_start(self) -> None:
-        main, worker = self._main, weakref.proxy(self)  # so that the thread does not keep its own owner alive
+        main, worker = self._main, weakref.proxy(self)  # the thread must not keep this actor alive
         self._coroutine = _Coroutine(lambda pause: main(worker, pause))
         self._saved = self.state.as_dict("program")
         self._number, self._fingerprint = 0, b""
         self._action: Action | None = None
-        self._nested: Nested | None = None
-        self._unsettled: list[Nested] = []
-        self._sent = False
+        self._nested: NestedFlow | None = None
+        self._uncommitted: list[NestedFlow] = []  # finished actions whose last turns are not committed yet
+        self._sent = False  # a message was sent since the last commit
         others = [worker for worker in range(1, self.context.instances + 1) if worker != self.context.instance]
-        self._keys: dict[int, int] = {}  # for each other worker, a key that leads to it
+        self._keys: dict[int, int] = {}  # for each other worker, a key that the output `one` routes to it
         key = 0
         while len(self._keys) < len(others):
             self._keys.setdefault(others[group_owners(len(others))[key_group(key)]], key)
@@ -104,21 +124,22 @@ class ProgramWorker(Operator):
         self.context.hold(self.context.first_tag())
         self.context.wake_after(0)
 
-    def keep(self, table: str, batch: Any) -> None:
-        """Add to the result of the action under way, for the nested instance whose turn it is.
-
-        Each cached result has a name of its own, so that those which come and go never get a lasting one rewritten.
-        """
+    def store(self, table: str, batch: RecordBatch) -> None:
+        """Add a batch to the result of the action under way, for the nested instance whose turn it is."""
         assert self._nested is not None and self._nested.running is not None
-        self._result(table, self._number, self._nested.running.number).append(batch)
-        if table == "cached":
-            self.state.as_set("caches").add((self._number, self._nested.running.number))
+        instance = self._nested.running.number
+        self._result(table, self._number, instance).append((batch.tag.epoch, batch.tag.dimensions, batch.rows))
+        if table == CACHED:
+            self.state.as_set("caches").add((self._number, instance))
 
-    def kept(self, table: str, action: int, instance: int) -> Iterable[Any]:
-        return self._result(table, action, instance).peek_items()
+    def stored(self, table: str, action: int, instance: int) -> Batches:
+        """Return what `store` was given for one instance in one action. The records are not copied."""
+        rows = self._result(table, action, instance).peek_items()
+        return [(Tag(epoch, (), dimensions), records) for epoch, dimensions, records in rows]
 
     def _result(self, table: str, action: int, instance: int) -> StateList:
-        if table == "cached":
+        # Each cached result is a table of its own, so that dropping short-lived ones never rewrites a long-lived one.
+        if table == CACHED:
             return self.state.as_list(f"cached {action} {instance}")
         return self.state.as_list(table, key=(action, instance))
 
@@ -129,7 +150,7 @@ class ProgramWorker(Operator):
     def on_wake(self) -> None:
         started = self.context.now()
         while not self._saved.get("ended"):
-            # Others may be waiting for what has been sent, so commit that before the next action's work.
+            # Messages leave only with a commit. Other workers may be waiting, so commit before the next action.
             if self._action is None and (self._sent or self.context.now() - started > _COMMIT_SECONDS):
                 self.context.wake_after(0)
                 return
@@ -141,9 +162,9 @@ class ProgramWorker(Operator):
 
     def after_commit(self) -> None:
         self._sent = False
-        for nested in [*self._unsettled, *([self._nested] if self._nested else [])]:
+        for nested in [*self._uncommitted, *([self._nested] if self._nested else [])]:
             nested.after_commit()
-        self._unsettled.clear()
+        self._uncommitted.clear()
 
     def on_stop(self) -> None:
         self._coroutine.close()
@@ -151,16 +172,16 @@ class ProgramWorker(Operator):
             self._nested.stop()
 
     def _begin(self) -> Action:
-        """Let `main` run on to its first action that has not finished."""
+        """Run `main` up to its first unfinished action, start that, and drop the caches that are no longer used."""
         while True:
             action = self._coroutine.resume()
             self._number += 1
             facts = Fingerprint.of(action.program.graph).outline() if action.program else None
-            self._fingerprint = hashlib.sha256(self._fingerprint + dump([action.kind, facts])).digest()[:8]
+            self._fingerprint = hashlib.sha256(self._fingerprint + encode([action.kind, facts])).digest()[:8]
             begun = self._saved.get("begun", 0)
-            if (self._number == begun and self._fingerprint != self._saved["fingerprint"]) or (
-                self._number < begun and action.kind == _END
-            ):
+            differs = self._number == begun and self._fingerprint != self._saved["fingerprint"]
+            ends_early = self._number < begun and action.kind == _END
+            if differs or ends_early:
                 raise FlowError(
                     f"after a restart, the program's first {begun} actions are not those that it called before; "
                     f"which actions `main` calls may depend only on its parameters and on what actions return"
@@ -174,16 +195,16 @@ class ProgramWorker(Operator):
             self.state.drop(f"cached {number} {instance}")
         if action.program is not None:
             rows = self.state.on_disk("action")
-            self._nested = Nested(action.program, f"action-{self._number}", self.context, rows, self._send)
+            self._nested = NestedFlow(action.program, f"action-{self._number}", self.context, rows, self._send)
         self._action = action
         return action
 
     def _advance(self, action: Action) -> bool:
-        """Do what can be done of the action now. Returns whether it has finished."""
+        """Do as much of the action as is possible now, and return whether it has finished."""
         nested, finished_at = self._nested, self.state.as_set("finished at")
         inbox = self.state.as_list("inbox")
         waiting = list(inbox.peek_items())
-        while True:
+        while True:  # using one message may make another usable that had come out of order
             left = [kept for message in waiting if (kept := self._take(action, message))]
             if left == waiting:
                 break
@@ -200,9 +221,11 @@ class ProgramWorker(Operator):
         return not action.together or len(finished_at) == self.context.instances
 
     def _take(self, action: Action, message: Any) -> Any:
-        """Act on a message, and return what must be kept of it for later."""
+        """Use a message from another worker. Return the part that has come too early and must be kept, or None."""
         sender, number, fingerprint, content = message
-        if (number == self._number and fingerprint != self._fingerprint) or (number < self._number and content == _END):
+        differs = number == self._number and fingerprint != self._fingerprint
+        ended_early = number < self._number and content == _END
+        if differs or ended_early:
             raise FlowError(
                 f"workers {sender - 1} and {self.context.instance - 1} have called different actions by their "
                 f"action number {number} (here it has come to {action.kind}); every worker must call the same ones, "
@@ -214,13 +237,13 @@ class ProgramWorker(Operator):
             self.state.as_set("finished at").add(sender)
             return None
         assert self._nested is not None
-        early = self._nested.deliver(Parcel(*content))
+        early = self._nested.deliver(LogBatch(*content))
         return early and (sender, number, fingerprint, tuple(early))
 
     def _finish(self, action: Action) -> None:
         if self._nested is not None:
-            self._nested.pass_on_counts()
-            self._unsettled.append(self._nested)
+            self._nested.add_counts_to_host()
+            self._uncommitted.append(self._nested)
             leftovers = WriteBatch()
             leftovers.delete_prefix(b"")
             self.state.on_disk("action").commit(leftovers)
@@ -233,13 +256,9 @@ class ProgramWorker(Operator):
         else:
             self.context.count("actions")
 
-    def _send(self, workers: list[int], content: Parcel | str) -> None:
-        message = (
-            self.context.instance,
-            self._number,
-            self._fingerprint,
-            content if isinstance(content, str) else (*content,),
-        )
+    def _send(self, workers: list[int], content: LogBatch | str) -> None:
+        plain = content if isinstance(content, str) else tuple(content)
+        message = (self.context.instance, self._number, self._fingerprint, plain)
         if len(workers) == self.context.instances - 1 > 1:
             self.send_by("all", [(None, message)], self.context.first_tag())
         else:

@@ -96,7 +96,7 @@ def test_cached_data_stays_on_its_worker_and_old_rounds_are_freed():
             blobs = blobs.map(lambda blob: blob[::-1]).cache()
             size = blobs.map(lambda blob, size: len(blob), inputs={"size": size}).all_reduce(max).cache()
             sizes[number] = (
-                len(flow._wiring.specs),
+                len(flow._builder.wiring.specs),
                 sum(len(row) for d in world.disks.values() for _, row in d.scan(b"")),
             )
 

@@ -8,7 +8,7 @@ diverted by a running step.
 from collections.abc import Callable
 from typing import Any
 
-from iceflow.api.tset import TSet
+from iceflow.api.flow import TSet
 
 
 def parse_stored_rows(read: TSet[Any], parse: Callable[[list[Any]], list[Any]]) -> TSet[Any]:

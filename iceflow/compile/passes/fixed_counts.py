@@ -1,4 +1,4 @@
-"""Which actors must keep the number of their instances, as far as the graph tells."""
+"""Finds the actors that cannot be rescaled because of their place in the graph, and records why in their specs."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from iceflow.runtime.actors.program import Program, Stamp
 
 def with_fixed_counts(program: Program) -> Program:
     graph = program.graph
-    ordered: set[str] = set()  # those on the way to a with_time
+    ordered: set[str] = set()  # the actors that contain a `with_time`, or lead to one
     for name in reversed(list(graph.actors)):
         stamps = any(isinstance(step, Stamp) for step in program.fused.get(name, ()))
         if stamps or (ordered and any(edge.target in ordered for edge in graph.edges_from(name).values())):
@@ -20,6 +20,7 @@ def with_fixed_counts(program: Program) -> Program:
 
 
 def _why_fixed(program: Program, name: str, ordered: bool) -> str | None:
+    """Return the reason to show to a user, or None. `ordered` says that the actor is or leads to a `with_time`."""
     graph, actor = program.graph, program.actors[name]
     spec, inputs = graph.actors[name], graph.edges_into(name).values()
     if not inputs:

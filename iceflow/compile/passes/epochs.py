@@ -1,13 +1,15 @@
-"""Refusing steps whose results would depend on epochs that nobody chose, or that do not line up.
+"""Refuses steps whose results would depend on arbitrary epochs, or on epochs that do not line up.
 
-An endless source closes an epoch each second, so that loops and notifications make progress. That is no unit of its
-author's data, so a step that starts afresh in each epoch may follow it only if the author has given `epoch=`.
+An endless source closes an epoch every second, so that loops and notifications make progress. Those seconds mean
+nothing in the user's data. So a step that starts afresh in each epoch, such as a reduction, may follow an endless
+source only if the user has chosen the epochs with `epoch=`.
 """
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from iceflow.compile.passes.cycles import reachable, successors
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Edge
 from iceflow.operators.basic import Operator
@@ -21,7 +23,7 @@ _Sources = dict[str, SourceActor]
 
 _EPOCHS = "give the source `epoch=` (seconds, or a function of the record) to work epoch by epoch"
 _TABLE = "pass a bounded table as a side input: map(fn, inputs={'table': table.cache(as_=dict)})"
-_WAYS_OUT = {
+_REMEDIES = {
     "join": f"join within event-time windows, with with_time(...).window(...).join(...); or {_TABLE}",
     "distinct": "remember what was seen with stateful, or use Collection.distinct",
     "loop.enter": "cache() what enters the loop, and pass it as a side input",
@@ -31,19 +33,18 @@ _FOR_REDUCTIONS = "reduce in event-time windows, with with_time(...).window(...)
 
 
 def check_epochs(actors: Mapping[str, Actor], edges: Sequence[Edge]) -> None:
-    """Check the graph as far as it has been built."""
+    """Check the actors whose input the last of `edges` has changed, so that the mistake is refused where it is made."""
     if not any(isinstance(a, SourceActor) and (a.has_timed_epochs or a.source.endless) for a in actors.values()):
         return
     name = edges[-1].target
-    for later in (name, *_reached(edges, name)):
-        if isinstance(actor := actors[later], Operator) and (
-            actor.per_tag or isinstance(actor, WholeInput | WithInputs)
-        ):
+    for later in (name, *reachable(successors((edge.source, edge.target) for edge in edges), name)):
+        actor = actors[later]
+        if isinstance(actor, Operator) and (actor.per_tag or isinstance(actor, WholeInput | WithInputs)):
             _check_operator(later, actor, _sources_by_input(actors, edges, later))
 
 
 def with_lasting_inputs(program: Program) -> Program:
-    """Let each side input that is bounded, and has one epoch, hold for every epoch of the records."""
+    """Mark the side inputs that are bounded and have one epoch, so that they hold for every epoch of the records."""
     actors = dict(program.actors)
     for name, actor in program.actors.items():
         if isinstance(actor, WithInputs) and actor.by_tag and not program.graph.actors[name].loops:
@@ -71,21 +72,23 @@ def _check_operator(name: str, actor: Operator, sources: Mapping[str, _Sources])
 
 
 def _check_per_tag(name: str, kind: str, inputs: list[_Sources]) -> None:
-    ways_out = _WAYS_OUT.get(kind, _FOR_REDUCTIONS)
+    """Check a step that works epoch by epoch. `inputs` has the sources behind each of its inputs."""
+    remedy = _REMEDIES.get(kind, _FOR_REDUCTIONS)
     timed = {source: actor for sources in inputs for source, actor in sources.items() if actor.has_timed_epochs}
     for source, actor in timed.items():
         if not actor.epoch_was_chosen:
             raise GraphError(
                 f"{name!r} ({kind}) starts afresh in each epoch, and the endless source {source!r} has no `epoch=`, so "
-                f"it would see only a second's records at a time. To mend that, {ways_out}; or {_EPOCHS}",
+                f"it would see only a second's records at a time. To mend that, {remedy}; or {_EPOCHS}",
                 name,
             )
         for sources in inputs:
-            if sources and not any(callable(o.epochs) or o.epochs == actor.epochs for o in sources.values()):
+            can_line_up = any(callable(other.epochs) or other.epochs == actor.epochs for other in sources.values())
+            if sources and not can_line_up:
                 raise GraphError(
                     f"{name!r} ({kind}) matches records of equal epochs, and those of {next(iter(sources))!r} do not "
                     f"line up with the {actor.epochs} s epochs of {source!r}. Give both the same `epoch=`; "
-                    f"or {ways_out}",
+                    f"or {remedy}",
                     name,
                 )
 
@@ -95,36 +98,19 @@ def _has_one_epoch(sources: _Sources) -> bool:
 
 
 def _sources_by_input(actors: Mapping[str, Actor], edges: Sequence[Edge], name: str) -> dict[str, _Sources]:
-    """For each input that is connected, the sources whose epochs its records may have."""
-    # A side input gives its step's results no epoch.
-    inward = [
+    """Return, for each connected input of the actor `name`, the sources whose epochs its records may have."""
+    # A step's results get their epochs from its records, and never from its side inputs.
+    before = successors(
         (edge.target, edge.source)
         for edge in edges
         if not isinstance(actors[edge.target], WithInputs) or edge.input == "records"
-    ]
+    )
     found: dict[str, _Sources] = {}
     for edge in (edge for edge in edges if edge.target == name):
         sources = found.setdefault(edge.input, {})
-        for other in (edge.source, *_closure(inward, edge.source)):
+        for other in (edge.source, *reachable(before, edge.source)):
             if isinstance(actor := actors[other], SourceActor):
                 sources[other] = actor
             elif isinstance(actor, Replay):
                 sources.update(actor.sources)
     return found
-
-
-def _reached(edges: Sequence[Edge], name: str) -> list[str]:
-    return _closure([(edge.source, edge.target) for edge in edges], name)
-
-
-def _closure(steps: Iterable[tuple[str, str]], start: str) -> list[str]:
-    """All that can be reached from `start` by `(from, to)` steps."""
-    following: dict[str, list[str]] = {}
-    for here, there in steps:
-        following.setdefault(here, []).append(there)
-    found, todo = dict[str, None](), [start]
-    while todo:
-        new = [there for there in following.get(todo.pop(), ()) if there not in found]
-        found.update(dict.fromkeys(new))
-        todo += new
-    return list(found)

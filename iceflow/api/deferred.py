@@ -1,0 +1,119 @@
+"""How an ordinary flow is compiled and run, and what it remembers from one run to the next.
+
+A script may call `run` and `collect` many times on one flow. Each call runs a copy of the graph that has only the steps
+it needs. `collect` and `cache` get records out of the worker processes by adding a sink that spools them to files.
+"""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from iceflow.api.runner import StatePath, building, run_program
+from iceflow.codec.types.record_classes import forget_classes
+from iceflow.compile.overwriting import refuse_overwriting
+from iceflow.compile.points import Cached, FlowBuilder, FlowPoint
+from iceflow.compile.wiring import Port, Wiring
+from iceflow.model.errors import GraphError
+from iceflow.model.secrets.facts import without_secrets
+from iceflow.model.tags import Value
+from iceflow.operators.basic import Forward
+from iceflow.operators.connectors.sink import SinkActor, with_sink_inputs
+from iceflow.operators.connectors.spooling import Replay, ResultSpool, spooled
+from iceflow.runtime.actors.program import Program
+
+
+class DeferredBuilder(FlowBuilder):
+    """The builder of an ordinary flow, in which nothing runs until `run` or `collect` is called."""
+
+    def __init__(self, name: str, dimensions: Mapping[str, Value] | None) -> None:
+        super().__init__(name, dimensions, Wiring())
+        self._empty_caches: list[str] = []  # the caches that no run has filled yet
+        self._before_caches: set[str] = set()  # the actors before a filled cache, which run only if still needed
+        self._written: dict[str, Path | None] = {}  # each sink that a run has completed, and that run's state directory
+
+    def needed(self) -> Wiring:
+        """Return a copy of the graph without the unnamed steps that lead to no sink and to no user's actor.
+
+        A flow that has neither is left whole.
+        """
+        wiring = self.wiring.copy()
+        ends = [*self.kept_actors, *(name for name, spec in wiring.specs.items() if not spec.public)]
+        if not self._before_caches.issuperset(ends):
+            wanted = [*ends, *wiring.named.values(), *(name for name, spec in wiring.specs.items() if spec.retain)]
+            wiring.keep([name for name in wanted if name not in self._before_caches])
+        return wiring
+
+    def compile(self, wiring: Wiring, params: Mapping[str, object] | None = None) -> Program:
+        forget_classes()  # a notebook may have defined a record class again since the last run
+        facts = {key: without_secrets(key, repr(value)) for key, value in (params or {}).items()}
+        program = wiring.program(self.name, self.dimensions, facts)
+        refuse_overwriting(program.actors)
+        return with_sink_inputs(program)
+
+    def run(self, wiring: Wiring, workers: int, state: StatePath, timeout: float | None) -> dict[str, Any]:
+        """Run `wiring`, a copy of the flow's graph, and fill the caches in it for later runs.
+
+        A run with `state` fills none, because it must have the same graph when it resumes. Nor is a cache after
+        `with_time` filled, because a spool does not keep event times.
+        """
+        spools = {
+            name: Path(tempfile.mkdtemp(prefix="iceflow-"))
+            for name in self._empty_caches
+            if name in wiring.specs and state is None and not wiring.upstream([Port(name, "out")]).has_stamps
+        }
+        for name, directory in spools.items():
+            weakref.finalize(self, _remove, directory, os.getpid())
+            _add_spool(wiring, f"keep-{name}", (Port(name, "out"),), directory, wiring.specs[name].instances)
+        program = self.compile(wiring)
+        with self.descriptors.watch(program.actors, _resolved(state)):
+            report = run_program(program, workers, state, timeout)
+        for name, actor in self.wiring.actors.items():
+            if isinstance(actor, SinkActor) and name in wiring.specs:
+                self._written.setdefault(name, _resolved(state))
+        for name, directory in spools.items():
+            self._empty_caches.remove(name)
+            before = self.wiring.upstream([Port(name, "out")]).actors
+            self._before_caches |= before.keys() - {name}
+            self.wiring.substitute(name, Replay(partial(spooled, directory), before))
+        return report
+
+    def cache(self, point: FlowPoint, cached: Cached) -> FlowPoint:
+        """Add an actor that only forwards. Once a run has spooled its output, a `Replay` takes its place."""
+        ports = point.through(Forward(), "cache", {"instances": point.instances}).ports
+        self._empty_caches.append(ports[0].actor)
+        return FlowPoint(self, ports, replicated=point.replicated, cached=cached)
+
+    def collect(self, point: FlowPoint, workers: int, state: StatePath, timeout: float | None) -> list[Any]:
+        if building.get():
+            raise GraphError(
+                "collect would run the flow while `build` is making it; end it in a sink, or write an @ice.program"
+            )
+        with tempfile.TemporaryDirectory(prefix="iceflow-") as scratch:
+            directory = Path(scratch if state is None else state, "collected").absolute()
+            wiring = self.wiring.copy()
+            _add_spool(wiring, "collect", point.ports, directory, 1)
+            # A completed sink is left out, unless it is part of the stored run that this one resumes.
+            done = {name for name, used in self._written.items() if used is None or used != _resolved(state)}
+            wiring.keep([name for name, spec in wiring.specs.items() if not spec.public and name not in done])
+            self.run(wiring, workers, state, timeout)
+            return [record for _, records in spooled(directory, 1) for record in records]
+
+
+def _resolved(state: StatePath) -> Path | None:
+    return None if state is None else Path(state).resolve()
+
+
+def _add_spool(wiring: Wiring, kind: str, ports: tuple[Port, ...], directory: Path, instances: int) -> None:
+    name = wiring.add(SinkActor(ResultSpool(directory)), kind, {"instances": instances}, follows=ports[0].actor)
+    for port in ports:
+        wiring.connect(port, Port(name, "in"), None)
+
+
+def _remove(directory: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked worker also runs this finalizer when it exits
+        shutil.rmtree(directory, ignore_errors=True)

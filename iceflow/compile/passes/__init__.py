@@ -1,0 +1,8 @@
+"""The passes over a flow's whole graph. Each refuses a graph that could not run correctly, or annotates it.
+
+- `cycles`: which actors form loops, and what each edge does to the loop counters.
+- `epochs`: whether steps that work epoch by epoch get meaningful epochs.
+- `event_time`: which edges must carry event times and watermarks.
+- `lateness`: what counts as late for each `with_time`, and what happens to late records.
+- `fixed_counts`: which actors cannot be rescaled.
+"""

@@ -1,0 +1,54 @@
+"""The steps that put one given actor into the graph: sources, sinks and users' own actors."""
+
+import math
+from typing import Any, Literal
+
+from iceflow.compile.points import FlowBuilder, FlowPoint
+from iceflow.model.errors import GraphError
+from iceflow.model.options import StepOptions
+from iceflow.operators.connectors.sink import SinkActor
+from iceflow.operators.connectors.source import Epochs, SourceActor
+from iceflow.runtime.actors.actor import Actor
+
+
+def source(
+    builder: FlowBuilder, connector: Any, epoch: Epochs, when_full: Literal["wait", "drop"], options: StepOptions
+) -> FlowPoint:
+    if not hasattr(connector, "as_source") or isinstance(connector, type):
+        raise GraphError(
+            f"flow.source takes a source, such as ice.io.Lines(path) or ice.io.Items(records), "
+            f"not {type(connector).__name__}"
+        )
+    reader = connector.as_source()
+    if when_full == "drop" and options.get("buffer_seconds") is None:
+        options["buffer_seconds"] = math.inf  # drop only when the buffer is full, however long its backlog takes
+    name = builder.wiring.add(SourceActor(reader, epoch, when_full), "source", options)
+    spec = builder.wiring.specs[name]
+    if spec.max_instances > 1 and not reader.splits:
+        raise GraphError(f"source {name!r} cannot be split between instances; give them to the next step", name)
+    if spec.max_instances > spec.instances:
+        raise GraphError(f"source {name!r} is split once and for all; give `instances` as one number", name)
+    return FlowPoint(builder, ()).output_of(name)
+
+
+def sink(point: FlowPoint, connector: Any, options: StepOptions) -> None:
+    if not hasattr(connector, "as_sink") or isinstance(connector, type):
+        raise GraphError(f"sink takes a sink, such as ice.io.Jsonl(path), not {type(connector).__name__}")
+    writer = connector.as_sink()
+    name = point.add(SinkActor(writer), "sink", options, single=True)
+    if point.wiring.specs[name].max_instances > 1 and not writer.splits:
+        raise GraphError(f"sink {name!r} has one writer; remove `instances` from it", name)
+    point.feed(name)
+    point.builder.on_sink(name)
+
+
+def apply(point: FlowPoint, actor: Actor, kind: str, options: StepOptions) -> FlowPoint:
+    if isinstance(actor, Actor) and (len(actor.inputs) != 1 or len(actor.outputs) != 1):
+        raise GraphError(
+            f"apply needs an actor with one input and one output; add {type(actor).__name__} with flow.actor "
+            f"and wire it with flow.connect"
+        )
+    name = point.add(actor, kind, options, single=True)
+    point.builder.kept_actors.append(name)
+    point.feed(name, actor.inputs[0])
+    return point.output_of(name, actor.outputs[0])

@@ -1,0 +1,126 @@
+"""The steps of incremental collections. A collection travels as `(record, diff)` changes, at an ordinary point."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from iceflow.compile.points import FlowPoint
+from iceflow.compile.steps import actors, keyed, loops, stateless
+from iceflow.compile.wiring import Port
+from iceflow.model.errors import GraphError
+from iceflow.model.options import StepOptions
+from iceflow.operators.collections import changes
+from iceflow.operators.collections.actors import CollectionJoin, CollectionReduce, LoopVariable
+from iceflow.runtime.actors.actor import Actor
+
+_CHANGES_PER_RECORD = 1024  # changes that enter a loop are packed into records of at most this many
+
+
+@dataclass(frozen=True)
+class CollectionPoint:
+    """The point with a collection's changes, and the innermost loop that it is in. Each `Collection` wraps one."""
+
+    point: FlowPoint
+    loop: "FixedPointLoop | None" = None
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.loop is None else self.loop.start.depth + 1
+
+    def usable(self) -> FlowPoint:
+        """Return the point, or refuse if it is inside a loop to which no more steps can be added."""
+        if self.loop is not None and self.loop.ended:
+            raise GraphError("this collection belongs to a loop whose body has ended; use what iterate returned")
+        return self.point
+
+    def beside(self, step: str, other: "CollectionPoint") -> FlowPoint:
+        """Return the point of `other` as a further input of `step`, or refuse if it is in another loop."""
+        if other.loop is not self.loop:
+            raise GraphError(
+                f"{step} needs collections of the same loop; bring one from outside in with loop.enter(...)"
+            )
+        return other.usable()
+
+    def concat(self, others: Sequence["CollectionPoint"], options: StepOptions) -> FlowPoint:
+        return stateless.merge(self.usable(), [self.beside("concat", other) for other in others], options)
+
+    def consolidate(self, options: StepOptions) -> FlowPoint:
+        sums = keyed.reduce(map_batch(self.usable(), changes.of_keys), operator.add, options, any_epochs=True)
+        return stateless.add_function(sums, "filter", operator.itemgetter(1), {})
+
+    def join(self, other: "CollectionPoint", options: StepOptions) -> FlowPoint:
+        left = map_batch(self.usable(), partial(changes.join_side, True))
+        right = map_batch(self.beside("join", other), partial(changes.join_side, False))
+        return _by_key(stateless.merge(left, [right], {}), CollectionJoin(self.depth), "collectionjoin", options)
+
+    def reduce(self, step: str, logic: Callable[..., Any], options: StepOptions) -> FlowPoint:
+        """Add the step "reduce", which groups pairs by key, or "distinct" or "count", which group equal records."""
+        pairs = map_batch(self.usable(), changes.by_key if step == "reduce" else changes.by_record)
+        return _by_key(pairs, CollectionReduce(self.depth, step, logic), "collectionreduce", options)
+
+    def iterate(
+        self, body: "Callable[[FixedPointLoop, CollectionPoint], CollectionPoint]", options: StepOptions
+    ) -> FlowPoint:
+        """The changes go round on the feedback edge of a `LoopVariable` actor.
+
+        That actor lies inside an ordinary loop through which no record passes, and which only provides the counter.
+        """
+        start = self.usable()
+
+        def add_body(empty: FlowPoint) -> tuple[FlowPoint, FlowPoint]:
+            name = start.builder.add_actor(LoopVariable(self.depth + 1), "variable", _as_wide_as(start, options))
+            loop = FixedPointLoop(self, name)
+            loop.feed(map_batch(start, changes.of_keys).linked("keyed_partition"), "start")
+            loop.feed(empty, "entering")  # every input must be connected, even if the body enters nothing
+            variable = CollectionPoint(start.builder.point_at(Port(name, "out")), loop)
+            result = variable.beside("the end of iterate's body", body(loop, variable))
+            map_batch(result, changes.of_keys).feed(name, "result", "keyed_partition", feedback=True)
+            loop.ended = True
+            return empty, variable.point
+
+        return loops.iterate(map_batch(start, changes.nothing), add_body, None, {"instances": 1})
+
+
+@dataclass(eq=False)
+class FixedPointLoop:
+    """A loop over a collection, while it is being built. Each `CollectionLoop` wraps one."""
+
+    start: CollectionPoint
+    variable: str  # the name of its `LoopVariable` actor
+    entered: int = 0  # how many collections have entered it
+    ended: bool = False  # its body has returned
+
+    def enter(self, collection: CollectionPoint) -> CollectionPoint:
+        """All entering collections share one input and one output of the variable, and are told apart by a number."""
+        outer, builder = self.start.loop, self.start.point.builder
+        if collection.loop is not outer:
+            if outer is None or self.ended:
+                raise GraphError("loop.enter takes a collection from outside the loop; this one is inside a body")
+            collection = outer.enter(collection)
+        self.entered += 1
+        pack, unpack = partial(changes.pack, self.entered), partial(changes.unpack, self.entered)
+        self.feed(map_batch(collection.usable(), pack, _CHANGES_PER_RECORD), "entering")
+        packed = builder.point_at(Port(self.variable, "entered"))
+        return CollectionPoint(stateless.add_function(packed, "flat_map", unpack, {}), self)
+
+    def feed(self, point: FlowPoint, port: str) -> None:
+        """Connect `point` to an input of the variable, and signal each of its epochs to all the instances."""
+        point.check_flow(self.start.point.builder, self.variable)
+        point.feed(self.variable, port)
+        # The direct link lets the step that makes the signal be fused, whatever link the changes take.
+        map_batch(point.linked("direct"), changes.signal).feed(self.variable, "epochs", "broadcast")
+
+
+def map_batch(point: FlowPoint, fn: Callable[[list[Any]], list[Any]], size: int | None = None) -> FlowPoint:
+    return stateless.add_function(point, "map_batch", fn, {}, size=size)
+
+
+def _by_key(pairs: FlowPoint, actor: Actor, kind: str, options: StepOptions) -> FlowPoint:
+    return actors.apply(pairs.linked("keyed_partition"), actor, kind, _as_wide_as(pairs, options))
+
+
+def _as_wide_as(point: FlowPoint, options: StepOptions) -> StepOptions:
+    """Return `options` with a step's default number of instances, which is its input's. An actor's would be 1."""
+    return options | {"instances": point.instances} if options.get("instances") is None else options

@@ -1,0 +1,69 @@
+"""The steps that partition their input by key, so that each instance sees all the records of its keys."""
+
+from collections.abc import Callable
+from typing import Any
+
+from iceflow.compile.points import FlowPoint
+from iceflow.model.errors import GraphError
+from iceflow.model.options import StepOptions, parse_buffer_bytes
+from iceflow.operators.basic import Distinct, KeyedReduce, Stateful
+from iceflow.operators.calls import check_function, is_async
+from iceflow.operators.functions import keep_first, keyed_by_value
+from iceflow.operators.joins import ConstantJoin, HashJoin
+
+
+def gather(point: FlowPoint, memory_bytes: int | str, options: StepOptions) -> FlowPoint:
+    from iceflow.operators.grouping import KeyedGather
+
+    budget = parse_buffer_bytes("keyed_gather", memory_bytes, "memory_bytes")
+    return _shuffle(point, point.add(KeyedGather(budget or 1), "keyed_gather", options))
+
+
+def reduce(
+    point: FlowPoint, fn: Callable[[Any, Any], Any], options: StepOptions, *, any_epochs: bool = False
+) -> FlowPoint:
+    """With `any_epochs` the step may follow an endless source, because the caller adds up all epochs' results."""
+    check_function("keyed_reduce", fn)
+    name = point.add(KeyedReduce(fn, None if any_epochs else "keyed_reduce"), "keyed_reduce", options)
+    return _shuffle(point if is_async(fn) else point.combine(name, fn), name)
+
+
+def stateful(point: FlowPoint, fn: Callable[[Any, Any], Any], initial: Any, options: StepOptions) -> FlowPoint:
+    check_function("stateful", fn)
+    return _shuffle(point, point.add(Stateful(fn, initial), "stateful", options))
+
+
+def distinct(point: FlowPoint, options: StepOptions) -> FlowPoint:
+    name = point.add(Distinct(), "distinct", options)
+    pairs = point.transform("key", name, keyed_by_value, per_record=True, role="route")
+    return _shuffle(pairs.combine(name, keep_first), name)
+
+
+def join(left: FlowPoint, right: FlowPoint, how: str, options: StepOptions) -> FlowPoint:
+    """A side that comes from `loop.enter` is the same in every round, so it is shuffled and indexed only once."""
+    keep_unmatched = is_left_join(how)
+    left.check_compatible("join", right)
+    if right.outside is not None:
+        name = left.add(ConstantJoin(keep_unmatched=keep_unmatched, swapped=False), "join", options)
+        inputs = {"varying": left, "constant": right.outside}
+    elif left.outside is not None and not keep_unmatched:
+        name = right.add(ConstantJoin(keep_unmatched=False, swapped=True), "join", options)
+        inputs = {"varying": right, "constant": left.outside}
+    else:
+        name = left.at(*left.ports, *right.ports).add(HashJoin(keep_unmatched=keep_unmatched), "join", options)
+        inputs = {"left": left, "right": right}
+    for port, side in inputs.items():
+        side.feed_by_key(name, port)
+    return left.output_of(name)
+
+
+def is_left_join(how: str) -> bool:
+    if how not in ("inner", "left"):
+        raise GraphError(f'`how` of join is "inner" or "left", not {how!r}')
+    return how == "left"
+
+
+def _shuffle(pairs: FlowPoint, actor: str) -> FlowPoint:
+    """Send the pairs to `actor` by key, and return the point at its output."""
+    pairs.feed_by_key(actor)
+    return pairs.output_of(actor)

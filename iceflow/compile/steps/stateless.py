@@ -1,0 +1,171 @@
+"""The steps that keep no state by key or tag, such as `map` and `merge`, and their side inputs.
+
+Such a step is fused if it can be: it runs inside the actor that produces its input, as in Flink's operator chaining.
+A step with an option other than `on_error`, with a link other than `direct`, or with side inputs gets its own actor.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from iceflow.compile.points import Cached, FlowPoint
+from iceflow.compile.wiring import Port
+from iceflow.model.errors import GraphError
+from iceflow.model.options import StepOptions, check_options, least_instances
+from iceflow.operators.basic import Forward
+from iceflow.operators.calls import check_function, is_async, keeps_mutable_objects
+from iceflow.operators.functions import PER_RECORD, ROLES, collecting_yields, copying_results, per_batch, per_record
+from iceflow.operators.side_inputs import FirstCopy, WholeInput, WithInputs, input_port
+from iceflow.runtime.actors.program import ERRORS, Stamp, Transform
+
+
+def add_function(
+    point: FlowPoint,
+    kind: str,
+    fn: Callable[..., Any],
+    options: StepOptions,
+    inputs: Mapping[str, FlowPoint] | None = None,
+    size: int | None = None,
+) -> FlowPoint:
+    """Add the step `kind`, which is "map", "flat_map", "filter", "key_by" or "map_batch"."""
+    check_function(kind, fn)
+    # A function that can reach a lookup table may return one of its rows, which a later step must not change.
+    copies_results = kind in ("map", "flat_map", "map_batch") and bool(inputs or keeps_mutable_objects(fn))
+    fn = collecting_yields(fn) if kind in ("flat_map", "map_batch") else fn
+    if inputs:
+        inputs = {name: _side_input(point, f"the input {name!r} of {kind}", side) for name, side in inputs.items()}
+        # Getting a local value may take an action, and the body of a loop cannot call one.
+        candidates = () if point.builder.open_loops else inputs.items()
+        values = {name: value for name, side in candidates if (value := point.builder.local_value(side))}
+        fn = _with_values(fn, values) if values else fn
+        inputs = {name: side for name, side in inputs.items() if name not in values}
+
+    def step_of(function: Callable[..., Any]) -> Callable[..., Transform]:
+        function = copying_results(kind, function) if copies_results else function
+        if kind in PER_RECORD:
+            return partial(Transform, apply=per_record(kind, function), per_record=True)
+        return partial(Transform, apply=per_batch(function), batch=size)
+
+    if not inputs:
+        return add_transform(point, kind, step_of(fn), options)
+    forms = {name: side.cached.as_ if side.cached else None for name, side in inputs.items()}
+    name = point.add(WithInputs(kind, fn, step_of, forms), kind, options)
+    point.feed(name, "records")
+    for argument, side in inputs.items():
+        _feed_side_input(side, name, input_port(argument))
+    return _result(point, [Port(name, "out")], {ERRORS: point.wiring.errors_of(name)})
+
+
+def add_transform(point: FlowPoint, kind: str, make: Callable[..., Transform], options: StepOptions) -> FlowPoint:
+    """Add the `Transform` that `make(name, source, to, **fields)` gives: fused, or else inside a new actor."""
+    check_options(kind, options)
+    wiring, on_error = point.wiring, options.get("on_error") or "fail"
+    actor_options: StepOptions = {**options, "on_error": None}
+    fused = _are_unset(kind, actor_options) and point.link in (None, "direct")
+    if fused:
+        name = wiring.fresh_name(kind)
+        places = [(port, wiring.fresh_name(kind)) for port in point.ports]
+    else:
+        name = point.add(Forward("fed"), kind, actor_options)
+        point.feed(name)
+        places = [(Port(name, "fed"), "out")]
+    ports, side_outputs = [], dict[str, tuple[Port, ...]]()
+    for (actor, source), to in places:
+        prefix = f"{to} " if fused else ""  # one actor may hold several fused steps that have side outputs
+        errors = prefix + ERRORS if on_error == "divert" else None
+        step = make(name, source, to, role=ROLES.get(kind, "map"), on_error=on_error, errors=errors)
+        step = replace(step, late=prefix + "late") if isinstance(step, Stamp) else step
+        ports.append(wiring.fuse(actor, step, kind, public=not fused))
+        for output in step.sides:
+            side = output.removeprefix(prefix)
+            side_outputs[side] = (*side_outputs.get(side, ()), Port(actor, output))
+    return _result(point, ports, side_outputs)
+
+
+def merge(point: FlowPoint, others: Sequence[FlowPoint], options: StepOptions) -> FlowPoint:
+    """Without options or links a merge needs no actor: the next step reads all the outputs."""
+    for other in others:
+        point.check_compatible("merge", other)
+    parts = [point, *others]
+    needs_no_actor = _are_unset("merge", options) and all(part.link is None for part in parts)
+    union = point.at(*(port for part in parts for port in part.ports))
+    if needs_no_actor:
+        return union
+    name = union.add(Forward(), "merge", options)
+    for part in parts:
+        part.feed(name)
+    return point.output_of(name)
+
+
+def cache(point: FlowPoint, as_: Callable[[list[Any]], Any], options: StepOptions) -> FlowPoint:
+    check_function("`as_` of cache", as_)
+    if point.loops:
+        raise GraphError("cache cannot be called in a loop; in one, a TSet of the same loop can be an input as it is")
+    if not _are_unset("cache", options):
+        point = add_function(point, "cache", list, least_instances("cache", options))
+    return point.builder.cache(point, Cached(as_))
+
+
+def one_copy(point: FlowPoint) -> FlowPoint:
+    """Return a point with each record once: if every instance has a copy, only the first instance's goes on."""
+    if not point.replicated or point.instances == 1:
+        return point.at(*point.ports)
+    return point.through(FirstCopy(), "one-copy", {}, "direct")
+
+
+def _are_unset(kind: str, options: StepOptions) -> bool:
+    check_options(kind, options)
+    return all(value is None for value in options.values())
+
+
+def _result(point: FlowPoint, ports: list[Port], side_outputs: dict[str, tuple[Port, ...]]) -> FlowPoint:
+    """Return the point after a stateless step. It stays replicated if each instance has kept its own records."""
+    paired = point.link in (None, "direct") and point.wiring.are_paired(point.ports[0].actor, ports[0].actor)
+    result = point.at(*ports, replicated=point.replicated and paired)
+    result.head_of, result.side_outputs = point.head_of, side_outputs
+    return result
+
+
+def _side_input(point: FlowPoint, what: str, side: FlowPoint) -> FlowPoint:
+    """Check a side input, and return the point to read it from. A cached one is usable in any loop as it is."""
+    same_flow = side.builder is point.builder
+    if not (side.cached and same_flow):
+        try:
+            point.check_compatible(what, side)
+        except GraphError as error:
+            raise GraphError(f"{error}; or cache() it" if same_flow else str(error)) from None
+    outermost = side
+    while outermost.outside is not None:
+        outermost = outermost.outside
+    return outermost if outermost.cached else side
+
+
+def _feed_side_input(side: FlowPoint, actor: str, port: str) -> None:
+    """Bring all the records of `side` to every instance of `actor`, once each."""
+    side.builder.loops_used_as_input.update(side.head_of)
+    if (cached := side.cached) is not None:
+        if cached.as_one_record is None:
+            whole = side.add(WholeInput(), "whole", {}, single=True)
+            one_copy(side).feed(whole)
+            cached.as_one_record = side.output_of(whole)
+        cached.as_one_record.feed(actor, port, "broadcast")
+    elif side.replicated and side.wiring.are_paired(side.ports[0].actor, actor):
+        side.feed(actor, port, "direct")
+    else:
+        one_copy(side).feed(actor, port, "broadcast")
+
+
+def _with_values(fn: Callable[..., Any], values: Mapping[str, Callable[[], Any]]) -> Callable[..., Any]:
+    """Return `fn` with further keyword arguments. The functions in `values` compute them at the first call."""
+    known: dict[str, Any] = {}
+
+    def call(*arguments: Any, **others: Any) -> Any:
+        if not known:
+            known.update({name: value() for name, value in values.items()})
+        return fn(*arguments, **known, **others)
+
+    async def call_awaiting(*arguments: Any, **others: Any) -> Any:
+        return await call(*arguments, **others)
+
+    return call_awaiting if is_async(fn) else call

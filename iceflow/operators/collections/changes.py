@@ -1,0 +1,111 @@
+"""The stateless parts of a collection's steps: functions on batches of `(record, diff)` changes, and reducers."""
+
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from types import CoroutineType
+from typing import Any
+
+from iceflow.codec.keys.groups import keys_of
+from iceflow.model.errors import RecordError
+from iceflow.operators.collections.actors import check_records
+from iceflow.operators.functions import several_records
+
+Changes = list[tuple[Any, int]]
+
+
+def validated(batch: list[Any]) -> Changes:
+    """Check that a user's records are changes, and leave out those whose diff is 0."""
+    for change in batch:
+        if not isinstance(change, tuple | list) or len(change) != 2 or type(change[1]) is not int:
+            raise RecordError(
+                f"a Collection is made of (record, diff), where diff is an int such as 1 or -1, "
+                f"not of {reprlib.repr(change)}"
+            )
+    return [(record, diff) for record, diff in batch if diff]
+
+
+def mapped(fn: Callable[[Any], Any], batch: Changes) -> Changes:
+    return [(fn(record), diff) for record, diff in batch]
+
+
+def flat_mapped(fn: Callable[[Any], Any], batch: Changes) -> Changes:
+    return [(made, diff) for record, diff in batch for made in several_records("flat_map", fn(record))]
+
+
+def filtered(fn: Callable[[Any], Any], batch: Changes) -> Changes:
+    return [change for change in batch if _is_true(fn(change[0]))]
+
+
+def negated(batch: Changes) -> Changes:
+    return [(record, -diff) for record, diff in batch]
+
+
+def of_keys(batch: Changes) -> Changes:
+    """Check that each record can be used as a key."""
+    check_records([record for record, _ in batch])
+    return batch
+
+
+def by_record(batch: Changes) -> list[Any]:
+    """Prepare changes for `distinct` and `count`: each record becomes a key whose only value is None."""
+    return [(record, (None, diff)) for record, diff in of_keys(batch)]
+
+
+def by_key(batch: Changes) -> list[Any]:
+    return [(key, (value, diff)) for (key, value), diff in _of_pairs(batch)]
+
+
+def join_side(is_left: bool, batch: Changes) -> list[Any]:
+    return [(key, (value, diff, is_left)) for (key, value), diff in _of_pairs(batch)]
+
+
+def pack(number: int, batch: Changes) -> list[Any]:
+    """Make one record of a batch of the collection that was the `number`th to enter a loop."""
+    return [(number, batch)]
+
+
+def unpack(number: int, record: tuple[int, Changes]) -> Iterable[Any]:
+    return record[1] if record[0] == number else ()
+
+
+def signal(batch: Changes) -> list[None]:
+    """Replace a batch by one empty record, whose tag tells a loop that its epoch has changes."""
+    return [None]
+
+
+def nothing(batch: Changes) -> Changes:
+    return []
+
+
+def reduced(fn: Callable[[Any, dict[Any, int]], Any], key: Any, values: dict[Any, int]) -> dict[Any, int]:
+    """Call a user's reducer on the values whose multiplicity is positive, and count its `(key, output)` pairs."""
+    if min(values.values()) < 0:
+        values = {value: count for value, count in values.items() if count > 0}
+    outputs = fn(key, values) if values else ()
+    if isinstance(outputs, str | bytes) or not hasattr(outputs, "__iter__"):
+        raise RecordError(f"reduce's function returns a list of outputs; put this {type(outputs).__name__} in one")
+    records = [(key, output) for output in outputs]
+    try:
+        return {records[0]: 1} if len(records) == 1 else dict(Counter(records))
+    except TypeError:
+        check_records(records)  # raises a clearer error
+        raise
+
+
+def _is_true(result: object) -> bool:
+    if type(result) is CoroutineType:
+        result.close()
+        raise RecordError("filter of a collection cannot await; await in a step of the TSet that it is made of")
+    return bool(result)
+
+
+def _of_pairs(batch: Changes) -> Changes:
+    records = [record for record, _ in batch]
+    check_records(records)
+    try:
+        keys_of(records)
+    except RecordError:
+        odd = next(record for record in records if not isinstance(record, tuple) or len(record) != 2)
+        raise RecordError(f"join and reduce take (key, value) pairs, not {reprlib.repr(odd)}; map to pairs") from None
+    return batch

@@ -1,0 +1,110 @@
+"""Turns the calls of `cache`, `collect` and `sink` in a worker program into actions for its worker to run."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.copying import all_detached
+from iceflow.codec.records import decode_records, encode_records
+from iceflow.compile.overwriting import refuse_overwriting
+from iceflow.compile.points import Cached, FlowBuilder, FlowPoint
+from iceflow.compile.steps.stateless import one_copy
+from iceflow.compile.wiring import Port, Wiring
+from iceflow.model.errors import GraphError
+from iceflow.model.tags import Value
+from iceflow.operators.basic import Forward
+from iceflow.operators.connectors.spooling import Replay
+from iceflow.programs.worker import CACHED, COLLECTED, Action, Perform, ProgramWorker
+
+
+class ActionBuilder(FlowBuilder):
+    """The builder of one worker's flow. Each action compiles the steps that it needs, and waits until they have run.
+
+    A program may loop for a long time. So each action also removes from the graph whatever no living point depends on,
+    and tells the worker which cached results can still be read.
+    """
+
+    def __init__(self, name: str, dimensions: Mapping[str, Value], host: ProgramWorker, perform: Perform) -> None:
+        super().__init__(name, dimensions, Wiring(reuse_names=True))
+        self._host, self._perform = host, perform
+        self._worker, self._workers = host.context.instance, host.context.instances
+        self._actions = 0  # how many the program has called
+        self._points: weakref.WeakSet[FlowPoint] = weakref.WeakSet()
+        self._replays: dict[str, int] = {}  # for each `Replay` actor, the number of the action whose result it sends
+
+    def on_point(self, point: FlowPoint) -> None:
+        self._points.add(point)
+
+    def on_sink(self, name: str) -> None:
+        self._act("sink", [name], together=True)
+
+    def cache(self, point: FlowPoint, cached: Cached) -> FlowPoint:
+        """Store the records on the workers that make them, and return the output of an actor that replays them."""
+        replicated = point.replicated and point.link in (None, "direct")
+        is_one_output = len(point.ports) == 1 and point.link is None
+        number = self._store(point if is_one_output else _forwarded(point, point.instances), CACHED, "cache")
+        replay = Replay(partial(self._host.stored, CACHED, number), self.wiring.upstream(point.ports).actors)
+        name = self.wiring.add(replay, "cache", {"instances": point.instances})
+        self._replays[name] = number
+        return FlowPoint(self, (Port(name, "out"),), replicated=replicated, cached=cached)
+
+    def collect(self, point: FlowPoint, workers: int, state: object, timeout: float | None) -> list[Any]:
+        if (workers, state, timeout) != (1, None, None):
+            raise GraphError("in a worker program collect takes no arguments; give them when the program is run")
+        number = self._store(_forwarded(point.linked("broadcast"), self._workers), COLLECTED, "collect")
+        batches = self._host.stored(COLLECTED, number, self._worker)
+        # The caller gets copies, so that it cannot change the stored state.
+        return [record for _, records in batches for record in decode_records(encode_records(records))]
+
+    def local_value(self, point: FlowPoint) -> Callable[[], Any] | None:
+        """A cached side input is copied to every worker once, and from then on read from that worker's own state."""
+        if (cached := point.cached) is None:
+            return None
+        is_everywhere = self._workers == 1 == point.instances or (point.replicated and point.instances >= self._workers)
+        whole = point if is_everywhere else cached.on_every_worker
+        if whole is None:
+            copies = _forwarded(one_copy(point).linked("broadcast"), self._workers)
+            whole = cached.on_every_worker = self.cache(copies, Cached(list))
+
+        def value() -> Any:  # this closure keeps `whole` alive, and so its records stored
+            batches = self._host.stored(CACHED, self._replays[whole.ports[0].actor], self._worker)
+            return cached.as_(all_detached([record for _, records in batches for record in records]))
+
+        return value
+
+    def _store(self, point: FlowPoint, table: str, kind: str) -> int:
+        """Run an action that puts the records of `point` into the workers' state, and return the action's number."""
+        host = self._host
+
+        def store(batch: RecordBatch) -> RecordBatch:
+            host.store(table, batch)
+            return batch.with_rows([])
+
+        self._act(kind, [], point.transform(kind, kind, store, batch=None, role="select").ports)
+        return self._actions
+
+    def _act(self, kind: str, actors: list[str], ports: tuple[Port, ...] = (), *, together: bool = False) -> None:
+        """Run the steps that `actors` and `ports` depend on, and return when they have finished."""
+        if self.open_loops:
+            raise GraphError(
+                f"{kind} runs at once in a worker program, so it cannot be called in the body of an iterate"
+            )
+        needed = self.wiring.copy()
+        needed.keep(actors, ports)
+        program = needed.program(self.name, self.dimensions, {})
+        refuse_overwriting(program.actors)
+        self.kept_actors = [name for name in self.kept_actors if name not in needed.specs]
+        in_use = [port for point in self._points for port in point.outputs]
+        self.wiring.keep([*self.kept_actors, *actors], [*ports, *in_use])
+        self._replays = {name: number for name, number in self._replays.items() if name in self.wiring.specs}
+        self.loop_heads.clear()
+        self.loops_used_as_input.clear()
+        self._actions += 1
+        with self.descriptors.watch(program.actors, None):
+            self._perform(Action(kind, program, together, set(self._replays.values())))
+
+
+def _forwarded(point: FlowPoint, instances: int) -> FlowPoint:
+    return point.through(Forward(), "forward", {"instances": instances})
