@@ -25,7 +25,7 @@ SELF_CONTAINED = [
     "programs",
     "records",
     "time",
-    "workers",
+    "running",
 ]
 
 
