@@ -24,14 +24,16 @@ class ReadingsSource(CsvSource):
     """Gives the readings in the CSV files of `table`."""
 
     def __init__(self, table: ice.io.Csv, parser: ReadingParser) -> None:
-        super().__init__(table.path, table.charset, table.options, follow=table.follow)
+        source = table.as_source()
+        assert isinstance(source, CsvSource)
+        super().__init__(source.path, source.charset, source.options, follow=source.endless)
         self._parser = parser
 
     def records(self, reader: LineReader, format_state: Any) -> "FileReadings":
         latest = None
         if self._parser.timestamps.repeated_hour == "in-order":
             format_state, latest = format_state or (None, {})
-        return FileReadings(CsvRecords(reader, self._options, format_state), self._parser, latest)
+        return FileReadings(CsvRecords(reader, self.options, format_state), self._parser, latest)
 
 
 class FileReadings(RecordReader[Reading]):

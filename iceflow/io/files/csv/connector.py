@@ -76,18 +76,18 @@ class Csv(TextFile):
             raise ConfigError(f'`formulas` is "escape" or "keep", not {formulas!r}')
         self._escapes = formulas == "escape"
         names = None if columns is None else tuple(columns)
-        self.options = CsvOptions(header, names, delimiter, quote, skip, fill, repeated_header)
+        self._options = CsvOptions(header, names, delimiter, quote, skip, fill, repeated_header)
 
     def as_source(self) -> Source[Any]:
         self._require_readable()
-        return CsvSource(self.path, self.charset, self.options, follow=self.follow)
+        return CsvSource(self.path, self.charset, self._options, follow=self.follow)
 
     def as_sink(self) -> Sink[Any]:
         self._require_writable()
         for option in ("skip", "repeated_header"):
-            if getattr(self.options, option) is not None:
+            if getattr(self._options, option) is not None:
                 raise ConfigError(f"`{option}` is for reading; remove it from the sink that writes {self.path}")
-        return CsvSink(self.path, self.charset, self.options, self.existing, escapes=self._escapes)
+        return CsvSink(self.path, self.charset, self._options, self.existing, escapes=self._escapes)
 
 
 @stored_as("CsvSource")
@@ -98,13 +98,13 @@ class CsvSource(FileSource[Any]):
 
     def __init__(self, path: str, charset: Charset, options: CsvOptions, *, follow: bool = False) -> None:
         super().__init__(path, charset, follow=follow)
-        self._options = options
+        self.options = options
 
     def reading_options(self) -> Mapping[str, object]:
-        return {**super().reading_options(), **self._options._asdict()}
+        return {**super().reading_options(), **self.options._asdict()}
 
     def records(self, reader: LineReader, format_state: Any) -> RecordReader[Any]:
-        return CsvRecords(reader, self._options, format_state)
+        return CsvRecords(reader, self.options, format_state)
 
 
 @stored_as("CsvSink")
