@@ -1,4 +1,4 @@
-"""The process around a node: its files, its forwarder, its threads and its signals."""
+"""The real process around a `Node`: its state directory, its connection to a forwarder, its threads and signals."""
 
 import asyncio
 import contextlib
@@ -39,15 +39,17 @@ from iceflow.stream.session import Session
 log = logging.getLogger("iceflow")
 
 OBSERVER_SECONDS = 2.0  # how long a node stays after the end, for observers to fetch its last output
-_LINGER_SECONDS = 10.0  # how long a node that knows the end stays for members that do not
-_FAREWELL_SECONDS = 0.3  # and then, if it has no observers, for the others to fetch its word that it knows
-_STOP_SECONDS = 5.0  # a callback that takes longer is abandoned; it runs again at the next start
-_OPEN_FILES = 2**20  # some programs that a step may start close every possible descriptor, one by one
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LINGER_SECONDS = 10.0  # the longest that a node stays after the end, for members that have not acknowledged it
+_FAREWELL_SECONDS = 0.3  # once all have acknowledged, it stays this long for them to fetch its own acknowledgement
+_STOP_SECONDS = 5.0  # a callback that delays a stop for longer is abandoned, and runs again at the next start
+_OPEN_FILES = 2**20  # no higher, since some programs that a step may start close every possible descriptor in turn
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's `mallopt`
 
 
 @dataclass(frozen=True)
 class Launch:
+    """Everything that a daemon is started with."""
+
     program: Program
     settings: Settings
     state: Path
@@ -57,48 +59,48 @@ class Launch:
     encrypts: bool = True
     until_done: bool = False
     certificates: Sequence[bytes] = ()  # of other nodes, if they are known
-    reports: bool = False  # its report is wanted, so it asks the others for their counts even if it is stopped early
-    http: socket.socket | None = None  # listening, for the live page
+    reports: bool = False  # a report is wanted, so the node asks the others for their counts even if stopped early
+    http: socket.socket | None = None  # a listening socket for the live page
     local_run: LocalRun | None = None
-    on_starting: Callable[[int], None] = lambda earlier_starts: None  # before any of the flow's code runs
+    on_starting: Callable[[int], None] = lambda earlier_starts: None  # is called before any of the flow's code
 
 
 def tune_interpreter() -> None:
-    """Settings for a process that does nothing but run a node."""
+    """Tune a process that does nothing but run a node."""
     with contextlib.suppress(ValueError, OSError):  # each instance keeps several files open
         allowed, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(most_files, _OPEN_FILES)), most_files))
-    sys.setswitchinterval(0.0005)  # a busy callback holds up the network thread this long at each system call
+    sys.setswitchinterval(0.0005)  # a busy callback delays the network thread by this much at each system call
     gc.freeze()
     gc.set_threshold(100_000, 20, 50)  # batches make many young tuples, and almost no cycles
     with contextlib.suppress(OSError, AttributeError):  # only glibc has these
-        # Or each buffer of a megabyte goes back to the kernel, and is faulted in again page by page.
+        # By default every freed buffer of a megabyte goes back to the kernel, and is faulted in again page by page.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
 
 
 class Daemon:
-    """Runs one node until it is told to stop, it fails, or with `until_done` the flow is done."""
+    """The `Shell` of a real node. It runs until it is stopped, it fails or, with `until_done`, the flow is done."""
 
     def __init__(self, launch: Launch, on_news: Callable[[Node], None] = lambda node: None) -> None:
         self.node: Node | None = None
         self.error: IceFlowError | None = None
-        self.report: dict[str, Any] | None = None  # once it has stopped
+        self.report: dict[str, Any] | None = None  # is set when the node has stopped
         self._launch = launch
         self._on_news = on_news
         self._stop = asyncio.Event()
-        self._halted = threading.Event()  # no turn that is under way counts any more
+        self._halted = threading.Event()  # tells blocked connectors that their turn will not be committed
         self._ended = False
-        self._lingering = False
-        self._leaving = False
+        self._leaving = False  # all members have acknowledged the ending, and the stop has been scheduled
 
     async def run(self) -> None:
-        """Raises what ended the node, unless that was a signal or success."""
+        """Run the node to its end, and raise the error that ended it, if there was one."""
         launch, loop = self._launch, asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self.stop)
         loop.set_exception_handler(self._on_bug)
-        if launch.http is not None:  # slow: a node that fell silent for it in mid-run might be taken for absent
+        # This import is slow. Later, it would silence the node for so long that others might take it for absent.
+        if launch.http is not None:
             importlib.import_module("iceflow.monitor.http.server")
         with (
             self._directory() as directory,
@@ -112,8 +114,8 @@ class Daemon:
                 identity = NodeIdentity.load(store)
                 launch.on_starting(identity.starts if identity else 0)
                 node = self.node = Node(launch.program, launch.settings, session.endpoint, session.trust, store, self)
-                waiting = WaitingLog(node, session.endpoint.clock)
-                reports = NodeReports(node, session, lambda: self.error)
+                waiting = WaitingLog(node)
+                reports = NodeReports(node, lambda: self.error)
                 serving = loop.create_task(reports.serve(launch.http)) if launch.http is not None else None
                 try:
                     await self._stop.wait()
@@ -125,7 +127,7 @@ class Daemon:
                     waiting.close()
                     await self._stop_node(node)
                     self.report = node.report()
-                    if not launch.settings.enrolled:  # `iceflow run` says it for all its nodes
+                    if not launch.settings.enrolled:  # `iceflow run` logs the losses of all its nodes itself
                         log_losses(self.report)
         if self.error is not None:
             raise self.error
@@ -143,7 +145,7 @@ class Daemon:
         host = HostServices(
             launch.durable, directory / "files", launch.forwarder, launch.keys is not None, launch.local_run
         )
-        worker = ThreadWorker(str(instance))
+        worker = self.new_worker(str(instance))
         worker.submit(partial(set_stop_event, self._halted), lambda _: None, lambda _: None)
         return InstanceResources(store, worker, host, partial(erase, directory))
 
@@ -158,14 +160,11 @@ class Daemon:
             self.error = self.error or ending
         elif not self._ended:
             log.info("the flow is done")
-        leaves = self.error is not None or self._launch.until_done
-        if leaves and not self._lingering:
-            self._lingering = True
-            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.stop)
         self._ended = True
-        if leaves and not self._leaving and node.ending_known_to_all():
-            self._leaving = True
-            asyncio.get_running_loop().call_later(OBSERVER_SECONDS if node.observed else _FAREWELL_SECONDS, self.stop)
+        if (self.error is not None or self._launch.until_done) and not self._leaving:
+            self._leaving = node.ending_known_to_all()
+            farewell = OBSERVER_SECONDS if node.observed else _FAREWELL_SECONDS
+            asyncio.get_running_loop().call_later(farewell if self._leaving else _LINGER_SECONDS, self.stop)
 
     def on_error(self, error: IceFlowError, *, shared: bool) -> None:
         self.error = self.error or error
@@ -202,7 +201,7 @@ class Daemon:
             log.warning("a callback is still running; stopping without it. It will run again at the next start")
 
     def _on_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
-        """Protocol code raised. Carrying on could break an invariant; all that was committed is safe."""
+        """Stop after an exception in protocol code. Going on could break an invariant; what is committed is safe."""
         error = context.get("exception")
         if not isinstance(error, IceFlowError):
             loop.default_exception_handler(context)

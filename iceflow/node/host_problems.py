@@ -1,4 +1,4 @@
-"""The problems of a node as a whole: its forwarder, its disk and its key."""
+"""Detecting the problems that concern a whole node: a lost forwarder, a disk that fills up, and a key that expires."""
 
 import logging
 import shutil
@@ -11,21 +11,24 @@ from iceflow.net.security.keys import DAY, Keys
 
 log = logging.getLogger("iceflow")
 
-_NO_FORWARDER_SECONDS = 2.0  # a forwarder that is only being started again is back sooner
+_NO_FORWARDER_SECONDS = 2.0  # a forwarder that is merely restarted is back sooner than this
 _EXPIRING_SHARE, _EXPIRING_SECONDS = 1 / 3, 30 * DAY  # a key is expiring when it has less life left than both
 _LOW_SHARE, _LOW_BYTES = 0.1, 2**30  # a disk is low when it has less free than both of these
 
 
 class HostProblems:
+    """The node's current problems, by kind. Each `look_at_` method sets or clears one kind."""
+
     def __init__(self, now: float) -> None:
         self._connected_at = now
         self._messages: dict[str, str] = {}
 
     def conditions(self) -> list[dict[str, str | None]]:
+        """Return the problems in the form that a status has."""
         return [{"kind": kind, "step": None, "message": message} for kind, message in self._messages.items()]
 
     def look_at_forwarder(self, now: float, *, connected: bool) -> None:
-        """The connection itself logs why it fails."""
+        """This logs nothing, because the connection logs why it fails."""
         if connected:
             self._connected_at = now
             self._messages.pop("disconnected", None)
@@ -33,7 +36,7 @@ class HostProblems:
             self._messages["disconnected"] = f"it has had no connection to its forwarder for {seconds:.0f} s"
 
     def look_at_keys(self, keys: Keys, now: float) -> None:
-        """`now` is Unix time. No key outlives its anchor, so the anchor's end is told first."""
+        """`now` is Unix time. No key is valid for longer than its anchor, so an expiring anchor is reported first."""
         for certificate, what, remedy in (
             (keys.anchor, "the trust anchor", "make a new one with `iceflow keys init` and issue every key again"),
             (keys.own, "its key", f"renew it with {RENEW_COMMAND}"),

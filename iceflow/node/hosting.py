@@ -1,15 +1,22 @@
-"""What a node does about each instance under the plan: run it, fetch it, give it away, or forget it."""
+"""Carrying out the plan on one node. For each instance the node has at most one duty at a time:
+
+run      the instance is granted to this node, and its store is here
+receive  the instance is granted to this node, and its store must first be fetched from the previous owner
+send     the instance has been granted to another node, which has not yet received the store
+erase    the instance has moved away, and its store here is no longer needed
+
+Only the task that performs the current duty may open the instance's store. So a new task begins only when the previous
+one has stopped.
+"""
 
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
-from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.membership.membership import Membership
-from iceflow.cluster.moving import Giving, Taking
-from iceflow.cluster.plan.tracker import has_arrived
+from iceflow.cluster.moving import Move, StoreReceiver, StoreSender
 from iceflow.migration import migrate_instance_store
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
@@ -20,86 +27,73 @@ from iceflow.runtime.instance import Instance, InstanceResources
 from iceflow.runtime.rescale.state import RescaleCommand
 from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.store import Store
-from iceflow.stream.protocol.run_network import RunNetwork
 
 log = logging.getLogger("iceflow")
 
 
-class _Role(NamedTuple):
-    kind: Literal["run", "take", "give", "forget"]
+class _Duty(NamedTuple):
+    """What the node must do about an instance, and for which generation of its grant."""
+
+    kind: Literal["run", "receive", "send", "erase"]
     generation: int
 
 
-class _Stoppable(Protocol):
-    def stop(self, stopped: Callable[[], None]) -> None: ...
-
-
-class _Forgetting:
-    def __init__(
-        self, resources: InstanceResources, done: Callable[[], None], on_error: Callable[[BaseException], None]
-    ) -> None:
-        self._worker = resources.worker
-        resources.worker.submit(resources.erase, lambda _: done(), on_error)
-
-    def stop(self, stopped: Callable[[], None]) -> None:
-        self._worker.submit(self._worker.close, lambda _: stopped(), lambda _: stopped())
-
-
 class Hosting:
-    """One role at a time has an instance's store. `commit` saves the identity, and returns whether the node goes on."""
+    """Starts and stops the tasks for a node's duties.
+
+    `commit` stores the node's identity, and returns whether the node is still running. `checked` says that all actors
+    and inputs have already been checked on this host.
+    """
 
     def __init__(
         self,
         program: Program,
-        network: RunNetwork,
-        identity: NodeIdentity,
         membership: Membership,
-        *,
-        checked: bool,
         resources: Callable[[InstanceId], InstanceResources],
         commit: Callable[[], bool],
         on_failed: Callable[[InstanceId, BaseException], None],
+        *,
+        checked: bool,
     ) -> None:
         self.instances: dict[InstanceId, Instance] = {}
         self.on_failed = on_failed
         self._program = program
-        self._network = network
-        self._identity = identity
         self._membership = membership
-        self._checked = checked  # every actor has been checked on this host already
-        self._home = resources
+        self._identity = membership.identity
+        self._resources = resources
         self._commit = commit
-        self._roles: dict[InstanceId, tuple[_Role, _Stoppable]] = {}
+        self._checked = checked
+        # Each task is known by its duty, and by the function that stops it and then calls its argument.
+        self._tasks: dict[InstanceId, tuple[_Duty, Callable[[Callable[[], None]], None]]] = {}
         self._stopping: set[InstanceId] = set()
         self._closed = False
         self._on_stopped: Callable[[], None] | None = None
 
-    @property
-    def empty(self) -> bool:
-        return not self._roles and not self._stopping
-
-    def follow(self) -> None:
-        """Do what the plan and the flowgraph now ask for."""
-        plan, plans = self._membership.plan, self._membership.plans
+    def follow_plan(self) -> None:
+        """Start and stop tasks as the plan and the flowgraph now demand, and pass on any rescale."""
+        plan = self._membership.plan
         for instance in plan.owners:
-            self._follow(instance)
-        for instance in plans.participants(plan):
+            self._update_task(instance)
+        for instance in self._membership.plans.participants:
             if plan.rescale is not None and instance in self.instances:
                 self.instances[instance].follow_rescale(RescaleCommand(plan.rescale, plan.counts))
 
-    def leave(self) -> None:
-        """Begin nothing more."""
+    def close(self) -> None:
+        """Start no more tasks."""
         self._closed = True
 
     def stop(self, stopped: Callable[[], None]) -> None:
+        """Stop all tasks, and then call `stopped`."""
         self._closed, self._on_stopped = True, stopped
-        if self.empty:
+        self._stopping |= self._tasks.keys()
+        if not self._stopping:
             stopped()
-        self._stopping |= self._roles.keys()
-        for instance in list(self._roles):
-            self._roles.pop(instance)[1].stop(partial(self._role_ended, instance))
+        for instance in list(self._tasks):
+            _, stop_task = self._tasks.pop(instance)
+            stop_task(partial(self._on_task_stopped, instance))
 
     def on_committed(self, instance: InstanceId, checkpoint: Checkpoint) -> None:
+        """Publish what an instance's checkpoint means for the run."""
         if instance not in self._identity.started:
             self._identity.started.append(instance)
             self._commit()
@@ -108,84 +102,92 @@ class Hosting:
         if checkpoint.input_digests:
             self._membership.note_inputs(instance, checkpoint.input_digests)
         if checkpoint.rescaling.settled:
-            self._membership.endings.settled(instance, checkpoint.rescaling.settled)
+            self._membership.endings.note_settled(instance, checkpoint.rescaling.settled)
         if checkpoint.finished:
             log.info("%s has finished", instance)
-            siblings = self._program.graph.resized(checkpoint.rescaling.counts).actors[instance.actor].instances
-            self._membership.endings.finished(instance, siblings)
+            count = self._program.graph.resized(checkpoint.rescaling.counts).actors[instance.actor].instances
+            self._membership.endings.note_finished(instance, count)
 
-    def _wanted(self, instance: InstanceId) -> _Role | None:
-        me, owner = self._identity, self._membership.plan.owners[instance]
+    def _duty(self, instance: InstanceId) -> _Duty | None:
+        me, plan = self._identity, self._membership.plan
+        owner = plan.owners[instance]
         if owner.store == me.store:
-            return _Role("run" if me.received.get(instance, 1) >= owner.generation else "take", owner.generation)
-        if owner.giver_store == me.store and not has_arrived(self._membership.flowgraph, instance, owner):
-            return _Role("give", owner.generation)
-        return _Role("forget", 0) if instance in me.started else None
+            return _Duty("run" if me.received.get(instance, 1) >= owner.generation else "receive", owner.generation)
+        if owner.giver_store == me.store and not plan.has_arrived(instance, self._membership.flowgraph):
+            return _Duty("send", owner.generation)
+        return _Duty("erase", 0) if instance in me.started else None
 
-    def _follow(self, instance: InstanceId) -> None:
+    def _update_task(self, instance: InstanceId) -> None:
         if self._closed or instance in self._stopping:
             return
-        wanted, (role, player) = self._wanted(instance), self._roles.get(instance, (None, None))
-        if wanted == role:
+        duty, (current, stop_task) = self._duty(instance), self._tasks.get(instance, (None, None))
+        if duty == current:
             return
-        if player is not None:
-            del self._roles[instance]
+        if stop_task is not None:
+            del self._tasks[instance]
             if self.instances.pop(instance, None):
-                self._network.registrar.unregister(self._network.names.instance(instance))
+                network = self._membership.network
+                network.registrar.unregister(network.names.instance(instance))
             self._stopping.add(instance)
-            player.stop(partial(self._role_ended, instance))
-        elif wanted is not None and (wanted.kind != "give" or self._commit_move_key(instance, wanted.generation)):
-            self._roles[instance] = (wanted, self._begin(instance, wanted))
+            stop_task(partial(self._on_task_stopped, instance))
+        elif duty is not None and (duty.kind != "send" or self._commit_move_key(instance, duty.generation)):
+            self._tasks[instance] = (duty, self._start_task(instance, duty))
 
     def _commit_move_key(self, instance: InstanceId, generation: int) -> bool:
-        """It is drawn only now, so that an earlier copy of the state directory does not open the move."""
+        """Make sure that the key of a move is stored, and return whether the node is still running.
+
+        The key is drawn only when the move begins, so that an earlier copy of the state directory cannot decrypt it.
+        """
         keys, name = self._identity.move_keys, str(instance)
         if name in keys and keys[name][0] == generation:
             return True
-        keys[name] = (generation, self._network.trust.entropy(SECRET_BYTES))
+        keys[name] = (generation, self._membership.network.trust.entropy(SECRET_BYTES))
         return self._commit()
 
-    def _role_ended(self, instance: InstanceId) -> None:
+    def _on_task_stopped(self, instance: InstanceId) -> None:
         self._stopping.remove(instance)
         if self._on_stopped is None:
-            self.follow()
+            self.follow_plan()
         elif not self._stopping:
             self._on_stopped()
 
-    def _begin(self, instance: InstanceId, role: _Role) -> _Stoppable:
-        network, resources, owner = self._network, self._home(instance), self._membership.plan.owners[instance]
-        on_error = partial(self.on_failed, instance)
-        if role.kind == "forget":
-            return _Forgetting(resources, partial(self._forgotten, instance), on_error)
-        if role.kind == "run":
+    def _start_task(self, instance: InstanceId, duty: _Duty) -> Callable[[Callable[[], None]], None]:
+        """Start a task, and return the function that stops it."""
+        network, owner = self._membership.network, self._membership.plan.owners[instance]
+        resources, on_error = self._resources(instance), partial(self.on_failed, instance)
+        if duty.kind == "erase":
+            worker = resources.worker
+            worker.submit(resources.erase, lambda _: self._on_erased(instance), on_error)
+            return lambda stopped: worker.submit(worker.close, lambda _: stopped(), lambda _: stopped())
+        if duty.kind == "run":
             log.info("hosting %s", instance)
             network.registrar.register(network.names.instance(instance))
-            self.instances[instance] = Instance(
-                self._program, instance, network, self._guarded(instance, resources), self
-            )
-            return self.instances[instance]
+            resources = self._with_checks(instance, resources)
+            self.instances[instance] = Instance(self._program, instance, network, resources, self)
+            return self.instances[instance].stop
         prefix = network.names.state(owner.giver_node, instance, owner.generation)
-        if role.kind == "give":
+        if duty.kind == "send":
             log.info("giving %s to node %r", instance, owner.node)
             _, secret = self._identity.move_keys[str(instance)]
-            return Giving(network, prefix, self._guarded(instance, resources), on_error, owner.node, secret)
+            move = Move(network, prefix, owner.node, self._with_checks(instance, resources), on_error)
+            return StoreSender(move, secret).stop
         log.info("fetching %s from node %r", instance, owner.giver_node)
         network.endpoint.reserve(network.names.instance(instance))
-        return Taking(
-            network, prefix, resources, on_error, owner.giver_node, partial(self._received, instance, role.generation)
-        )
+        move = Move(network, prefix, owner.giver_node, resources, on_error)
+        return StoreReceiver(move, partial(self._on_received, instance, duty.generation)).stop
 
-    def _guarded(self, instance: InstanceId, resources: InstanceResources) -> InstanceResources:
-        me = self._identity
-        started, new = instance in me.started, self._membership.plan.owners[instance].generation == 1
+    def _with_checks(self, instance: InstanceId, resources: InstanceResources) -> InstanceResources:
+        """Return resources whose `open_store` also migrates and checks. It is called on the instance's worker."""
+        has_committed_here = instance in self._identity.started
+        is_new = not has_committed_here and self._membership.plan.owners[instance].generation == 1
 
         def open_store() -> Store:
-            if new and not started and not self._checked:
+            if is_new and not self._checked:
                 self._program.check(instance.actor)
             store = resources.open_store()
             try:
                 migrate_instance_store(store, self._program, instance, resources.host.directory)
-                if started:
+                if has_committed_here:
                     self._check_stored(instance, Checkpoint.load(store))
             except BaseException:
                 store.close()
@@ -200,18 +202,19 @@ class Hosting:
                 f"the store of {instance} is empty, though it has run on this node; it cannot go on without what "
                 f"it had committed. Put its files back, or start afresh with new state directories"
             )
-        for read in checkpoint.input_digests.values():
-            if not self._checked and (checkpoint.finished or read.action):
-                check_input(self._program, instance.actor, read)
+        for digest in checkpoint.input_digests.values():
+            is_read_to_end = checkpoint.finished or digest.action  # a source that is still reading checks for itself
+            if is_read_to_end and not self._checked:
+                check_input(self._program, instance.actor, digest)
 
-    def _received(self, instance: InstanceId, generation: int) -> None:
+    def _on_received(self, instance: InstanceId, generation: int) -> None:
         self._identity.received[instance] = generation
         if self._commit():
-            self._membership.endings.received()
-            self.follow()
+            self._membership.endings.note_received()
+            self.follow_plan()
 
-    def _forgotten(self, instance: InstanceId) -> None:
+    def _on_erased(self, instance: InstanceId) -> None:
         if instance in self._identity.started and not self._closed:
             self._identity.started.remove(instance)
             self._commit()
-        self.follow()
+        self.follow_plan()

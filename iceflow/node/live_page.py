@@ -1,4 +1,8 @@
-"""Where the server of `--http` gets its reports: a daemon asks its peers, and a local run leaves them in a file."""
+"""Where the server behind `--http` gets its reports.
+
+A daemon serves the page itself, and asks the other nodes for their status. `iceflow run` serves it from a separate
+process, which reads the reports from a file. The server is imported only when it is needed, since that is slow.
+"""
 
 import asyncio
 import contextlib
@@ -10,20 +14,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from iceflow.cluster.report import Statuses, Survey
+from iceflow.cluster.status import Statuses, Survey
 from iceflow.node.node import Node
 from iceflow.store import disk
-from iceflow.stream.session import Session, answer_of
+from iceflow.stream.session import answer_of
 
 _POST_SECONDS = 0.25
 
 
 class NodeReports:
-    """The whole application as one node knows it. `failure` gives what has stopped this node, if anything has."""
+    """Serves reports on the whole run from one node. `failure()` returns the error that has stopped it, if any."""
 
-    def __init__(self, node: Node, session: Session, failure: Callable[[], Exception | None]) -> None:
+    def __init__(self, node: Node, failure: Callable[[], Exception | None]) -> None:
         self._node = node
-        self._session = session
         self._failure = failure
 
     async def serve(self, listener: socket.socket) -> None:
@@ -32,12 +35,11 @@ class NodeReports:
         await MonitorServer(self._report({})).serve(listener, self._ask)
 
     async def _ask(self) -> dict[str, Any]:
-        """With a survey of its own: `Node.survey` would cancel, or stand in for, the one at the flow's end."""
-        node, session = self._node, self._session
-        if node.membership is None or node.names is None:
+        """This does not use `Node.survey`, which would cancel or replace the survey of the final counts."""
+        if (membership := self._node.membership) is None:
             return self._report({})
-        others = [name for name in node.membership.nodes if name != node.settings.name]
-        return self._report(await answer_of(partial(Survey, session.endpoint, session.trust, node.names, others)))
+        network, others = membership.network, [name for name in membership.nodes if name != self._node.settings.name]
+        return self._report(await answer_of(partial(Survey, network.endpoint, network.trust, network.names, others)))
 
     def _report(self, statuses: Statuses) -> dict[str, Any]:
         node, membership = self._node, self._node.membership
@@ -51,7 +53,7 @@ class NodeReports:
 
 
 class ReportFile:
-    """The latest report of a local run. It is a file, so that the writer never waits for the reader."""
+    """Passes the latest report of an `iceflow run` to the server. It is a file, so the writer never waits."""
 
     def __init__(self, listener: socket.socket, path: Path) -> None:
         self.listener = listener
@@ -59,12 +61,14 @@ class ReportFile:
         self._due = 0.0
 
     def post(self, report: Callable[[], Mapping[str, Any]]) -> None:
+        """Write `report()` to the file, unless that was done a moment ago."""
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + _POST_SECONDS
             with contextlib.suppress(OSError):
                 disk.replace_file(self._path, json.dumps(report()).encode(), durable=False)
 
-    async def serve(self, leash: object) -> None:
+    async def serve(self, _parent: object) -> None:
+        """Run the server. This is the main function of a child process, and does not need its link to the parent."""
         from iceflow.monitor.http.server import MonitorServer
 
         await MonitorServer(await self._read()).serve(self.listener, self._read)

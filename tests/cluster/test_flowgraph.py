@@ -11,20 +11,21 @@ from pycrdt import Doc, Map
 from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline, Member, Offer, Outcome
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.plan.plan import Owner, sign_plan
+from iceflow.codec.messages import encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import InstanceId
 from tests.cluster.flows import DOUBLED, daemons, finish, hosted, listing
 
 
 def member(name):
-    return Member(name, f"store-{name}", Offer())
+    return Member.offering(Offer(), name, f"store-{name}", b"", 0)
 
 
 def test_replicas_agree_in_whatever_order_states_arrive():
     states = []
     for number, name in enumerate("ab", 1):
         writer = Flowgraph(number)
-        writer.write(f"member/store-{name}", member(name).encode())
+        writer.write(f"member/store-{name}", encode(member(name)))
         for seen in ([], ["done"]):
             writer.write(f"outcome/store-{name}", Outcome(seen=seen).encode())
             states.append(writer.encode())
@@ -40,37 +41,37 @@ def test_replicas_agree_in_whatever_order_states_arrive():
 BAD_ENTRIES = [
     ("member/0", b"\xc1"),
     ("member/0", 7),
-    ("member/0", member("another").encode()),
-    ("member/0", Member("n" * 9000, "0", Offer()).encode()),
-    ("outcome/0", member("a").encode()),
-    ("run", GraphOutline({"read": 10**12}).encode()),
-    ("run", GraphOutline({"read": 1}, [{"source": "read"}]).encode()),
+    ("member/0", encode(member("another"))),
+    ("member/0", encode(Member.offering(Offer(), "n" * 9000, "0", b"", 0))),
+    ("outcome/0", encode(member("a"))),
+    ("run", encode(GraphOutline({"read": 10**12}, []))),
+    ("run", encode(GraphOutline({"read": 1}, [{"source": "read"}]))),
 ]
 
 
 @pytest.mark.parametrize(("key", "value"), BAD_ENTRIES, ids=range(len(BAD_ENTRIES)))
 def test_a_malformed_entry_is_reported_once_and_hides_no_other(key, value):
     doc, complaints = Doc(client_id=1), []
-    doc.get("flowgraph", type=Map).update({key: value, "member/store-a": member("a").encode()})
+    doc.get("flowgraph", type=Map).update({key: value, "member/store-a": encode(member("a"))})
     replica, restarted = Flowgraph(2, complaints.append), Flowgraph(3)
     replica.merge(doc.get_update())
     replica.merge(doc.get_update())
     restarted.merge(replica.encode())
     assert len(complaints) == 1
     for flowgraph in (replica, restarted):
-        assert (flowgraph.members, flowgraph.outcomes, flowgraph.run) == ({"store-a": member("a")}, {}, None)
+        assert (flowgraph.members, flowgraph.outcomes, flowgraph.outline) == ({"store-a": member("a")}, {}, None)
 
 
 @pytest.mark.parametrize("harm", ["overwrite", "delete"])
 def test_a_replica_restores_its_own_entries(harm):
     owner, doc, reader = Flowgraph(1), Doc(client_id=2), Flowgraph(3)
-    owner.write("member/store-a", member("a").encode())
+    owner.write("member/store-a", encode(member("a")))
     entries = doc.get("flowgraph", type=Map)
     doc.apply_update(owner.encode())
     if harm == "delete":
         del entries["member/store-a"]
     else:
-        entries["member/store-a"] = member("b").encode()
+        entries["member/store-a"] = encode(member("b"))
     assert owner.merge(doc.get_update())
     for state in (owner.encode(), doc.get_update()):
         reader.merge(state)
@@ -80,8 +81,8 @@ def test_a_replica_restores_its_own_entries(harm):
 def test_a_damaged_state_is_refused_or_taken_and_a_good_one_still_merges_afterwards():
     random, damaged, good = Random(1), Flowgraph(1), Flowgraph(2)
     for name in "bcd":
-        damaged.write(f"member/store-{name}", member(name).encode())
-    good.write("member/store-a", member("a").encode())
+        damaged.write(f"member/store-{name}", encode(member(name)))
+    good.write("member/store-a", encode(member("a")))
     for _ in range(500):
         state, replica = bytearray(damaged.encode()), Flowgraph(3)
         state[random.randrange(4, len(state))] = random.randrange(256)
@@ -99,7 +100,7 @@ def faulty_member(forge, **others):
     for key, value in forge(world, NodeIdentity.load(x.store).store).items():
         with contextlib.suppress(Malformed):  # it cannot read it back itself
             x.node.membership.flowgraph.write(key, value)
-    x.node.membership.endings.finished(InstanceId("double", 1), 1)  # which it was never granted; this publishes
+    x.node.membership.endings.note_finished(InstanceId("double", 1), 1)  # which it was never granted; this publishes
     world.run(1)
     world.crash("x")
     world.run(2)
@@ -125,7 +126,7 @@ def test_a_grant_that_the_coordinator_did_not_sign_places_nothing():
         return {"plan/1": sign_plan(world.hosts["x"].trust, world.names, "a", 1, plan)}
 
     world = faulty_member(forge, c=[])
-    assert world.hosts["c"].node.membership.host(InstanceId("double", 1)) is None
+    assert world.hosts["c"].node.membership.network.hosts.get(InstanceId("double", 1)) is None
     assert world.hosts["c"].endpoint.drops.counts["not allowed by the schema"] >= 1
     world.start("a")
     world.add("b", listing(world, "double"))

@@ -68,7 +68,7 @@ def test_a_waiting_node_says_whom_it_awaits(app):
     b = app.node("b", "--actors", "square")
     b.says("awaiting a run to join; it is founded by the node that hosts read/1")
     app.node("a", "--actors", "read").says("awaiting a node to be granted write/1")
-    b.says("granted write/1 by the founder, node 'a'")
+    b.says("granted write/1 by the coordinator, node 'a'")
     b.says("read/1 on node 'a' for input")
 
 

@@ -1,17 +1,23 @@
-"""Wishes: an admin's signed requests to the founder, carried in an Interest's parameters.
+"""An admin's signed requests to the coordinator, to rescale an actor or to drain a node.
 
-A wish names the version of the plan that it is about, and has effect only on that one, so a copy of it that is sent
-again later has none. The admin asks again and again, until the verdict says that the change is over. The reason
-for a refusal may quote an actor's error, so it is encrypted for the admin.
+A request travels in the parameters of an Interest, and the reply is the Data packet that answers it. The admin polls:
+
+1. The first request carries no plan version, and only fetches the current one.
+2. The next request carries that version. The coordinator acts on it only if the plan still has that version, so a
+   replayed request has no effect.
+3. Once the request has been granted, the admin polls without a version until the change has been carried out.
+
+The reason for a refusal may quote an actor's error, so it is encrypted for the admin.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
 
-from iceflow.cluster.coordination.coordinator import Coordinator
+import msgspec
+
+from iceflow.cluster.coordination.coordinator import Coordinator, Done
 from iceflow.cluster.flowgraph.identity import NodeIdentity
-from iceflow.codec.messages import read_message, write_message
+from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import Name, generic
@@ -21,28 +27,43 @@ from iceflow.net.transport.endpoint import Endpoint, Request
 from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.protocol.run_network import RunNetwork
 
-_PAUSE_SECONDS = 0.05
-_PATIENCE_SECONDS = 6.0  # for a verdict; then it is asked for under a new name, which no cache can hold a bad copy of
-_REMEMBERED = 32  # verdicts, for Interests that are sent again; full: the oldest is forgotten
-_REASON_CHARACTERS = 1500
+ONLY_ADMINS = "only an admin key may do that; issue one with `iceflow keys issue --admin`"
+
+_POLL_SECONDS = 0.05
+_PATIENCE_SECONDS = 6.0  # with no reply by then, the admin asks under a new name, in case a cache holds a bad reply
+_KEPT_REPLIES = 32  # for retransmitted Interests; when there are more, the oldest is forgotten
+_MAX_REASON_CHARACTERS = 1500
 
 
-class AdminRequest(NamedTuple):
+class AdminRequest(Message):
+    """What an admin asks for."""
+
     verb: str  # "scale" or "drain"
     subject: str  # an actor or a node
-    instances: int | None = None  # None lets the actor be scaled automatically
+    instances: Count | None = None  # None hands the actor back to the autoscaler
+    version: Count | None = None  # of the plan that the request applies to
 
 
-class RequestReply(NamedTuple):
-    founder: str  # as far as the node that answers knows
-    version: int  # of its plan
-    settled: int  # the last version that has been carried out
-    granted: int | None = None  # the version that holds the wish
+class _Envelope(Message):
+    """The parameters of the Interest."""
+
+    request: bytes = msgspec.field(name="wish")  # a signed Data packet that holds an `AdminRequest`
+    certificate: bytes  # the admin's
+
+
+class _AdminReply(Message):
+    """A node's reply to a request. A node that is not the coordinator gives 0 for both versions."""
+
+    coordinator: str = msgspec.field(name="founder")  # as far as the replying node knows
+    version: Count  # of the current plan
+    completed_version: Count = msgspec.field(name="settled")
+    granted: Count | None = None  # the version of the plan that carries out the request
     refused: str | None = None
+    encrypted_reason: bytes | None = None  # takes the place of `refused` if the application encrypts
 
 
 class RequestSender:
-    """Calls `done` with None when the wish has been carried out, or with the founder's reason for refusing it."""
+    """The admin's side. It calls `done` with None when the request has been carried out, or with the refusal."""
 
     def __init__(
         self,
@@ -50,127 +71,117 @@ class RequestSender:
         trust: Trust,
         names: RunNames,
         admin: str,
-        founder: str,
-        wish: AdminRequest,
-        done: Callable[[str | None], None],
+        coordinator: str,
+        request: AdminRequest,
+        done: Done,
     ) -> None:
-        self.founder = founder
+        self.coordinator = coordinator
         self.granted: int | None = None
-        self.answered_at = endpoint.clock.now()
+        self.replied_at = endpoint.clock.now()
         self._endpoint = endpoint
         self._trust = trust
         self._names = names
-        self._admin = admin
-        self._wish = wish
+        self._prefix = names.admin_request(admin)
+        self._request = request
         self._done = done
-        self._version: int | None = None
-        self._again = Alarm(endpoint.clock, self._ask)
-        self._asking: PacketFetcher | None = None
-        self._ask()
+        self._polling = Alarm(endpoint.clock, self._poll)
+        self._fetcher = self._send()
 
     def cancel(self) -> None:
-        self._again.cancel()
-        if self._asking is not None:
-            self._asking.cancel()
+        self._polling.cancel()
+        self._fetcher.cancel()
 
-    def _ask(self) -> None:
-        self.cancel()
-        self._again.within(_PATIENCE_SECONDS)
-        names, trust, founder = self._names, self._trust, self.founder
-        name = names.admin_request(self._admin) + generic(self._endpoint.random.randbytes(8))
-        wish = trust.sign(name, write_message(**self._wish._asdict(), version=self._version))
-        name, trailer = with_parameters(
-            names.admin_reply(founder), write_message(wish=wish, certificate=trust.certificate)
-        )
-        self._asking = PacketFetcher(
-            self._endpoint, trust, name, self._on_verdict, hint=names.hint(founder), signed_by=founder, trailer=trailer
-        )
+    def _poll(self) -> None:
+        self._fetcher.cancel()
+        self._fetcher = self._send()
 
-    def _on_verdict(self, data: Data, signer: Signer) -> None:
-        shapes = {"founder": str, "version": int, "settled": int, "granted": int | None, "refused": str | None}
-        fields = read_message(data.content, **shapes, encrypted_reason=bytes | None)
-        if fields["encrypted_reason"] is not None:
-            fields["refused"] = self._trust.decrypt(fields["encrypted_reason"]).decode(errors="replace")
-        verdict = RequestReply(*(fields[key] for key in RequestReply._fields))
-        self.answered_at, self.granted = self._endpoint.clock.now(), self.granted or verdict.granted
-        if verdict.refused is not None or (self.granted is not None and verdict.settled >= self.granted):
-            self._again.cancel()
-            self._done(verdict.refused)
+    def _send(self) -> PacketFetcher:
+        self._polling.within(_PATIENCE_SECONDS)
+        trust, node, hint = self._trust, self.coordinator, self._names.hint(self.coordinator)
+        signed = trust.sign(self._prefix + generic(self._endpoint.random.randbytes(8)), encode(self._request))
+        name, trailer = with_parameters(self._names.admin_reply(node), encode(_Envelope(signed, trust.certificate)))
+        return PacketFetcher(self._endpoint, trust, name, self._on_reply, hint=hint, signed_by=node, trailer=trailer)
+
+    def _on_reply(self, data: Data, signer: Signer) -> None:
+        reply = decode(data.content, _AdminReply)
+        if reply.encrypted_reason is not None:
+            reply.refused = self._trust.decrypt(reply.encrypted_reason).decode(errors="replace")
+        self.replied_at, self.granted = self._endpoint.clock.now(), self.granted or reply.granted
+        if reply.refused is not None or (self.granted is not None and reply.completed_version >= self.granted):
+            self._polling.cancel()
+            self._done(reply.refused)
             return
-        self._again.within(_PAUSE_SECONDS if self._version is not None or self.granted else 0)
-        self.founder, self._version = verdict.founder, None if self.granted else verdict.version
+        only_fetched_version = self._request.version is None and not self.granted
+        self._polling.within(0 if only_fetched_version else _POLL_SECONDS)
+        self.coordinator = reply.coordinator
+        self._request = msgspec.structs.replace(self._request, version=None if self.granted else reply.version)
 
 
 class RequestServer:
-    """Answers wishes. A node that is not the founder only says who is."""
+    """A node's side. If `coordinator()` returns None, the node has no such role and only replies who has."""
 
-    def __init__(self, network: RunNetwork, identity: NodeIdentity, founder: Callable[[], Coordinator | None]) -> None:
+    def __init__(
+        self, network: RunNetwork, identity: NodeIdentity, coordinator: Callable[[], Coordinator | None]
+    ) -> None:
         self._network = network
         self._identity = identity
-        self._founder = founder
-        self._answers: dict[Name, Request | bytes] = {}  # the latest Interest while a wish is being considered
-        network.endpoint.serve(network.names.admin_reply(identity.node), self._on_request)
+        self._coordinator = coordinator
+        self._replies: dict[Name, Request | bytes] = {}  # the signed reply or, until it is ready, the latest Interest
+        network.endpoint.serve(network.names.admin_reply(identity.node), self._on_interest)
 
-    def _on_request(self, request: Request) -> None:
-        answer = self._answers.get(request.name)
-        if isinstance(answer, bytes):
-            request.reply(answer)
-        elif answer is not None:
-            self._answers[request.name] = request
+    def _on_interest(self, interest: Request) -> None:
+        reply, trust = self._replies.get(interest.name), self._network.trust
+        if isinstance(reply, bytes):
+            interest.reply(reply)
+        elif reply is not None:
+            self._replies[interest.name] = interest
         else:
-            parcel = read_message(request.parameters or b"", wish=bytes, certificate=bytes)
-            data = Data(parcel["wish"])
-            wish = read_message(data.content, verb=str, subject=str, instances=int | None, version=int | None)
-            self._network.trust.learn(parcel["certificate"])
-            self._network.trust.verify(data, partial(self._on_wish, request, data.name, wish, parcel["certificate"]))
+            envelope = decode(interest.parameters or b"", _Envelope)
+            data = Data(envelope.request)
+            request = decode(data.content, AdminRequest)
+            trust.learn(envelope.certificate)
+            trust.verify(data, partial(self._on_verified, interest, data.name, request, envelope.certificate))
 
-    def _on_wish(
-        self, request: Request, name: Name, wish: dict[str, Any], certificate: bytes, signer: Signer | None
+    def _on_verified(
+        self, interest: Request, name: Name, request: AdminRequest, certificate: bytes, signer: Signer | None
     ) -> None:
-        network, founder = self._network, self._founder()
+        network, coordinator = self._network, self._coordinator()
         if signer is None or not signer.admin:
-            refused = "only an admin key may do that; issue one with `iceflow keys issue --admin`"
-            request.reply(self._sign(request.name, founder, refused=refused))
+            interest.reply(self._sign(interest.name, refused=ONLY_ADMINS))
         elif signer.node is not None and not name.startswith(network.names.admin_request(signer.node)):
-            network.endpoint.drops.count("malformed", name, "not a wish for this run")
-        elif founder is None or founder.busy or wish["version"] != founder.plan.version:
-            request.reply(self._sign(request.name, founder))
+            network.endpoint.drops.count("malformed", name, "not a request for this run")
+        elif coordinator is None or coordinator.busy or request.version != coordinator.plan.version:
+            interest.reply(self._sign(interest.name))
         else:
-            self._answers[request.name] = request
-            if len(self._answers) > _REMEMBERED:
-                del self._answers[next(iter(self._answers))]
-            done = partial(self._decided, request.name, founder, certificate)
-            if wish["verb"] == "scale":
-                founder.scale(wish["subject"], wish["instances"], done, pin=True)
-            elif wish["verb"] == "drain":
-                founder.drain(wish["subject"], done)
+            self._replies[interest.name] = interest
+            if len(self._replies) > _KEPT_REPLIES:
+                del self._replies[next(iter(self._replies))]
+            done = partial(self._on_decided, interest.name, coordinator, certificate)
+            if request.verb == "scale":
+                coordinator.scale(request.subject, request.instances, done, pin=True)
+            elif request.verb == "drain":
+                coordinator.drain(request.subject, done)
             else:
-                done(f"this version of IceFlow cannot {wish['verb'][:40]!r}")
+                done(f"this version of IceFlow cannot {request.verb[:40]!r}")
 
-    def _decided(self, name: Name, founder: Coordinator, certificate: bytes, refused: str | None) -> None:
-        def answer_privately(reason: bytes) -> None:
-            self._answer(name, self._sign(name, self._founder(), encrypted_reason=reason))
+    def _on_decided(self, name: Name, coordinator: Coordinator, certificate: bytes, refused: str | None) -> None:
+        def reply(signed: bytes) -> None:
+            interest, self._replies[name] = self._replies.get(name), signed
+            if isinstance(interest, Request):
+                interest.reply(signed)
 
-        if refused and self._network.trust.encrypts:
-            reason = refused[:_REASON_CHARACTERS].encode(errors="replace")
-            self._network.trust.encrypt_for(certificate, reason, answer_privately)
+        if not refused:
+            reply(self._sign(name, granted=coordinator.plan.version))
+        elif self._network.trust.encrypts:
+            reason = refused[:_MAX_REASON_CHARACTERS].encode(errors="replace")
+            self._network.trust.encrypt_for(certificate, reason, lambda text: reply(self._sign(name, encrypted=text)))
         else:
-            self._answer(name, self._sign(name, self._founder(), None if refused else founder.plan.version, refused))
-
-    def _answer(self, name: Name, answer: bytes) -> None:
-        request, self._answers[name] = self._answers.get(name), answer
-        if isinstance(request, Request):
-            request.reply(answer)
+            reply(self._sign(name, refused=refused[:_MAX_REASON_CHARACTERS]))
 
     def _sign(
-        self,
-        name: Name,
-        founder: Coordinator | None,
-        granted: int | None = None,
-        refused: str | None = None,
-        encrypted_reason: bytes | None = None,
+        self, name: Name, granted: int | None = None, refused: str | None = None, encrypted: bytes | None = None
     ) -> bytes:
-        version, settled = (founder.plan.version, founder.settled) if founder else (0, 0)
-        reason = refused and refused[:_REASON_CHARACTERS]
-        verdict = RequestReply(self._identity.coordinator or "", version, settled, granted, reason)
-        return self._network.trust.sign(name, write_message(**verdict._asdict(), encrypted_reason=encrypted_reason))
+        coordinator = self._coordinator()
+        version, completed = (coordinator.plan.version, coordinator.completed_version) if coordinator else (0, 0)
+        reply = _AdminReply(self._identity.coordinator or "", version, completed, granted, refused, encrypted)
+        return self._network.trust.sign(name, encode(reply))

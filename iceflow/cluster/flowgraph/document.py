@@ -1,36 +1,46 @@
-"""The flowgraph that all nodes share, as a CRDT.
+"""The flowgraph: the document in which the nodes of a run tell each other about themselves.
 
-It is one flat pycrdt map of opaque bytes. Each key has one writer, and replicas exchange whole states, because
-pycrdt can lose updates that arrive out of order. It holds offers and facts, and signed plans; never a lock.
+It is a CRDT, so replicas that have seen the same updates agree, in whatever order they saw them. It is one flat pycrdt
+map from text to encoded messages, and each key has a single writer. Replicas exchange whole states, because pycrdt can
+lose updates that arrive out of order. No entry acts as a lock: only a signed plan lets a node run an instance.
 
-    run                  the first founder: the static graph
-    plan/<term>          each founder: its latest signed plan
-    member/<store>       each node: its name, certificate and offer
-    outcome/<store>      each node: what its instances have done, its failure, and the endings that it knows of
-    inputs/<store>       each node: digests of the bounded inputs that its instances have read
+    key               writer                  value
+    run               the first coordinator   `GraphOutline`
+    plan/<term>       each coordinator        its latest signed plan
+    member/<store>    each node               `Member`
+    outcome/<store>   each node               `Outcome`
+    inputs/<store>    each node               digests of the bounded inputs that its instances have read
+
+`<store>` is a random id that a node draws when it creates its state directory. It tells a node that has restarted from
+one that has the same name but none of the state.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeAlias, TypedDict
 
+import msgspec
 from pycrdt import Doc, Map
 
-from iceflow.codec.messages import fits, read_message, write_message
+from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.input_digests import InputDigest, InputDigests
 from iceflow.model.options import MAX_INSTANCES
 from iceflow.net.security.keys import check_node
+from iceflow.net.security.signing import Trust
 from iceflow.runtime.actors.problems import LossRow
 
-_STORE_CHARACTERS = 64
-_BY_INSTANCE = ("finished", "settled", "received")
-_EDGE = {"source": str, "output": str, "target": str, "input": str, "link": str, "feedback": bool}
+InstanceCount: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=MAX_INSTANCES)]
+LossRows: TypeAlias = list[tuple[str, str, Count, str]]  # each is a `LossRow`
+_InstanceRow: TypeAlias = tuple[str, Count]  # an `InstanceId`
+
+_MAX_STORE_CHARACTERS = 64
+_BY_INSTANCE = ("finished", "settled", "received", "losses")  # the fields of `Outcome` that are sent as lists of pairs
 
 
 def read_node(name: str) -> str:
-    """A node's name from the network. It goes into names and logs, so it must be one that a key could be issued to."""
+    """Validate a node's name that came from the network, before it goes into NDN names and logs."""
     try:
         check_node(name)
     except ConfigError:
@@ -38,174 +48,181 @@ def read_node(name: str) -> str:
     return name
 
 
-@dataclass(frozen=True)
-class GraphOutline:
-    """The graph, for those who look at a run without having its code."""
+class EdgeOutline(TypedDict):
+    """An edge of the graph, in the form that reports show."""
 
-    actors: dict[str, int]  # the number of instances that each starts with
-    edges: list[dict[str, Any]] = field(default_factory=list)
+    source: str
+    output: str
+    target: str
+    input: str
+    link: str
+    feedback: bool
+
+
+class GraphOutline(Message):
+    """The shape of the graph, for tools that look at a run without having its code."""
+
+    actors: dict[str, InstanceCount]  # the number of instances that each actor starts with
+    edges: list[EdgeOutline]
 
     @classmethod
     def of(cls, graph: Graph) -> Self:
-        edges = [{key: getattr(edge, key) for key in _EDGE} for edge in graph.edges]
+        edges: list[Any] = [{key: getattr(edge, key) for key in EdgeOutline.__annotations__} for edge in graph.edges]
         return cls({name: spec.instances for name, spec in graph.actors.items()}, edges)
 
-    def encode(self) -> bytes:
-        return write_message(**vars(self))
 
-    @classmethod
-    def decode(cls, value: bytes) -> Self:
-        fields = read_message(value, actors={str: int}, edges=[dict])
-        if not all(1 <= count <= MAX_INSTANCES for count in fields["actors"].values()):
-            raise Malformed(f"an actor with no instances, or more than {MAX_INSTANCES}")
-        edges = [{key: edge.get(key) for key in _EDGE} for edge in fields["edges"]]
-        shaped = all(type(edge[key]) is kind for edge in edges for key, kind in _EDGE.items())
-        if not shaped or not all(edge[end] in fields["actors"] for edge in edges for end in ("source", "target")):
-            raise Malformed("an edge of another form")
-        return cls(fields["actors"], edges)
+class Offer(msgspec.Struct, frozen=True):
+    """The instances that a node is willing to host."""
+
+    listed: tuple[InstanceId, ...] | None = None  # None means any instance
+    spare: bool = False  # the node takes only the instances that no other node will
 
 
-@dataclass(frozen=True)
-class Offer:
-    """What a node is willing to host: the `listed` instances, or with no list anything, or as a `spare` the rest."""
+class Member(Message):
+    """What a node says about itself. The last three fields encode its `Offer`."""
 
-    listed: tuple[InstanceId, ...] | None = None
-    spare: bool = False
-
-
-@dataclass(frozen=True)
-class Member:
     node: str
-    store: str  # drawn when the node's state directory was made
-    offer: Offer
-    certificate: bytes = b""
-    starts: int = 0
-
-    def encode(self) -> bytes:
-        listed = self.offer.listed
-        return write_message(
-            node=self.node,
-            store=self.store,
-            certificate=self.certificate,
-            starts=self.starts,
-            listed=listed or (),
-            open=listed is None,
-            spare=self.offer.spare,
-        )
+    store: str
+    certificate: bytes
+    starts: Count  # how often the node has been started in this run
+    listed: tuple[_InstanceRow, ...]
+    open: bool  # the node has no list, and takes any instance
+    spare: bool
 
     @classmethod
-    def decode(cls, value: bytes) -> Self:
-        fields = read_message(
-            value, node=str, store=str, certificate=bytes, starts=int, listed=[(str, int)], open=bool, spare=bool
-        )
-        listed = None if fields["open"] else tuple(InstanceId(*row) for row in fields["listed"])
-        offer = Offer(listed, fields["spare"])
-        return cls(read_node(fields["node"]), fields["store"], offer, fields["certificate"], fields["starts"])
+    def offering(cls, offer: Offer, node: str, store: str, certificate: bytes, starts: int) -> Self:
+        return cls(node, store, certificate, starts, offer.listed or (), offer.listed is None, offer.spare)
+
+    @property
+    def offer(self) -> Offer:
+        return Offer(None if self.open else tuple(InstanceId(*row) for row in self.listed), self.spare)
 
 
 @dataclass
 class Outcome:
-    finished: dict[InstanceId, int] = field(default_factory=dict)  # and how many instances its actor then had
-    settled: dict[InstanceId, int] = field(default_factory=dict)  # the last change in which it has done its part
-    received: dict[InstanceId, int] = field(default_factory=dict)  # the generation in which it moved here
-    failures: dict[str, str] = field(default_factory=dict)  # a message by a unique id
-    dismissed: list[str] = field(default_factory=list)  # failures after which this node was started again
-    seen: list[str] = field(default_factory=list)  # "done", and the failures, that this node knows of
-    losses: dict[InstanceId, list[LossRow]] = field(default_factory=dict)  # of the finished instances that had any
+    """What a node's instances have achieved, and what the node knows about the end of the run."""
+
+    finished: dict[InstanceId, int] = field(default_factory=dict)  # with the instance count of its actor at that time
+    settled: dict[InstanceId, int] = field(default_factory=dict)  # the version of the last rescale that it completed
+    received: dict[InstanceId, int] = field(default_factory=dict)  # the generation in which it moved to this node
+    failures: dict[str, str] = field(default_factory=dict)  # the messages of this node's failures, by a random id
+    dismissed: list[str] = field(default_factory=list)  # the ids of failures after which this node was restarted
+    seen: list[str] = field(default_factory=list)  # the ids of the endings that this node has acknowledged
+    losses: dict[InstanceId, list[LossRow]] = field(default_factory=dict)  # the records that finished instances lost
 
     def encode(self) -> bytes:
-        return write_message(
-            **vars(self) | {key: list(getattr(self, key).items()) for key in (*_BY_INSTANCE, "losses")}
-        )
+        return encode(_OutcomeMessage(**vars(self) | {key: list(getattr(self, key).items()) for key in _BY_INSTANCE}))
 
     @classmethod
     def decode(cls, value: bytes) -> Self:
-        shapes = {key: [((str, int), int)] for key in _BY_INSTANCE}
-        fields = read_message(value, failures={str: str}, dismissed=[str], seen=[str], **shapes)
-        finished, settled, received = ({InstanceId(*i): number for i, number in fields[key]} for key in _BY_INSTANCE)
-        if not fits(fields.setdefault("losses", []), [((str, int), [(str, str, int, str)])]):  # 0.1.0 wrote none
-            raise Malformed("an outcome with bad losses")
-        losses = {InstanceId(*i): [tuple(row) for row in rows] for i, rows in fields["losses"]}
-        return cls(finished, settled, received, fields["failures"], fields["dismissed"], fields["seen"], losses)
+        fields = msgspec.structs.asdict(decode(value, _OutcomeMessage))
+        return cls(**fields | {key: {InstanceId(*row): item for row, item in fields[key]} for key in _BY_INSTANCE})
+
+
+class _OutcomeMessage(Message):
+    """An `Outcome` as it is sent."""
+
+    finished: list[tuple[_InstanceRow, Count]]
+    settled: list[tuple[_InstanceRow, Count]]
+    received: list[tuple[_InstanceRow, Count]]
+    failures: dict[str, str]
+    dismissed: list[str]
+    seen: list[str]
+    losses: list[tuple[_InstanceRow, LossRows]] = msgspec.field(default_factory=list)
+
+
+class _InputsMessage(Message):
+    """For each of a node's instances, the fields of every `InputDigest` that it has."""
+
+    inputs: list[tuple[_InstanceRow, list[tuple[str, str, str, str]]]]
 
 
 def encode_inputs(inputs: Mapping[InstanceId, InputDigests]) -> bytes:
-    return write_message(inputs=[(instance, list(read.values())) for instance, read in sorted(inputs.items())])
-
-
-def _decode_inputs(value: bytes) -> dict[InstanceId, InputDigests]:
-    rows = read_message(value, inputs=[((str, int), [(str, str, str, str)])])["inputs"]
-    return {InstanceId(*instance): {row[1]: InputDigest(*row) for row in read} for instance, read in rows}
+    return encode(_InputsMessage([(instance, list(digests.values())) for instance, digests in sorted(inputs.items())]))
 
 
 class Flowgraph:
-    """One replica. `client_id` must never have been used before: pycrdt diverges silently if one is reused.
+    """One replica of the document, with its entries decoded.
 
-    A signed state may still come from a faulty node. A value that does not parse is told to `on_malformed` and leaves
-    the last good one in force, and a key that this replica wrote is written again if another has changed it.
+    `client_id` must never have been used before, because pycrdt diverges silently if one is reused.
+
+    A state with a valid signature may still come from a faulty node. An entry that does not parse is reported to
+    `on_malformed`, and its last good value stays in force. If another replica changes an entry that this one wrote,
+    this one writes it again.
     """
 
     def __init__(self, client_id: int = 0, on_malformed: Callable[[str], None] = lambda why: None) -> None:
-        self.run: GraphOutline | None = None
-        self.members: dict[str, Member] = {}  # by store
+        self.outline: GraphOutline | None = None
+        self.members: dict[str, Member] = {}  # by store, like the next two
         self.outcomes: dict[str, Outcome] = {}
         self.inputs: dict[str, dict[InstanceId, InputDigests]] = {}
-        self.plans: dict[str, bytes] = {}  # by term; not yet verified
+        self.plans: dict[str, bytes] = {}  # signed plans by term, not yet verified
         self._on_malformed = on_malformed
         self._doc: Doc[Any] = Doc(client_id=client_id)
         self._map: Map[bytes] = self._doc.get("flowgraph", type=Map)
-        self._values: dict[str, bytes] = {}
-        self._own: dict[str, bytes] = {}
+        self._values: dict[str, bytes] = {}  # every entry, as it was when it was last decoded
+        self._own: dict[str, bytes] = {}  # the entries that this replica wrote
 
     def encode(self) -> bytes:
         return self._doc.get_update()
 
     def write(self, key: str, value: bytes) -> bool:
-        """Returns whether that changed anything."""
+        """Set an entry that belongs to this replica, and return whether its value changed."""
         self._own[key] = value
         if self._values.get(key) == value:
             return False
         self._map[key] = self._values[key] = value
-        self._read(key, value)
+        self._decode_entry(key, value)
         return True
 
     def merge(self, state: bytes) -> bool:
-        """Take in another replica's whole, verified state. Returns whether it held news."""
-        _apply(Doc(client_id=0), state)  # a failure halfway must not touch the real document
+        """Merge another replica's whole state, which the caller has verified. Return whether any entry changed."""
+        _apply(Doc(client_id=0), state)  # a trial, since a failure halfway must not damage the real document
         _apply(self._doc, state)
         values = {key: bytes(v) if isinstance(v, bytes | bytearray) else b"" for key, v in self._map.items()}
-        news = [key for key in sorted(values | self._own) if self._values.get(key) != values.get(key)]
-        for key in news:
+        changed = [key for key in sorted(values | self._own) if self._values.get(key) != values.get(key)]
+        for key in changed:
             if key in self._own:
                 self._on_malformed(f"another node changed this one's entry {key!r}")
                 self._map[key] = self._own[key]
                 continue
             self._values[key] = values[key]
             try:
-                self._read(key, values[key])
+                self._decode_entry(key, values[key])
             except Malformed as error:
                 self._on_malformed(f"the entry {key[:100]!r}: {error}")
-        return bool(news)
+        return bool(changed)
+
+    def trusted_members(self, trust: Trust) -> list[Member]:
+        """Return the members whose keys have not been revoked."""
+        return [member for member in self.members.values() if not trust.is_revoked(member.certificate)]
 
     def failures(self) -> dict[str, str]:
-        """The failures that stand: those after which no node has been started again."""
+        """Return the messages, by id, of the failures that no node has dismissed by restarting."""
         dismissed = {failure for outcome in self.outcomes.values() for failure in outcome.dismissed}
         found = (item for _, outcome in sorted(self.outcomes.items()) for item in outcome.failures.items())
         return {failure: message for failure, message in found if failure not in dismissed}
 
-    def _read(self, key: str, value: bytes) -> None:
+    def _decode_entry(self, key: str, value: bytes) -> None:
         kind, _, rest = key.partition("/")
         if kind == "run":
-            self.run = GraphOutline.decode(value)
+            outline = decode(value, GraphOutline)
+            if not all(edge["source"] in outline.actors and edge["target"] in outline.actors for edge in outline.edges):
+                raise Malformed("an edge to or from an unknown actor")
+            self.outline = outline
         elif kind == "member":
-            member = Member.decode(value)
-            if member.store != rest or len(rest) > _STORE_CHARACTERS:
+            member = decode(value, Member)
+            read_node(member.node)
+            if member.store != rest or len(rest) > _MAX_STORE_CHARACTERS:
                 raise Malformed("a member that does not name its store")
             self.members[rest] = member
         elif kind == "outcome":
             self.outcomes[rest] = Outcome.decode(value)
         elif kind == "inputs":
-            self.inputs[rest] = _decode_inputs(value)
+            self.inputs[rest] = {
+                InstanceId(*instance): {digest.files: digest for digest in map(InputDigest._make, rows)}
+                for instance, rows in decode(value, _InputsMessage).inputs
+            }
         elif kind == "plan":
             self.plans[rest] = value
 
@@ -215,5 +232,5 @@ def _apply(doc: Doc[Any], state: bytes) -> None:
         doc.apply_update(state)
     except (KeyboardInterrupt, SystemExit):
         raise
-    except BaseException as error:  # a panic in pycrdt's Rust is no Exception
+    except BaseException as error:  # a panic in pycrdt's Rust code is not an `Exception`
         raise Malformed(f"not a flowgraph: {error}") from None

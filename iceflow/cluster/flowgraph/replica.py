@@ -1,11 +1,19 @@
-"""Spreading the flowgraph: each node publishes whole states, and PSync says which are the latest."""
+"""Replicating the flowgraph between nodes.
+
+Each node publishes its whole replica as a series of numbered states. PSync announces each node's latest number, and the
+other nodes fetch that state and merge it. A node publishes its own changes at once. It also relays what it has learnt
+from others, a little later, for the nodes that cannot reach the writer.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Annotated
+
+import msgspec
 
 from iceflow.cluster.flowgraph.document import Flowgraph, Member, read_node
 from iceflow.cluster.flowgraph.identity import NodeIdentity
-from iceflow.codec.messages import read_message, write_message
+from iceflow.codec.messages import Message, decode, encode
 from iceflow.model.errors import Malformed, StoreError
 from iceflow.model.fingerprint import differences
 from iceflow.net.clock import Alarm
@@ -18,31 +26,39 @@ from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.protocol.run_network import RunNetwork
 from iceflow.sync import FullSync
 
-_RELAY_SECONDS = 1.0  # others' news is passed on this much later, for those who cannot reach its writer
-_RELAY_NODES = 3  # every node fetches each state, so beyond this many it is later in proportion
+_RELAY_SECONDS = 1.0  # the delay before a node relays what it has learnt
+_RELAY_NODES = 3  # every node fetches every state, so with more nodes than this the delay grows in proportion
 
 
-def ask_state(
+class PublishedState(Message):
+    """One state of a node's replica."""
+
+    facts: dict[str, str]  # describes the node's flow, so that nodes with different flows refuse each other
+    flowgraph: bytes
+    origin: Annotated[float, msgspec.Meta(ge=0, le=2**53)] | None = None  # `NodeIdentity.origin`, for nodes that join
+
+
+def fetch_state(
     endpoint: Endpoint,
     trust: Trust,
     names: RunNames,
     node: str,
     store: str,
     number: int,
-    on_state: Callable[[dict[str, str], bytes], None],
+    on_state: Callable[[PublishedState], None],
 ) -> DocumentFetcher:
-    """Fetch one of a node's states: the facts of its graph, and the CRDT."""
-
-    def on_content(content: bytes) -> None:
-        fields = read_message(content, facts={str: str}, flowgraph=bytes)
-        on_state(fields["facts"], fields["flowgraph"])
-
-    name = names.conf(node, store) + digits(number)
-    return DocumentFetcher(endpoint, trust, name, on_content, hint=names.hint(node), signed_by=node)
+    """Start to fetch the state that a node has published under `number`."""
+    name, hint = names.conf(node, store) + digits(number), names.hint(node)
+    return DocumentFetcher(
+        endpoint, trust, name, lambda content: on_state(decode(content, PublishedState)), hint=hint, signed_by=node
+    )
 
 
 class Replica:
-    """This node's copy of the flowgraph. Each state is committed, with its number, before it is published."""
+    """This node's copy of the flowgraph. It calls `on_news` when another node's state has changed the copy.
+
+    Each state is committed with its number before it is published, so a number never stands for two states.
+    """
 
     def __init__(
         self,
@@ -52,70 +68,73 @@ class Replica:
         on_news: Callable[[], None],
         on_error: Callable[[StoreError], None],
     ) -> None:
-        on_malformed = partial(network.endpoint.drops.count, "malformed", network.names.group("conf"))
-        self.flowgraph = Flowgraph(network.endpoint.random.getrandbits(52), on_malformed)
-        self._network = network
-        self._identity = identity
+        endpoint, group = network.endpoint, network.names.group("conf")
+        self.count_malformed = partial(endpoint.drops.count, "malformed", group)
+        self.flowgraph = Flowgraph(endpoint.random.getrandbits(52), self.count_malformed)
+        self.network = network
+        self.identity = identity
         self._store = store
         self._on_news = on_news
         self._on_error = on_error
         self._prefix = network.names.conf(identity.node, identity.store)
         self._documents = DocumentServer(network.trust, network.document_keys)
-        self._fetching: dict[Name, DocumentFetcher] = {}
+        self._fetchers: dict[Name, DocumentFetcher] = {}  # the latest for each other node
         self._publishing = Alarm(network.clock, self.publish)
         self._unsaved = False
         if identity.flowgraph is not None:
             self.flowgraph.merge(identity.flowgraph)
-        group = network.names.group("conf")
-        self._sync = FullSync(network.endpoint, network.trust, group, self._on_update, min_interval=0.005)
-        network.endpoint.serve(self._prefix, self._documents.answer)
+        self._sync = FullSync(endpoint, network.trust, group, self._on_announced, min_interval=0.005)
+        endpoint.serve(self._prefix, self._documents.answer)
         network.registrar.register(network.names.sync, self._sync.refresh)
 
     @property
     def members(self) -> list[Member]:
-        """Those whose keys are not revoked."""
-        return [m for m in self.flowgraph.members.values() if not self._network.trust.is_revoked(m.certificate)]
+        return self.flowgraph.trusted_members(self.network.trust)
 
     def write(self, key: str, value: bytes) -> None:
+        """Set one of this node's entries, and publish the change as soon as the event loop is free."""
         if self.flowgraph.write(key, value):
             self._unsaved = True
             self._publishing.within(0)
 
     def commit(self) -> bool:
-        """Save the node's identity with the flowgraph as it is now. Returns whether that worked."""
+        """Store the node's identity together with the current flowgraph. Return whether that succeeded."""
         self._unsaved = False
-        self._identity.flowgraph = self.flowgraph.encode()
+        self.identity.flowgraph = self.flowgraph.encode()
         try:
-            self._identity.commit(self._store)
+            self.identity.commit(self._store)
         except StoreError as error:
             self._on_error(error)
             return False
         return True
 
-    def publish(self) -> None:
+    def publish(self) -> bool:
+        """Commit the current state under the next number, and then announce it. Return whether that succeeded."""
         self._publishing.cancel()
-        identity = self._identity
+        identity = self.identity
         identity.published += 1
-        if self.commit():
-            content = write_message(facts=identity.fingerprint.facts(), flowgraph=identity.flowgraph)
+        if committed := self.commit():
+            content = encode(PublishedState(identity.fingerprint.facts(), identity.flowgraph or b"", identity.origin))
             self._documents.add(self._prefix + digits(identity.published), content)
             self._sync.publish(self._prefix, identity.published)
+        return committed
 
     def close(self) -> None:
         self._publishing.cancel()
         self._sync.close()
-        for fetch in self._fetching.values():
-            fetch.cancel()
-        if self._unsaved:  # such as the others' word that they know the end, which a restart would wait for in vain
+        for fetcher in self._fetchers.values():
+            fetcher.cancel()
+        # Other nodes may have acknowledged the end of the run and left. A restart must not wait for them again.
+        if self._unsaved:
             self.commit()
 
-    def _on_update(self, prefix: Name, number: int) -> None:
-        network = self._network
+    def _on_announced(self, prefix: Name, number: int) -> None:
+        network = self.network
         if prefix == self._prefix:
-            if number > self._identity.published:
+            if number > self.identity.published:
                 self._on_error(
                     StoreError(
-                        f"node {self._identity.node!r} has published more than its state directory holds: it is an "
+                        f"node {self.identity.node!r} has published more than its state directory holds: it is an "
                         f"older copy, or a second copy is running. Put the current one back, or start afresh"
                     )
                 )
@@ -128,15 +147,15 @@ class Replica:
         except ValueError:
             network.endpoint.drops.count("malformed", prefix, "not a node's flowgraph")
             return
-        if prefix in self._fetching:
-            self._fetching[prefix].cancel()
+        if prefix in self._fetchers:
+            self._fetchers[prefix].cancel()
         on_state = partial(self._on_state, writer[0])
-        self._fetching[prefix] = ask_state(network.endpoint, network.trust, network.names, *writer, number, on_state)
+        self._fetchers[prefix] = fetch_state(network.endpoint, network.trust, network.names, *writer, number, on_state)
 
-    def _on_state(self, node: str, facts: dict[str, str], state: bytes) -> None:
-        if found := differences(self._identity.fingerprint.facts(), facts, f"at node {node!r}"):
+    def _on_state(self, node: str, state: PublishedState) -> None:
+        if found := differences(self.identity.fingerprint.facts(), state.facts, f"at node {node!r}"):
             raise Malformed(f"another graph: {found}")
-        if self.flowgraph.merge(state):
+        if self.flowgraph.merge(state.flowgraph):
             self._unsaved = True
             self._publishing.within(_RELAY_SECONDS * max(len(self.flowgraph.members) / _RELAY_NODES, 1))
             self._on_news()

@@ -1,71 +1,59 @@
-"""Finding the run that is under way, or finding that there is none."""
+"""The hello protocol, by which a node finds the application's run, or concludes that there is none.
+
+A node multicasts the question `(run, node, store)`. `run` is the asker's run, or None. `(node, store)` is the asker's
+rank if it may create a run, and otherwise `NO_RANK`. Every member of a different run answers. A node without a run
+answers only if it may create one and has a lower rank than the asker. So when several such nodes start together, only
+the one with the lowest rank hears silence, and it creates the run.
+
+Silence proves nothing, so a partition can still lead to two runs. Their names differ, so neither ever takes the other's
+data. Members keep asking, and both runs stop when they meet.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+
+import msgspec
 
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.codec.messages import Count
-from iceflow.model.errors import FlowError
+from iceflow.model.errors import FlowError, Malformed
 from iceflow.net.clock import Alarm
+from iceflow.net.drops import DropCounter
+from iceflow.net.packets.name import VERSION, Name, split, version
+from iceflow.net.security.certificate import KEY
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint
 from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.discovery import Answer, Questions, answer_questions
-from iceflow.stream.protocol.names import AppNames
+from iceflow.stream.protocol.names import AppNames, RunNames
 
-_SEARCH_SECONDS = 0.25
-_SILENT_QUESTIONS = 6  # a node founds a run when this many in a row, since it could be heard itself, went unanswered
-_RIVAL_QUESTIONS = 34  # and this many more once it has seen a node before it in rank, which may merely be busy
-_WATCH_SECONDS = 3.0
+NO_RANK = ("", "")
+
+_SEARCH_SECONDS = 0.25  # between the questions of a node that has no run
+_WATCH_SECONDS = 3.0  # between the questions of a member
+_SILENT_QUESTIONS = 6  # a node creates a run when this many questions in a row have gone unanswered
+_RIVAL_QUESTIONS = 34  # it asks this many more once it has heard a node of lower rank, which may merely be busy
 
 
 class HelloAnswer(Answer, kw_only=True):
-    """The answer to a `hello` question. A node that has no run yet gives None for the run and its coordinator."""
+    """A node's run and coordinator, or None for both, and the number of its latest flowgraph state."""
 
     run: Count | None = None
-    founder: str | None = None
+    coordinator: str | None = msgspec.field(default=None, name="founder")
     term: Count
     store: str
     published: Count
     done: bool
 
-
-class Heard(NamedTuple):
-    """A member's answer: its run, and the latest state of the flowgraph that it has published."""
-
-    run: int
-    founder: str
-    term: int
-    node: str
-    store: str
-    published: int
-    done: bool
-
-
-def hello_questions(
-    endpoint: Endpoint, trust: Trust, names: AppNames, on_answer: Callable[[Heard | None], None]
-) -> Questions[HelloAnswer]:
-    """Ask these `(run, node, store)`: the asker's run or None, and its rank if it could found one, or else "", "".
-
-    Members of any other run answer. So do would-be founders of an earlier rank; for those, and for an answer that was
-    refused, `on_answer` gets None.
-    """
-
-    def on_fields(answer: HelloAnswer | None) -> None:
-        if answer is None or answer.run is None or answer.founder is None:
-            on_answer(None)
-        else:
-            on_answer(Heard(*(getattr(answer, key) for key in Heard._fields)))
-
-    return Questions(endpoint, trust, names.hello, HelloAnswer, on_fields)
+    @property
+    def has_run(self) -> bool:
+        return self.run is not None and self.coordinator is not None
 
 
 class Hello:
-    """Asks for a run until the node has one, and from then on answers for it and listens for a second one.
+    """Asks until the node has a run. From then on it answers for that run, and watches for a second one.
 
-    Of several nodes that could found a run, the one with the least name does. That is a guess about silence, and so it
-    cannot prevent two runs across a partition; but nothing of one is ever taken by the other, and when they meet they
-    both stop.
+    `on_found` gets each answer of a member while this node has no run. `on_silence` is called, again and again, while
+    the node may create one.
     """
 
     def __init__(
@@ -75,30 +63,33 @@ class Hello:
         trust: Trust,
         identity: NodeIdentity,
         *,
-        may_found: bool,
-        on_heard: Callable[[Heard], None],
+        may_create: bool,
+        on_found: Callable[[HelloAnswer], None],
         on_silence: Callable[[], None],
         on_conflict: Callable[[FlowError], None],
     ) -> None:
-        self.done = False  # a run that is done conflicts with no other
+        self.run_is_done = False  # a run that is done conflicts with no other
         self._registrar = registrar
         self._trust = trust
         self._identity = identity
-        self._rank = (identity.node, identity.store) if may_found else ("", "")
-        self._on_heard = on_heard
+        self._rank = (identity.node, identity.store) if may_create else NO_RANK
+        self._on_found = on_found
         self._on_silence = on_silence
         self._on_conflict = on_conflict
-        self._silent = 0
-        self._asking = False
-        self._confirming = False
+        self._unanswered = 0  # questions in a row; negative while a rival is given time
+        self._asking = self._confirming = False
         self._names = names = AppNames(identity.app)
-        self._questions = hello_questions(endpoint, trust, names, self._hear)
+        self._questions = Questions(endpoint, trust, names.hello, HelloAnswer, self._on_answer)
         self._alarm = Alarm(endpoint.clock, self._ask)
-        answer_questions(endpoint, trust, names.hello, (Count | None, str, str), self._answer)
+        answer_questions(endpoint, trust, names.hello, (Count | None, str, str), self._on_question)
         endpoint.on_up(self._forget_silence)
 
+    @property
+    def may_create_now(self) -> bool:
+        return self._identity.run is None and self._rank != NO_RANK and self._unanswered >= _SILENT_QUESTIONS
+
     def start(self, *, asking: bool) -> None:
-        """A node that is not `asking` only answers."""
+        """Start to answer. With `asking`, also start to ask, as soon as other nodes' questions can reach this one."""
         self._registrar.multicast(self._names.sync)
         self._registrar.register(self._names.sync, self._start_asking if asking else None)
 
@@ -112,62 +103,76 @@ class Hello:
         self._alarm.within(0)
 
     def _forget_silence(self) -> None:
-        self._silent = min(self._silent, 0)
-
-    @property
-    def _has_heard_nothing(self) -> bool:
-        return self._identity.run is None and bool(self._rank[0]) and self._silent >= _SILENT_QUESTIONS
+        self._unanswered = min(self._unanswered, 0)
 
     def _ask(self) -> None:
-        if self._has_heard_nothing and not self._confirming:
-            self._confirming = True  # the silence may be the forwarder's own, so it must answer a command first
+        if self.may_create_now and not self._confirming:
+            self._confirming = True  # the forwarder may be what is silent, so it must first answer a command
             self._registrar.register(self._names.sync, self._on_confirmed)
-        self._silent += 1
+        self._unanswered += 1
         self._questions.ask(self._identity.run, *self._rank)
         self._alarm.within(_SEARCH_SECONDS if self._identity.run is None else _WATCH_SECONDS)
 
     def _on_confirmed(self) -> None:
         self._confirming = False
-        if self._has_heard_nothing:
+        if self.may_create_now:
             self._on_silence()
 
-    def _hear(self, heard: Heard | None) -> None:
-        identity = self._identity
+    def _on_answer(self, answer: HelloAnswer | None) -> None:
+        me = self._identity
         self._forget_silence()  # even a forged answer may have taken the place of a true one
-        if heard is None:
+        if answer is None or not answer.has_run:
             return
-        if identity.run is None:
-            self._on_heard(heard)
-        elif heard.run != identity.run and not heard.done and not self.done:
+        if me.run is None:
+            self._on_found(answer)
+        elif answer.run != me.run and not answer.done and not self.run_is_done:
             self._on_conflict(
                 FlowError(
-                    f"two runs of this application have met: node {identity.node!r} is in the one that "
-                    f"{identity.coordinator!r} founded, and node {heard.node!r} in another that {heard.founder!r} "
-                    f"founded. Their results cannot be joined. Keep one, and give the other's nodes new state "
-                    f"directories"
+                    f"two runs of this application have met: node {me.node!r} is in the one that {me.coordinator!r} "
+                    f"founded, and node {answer.node!r} in another that {answer.coordinator!r} founded. Their results "
+                    f"cannot be joined. Keep one, and give the other's nodes new state directories"
                 )
             )
 
-    def _answer(self, run: int | None, node: str, store: str) -> Answer | None:
-        identity = self._identity
-        if identity.run is None:
+    def _on_question(self, run: int | None, node: str, store: str) -> HelloAnswer | None:
+        me = self._identity
+        if me.run is None:
             if run is not None:
                 self._forget_silence()  # there is a run, and its answer may be on the way
-            elif node and (node, store) < self._rank:
-                self._silent = -_RIVAL_QUESTIONS
-            if run is not None or not (self._rank[0] and self._rank < (node, store)):
                 return None
-        elif run == identity.run:
+            if node and (node, store) < self._rank:
+                self._unanswered = -_RIVAL_QUESTIONS
+            if not NO_RANK < self._rank < (node, store):
+                return None
+        elif run == me.run:
             return None
         elif run is not None and self._asking and not self._questions.open:
-            self._alarm.within(0.1)  # the question proves nothing; an answer to our own would
+            self._alarm.within(0.1)  # a question is not signed, so only an answer can prove that there is a second run
         return HelloAnswer(
-            identity.node,
+            me.node,
             self._trust.certificate,
-            run=identity.run,
-            founder=identity.coordinator,
-            term=identity.term,
-            store=identity.store,
-            published=identity.published,
-            done=self.done,
+            run=me.run,
+            coordinator=me.coordinator,
+            term=me.term,
+            store=me.store,
+            published=me.published,
+            done=self.run_is_done,
         )
+
+
+def count_unsolicited(drops: DropCounter, names: RunNames, name: Name) -> None:
+    """Count a Data packet that no Interest was waiting for.
+
+    Usually it merely came late. A packet of another run does no harm either, since no Interest of this run matches it.
+    But forwarders never send one unasked, so it is reported.
+    """
+    try:
+        parts = split(name[len(names.app) :]) if name.startswith(names.app) else []
+    except Malformed:
+        parts = []
+    run = next((part for part in parts if part[0] == VERSION), None)
+    is_certificate = parts[2:3] == [KEY]  # the version in its name is not a run's id
+    if run not in (None, version(names.run)) and not is_certificate:
+        drops.count("another run", name, "it was replayed, or sent to the wrong node")
+    else:
+        drops.count("unsolicited", name, routine=True)

@@ -1,10 +1,11 @@
-"""A node's part in revocation: it stores what it learns, and catches up on what it missed while it was down."""
+"""Revoking a member's key: how an admin makes a revocation, and how a node stores those that it learns of."""
 
 from collections.abc import Callable, Iterable
 from hashlib import sha256
 
 from iceflow.cluster.flowgraph.document import Flowgraph
-from iceflow.codec.messages import dump, load, read_message
+from iceflow.cluster.plan.plan import SignedPlan
+from iceflow.codec.messages import decode, decode_row, encode
 from iceflow.model.errors import IceFlowError, Malformed, StoreError
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.certificate import issued_at
@@ -18,11 +19,15 @@ from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.revocation_news import RevocationExchange, answer_exchanges
 
 _ROW = b"revocations"
-_GRACE_SECONDS = 2.0  # for members that do not answer; then the node goes on with what the others have told it
+_GRACE_SECONDS = 2.0  # the wait for members that do not answer; then a node goes on with what the others have said
 
 
 class Revocations:
-    """Raises `ConfigError` if this node's own key is known to be revoked. If it learns that later, it halts."""
+    """Keeps a node's list of revocations in its store, and calls `on_news` when the list has grown.
+
+    The constructor raises `ConfigError` if the stored list revokes the node's own key. If the node learns of that
+    later, it is halted.
+    """
 
     def __init__(
         self,
@@ -37,23 +42,26 @@ class Revocations:
         self._store = store
         self._on_news = on_news
         self._halt = halt
-        self._round: RevocationExchange | None = None
+        self._exchange: RevocationExchange | None = None
         if (row := store.get(_ROW)) is not None:
-            trust.revoked.add(load(row))
+            trust.revoked.add(decode_row(row, list[bytes]))
         if trust.is_revoked(trust.certificate):
             raise revoked_key_error(trust.keys.node)
         trust.revoked.watchers.append(self._on_revocation)
         answer_exchanges(endpoint, trust)
 
     def catch_up(self, run: RunNames, members: Iterable[str]) -> None:
-        """Hand out no key, and accept no packet, until these have said which revocations they know of."""
+        """Ask the `members` for the revocations that this node missed while it was down.
+
+        Until they have answered, the node hands out no content key and accepts no packet.
+        """
         others = [node for node in members if node != self._trust.keys.node]
         if not others or not self._trust.encrypts:
             return
 
         def ask() -> None:
-            if self._round is None:
-                self._round = RevocationExchange(
+            if self._exchange is None:
+                self._exchange = RevocationExchange(
                     self._endpoint, self._trust, run, others, _GRACE_SECONDS, lambda _: release()
                 )
 
@@ -64,12 +72,12 @@ class Revocations:
 
     def close(self) -> None:
         self._trust.revoked.watchers.remove(self._on_revocation)
-        if self._round is not None:
-            self._round.cancel()
+        if self._exchange is not None:
+            self._exchange.cancel()
 
     def _on_revocation(self) -> None:
         batch = WriteBatch()
-        batch.put(_ROW, dump(self._trust.revoked.statements()))
+        batch.put(_ROW, encode(self._trust.revoked.statements()))
         try:
             self._store.commit(batch)
         except StoreError as error:
@@ -82,10 +90,10 @@ class Revocations:
 
 
 def revoke(trust: KeyedTrust, node: str, now: float, flowgraph: Flowgraph) -> None:
-    """Add to an admin's own list that all keys issued to `node` so far are void. The flowgraph's members are learnt.
+    """Add a revocation of all keys issued to `node` so far to an admin's own list.
 
-    What the node has rightly signed must outlast its key, for members that are down and have yet to see it. So its
-    plans are upheld, and the revocations that it made as an admin are signed again.
+    Members that are down may not have seen what the node has legitimately signed, so that must stay valid. The
+    revocation therefore upholds the node's plans, and the revocations that the node made as an admin are signed again.
     """
     keys, known = trust.keys, trust.revoked.by_node
     earlier = known.get(node)
@@ -93,18 +101,19 @@ def revoke(trust: KeyedTrust, node: str, now: float, flowgraph: Flowgraph) -> No
     certificates = [member.certificate for member in flowgraph.members.values() if member.node == node]
     issued = [issued_at(Data(certificate).name) for certificate in certificates if trust.learn(certificate)]
     upheld.update(sha256(seal).digest() for seal in _seals_by(trust, node, flowgraph))
-    until_ms = max(int(now * 1000), earlier.until_ms + 1 if earlier else 0, *issued)  # clocks may differ
+    until_ms = max(int(now * 1000), earlier.until_ms + 1 if earlier else 0, *issued)  # the issuer's clock may be ahead
     wanted = [(other.node, other.until_ms + 1, other.upheld) for other in known.values() if other.admin == node]
     wanted.append((node, until_ms, sorted(upheld)))
     trust.revoked.add([make_statement(keys.app, keys.own, trust.sign, *fields) for fields in wanted])
 
 
 def _seals_by(trust: KeyedTrust, node: str, flowgraph: Flowgraph) -> list[bytes]:
+    """Return the signed packets of the plans that `node` has issued."""
     seals = []
     for signed in flowgraph.plans.values():
         signers: list[Signer | None] = []
         try:
-            seal = read_message(signed, seal=bytes)["seal"]
+            seal = decode(signed, SignedPlan).seal
             trust.verify_now(Data(seal), signers.append)
         except Malformed:
             continue

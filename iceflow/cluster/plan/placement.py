@@ -1,4 +1,7 @@
-"""Which node should get which instance. Plain functions: only the founder's grants make it so."""
+"""Pure functions that choose a node for each instance. A choice takes effect when the coordinator puts it in a plan.
+
+`reserved` is always the `nodes:` section of the config, as a map from instance to node.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,25 +14,27 @@ def first_source(graph: Graph) -> InstanceId:
     return InstanceId(next(iter(graph.actors)), 1)
 
 
-def may_found(graph: Graph, offer: Offer, reserved: Mapping[InstanceId, str]) -> bool:
-    """Whether a node with this offer is to host the first source."""
+def may_create_run(graph: Graph, offer: Offer, reserved: Mapping[InstanceId, str]) -> bool:
+    """A node may create the run, and become its first coordinator, if it is willing to host the first source."""
     if offer.listed is not None:
         return first_source(graph) in offer.listed
     return not offer.spare and first_source(graph) not in reserved
 
 
 def spread(graph: Graph, nodes: Sequence[str], placed: Mapping[InstanceId, str]) -> dict[InstanceId, str]:
-    """A node for every instance: as even as may be, with sources and sinks on the first and direct links within one."""
+    """Complete `placed` with one of `nodes` for every other instance, as evenly as possible.
+
+    The two ends of a direct link share a node. A source or sink with a single instance goes to the first node.
+    """
     places = dict(placed)
     for spec in graph.actors.values():
         edges = graph.edges_into(spec.name).values()
-        beside = next((e.source for e in edges if e.link == "direct" and not e.feedback and spec.instances > 1), None)
+        upstream = next((e.source for e in edges if e.link == "direct" and not e.feedback and spec.instances > 1), "")
         for instance in spec.ids:
             if instance in places:
                 continue
-            partner = places.get(InstanceId(beside or "", instance.number))
-            if partner is not None and partner in nodes:
-                places[instance] = partner
+            if (partner_node := places.get(InstanceId(upstream, instance.number))) in nodes:
+                places[instance] = partner_node
             elif spec.instances == 1 and not (spec.inputs and spec.public):
                 places[instance] = nodes[0]
             else:
@@ -39,36 +44,36 @@ def spread(graph: Graph, nodes: Sequence[str], placed: Mapping[InstanceId, str])
     return places
 
 
-def plan(
+def new_grants(
     graph: Graph,
     offers: Mapping[str, Offer],
     granted: Mapping[InstanceId, str],
     reserved: Mapping[InstanceId, str],
     *,
-    settled: bool,
+    joining_is_over: bool,
 ) -> dict[InstanceId, str]:
-    """The grants that can be made now. `offers` starts with the founder's; `reserved` is the config's `nodes:`.
+    """Return a node for each instance that can be granted now. The first of `offers` is the coordinator's.
 
-    A listed instance goes to the first node that lists it, and an unnamed step goes with its input. The rest wait
-    until no node has joined for a while, and then go to the nodes without a list or else to the spares; but what
-    the config reserves for a node that has not come yet stays for it.
+    A listed instance goes to the first node that lists it, and an unnamed step goes to the node of its input. The other
+    instances wait until `joining_is_over`. They then go to the nodes without a list or, if there are none, to the
+    spares. An instance that is reserved for a node that has not joined yet keeps waiting for that node.
     """
     places = dict(granted)
     for node, offer in offers.items():
         for instance in offer.listed or ():
             places.setdefault(instance, node)
-    awaited = {instance for instance, node in reserved.items() if node not in offers and instance not in places}
+    held_back = {instance for instance, node in reserved.items() if node not in offers and instance not in places}
     for spec in graph.actors.values():
         for instance in spec.ids if spec.follows else ():
             leaders = graph.actors[spec.follows or ""].ids
             leader = leaders[(instance.number - 1) % len(leaders)]
-            if leader in awaited:
-                awaited.add(instance)
-            elif leader in places and instance not in awaited and spec.instances <= len(leaders):
+            if leader in held_back:
+                held_back.add(instance)
+            elif leader in places and instance not in held_back and spec.instances <= len(leaders):
                 places.setdefault(instance, places[leader])
     takers = [node for node, offer in offers.items() if offer.listed is None and not offer.spare]
     takers = takers or [node for node, offer in offers.items() if offer.spare]
-    if settled and takers:
-        places = {i: node for i, node in spread(graph, takers, places).items() if i in places or i not in awaited}
+    if joining_is_over and takers:
+        places = {i: node for i, node in spread(graph, takers, places).items() if i in places or i not in held_back}
     known = set(graph.ids)
     return {instance: node for instance, node in places.items() if instance not in granted and instance in known}

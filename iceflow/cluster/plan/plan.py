@@ -1,7 +1,8 @@
-"""The plan: the founder's signed word on how many instances there are, and which store owns each.
+"""The plan: the coordinator's signed statement of how many instances each actor has, and which store owns each.
 
-It is the only thing that lets a node run an instance. Each founder has a term, and ends it by naming a successor in
-its last plan, so there is never more than one who may sign the next.
+A node runs an instance only if the plan grants the instance to that node's store. Coordinators follow each other in
+numbered terms. A coordinator ends its term by naming a successor in its last plan, so only one node at a time may sign
+the next plan.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,20 +10,27 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple, Self
 
-from iceflow.cluster.flowgraph.document import read_node
-from iceflow.codec.messages import decode, encode, read_message, write_message
+import msgspec
+
+from iceflow.cluster.flowgraph.document import Flowgraph, InstanceCount, Member, Outcome, read_node
+from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.options import MAX_INSTANCES
 from iceflow.net.drops import DropCounter
 from iceflow.net.packets.packet import Data
-from iceflow.net.security.signing import Signer, Trust
+from iceflow.net.security.signing import Trust
+from iceflow.runtime.actors.problems import LossRow
 from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.protocol.rescaling import Rescale
 
 
 class Owner(NamedTuple):
-    """A grant. One of a later generation holds only once the store has received all that the giver's had."""
+    """The node and store that an instance is granted to.
+
+    Each move of the instance starts a new generation. The new owner may run the instance only when it has received the
+    whole store from the previous owner, the giver.
+    """
 
     node: str
     store: str
@@ -33,13 +41,15 @@ class Owner(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    counts: Mapping[str, int]  # once `change` is over
+    """One version of the plan. Version 0 is unsigned, and grants nothing."""
+
+    counts: Mapping[str, int]  # each actor's number of instances, once `rescale` is over
     version: int = 0
-    owners: Mapping[InstanceId, Owner] = field(default_factory=dict)  # also of those that were scaled away
-    rescale: Rescale | None = None  # the one under way
-    pinned: tuple[str, ...] = ()  # the actors whose count an admin has set
-    drained: Mapping[str, int] = field(default_factory=dict)  # stores, each until its node has started again
-    successor: str | None = None
+    owners: Mapping[InstanceId, Owner] = field(default_factory=dict)  # includes instances that a rescale has retired
+    rescale: Rescale | None = None  # the rescale that is under way
+    pinned: tuple[str, ...] = ()  # the actors whose count an admin has set, which the autoscaler leaves alone
+    drained: Mapping[str, int] = field(default_factory=dict)  # by store: `Member.starts` when the node was drained
+    successor: str | None = None  # the next coordinator
 
     @classmethod
     def first(cls, graph: Graph) -> Self:
@@ -47,72 +57,100 @@ class Plan:
 
     @property
     def ids(self) -> list[InstanceId]:
-        """The instances that are at work."""
+        """The active instances. During a rescale, these include both the old and the new instances."""
         counts = {**self.counts, **({self.rescale.actor: self.rescale.width} if self.rescale else {})}
         return [InstanceId(actor, n) for actor, count in counts.items() for n in range(1, count + 1)]
 
+    def has_drained(self, member: Member) -> bool:
+        """A node counts as drained until it is started again."""
+        return self.drained.get(member.store) == member.starts
+
+    def drained_nodes(self, flowgraph: Flowgraph) -> list[str]:
+        """Return the nodes that are no longer needed, or will not be once their instances have moved."""
+        return sorted({member.node for member in flowgraph.members.values() if self.has_drained(member)})
+
+    def has_arrived(self, instance: InstanceId, flowgraph: Flowgraph) -> bool:
+        """Return whether the instance's owner has its store, which is always so unless the instance is moving."""
+        owner = self.owners[instance]
+        return flowgraph.outcomes.get(owner.store, Outcome()).received.get(instance, 1) >= owner.generation
+
+    def unfinished(self, flowgraph: Flowgraph) -> list[InstanceId]:
+        """Return the instances that have not finished, according to their owners.
+
+        The plan may hold a rescale that came after an actor had finished. So once an actor's first instance has
+        finished, the count that it reported is used in place of the plan's.
+        """
+        finished = {
+            instance: outcome.finished[instance]
+            for instance, owner in self.owners.items()
+            for store in (owner.giver_store, owner.store)
+            if (outcome := flowgraph.outcomes.get(store)) and instance in outcome.finished
+        }
+        counts = {actor: min(finished.get(InstanceId(actor, 1), n), MAX_INSTANCES) for actor, n in self.counts.items()}
+        return [instance for instance in Plan(counts).ids if instance not in finished]
+
+    def final_losses(self, flowgraph: Flowgraph) -> dict[InstanceId, list[LossRow]]:
+        """Return the losses of the finished instances, according to their owners."""
+        return {
+            instance: outcome.losses[instance]
+            for instance, owner in self.owners.items()
+            if (outcome := flowgraph.outcomes.get(owner.store)) and instance in outcome.losses
+        }
+
     def encode(self) -> bytes:
-        fields = {"change" if key == "rescale" else key: value for key, value in vars(self).items()}
-        return write_message(**fields | {"owners": list(self.owners.items())})
+        return encode(_PlanMessage(**vars(self) | {"owners": list(self.owners.items())}))
 
     @classmethod
     def decode(cls, content: bytes) -> Self:
-        fields = read_message(
-            content,
-            counts={str: int},
-            version=int,
-            owners=[((str, int), (str, str, int, str, str))],
-            pinned=[str],
-            drained={str: int},
-            successor=str | None,
-        )
-        if not all(1 <= count <= MAX_INSTANCES for count in fields["counts"].values()):
-            raise Malformed(f"an actor with no instances, or more than {MAX_INSTANCES}")
-        for (_, number), (_, _, generation, giver, _) in fields["owners"]:
-            if not 1 <= number <= MAX_INSTANCES:
-                raise Malformed(f"an instance with the number {number}")
-            if generation > 1:
-                read_node(giver)
-        return cls(
-            fields["counts"],
-            fields["version"],
-            {InstanceId(*instance): Owner(read_node(node), *rest) for instance, (node, *rest) in fields["owners"]},
-            None if fields.get("change") is None else decode(encode(fields["change"]), Rescale),
-            tuple(fields["pinned"]),
-            fields["drained"],
-            fields["successor"] and read_node(fields["successor"]),
-        )
+        message = decode(content, _PlanMessage)
+        owners = {InstanceId(*instance): Owner(*owner) for instance, owner in message.owners}
+        givers = [owner.giver_node for owner in owners.values() if owner.generation > 1]
+        for node in (*(owner.node for owner in owners.values()), *givers, *filter(None, [message.successor])):
+            read_node(node)
+        return cls(**msgspec.structs.asdict(message) | {"owners": owners})
 
 
-def sign_plan(trust: Trust, names: RunNames, founder: str, term: int, plan: Plan) -> bytes:
-    """A plan may be larger than a packet, so the packet holds its digest."""
-    content = plan.encode()
-    return write_message(
-        plan=content, seal=trust.sign(names.plan(founder, term, plan.version), sha256(content).digest())
-    )
+class _PlanMessage(Message, kw_only=True):
+    """A `Plan` as it is stored and signed."""
+
+    counts: dict[str, InstanceCount]
+    version: Count
+    owners: list[tuple[tuple[str, InstanceCount], tuple[str, str, Count, str, str]]]  # `InstanceId` and `Owner`
+    rescale: Rescale | None = msgspec.field(default=None, name="change")
+    pinned: tuple[str, ...]
+    drained: dict[str, Count]
+    successor: str | None = None
+
+
+class SignedPlan(Message):
+    """A plan with its signature. A plan may be larger than a packet, so the signed packet holds only its digest."""
+
+    plan: bytes
+    seal: bytes  # a Data packet whose name gives the coordinator, the run, the term and the plan's version
+
+
+def sign_plan(trust: Trust, names: RunNames, coordinator: str, term: int, plan: Plan) -> bytes:
+    content, name = plan.encode(), names.plan(coordinator, term, plan.version)
+    return encode(SignedPlan(content, trust.sign(name, sha256(content).digest())))
 
 
 def verify_plan(
     trust: Trust,
     drops: DropCounter,
     names: RunNames,
-    founder: str,
+    coordinator: str,
     term: int,
     signed: bytes,
     done: Callable[[Plan | None], None],
 ) -> None:
-    """Call `done` with the plan if the founder of that term signed it, or else with None."""
+    """Call `done` with the plan if `coordinator` signed it for that term, and otherwise with None."""
     try:
-        fields = read_message(signed, plan=bytes, seal=bytes)
-        plan, seal = Plan.decode(fields["plan"]), Data(fields["seal"])
-        if seal.name != names.plan(founder, term, plan.version) or seal.content != sha256(fields["plan"]).digest():
-            raise Malformed("a plan under the seal of another plan, run or founder")
+        message = decode(signed, SignedPlan)
+        plan, seal = Plan.decode(message.plan), Data(message.seal)
+        if seal.name != names.plan(coordinator, term, plan.version) or seal.content != sha256(message.plan).digest():
+            raise Malformed("a plan under the seal of another plan, run or coordinator")
     except Malformed as error:
-        drops.count("malformed", names.plan(founder, term, 0), str(error))
+        drops.count("malformed", names.plan(coordinator, term, 0), str(error))
         done(None)
-        return
-
-    def verified(signer: Signer | None) -> None:
-        done(None if signer is None else plan)  # the schema ties the name to the key
-
-    trust.verify(seal, verified)
+    else:  # the trust schema lets only the coordinator's key sign that name
+        trust.verify(seal, lambda signer: done(None if signer is None else plan))

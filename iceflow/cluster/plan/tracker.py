@@ -1,142 +1,126 @@
-"""The latest plan that this node has accepted, and what the flowgraph says of how far it has been carried out."""
+"""A node's view of the plan: the latest version that it has accepted, and how far that has been carried out."""
 
 from collections.abc import Callable
 from functools import partial
 
-from iceflow.cluster.flowgraph.document import Flowgraph, Member, Outcome
-from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.flowgraph.document import Outcome
 from iceflow.cluster.flowgraph.replica import Replica
-from iceflow.cluster.plan.plan import Owner, Plan, sign_plan, verify_plan
+from iceflow.cluster.plan.plan import Plan, sign_plan, verify_plan
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.net.clock import Alarm
-from iceflow.stream.protocol.run_network import RunNetwork
 
-_RETRY_SECONDS = 1.0
-
-
-def is_drained(plan: Plan, member: Member) -> bool:
-    return plan.drained.get(member.store) == member.starts
+_RETRY_SECONDS = 1.0  # before a plan that could not be verified is tried again
 
 
-def has_arrived(flowgraph: Flowgraph, instance: InstanceId, owner: Owner) -> bool:
-    return flowgraph.outcomes.get(owner.store, Outcome()).received.get(instance, 1) >= owner.generation
+class PlanTracker:
+    """Accepts the coordinator's plans or, on the coordinator, issues them.
 
+    A plan is committed before `on_plan` is called for it, and before the coordinator lets any other node see it.
+    """
 
-class Plans:
-    """Each plan is committed before `on_plan` hears of it, and before its founder lets anyone else see it."""
-
-    def __init__(
-        self, network: RunNetwork, graph: Graph, identity: NodeIdentity, replica: Replica, on_plan: Callable[[], None]
-    ) -> None:
-        self.current = Plan.decode(identity.plan) if identity.plan else Plan.first(graph)
-        self._network = network
-        self._graph = graph
-        self._identity = identity
-        self._replica = replica
+    def __init__(self, replica: Replica, graph: Graph, on_plan: Callable[[], None]) -> None:
+        self.replica = replica
+        self.graph = graph
+        self.current = Plan.decode(replica.identity.plan) if replica.identity.plan else Plan.first(graph)
         self._on_plan = on_plan
-        self._seen: bytes | None = None  # the entry that is being verified, or has been
-        self._retry = Alarm(network.clock, self._look_again)
+        self._examined: bytes | None = None  # the signed plan that is being verified, or was verified last
+        self._retry = Alarm(replica.network.clock, self._verify_again)
         self._closed = False
 
     @property
     def unplaced(self) -> list[InstanceId]:
-        return [instance for instance in self._graph.ids if instance not in self.current.owners]
+        """The instances that have not been granted to any node."""
+        return [instance for instance in self.graph.ids if instance not in self.current.owners]
 
     @property
     def moving(self) -> list[InstanceId]:
-        flowgraph = self._replica.flowgraph
-        return [i for i, owner in self.current.owners.items() if not has_arrived(flowgraph, i, owner)]
+        """The instances whose stores have not yet arrived at their new owners."""
+        return [i for i in self.current.owners if not self.current.has_arrived(i, self.replica.flowgraph)]
+
+    @property
+    def participants(self) -> list[InstanceId]:
+        """The instances that take part in the current rescale: those of the rescaled actor and of its neighbours."""
+        rescale = self.current.rescale
+        actors = {rescale.actor, *self.graph.neighbours(rescale.actor)} if rescale else ()
+        return [instance for instance in self.current.ids if instance.actor in actors]
 
     @property
     def unsettled(self) -> list[InstanceId]:
-        """The instances that have yet to do their part in the change under way."""
-        plan, outcomes = self.current, self._replica.flowgraph.outcomes
-        if plan.rescale is None:
-            return []
-        return [
-            instance
-            for instance in self.participants(plan)
-            if outcomes.get(plan.owners[instance].store, Outcome()).settled.get(instance, 0) < plan.rescale.version
-        ]
-
-    def participants(self, plan: Plan) -> list[InstanceId]:
-        """The instances of the actor that changes, and of its neighbours."""
-        actors = {plan.rescale.actor, *self._graph.neighbours(plan.rescale.actor)} if plan.rescale else ()
-        return [instance for instance in plan.ids if instance.actor in actors]
+        """The participants that have not yet completed their part of the current rescale."""
+        owners, rescale, outcomes = self.current.owners, self.current.rescale, self.replica.flowgraph.outcomes
+        settled = {i: outcomes.get(owners[i].store, Outcome()).settled.get(i, 0) for i in self.participants}
+        return [instance for instance, version in settled.items() if rescale and version < rescale.version]
 
     def verify(self) -> None:
-        """Accept the flowgraph's plan if it is newer, and the founder has signed it."""
-        network, identity = self._network, self._identity
-        signed = self._replica.flowgraph.plans.get(str(identity.term))
-        if signed is not None and signed != self._seen and identity.coordinator != identity.node:
-            self._seen = signed
-            done = partial(self._on_verdict, identity.term)
-            verify_plan(
-                network.trust,
-                network.endpoint.drops,
-                network.names,
-                identity.coordinator or "",
-                identity.term,
-                signed,
-                done,
-            )
+        """Accept the plan in the flowgraph, if it is newer than the current one and the coordinator has signed it."""
+        network, identity = self.replica.network, self.replica.identity
+        coordinator, term = identity.coordinator or "", identity.term
+        signed = self.replica.flowgraph.plans.get(str(term))
+        if signed is not None and signed != self._examined and coordinator != identity.node:
+            self._examined = signed
+            done = partial(self._on_verified, term)
+            verify_plan(network.trust, network.endpoint.drops, network.names, coordinator, term, signed, done)
 
     def issue(self, plan: Plan) -> None:
-        """Only the founder may. The flowgraph is committed with the plan, and published afterwards."""
-        network, identity = self._network, self._identity
-        signed = sign_plan(network.trust, network.names, identity.node, identity.term, plan)
-        self._replica.write(f"plan/{identity.term}", signed)
+        """Sign a plan and make it the current one. Only the coordinator may call this."""
+        self._sign(self.replica.identity.term, plan)
         if plan != self.current:
             self._accept(plan)
 
     def sign_handover_again(self) -> None:
-        """If this node has just passed the founder's role on, others may yet have to verify that, under its new key."""
-        network, node, term, plan = self._network, self._identity.node, self._identity.term - 1, self.current
-        signed = self._replica.flowgraph.plans.get(str(term))
-        if plan.successor is not None and signed is not None and network.names.plan(node, term, plan.version) in signed:
-            self._replica.write(f"plan/{term}", sign_plan(network.trust, network.names, node, term, plan))
+        """If this node signed the current plan to name its successor, sign that plan again with the node's present key.
+
+        Some nodes may not have verified the handover yet, and the earlier key may have expired or been revoked.
+        """
+        identity, plan = self.replica.identity, self.current
+        term = identity.term - 1
+        own_seal_name = self.replica.network.names.plan(identity.node, term, plan.version)
+        if plan.successor is not None and own_seal_name in self.replica.flowgraph.plans.get(str(term), b""):
+            self._sign(term, plan)
 
     def close(self) -> None:
         self._closed = True
         self._retry.cancel()
 
-    def _look_again(self) -> None:
-        self._seen = None
+    def _sign(self, term: int, plan: Plan) -> None:
+        network, node = self.replica.network, self.replica.identity.node
+        self.replica.write(f"plan/{term}", sign_plan(network.trust, network.names, node, term, plan))
+
+    def _verify_again(self) -> None:
+        self._examined = None
         self.verify()
 
-    def _on_verdict(self, term: int, plan: Plan | None) -> None:
-        if self._closed or term != self._identity.term:
+    def _on_verified(self, term: int, plan: Plan | None) -> None:
+        if self._closed or term != self.replica.identity.term:
             return
         if plan is None:
             self._retry.within(_RETRY_SECONDS)
-        elif plan.version > self.current.version and self._fits(plan):
-            self._accept(plan)
+        elif plan.version > self.current.version:
+            if fault := self._fault_of(plan):
+                self.replica.count_malformed(fault)
+            else:
+                self._accept(plan)
 
-    def _fits(self, plan: Plan) -> bool:
-        actors, change = self._graph.actors, plan.rescale
-        named = {*(instance.actor for instance in plan.owners), *([change.actor] if change else ())}
+    def _fault_of(self, plan: Plan) -> str | None:
+        """Say why a plan does not fit this node's graph, if it does not."""
+        actors, rescale = self.graph.actors, plan.rescale
+        named = {*(instance.actor for instance in plan.owners), *([rescale.actor] if rescale else ())}
         if not plan.counts.keys() == actors.keys() >= named:
-            fault = "a plan for other actors"
-        elif change and (actors[change.actor].fixed or change.new != plan.counts[change.actor]):
-            fault = "a plan with a change that cannot be made"
-        elif change and not all(instance in plan.owners for instance in plan.ids):
-            fault = "a plan with a change of instances that nobody owns"
-        else:
-            return True
-        self._network.endpoint.drops.count("malformed", self._network.names.group("conf"), fault)
-        return False
+            return "a plan for other actors"
+        if rescale and (actors[rescale.actor].fixed or rescale.new != plan.counts[rescale.actor]):
+            return "a plan with a rescale that cannot be made"
+        if rescale and not all(instance in plan.owners for instance in plan.ids):
+            return "a plan with a rescale of instances that nobody owns"
+        return None
 
     def _accept(self, plan: Plan) -> None:
-        identity, before = self._identity, self.current
+        identity = self.replica.identity
         self.current, identity.plan = plan, plan.encode()
         if plan.successor is not None:
             identity.coordinator, identity.term = plan.successor, identity.term + 1
-        if self._replica.commit():
+        # `iceflow status` reads the plan from whichever node answers first, so a node relays a plan without the usual
+        # delay. Plans that leave instances unplaced can wait: there may be one for each node that joins.
+        relay_now = identity.coordinator != identity.node and not self.unplaced
+        committed = self.replica.publish() if relay_now else self.replica.commit()
+        if committed:
             self._on_plan()
-        # `iceflow status` reads the plan from any node, so a rescale or a drain must not wait for the next relay.
-        if (
-            identity.coordinator != identity.node
-            and not self._closed
-            and (plan.drained or plan.rescale or before.rescale)
-        ):
-            self._replica.publish()

@@ -1,48 +1,50 @@
-"""What automatic scaling reads from the nodes' reports: each actor's load, and whether anything has stalled."""
+"""What the autoscaler measures between two reports: the load of each actor, and whether any consumer has stalled."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from iceflow.model.graph import InstanceId
 from iceflow.monitor.analysis.rates import Rates, StreamRates
 from iceflow.monitor.report_rows import Report
 
-_FULL = 0.5  # of its limit; a report frees about a quarter at once
-_STANDING_SECONDS = 1.5  # a queue that takes longer counts as full, whatever its limit
-_STALL_SECONDS = 2.0
-_STALL_FACTOR = 3  # times as long as the consumer took for its commit before
+_FULL = 0.5  # a queue counts as full at this share of its limit, since an acknowledgement frees a quarter at once
+_STANDING_SECONDS = 1.5  # a queue in which records wait longer than this counts as full, whatever its limit
+_STALL_SECONDS = 2.0  # a consumer has stalled after at least this long without a commit
+_STALL_FACTOR = 3  # and after at least this many times the wait for its previous commit
 
 
-@dataclass(frozen=True)
-class ActorLoad:
-    """One actor over a span of time. Rates are per second, and the rest are shares of the span."""
+class ActorLoad(NamedTuple):
+    """One actor's load over a span of time. `taken` and `arrived` are records a second; the rest are shares of time."""
 
     seconds: float
-    busy: tuple[float, ...]  # of each instance
-    taken: float  # records
-    arrived: float  # records that its producers added to its queues
-    full: float = 0.0  # some queue of its input
-    held: float = 0.0  # its producers were blocked
-    blocked: float = 0.0  # its instances were, on average
-    crowded: float = 0.0  # some queue of its output was full
-    cpu: float = 0.0  # its instances' threads ran, on average
+    busy: tuple[float, ...]  # for each instance, the share in which it was working
+    taken: float  # what the actor consumed
+    arrived: float  # what its producers added to its input queues
+    full: float = 0.0  # at least one of its input queues was full
+    held: float = 0.0  # the most blocked of its producers was waiting for room
+    blocked: float = 0.0  # its instances were waiting for room, on average
+    crowded: float = 0.0  # at least one of its output queues was full
+    cpu: float = 0.0  # its instances' threads were on a CPU, on average
 
 
 def together(loads: Sequence[ActorLoad]) -> ActorLoad:
-    """Of spans with the same instances."""
+    """Combine the loads of spans in which the actor had the same instances, weighted by their lengths."""
     seconds = sum(load.seconds for load in loads)
 
     def mean(values: Sequence[float]) -> float:
         return sum(value * load.seconds for value, load in zip(values, loads, strict=True)) / seconds
 
     busy = tuple(map(mean, zip(*(load.busy for load in loads), strict=True)))
-    others = ("taken", "arrived", "full", "held", "blocked", "crowded", "cpu")
-    return ActorLoad(seconds, busy, **{name: mean([getattr(load, name) for load in loads]) for name in others})
+    _, _, *others = zip(*loads, strict=True)
+    return ActorLoad(seconds, busy, *map(mean, others))
 
 
 def load_of(name: str, before: Report, after: Report, rates: Rates) -> ActorLoad | None:
-    """None if the end of its input is in sight, since what has been sent to one instance never goes to another."""
+    """Return an actor's load, or None if its producers have finished or one of its instances is not running.
+
+    A rescale cannot help at the end of the input, because records that were sent to one instance never go to another.
+    """
     actor, edges = rates.actors[name], rates.edges_into(name)
     producers = [i for edge in edges for i in rates.actors[edge.source].instances if i.state == "running"]
     if not producers or any(instance.state != "running" for instance in actor.instances):
@@ -71,13 +73,14 @@ def _sent_to(name: str, report: Report) -> int:
 
 
 class Stalls:
-    """A consumer has stalled if records wait for it and it commits none, for much longer than it took before."""
+    """Detects a consumer that has records waiting, and has committed none for much longer than it usually takes."""
 
     def __init__(self) -> None:
-        self._waits: dict[tuple[InstanceId, InstanceId], tuple[float, float]] = {}  # this one so far, and the last
+        # By producer and consumer: the seconds that records have waited for a commit so far, and the previous wait.
+        self._waits: dict[tuple[InstanceId, InstanceId], tuple[float, float]] = {}
 
     def find(self, rates: Rates) -> InstanceId | None:
-        """Given the rates of each span in turn, a consumer that has stalled."""
+        """Return a consumer that has stalled, if there is one. Call this with the rates of each span in turn."""
         stalled = None
         for stream in (stream for edge in rates.edges for stream in edge.streams):
             pair, producer = (stream.producer, stream.consumer), rates.instances.get(stream.producer)
@@ -86,7 +89,7 @@ class Stalls:
                 waited += producer.seconds
             elif waited:
                 waited, last = 0.0, waited
-            elif stream.delay or stream.records:  # it commits more often than it is looked at
+            elif stream.delay or stream.records:  # the consumer commits at least once in every span
                 last = 0.0
             self._waits[pair] = (waited, last)
             if waited >= max(_STALL_SECONDS, _STALL_FACTOR * last):

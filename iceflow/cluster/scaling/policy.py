@@ -1,6 +1,7 @@
-"""How many instances one actor should have, going by its load. No clock, network or plan.
+"""Deciding how many instances one actor should have, from its load alone. This module uses no clock, network or plan.
 
-It grows when it is saturated, and shrinks only as far as leaves headroom, so a steady load finds a count and stays.
+An actor grows when it is the bottleneck. Each step out is a trial, which is undone if throughput does not rise. An
+actor shrinks only as far as leaves headroom, so under a steady load the count settles.
 """
 
 import math
@@ -11,37 +12,43 @@ from typing import NamedTuple
 from iceflow.cluster.scaling.load import ActorLoad, together
 from iceflow.monitor.figures import short_number, short_time
 
-FULL_SECONDS = 2.9  # its input has been full for this long before it grows
-IDLE_SECONDS = 15.0  # and it has needed fewer for this long before it shrinks
-RETRY_SECONDS = 300.0  # after more instances did not help
-REFUSED_SECONDS = 30.0
+FULL_SECONDS = 2.9  # an actor grows when its input has been full for this long
+IDLE_SECONDS = 15.0  # an actor shrinks when it has needed fewer instances for this long
+RETRY_SECONDS = 300.0  # the wait before growing again, after more instances did not help
+REFUSED_SECONDS = 30.0  # the wait after the coordinator has refused a rescale
 TARGET = 0.7  # the share of the time that instances should be busy after a change
 
 _LONGEST_SECONDS = 3600.0  # each wait doubles when it has proved too short, up to this
 _LONGEST_IDLE_SECONDS = 600.0
-_REGRET_SECONDS = 120.0  # it shrank too early if it has to grow again within this, or within four times its wait
-_LEAST_RECORDS = 8  # for each instance, in a span whose rate is to be trusted
-_SATURATED = 0.9
+_REGRET_SECONDS = 120.0  # shrinking was a mistake if the actor grows again within this, or within four idle waits
+_LEAST_RECORDS = 8  # a span's rate is trusted only if it covers this many records for each instance
+_SATURATED = 0.9  # this and the next two are shares of a span
 _SELDOM = 0.2
 _MOSTLY = 0.5
-_COMPUTING = 0.25  # of a core
-_WAITING_STEP = 3  # a step doubles the count at most, or adds this many if they wait rather than compute
-_GAIN = 0.25  # of what the added instances should have taken; with less they are removed again
-_NOTICEABLE = 1.25  # the gain of a smaller step cannot be told from noise
+_COMPUTING = 0.25  # instances that use less than this share of a core are waiting, such as for a server
+_WAITING_STEP = 3  # a step at most doubles the count, but may add this many instances if they are waiting
+_GAIN = 0.25  # added instances are removed again if they bring less than this share of the ideal gain
+_NOTICEABLE = 1.25  # a step by a smaller factor is not judged, since its gain cannot be told from noise
 
 
 class Decision(NamedTuple):
-    instances: int  # the present one, if it only explains why that stays
+    """A number of instances, with the reason for the log."""
+
+    instances: int  # may be the current count, if the decision only explains why the actor does not grow
     reason: str
 
 
-class _Step(NamedTuple):
+class _Trial(NamedTuple):
+    """A step out from `old` to `new` instances."""
+
     old: int
     new: int
-    taken: float  # records a second, before it
+    taken: float  # records a second before the step
 
 
-class _Pause:
+class _Cooldown:
+    """A wait that doubles each time that it is begun."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = self._first = seconds
         self.until = -math.inf
@@ -54,22 +61,22 @@ class _Pause:
 
 
 class Policy:
-    """Is given the load of each span in turn. A decision has taken effect when a load has that many instances."""
+    """The policy for one actor. It learns that a decision has taken effect when a load has that many instances."""
 
     def __init__(self, least: int, most: int) -> None:
         self._least, self._most = least, most
         self._count = least
-        self._loads: deque[ActorLoad] = deque()  # the latest first; full: those beyond the longest wait are forgotten
+        self._loads: deque[ActorLoad] = deque()  # the latest first, going back as far as the longest idle wait
         self._idle_seconds = IDLE_SECONDS
         self._shrank_at = -math.inf
         self._capacity = 0.0  # records a second that one instance took when it was last saturated
-        self._trial: _Step | None = None  # the last step out, until it has been judged
-        self._ceiling = most  # while `_futile` lasts
-        self._futile = _Pause(RETRY_SECONDS)
-        self._refused = _Pause(REFUSED_SECONDS)
+        self._trial: _Trial | None = None  # the last step out, until it has been judged
+        self._ceiling = most  # the most instances until the `_futile` wait is over
+        self._futile = _Cooldown(RETRY_SECONDS)
+        self._refused = _Cooldown(REFUSED_SECONDS)
 
     def forget(self) -> None:
-        """The loads so far say nothing about what comes, as after a change or a fault anywhere in the flow."""
+        """Discard the loads so far. They predict nothing after a change or a fault anywhere in the flow."""
         self._loads.clear()
 
     def refused(self, now: float) -> None:
@@ -77,13 +84,14 @@ class Policy:
         self._refused.begin(now)
 
     def try_again(self) -> None:
-        """What did not help or was refused may now work, as when a node has joined."""
+        """End the waits, because a step that did not help or was refused may work now, as when a node has joined."""
         self._futile.reset()
         self._refused.reset()
 
     def decide(self, now: float, load: ActorLoad) -> Decision | None:
+        """Take the load of the next span, and return a decision if there is one."""
         if len(load.busy) != self._count:
-            self._changed(now, len(load.busy))
+            self._on_count_changed(now, len(load.busy))
         self._loads.appendleft(load)
         while len(self._loads) > _LONGEST_IDLE_SECONDS / load.seconds + 2:
             self._loads.pop()
@@ -96,7 +104,7 @@ class Policy:
             return self._shrink()
         return self._judge(now, recent) or self._grow(now, recent)
 
-    def _changed(self, now: float, count: int) -> None:
+    def _on_count_changed(self, now: float, count: int) -> None:
         regretted = now - self._shrank_at < max(_REGRET_SECONDS, 4 * self._idle_seconds)
         if count > self._count and self._shrank_at > -math.inf:
             self._idle_seconds = min(2 * self._idle_seconds, _LONGEST_IDLE_SECONDS) if regretted else IDLE_SECONDS
@@ -108,7 +116,7 @@ class Policy:
         self.forget()
 
     def _latest(self, seconds: float, records: float) -> ActorLoad | None:
-        """The shortest span up to now that has as many of both."""
+        """Return the load of the shortest recent span that has at least this many seconds and records."""
         loads = []
         for load in self._loads:
             loads.append(load)
@@ -118,6 +126,7 @@ class Policy:
         return None
 
     def _judge(self, now: float, load: ActorLoad) -> Decision | None:
+        """Undo the last step out if it brought too little."""
         step, self._trial = self._trial, None
         if step is None or step.new != self._count or step.new < _NOTICEABLE * step.old:
             return None
@@ -130,17 +139,16 @@ class Policy:
         return Decision(step.old, f"more did not help ({rates}): {cause}; the next try is in {short_time(pause)}")
 
     def _grow(self, now: float, load: ActorLoad) -> Decision | None:
-        """Behind producers that are blocked, the demand is what they would send if they were not."""
         count, most = self._count, self._ceiling if now < self._futile.until else self._most
         self._capacity = load.taken / sum(load.busy)
-        demand = load.arrived / max(1 - load.held, 0.01)
+        demand = load.arrived / max(1 - load.held, 0.01)  # what the producers would send if they were never blocked
         if count >= most or demand < 0.95 * load.taken:
             return None
         if skew := _skew(load):
             return Decision(count, f"its input is full, but {skew}")
         step = count if load.cpu >= _COMPUTING else max(count, _WAITING_STEP)
         wanted = min(math.ceil(count * demand / load.taken / TARGET), count + step, most)
-        self._trial = _Step(count, wanted, load.taken)
+        self._trial = _Trial(count, wanted, load.taken)
         return Decision(
             wanted,
             f"its input has been full for {short_time(load.seconds)}, and it is busy {sum(load.busy) / count:.0%} of "
@@ -148,7 +156,7 @@ class Policy:
         )
 
     def _shrink(self) -> Decision | None:
-        """It goes by the busiest few seconds. Waiting for room, or with a full input, is not being idle."""
+        """Size the actor for the busiest few seconds of the idle wait. Time under backpressure is not idle time."""
         spans: list[ActorLoad] = []
         for span in self._spans():
             held_up = span.blocked > _SELDOM or (span.full > _MOSTLY and span.held > _SELDOM)
@@ -167,7 +175,7 @@ class Policy:
         )
 
     def _spans(self) -> Iterator[ActorLoad]:
-        """Of a few seconds each, the latest first."""
+        """Yield the loads combined into spans of a few seconds each, the latest first."""
         loads: list[ActorLoad] = []
         for load in self._loads:
             loads.append(load)
@@ -179,13 +187,16 @@ class Policy:
         return max(math.ceil(self._work(load) / TARGET), self._least)
 
     def _work(self, load: ActorLoad) -> float:
-        """In instances. Being busy overstates it, since a light load makes many small turns."""
+        """Return how many fully busy instances the load amounts to.
+
+        The busy share overstates that, since a light load makes many small turns, so a measured capacity is preferred.
+        """
         known = self._capacity and load.full < _MOSTLY
         return min(sum(load.busy), load.taken / self._capacity if known else math.inf)
 
 
 def _is_bottleneck(load: ActorLoad) -> bool:
-    """One that is starved although its input is full is behind a slow network."""
+    """An actor must be busy too: if it is idle although its input queue is full, the network is the bottleneck."""
     return load.full >= 0.8 and max(load.busy) >= _SATURATED and load.blocked < _SELDOM and load.crowded < _MOSTLY
 
 

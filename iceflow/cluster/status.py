@@ -1,0 +1,177 @@
+"""Asking nodes for their status: the counts of their instances, and their problems.
+
+A status is passed on as a plain dict, because reports copy it as it is, including fields that this version does not
+know. The structs here check that a status has every field that this version reads.
+"""
+
+import json
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import msgspec
+
+from iceflow.cluster.flowgraph.document import LossRows
+from iceflow.codec.messages import WIRE_FORMAT, Count, Message, decode, encode
+from iceflow.model.errors import Malformed
+from iceflow.net.clock import Alarm
+from iceflow.net.fetching.documents import DocumentFetcher
+from iceflow.net.packets.name import Name, generic, split, value_of
+from iceflow.net.security.signing import Trust
+from iceflow.net.transport.endpoint import Endpoint
+from iceflow.stream.protocol.names import RunNames
+
+Statuses: TypeAlias = dict[str, dict[str, Any] | None]  # by node; None if the node did not answer
+
+ANSWER_SECONDS = 2.0  # a node that takes longer to answer counts as down
+
+_NONCE_BYTES, _CHECKSUM_BYTES = 8, 4  # a question is a nonce, followed by a checksum of each actor that it asks about
+
+
+class _ProblemStatus(msgspec.Struct):
+    """A problem of a node or of an instance."""
+
+    kind: str
+    step: str | None
+    message: str
+
+
+class _OfInstance(msgspec.Struct):
+    """The instance that a status is about or, for a stream, the instance at its other end."""
+
+    actor: str
+    instance: Count
+
+
+class _InputStatus(_OfInstance):
+    """A stream that an instance consumes."""
+
+    records: Count
+    bytes: Count
+    retries: Count
+    receive_window: Count
+    held_bytes: Count
+    behind: Count
+    round_trip: float
+    trouble: str | None
+    idle_seconds: float = 0.0
+
+
+class _OutputStatus(_OfInstance):
+    """A stream that an instance produces."""
+
+    records: Count
+    backlog_records: Count
+    backlog_bytes: Count
+    limit_bytes: Count
+    limit_records: Count | None
+    full: bool
+    unacknowledged_seconds: float = 0.0
+
+
+class _TimeSpent(msgspec.Struct, forbid_unknown_fields=True):
+    """How an instance has spent its time, in seconds."""
+
+    busy: float
+    blocked: float
+    starved: float
+
+
+class _InstanceStatus(_OfInstance):
+    """An instance that the node hosts."""
+
+    records_in: Count
+    records_out: Count
+    bytes_fetched: Count
+    bytes_served: Count
+    backlog_bytes: Count
+    done: bool
+    counters: dict[str, float]
+    frontier: Count | None
+    seconds: _TimeSpent
+    cpu_seconds: float | None
+    process_cpu_seconds: float | None
+    inputs: list[_InputStatus]
+    outputs: list[_OutputStatus]
+    problems: tuple[_ProblemStatus, ...] = ()
+    losses: LossRows = msgspec.field(default_factory=list)
+
+
+class _NodeStatus(Message):
+    """The answer of `Node.status`."""
+
+    pid: Count
+    clock: float
+    instances: list[_InstanceStatus]
+    drops: dict[str, Count]  # packets, by the reason that they were dropped for
+    unable: dict[str, str]  # for each actor that was asked about and failed its check on this node, the reason
+    problems: tuple[_ProblemStatus, ...] = ()
+    losses: LossRows = msgspec.field(default_factory=list)
+
+
+def encode_status(status: dict[str, Any]) -> bytes:
+    return encode({"v": WIRE_FORMAT} | status)
+
+
+def _decode_status(content: bytes) -> dict[str, Any]:
+    decode(content, _NodeStatus)
+    status = decode(content, dict[str, Any])
+    try:
+        json.dumps(status, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        raise Malformed("a status that JSON cannot hold") from None
+    return status
+
+
+def _checksum(actor: str) -> bytes:
+    return zlib.crc32(actor.encode()).to_bytes(_CHECKSUM_BYTES)
+
+
+def asked_about(name: Name, actors: Iterable[str]) -> list[str]:
+    """Return those of `actors` that a `Survey` asks about, given the name of one of its Interests."""
+    question = value_of(split(name)[-2])
+    checksums = {question[at : at + _CHECKSUM_BYTES] for at in range(_NONCE_BYTES, len(question), _CHECKSUM_BYTES)}
+    return [actor for actor in actors if _checksum(actor) in checksums]
+
+
+class Survey:
+    """Asks `nodes` for their status, and calls `done` when all have answered or `seconds` have passed.
+
+    Each node also says which of `actors` it could not run, and why.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        trust: Trust,
+        names: RunNames,
+        nodes: Sequence[str],
+        done: Callable[[Statuses], None],
+        seconds: float = ANSWER_SECONDS,
+        actors: Sequence[str] = (),
+    ) -> None:
+        def ask(node: str) -> DocumentFetcher:
+            question = endpoint.random.randbytes(_NONCE_BYTES) + b"".join(map(_checksum, actors))
+            name, on_status = names.status(node) + generic(question), partial(self._on_status, node)
+            return DocumentFetcher(endpoint, trust, name, on_status, hint=names.hint(node), signed_by=node)
+
+        self.statuses: Statuses = dict.fromkeys(nodes)
+        self._done = done
+        self._deadline = Alarm(endpoint.clock, self._finish)
+        self._deadline.within(seconds if nodes else 0)
+        self._fetchers = [ask(node) for node in nodes]
+
+    def cancel(self) -> None:
+        self._deadline.cancel()
+        for fetcher in self._fetchers:
+            fetcher.cancel()
+
+    def _finish(self) -> None:
+        self.cancel()
+        self._done(self.statuses)
+
+    def _on_status(self, node: str, content: bytes) -> None:
+        self.statuses[node] = _decode_status(content)
+        if all(self.statuses.values()):
+            self._deadline.within(0)

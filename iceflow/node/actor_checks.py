@@ -1,0 +1,71 @@
+"""Asking actors whether they could run on this host.
+
+An actor's `check()` is user code, and may take long, for example to reach a server. So checks run one at a time on a
+worker thread, while the node goes on answering. The thread is started only when there is something to check.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from iceflow.io.node_signals import checking_only
+from iceflow.model.errors import IceFlowError
+from iceflow.runtime.actors.program import Program
+from iceflow.runtime.actors.worker import Worker
+
+T = TypeVar("T")
+
+_MAX_REASON_CHARACTERS = 1000
+
+
+class ActorChecks:
+    """Runs checks, and calls back on the node's own thread, unless it has been closed meanwhile."""
+
+    def __init__(
+        self, program: Program, new_worker: Callable[[str], Worker], halt: Callable[[IceFlowError], None]
+    ) -> None:
+        self._program = program
+        self._new_worker = new_worker
+        self._halt = halt
+        self._worker: Worker | None = None
+        self._closed = False
+
+    def require(self, actors: Sequence[str], passed: Callable[[], None], *, will_run: bool) -> None:
+        """Call `passed` if all `actors` pass their checks, and otherwise halt the node.
+
+        Without `will_run`, the checks must leave alone what another node may be using, such as a sink's files.
+        """
+
+        def check() -> None:
+            with contextlib.nullcontext() if will_run else checking_only():
+                for actor in actors:
+                    self._program.check(actor)
+
+        self._submit(check, lambda _: passed())
+
+    def explain(self, actors: Sequence[str], done: Callable[[dict[str, str]], None]) -> None:
+        """Call `done` with the reason for each of `actors` that fails its check."""
+        self._submit(lambda: {actor: why for actor in actors if (why := self._why_unable(actor))}, done)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._worker is not None:
+            self._worker.close()
+
+    def _why_unable(self, actor: str) -> str | None:
+        try:
+            with checking_only():
+                self._program.actors[actor].check()
+        except BaseException as error:  # even SystemExit only means that the actor cannot run here
+            return str(error)[:_MAX_REASON_CHARACTERS] or type(error).__name__
+        return None
+
+    def _submit(self, job: Callable[[], T], done: Callable[[T], None]) -> None:
+        self._worker = self._worker or self._new_worker("check")
+        self._worker.submit(job, lambda result: None if self._closed else done(result), self._on_failed)
+
+    def _on_failed(self, error: BaseException) -> None:
+        if not isinstance(error, IceFlowError):
+            raise error
+        if not self._closed:
+            self._halt(error)
