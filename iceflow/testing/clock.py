@@ -1,10 +1,13 @@
-"""Virtual time."""
+"""Virtual time: a queue of callbacks, in which the clock jumps from each one to the next."""
 
 import heapq
+import itertools
 from collections.abc import Callable
 
 
 class VirtualTimer:
+    """The handle of a scheduled callback."""
+
     __slots__ = ("callback",)
 
     def __init__(self, callback: Callable[[], object]) -> None:
@@ -15,23 +18,23 @@ class VirtualTimer:
 
 
 class VirtualClock:
-    """A `Clock` whose time moves only when it is run. Callbacks due at one time run in the order given.
+    """A clock whose time moves only while it is run. Callbacks that are due together run in the order given.
 
-    `wall` is the Unix time at which it starts.
+    `wall` is the Unix time at which the clock starts.
     """
 
     def __init__(self, wall: float = 1_800_000_000.0) -> None:
         self.time = 0.0
         self.wall_offset = wall
         self._queue: list[tuple[float, int, VirtualTimer, ProcessClock | None]] = []
-        self._count = 0
+        self._order = itertools.count()
 
     def now(self) -> float:
-        """Seconds since the start. Never falls."""
+        """Return the seconds since the start. They never fall."""
         return self.time
 
     def wall(self) -> float:
-        """The system clock, in Unix seconds."""
+        """Return the system clock, in Unix seconds."""
         return self.time + self.wall_offset
 
     def step_wall(self, seconds: float) -> None:
@@ -44,14 +47,13 @@ class VirtualClock:
     def call_later(
         self, delay: float, callback: Callable[[], object], owner: "ProcessClock | None" = None
     ) -> VirtualTimer:
-        """The callback is dropped if by then it has an `owner` that is not `alive`."""
+        """Schedule a callback. With an `owner`, it is dropped if that process has died by then."""
         timer = VirtualTimer(callback)
-        self._count += 1
-        heapq.heappush(self._queue, (self.time + max(delay, 0), self._count, timer, owner))
+        heapq.heappush(self._queue, (self.time + max(delay, 0), next(self._order), timer, owner))
         return timer
 
     def run_until(self, condition: Callable[[], object], limit: float = 60.0) -> bool:
-        """Run until `condition()` holds, for at most `limit` seconds. Returns whether it holds."""
+        """Run until `condition()` holds, for at most `limit` seconds. Return whether it holds."""
         end = self.time + limit
         queue = self._queue
         while not condition():
@@ -68,7 +70,7 @@ class VirtualClock:
 
 
 class ProcessClock:
-    """One process's view of the virtual clock. Once it is not `alive`, nothing that it has planned happens."""
+    """One process's view of the virtual clock. Once the process is not `alive`, none of its callbacks runs."""
 
     def __init__(self, clock: VirtualClock, skew: float = 0.0) -> None:
         self.alive = True

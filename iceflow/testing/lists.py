@@ -1,4 +1,8 @@
-"""A source and a sink for simulations. What they stand for lies outside the process, and survives its crashes."""
+"""A source and a sink for simulations, backed by lists.
+
+The lists stand for systems outside the process, so they survive a simulated crash. The engine deep-copies a connector
+for each instance; the copies of these two share their lists, and the test sees what any of them does.
+"""
 
 import asyncio
 import copy
@@ -19,7 +23,7 @@ T = TypeVar("T")
 
 @dataclass
 class _Feed:
-    """What all copies of one source share."""
+    """The mutable state that all copies of one source share."""
 
     open: bool
     acknowledged: dict[int, int] = field(default_factory=dict)  # by instance
@@ -27,9 +31,10 @@ class _Feed:
 
 @stored_as("ListSource")
 class ListSource(Source[T]):
-    """Reads a list, `batch` records at a time, taking `pause` seconds over each batch. Instances take turns at it.
+    """Reads a list, `batch` records at a time, and takes `pause` seconds for each batch.
 
-    If it is `endless` it waits at the end of the list for `append`, until `end` lets it finish.
+    With several instances, the records are dealt out in turn. An `endless` source waits at the end of the list for
+    `append`, until `end` lets it finish.
     """
 
     splits = True
@@ -58,21 +63,23 @@ class ListSource(Source[T]):
         return not self._feed.open
 
     def append(self, *records: T) -> None:
+        """Add records to an `endless` source."""
         if self.ended:
             remedy = "call `end` after the last `append`" if self.endless else "make it with endless=True"
             raise InputError(f"this ListSource has ended, and takes no more records; {remedy}")
         self.records.extend(records)
 
     def end(self) -> None:
+        """Let an `endless` source finish once it has read its list."""
         self._feed.open = False
 
     def open(self, context: Context, position: Any) -> None:
-        self._share, self._shares = context.instance - 1, context.instances
+        self._index, self._instances = context.instance - 1, context.instances
         self._read: int = position or 0
 
     def read(self) -> list[T] | Awaitable[list[T]] | None:
-        start = self._share + self._read * self._shares
-        records = self.records[start : start + self._batch * self._shares : self._shares]
+        start = self._index + self._read * self._instances
+        records = self.records[start : start + self._batch * self._instances : self._instances]
         if not records:
             return None if self.ended else []
         self._read += len(records)
@@ -82,14 +89,14 @@ class ListSource(Source[T]):
         return self._read
 
     def acknowledge(self) -> None:
-        self._feed.acknowledged[self._share] = self._read
+        self._feed.acknowledged[self._index] = self._read
 
 
 @stored_as("ListSink")
 class ListSink(Sink[T]):
-    """Keeps each record once, like a file sink: at a restart it cuts back to its committed position.
+    """Collects each record exactly once. At a restart it truncates its list to the last commit, as a file sink does.
 
-    It takes `pause` seconds over each record.
+    It takes `pause` seconds for each record.
     """
 
     def __init__(self, *, pause: float = 0.0) -> None:

@@ -1,4 +1,4 @@
-"""One life of a simulated node: the production `Node` and forwarder, joined without a socket."""
+"""A simulated process, from its start to its end: the production `Node` and forwarder, joined without a socket."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -24,12 +24,12 @@ from iceflow.testing.worker import VirtualWorker
 
 T = TypeVar("T")
 
-_HALF_TURN_SECONDS = 0.00005  # not 0, or a source that always has records would stop time
-_LONGEST_NAP_SECONDS = 1.0
+_HALF_TURN_SECONDS = 0.00005  # before and after each turn. With 0, a busy source would keep time from moving
+_LONGEST_POLL_SECONDS = 1.0
 
 
 class SimulatedProcess:
-    """A node's `Shell`. `stores` outlive it; the one under None is the node's own."""
+    """Gives a node its workers and stores. The `stores` outlive the process; the one under None is the node's own."""
 
     def __init__(
         self,
@@ -43,10 +43,10 @@ class SimulatedProcess:
         self.done = False
         self.error: IceFlowError | None = None
         self.turns = 0
-        self.span = (0.0, 0.0)  # the stretch of time being run: the test acts only at its ends
+        self.span = (0.0, 0.0)  # the interval that is being run. The test can only act or look at its two ends
         self._program = program
         self._stores = stores
-        endpoint = Endpoint(_Wire(Forwarder(self.clock, random)), self.clock, random)
+        endpoint = Endpoint(_LoopbackFace(Forwarder(self.clock, random)), self.clock, random)
         self.node = Node(program, settings, endpoint, Insecure(endpoint.drops), stores[None], self)
 
     def new_worker(self, name: str) -> VirtualWorker:
@@ -68,7 +68,7 @@ class SimulatedProcess:
         self.node.stop(lambda: None)
 
     def kill(self) -> None:
-        """No `on_stop` runs. Sources and sinks are closed, since no kernel takes back their files and locks here."""
+        """Skip `on_stop`. Sources and sinks are still closed, since no kernel releases their files and locks."""
         self.clock.alive = False
         for instance in self.node.instances.values():
             if isinstance(self._program.actors[instance.id.actor], SourceActor | SinkActor):
@@ -76,7 +76,7 @@ class SimulatedProcess:
 
 
 class _Worker(VirtualWorker):
-    """Counts turns. Once its process has ended, it runs the job that stops its instance at once."""
+    """Counts turns. After its process has ended no timer fires, so it runs the job that stops its instance at once."""
 
     def __init__(self, process: SimulatedProcess) -> None:
         super().__init__(process.clock, lambda: _HALF_TURN_SECONDS)
@@ -96,32 +96,33 @@ class _Worker(VirtualWorker):
 
 
 class _SourceWorker(_Worker):
-    """Polls an idle source less often the further it is from its last record, and from where the test can look.
+    """Polls an idle source less often, so that a test can skip a day in little CPU time.
 
-    A nap ends at a multiple of a power of two, so that epochs of whole seconds still close on time.
+    The pause grows with the time since the source's last record, and shrinks near both ends of the process's `span`.
+    It ends at a multiple of a power of two, so that epochs of whole seconds still close on time.
     """
 
     def __init__(self, process: SimulatedProcess, instance: InstanceId) -> None:
         super().__init__(process)
         self._id = instance
-        self._seen: Any = None  # the instance's last commit, as of the turn before
+        self._checkpoint: Any = None  # as it was before the previous turn
         self._sent_at = 0.0
 
     def _delay(self) -> float:
         instance, now = self._process.node.instances.get(self._id), self._clock.now()
-        before, self._seen = self._seen, instance and instance.checkpoint
-        if before is None or before.records_out != self._seen.records_out:
+        before, self._checkpoint = self._checkpoint, instance and instance.checkpoint
+        if before is None or before.records_out != self._checkpoint.records_out:
             self._sent_at = now
         start, end = self._process.span
-        slack = min((now - max(start, self._sent_at)) / 4, (end - now) / 4, _LONGEST_NAP_SECONDS)
-        if before is not self._seen or slack <= _HALF_TURN_SECONDS:
+        slack = min((now - max(start, self._sent_at)) / 4, (end - now) / 4, _LONGEST_POLL_SECONDS)
+        if before is not self._checkpoint or slack <= _HALF_TURN_SECONDS:
             return _HALF_TURN_SECONDS
         grid = 2.0 ** math.floor(math.log2(slack))
         return grid - now % grid + _HALF_TURN_SECONDS
 
 
-class _Wire:
-    """An endpoint's `Face` to a forwarder in the same process. Nothing is delivered inside the call that sends it."""
+class _LoopbackFace:
+    """Joins an endpoint to a forwarder in the same process. Nothing is delivered inside the call that sends it."""
 
     def __init__(self, forwarder: Forwarder) -> None:
         self._forwarder = forwarder

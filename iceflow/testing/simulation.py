@@ -24,7 +24,7 @@ _NODE = "simulation"
 class Simulation:
     """One run of a flow, in the caller's thread. Nothing happens except inside `advance` and `finish`.
 
-    The same calls give the same run. As a context manager, it is closed on leaving.
+    The same calls always give the same run. A `with` block closes the simulation when it is left.
     """
 
     def __init__(self, flow: Flow, clock: VirtualClock | None = None) -> None:
@@ -42,7 +42,7 @@ class Simulation:
         identity.enter_run(draw_run(self.clock.wall(), self._random), _NODE)
         identity.commit(self._stores[None])
         self._process = self._start()
-        self._report_at_restart: dict[str, Any] | None = None  # it stands in until the stores have been read again
+        self._report_at_restart: dict[str, Any] | None = None  # shown until the new process has read its stores
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +57,7 @@ class Simulation:
             self.clock.run(max(end - self.clock.now(), 0))
 
     def restart(self, down: float = 0.0) -> None:
-        """As `kill -9`, and a new start `down` seconds later: only what was committed is left."""
+        """Kill the flow as `kill -9` would, and start it again `down` seconds later from what it had committed."""
         check_seconds("`down`", down)
         if self._is_running():
             self._report_at_restart = self.report()
@@ -87,7 +87,7 @@ class Simulation:
         )
 
     def report(self) -> dict[str, Any]:
-        """What has been committed so far, in the shape that `flow.run` returns."""
+        """Return the report on what has been committed so far, in the form that `flow.run` returns."""
         node = self._process.node
         loaded = bool(node.instances) and all(instance.loaded for instance in node.instances.values())
         return node.report() if loaded or self._report_at_restart is None else self._report_at_restart
@@ -101,7 +101,7 @@ class Simulation:
         return SimulatedProcess(self._program, self._settings, self._stores, self.clock, self._random)
 
     def _is_running(self) -> bool:
-        """False once the flow is done. Raises if it has ended in any other way."""
+        """Return False once the flow is done. Raise if it has failed or was closed."""
         process = self._process
         if process.error is not None:
             self.close()
@@ -113,7 +113,7 @@ class Simulation:
         return not process.done
 
     def _run(self, seconds: float, enough: Callable[[], bool]) -> bool:
-        """Returns whether the flow is done."""
+        """Run for `seconds`, or until `enough()`. Return whether the flow is done."""
         process = self._process
         if self._is_running():
             process.span = (self.clock.now(), self.clock.now() + seconds)
@@ -133,7 +133,7 @@ def _connectors(program: Program, role: str, kind: type) -> list[tuple[str, Any]
 
 
 def _refuse_shared_sinks(program: Program) -> None:
-    """Each would cut the list back to its own position."""
+    """Two sinks cannot share a `ListSink`, since at a restart each would truncate the list to its own position."""
     writers: dict[int, str] = {}
     for name, sink in _connectors(program, "sink", ListSink):
         if (other := writers.setdefault(id(sink), name)) != name:

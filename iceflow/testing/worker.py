@@ -1,4 +1,4 @@
-"""What an instance has on virtual time in place of a thread and an event loop."""
+"""The stand-ins, on virtual time, for an instance's worker thread and for the event loop of its `async` callbacks."""
 
 import asyncio
 import selectors
@@ -21,8 +21,8 @@ class Killed(BaseException):
     """Unwinds the job during which its process was killed."""
 
 
-class _Skipping(selectors.SelectSelector):
-    """Adds to `elapsed` the time that it is asked to wait."""
+class _SkippingSelector(selectors.SelectSelector):
+    """Returns at once from every wait, and adds the time that it should have waited to `elapsed`."""
 
     elapsed = 0.0
     longest = (0.0, 0.0)  # the length of the longest single wait, and when it began
@@ -38,18 +38,18 @@ class _Skipping(selectors.SelectSelector):
         return []
 
 
-class _HastyLoop(asyncio.SelectorEventLoop):
+class _SkippingLoop(asyncio.SelectorEventLoop):
     """An event loop that never waits: its time jumps to the next timer."""
 
     def __init__(self) -> None:
-        self.waits = _Skipping()
+        self.waits = _SkippingSelector()
         super().__init__(self.waits)
 
     def time(self) -> float:
         return self.waits.elapsed
 
     def complete(self, result: Awaitable[T]) -> T:
-        """Run from time 0, also inside another loop, as in a notebook or an `async def` test."""
+        """Await `result`, starting at time 0. This works inside another loop too, as in a notebook or an async test."""
         outer = asyncio._get_running_loop()
         asyncio._set_running_loop(None)
         self.waits.elapsed, self.waits.longest = 0.0, (0.0, 0.0)
@@ -60,20 +60,20 @@ class _HastyLoop(asyncio.SelectorEventLoop):
             if task.cancel():
                 self.stop()
                 self.waits.elapsed = 0.0
-                self.run_forever()  # one pass, which unwinds it
+                self.run_forever()  # one pass, which unwinds the cancelled task
             asyncio._set_running_loop(outer)
 
     def __del__(self, *_: object) -> None:
         self.close()
 
 
-_hasty_loop = cache(_HastyLoop)
+_shared_loop = cache(_SkippingLoop)
 
 
 class VirtualWorker:
-    """A `Worker`. A job runs in one instant, with a pause from `duration()` before it and another after it.
+    """A `Worker` without a thread. A job runs in one instant, with a pause of `duration()` before it and after it.
 
-    The time that its `async` callbacks sleep is added to the second pause.
+    The time that the job's `async` callbacks sleep is added to the pause after it.
     """
 
     fatal: tuple[type[BaseException], ...] = (KeyboardInterrupt,)  # these end the simulation, not just the job
@@ -83,7 +83,7 @@ class VirtualWorker:
         self._duration = duration
         self._jobs: deque[tuple[Callable[[], Any], Callable[[Any], None], Callable[[BaseException], None]]] = deque()
         self._slept = 0.0
-        self._long_sleeps: list[tuple[float, float, UserCall]] = []  # in the job under way: from when, and until when
+        self._long_sleeps: list[tuple[float, float, UserCall]] = []  # the start and the end of each, in this job
 
     def submit(self, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[BaseException], None]) -> None:
         self._jobs.append((job, done, failed))
@@ -91,7 +91,7 @@ class VirtualWorker:
             self._clock.call_later(self._delay(), self._run)
 
     def wait_for(self, result: Awaitable[T]) -> T:
-        loop = _hasty_loop()
+        loop = _shared_loop()
         try:
             return loop.complete(result)
         finally:
@@ -102,7 +102,10 @@ class VirtualWorker:
             self._slept += loop.time()
 
     def find_call(self) -> UserCall | None:
-        """A job has already returned when its time passes, so only the long sleeps that it took are known."""
+        """Return the user's call that is asleep at this moment, for the watchdog.
+
+        There is no stack to look at, since a job returns before its time passes. So `wait_for` notes long sleeps.
+        """
         return next((call for start, end, call in self._long_sleeps if start <= self._clock.now() < end), None)
 
     def close(self) -> None:

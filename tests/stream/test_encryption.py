@@ -46,7 +46,7 @@ def stored_keys(world):
     return [row.removeprefix(CONTENT_KEYS) for row, _ in world.disks[READ].scan(CONTENT_KEYS)]
 
 
-@pytest.mark.parametrize("records", [WORDS, BLOBS], ids=["in windows", "in objects"])
+@pytest.mark.parametrize("records", [WORDS, BLOBS], ids=["in manifests", "in objects"])
 @pytest.mark.parametrize("public", [None, False, True])
 def test_a_link_shows_records_only_if_their_step_is_public(records, public):
     world = World(copying(records, public=public), nodes=APART, forwarders=2, keys=True)

@@ -1,4 +1,4 @@
-"""Backlogs, reports and receive windows, between simulated nodes."""
+"""Backlogs, acknowledgements and receive windows, between simulated nodes."""
 
 from collections import Counter
 from operator import add
@@ -37,7 +37,7 @@ def test_a_fast_source_is_held_to_the_pace_of_a_slow_sink_and_loses_nothing(pref
     assert [record for _, record in world.finish()["write"]] == source.records
 
 
-def test_the_report_of_a_fast_reader_deletes_nothing_that_a_slow_one_needs():
+def test_the_acknowledgement_of_a_fast_reader_deletes_nothing_that_a_slow_one_needs():
     source, fast, slow, flow = Listed(blobs(200)), Collect(), Collect(pause=0.01), ice.Flow("two")
     records = flow.source(source, name="read")
     records.sink(fast, name="fast")

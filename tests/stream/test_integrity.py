@@ -89,7 +89,7 @@ def plant(world, signer, name, content):
 
 
 @pytest.mark.parametrize(("signer", "reason"), [(None, "untrusted key"), ("c", "wrong signer")])
-def test_a_forged_window_in_a_cache_is_counted_and_got_round(signer, reason):
+def test_a_forged_manifest_in_a_cache_is_counted_and_got_round(signer, reason):
     world = World(copying(BLOBS), nodes=APART | {"c": []}, keys=True)
     plant(world, signer, world.names.manifests(READ, WRITE) + digits(1), Manifest([], None, b"").encode())
     assert written(world) == BLOBS
@@ -97,7 +97,7 @@ def test_a_forged_window_in_a_cache_is_counted_and_got_round(signer, reason):
 
 
 @pytest.mark.parametrize(("signer", "reason"), [(None, "untrusted key"), ("c", "wrong signer")])
-def test_a_forged_report_in_a_cache_is_counted_and_collects_nothing(signer, reason):
+def test_a_forged_acknowledgement_in_a_cache_is_counted_and_collects_nothing(signer, reason):
     world = World(copying(range(100), pause=0.01), nodes=APART | {"c": []}, keys=True)
     for number in range(1, 20):
         plant(world, signer, world.names.acknowledgements(WRITE, READ, "window") + digits(number), b"")

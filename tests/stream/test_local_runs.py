@@ -22,7 +22,7 @@ def start(tmp_path, monkeypatch):
 
     def start(app=APP, forwarder="unix:///nonexistent/a"):
         run = LocalRun(Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX)), forwarder, embedded=False)
-        return run, stack.enter_context(announce(run, Anchor.create(app).issue("listener")))
+        return run, stack.enter_context(announce(run, Anchor.create(app).issue("observer")))
 
     with contextlib.ExitStack() as stack:
         yield start

@@ -42,7 +42,7 @@ class Stream:
         return Publisher(self.app, "news", **self._access("writer") | options)
 
     def subscriber(self, name=None, **options):
-        return Subscriber(self.app, "news", name=name, **self._access(name or "listener"), **options)
+        return Subscriber(self.app, "news", name=name, **self._access(name or "observer"), **options)
 
     async def read(self, name=None):
         async with self.subscriber(name) as subscriber:
@@ -107,7 +107,7 @@ async def test_a_publisher_continues_its_stream_from_its_state(stream, tmp_path)
 
 
 async def test_an_older_copy_of_a_publishers_state_is_an_error_at_both_ends(stream, tmp_path):
-    """The copy goes on to write as many windows as the original had, so numbers alone would not give it away."""
+    """The copy goes on to write as many manifests as the original had, so numbers alone would not give it away."""
     current, older = ({"subscribers": ["reader"], "state": tmp_path / name} for name in ("current", "older"))
     async with stream.publisher(**current) as publisher:
         await publisher.send([1])
@@ -131,8 +131,12 @@ async def test_an_older_copy_of_a_publishers_state_is_an_error_at_both_ends(stre
 
 
 async def test_a_subscriber_that_has_handled_nothing_yet_does_not_make_a_resumed_publisher_seem_old(stream, tmp_path):
-    """It starts after a report that the publisher had fetched, but forgot by stopping before its next commit."""
-    options = {"subscribers": ["reader"], "state": tmp_path / "state", "buffer_bytes": 2000}  # a report a window
+    """It starts after an acknowledgement that the publisher had fetched, but not committed before it stopped."""
+    options = {
+        "subscribers": ["reader"],
+        "state": tmp_path / "state",
+        "buffer_bytes": 2000,
+    }  # each manifest is acknowledged
     async with contextlib.AsyncExitStack() as stack:
         second = await stack.enter_async_context(stream.subscriber("reader"))
         async with stream.publisher(**options) as publisher:
@@ -172,30 +176,30 @@ async def test_a_named_subscriber_is_told_when_its_publisher_has_lost_the_stream
                 await anext(aiter(subscriber))
 
 
-async def test_a_listener_that_may_drop_records_reads_what_retain_has_kept_and_counts_the_rest(stream):
+async def test_an_observer_that_may_drop_records_reads_what_retain_has_kept_and_counts_the_rest(stream):
     records = [bytes([n]) * 1000 for n in range(100)]
-    async with stream.publisher(retain="20kB") as publisher, stream.subscriber(missed="drop") as listener:
+    async with stream.publisher(retain="20kB") as publisher, stream.subscriber(missed="drop") as observer:
         for record in records:
             await publisher.send([record])
         await publisher.end()
-        heard = [record async for batch in listener for record in batch.records]
+        heard = [record async for batch in observer for record in batch.records]
     assert 10 <= len(heard) <= 20
-    assert heard == records[listener.missed :]
+    assert heard == records[observer.missed :]
 
 
-async def test_a_late_listener_fails_unless_it_reads_from_now(stream):
+async def test_a_late_observer_fails_unless_it_reads_from_now(stream):
     async with stream.publisher() as publisher:
         await publisher.send([1, 2, 3])
         async with stream.subscriber() as late:
             for _ in range(2):  # a second loop must not take the failure for the end
                 with pytest.raises(FlowError, match=r'3 records of .* were gone.*`retain`.*since="now"'):
                     await anext(aiter(late))
-    async with stream.publisher(retain=True) as publisher, stream.subscriber(since="now") as listener:
+    async with stream.publisher(retain=True) as publisher, stream.subscriber(since="now") as observer:
         await publisher.send(["kept, but earlier"])
-        reading = asyncio.ensure_future(anext(aiter(listener)))
+        reading = asyncio.ensure_future(anext(aiter(observer)))
         while not (await asyncio.wait([reading], timeout=0.1))[0]:
             await publisher.send(["later"])
-        assert (reading.result().records, listener.missed) == (["later"], 0)
+        assert (reading.result().records, observer.missed) == (["later"], 0)
 
 
 @pytest.mark.parametrize("name", [None, "reader"])
@@ -208,7 +212,7 @@ async def test_a_wait_that_timed_out_does_not_end_the_stream(stream, name):
         assert (await anext(aiter(subscriber))).records == [1]
 
 
-async def test_leaving_a_publisher_delivers_what_it_took_to_slow_subscribers_and_listeners(stream):
+async def test_leaving_a_publisher_delivers_what_it_took_to_slow_subscribers_and_observers(stream):
     records, got = [Random(n).randbytes(20_000) for n in range(8)], {"slow": [], None: []}
 
     async def read(name):
@@ -254,7 +258,7 @@ async def test_a_record_is_sent_as_it_was_when_send_took_it(stream):
     assert [record["seen"] for record in await reading] == [[0], [0, 1]]
 
 
-async def test_a_listener_notices_an_older_copy_of_the_publishers_state(stream, tmp_path):
+async def test_an_observer_notices_an_older_copy_of_the_publishers_state(stream, tmp_path):
     current, older = ({"retain": True, "state": tmp_path / name} for name in ("current", "older"))
     async with stream.publisher(**current) as publisher:
         await publisher.send([1])
@@ -262,21 +266,21 @@ async def test_a_listener_notices_an_older_copy_of_the_publishers_state(stream, 
     async with stream.publisher(**older, forwarder=f"unix://{tmp_path}/down") as publisher:
         await publisher.send(["other"])
         await publisher.send([3])
-    async with stream.subscriber() as listener:
+    async with stream.subscriber() as observer:
         async with stream.publisher(**current) as publisher:
             await publisher.send([2])
-            assert [(await anext(aiter(listener))).records for _ in range(2)] == [[1], [2]]
+            assert [(await anext(aiter(observer))).records for _ in range(2)] == [[1], [2]]
         async with stream.publisher(**older):
             with pytest.raises(FlowError, match="older copy"):
-                await anext(aiter(listener))
+                await anext(aiter(observer))
 
 
-async def test_a_listener_goes_on_with_a_publisher_that_starts_afresh(stream):
-    async with stream.subscriber() as listener:
+async def test_an_observer_goes_on_with_a_publisher_that_starts_afresh(stream):
+    async with stream.subscriber() as observer:
         for record in ("first", "second"):
             async with stream.publisher(retain=True) as publisher:
                 await publisher.send([record])
-                assert (await asyncio.wait_for(anext(aiter(listener)), 60)).records == [record]
+                assert (await asyncio.wait_for(anext(aiter(observer)), 60)).records == [record]
 
 
 async def test_mistakes_are_explained_and_leave_the_stream_usable(stream, uri):

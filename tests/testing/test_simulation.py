@@ -136,11 +136,12 @@ def test_restarts_at_any_moment_lose_and_repeat_nothing():
 def test_files_are_read_and_written_once_across_restarts(tmp_path):
     lines = [f"line {n} " + "x" * 500 for n in range(6000)]
     (tmp_path / "in.txt").write_text("\n".join(lines))
-    descriptors = len(list(Path("/dev/fd").iterdir()))
 
     async def slowly(batch):
         return await asyncio.sleep(len(batch) / 100, batch)
 
+    simulation(ListSource([1]), lambda tset: tset.map_batch(slowly))[0].finish()  # opens the shared event loop
+    descriptors = len(list(Path("/dev/fd").iterdir()))
     source, sink = ice.io.Lines(tmp_path / "in.txt"), ice.io.Lines(tmp_path / "out.txt")
     run, _ = simulation(source, lambda tset: tset.map_batch(slowly), sink)
     for _ in range(2):
