@@ -1,4 +1,4 @@
-"""Flows whose actors can all be rescaled, with what they must give, and runs in which an admin keeps changing them."""
+"""Flows whose actors can all be rescaled, their expected results, and seeds in which an admin keeps changing them."""
 
 import operator
 from collections import Counter, defaultdict
@@ -7,7 +7,7 @@ from random import Random
 import iceflow as ice
 from iceflow.cluster.flowgraph.document import Offer
 from tests.sim.faults import Faults
-from tests.sim.world import Collect, Listed, Violation, World, draw_setting
+from tests.sim.world import Collect, Listed, Violation, World, draw_costs, draw_setting
 
 EPOCH = 40  # events in each
 WINDOW = 25
@@ -149,7 +149,7 @@ class Elastic:
         self.records += self._all[len(self.records) : len(self.records) + count]
 
     def carry_out(self, verb, subject, instances=None, limit=120.0):
-        """Wish, and keep the flow under load until that is done."""
+        """Send an admin's request, and keep the flow under load until it is done."""
         outcome, deadline = self.world.request(verb, subject, instances), self.world.clock.now() + limit
         while not outcome:
             self.feed(max(self.source.acknowledged + 12 - len(self.records), 0) if len(self.records) < 600 else 0)
@@ -173,6 +173,8 @@ def run_seed(seed):
     """Rescale and drain at random, back to back, under faults. The input may end in the middle of a change."""
     random = Random(f"elastic {seed}")
     shape, setting = random.choice(list(SHAPES)), draw_setting(random)
+    if seed % 2:  # these runs are long, and costs make them longer
+        setting |= draw_costs(Random(f"costs {seed}"))
     options = {"instances": {"min": random.randint(1, 3), "max": 5}} if random.random() < 0.6 else {}
     options |= random.choice([{}, {}, {"buffer_bytes": 2000}, {"prefetch": False}])
     splits = 1 if shape in ("ordered", "windows") else random.randint(1, 2)

@@ -1,4 +1,13 @@
-"""What goes wrong in a simulated run, drawn from its seed."""
+"""What goes wrong in a simulated run, drawn from its seed.
+
+There are three kinds of fault: noise on links, a kill at a commit, and incidents. To add an incident:
+
+1. Write a function `(world, host, seconds)` below. It gets a random machine and a random length of time.
+2. In it, say what happens with `world.note`, cause the fault, and use `world.clock.call_later` to end it after
+   `seconds`. Draw only from `world.random`, so that a seed can be replayed.
+3. Add the function to `INCIDENTS`. If the fault does not end by itself, undo it in `Faults.heal`.
+4. Run `python -m tests.sim 0 200`. `python -m tests.sim SEED` replays one seed and prints its notes.
+"""
 
 from functools import partial
 
@@ -7,9 +16,48 @@ from tests.sim.network import parse
 
 
 def altered(frame, content):
-    """The frame with one bit changed: of its content, or if it has none of its signature."""
+    """Return the frame with one bit changed: in its content, or in its signature if it has no content."""
     at = frame.rfind(content) + len(content) // 2 if content else len(frame) - 1
     return frame[:at] + bytes([frame[at] ^ 1]) + frame[at + 1 :]
+
+
+def crash(world, host, seconds):
+    world.restart(host.name, seconds)
+
+
+def crash_all(world, host, seconds):
+    for name in world.hosts:
+        world.restart(name, seconds * world.random.random())
+
+
+def cut_a_link(world, host, seconds):
+    if links := host.forwarder.trunks + host.forwarder.clients:
+        world.note(f"a link at {host.name} is cut for {seconds:.3f} s")
+        link = world.random.choice(links)
+        link.cut()
+        world.clock.call_later(seconds, partial(setattr, link, "is_cut", False))
+
+
+def restart_forwarder(world, host, seconds):
+    if host.forwarder.running:
+        world.note(f"the forwarder of {host.name} is down for {seconds:.3f} s")
+        host.forwarder.restart(seconds)
+
+
+def disconnect(world, host, seconds):
+    if host.up:
+        world.note(f"{host.name} is disconnected for {seconds:.3f} s")
+        world.net.face(host.endpoint).disconnect(seconds)
+
+
+def step_wall_clock(world, host, seconds):
+    skew = world.random.uniform(-200, 200)  # within what certificates allow for
+    world.note(f"the wall clock of {host.name} steps to {skew:+.0f} s")
+    world.step_wall(host.name, skew)
+
+
+# An incident that is listed twice is drawn twice as often.
+INCIDENTS = [crash, crash, crash_all, cut_a_link, restart_forwarder, disconnect, step_wall_clock]
 
 
 class Faults:
@@ -22,7 +70,7 @@ class Faults:
         self._world = world
         self._clock = world.clock
         self._random = random = world.random
-        self._left = random.choice([1, 2, 3, 5, 8])  # at commits
+        self._left = random.choice([1, 2, 3, 5, 8])  # how many more faults are caused at commits
         self._chance = random.choice([0.02, 0.05, 0.15])
         self._damage = random.choice([0] * 6 + [0.03])
         self._noise = {
@@ -68,43 +116,6 @@ class Faults:
         return altered(frame, packet.content) if kind == "data" and not packet.name.startswith(MANAGEMENT) else frame
 
     def _incident(self):
-        if self._world.on_commit is not None:
-            kinds = [
-                self._crash,
-                self._crash,
-                self._blackout,
-                self._partition,
-                self._restart,
-                self._hang_up,
-                self._step,
-            ]
-            self._random.choice(kinds)(self._random.choice(list(self._world.hosts.values())), self._outage())
-
-    def _crash(self, host, seconds):
-        self._world.restart(host.name, seconds)
-
-    def _blackout(self, host, seconds):
-        for name in self._world.hosts:
-            self._world.restart(name, seconds * self._random.random())
-
-    def _partition(self, host, seconds):
-        if links := host.forwarder.trunks + host.forwarder.clients:
-            self._world.note(f"a link at {host.name} is cut for {seconds:.3f} s")
-            link = self._random.choice(links)
-            link.cut()
-            self._clock.call_later(seconds, partial(setattr, link, "is_cut", False))
-
-    def _restart(self, host, seconds):
-        if host.forwarder.running:
-            self._world.note(f"the forwarder of {host.name} is down for {seconds:.3f} s")
-            host.forwarder.restart(seconds)
-
-    def _hang_up(self, host, seconds):
-        if host.up:
-            self._world.note(f"{host.name} is disconnected for {seconds:.3f} s")
-            self._world.net.face(host.endpoint).disconnect(seconds)
-
-    def _step(self, host, seconds):
-        skew = self._random.uniform(-200, 200)  # within what certificates allow for
-        self._world.note(f"the wall clock of {host.name} steps to {skew:+.0f} s")
-        self._world.step_wall(host.name, skew)
+        if self._world.on_commit is not None:  # not healed yet
+            incident, host = self._random.choice(INCIDENTS), self._random.choice(list(self._world.hosts.values()))
+            incident(self._world, host, self._outage())

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import iceflow as ice
 from tests.sim.actors import Hold, InOrder, Postpone, Shade, Shrink, Stamp
-from tests.sim.connectors import Collect, Listed
+from tests.sim.world import Collect, Listed
 
 
 class Row(NamedTuple):

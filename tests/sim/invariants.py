@@ -21,13 +21,13 @@ from tests.sim.process import Violation
 _QUESTIONS = (*map(generic, ["head", "status", "verdict", "content-key", "revocations"]), WHERE)
 
 
-class Stream:
+class CommittedLog:
     """All that was ever committed of one log, and how far each of its readers has committed."""
 
     def __init__(self, producer, log, readers):
         self.producer, self.log = producer, log
         self.contents, self.manifests = [], []
-        self.costs = [0]  # of the first n windows together
+        self.costs = [0]  # of the first n manifests together
         self.read = dict.fromkeys(readers, 0)
 
     def __str__(self):
@@ -38,8 +38,8 @@ class Stream:
         return self.costs[-1] - self.costs[min(self.read.values())]
 
 
-class Watch:
-    """Is told of every commit and of every packet that a node sends, and raises `Violation`."""
+class InvariantChecker:
+    """Sees every commit and every packet that a node sends, and raises `Violation` if one breaks an invariant."""
 
     def __init__(self, graph, disks, contents):
         self.histories = Histories()
@@ -48,29 +48,29 @@ class Watch:
         self._graph = graph
         self._disks = disks
         self._contents = contents  # of every name that was ever answered
-        self._lanes = {producer: budgets.stream_limits(graph, producer) for producer in graph.ids}
+        self._limits = {producer: budgets.stream_limits(graph, producer) for producer in graph.ids}
         self._logs = defaultdict(dict)  # each producer's streams by their prefix in its store
-        self._listed = defaultdict(list)  # for a producer and an object's key: the streams and windows that list it
+        self._listed = defaultdict(list)  # for a producer and an object's key: the streams and manifests that list it
         self._nonces = {}  # for each secret and nonce, the object that they encrypted
         self._names = None
-        self._served, self._reports, self._segments = {}, {}, {}
-        self._rescaled = self.histories.rescaled  # room is not checked beside these, since the shares of it change
+        self._served, self._acknowledgements, self._segments = {}, {}, {}
+        self._rescaled = self.histories.rescaled  # room is not checked next to these, since their budgets change
         for producer in graph.ids:
             members = [m for spec in graph.loop_members(producer.actor) for m in spec.ids if m != producer]
-            readers = {LogId.of(c): [c] for c in self._lanes[producer]} | {PUBLIC: [], PROGRESS: members}
+            readers = {LogId.of(c): [c] for c in self._limits[producer]} | {PUBLIC: [], PROGRESS: members}
             for log, ids in readers.items():
                 self._open(producer, log, ids)
-        self._budgets = {(p, c): budgets.receive_budget(graph, p, c) for p in graph.ids for c in self._lanes[p]}
+        self._budgets = {(p, c): budgets.receive_budget(graph, p, c) for p in graph.ids for c in self._limits[p]}
 
     def on_run(self, names):
-        """The run has been founded."""
+        """The run has its id."""
         self._names = names
         for stream in self.streams.values():
             self._name(stream)
 
     def _open(self, producer, log, readers):
         if (producer, log) not in self.streams:
-            self.streams[producer, log] = self._logs[producer][log.prefix] = Stream(producer, log, readers)
+            self.streams[producer, log] = self._logs[producer][log.prefix] = CommittedLog(producer, log, readers)
             if self._names is not None:
                 self._name(self.streams[producer, log])
 
@@ -82,7 +82,7 @@ class Watch:
             self._served[names.manifests(producer, next(iter(stream.read), None))] = stream
         for reader in stream.read:
             kind = "progress" if stream.log == PROGRESS else "window"
-            self._reports[names.acknowledgements(reader, producer, kind)] = (stream, reader)
+            self._acknowledgements[names.acknowledgements(reader, producer, kind)] = (stream, reader)
 
     def on_commit(self, instance, batch):
         if (checkpoint := Checkpoint.load(self._disks[instance])) is None:
@@ -99,10 +99,10 @@ class Watch:
             if stream is not None and change is WriteKind.PUT:
                 grown |= self._append(stream, int.from_bytes(key[-8:]), value)
             elif stream is not None:
-                self._collect(stream, int.from_bytes(key[-8:]))
+                self._check_deletion(stream, int.from_bytes(key[-8:]))
             elif change is WriteKind.DELETE:
-                for listing_stream, number in self._listed.get((instance, key), ()):
-                    self._collect(listing_stream, number)
+                for log, number in self._listed.get((instance, key), ()):
+                    self._check_deletion(log, number)
         if full and grown:
             raise Violation(f"no room: {instance} made output while its backlog for {full} was full")
         for producer, position in checkpoint.positions.items():
@@ -114,7 +114,7 @@ class Watch:
             self.histories[instance].pending.clear()  # they have been handed over
 
     def on_frame(self, frame, hosted):
-        """A node that hosts the instances `hosted` sends this."""
+        """Check a frame from a node that hosts the instances `hosted`."""
         packet = Frame(frame).packet
         if self._names is None or not packet:
             return
@@ -136,15 +136,15 @@ class Watch:
             number = read_digits(last)
             if stream.contents[number - 1 : number] != [data.content]:
                 raise Violation(f"seen before it was committed: {to_uri(name)}")
-        elif prefix in self._reports:
-            stream, reader = self._reports[prefix]
+        elif prefix in self._acknowledgements:
+            stream, reader = self._acknowledgements[prefix]
             if read_digits(last) > stream.read[reader]:
                 raise Violation(f"seen before it was committed: {to_uri(name)}")
         elif last[0] == segment(0)[0] and prefix not in self._segments and self._is_object(name):
             raise Violation(f"seen before it was committed: {to_uri(name)}")
 
     def leftovers(self):
-        """What should be gone once the flow is done and all reports have arrived."""
+        """Describe what is left that should be gone once the flow is done and all acknowledgements have arrived."""
         found = [f"{i} was never given {sorted(map(str, h.pending))}" for i, h in self.histories.items() if h.pending]
         for instance, disk in self._disks.items():
             if self._graph.actors[instance.actor].retain is None:
@@ -156,14 +156,14 @@ class Watch:
         return any(name.startswith(self._names.data(producer) + digits(1)[:1]) for producer in self._logs)
 
     def _held_back(self, producer):
-        """An actor that the producer has no room for, if there is one."""
+        """Return an actor that the producer has no room for, if there is one."""
         if not self._rescaled.isdisjoint({producer.actor, *self._graph.neighbours(producer.actor)}):
             return None
         for edge in self._graph.edges_from(producer.actor).values():
-            lanes = self._lanes[producer].items()
+            streams = self._limits[producer].items()
             full = [
-                self.streams[producer, LogId.of(consumer)].backlog_bytes >= lane.limit_bytes
-                for consumer, lane in lanes
+                self.streams[producer, LogId.of(consumer)].backlog_bytes >= limits.limit_bytes
+                for consumer, limits in streams
                 if consumer.actor == edge.target and edge.joins(producer.number, consumer.number)
             ]
             if not edge.feedback and (all if edge.link == "partition" else any)(full):
@@ -171,7 +171,7 @@ class Watch:
         return None
 
     def _append(self, stream, number, content):
-        """Returns whether the entry lists objects."""
+        """Return whether the entry lists objects."""
         if number != len(stream.contents) + 1:
             raise Violation(f"two contents, or a gap: entry {number} follows {len(stream.contents)} in {stream}")
         stream.contents.append(content)
@@ -186,28 +186,28 @@ class Watch:
         stream.costs.append(stream.costs[-1] + manifest.cost)
         if stream.read:
             self.greatest_backlog_bytes = max(self.greatest_backlog_bytes, stream.backlog_bytes)
-        for listing in manifest.objects:
-            key = object_key(listing.partition, listing.number, 0)
-            if int(listing.tag[0].removeprefix(b"epoch=")) < before:
-                raise Violation(f"early: {listing.tag} follows the frontier {before} in {stream}")
+        for entry in manifest.objects:
+            key = object_key(entry.partition, entry.number, 0)
+            if int(entry.tag[0].removeprefix(b"epoch=")) < before:
+                raise Violation(f"early: {entry.tag} follows the frontier {before} in {stream}")
             if self._disks[producer].get(key) is None:
-                raise Violation(f"window {number} of {stream} was committed without its objects")
+                raise Violation(f"manifest {number} of {stream} was committed without its objects")
             self._listed[producer, key].append((stream, number))
-            name = self._names.object(producer, listing.partition, listing.number, listing.tag)
+            name = self._names.object(producer, entry.partition, entry.number, entry.tag)
             self._segments[name] = self._listed[producer, key]
-            if listing.key_id is not None:
-                self._check_encryption(self._disks[producer], listing, name)
+            if entry.key_id is not None:
+                self._check_encryption(self._disks[producer], entry, name)
         return bool(manifest.objects)
 
-    def _check_encryption(self, disk, listing, name):
-        secret = disk.get(CONTENT_KEYS + listing.key_id)
+    def _check_encryption(self, disk, entry, name):
+        secret = disk.get(CONTENT_KEYS + entry.key_id)
         if secret is None:
             raise Violation(f"{to_uri(name)} was committed without its content key")
-        nonce = disk.get(object_key(listing.partition, listing.number, 0))[:NONCE_BYTES]
+        nonce = disk.get(object_key(entry.partition, entry.number, 0))[:NONCE_BYTES]
         if self._nonces.setdefault((secret, nonce), name) != name:
             raise Violation(f"a nonce was used twice under one key, the second time for {to_uri(name)}")
 
-    def _collect(self, stream, number):
+    def _check_deletion(self, stream, number):
         for reader, read in stream.read.items():
             if read < number:
                 raise Violation(
@@ -223,7 +223,7 @@ class Watch:
         if number > len(stream.contents) or digest != chain_hash(stream.contents[number - 1]):
             raise Violation(f"seen before it was committed: {reader} has taken entry {number} of {stream}")
         if stream.log != PROGRESS and not self._fits(stream, reader, number):
-            raise Violation(f"no room: {reader} held windows {before + 1} to {number} of {stream} at once")
+            raise Violation(f"no room: {reader} held manifests {before + 1} to {number} of {stream} at once")
         stream.read[reader] = number
 
     def _fits(self, stream, reader, number):

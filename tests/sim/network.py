@@ -24,13 +24,15 @@ from iceflow.net.packets.name import from_uri
 from iceflow.net.packets.packet import DATA, MAX_PACKET_BYTES, Data, Interest
 from iceflow.net.transport.endpoint import Endpoint
 
+QUEUE_BYTES = 256_000
+
 
 def as_name(prefix):
     return from_uri(prefix) if isinstance(prefix, str) else prefix
 
 
 def parse(wire):
-    """("interest" | "data" | "nack", the parsed packet) of a frame, for hooks."""
+    """Return a frame's kind ("interest", "data" or "nack") and its parsed packet, for hooks."""
     frame = Frame(wire)
     if frame.packet[0] == DATA:
         return "data", Data(frame.packet)
@@ -41,20 +43,26 @@ class Link:
     """Carries frames both ways. Its faults are attributes that may change at any time.
 
     `loss` and `duplication` are probabilities. A frame takes `delay` plus up to `jitter` seconds, so jitter reorders.
+
+    With a `bandwidth`, in bytes a second, each direction sends one frame at a time. A frame that would make more than
+    `queue_bytes` wait is dropped, and counted in `overflowed`.
+
     `hook(frame, sender)` returns the frame to carry, or None to drop it; `sender` is a SimForwarder or an Endpoint.
     `tap(frame, sender)` only looks, before the hook. `bytes` counts what each sender put on the link.
     """
 
     def __init__(self, net, delay):
         self.delay = delay
-        self.bytes = Counter()
+        self.bandwidth, self.queue_bytes = None, QUEUE_BYTES
+        self.bytes, self.overflowed = Counter(), 0
+        self._busy_until = Counter()  # for each sender, when its last queued frame will have left
         self.hook = self.tap = None
         self._clock, self._random = net.clock, net.random
         self.heal()
 
     def set(self, **faults):
         for fault, value in faults.items():
-            if fault not in ("loss", "duplication", "delay", "jitter", "hook"):
+            if fault not in ("loss", "duplication", "delay", "jitter", "hook", "bandwidth", "queue_bytes"):
                 raise TypeError(f"a link has no fault {fault!r}")
             setattr(self, fault, value)
         return self
@@ -64,7 +72,7 @@ class Link:
         self.is_cut = True
 
     def heal(self):
-        """End the cut, loss, duplication and jitter. The delay and the hook stay."""
+        """End the cut, loss, duplication and jitter. The delay, the bandwidth and the hook stay."""
         self.is_cut = False
         self.loss = self.duplication = self.jitter = 0.0
 
@@ -76,12 +84,26 @@ class Link:
         if self.hook is not None and (frame := self.hook(frame, sender)) is None:
             return
         random = self._random.random
-        if self.is_cut or (self.loss and random() < self.loss):
+        if self.is_cut or (leaves_in := self._enqueue(sender, len(frame))) is None:
             return
-        arrive = partial(deliver, frame)
-        self._clock.call_later(self.delay + self.jitter * random() if self.jitter else self.delay, arrive)
+        if self.loss and random() < self.loss:
+            return
+        arrive, delay = partial(deliver, frame), leaves_in + self.delay
+        self._clock.call_later(delay + self.jitter * random() if self.jitter else delay, arrive)
         if self.duplication and random() < self.duplication:
-            self._clock.call_later(self.delay + self.jitter * random(), arrive)
+            self._clock.call_later(delay + self.jitter * random(), arrive)
+
+    def _enqueue(self, sender, size):
+        """Return the seconds until a frame of this size has been sent, or None if the queue has no room for it."""
+        if self.bandwidth is None:
+            return 0.0
+        now = self._clock.now()
+        waiting_seconds = max(self._busy_until[sender] - now, 0)
+        if waiting_seconds and waiting_seconds * self.bandwidth + size > self.queue_bytes:
+            self.overflowed += 1
+            return None
+        self._busy_until[sender] = now + waiting_seconds + size / self.bandwidth
+        return self._busy_until[sender] - now
 
 
 class Trunk(Link):
@@ -110,12 +132,16 @@ class Trunk(Link):
 
 
 class ClientFace(Link):
-    """An `endpoint.Face`. As on a socket, what was sent before `close` arrives; nothing crosses a reconnection."""
+    """An endpoint's connection to its forwarder.
+
+    As on a socket, what was sent before `close` arrives, and nothing crosses a reconnection. If `on_cpu` is set, it
+    gets a function for each packet in either direction, and calls that function when the process has had time for it.
+    """
 
     def __init__(self, net, host, delay):
         super().__init__(net, delay)
         self.host = host
-        self.endpoint = None
+        self.endpoint = self.on_cpu = None
         self.closed = False
         self._face = None  # the forwarder's end of the present connection
 
@@ -126,7 +152,7 @@ class ClientFace(Link):
 
     def send(self, frame):
         if self._face is not None:
-            self.carry(self.endpoint, self._to_forwarder, frame)
+            self._handle(self._face, partial(self.carry, self.endpoint, self._to_forwarder, frame))
 
     def close(self):
         if not self.closed:
@@ -162,8 +188,13 @@ class ClientFace(Link):
             core.receive(face, frame)
 
     def _to_client(self, face, frame):
-        if self._face is face:
-            self._on_frame(frame)
+        self._handle(face, partial(self._on_frame, frame))
+
+    def _handle(self, face, action):
+        if self.on_cpu is not None:
+            self.on_cpu(lambda: self._face is face and action())
+        elif self._face is face:
+            action()
 
 
 class SimForwarder:
@@ -207,13 +238,15 @@ class SimForwarder:
 
 
 class Network:
+    """Makes forwarders, the links between them, and endpoints."""
+
     def __init__(self, clock, random):
         self.clock, self.random = clock, random
         self.forwarders, self.links = [], []  # `links` has the client faces too
         self._faces = {}
 
     def forwarder(self, kind="iceflow", *, multicast=(), cache_bytes=None):
-        """`kind` is "iceflow", or "nfd" or "ndnd" for the ways in which those are less helpful."""
+        """`kind` is "iceflow", or "nfd" or "ndnd" for a forwarder with the limitations of those two."""
         limits = None if cache_bytes is None else Limits(cache_bytes=cache_bytes)
         self.forwarders.append(SimForwarder(self, KINDS[kind], multicast, limits))
         return self.forwarders[-1]

@@ -1,4 +1,4 @@
-"""One seed: a random flow, in a random setting, through random faults, against its reference."""
+"""Running one seed: a random flow goes through random faults, and its results are compared with a reference."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ from unittest.mock import patch
 from iceflow.cluster.flowgraph.document import Offer
 from tests.sim.graphs import Plan, Row
 from tests.sim.process import Violation
-from tests.sim.world import World, draw_setting, run_through_faults
+from tests.sim.world import World, draw_costs, draw_setting, run_through_faults
 
 # Limits that flows this small would never reach. Each is lowered in some of the seeds.
 _LOWERED = {
@@ -54,6 +54,7 @@ def run_seed(seed):
 def _run(seed, story):
     random, plan, earlier = Random(f"seed {seed}"), Plan(seed), None
     setting = draw_setting(random) | {"nodes": random.choice([1, 2, 2, 2, 3, 3])}
+    setting |= draw_costs(Random(f"costs {seed}"))
     lowered = {limit: value for limit, value in _LOWERED.items() if random.random() < 0.15}
     story += [f"flow: {plan.words}", f"setting: {setting}", f"lowered: {list(lowered)}"]
     with contextlib.ExitStack() as stack:
@@ -74,7 +75,7 @@ def _run(seed, story):
             setting["nodes"] = _scattered(program.graph.ids, setting["nodes"], random)
         world = World(program, seed, after=earlier, **setting)
         world.story, world.job_seconds = story, random.choice([0.00005, 0.0003, 0.003])
-        if unlisted:  # any of them may found a run, so a partition now would rightly end in an error
+        if unlisted:  # any of them may start a run, so a partition now would rightly end in an error
             world.run_until(lambda: all(host.node.membership for host in world.hosts.values()))
         _compare(run_through_faults(world), expected)
     world.note("done")

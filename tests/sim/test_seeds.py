@@ -10,7 +10,7 @@ import pytest
 from iceflow.model.errors import IceFlowError
 from iceflow.runtime.flow_control.backpressure import Backpressure
 from iceflow.runtime.input_gate import InputGate
-from iceflow.runtime.progress import notifications as agenda
+from iceflow.runtime.progress import notifications
 from iceflow.runtime.progress.loops import LoopProgress
 from iceflow.runtime.turn.runner import TurnRunner
 from iceflow.store.batch import WriteBatch
@@ -86,21 +86,21 @@ def test_deleting_before_the_acknowledgement_fails(monkeypatch):
     assert first_failure("deleted before its acknowledgement")
 
 
-def test_reporting_before_committing_fails(monkeypatch):
+def test_acknowledging_before_committing_fails(monkeypatch):
     take = InputGate.take_manifests
 
-    def report_on_taking(input_gate, allowance):
+    def acknowledge_on_taking(input_gate, allowance):
         deliveries = take(input_gate, allowance)
         for delivery in deliveries:
             input_gate._acknowledgements[delivery.producer, "window"].advance(delivery.number)
         return deliveries
 
-    monkeypatch.setattr(InputGate, "take_manifests", report_on_taking)
+    monkeypatch.setattr(InputGate, "take_manifests", acknowledge_on_taking)
     assert first_failure("/report/")
 
 
 def test_notifying_without_waiting_fails(monkeypatch):
-    monkeypatch.setattr(agenda, "is_due", lambda time, when, frontier: True)
+    monkeypatch.setattr(notifications, "is_due", lambda time, when, frontier: True)
     assert first_failure("early")
 
 

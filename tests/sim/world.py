@@ -32,23 +32,37 @@ from iceflow.net.security.signing import Insecure
 from iceflow.net.security.trust import KeyedTrust
 from iceflow.node.node import Node, Settings
 from iceflow.runtime.actors.program import Program
-from iceflow.runtime.callbacks.context import HostServices as HostFacts
+from iceflow.runtime.callbacks.context import HostServices
 from iceflow.runtime.instance import InstanceResources
+from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.store import MemoryStore
 from iceflow.stream.protocol.names import AppNames, RunNames, app_prefix, draw_run
 from iceflow.stream.revocation_news import RevocationExchange, RevocationNews
-from iceflow.testing import VirtualClock
-from tests.sim.connectors import Collect, Listed
+from iceflow.testing import ListSink, VirtualClock
+from iceflow.testing import ListSource as Listed
+from iceflow.testing.clock import ProcessClock
+from iceflow.testing.worker import Killed
 from tests.sim.faults import Faults
 from tests.sim.history import journalled
-from tests.sim.invariants import Watch
-from tests.sim.network import KINDS, Network
-from tests.sim.process import Killed, OpenStore, ProcessClock, SimWorker, Violation, release_file_locks
+from tests.sim.invariants import InvariantChecker
+from tests.sim.network import KINDS, QUEUE_BYTES, Network
+from tests.sim.process import Cores, CpuCost, OpenStore, PausableJob, SimWorker, Violation, release_file_locks
 
-__all__ = ["Collect", "Listed", "Violation", "World", "simulate"]
+__all__ = ["Collect", "CpuCost", "Listed", "Violation", "World", "simulate"]
 
 
-class HostServices:
+_STALL_CHANCE, _STALL_FACTOR = 0.02, 100  # this share of slow commits takes this many times as long
+
+
+class Collect(ListSink):
+    """A sink whose records are returned by `World.finish`."""
+
+    @property
+    def files(self):
+        return self.by_instance
+
+
+class Machine:
     """A node's machine. Its stores outlive its processes; `node`, `endpoint` and `clock` are the latest process's."""
 
     def __init__(self, settings, program, forwarder, keys):
@@ -66,27 +80,30 @@ class HostServices:
 
 
 class _Process:
-    """The `Shell` of one life of a node. After its death its code may run on a little, to no effect."""
+    """Gives one process of a node its workers and stores. After a kill its code may run on a little, to no effect."""
 
     def __init__(self, world, host):
         self._world, self._host, self._clock = world, host, host.clock
+        self.cores = Cores(self._clock, world.cpu)
 
     def store(self, instance, erased=()):
-        """What is committed to a store that was `erased` for it is a copy of another, and no instance's turn."""
+        """A store that was `erased` is being filled with a copy of another, so its commits are not checked as turns."""
         disk = self._host.store if instance is None else self._host.disks[instance]
         return OpenStore(disk, partial(self._commit, instance, disk, watched=not erased))
 
     def new_worker(self, name):
-        return SimWorker(self._clock, self._world.duration)
+        world = self._world
+        pausable = bool(world.cpu.record or world.commit_seconds)
+        return SimWorker(self._clock, world.duration, partial(self.cores.occupy, world.cpu.turn), pausable)
 
     def resources(self, instance):
-        worker, erased = SimWorker(self._clock, self._world.duration), []
+        worker, erased = self.new_worker(str(instance)), []
 
         def erase():
             if self._clock.alive:
                 erased.append(self._host.disks.pop(instance, None))
 
-        facts = HostFacts(keyed=self._host.keys is not None)
+        facts = HostServices(keyed=self._host.keys is not None)
         return InstanceResources(partial(self.store, instance, erased), worker, facts, erase)
 
     def on_change(self):
@@ -98,9 +115,17 @@ class _Process:
             self._clock.call_later(10 if shared else 0, partial(self._world.crash, self._host.name, "stops"))
 
     def _commit(self, instance, disk, batch, *, watched):
+        """A slow commit reaches the disk at a random moment within its time, so a crash inside it may go either way."""
         world, host = self._world, self._host
         if not self._clock.alive:
             return
+        seconds = 0.0
+        if PausableJob.running is not None:  # otherwise the event loop commits, and cannot wait
+            if world.cpu.record and watched:
+                self._pause(self.cores.occupy(world.cpu.record * _records_in_turn(disk, batch)))
+            seconds = world.commit_duration(instance)
+        until_stored = seconds and seconds * world.random.random()
+        self._pause(until_stored)
         death = world.on_commit and world.on_commit(host, instance)
         if death != "before":
             disk.commit(batch)
@@ -110,21 +135,43 @@ class _Process:
             world.crash(host.name, f"is killed {death} a commit of {instance or 'its own'}")
             if instance is not None:
                 raise Killed
+        self._pause(seconds - until_stored)
+
+    def _pause(self, seconds):
+        if seconds:
+            PausableJob.running.pause(self._world.clock, seconds)
+            if not self._clock.alive:
+                raise Killed
+
+
+def _records_in_turn(disk, batch):
+    """Return how many records the turn that made this commit has taken and sent."""
+    written = MemoryStore()
+    written.commit(batch)
+    before = Checkpoint.load(disk) or Checkpoint()
+    after = Checkpoint.load(written) or before
+    return after.records_in - before.records_in + after.records_out - before.records_out
 
 
 class World:
-    """One run of a flow.
+    """One run of a flow, on simulated machines.
 
     nodes       a number, for n1, n2, ... with the instances spread as `iceflow run` does; or for each node's name an
                 `Offer`, or a list such as ["read", "count/2"]
     forwarders  a number, or a list of kinds ("iceflow", "nfd", "ndnd"). They form a line, and nodes take them in turn
     routing     "hints" routes each node's prefix; "multicast" floods the application's
-    enrolled    as by `iceflow run`; if false, the nodes found and join the run by hello, as daemons do
+    enrolled    as by `iceflow run`; if false, the nodes start or join the run by hello, as daemons do
     keys        whether packets are signed with issued keys
     reserved    the config's `nodes:`, from instance to node
     after       an earlier World of the same application, whose network, caches and anchor this one takes over
     start       false leaves every node down until `start(name)`
     check       false turns the invariants off, for a test that breaks them on purpose by swapping stores
+
+    Three more options make work take virtual time. All are off by default.
+
+    bandwidth       bytes a second, each way, on the links between forwarders; each drops beyond `queue_bytes`
+    cpu             a `CpuCost`: the time for each packet, turn and record, and the number of cores of each machine
+    commit_seconds  the mean time of an instance's commits, apart from one in 50 that takes 100 times as long
 
     `on_commit(host, instance)` may be set; `instance` is None for a node's own store. If it returns "before" or
     "after", the node is killed at that side of the commit. `on_start(host)` is called for each new process.
@@ -143,6 +190,10 @@ class World:
         reserved=None,
         cache_bytes=None,
         delay=0.001,
+        bandwidth=None,
+        queue_bytes=QUEUE_BYTES,
+        cpu=None,
+        commit_seconds=0.0,
         after=None,
         start=True,
         check=True,
@@ -156,25 +207,27 @@ class World:
         self.names = None  # the `RunNames`, once there is a run
         self.hosts = {}
         self.errors = []  # (node, error), of every process that has ended by itself
-        self.story = []  # what happened, in words
-        self.digest = 0  # of when every packet was sent, and its size
+        self.story = []  # the log of the run, which a failure prints
+        self.digest = 0  # a checksum of the time and the size of every packet sent
         self.commits = 0
         self.changed = True  # whether the run may have ended since that was last looked at
         self.on_commit = self.on_start = None
         self.job_seconds = 0.0003  # the mean pause before and after each turn
+        self.cpu, self.commit_seconds = cpu or CpuCost(), commit_seconds
         self.disks = {}  # of every instance that has committed
         self.contents = after.contents if after else {}
-        self.watch = Watch(self.graph, self.disks, self.contents) if check else None
+        self.watch = InvariantChecker(self.graph, self.disks, self.contents) if check else None
         self.program = journalled(program, self.watch.histories) if check else program
         self.anchor = after.anchor if after else None
         if keys and self.anchor is None:
             self.anchor = Anchor.create(self.app, self.clock.wall(), random=self.random)
         self._done = False
-        self.admin = self._admin_trust = None  # the endpoint that wishes come from
+        self.admin = self._admin_trust = None  # the endpoint that an admin's requests come from
         self._enrolled, self._reserved = enrolled, reserved or {}
         offers = self._offers(nodes)
         if after is None:
-            self._lay_out(["iceflow"] * forwarders if type(forwarders) is int else forwarders, cache_bytes, delay)
+            kinds = ["iceflow"] * forwarders if type(forwarders) is int else forwarders
+            self._lay_out(kinds, cache_bytes, delay=delay, bandwidth=bandwidth, queue_bytes=queue_bytes)
         self._routing = after._routing if after else routing
         for number, (name, offer) in enumerate(offers.items()):
             self.add(name, offer, number % len(self.net.forwarders), enrolled=enrolled)
@@ -184,17 +237,17 @@ class World:
             self.start(name)
 
     def add(self, name, offer=None, forwarder=0, *, enrolled=False, program=None):
-        """A new machine, which is down until it is started. One of the same name is replaced, stores and all."""
+        """Add a machine, which is down until it is started. It replaces one of the same name, with its stores."""
         if name in self.hosts:
             self.crash(name)
         settings = Settings(self.app, name, offer or Offer(), self._reserved, enrolled=enrolled)
         keys = self.anchor and self.anchor.issue(name, now=self.clock.wall())
-        self.hosts[name] = HostServices(settings, program or self.program, self.net.forwarders[forwarder], keys)
+        self.hosts[name] = Machine(settings, program or self.program, self.net.forwarders[forwarder], keys)
         self.route(AppNames(self.app).node(name), forwarder)
         return self.hosts[name]
 
     def route(self, prefix, forwarder):
-        """Lead a prefix along the line, to the forwarder of this number."""
+        """Add routes for a prefix along the line of forwarders, towards the one with this number."""
         for number, (left, right) in enumerate(pairwise(self.net.forwarders)):
             trunk, side = left.trunks[-1], left if number < forwarder else right
             if self._routing == "multicast":
@@ -220,6 +273,8 @@ class World:
         for other in self.hosts.values() if host.keys and host.settings.enrolled else ():
             host.trust.learn(other.keys.certificate)
         process = _Process(self, host)
+        if self.cpu.packet:
+            self.net.face(endpoint).on_cpu = process.cores.handle_packet
         try:
             host.node = Node(host.program, host.settings, endpoint, host.trust, process.store(None), process)
         except IceFlowError as error:
@@ -229,7 +284,7 @@ class World:
             self.on_start(host)
 
     def crash(self, name, how="is killed"):
-        """As `kill -9`: only what the node has committed is left."""
+        """Kill a node as `kill -9` would: only what it has committed is left."""
         host = self.hosts[name]
         if host.up:
             self.note(f"{name} {how}")
@@ -249,8 +304,8 @@ class World:
             host.clock.skew = skew
 
     def request(self, verb, subject, instances=None):
-        """As `iceflow scale` or `drain`. Returns a list that gets None when that is done, or why it was refused."""
-        self.note(f"an admin wishes to {verb} {subject} {instances or ''}")
+        """Do as `iceflow scale` or `drain`. Return a list that gets None when it is done, or why it was refused."""
+        self.note(f"an admin asks to {verb} {subject} {instances or ''}")
         self._connect_admin()
         outcome, stored = [], [NodeIdentity.load(host.store) for host in self.hosts.values()]
         coordinator = max(filter(None, stored), key=lambda node: (node.term, bool(node.coordinator))).coordinator
@@ -266,7 +321,7 @@ class World:
         return outcome
 
     def carry_out(self, verb, subject, instances=None, limit=60.0):
-        """Wish, and run until that is done. Returns None, or why it was refused."""
+        """Send a request, and run until it is done. Return None, or why it was refused."""
         outcome = self.request(verb, subject, instances)
         self.run_until(lambda: outcome, limit)
         return outcome[0]
@@ -319,7 +374,7 @@ class World:
         return self._done or bool(self.errors)
 
     def finish(self, limit=120.0):
-        """Run to the end, and on until all is collected. Returns `results`, or raises the first node's error."""
+        """Run to the end, and on until all is deleted. Return `results`, or raise the first node's error."""
         self.run_until(self.ended, limit)
         deadline = self.clock.now() + 30
         while self.watch and not self.errors and (left := self.watch.leftovers()):
@@ -358,6 +413,13 @@ class World:
     def duration(self):
         return self.random.expovariate(1 / self.job_seconds)
 
+    def commit_duration(self, instance):
+        """Draw the time that one commit takes. A test may replace this method."""
+        if not self.commit_seconds:
+            return 0.0
+        factor = _STALL_FACTOR if self.random.random() < _STALL_CHANCE else 1
+        return factor * self.random.expovariate(1 / self.commit_seconds)
+
     def failed(self, host, error):
         self.note(f"{host.name} fails: {error}")
         host.error = host.error or error
@@ -393,12 +455,12 @@ class World:
             nodes = {name: [instance for instance, node in places.items() if node == name] for name in names}
         return {name: offer if isinstance(offer, Offer) else self.offer(offer) for name, offer in nodes.items()}
 
-    def _lay_out(self, kinds, cache_bytes, delay):
+    def _lay_out(self, kinds, cache_bytes, **link):
         sync = AppNames(self.app).sync
         for kind in kinds:
             self.net.forwarder(kind, multicast=[sync] if len(kinds) > 1 else [], cache_bytes=cache_bytes)
         for left, right in pairwise(self.net.forwarders):
-            self.net.link(left, right, routes=[sync], delay=delay)
+            self.net.link(left, right, routes=[sync], **link)
 
     def _enrol(self):
         run, coordinator = draw_run(self.clock.wall(), self.random), next(iter(self.hosts))
@@ -410,7 +472,7 @@ class World:
 
 
 def draw_setting(random):
-    """Options for a `World`: its forwarders and their caches, how its run is founded, and whether it has keys."""
+    """Draw options for a `World`: its forwarders and their caches, how its run begins, and whether it has keys."""
     return {
         "forwarders": [random.choice(list(KINDS)) for _ in range(random.choice([1, 1, 1, 2, 2, 3]))],
         "routing": random.choice(["hints", "hints", "multicast"]),
@@ -421,11 +483,24 @@ def draw_setting(random):
     }
 
 
+def draw_costs(random):
+    """Draw the options of a `World` that make work take time. Each is on in only some seeds, to keep seeds quick."""
+    costs = {}
+    if random.random() < 0.4:
+        costs |= {"bandwidth": random.choice([125_000, 1_250_000]), "queue_bytes": random.choice([20_000, QUEUE_BYTES])}
+    if random.random() < 0.15:
+        packet, turn, record = (random.choice([0, 0.00002, 0.0005]) for _ in range(3))
+        costs["cpu"] = CpuCost(packet, turn, record, cores=random.choice([1, 2, 4]))
+    if random.random() < 0.12:
+        costs["commit_seconds"] = random.choice([0.001, 0.01])
+    return costs
+
+
 def run_through_faults(world, seconds=5.0):
     """Cause faults until the flow is done or `seconds` have passed, then heal and finish. Returns the results."""
     faults = Faults(world)
     if world.clock.run_until(world.ended, seconds):
-        world.run(0.4)  # the last reports, and the commits that collect, get their share
+        world.run(0.4)  # so that faults also hit the last acknowledgements, and the commits that delete
     faults.heal()
     return world.finish()
 
