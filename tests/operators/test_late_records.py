@@ -14,7 +14,7 @@ import iceflow as ice
 from iceflow.testing import ListSource, Simulation
 from tests.api.running import problems_in, records_of, results_of, sinks_of
 from tests.operators.timed import draw_events
-from tests.sim.actors import Hold
+from tests.sim.flows.actors import Hold
 from tests.sim.world import Collect, Listed, simulate
 
 SEEDS = range(int(os.environ.get("ICEFLOW_TEST_SEEDS", "8")))

@@ -10,7 +10,7 @@ import pytest
 import iceflow as ice
 from iceflow.state.log import PREFIX
 from iceflow.testing import ListSink, ListSource, Simulation
-from tests.sim.actors import Hold
+from tests.sim.flows.actors import Hold
 from tests.sim.world import Collect, Listed, World
 
 WINDOWS = pytest.mark.parametrize("window", [ice.Fixed(10), ice.Sliding(10, 5), ice.Sessions(10)], ids=repr)

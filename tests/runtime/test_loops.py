@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 import iceflow as ice
-from tests.sim.actors import Hold
+from tests.sim.flows.actors import Hold
 from tests.sim.world import Collect, Listed, World, simulate
 
 

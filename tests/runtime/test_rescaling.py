@@ -14,7 +14,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.runtime.rescale.state import RescaleState
 from iceflow.state.actor_state import State
 from iceflow.stream.protocol.rescaling import Rescale
-from tests.sim.elastic import SHAPES, Elastic, events, run_seed
+from tests.sim.flows.elastic import SHAPES, Elastic, events, run_seed
 from tests.sim.world import Collect, Listed, Violation, World
 
 APART = {"first": ["read", "out"], "second": ["a"], "third": ["b"]}

@@ -15,7 +15,7 @@ from iceflow.runtime.rescale.handover import Handover
 from iceflow.stream.consuming.observer import Observer
 from iceflow.stream.producing.layout import LogId
 from iceflow.stream.protocol.rescaling import Rescale, RescaleMarker, RescaleStage
-from tests.sim.elastic import events, in_turn
+from tests.sim.flows.elastic import events, in_turn
 from tests.sim.world import Collect, Listed, World
 
 STAYS, MOVES = ([key for key in range(20) if group_owners(2)[key_group(key)] == share] for share in (0, 1))

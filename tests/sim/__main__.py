@@ -6,8 +6,8 @@ import sys
 import time
 import traceback
 
-from tests.sim import elastic
 from tests.sim import seeds as fixed
+from tests.sim.flows import elastic
 
 
 def main():

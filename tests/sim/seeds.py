@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from iceflow.cluster.flowgraph.document import Offer
-from tests.sim.graphs import Plan, Row
+from tests.sim.flows.graphs import Plan, Row
 from tests.sim.process import Violation
 from tests.sim.world import World, draw_costs, draw_setting, run_through_faults
 

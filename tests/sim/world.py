@@ -42,9 +42,9 @@ from iceflow.testing import ListSink, VirtualClock
 from iceflow.testing import ListSource as Listed
 from iceflow.testing.clock import ProcessClock
 from iceflow.testing.worker import Killed
+from tests.sim.checks.history import journalled
+from tests.sim.checks.invariants import InvariantChecker
 from tests.sim.faults import Faults
-from tests.sim.history import journalled
-from tests.sim.invariants import InvariantChecker
 from tests.sim.network import KINDS, QUEUE_BYTES, Network
 from tests.sim.process import Cores, CpuCost, OpenStore, PausableJob, SimWorker, Violation, release_file_locks
 

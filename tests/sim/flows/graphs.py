@@ -11,7 +11,7 @@ from random import Random
 from typing import NamedTuple
 
 import iceflow as ice
-from tests.sim.actors import Hold, InOrder, Postpone, Shade, Shrink, Stamp
+from tests.sim.flows.actors import Hold, InOrder, Postpone, Shade, Shrink, Stamp
 from tests.sim.world import Collect, Listed
 
 

@@ -14,7 +14,7 @@ from iceflow.stream.producing.layout import CONTENT_KEYS, PROGRESS, PUBLIC, LogI
 from iceflow.stream.protocol.log_server import WHERE
 from iceflow.stream.protocol.manifest import Manifest, chain_hash
 from iceflow.stream.protocol.rescaling import RescaleStage
-from tests.sim.history import Histories
+from tests.sim.checks.history import Histories
 from tests.sim.process import Violation
 
 # Answers to these describe the moment. Their names are random, so only a repeated Interest gets a second one.
