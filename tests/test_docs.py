@@ -24,6 +24,7 @@ SELF_CONTAINED = [
     "loops",
     "programs",
     "records",
+    "testing",
     "time",
     "running",
 ]
