@@ -15,7 +15,6 @@ from typing import Any
 
 from iceflow.api.runner import StatePath, building, run_program
 from iceflow.codec.types.record_classes import forget_classes
-from iceflow.compile.overwriting import refuse_overwriting
 from iceflow.compile.points import Cached, FlowBuilder, FlowPoint
 from iceflow.compile.wiring import Port, Wiring
 from iceflow.model.errors import GraphError
@@ -51,9 +50,7 @@ class DeferredBuilder(FlowBuilder):
     def compile(self, wiring: Wiring, params: Mapping[str, object] | None = None) -> Program:
         forget_classes()  # a notebook may have defined a record class again since the last run
         facts = {key: without_secrets(key, repr(value)) for key, value in (params or {}).items()}
-        program = wiring.program(self.name, self.dimensions, facts)
-        refuse_overwriting(program.actors)
-        return with_sink_inputs(program)
+        return with_sink_inputs(wiring.program(self.name, self.dimensions, facts))
 
     def run(self, wiring: Wiring, workers: int, state: StatePath, timeout: float | None) -> dict[str, Any]:
         """Run `wiring`, a copy of the flow's graph, and fill the caches in it for later runs.

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from iceflow.compile.overwriting import refuse_overwriting
 from iceflow.compile.passes.cycles import resolve_loops, successors
 from iceflow.compile.passes.epochs import check_epochs, with_lasting_inputs
 from iceflow.compile.passes.event_time import with_event_time
@@ -276,7 +277,9 @@ class Wiring:
         if too_wide := why_too_wide(graph):
             raise GraphError(too_wide[1], too_wide[0])
         steps_of = {actor: tuple(step for step, _ in steps) for actor, steps in fused.items()}
-        return with_fixed_counts(with_event_time(with_lasting_inputs(Program(graph, dict(self.actors), steps_of))))
+        program = with_fixed_counts(with_event_time(with_lasting_inputs(Program(graph, dict(self.actors), steps_of))))
+        refuse_overwriting(program.actors)
+        return program
 
 
 def _stored_options(actor: Actor) -> dict[str, str]:

@@ -56,7 +56,7 @@ def fact(value: Any) -> Any:
 
 _CONTAINERS = (MutableMapping, MutableSequence, MutableSet)
 # Functions of these packages may wrap a user's function, but never return one of their own globals.
-_ENGINE = ("iceflow.api.", "iceflow.operators.", "iceflow.codec.")
+_ENGINE = ("iceflow.operators.", "iceflow.codec.")
 
 
 def keeps_mutable_objects(fn: object) -> bool:

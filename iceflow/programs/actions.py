@@ -8,7 +8,6 @@ from typing import Any
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import all_detached
 from iceflow.codec.records import decode_records, encode_records
-from iceflow.compile.overwriting import refuse_overwriting
 from iceflow.compile.points import Cached, FlowBuilder, FlowPoint
 from iceflow.compile.steps.stateless import one_copy
 from iceflow.compile.wiring import Port, Wiring
@@ -94,7 +93,6 @@ class ActionBuilder(FlowBuilder):
         needed = self.wiring.copy()
         needed.keep(actors, ports)
         program = needed.program(self.name, self.dimensions, {})
-        refuse_overwriting(program.actors)
         self.kept_actors = [name for name in self.kept_actors if name not in needed.specs]
         in_use = [port for point in self._points for port in point.outputs]
         self.wiring.keep([*self.kept_actors, *actors], [*ports, *in_use])

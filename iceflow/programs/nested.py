@@ -6,7 +6,7 @@ They take their turns inside the host's callbacks, and their commits become part
 manifests and objects travel between hosts as the host's records.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 from iceflow.codec.messages import decode_row, encode
@@ -50,12 +50,7 @@ class _StateOnly:
 
     def __init__(self, rows: DiskRows) -> None:
         self._rows = rows
-
-    def get(self, key: bytes) -> bytes | None:
-        return self._rows.get(key)
-
-    def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
-        return self._rows.scan(prefix)
+        self.get, self.scan = rows.get, rows.scan
 
     def commit(self, batch: WriteBatch) -> None:
         batch.changes = [change for change in batch.changes if not is_stream_key(change[1])]
