@@ -15,7 +15,7 @@ from typing import Any
 
 from iceflow.api.runner import StatePath, building, run_program
 from iceflow.codec.types.record_classes import forget_classes
-from iceflow.compile.points import Cached, FlowBuilder, FlowPoint
+from iceflow.compile.points import Cached, FlowPoint, GraphBuilder
 from iceflow.compile.wiring import Port, Wiring
 from iceflow.model.errors import GraphError
 from iceflow.model.secrets.facts import without_secrets
@@ -26,7 +26,7 @@ from iceflow.operators.connectors.spooling import Replay, ResultSpool, spooled
 from iceflow.runtime.actors.program import Program
 
 
-class DeferredBuilder(FlowBuilder):
+class DeferredBuilder(GraphBuilder):
     """The builder of an ordinary flow, in which nothing runs until `run` or `collect` is called."""
 
     def __init__(self, name: str, dimensions: Mapping[str, Value] | None) -> None:

@@ -10,7 +10,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, Unpack, overload
 
 from iceflow.api.deferred import DeferredBuilder
-from iceflow.compile.points import FlowBuilder, FlowPoint
+from iceflow.compile.points import FlowPoint, GraphBuilder
 from iceflow.compile.steps import actors, collectives, keyed, stateless
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Link
@@ -42,7 +42,7 @@ class Flow:
     record's tag, with their defaults. Records that differ in a dimension are reduced and joined separately.
     """
 
-    _builder: FlowBuilder
+    _builder: GraphBuilder
 
     def __init__(self, name: str, dimensions: Mapping[str, Value] | None = None) -> None:
         self._builder = self._deferred = DeferredBuilder(name, dimensions)

@@ -24,7 +24,7 @@ from iceflow.runtime.actors.program import ERRORS, Combine, Fused, Transform
 Loops = tuple[int, ...]  # the numbers of nested loops, outermost first
 
 
-class FlowBuilder(ABC):
+class GraphBuilder(ABC):
     """What all the points of one flow share. Each `Flow` wraps one.
 
     Subclasses decide when steps run: an ordinary flow waits for `run` or `collect`, while a worker program runs them
@@ -93,7 +93,7 @@ class Cached(msgspec.Struct):
 class FlowPoint:
     """The union of some outputs of actors or of fused steps, as the input of a next step."""
 
-    builder: FlowBuilder
+    builder: GraphBuilder
     outputs: tuple[Port, ...]
     link: Link | None = None  # how records reach the next step, if the user has chosen that
     loops: Loops = ()
@@ -183,7 +183,7 @@ class FlowPoint:
                 f"and take one from inside out by returning it from the body"
             )
 
-    def check_flow(self, builder: FlowBuilder, actor: str) -> None:
+    def check_flow(self, builder: GraphBuilder, actor: str) -> None:
         """Refuse to feed `actor`, of the flow that `builder` builds, from a point of another flow."""
         if builder is not self.builder:
             raise GraphError(f"{actor!r} is fed by a TSet of another flow, {self.builder.name!r}", actor)

@@ -8,7 +8,7 @@ from typing import Any
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import all_detached
 from iceflow.codec.records import decode_records, encode_records
-from iceflow.compile.points import Cached, FlowBuilder, FlowPoint
+from iceflow.compile.points import Cached, FlowPoint, GraphBuilder
 from iceflow.compile.steps.stateless import one_copy
 from iceflow.compile.wiring import Port, Wiring
 from iceflow.model.errors import GraphError
@@ -18,7 +18,7 @@ from iceflow.operators.connectors.spooling import Replay
 from iceflow.programs.worker import CACHED, COLLECTED, Action, Perform, ProgramWorker
 
 
-class ActionBuilder(FlowBuilder):
+class ActionBuilder(GraphBuilder):
     """The builder of one worker's flow. Each action compiles the steps that it needs, and waits until they have run.
 
     A program may loop for a long time. So each action also removes from the graph whatever no living point depends on,

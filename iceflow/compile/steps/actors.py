@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from iceflow.compile.points import FlowBuilder, FlowPoint
+from iceflow.compile.points import FlowPoint, GraphBuilder
 from iceflow.model.errors import GraphError
 from iceflow.model.options import StepOptions
 from iceflow.operators.connectors.sink import SinkActor
@@ -12,7 +12,7 @@ from iceflow.runtime.actors.actor import Actor
 
 
 def source(
-    builder: FlowBuilder, connector: Any, epoch: Epochs, when_full: Literal["wait", "drop"], options: StepOptions
+    builder: GraphBuilder, connector: Any, epoch: Epochs, when_full: Literal["wait", "drop"], options: StepOptions
 ) -> FlowPoint:
     if not hasattr(connector, "as_source") or isinstance(connector, type):
         raise GraphError(
