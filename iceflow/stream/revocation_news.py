@@ -25,7 +25,7 @@ _SOON_SECONDS = 0.05  # so that a flood of messages causes no flood of announcem
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.5
 
 
-class _Revocations(Message):
+class _RevocationMessage(Message):
     digests: list[bytes] = msgspec.field(name="marks")
     statements: list[bytes]
     certificate: bytes  # the sender's
@@ -39,12 +39,12 @@ def _write(endpoint: Endpoint, trust: KeyedTrust, theirs: Collection[bytes]) -> 
     for statement in trust.revoked.statements(without=theirs):
         if (room := room - len(statement)) >= 0:
             statements.append(statement)
-    return encode(_Revocations(digests, statements, trust.certificate, endpoint.random.randbytes(8)))
+    return encode(_RevocationMessage(digests, statements, trust.certificate, endpoint.random.randbytes(8)))
 
 
-def _take(trust: KeyedTrust, content: bytes | None) -> _Revocations:
+def _take(trust: KeyedTrust, content: bytes | None) -> _RevocationMessage:
     """Decode a message, and apply the revocations in it."""
-    message = decode(content or b"", _Revocations)
+    message = decode(content or b"", _RevocationMessage)
     trust.revoked.add(message.statements)
     return message
 

@@ -54,7 +54,7 @@ class SimulatedProcess:
 
     def resources(self, instance: InstanceId) -> InstanceResources:
         is_source = isinstance(self._program.actors[instance.actor], SourceActor)
-        worker = _SourceWorker(self, instance) if is_source else _Worker(self)
+        worker = _SourceWorker(self, instance) if is_source else _CountingWorker(self)
         return InstanceResources(lambda: self._stores[instance], worker, find_call=worker.find_call)
 
     def on_change(self) -> None:
@@ -75,7 +75,7 @@ class SimulatedProcess:
                 instance.stop(lambda: None)
 
 
-class _Worker(VirtualWorker):
+class _CountingWorker(VirtualWorker):
     """Counts turns. After its process has ended no timer fires, so it runs the job that stops its instance at once."""
 
     def __init__(self, process: SimulatedProcess) -> None:
@@ -95,7 +95,7 @@ class _Worker(VirtualWorker):
             done(result)
 
 
-class _SourceWorker(_Worker):
+class _SourceWorker(_CountingWorker):
     """Polls an idle source less often, so that a test can skip a day in little CPU time.
 
     The pause grows with the time since the source's last record, and shrinks near both ends of the process's `span`.

@@ -286,7 +286,7 @@ class Publisher:
         publication = self._writer.seal(dict.fromkeys(logs, StreamProgress(frontier)), writes, sent)
         partitions, ends = self._writer.saved()
         saved.frontier, saved.sent, saved.observed = frontier, sent, outlet.observed
-        saved.writer = partitions, [_SavedLog(*log_id, *end) for log_id, end in ends.items()]
+        saved.writer = partitions, [_SavedLog._make((*log_id, *end)) for log_id, end in ends.items()]
         writes.put(_KEY, encode(saved))
         for key in outlet.take_garbage():
             writes.delete(key)
