@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from iceflow.cluster.access import Outsider
 from iceflow.cluster.coordination.requests import ONLY_ADMINS, AdminRequest, RequestSender
 from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline
 from iceflow.cluster.flowgraph.replica import fetch_state
@@ -81,35 +82,28 @@ async def _find_run(session: Session) -> "Console":
 
 async def _open(session: Session, answer: HelloAnswer) -> "Console | None":
     """Fetch the flowgraph of the node that answered. Return None if that node has not received the graph yet."""
-    assert answer.run is not None and answer.coordinator is not None
-    names, flowgraph = RunNames(session.app, answer.run), Flowgraph()
+    assert answer.run is not None
+    access, flowgraph = Outsider(session.endpoint, session.trust, RunNames(session.app, answer.run)), Flowgraph()
 
     def fetch(done: Callable[[bool], None]) -> Cancellable:
-        source = (session.endpoint, session.trust, names, answer.node, answer.store, answer.published)
-        return fetch_state(*source, lambda state: done(flowgraph.merge(state.flowgraph)))
+        source = (answer.node, answer.store, answer.published)
+        return fetch_state(access, *source, lambda state: done(flowgraph.merge(state.flowgraph)))
 
     await answer_of(fetch)
-    return flowgraph.outline and Console(session, names, flowgraph, flowgraph.outline, answer.coordinator, answer.term)
+    return None if flowgraph.outline is None else Console(session, access, flowgraph, flowgraph.outline, answer)
 
 
 class Console:
     """Commands on a run, based on one node's flowgraph as it was when the console was opened."""
 
     def __init__(
-        self,
-        session: Session,
-        names: RunNames,
-        flowgraph: Flowgraph,
-        outline: GraphOutline,
-        coordinator: str,
-        term: int,
+        self, session: Session, access: Outsider, flowgraph: Flowgraph, outline: GraphOutline, answer: HelloAnswer
     ) -> None:
         self._session = session
-        self._names = names
+        self._access = access
         self.flowgraph = flowgraph
         self._outline = outline
-        self._coordinator = coordinator
-        self._term = term
+        self._coordinator, self._term = answer.coordinator or "", answer.term
         self._all_nodes = {member.node for member in flowgraph.members.values()}
         for member in flowgraph.members.values():
             session.trust.learn(member.certificate)
@@ -118,7 +112,7 @@ class Console:
         """Ask all nodes for their status, and return the run's report."""
         session, flowgraph, plan = self._session, self.flowgraph, self.plan()
         nodes = sorted({*self.trusted_nodes(), *(owner.node for owner in plan.owners.values())})
-        statuses: Statuses = await answer_of(partial(Survey, session.endpoint, session.trust, self._names, nodes))
+        statuses: Statuses = await answer_of(partial(Survey, self._access, nodes))
         report = make_report(
             to_uri(session.app), self._outline, plan, statuses, flowgraph, plan.drained_nodes(flowgraph)
         )
@@ -201,7 +195,7 @@ class Console:
             log.warning("no node of this run is called %r (%s); revoking keys of that name", node, nearest(node, nodes))
         latest = await self._try_to_drain(node, drain_seconds)
         others = [member for member in latest.trusted_nodes() if member != node]
-        exchange = partial(RevocationExchange, session.endpoint, trust, self._names, others)
+        exchange = partial(RevocationExchange, session.endpoint, trust, self._access.names, others)
         await answer_of(partial(exchange, _STATE_SECONDS))  # if the node was an admin, `revoke` needs all that it made
         session.check_key()
         before = trust.revoked.ids
@@ -257,9 +251,7 @@ class Console:
         session, clock = self._session, self._session.endpoint.clock
         outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         warned_at = clock.now()
-        sender = RequestSender(
-            session.endpoint, session.trust, self._names, session.node, self._coordinator, request, outcome.set_result
-        )
+        sender = RequestSender(self._access, session.node, self._coordinator, request, outcome.set_result)
         try:
             while not (await asyncio.wait([outcome], timeout=1.0))[0]:
                 if clock.now() - sender.replied_at > _REPLY_SECONDS:
@@ -276,9 +268,9 @@ class Console:
 
     def plan(self) -> Plan:
         """Return the verified plan, or else an empty one. The certificates are at hand, so nothing is awaited."""
-        trust, drops, verified = self._session.trust, self._session.endpoint.drops, list[Plan | None]()
+        verified: list[Plan | None] = []
         if signed := self.flowgraph.plans.get(str(self._term)):
-            verify_plan(trust, drops, self._names, self._coordinator, self._term, signed, verified.append)
+            verify_plan(self._access, self._coordinator, self._term, signed, verified.append)
         return next(filter(None, verified), Plan(self._outline.actors))
 
     def _require_actor(self, actor: str) -> None:

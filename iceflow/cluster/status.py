@@ -12,15 +12,13 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from iceflow.cluster.access import RunAccess
 from iceflow.cluster.flowgraph.document import LossRows
 from iceflow.codec.messages import WIRE_FORMAT, Count, Message, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.documents import DocumentFetcher
 from iceflow.net.packets.name import Name, generic, split, value_of
-from iceflow.net.security.signing import Trust
-from iceflow.net.transport.endpoint import Endpoint
-from iceflow.stream.protocol.names import RunNames
 
 Statuses: TypeAlias = dict[str, dict[str, Any] | None]  # by node; None if the node did not answer
 
@@ -143,14 +141,14 @@ class Survey:
 
     def __init__(
         self,
-        endpoint: Endpoint,
-        trust: Trust,
-        names: RunNames,
+        access: RunAccess,
         nodes: Sequence[str],
         done: Callable[[Statuses], None],
         seconds: float = ANSWER_SECONDS,
         actors: Sequence[str] = (),
     ) -> None:
+        endpoint, trust, names = access.endpoint, access.trust, access.names
+
         def ask(node: str) -> DocumentFetcher:
             question = endpoint.random.randbytes(_NONCE_BYTES) + b"".join(map(_checksum, actors))
             name, on_status = names.status(node) + generic(question), partial(self._on_status, node)

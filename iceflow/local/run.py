@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from iceflow.cluster.flowgraph.document import Offer
+from iceflow.cluster.membership.membership import Settings
 from iceflow.cluster.plan.placement import spread
 from iceflow.forwarder import serve
 from iceflow.forwarder.pipelines import Limits
@@ -26,7 +27,6 @@ from iceflow.net.packets.name import to_uri
 from iceflow.net.transport.address import parse_uri
 from iceflow.node.daemon import Launch
 from iceflow.node.live_page import ReportFile
-from iceflow.node.node import Settings
 from iceflow.runtime.actors.program import Program
 from iceflow.store import StateDirectory, disk
 from iceflow.store.layout import node_directory

@@ -11,13 +11,14 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.membership.membership import Settings
 from iceflow.io.node_signals import set_stop_event
 from iceflow.migration import migrate_node
 from iceflow.model.errors import ConfigError, FlowError, IceFlowError
@@ -25,7 +26,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.monitor.health import log_losses
 from iceflow.net.security.keys import Keys
 from iceflow.node.live_page import NodeReports
-from iceflow.node.node import Node, Settings
+from iceflow.node.node import Node
 from iceflow.node.waiting import WaitingLog
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.actors.worker import ThreadWorker
@@ -102,10 +103,17 @@ class Daemon:
         # This import is slow. Later, it would silence the node for so long that others might take it for absent.
         if launch.http is not None:
             importlib.import_module("iceflow.monitor.http.server")
+        if launch.keys is not None and launch.keys.node != launch.settings.name:
+            raise ConfigError(
+                f"these keys were issued to node {launch.keys.node!r}, not to {launch.settings.name!r}; "
+                f"use that name, or issue keys for this one"
+            )
         with (
-            self._directory() as directory,
+            StateDirectory(launch.state) as directory,
             Session(launch.settings.app, launch.keys, launch.forwarder, encrypts=launch.encrypts) as session,
         ):
+            if (launch.state / RUN_FILE).exists():
+                raise ConfigError(f"{launch.state} is the state of an `iceflow run`; give the node its own directory")
             for certificate in launch.certificates:
                 session.trust.learn(certificate)
             migrate_node(directory, launch.settings.app, launch.settings.name, launch.program)
@@ -170,19 +178,6 @@ class Daemon:
         self.error = self.error or error
         stay = _LINGER_SECONDS if shared and not self._launch.settings.enrolled else 0
         asyncio.get_running_loop().call_later(stay, self.stop)
-
-    @contextlib.contextmanager
-    def _directory(self) -> Iterator[StateDirectory]:
-        launch = self._launch
-        if launch.keys is not None and launch.keys.node != launch.settings.name:
-            raise ConfigError(
-                f"these keys were issued to node {launch.keys.node!r}, not to {launch.settings.name!r}; "
-                f"use that name, or issue keys for this one"
-            )
-        with StateDirectory(launch.state) as directory:
-            if (launch.state / RUN_FILE).exists():
-                raise ConfigError(f"{launch.state} is the state of an `iceflow run`; give the node its own directory")
-            yield directory
 
     @staticmethod
     async def _survey(node: Node) -> None:

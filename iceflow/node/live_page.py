@@ -38,8 +38,8 @@ class NodeReports:
         """This does not use `Node.survey`, which would cancel or replace the survey of the final counts."""
         if (membership := self._node.membership) is None:
             return self._report({})
-        network, others = membership.network, [name for name in membership.nodes if name != self._node.settings.name]
-        return self._report(await answer_of(partial(Survey, network.endpoint, network.trust, network.names, others)))
+        others = [name for name in membership.nodes if name != self._node.settings.name]
+        return self._report(await answer_of(partial(Survey, membership.network, others)))
 
     def _report(self, statuses: Statuses) -> dict[str, Any]:
         node, membership = self._node, self._node.membership

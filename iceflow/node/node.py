@@ -5,16 +5,14 @@ This module uses no sockets, files or real time. A `Shell` supplies those, so th
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-from iceflow.cluster.flowgraph.document import GraphOutline, Offer
+from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.membership.endings import DONE
-from iceflow.cluster.membership.hello import count_unsolicited
-from iceflow.cluster.membership.joining import RunJoiner
-from iceflow.cluster.membership.membership import Membership
+from iceflow.cluster.membership.hello import Hello, count_unsolicited
+from iceflow.cluster.membership.membership import Membership, Settings
 from iceflow.cluster.membership.revocations import Revocations
 from iceflow.cluster.plan.placement import first_source, may_create_run
 from iceflow.cluster.plan.plan import Plan
@@ -47,19 +45,6 @@ log = logging.getLogger("iceflow")
 _LAST_SURVEY_SECONDS = 6.0  # longer than usual, since the final counts cannot be asked for again
 _FIRST_LOOK_SECONDS, _LOOK_SECONDS = 0.5, 2.0  # when the node looks for problems
 _MAX_CHECKING = 8  # status questions that wait for checks; further ones are ignored, and their senders retry
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What a node is told when it is started."""
-
-    app: Name
-    name: str
-    offer: Offer = field(default_factory=Offer)
-    reserved: Mapping[InstanceId, str] = field(default_factory=dict)  # the config's `nodes:`
-    # `iceflow run` has checked all actors and written the run into the node's store. It also collects the final counts.
-    enrolled: bool = False
-    pid: int = 0
 
 
 class Shell(Protocol):
@@ -115,7 +100,7 @@ class Node:
         listed = [instance.actor for instance in settings.offer.listed or ()]
         check_first_source = partial(self._checks.require, [first_source(graph).actor, *listed], will_run=True)
         check = check_first_source if may_create_run(graph, settings.offer, settings.reserved) else None
-        self._joiner = RunJoiner(
+        self._hello = Hello(
             endpoint, self._registrar, trust, identity, check=check, on_entered=self._join, halt=self._halt
         )
         self._starting = Alarm(endpoint.clock, self._start)
@@ -172,7 +157,7 @@ class Node:
             self._survey.cancel()
         skipped = {self.settings.name, *(() if membership.plans.moving else membership.drained)}
         others = [node for node in membership.nodes if node not in skipped]
-        self._survey = Survey(self.endpoint, self._trust, membership.network.names, others, done, seconds)
+        self._survey = Survey(membership.network, others, done, seconds)
 
     def report(self, statuses: Statuses | None = None) -> dict[str, Any]:
         """Return the run's report. By default it shows the nodes that host instances or were last surveyed."""
@@ -195,7 +180,7 @@ class Node:
             self._hosting.stop(stopped)
 
     def _start(self) -> None:
-        self._joiner.hello.start(asking=not self.settings.enrolled)
+        self._hello.start(asking=not self.settings.enrolled)
         if self._identity.run is not None:
             self._join()
 
@@ -215,15 +200,7 @@ class Node:
         serve_keys(endpoint, self._trust, names.hint(settings.name), network.document_keys.secret_of)
         endpoint.on_unsolicited = partial(count_unsolicited, endpoint.drops, names)
         self.membership = membership = Membership(
-            network,
-            self.graph,
-            identity,
-            self._store,
-            settings.offer,
-            settings.reserved,
-            ignores_offers=settings.enrolled,
-            on_change=self._on_change,
-            on_error=self._halt,
+            network, self.graph, settings, identity, self._store, self._on_change, self._halt
         )
         self._hosting = Hosting(
             self._program, membership, self._shell.resources, self._commit, self._on_failed, checked=settings.enrolled
@@ -260,7 +237,7 @@ class Node:
             self._logged_drained = True
             log.info("this node has been drained, and can be switched off")
         ending = self.ending()
-        self._joiner.hello.run_is_done = ending is True
+        self._hello.run_is_done = ending is True
         # The other nodes stay until this one acknowledges the ending, so it first collects their final counts.
         if self._has_final_counts:
             membership.endings.acknowledge()
@@ -318,12 +295,14 @@ class Node:
         if self._stopped:
             return
         self._stopped = True
-        for timer in filter(None, (self._starting, self._looking, self._survey)):
-            timer.cancel()
+        self._starting.cancel()
+        self._looking.cancel()
+        if self._survey is not None:
+            self._survey.cancel()
         network = self.membership and self.membership.network
         parts = (
             self._checks,
-            self._joiner,
+            self._hello,
             self._registrar,
             self._revocations,
             self._hosting,

@@ -6,6 +6,7 @@ from functools import partial
 from random import Random
 from typing import Any, TypeVar
 
+from iceflow.cluster.membership.membership import Settings
 from iceflow.forwarder.core import Forwarder
 from iceflow.forwarder.faces import Face
 from iceflow.model.errors import IceFlowError
@@ -13,7 +14,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.net.drops import DropCounter
 from iceflow.net.security.signing import Insecure
 from iceflow.net.transport.endpoint import Endpoint
-from iceflow.node.node import Node, Settings
+from iceflow.node.node import Node
 from iceflow.operators.connectors.sink import SinkActor
 from iceflow.operators.connectors.source import SourceActor
 from iceflow.runtime.actors.program import Program

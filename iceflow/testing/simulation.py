@@ -8,9 +8,9 @@ from typing import Any, Self
 from iceflow.api.flow import Flow
 from iceflow.cluster.flowgraph.document import Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.membership.membership import Settings
 from iceflow.model.errors import ConfigError, FlowError
 from iceflow.model.graph import InstanceId
-from iceflow.node.node import Settings
 from iceflow.runtime.actors.program import Program
 from iceflow.store import MemoryStore
 from iceflow.stream.protocol.names import app_prefix, draw_run

@@ -20,9 +20,11 @@ from itertools import pairwise
 from random import Random
 from zlib import crc32
 
+from iceflow.cluster.access import Outsider
 from iceflow.cluster.coordination.requests import AdminRequest, RequestSender
 from iceflow.cluster.flowgraph.document import Flowgraph, Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.membership.membership import Settings
 from iceflow.cluster.membership.revocations import revoke
 from iceflow.cluster.plan.placement import spread
 from iceflow.model.errors import IceFlowError
@@ -30,7 +32,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.net.security.keys import Anchor
 from iceflow.net.security.signing import Insecure
 from iceflow.net.security.trust import KeyedTrust
-from iceflow.node.node import Node, Settings
+from iceflow.node.node import Node
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.callbacks.context import HostServices
 from iceflow.runtime.instance import InstanceResources
@@ -309,15 +311,8 @@ class World:
         self._connect_admin()
         outcome, stored = [], [NodeIdentity.load(host.store) for host in self.hosts.values()]
         coordinator = max(filter(None, stored), key=lambda node: (node.term, bool(node.coordinator))).coordinator
-        RequestSender(
-            self.admin,
-            self._admin_trust,
-            self.names,
-            "admin",
-            coordinator,
-            AdminRequest(verb, subject, instances),
-            outcome.append,
-        )
+        access = Outsider(self.admin, self._admin_trust, self.names)
+        RequestSender(access, "admin", coordinator, AdminRequest(verb, subject, instances), outcome.append)
         return outcome
 
     def carry_out(self, verb, subject, instances=None, limit=60.0):

@@ -57,6 +57,7 @@ def node(
     import gc
 
     from iceflow.cluster.flowgraph.document import Offer
+    from iceflow.cluster.membership.membership import Settings
     from iceflow.compile.overwriting import refuse_overwriting
     from iceflow.config.draft import parse_actor_list
     from iceflow.config.target import load_target
@@ -67,7 +68,6 @@ def node(
     from iceflow.monitor.http.address import listen_at
     from iceflow.net.security.keys import check_node
     from iceflow.node.daemon import Daemon, Launch, tune_interpreter
-    from iceflow.node.node import Settings
     from iceflow.runtime.callbacks import randomness
     from iceflow.stream.protocol.names import app_prefix
     from iceflow.stream.session import choose_keys

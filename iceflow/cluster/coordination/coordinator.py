@@ -114,9 +114,7 @@ class Coordinator:
         node, deadline = self._plans.replica.identity.node, network.clock.now() + _PATIENCE_SECONDS
 
         def ask() -> None:
-            self._waiting = Survey(
-                network.endpoint, network.trust, network.names, list(members), on_statuses, _SURVEY_SECONDS, actors
-            )
+            self._waiting = Survey(network, list(members), on_statuses, _SURVEY_SECONDS, actors)
 
         def on_statuses(statuses: Statuses) -> None:
             self._waiting = None

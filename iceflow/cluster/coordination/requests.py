@@ -15,6 +15,7 @@ from functools import partial
 
 import msgspec
 
+from iceflow.cluster.access import RunAccess
 from iceflow.cluster.coordination.coordinator import Coordinator, Done
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.codec.messages import Count, Message, decode, encode
@@ -22,9 +23,8 @@ from iceflow.net.clock import Alarm
 from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import Name, generic
 from iceflow.net.packets.packet import Data, with_parameters
-from iceflow.net.security.signing import Signer, Trust
-from iceflow.net.transport.endpoint import Endpoint, Request
-from iceflow.stream.protocol.names import RunNames
+from iceflow.net.security.signing import Signer
+from iceflow.net.transport.endpoint import Request
 from iceflow.stream.protocol.run_network import RunNetwork
 
 ONLY_ADMINS = "only an admin key may do that; issue one with `iceflow keys issue --admin`"
@@ -65,26 +65,15 @@ class _AdminReply(Message):
 class RequestSender:
     """The admin's side. It calls `done` with None when the request has been carried out, or with the refusal."""
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        trust: Trust,
-        names: RunNames,
-        admin: str,
-        coordinator: str,
-        request: AdminRequest,
-        done: Done,
-    ) -> None:
+    def __init__(self, access: RunAccess, admin: str, coordinator: str, request: AdminRequest, done: Done) -> None:
         self.coordinator = coordinator
         self.granted: int | None = None
-        self.replied_at = endpoint.clock.now()
-        self._endpoint = endpoint
-        self._trust = trust
-        self._names = names
-        self._prefix = names.admin_request(admin)
+        self.replied_at = access.endpoint.clock.now()
+        self._access = access
+        self._prefix = access.names.admin_request(admin)
         self._request = request
         self._done = done
-        self._polling = Alarm(endpoint.clock, self._poll)
+        self._polling = Alarm(access.endpoint.clock, self._poll)
         self._fetcher = self._send()
 
     def cancel(self) -> None:
@@ -97,16 +86,18 @@ class RequestSender:
 
     def _send(self) -> PacketFetcher:
         self._polling.within(_PATIENCE_SECONDS)
-        trust, node, hint = self._trust, self.coordinator, self._names.hint(self.coordinator)
-        signed = trust.sign(self._prefix + generic(self._endpoint.random.randbytes(8)), encode(self._request))
-        name, trailer = with_parameters(self._names.admin_reply(node), encode(_Envelope(signed, trust.certificate)))
-        return PacketFetcher(self._endpoint, trust, name, self._on_reply, hint=hint, signed_by=node, trailer=trailer)
+        endpoint, trust, names, node = self._access.endpoint, self._access.trust, self._access.names, self.coordinator
+        signed = trust.sign(self._prefix + generic(endpoint.random.randbytes(8)), encode(self._request))
+        name, trailer = with_parameters(names.admin_reply(node), encode(_Envelope(signed, trust.certificate)))
+        return PacketFetcher(
+            endpoint, trust, name, self._on_reply, hint=names.hint(node), signed_by=node, trailer=trailer
+        )
 
     def _on_reply(self, data: Data, signer: Signer) -> None:
         reply = decode(data.content, _AdminReply)
         if reply.encrypted_reason is not None:
-            reply.refused = self._trust.decrypt(reply.encrypted_reason).decode(errors="replace")
-        self.replied_at, self.granted = self._endpoint.clock.now(), self.granted or reply.granted
+            reply.refused = self._access.trust.decrypt(reply.encrypted_reason).decode(errors="replace")
+        self.replied_at, self.granted = self._access.endpoint.clock.now(), self.granted or reply.granted
         if reply.refused is not None or (self.granted is not None and reply.completed_version >= self.granted):
             self._polling.cancel()
             self._done(reply.refused)

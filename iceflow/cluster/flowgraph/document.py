@@ -111,12 +111,14 @@ class Outcome:
     losses: dict[InstanceId, list[LossRow]] = field(default_factory=dict)  # the records that finished instances lost
 
     def encode(self) -> bytes:
-        return encode(_OutcomeMessage(**vars(self) | {key: list(getattr(self, key).items()) for key in _BY_INSTANCE}))
+        pairs: dict[str, Any] = {key: list(getattr(self, key).items()) for key in _BY_INSTANCE}
+        return encode(_OutcomeMessage(**vars(self) | pairs))
 
     @classmethod
     def decode(cls, value: bytes) -> Self:
         fields = msgspec.structs.asdict(decode(value, _OutcomeMessage))
-        return cls(**fields | {key: {InstanceId(*row): item for row, item in fields[key]} for key in _BY_INSTANCE})
+        fields |= {key: {InstanceId(*row): item for row, item in fields[key]} for key in _BY_INSTANCE}
+        return cls(**fields)
 
 
 class _OutcomeMessage(Message):

@@ -11,6 +11,7 @@ from typing import Annotated
 
 import msgspec
 
+from iceflow.cluster.access import RunAccess
 from iceflow.cluster.flowgraph.document import Flowgraph, Member, read_node
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.codec.messages import Message, decode, encode
@@ -19,10 +20,7 @@ from iceflow.model.fingerprint import differences
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.documents import DocumentFetcher, DocumentServer
 from iceflow.net.packets.name import Name, digits, split, value_of
-from iceflow.net.security.signing import Trust
-from iceflow.net.transport.endpoint import Endpoint
 from iceflow.store import Store
-from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.protocol.run_network import RunNetwork
 from iceflow.sync import FullSync
 
@@ -39,18 +37,17 @@ class PublishedState(Message):
 
 
 def fetch_state(
-    endpoint: Endpoint,
-    trust: Trust,
-    names: RunNames,
-    node: str,
-    store: str,
-    number: int,
-    on_state: Callable[[PublishedState], None],
+    access: RunAccess, node: str, store: str, number: int, on_state: Callable[[PublishedState], None]
 ) -> DocumentFetcher:
     """Start to fetch the state that a node has published under `number`."""
-    name, hint = names.conf(node, store) + digits(number), names.hint(node)
+    name, hint = access.names.conf(node, store) + digits(number), access.names.hint(node)
     return DocumentFetcher(
-        endpoint, trust, name, lambda content: on_state(decode(content, PublishedState)), hint=hint, signed_by=node
+        access.endpoint,
+        access.trust,
+        name,
+        lambda data: on_state(decode(data, PublishedState)),
+        hint=hint,
+        signed_by=node,
     )
 
 
@@ -149,8 +146,7 @@ class Replica:
             return
         if prefix in self._fetchers:
             self._fetchers[prefix].cancel()
-        on_state = partial(self._on_state, writer[0])
-        self._fetchers[prefix] = fetch_state(network.endpoint, network.trust, network.names, *writer, number, on_state)
+        self._fetchers[prefix] = fetch_state(network, *writer, number, partial(self._on_state, writer[0]))
 
     def _on_state(self, node: str, state: PublishedState) -> None:
         if found := differences(self.identity.fingerprint.facts(), state.facts, f"at node {node!r}"):

@@ -1,4 +1,4 @@
-"""The hello protocol, by which a node finds the application's run, or concludes that there is none.
+"""The hello protocol, by which a new node finds and joins the application's run, or creates one if there is none.
 
 A node multicasts the question `(run, node, store)`. `run` is the asker's run, or None. `(node, store)` is the asker's
 rank if it may create a run, and otherwise `NO_RANK`. Every member of a different run answers. A node without a run
@@ -9,22 +9,33 @@ Silence proves nothing, so a partition can still lead to two runs. Their names d
 data. Members keep asking, and both runs stop when they meet.
 """
 
+import logging
+import math
 from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
 import msgspec
 
+from iceflow.cluster.access import Outsider
+from iceflow.cluster.flowgraph.document import Flowgraph
 from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.flowgraph.replica import PublishedState, fetch_state
 from iceflow.codec.messages import Count
-from iceflow.model.errors import FlowError, Malformed
+from iceflow.model.errors import ConfigError, FlowError, IceFlowError, Malformed, StoreError
+from iceflow.model.fingerprint import differences
 from iceflow.net.clock import Alarm
 from iceflow.net.drops import DropCounter
+from iceflow.net.fetching.documents import DocumentFetcher
 from iceflow.net.packets.name import VERSION, Name, split, version
 from iceflow.net.security.certificate import KEY
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint
 from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.discovery import Answer, Questions, answer_questions
-from iceflow.stream.protocol.names import AppNames, RunNames
+from iceflow.stream.protocol.names import AppNames, RunNames, draw_run
+
+log = logging.getLogger("iceflow")
 
 NO_RANK = ("", "")
 
@@ -32,6 +43,7 @@ _SEARCH_SECONDS = 0.25  # between the questions of a node that has no run
 _WATCH_SECONDS = 3.0  # between the questions of a member
 _SILENT_QUESTIONS = 6  # a node creates a run when this many questions in a row have gone unanswered
 _RIVAL_QUESTIONS = 34  # it asks this many more once it has heard a node of lower rank, which may merely be busy
+_PATIENCE_SECONDS = 3.0  # the wait for the flowgraph of a member that has answered; after that, it may have gone
 
 
 class HelloAnswer(Answer, kw_only=True):
@@ -49,11 +61,27 @@ class HelloAnswer(Answer, kw_only=True):
         return self.run is not None and self.coordinator is not None
 
 
+class Halt(Protocol):
+    """Stops the node for an error. An error is `shared` if other nodes should hear of it."""
+
+    def __call__(self, error: IceFlowError, *, shared: bool = False) -> None: ...
+
+
+def name_taken(node: str) -> StoreError:
+    return StoreError(
+        f"this run already has a node {node!r}, with another state directory. If this is that node, it has returned "
+        f"with an empty store, and cannot go on without what it had committed: put its directory back, or stop all "
+        f"nodes and start afresh with new directories. If it is not, give it another --name"
+    )
+
+
 class Hello:
     """Asks until the node has a run. From then on it answers for that run, and watches for a second one.
 
-    `on_found` gets each answer of a member while this node has no run. `on_silence` is called, again and again, while
-    the node may create one.
+    It puts the run into `identity`, and then calls `on_entered`. A node that is refused leaves no trace in the run.
+
+    Before it creates a run, it calls `check(passed)`, which calls `passed` later if this host can run the first source,
+    and otherwise halts the node. `check` is None for a node that may not create a run.
     """
 
     def __init__(
@@ -63,19 +91,21 @@ class Hello:
         trust: Trust,
         identity: NodeIdentity,
         *,
-        may_create: bool,
-        on_found: Callable[[HelloAnswer], None],
-        on_silence: Callable[[], None],
-        on_conflict: Callable[[FlowError], None],
+        check: Callable[[Callable[[], None]], None] | None,
+        on_entered: Callable[[], None],
+        halt: Halt,
     ) -> None:
         self.run_is_done = False  # a run that is done conflicts with no other
+        self._endpoint = endpoint
         self._registrar = registrar
         self._trust = trust
         self._identity = identity
-        self._rank = (identity.node, identity.store) if may_create else NO_RANK
-        self._on_found = on_found
-        self._on_silence = on_silence
-        self._on_conflict = on_conflict
+        self._rank = (identity.node, identity.store) if check else NO_RANK
+        self._check = check
+        self._on_entered = on_entered
+        self._halt = halt
+        self._fetcher: DocumentFetcher | None = None
+        self._busy_until = -math.inf  # until then, a fetch or the check is under way
         self._unanswered = 0  # questions in a row; negative while a rival is given time
         self._asking = self._confirming = False
         self._names = names = AppNames(identity.app)
@@ -83,10 +113,6 @@ class Hello:
         self._alarm = Alarm(endpoint.clock, self._ask)
         answer_questions(endpoint, trust, names.hello, (Count | None, str, str), self._on_question)
         endpoint.on_up(self._forget_silence)
-
-    @property
-    def may_create_now(self) -> bool:
-        return self._identity.run is None and self._rank != NO_RANK and self._unanswered >= _SILENT_QUESTIONS
 
     def start(self, *, asking: bool) -> None:
         """Start to answer. With `asking`, also start to ask, as soon as other nodes' questions can reach this one."""
@@ -97,6 +123,12 @@ class Hello:
         self._asking = False
         self._alarm.cancel()
         self._questions.cancel()
+        if self._fetcher is not None:
+            self._fetcher.cancel()
+
+    @property
+    def _may_create_now(self) -> bool:
+        return self._identity.run is None and self._rank != NO_RANK and self._unanswered >= _SILENT_QUESTIONS
 
     def _start_asking(self) -> None:
         self._asking = True
@@ -106,7 +138,7 @@ class Hello:
         self._unanswered = min(self._unanswered, 0)
 
     def _ask(self) -> None:
-        if self.may_create_now and not self._confirming:
+        if self._may_create_now and not self._confirming:
             self._confirming = True  # the forwarder may be what is silent, so it must first answer a command
             self._registrar.register(self._names.sync, self._on_confirmed)
         self._unanswered += 1
@@ -115,8 +147,25 @@ class Hello:
 
     def _on_confirmed(self) -> None:
         self._confirming = False
-        if self.may_create_now:
-            self._on_silence()
+        if self._may_create_now and self._check is not None and self._begin_attempt(math.inf):
+            self._check(self._on_checked)
+
+    def _on_checked(self) -> None:
+        self._busy_until = -math.inf
+        if self._may_create_now:  # another node may have answered during the check
+            log.info("founding a run, as no other answered")
+            self._identity.enter_run(draw_run(self._endpoint.clock.wall(), self._endpoint.random), self._identity.node)
+            self._on_entered()
+
+    def _begin_attempt(self, seconds: float) -> bool:
+        """Return False if an attempt to join or create a run is under way. Otherwise give a new one `seconds`."""
+        now = self._endpoint.clock.now()
+        if now < self._busy_until:
+            return False
+        if self._fetcher is not None:
+            self._fetcher.cancel()
+        self._busy_until = now + seconds
+        return True
 
     def _on_answer(self, answer: HelloAnswer | None) -> None:
         me = self._identity
@@ -124,15 +173,34 @@ class Hello:
         if answer is None or not answer.has_run:
             return
         if me.run is None:
-            self._on_found(answer)
+            self._try_to_join(answer)
         elif answer.run != me.run and not answer.done and not self.run_is_done:
-            self._on_conflict(
-                FlowError(
-                    f"two runs of this application have met: node {me.node!r} is in the one that {me.coordinator!r} "
-                    f"founded, and node {answer.node!r} in another that {answer.coordinator!r} founded. Their results "
-                    f"cannot be joined. Keep one, and give the other's nodes new state directories"
-                )
+            message = (
+                f"two runs of this application have met: node {me.node!r} is in the one that {me.coordinator!r} "
+                f"founded, and node {answer.node!r} in another that {answer.coordinator!r} founded. Their results "
+                f"cannot be joined. Keep one, and give the other's nodes new state directories"
             )
+            self._halt(FlowError(message), shared=True)
+
+    def _try_to_join(self, answer: HelloAnswer) -> None:
+        if answer.run is not None and self._begin_attempt(_PATIENCE_SECONDS):
+            access = Outsider(self._endpoint, self._trust, RunNames(self._identity.app, answer.run))
+            on_state = partial(self._on_state, answer)
+            self._fetcher = fetch_state(access, answer.node, answer.store, answer.published, on_state)
+
+    def _on_state(self, answer: HelloAnswer, state: PublishedState) -> None:
+        assert answer.run is not None and answer.coordinator is not None
+        identity, flowgraph = self._identity, Flowgraph()
+        flowgraph.merge(state.flowgraph)
+        if found := differences(identity.fingerprint.facts(), state.facts, f"at node {answer.node!r}"):
+            self._halt(ConfigError(f"the run under way has another graph or other parameters: {found}"))
+        elif identity.node in (answer.coordinator, *(member.node for member in flowgraph.members.values())):
+            self._halt(name_taken(identity.node))
+        else:
+            log.info("joining the run that node %r founded", answer.coordinator)
+            identity.enter_run(answer.run, answer.coordinator, state.origin)
+            identity.term, identity.flowgraph = answer.term, state.flowgraph
+            self._on_entered()
 
     def _on_question(self, run: int | None, node: str, store: str) -> HelloAnswer | None:
         me = self._identity

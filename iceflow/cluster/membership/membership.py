@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from iceflow.cluster.coordination.coordinator import Coordinator
@@ -10,7 +11,7 @@ from iceflow.cluster.flowgraph.document import GraphOutline, Member, Offer, enco
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.flowgraph.replica import Replica
 from iceflow.cluster.membership.endings import Endings
-from iceflow.cluster.membership.joining import name_taken
+from iceflow.cluster.membership.hello import name_taken
 from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.plan.tracker import PlanTracker
 from iceflow.codec.messages import encode
@@ -18,6 +19,7 @@ from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.input_digests import InputDigests, disagreement
 from iceflow.net.clock import Alarm
+from iceflow.net.packets.name import Name
 from iceflow.store import Store
 from iceflow.stream.discovery import ActorLocation, answer_questions
 from iceflow.stream.protocol.run_network import RunNetwork
@@ -25,23 +27,33 @@ from iceflow.stream.protocol.run_network import RunNetwork
 log = logging.getLogger("iceflow")
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What a node is told when it is started."""
+
+    app: Name
+    name: str
+    offer: Offer = field(default_factory=Offer)
+    reserved: Mapping[InstanceId, str] = field(default_factory=dict)  # the config's `nodes:`
+    # The node belongs to an `iceflow run`, which has checked all actors and written the run into the node's store.
+    # Such a node may be given any instance, and leaves it to `iceflow run` to collect the final counts.
+    enrolled: bool = False
+    pid: int = 0
+
+
 class Membership:
     """Ties together a node's replica, plan and endings, and runs a `Coordinator` while the node has that role.
 
-    After `start`, it calls `on_change` whenever the flowgraph or the plan has changed. `reserved` and `ignores_offers`
-    are passed on to the coordinator.
+    After `start`, it calls `on_change` whenever the flowgraph or the plan has changed.
     """
 
     def __init__(
         self,
         network: RunNetwork,
         graph: Graph,
+        settings: Settings,
         identity: NodeIdentity,
         store: Store,
-        offer: Offer,
-        reserved: Mapping[InstanceId, str],
-        *,
-        ignores_offers: bool,
         on_change: Callable[[], None],
         on_error: Callable[[IceFlowError], None],
     ) -> None:
@@ -49,7 +61,7 @@ class Membership:
         self.identity = identity
         self.coordinator: Coordinator | None = None
         self._role_closers: list[Callable[[], None]] = []  # they close the coordinator and its autoscaler
-        self._offer = offer
+        self._settings = settings
         self._on_change = on_change
         self._on_error = on_error
         self._certificates: set[bytes] = set()  # the members' certificates that the trust has been given
@@ -60,7 +72,6 @@ class Membership:
         self.flowgraph = self._replica.flowgraph
         self.plans = PlanTracker(self._replica, graph, self._apply_plan)
         self.endings = Endings(self.plans, self.review_soon)
-        self._new_coordinator = partial(Coordinator, self.plans, reserved, ignores_offers=ignores_offers)
 
     @property
     def coordinator_node(self) -> str | None:
@@ -101,7 +112,7 @@ class Membership:
         Other nodes must still be able to verify those plans when the node's previous key has expired.
         """
         me = self.identity
-        member = Member.offering(self._offer, me.node, me.store, self.network.trust.certificate, me.starts)
+        member = Member.offering(self._settings.offer, me.node, me.store, self.network.trust.certificate, me.starts)
         self._replica.write(f"member/{me.store}", encode(member))
         self.plans.sign_handover_again()
         if self.coordinator is not None:
@@ -121,8 +132,8 @@ class Membership:
         self._replica.close()
 
     def _take_role(self) -> None:
-        self.coordinator = coordinator = self._new_coordinator()
-        self._role_closers = [coordinator.close]
+        coordinator = Coordinator(self.plans, self._settings.reserved, ignores_offers=self._settings.enrolled)
+        self.coordinator, self._role_closers = coordinator, [coordinator.close]
         if self.plans.graph.elastic:
             from iceflow.cluster.scaling.autoscaler import Autoscaler  # most runs start sooner without it
 
@@ -171,7 +182,7 @@ class Membership:
                 self._on_error(name_taken(owner.node))
                 return
             newly_elsewhere = owner.store != me.store and owner.generation == 1 and instance not in network.hosts
-            if newly_elsewhere and instance in (self._offer.listed or ()):
+            if newly_elsewhere and instance in (self._settings.offer.listed or ()):
                 log.warning("%s is granted to node %r, so it does not run here", instance, owner.node)
             network.place(instance, owner.node)
         self._on_change()  # at once, so that new instances here reserve their names before anyone asks for them
@@ -183,4 +194,4 @@ class Membership:
         if spec is None or not all(instance in self.plan.owners for instance in spec.ids):
             return None
         hosts = [owner.node for instance, owner in sorted(self.plan.owners.items()) if instance.actor == actor]
-        return ActorLocation(self.identity.node, network.trust.certificate, network.names.run, hosts, spec.public)
+        return ActorLocation(self.identity.node, network.trust.certificate, network.names.run, hosts, [*spec.public])

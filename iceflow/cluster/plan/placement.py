@@ -33,8 +33,8 @@ def spread(graph: Graph, nodes: Sequence[str], placed: Mapping[InstanceId, str])
         for instance in spec.ids:
             if instance in places:
                 continue
-            if (partner_node := places.get(InstanceId(upstream, instance.number))) in nodes:
-                places[instance] = partner_node
+            if (partner := InstanceId(upstream, instance.number)) in places and places[partner] in nodes:
+                places[instance] = places[partner]
             elif spec.instances == 1 and not (spec.inputs and spec.public):
                 places[instance] = nodes[0]
             else:

@@ -6,18 +6,18 @@ the next plan.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from iceflow.cluster.access import RunAccess
 from iceflow.cluster.flowgraph.document import Flowgraph, InstanceCount, Member, Outcome, read_node
 from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.options import MAX_INSTANCES
-from iceflow.net.drops import DropCounter
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Trust
 from iceflow.runtime.actors.problems import LossRow
@@ -98,7 +98,8 @@ class Plan:
         }
 
     def encode(self) -> bytes:
-        return encode(_PlanMessage(**vars(self) | {"owners": list(self.owners.items())}))
+        fields: dict[str, Any] = vars(self) | {"owners": list(self.owners.items())}
+        return encode(_PlanMessage(**fields))
 
     @classmethod
     def decode(cls, content: bytes) -> Self:
@@ -107,7 +108,7 @@ class Plan:
         givers = [owner.giver_node for owner in owners.values() if owner.generation > 1]
         for node in (*(owner.node for owner in owners.values()), *givers, *filter(None, [message.successor])):
             read_node(node)
-        return cls(**msgspec.structs.asdict(message) | {"owners": owners})
+        return replace(cls(**msgspec.structs.asdict(message)), owners=owners)
 
 
 class _PlanMessage(Message, kw_only=True):
@@ -135,22 +136,17 @@ def sign_plan(trust: Trust, names: RunNames, coordinator: str, term: int, plan: 
 
 
 def verify_plan(
-    trust: Trust,
-    drops: DropCounter,
-    names: RunNames,
-    coordinator: str,
-    term: int,
-    signed: bytes,
-    done: Callable[[Plan | None], None],
+    access: RunAccess, coordinator: str, term: int, signed: bytes, done: Callable[[Plan | None], None]
 ) -> None:
     """Call `done` with the plan if `coordinator` signed it for that term, and otherwise with None."""
     try:
         message = decode(signed, SignedPlan)
         plan, seal = Plan.decode(message.plan), Data(message.seal)
-        if seal.name != names.plan(coordinator, term, plan.version) or seal.content != sha256(message.plan).digest():
+        name = access.names.plan(coordinator, term, plan.version)
+        if seal.name != name or seal.content != sha256(message.plan).digest():
             raise Malformed("a plan under the seal of another plan, run or coordinator")
     except Malformed as error:
-        drops.count("malformed", names.plan(coordinator, term, 0), str(error))
+        access.endpoint.drops.count("malformed", access.names.plan(coordinator, term, 0), str(error))
         done(None)
     else:  # the trust schema lets only the coordinator's key sign that name
-        trust.verify(seal, lambda signer: done(None if signer is None else plan))
+        access.trust.verify(seal, lambda signer: done(None if signer is None else plan))

@@ -58,8 +58,7 @@ class PlanTracker:
         signed = self.replica.flowgraph.plans.get(str(term))
         if signed is not None and signed != self._examined and coordinator != identity.node:
             self._examined = signed
-            done = partial(self._on_verified, term)
-            verify_plan(network.trust, network.endpoint.drops, network.names, coordinator, term, signed, done)
+            verify_plan(network, coordinator, term, signed, partial(self._on_verified, term))
 
     def issue(self, plan: Plan) -> None:
         """Sign a plan and make it the current one. Only the coordinator may call this."""

@@ -67,7 +67,7 @@ class Autoscaler:
             for policy in self._policies.values():
                 policy.try_again()
         self._nodes, self._version = nodes, coordinator.plan.version
-        self._survey = Survey(network.endpoint, network.trust, network.names, nodes, self._on_statuses)
+        self._survey = Survey(network, nodes, self._on_statuses)
 
     def _on_statuses(self, statuses: Statuses) -> None:
         self._survey, coordinator = None, self._coordinator
