@@ -176,7 +176,9 @@ class Items(Source[T]):
         return []
 
     def open(self, context: Context, position: Any) -> None:
-        self._stored = ItemsPosition() if position is None else from_record(position, ItemsPosition)
+        """Start at `position`, which is what `position()` returned, or just a number of items to skip."""
+        is_count = position is None or type(position) is int
+        self._stored = ItemsPosition(position or 0) if is_count else from_record(position, ItemsPosition)
         self._count = self._stored.given
         self._opened = True
         if self.splits:

@@ -63,6 +63,7 @@ def finish(sink, position, *records):
 
 @pytest.mark.parametrize("make", [list, iter])
 def test_items_resume_after_a_bare_count(make):
+    """`Items` reads that itself, since a user's source may have stored it anywhere within its own position."""
     position = converted("source", 2, Items(make([1, 2, 3])))
     assert read_all(Items(make([1, 2, 3])), position=position) == [3]
 

@@ -29,7 +29,6 @@ from iceflow.io.files.reading.source import FileSource, SourcePosition
 from iceflow.io.files.writing.file_locks import LockedFile
 from iceflow.io.files.writing.output_file import SAMPLE_BYTES, OutputPosition, cannot_resume
 from iceflow.io.files.writing.sink import FileSink
-from iceflow.io.items import Items, ItemsPosition
 from iceflow.io.positions import to_record
 from iceflow.operators.connectors.sink import SinkActor
 from iceflow.operators.connectors.source import SourceActor
@@ -55,8 +54,6 @@ def convert_position(store: Store, program: Program, name: str, directory: Path 
         if sink := _within(actor.sink, FileSink):
             may_rotate = _may_never_end(program, name)
             position = _replace(position, _is_sink_position, lambda old: _sink_position(sink, may_rotate, *old[1:]))
-    elif isinstance(actor.source, Items):
-        position = to_record(ItemsPosition(position)) if type(position) is int else position  # it was a bare count
     elif source := _within(actor.source, FileSource):
         if position is None and source is actor.source and directory and (directory / _FIRST_SCAN).exists():
             position = (1, unpack((directory / _FIRST_SCAN).read_bytes()))

@@ -15,7 +15,7 @@ ONLY_SPLIT = ""  # until a source tells of several
 
 
 @dataclass(slots=True)
-class _Split:
+class _SplitClock:
     """Event time in one split. Only the first two fields are committed."""
 
     greatest: int = BEFORE_ALL
@@ -48,7 +48,7 @@ class SplitClocks:
     def __init__(self, stamp: Stamp, saved: SavedSplits | None = None) -> None:
         self._stamp = stamp
         self._current, splits = saved or SavedSplits(ONLY_SPLIT, {ONLY_SPLIT: SavedSplit()})
-        self._splits = {name: _Split(*times) for name, times in splits.items()}
+        self._splits = {name: _SplitClock(*times) for name, times in splits.items()}
 
     def saved(self) -> SavedSplits:
         splits = {name: SavedSplit(split.greatest, split.watermark) for name, split in self._splits.items()}
@@ -74,14 +74,14 @@ class SplitClocks:
             elif time < watermark:
                 found.late[at] = watermark
         if len(found.too_far_ahead) < len(times):
-            self._splits[self._current] = _Split(greatest, watermark)
+            self._splits[self._current] = _SplitClock(greatest, watermark)
         return found
 
     def learn(self, news: SplitNews, now: float, wall: float) -> None:
         """Follow a source's news of which splits are open, current and silent."""
         if news.open:
             newcomer = self._times_of_new_split()
-            self._splits = {name: self._splits.get(name) or _Split(*newcomer) for name in news.open}
+            self._splits = {name: self._splits.get(name) or _SplitClock(*newcomer) for name in news.open}
         if news.current is not None:
             self._current = news.current
         if news.open is not None and self._stamp.idle is not None:
@@ -99,14 +99,14 @@ class SplitClocks:
         if not self._stamp.told_of_splits:
             self._advance_if_idle(self._split(self._current), now, wall)
 
-    def _split(self, name: str) -> _Split:
-        return self._splits.get(name) or self._splits.setdefault(name, _Split(*self._times_of_new_split()))
+    def _split(self, name: str) -> _SplitClock:
+        return self._splits.get(name) or self._splits.setdefault(name, _SplitClock(*self._times_of_new_split()))
 
     def _times_of_new_split(self) -> tuple[int, int]:
         """Return the times for a new split: those of the slowest one, since earlier windows may have closed."""
         return min(split.greatest for split in self._splits.values()), self.watermark
 
-    def _advance_if_idle(self, split: _Split, now: float, wall: float) -> None:
+    def _advance_if_idle(self, split: _SplitClock, now: float, wall: float) -> None:
         """Let a silent split's event time advance with the clock, once it has been silent for the step's `idle`."""
         idle, lateness = self._stamp.idle, self._stamp.lateness
         if idle is None or lateness is None:
