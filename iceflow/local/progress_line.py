@@ -1,4 +1,4 @@
-"""A local run's progress line."""
+"""The line at the bottom of the terminal that shows how far a local run is."""
 
 import contextlib
 import fcntl
@@ -20,11 +20,11 @@ _ERASE = b"\r\x1b[K"
 
 
 def has_room_for_progress(*, reads_standard_input: bool) -> bool:
-    """Whether standard error is a terminal on which nobody else is about to write: the user, or `| head`."""
+    """Return whether standard error is a terminal that nobody else will write to, such as the user or `| head`."""
     if not os.isatty(2) or os.environ.get("TERM") == "dumb" or (reads_standard_input and os.isatty(0)):
         return False
     with contextlib.suppress(OSError):
-        os.tcgetpgrp(2)  # it is our shell's terminal, and so that of whatever reads the pipe
+        os.tcgetpgrp(2)  # raises unless it is our controlling terminal, which a pipe's reader would share
         return not stat.S_ISFIFO(os.fstat(1).st_mode)
     return True
 
@@ -32,7 +32,8 @@ def has_room_for_progress(*, reads_standard_input: bool) -> bool:
 class ProgressLine:
     """One line at the bottom of the terminal on standard error.
 
-    The nodes write to a pseudo-terminal instead, and `relay` passes that on, so that the line can be taken away first.
+    The workers write to a pseudo-terminal instead. `relay` copies their output from there, after it
+    has erased the line, so that the two never mix.
     """
 
     def __init__(self) -> None:
@@ -47,8 +48,8 @@ class ProgressLine:
     def fileno(self) -> int:
         return self._master
 
-    def adopt(self) -> None:
-        """In a child: write through the relay whatever would have gone to this terminal."""
+    def redirect_output(self) -> None:
+        """In a child: send to the pseudo-terminal whatever would have gone to the real one."""
         if os.isatty(1) and os.path.sameopenfile(1, 2):
             os.dup2(self._slave, 1)
         os.dup2(self._slave, 2)
@@ -88,7 +89,7 @@ class ProgressLine:
 
 
 def _show(data: bytes) -> None:
-    """A terminal that has gone away is no reason to stop tidying up."""
+    """Write to standard error. Errors are ignored, since a terminal that has gone must not stop the clean-up."""
     with contextlib.suppress(OSError):
         while data:
             select.select([], [2], [])

@@ -1,4 +1,4 @@
-"""`iceflow run` and `Flow.run`: sets up a whole application on this machine, with one process for each node."""
+"""`iceflow run` and `Flow.run`: setting up a whole application on this machine, with one process for each node."""
 
 import contextlib
 import logging
@@ -18,8 +18,8 @@ from iceflow.forwarder.pipelines import Limits
 from iceflow.local.progress_line import ProgressLine
 from iceflow.local.run_state import RunState
 from iceflow.local.supervisor import Supervisor
-from iceflow.local.workers.children import Leash, Role, no_forks
-from iceflow.local.workers.launcher import Workers
+from iceflow.local.workers.children import ChildWork, no_forks
+from iceflow.local.workers.launcher import WorkerLauncher
 from iceflow.model.errors import ConfigError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.monitor.health import log_losses
@@ -36,7 +36,7 @@ from iceflow.stream.pubsub.local_runs import SCRATCH_PREFIX, LocalRun, announce
 log = logging.getLogger("iceflow")
 
 MAX_WORKERS = 256
-_CACHE_BYTES = 8 * 2**20  # the embedded forwarder's: on one machine a miss costs little
+_CACHE_BYTES = 8 * 2**20  # for the embedded forwarder; on one machine a cache miss costs little
 _SOCKET_DIRECTORY_BYTES = 80  # a longer path leaves no room for a socket's name
 
 
@@ -52,17 +52,17 @@ def run_locally(
     http: socket.socket | None = None,
     on_report: Callable[[dict[str, Any]], None] = lambda report: None,
 ) -> dict[str, Any]:
-    """Run to the end and return the report, which `on_report` gets however the run ends.
+    """Run the program to its end and return the report. `on_report` gets the report too, even if the run fails.
 
-    Without `state`, commits go to a temporary directory unflushed: enough to survive a killed node.
-    `http` is a listening socket, for the live page.
+    Without `state`, commits go to a temporary directory and are not flushed, which is enough to survive a killed node.
+    `http` is a listening socket for the live page.
     """
     _check_arguments(workers, timeout, forwarder)
     prefix = app_prefix(app or program.graph.name)
     with contextlib.ExitStack() as stack:
         scratch = [_temporary(stack)]
         if state is None:
-            stack.push(_say_that_nothing_is_kept)
+            stack.push(_advise_on_temporary_state)
         path = scratch[0] / "state" if state is None else Path(state).absolute()
         with no_forks:
             directory = stack.enter_context(StateDirectory(path, durable=state is not None))
@@ -78,24 +78,25 @@ def run_locally(
                 scratch.append(_temporary(stack, "/tmp"))
             listener = stack.enter_context(_listen(scratch[-1] / "nfd.sock"))
             forwarder = f"unix://{listener.getsockname()}"
-            embedded = Role(partial(_forward, listener))
+            embedded = ChildWork(partial(serve, [listener], limits=Limits(cache_bytes=_CACHE_BYTES)))
         run.note_forwarder(forwarder)
         local_run = LocalRun(scratch[0], forwarder, embedded=embedded is not None)
         with no_forks:
             stack.enter_context(announce(local_run, run.issue("listener")))
         hosts = spread(program.graph, run.nodes, {})
-        nodes = stack.enter_context(Workers(program, _launches(program, run, hosts, local_run), scratch))
+        launcher = stack.enter_context(WorkerLauncher(program, _launches(program, run, hosts, local_run), scratch))
         progress = stack.enter_context(contextlib.closing(ProgressLine())) if show_progress else None
-        board = ReportFile(http, scratch[0] / "report.json") if http is not None else None
-        supervisor = Supervisor(to_uri(prefix), program.graph, hosts, embedded, nodes, progress, scratch, board)
+        page = ReportFile(http, scratch[0] / "report.json") if http is not None else None
+        supervisor = Supervisor(to_uri(prefix), program.graph, hosts, embedded, launcher, progress, scratch, page)
         try:
             supervisor.supervise(timeout)
         finally:
             supervisor.stop()
-            log_losses(supervisor.report())
-            on_report(supervisor.report())
-        run.note_finished(supervisor.report())
-    return supervisor.report()
+            report = supervisor.report()
+            log_losses(report)
+            on_report(report)
+        run.note_finished(report)
+    return report
 
 
 def _check_arguments(workers: int, timeout: float | None, forwarder: str | None) -> None:
@@ -122,17 +123,13 @@ def _launches(
             keys[node],
             local_run.forwarder,
             durable=run.durable,
-            # What is kept in a state directory may be served through another forwarder when the run is resumed.
+            # Stored objects may be served through a shared forwarder after a resume, so those are encrypted too.
             encrypts=run.durable or not local_run.embedded,
             certificates=[other.certificate for other in keys.values()],
             local_run=local_run,
         )
 
     return {node: launch(node) for node in run.nodes}
-
-
-async def _forward(listener: socket.socket, leash: Leash) -> None:
-    await serve([listener], limits=Limits(cache_bytes=_CACHE_BYTES))
 
 
 def _temporary(stack: contextlib.ExitStack, parent: str | None = None) -> Path:
@@ -154,8 +151,8 @@ def _listen(path: Path) -> socket.socket:
     return listener
 
 
-def _say_that_nothing_is_kept(kind: object, error: BaseException | None, trace: object) -> None:
-    """A store's advice is about a directory that lasts."""
+def _advise_on_temporary_state(kind: object, error: BaseException | None, trace: object) -> None:
+    """Replace the advice in a `StoreError`, which assumes a state directory that the user has chosen."""
     if isinstance(error, StoreError) and not isinstance(error, disk.TooManyFiles):
         cause = str(error).rpartition("; ")[0] or error
         raise StoreError(f"{cause}; a run without --state commits under $TMPDIR, so set that, or give --state")

@@ -15,7 +15,7 @@ _DECLARED: dict[type, str] = {}
 def stored_as(kind: str, *, version: int = 1) -> Callable[[C], C]:
     """Declare the kind of one class; subclasses do not inherit it. A kind that has been released must never change.
 
-    Raise `version` when the class can no longer read the state that it used to store, and add a migration for that.
+    Raise `version` when the class can no longer read the state that it has stored, and add a migration for that.
     """
 
     def declare(cls: C) -> C:

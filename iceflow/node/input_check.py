@@ -1,6 +1,6 @@
-"""Refusing to resume a run, or to give its results again, once input that it has read to the end has changed.
+"""Refusing to resume a run, or to return its results again, once input that it has read to the end has changed.
 
-A source that is still reading finds that out by itself, from its position.
+A source that is still reading needs no such check: it finds a change by itself, when it opens at its stored position.
 """
 
 from contextlib import suppress
@@ -13,7 +13,7 @@ from iceflow.runtime.actors.program import Program
 
 
 def check_input(program: Program, step: str, read: InputDigest) -> None:
-    """Raise `ConfigError` if this host now has other input for `step`. Files that have been removed are not other."""
+    """Raise `ConfigError` if the input of `step` on this host differs from what was `read`. Removed files are fine."""
     actor = program.actors[step]
     source = actor.source if isinstance(actor, SourceActor) else Lines(read.files).as_source()
     if not read.action and (options := reading_options_of(source)) != read.options:
@@ -32,7 +32,7 @@ def check_input(program: Program, step: str, read: InputDigest) -> None:
 
 
 def refuse_pipes(program: Program) -> None:
-    """For a run that has finished: nothing tells whether a pipe now holds what it held then."""
+    """Raise `ConfigError` if a finished run read a pipe, since nothing tells whether that holds the same input now."""
     for step, actor in program.actors.items():
         if isinstance(actor, SourceActor) and actor.source.is_pipe():
             raise ConfigError(

@@ -67,8 +67,8 @@ class ReportFile:
             with contextlib.suppress(OSError):
                 disk.replace_file(self._path, json.dumps(report()).encode(), durable=False)
 
-    async def serve(self, _parent: object) -> None:
-        """Run the server. This is the main function of a child process, and does not need its link to the parent."""
+    async def serve(self) -> None:
+        """Run the server. This is the main function of a child process."""
         from iceflow.monitor.http.server import MonitorServer
 
         await MonitorServer(await self._read()).serve(self.listener, self._read)

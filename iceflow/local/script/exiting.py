@@ -18,12 +18,12 @@ from iceflow.local.script.heap import live_objects, package_of
 from iceflow.local.script.open_files import is_file_type, is_open_for_writing
 from iceflow.model.errors import FlowError
 
-# Their objects hold nothing that awaits writing, and the node may still need them.
+# The objects of these packages hold nothing that awaits writing, and the node may still need them.
 _LEFT_OPEN = ("iceflow", "asyncio", "socket", "_socket", "ssl", "multiprocessing", "builtins")
 
 
 def forget_exit_handlers() -> None:
-    """In a new worker: what was registered so far is the script's, and runs when the script ends."""
+    """In a new worker: drop the exit handlers that exist so far. They belong to the script, which will run them."""
     atexit._clear()
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):
@@ -41,10 +41,10 @@ def finish(inherited: Iterable[Any] = ()) -> None:
             wait_for_pools()
     atexit._run_exitfuncs()
     if multiprocessing := sys.modules.get("multiprocessing.util"):
-        multiprocessing._run_finalizers()  # only those of this process: they end its pools and flush its queues
+        multiprocessing._run_finalizers()  # ends this process's own pools, and flushes its queues
     for reference in reversed(logging._handlerList):  # type: ignore[attr-defined]
         with contextlib.suppress(Exception):
-            if not isinstance(handler := reference(), logging.StreamHandler):  # whose file is dealt with below
+            if not isinstance(handler := reference(), logging.StreamHandler):  # its file is flushed below
                 handler.flush()
     newest_first = live_objects(_needs_closing)[::-1]
     opened = sorted(newest_first, key=_closing_order)
@@ -67,7 +67,7 @@ def finish(inherited: Iterable[Any] = ()) -> None:
 
 
 def _needs_closing(kind: type) -> bool:
-    """Files, and whatever else closes itself when it is collected, such as a ZIP archive or a shelf."""
+    """Whether this is a file, or anything else that closes itself when it is collected, such as a ZIP archive."""
     if is_file_type(kind):
         return True
     has_both = all(any(name in vars(base) for base in kind.__mro__) for name in ("close", "__del__"))
@@ -75,7 +75,7 @@ def _needs_closing(kind: type) -> bool:
 
 
 def _closing_order(file: Any) -> int:
-    """Each layer is closed before the one that it writes to."""
+    """A sort key by which each layer of a file is closed before the layer that it writes to."""
     kind = type(file)
     if not is_file_type(kind):
         return 2

@@ -26,7 +26,7 @@ def package_of(module_name: object) -> str:
 
 
 def is_users_module(name: object) -> bool:
-    """Whether this is the script, or Python source that is not IceFlow, the standard library or installed."""
+    """Whether this is the script, or Python source outside IceFlow, the standard library and installed packages."""
     if name == "__main__":
         return True
     module = sys.modules.get(name) if isinstance(name, str) else None
@@ -39,7 +39,7 @@ def is_users_module(name: object) -> bool:
 
 
 def reachable_from(root: object) -> Iterator[Any]:
-    """Yield the objects that `root` holds, and those that its code names. Libraries' code is not followed."""
+    """Yield the objects that `root` holds, and the globals that its code names. Libraries' code is not followed."""
     seen: dict[int, Any] = {}
     waiting = [root]
     while waiting:
@@ -65,7 +65,7 @@ def _parts_of(item: Any) -> list[Any]:
 
 
 def _named_by(code: CodeType, namespace: dict[str, Any]) -> list[Any]:
-    """The globals that `code` names, and the attributes that it names of modules among them, as in `np.random.rand`."""
+    """Return the globals that `code` names, and the attributes of modules that it names, as in `np.random.rand`."""
     if not is_users_module(namespace.get("__name__")):
         return []
     names, found = _names_in(code), {}
@@ -92,7 +92,7 @@ def _library_directories() -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1)
 def _packages_installed_elsewhere(search_path: tuple[str, ...]) -> set[str]:
-    """Those that an installer has put outside the usual directories, as `pip install --target` does."""
+    """Return the packages that were installed outside the usual directories, as by `pip install --target`."""
     places = [place for place in search_path if not os.path.join(place, "").startswith(_library_directories())]
     records = [record for place in places for record in pathlib.Path(place).glob("*.dist-info/RECORD")]
     lines = [line for record in records for line in record.read_text(errors="replace").splitlines()]

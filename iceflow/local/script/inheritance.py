@@ -1,7 +1,7 @@
 """What a worker gets from the script that starts it, and the repairs that a fork of the script needs.
 
-A fork has the script's memory but none of its other threads. So the locks that those held are released, pools are made
-anew, and nothing that the script has buffered or has registered for its exit is left for the worker to do again.
+A fork has the script's memory, but none of its other threads. So the fork releases the locks that those threads held,
+and rebuilds pools. It also drops the script's buffered output and exit handlers, which would otherwise happen twice.
 """
 
 import _thread
@@ -36,22 +36,22 @@ class Inheritance:
         self._conditions = [item for item in found if issubclass(type(item), threading.Condition)]
         self._pools = [item for item in found if pools.is_pool_type(type(item))]
         self._logging = [item for item in found if issubclass(type(item), _logging_types())]
-        # Whether a library has both an executor and threads of its own, as joblib has. Nothing here can make it anew.
+        # Whether a library has both an executor and threads of its own, as joblib has. A fork cannot repair that.
         with_executors = {package_of(type(item).__module__) for item in found if Executor in type(item).__mro__}
         with_threads = {package_of(type(thread).__module__) for thread in threading.enumerate()}
         self.has_unknown_pools = bool((with_executors & with_threads) - sys.stdlib_module_names)
 
     def repair(self, relay: Relay) -> None:
-        """In a fork of the script, before any of the flow's code runs."""
+        """Call this in a fork of the script, before any of the flow's code runs."""
         forget_exit_handlers()
         own_lock = getattr(threading.current_thread(), "_tstate_lock", None)  # held for as long as this thread lives
         for lock in self._locks:
             if lock is not own_lock and (type(lock) is _thread.RLock or lock.locked()):
                 lock._at_fork_reinit()
         for condition in self._conditions:
-            vars(condition).get("_waiters", []).clear()  # or a thread that is gone would be the one to be notified
+            vars(condition).get("_waiters", []).clear()  # otherwise `notify` might pick a thread that is gone
         self.files.take_over(relay)
-        random.setstate(self.global_states[0])  # Python seeds it afresh in a fork, and so undoes `random.seed`
+        random.setstate(self.global_states[0])  # a fork reseeds `random`, which would undo the script's `random.seed`
         _forget_scripts_processes()
         for pool in self._pools:
             if recipe := pools.recipe_of(pool):
@@ -89,6 +89,6 @@ def _repair_logging(item: Any) -> None:
 
 
 def _forget_scripts_processes() -> None:
-    """They are not this process's children, so it must not wake them, wait for them or end them."""
+    """The script's subprocesses are not this fork's children, so it must not wake them, wait for them or end them."""
     for module, name in (("multiprocessing.process", "_children"), ("concurrent.futures.process", "_threads_wakeups")):
         getattr(sys.modules.get(module), name, set()).clear()

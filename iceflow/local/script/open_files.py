@@ -1,8 +1,8 @@
 """The files and streams that the script has open when it starts a worker.
 
-A plain file is written by each worker itself, in whole lines. Any other stream keeps state in the script's memory,
-as a gzip file's compressor or a notebook's output does. There, a worker's writes are relayed to the script, which
-makes them.
+Each worker writes to a plain file directly, in whole lines. Any other stream keeps state in the script's memory, as a
+gzip file's compressor or a notebook's output does. A worker therefore *relays* its writes to such a stream: it sends
+them to the script, which writes them.
 """
 
 import _io
@@ -31,7 +31,7 @@ def is_open_for_writing(file: Any) -> bool:
     try:
         # Streams that stand in for standard output often leave `writable` as they inherit it.
         return not file.closed and (file.writable() or type(file).writable is io.IOBase.writable)
-    except Exception:  # it is detached, or not yet whole
+    except Exception:  # it is detached, or its constructor has not finished
         return False
 
 
@@ -42,6 +42,8 @@ def flush_standard_streams() -> None:
 
 
 class ScriptFiles:
+    """The script's open files. Both the script and its forks use this object, each with its own methods."""
+
     def __init__(self, files: Iterable[Any]) -> None:
         originals = [stream for stream in (sys.__stdout__, sys.__stderr__) if stream is not None]
         files = [*files, *originals, *(getattr(stream, "buffer", None) for stream in originals)]
@@ -50,7 +52,8 @@ class ScriptFiles:
         self._read_offsets = dict(_read_offsets(files))
         self._streams: list[Any] = list(filter(_keeps_state, writers))
         self._stand_ins: list[Any] = []
-        self._replaced = {
+        # The indexes of `sys.stdout` and `sys.stderr`, by those names, if they are not plain files.
+        self.replaced_standard_streams = {
             name: self.index_of(stream)
             for name in ("stdout", "stderr")
             if (stream := getattr(sys, name)) is not None and not _is_plain_text_file(stream)
@@ -58,13 +61,8 @@ class ScriptFiles:
 
     # In the script.
 
-    @property
-    def replaced_standard_streams(self) -> dict[str, int]:
-        """The indexes of `sys.stdout` and `sys.stderr` by their names, if they are not plain files."""
-        return self._replaced
-
     def index_of(self, stream: Any) -> int:
-        """The number by which a worker names `stream` when it relays a write."""
+        """Return the number by which a worker names `stream` when it relays a write."""
         if not any(known is stream for known in self._streams):
             self._streams.append(stream)
         return next(index for index, known in enumerate(self._streams) if known is stream)
@@ -73,7 +71,7 @@ class ScriptFiles:
         self._streams[index].write(data)
 
     def flush(self) -> None:
-        """What the script wrote before a worker starts comes before what the worker writes."""
+        """Flush before a worker starts, so that what the script has written comes before what the worker writes."""
         flush_standard_streams()
         for file in self._plain:
             with contextlib.suppress(OSError, ValueError):
@@ -108,14 +106,14 @@ class ScriptFiles:
         for descriptor, offset in self._read_offsets.items():
             with contextlib.suppress(OSError):
                 _read_separately(descriptor, offset)
-        relay_standard_streams(self._replaced, relay)
+        relay_standard_streams(self.replaced_standard_streams, relay)
 
     def inherited_writers(self) -> list[Any]:
         return [*self._plain, *self._stand_ins]
 
 
 def mark_closed_standard_output() -> None:
-    """Let a failed `print` be told from a broken pipe of the step's own."""
+    """Make a broken pipe on standard output raise `StandardOutputClosed`, unlike a step's own broken pipes."""
     buffer = getattr(sys.__stdout__, "buffer", None)
     raw = getattr(buffer, "raw", buffer)
     if type(raw) is not io.FileIO or raw.closed or raw.seekable():
@@ -136,6 +134,8 @@ def relay_standard_streams(indexes: dict[str, int], relay: Relay) -> None:
 
 
 class RelayedBytes(io.BufferedIOBase):
+    """A worker's stand-in for one of the script's binary streams."""
+
     def __init__(self, relay: Relay, index: int) -> None:
         self._relay = relay
         self._index = index
@@ -149,7 +149,10 @@ class RelayedBytes(io.BufferedIOBase):
 
 
 class RelayedText(io.TextIOBase):
-    """Relays whole lines, so that those of different workers do not mix. `original` is the stream that it replaces."""
+    """A worker's stand-in for one of the script's text streams. `original` is the standard stream that it replaces.
+
+    It relays whole lines, so that those of different workers do not mix.
+    """
 
     encoding = "utf-8"
 
@@ -195,7 +198,7 @@ def _is_plain_text_file(stream: Any) -> bool:
 
 
 def _drop_pending_text(file: Any) -> None:
-    """A text file has no call for this, so it is flushed while the layer below it writes nothing."""
+    """Discard a text file's buffered output. No call does that, so flush into a layer that writes nothing."""
     below = vars(file.buffer)
     before = dict(below)
     below.update(write=len, flush=lambda: None)
@@ -215,7 +218,10 @@ def _read_offsets(files: Iterable[Any]) -> Iterable[tuple[int, int]]:
 
 
 def _read_separately(descriptor: int, offset: int) -> None:
-    """Forks share a file's offset, so one worker's reading would make the others, and its own next start, skip data."""
+    """Reopen a file under the same descriptor, so that this process has an offset of its own.
+
+    Forks share a file's offset. So one worker's reading would make the others, and its own next start, skip data.
+    """
     own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
     try:
         os.lseek(own, offset, os.SEEK_SET)

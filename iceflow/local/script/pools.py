@@ -1,28 +1,21 @@
-"""The standard library's pools in a worker. Their threads and processes stay with the script, so each is made anew."""
+"""The standard library's pools in a worker. A pool's threads and processes stay with the script, so it is rebuilt."""
 
 import sys
 import threading
 from typing import Any, NamedTuple
 
+_INITIALIZER = ("_initializer", "_initargs")
 # For each class: its module, its name, and the attributes that hold its constructor's arguments, in their order.
 _POOLS = (
-    (
-        "concurrent.futures.thread",
-        "ThreadPoolExecutor",
-        ("_max_workers", "_thread_name_prefix", "_initializer", "_initargs"),
-    ),
-    (
-        "concurrent.futures.process",
-        "ProcessPoolExecutor",
-        ("_max_workers", "_mp_context", "_initializer", "_initargs"),
-    ),
-    ("multiprocessing.pool", "ThreadPool", ("_processes", "_initializer", "_initargs")),
-    ("multiprocessing.pool", "Pool", ("_processes", "_initializer", "_initargs", "_maxtasksperchild", "_ctx")),
+    ("concurrent.futures.thread", "ThreadPoolExecutor", ("_max_workers", "_thread_name_prefix", *_INITIALIZER)),
+    ("concurrent.futures.process", "ProcessPoolExecutor", ("_max_workers", "_mp_context", *_INITIALIZER)),
+    ("multiprocessing.pool", "ThreadPool", ("_processes", *_INITIALIZER)),
+    ("multiprocessing.pool", "Pool", ("_processes", *_INITIALIZER, "_maxtasksperchild", "_ctx")),
 )
 
 
 class Recipe(NamedTuple):
-    """How to make a pool like another."""
+    """The standard class of a pool, and the arguments that its constructor was given."""
 
     base: Any
     arguments: tuple[Any, ...]
@@ -33,14 +26,10 @@ def is_pool_type(kind: type) -> bool:
 
 
 def recipe_of(pool: Any) -> Recipe | None:
-    """None for a pool that was shut down: it refuses work in a worker, as it does in the script."""
+    """Return None for a pool that was shut down. That refuses work in a worker, as it does in the script."""
     layout, fields = _layout_of(type(pool)), vars(pool)
-    if (
-        layout is None
-        or fields.get("_shutdown")
-        or fields.get("_shutdown_thread")
-        or fields.get("_state", "RUN") != "RUN"
-    ):
+    is_shut_down = fields.get("_shutdown") or fields.get("_shutdown_thread") or fields.get("_state", "RUN") != "RUN"
+    if layout is None or is_shut_down:
         return None
     base, names = layout
     if (context := fields.get("_create_worker_context")) is not None:  # since Python 3.14
@@ -61,7 +50,7 @@ def renew(pool: Any, recipe: Recipe) -> None:
 
     def build_and_get(self: Any, name: str) -> Any:
         nonlocal building
-        with lock:  # other threads wait here until the pool is whole
+        with lock:  # other threads wait here until the pool is built
             if not building:
                 building = True
                 recipe.base.__init__(self, *recipe.arguments)

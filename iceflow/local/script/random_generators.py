@@ -1,4 +1,8 @@
-"""The script's random number generators, as one node uses them."""
+"""The script's random number generators, as one node uses them.
+
+Every worker gets a copy of each generator, so all of them would draw the same numbers, and again after each restart.
+So a node derives sequences of its own from the script's. A script that seeds its generators stays repeatable.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,9 +15,9 @@ from iceflow.runtime.callbacks import randomness
 
 
 class NodeGenerators:
-    """`label` tells this node from the others. A node without one continues the script's own sequences.
+    """One node's copies of the script's generators. An entry of `generators` is None if this process lacks it.
 
-    An entry of `generators` is None if this process does not have that generator.
+    `label` distinguishes this node from the others. A node with an empty label continues the script's own sequences.
     """
 
     def __init__(self, program: Program, generators: Sequence[Any], label: str) -> None:
@@ -41,7 +45,7 @@ class NodeGenerators:
 
 
 def _used_by_items(program: Program) -> Iterable[Any]:
-    """`Items` resumes by running its iterable again, so a generator behind that has to repeat itself."""
+    """Yield the generators that an `Items` source uses. It resumes by iterating again, so those must repeat."""
     for actor in program.actors.values():
         if isinstance(actor, SourceActor) and isinstance(actor.source, Items) and not actor.source.splits:
             yield from randomness.generators_among(reachable_from(actor.source))

@@ -1,8 +1,8 @@
-"""Copying a program to a new interpreter, for a script whose forks would miss a native library's threads.
+"""Copying a program to a new interpreter, for a script whose forks would lack a native library's threads.
 
-Users' own modules are copied as they are now, so that what the script has changed in them holds in the workers, and
-none of their top-level code runs twice. Libraries are imported again. The copy passes only from a process to its own
-child, through a file without a name; nothing that comes from the network is ever unpickled.
+Users' own modules are copied by value. So the script's changes to them hold in the workers, and their top-level code
+does not run twice. Libraries are imported again. The copy passes only from a process to its own child, through an
+unnamed file. Nothing that comes from the network is ever unpickled.
 """
 
 import _thread
@@ -29,14 +29,14 @@ import cloudpickle
 from iceflow.codec.types import record_classes
 from iceflow.local.script import pools
 from iceflow.local.script.heap import is_users_module, package_of
-from iceflow.local.script.inheritance import Inheritance
+from iceflow.local.script.inheritance import LOCK_TYPES, Inheritance
 from iceflow.local.script.open_files import Relay, RelayedBytes, RelayedText, is_file_type, is_open_for_writing
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.callbacks import randomness
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _MODULE_FIELDS = ("__file__", "__path__", "__package__")
-_relay: list[Relay] = []  # while a program is being loaded
+_relay: list[Relay] = []  # holds the relay for unpickled files, which pickle gives no other way to pass
 
 
 def dump(program: Program, inheritance: Inheritance, file: IO[bytes]) -> bool:
@@ -84,18 +84,20 @@ def load(file: IO[bytes], relay: Relay) -> tuple[Program, list[Any]]:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also pickles locks, pools and open files, and notes what the program refers to."""
+
     def __init__(self, file: IO[bytes], inheritance: Inheritance, users_modules: dict[str, ModuleType]) -> None:
         super().__init__(file)
-        self.packages: set[str] = set()  # those of libraries, as far as the program refers to them
-        self.generators: set[int] = set()
-        self.files: set[str] = set()
-        self.definitions: list[tuple[_Module, str, Any]] = []
+        self.packages: set[str] = set()  # the libraries that the program refers to
+        self.generators: set[int] = set()  # the ids of its random number generators
+        self.files: set[str] = set()  # the source files of its code
+        self.definitions: list[tuple[_PickledModule, str, Any]] = []  # its top-level functions and classes
         self.classes: set[type] = set()
         self._files = inheritance.files
-        self._modules = {name: _Module(name) for name in users_modules}
+        self._modules = {name: _PickledModule(name) for name in users_modules}
         self._constants = _library_constants()
-        for name, module in users_modules.items():  # a function's globals are those of its module there, as here
-            self.globals_ref[id(vars(module))] = _Call(vars, self._modules[name])
+        for name, module in users_modules.items():  # a copied function's globals must be its copied module's
+            self.globals_ref[id(vars(module))] = _PickledCall(vars, self._modules[name])
 
     def reducer_override(self, item: Any) -> Any:
         kind = type(item)
@@ -111,7 +113,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (item.__wrapped__, item.cache_parameters())
         if kind is functools.cached_property:
             return kind, (item.func,), {"attrname": item.attrname}
-        if kind in (_thread.LockType, _thread.RLock):
+        if kind in LOCK_TYPES:
             return (threading.Lock if kind is _thread.LockType else threading.RLock), ()
         if kind is threading.Condition:
             return kind, (item._lock,)
@@ -151,8 +153,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.packages.add(package_of(module))
 
 
-class _Call:
-    """Is unpickled as the result of a call."""
+class _PickledCall:
+    """An object that is unpickled as the result of a call."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
         self._call = (function, arguments)
@@ -161,8 +163,8 @@ class _Call:
         return self._call
 
 
-class _Module(_Call):
-    """Is unpickled as an empty module, which the parts that the program uses then fill."""
+class _PickledModule(_PickledCall):
+    """An object that is unpickled as an empty module. The parts that the program uses are added to it afterwards."""
 
     def __init__(self, name: str) -> None:
         namespace = vars(sys.modules[name])
@@ -186,7 +188,7 @@ def _by_value(modules: dict[str, ModuleType]) -> Iterator[None]:
 
 
 def _library_constants() -> dict[int, tuple[str, str]]:
-    """The objects that a copy cannot stand in for, such as sentinels, by their ids: the module and name of each."""
+    """Return the module and name, by id, of each object that must not be copied, such as a library's sentinels."""
     places = {}
     for module_name, module in list(sys.modules.items()):
         if type(module) is ModuleType and not is_users_module(module_name):
@@ -201,7 +203,7 @@ def _library_constants() -> dict[int, tuple[str, str]]:
 
 
 def _settings() -> tuple[Any, ...]:
-    """The interpreter's settings that a script commonly makes, as arguments for `_apply`."""
+    """Return the interpreter's settings that a script commonly changes, as arguments for `_apply`."""
     loggers = [logging.root, *(x for x in list(logging.root.manager.loggerDict.values()) if type(x) is logging.Logger)]
     levels = {logger.name: logger.getEffectiveLevel() for logger in loggers if logger.level}
     filters = [entry for entry in warnings.filters[1:] if entry[2].__module__ == "builtins"]  # the first is from `dump`
@@ -217,7 +219,7 @@ def _apply(levels: dict[str, int], filters: list[Any], recursion_limit: int) -> 
 
 
 def _empty_module(name: str, fields: dict[str, Any]) -> ModuleType:
-    """Code that asks it for more, by an import inside a step, gets that from the module's file."""
+    """Create a module that loads its file only when it is asked for a name that was not copied to it."""
 
     @functools.cache
     def from_file() -> ModuleType:

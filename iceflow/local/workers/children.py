@@ -1,4 +1,7 @@
-"""The processes of a local run. Each starts as a fork, so it has the flow's code and data without pickling."""
+"""The child processes of a local run. Each starts as a fork, so it has the flow's code and data without pickling.
+
+A child is joined to its parent by a pipe. When either dies, the other finds the pipe closed.
+"""
 
 import asyncio
 import contextlib
@@ -21,107 +24,112 @@ from iceflow.model.errors import IceFlowError
 from iceflow.model.printable import harmless_message
 from iceflow.node.daemon import tune_interpreter
 
-# A private pipe between a child and its parent. It carries status, a final error, and what users' code writes.
-Leash: TypeAlias = "Connection[Any, Any]"
+# A private pipe between a child and its parent. Only the child writes; see `Notice` in `process.py`.
+ParentPipe: TypeAlias = "Connection[Any, Any]"
 
 
-class Role(NamedTuple):
-    """What a child does: `main` runs on an event loop, after `begin` and before `end`."""
+class ChildWork(NamedTuple):
+    """What a child does once it is set up: `run` is awaited on an event loop, and then `end` is called."""
 
-    main: Callable[[Leash], Coroutine[Any, Any, None]]
-    begin: Callable[[Leash], None] = lambda leash: None
+    run: Callable[[], Coroutine[Any, Any, None]]
     end: Callable[[], None] = lambda: None
 
 
-_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+ChildSetup: TypeAlias = Callable[[ParentPipe], ChildWork]  # called in the child, before it has an event loop
+
+_ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _PR_SET_PDEATHSIG = 1
-_SWEEP = """
+_REMOVE_DIRECTORIES = """
 import shutil, sys, time
-for pause in (0.05, 0):  # twice, for what a dying node still made
+for pause in (0.05, 0):  # twice, for files that a dying node was still making
     for path in sys.argv[1:]:
         shutil.rmtree(path, ignore_errors=True)
     time.sleep(pause)
 """
 
-# No thread forks while another holds this: a child would inherit that one's work half done, such as SQLite's locks.
+# While a thread holds this lock, no other thread forks. Hold it around work that a child must not inherit half done,
+# such as SQLite's locking.
 no_forks = threading.RLock()
 
-# Each end of a leash is open in one process only, so that its closing means that process's death. No fork keeps one:
-# not a sibling, not another thread's run, and not a process that the user's code makes.
-_leashes: "weakref.WeakSet[Leash]" = weakref.WeakSet()
+# Each end of a pipe must be open in one process only, so that its closing means the death of that process. So every
+# fork closes these, whether it is a sibling, a child of another thread's run, or a process that users' code starts.
+_pipes: "weakref.WeakSet[ParentPipe]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
     no_forks.release()
-    for leash in list(_leashes):
-        leash.close()
+    for pipe in list(_pipes):
+        pipe.close()
 
 
 os.register_at_fork(before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=_after_fork)
 
 
 class Child:
-    """A process that plays `role`. If its parent dies it ends, and removes the directories in `scratch`."""
+    """The parent's handle on a child process. If the parent dies, the child removes `scratch` and ends."""
 
-    def __init__(self, role: Role, scratch: Sequence[Path]) -> None:
-        self._role = role
+    def __init__(self, setup: ChildSetup, scratch: Sequence[Path]) -> None:
+        self._setup = setup
         self._scratch = scratch
         self._pid = 0
-        self._status: int | None = 0
+        self._exit_code: int | None = 0
         with no_forks:
-            self.leash, self._theirs = Pipe()
-            _leashes.update((self.leash, self._theirs))
+            self.pipe, self._childs_end = Pipe()
+            _pipes.update((self.pipe, self._childs_end))
 
     def start(self, prepare: Callable[[], None]) -> None:
-        """`prepare` runs in the process first. Signals wait until both sides know which they are."""
+        """Fork. The child calls `prepare` first. Signals are blocked until the child has set up its own handlers."""
         flush_standard_streams()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)
         try:
             with no_forks, warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # the child uses none of its parent's threads
-                _leashes.discard(self._theirs)
-                self._pid, self._status = os.fork(), None
+                _pipes.discard(self._childs_end)
+                self._pid, self._exit_code = os.fork(), None
                 if self._pid:
-                    self._theirs.close()
+                    self._childs_end.close()
             if not self._pid:
-                live(self._role, self._theirs, self._scratch, prepare)
+                run_child(self._setup, self._childs_end, self._scratch, prepare)
         except OSError as error:
             raise IceFlowError(f"cannot start another process: {error.strerror}; use fewer workers") from None
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def let_go(self) -> None:
+    def close_pipe(self) -> None:
         with no_forks:
-            self.leash.close()
+            self.pipe.close()
 
     def signal(self, number: int) -> None:
-        if self._status is None:
+        if self._exit_code is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, number)
 
     def poll(self, *, wait: bool = False) -> int | None:
-        """The exit code, or minus the signal that ended it; None while it runs."""
-        if self._status is None:
+        """Return the exit code, or minus the number of the signal that ended the child, or None while it runs."""
+        if self._exit_code is None:
             try:
                 pid, status = os.waitpid(self._pid, 0 if wait else os.WNOHANG)
-                self._status = os.waitstatus_to_exitcode(status) if pid else None
+                self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
             except ChildProcessError:  # the program that runs the flow reaps all children itself
-                self._status = -signal.SIGKILL
-        return self._status
+                self._exit_code = -signal.SIGKILL
+        return self._exit_code
 
 
 def die_with_parent() -> None:
-    """On Linux. Unlike the leash, this also ends a process that is stuck in native code; but it sweeps nothing up."""
+    """Have Linux kill this process when its parent dies.
+
+    Unlike watching the pipe, this also ends a process that is stuck in native code. But it removes no directories.
+    """
     if sys.platform == "linux":
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def unshared_loop() -> asyncio.AbstractEventLoop:
-    """An event loop whose sockets and signals no fork of this process keeps, such as a user's `multiprocessing.Pool`.
+    """Return an event loop whose sockets and signals stay out of forks, such as a user's `multiprocessing.Pool`.
 
-    Otherwise a fork that outlives its node holds the node's face open, and the forwarder goes on sending Interests
-    there; and a SIGTERM for the fork stops the node instead.
+    Otherwise a fork that outlives its node would hold the node's face open, and the forwarder would go on sending
+    Interests there. And a SIGTERM for the fork would stop the node instead.
     """
     selector, inherited = selectors.DefaultSelector(), True
 
@@ -132,48 +140,53 @@ def unshared_loop() -> asyncio.AbstractEventLoop:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             nothing, watched = os.open(os.devnull, os.O_RDWR), {key.fd for key in (selector.get_map() or {}).values()}
-            for fd in watched - {nothing}:  # their numbers stay taken, since objects still refer to them
+            for fd in watched - {nothing}:  # not closed, since objects still refer to these numbers
                 os.dup2(nothing, fd, inheritable=False)
 
     os.register_at_fork(after_in_child=detach)
     return asyncio.SelectorEventLoop(selector)
 
 
-def live(role: Role, leash: Leash, scratch: Sequence[Path], prepare: Callable[[], None] = lambda: None) -> NoReturn:
-    """The whole life of a child, which begins with the signals that could end it blocked."""
+def run_child(
+    setup: ChildSetup, pipe: ParentPipe, scratch: Sequence[Path], prepare: Callable[[], None] = lambda: None
+) -> NoReturn:
+    """Run a child process from its start to its exit. The signals that could end it must be blocked."""
 
-    def orphaned() -> None:
-        """A new program ends all threads at once. So the last child to get here sweeps up after every writer."""
+    def clean_up_and_exit() -> None:
+        """Replace this process by one that removes `scratch`.
+
+        That ends all threads at once. So when the last child gets here, nobody can still be writing there.
+        """
         try:
-            os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", _SWEEP, *map(str, scratch)])
+            os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", _REMOVE_DIRECTORIES, *map(str, scratch)])
         finally:
             os._exit(1)
 
-    async def leashed() -> None:
-        asyncio.get_running_loop().add_reader(leash.fileno(), orphaned)  # the parent never writes
-        await role.main(leash)
+    async def until_orphaned(work: ChildWork) -> None:
+        asyncio.get_running_loop().add_reader(pipe.fileno(), clean_up_and_exit)  # readable only at its end
+        await work.run()
 
     code, parent = 1, os.getppid()
     try:
-        _leashes.add(leash)
+        _pipes.add(pipe)
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
-                # The parent decides what these do. Ignoring them would be inherited by the user's subprocesses.
+                # The parent decides what these signals do. SIG_IGN would be inherited by users' subprocesses.
                 signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         prepare()
-        role.begin(leash)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
+        work = setup(pipe)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING_SIGNALS)
         tune_interpreter()
-        loop = unshared_loop()  # it is kept, and with it the handler that lets SIGTERM spare the exit handlers
-        loop.run_until_complete(leashed())
-        role.end()
+        loop = unshared_loop()  # never closed, so that its SIGTERM handler also protects the exit handlers
+        loop.run_until_complete(until_orphaned(work))
+        work.end()
         code = 0
     except BaseException:
         print(harmless_message(traceback.format_exc().rstrip()), file=sys.stderr)
     finally:
         flush_standard_streams()
         if os.getppid() != parent:
-            orphaned()
+            clean_up_and_exit()
         os._exit(code)

@@ -1,4 +1,4 @@
-"""What a worker process of a local run does, and what it tells the script that started it."""
+"""A worker process's side of a local run: it runs one node, and keeps the script informed."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 from iceflow.local.script import exiting
 from iceflow.local.script.open_files import flush_standard_streams, mark_closed_standard_output
 from iceflow.local.script.random_generators import NodeGenerators
-from iceflow.local.workers.children import Leash
+from iceflow.local.workers.children import ParentPipe
 from iceflow.local.workers.threads import DeadlockWatch
 from iceflow.model.errors import FlowError, IceFlowError
 from iceflow.model.secrets.redaction import redact_quoted
@@ -21,131 +21,144 @@ from iceflow.node.daemon import Daemon, Launch
 from iceflow.node.node import Node
 from iceflow.runtime.actors.failure import headline
 
-Message: TypeAlias = Literal["status", "error", "write", "log", "unloadable", "ended"]
+# What a worker sends to the script is a pair of one of these and its content.
+Notice: TypeAlias = Literal[
+    "status",  # the node's status
+    "error",  # the arguments of `rebuilt_error`
+    "write",  # the index of one of the script's streams, and what to write to it
+    "log",  # the fields of a log record
+    "unloadable",  # why a new interpreter could not load the program
+    "ended",  # the worker has ended in good order; the states of the random number generators that it used
+]
 
 START_IN_WORKER = "Start the thread, or make the object that has it, in the step or in an actor's on_start"
 
 _STATUS_SECONDS = 0.2
 
 
-class Uplink:
-    """A worker's end of its leash, for all its threads. What is sent when the script has gone is dropped."""
+class ScriptLink:
+    """A worker's end of its pipe, which any thread may use. Once the script has gone, what is sent is dropped."""
 
-    def __init__(self, leash: Leash) -> None:
-        self._leash = leash
+    def __init__(self, pipe: ParentPipe) -> None:
+        self._pipe = pipe
         self._lock = threading.RLock()
 
-    def send(self, kind: Message, content: Any) -> None:
-        if not self._leash.closed:  # it is in a process that users' code has forked
+    def send(self, kind: Notice, content: Any) -> None:
+        if not self._pipe.closed:  # it is closed in a process that users' code has forked
             with self._lock, contextlib.suppress(OSError):
-                self._leash.send((kind, content))
+                self._pipe.send((kind, content))
 
     def send_error(self, error: IceFlowError) -> None:
-        cause, pickled, likeness = error.__cause__, None, ""
+        """Send an error with its cause. The cause is pickled only if it no longer shows a secret."""
+        cause, pickled, summary = error.__cause__, None, ""
         if cause is not None:
-            likeness = redact_quoted(headline(cause))
+            summary = redact_quoted(headline(cause))
             with contextlib.suppress(Exception):
-                if likeness != headline(cause):  # the script's traceback would show the secret
+                if summary != headline(cause):  # the script's traceback would show the secret
                     cause.args = tuple(redact_quoted(part) if type(part) is str else part for part in cause.args)
-                if likeness == headline(cause):
+                if summary == headline(cause):
                     pickled = pickle.dumps(cause)
-        self.send("error", (error, pickled, likeness))
+        self.send("error", (error, pickled, summary))
 
     def relay(self, index: int, data: str | bytes) -> None:
         self.send("write", (index, data))
 
 
-def rebuilt_error(error: IceFlowError, pickled: bytes | None, likeness: str) -> IceFlowError:
-    """The cause is the user's exception, or one that reads the same if that cannot be rebuilt in this process."""
-    if likeness:
+def rebuilt_error(error: IceFlowError, pickled: bytes | None, summary: str) -> IceFlowError:
+    """Attach the cause to a worker's error: the user's exception, or else a `RuntimeError` that reads the same."""
+    if summary:
         try:
             error.__cause__ = pickle.loads(pickled or b"")
         except Exception:
-            error.__cause__ = RuntimeError(likeness)
+            error.__cause__ = RuntimeError(summary)
     return error
 
 
 class LogRelay(logging.Handler):
-    """Passes records to the script's own handlers."""
+    """Passes log records to the script's own handlers."""
 
-    def __init__(self, uplink: Uplink) -> None:
+    def __init__(self, script: ScriptLink) -> None:
         super().__init__()
-        self._uplink = uplink
+        self._script = script
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             self.format(record)  # which fills in the message, and the text of the traceback
             fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
             plain = (str, int, float, bool, type(None))
-            self._uplink.send("log", {key: v if type(v) in plain else str(v) for key, v in fields.items()})
+            self._script.send("log", {key: v if type(v) in plain else str(v) for key, v in fields.items()})
         except Exception:
             self.handleError(record)
 
 
 class WorkerProcess:
-    """Runs one node.
+    """Runs one node. `files` are those that the worker inherited, and must flush when it ends.
 
-    `lost_threads` is given if this process lacks threads that the script has. It is the advice for code that waits
-    for one of them.
+    Give `deadlock_advice` if the script has threads that this process lacks. The worker then watches for code that
+    waits for one of those, and fails the run with that advice.
     """
 
     def __init__(
         self,
         launch: Launch,
-        uplink: Uplink,
-        draws: NodeGenerators,
+        script: ScriptLink,
+        generators: NodeGenerators,
         files: Sequence[Any] = (),
-        lost_threads: str | None = None,
+        deadlock_advice: str | None = None,
     ) -> None:
-        self._launch = replace(launch, settings=replace(launch.settings, pid=os.getpid()), on_starting=draws.begin)
-        self._uplink = uplink
-        self._draws = draws
+        self._launch = replace(launch, settings=replace(launch.settings, pid=os.getpid()), on_starting=generators.begin)
+        self._script = script
+        self._generators = generators
         self._files = files
-        self._lost_threads = lost_threads
+        self._deadlock_advice = deadlock_advice
         self._finished = 0
 
     async def run(self) -> None:
         mark_closed_standard_output()
         daemon = Daemon(self._launch, self._on_news)
-        telling = asyncio.create_task(self._keep_telling(daemon))
+        watching = asyncio.create_task(self._watch(daemon))
         try:
             await daemon.run()
         except IceFlowError as error:
-            self._uplink.send_error(error)
+            self._script.send_error(error)
         finally:
-            telling.cancel()
+            watching.cancel()
             if daemon.node is not None:
-                self._tell(daemon.node)
+                self._send_status(daemon.node)
 
     def end(self) -> None:
         try:
             exiting.finish(self._files)
         except FlowError as error:
-            self._uplink.send_error(error)
+            self._script.send_error(error)
         flush_standard_streams()
-        self._uplink.send("ended", self._draws.advanced())
+        self._script.send("ended", self._generators.advanced())
 
-    def _tell(self, node: Node) -> None:
+    def _send_status(self, node: Node) -> None:
         status, membership = node.status() | {"observed": node.observed}, node.membership
         if membership is not None:
-            status |= {"plan": membership.plan, "drained": membership.drained, "founder": membership.coordinator_node}
-        self._uplink.send("status", status)
+            status |= {
+                "plan": membership.plan,
+                "drained": membership.drained,
+                "coordinator": membership.coordinator_node,
+            }
+        self._script.send("status", status)
 
     def _on_news(self, node: Node) -> None:
         before, self._finished = self._finished, sum(one.checkpoint.finished for one in node.instances.values())
         if self._finished != before:
-            self._tell(node)
+            self._send_status(node)
 
-    async def _keep_telling(self, daemon: Daemon) -> None:
-        watch = DeadlockWatch()
+    async def _watch(self, daemon: Daemon) -> None:
+        deadlocks = DeadlockWatch()
         while True:
             await asyncio.sleep(_STATUS_SECONDS)
             if daemon.node is not None:
-                self._tell(daemon.node)
-            if self._lost_threads is not None and (place := watch.look()):
-                self._uplink.send_error(
+                self._send_status(daemon.node)
+            if self._deadlock_advice is not None and (place := deadlocks.look()):
+                self._script.send_error(
                     FlowError(
                         f"the flow's code waits for a thread that runs only in the script; a worker is another "
-                        f"process. {self._lost_threads}. It waits in {place}"
+                        f"process. {self._deadlock_advice}. It waits in {place}"
                     )
                 )

@@ -1,7 +1,7 @@
-"""Taking passwords and tokens out of a flow's facts, which are stored, sent to other nodes and compared.
+"""Masking the passwords and tokens in the values of a flow's fingerprint, which is stored and sent to other nodes.
 
-Nothing that is derived from a secret stays, so a flow with a new password is still the same flow. This works on the
-`repr` of a value, because that is also what release 0.1.0 stored.
+Nothing that is derived from a secret stays, so a flow with a new password is still the same flow. The functions here
+work on the `repr` of a value, because that is what a fingerprint holds.
 """
 
 import ast
@@ -12,9 +12,9 @@ from iceflow.model.secrets.redaction import masked, occurrences, remember
 
 
 def without_secrets(name: str, written: str, others: Iterable[str] = ()) -> str:
-    """The `repr` of the value called `name`, with its secrets masked. They are remembered, for messages.
+    """Mask the secrets in `written`, the `repr` of the value called `name`, and remember to hide them in messages.
 
-    `others` are secrets from elsewhere that it may contain.
+    `others` are secrets from elsewhere that the value may contain.
     """
     hidden, secrets = separate(name, written, others)
     remember(secrets)
@@ -22,8 +22,8 @@ def without_secrets(name: str, written: str, others: Iterable[str] = ()) -> str:
 
 
 def separate(name: str, written: str, others: Iterable[str] = ()) -> tuple[str, list[str]]:
-    """Like `without_secrets`, but it returns the secrets as well, and remembers nothing."""
-    name = name.partition(" of ")[0].rpartition(".")[2]  # a config's `step.argument` and `epoch of step`
+    """Return what `without_secrets` does, and the secrets that it found. They are not remembered."""
+    name = name.partition(" of ")[0].rpartition(".")[2]  # of a config's `step.argument` or `epoch of step`
     masker = _Masker([secret for secret in others if repr(secret)[1:-1] in written or secret in written])
     if not masker.others and not may_hold_secret(name + written):
         return written, []
@@ -37,7 +37,7 @@ def separate(name: str, written: str, others: Iterable[str] = ()) -> tuple[str, 
 
 
 class _Masker:
-    """Walks an expression. Each value goes by the name of the nearest key, keyword or parameter that holds it."""
+    """Masks the constants in an expression. Each is judged by the name of the nearest key or keyword that holds it."""
 
     def __init__(self, others: list[str]) -> None:
         self.others = others
@@ -63,11 +63,14 @@ class _Masker:
 
 
 def _names_within(outer: str, names: list[str]) -> list[str]:
-    """All that `credentials` holds is secret, unless the names inside it tell which parts are."""
+    """Return the names by which to judge the parts of a container called `outer`, whose own keys are `names`.
+
+    Everything in a container such as `credentials` is secret, unless its keys tell which of its parts are.
+    """
     is_all_secret = is_secret(outer, "any") and not any(is_secret(name, "any") for name in names)
     return [outer] * len(names) if is_all_secret else names
 
 
 def comparable(fact: str | None) -> str | None:
-    """A fact without its masks, so that it also makes no difference whether a password is given at all."""
+    """Return a value without its masks, so that it makes no difference whether a password is given at all."""
     return "None" if fact == repr(MASK) else fact and fact.replace(f":{MASK}@", "@")
