@@ -88,10 +88,8 @@ def test_seeds_draw_each_option_and_can_be_replayed_with_it(option):
     assert option in first.story[1] and run_seed(seed) == first
 
 
-def test_the_example_in_the_manual_runs():
-    (example,) = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/simulation.md").read_text(), re.S
-    )
-    names = {}
-    exec(example, names)
-    assert len(names["rows"]) == 100
+def test_the_example_in_the_manual_prints_what_the_page_shows(capsys):
+    page = (Path(__file__).parents[2] / "docs/simulation.md").read_text()
+    ((example, shown),) = re.findall(r"```python\n(.*?)```\s*```text\n(.*?)```", page, re.S)
+    exec(example, {})
+    assert capsys.readouterr().out == shown
