@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # and run among the tests of their topics.
 SELF_CONTAINED = [
     "actors",
+    "architecture",
     "collections",
     "flows",
     "loops",
