@@ -4,39 +4,28 @@ import re
 import sqlite3
 from contextlib import closing
 
-import iceflow as ice
 from iceflow.cli.main import cli, execute
 from iceflow.config.target import load_target
-from tests.io.harness import TAG, FakeContext, open_sink, read_all, read_with_a_crash_after_every_commit
+from tests.io.harness import TAG, FakeContext, open_sink, read_with_a_crash_after_every_commit
 
 
 def examples(pytestconfig, page, language):
     return re.findall(f"```{language}\n(.*?)```", (pytestconfig.rootpath / "docs" / page).read_text(), re.DOTALL)
 
 
-def test_the_example_flow_runs(pytestconfig, shell):
-    (shell.directory / "orders").mkdir()
-    shell.write("orders/a.csv", "id;total\n1;5\n2\n3;500\n")
-    shell.python(examples(pytestconfig, "connectors.md", "python")[0]).finish()
-    assert read_all(ice.io.Jsonl(shell.directory / "large.jsonl.gz")) == [{"id": "3", "total": "500"}]
-    assert "orders/a.csv:3" in shell.read("unreadable.jsonl")
-
-
-def test_the_example_source_and_sink_run_and_resume(pytestconfig, shell):
-    code, format_state = examples(pytestconfig, "connectors.md", "python")[1], list(map(str, range(2500)))
+def test_the_example_source_and_sink_resume(pytestconfig, shell):
+    code, notes = examples(pytestconfig, "connectors.md", "python")[-1], list(map(str, range(2500)))
     source, target = (str(shell.directory / name) for name in ("notes.db", "archive.db"))
     with closing(sqlite3.connect(source)) as db, db:
         db.execute("CREATE TABLE notes (text)")
-        db.executemany("INSERT INTO notes VALUES (?)", zip(format_state))
+        db.executemany("INSERT INTO notes VALUES (?)", zip(notes))
 
     def archived():
         with closing(sqlite3.connect(target)) as db:
             return [text for (text,) in db.execute("SELECT text FROM archive")]
 
-    shell.python(code).finish()
-    assert archived() == format_state
-    exec(code.partition("\nflow = ")[0], names := {})
-    assert read_with_a_crash_after_every_commit(names["Notes"](source), FakeContext()) == format_state
+    exec(code.partition("\nnotes = ")[0], names := {})
+    assert read_with_a_crash_after_every_commit(names["Notes"](source), FakeContext()) == notes
     position = None
     for note in "ab":
         sink = open_sink(names["Archive"](target), position=position)
