@@ -7,14 +7,14 @@ from tests.cluster.flows import DOUBLED, daemons, doubling, finish, listing
 
 
 def leave_when_all_know(world):
-    """As daemons with --until-done do, but without a moment's farewell. Returns their reports."""
+    """Stop each node as --until-done does, but without its short delay. Return the nodes' reports."""
     reports = {}
 
     def all_left():
         for host in world.hosts.values():
             if host.name not in reports and host.node.ending_known_to_all():
                 reports[host.name] = host.node.report()
-                world.restart(host.name, down=1.0)  # so that none has to wait in vain for its last word
+                world.restart(host.name, down=1.0)  # it returns, so that the others get its acknowledgement
         return len(reports) == len(world.hosts)
 
     world.run_until(all_left)

@@ -4,7 +4,7 @@ import pytest
 
 from iceflow.cluster.flowgraph.document import Flowgraph, Offer
 from iceflow.cluster.membership.revocations import revoke
-from iceflow.codec.messages import write_message
+from iceflow.codec.messages import encode
 from iceflow.net.fetching.content_keys import CONTENT_KEY
 from iceflow.net.fetching.documents import DocumentFetcher
 from iceflow.net.packets.name import digits, generic
@@ -36,7 +36,7 @@ def gets_a_key(world, certificate, node, seconds=1.0):
     """Whether the node hands the key of its documents to the holder of this certificate."""
     endpoint, answers = world.net.endpoint(world.net.forwarders[0]), []
     world.run_until(lambda: endpoint.connected)
-    key_id, hint = world.hosts[node].node._network.document_keys.use().id, world.names.hint(node)
+    key_id, hint = world.hosts[node].node.membership.network.document_keys.use().id, world.names.hint(node)
     name = hint + CONTENT_KEY + generic(key_id) + generic(certificate) + generic(world.random.randbytes(8))
     endpoint.express(name, answers.append, lambda _: None, lifetime=seconds, hint=hint)
     world.run(seconds)
@@ -115,7 +115,7 @@ def test_an_answer_that_there_are_none_hides_no_revocation():
     world.revoke("liar")
     world.run(1)
     liar, its_trust = holder(world, "liar")
-    nothing = write_message(marks=[], statements=[], certificate=its_trust.certificate)
+    nothing = encode({"v": 1, "marks": [], "statements": [], "certificate": its_trust.certificate})
     liar.serve(world.names.revoked, lambda request: request.reply(its_trust.sign(request.name, nothing)))
     world.crash("a")
     world.crash("c")  # those that are left are further away than the liar
@@ -197,7 +197,7 @@ def test_a_coordinator_that_is_killed_in_its_drain_and_then_revoked_completes_it
 def test_the_flowgraph_can_still_be_read_after_many_revocations():
     world = running()
     world.job_seconds = 1.0
-    network = world.hosts["a"].node._network
+    network = world.hosts["a"].node.membership.network
     for number in range(20):
         outcome = world.revoke(f"reader-{number}")
         world.run_until(lambda: outcome)  # noqa: B023

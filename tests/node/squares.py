@@ -1,7 +1,8 @@
-"""A flow that its test steers through files in `directory`: `gate` releases numbers, `fail` and `hang` break a step."""
+"""A flow that its test steers through files in `directory`: `gate` releases numbers, the others break a step."""
 
 import json
 import threading
+import time
 from pathlib import Path
 
 import iceflow as ice
@@ -27,6 +28,11 @@ class Gated(ice.io.Source):
 class Square(ice.Actor):
     def __init__(self, directory):
         self.directory = directory
+
+    def check(self):
+        while (self.directory / "slow-check").exists():
+            (self.directory / "checking").touch()
+            time.sleep(0.02)
 
     def on_recv(self, port, records, tag):
         if (self.directory / "fail").exists():

@@ -121,7 +121,7 @@ def old_and_new(app):
         yield old.uri, new.uri, old.stop
 
 
-def test_the_founders_node_is_drained_to_another_forwarder_and_both_are_switched_off(tmp_path, files):
+def test_the_coordinators_node_is_drained_to_another_forwarder_and_both_are_switched_off(tmp_path, files):
     prefix = unique_app()
     with (
         old_and_new(prefix) as (near, far, switch_off),

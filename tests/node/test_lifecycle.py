@@ -72,7 +72,7 @@ def test_a_waiting_node_says_whom_it_awaits(app):
     b.says("read/1 on node 'a' for input")
 
 
-def test_a_node_waits_for_its_forwarder_and_founds_nothing_meanwhile(app):
+def test_a_node_waits_for_its_forwarder_and_creates_no_run_meanwhile(app):
     node = app.node("a", via="unix:///nonexistent/other.sock").says("awaiting the forwarder")
     assert "founding" not in node.terminate().log
 
@@ -183,3 +183,25 @@ def test_the_example_unit_is_valid(tmp_path, pytestconfig):
     result = subprocess.run(["systemd-analyze", "verify", "--man=no", unit], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert unit.name not in result.stderr
+
+
+def test_a_node_answers_while_a_slow_check_decides_whether_it_could_take_an_instance(app):
+    a, b = pair(app, "--until-done")
+    spare = app.node("spare", "--spare", "--until-done")
+    app.allow(100)
+    app.writes(100)
+    app.status(alive=["a", "b", "spare"])
+    (app.directory / "slow-check").touch()
+    drain = app.command("drain", "b", keys=app.keys("ops", admin=True))
+    until((app.directory / "checking").exists)
+    app.status(alive=["a", "b", "spare"])
+    (app.directory / "slow-check").unlink()
+    until(lambda: not drain.running)  # it is refused if the check has outlasted the coordinator's patience
+    app.ends(200, a, spare, b)
+
+
+def test_a_node_can_be_stopped_during_a_slow_check_at_its_first_start(app):
+    (app.directory / "slow-check").touch()
+    b = app.node("b", "--actors", "square")
+    until((app.directory / "checking").exists)
+    b.terminate()

@@ -16,7 +16,7 @@ def test_two_nodes_that_offer_the_same_instance_never_both_run_it(app):
     assert total(a.report, "square", "records_in") == 1000
 
 
-def test_two_would_be_founders_started_together_make_one_run(app):
+def test_two_would_be_coordinators_started_together_make_one_run(app):
     nodes = [app.node(name, "--actors", "read,square,write", "--until-done") for name in "ab"]
     for node in nodes:
         node.says("founding", "joining")
@@ -27,7 +27,7 @@ def test_two_would_be_founders_started_together_make_one_run(app):
 
 def test_nodes_without_a_list_take_what_is_left_and_a_spare_gets_none(tmp_path, uri):
     with Squares(tmp_path, uri, instances=2) as app:
-        config = tmp_path / "app.yaml"  # keeps b and c from founding, so that both are waiting when a does
+        config = tmp_path / "app.yaml"  # keeps b and c from creating a run, so that both are waiting when a does
         config.write_text(
             f"flow: {app.target}\nparams: {{directory: null, instances: 2}}\nnodes: {{a: {{actors: [read]}}}}"
         )

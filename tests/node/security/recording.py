@@ -1,9 +1,6 @@
 """Records all that crosses a link, and searches it as someone who has no key could."""
 
 import contextlib
-import socket
-import tempfile
-import threading
 from collections import defaultdict
 
 import zstandard
@@ -12,32 +9,15 @@ from iceflow.net.packets.link import Frame
 from iceflow.net.packets.name import SEGMENT, read_number, split
 from iceflow.net.packets.packet import DATA, Data
 from iceflow.net.transport.address import parse_uri
-from tests.node.relay import dial, frames, hang_up
+from tests.node.security.relay import Proxy, frames, hang_up, in_background
 
 
-class Recording:
+class Recording(Proxy):
     """Connect to `uri` in place of `forwarder`, any number of times. Use it in a `with`."""
 
     def __init__(self, forwarder):
-        self._forwarder = parse_uri(forwarder)
+        super().__init__(forwarder, tcp=parse_uri(forwarder).protocol == "tcp")
         self._frames = []
-        self._stack = contextlib.ExitStack()
-        if self._forwarder.protocol == "tcp":
-            self._listener = socket.create_server(("127.0.0.1", 0))
-            self.uri = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
-        else:
-            path = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="relay-")) + "/s"
-            self._listener = socket.create_server(path, family=socket.AF_UNIX)
-            self.uri = f"unix://{path}"
-
-    def __enter__(self):
-        threading.Thread(target=self._accept, daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        hang_up(self._listener)
-        self._listener.close()
-        self._stack.close()
 
     @property
     def data(self):
@@ -56,19 +36,12 @@ class Recording:
         readable = [*pieces, *(plain for piece in pieces for plain in _decompressed(piece))]
         return {text for text in texts if any(text.encode() in piece for piece in readable)}
 
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=self._connect, args=[self._listener.accept()[0]], daemon=True).start()
+    def carry(self, client, upstream):
+        back = in_background(self._record, upstream, client)
+        self._record(client, upstream)
+        back.join()
 
-    def _connect(self, client):
-        with contextlib.suppress(OSError), client, dial(self._forwarder) as upstream:
-            back = threading.Thread(target=self._carry, args=[upstream, client], daemon=True)
-            back.start()
-            self._carry(client, upstream)
-            back.join()
-
-    def _carry(self, sender, receiver):
+    def _record(self, sender, receiver):
         with contextlib.suppress(OSError):
             for wire, _ in frames(sender):
                 self._frames.append(wire)

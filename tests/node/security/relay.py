@@ -1,4 +1,4 @@
-"""A hostile link between one daemon and its forwarder."""
+"""Links between a process and its forwarder that a test can listen to and tamper with."""
 
 import contextlib
 import socket
@@ -10,27 +10,20 @@ from iceflow.net.packets.packet import DATA, INTEREST, Data, Interest
 from iceflow.net.transport.address import parse_uri
 
 
-class Relay:
-    """Give a daemon `uri` for its forwarder. Use it in a `with`.
+class Proxy:
+    """Listens at `uri` while it is used in a `with`, and calls `carry(client, upstream)` for each connection."""
 
-    `on_interest(interest)` sees what the daemon asks, and may return a packet to answer in the network's place.
-    `on_data(data)` sees what the daemon is about to get, and may return another packet. `heard` keeps the originals.
-    """
-
-    def __init__(self, forwarder):
-        self.on_interest = self.on_data = lambda packet: None
-        self.heard = []
+    def __init__(self, forwarder, *, tcp=False):
         self._forwarder = parse_uri(forwarder)
         self._directory = tempfile.TemporaryDirectory(prefix="relay-")
-        self.uri = f"unix://{self._directory.name}/s"
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"{self._directory.name}/s")
-        self._listener.listen()
-        self._daemon = None
-        self._writing = threading.Lock()
+        path = f"{self._directory.name}/s"
+        self._listener = (
+            socket.create_server(("127.0.0.1", 0)) if tcp else socket.create_server(path, family=socket.AF_UNIX)
+        )
+        self.uri = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}" if tcp else f"unix://{path}"
 
     def __enter__(self):
-        threading.Thread(target=self._accept, daemon=True).start()
+        in_background(self._accept)
         return self
 
     def __exit__(self, *_):
@@ -38,19 +31,41 @@ class Relay:
         self._listener.close()
         self._directory.cleanup()
 
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                in_background(self._connect, self._listener.accept()[0])
+
+    def _connect(self, client):
+        with contextlib.suppress(OSError), client, dial(self._forwarder) as upstream:
+            self.carry(client, upstream)
+
+
+class Relay(Proxy):
+    """A faulty link for one daemon, which is given `uri` for its forwarder.
+
+    `on_interest(interest)` sees what the daemon asks, and may return a packet to answer in the network's place.
+    `on_data(data)` sees what the daemon is about to get, and may return another packet. `heard` keeps the originals.
+    """
+
+    def __init__(self, forwarder):
+        super().__init__(forwarder)
+        self.on_interest = self.on_data = lambda packet: None
+        self.heard = []
+        self._daemon = None
+        self._writing, self._connected = threading.Lock(), threading.Lock()
+
     def inject(self, wire):
         with self._writing:
             self._daemon.sendall(wire)
 
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                with self._listener.accept()[0] as self._daemon, dial(self._forwarder) as upstream:
-                    down = threading.Thread(target=self._carry_down, args=[upstream], daemon=True)
-                    down.start()
-                    self._carry_up(upstream)
-                    hang_up(upstream)
-                    down.join()
+    def carry(self, client, upstream):
+        with self._connected:  # a restarted daemon waits until its previous connection has ended
+            self._daemon = client
+            down = in_background(self._carry_down, upstream)
+            self._carry_up(upstream)
+            hang_up(upstream)
+            down.join()
 
     def _carry_up(self, upstream):
         with contextlib.suppress(OSError):
@@ -67,6 +82,12 @@ class Relay:
                     self.heard.append(Data(packet))
                     wire = self.on_data(self.heard[-1]) or wire
                 self.inject(wire)
+
+
+def in_background(function, *arguments):
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
 
 
 def dial(forwarder):

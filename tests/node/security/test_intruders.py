@@ -9,7 +9,7 @@ import pytest
 from iceflow.net.packets.name import VERSION, from_uri, generic, keyword, split
 from iceflow.net.packets.packet import SHA256_WITH_ECDSA, make_data, signature_info
 from iceflow.net.security.keys import Anchor
-from tests.node.relay import Relay
+from tests.node.security.relay import Relay
 from tests.support.daemons import hosts, until
 from tests.support.runs import total
 
@@ -94,7 +94,7 @@ def test_forged_reports_free_nothing(app, relay):
     app.ends(2000, a, app.node("b", "--until-done"))
 
 
-def test_an_altered_segment_or_window_is_fetched_again(app, relay):
+def test_an_altered_segment_or_manifest_is_fetched_again(app, relay):
     targets = [generic("data"), generic("window")]
 
     def alter(data):

@@ -54,8 +54,7 @@ def test_a_daemon_reports_that_its_key_nears_its_end_and_takes_up_a_renewed_one(
     a, b = app.node("a", "--actors", "read,write", "--until-done"), app.node("b", "--actors", "square", "--until-done")
     app.allow(100)
     app.writes(100)
-    # A node that is not the founder passes the first plan on a second late, and until then shows no step as placed.
-    until(lambda: [(p["kind"], p["node"]) for p in app.status(alive="ab")["problems"]] == [("key-expiring", "a")])
+    assert [(p["kind"], p["node"]) for p in app.status(alive="ab")["problems"]] == [("key-expiring", "a")]
     issue, before = [*ICEFLOW, "keys", "issue", app.directory / "anchor", "--renew", "--out", keys], load_keys(keys)
     app.spawn("keys", [*issue, "--node", "b"]).exits(2).says("holds the key of node 'a'")
     app.spawn("keys", [*issue, "--node", "a"]).exits(0)

@@ -28,7 +28,7 @@ class Check(ice.Actor):
 
 
 def record_of(number):
-    """The digest makes batches too large to ride inside a window, and it shows only once they are decompressed."""
+    """The digest makes batches too large to ride inside a manifest, and it shows only once they are decompressed."""
     return f"{RECORD} {sha256(str(number).encode()).hexdigest()}"
 
 

@@ -61,7 +61,7 @@ def test_a_consumer_written_from_the_manual_reads_and_verifies_a_running_flow(tm
         app.node("b", "--actors", "square/2,write", *options)
         consumer = read_from_outside(app, "square", app.keys("a") / "anchor.cert" if public else app.keys("viewer"))
         until(lambda: consumer.out.count("\n") == 30_000 or not consumer.running)
-        app.ends(30_003, consumer)  # small ones, inside windows that were awaited
+        app.ends(30_003, consumer)  # small ones, inside manifests that were awaited
         assert sorted(map(int, consumer.out.split())) == squares(30_003)
 
 

@@ -1,4 +1,4 @@
-"""The races of founding, joining and granting, on whole nodes in simulation."""
+"""The races in creating a run, joining it and granting instances, on whole nodes in simulation."""
 
 from functools import partial
 from itertools import permutations
@@ -6,8 +6,11 @@ from random import Random
 
 import pytest
 
-from iceflow.cluster.flowgraph.document import Offer
+from iceflow.cluster.flowgraph.document import Flowgraph, Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.flowgraph.replica import fetch_state
+from iceflow.cluster.plan.plan import Plan, SignedPlan
+from iceflow.codec.messages import decode
 from iceflow.model.graph import InstanceId
 from iceflow.net.packets.name import generic
 from tests.cluster.flows import DOUBLED, PAIR, daemons, doubling, finish, hosted, listing
@@ -39,7 +42,7 @@ def test_three_nodes_on_a_chain_finish_in_every_start_order(kind, routing):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_nodes_that_could_all_found_make_one_run_and_run_each_instance_once(seed):
+def test_nodes_that_could_all_create_a_run_make_one_run_and_run_each_instance_once(seed):
     kind = ["iceflow", "nfd", "ndnd"][seed % 3]
     world = daemons({name: Offer() for name in "abc"}, seed, forwarders=[kind] * 3, delay=0.02, start=False)
     start_within(world, [0, 0.3, 1.6, 3][seed % 4])
@@ -104,7 +107,7 @@ def test_what_the_config_reserves_waits_for_its_node_even_with_a_spare_at_hand()
     assert (hosted(world)["spare"], hosted(world)["b"]) == (["double/1"], ["double/2"])
 
 
-def test_a_coordinator_that_returns_with_an_empty_store_founds_nothing():
+def test_a_coordinator_that_returns_with_an_empty_store_creates_no_run():
     world = daemons(flow=doubling(Listed(range(100), endless=True)))
     world.run(5)
     world.add("a", listing(world, "read", "out"))
@@ -114,7 +117,7 @@ def test_a_coordinator_that_returns_with_an_empty_store_founds_nothing():
     assert NodeIdentity.load(world.hosts["a"].store) is None
 
 
-def test_runs_founded_across_a_partition_both_stop_when_it_heals():
+def test_runs_created_across_a_partition_both_stop_when_it_heals():
     flow = doubling(Listed([], endless=True))
     world = daemons({"a": Offer(), "b": Offer()}, flow=flow, forwarders=2, check=False)
     world.net.forwarders[0].trunks[0].cut()
@@ -125,7 +128,7 @@ def test_runs_founded_across_a_partition_both_stop_when_it_heals():
     assert all("two runs of this application have met" in str(host.error) for host in world.hosts.values())
 
 
-def test_a_node_founds_its_own_run_if_the_one_that_answered_has_gone():
+def test_a_node_creates_its_own_run_if_the_one_that_answered_has_gone():
     world = daemons({"a": ["read"], "b": Offer()}, start=False, check=False)
     world.start("a")
     world.run(3)
@@ -141,7 +144,7 @@ def test_a_node_founds_its_own_run_if_the_one_that_answered_has_gone():
     assert hosted(world)["b"] == EVERYTHING
 
 
-def test_a_node_with_an_expired_key_and_a_run_of_its_own_stops_nobody_from_founding():
+def test_a_node_with_an_expired_key_and_a_run_of_its_own_stops_nobody_from_creating_one():
     world = daemons({"x": ["read"], "a": ["read", "out"], "b": ["double"]}, keys=True, start=False, check=False)
     world.hosts["x"].keys = world.anchor.issue("x", now=world.clock.wall(), valid_for=10)
     world.step_wall("x", -1000)
@@ -166,7 +169,7 @@ def test_a_node_can_join_after_the_coordinator_has_renewed_an_expired_key():
     assert finish(world) == DOUBLED
 
 
-def test_silence_while_its_forwarder_is_down_makes_no_node_found_a_second_run():
+def test_silence_while_its_forwarder_is_down_makes_no_node_create_a_second_run():
     world = daemons({"a": ["read", "out"], "b": Offer()}, forwarders=2, start=False)
     world.start("b")
     world.run(0.5)
@@ -220,7 +223,7 @@ def test_a_crowd_joins_while_certificates_at_first_come_only_inside_the_flowgrap
 
 
 def test_a_certificate_from_one_state_may_release_another_state_that_brings_a_further_member():
-    """b holds x's state, which knows y, for want of x's certificate; then a's state, which does not, brings that."""
+    """Node b cannot verify x's state, which lists y, until x's certificate arrives in a's state, which does not."""
     world = daemons({**PAIR, "x": [], "y": []}, keys=True, start=False)
     unreachable = {"a": [], "b": []}  # parts of the names that each cannot ask for
 
@@ -254,3 +257,30 @@ def test_a_certificate_from_one_state_may_release_another_state_that_brings_a_fu
     assert world.hosts["b"].node.membership.nodes == ["a", "b", "x", "y"]
     unreachable.update(a=[], b=[])
     assert finish(world) == DOUBLED
+
+
+def test_a_node_publishes_the_first_complete_plan_as_soon_as_it_has_accepted_it():
+    """`iceflow status` may read the plan from this node, and would otherwise show the instances as unplaced."""
+    world = daemons(flow=doubling(Listed(endless=True)))
+    a, b = world.hosts["a"].node, world.hosts["b"].node
+    world.run_until(lambda: b.membership and not b.membership.unplaced)
+    identity, seen = b.membership.identity, Flowgraph()
+    fetch_state(
+        a.membership.network, "b", identity.store, identity.published, lambda state: seen.merge(state.flowgraph)
+    )
+    world.run_until(lambda: seen.members)
+    assert Plan.decode(decode(seen.plans["1"], SignedPlan).plan) == a.membership.plan
+
+
+def test_a_node_that_joins_takes_the_origin_of_the_run_from_a_member():
+    world = daemons(start=False)
+    world.start("a")
+    world.run_until(lambda: world.hosts["a"].node.membership)
+    world.crash("a")
+    identity = NodeIdentity.load(world.hosts["a"].store)
+    identity.origin -= 1000
+    identity.commit(world.hosts["a"].store)
+    world.start("a")
+    world.start("b")
+    assert finish(world) == DOUBLED
+    assert NodeIdentity.load(world.hosts["b"].store).origin == identity.origin

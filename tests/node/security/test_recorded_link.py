@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from iceflow.net.packets.name import generic, split
-from tests.node.patients import FAILURE, KEYS, LOOPED, RECORD, REFUSAL, SKIPPED, STATE, record_of
-from tests.node.recording import Recording
+from tests.node.security.patients import FAILURE, KEYS, LOOPED, RECORD, REFUSAL, SKIPPED, STATE, record_of
+from tests.node.security.recording import Recording
 from tests.support.daemons import ICEFLOW, Deployment, hosts, unique_app, until
 from tests.support.forwarders import ForwarderProcess, free_port
 
@@ -22,7 +22,7 @@ class Clinic(Deployment):
     def __init__(self, directory, forwarder, app=None):
         params = {"directory": directory, "ward": PARAMETER, "password": PASSWORD}
         super().__init__(directory, forwarder, FLOW, params, app=app)
-        self.env["PYTHONPATH"] = str(Path(__file__).parents[2])
+        self.env["PYTHONPATH"] = str(Path(__file__).parents[3])
         self.released = 0
 
     def release(self, count):
@@ -77,7 +77,7 @@ def test_a_link_between_forwarders_carries_nothing_readable_in_a_whole_eventful_
         until(lambda: RECORD in tap.out)
         assert REFUSAL in command("scale", "check", 2).exits(1).log
         command("scale", "visit", 2).exits(0)
-        app.handles(1)  # small enough to ride inside a window
+        app.handles(1)  # small enough to ride inside a manifest
         assert hosts(until(status)).items() >= {"visit/1": "b", "visit/2": "spare"}.items()
         command("drain", "b").exits(0)
         app.handles(BATCH)
