@@ -128,7 +128,10 @@ class Daemon:
                 try:
                     await self._stop.wait()
                     if launch.reports and not self._ended:
-                        await self._survey(node)
+                        surveyed = asyncio.Event()
+                        node.survey(lambda _: surveyed.set())
+                        with contextlib.suppress(TimeoutError):  # a node that halts meanwhile never calls back
+                            await asyncio.wait_for(surveyed.wait(), _STOP_SECONDS)
                 finally:
                     if serving is not None:
                         serving.cancel()
@@ -178,13 +181,6 @@ class Daemon:
         self.error = self.error or error
         stay = _LINGER_SECONDS if shared and not self._launch.settings.enrolled else 0
         asyncio.get_running_loop().call_later(stay, self.stop)
-
-    @staticmethod
-    async def _survey(node: Node) -> None:
-        surveyed = asyncio.Event()
-        node.survey(lambda _: surveyed.set())
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(surveyed.wait(), _STOP_SECONDS)  # a node that halts meanwhile never calls back
 
     async def _stop_node(self, node: Node) -> None:
         stopped = asyncio.Event()

@@ -49,7 +49,7 @@ class NodeReports:
         nodes = sorted({node.settings.name, *membership.nodes, *statuses})
         report = node.report({name: statuses.get(name) for name in nodes})
         failures = list(dict.fromkeys([*membership.flowgraph.failures().values(), *failures]))
-        return report | {"founder": membership.coordinator_node, "failures": failures}
+        return report | {"founder": membership.identity.coordinator, "failures": failures}
 
 
 class ReportFile:

@@ -12,7 +12,7 @@ from iceflow.node.node import Node
 log = logging.getLogger("iceflow")
 
 _LOOK_SECONDS = 1.0
-_FIRST_REPEAT_SECONDS, _LONGEST_REPEAT_SECONDS = 10.0, 300.0  # the same wait is logged at doubling intervals
+_MIN_REPEAT_SECONDS, _MAX_REPEAT_SECONDS = 10.0, 300.0  # the same wait is logged at doubling intervals
 _BURST_LINES, _BURST_SECONDS = 6, 30.0  # at most this many lines in this time, however often the wait changes
 _MAX_LISTED = 6
 
@@ -24,11 +24,12 @@ def awaited(node: Node) -> list[str]:
         return [_describe_search(node) if node.endpoint.connected else "the forwarder"]
     if node.ending() is not False:
         return []
-    waits, hosts, coordinator = [], membership.network.hosts, f"the coordinator, node {membership.coordinator_node!r}"
+    waits, plans, hosts = [], membership.plans, membership.network.hosts
+    coordinator = f"the coordinator, node {membership.identity.coordinator!r}"
     if membership.flowgraph.outline is None:
         waits.append(coordinator)
-    elif unplaced := membership.unplaced:
-        granting = "" if membership.coordinator_node == node.settings.name else f" by {coordinator}"
+    elif unplaced := plans.unplaced:
+        granting = "" if membership.identity.coordinator == node.settings.name else f" by {coordinator}"
         waits.append(f"a node to be granted {_list_some(_with_reservation(node, i) for i in unplaced)}{granting}")
 
     def where(instance: InstanceId) -> str:
@@ -38,12 +39,12 @@ def awaited(node: Node) -> list[str]:
         others = {i: why for i, why in instance.awaited().items() if hosts.get(i) and i not in node.instances}
         if others:
             waits.append(f"{_list_some(f'{where(i)} {why}' for i, why in others.items())} (for {instance.id})")
-    if moving := membership.plans.moving:
+    if moving := plans.moving:
         waits.append(f"{_list_some(map(where, moving))} to arrive there")
-    if membership.plan.rescale is not None and (unsettled := membership.plans.unsettled):
+    if membership.plan.rescale is not None and (unsettled := plans.unsettled):
         waits.append(f"{_list_some(map(where, unsettled))} in the rescaling of {membership.plan.rescale.actor!r}")
     if not waits and all(instance.checkpoint.finished or not instance.active for instance in node.instances.values()):
-        waits.append(f"{_list_some(map(where, membership.endings.unfinished))} to finish")
+        waits.append(f"{_list_some(map(where, plans.current.unfinished(membership.flowgraph)))} to finish")
     return waits
 
 
@@ -60,9 +61,8 @@ def _with_reservation(node: Node, instance: InstanceId) -> str:
 
 def _list_some(items: Iterable[str]) -> str:
     listed = list(items)
-    return ", ".join(listed[:_MAX_LISTED]) + (
-        f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
-    )
+    hidden = len(listed) - _MAX_LISTED
+    return ", ".join(listed[:_MAX_LISTED]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 class WaitingLog:
@@ -92,9 +92,7 @@ class WaitingLog:
         may_log = len(self._lines) < _BURST_LINES or now >= self._lines[0] + _BURST_SECONDS
         if may_log and waits and (waits != self._logged or now >= self._again_at):
             self._lines.append(now)
-            self._repeat = (
-                min(2 * self._repeat, _LONGEST_REPEAT_SECONDS) if waits == self._logged else _FIRST_REPEAT_SECONDS
-            )
+            self._repeat = min(2 * self._repeat, _MAX_REPEAT_SECONDS) if waits == self._logged else _MIN_REPEAT_SECONDS
             self._logged, self._again_at = waits, now + self._repeat
             log.info("awaiting %s", "; ".join(waits))
         elif self._logged and waits != self._logged:

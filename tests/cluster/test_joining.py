@@ -100,7 +100,7 @@ def test_what_the_config_reserves_waits_for_its_node_even_with_a_spare_at_hand()
     reserved = {InstanceId("double", 2): "b"}
     world = daemons({"a": ["read", "out"], "spare": Offer(spare=True)}, reserved=reserved)
     world.run(30)
-    assert world.hosts["a"].node.membership.unplaced == list(reserved)
+    assert world.hosts["a"].node.membership.plans.unplaced == list(reserved)
     world.add("b", listing(world, "double/2"))
     world.start("b")
     assert finish(world) == DOUBLED
@@ -263,7 +263,7 @@ def test_a_node_publishes_the_first_complete_plan_as_soon_as_it_has_accepted_it(
     """`iceflow status` may read the plan from this node, and would otherwise show the instances as unplaced."""
     world = daemons(flow=doubling(Listed(endless=True)))
     a, b = world.hosts["a"].node, world.hosts["b"].node
-    world.run_until(lambda: b.membership and not b.membership.unplaced)
+    world.run_until(lambda: b.membership and not b.membership.plans.unplaced)
     identity, seen = b.membership.identity, Flowgraph()
     fetch_state(
         a.membership.network, "b", identity.store, identity.published, lambda state: seen.merge(state.flowgraph)

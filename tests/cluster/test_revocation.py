@@ -191,7 +191,7 @@ def test_a_coordinator_that_is_killed_in_its_drain_and_then_revoked_completes_it
     world.renew("a")
     world.start("a")
     assert finish(world) == DOUBLED
-    assert "a" not in {host.node.membership.coordinator_node for host in world.hosts.values()}
+    assert "a" not in {host.node.membership.identity.coordinator for host in world.hosts.values()}
 
 
 def test_the_flowgraph_can_still_be_read_after_many_revocations():

@@ -46,15 +46,11 @@ class Endings:
         self.note_received()
 
     @property
-    def unfinished(self) -> list[InstanceId]:
-        return self._plans.current.unfinished(self._replica.flowgraph)
-
-    @property
     def current(self) -> Ending | None:
         """How the run has ended, or None while it is running."""
         for failure in self._replica.flowgraph.failures().items():
             return Ending(*failure)
-        return None if self.unfinished else DONE
+        return None if self._plans.current.unfinished(self._replica.flowgraph) else DONE
 
     @property
     def known_to_all(self) -> bool:

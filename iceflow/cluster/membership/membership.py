@@ -74,10 +74,6 @@ class Membership:
         self.endings = Endings(self.plans, self.review_soon)
 
     @property
-    def coordinator_node(self) -> str | None:
-        return self.identity.coordinator
-
-    @property
     def plan(self) -> Plan:
         return self.plans.current
 
@@ -89,10 +85,6 @@ class Membership:
     @property
     def drained(self) -> list[str]:
         return self.plan.drained_nodes(self.flowgraph)
-
-    @property
-    def unplaced(self) -> list[InstanceId]:
-        return self.plans.unplaced
 
     def start(self) -> None:
         identity, network = self.identity, self.network

@@ -140,7 +140,7 @@ class WorkerProcess:
             status |= {
                 "plan": membership.plan,
                 "drained": membership.drained,
-                "coordinator": membership.coordinator_node,
+                "coordinator": membership.identity.coordinator,
             }
         self._script.send("status", status)
 

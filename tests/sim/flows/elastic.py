@@ -185,7 +185,9 @@ def run_seed(seed):
     world, least = run.world, run.world.graph.actors["a"].instances
     try:
         run.feed(random.randrange(100))
-        world.run_until(lambda: all(h.node.membership and not h.node.membership.unplaced for h in world.hosts.values()))
+        world.run_until(
+            lambda: all(h.node.membership and not h.node.membership.plans.unplaced for h in world.hosts.values())
+        )
         for _ in range(random.randint(1, 4)):
             faults = Faults(world) if random.random() < 0.8 else None
             healing = world.clock.call_later(3, faults.heal if faults else lambda: None)
