@@ -1,6 +1,7 @@
 """A connection to an MQTT broker that reconnects whenever it breaks."""
 
 import contextlib
+import hashlib
 import logging
 import os
 import random
@@ -17,7 +18,7 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
-from iceflow.io.mqtt.broker import Broker
+from iceflow.io.mqtt.broker import MqttOptions
 from iceflow.io.mqtt.client import LenientClient
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.runtime.actors.actor import Context
@@ -47,12 +48,15 @@ class BrokerConnection:
 
     _keeps_session = False
 
-    def __init__(self, broker: Broker, client_id: str, context: Context) -> None:
-        self._broker = broker
-        self._client_id = client_id
+    def __init__(self, options: MqttOptions, context: Context) -> None:
+        self._options = options
+        self._broker = options.broker
+        # The id stays the same across restarts of one instance. Every broker accepts 23 letters and digits.
+        instance = repr((context.started_at, context.name, context.instance, options.topic))
+        self._client_id = options.client_id or "iceflow" + hashlib.sha256(instance.encode()).hexdigest()[:16]
         self._context = context  # the connection's thread uses it only to report and clear problems
         self._step = context.name
-        self._tls = broker.tls()
+        self._tls = options.broker.tls()
         self._changed = threading.Condition()
         self._error: Exception | None = None  # a failure that ends the retries, and is raised in the instance's thread
         self._retry_cause: str | None = None  # why the connection has to be made again

@@ -1,17 +1,15 @@
 """The connector for MQTT brokers, `Mqtt`, with its source and its sink."""
 
-import hashlib
 import json
-import os
 import re
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from iceflow.codec.records import MAX_NESTING, pack
 from iceflow.io.json_text import encode_json, to_json
-from iceflow.io.mqtt.broker import Broker
-from iceflow.io.mqtt.topics import filter_fault, text_fault, topic_fault
+from iceflow.io.mqtt.broker import MqttOptions
+from iceflow.io.mqtt.topics import filter_fault, topic_fault
 from iceflow.io.plain_values import UNWRITABLE, is_shown_whole, to_plain
 from iceflow.model.errors import ConfigError, InputError, RecordError
 from iceflow.model.kinds import stored_as
@@ -20,13 +18,10 @@ from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import Sink, Source
 
 _WAIT_SECONDS = 0.05
-_SESSION_SECONDS = 7 * 24 * 3600
-_SHORT_SESSION_SECONDS = 600  # for a run that cannot be resumed
-_MAX_SESSION_SECONDS = 2**32 - 1
 _MAX_PAYLOAD_BYTES = 2**28 - 2**17  # MQTT's limit for a packet, less room for its topic
 
 
-class Mqtt:
+class Mqtt(MqttOptions):
     """Reads from or writes to the MQTT broker at `url`, which is mqtt://[user@]host[:port] or mqtts://...
 
     As a source it subscribes to `topic`, which is one filter or several, and gives (topic, payload). As a sink it
@@ -38,38 +33,6 @@ class Mqtt:
     The password is read from the environment variable `password_env`, so that it is never among a flow's parameters.
     This connector needs the extra `iceflow[mqtt]`.
     """
-
-    def __init__(
-        self,
-        url: str,
-        topic: str | Sequence[str] | None = None,
-        *,
-        qos: int = 1,
-        format: Literal["text", "json", "bytes"] = "text",
-        client_id: str | None = None,
-        session_seconds: int | None = None,
-        retain: bool = False,
-        retained: Literal["keep", "skip", "mark"] = "keep",
-        password_env: str = "ICEFLOW_MQTT_PASSWORD",
-        ca_file: str | os.PathLike[str] | None = None,
-        cert_file: str | os.PathLike[str] | None = None,
-    ) -> None:
-        files = [os.path.expanduser(file) if file else None for file in (ca_file, cert_file)]
-        self.broker = Broker.parse(url, password_env, *files)
-        if type(qos) is not int or qos not in (0, 1):
-            raise ConfigError(f"`qos` is 0 or 1, not {qos!r}; a source at 1 also gets what was published at 2")
-        if format not in _READERS:
-            raise ConfigError(f'`format` is "text", "json" or "bytes", not {format!r}')
-        if retained not in ("keep", "skip", "mark"):
-            raise ConfigError(f'`retained` is "keep", "skip" or "mark", not {retained!r}')
-        if client_id is not None and (fault := text_fault(client_id)):
-            raise ConfigError(f"{client_id!r} cannot be a `client_id`: {fault}")
-        if session_seconds is not None and not (
-            type(session_seconds) is int and 0 < session_seconds <= _MAX_SESSION_SECONDS
-        ):
-            raise ConfigError(f"`session_seconds` is a whole number from 1 to 2**32 - 1, not {session_seconds!r}")
-        self.topic, self.qos, self.format, self.retain = topic, qos, format, retain
-        self.client_id, self.session_seconds, self.retained = client_id, session_seconds, retained
 
     def as_source(self) -> Source[tuple[Any, ...]]:
         return MqttSource(self)
@@ -116,20 +79,10 @@ class MqttSource(Source[tuple[Any, ...]]):
 
     def open(self, context: Context, position: Any) -> None:
         _require_paho()
-        from iceflow.io.mqtt.subscriber import MqttSubscriber, Subscription
+        from iceflow.io.mqtt.subscriber import MqttSubscriber
 
-        options = self._options
-        lasting = context.durable or options.client_id is not None
         self._context = context
-        subscription = Subscription(
-            self._filters,
-            options.qos,
-            options.session_seconds or (_SESSION_SECONDS if lasting else _SHORT_SESSION_SECONDS),
-            wants_retained=options.retained != "skip",
-            may_hold_others=options.client_id is not None,
-        )
-        client_id, has_read = _client_id(options, context), position is not None
-        self._subscriber = MqttSubscriber(options.broker, client_id, context, subscription, has_read=has_read)
+        self._subscriber = MqttSubscriber(self._options, context, self._filters, has_read=position is not None)
         self._subscriber.start()
 
     def read(self) -> list[tuple[Any, ...]]:
@@ -185,34 +138,26 @@ class MqttSink(Sink[Any]):
         _require_paho()
         from iceflow.io.mqtt.publisher import MqttPublisher
 
-        options, client_id = self._options, _client_id(self._options, context)
         self._context = context
-        self._publisher = MqttPublisher(options.broker, client_id, context, options.qos, retain=options.retain)
+        self._publisher = MqttPublisher(self._options, context)
         self._publisher.start()
 
     def write(self, records: list[Any], tag: Tag) -> None:
-        from iceflow.io.mqtt.publisher import OutgoingMessage
-
         for record in records:
             try:
-                message = OutgoingMessage(*self._message(record), record)
+                topic, payload = self._message(record)
             except (*UNWRITABLE, RecordError) as error:
                 where = f"{reprlib.repr(record)} to {self._options.broker}"
                 self._context.reject(record, InputError(f"cannot publish {where}: {error}"))
             else:
-                self._publisher.put(message)
-        self._reject_refused()
+                self._publisher.put(topic, payload, record)
+        self._publisher.reject_refused()
 
     def flush(self) -> None:
         self._publisher.drain()
-        self._reject_refused()
 
     def close(self) -> None:
         self._publisher.close()
-
-    def _reject_refused(self) -> None:
-        for record, error in self._publisher.take_refused():
-            self._context.reject(record, error)
 
     def _message(self, record: Any) -> tuple[str, bytes]:
         topic: Any = self._options.topic
@@ -235,12 +180,6 @@ def _require_paho() -> None:
         version = "0.0"
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 2):
         raise ConfigError("Mqtt needs paho-mqtt 2.2 or later; install IceFlow with its extra: 'iceflow[mqtt]'")
-
-
-def _client_id(options: Mqtt, context: Context) -> str:
-    """Return an id that stays the same across restarts of one instance. Every broker accepts 23 letters and digits."""
-    instance = repr((context.started_at, context.name, context.instance, options.topic))
-    return options.client_id or "iceflow" + hashlib.sha256(instance.encode()).hexdigest()[:16]
 
 
 def _read_json(payload: bytes) -> Any:

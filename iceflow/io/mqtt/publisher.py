@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from paho.mqtt.client import Client
 from paho.mqtt.reasoncodes import ReasonCode
 
-from iceflow.io.mqtt.broker import Broker
+from iceflow.io.mqtt.broker import MqttOptions
 from iceflow.io.mqtt.client import LenientClient
 from iceflow.io.mqtt.connection import FIRST_PAUSE_SECONDS, TRANSIENT_REASONS, BrokerConnection
 from iceflow.io.node_signals import is_stopping
@@ -38,10 +38,8 @@ class MqttPublisher(BrokerConnection):
     a time, which shows whether one of them is the cause.
     """
 
-    def __init__(self, broker: Broker, client_id: str, context: Context, qos: int, *, retain: bool) -> None:
-        super().__init__(broker, client_id, context)
-        self._qos = qos
-        self._retain = retain
+    def __init__(self, options: MqttOptions, context: Context) -> None:
+        super().__init__(options, context)
         self._window = 0
         self._largest: int | None = None
         self._sent: dict[int, OutgoingMessage] = {}  # on this connection, by packet id
@@ -55,7 +53,8 @@ class MqttPublisher(BrokerConnection):
         self._held_bytes = 0
         self._refused: list[tuple[Any, InputError]] = []
 
-    def put(self, message: OutgoingMessage) -> None:
+    def put(self, topic: str, payload: bytes, record: Any) -> None:
+        message = OutgoingMessage(topic, payload, record)
         with self._changed:
             if self._held_bytes >= _HELD_BYTES:
                 self._wait_until_below(_HELD_BYTES)
@@ -70,12 +69,14 @@ class MqttPublisher(BrokerConnection):
         with self._changed:
             self._wait_until_below(1)
             self._check()
+        self.reject_refused()
 
-    def take_refused(self) -> list[tuple[Any, InputError]]:
-        """Return the records that the broker will not take, each with the cause."""
+    def reject_refused(self) -> None:
+        """Reject the records that the broker will not take. Call this on the instance's thread."""
         with self._changed:
             refused, self._refused = self._refused, []
-        return refused
+        for record, error in refused:
+            self._context.reject(record, error)
 
     def _wait_until_below(self, held_bytes: int) -> None:
         """Wait until fewer bytes are held.
@@ -94,9 +95,9 @@ class MqttPublisher(BrokerConnection):
         asked = getattr(properties, "ReceiveMaximum", _IN_FLIGHT) if self._version5 else _IN_FLIGHT_MQTT_3
         self._window = min(asked, _IN_FLIGHT)
         self._largest = getattr(properties, "MaximumPacketSize", None)
-        if getattr(properties, "MaximumQoS", 1) < self._qos:
+        if getattr(properties, "MaximumQoS", 1) < self._options.qos:
             self._fail(InputError(f"{self._broker} takes only QoS 0, so messages can be lost; pass qos=0 to accept it"))
-        if self._retain and not getattr(properties, "RetainAvailable", True):
+        if self._options.retain and not getattr(properties, "RetainAvailable", True):
             self._fail(InputError(f"{self._broker} retains no messages; leave out `retain=True`"))
 
     def _send(self, client: Client) -> None:
@@ -115,12 +116,13 @@ class MqttPublisher(BrokerConnection):
                 )
                 continue
             self._has_sent = True
-            self._sent[client.publish(message.topic, message.payload, self._qos, self._retain).mid] = message
+            packet_id = client.publish(message.topic, message.payload, self._options.qos, self._options.retain).mid
+            self._sent[packet_id] = message
             self._process_answers()
 
     def _packet_bytes(self, message: OutgoingMessage) -> int:
         """Return the size of an MQTT 5 packet: its type, length, topic, packet id, empty properties and payload."""
-        rest = 2 + len(message.topic.encode()) + 2 * self._qos + 1 + len(message.payload)
+        rest = 2 + len(message.topic.encode()) + 2 * self._options.qos + 1 + len(message.payload)
         return 1 + (rest.bit_length() + 6) // 7 + rest
 
     def _process_answers(self) -> None:
@@ -158,7 +160,7 @@ class MqttPublisher(BrokerConnection):
 
     def _disconnected(self) -> None:
         self._process_answers()
-        if self._qos == 0 and self._has_sent and not self._closing.is_set():
+        if self._options.qos == 0 and self._has_sent and not self._closing.is_set():
             self._context.report_problem(
                 "dropped",
                 f"the connection to {self._broker} broke, and messages that were under way at QoS 0 may be lost; "

@@ -14,7 +14,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from iceflow.io.mqtt.backlog import TAKE_BYTES, MessageBacklog, Received
-from iceflow.io.mqtt.broker import Broker
+from iceflow.io.mqtt.broker import MqttOptions
 from iceflow.io.mqtt.client import IncomingMessage, LenientClient
 from iceflow.io.mqtt.connection import BrokerConnection
 from iceflow.io.mqtt.topics import may_match, without_overlaps
@@ -29,6 +29,8 @@ IN_FLIGHT = 65_535
 _MESSAGE_BYTES = 256  # what holding a message costs beyond its topic and payload
 _BURST = 256  # the most messages that are read before the instance's thread is woken
 _MAX_SUBSCRIPTION_ID = 2**28 - 1
+_SESSION_SECONDS = 7 * 24 * 3600
+_SHORT_SESSION_SECONDS = 600  # for a run that cannot be resumed
 
 _REMEMBERED = 50_000  # the limit for topics and for retained messages; then all are forgotten, and one may come twice
 
@@ -70,16 +72,6 @@ class DuplicateFilter:
         return False
 
 
-class Subscription(NamedTuple):
-    """What a source asks of its broker."""
-
-    filters: Sequence[str]
-    qos: int
-    session_seconds: int
-    wants_retained: bool
-    may_hold_others: bool  # the session may have subscriptions that another run or program made
-
-
 class _PendingAck(NamedTuple):
     """An acknowledgement that is to be sent once the message with this `number` has been committed."""
 
@@ -100,17 +92,17 @@ class MqttSubscriber(BrokerConnection):
 
     _keeps_session = True
 
-    def __init__(
-        self, broker: Broker, client_id: str, context: Context, subscription: Subscription, *, has_read: bool
-    ) -> None:
+    def __init__(self, options: MqttOptions, context: Context, filters: Sequence[str], *, has_read: bool) -> None:
         """`has_read` says that an earlier start of this run received messages, and so had subscribed."""
-        super().__init__(broker, client_id, context)
-        self._subscription = subscription
+        super().__init__(options, context)
+        self._filters = filters
+        lasting = context.durable or options.client_id is not None
+        self._session_seconds = options.session_seconds or (_SESSION_SECONDS if lasting else _SHORT_SESSION_SECONDS)
         self._had_session = has_read or context.resumed
         self._subscribed = has_read
         self._unanswered: dict[int | None, Sequence[str]] = {}  # the filters of each request, by its packet id
-        self._checks_topics = subscription.may_hold_others
-        self._gets_qos_0 = subscription.qos == 0
+        self._checks_topics = options.client_id is not None  # a named session may have other programs' subscriptions
+        self._gets_qos_0 = options.qos == 0
         self._is_behind = False
         self._duplicates = DuplicateFilter()
         self._burst: list[Received] = []
@@ -152,10 +144,10 @@ class MqttSubscriber(BrokerConnection):
 
     def _has_room(self) -> bool:
         """At QoS 0, always read on: a message that is dropped here can be counted, unlike one that the broker drops."""
-        return self._subscription.qos == 0 or not self._backlog.is_full()
+        return self._options.qos == 0 or not self._backlog.is_full()
 
     def _prepare(self, client: LenientClient, request: Any) -> None:
-        request.SessionExpiryInterval, request.ReceiveMaximum = self._subscription.session_seconds, IN_FLIGHT
+        request.SessionExpiryInterval, request.ReceiveMaximum = self._session_seconds, IN_FLIGHT
         client.receiver, client.on_subscribe = self._on_message, self._on_subscribe
 
     def _connected(self, client: Client, session_present: bool, properties: Any) -> None:
@@ -192,17 +184,16 @@ class MqttSubscriber(BrokerConnection):
         Subscription identifiers reveal the copies that a broker sends for overlapping filters. If the broker does not
         support them, overlapping filters are merged into a wider one, and the topics are checked here.
         """
-        wanted = self._subscription
-        filters = list(dict.fromkeys(wanted.filters)) if has_identifiers else without_overlaps(wanted.filters)
-        self._checks_topics |= not set(filters) <= set(wanted.filters)
+        wanted, qos = self._filters, self._options.qos
+        filters = list(dict.fromkeys(wanted)) if has_identifiers else without_overlaps(wanted)
+        self._checks_topics |= not set(filters) <= set(wanted)
         if not self._version5:
             if not self._subscribed:  # in 3.1.1, subscribing again repeats the retained messages
-                self._unanswered[client.subscribe([(pattern, wanted.qos) for pattern in filters])[1]] = filters
+                self._unanswered[client.subscribe([(pattern, qos) for pattern in filters])[1]] = filters
             return
-        handling = SubscribeOptions.RETAIN_SEND_IF_NEW_SUB
-        options = SubscribeOptions(
-            wanted.qos, retainHandling=handling if wanted.wants_retained else SubscribeOptions.RETAIN_DO_NOT_SEND
-        )
+        skips = self._options.retained == "skip"
+        handling = SubscribeOptions.RETAIN_DO_NOT_SEND if skips else SubscribeOptions.RETAIN_SEND_IF_NEW_SUB
+        options = SubscribeOptions(qos, retainHandling=handling)
         for pattern in filters:
             request: Any = Properties(PacketTypes.SUBSCRIBE)  # type: ignore[no-untyped-call]
             # A shared subscription gets only some of the messages.
@@ -214,7 +205,7 @@ class MqttSubscriber(BrokerConnection):
         for pattern, reason in zip(self._unanswered.pop(packet_id, ()), reasons, strict=False):
             if reason.is_failure:
                 fault = f"refused the subscription to {pattern!r}: {reason}; check `topic` and the user's rights"
-            elif reason.value < self._subscription.qos:
+            elif reason.value < self._options.qos:
                 fault = f"grants only QoS 0 for {pattern!r}, so messages can be lost; pass qos=0 to accept that"
             else:
                 continue
@@ -222,7 +213,7 @@ class MqttSubscriber(BrokerConnection):
             return
         if not self._unanswered:
             self._subscribed = True
-            log.info("%s has subscribed to %s at %s", self._step, ", ".join(self._subscription.filters), self._broker)
+            log.info("%s has subscribed to %s at %s", self._step, ", ".join(self._filters), self._broker)
 
     def _receive(self, client: LenientClient) -> None:
         client.read_ahead()
@@ -260,12 +251,12 @@ class MqttSubscriber(BrokerConnection):
             self._gets_qos_0 = True
 
     def _is_wanted(self, message: IncomingMessage) -> bool:
-        if message.is_retained and not self._subscription.wants_retained:
+        if message.is_retained and self._options.retained == "skip":
             return False
-        return not self._checks_topics or any(may_match(p, message.topic) for p in self._subscription.filters)
+        return not self._checks_topics or any(may_match(p, message.topic) for p in self._filters)
 
     def _accept(self, message: IncomingMessage) -> None:
-        if self._subscription.qos == message.qos == 0 and self._backlog.is_full():
+        if self._options.qos == message.qos == 0 and self._backlog.is_full():
             with self._changed:
                 self._dropped += 1
             return

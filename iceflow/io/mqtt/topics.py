@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import combinations
+from itertools import combinations, zip_longest
 from typing import Any
 
 _NONCHARACTERS = "".join(chr(plane * 0x10000 + last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
@@ -46,16 +46,13 @@ def without_overlaps(patterns: Iterable[str]) -> list[str]:
 
 def _common_filter(first: str, second: str) -> str | None:
     """Return the narrowest filter that covers both, or None if no topic matches both."""
-    ours, theirs = first.split("/"), second.split("/")
     if first.startswith("$") != second.startswith("$"):
         return None  # a wildcard does not match a first level that starts with $
     levels: list[str] = []
-    for one, other in zip([*ours, None], [*theirs, None], strict=False):
+    for one, other in zip_longest(first.split("/"), second.split("/")):
         if "#" in (one, other):
             return "/".join([*levels, "#"])
-        if one is None or other is None:
-            return "/".join(levels) if one is other else None
-        if one != other and "+" not in (one, other):
+        if None in (one, other) or (one != other and "+" not in (one, other)):
             return None
         levels.append(one if one == other else "+")
-    raise AssertionError("the shorter filter ends in None")
+    return "/".join(levels)
