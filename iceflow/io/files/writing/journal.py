@@ -41,18 +41,18 @@ class Journal:
     """The journal file of one sink.
 
     It records nothing for an instance without a directory. That is only so in a simulation, which never interrupts a
-    turn.
+    turn. The outputs also learn from it what the sink's `input` is like, and whether the run is `durable`.
     """
 
     def __init__(self, context: Context, sink_input: SinkInput | None, name: str) -> None:
-        self._input = sink_input or SinkInput()
+        self.input = sink_input or SinkInput()
         self._path: Path | None = None
         if sink_input is not None and context.directory is not None:
             self._path = context.directory / f"writes-{zlib.crc32(os.fsencode(name)):08x}"
-        self._durable = context.durable
+        self.durable = context.durable
         self._fd: int | None = None
         self._size = 0
-        self._commits = self._input.commits  # the number of commits at the time of the last write
+        self._commits = self.input.commits  # the number of commits at the time of the last write
 
     def uncommitted(self, committed: int) -> list[JournalEntry]:
         """Return the writes after the one that has the number `committed`, latest first."""
@@ -68,11 +68,29 @@ class Journal:
                         break
         return [write for write in reversed(writes) if write.number > committed]
 
+    def undo(self, write: JournalEntry, path: str | bytes) -> bool:
+        """Remove a write's bytes from a file, but not what others appended. Return whether they were there."""
+        with open(path, "r+b") as file:
+            status = os.fstat(file.fileno())
+            if not status.st_size:
+                return False
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                start, end = _find(write, content, same_file=status.st_ino == write.inode)
+            if start == end:
+                return False
+            while block := os.pread(file.fileno(), BLOCK_BYTES, end):
+                moved = os.pwrite(file.fileno(), block, start)
+                start, end = start + moved, end + moved
+            file.truncate(start)
+            if self.durable:
+                os.fsync(file.fileno())
+        return True
+
     def truncate(self) -> None:
         """Drop all entries. Call this before the first write, because the uncommitted numbers are used again."""
         if self._path is not None and self._path.exists():
             os.truncate(self._path, 0)
-            if self._durable:
+            if self.durable:
                 disk.flush(self._path)
 
     @contextmanager
@@ -82,14 +100,14 @@ class Journal:
             yield
             return
         fd = self._open(self._path) if self._fd is None else self._fd
-        if self._size > _KEPT_BYTES and self._input.commits > self._commits:
+        if self._size > _KEPT_BYTES and self.input.commits > self._commits:
             os.ftruncate(fd, 0)
             self._size = 0
-        self._commits = self._input.commits
+        self._commits = self.input.commits
         note = msgpack.packb(write)
         write_all(fd, note)
         self._size += len(note)
-        if sync and self._durable:
+        if sync and self.durable:
             os.fsync(fd)
         yield
         os.write(fd, _COMPLETED)
@@ -100,10 +118,10 @@ class Journal:
             self._close()
 
     def _open(self, path: Path) -> int:
-        disk.make_directories(path.parent, durable=self._durable)
+        disk.make_directories(path.parent, durable=self.durable)
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._close = weakref.finalize(self, os.close, self._fd)
-        if self._durable:
+        if self.durable:
             disk.flush(path.parent)
         return self._fd
 
@@ -112,25 +130,6 @@ def write_all(fd: int, data: bytes) -> None:
     done = os.write(fd, data)
     while done < len(data):
         done += os.write(fd, memoryview(data)[done:])
-
-
-def undo_write(write: JournalEntry, path: str | bytes, *, durable: bool) -> bool:
-    """Remove a write's bytes from a file, and keep what others appended after them. Return whether they were there."""
-    with open(path, "r+b") as file:
-        status = os.fstat(file.fileno())
-        if not status.st_size:
-            return False
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            start, end = _find(write, content, same_file=status.st_ino == write.inode)
-        if start == end:
-            return False
-        while block := os.pread(file.fileno(), BLOCK_BYTES, end):
-            moved = os.pwrite(file.fileno(), block, start)
-            start, end = start + moved, end + moved
-        file.truncate(start)
-        if durable:
-            os.fsync(file.fileno())
-    return True
 
 
 def _find(write: JournalEntry, content: mmap.mmap, *, same_file: bool) -> tuple[int, int]:

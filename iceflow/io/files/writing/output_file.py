@@ -8,9 +8,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES
 from iceflow.io.files.writing.file_locks import LockedFile
-from iceflow.io.files.writing.journal import Journal, JournalEntry, undo_write, write_all
+from iceflow.io.files.writing.journal import Journal, JournalEntry, write_all
 from iceflow.model.errors import ConfigError, InputError
-from iceflow.runtime.actors.connectors import SinkInput
 from iceflow.store import disk
 
 Existing: TypeAlias = Literal["replace", "append"] | None
@@ -53,17 +52,13 @@ class OutputFile:
     to, it continues at the end of the file that has the name now.
     """
 
-    def __init__(
-        self, path: str, existing: Existing, sink_input: SinkInput, journal: Journal, *, durable: bool
-    ) -> None:
+    def __init__(self, path: str, existing: Existing, journal: Journal) -> None:
         self.position = OutputPosition()
         self._path = str(Path(path).absolute())  # a step may change the working directory
         self._name = path
         self._existing = existing
-        self._replaces = existing == "replace" or (existing is None and not sink_input.endless)
-        self._input = sink_input
+        self._replaces = existing == "replace" or (existing is None and not journal.input.endless)
         self._journal = journal
-        self._durable = durable
         self._last_bytes = b""
         self._at_own_end = False  # the file ends where `position` says, so the next write follows this sink's last
         self._file: LockedFile | None = None
@@ -89,7 +84,7 @@ class OutputFile:
         elif position.size:
             self._require_rotation()
         size = os.fstat(self.fd).st_size
-        if size and not position.begun and self._existing is None and self._input.endless:
+        if size and not position.begun and self._existing is None and self._journal.input.endless:
             raise refuse_to_replace(self._name)
 
     def has_text_of_others(self) -> bool:
@@ -105,7 +100,7 @@ class OutputFile:
         except FileNotFoundError:
             named = None
         if named is None or not os.path.samestat(named, self._opened):
-            if self._durable:
+            if self._journal.durable:
                 self.sync()
             self.close()
             self._open()
@@ -144,7 +139,7 @@ class OutputFile:
     def _open(self) -> LockedFile:
         self._file = LockedFile(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
         self._opened = os.fstat(self._file.fd)
-        if self._durable:
+        if self._journal.durable:
             disk.flush(Path(self._path).resolve().parent)
         return self._file
 
@@ -180,12 +175,12 @@ class OutputFile:
 
     def _undo_write(self, write: JournalEntry) -> None:
         """Remove an uncommitted write from the file, or from the file that rotation has made of it."""
-        if self._file is not None and undo_write(write, self._path, durable=self._durable):
+        if self._file is not None and self._journal.undo(write, self._path):
             return
         for path, status in self._rotated_files(write.inode):
             is_copy = write.completed and write.offset < status.st_size <= write.offset + write.length
             is_ours = status.st_ino == write.inode or (is_copy and status.st_mtime_ns >= write.modified)
-            if is_ours and undo_write(write, path, durable=self._durable):
+            if is_ours and self._journal.undo(write, path):
                 return
 
     def _rotated_files(self, inode: int) -> list[tuple[str, os.stat_result]]:
@@ -208,7 +203,7 @@ class OutputFile:
         only as a whole, so its first part must still be in the directory.
         """
         position, size = self.position, 0 if self._file is None else os.fstat(self.fd).st_size
-        if (self._input.endless or self._input.piped) and (not size or self._existing == "append"):
+        if (self._journal.input.endless or self._journal.input.piped) and (not size or self._existing == "append"):
             return
         for path, status in self._rotated_files(position.inode):
             if not size or status.st_ino == position.inode:

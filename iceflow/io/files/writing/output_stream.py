@@ -6,10 +6,9 @@ import select
 import stat
 
 from iceflow.io.files.writing.file_locks import shared_file_lock
-from iceflow.io.files.writing.journal import Journal, JournalEntry, undo_write, write_all
+from iceflow.io.files.writing.journal import Journal, JournalEntry, write_all
 from iceflow.io.files.writing.output_file import OutputPosition
 from iceflow.model.errors import ConfigError
-from iceflow.runtime.actors.connectors import SinkInput
 
 
 class OutputStream:
@@ -19,13 +18,11 @@ class OutputStream:
     undoes the uncommitted writes, and `position.size` counts the bytes that this sink has written to that file.
     """
 
-    def __init__(self, fd: int, name: str, sink_input: SinkInput, journal: Journal, *, durable: bool) -> None:
+    def __init__(self, fd: int, name: str, journal: Journal) -> None:
         self.fd = fd
         self.position = OutputPosition()
         self._name = name
-        self._input = sink_input
         self._journal = journal
-        self._durable = durable
         status = os.fstat(fd)
         self._inode = status.st_ino if stat.S_ISREG(status.st_mode) else None
         self._path = os.fsencode(os.path.realpath(f"/dev/fd/{fd}"))
@@ -35,13 +32,14 @@ class OutputStream:
             # The file may be gone, or be one that this process can write only through the descriptor.
             with contextlib.suppress(FileNotFoundError, PermissionError), shared_file_lock(self.fd):
                 if write.inode == self._inode:
-                    undo_write(write, f"/dev/fd/{self.fd}", durable=self._durable)
+                    self._journal.undo(write, f"/dev/fd/{self.fd}")
                     os.lseek(self.fd, 0, os.SEEK_END)
                 elif os.stat(write.path).st_ino == write.inode:
-                    undo_write(write, write.path, durable=self._durable)
+                    self._journal.undo(write, write.path)
         same_file = (position.inode, position.path) == (self._inode, self._path)
         self.position = position if same_file else OutputPosition(position.writes, position.begun)
-        if os.fstat(self.fd).st_size < self.position.size and not (self._input.endless or self._input.piped):
+        may_never_end = self._journal.input.endless or self._journal.input.piped
+        if os.fstat(self.fd).st_size < self.position.size and not may_never_end:
             raise ConfigError(
                 f"{self._name} is a file that no longer has the {position.size} bytes that this run wrote to it, "
                 f"because `>` empties a file; start again with an empty state directory, and resume with `>>` next time"

@@ -115,7 +115,6 @@ class FileSink(Sink[T]):
         committed = OutputPosition() if position is None else from_record(position, OutputPosition)
         sink_input = current_sink_input()
         self._context = context
-        self._input = sink_input or SinkInput()
         self._ends_at_close = sink_input is None  # without the engine, only `close` can say that the input has ended
         self._journal = Journal(context, sink_input, self.path)
         with os_errors_explained(f"write {self._name}"), ExitStack() as on_failure:
@@ -144,7 +143,7 @@ class FileSink(Sink[T]):
         return os.isatty(self._output.fd)
 
     def flush(self) -> Any:
-        if self._waiting or (self._input.ended and not self._output.position.begun):
+        if self._waiting or (self._journal.input.ended and not self._output.position.begun):
             self._write_out()
         if self._context.durable:
             with os_errors_explained(f"write {self._name}"):
@@ -175,11 +174,11 @@ class FileSink(Sink[T]):
             raise refuse_to_replace(self.path)
 
     def _open_output(self) -> OutputFile | OutputStream:
-        inherited, durable = descriptor(self.path, 1), self._context.durable
+        inherited = descriptor(self.path, 1)
         if inherited is None and (os.path.isfile(self.path) or not os.path.exists(self.path)):
-            return OutputFile(self.path, self.existing, self._input, self._journal, durable=durable)
+            return OutputFile(self.path, self.existing, self._journal)
         fd = os.open(self.path, os.O_WRONLY) if inherited is None else os.dup(inherited)
-        return OutputStream(fd, self._name, self._input, self._journal, durable=durable)
+        return OutputStream(fd, self._name, self._journal)
 
     def _encode_or_reject(self, record: T) -> bytes:
         try:
