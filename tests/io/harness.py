@@ -8,6 +8,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 from iceflow.codec.records import pack, unpack
+from iceflow.io.files.decoding import blocks
+from iceflow.io.files.following import follower
+from iceflow.io.files.reading import source as file_source
+from iceflow.io.files.reading import spool  # noqa: F401 (it must not be first imported while `blocks_of` is in force)
 from iceflow.model.tags import Tag
 
 TAG = Tag()
@@ -108,8 +112,8 @@ def write_all(writable, records, context=None):
 def blocks_of(size):
     """Have files read in blocks of that many bytes, and a `read` end after one block that completes a line."""
     with (
-        patch("iceflow.io.files.decoding.blocks.BLOCK_BYTES", size),
-        patch("iceflow.io.files.reading.source.BLOCK_BYTES", 2),
-        patch("iceflow.io.files.following.follower.BLOCK_BYTES", 2),
+        patch.object(blocks, "BLOCK_BYTES", size),
+        patch.object(file_source, "BLOCK_BYTES", 2),
+        patch.object(follower, "BLOCK_BYTES", 2),
     ):
         yield

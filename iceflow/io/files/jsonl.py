@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from iceflow.io.files.decoding.text import LineReader
@@ -41,7 +42,7 @@ class JsonlSource(FileSource[Any]):
 
     splits = True
 
-    def parse(self, lines: list[str], reader: LineReader) -> list[Any]:
+    def parse(self, lines: list[str], numbers: Sequence[int], reader: LineReader) -> list[Any]:
         decode = json.JSONDecoder().raw_decode
         records = []
         for index, line in enumerate(lines):
@@ -54,7 +55,7 @@ class JsonlSource(FileSource[Any]):
             except (ValueError, RecursionError) as error:
                 if reader.first == 1 and _OPENS_DOCUMENT.fullmatch(text) and not "".join(lines[:index]).strip():
                     raise _not_json_lines(reader, text) from None
-                reader.reject(index, line, f"broken JSON: {_cause(error, line)}; put one whole value on each line")
+                reader.reject(numbers[index], line, _fault(error, line))
             else:
                 records.append(value)
         if reader.first == 1 and len(records) == 1 and type(records[0]) is list and _JSON_NAME.search(reader.name):
@@ -89,8 +90,9 @@ def _not_json_lines(reader: LineReader, first_line: str) -> InputError:
     )
 
 
-def _cause(error: Exception, line: str) -> str:
+def _fault(error: Exception, line: str) -> str:
+    cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
     if isinstance(error, json.JSONDecodeError):
         indent = len(line) - len(line.lstrip(" \t"))
-        return f"{error.msg.removesuffix(' at')} at column {indent + error.pos + 1}"
-    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        cause = f"{error.msg.removesuffix(' at')} at column {indent + error.pos + 1}"
+    return f"broken JSON: {cause}; put one whole value on each line"

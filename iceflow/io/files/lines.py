@@ -1,5 +1,6 @@
 """The connector for plain text, `Lines`, and the arguments that all file connectors share."""
 
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -67,7 +68,7 @@ class LinesSource(FileSource[str]):
 
     splits = True
 
-    def parse(self, lines: list[str], reader: LineReader) -> list[str]:
+    def parse(self, lines: list[str], numbers: Sequence[int], reader: LineReader) -> list[str]:
         return lines
 
 

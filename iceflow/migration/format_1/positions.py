@@ -18,8 +18,7 @@ from iceflow.io.files.csv.connector import CsvSource
 from iceflow.io.files.csv.layout import CsvLayout
 from iceflow.io.files.csv.reading import CsvState
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES
-from iceflow.io.files.decoding.reading_options import CommittedOptions
-from iceflow.io.files.decoding.text import LinePosition
+from iceflow.io.files.decoding.text import CommittedOptions, LinePosition
 from iceflow.io.files.following.log_names import stem_of
 from iceflow.io.files.following.rotation import SavedFamily
 from iceflow.io.files.following.scan import without_links

@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -82,3 +84,11 @@ def test_a_followed_input_is_not_written_over_even_before_it_exists(tmp_path, mo
     flow.source(ice.io.Csv(source, follow=True)).sink(ice.io.Csv(sink))
     with pytest.raises(ice.GraphError, match="would write over"):
         flow.compile()
+
+
+def test_a_word_count_of_a_plain_file_loads_no_code_for_other_inputs(tmp_path):
+    (tmp_path / "in.txt").write_text("a b a\n")
+    command = [sys.executable, "-X", "importtime", "-m", "iceflow", "run", "word-count", "-p", "input=in.txt"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "a\t2" in run.stdout and "iceflow.io.files.reading.source" in run.stderr
+    assert not re.findall(r"iceflow\.io\.\S*(?:following|spool|csv|decompression|mqtt)\S*", run.stderr)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from iceflow.codec.records import pack, unpack
 from iceflow.io import Lines
-from iceflow.io.files.decoding.text import Charset, LinePosition, LineReader
+from iceflow.io.files.decoding.text import Charset, CommittedOptions, LinePosition, LineReader
 from iceflow.model.errors import ConfigError, InputError, StoreError
 from tests.io.harness import FakeContext, drain, open_source, read_all, read_with_a_crash_after_every_commit
 
@@ -72,12 +72,13 @@ def test_neither_block_boundaries_nor_resuming_change_the_lines(text, size, enco
     data = gzip.compress(data[:5]) + gzip.compress(data[5:]) + bytes(3) if packed else data
     lines, position, charset = [], LinePosition(), Charset("cp1252" if bom else encoding)
     while True:
-        reader = LineReader("in", Pieces(data[position.raw_offset :], size), position, charset, FakeContext())
+        read = Pieces(data[position.raw_offset :], size).read
+        reader = LineReader("in", read, position, charset, FakeContext(), CommittedOptions())
         while (ready := reader.advance()) is False:
             pass
         if ready is None:
             break
-        lines, position = lines + reader.lines(), reader.position
+        lines, position = lines + reader.decode()[0], reader.position
     assert lines == [line.decode() for line in text.encode().splitlines()]
     assert position.lines == len(lines)
 

@@ -353,7 +353,7 @@ class CsvRecords(RecordReader[Any]):
 
     def _reject(self, at: int, end: int, fault: str, number: int | None = None) -> None:
         if self._wanted:
-            self.reader.reject_line(number or self._first + at, "".join(self._kept[at:end]).rstrip("\r\n"), fault)
+            self.reader.reject(number or self._first + at, "".join(self._kept[at:end]).rstrip("\r\n"), fault)
 
     def _drop(self, count: int) -> None:
         if count:

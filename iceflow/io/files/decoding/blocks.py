@@ -7,14 +7,17 @@ count the offsets that are stored, without knowing how the file was saved.
 import codecs
 import json
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import chain
-from typing import Protocol
+from typing import TypeAlias
 
-from iceflow.io.files.compression import COMPRESSIONS, MAGIC_BYTES, compression_of, decompress
+from iceflow.io.files.compression import COMPRESSIONS, MAGIC_BYTES, compression_of
 from iceflow.model.errors import InputError
 
 BLOCK_BYTES = 2**20
+
+# Reads without blocking. It returns up to about `BLOCK_BYTES`, or b"" if nothing is ready, or None at the end.
+ReadBlock: TypeAlias = Callable[[], bytes | None]
 
 _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)  # UTF-16-LE's starts the third
 _MAGICS = tuple(magic for compression in COMPRESSIONS for magic in compression.magics)
@@ -39,17 +42,10 @@ def encoding_from_bom(head: bytes) -> str:
 
 def file_content(name: str, fd: int) -> Iterator[bytes]:
     """Return the blocks of a whole regular file, which are decompressed if the file is compressed."""
+    from iceflow.io.files.decoding.decompression import decompress
+
     blocks, compression = iter(FileBlocks(name, fd).read, None), compression_of(os.pread(fd, MAGIC_BYTES, 0))
     return decompress(name, compression, blocks, BLOCK_BYTES) if compression else blocks
-
-
-class Blocks(Protocol):
-    """An input that is read without blocking."""
-
-    def read(self) -> bytes | None:
-        """Return up to about `BLOCK_BYTES`, or b"" if nothing is ready, or None at the end."""
-
-    def close(self) -> None: ...
 
 
 class FileBlocks:
@@ -94,6 +90,8 @@ class Transcoder:
         """Convert `raw`, which starts at the input's first byte. `encoding` applies if there is no byte-order mark."""
         head, blocks = yield from _peek(raw, _MAGICS + _BOMS)
         if compression := compression_of(head):
+            from iceflow.io.files.decoding.decompression import decompress
+
             self.is_compressed = True
             head, blocks = yield from _peek(decompress(name, compression, blocks, BLOCK_BYTES), _BOMS)
         self.bom_encoding = encoding_from_bom(head)

@@ -3,12 +3,12 @@
 import codecs
 import io
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from iceflow.io.files.decoding.blocks import Blocks, Transcoder, is_wide
-from iceflow.io.files.decoding.reading_options import CommittedOptions
+import msgspec
+
+from iceflow.io.files.decoding.blocks import ReadBlock, Transcoder, is_wide
 from iceflow.model.errors import ConfigError, InputError, nearest
 from iceflow.runtime.actors.actor import Context
 
@@ -29,8 +29,7 @@ _NOT_TEXT = {  # patterns for the first bytes of common binary files, and what t
 }
 
 
-@dataclass(frozen=True)
-class Charset:
+class Charset(msgspec.Struct, frozen=True):
     """A text encoding, and the policy for characters that it cannot decode or encode."""
 
     encoding: str = "utf-8"  # a codec that neither writes nor expects a byte-order mark
@@ -57,6 +56,37 @@ class Charset:
         return cls(name, errors, name != asked)
 
 
+class CommittedOptions(msgspec.Struct, array_like=True):
+    """The options with which the records so far were read. They are stored in the source's position.
+
+    A resumed run must use the same options, so that the whole input is read in one way. The exception is a correction
+    that an error message recommends, and that could not have changed any record that was already read.
+    """
+
+    options: dict[str, Any] = {}
+    only_ascii: bool = True  # all text so far was ASCII, so it would read the same in another encoding
+
+    def change_to(self, options: Mapping[str, object], input_name: str) -> None:
+        """Take the options of this run, or raise if they differ by more than a correction."""
+        for option, value in options.items():
+            was = self.options.get(option, value)
+            if was != value and not self._is_correction(option, was, value):
+                raise InputError(
+                    f"this run began to read {input_name} with {option}={was!r}, so it cannot resume with "
+                    f"{option}={value!r}; put that back, or start again with an empty state directory"
+                )
+        self.options = dict(options)
+
+    def _is_correction(self, option: str, was: Any, value: Any) -> bool:
+        if option == "encoding":
+            return self.only_ascii and not is_wide(was) and not is_wide(value)
+        if option == "errors":
+            return bool(was == "strict")
+        if option == "quote":
+            return value is None
+        return was is None and (option in ("fill", "repeated_header") or (option, value) == ("skip", 0))
+
+
 class LinePosition(NamedTuple):
     """The start of a line in one input, from which a new `LineReader` can resume."""
 
@@ -74,7 +104,7 @@ class LinePosition(NamedTuple):
 
 
 class LineReader:
-    """Reads one input in batches of whole lines, starting at `position`. `raw` must start at `position.raw_offset`.
+    """Reads one input in batches of whole lines, starting at `position`. `read` must start at its `raw_offset`.
 
     `position` then follows the reading: a new reader that is given it continues after the last batch. A format that
     cannot use the last lines yet calls `hold`, so that a restart reads those lines again.
@@ -83,11 +113,11 @@ class LineReader:
     def __init__(
         self,
         name: str,
-        raw: Blocks,
+        read: ReadBlock,
         position: LinePosition,
         charset: Charset,
         context: Context,
-        committed_options: CommittedOptions | None = None,
+        options: CommittedOptions,
     ) -> None:
         self.name = name
         self.position = self._before = self._after = self._held = position
@@ -98,17 +128,15 @@ class LineReader:
         self.completes_crlf = False  # the previous batch ended between a CR and its LF
         self.bom_lines: set[int] = set()  # the numbers of the batch's lines that began with a byte-order mark
         self.open_quote: int | None = None  # the number of a line that the format holds until its quote closes
-        self._committed_options = committed_options
+        self._options = options
         self._charset = charset
-        self._raw = raw
         self._transcoder = Transcoder()
-        self._blocks = iter(raw.read, None)
+        self._blocks = iter(read, None)
         if not position.raw_offset:
             self._blocks = self._transcoder.blocks(name, self._blocks, charset.encoding, charset.errors)
         self._to_drop = position.offset - position.raw_offset
         self._partial = bytearray()  # the start of a line whose end has not been read
         self._ended = False
-        self._undecodable: list[int] = []  # the indices in the batch of the lines that `lines` left out
 
     @property
     def encoding(self) -> str:
@@ -164,22 +192,8 @@ class LineReader:
             lines.pop()
         return lines, {}
 
-    def lines(self) -> list[str]:
-        """Return the lines of the batch without their ends. Lines that cannot be decoded are rejected and left out."""
-        lines, faults = self.decode()
-        self._undecodable = [number - self.first for number in faults]
-        for number, fault in faults.items():
-            self.reject_line(number, lines[number - self.first], fault)
-        return [line for number, line in enumerate(lines, self.first) if number not in faults] if faults else lines
-
-    def reject(self, index: int, text: str, fault: str) -> None:
-        """Reject the line at `index` in the result of `lines`. `fault` has the form "cause; remedy"."""
-        for left_out in self._undecodable:
-            index += left_out <= index
-        self.reject_line(self.first + index, text, fault)
-
-    def reject_line(self, number: int, text: str, fault: str) -> None:
-        """Fail, skip or divert a bad record, as the step's `on_error` says."""
+    def reject(self, number: int, text: str, fault: str) -> None:
+        """Fail, skip or divert a bad record, as the step's `on_error` says. `fault` reads "cause; remedy"."""
         self.context.reject(text, self.error_at(number, f"{fault}, {OR_SKIP}"))
 
     def error_at(self, number: int, fault: str) -> InputError:
@@ -197,9 +211,6 @@ class LineReader:
             self._held = self._before
         self.position = self._held._replace(handled=handled)
 
-    def close(self) -> None:
-        self._raw.close()
-
     def _take(self, data: bytearray) -> bool:
         """Make `data` the current batch, and move `position` past it."""
         before = self._before = self._after
@@ -207,8 +218,7 @@ class LineReader:
         offset, after_cr = before.offset + len(data), data.endswith(b"\r")
         declared = before.encoding or self._transcoder.bom_encoding
         encoding = declared or self._charset.encoding
-        if self._committed_options is not None and self._committed_options.only_ascii:
-            self._committed_options.only_ascii = data.isascii()
+        self._options.only_ascii = self._options.only_ascii and data.isascii()
         self.completes_crlf = before.after_cr and data.startswith(b"\n")
         if self.completes_crlf:
             del data[:1]
@@ -294,13 +304,21 @@ class RecordReader(Generic[T]):
 
 
 class LineRecords(RecordReader[T]):
-    """Reads a format in which each line can be parsed by itself."""
+    """Reads a format in which each line can be parsed by itself. It rejects the lines that cannot be decoded."""
 
-    def __init__(self, reader: LineReader, parse: Callable[[list[str], LineReader], list[T]]) -> None:
+    def __init__(self, reader: LineReader, parse: Callable[[list[str], Sequence[int], LineReader], list[T]]) -> None:
         super().__init__(reader)
         self._parse = parse
 
     def read(self, *, wanted: bool) -> list[T] | None:
-        if (ready := self.reader.advance()) is None:
-            return None
-        return self._parse(self.reader.lines(), self.reader) if ready and wanted else []
+        reader = self.reader
+        if not (ready := reader.advance()) or not wanted:
+            return None if ready is None else []
+        lines, faults = reader.decode()
+        numbers: Sequence[int] = range(reader.first, reader.first + len(lines))
+        if faults:
+            for number, fault in faults.items():
+                reader.reject(number, lines[number - reader.first], fault)
+            numbers = [number for number in numbers if number not in faults]
+            lines = [lines[number - reader.first] for number in numbers]
+        return self._parse(lines, numbers, reader)

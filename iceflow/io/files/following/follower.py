@@ -5,7 +5,7 @@ import math
 import os
 from collections import defaultdict
 from contextlib import closing
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import mmh3
 
@@ -40,7 +40,7 @@ class Follower(Generic[T]):
     first. An instance's families take turns, so a busy log does not starve the others.
     """
 
-    def __init__(self, path: str, start: OpenReader[T], context: Context, position: list[SavedFamily] | None) -> None:
+    def __init__(self, path: str, start: OpenReader[T], context: Context, position: Any) -> None:
         self.position_moved = False  # the last read found out something that a restart could not, so it needs a commit
         self._path = path
         self._open_reader = start
@@ -54,9 +54,10 @@ class Follower(Generic[T]):
         self._is_stalled = False
         self._first_scan_file = context.directory / _FIRST_SCAN if context.directory and position is None else None
         if self._first_scan_file is not None and self._first_scan_file.exists():
-            position = from_record(unpack(self._first_scan_file.read_bytes()), list[SavedFamily])
+            position = unpack(self._first_scan_file.read_bytes())
             self._first_scan_file = None
-        self._families = {saved.stem: LogFamily(saved, start, self._reject) for saved in position or ()}
+        families = from_record(position or [], list[SavedFamily])
+        self._families = {saved.stem: LogFamily(saved, start, self._reject) for saved in families}
         self._update_splits()
         self._first = position is None
         if self._first and context.instance == 1 and not matches(path, awaited=True):

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from iceflow.io.files.compression import MAGIC_BYTES
 from iceflow.io.files.following.log_names import uncompressed_name
 from iceflow.io.files.following.tail import decompressed_copy, file_id_of, is_compressed
-from iceflow.io.files.globbing import GlobMatch
+from iceflow.io.files.paths import GlobMatch
 from iceflow.model.errors import InputError
 
 FoundFile: TypeAlias = tuple[str, os.stat_result]
@@ -48,9 +48,7 @@ class DirectoryScan:
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 self._names[directory] = sorted(os.listdir(directory or "."))
         names = self._names[directory]
-        first, last = (
-            find(names, prefix, key=lambda name: name[: len(prefix)]) for find in (bisect_left, bisect_right)
-        )
+        first, last = bisect_left(names, prefix), bisect_right(names, prefix, key=lambda name: name[: len(prefix)])
         paths = [os.path.join(directory, name) for name in names[first:last]]
         return sorted(regular_files(paths), key=oldest_first)
 

@@ -10,12 +10,12 @@ import mmh3
 import msgspec
 
 from iceflow.io.files.compression import MAGIC_BYTES, compression_of
-from iceflow.io.files.decoding.blocks import BLOCK_BYTES, Blocks, file_content
+from iceflow.io.files.decoding.blocks import BLOCK_BYTES, ReadBlock, file_content
 from iceflow.io.files.decoding.text import LinePosition, RecordReader
 
 T = TypeVar("T")
 
-OpenReader: TypeAlias = Callable[[str, Blocks, LinePosition, Any], RecordReader[T]]
+OpenReader: TypeAlias = Callable[[str, ReadBlock, LinePosition, Any], RecordReader[T]]
 
 SAMPLE_BYTES = 1024
 
@@ -75,7 +75,7 @@ class SavedTail(msgspec.Struct, array_like=True, eq=False):
 class Tail(SavedTail, Generic[T], kw_only=True):
     """One followed file. Whatever its name, it is recognised by its inode and by a sample of the bytes that were read.
 
-    It is also the `Blocks` that its own `RecordReader` reads: first `carry`, and then the file from `begin` on. A block
+    Its `RecordReader` gets the blocks from `read`: first `carry`, and then the file from `begin` on. A block
     is passed on only if the sample still matches after the block was read. So text that has replaced the file's content
     is never mistaken for more of the same file.
     """
@@ -210,7 +210,7 @@ class Tail(SavedTail, Generic[T], kw_only=True):
                 self.may_have_more, self.is_checked, self.ended = False, False, self.file_id is None
                 return [], 0
             self._offset = self.position.raw_offset
-            self._records = self.open_reader(self.path, self, self.position, self.format_state)
+            self._records = self.open_reader(self.path, self.read, self.position, self.format_state)
         reader, self._found_nothing = self._records.reader, False
         reader.name, before = self.path, reader.taken
         records = self._records.read(wanted=True)

@@ -3,15 +3,21 @@
 import os
 import stat
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from iceflow.io.files.decoding.blocks import BLOCK_BYTES, Blocks, FileBlocks
-from iceflow.io.files.decoding.reading_options import CommittedOptions
-from iceflow.io.files.decoding.text import Charset, LinePosition, LineReader, LineRecords, RecordReader
-from iceflow.io.files.following.follower import Follower
-from iceflow.io.files.following.rotation import SavedFamily
+import msgspec
+
+from iceflow.io.files.decoding.blocks import BLOCK_BYTES, FileBlocks, ReadBlock
+from iceflow.io.files.decoding.text import (
+    Charset,
+    CommittedOptions,
+    LinePosition,
+    LineReader,
+    LineRecords,
+    RecordReader,
+)
 from iceflow.io.files.paths import (
     as_glob,
     descriptor,
@@ -22,12 +28,15 @@ from iceflow.io.files.paths import (
     os_errors_explained,
 )
 from iceflow.io.files.reading.inventory import FileRange, Inventory, changed_input, ranges_of
-from iceflow.io.files.reading.spool import PipeInput, Spool
 from iceflow.io.node_signals import will_run
 from iceflow.io.positions import from_record, to_record
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import Source, SplitReport
+
+if TYPE_CHECKING:  # these are imported when they are needed, since most runs read only regular files
+    from iceflow.io.files.following.follower import Follower
+    from iceflow.io.files.reading.spool import PipeInput
 
 T = TypeVar("T")
 
@@ -36,7 +45,7 @@ WAIT_SECONDS = 0.05
 _FILES_PER_READ = 1024
 
 
-class SourcePosition(NamedTuple):
+class SourcePosition(msgspec.Struct, array_like=True):
     """The stored position of one instance of a `FileSource`."""
 
     options: CommittedOptions
@@ -44,7 +53,7 @@ class SourcePosition(NamedTuple):
     range_index: int = 0  # which of the instance's `FileRange`s is being read
     line: LinePosition = LinePosition()  # in that range's file, or in the pipe
     format_state: Any = None  # see `RecordReader.format_state`
-    families: list[SavedFamily] | None = None  # only when files are followed; it replaces the four fields above
+    families: Any = None  # only when files are followed: the `Follower`'s position, in place of the four fields above
 
 
 class FileSource(Source[T]):
@@ -64,16 +73,16 @@ class FileSource(Source[T]):
         self.many_splits = as_glob(path) is not None
         self._runs: list[tuple[str, int]] = []  # the files of the last read, each with its number of records
         self._inventory: Inventory | None = None
-        self._index = 0
-        self._format_state: Any = None
+        self._ranges: list[FileRange] = []
+        self._idle = False
         self._held_pipe: int | None = None
         self._pipe_opening = ""
         self._records: RecordReader[T] | None = None
         self._stream: PipeInput | None = None
         self._follower: Follower[T] | None = None
 
-    def parse(self, lines: list[str], reader: LineReader) -> list[T]:
-        """Return the records of a batch of lines. Call `reader.reject` for a line that is bad."""
+    def parse(self, lines: list[str], numbers: Sequence[int], reader: LineReader) -> list[T]:
+        """Return the records of a batch of lines, given with their `numbers`. Call `reader.reject` for a bad one."""
         raise NotImplementedError
 
     def records(self, reader: LineReader, format_state: Any) -> RecordReader[T]:
@@ -125,18 +134,16 @@ class FileSource(Source[T]):
 
     def open(self, context: Context, position: Any) -> None:
         is_new = position is None
-        saved = SourcePosition(CommittedOptions()) if is_new else from_record(position, SourcePosition)
         self._context = context
-        self._options_used = saved.options
-        saved.options.change_to(self.reading_options(), input_name(self.path))
-        if saved.families is not None or (is_new and self._follows_files()):
+        self._at = SourcePosition(CommittedOptions()) if is_new else from_record(position, SourcePosition)
+        self._at.options.change_to(self.reading_options(), input_name(self.path))
+        self._committing = self._at.line
+        if self._at.families is not None or (is_new and self._follows_files()):
+            from iceflow.io.files.following.follower import Follower
+
             self.poll_seconds = WAIT_SECONDS
-            self._follower = Follower(self.path, self._open_reader, context, saved.families)
+            self._follower = Follower(self.path, self._open_reader, context, self._at.families)
             return
-        self._index, self._format_state = saved.range_index, saved.format_state
-        self._line_position = self._committing = saved.line
-        self._idle = False
-        self._digest, self._ranges = b"", list[FileRange]()
         if context.instance > 1 and descriptor(self.path, 0) is not None:
             return
         try:
@@ -145,9 +152,9 @@ class FileSource(Source[T]):
             raise InputError(str(error)) from None
         with os_errors_explained(f"read {input_name(self.path)}"):
             if stat.S_ISREG(input_mode(paths[0])):
-                self._open_files(paths, None if is_new else saved.digest)
+                self._open_files(paths, is_new=is_new)
             elif context.instance == 1:
-                self._open_stream(saved.digest)
+                self._open_stream()
 
     def read(self) -> list[T] | None:
         if self._follower is not None:
@@ -158,8 +165,8 @@ class FileSource(Source[T]):
             self._stream.wait(WAIT_SECONDS)  # only when idle: waiting after records would delay their commit
         records: list[T] = []
         self._runs = []
-        size, last_file = 0, self._index + _FILES_PER_READ
-        while size < BLOCK_BYTES // 2 and self._index < last_file:
+        size, last_file = 0, self._at.range_index + _FILES_PER_READ
+        while size < BLOCK_BYTES // 2 and self._at.range_index < last_file:
             current = self._records or self._open_next_range()
             if current is None:
                 return records or None
@@ -167,13 +174,13 @@ class FileSource(Source[T]):
             with os_errors_explained(f"read {current.reader.name}"):
                 batch = self._read_range(current) if self._stream is None else current.read(wanted=True)
             size += current.reader.taken - before
-            self._line_position, self._format_state = current.reader.position, current.format_state()
+            self._at.line, self._at.format_state = current.reader.position, current.format_state()
             if batch is None:
-                self._finish(current.reader)
+                self._finish()
                 continue
             records += batch
             if batch and self.many_splits:
-                self._runs.append((self._ranges[self._index].path, len(batch)))
+                self._runs.append((self._ranges[self._at.range_index].path, len(batch)))
             if self._stream is not None and not self._stream.wait(0):
                 break
         self._idle = not records
@@ -184,24 +191,23 @@ class FileSource(Source[T]):
             return None
         if self._follower is not None:
             return self._follower.split_report()
-        return SplitReport(self._runs, [file_range.path for file_range in self._ranges[self._index : self._index + 2]])
+        index = self._at.range_index
+        return SplitReport(self._runs, [file_range.path for file_range in self._ranges[index : index + 2]])
 
     def position(self) -> Any:
-        options = self._options_used
         if self._follower is not None:
-            return to_record(SourcePosition(options, families=self._follower.position()))
+            self._at.families = self._follower.position()
         if self._stream is not None:
             self._stream.sync()
-        self._committing = self._line_position
-        return to_record(SourcePosition(options, self._digest, self._index, self._line_position, self._format_state))
+        self._committing = self._at.line
+        return to_record(self._at)
 
     def acknowledge(self) -> None:
         if self._stream is not None:
             self._stream.trim(self._committing.raw_offset)
 
     def close(self) -> None:
-        reader = self._records.reader if self._records else None
-        if opened := self._follower or self._stream or reader:
+        if opened := self._follower or self._stream or (self._blocks if self._records else None):
             opened.close()
         self._records = self._stream = self._follower = None
 
@@ -210,34 +216,33 @@ class FileSource(Source[T]):
         path = self.path
         return self.endless and descriptor(path, 0) is None and (os.path.isfile(path) or not os.path.exists(path))
 
-    def _open_files(self, paths: list[str], digest: bytes | None) -> None:
-        inventory = Inventory(self.path, paths, self._context.directory)
-        if digest is None:
+    def _open_files(self, paths: list[str], *, is_new: bool) -> None:
+        inventory = self._inventory = Inventory(self.path, paths, self._context.directory)
+        if is_new:
             inventory.save()
+            self._at.digest = inventory.digest
         else:
-            inventory.require(digest)
-        self._inventory, self._digest = inventory, inventory.digest
+            inventory.require(self._at.digest)
         self._shared = self.splits and self._context.instances > 1 and descriptor(self.path, 0) is None
         instance, instances = (self._context.instance, self._context.instances) if self._shared else (1, 1)
         self._ranges = ranges_of(inventory.entries, instance, instances, self.charset.encoding)
 
-    def _open_stream(self, digest: bytes) -> None:
-        name, context = input_name(self.path), self._context
-        if digest:
+    def _open_stream(self) -> None:
+        from iceflow.io.files.reading.spool import PipeInput, Spool
+
+        name, context, offset = input_name(self.path), self._context, self._at.line.raw_offset
+        if self._at.digest:
             raise changed_input(f"{name} has turned from a file into a stream")
-        fd, offset = self._stream_descriptor(), self._line_position.raw_offset
+        fd = self._stream_descriptor()
         try:
             if context.directory is None:
                 self._stream = PipeInput(name, fd)
             else:
-                directory, live = context.directory / "spool-v1", self.endless or os.isatty(fd)
-                self._stream = Spool(
-                    name, fd, offset, directory, durable=context.durable, live=live, opening=self._pipe_opening
-                )
+                self._stream = Spool(name, fd, offset, context, follow=self.endless, opening=self._pipe_opening)
         except BaseException:
             os.close(fd)
             raise
-        self._records = self._open_reader(name, self._stream, self._line_position, self._format_state)
+        self._records = self._open_reader(name, self._stream.read, self._at.line, self._at.format_state)
 
     def _stream_descriptor(self) -> int:
         with suppress(OSError):
@@ -246,13 +251,13 @@ class FileSource(Source[T]):
         return open_input(self.path)
 
     def _open_next_range(self) -> RecordReader[T] | None:
-        if self._inventory is not None and self._index < len(self._ranges):
-            file_range = self._ranges[self._index]
+        if self._inventory is not None and self._at.range_index < len(self._ranges):
+            file_range = self._ranges[self._at.range_index]
             name = input_name(file_range.path)
             with os_errors_explained(f"read {name}"):
                 fd = self._inventory.open(file_range.path)
-                self._blocks = FileBlocks(name, fd, self._line_position.raw_offset, file_range.size)
-            self._records = self._open_reader(name, self._blocks, self._line_position, self._format_state)
+                self._blocks = FileBlocks(name, fd, self._at.line.raw_offset, file_range.size)
+            self._records = self._open_reader(name, self._blocks.read, self._at.line, self._at.format_state)
         return self._records
 
     def _read_range(self, current: RecordReader[T]) -> list[T] | None:
@@ -261,7 +266,7 @@ class FileSource(Source[T]):
         The bytes before the range are scanned too, because only that tells where records begin and which line numbers
         they have.
         """
-        file_range, blocks = self._ranges[self._index], self._blocks
+        file_range, blocks = self._ranges[self._at.range_index], self._blocks
         if self._shared and blocks.has_grown():
             raise InputError(
                 f"{file_range.path} grew while {self._context.instances} instances shared it, so they may disagree "
@@ -273,13 +278,13 @@ class FileSource(Source[T]):
         blocks.limit = file_range.stop if wanted else file_range.start
         return current.read(wanted=wanted)
 
-    def _open_reader(self, name: str, raw: Blocks, position: LinePosition, format_state: Any) -> RecordReader[T]:
-        reader = LineReader(name, raw, position, self.charset, self._context, self._options_used)
+    def _open_reader(self, name: str, read: ReadBlock, position: LinePosition, format_state: Any) -> RecordReader[T]:
+        reader = LineReader(name, read, position, self.charset, self._context, self._at.options)
         return self.records(reader, format_state)
 
-    def _finish(self, reader: LineReader) -> None:
+    def _finish(self) -> None:
         self._records = None
         if self._stream is None:
-            reader.close()
-            self._index += 1
-            self._line_position, self._format_state = LinePosition(), None
+            self._blocks.close()
+            self._at.range_index += 1
+            self._at.line, self._at.format_state = LinePosition(), None

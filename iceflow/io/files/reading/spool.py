@@ -13,6 +13,7 @@ from iceflow.codec.records import pack, unpack
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES
 from iceflow.io.files.paths import os_errors_explained
 from iceflow.model.errors import InputError
+from iceflow.runtime.actors.actor import Context
 from iceflow.store import disk
 
 HEAD_BYTES = 4096
@@ -125,13 +126,12 @@ class Spool(PipeInput):
     pipe has the same inode for every command, so `opening` is a token that differs each time it is opened.
     """
 
-    def __init__(
-        self, name: str, fd: int, offset: int, directory: Path, *, durable: bool, live: bool, opening: str
-    ) -> None:
+    def __init__(self, name: str, fd: int, offset: int, context: Context, *, follow: bool, opening: str) -> None:
         super().__init__(name, fd)
-        self._directory = directory
+        assert context.directory is not None
+        directory = self._directory = context.directory / "spool-v1"
         self._activity = f"keep {name} in {directory}"  # for error messages
-        self._durable = durable
+        self._durable = context.durable
         self._offset = offset
         self._splices = hasattr(os, "splice") and stat.S_ISFIFO(os.fstat(fd).st_mode)
         self._ended = (directory / "ended").exists()
@@ -145,16 +145,16 @@ class Spool(PipeInput):
         self._origin = _origin_of(fd, "" if self._ended else opening)
         self._replay_check = None
         if self._is_another_stream():
+            live = follow or os.isatty(fd)
             self._replay_check = ReplayCheck(name, self._digest_up_to(self._end), live=live, ended=self._ended)
         self._note_origin(_COMPARING + self._origin if self._replay_check else self._origin)
-        if durable:
+        if self._durable:
             disk.flush(directory)
             disk.flush(directory.parent)
 
     def wait(self, seconds: float) -> bool:
-        if self._replay_check is not None:
-            return super().wait(seconds)
-        return self._ended or self._offset < self._end or super().wait(seconds)
+        is_spooled = self._replay_check is None and (self._ended or self._offset < self._end)
+        return is_spooled or super().wait(seconds)
 
     def read(self) -> bytes | None:
         if self._replay_check is not None:
