@@ -83,6 +83,12 @@ def test_neither_block_boundaries_nor_resuming_change_the_lines(text, size, enco
     assert position.lines == len(lines)
 
 
+@pytest.mark.parametrize(("encoding", "broken"), [("euc_jp", b"\x8f"), ("gb18030", b"\x810")])
+def test_a_last_line_that_ends_in_a_broken_character_is_not_lost(file, encoding, broken):
+    file.write_bytes(b"a\nb" + broken + b"\n")
+    assert read_all(Lines(file, encoding=encoding, errors="replace")) == ["a", "b\ufffd"]
+
+
 def test_a_50_mb_line_arrives_whole(file):
     file.write_text(f"a\n{'é' * 25_000_000}\nb")
     assert [len(line) for line in read_all(Lines(file))] == [1, 25_000_000, 1]

@@ -188,7 +188,8 @@ class LineReader:
         if ends:
             return io.StringIO(text, newline="").readlines(), {}
         lines = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
-        if not self.data or self.data.endswith((b"\n", b"\r")):
+        # A multi-byte codec may have taken the last line end for part of a broken character, and replaced both.
+        if not self.data or (self.data.endswith((b"\n", b"\r")) and not lines[-1]):
             lines.pop()
         return lines, {}
 
