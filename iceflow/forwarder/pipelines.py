@@ -9,8 +9,9 @@ names under /localhop cross at most one link.
 """
 
 from collections import Counter
-from dataclasses import dataclass
 from random import Random
+
+import msgspec
 
 from iceflow.forwarder.faces import PACKET_COUNTERS, Face
 from iceflow.forwarder.strategy import BestRoute, Multicast, Strategy
@@ -38,8 +39,7 @@ _SWEEP_SECONDS = 0.5  # between two searches for expired PIT entries
 _REVIEW_SECONDS_PER_ENTRY = 5e-5
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(msgspec.Struct, frozen=True):
     """Bounds on a forwarder's memory. Each face has a small reserve that it may use even when a total is reached."""
 
     cache_bytes: int = 32 << 20  # when full, the least recently used packet is evicted

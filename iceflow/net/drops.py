@@ -1,13 +1,24 @@
-"""Counts the packets that a process drops. A bad or late packet is routine on a network, and never an error."""
+"""What a process drops: bad or late packets, which are routine on a network, and old entries of bounded tables."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable
+from typing import TypeVar
 
 from iceflow.model.errors import Malformed
 from iceflow.net.packets.name import Name, to_uri
 
 log = logging.getLogger("iceflow")
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def put_bounded(table: dict[K, V], key: K, value: V, limit: int) -> None:
+    """Set `table[key]`. If the table then has more than `limit` entries, drop the one that was added first."""
+    table[key] = value
+    if len(table) > limit:
+        del table[next(iter(table))]
 
 
 class DropCounter:

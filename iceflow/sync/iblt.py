@@ -55,11 +55,13 @@ class Iblt:
         self._layout = _layout(3 * self._section)
         self.size_bytes = self._layout.size
 
-    def insert(self, key: int) -> None:
-        self._add(key, 1)
-
-    def erase(self, key: int) -> None:
-        self._add(key, -1)
+    def add(self, key: int, count: int = 1) -> None:
+        """Insert a key, or with a `count` of -1 remove it."""
+        check, cells = _place(key, self._section)
+        for i in cells:
+            self._fields[3 * i] += count
+            self._fields[3 * i + 1] ^= key
+            self._fields[3 * i + 2] ^= check
 
     def encode(self) -> bytes:
         return self._layout.pack(*self._fields)
@@ -93,10 +95,3 @@ class Iblt:
                 checks[i] ^= check
             todo += cells
         return None if any(checks) or any(keys) or any(counts) else found
-
-    def _add(self, key: int, count: int) -> None:
-        check, cells = _place(key, self._section)
-        for i in cells:
-            self._fields[3 * i] += count
-            self._fields[3 * i + 1] ^= key
-            self._fields[3 * i + 2] ^= check

@@ -1,11 +1,13 @@
 """Sync replies, which are series of signed segments: making and keeping ours, and fetching those of other members."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
 
+import msgspec
+
 from iceflow.model.errors import Malformed
+from iceflow.net.fetching.documents import SignedSegments
 from iceflow.net.packets.name import SEGMENT, Name, read_number, segment, version
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer, Trust
@@ -26,17 +28,8 @@ def digest_version(data: bytes) -> int:
     return int.from_bytes(sha256(data).digest()[:6])
 
 
-@dataclass(eq=False, repr=False, slots=True)
-class _CachedReply:
-    """The content of a reply, and those of its segments that have been signed so far."""
-
-    content: bytes
-    signed: dict[int, bytes] = field(default_factory=dict)
-    certificate: bytes = b""  # of the key that signed them
-
-
 class ReplyCache:
-    """Our recent replies. A segment is signed when it is first asked for.
+    """Our recent replies.
 
     A reply's version is a digest of its content. So if several members answer one Interest at once, they never give the
     same name to different segments.
@@ -44,7 +37,7 @@ class ReplyCache:
 
     def __init__(self, trust: Trust) -> None:
         self._trust = trust
-        self._kept: dict[Name, _CachedReply] = {}
+        self._kept: dict[Name, SignedSegments] = {}
         self._bytes = 0
         self._last: tuple[list[Entry], bytes] = ([], wire.deflate(wire.encode_state([])))
 
@@ -55,7 +48,7 @@ class ReplyCache:
         content = self._last[1]
         name = asked + version(digest_version(content) if number is None else number)
         if name not in self._kept:
-            self._kept[name] = _CachedReply(content)
+            self._kept[name] = SignedSegments(name, content, SEGMENT_BYTES, _FRESHNESS_MS)
             self._bytes += len(content)
             while len(self._kept) > _KEPT_REPLIES or self._bytes > _KEPT_BYTES:
                 self._bytes -= len(self._kept.pop(next(iter(self._kept))).content)
@@ -69,37 +62,26 @@ class ReplyCache:
         if reply is None:
             return None
         self._kept[name] = reply
-        if reply.certificate is not self._trust.certificate:
-            reply.signed, reply.certificate = {}, self._trust.certificate
-        last = (len(reply.content) - 1) // SEGMENT_BYTES
-        if index <= last and index not in reply.signed:
-            piece = reply.content[index * SEGMENT_BYTES : (index + 1) * SEGMENT_BYTES]
-            reply.signed[index] = self._trust.sign(
-                name + segment(index), piece, freshness_ms=_FRESHNESS_MS, final_block=segment(last)
-            )
-        return reply.signed.get(index)
+        return reply.packet(self._trust, index)
 
 
-class ReplyFetcher:
+class ReplyFetcher(msgspec.Struct, eq=False):
     """Fetches the rest of a reply, given one verified segment of it.
 
-    Unless the fetch is cancelled, `done` is called once: with the entries, or with None if the fetch fails.
+    Unless the fetch is cancelled, `_done` is called once: with the entries, or with None if the fetch fails.
     """
 
-    def __init__(
-        self, endpoint: Endpoint, trust: Trust, done: Callable[["ReplyFetcher", list[Entry] | None], None]
-    ) -> None:
-        self.stalled = False  # whether the latest event was a failed Interest
-        self._endpoint = endpoint
-        self._trust = trust
-        self._done = done
-        self._open = True
-        self._name = b""
-        self._count = 0
-        self._next = 0
-        self._bytes = 0
-        self._pieces: dict[int, bytes] = {}
-        self._pending: dict[int, Pending] = {}  # asked for, and not yet verified
+    _endpoint: Endpoint
+    _trust: Trust
+    _done: Callable[["ReplyFetcher", list[Entry] | None], None]
+    stalled: bool = False  # whether the latest event was a failed Interest
+    _open: bool = True
+    _name: Name = b""  # of the reply, with its version
+    _count: int = 0  # of its segments
+    _next: int = 0  # the first segment that has not been asked for
+    _bytes: int = 0
+    _pieces: dict[int, bytes] = {}
+    _pending: dict[int, Pending] = {}  # asked for, and not yet verified
 
     def start(self, asked: Name, data: Data) -> None:
         try:

@@ -7,6 +7,7 @@ from functools import partial
 from zlib import crc32
 
 from iceflow.net.clock import Alarm
+from iceflow.net.drops import put_bounded
 from iceflow.net.packets.name import Name, segment, version
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer, Trust
@@ -84,9 +85,7 @@ class SyncRequester:
         if not self._ahead:
             self._behind_since = self._clock.now()
         self._ahead.pop(other, None)
-        self._ahead[other] = self._clock.now()
-        if len(self._ahead) > _MEMBERS_AHEAD:
-            del self._ahead[next(iter(self._ahead))]
+        put_bounded(self._ahead, other, self._clock.now(), _MEMBERS_AHEAD)
         self._plan_probe()
 
     def close(self) -> None:

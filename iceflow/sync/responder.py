@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
+
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm, Clock
+from iceflow.net.drops import put_bounded
 from iceflow.net.packets.name import Name, version
 from iceflow.net.security.signing import Trust
 from iceflow.net.transport.endpoint import Endpoint, Request
@@ -37,8 +40,7 @@ class _RateLimit:
         return True
 
 
-@dataclass(eq=False, repr=False, slots=True)
-class _HeldInterest:
+class _HeldInterest(msgspec.Struct):
     """Another member's sync Interest that has not been answered yet."""
 
     request: Request
@@ -80,9 +82,7 @@ class SyncResponder:
         now = self._clock.now()
         request.expires = min(request.expires, now + _MAX_HOLD)
         self._held.pop(name, None)
-        self._held[name] = _HeldInterest(request, summary, now)
-        if len(self._held) > _HELD_INTERESTS:
-            del self._held[next(iter(self._held))]
+        put_bounded(self._held, name, _HeldInterest(request, summary, now), _HELD_INTERESTS)
         if summary.iblt != self._table.summary().iblt:
             self._review.within(0)
 
@@ -114,12 +114,8 @@ class SyncResponder:
         self, request: Request, asked: Name, summary: SyncSummary, number: int, index: int
     ) -> None:
         wire = self._replies.segment(asked + version(number), index)
-        if (
-            wire is None
-            and index == 0
-            and number in map(digest_version, self._table.recent())
-            and self._own_limit.take()
-        ):
+        may_make = wire is None and index == 0 and number in map(digest_version, self._table.recent())
+        if may_make and self._own_limit.take():
             wire = self._replies.make(asked, self._table.compare(summary).offer, number)
         if wire is not None:
             request.reply(wire)

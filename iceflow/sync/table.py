@@ -1,8 +1,10 @@
 """One member's table of prefixes and numbers, and how it compares with the summary of another member's table."""
 
 from itertools import takewhile
-from typing import NamedTuple
 
+import msgspec
+
+from iceflow.net.drops import put_bounded
 from iceflow.net.packets.name import Name
 from iceflow.sync.iblt import Iblt, key_of
 from iceflow.sync.wire import MAX_NUMBER, MAX_STATE_BYTES, Entry, SyncSummary, deflate, entry_name, inflate
@@ -12,7 +14,7 @@ _ENTRY_OVERHEAD_BYTES = 24  # an upper bound on an entry's number and framing in
 _REMEMBERED_SUMMARIES = 32  # when full, the oldest is forgotten, and must be decoded if it comes again
 
 
-class _SyncRow(NamedTuple):
+class _SyncRow(msgspec.Struct, gc=False):
     """A prefix's highest number, its key in the IBLT, and the revision of the table that set it."""
 
     seq: int
@@ -21,7 +23,7 @@ class _SyncRow(NamedTuple):
     own: bool  # whether it was published here, so that others are unlikely to know a higher number
 
 
-class SyncComparison(NamedTuple):
+class SyncComparison(msgspec.Struct):
     """What we can tell about another member from its summary.
 
     An IBLT key is a hash of a prefix and its number. So if the other member lacks one of our entries, it may be behind
@@ -69,9 +71,9 @@ class SyncTable:
         if seq <= old.seq:
             return
         if old.seq:
-            self._iblt.erase(old.key)
+            self._iblt.add(old.key, -1)
         key = key_of(entry_name(prefix, seq))
-        self._iblt.insert(key)
+        self._iblt.add(key)
         self._total += seq - old.seq
         self.revision += 1
         del self._rows[prefix]
@@ -81,9 +83,7 @@ class SyncTable:
     def summary(self) -> SyncSummary:
         if self._summary is None:
             self._summary = SyncSummary(deflate(self._iblt.encode()), min(self._total, MAX_NUMBER))
-            self._revisions[self._summary.iblt] = self.revision
-            if len(self._revisions) > _REMEMBERED_SUMMARIES:
-                del self._revisions[next(iter(self._revisions))]
+            put_bounded(self._revisions, self._summary.iblt, self.revision, _REMEMBERED_SUMMARIES)
         return self._summary
 
     def recent(self) -> list[bytes]:
@@ -96,30 +96,22 @@ class SyncTable:
         If the summary equals one of our recent ones, the difference is known without decoding, however large it is.
         """
         is_behind = other.total > self.summary().total
-        revision = self._revisions.get(other.iblt)
-        if revision is not None:
-            return self._comparison(self._changed_since(revision), has_news=True, is_behind=False, has_unknown=False)
-        difference = self._iblt.minus(inflate(other.iblt, self.iblt_bytes))
-        if difference is None:
-            return self._comparison(
-                self._changed_since(0), has_news=not is_behind, is_behind=is_behind, has_unknown=True
-            )
-        keys, lacking = set(difference.ours), len(difference.theirs)
-        rows = [(prefix, row) for prefix, row in self._rows.items() if row.key in keys and row.seq] if keys else []
-        # If the other member is ahead on a prefix, each side has one key that the other lacks, and its total is higher.
-        has_news = len(rows) > lacking or not is_behind or any(row.own for _, row in rows)
-        is_behind = lacking > len(rows) or (is_behind and lacking > 0)
-        return self._comparison(rows, has_news=has_news, is_behind=is_behind, has_unknown=lacking > 0)
+        if (revision := self._revisions.get(other.iblt)) is not None:
+            rows = self._changed_since(revision)
+            has_news, is_behind, has_unknown = True, False, False
+        elif (difference := self._iblt.minus(inflate(other.iblt, self.iblt_bytes))) is None:
+            rows = self._changed_since(0)
+            has_news, has_unknown = not is_behind, True
+        else:
+            keys, lacking = set(difference.ours), len(difference.theirs)
+            rows = [(prefix, row) for prefix, row in self._rows.items() if row.key in keys and row.seq] if keys else []
+            # If the other member is ahead on a prefix, each side has a key that the other lacks, and our total is less.
+            has_news = len(rows) > lacking or not is_behind or any(row.own for _, row in rows)
+            has_unknown = lacking > 0
+            is_behind = lacking > len(rows) or (is_behind and has_unknown)
+        offer, own = [(prefix, row.seq) for prefix, row in rows], any(row.own for _, row in rows)
+        return SyncComparison(offer, has_news and bool(offer), is_behind, has_unknown, own)
 
     def _changed_since(self, revision: int) -> list[tuple[Name, _SyncRow]]:
         recent = takewhile(lambda item: item[1].revision > revision, reversed(self._rows.items()))
         return [(prefix, row) for prefix, row in recent if row.seq]
-
-    @staticmethod
-    def _comparison(
-        rows: list[tuple[Name, _SyncRow]], *, has_news: bool, is_behind: bool, has_unknown: bool
-    ) -> SyncComparison:
-        offer = [(prefix, row.seq) for prefix, row in rows]
-        return SyncComparison(
-            offer, has_news and bool(offer), is_behind, has_unknown, own=any(row.own for _, row in rows)
-        )

@@ -4,14 +4,13 @@ import heapq
 import itertools
 from collections.abc import Callable
 
+import msgspec
 
-class VirtualTimer:
+
+class VirtualTimer(msgspec.Struct, eq=False):
     """The handle of a scheduled callback."""
 
-    __slots__ = ("callback",)
-
-    def __init__(self, callback: Callable[[], object]) -> None:
-        self.callback: Callable[[], object] | None = callback
+    callback: Callable[[], object] | None  # None once it has been cancelled
 
     def cancel(self) -> None:
         self.callback = None

@@ -9,8 +9,9 @@ import copy
 import math
 import os
 from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
+
+import msgspec
 
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.kinds import stored_as
@@ -21,12 +22,11 @@ from iceflow.runtime.actors.connectors import Sink, Source
 T = TypeVar("T")
 
 
-@dataclass
-class _Feed:
+class _Feed(msgspec.Struct):
     """The mutable state that all copies of one source share."""
 
     open: bool
-    acknowledged: dict[int, int] = field(default_factory=dict)  # by instance
+    acknowledged: dict[int, int] = {}  # by instance
 
 
 @stored_as("ListSource")

@@ -26,7 +26,7 @@ entries = st.lists(st.tuples(prefixes, st.integers(0, wire.MAX_NUMBER)), max_siz
 def iblt_of(keys, expected_entries=80):
     iblt = Iblt(expected_entries)
     for key in keys:
-        iblt.insert(key)
+        iblt.add(key)
     return iblt
 
 

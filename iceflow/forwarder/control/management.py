@@ -11,6 +11,7 @@ from iceflow.forwarder.faces import Face
 from iceflow.forwarder.pipelines import Pipelines
 from iceflow.forwarder.tables.routes import APPLICATION, Route
 from iceflow.model.errors import ConfigError, Malformed
+from iceflow.net.drops import put_bounded
 from iceflow.net.packets.name import SEGMENT, VERSION, Name, generic, segment, split, value_of, version
 from iceflow.net.packets.packet import NAME, Interest, make_data
 from iceflow.net.packets.tlv import elements, nni, read_nni, tlv
@@ -92,13 +93,12 @@ class Management:
         size = max(_SEGMENT_BYTES - len(name), _SEGMENT_BYTES // 2)
         pieces = [content[at : at + size] for at in range(0, len(content) or 1, size)]
         last = segment(len(pieces) - 1)
-        if len(self._snapshots) >= _SNAPSHOTS:
-            del self._snapshots[next(iter(self._snapshots))]
-        self._snapshots[base] = {
+        segments = {
             segment(n): make_data(base + segment(n), piece, freshness_ms=1000, final_block=last)
             for n, piece in enumerate(pieces)
         }
-        return self._snapshots[base][segment(0)]
+        put_bounded(self._snapshots, base, segments, _SNAPSHOTS)
+        return segments[segment(0)]
 
     def _register(self, caller: Face, fields: Fields) -> Reply:
         face = self._forwarder.faces.get(_number(fields, _FACE_ID, 0) or caller.id)

@@ -1,9 +1,11 @@
 """Fragmentation for UDP links, where a packet can be larger than a datagram. It follows NDNLPv2, the link protocol."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+
+import msgspec
 
 from iceflow.model.errors import Malformed
+from iceflow.net.drops import put_bounded
 from iceflow.net.packets.link import Frame, make_frame
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
 
@@ -37,13 +39,12 @@ class Fragmenter:
         return [head, *(make_frame(pieces[n], fragment=((first + n) % _SEQUENCES, n, count)) for n in range(1, count))]
 
 
-@dataclass(eq=False, repr=False)
-class _PartialPacket:
+class _PartialPacket(msgspec.Struct):
     """The fragments of one packet that have arrived so far."""
 
     count: int
     expires: float
-    pieces: dict[int, bytes] = field(default_factory=dict)
+    pieces: dict[int, bytes] = {}
     size: int = 0
     head: Frame | None = None  # the first fragment, which has the headers
 
@@ -70,9 +71,8 @@ class Reassembler:
         partial = self._partial.get(key)
         if partial is None or partial.expires <= now:
             self._partial.pop(key, None)
-            if len(self._partial) >= _PARTIAL_PACKETS:
-                del self._partial[next(iter(self._partial))]
-            partial = self._partial[key] = _PartialPacket(frame.count, now + _REASSEMBLY_SECONDS)
+            partial = _PartialPacket(frame.count, now + _REASSEMBLY_SECONDS)
+            put_bounded(self._partial, key, partial, _PARTIAL_PACKETS)
         if frame.index in partial.pieces:
             return None
         partial.size += len(frame.packet)

@@ -6,17 +6,11 @@ answers an Interest that has the MustBeFresh flag.
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from hashlib import sha256
 
-from iceflow.net.packets.name import IMPLICIT_DIGEST_HEADER, Name
-from iceflow.net.packets.packet import Data, Interest
+from iceflow.net.packets.name import Name
+from iceflow.net.packets.packet import Data, Interest, full_name
 
 _OVERHEAD_BYTES = 1024  # charged for each packet; it is more than the true cost, to keep the sorted indexes short
-
-
-def full_name(name: Name, wire: bytes) -> Name:
-    """Return the name followed by the packet's implicit digest. Such a name identifies exactly one packet."""
-    return name + IMPLICIT_DIGEST_HEADER + sha256(wire).digest()
 
 
 class ContentStore:
@@ -70,17 +64,14 @@ class ContentStore:
 
     def _first_under(self, prefix: Name, fresh: bool, now: float) -> Name:
         """Return the first cached name under `prefix`, or `prefix` itself if there is none."""
-        names = self._fresh if fresh else self._all_names()
+        names = self._fresh if fresh else self._names
+        if names is None:
+            names = self._names = sorted(self._packets)
         start = at = bisect_left(names, prefix)
         while fresh and at < len(names) and names[at].startswith(prefix) and self._packets[names[at]][1] <= now:
             at += 1
         del names[start:at]
         return names[start] if start < len(names) and names[start].startswith(prefix) else prefix
-
-    def _all_names(self) -> list[Name]:
-        if self._names is None:
-            self._names = sorted(self._packets)
-        return self._names
 
     def _remove(self, name: Name, packet: tuple[bytes, float]) -> None:
         self.bytes -= len(packet[0]) + len(name) + _OVERHEAD_BYTES

@@ -9,10 +9,11 @@ Each Interest carries a random nonce. An Interest that arrives with a known name
 
 from collections.abc import Iterator
 
+import msgspec
+
 from iceflow.forwarder.faces import Face
-from iceflow.forwarder.tables.cache import full_name
 from iceflow.net.packets.name import Name
-from iceflow.net.packets.packet import Data, Interest
+from iceflow.net.packets.packet import Data, Interest, full_name
 from iceflow.net.packets.prefixes import PrefixTable
 
 _LONGEST_LIFETIME_MS = 3_600_000
@@ -36,32 +37,26 @@ class InRecord:
         self.bytes = 2 * len(interest.wire) + _RECORD_BYTES
 
 
-class OutRecord:
+class OutRecord(msgspec.Struct, gc=False):
     """The latest Interest that was sent to one upstream face. Repeats are held back for `hold` seconds after it."""
 
-    __slots__ = ("expires", "hold", "nack", "nonce", "sent")
-
-    def __init__(self, nonce: bytes | None, sent: float, expires: float, hold: float) -> None:
-        self.nonce = nonce
-        self.sent = sent
-        self.expires = expires
-        self.hold = hold
-        self.nack: int | None = None  # the reason, if the face has sent a Nack
+    nonce: bytes | None
+    sent: float
+    expires: float
+    hold: float
+    nack: int | None = None  # the reason, if the face has sent a Nack
 
 
-class PitEntry:
+class PitEntry(msgspec.Struct, eq=False):
     """All Interests with the same name, CanBePrefix and MustBeFresh. It expires when its last in-record does."""
 
-    __slots__ = ("can_be_prefix", "expires", "ins", "must_be_fresh", "name", "outs", "strategy_name")
-
-    def __init__(self, interest: Interest) -> None:
-        self.name = interest.name
-        self.can_be_prefix = interest.can_be_prefix
-        self.must_be_fresh = interest.must_be_fresh
-        self.strategy_name = ""  # of the strategy that was in force when the latest Interest arrived
-        self.expires = 0.0
-        self.ins: dict[Face, InRecord] = {}
-        self.outs: dict[Face, OutRecord] = {}
+    name: Name
+    can_be_prefix: bool
+    must_be_fresh: bool
+    strategy_name: str = ""  # of the strategy that was in force when the latest Interest arrived
+    expires: float = 0.0
+    ins: dict[Face, InRecord] = {}
+    outs: dict[Face, OutRecord] = {}
 
     def has_looped(self, face: Face, nonce: bytes | None) -> bool:
         """Return whether the nonce has been seen. A repeat on the face that first brought it does not count."""
@@ -103,7 +98,7 @@ class Pit:
         return used < _RESERVED_BYTES or (used < self._face_bytes and self.bytes < self._total_bytes)
 
     def insert(self, interest: Interest) -> PitEntry:
-        entry = PitEntry(interest)
+        entry = PitEntry(interest.name, interest.can_be_prefix, interest.must_be_fresh)
         if interest.has_implicit_digest:
             self._with_digest.add(entry)
         if entry.can_be_prefix:

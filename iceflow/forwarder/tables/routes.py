@@ -5,8 +5,9 @@ derived from it, and gives the next hops of a prefix, including those that it in
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+
+import msgspec
 
 from iceflow.forwarder.faces import Face
 from iceflow.net.clock import Clock, TimerHandle
@@ -23,8 +24,7 @@ _ROUTES_PER_FACE = 4096  # likewise
 _REMEMBERED_HINTS = 256  # when full, the cache of look-ups by forwarding hint is cleared
 
 
-@dataclass(eq=False, repr=False)
-class Route:
+class Route(msgspec.Struct, eq=False):
     """States that Interests under `prefix` may be sent to `face`.
 
     With the flag CHILD_INHERIT it also applies under longer prefixes that have routes of their own. The flag CAPTURE

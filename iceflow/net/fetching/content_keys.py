@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm
+from iceflow.net.drops import put_bounded
 from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import Name, generic, split, value_of
 from iceflow.net.packets.packet import Data
@@ -124,11 +125,9 @@ class KeyFetcher:
         self._fetcher = self._fetch_from_owner(self._name + question, self._on_data)
 
     def _on_data(self, data: Data, signer: Signer) -> None:
-        secret, fetched = self._trust.decrypt(data.content), self._trust.content_keys
+        secret = self._trust.decrypt(data.content)
         if len(secret) != SECRET_BYTES:
             raise Malformed(f"a content key of {len(secret)} bytes")
         self._restart.cancel()
-        fetched[self._name] = secret
-        if len(fetched) > _FETCHED_KEYS:
-            del fetched[next(iter(fetched))]
+        put_bounded(self._trust.content_keys, self._name, secret, _FETCHED_KEYS)
         self._on_secret(secret)

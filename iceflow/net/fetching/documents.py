@@ -8,7 +8,10 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
+import msgspec
+
 from iceflow.model.errors import Malformed
+from iceflow.net.drops import put_bounded
 from iceflow.net.fetching.content_keys import KEY_ID_BYTES, KeyFetcher, KeyMaker
 from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import SEGMENT, Name, read_number, segment, split
@@ -23,22 +26,41 @@ _MOST_SEGMENTS = 2048
 _KEPT_DOCUMENTS = 8  # when full, the oldest can no longer be fetched
 
 
+class SignedSegments(msgspec.Struct):
+    """Content that is served in signed segments. Each is signed when it is first asked for, and after a key renewal."""
+
+    name: Name
+    content: bytes
+    segment_bytes: int
+    freshness_ms: int = 0
+    _signed: dict[int, bytes] = {}
+    _certificate: bytes = b""  # of the key that signed them
+
+    def packet(self, trust: Trust, number: int) -> bytes | None:
+        """Return the segment with this number, or None if the content ends before it."""
+        if self._certificate is not trust.certificate:
+            self._signed, self._certificate = {}, trust.certificate
+        size = self.segment_bytes
+        last = (len(self.content) - 1) // size
+        if number <= last and number not in self._signed:
+            name, part = self.name + segment(number), self.content[number * size : (number + 1) * size]
+            self._signed[number] = trust.sign(name, part, freshness_ms=self.freshness_ms, final_block=segment(last))
+        return self._signed.get(number)
+
+
 class DocumentServer:
-    """Answers Interests for the last few documents that were added. A segment is signed when it is first asked for."""
+    """Answers Interests for the last few documents that were added."""
 
     def __init__(self, trust: Trust, keys: KeyMaker) -> None:
         self._trust = trust
         self._keys = keys
-        # The content, and the signed segments by number.
-        self._documents: dict[Name, tuple[bytes, dict[int, bytes]]] = {}
+        self._documents: dict[Name, SignedSegments] = {}
 
     def add(self, name: Name, content: bytes) -> None:
         if self._trust.encrypts:
             key = self._keys.use()
             content = _ENCRYPTED + key.id + encrypt(key.secret, content, self._keys.entropy)
-        self._documents[name] = (content, {})
-        if len(self._documents) > _KEPT_DOCUMENTS:
-            del self._documents[next(iter(self._documents))]
+        put_bounded(self._documents, name, SignedSegments(name, content, _SEGMENT_BYTES), _KEPT_DOCUMENTS)
 
     def answer(self, request: Request, make: Callable[[], bytes] | None = None) -> None:
         """Answer with a segment. If the first segment of an unknown document is asked for, `make` creates it."""
@@ -46,13 +68,8 @@ class DocumentServer:
         name, number = request.name[: -len(last)], read_number(last, SEGMENT)
         if name not in self._documents and make is not None and number == 0:
             self.add(name, make())
-        content, signed = self._documents.get(name, (b"", {}))
-        final = (len(content) - 1) // _SEGMENT_BYTES
-        if number <= final:
-            if number not in signed:
-                part = content[number * _SEGMENT_BYTES : (number + 1) * _SEGMENT_BYTES]
-                signed[number] = self._trust.sign(request.name, part, final_block=segment(final))
-            request.reply(signed[number])
+        if name in self._documents and (packet := self._documents[name].packet(self._trust, number)):
+            request.reply(packet)
 
 
 @dataclass(eq=False, repr=False)

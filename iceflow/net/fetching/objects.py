@@ -10,6 +10,8 @@ from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
+import msgspec
+
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.congestion import CongestionWindow
 from iceflow.net.fetching.packets import should_bypass_caches
@@ -25,19 +27,16 @@ _LONGEST_PROBE = 0.6  # the longest time between probes, unless the round trip i
 _LONGEST_PAUSE = 0.5
 
 
-class _WantedObject:
+class _WantedObject(msgspec.Struct, eq=False):
     """An object that is being fetched, and the segments that have arrived."""
 
-    __slots__ = ("digest", "distrusts_caches", "done", "losses", "missing", "name", "parts")
-
-    def __init__(self, name: Name, segments: int, digest: bytes, done: Callable[[bytes], None]) -> None:
-        self.name = name
-        self.digest = digest
-        self.done = done
-        self.parts = [b""] * segments
-        self.missing = segments
-        self.distrusts_caches = False
-        self.losses: dict[int, int] = {}  # how often each segment has been lost
+    name: Name
+    digest: bytes
+    done: Callable[[bytes], None]
+    parts: list[bytes]  # one for each segment; empty until it has arrived
+    missing: int
+    distrusts_caches: bool = False
+    losses: dict[int, int] = {}  # how often each segment has been lost
 
 
 class _Attempt(Enum):
@@ -85,7 +84,7 @@ class ObjectFetcher:
         self._resume = Alarm(self._clock, self._unpause)
 
     def fetch(self, name: Name, segments: int, digest: bytes, done: Callable[[bytes], None]) -> None:
-        self._enqueue(_WantedObject(name, segments, digest, done))
+        self._enqueue(_WantedObject(name, digest, done, [b""] * segments, missing=segments))
 
     def clear(self) -> None:
         """Cancel all fetches."""

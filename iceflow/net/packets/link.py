@@ -4,6 +4,8 @@ The headers are those of NDNLPv2. A *frame* is a packet with or without them. Th
 mark congestion, number fragments, or carry a PitToken, which is a value that the answer to an Interest must echo.
 """
 
+import msgspec
+
 from iceflow.model.errors import Malformed
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
 from iceflow.net.packets.tlv import elements, nni, read, read_nni, tlv
@@ -28,24 +30,22 @@ _UNUSED_HEADERS = (817,)  # known headers that we do not use; by their type alon
 _NO_CACHE = 1
 
 
-class Frame:
-    """A parsed frame. `packet` is empty in an idle frame, and is only a fragment if `count` is more than 1."""
+class Frame(msgspec.Struct, eq=False, gc=False):
+    """`Frame(wire)` parses a frame. `packet` is empty in an idle frame, and is a fragment if `count` is more than 1."""
 
-    __slots__ = ("congested", "count", "index", "nack", "no_cache", "packet", "sequence", "token")
+    packet: bytes  # it is given the whole frame, and the headers are then taken off
+    token: bytes | None = None
+    nack: int | None = None  # the reason; 0 if none was given
+    congested: bool = False
+    no_cache: bool = False  # the sender asks this forwarder not to cache the Data
+    sequence: int | None = None
+    index: int = 0
+    count: int = 1
 
-    def __init__(self, wire: bytes) -> None:
-        self.packet = wire
-        self.token: bytes | None = None
-        self.nack: int | None = None  # the reason; 0 if none was given
-        self.congested = False
-        self.no_cache = False  # the sender asks this forwarder not to cache the Data
-        self.sequence: int | None = None
-        self.index = 0
-        self.count = 1
-        if wire and wire[0] == LP_PACKET:
-            self._read_headers(wire)
-
-    def _read_headers(self, wire: bytes) -> None:
+    def __post_init__(self) -> None:
+        wire = self.packet
+        if not wire or wire[0] != LP_PACKET:
+            return
         self.packet = b""
         _, at, end = read(wire, 0, len(wire))
         while at < end:

@@ -301,6 +301,11 @@ def _digest(signed: bytes) -> bytes:
 _DIGEST_INFO = signature_info(DIGEST_SHA256)
 
 
+def full_name(name: Name, wire: bytes) -> Name:
+    """Return a Data packet's name followed by its implicit digest. Such a name identifies exactly one packet."""
+    return name + IMPLICIT_DIGEST_HEADER + _digest(wire)
+
+
 def make_data(
     name: Name,
     content: bytes | memoryview,

@@ -7,7 +7,8 @@ run.
 import logging
 from collections.abc import Callable, Collection, Iterable
 from hashlib import sha256
-from typing import NamedTuple
+
+import msgspec
 
 from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import ConfigError, Malformed
@@ -38,7 +39,7 @@ class _RevocationStatement(Message):
     certificate: bytes
 
 
-class Revocation(NamedTuple):
+class Revocation(msgspec.Struct, frozen=True):
     """A verified statement."""
 
     node: str

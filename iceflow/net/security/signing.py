@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from hashlib import sha256
 from typing import Protocol
+
+import msgspec
 
 from iceflow.model.errors import Malformed
 from iceflow.net.drops import DropCounter
@@ -16,8 +17,7 @@ MAX_APP_BYTES = 200  # encoded; with MAX_NODE_BYTES, this keeps a key's name wit
 MAX_NODE_BYTES = 100
 
 
-@dataclass(frozen=True)
-class Signer:
+class Signer(msgspec.Struct, frozen=True):
     """The node that signed a verified packet. In a run without keys the signer is unknown, and `node` is None."""
 
     node: str | None

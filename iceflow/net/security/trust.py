@@ -4,19 +4,20 @@ A packet names the certificate of the key that signed it. If that certificate is
 certificate is fetched from its node.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias
+
+import msgspec
 
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.net.clock import TimerHandle
-from iceflow.net.packets.name import IMPLICIT_DIGEST, Name, generic, to_uri
-from iceflow.net.packets.packet import SHA256_WITH_ECDSA, Data, make_data, signature_info
-from iceflow.net.packets.tlv import tlv
+from iceflow.net.drops import put_bounded
+from iceflow.net.packets.name import Name, generic, to_uri
+from iceflow.net.packets.packet import SHA256_WITH_ECDSA, Data, full_name, make_data, signature_info
 from iceflow.net.security.certificate import KEY, NODE, Certificate, holder_of
 from iceflow.net.security.keys import Keys
 from iceflow.net.security.revocation import RevocationList, revoked_key_error
@@ -46,24 +47,22 @@ _OWN_KEYS = 4  # the current key and those before it, which packets under way ma
 _RECENT = 64  # verified packets, which need no second signature check; when full, the oldest is evicted
 
 _Done: TypeAlias = Callable[[Signer | None], None]
-_T = TypeVar("_T")
 
 
-class _IssuedCertificate(NamedTuple):
+class _IssuedCertificate(msgspec.Struct):
     """A certificate that the anchor issued. It may have expired or been revoked."""
 
     certificate: Certificate
     signer: Signer
 
 
-@dataclass(eq=False, repr=False)
-class _CertificateFetch:
+class _CertificateFetch(msgspec.Struct, eq=False):
     """The fetch of one certificate, and the packets that wait for it."""
 
     name: Name
     node: str | None
     deadline: float
-    waiting: deque[tuple[Data, _Done]] = field(default_factory=deque)
+    waiting: deque[tuple[Data, _Done]] = msgspec.field(default_factory=deque)
     step: Pending | TimerHandle | None = None  # the Interest in flight, or the timer for the next one
     pause: float = _FIRST_PAUSE
     bad_answers: int = 0
@@ -93,9 +92,9 @@ class KeyedTrust:
         self._held: deque[Callable[[], None]] = deque()
         self._endpoint = endpoint
         self._clock = endpoint.clock
-        self._known: OrderedDict[Name, _IssuedCertificate] = OrderedDict()
-        self._refused: OrderedDict[Name, tuple[float, str]] = OrderedDict()  # until when, and why
-        self._recent: OrderedDict[bytes, bytes] = OrderedDict()  # packets by their signature
+        self._known: dict[Name, _IssuedCertificate] = {}
+        self._refused: dict[Name, tuple[float, str]] = {}  # until when, and why
+        self._recent: dict[bytes, bytes] = {}  # packets by their signature
         self._fetches: dict[Name, _CertificateFetch] = {}
         self._waiting = 0
         self._use(keys)
@@ -218,8 +217,8 @@ class KeyedTrust:
     def _serve_certificate(self, request: Request) -> None:
         for keys in self._own_keys:
             name = keys.own.name
-            full_name = name + tlv(IMPLICIT_DIGEST, sha256(keys.certificate).digest())
-            if request.name in (name, full_name) or (request.can_be_prefix and name.startswith(request.name)):
+            is_named = request.name in (name, full_name(name, keys.certificate))
+            if is_named or (request.can_be_prefix and name.startswith(request.name)):
                 request.reply(keys.certificate)
                 return
 
@@ -240,7 +239,7 @@ class KeyedTrust:
             role = "an admin key" if known.signer.admin else "not an admin key"
             self._refuse(data, done, NOT_ALLOWED, f"the key of node {node!r} ({role}) may not sign this name")
         else:
-            _remember(self._recent, data.signature, data.wire, _RECENT)
+            put_bounded(self._recent, data.signature, data.wire, _RECENT)
             done(known.signer)
 
     def _lapse(self, known: _IssuedCertificate) -> str | None:
@@ -279,7 +278,7 @@ class KeyedTrust:
 
     def _add_known(self, known: _IssuedCertificate) -> None:
         name = known.certificate.name
-        _remember(self._known, name, known, _KNOWN)
+        put_bounded(self._known, name, known, _KNOWN)
         self._refused.pop(name, None)
         if fetch := self._fetches.get(name):
             self._finish_fetch(fetch, lambda data, done: self._verify_with(data, done, known))
@@ -340,7 +339,7 @@ class KeyedTrust:
             self._finish_fetch(fetch, partial(self._refuse, reason=NO_CERTIFICATE, detail=detail))
 
     def _distrust(self, fetch: _CertificateFetch) -> None:
-        _remember(self._refused, fetch.name, (self._clock.now() + REFUSAL_SECONDS, fetch.fault), _REFUSED)
+        put_bounded(self._refused, fetch.name, (self._clock.now() + REFUSAL_SECONDS, fetch.fault), _REFUSED)
         self._finish_fetch(fetch, partial(self._refuse, reason=UNTRUSTED, detail=fetch.fault))
 
     def _finish_fetch(self, fetch: _CertificateFetch, settle: Callable[[Data, _Done], None]) -> None:
@@ -351,9 +350,3 @@ class KeyedTrust:
             fetch.step.cancel()
         for data, done in fetch.waiting:
             self._endpoint.drops.catch_malformed(data.name, settle, data, done)
-
-
-def _remember(table: OrderedDict[bytes, _T], key: bytes, value: _T, limit: int) -> None:
-    table[key] = value
-    if len(table) > limit:
-        table.popitem(last=False)

@@ -11,6 +11,8 @@ from functools import partial
 from random import Random
 from typing import Literal, Protocol, TypeAlias
 
+import msgspec
+
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm, Clock
 from iceflow.net.drops import DropCounter
@@ -41,17 +43,15 @@ class ClientFace(Protocol):
     def close(self) -> None: ...
 
 
-class Request:
+class Request(msgspec.Struct, eq=False):
     """An Interest that this process has received. Call `reply` with a Data packet, at any time until `expires`."""
 
-    __slots__ = ("can_be_prefix", "expires", "must_be_fresh", "name", "parameters", "reply")
-
-    def __init__(self, name: Name, expires: float, reply: Callable[[bytes], None]) -> None:
-        self.name = name
-        self.expires = expires
-        self.reply = reply
-        self.can_be_prefix = self.must_be_fresh = False
-        self.parameters: bytes | None = None
+    name: Name
+    expires: float
+    reply: Callable[[bytes], None]
+    can_be_prefix: bool
+    must_be_fresh: bool
+    parameters: bytes | None = None
 
 
 Handler: TypeAlias = Callable[[Request], None]
@@ -208,8 +208,7 @@ class Endpoint:
         if self._deadlines[0][2] is pending:
             self._expiry.within(wait)
         if served is not None and local:
-            request = Request(name, now + lifetime, self._reply_locally)
-            request.can_be_prefix, request.must_be_fresh = can_be_prefix, must_be_fresh
+            request = Request(name, now + lifetime, self._reply_locally, can_be_prefix, must_be_fresh)
             self._soon(partial(self.drops.catch_malformed, name, served[0], request))
             return pending
         pending.nonce = nonce = self.random.randbytes(4)
@@ -299,9 +298,8 @@ class Endpoint:
         if name.startswith(_AGAIN, -_AGAIN_BYTES) and len(name) > _AGAIN_BYTES:
             send = partial(self._reply_wrapped, name, token)
             name = name[:-_AGAIN_BYTES]
-        request = Request(name, self.clock.now() + interest.lifetime_ms / 1000, send)
-        request.can_be_prefix, request.must_be_fresh = interest.can_be_prefix, interest.must_be_fresh
-        request.parameters = interest.parameters
+        expires = self.clock.now() + interest.lifetime_ms / 1000
+        request = Request(name, expires, send, interest.can_be_prefix, interest.must_be_fresh, interest.parameters)
         served = self._handlers.longest(name)
         if served is None:
             self._unserved.append(request)

@@ -6,8 +6,9 @@ take a large part of a node's start-up. Tests ensure that the encoding agrees wi
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
+
+import msgspec
 
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import TimerHandle
@@ -25,14 +26,13 @@ _RETRY_SECONDS = (0.005, 2.0)  # the first and the longest pause
 _FAILURES_TO_REPORT = 3  # a command is reported when it has failed this often
 
 
-@dataclass(eq=False, repr=False)
-class _ForwarderCommand:
+class _ForwarderCommand(msgspec.Struct, eq=False):
     """The latest command for one prefix, and the state of the attempts to get it accepted."""
 
     verb: str
     prefix: Name
     fields: bytes = b""
-    waiters: list[Callable[[], None]] = field(default_factory=list)
+    waiters: list[Callable[[], None]] = []
     failures: int = 0
     attempt: Pending | TimerHandle | None = None  # the Interest in flight, or the timer for the next one
 
@@ -63,10 +63,8 @@ class Registrar:
 
     def register(self, prefix: Name, on_done: Callable[[], None] | None = None, *, capture: bool = False) -> None:
         """Ask for the Interests under `prefix`. With `capture`, they do not also follow shorter prefixes' routes."""
-        flags = tlv(
-            commands.FLAGS, nni(commands.CHILD_INHERIT | commands.CAPTURE if capture else commands.CHILD_INHERIT)
-        )
-        self._submit(self._routes, _ForwarderCommand(_REGISTER, prefix, flags), on_done)
+        flags = commands.CHILD_INHERIT | (commands.CAPTURE if capture else 0)
+        self._submit(self._routes, _ForwarderCommand(_REGISTER, prefix, tlv(commands.FLAGS, nni(flags))), on_done)
 
     def unregister(self, prefix: Name) -> None:
         """Withdraw the route. If it has not been accepted yet, its `on_done` is never called."""

@@ -7,8 +7,9 @@ releases its room after the commit.
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import lru_cache, partial
+
+import msgspec
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.payload import decompress
@@ -34,8 +35,7 @@ def _tag(*words: bytes) -> Tag:
     return parse_tag(list(words))
 
 
-@dataclass(slots=True)
-class Delivery:
+class Delivery(msgspec.Struct):
     """One manifest with its objects and their content keys. Each payload has been checked against its digest."""
 
     producer: InstanceId
@@ -46,7 +46,7 @@ class Delivery:
     cost: int
     number: int = 0  # of the manifest in its log
     missing: int = 0  # how many objects and content keys have yet to arrive
-    secrets: dict[bytes, bytes] = field(default_factory=dict)  # by key id
+    secrets: dict[bytes, bytes] = {}  # by key id
 
     def batch(self, index: int) -> RecordBatch:
         entry, payload = self.manifest.objects[index], self.payloads[index]

@@ -8,9 +8,10 @@ it tells the observer what it can still fetch. Manifests and heads count records
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from iceflow.model.graph import InstanceId
 from iceflow.model.tags import Tag
@@ -51,8 +52,7 @@ def batches_of(delivery: Delivery, outputs: list[str]) -> list[Batch]:
     ]
 
 
-@dataclass
-class _ObservedStream:
+class _ObservedStream(msgspec.Struct):
     """An observer's state for one instance. The first three fields are its position."""
 
     manifest: int = 0  # the number of the last one that was taken or skipped

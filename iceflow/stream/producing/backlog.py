@@ -7,7 +7,8 @@ Nothing here reads a clock, a store or the network. The methods take `now` and r
 import math
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from iceflow.model.graph import InstanceId
 from iceflow.model.options import Retain
@@ -19,7 +20,7 @@ _ACKNOWLEDGEMENT_INTERVAL = 0.1  # while the backlog is small, one acknowledgeme
 _PROMPT_SECONDS = 0.5  # if a step takes less, a step of twice the size still ends before the reader seems silent
 
 
-class BacklogEntry(NamedTuple):
+class BacklogEntry(msgspec.Struct):
     cost: int  # see `Manifest.cost`
     records: int
     objects: list[tuple[int, int]]  # the partition and the number of each

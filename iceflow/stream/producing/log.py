@@ -6,7 +6,9 @@ The decisions are made in `iceflow.stream.producing.backlog`. The classes here o
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+import msgspec
 
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
@@ -25,7 +27,7 @@ from iceflow.stream.protocol.run_network import RunNetwork, SyncGroup
 B = TypeVar("B", bound=Backlog)
 
 
-class LogOwner(NamedTuple):
+class LogOwner(msgspec.Struct):
     """What all the logs of one producer share."""
 
     network: RunNetwork

@@ -4,7 +4,7 @@ Several manifests can list one object, so objects are reference-counted: an obje
 lists it. A content key is committed with the first object that it encrypts, and so moves with the store.
 """
 
-from dataclasses import dataclass
+import msgspec
 
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import InstanceId
@@ -53,8 +53,7 @@ class RowCache:
         self._bytes -= len(self._cache.pop(key)) + _ROW_OVERHEAD
 
 
-@dataclass(slots=True)
-class _KeptObject:
+class _KeptObject(msgspec.Struct):
     tag: list[bytes]
     segments: int
     key_id: bytes | None

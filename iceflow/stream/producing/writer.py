@@ -5,9 +5,10 @@ the manifests into its commit. An object is stored once, however many consumers 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
+
+import msgspec
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.payload import compress
@@ -38,14 +39,13 @@ _LISTED_BYTES = 96  # what an object takes in a manifest, apart from its tag and
 _MANIFEST_ROOM = ENTRY_BYTES - 100  # what is left for objects beside the manifest's other fields
 
 
-@dataclass
-class Publication:
+class Publication(msgspec.Struct):
     """The output of one commit. It may be published only when that commit has been stored."""
 
-    rows: dict[bytes, bytes] = field(default_factory=dict)  # the objects' payloads, by store key
-    keys: list[ContentKey] = field(default_factory=list)  # the content keys that no earlier commit used, oldest first
+    rows: dict[bytes, bytes] = {}  # the objects' payloads, by store key
+    keys: list[ContentKey] = []  # the content keys that no earlier commit used, oldest first
     # The new log entries: the log, the entry's number, its content, and the manifest unless it is a progress update.
-    entries: list[tuple[LogId, int, bytes, Manifest | None]] = field(default_factory=list)
+    entries: list[tuple[LogId, int, bytes, Manifest | None]] = []
 
 
 class LogEnd(NamedTuple):

@@ -4,9 +4,10 @@ Some words on the wire differ from the code's: `window` is a manifest, `report` 
 request and `verdict` the reply to it.
 """
 
-from dataclasses import dataclass, field
 from random import Random
 from typing import Literal, TypeAlias
+
+import msgspec
 
 from iceflow.model.errors import ConfigError
 from iceflow.model.graph import InstanceId
@@ -37,8 +38,7 @@ def run_started_at(run: int) -> float:
     return (run >> _RANDOM_RUN_BITS) / 1000
 
 
-@dataclass(frozen=True)
-class AppNames:
+class AppNames(msgspec.Struct, frozen=True):
     """The names that do not depend on the run."""
 
     app: Name
@@ -82,12 +82,11 @@ class AppNames:
         return self.sync + keyword("find")
 
 
-@dataclass(frozen=True)
 class RunNames(AppNames):
     """The names of one run. No packet of another run matches any of them."""
 
     run: int
-    origin: float = field(default=0.0, compare=False)  # see `NodeIdentity.origin`; only the run's own nodes set it
+    origin: float = 0.0  # see `NodeIdentity.origin`; only the run's own nodes set it
 
     def object(self, producer: InstanceId, partition: int, number: int, tag: list[bytes]) -> Name:
         words = b"".join(map(generic, tag))
