@@ -6,8 +6,7 @@ from pathlib import Path
 
 from iceflow.monitor.figures import short_size
 from iceflow.net.security.certificate import issued_at, show_time
-from iceflow.net.security.key_files import RENEW_COMMAND
-from iceflow.net.security.keys import DAY, Keys
+from iceflow.net.security.keys import DAY, RENEW_COMMAND, Keys
 
 log = logging.getLogger("iceflow")
 

@@ -64,7 +64,6 @@ class InputGate:
         self._questions: list[PacketFetcher] = []
         self._watch = Alarm(network.clock, self._look_for_stuck_streams)
         self._rescaling = checkpoint.rescaling
-        self._unwatch: list[Callable[[], None]] = []
         for producer, position in checkpoint.positions.items():
             self._serve_acknowledgements(producer, "window", position)
         self._connect(checkpoint)
@@ -80,9 +79,8 @@ class InputGate:
                 parse=partial(parse_progress, [len(spec.loops) for spec in loop]),
                 on_entry=partial(self._on_progress, member),
                 room=lambda: _PROGRESS_ENTRIES - len(self._progress),
+                group=network.group(loop[0].name),
             )
-            self._unwatch.append(network.group(loop[0].name).watch(prefix, self.members[member].announced))
-            self.members[member].start()
         self._watch.within(_STUCK_SECONDS)
 
     @property
@@ -145,8 +143,6 @@ class InputGate:
 
     def close(self) -> None:
         self._watch.cancel()
-        for unwatch in self._unwatch:
-            unwatch()
         for question in self._questions:
             question.cancel()
         for inlet in self.inlets.values():

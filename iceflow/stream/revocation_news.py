@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 
 from iceflow.codec.messages import Message, decode, encode
-from iceflow.net.clock import Alarm
+from iceflow.net.clock import Alarm, TimerHandle
 from iceflow.net.packets.packet import Data, with_parameters
 from iceflow.net.security.signing import Signer
 from iceflow.net.security.trust import KeyedTrust
@@ -123,32 +123,27 @@ def answer_exchanges(endpoint: Endpoint, trust: KeyedTrust) -> None:
     endpoint.serve(AppNames(trust.keys.app).revocations(trust.keys.node), on_request)
 
 
-class RevocationExchange:
+class RevocationExchange(msgspec.Struct, eq=False, dict=True):
     """Exchanges revocations with each of some nodes, until that node's signed answer shows the same ones as here.
 
-    `done` gets the nodes that have not given such an answer within `seconds`. A node that turns out to be revoked is no
-    longer waited for. With `run`, the Interests go to that run's nodes, and not to other processes with the same keys.
+    `_done` gets the nodes that have not given such an answer within `_seconds`. A node that turns out to be revoked is
+    not waited for. With `_run`, the Interests go to that run's nodes, and not to other processes with the same keys.
     """
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        trust: KeyedTrust,
-        run: RunNames | None,
-        nodes: Iterable[str],
-        seconds: float,
-        done: Callable[[list[str]], None],
-    ) -> None:
-        self._endpoint = endpoint
-        self._trust = trust
-        self._run = run
-        self._done = done
-        self._revoked_before = dict(trust.revoked.by_node)
-        self._open: dict[str, Pending | Alarm] = {}
-        self._deadline = Alarm(endpoint.clock, self._finish)
-        for node in nodes:
-            self._ask(node, set(trust.revoked.ids), _FIRST_RETRY_SECONDS)
-        self._deadline.within(seconds if self._open else 0)
+    _endpoint: Endpoint
+    _trust: KeyedTrust
+    _run: RunNames | None
+    _nodes: Iterable[str]
+    _seconds: float
+    _done: Callable[[list[str]], None]
+
+    def __post_init__(self) -> None:
+        self._revoked_before = dict(self._trust.revoked.by_node)
+        self._open: dict[str, Pending | TimerHandle] = {}  # each node's Interest in flight, or timer for the next
+        self._deadline = Alarm(self._endpoint.clock, self._finish)
+        for node in self._nodes:
+            self._ask(node, set(self._trust.revoked.ids), _FIRST_RETRY_SECONDS)
+        self._deadline.within(self._seconds if self._open else 0)
 
     def cancel(self) -> None:
         self._deadline.cancel()
@@ -167,8 +162,7 @@ class RevocationExchange:
     def _retry(self, node: str, theirs: set[bytes], pause: float) -> None:
         self._open[node].cancel()
         again = partial(self._ask, node, theirs, min(2 * pause, _LONGEST_RETRY_SECONDS))
-        self._open[node] = alarm = Alarm(self._endpoint.clock, again)
-        alarm.within(pause)
+        self._open[node] = self._endpoint.clock.call_later(pause, again)
 
     def _on_data(self, node: str, pause: float, data: Data) -> None:
         self._retry(node, set(), pause)  # unless this answer proves good

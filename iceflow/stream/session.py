@@ -1,9 +1,11 @@
 """A process's connection to a real forwarder, with its keys. This is where the protocol code meets asyncio."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from random import Random
@@ -12,8 +14,8 @@ from typing import Protocol, Self, TypeVar
 from iceflow.model.errors import ConfigError
 from iceflow.net.clock import LoopClock
 from iceflow.net.packets.name import Name, to_uri
-from iceflow.net.security.key_renewal import KeyDirectoryWatcher
-from iceflow.net.security.keys import Keys, load_keys
+from iceflow.net.security.certificate import show_time
+from iceflow.net.security.keys import Keys, load_keys, read_revocations, write_revocations
 from iceflow.net.security.revocation import revoked_key_error
 from iceflow.net.security.signing import Insecure, Trust
 from iceflow.net.security.trust import KeyedTrust
@@ -25,9 +27,13 @@ from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.protocol.run_network import RunNetwork
 from iceflow.stream.revocation_news import RevocationNews
 
+log = logging.getLogger("iceflow")
+
 T = TypeVar("T")
 
 _NEWS_SECONDS = 0.25  # how long to wait for news of revocations. If there are none, nobody answers
+_POLL_SECONDS = 1.0  # between looks at the key directory
+_FAILURES_BEFORE_WARNING = 3  # until then, the files may be in the middle of being copied
 
 
 class Cancellable(Protocol):
@@ -75,7 +81,7 @@ class Session:
             self.news = RevocationNews(self.endpoint, trust, asking=encrypts)
             try:
                 if keys.directory is not None:
-                    KeyDirectoryWatcher(self.endpoint, trust, keys.directory)
+                    _follow_key_directory(self.endpoint, trust, keys.directory)
                 self.check_key()
             except ConfigError:
                 self.endpoint.close()
@@ -124,6 +130,33 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.endpoint.close()
+
+
+def _follow_key_directory(endpoint: Endpoint, trust: KeyedTrust, directory: Path) -> None:
+    """Load and save revocations there, and switch to a renewed key when one appears, until the endpoint is closed."""
+
+    def save_revocations() -> None:
+        with suppress(OSError):  # the directory may be read-only; a node also keeps them in its state
+            write_revocations(directory, trust.revoked.statements())
+
+    def poll(failures: int) -> None:
+        if endpoint.closed:
+            return
+        try:
+            if not trust.keys.is_current_in(directory):
+                trust.renew(keys := load_keys(directory))
+                log.info("took up the renewed key, which is valid until %s", show_time(keys.own.not_after))
+            failures = 0
+        except ConfigError as error:
+            failures += 1
+            if failures == _FAILURES_BEFORE_WARNING:
+                log.warning("keeping the present key, as the one in %s cannot be used: %s", directory, error)
+        finally:
+            endpoint.clock.call_later(_POLL_SECONDS, partial(poll, failures))
+
+    trust.revoked.add(read_revocations(directory))
+    trust.revoked.watchers.append(save_revocations)
+    poll(0)
 
 
 async def answer_of(start: Callable[[Callable[[T], None]], Cancellable]) -> T:

@@ -1,10 +1,20 @@
-"""An application's trust anchor, which is its certificate authority, and the keys that the anchor issues to nodes."""
+"""An application's trust anchor, which is its certificate authority, and the keys that the anchor issues to nodes.
+
+An anchor's directory holds keys.json, anchor.cert and anchor.key. A node's directory holds keys.json, anchor.cert,
+node.cert and node.key. Certificates are in base64, as `ndnsec` reads them, and secrets are in PKCS #8 PEM. A process
+that learns of revocations adds the file `revocations` to its node's directory, with one base64 statement on each line.
+"""
 
 import base64
+import json
 import os
+import tempfile
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from random import Random
+from typing import TypeVar
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
@@ -25,13 +35,26 @@ from iceflow.net.security.certificate import (
     show_time,
     sign,
 )
-from iceflow.net.security.key_files import ISSUE_COMMAND, expect_kind, read_file, replace_key, write_keys
 from iceflow.net.security.signing import MAX_APP_BYTES, MAX_NODE_BYTES
 
 DAY = 86_400
 NODE_VALID_FOR = 365 * DAY
 ANCHOR_VALID_FOR = 20 * 365 * DAY
 CLOCK_SKEW = 3600  # seconds by which a certificate's validity starts before its issue
+
+FORMAT = 1
+ISSUE_COMMAND = "`iceflow keys issue ANCHOR_DIR --node NODE --out DIR`"
+RENEW_COMMAND = "`iceflow keys issue ANCHOR_DIR --node NODE --out DIR --renew`"
+
+_REVOCATIONS = "revocations"
+_INDEX = "keys.json"
+_FILES = (_INDEX, "anchor.cert", "anchor.key", "node.cert", "node.key")
+_REMEDY = {
+    "anchor": "restore it from a backup, or make a new anchor with `iceflow keys init` and issue every key again",
+    "node": f"copy the whole directory again, or issue a new one with {ISSUE_COMMAND}",
+}
+
+_T = TypeVar("_T")
 
 
 class Keys:
@@ -76,10 +99,23 @@ class Keys:
                 raise ConfigError(f"{what} of node {self.node!r} in {to_uri(self.app)} {lapse}; {remedy}")
 
     def save(self, directory: Path, *, durable: bool = True) -> None:
-        write_keys(directory, "node", {"anchor.cert": self.anchor, "node.cert": self.own}, self._secret, durable)
+        _write_keys(directory, "node", {"anchor.cert": self.anchor, "node.cert": self.own}, self._secret, durable)
 
     def replace(self, directory: Path) -> None:
-        replace_key(directory, self.own, self._secret)
+        """Replace the key in a node's directory. The certificate is written last, because running processes watch it.
+
+        A crash between the two writes leaves a directory that must be renewed again.
+        """
+        try:
+            _replace(directory / "node.key", _pem(self._secret), 0o600)
+            _replace(directory / "node.cert", base64.encodebytes(self.certificate), 0o644)
+        except OSError as error:
+            remedy = "mend that and renew again"
+            raise ConfigError(f"cannot write keys to {directory}: {error.strerror}; {remedy}") from None
+
+    def is_current_in(self, directory: Path) -> bool:
+        """Return whether a node's directory still holds this key, and not a renewed one."""
+        return _read_file(directory, "node", "node.cert", base64.b64decode) == self.certificate
 
 
 class Anchor:
@@ -124,7 +160,7 @@ class Anchor:
         return Keys(self.own, certificate, secret, self._random)
 
     def save(self, directory: Path, *, durable: bool = True) -> None:
-        write_keys(directory, "anchor", {"anchor.cert": self.own}, self._secret, durable)
+        _write_keys(directory, "anchor", {"anchor.cert": self.own}, self._secret, durable)
 
 
 def init_keys(directory: Path, app: Name, *, now: float | None = None) -> Anchor:
@@ -152,10 +188,10 @@ def renew_keys(
 ) -> Keys:
     """Put a new secret and certificate into a node's key directory. An admin key stays an admin key."""
     anchor = load_anchor(anchor_dir)
-    expect_kind(out, "node")
-    if read_file(out, "node", "anchor.cert", _parse_anchor).wire != anchor.own.wire:
+    _expect_kind(out, "node")
+    if _read_file(out, "node", "anchor.cert", _parse_anchor).wire != anchor.own.wire:
         raise ConfigError(f"{out} was issued by another anchor than {anchor_dir}; issue a key into a new directory")
-    holder = holder_of(anchor.app, read_file(out, "node", "node.cert", lambda t: _parse_issued(t, anchor.own)).name)
+    holder = holder_of(anchor.app, _read_file(out, "node", "node.cert", lambda t: _parse_issued(t, anchor.own)).name)
     if holder.node != node:
         raise ConfigError(f"{out} holds the key of node {holder.node!r}, not of {node!r}; give that node's directory")
     keys = anchor.issue(node, admin=admin or holder.admin, valid_for=valid_for)
@@ -164,17 +200,17 @@ def renew_keys(
 
 
 def load_anchor(directory: Path) -> Anchor:
-    expect_kind(directory, "anchor")
-    own = read_file(directory, "anchor", "anchor.cert", _parse_anchor)
-    return Anchor(own, read_file(directory, "anchor", "anchor.key", lambda text: _parse_secret(text, own)))
+    _expect_kind(directory, "anchor")
+    own = _read_file(directory, "anchor", "anchor.cert", _parse_anchor)
+    return Anchor(own, _read_file(directory, "anchor", "anchor.key", lambda text: _parse_secret(text, own)))
 
 
 def load_keys(directory: Path) -> Keys:
     """Load a node's key directory, and check that its files belong together. `Keys.check` checks the dates."""
-    expect_kind(directory, "node")
-    anchor = read_file(directory, "node", "anchor.cert", _parse_anchor)
-    own = read_file(directory, "node", "node.cert", lambda text: _parse_issued(text, anchor))
-    keys = Keys(anchor, own, read_file(directory, "node", "node.key", lambda text: _parse_secret(text, own)))
+    _expect_kind(directory, "node")
+    anchor = _read_file(directory, "node", "anchor.cert", _parse_anchor)
+    own = _read_file(directory, "node", "node.cert", lambda text: _parse_issued(text, anchor))
+    keys = Keys(anchor, own, _read_file(directory, "node", "node.key", lambda text: _parse_secret(text, own)))
     keys.directory = directory.absolute()
     return keys
 
@@ -203,6 +239,117 @@ def check_node(node: str) -> None:
             f"the node name {node[:40]!r}... takes {size} bytes, "
             f"and at most {MAX_NODE_BYTES} fit in a signature; choose a shorter one"
         )
+
+
+def _write_keys(
+    directory: Path, kind: str, certificates: dict[str, Certificate], secret: ec.EllipticCurvePrivateKey, durable: bool
+) -> None:
+    """Write all the files or none. keys.json is written last, so a directory that a crash cut short never loads."""
+    files = [
+        (f"{kind}.key", _pem(secret), 0o600),
+        *((file, base64.encodebytes(certificate.wire), 0o644) for file, certificate in certificates.items()),
+        (_INDEX, json.dumps({"format": FORMAT, "kind": kind}).encode() + b"\n", 0o644),
+    ]
+    for file in _FILES:
+        if os.path.lexists(directory / file):
+            raise ConfigError(
+                f"{directory} already holds {file}, and keys are never overwritten; "
+                f"choose another directory, or remove this one if its keys are no longer needed"
+            )
+    made = []
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for file, content, mode in files:
+            with open(os.open(directory / file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as out:
+                made.append(directory / file)
+                out.write(content)
+                if durable:
+                    out.flush()
+                    os.fsync(out.fileno())
+    except OSError as error:
+        for path in made:
+            with suppress(OSError):
+                path.unlink()
+        raise ConfigError(f"cannot write keys to {directory}: {error.strerror}; choose another directory") from None
+
+
+def read_revocations(directory: Path) -> list[bytes]:
+    if not (directory / _REVOCATIONS).exists():
+        return []
+    return _read_file(directory, "node", _REVOCATIONS, lambda text: [base64.b64decode(line) for line in text.split()])
+
+
+def write_revocations(directory: Path, statements: list[bytes]) -> None:
+    _replace(directory / _REVOCATIONS, b"".join(base64.b64encode(one) + b"\n" for one in statements), 0o644)
+
+
+def _expect_kind(directory: Path, kind: str) -> None:
+    """Raise `ConfigError` unless `directory` is a key directory of this kind, "anchor" or "node"."""
+    try:
+        (directory / _INDEX).stat()
+    except (FileNotFoundError, NotADirectoryError):
+        fault = f"holds no {_INDEX}" if directory.is_dir() else "is not a directory"
+        command = ISSUE_COMMAND if kind == "node" else "`iceflow keys init DIR --app APP`"
+        raise ConfigError(f"{directory} {fault}; give a directory made by {command}") from None
+    except OSError:
+        pass  # `_read_file` will report the cause
+    found_format, found_kind = _read_file(directory, kind, _INDEX, _parse_index)
+    if found_format > FORMAT:
+        raise ConfigError(
+            f"{directory} holds keys in format {found_format}, and this IceFlow reads format {FORMAT}; upgrade IceFlow"
+        )
+    if found_kind != kind:
+        raise ConfigError(
+            f"{directory} holds the trust anchor, which only issues keys; give a directory made by "
+            f"`iceflow keys issue {directory} --node NODE --out DIR`"
+            if kind == "node"
+            else f"{directory} holds a node's key, which cannot issue others; "
+            f"give the directory made by `iceflow keys init`"
+        )
+
+
+def _read_file(directory: Path, kind: str, file: str, parse: Callable[[bytes], _T]) -> _T:
+    """Return the parsed file, or raise a `ConfigError` with the remedy for this `kind` of directory."""
+    path = directory / file
+    try:
+        return parse(path.read_bytes())
+    except FileNotFoundError:
+        raise ConfigError(f"{path} is missing; {_REMEDY[kind]}") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}; check that it is a file of this user") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is damaged ({error}); {_REMEDY[kind]}") from None
+
+
+def _pem(secret: ec.EllipticCurvePrivateKey) -> bytes:
+    return secret.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def _replace(path: Path, content: bytes, mode: int) -> None:
+    """Replace a file atomically. The new file belongs to the directory's owner, even if root writes it."""
+    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as out:
+            os.fchmod(descriptor, mode)
+            with suppress(PermissionError):
+                os.fchown(descriptor, path.parent.stat().st_uid, -1)
+            out.write(content)
+            out.flush()
+            os.fsync(descriptor)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def _parse_index(text: bytes) -> tuple[int, str]:
+    match json.loads(text):
+        case {"format": int(found)} if found > FORMAT:
+            return found, ""
+        case {"format": found, "kind": "anchor" | "node" as kind} if found == FORMAT:
+            return FORMAT, kind
+    raise ValueError("it names no known format and kind")
 
 
 def _new_secret(random: Random | None) -> ec.EllipticCurvePrivateKey:

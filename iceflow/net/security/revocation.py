@@ -16,7 +16,7 @@ from iceflow.net.drops import DropCounter
 from iceflow.net.packets.name import Name, generic, version
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.certificate import NODE, Certificate, app_of, holder_of, issued_at, show_time
-from iceflow.net.security.key_files import RENEW_COMMAND
+from iceflow.net.security.keys import RENEW_COMMAND
 from iceflow.net.security.schema.checker import allows
 
 log = logging.getLogger("iceflow")

@@ -92,21 +92,17 @@ class Inlet:
         self._secrets: dict[bytes, bytes] = {}  # holds only the content key that arrived last
         self._asking_keys: dict[bytes, KeyFetcher] = {}
         self.fetcher = ObjectFetcher(network.endpoint, partial(network.hint, producer))
-        prefix = network.names.manifests(producer, consumer)
         self.reader = LogReader(
             network,
             producer,
-            prefix,
+            network.names.manifests(producer, consumer),
             position,
             parse=self._parse,
             on_entry=self._queue,
             room=self._room,
+            group=None if consumer is None else network.group(consumer.actor, urgent=not prefetch),
             prefetch=prefetch,
         )
-        self._unwatch: Callable[[], None] = lambda: None
-        if consumer is not None:
-            self._unwatch = network.group(consumer.actor, urgent=not prefetch).watch(prefix, self.reader.announced)
-        self.reader.start()
 
     @property
     def receive_window(self) -> int:
@@ -144,7 +140,6 @@ class Inlet:
         self.reader.refill()
 
     def close(self) -> None:
-        self._unwatch()
         self.reader.close()
         self.fetcher.clear()
         for asking in self._asking_keys.values():

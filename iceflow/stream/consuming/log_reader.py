@@ -11,7 +11,7 @@ from iceflow.net.packets.name import Name, digits
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer
 from iceflow.net.transport.endpoint import Failure
-from iceflow.stream.protocol.run_network import RunNetwork
+from iceflow.stream.protocol.run_network import RunNetwork, SyncGroup
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class LogReader(Generic[T]):
 
     With `prefetch`, Interests wait at the producer for entries that do not exist yet: one while the log is quiet, and
     more while it is busy, so that the round trip does not limit the rate. Without `prefetch`, an entry is asked for
-    only once it has been `announced`.
+    only once it has been `announced`, by the sync `group` or by the caller.
 
     `room()` returns how many entries the caller can take. Call `refill` when that number has risen.
     """
@@ -38,6 +38,7 @@ class LogReader(Generic[T]):
         parse: Callable[[bytes], T],
         on_entry: Callable[[int, T], None],
         room: Callable[[], int],
+        group: SyncGroup | None,
         prefetch: bool = True,
     ) -> None:
         self.position = position  # the last entry that was passed on
@@ -55,9 +56,8 @@ class LogReader(Generic[T]):
         self._arrived_at = 0.0
         self._quiet = Alarm(network.clock, self._prefetch_less_if_quiet)
         self._closed = False
-
-    def start(self) -> None:
-        self._network.when_placed(self._producer, self.refill)
+        self._unwatch = group.watch(prefix, self.announced) if group else lambda: None
+        network.when_placed(producer, self.refill)
 
     @property
     def trouble(self) -> Failure | None:
@@ -85,6 +85,7 @@ class LogReader(Generic[T]):
 
     def close(self) -> None:
         self._closed = True
+        self._unwatch()
         self._quiet.cancel()
         for ask in self._asking.values():
             ask.cancel()

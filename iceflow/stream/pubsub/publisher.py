@@ -165,9 +165,8 @@ class Publisher:
             raise RecordError(f"epochs are whole numbers that never fall, so {epoch!r} cannot follow {current}")
         if isinstance(records, str | bytes | dict):
             raise RecordError(f"send takes a list of records; put this {type(records).__name__} in one")
-        batch = all_detached(
-            list(records)
-        )  # copied, since other tasks could change the records before they are encoded
+        # Copy the records, since other tasks could change them before they are encoded.
+        batch = all_detached(list(records))
         while any(backlog.full for backlog in self._outlet.backlogs.values()):
             await self._wait_for_change()
         await self._commit(batch, current if epoch is None else epoch)
