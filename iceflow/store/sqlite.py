@@ -5,7 +5,7 @@ SQLite does not notice damaged pages or a truncated log, so this module adds thr
 - Each value has a checksum, which is tested when the value is read.
 - The `ledger` table holds the sum of all rows' checksums, which is tested on opening. It reveals rows that were lost,
   renamed or replaced by older ones.
-- A `CommitCounter` in a separate file reveals a store that has fallen back to an earlier commit.
+- A `_CommitCounter` in a separate file reveals a store that has fallen back to an earlier commit.
 
 LMDB would be faster. Without fsync it takes 15 µs against 150 µs for a small commit, and 0.2 ms against 2.6 ms for 1
 MB. With fsync the figures are 0.3 against 0.5 ms, and 2 against 8 ms. But LMDB reads through a memory map, so a
@@ -14,6 +14,7 @@ truncated file kills the process with SIGBUS, and its file never shrinks. SQLite
 
 import os
 import sqlite3
+import struct
 import threading
 import zlib
 from collections.abc import Iterator
@@ -26,7 +27,6 @@ from mmh3 import mmh3_x64_128_utupledigest as _murmur
 from iceflow.model.errors import StoreError
 from iceflow.store import disk
 from iceflow.store.batch import Store, WriteBatch, WriteKind
-from iceflow.store.commit_counter import CommitCounter
 
 FORMAT_VERSION = 1
 
@@ -37,6 +37,7 @@ _LOG_BYTES = 32 * 2**20  # a log can grow this long by a large commit or slow re
 _SPARE_BYTES = 16 * 2**20  # free pages that are kept for reuse when a mostly empty file is shrunk
 _SIZE_CHECK_BYTES = 2**20  # written between two checks of the files' sizes
 _SCAN_ROWS, _SCAN_BYTES = 1024, 4 * 2**20  # the most that a scan reads at a time
+_COUNTER_RECORD = struct.Struct("<QI")  # commits, and their CRC-32
 
 _SCHEMA = f"""
 BEGIN;
@@ -101,7 +102,7 @@ class SqliteStore:
             with ExitStack() as resources:
                 disk.make_directories(path.parent, durable=durable)
                 disk.create_file(path)  # SQLite gives its other files the mode of this one
-                self._counter = resources.enter_context(closing(CommitCounter(path)))
+                self._counter = resources.enter_context(closing(_CommitCounter(path)))
                 self._writer = resources.enter_context(closing(self._connect()))
                 self._commits = self._prepare(durable)
                 self._reader = resources.enter_context(closing(self._connect()))
@@ -260,6 +261,42 @@ class SqliteStore:
 
 # Our statements are fixed and right, so a plain error or a broken constraint means that the schema is damaged.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
+
+
+class _CommitCounter:
+    """The file `<store>-commits`, which counts a store's commits in order to detect a store that has lost some.
+
+    SQLite treats a truncated, damaged or deleted write-ahead log as an unfinished commit, and silently opens at an
+    earlier one. The instance would then publish different content under names that it has already used. The count is
+    written after each commit, so it is never ahead of an intact store.
+    """
+
+    def __init__(self, store: Path) -> None:
+        self.path = store.with_name(store.name + "-commits")
+        self._file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+
+    def is_blank(self) -> bool:
+        return os.fstat(self._file).st_size == 0
+
+    def read(self) -> int | None:
+        """Return the count, or None if the file is empty or damaged."""
+        data = os.pread(self._file, _COUNTER_RECORD.size + 1, 0)
+        commits = int.from_bytes(data[:8], "little")
+        return commits if data == _counter_record(commits) else None
+
+    def write(self, commits: int) -> None:
+        """Write the count without flushing it. After a power cut, an older count is still a valid lower bound."""
+        os.pwrite(self._file, _counter_record(commits), 0)
+
+    def flush(self) -> None:
+        os.fsync(self._file)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+
+def _counter_record(commits: int) -> bytes:
+    return _COUNTER_RECORD.pack(commits, zlib.crc32(commits.to_bytes(8, "little")))
 
 
 def _statements(batch: WriteBatch) -> list[tuple[str, list[Any]]]:

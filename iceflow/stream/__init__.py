@@ -13,8 +13,24 @@ An **observer** reads a producer's public manifests from outside the flow, and a
 Only the names in `__all__` are public. The modules are internal.
 """
 
-from iceflow.stream.consuming.observer import Batch
-from iceflow.stream.pubsub.publisher import Publisher
-from iceflow.stream.pubsub.subscriber import Subscriber
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 __all__ = ["Batch", "Publisher", "Subscriber"]
+
+_MODULES = {"Batch": "consuming.observer", "Publisher": "pubsub.publisher", "Subscriber": "pubsub.subscriber"}
+
+if TYPE_CHECKING:
+    from iceflow.stream.consuming.observer import Batch
+    from iceflow.stream.pubsub.publisher import Publisher
+    from iceflow.stream.pubsub.subscriber import Subscriber
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Import a public name when it is first used, since a flow's own streams need none of them."""
+        if name not in _MODULES:
+            raise AttributeError(f"module 'iceflow.stream' has no attribute {name!r}")
+        return getattr(import_module(f"iceflow.stream.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -17,7 +17,7 @@ from iceflow.codec.messages import decode, encode
 from iceflow.codec.payload import compress, decompress
 from iceflow.codec.records import encode_records
 from iceflow.codec.types.record_classes import record
-from iceflow.forwarder.sockets.fragments import Fragmenter, Reassembler
+from iceflow.forwarder.sockets.udp import Fragmenter, Reassembler
 from iceflow.model.errors import Malformed, RecordError
 from iceflow.model.tags import Tag, parse_tag, tag_words
 from iceflow.model.times import LateTime

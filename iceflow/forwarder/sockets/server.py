@@ -1,11 +1,14 @@
 """Runs a forwarder on real sockets, with a face for each connection that it accepts or dials."""
 
 import asyncio
+import errno
 import logging
+import os
 import re
 import socket
+import stat
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from random import Random
 from typing import Any
@@ -13,7 +16,6 @@ from typing import Any
 from iceflow.forwarder.core import Forwarder
 from iceflow.forwarder.faces import Face
 from iceflow.forwarder.pipelines import Limits
-from iceflow.forwarder.sockets.listen import bind
 from iceflow.forwarder.sockets.udp import UdpChannel
 from iceflow.forwarder.tables.routes import STATIC, STATIC_COST, Route
 from iceflow.model.errors import ConfigError
@@ -28,6 +30,13 @@ _CONNECTIONS = 1000  # for each listening socket; when full, a new connection is
 _ACCEPTS_PER_TURN = 64
 _ACCEPT_PAUSE_SECONDS = 0.1
 _GREETING_SECONDS = 1.0  # a greeting over UDP is repeated, since nothing shows that the other end has restarted
+_BACKLOG = 1024
+_REMEDIES = {
+    errno.EADDRINUSE: "; stop what is using it, or choose another address",
+    errno.EADDRNOTAVAIL: "; give an address of this host",
+    errno.ENOENT: "; create its directory first",
+    errno.EACCES: "; choose a path or port that this user may use",
+}
 
 
 async def serve(
@@ -51,7 +60,7 @@ async def serve(
     with ExitStack() as cleanup:
         sockets = []
         for at in places:
-            sockets += await bind(at, cleanup) if isinstance(at, Address) else [cleanup.enter_context(at.dup())]
+            sockets += await _bind(at, cleanup) if isinstance(at, Address) else [cleanup.enter_context(at.dup())]
         server = _SocketServer(forwarder, sockets)
         cleanup.callback(server.close)
         for prefix in flooded:
@@ -209,3 +218,68 @@ def _stop(task: "asyncio.Task[None] | None", then: Callable[[], None]) -> None:
     if task is not None:
         task.cancel()
     then()
+
+
+async def _bind(address: Address, cleanup: ExitStack) -> list[socket.socket]:
+    """Return a socket for each address that `address` resolves to. `cleanup` closes them and removes socket files."""
+    try:
+        if address.protocol == "unix":
+            return [_bind_unix(address, cleanup)]
+        sockets, missing = [], None
+        for family, where in await resolve(address):
+            try:
+                sockets.append(_bind_ip(family, address.socket_type, where, cleanup))
+            except OSError as error:
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise
+                missing = error  # a name such as localhost may have an IPv6 address on a host without IPv6
+        if missing is not None and not sockets:
+            raise missing
+        return sockets
+    except OSError as error:
+        remedy = _REMEDIES.get(error.errno or 0, "")
+        raise ConfigError(f"cannot listen on {address}: {explain(error)}{remedy}") from None
+
+
+def _bind_ip(family: int, kind: int, where: tuple[str, int], cleanup: ExitStack) -> socket.socket:
+    sock = cleanup.enter_context(socket.socket(family, kind))
+    if family == socket.AF_INET6:
+        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+    if kind == socket.SOCK_STREAM:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind(where)
+    if kind == socket.SOCK_STREAM:
+        sock.listen(_BACKLOG)
+    return sock
+
+
+def _bind_unix(address: Address, cleanup: ExitStack) -> socket.socket:
+    _clear_stale(address)
+    sock = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    sock.bind(address.host)
+    cleanup.callback(_remove_own, address.host, os.lstat(address.host))
+    sock.listen(_BACKLOG)
+    return sock
+
+
+def _clear_stale(address: Address) -> None:
+    """Remove a socket file that a dead process left behind. Refuse to touch anything else at that path."""
+    try:
+        mode = os.lstat(address.host).st_mode
+    except FileNotFoundError:
+        return
+    if not stat.S_ISSOCK(mode):
+        raise ConfigError(f"cannot listen on {address}: it exists and is not a socket; move it, or choose another path")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(address.host) == errno.ECONNREFUSED:
+            os.unlink(address.host)
+            return
+    raise ConfigError(f"cannot listen on {address}: another process listens there; stop it, or choose another path")
+
+
+def _remove_own(path: str, own: os.stat_result) -> None:
+    """Remove our socket file, unless another process has since replaced it."""
+    with suppress(OSError):
+        if os.path.samestat(os.lstat(path), own):
+            os.unlink(path)

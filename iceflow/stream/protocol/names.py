@@ -82,7 +82,7 @@ class AppNames(msgspec.Struct, frozen=True):
         return self.sync + keyword("find")
 
 
-class RunNames(AppNames):
+class RunNames(AppNames, frozen=True):
     """The names of one run. No packet of another run matches any of them."""
 
     run: int

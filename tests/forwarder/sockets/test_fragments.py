@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from iceflow.forwarder.sockets.fragments import MTU, Fragmenter, Reassembler
+from iceflow.forwarder.sockets.udp import MTU, Fragmenter, Reassembler
 from iceflow.model.errors import Malformed
 from iceflow.net.packets.link import make_frame
 from iceflow.net.packets.name import generic

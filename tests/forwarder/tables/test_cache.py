@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from iceflow.forwarder.sockets.fragments import Reassembler
+from iceflow.forwarder.sockets.udp import Reassembler
 from iceflow.forwarder.tables.cache import ContentStore
 from iceflow.net.packets.link import make_frame
 from iceflow.net.packets.name import digits
