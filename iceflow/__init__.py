@@ -11,61 +11,42 @@ from typing import TYPE_CHECKING, Any
 
 from iceflow.api.runner import set_runner
 
-if TYPE_CHECKING:
-    from iceflow import io, testing
-    from iceflow.api.collections import Collection, CollectionLoop
-    from iceflow.api.flow import Flow, Loop, TSet, Windowed
-    from iceflow.codec.types.record_classes import record, register
-    from iceflow.model.errors import (
-        ConfigError,
-        FlowError,
-        GraphError,
-        IceFlowError,
-        InputError,
-        RecordError,
-        StoreError,
-    )
-    from iceflow.model.tags import Tag
-    from iceflow.operators.windows.shapes import Fixed, Sessions, Sliding
-    from iceflow.programs.program import WorkerFlow, WorkerProgram, program
-    from iceflow.runtime.actors.actor import Actor, Context
-    from iceflow.state.actor_state import State
+if TYPE_CHECKING:  # `X as X` tells type checkers that the name is public
+    from iceflow import io as io
+    from iceflow import testing as testing
+    from iceflow.api.collections import Collection as Collection
+    from iceflow.api.collections import CollectionLoop as CollectionLoop
+    from iceflow.api.flow import Flow as Flow
+    from iceflow.api.flow import Loop as Loop
+    from iceflow.api.flow import TSet as TSet
+    from iceflow.api.flow import Windowed as Windowed
+    from iceflow.codec.types.record_classes import record as record
+    from iceflow.codec.types.record_classes import register as register
+    from iceflow.model.errors import ConfigError as ConfigError
+    from iceflow.model.errors import FlowError as FlowError
+    from iceflow.model.errors import GraphError as GraphError
+    from iceflow.model.errors import IceFlowError as IceFlowError
+    from iceflow.model.errors import InputError as InputError
+    from iceflow.model.errors import RecordError as RecordError
+    from iceflow.model.errors import StoreError as StoreError
+    from iceflow.model.tags import Tag as Tag
+    from iceflow.operators.windows.shapes import Fixed as Fixed
+    from iceflow.operators.windows.shapes import Sessions as Sessions
+    from iceflow.operators.windows.shapes import Sliding as Sliding
+    from iceflow.programs.program import WorkerFlow as WorkerFlow
+    from iceflow.programs.program import WorkerProgram as WorkerProgram
+    from iceflow.programs.program import program as program
+    from iceflow.runtime.actors.actor import Actor as Actor
+    from iceflow.runtime.actors.actor import Context as Context
+    from iceflow.state.actor_state import State as State
 
-__all__ = [
-    "Actor",
-    "Collection",
-    "CollectionLoop",
-    "ConfigError",
-    "Context",
-    "Fixed",
-    "Flow",
-    "FlowError",
-    "GraphError",
-    "IceFlowError",
-    "InputError",
-    "Loop",
-    "RecordError",
-    "Sessions",
-    "Sliding",
-    "State",
-    "StoreError",
-    "TSet",
-    "Tag",
-    "Windowed",
-    "WorkerFlow",
-    "WorkerProgram",
-    "io",
-    "program",
-    "record",
-    "register",
-    "testing",
-]
-
+_SUBPACKAGES = ["io", "testing"]
+_ERRORS = ["ConfigError", "FlowError", "GraphError", "IceFlowError", "InputError", "RecordError", "StoreError"]
 _NAMES_BY_MODULE = {
     "api.collections": ["Collection", "CollectionLoop"],
     "api.flow": ["Flow", "Loop", "TSet", "Windowed"],
     "codec.types.record_classes": ["record", "register"],
-    "model.errors": [name for name in __all__ if name.endswith("Error")],
+    "model.errors": _ERRORS,
     "model.tags": ["Tag"],
     "operators.windows.shapes": ["Fixed", "Sessions", "Sliding"],
     "programs.program": ["WorkerFlow", "WorkerProgram", "program"],
@@ -83,9 +64,10 @@ def _run_locally(program: Any, **arguments: Any) -> dict[str, Any]:
 set_runner(_run_locally)
 
 if not TYPE_CHECKING:
+    __all__ = sorted(_SUBPACKAGES + [name for names in _NAMES_BY_MODULE.values() for name in names])
 
     def __getattr__(name: str) -> Any:
-        if name in ("io", "testing"):
+        if name in _SUBPACKAGES:
             return import_module(f"iceflow.{name}")
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:

@@ -4,23 +4,23 @@ That code is in `iceflow.local`, a higher layer, so `iceflow/__init__.py` hands 
 Every `import iceflow` loads this module, which must therefore import almost nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
-    from iceflow.runtime.actors.program import Program, Runner
+    from iceflow.runtime.actors.program import Program
 
 StatePath: TypeAlias = str | PathLike[str] | None
 
-_runner: "Runner"
+_runner: Callable[..., dict[str, Any]]
 building = ContextVar("building", default=False)  # true while a target's `build` function is being called
 _importing: ContextVar[str | None] = ContextVar("importing", default=None)  # the script that is being imported
 
 
-def set_runner(runner: "Runner") -> None:
+def set_runner(runner: Callable[..., dict[str, Any]]) -> None:
     global _runner
     _runner = runner
 

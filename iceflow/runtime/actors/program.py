@@ -2,8 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from os import PathLike
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import ConfigError, IceFlowError
@@ -115,11 +114,3 @@ class Program:
         except BaseException as error:  # SystemExit would otherwise end the process as if all were well
             cause = redact_quoted(f"{type(error).__name__}: {error}")
             raise ConfigError(f"actor {actor!r}: its check raised {cause}") from error
-
-
-class Runner(Protocol):
-    """Runs a program to its end and returns the report."""
-
-    def __call__(
-        self, program: Program, *, workers: int, state: str | PathLike[str] | None, timeout: float | None
-    ) -> dict[str, Any]: ...
