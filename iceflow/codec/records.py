@@ -4,7 +4,7 @@ Encoding raises only `RecordError`. Decoding raises `Malformed` for bad bytes, a
 need a class or a library that this process lacks.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -16,6 +16,8 @@ from iceflow.model.errors import Malformed, RecordError
 MAX_NESTING = 500  # containers within containers; msgpack's own stack refuses somewhere between here and 1,024
 
 _UNCHECKED_BYTES = 512  # input this short cannot claim much memory, whatever its headers say
+
+_unpack = partial(msgpack.unpackb, strict_map_key=False, unicode_errors="surrogatepass", max_ext_len=0)
 
 
 class TooLarge(RecordError):
@@ -81,7 +83,7 @@ def unpack(raw: bytes) -> Any:
         if len(raw) > _UNCHECKED_BYTES:
             _check_lengths(raw)
         try:
-            return _unpack(raw, _stop_at_extension, None)
+            return _unpack(raw, ext_hook=_stop_at_extension)
         except _HasExtensions:
             return _unpack_extensions(raw)
     except RecordError:
@@ -99,17 +101,6 @@ def _check_lengths(raw: bytes) -> None:
     walker = msgpack.Unpacker(max_buffer_size=len(raw), read_size=len(raw))
     walker.feed(raw)
     walker.skip()
-
-
-def _unpack(raw: bytes, on_type_code: Callable[[int, bytes], Any], on_array: Callable[[list[Any]], Any] | None) -> Any:
-    return msgpack.unpackb(
-        raw,
-        ext_hook=on_type_code,
-        list_hook=on_array,
-        strict_map_key=False,
-        unicode_errors="surrogatepass",
-        max_ext_len=0,
-    )
 
 
 class _HasExtensions(Exception):
@@ -134,7 +125,7 @@ def _unpack_extensions(raw: bytes) -> Any:
             return opened.pop()(items)
         return items
 
-    value = _unpack(raw, on_type_code, on_array)
+    value = _unpack(raw, ext_hook=on_type_code, list_hook=on_array)
     if opened:
         raise ValueError("a type code that does not start an array")
     return value

@@ -75,10 +75,9 @@ def parse_instances(step: str, value: object) -> tuple[int, int]:
 
 def least_instances(kind: str, options: StepOptions) -> StepOptions:
     """Return the options with a range of instances replaced by its minimum, for a step that cannot be rescaled."""
-    given = options.get("instances")
-    return (
-        options if given is None else {**options, "instances": parse_instances(options.get("name") or kind, given)[0]}
-    )
+    if (given := options.get("instances")) is None:
+        return options
+    return {**options, "instances": parse_instances(options.get("name") or kind, given)[0]}
 
 
 def parse_retain(step: str, value: object) -> Retain | None:

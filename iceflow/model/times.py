@@ -116,14 +116,7 @@ class SplitNews(NamedTuple):
         return cls(*batch[0][1:])
 
 
-def split_news_in(batch: list[Any]) -> SplitNews | None:
-    """Return the news that a batch holds, or None if it holds ordinary records."""
-    if (
-        len(batch) == 1
-        and type(news := batch[0]) is tuple
-        and news
-        and type(news[0]) is bytes
-        and news[0] == _SPLIT_NEWS
-    ):
-        return SplitNews.from_batch(batch)
-    return None
+def holds_split_news(batch: list[Any]) -> bool:
+    """Whether a batch is the result of `SplitNews.as_batch`, and not ordinary records."""
+    only = batch[0] if len(batch) == 1 and type(batch[0]) is tuple else ()
+    return len(only) > 0 and type(only[0]) is bytes and only[0] == _SPLIT_NEWS

@@ -16,8 +16,6 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-import msgspec
-
 from iceflow.codec.payload import compress, decompress
 from iceflow.codec.records import TooLarge, decode_records, encode_records, pack
 from iceflow.codec.types.registry import columns as as_columns
@@ -43,14 +41,6 @@ class LogHeader(NamedTuple):
     name: str
     tag: tuple[Any, ...] | None  # see `tag_fields`
     scope: int  # a `TableScope`
-
-
-class LogStep(msgspec.Struct):
-    """One change, as it is read back from a log."""
-
-    operation: int  # an `Edit` of one cell, or one of the table's operations on several
-    cell_key: Any
-    columns: list[list[Any]]
 
 
 class StateLog:
@@ -144,7 +134,7 @@ class StateLog:
         self.size_bytes += len(raw) + _ROW_OVERHEAD_BYTES
 
 
-def read_logs(store: Store) -> Iterator[tuple[StateLog, LogHeader, Iterator[LogStep]]]:
+def read_logs(store: Store) -> Iterator[tuple[StateLog, LogHeader, Iterator[list[Any]]]]:
     """Yield each log with its header and its steps, oldest first. Read all the steps before taking the next log."""
     for number, rows in groupby(store.scan(PREFIX), lambda row: int.from_bytes(row[0][1:9])):
         log = StateLog(number)
@@ -155,4 +145,4 @@ def read_logs(store: Store) -> Iterator[tuple[StateLog, LogHeader, Iterator[LogS
                 f"an actor's state was written by a newer version of IceFlow (format {version}; this one reads "
                 f"format {FORMAT_VERSION}); upgrade IceFlow, or use a new state directory"
             )
-        yield log, LogHeader(*header), (LogStep(step[0], step[1], step[2:]) for step in steps)
+        yield log, LogHeader(*header), steps

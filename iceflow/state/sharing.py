@@ -7,13 +7,14 @@ count shows a second holder. Each later commit compares the digests of those par
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from gc import get_referents
 from itertools import chain
 from sys import getrefcount
 from types import MemberDescriptorType
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
+
+import msgspec
 
 from iceflow.codec.copying import is_table
 from iceflow.codec.digests import digest_of
@@ -26,18 +27,19 @@ from iceflow.state.containers.cells import SCALARS, Cell, any_mutable
 _BUILTINS = frozenset({list, dict, tuple, set, frozenset})
 
 
-@dataclass
-class _SharedValue:
+class _SharedValue(msgspec.Struct):
     """A mutable value, or a part of one, that is in the state and is also referred to from elsewhere."""
 
     value: Any
     digest: bytes  # as of the last commit
     name: str  # of the state in which it was found, for error messages
-    places: dict[tuple[int, Any], "ref[Cell]"] = field(default_factory=dict)  # by the cell's id and the slot in it
+    places: dict[tuple[int, Any], "ref[Cell]"] = msgspec.field(
+        default_factory=dict
+    )  # by the cell's id and slot
     stored_twice: bool = False
 
 
-class _DroppedCell(NamedTuple):
+class _DroppedCell(msgspec.Struct):
     """A cell that is no longer state. An actor that goes on changing it has a bug."""
 
     name: str
@@ -108,17 +110,16 @@ class SharedValues:
 
     def _check_dropped(self) -> None:
         kept: list[_DroppedCell] = []
-        for name, reference, before in self._dropped:
-            if (cell := reference()) is not None and id(
-                cell
-            ) not in self._shared:  # a shared one is inside another cell
+        for dropped in self._dropped:
+            cell = dropped.cell()
+            if cell is not None and id(cell) not in self._shared:  # a shared one is inside another cell
                 digest = digest_of(cell.__iceflow_plain__())
-                if before not in (None, digest) and cell:
+                if dropped.digest not in (None, digest) and cell:
                     raise RecordError(
-                        f"the state {name!r} was dropped, but the actor still changes its old container, which is no "
-                        f"longer stored; ask `self.state` for it again after `drop`, or use its `clear`"
+                        f"the state {dropped.name!r} was dropped, but the actor still changes its old container, which "
+                        f"is no longer stored; ask `self.state` for it again after `drop`, or use its `clear`"
                     )
-                kept.append(_DroppedCell(name, reference, digest))
+                kept.append(_DroppedCell(dropped.name, dropped.cell, digest))
         self._dropped = kept
 
 

@@ -16,7 +16,7 @@ from iceflow.state.containers.cells import Cell, Edit, apply_edit, as_edit
 from iceflow.state.containers.state_dict import StateDict
 from iceflow.state.containers.state_list import StateList
 from iceflow.state.containers.state_set import StateSet
-from iceflow.state.log import LogHeader, LogStep, StateLog
+from iceflow.state.log import LogHeader, StateLog
 from iceflow.state.sharing import SharedValues
 from iceflow.store.batch import WriteBatch
 
@@ -113,13 +113,11 @@ class StateTable:
         if cell is None:
             return
         self._changed.pop(key, None)
+        self._note_removed(key, cell.saved_length if isinstance(cell, Cell) else len(cell))
         if isinstance(cell, Cell):
             cell.clean, cell.rewrite, cell.dropped = False, True, True
             if self._sharing is not None:
                 self._sharing.note_dropped(self.name, cell)
-            self._note_removed(key, cell.saved_length)
-        else:
-            self._note_removed(key, len(cell))
 
     def save(self, batch: WriteBatch, new_log: Callable[[], StateLog], *, may_compact: bool) -> None:
         """Add the changes since the last save to `batch`, by appending to the log or by replacing it."""
@@ -150,21 +148,20 @@ class StateTable:
             if sharing and cell.holds_mutables:
                 sharing.note_saved(self.name, cell, slots)
 
-    def load(self, log: StateLog, steps: Iterable[LogStep]) -> None:
+    def load(self, log: StateLog, steps: Iterable[list[Any]]) -> None:
         cells = self._cells
-        for step in steps:
-            columns = step.columns
-            if step.operation == _PUT_CELLS:
+        for operation, cell_key, *columns in steps:
+            if operation == _PUT_CELLS:
                 keys, contents = columns
                 cells.update(zip(keys, contents, strict=True))
                 log.items += sum(map(len, contents))
                 continue
             log.items += len(columns[0])
-            if step.operation == _DROP_CELLS:
+            if operation == _DROP_CELLS:
                 for key in columns[0]:
                     del cells[key]
             else:
-                apply_edit(cells[step.cell_key], Edit(step.operation), columns)
+                apply_edit(cells[cell_key], Edit(operation), columns)
         self.log, self._live_items = log, sum(map(len, cells.values()))
         log.estimate_live_bytes(self._live_items)
 

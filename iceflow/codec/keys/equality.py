@@ -74,12 +74,8 @@ def _unordered(is_mapping: bool, members: Iterable[Any]) -> Any:
     keys = list(map(as_key, members))
     try:
         return STANDS_FOR, is_mapping, *sorted(keys, key=_rank)
-    except _Unranked:
+    except KeyError:  # a key holds an instance of a class with its own `__eq__`, which has no rank
         return STANDS_FOR, is_mapping, frozenset(keys)
-
-
-class _Unranked(Exception):
-    """A key holds an instance of a class with its own `__eq__`, so it cannot be sorted."""
 
 
 def _rank(key: Any) -> tuple[int, Any]:
@@ -87,8 +83,6 @@ def _rank(key: Any) -> tuple[int, Any]:
     kind = type(key)
     if kind is tuple:
         return 4, [_rank(part) for part in key]
-    if kind not in _RANKS:
-        raise _Unranked
     return _RANKS[kind], 0 if key is None else key
 
 

@@ -120,10 +120,11 @@ def _hash(key: Any, depth: int) -> int:
         if -(2**63) <= key < 2**63:
             return _murmur(_int64(key))
         return _murmur(key.to_bytes(key.bit_length() // 8 + 1, "little", signed=True))
-    if kind is tuple:
+    if kind is tuple or kind is frozenset:
         if depth >= MAX_KEY_NESTING:
-            raise _too_deep()
-        return _murmur(struct.pack(f"<{len(key)}I", *[_hash(part, depth + 1) for part in key]))
+            raise RecordError(f"a key is nested deeper than the limit of {MAX_KEY_NESTING} levels; flatten it")
+        parts = [_hash(part, depth + 1) for part in key]
+        return _murmur(struct.pack(f"<{len(key)}I", *(parts if kind is tuple else sorted(parts))))
     if kind is bytes:
         return _murmur(key)
     if key is None:
@@ -132,15 +133,7 @@ def _hash(key: Any, depth: int) -> int:
         if isnan(key):
             raise RecordError("NaN cannot be a key, since it equals nothing, not even itself; use None in its place")
         return _hash(int(key), depth) if key.is_integer() else _murmur(_float64(key))
-    if kind is frozenset:
-        if depth >= MAX_KEY_NESTING:
-            raise _too_deep()
-        return _murmur(struct.pack(f"<{len(key)}I", *sorted(_hash(part, depth + 1) for part in key)))
     return _hash(_reducer(kind)(key), depth)
-
-
-def _too_deep() -> RecordError:
-    return RecordError(f"a key is nested deeper than the limit of {MAX_KEY_NESTING} levels; flatten it")
 
 
 @per_class

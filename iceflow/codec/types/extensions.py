@@ -55,6 +55,13 @@ def expect(kind: type, value: Any) -> Any:
     return value
 
 
+def expect_all(items: list[Any], *kinds: type) -> list[Any]:
+    """Return `items` if there is one of each of these types, in this order. Otherwise raise `ValueError`."""
+    if tuple(map(type, items)) != kinds:
+        raise ValueError(f"other items in place of {', '.join(kind.__name__ for kind in kinds)}")
+    return items
+
+
 def library(module: str, title: str) -> Any:
     """Import a library because one of its values has arrived, or raise `RecordError` if it is not installed."""
     try:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from iceflow.codec.types import extensions as ext
 from iceflow.codec.types import numpy_types, standard_types
-from iceflow.codec.types.extensions import TUPLE, Reader, Writer, expect, library_name
+from iceflow.codec.types.extensions import TUPLE, Reader, Writer, expect, expect_all, library_name
 from iceflow.codec.types.record_classes import check_findable, find_layout, layout_of, per_class
 from iceflow.model.errors import RecordError
 from iceflow.model.times import LateTime
@@ -106,26 +106,16 @@ def _read_timed(items: list[Any]) -> TimedRows:
     return TimedRows(times, records)
 
 
-def _read_late_time(items: list[Any]) -> LateTime:
-    time, watermark, step = items
-    return LateTime(expect(int, time), expect(int, watermark), expect(str, step))
-
-
-def _read_big_int(items: list[Any]) -> int:
-    (digits,) = items
-    return int.from_bytes(expect(bytes, digits), "big", signed=True)
-
-
 # By type code.
 READERS: dict[int, Reader] = {
     TUPLE.code: tuple,
     ext.COLUMNS.code: _read_columns,
     ext.SET.code: set,
     ext.FROZENSET.code: frozenset,
-    ext.BIG_INT.code: _read_big_int,
+    ext.BIG_INT.code: lambda items: int.from_bytes(*expect_all(items, bytes), signed=True),
     ext.INSTANCE.code: lambda items: find_layout(expect(str, items[0])).build(items[1:]),
     ext.TIMED.code: _read_timed,
-    ext.LATE_TIME.code: _read_late_time,
+    ext.LATE_TIME.code: lambda items: LateTime(*expect_all(items, int, int, str)),
     ext.PANDAS.code: lambda items: _library_types("pandas").read(items),
     ext.POLARS.code: lambda items: _library_types("polars").read(items),
     **standard_types.READERS,

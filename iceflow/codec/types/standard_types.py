@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from iceflow.codec.types import extensions as ext
-from iceflow.codec.types.extensions import Reader, Writer, expect
+from iceflow.codec.types.extensions import Reader, Writer, expect_all
 from iceflow.model.errors import RecordError
 
 MAX_FRACTION_BITS = 2**18  # of a numerator or a denominator; reducing a fraction takes quadratic time
@@ -56,20 +56,10 @@ def _read_clock(kind: type[datetime] | type[time]) -> Reader:
     return read
 
 
-def _read_timedelta(items: list[Any]) -> timedelta:
-    days, seconds, microseconds = items
-    return timedelta(expect(int, days), expect(int, seconds), expect(int, microseconds))
-
-
-def _read_complex(items: list[Any]) -> complex:
-    real, imaginary = items
-    return complex(expect(float, real), expect(float, imaginary))
-
-
 def _read_decimal(items: list[Any]) -> Any:
-    (text,) = items
+    (text,) = expect_all(items, str)
     make, context = _decimal_type()
-    return make(expect(str, text), context)
+    return make(text, context)
 
 
 @cache
@@ -87,23 +77,13 @@ def _write_fraction(value: Any) -> list[Any]:
 
 
 def _read_fraction(items: list[Any]) -> Any:
-    import fractions
-
-    numerator, denominator = items
-    if _is_too_long(expect(int, numerator), expect(int, denominator)):
+    if _is_too_long(*expect_all(items, int, int)):
         raise ValueError(f"a Fraction over the limit of {MAX_FRACTION_BITS} bits")
-    return fractions.Fraction(numerator, denominator)
+    return ext.library("fractions", "fractions").Fraction(*items)
 
 
 def _is_too_long(numerator: int, denominator: int) -> bool:
     return int(max(abs(numerator), abs(denominator))).bit_length() > MAX_FRACTION_BITS
-
-
-def _read_uuid(items: list[Any]) -> Any:
-    import uuid
-
-    (data,) = items
-    return uuid.UUID(bytes=expect(bytes, data))
 
 
 def _write_as_text(code: Any) -> Writer:
@@ -112,10 +92,10 @@ def _write_as_text(code: Any) -> Writer:
 
 def _read_from_text(module: str, names: tuple[str, ...]) -> Reader:
     def read(items: list[Any]) -> Any:
-        name, text = items
-        if expect(str, name) not in names:
+        name, text = expect_all(items, str, str)
+        if name not in names:
             raise ValueError(f"not one of the types of {module}")
-        return getattr(ext.library(module, module), name)(expect(str, text))
+        return getattr(ext.library(module, module), name)(text)
 
     return read
 
@@ -216,11 +196,11 @@ READERS: dict[int, Reader] = {
     ext.DATETIME.code: _read_clock(datetime),
     ext.TIME.code: _read_clock(time),
     ext.DATE.code: lambda items: date.fromisoformat(*items),
-    ext.TIMEDELTA.code: _read_timedelta,
+    ext.TIMEDELTA.code: lambda items: timedelta(*expect_all(items, int, int, int)),
     ext.DECIMAL.code: _read_decimal,
     ext.FRACTION.code: _read_fraction,
-    ext.COMPLEX.code: _read_complex,
-    ext.UUID.code: _read_uuid,
+    ext.COMPLEX.code: lambda items: complex(*expect_all(items, float, float)),
+    ext.UUID.code: lambda items: ext.library("uuid", "uuid").UUID(bytes=expect_all(items, bytes)[0]),
     ext.PATH.code: _read_from_text("pathlib", PATH_TYPES),
     ext.IP_ADDRESS.code: _read_from_text("ipaddress", IP_TYPES),
     ext.COUNTER.code: lambda items: Counter(dict(_paired(items))),

@@ -6,7 +6,7 @@ from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.tags import MAX_EPOCH, Tag, Time
-from iceflow.model.times import AFTER_ALL, SPLITS, split_news_in
+from iceflow.model.times import AFTER_ALL, SPLITS, holds_split_news
 from iceflow.runtime.rescale.machine import Rescaler
 from iceflow.runtime.turn.checkpoint import Checkpoint, Position
 from iceflow.stream.consuming.inlet import Delivery
@@ -77,7 +77,7 @@ class Inputs:
                     yield MOVED_STATE, delivery.batch(index)
                     continue
                 batch = self._cross(edge, delivery.batch(index))
-                to = SPLITS if edge.split_news and split_news_in(batch.rows) else edge.input
+                to = SPLITS if edge.split_news and holds_split_news(batch.rows) else edge.input
                 if waiting and (to != port or to == SPLITS or not waiting[0].can_extend(batch)):
                     yield port, RecordBatch.concat(waiting)
                     waiting = []
