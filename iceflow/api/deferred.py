@@ -9,20 +9,24 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from iceflow.api.runner import StatePath, building, run_program
 from iceflow.codec.types.record_classes import forget_classes
+from iceflow.compile.passes.cycles import reachable, successors
 from iceflow.compile.points import Cached, FlowPoint, GraphBuilder
 from iceflow.compile.wiring import Port, Wiring
 from iceflow.model.errors import GraphError
 from iceflow.model.secrets.facts import without_secrets
 from iceflow.model.tags import Value
 from iceflow.operators.basic import Forward
-from iceflow.operators.connectors.sink import SinkActor, with_sink_inputs
+from iceflow.operators.connectors.sink import SinkActor
+from iceflow.operators.connectors.source import SourceActor
 from iceflow.operators.connectors.spooling import Replay, ResultSpool, spooled
+from iceflow.runtime.actors.connectors import SinkInput
 from iceflow.runtime.actors.program import Program
 
 
@@ -50,7 +54,7 @@ class DeferredBuilder(GraphBuilder):
     def compile(self, wiring: Wiring, params: Mapping[str, object] | None = None) -> Program:
         forget_classes()  # a notebook may have defined a record class again since the last run
         facts = {key: without_secrets(key, repr(value)) for key, value in (params or {}).items()}
-        return with_sink_inputs(wiring.program(self.name, self.dimensions, facts))
+        return _with_sink_inputs(wiring.program(self.name, self.dimensions, facts))
 
     def run(self, wiring: Wiring, workers: int, state: StatePath, timeout: float | None) -> dict[str, Any]:
         """Run `wiring`, a copy of the flow's graph, and fill the caches in it for later runs.
@@ -99,6 +103,18 @@ class DeferredBuilder(GraphBuilder):
             wiring.keep([name for name, spec in wiring.specs.items() if not spec.public and name not in done])
             self.run(wiring, workers, state, timeout)
             return [record for _, records in spooled(directory, 1) for record in records]
+
+
+def _with_sink_inputs(program: Program) -> Program:
+    """Return the program with each sink told whether an endless source or a pipe is upstream of it."""
+    actors, before = dict(program.actors), successors((edge.target, edge.source) for edge in program.graph.edges)
+    for name, actor in program.actors.items():
+        if isinstance(actor, SinkActor):
+            upstream = map(actors.get, reachable(before, name))
+            sources = [other.source for other in upstream if isinstance(other, SourceActor)]
+            endless, piped = any(source.endless for source in sources), any(source.is_pipe() for source in sources)
+            actors[name] = SinkActor(actor.sink, SinkInput(endless=endless, piped=piped))
+    return replace(program, actors=actors)
 
 
 def _resolved(state: StatePath) -> Path | None:

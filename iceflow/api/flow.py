@@ -329,7 +329,7 @@ class TSet(Generic[T]):
         from iceflow.compile.steps.windows import with_time
 
         limits = {"lateness": lateness, "idle": idle, "max_ahead": max_ahead}
-        return self._at(with_time(self._point, fn, options, unit=unit, late=late, **limits))
+        return self._at(with_time(self._point, fn, limits, unit, late, options))
 
     def window(self: "TSet[tuple[K, V]]", window: "Window") -> "Windowed[K, V]":
         """Group pairs by key and by event-time window: `ice.Fixed`, `ice.Sliding` or `ice.Sessions`.

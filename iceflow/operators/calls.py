@@ -6,7 +6,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
 from pathlib import Path
-from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinMethodType, CoroutineType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, TypeVar
 
 from iceflow.codec.copying import IMMUTABLE, is_table
@@ -20,6 +20,11 @@ U = TypeVar("U")
 async def later(pending: Awaitable[T], use: Callable[[T], U]) -> U:
     """Wait for a result, and pass it to `use`."""
     return use(await pending)
+
+
+def then(result: Any, use: Callable[[Any], U]) -> U | Awaitable[U]:
+    """Pass a function's result to `use`: at once, or `later` if it is a coroutine."""
+    return later(result, use) if type(result) is CoroutineType else use(result)
 
 
 def blocking(fn: Callable[..., Any], wait_for: Callable[[Awaitable[Any]], Any]) -> Callable[..., Any]:

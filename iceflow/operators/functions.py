@@ -20,7 +20,7 @@ from iceflow.codec.keys.equality import as_key
 from iceflow.codec.keys.groups import ALWAYS_KEYS
 from iceflow.model.errors import RecordError
 from iceflow.model.tags import Tag
-from iceflow.operators.calls import is_async, is_one_record, later
+from iceflow.operators.calls import is_async, is_one_record, later, then
 from iceflow.runtime.actors.program import Role
 
 BatchStep: TypeAlias = Callable[[RecordBatch], RecordBatch | Awaitable[RecordBatch]]
@@ -118,27 +118,19 @@ def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
 
 def per_batch(fn: Callable[[list[Any]], Any]) -> BatchStep:
     """Return the step of a `map_batch`. Its results have no event times."""
+    return lambda batch: then(fn(batch.rows), partial(_as_batch, batch.tag))
 
-    def finish(tag: Tag, result: Any) -> RecordBatch:
-        return RecordBatch(list(several_records("map_batch", result)), tag)
 
-    def step(batch: RecordBatch) -> RecordBatch | Awaitable[RecordBatch]:
-        result = fn(batch.rows)
-        return later(result, partial(finish, batch.tag)) if type(result) is CoroutineType else finish(batch.tag, result)
-
-    return step
+def _as_batch(tag: Tag, result: Any) -> RecordBatch:
+    return RecordBatch(list(several_records("map_batch", result)), tag)
 
 
 def event_times(fn: Callable[[Any], Any]) -> BatchStep:
     """Return the step of a `with_time`, which puts what `fn` returns for each record into the batch's `times`."""
     times_of = per_record("map", fn)
 
-    def finish(batch: RecordBatch, times: RecordBatch) -> RecordBatch:
-        return RecordBatch(batch.rows, batch.tag, times.rows)
-
     def step(batch: RecordBatch) -> RecordBatch | Awaitable[RecordBatch]:
-        times = times_of(batch)
-        return finish(batch, times) if isinstance(times, RecordBatch) else later(times, partial(finish, batch))
+        return then(times_of(batch), lambda times: RecordBatch(batch.rows, batch.tag, times.rows))
 
     return step
 

@@ -190,10 +190,8 @@ class KeyedGather(Operator):
             self.context.count("spilled_bytes", sum(map(len, piece)))
 
     def _take_from_memory(self, tag: Tag) -> list[bytes]:
-        chunks = list(self.state.as_list("chunks", tag=tag))
-        self.state.drop("chunks", tag=tag)
         self._memory_bytes -= self._weights.pop(tag_fields(tag))
-        return chunks
+        return self.take_list("chunks", tag=tag)
 
     def _piece(self, chunks: Iterator[bytes]) -> list[bytes]:
         piece, weight = [], 0

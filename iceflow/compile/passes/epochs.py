@@ -14,7 +14,7 @@ from iceflow.model.errors import GraphError
 from iceflow.model.graph import Edge
 from iceflow.operators.basic import Operator
 from iceflow.operators.connectors.source import SourceActor
-from iceflow.operators.connectors.spooling import Replay
+from iceflow.operators.connectors.spooling import sources_among
 from iceflow.operators.side_inputs import WholeInput, WithInputs
 from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.actors.program import Program
@@ -107,10 +107,6 @@ def _sources_by_input(actors: Mapping[str, Actor], edges: Sequence[Edge], name: 
     )
     found: dict[str, _Sources] = {}
     for edge in (edge for edge in edges if edge.target == name):
-        sources = found.setdefault(edge.input, {})
-        for other in (edge.source, *reachable(before, edge.source)):
-            if isinstance(actor := actors[other], SourceActor):
-                sources[other] = actor
-            elif isinstance(actor, Replay):
-                sources.update(actor.sources)
+        upstream = {other: actors[other] for other in (edge.source, *reachable(before, edge.source))}
+        found.setdefault(edge.input, {}).update(sources_among(upstream))
     return found

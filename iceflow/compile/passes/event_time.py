@@ -15,16 +15,11 @@ from iceflow.runtime.actors.program import Fused, Program, Stamp, takes_batches
 
 def with_event_time(program: Program) -> Program:
     """Return the program with its timed outputs and edges marked. Refuse one where a time is missing or ambiguous."""
-    if not any(isinstance(step, Stamp) for steps in program.fused.values() for step in steps):
-        return _marked(program)
-    # This loads the window actors, and other flows start sooner without them.
-    from iceflow.compile.passes.lateness import source_paths, with_late_policies
+    if any(isinstance(step, Stamp) for steps in program.fused.values() for step in steps):
+        # This loads the window actors, and other flows start sooner without them.
+        from iceflow.compile.passes.lateness import with_late_policies
 
-    paths = source_paths(program)
-    return with_late_policies(_marked(program), paths)
-
-
-def _marked(program: Program) -> Program:
+        program = with_late_policies(program)
     graph = program.graph
     users = [name for name in graph.actors if _needs_time(program.actors[name])]
     if not users:

@@ -5,9 +5,7 @@ whether any step reads `.late`.
 """
 
 import copy
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from iceflow.model.errors import GraphError
 from iceflow.model.times import SECOND, to_seconds
@@ -20,38 +18,24 @@ from iceflow.runtime.actors.program import Program, Stamp
 _DAY = 86_400 * SECOND
 
 
-class SourcePath(NamedTuple):
-    """The path on which records reach a `with_time`."""
-
-    source: str
-    edges: list[int]  # their numbers
-
-
-def source_paths(program: Program) -> dict[tuple[str, str], SourcePath]:
-    """Return the path of each `with_time`, under its actor and its output. Refuse one that loses the source's order."""
-    stamps = [(actor, step) for actor, steps in program.fused.items() for step in steps if isinstance(step, Stamp)]
-    return {(actor, stamp.to): _source_path(program, actor, stamp) for actor, stamp in stamps}
-
-
-def with_late_policies(program: Program, paths: Mapping[tuple[str, str], SourcePath]) -> Program:
+def with_late_policies(program: Program) -> Program:
     """Return the program with the options of its `with_time` steps, their sources and its windows filled in."""
     graph, actors, specs = program.graph, dict(program.actors), dict(program.graph.actors)
     read = {(edge.source, edge.output) for edge in graph.edges}
     read |= {(actor, step.source) for actor, steps in program.fused.items() for step in steps}
-    alone = sum(graph.actors[actor].instances for actor, _ in paths) == 1
+    given = [(actor, step) for actor, steps in program.fused.items() for step in steps if isinstance(step, Stamp)]
+    alone = sum(graph.actors[actor].instances for actor, _ in given) == 1
     stamps: dict[tuple[str, str], Stamp] = {}
     news_edges: set[int] = set()
-    for actor, steps in program.fused.items():
-        for stamp in (step for step in steps if isinstance(step, Stamp)):
-            path = paths[actor, stamp.to]
-            options = {**specs[actor].stored_options, **_stored_options(stamp)}
-            specs[actor] = replace(specs[actor], stored_options=options)
-            stamp = _with_defaults(stamp, source := actors[path.source])
-            stamps[actor, stamp.to] = replace(stamp, alone=alone, late_is_read=(actor, stamp.late) in read)
-            if stamp.told_of_splits and isinstance(source, SourceActor):
-                actors[path.source] = source = copy.copy(source)
-                source.announces_splits = True
-                news_edges.update(path.edges)
+    for actor, stamp in given:
+        origin, path = _source_path(program, actor, stamp)
+        specs[actor] = replace(specs[actor], stored_options={**specs[actor].stored_options, **_stored_options(stamp)})
+        stamp = _with_defaults(stamp, source := actors[origin])
+        stamps[actor, stamp.to] = replace(stamp, alone=alone, late_is_read=(actor, stamp.late) in read)
+        if stamp.told_of_splits and isinstance(source, SourceActor):
+            actors[origin] = source = copy.copy(source)
+            source.announces_splits = True
+            news_edges.update(path)
     droppable = frozenset(stamp.step for stamp in stamps.values() if stamp.drops_late)
     late_records_expected = any(stamp.lateness is not None and not stamp.late_is_read for stamp in stamps.values())
     for name, window in program.actors.items():
@@ -63,8 +47,11 @@ def with_late_policies(program: Program, paths: Mapping[tuple[str, str], SourceP
     return replace(program, graph=replace(graph, actors=specs, edges=edges), actors=actors, fused=fused)
 
 
-def _source_path(program: Program, actor: str, stamp: Stamp) -> SourcePath:
-    """Each instance of a `with_time` must get all that one instance of a source reads, in the same order."""
+def _source_path(program: Program, actor: str, stamp: Stamp) -> tuple[str, list[int]]:
+    """Return the source before a `with_time`, and the numbers of the edges between the two.
+
+    Each instance of a `with_time` must get all that one instance of a source reads, in the same order.
+    """
     graph, numbers = program.graph, []
     if stamp.idle is not None and not isinstance(program.actors[actor], SourceActor):
         raise GraphError(
@@ -92,7 +79,7 @@ def _source_path(program: Program, actor: str, stamp: Stamp) -> SourcePath:
             )
         actor = up.name
         numbers.append(number)
-    return SourcePath(actor, numbers)
+    return actor, numbers
 
 
 def _with_defaults(stamp: Stamp, origin: Actor) -> Stamp:

@@ -80,7 +80,7 @@ class CollectionPoint:
             loop.ended = True
             return empty, variable.point
 
-        return loops.iterate(map_batch(start, changes.nothing), add_body, None, {"instances": 1})
+        return loops.iterate(map_batch(start, lambda batch: []), add_body, None, {"instances": 1})
 
 
 @dataclass(eq=False)
@@ -99,18 +99,21 @@ class FixedPointLoop:
             if outer is None or self.ended:
                 raise GraphError("loop.enter takes a collection from outside the loop; this one is inside a body")
             collection = outer.enter(collection)
-        self.entered += 1
-        pack, unpack = partial(changes.pack, self.entered), partial(changes.unpack, self.entered)
-        self.feed(map_batch(collection.usable(), pack, _CHANGES_PER_RECORD), "entering")
+        number = self.entered = self.entered + 1
+        self.feed(map_batch(collection.usable(), lambda batch: [(number, batch)], _CHANGES_PER_RECORD), "entering")
         packed = builder.point_at(Port(self.variable, "entered"))
-        return CollectionPoint(stateless.add_function(packed, "flat_map", unpack, {}), self)
+        own = stateless.add_function(packed, "flat_map", lambda pair: pair[1] if pair[0] == number else (), {})
+        return CollectionPoint(own, self)
 
     def feed(self, point: FlowPoint, port: str) -> None:
-        """Connect `point` to an input of the variable, and signal each of its epochs to all the instances."""
+        """Connect `point` to an input of the variable, and signal each of its epochs to all the instances.
+
+        A signal is a record None, of which only the tag matters.
+        """
         point.check_flow(self.start.point.builder, self.variable)
         point.feed(self.variable, port)
         # The direct link lets the step that makes the signal be fused, whatever link the changes take.
-        map_batch(point.linked("direct"), changes.signal).feed(self.variable, "epochs", "broadcast")
+        map_batch(point.linked("direct"), lambda batch: [None]).feed(self.variable, "epochs", "broadcast")
 
 
 def map_batch(point: FlowPoint, fn: Callable[[list[Any]], list[Any]], size: int | None = None) -> FlowPoint:

@@ -1,7 +1,7 @@
 """`with_time`, and the steps on time windows. `passes.event_time` later decides which edges carry the times."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,17 +20,11 @@ from iceflow.operators.windows.pairs import join_matches, with_times
 from iceflow.operators.windows.shapes import Duration, Window, assigner_of, duration
 from iceflow.runtime.actors.program import Stamp, Transform
 
+Limits = Mapping[str, Duration | None]  # the arguments `lateness`, `idle` and `max_ahead`, by name
+
 
 def with_time(
-    point: FlowPoint,
-    fn: Callable[[Any], Any],
-    options: StepOptions,
-    *,
-    lateness: Duration | None,
-    idle: Duration | None,
-    unit: str,
-    max_ahead: Duration | None,
-    late: str,
+    point: FlowPoint, fn: Callable[[Any], Any], limits: Limits, unit: str, late: str, options: StepOptions
 ) -> FlowPoint:
     check_function("with_time", fn)
     if point.loops:
@@ -39,17 +33,16 @@ def with_time(
         raise GraphError(f'`unit` of with_time is "s", "ms", "us" or "ns", not {unit!r}')
     if late not in ("fail", "drop"):
         raise GraphError(f'`late` of with_time is "fail" or "drop", not {late!r}')
-    limits = {"lateness": lateness, "max_ahead": max_ahead}
     stamp = partial(
         Stamp,
         apply=event_times(fn),
         per_record=True,
         unit=unit,
-        lateness=_limit("`lateness`", lateness),
-        max_ahead=_limit("`max_ahead`", max_ahead),
-        idle=None if idle is None else duration("`idle`", idle) / SECOND,
+        lateness=_limit("`lateness`", limits["lateness"]),
+        max_ahead=_limit("`max_ahead`", limits["max_ahead"]),
+        idle=None if limits["idle"] is None else duration("`idle`", limits["idle"]) / SECOND,
         drops_late=late == "drop",
-        defaults=frozenset(option for option, value in limits.items() if value is None),
+        defaults=frozenset(option for option in ("lateness", "max_ahead") if limits[option] is None),
     )
     return add_transform(point, "with_time", stamp, options)
 

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
@@ -58,24 +58,6 @@ def by_key(batch: Changes) -> list[Any]:
 
 def join_side(is_left: bool, batch: Changes) -> list[Any]:
     return [(key, (value, diff, is_left)) for (key, value), diff in _of_pairs(batch)]
-
-
-def pack(number: int, batch: Changes) -> list[Any]:
-    """Make one record of a batch of the collection that was the `number`th to enter a loop."""
-    return [(number, batch)]
-
-
-def unpack(number: int, record: tuple[int, Changes]) -> Iterable[Any]:
-    return record[1] if record[0] == number else ()
-
-
-def signal(batch: Changes) -> list[None]:
-    """Replace a batch by one empty record, whose tag tells a loop that its epoch has changes."""
-    return [None]
-
-
-def nothing(batch: Changes) -> Changes:
-    return []
 
 
 def reduced(fn: Callable[[Any, dict[Any, int]], Any], key: Any, values: dict[Any, int]) -> dict[Any, int]:

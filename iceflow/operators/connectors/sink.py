@@ -3,15 +3,12 @@
 import errno
 import select
 from collections.abc import Awaitable, Mapping
-from dataclasses import replace
 from typing import Any, cast
 
 from iceflow.model.kinds import kind_of
 from iceflow.model.tags import Tag
-from iceflow.operators.connectors.source import SourceActor
 from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.actors.connectors import Sink, SinkInput, files_of, providing
-from iceflow.runtime.actors.program import Program
 from iceflow.runtime.callbacks.context import RunningContext
 
 READER_CHECK_SECONDS = 0.5
@@ -83,23 +80,3 @@ class SinkActor(Actor):
         if not self._closed:
             self._closed = True
             self.sink.close()
-
-
-def with_sink_inputs(program: Program) -> Program:
-    """Return the program with each sink told whether an endless source or a pipe is upstream of it."""
-    sources = {name: actor.source for name, actor in program.actors.items() if isinstance(actor, SourceActor)}
-    endless = _downstream(program, [name for name, source in sources.items() if source.endless])
-    piped = _downstream(program, [name for name, source in sources.items() if source.is_pipe()])
-    sinks = {
-        name: SinkActor(actor.sink, SinkInput(endless=name in endless, piped=name in piped))
-        for name, actor in program.actors.items()
-        if isinstance(actor, SinkActor)
-    }
-    return replace(program, actors={**program.actors, **sinks})
-
-
-def _downstream(program: Program, actors: list[str]) -> set[str]:
-    reached, latest = set(actors), set(actors)
-    while latest := {edge.target for edge in program.graph.edges if edge.source in latest} - reached:
-        reached |= latest
-    return reached

@@ -69,12 +69,7 @@ class Replay(Operator):
     def __init__(self, batches: Callable[[int], Batches], upstream: Mapping[str, Actor]) -> None:
         """`upstream` has the actors that computed the TSet. The records keep the epochs of the sources among them."""
         self._batches = batches
-        self.sources: dict[str, SourceActor] = {}
-        for name, actor in upstream.items():
-            if isinstance(actor, SourceActor):
-                self.sources[name] = actor
-            elif isinstance(actor, Replay):
-                self.sources.update(actor.sources)
+        self.sources = sources_among(upstream)
 
     def describe(self) -> str:
         return "cached"
@@ -83,3 +78,14 @@ class Replay(Operator):
         if not self.context.resumed:
             for tag, records in self._batches(self.context.instance):
                 self.send_by("out", records, tag)
+
+
+def sources_among(actors: Mapping[str, Actor]) -> dict[str, SourceActor]:
+    """Return the sources among these actors, and those for which a `Replay` among them stands."""
+    sources: dict[str, SourceActor] = {}
+    for name, actor in actors.items():
+        if isinstance(actor, SourceActor):
+            sources[name] = actor
+        elif isinstance(actor, Replay):
+            sources.update(actor.sources)
+    return sources

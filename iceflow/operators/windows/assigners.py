@@ -6,16 +6,16 @@ A *pane* is a stretch of time whose records all belong to the same windows. It i
 values of one pane can be reduced before they are shuffled, and then added to each of its windows just once.
 """
 
+import msgspec
+
 from iceflow.model.times import LateTime
 
 
-class WindowAssigner:
+class WindowAssigner(msgspec.Struct, frozen=True):
     """The arithmetic of one kind of window."""
 
+    size: int  # of the window that a single record opens
     merges = False  # whether overlapping windows of a key become one, as sessions do
-
-    def __init__(self, size: int) -> None:
-        self.size = size  # of the window that a single record opens
 
     def windows_of(self, time: int) -> list[tuple[int, int]]:
         """Return the start and the end of each window that a record with this event time opens."""
@@ -52,9 +52,7 @@ class FixedAssigner(WindowAssigner):
 class SlidingAssigner(WindowAssigner):
     """Puts each record into every window that starts at a multiple of `step` and covers the record's time."""
 
-    def __init__(self, size: int, step: int) -> None:
-        super().__init__(size)
-        self.step = step
+    step: int
 
     def windows_of(self, time: int) -> list[tuple[int, int]]:
         size, step = self.size, self.step

@@ -6,6 +6,8 @@ These classes only check and describe a choice, and have no public members. `ass
 from datetime import timedelta
 from typing import TypeAlias
 
+import msgspec
+
 from iceflow.model.errors import GraphError
 from iceflow.model.times import LONGEST, to_micros, to_seconds
 from iceflow.operators.windows.assigners import FixedAssigner, SessionAssigner, SlidingAssigner, WindowAssigner
@@ -25,54 +27,44 @@ def duration(what: str, value: Duration, least: int = 1) -> int:
 class Window:
     """The base of the kinds of window. Its `repr` is part of a window step's stored identity, and must not change."""
 
-    _lengths: tuple[int, ...]  # the constructor's arguments, in microseconds
+    __iceflow_assigner__: WindowAssigner  # its fields are the constructor's arguments, in microseconds
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(str(to_seconds(length)) for length in self._lengths)})"
+        lengths = msgspec.structs.astuple(assigner_of(self))
+        return f"{type(self).__name__}({', '.join(str(to_seconds(length)) for length in lengths)})"
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and other._lengths == self._lengths
+        return type(other) is type(self) and assigner_of(other) == assigner_of(self)
 
     def __hash__(self) -> int:
-        return hash(self._lengths)
-
-    def __iceflow_assigner__(self) -> WindowAssigner:
-        raise NotImplementedError
+        return hash(assigner_of(self))
 
 
 def assigner_of(window: Window) -> WindowAssigner:
-    return window.__iceflow_assigner__()
+    return window.__iceflow_assigner__
 
 
 class Fixed(Window):
     """Tumbling windows: each is `size` long, and one starts at every multiple of `size`."""
 
     def __init__(self, size: Duration) -> None:
-        self._lengths = (duration("the size of a window", size),)
-
-    def __iceflow_assigner__(self) -> WindowAssigner:
-        return FixedAssigner(*self._lengths)
+        self.__iceflow_assigner__ = FixedAssigner(duration("the size of a window", size))
 
 
 class Sliding(Window):
     """Sliding windows: each is `size` long, and one starts at every multiple of `step`."""
 
     def __init__(self, size: Duration, step: Duration) -> None:
-        self._lengths = (duration("the size of a window", size), duration("the step of a window", step))
-        if self._lengths[0] > _MAX_WINDOWS_PER_RECORD * self._lengths[1]:
+        assigner = SlidingAssigner(duration("the size of a window", size), duration("the step of a window", step))
+        self.__iceflow_assigner__ = assigner
+        if assigner.size > _MAX_WINDOWS_PER_RECORD * assigner.step:
             raise GraphError(
                 f"{self} would put each record in over {_MAX_WINDOWS_PER_RECORD:,} windows; take a longer step"
             )
-
-    def __iceflow_assigner__(self) -> WindowAssigner:
-        return SlidingAssigner(*self._lengths)
 
 
 class Sessions(Window):
     """Session windows: a key's records that are less than `gap` apart. A session ends `gap` after its last record."""
 
     def __init__(self, gap: Duration) -> None:
-        self._lengths = (duration("the gap of a session", gap),)
-
-    def __iceflow_assigner__(self) -> WindowAssigner:
-        return SessionAssigner(*self._lengths)
+        self.__iceflow_assigner__ = SessionAssigner(duration("the gap of a session", gap))
