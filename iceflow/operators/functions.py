@@ -2,6 +2,9 @@
 
 They need no actor of their own: the runtime fuses them into the actor that produces their input. A step returns a
 coroutine instead of a batch when the user's function has to be awaited.
+
+The module ends with the steps that prepare records for `distinct`, `reduce` and `gather`. The last two put all records
+under the key None, so that they reach one instance.
 """
 
 import inspect
@@ -166,3 +169,24 @@ def keyed_by_value(batch: RecordBatch) -> RecordBatch:
 
 def keep_first(first: Any, second: Any) -> Any:
     return first
+
+
+def fold(fn: Callable[[Any, Any], Any], batch: RecordBatch) -> RecordBatch:
+    """Reduce a batch to one pair with the key None. The first record is copied, since `fn` may change its left argument in place."""
+    rest = iter(batch.rows)
+    return batch.with_rows([(None, reduce(fn, rest, detached(next(rest))))])
+
+
+async def fold_awaiting(fn: Callable[[Any, Any], Awaitable[Any]], batch: RecordBatch) -> RecordBatch:
+    value = detached(batch.rows[0])
+    for record in batch.rows[1:]:
+        value = await fn(value, record)
+    return batch.with_rows([(None, value)])
+
+
+def under_one_key(batch: RecordBatch) -> RecordBatch:
+    return batch.with_rows([(None, record) for record in batch.rows])
+
+
+def values_only(batch: RecordBatch) -> RecordBatch:
+    return batch.with_rows([value for _, value in batch.rows])

@@ -8,7 +8,7 @@ from iceflow.codec.copying import Sharing
 from iceflow.model.tags import Tag
 from iceflow.model.times import BEFORE_ALL
 from iceflow.operators.basic import Operator
-from iceflow.state.containers.state_dict import StateDict
+from iceflow.state.containers import StateDict
 
 
 def _add_to_table(table: StateDict, pairs: list[Any]) -> None:

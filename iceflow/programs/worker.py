@@ -22,7 +22,7 @@ from iceflow.operators.basic import Operator
 from iceflow.operators.connectors.spooling import Batches
 from iceflow.programs.nested import LogBatch, NestedFlow
 from iceflow.runtime.actors.program import Program
-from iceflow.state.containers.state_list import StateList
+from iceflow.state.containers import StateList
 from iceflow.store.batch import WriteBatch
 
 CACHED, COLLECTED = "cached", "collected"  # the two tables of actions' results

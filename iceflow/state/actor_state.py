@@ -13,9 +13,7 @@ from weakref import WeakValueDictionary
 from iceflow.codec.keys.groups import check_keys
 from iceflow.model.errors import Malformed, RecordError, StoreError
 from iceflow.model.tags import Tag
-from iceflow.state.containers.state_dict import StateDict
-from iceflow.state.containers.state_list import StateList
-from iceflow.state.containers.state_set import StateSet
+from iceflow.state.containers import StateDict, StateList, StateSet
 from iceflow.state.disk import DiskRows, StagedRows
 from iceflow.state.log import StateLog, read_logs
 from iceflow.state.sharing import SharedValues

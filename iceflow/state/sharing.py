@@ -22,7 +22,7 @@ from iceflow.codec.keys.comparison import is_immutable
 from iceflow.codec.types.record_classes import per_class
 from iceflow.codec.types.registry import writer_for
 from iceflow.model.errors import RecordError
-from iceflow.state.containers.cells import SCALARS, Cell, any_mutable
+from iceflow.state.containers import SCALARS, Cell, any_mutable
 
 _BUILTINS = frozenset({list, dict, tuple, set, frozenset})
 
@@ -33,9 +33,7 @@ class _SharedValue(msgspec.Struct):
     value: Any
     digest: bytes  # as of the last commit
     name: str  # of the state in which it was found, for error messages
-    places: dict[tuple[int, Any], "ref[Cell]"] = msgspec.field(
-        default_factory=dict
-    )  # by the cell's id and slot
+    places: dict[tuple[int, Any], "ref[Cell]"] = msgspec.field(default_factory=dict)  # by the cell's id and slot
     stored_twice: bool = False
 
 

@@ -12,10 +12,7 @@ from weakref import WeakValueDictionary
 from iceflow.codec.keys.groups import check_keys
 from iceflow.model.errors import RecordError
 from iceflow.model.tags import Tag, tag_fields
-from iceflow.state.containers.cells import Cell, Edit, apply_edit, as_edit
-from iceflow.state.containers.state_dict import StateDict
-from iceflow.state.containers.state_list import StateList
-from iceflow.state.containers.state_set import StateSet
+from iceflow.state.containers import Cell, Edit, StateDict, StateList, StateSet, apply_edit, as_edit
 from iceflow.state.log import LogHeader, StateLog
 from iceflow.state.sharing import SharedValues
 from iceflow.store.batch import WriteBatch

@@ -17,8 +17,7 @@ from iceflow.cli.main import cli
 from iceflow.config import yaml_actors as config_actors
 from iceflow.config import yaml_config as config
 from iceflow.model.options import StepOptions
-from iceflow.state.containers.state_dict import StateDict
-from iceflow.state.containers.state_list import StateList
+from iceflow.state.containers import StateDict, StateList
 from iceflow.state.disk import DiskRows
 from tests.monitor.reports import slow_chain
 from tests.monitor.serving import get, serving

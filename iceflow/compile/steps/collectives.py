@@ -13,8 +13,8 @@ from iceflow.compile.wiring import Port
 from iceflow.model.options import StepOptions, least_instances
 from iceflow.operators.basic import Forward, GlobalGather, KeyedReduce
 from iceflow.operators.calls import check_function, is_async
-from iceflow.operators.collectives import fold, fold_awaiting, under_one_key, values_only
 from iceflow.operators.connectors.spooling import Replay
+from iceflow.operators.functions import fold, fold_awaiting, under_one_key, values_only
 from iceflow.runtime.actors.program import Transform
 
 _FAN_IN = 4  # how many instances send their partial results to one instance of the next level of a reduction's tree

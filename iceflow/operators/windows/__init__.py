@@ -1,1 +1,1 @@
-"""Time windows: the public kinds (`shapes`), their arithmetic (`assigners`), and the `actors` that keep them."""
+"""Time windows: the public kinds and their arithmetic (`shapes`), and the `actors` that keep them."""

@@ -1,6 +1,8 @@
 """The actors behind time windows. Their records are `(key, (time, value))`, and all their state is kept by key.
 
 A *scope* is a tag's dimensions without its time. Windows are kept apart by scope, but span epochs.
+
+`with_times` is the fused step that makes those records, and `join_matches` turns the results into those of a join.
 """
 
 import heapq
@@ -23,7 +25,7 @@ from iceflow.operators.basic import Operator, group_by_key
 from iceflow.operators.calls import blocking
 from iceflow.operators.windows.shapes import Sliding, Window, assigner_of
 from iceflow.state.actor_state import State
-from iceflow.state.containers.state_dict import StateDict
+from iceflow.state.containers import StateDict
 
 LATE = "late"  # the output for the records that no window takes
 
@@ -338,3 +340,17 @@ class WindowGather(WindowReduce):
                 window.value = [v for t, v in events[part] if type(t) is not LateTime or t.watermark < window.end]
             else:
                 window.value = values[part]
+
+
+def with_times(side: int | None, pairs: RecordBatch) -> RecordBatch:
+    """Turn `(key, value)` into `(key, (time, value))`. For a join the value becomes `(side, value)`; 0 is left."""
+    keys = pairs.keys()
+    values = [value for _, value in pairs.rows] if side is None else [(side, value) for _, value in pairs.rows]
+    return RecordBatch(list(zip(keys, zip(pairs.times or (), values, strict=True), strict=True)), pairs.tag)
+
+
+def join_matches(keep_unmatched: bool, result: tuple[Any, list[tuple[int, Any]]]) -> list[Any]:
+    """Pair each left value of one key and window with each right value."""
+    key_and_window, values = result
+    rights = [value for side, value in values if side] or ([None] if keep_unmatched else [])
+    return [(key_and_window, (left, right)) for side, left in values if not side for right in rights]
