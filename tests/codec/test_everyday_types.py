@@ -7,8 +7,10 @@ import operator
 import re
 import subprocess
 import sys
+import threading
 import typing
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
@@ -28,6 +30,7 @@ import iceflow as ice
 from iceflow.codec.keys.equality import as_key
 from iceflow.codec.keys.groups import key_group
 from iceflow.codec.records import pack, unpack
+from iceflow.codec.types.extensions import library
 from iceflow.codec.types.record_classes import forget_classes
 from iceflow.model.errors import RecordError
 from iceflow.testing import ListSink, Simulation
@@ -421,3 +424,18 @@ def test_a_scripts_classes_pass_between_its_workers_and_back(tmp_path, workers):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "script.py", workers], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "True\n", done.stderr
+
+
+def test_a_library_that_another_thread_is_importing_is_not_used_until_it_is_complete(tmp_path, monkeypatch):
+    gate = SimpleNamespace(began=threading.Event(), may_end=threading.Event())
+    (tmp_path / "slow_library.py").write_text("import gate\ngate.began.set()\ngate.may_end.wait()\ncomplete = True\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "gate", gate)
+    with ThreadPoolExecutor(2) as threads:
+        threads.submit(library, "slow_library", "it")
+        gate.began.wait()
+        second = threads.submit(lambda: library("slow_library", "it").complete)
+        wait([second], timeout=0.1)
+        gate.may_end.set()
+    del sys.modules["slow_library"]
+    assert second.result()

@@ -4,9 +4,7 @@ An extension is a msgpack array. Its first item is a *type code*, an ext value w
 other items. Extensions nest as arrays do, so one pass of msgpack's own parser reads everything and bounds the depth.
 """
 
-import sys
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, TypeAlias
 
 from msgpack import ExtType
@@ -65,7 +63,7 @@ def expect_all(items: list[Any], *kinds: type) -> list[Any]:
 def library(module: str, title: str) -> Any:
     """Import a library because one of its values has arrived, or raise `RecordError` if it is not installed."""
     try:
-        return sys.modules.get(module) or import_module(module)
+        return __import__(module)  # unlike a look in `sys.modules`, this waits for a thread that is still importing it
     except ImportError:
         raise RecordError(
             f"a {title} value arrived, but this process cannot import {title}; install it on every node"
