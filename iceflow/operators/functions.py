@@ -172,7 +172,7 @@ def keep_first(first: Any, second: Any) -> Any:
 
 
 def fold(fn: Callable[[Any, Any], Any], batch: RecordBatch) -> RecordBatch:
-    """Reduce a batch to one pair with the key None. The first record is copied, since `fn` may change its left argument in place."""
+    """Reduce a batch to one pair. The first record is copied, since `fn` may change its left argument in place."""
     rest = iter(batch.rows)
     return batch.with_rows([(None, reduce(fn, rest, detached(next(rest))))])
 

@@ -46,7 +46,7 @@ class WindowAssigner(msgspec.Struct, frozen=True):
         return self.panes_of(times), too_late
 
 
-class FixedAssigner(WindowAssigner):
+class FixedAssigner(WindowAssigner, frozen=True):
     """Puts each record into the one window that starts at a multiple of `size`."""
 
     def windows_of(self, time: int) -> list[tuple[int, int]]:
@@ -58,7 +58,7 @@ class FixedAssigner(WindowAssigner):
         return [time - time % size for time in times]
 
 
-class SlidingAssigner(WindowAssigner):
+class SlidingAssigner(WindowAssigner, frozen=True):
     """Puts each record into every window that starts at a multiple of `step` and covers the record's time."""
 
     step: int
@@ -72,7 +72,7 @@ class SlidingAssigner(WindowAssigner):
         return [time - min(time % step, (time - size) % step) for time in times]
 
 
-class SessionAssigner(WindowAssigner):
+class SessionAssigner(WindowAssigner, frozen=True):
     """Gives each record a window as long as the session gap. The window actor merges the windows that overlap."""
 
     merges = True
