@@ -1,7 +1,6 @@
 """The tables of instances, edges and nodes that both `iceflow top` and the live page show."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from iceflow.monitor.analysis.history import Snapshot
@@ -23,74 +22,21 @@ class TableColumn(NamedTuple):
 class TableRow(NamedTuple):
     """The formatted cells of one instance, edge or node."""
 
-    cells: Sequence[str]
-    blamed: bool = False  # the diagnosis names this row as the cause
+    cells: dict[TableColumn, str]
+    blamed: bool  # the diagnosis names this row as the cause
 
 
-class TitledTable(NamedTuple):
-    """A table whose cells are ready to show."""
-
-    title: str
-    columns: Sequence[TableColumn]
-    rows: Sequence[TableRow]
-
-
-_INSTANCES = (
-    TableColumn("instance", numeric=False),
-    TableColumn("node", numeric=False),
-    TableColumn("in/s"),
-    TableColumn("out/s"),
-    TableColumn("busy"),
-    TableColumn("starved"),
-    TableColumn("blocked"),
-    TableColumn("cpu", drop_order=3),
-    TableColumn("frontier", drop_order=1),
-    TableColumn("backlog", drop_order=2),
-    TableColumn("window", drop_order=4),
-    TableColumn("rtt", drop_order=5),
-    TableColumn("retries/s", drop_order=6),
-)
-_EDGES = (
-    TableColumn("edge", numeric=False),
-    TableColumn("link", numeric=False, drop_order=6),
-    TableColumn("records/s"),
-    TableColumn("bytes/s", drop_order=3),
-    TableColumn("backlog"),
-    TableColumn("full", drop_order=2),
-    TableColumn("delay", drop_order=4),
-    TableColumn("behind", drop_order=5),
-    TableColumn("window", drop_order=1),
-    TableColumn("rtt"),
-    TableColumn("retries/s"),
-)
-_NODES = (
-    TableColumn("node", numeric=False),
-    TableColumn("state", numeric=False),
-    TableColumn("pid", drop_order=2),
-    TableColumn("cpu"),
-    TableColumn("instances"),
-    TableColumn("dropped packets", numeric=False, drop_order=1),
-)
-
-
-def tables_of(snapshot: Snapshot) -> list[TitledTable]:
+def tables_of(snapshot: Snapshot) -> dict[str, list[TableRow]]:
+    """Return the rows of each table that has any, by its title. All rows of a table have the same columns."""
     rates, diagnosis = snapshot.rates, snapshot.diagnosis
     streams = [stream for edge in rates.edges for stream in edge.streams]
-    instances = [
-        TableRow(_instance(instance, [s for s in streams if s.consumer == instance.id]), is_blamed(snapshot, instance))
-        for instance in rates.instances.values()
-    ]
-    edges = [TableRow(_edge(edge), diagnosis.edge == (edge.source, edge.target)) for edge in rates.edges]
-    nodes = [
-        TableRow(_node(snapshot, name), diagnosis.cause == "down" and name in diagnosis.nodes)
-        for name in snapshot.report["nodes"]
-    ]
-    tables = [
-        TitledTable("Instances", _INSTANCES, instances),
-        TitledTable("Edges", _EDGES, edges),
-        TitledTable("Nodes", _NODES, nodes),
-    ]
-    return [table for table in tables if table.rows]
+    down = diagnosis.nodes if diagnosis.cause == "down" else ()
+    tables = {
+        "Instances": [TableRow(_instance(i, streams), is_blamed(snapshot, i)) for i in rates.instances.values()],
+        "Edges": [TableRow(_edge(edge), diagnosis.edge == (edge.source, edge.target)) for edge in rates.edges],
+        "Nodes": [TableRow(_node(snapshot, name), name in down) for name in snapshot.report["nodes"]],
+    }
+    return {title: rows for title, rows in tables.items() if rows}
 
 
 def is_blamed(snapshot: Snapshot, instance: InstanceRates) -> bool:
@@ -110,49 +56,56 @@ def dropped_packets(node: Row) -> str:
     return ", ".join(f"{reason} {count}" for reason, count in sorted(node["drops"].items())) or NOTHING
 
 
-def _instance(instance: InstanceRates, inputs: list[StreamRates]) -> list[str]:
-    cells = {"instance": str(instance.id), "node": instance.node or NOTHING}
-    if instance.state != "running":
-        cells["busy"] = instance.state
-    elif instance.measured:
-        cells |= {"in/s": short_number(instance.records_in), "out/s": short_number(instance.records_out)}
-        cells |= {title: _share(getattr(instance, title)) for title in ("busy", "starved", "blocked", "cpu")}
-    if instance.state == "running" or instance.backlog_bytes:
-        cells["frontier"] = NOTHING if instance.frontier is None else str(instance.frontier)
-        cells["backlog"] = short_size(instance.backlog_bytes)
-    if instance.state == "running" and inputs:
-        cells["window"] = short_size(sum(stream.receive_window for stream in inputs))
-        cells["rtt"] = _time(max(stream.round_trip for stream in inputs))
-        cells["retries/s"] = short_number(sum(stream.retries for stream in inputs))
-    return [cells.get(column.title, NOTHING) for column in _INSTANCES]
+def _instance(instance: InstanceRates, streams: list[StreamRates]) -> dict[TableColumn, str]:
+    running = instance.state == "running"
+    measured, has_output = running and instance.measured, running or instance.backlog_bytes > 0
+    inputs = [stream for stream in streams if running and stream.consumer == instance.id]
+    window, retries = sum(stream.receive_window for stream in inputs), sum(stream.retries for stream in inputs)
+    has_frontier = has_output and instance.frontier is not None
+    return {
+        TableColumn("instance", numeric=False): str(instance.id),
+        TableColumn("node", numeric=False): instance.node or NOTHING,
+        TableColumn("in/s"): short_number(instance.records_in) if measured else NOTHING,
+        TableColumn("out/s"): short_number(instance.records_out) if measured else NOTHING,
+        TableColumn("busy"): _share(instance.busy) if measured else NOTHING if running else instance.state,
+        TableColumn("starved"): _share(instance.starved) if measured else NOTHING,
+        TableColumn("blocked"): _share(instance.blocked) if measured else NOTHING,
+        TableColumn("cpu", drop_order=3): _share(instance.cpu) if measured else NOTHING,
+        TableColumn("frontier", drop_order=1): str(instance.frontier) if has_frontier else NOTHING,
+        TableColumn("backlog", drop_order=2): short_size(instance.backlog_bytes) if has_output else NOTHING,
+        TableColumn("window", drop_order=4): short_size(window) if inputs else NOTHING,
+        TableColumn("rtt", drop_order=5): _time(max((stream.round_trip for stream in inputs), default=0.0)),
+        TableColumn("retries/s", drop_order=6): short_number(retries) if inputs else NOTHING,
+    }
 
 
-def _edge(edge: EdgeRates) -> list[str]:
-    return [
-        f"{edge.source} > {edge.target}",
-        ", ".join(edge.links) + (", feedback" if edge.feedback else ""),
-        short_number(edge.records),
-        short_size(edge.bytes),
-        short_size(edge.backlog_bytes),
-        _share(edge.fill),
-        _time(max((stream.delay for stream in edge.streams), default=0.0)),
-        str(edge.behind),
-        short_size(edge.receive_window),
-        _time(edge.round_trip),
-        short_number(edge.retries),
-    ]
+def _edge(edge: EdgeRates) -> dict[TableColumn, str]:
+    links = ", ".join(edge.links) + (", feedback" if edge.feedback else "")
+    return {
+        TableColumn("edge", numeric=False): f"{edge.source} > {edge.target}",
+        TableColumn("link", numeric=False, drop_order=6): links,
+        TableColumn("records/s"): short_number(edge.records),
+        TableColumn("bytes/s", drop_order=3): short_size(edge.bytes),
+        TableColumn("backlog"): short_size(edge.backlog_bytes),
+        TableColumn("full", drop_order=2): _share(edge.fill),
+        TableColumn("delay", drop_order=4): _time(max((stream.delay for stream in edge.streams), default=0.0)),
+        TableColumn("behind", drop_order=5): str(edge.behind),
+        TableColumn("window", drop_order=1): short_size(edge.receive_window),
+        TableColumn("rtt"): _time(edge.round_trip),
+        TableColumn("retries/s"): short_number(edge.retries),
+    }
 
 
-def _node(snapshot: Snapshot, name: str) -> list[str]:
+def _node(snapshot: Snapshot, name: str) -> dict[TableColumn, str]:
     node, rates = snapshot.report["nodes"][name], snapshot.rates
-    return [
-        name,
-        node_state(snapshot, name),
-        str(node["pid"] or NOTHING),
-        _share(rates.node_cpu.get(name)),
-        str(sum(instance.node == name for instance in rates.instances.values())),
-        dropped_packets(node),
-    ]
+    return {
+        TableColumn("node", numeric=False): name,
+        TableColumn("state", numeric=False): node_state(snapshot, name),
+        TableColumn("pid", drop_order=2): str(node["pid"] or NOTHING),
+        TableColumn("cpu"): _share(rates.node_cpu.get(name)),
+        TableColumn("instances"): str(sum(instance.node == name for instance in rates.instances.values())),
+        TableColumn("dropped packets", numeric=False, drop_order=1): dropped_packets(node),
+    }
 
 
 def _share(share: float | None) -> str:

@@ -15,8 +15,10 @@ If the report lists problems, the sentence names the first. So a flow with a pro
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
+
+import msgspec
+from msgspec.structs import replace
 
 from iceflow.model.tags import MAX_EPOCH
 from iceflow.monitor.analysis.rates import InstanceRates, Rates, StreamRates
@@ -38,8 +40,7 @@ _STANDING_SECONDS = 1.5  # a queue stands if draining it would take longer than 
 _SKEWED = 1.4  # the load is called skewed if an instance gets this many times its even share
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(msgspec.Struct, frozen=True):
     """What limits a flow: a sentence for people, and the same facts as fields."""
 
     cause: Cause
@@ -50,7 +51,7 @@ class Diagnosis:
     edge: tuple[str, str] | None = None  # if the cause is the network: the source and target actors
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"nodes": list(self.nodes), "edge": self.edge and list(self.edge)}
+        return msgspec.structs.asdict(self) | {"nodes": list(self.nodes), "edge": self.edge and list(self.edge)}
 
 
 class _Suspect(NamedTuple):

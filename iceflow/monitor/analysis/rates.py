@@ -10,8 +10,9 @@ An instance divides its time between three phases: it is busy while it works, bl
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any
+
+import msgspec
 
 from iceflow.model.graph import InstanceId
 from iceflow.monitor.report_rows import Report, Row, State, peer_of, rows_of, state_of
@@ -19,8 +20,7 @@ from iceflow.monitor.report_rows import Report, Row, State, peer_of, rows_of, st
 _PHASES = ("busy", "blocked", "starved")
 
 
-@dataclass(frozen=True)
-class InstanceRates:
+class InstanceRates(msgspec.Struct):
     """The figures of one instance. `busy`, `blocked` and `starved` add up to 1 if it is measured and running."""
 
     id: InstanceId
@@ -43,8 +43,7 @@ class InstanceRates:
         return self.seconds > 0
 
 
-@dataclass(frozen=True)
-class StreamRates:
+class StreamRates(msgspec.Struct):
     """The figures of the stream from one producer instance to one consumer instance.
 
     The backlog is the output that the consumer has not acknowledged. The figures of an end that is down are 0.
@@ -66,8 +65,7 @@ class StreamRates:
     earlier_fill: float = 0.0
 
 
-@dataclass(frozen=True)
-class ActorRates:
+class ActorRates(msgspec.Struct, frozen=True):
     """The figures of one actor. Rates are sums over its instances; shares are means over the running ones."""
 
     name: str
@@ -80,8 +78,7 @@ class ActorRates:
     starved: float
 
 
-@dataclass(frozen=True)
-class EdgeRates:
+class EdgeRates(msgspec.Struct, frozen=True):
     """The figures of all edges from one actor to another, summed over the streams that those edges share."""
 
     source: str
@@ -99,14 +96,13 @@ class EdgeRates:
     fill: float  # of the fullest stream, from 0 to 1
 
 
-@dataclass(frozen=True)
-class Rates:
+class Rates(msgspec.Struct, frozen=True):
     """The figures of a whole flow, between two reports."""
 
     actors: Mapping[str, ActorRates]
     instances: Mapping[InstanceId, InstanceRates]
     edges: tuple[EdgeRates, ...]
-    node_cpu: Mapping[str, float] = field(default_factory=dict)  # the cores that each node uses, if it reports that
+    node_cpu: Mapping[str, float]  # the cores that each node uses, if it reports that
 
     def edges_into(self, actor: str) -> list[EdgeRates]:
         return [edge for edge in self.edges if edge.target == actor]
@@ -127,8 +123,8 @@ def rates_between(before: Report, after: Report) -> Rates:
         rates = InstanceRates(instance, row["node"], state_of(after, row), row.get("frontier"), row["backlog_bytes"])
         old = earlier.get(instance)
         if old is not None and old["node"] == row["node"]:
-            rates = replace(rates, earlier_state=state_of(before, old), earlier_frontier=old.get("frontier"))
-            rates = _measure(rates, old, row, spans.get(row["node"], 0.0))
+            rates.earlier_state, rates.earlier_frontier = state_of(before, old), old.get("frontier")
+            _measure(rates, old, row, spans.get(row["node"], 0.0))
         instances[instance] = rates
     actors = {name: _actor(name, [i for i in instances.values() if i.id.actor == name]) for name in after["actors"]}
     node_cpu = {
@@ -150,27 +146,21 @@ def _span(before: Row | None, after: Row) -> float:
     return max(float(after["clock"] - before["clock"]), 0.0)
 
 
-def _measure(rates: InstanceRates, old: Row, row: Row, seconds: float) -> InstanceRates:
-    """Add the rates and shares to `rates`, unless a counter has gone back, which means a restart."""
+def _measure(rates: InstanceRates, old: Row, row: Row, seconds: float) -> None:
+    """Fill in the rates and shares of `rates`, unless a counter has gone back, which means a restart."""
     then, now = old.get("seconds"), row.get("seconds")
     if not (seconds and then and now):
-        return rates
+        return
     spent = [now[phase] - then[phase] for phase in _PHASES]
     counts = [row[count] - old[count] for count in ("records_in", "records_out")]
     if min(*spent, *counts) < -1e-6:
-        return rates
-    busy, blocked, starved = (max(part, 0.0) / (seconds if row["done"] else sum(spent) or 1.0) for part in spent)
-    known = row.get("cpu_seconds") is not None and old.get("cpu_seconds") is not None
-    return replace(
-        rates,
-        seconds=seconds,
-        records_in=counts[0] / seconds,
-        records_out=counts[1] / seconds,
-        busy=busy,
-        blocked=blocked,
-        starved=starved,
-        cpu=min(max(row["cpu_seconds"] - old["cpu_seconds"], 0.0) / seconds, 1.0) if known else None,
-    )
+        return
+    whole = seconds if row["done"] else sum(spent) or 1.0
+    rates.seconds = seconds
+    rates.records_in, rates.records_out = (count / seconds for count in counts)
+    rates.busy, rates.blocked, rates.starved = (max(part, 0.0) / whole for part in spent)
+    if row.get("cpu_seconds") is not None and old.get("cpu_seconds") is not None:
+        rates.cpu = min(max(row["cpu_seconds"] - old["cpu_seconds"], 0.0) / seconds, 1.0)
 
 
 def _actor(name: str, instances: list[InstanceRates]) -> ActorRates:

@@ -14,7 +14,7 @@ from iceflow.monitor.figures import short_number, some
 from iceflow.monitor.health import describe
 from iceflow.monitor.page.live import draw_live, hue_of
 from iceflow.monitor.page.markup import add, number
-from iceflow.monitor.tables import TitledTable, node_state, tables_of
+from iceflow.monitor.tables import TableRow, node_state, tables_of
 
 _CAUSES = {  # for each cause, the text of its badge and the CSS class that colours it
     "cpu": ("CPU", "warn"),
@@ -50,8 +50,8 @@ def page_of(snapshot: Snapshot) -> bytes:
     _diagnosis(main, snapshot)
     _flowgraph(add(main, "section", "card", id="flowgraph"), snapshot)
     _history(add(main, "section", "card", id="history"), snapshot)
-    for table in tables_of(snapshot):
-        _table(add(main, "section", "card", id=table.title.lower()), table)
+    for title, rows in tables_of(snapshot).items():
+        _table(add(main, "section", "card", id=title.lower()), title, rows)
     return ("<!doctype html>\n" + tostring(html, encoding="unicode", method="html")).encode()
 
 
@@ -147,14 +147,13 @@ def _chart(
     add(svg, "path", "rate", d="".join(f"M{trace(run, lambda f: f.records / (peak or 1))}" for run in runs))
 
 
-def _table(section: Element, table: TitledTable) -> None:
-    add(add(section, "div", "top"), "h2", text=table.title)
-    element = add(add(section, "div", "scroller"), "table")
-    aligned = ["figure" if column.numeric else "" for column in table.columns]
-    heading, body = add(add(element, "thead"), "tr"), add(element, "tbody")
-    for column, classes in zip(table.columns, aligned, strict=True):
-        add(heading, "th", classes, column.title, scope="col")
-    for row in table.rows:
+def _table(section: Element, title: str, rows: list[TableRow]) -> None:
+    add(add(section, "div", "top"), "h2", text=title)
+    table = add(add(section, "div", "scroller"), "table")
+    heading, body = add(add(table, "thead"), "tr"), add(table, "tbody")
+    for column in rows[0].cells:
+        add(heading, "th", "figure" if column.numeric else "", column.title, scope="col")
+    for row in rows:
         line = add(body, "tr", "blamed" if row.blamed else "")
-        for cell, classes in zip(row.cells, aligned, strict=True):
-            add(line, "td", classes, cell)
+        for column, text in row.cells.items():
+            add(line, "td", "figure" if column.numeric else "", text)

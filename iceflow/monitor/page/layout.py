@@ -5,9 +5,10 @@ holds its label. So no arrow runs through a box, and no label covers anything.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 from typing import NamedTuple
+
+import msgspec
 
 _MARGIN = 16.0
 _COLUMN_GAP = 22.0  # arrows bend in this gap, which is widened for large bends
@@ -54,8 +55,7 @@ class GraphLayout(NamedTuple):
     routes: list[ArrowPath]  # in the order of the arrows
 
 
-@dataclass(eq=False)
-class _LayoutCell:
+class _LayoutCell(msgspec.Struct, eq=False):
     """A place in a column: a box, or the part of an arrow that crosses the column."""
 
     column: int
@@ -63,8 +63,8 @@ class _LayoutCell:
     is_box: bool = False
     headroom: float = 0.0  # for the arches on top of a box
     y: float = 0.0  # of its middle
-    left: list["_LayoutCell"] = field(default_factory=list)
-    right: list["_LayoutCell"] = field(default_factory=list)
+    left: list["_LayoutCell"] = []
+    right: list["_LayoutCell"] = []
 
 
 def lay_out(boxes: Mapping[str, Size], arrows: Sequence[Arrow]) -> GraphLayout:

@@ -7,7 +7,7 @@ from iceflow.model.printable import harmless, harmless_message
 from iceflow.monitor.analysis.history import Snapshot
 from iceflow.monitor.figures import some
 from iceflow.monitor.health import problem_line
-from iceflow.monitor.tables import TitledTable, tables_of
+from iceflow.monitor.tables import TableColumn, TableRow, tables_of
 from iceflow.monitor.text import cells, cut
 
 _GAP = "  "
@@ -30,7 +30,7 @@ def frame_of(snapshot: Snapshot, columns: int | None = None) -> tuple[list[Frame
     sentence = harmless(snapshot.diagnosis.sentence)
     head += map(FrameLine, textwrap.wrap(sentence, columns, break_on_hyphens=False) if columns else [sentence])
     body = _problems(snapshot, columns)
-    body += [line for table in tables_of(snapshot) for line in (FrameLine(""), *_table(table, columns))]
+    body += [line for rows in tables_of(snapshot).values() for line in (FrameLine(""), *_table(rows, columns))]
     for failure in report.get("failures", ()):
         body += map(FrameLine, ["", *harmless_message(failure).split("\n")])
     if columns:
@@ -46,25 +46,26 @@ def _problems(snapshot: Snapshot, columns: int | None) -> list[FrameLine]:
     return [FrameLine(""), *(FrameLine(text, "blamed") for text in texts)] if texts else []
 
 
-def _table(table: TitledTable, room: int | None) -> list[FrameLine]:
+def _table(rows: list[TableRow], room: int | None) -> list[FrameLine]:
     """Return a table's lines. To fit them into `room`, drop the less important columns and shorten long names."""
-    grid = [[column.title for column in table.columns], *([*map(harmless, row.cells)] for row in table.rows)]
-    widths = {place: max(cells(row[place]) for row in grid) for place in range(len(table.columns))}
+    heading = {column: column.title for column in rows[0].cells}
+    grid = [heading, *({column: harmless(text) for column, text in row.cells.items()} for row in rows)]
+    widths = {column: max(cells(texts[column]) for texts in grid) for column in heading}
     while room is not None and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > room:
         widest = max(widths, key=widths.__getitem__)
-        first_to_go = max(widths, key=lambda place: table.columns[place].drop_order)
-        if table.columns[first_to_go].drop_order and widths[widest] <= max(room // 3, _NARROWEST_TEXT):
+        first_to_go = max(widths, key=lambda column: column.drop_order)
+        if first_to_go.drop_order and widths[widest] <= max(room // 3, _NARROWEST_TEXT):
             del widths[first_to_go]
         elif widths[widest] > _NARROWEST_TEXT:
             widths[widest] -= 1
         else:
             break
 
-    def padded(text: str, place: int) -> str:
-        text = cut(text, widths[place])
-        padding = " " * (widths[place] - cells(text))
-        return padding + text if table.columns[place].numeric else text + padding
+    def padded(text: str, column: TableColumn) -> str:
+        text = cut(text, widths[column])
+        padding = " " * (widths[column] - cells(text))
+        return padding + text if column.numeric else text + padding
 
-    heading, *rows = (_GAP.join(padded(row[place], place) for place in widths).rstrip() for row in grid)
-    lines = [FrameLine(text, "blamed" if row.blamed else "") for text, row in zip(rows, table.rows, strict=True)]
-    return [FrameLine(heading, "heading"), *lines]
+    titles, *texts = (_GAP.join(padded(row[column], column) for column in widths).rstrip() for row in grid)
+    lines = [FrameLine(text, "blamed" if row.blamed else "") for text, row in zip(texts, rows, strict=True)]
+    return [FrameLine(titles, "heading"), *lines]
