@@ -3,9 +3,10 @@
 import inspect
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from iceflow.api.flow import Flow
 from iceflow.api.runner import only_building
@@ -20,14 +21,13 @@ from iceflow.programs.program import WorkerProgram
 from iceflow.runtime.actors.program import Program
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(msgspec.Struct, frozen=True):
     """A target, loaded as far as the given parameters allow. It can run only if `needed` is empty."""
 
     app: str
     needed: Mapping[str, str]  # each required parameter that was not given, and where it is declared
     program: Program | None = None  # None if the graph depends on a missing parameter
-    nodes: Mapping[str, tuple[InstanceId, ...]] = field(default_factory=dict)  # the config's `nodes:`
+    nodes: Mapping[str, tuple[InstanceId, ...]] = {}  # the config's `nodes:`
 
 
 class FlowBuilder:

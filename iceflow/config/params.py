@@ -14,12 +14,14 @@ import typing
 from collections import abc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time
 from itertools import repeat
 from pathlib import Path
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+from msgspec.structs import replace
 
 from iceflow.model.errors import ConfigError, nearest
 from iceflow.model.secrets.redaction import redact_quoted
@@ -45,15 +47,14 @@ _LISTS = (list, tuple, abc.Sequence, abc.Iterable, abc.Collection, set, frozense
 _MAPPINGS = (dict, abc.Mapping)
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(msgspec.Struct, frozen=True):
     """Something that a user wrote, with the place where they wrote it."""
 
     data: Any  # None, bool, int, float, str, a list of values, or a dict from text to values
     where: str  # file:line
     text: str | None = None  # a scalar or a `-p` value exactly as written; None for a list or mapping in YAML
     quoted: bool = False  # YAML marks it as a string, with quotes or a tag
-    keys: Mapping[str, "Value"] = field(default_factory=dict)  # a mapping's keys, with their own lines
+    keys: Mapping[str, "Value"] = {}  # a mapping's keys, with their own lines
     flag: str | None = None  # if it came from `-p`, the name of that parameter
     default_type: type | None = None  # the type of that parameter's default, if it is a number or a boolean
 

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from iceflow.config.params import Value, convert, from_flag
 from iceflow.config.yaml_tree import entries

@@ -2,8 +2,9 @@
 
 import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from iceflow.config.draft import Draft, FlowBuilder
 from iceflow.config.params import from_flag
@@ -13,8 +14,7 @@ from iceflow.model.secrets.redaction import remember_parameters
 from iceflow.runtime.actors.program import Program
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(msgspec.Struct, frozen=True):
     """A target that is ready to run: its program, its application's name, and the instances that `nodes:` places."""
 
     program: Program
