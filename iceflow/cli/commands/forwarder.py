@@ -1,5 +1,8 @@
 """`iceflow forwarder`: run the embedded NDN forwarder as a process of its own."""
 
+import contextlib
+import signal
+
 import click
 
 
@@ -27,29 +30,19 @@ import click
 def forwarder(listen: tuple[str, ...], routes: tuple[str, ...], multicast: tuple[str, ...]) -> None:
     """Run an NDN forwarder until it is interrupted."""
     import asyncio
-    import signal
 
     from iceflow.forwarder import serve
 
     def ready() -> None:
         click.echo(f"forwarding on {', '.join(listen)}", err=True)
 
-    async def run() -> int:
-        """Serve until a signal comes, and return that signal."""
+    async def run() -> None:
         serving = asyncio.create_task(serve(listen, routes, multicast, ready=ready))
-        received = []
-
-        def stop(number: int) -> None:
-            received.append(number)
-            serving.cancel()
-
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)  # there is no config to reload
-        await asyncio.wait([serving])
-        if not serving.cancelled():
-            serving.result()
-        return received[0]
+        await serving
 
-    if asyncio.run(run()) == signal.SIGINT:
-        raise click.exceptions.Exit(130)
+    # With this handler, asyncio cancels `run` on SIGINT. A shell starts background jobs with that signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with contextlib.suppress(asyncio.CancelledError):
+        asyncio.run(run())
