@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, compress, groupby
 from typing import Any
 
+import msgspec
+
 from iceflow.codec.copying import all_detached
 from iceflow.codec.keys.groups import keys_of, split_by_key
 from iceflow.codec.records import pack, unpack
@@ -13,19 +15,16 @@ from iceflow.model.tags import Tag
 from iceflow.model.times import LateTime
 
 
-class RecordBatch:
+class RecordBatch(msgspec.Struct, eq=False):
     """Records that share a tag, and their event times if they have any: `times[i]` belongs to `rows[i]`.
 
     The engine never changes a batch or its lists, so one batch can go to several steps without being copied. A user's
     function may change the list that it is given, and therefore only gets one that nobody else will read.
     """
 
-    __slots__ = ("rows", "tag", "times")
-
-    def __init__(self, rows: list[Any], tag: Tag, times: list[int] | None = None) -> None:
-        self.rows = rows
-        self.tag = tag
-        self.times = times
+    rows: list[Any]
+    tag: Tag
+    times: list[int] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -145,12 +145,9 @@ class InputGate:
         self._watch.cancel()
         for question in self._questions:
             question.cancel()
-        for inlet in self.inlets.values():
-            inlet.close()
-        for reader in self.members.values():
-            reader.close()
-        for server in self._acknowledgements.values():
-            server.close()
+        for parts in (self.inlets, self.members, self._acknowledgements):
+            for part in parts.values():
+                part.close()
 
     def _connect(self, checkpoint: Checkpoint) -> None:
         """Read the streams that are open now, and no others. Acknowledgements of closed ones are still served."""

@@ -16,8 +16,7 @@ from iceflow.net.fetching.content_keys import KeyMaker
 from iceflow.runtime.actors.problems import loss_rows
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.actors.worker import Worker
-from iceflow.runtime.callbacks.context import HostServices
-from iceflow.runtime.callbacks.wake_ups import WakeUp
+from iceflow.runtime.callbacks.context import HostServices, WakeUp
 from iceflow.runtime.diagnostics.stacks import UserCall, call_in_thread
 from iceflow.runtime.diagnostics.status import Stopwatch, instance_status
 from iceflow.runtime.diagnostics.watchdog import Watchdog

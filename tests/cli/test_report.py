@@ -31,3 +31,9 @@ def test_a_dash_prints_the_report_after_the_results(iceflow, tmp_path):
     row, report = iceflow("run", "--report", "-").stdout.split("\n", 1)
     assert (row, json.loads(report)["done"]) == ("a\t2", True)
     assert os.listdir(tmp_path) == ["book.txt"]
+
+
+def test_a_source_is_fixed_because_it_is_one_and_not_for_its_state(iceflow):
+    _, report = iceflow("run", "--report", "-").stdout.split("\n", 1)
+    (source,) = json.loads(report)["actors"]["text-to-lines"]["instances"]
+    assert source["fixed"] == "it is a source, whose input is split once and for all"

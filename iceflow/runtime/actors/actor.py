@@ -134,7 +134,6 @@ class Actor:
 
     def on_start(self) -> Awaitable[None] | None:
         """Runs at each start, also after a crash. What it sends or requests counts only the first time."""
-        return None
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> Awaitable[None] | None:
         """Runs for each batch of records that arrives on the input `port`."""
@@ -142,42 +141,33 @@ class Actor:
 
     def on_notify(self, tag: Tag) -> Awaitable[None] | None:
         """Runs when a time that the actor has asked about with `notify_at` is complete."""
-        return None
 
     def on_first(self, tag: Tag) -> Awaitable[None] | None:
         """Runs when the actor has asked for it with `Context.notify_when_first`."""
-        return None
 
     def on_watermark(self, watermark: int, tag: Tag) -> Awaitable[None] | None:
         """Runs when the input's watermark, in microseconds, has risen. The actor may send at `tag`."""
-        return None
 
     def on_wake(self) -> Awaitable[None] | None:
         """Runs when the actor has asked for it with `Context.wake_after`."""
-        return None
 
     def before_commit(self) -> Awaitable[None] | None:
         """Runs just before each commit, and may still change `state`. Flush files here, and store their sizes."""
-        return None
 
     def after_commit(self) -> Awaitable[None] | None:
         """Runs when all earlier callbacks are safe from a crash. Acknowledge outside input here."""
-        return None
 
     def on_stop(self) -> Awaitable[None] | None:
         """Runs when the instance has finished or its node stops. It cannot send."""
-        return None
 
     def check(self) -> None:
         """Runs before the flow starts, on the node that will host it. Raise `ConfigError` for what cannot work."""
 
     def why_fixed(self) -> str | None:
         """Return a reason to refuse rescaling this actor, or None. IceFlow checks its state by itself."""
-        return None
 
     def why_rooted(self) -> str | None:
         """Return a reason to refuse moving an instance to another node, or None."""
-        return None
 
     def stored_options(self) -> Mapping[str, object]:
         """Return the options that give its stored state its meaning. A run refuses to resume with other values."""

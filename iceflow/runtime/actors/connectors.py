@@ -4,8 +4,9 @@ import os
 from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import msgspec
 
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Context
@@ -55,7 +56,6 @@ class Source(Generic[T]):
 
     def open(self, context: Context, position: Any) -> Awaitable[None] | None:
         """Start reading. `position` is None the first time, and otherwise what `position()` last returned."""
-        return None
 
     def read(self) -> list[T] | Awaitable[list[T] | None] | None:
         """Return the next records, up to about a megabyte. Do not block for long.
@@ -66,11 +66,9 @@ class Source(Generic[T]):
 
     def position(self) -> Any:
         """Return how far `read` has got. The value is committed after a read that gave or rejected records."""
-        return None
 
     def split_report(self) -> SplitReport | None:
         """Say which splits the last `read` came from. A source with one split for each instance returns None."""
-        return None
 
     def is_pipe(self) -> bool:
         """Whether it reads a stream whose end, if it has one, may be arbitrarily far off."""
@@ -86,7 +84,6 @@ class Source(Generic[T]):
         IceFlow asks at each commit. When a run is started again it also asks a source that has not been opened, and
         refuses to go on if the digest has changed. Instances that share one input must agree on it.
         """
-        return None
 
     def acknowledge(self) -> None:
         """Runs when all that was read has been committed, so the outside system may forget it."""
@@ -120,14 +117,12 @@ class Sink(Generic[T]):
 
     def open(self, context: Context, position: Any) -> Awaitable[None] | None:
         """Start writing. `position` is None the first time, and otherwise what the last committed `flush` returned."""
-        return None
 
     def write(self, records: list[T], tag: Tag) -> Awaitable[None] | None:
         raise NotImplementedError(f"{type(self).__name__} defines no write")
 
     def flush(self) -> Any:
         """Make all that was written safe, and return a value that says how far the output has got."""
-        return None
 
     def stored_options(self) -> Mapping[str, object]:
         """Return the options that give its positions their meaning. A run refuses to resume with other values."""
@@ -154,8 +149,7 @@ def files_of(connector: object) -> list[str | int]:
     return [f if isinstance(f, int) else os.fspath(f) for f in files()] if callable(files) else []
 
 
-@dataclass
-class SinkInput:
+class SinkInput(msgspec.Struct):
     """What the engine knows about the stream that reaches a sink. File sinks need it to decide about existing files.
 
     It is handed over in a context variable, so that it also reaches a file sink that a user's own sink wraps. The

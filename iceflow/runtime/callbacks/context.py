@@ -1,12 +1,13 @@
 """The `Context` that a running actor is given."""
 
+import heapq
 import math
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import all_detached, detached, is_table
@@ -21,13 +22,10 @@ from iceflow.net.clock import Clock
 from iceflow.runtime.actors.problems import Losses, Problems
 from iceflow.runtime.actors.program import ERRORS
 from iceflow.runtime.actors.worker import Worker
-from iceflow.runtime.callbacks.wake_ups import WakeUps
 from iceflow.runtime.progress.notifications import NotificationKind, PendingNotifications, is_due
 from iceflow.state.actor_state import State
 from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.pubsub.local_runs import LocalRun
-
-T = TypeVar("T")
 
 Send = tuple[str, RecordBatch | SplitNews, Tag]  # an output, what was sent on it, and at which tag
 
@@ -40,6 +38,13 @@ class HostServices(NamedTuple):
     forwarder: str | None = None
     keyed: bool = False
     local_run: LocalRun | None = None
+
+
+class WakeUp(NamedTuple):
+    """A call of `on_wake` that the actor has asked for with `wake_after`."""
+
+    at: float  # on the instance's clock
+    insists: bool  # it runs even while there is no room for output
 
 
 class RunningContext:
@@ -67,6 +72,7 @@ class RunningContext:
         self.resumed = False
         self.durable, self.directory, self.forwarder, self.keyed, self.local_run = host
         self.started_at = names.origin
+        self.now, self.wall, self.wait_for = clock.now, clock.wall, worker.wait_for
         self.full = False
         self.allowance = math.inf
         self.on_error: str = graph.actors[self.name].on_error
@@ -84,7 +90,7 @@ class RunningContext:
         self._copy_sends = True  # so that the actor may go on changing what it has sent
         self.edges_out: Sequence[Edge] = list(graph.edges_from(self.name).values())
         self.read_outputs = {edge.output for edge in self.edges_out}  # fused steps add those that they read
-        self.wake_ups = WakeUps()
+        self.wake_ups: list[WakeUp] = []  # a heap
         self.counters: dict[str, int | float] = {}
         self.problems = Problems(self.name, {})
         self._outputs = outputs
@@ -113,12 +119,6 @@ class RunningContext:
     def take_sends(self) -> list[Send]:
         sends, self.sends = self.sends, []
         return sends
-
-    def now(self) -> float:
-        return self.clock.now()
-
-    def wall(self) -> float:
-        return self.clock.wall()
 
     def first_tag(self) -> Tag:
         return self._first
@@ -154,7 +154,13 @@ class RunningContext:
             self.held = None if tag is None else self._allowed(tag, "hold").time
 
     def wake_after(self, seconds: float, *, insist: bool = False) -> None:
-        self.wake_ups.add(self.clock.now() + seconds, insist=insist)
+        heapq.heappush(self.wake_ups, WakeUp(self.now() + seconds, insist))
+
+    def forget_due_wake_ups(self) -> None:
+        """Forget all that are due, since they share one call of `on_wake`."""
+        now = self.now()
+        while self.wake_ups and self.wake_ups[0].at <= now:
+            heapq.heappop(self.wake_ups)
 
     def count(self, counter: str, amount: int = 1) -> None:
         if not isinstance(counter, str):
@@ -175,9 +181,6 @@ class RunningContext:
 
     def clear_problem(self, kind: str) -> None:
         self.problems.clear(kind)
-
-    def wait_for(self, result: Awaitable[T]) -> T:
-        return self.worker.wait_for(result)
 
     def reject(self, record: Any, error: BaseException) -> None:
         if self.on_error == "fail":

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import weakref
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 from iceflow.model.graph import InstanceId
@@ -23,25 +24,20 @@ class ThreadTimes:
         self._file: int | None = None
         self._seconds: float | None = None
         if thread is not None:
-            try:  # kept open, since each system call waits for the interpreter while a callback computes
+            with suppress(OSError):  # kept open, since each system call waits for the interpreter while a callback runs
                 self._file = os.open(f"/proc/self/task/{thread.native_id}/schedstat", os.O_RDONLY)
-            except OSError:
-                return
-            weakref.finalize(self, os.close, self._file)
+                weakref.finalize(self, os.close, self._file)
 
     def read(self) -> float | None:
         """Return the seconds for which the thread has run or waited for a core, or the last reading if it has ended.
 
         Waiting for a core counts, so that computing on a crowded host is not mistaken for waiting for I/O.
         """
-        if self._file is None:
-            return None
-        try:
-            ran, waited, _ = map(int, os.pread(self._file, 128, 0).split())
-        except (OSError, ValueError):
-            return self._seconds
-        if ran:
-            self._seconds = (ran + waited) / 1e9
+        if self._file is not None:
+            with suppress(OSError, ValueError):
+                ran, waited, _ = map(int, os.pread(self._file, 128, 0).split())
+                if ran:
+                    self._seconds = (ran + waited) / 1e9
         return self._seconds
 
 

@@ -4,9 +4,9 @@ Fused steps pass Python objects to each other, where separate actors pass bytes.
 is. So a user's function only ever gets records that nobody else holds, and they are copied first wherever needed.
 """
 
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing, without_repeats
@@ -16,6 +16,7 @@ from iceflow.model.errors import RecordError
 from iceflow.model.graph import Edge
 from iceflow.model.tags import Tag
 from iceflow.model.times import LateTime, SplitNews, all_to_micros, event_time, to_seconds
+from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.failure import StepError
 from iceflow.runtime.actors.program import ERRORS, Combine, Fused, Stamp, Transform
 from iceflow.runtime.output.combining import Combiner
@@ -23,26 +24,14 @@ from iceflow.runtime.output.router import Router
 from iceflow.runtime.output.transforms import apply_step
 from iceflow.runtime.progress.split_clocks import SplitClocks
 
-T = TypeVar("T")
-
 _SHARING_AFTER = {"map": Sharing.OWNED, "expand": Sharing.REPEATED}  # by role; other steps pass their records on
 
 
-class FusionContext(Protocol):
-    """The part of the actor's `RunningContext` that fused steps use."""
+class FusionContext(Context, Protocol):
+    """What fused steps need of the actor's `RunningContext`, beyond what the actor itself gets."""
 
-    name: str
-    on_error: str
     edges_out: Sequence[Edge]
     read_outputs: set[str]
-
-    def now(self) -> float: ...
-
-    def wall(self) -> float: ...
-
-    def wait_for(self, result: Awaitable[T]) -> T: ...
-
-    def count(self, counter: str, amount: int = 1) -> None: ...
 
     def bad_record(self, step: str, record: Any, error: BaseException, errors: str | None) -> dict[str, Any]: ...
 

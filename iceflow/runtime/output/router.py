@@ -1,8 +1,9 @@
 """Deciding which consumer instances get which records."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import msgspec
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.keys.groups import check_keys, group_owners
@@ -24,16 +25,15 @@ class _OutgoingEdge(NamedTuple):
     logs: list[LogId]  # one for each instance that this edge leads to
 
 
-@dataclass
-class _Output:
+class _Output(msgspec.Struct):
     """One output of the instance. Edges that need the same objects share them, so each is encoded and stored once."""
 
     name: str
     public_number: int | None  # its place among the outputs that observers can read
     unencrypted: bool
-    whole: list[_OutgoingEdge] = field(default_factory=list)  # the edges that take batches as they are
-    keyed: dict[int, list[_OutgoingEdge]] = field(default_factory=dict)  # the others, by their number of consumers
-    waiting: list[list[RecordBatch]] = field(default_factory=list)  # runs of batches that can be joined
+    whole: list[_OutgoingEdge] = []  # the edges that take batches as they are
+    keyed: dict[int, list[_OutgoingEdge]] = {}  # the others, by their number of consumers
+    waiting: list[list[RecordBatch]] = []  # runs of batches that can be joined
     waiting_records: int = 0
     maker: str = ""  # the step that made the waiting records, and is to blame if they cannot be encoded
     shared: bool = False  # the actor may still change the waiting records

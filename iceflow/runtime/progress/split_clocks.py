@@ -4,8 +4,9 @@ A split's watermark is its greatest event time less the step's `lateness`. So wh
 their order in their own split. The step's watermark is the least of those of the open splits, and never falls.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from iceflow.model.times import BEFORE_ALL, SECOND, SplitNews
 from iceflow.runtime.actors.program import Stamp
@@ -14,8 +15,7 @@ _IDLE_STEP_SECONDS = 0.25  # the time of an idle split moves this often, since e
 ONLY_SPLIT = ""  # until a source tells of several
 
 
-@dataclass(slots=True)
-class _SplitClock:
+class _SplitClock(msgspec.Struct):
     """Event time in one split. Only the first two fields are committed."""
 
     greatest: int = BEFORE_ALL

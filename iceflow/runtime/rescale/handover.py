@@ -15,6 +15,7 @@ from iceflow.codec.records import pack, unpack
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.tags import Tag, Time, parse_tag, tag_words
+from iceflow.runtime.actors.program import Program
 from iceflow.runtime.callbacks.context import RunningContext
 from iceflow.runtime.progress.notifications import NotificationKind
 from iceflow.runtime.progress.watermarks import SavedWatermarks, Watermarks
@@ -43,29 +44,28 @@ def state_edge(graph: Graph) -> int:
 
 
 class Handover:
-    """Gives and takes key groups for one instance. With `state_stays`, its state is no obstacle to a rescale."""
+    """Gives and takes key groups for one instance."""
 
     def __init__(
         self,
-        graph: Graph,
+        program: Program,
         instance: InstanceId,
         store: Store,
         context: RunningContext,
         watermarks: Watermarks,
         writer: Writer,
         key_usage: KeyUsageCheck,
-        *,
-        state_stays: bool,
     ) -> None:
         self._id = instance
-        self._edge = state_edge(graph)
-        keyed = [edge.link == "keyed_partition" for edge in graph.edges_into(instance.actor).values()]
+        self._edge = state_edge(program.graph)
+        keyed = [edge.link == "keyed_partition" for edge in program.graph.edges_into(instance.actor).values()]
         self._all_input_keyed, self._some_input_keyed = all(keyed), any(keyed)
         self._context = context
         self._watermarks = watermarks
         self._writer = writer
         self._key_usage = key_usage
-        self._state_stays = state_stays
+        self._state_stays = program.actors[instance.actor].state_stays
+        self._fixed_by_graph = program.graph.actors[instance.actor].fixed
         self._state_has_moved = False
         self._leaving: Iterator[dict[int, list[Row]]] | None = None  # the state that `give` has yet to send
         self._early = StagedRows(store, _EARLY_RECORDS)
@@ -84,8 +84,12 @@ class Handover:
     # State that cannot move
 
     def why_fixed(self) -> str | None:
-        """Say what the actor has ever done with its state that rules out a rescale."""
-        return self._explain(self._context.state.unkeyed, self._context.state.keyed, self._key_usage.stray)
+        """Say what the actor has ever done with its state that rules out a rescale.
+
+        If the graph rules one out too, as for a source, give that reason: no change to the state would help.
+        """
+        reason = self._explain(self._context.state.unkeyed, self._context.state.keyed, self._key_usage.stray)
+        return reason and (self._fixed_by_graph or reason)
 
     def would_strand_state(self) -> bool:
         """Whether this instance, whose input is not keyed, holds state that no other instance could use."""

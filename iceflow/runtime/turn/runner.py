@@ -7,8 +7,9 @@ publishes it. So after a crash a turn has either happened as a whole, or not at 
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import msgspec
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import FlowError, StoreError
@@ -21,8 +22,7 @@ from iceflow.runtime.actors.failure import StepError
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.actors.worker import Worker
 from iceflow.runtime.callbacks.caller import CallbackCaller
-from iceflow.runtime.callbacks.context import HostServices, RunningContext
-from iceflow.runtime.callbacks.wake_ups import WakeUp
+from iceflow.runtime.callbacks.context import HostServices, RunningContext, WakeUp
 from iceflow.runtime.flow_control import budgets
 from iceflow.runtime.output.fusion import Fusion
 from iceflow.runtime.output.router import Router
@@ -54,12 +54,11 @@ _READ_SECONDS = 0.02  # a turn that may read its source several times allows thi
 _OBSERVED_KEY = b"l"  # this row exists while someone observes the output, so that a restart does not forget them
 
 
-@dataclass
-class TurnInput:
+class TurnInput(msgspec.Struct):
     """All that a turn is told about the world outside the instance."""
 
-    deliveries: list[Delivery] = field(default_factory=list)
-    progress: list[tuple[InstanceId, int, ProgressUpdate]] = field(default_factory=list)  # each with its number
+    deliveries: list[Delivery] = []
+    progress: list[tuple[InstanceId, int, ProgressUpdate]] = []  # each with its number
     rescale: RescaleCommand | None = None
     wake: bool = False  # a wake-up is due
     reads: int = 1  # how many wake-ups may share this turn, if each asks for the next at once
@@ -69,7 +68,7 @@ class TurnInput:
     crowded: Collection[LogId] = ()  # the consumers that a partition link should pass over if it can
     list_publicly: bool = False  # the public outputs need manifests, for observers or for `retain`
     observed: bool = False  # someone outside the flow is reading those outputs
-    garbage: list[bytes] = field(default_factory=list)  # the keys of stored output that nobody needs any more
+    garbage: list[bytes] = []  # the keys of stored output that nobody needs any more
     must_commit: bool = False  # commit even if only positions in the loop's progress have changed
 
 
@@ -130,16 +129,7 @@ class TurnRunner:
         self._fusion = Fusion(steps, timed_outputs, self._watermarks.clocks, self._router, context)
         self._caller = CallbackCaller(prototype, context, self._fusion, self._watermarks, timed_outputs)
 
-        self._handover = Handover(
-            graph,
-            instance,
-            store,
-            context,
-            self._watermarks,
-            self.writer,
-            self._key_usage,
-            state_stays=prototype.state_stays,
-        )
+        self._handover = Handover(program, instance, store, context, self._watermarks, self.writer, self._key_usage)
         self._rescaler = Rescaler(
             program.graph,
             instance,
@@ -155,7 +145,7 @@ class TurnRunner:
 
     @property
     def next_wake_up(self) -> WakeUp | None:
-        return self._context.wake_ups.next
+        return self._context.wake_ups[0] if self._context.wake_ups else None
 
     def turn(self, given: TurnInput) -> TurnResult:
         checkpoint, rescaler = self.checkpoint, self._rescaler
@@ -258,7 +248,7 @@ class TurnRunner:
     def _wake(self, *, was_full: bool) -> None:
         """Call `on_wake`, and tell each `with_time` whether the source had anything, since silence may make it idle."""
         sent_before = self._router.sent
-        self._context.wake_ups.remove_due(self._clock.now())
+        self._context.forget_due_wake_ups()
         self._caller.call(None, self._caller.actor.on_wake)
         has_sent = self._router.sent > sent_before
         for clock in self._watermarks.clocks.values():
