@@ -88,7 +88,7 @@ def drain_the_coordinator(run):
 @pytest.mark.parametrize("change", [scale_out, scale_in, drain_the_coordinator])
 def test_a_crash_at_any_step_of_a_hand_over_loses_nothing(change, side, monkeypatch):
     """The source is quiet meanwhile, with records under way, so that every commit is a step of the change."""
-    monkeypatch.setattr(Elastic, "have", lambda run, *request: run.world.carry_out(*request))
+    monkeypatch.setattr(Elastic, "carry_out", lambda run, *request: run.world.carry_out(*request))
     steps = commits_of(change)
     assert steps > 10
     for step in range(steps):
