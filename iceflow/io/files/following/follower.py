@@ -13,7 +13,7 @@ from iceflow.codec.records import pack, unpack
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES
 from iceflow.io.files.following.log_names import stem_of, superseded
 from iceflow.io.files.following.rotation import QUIET_SECONDS, STALLED_SECONDS, LogFamily, SavedFamily
-from iceflow.io.files.following.scan import DirectoryScan, oldest_first
+from iceflow.io.files.following.scan import DirectoryScan, oldest_first, without_links
 from iceflow.io.files.following.tail import OpenReader, Tail, file_id_of
 from iceflow.io.files.paths import as_glob, matches, os_errors_explained, similar_name_hint
 from iceflow.io.positions import from_record, to_record
@@ -37,7 +37,8 @@ class Follower(Generic[T]):
     """Reads the files that a path or glob matches, without end. Its position has an entry for each file.
 
     The files are grouped into a `LogFamily` for each log. A family belongs to one instance, which reads its older files
-    first. An instance's families take turns, so a busy log does not starve the others.
+    first. An instance's families take turns, so a busy log does not starve the others. While a log that is
+    named without a glob does not exist, it has a family without tails, which knows its old rotated files.
     """
 
     def __init__(self, path: str, start: OpenReader[T], context: Context, position: Any) -> None:
@@ -136,7 +137,6 @@ class Follower(Generic[T]):
                     f"{path} is a rotated file that another instance would read again, since its name begins "
                     f"otherwise than before; use a glob that leaves out rotated files, or give the source one instance"
                 )
-        self._families = {stem: family for stem, family in self._families.items() if family.tails}
         self._matched, self._first = scan.matched, False
         self._update_splits()
         self._report_held_lines(now)
@@ -150,15 +150,24 @@ class Follower(Generic[T]):
     def _update_families(self, scan: DirectoryScan) -> None:
         """Update the files that are being followed, and start following the new ones."""
         scan.tracked = {tail.file_id for tail in self._tails()}
+        awaited = "" if self._is_glob or scan.tracked else without_links(self._path)
+        waiting = self._families.get(stem_of(awaited)) if awaited else None
         for family in self._families.values():
             family.update(scan)
+        if waiting is not None:
+            waiting.start_awaited(os.path.basename(awaited), scan)
         new = defaultdict(list)
         for file in sorted((file for key, file in scan.matched.items() if key not in scan.tracked), key=oldest_first):
             new[stem_of(file[0])].append(file)
         for stem, files in new.items():
-            empty = LogFamily(SavedFamily(stem, [], []), self._open_reader, self._reject)
-            self._families.setdefault(stem, empty).start_following(files, scan, first=self._first)
+            self._family(stem).start_following(files, scan, first=self._first)
         self.position_moved |= any(family.was_rotated for family in self._families.values())
+        self._families = {stem: family for stem, family in self._families.items() if family.tails or family is waiting}
+        if not self._families and not self._is_glob:
+            self._family(stem_of(without_links(self._path))).start_waiting(scan)
+
+    def _family(self, stem: str) -> LogFamily[T]:
+        return self._families.setdefault(stem, LogFamily(SavedFamily(stem, [], []), self._open_reader, self._reject))
 
     def _update_splits(self) -> None:
         if self._is_glob and (splits := {tail.split for tail in self._tails()}) != self._splits:

@@ -36,6 +36,13 @@ def is_rotation_of(name: str, original: str) -> bool:
     return name != original and (name.startswith(original) or _undated(uncompressed_name(name)) == original)
 
 
+def is_numbered_rotation_of(name: str, original: str) -> bool:
+    """Return whether `name` is `original` with a number or a date added, and perhaps compressed."""
+    plain = uncompressed_name(name)
+    is_numbered = re.fullmatch(re.escape(original) + "[-._][-_0-9]+", plain) is not None
+    return is_numbered or (plain != original and _undated(plain) == original)
+
+
 def is_backup(path: str, original: str) -> bool:
     """Return whether `path` has a name that editors give to the previous version of the file named `original`."""
     return path.endswith(_BACKUP_MARKS) and os.path.basename(path) in [original + end for end in _BACKUP_MARKS]

@@ -13,7 +13,13 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 import msgspec
 
 from iceflow.io.files.following.ignored_files import IgnoredFiles, KnownFile
-from iceflow.io.files.following.log_names import differ_only_in_date, is_backup, is_rotation_of, uncompressed_name
+from iceflow.io.files.following.log_names import (
+    differ_only_in_date,
+    is_backup,
+    is_numbered_rotation_of,
+    is_rotation_of,
+    uncompressed_name,
+)
 from iceflow.io.files.following.scan import DirectoryScan, FoundFile, names_compressed_file, opened, regular_files
 from iceflow.io.files.following.tail import SAMPLE_BYTES, OpenReader, SavedTail, Tail, file_id_of, is_compressed, sample
 
@@ -110,6 +116,34 @@ class LogFamily(Generic[T]):
         if len(self.tails) > count:
             self._ignored.ignore_unmatched(scan)
             self.was_rotated |= count > 0
+
+    def start_waiting(self, scan: DirectoryScan) -> None:
+        """Note which rotated files the log has while it does not exist. `start_awaited` reads any that come later."""
+        self._ignored.ignore_unmatched(scan)
+
+    def start_awaited(self, name: str, scan: DirectoryScan) -> None:
+        """Start following the awaited log `name` if it has appeared, even if it has been rotated already."""
+        unknown = [file for file in self._ignored.unknown_files(scan) if file_id_of(file[1]) not in scan.matched]
+        self.start_following(list(scan.matched.values()), scan, first=True)
+        rotated = []
+        for path, status in unknown:
+            if is_numbered_rotation_of(os.path.basename(path), name):
+                with scan.content(path) as fd:
+                    if fd is not None and not (status.st_size and self._is_copy(path, scan)):
+                        rotated.append((path, status))
+        if rotated:
+            rotated.sort(key=lambda file: (file[1].st_mtime_ns, -_number(file[0])))
+            newest, self.tails = self.tails, []
+            self._add_rotated(rotated, name, scan)
+            self.tails += newest
+            self._ignored.ignore_unmatched(scan)
+            self.was_rotated = True
+
+    def _add_rotated(self, files: list[FoundFile], original_name: str, scan: DirectoryScan) -> list[Tail[T]]:
+        tails = [self._add(path, status, scan) for path, status in files]
+        for tail in tails:
+            tail.original_name, tail.is_compressed_copy = original_name, names_compressed_file(tail.path)
+        return tails
 
     def _add(self, path: str, status: os.stat_result, scan: DirectoryScan) -> Tail[T]:
         tail = Tail(path, os.path.basename(path), file_id_of(status), open_reader=self._open_reader)
@@ -305,10 +339,7 @@ class LogFamily(Generic[T]):
             if rotated_alike or (later_day and _is_linked_past(path, scan)):
                 files.append((path, status))
         files.sort(key=lambda file: (file[1].st_mtime_ns, abs(_number(file[0]) - _number(name))))
-        missed = [self._add(path, status, scan) for path, status in files]
-        for later in missed:
-            later.original_name, later.is_compressed_copy = tail.original_name, names_compressed_file(later.path)
-        return missed
+        return self._add_rotated(files, tail.original_name, scan)
 
     def _is_complete(self, tail: Tail[T], scan: DirectoryScan) -> bool:
         """Return whether the file's writer has moved on, so that a last line without a line end can be passed on."""

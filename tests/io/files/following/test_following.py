@@ -117,7 +117,52 @@ def test_a_deleted_log_is_finished_with_its_last_line_and_then_forgotten(log, fo
     log.unlink()
     assert node.poll() == ["2"]
     assert node.wait() == ["no end"]
-    assert node.source.position()[-1] == []
+    [(_, tails, ignored)] = node.source.position()[-1]
+    assert not tails and not ignored
+
+
+@pytest.mark.parametrize("down", [False, True])
+@pytest.mark.parametrize("existed", [False, True])
+@pytest.mark.parametrize("rotate", [rename, copy_truncate])
+def test_an_awaited_log_that_is_created_and_rotated_between_polls_is_not_missed(log, follow, rotate, existed, down):
+    node = follow(log)
+    add(f"{log}.1", "before the run\n")
+    if existed:
+        add(log, "0\n")
+        assert node.poll() == ["0"]
+        log.unlink()
+    assert node.wait() + node.wait() == []
+    if down and not existed:
+        node.kill()
+    add(f"{log}.3.gz", gzip.compress(b"before the run\n"))
+    os.unlink(f"{log}.1")
+    add(f"{log}.pid", "no log\n")
+    for number, text in [(2, "1\n"), (1, "2\n")]:
+        add(log, text)
+        rotate(log, number)
+    add(log, "3\n")
+    assert node.poll() == ["1", "2", "3"]
+    if down:
+        node.kill()
+    add(log, "4\n")
+    assert node.wait() + node.wait() == ["4"]
+
+
+def test_an_awaited_log_is_read_even_if_rotation_leaves_none_in_its_place(log, follow):
+    node = follow(log)
+    node.poll()
+    add(f"{log}.1.gz", gzip.compress(b"1\n"))
+    assert node.wait() + node.wait() == ["1"]
+    add(log, "2\n")
+    assert node.wait() == ["2"]
+
+
+def test_a_copy_of_an_awaited_log_is_not_read_as_well(log, follow):
+    node = follow(log)
+    node.poll()
+    add(log, "1\n")
+    shutil.copy(log, f"{log}.1")
+    assert node.wait() + node.wait() == ["1"]
 
 
 def test_an_empty_log_that_is_filled_and_rotated_before_any_commit_is_not_missed(log, follow):
