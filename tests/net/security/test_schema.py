@@ -7,8 +7,8 @@ from ndn.app_support.light_versec import DEFAULT_USER_FNS, Checker, compile_lvs
 
 from iceflow.net.packets.name import from_uri, generic, keyword, segment, split, version
 from iceflow.net.packets.tlv import tlv
+from iceflow.net.schema_compiler import COMPILED, SOURCE, compile_source
 from iceflow.net.security.schema import checker as schema
-from tests.net.security.schema_compiler import COMPILED, SOURCE, compile_source
 
 ANCHOR = from_uri("/KEY/id/self/v=1")
 DIGEST = "params-sha256=" + "ab" * 32
@@ -42,7 +42,7 @@ def under(node, rest):
 
 
 def test_the_compiled_schema_is_that_of_the_text():
-    assert COMPILED.read_text() == compile_source(), "run: python -m tests.net.security.schema_compiler"
+    assert COMPILED.read_text() == compile_source(), "run: python -m iceflow.net.schema_compiler"
 
 
 def test_the_schema_keeps_to_what_remembering_by_shape_relies_on():

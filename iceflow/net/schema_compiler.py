@@ -1,4 +1,4 @@
-"""Compiles schema.lvs into schema.json, with python-ndn. Run it as `python -m tests.net.security.schema_compiler`."""
+"""Compiles schema.lvs into schema.json, with python-ndn. Run it as `python -m iceflow.net.schema_compiler`."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from ndn.app_support.light_versec import compile_lvs
 
-SOURCE = Path(__file__).parents[3] / "iceflow" / "net" / "security" / "schema" / "schema.lvs"
+SOURCE = Path(__file__).parent / "security" / "schema" / "schema.lvs"
 COMPILED = SOURCE.with_suffix(".json")
 
 
