@@ -41,8 +41,7 @@ class _Duty(NamedTuple):
 class Hosting:
     """Starts and stops the tasks for a node's duties.
 
-    `commit` stores the node's identity, and returns whether the node is still running. `checked` says that all actors
-    and inputs have already been checked on this host.
+    `commit` stores the node's identity, and returns whether the node is still running.
     """
 
     def __init__(
@@ -52,8 +51,6 @@ class Hosting:
         resources: Callable[[InstanceId], InstanceResources],
         commit: Callable[[], bool],
         on_failed: Callable[[InstanceId, BaseException], None],
-        *,
-        checked: bool,
     ) -> None:
         self.instances: dict[InstanceId, Instance] = {}
         self.on_failed = on_failed
@@ -62,7 +59,7 @@ class Hosting:
         self._identity = membership.identity
         self._resources = resources
         self._commit = commit
-        self._checked = checked
+        self._checked = membership.settings.enrolled  # `iceflow run` has checked all actors and inputs on this host
         # Each task is known by its duty, and by the function that stops it and then calls its argument.
         self._tasks: dict[InstanceId, tuple[_Duty, Callable[[Callable[[], None]], None]]] = {}
         self._stopping: set[InstanceId] = set()

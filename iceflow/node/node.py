@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
+from iceflow.cluster.access import NodeServices
 from iceflow.cluster.flowgraph.document import GraphOutline
-from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.flowgraph.identity import IDENTITY_KEY, NodeIdentity
 from iceflow.cluster.membership.endings import DONE
 from iceflow.cluster.membership.hello import Hello, count_unsolicited
 from iceflow.cluster.membership.membership import Membership, Settings
@@ -76,7 +77,6 @@ class Node:
         self.endpoint = endpoint
         self._program = program
         self._trust = trust
-        self._store = store
         self._shell = shell
         self._hosting: Hosting | None = None
         self._survey: Survey | None = None
@@ -91,18 +91,16 @@ class Node:
             )
         self._identity = identity = stored or NodeIdentity.new(settings.app, settings.name, graph, endpoint.random)
         identity.resume_as(settings.app, settings.name, graph)
+        self._services = services = NodeServices(endpoint, Registrar(endpoint), trust, store, self._halt)
         self._revocations: Revocations | None = None
         if isinstance(trust, KeyedTrust):
-            self._revocations = Revocations(endpoint, trust, store, self._on_revocation, self._halt)
+            self._revocations = Revocations(services, trust, self._on_revocation)
             trust.renewal_watchers.append(self._on_renewal)
-        self._registrar = Registrar(endpoint)
         self._checks = ActorChecks(program, shell.new_worker, self._halt)
         listed = [instance.actor for instance in settings.offer.listed or ()]
         check_first_source = partial(self._checks.require, [first_source(graph).actor, *listed], will_run=True)
         check = check_first_source if may_create_run(graph, settings.offer, settings.reserved) else None
-        self._hello = Hello(
-            endpoint, self._registrar, trust, identity, check=check, on_entered=self._join, halt=self._halt
-        )
+        self._hello = Hello(services, identity, check=check, on_entered=self._join)
         self._starting = Alarm(endpoint.clock, self._start)
         if stored is None and listed:  # a run may be under way, so it is not yet known that these will run here
             self._checks.require(listed, self._start, will_run=False)
@@ -192,19 +190,17 @@ class Node:
         if not self._commit():
             return
         names = RunNames(settings.app, identity.run, identity.origin)
-        network = RunNetwork(endpoint, self._registrar, self._trust, names)
-        self._registrar.register(names.hint(settings.name), capture=True)
-        self._registrar.register(names.node(settings.name))
+        network = RunNetwork(endpoint, self._services.registrar, self._trust, names)
+        network.registrar.register(names.hint(settings.name), capture=True)
+        network.registrar.register(names.node(settings.name))
         statuses = DocumentServer(self._trust, network.document_keys)
         endpoint.serve(names.status(settings.name), partial(self._on_status_question, statuses))
         serve_keys(endpoint, self._trust, names.hint(settings.name), network.document_keys.secret_of)
         endpoint.on_unsolicited = partial(count_unsolicited, endpoint.drops, names)
-        self.membership = membership = Membership(
-            network, self.graph, settings, identity, self._store, self._on_change, self._halt
+        membership = self.membership = Membership(
+            self._services, network, self.graph, settings, identity, self._on_change
         )
-        self._hosting = Hosting(
-            self._program, membership, self._shell.resources, self._commit, self._on_failed, checked=settings.enrolled
-        )
+        self._hosting = Hosting(self._program, membership, self._shell.resources, self._commit, self._on_failed)
         if self._revocations is not None:
             self._revocations.catch_up(names, sorted(set(membership.nodes) - set(membership.drained)))
         membership.start()
@@ -280,11 +276,7 @@ class Node:
 
     def _commit(self) -> bool:
         """Store the node's identity, and return whether the node is still running."""
-        try:
-            self._identity.commit(self._store)
-        except StoreError as error:
-            self._halt(error)
-        return not self._stopped
+        return self._services.commit(IDENTITY_KEY, self._identity) and not self._stopped
 
     def _halt(self, error: IceFlowError, *, shared: bool = False) -> None:
         if not shared:
@@ -300,14 +292,6 @@ class Node:
         if self._survey is not None:
             self._survey.cancel()
         network = self.membership and self.membership.network
-        parts = (
-            self._checks,
-            self._hello,
-            self._registrar,
-            self._revocations,
-            self._hosting,
-            self.membership,
-            network,
-        )
-        for part in filter(None, (*parts, self.endpoint)):
+        before_a_run = (self._checks, self._hello, self._services.registrar, self._revocations)
+        for part in filter(None, (*before_a_run, self._hosting, self.membership, network, self.endpoint)):
             part.close()

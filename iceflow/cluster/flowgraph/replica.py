@@ -11,16 +11,15 @@ from typing import Annotated
 
 import msgspec
 
-from iceflow.cluster.access import RunAccess
+from iceflow.cluster.access import NodeServices, RunAccess
 from iceflow.cluster.flowgraph.document import Flowgraph, Member, read_node
-from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.flowgraph.identity import IDENTITY_KEY, NodeIdentity
 from iceflow.codec.messages import Message, decode, encode
 from iceflow.model.errors import Malformed, StoreError
 from iceflow.model.fingerprint import differences
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.documents import DocumentFetcher, DocumentServer
 from iceflow.net.packets.name import Name, digits, split, value_of
-from iceflow.store import Store
 from iceflow.stream.protocol.run_network import RunNetwork
 from iceflow.sync import FullSync
 
@@ -41,14 +40,11 @@ def fetch_state(
 ) -> DocumentFetcher:
     """Start to fetch the state that a node has published under `number`."""
     name, hint = access.names.conf(node, store) + digits(number), access.names.hint(node)
-    return DocumentFetcher(
-        access.endpoint,
-        access.trust,
-        name,
-        lambda data: on_state(decode(data, PublishedState)),
-        hint=hint,
-        signed_by=node,
-    )
+
+    def on_document(content: bytes) -> None:
+        on_state(decode(content, PublishedState))
+
+    return DocumentFetcher(access.endpoint, access.trust, name, on_document, hint=hint, signed_by=node)
 
 
 class Replica:
@@ -58,21 +54,15 @@ class Replica:
     """
 
     def __init__(
-        self,
-        network: RunNetwork,
-        identity: NodeIdentity,
-        store: Store,
-        on_news: Callable[[], None],
-        on_error: Callable[[StoreError], None],
+        self, services: NodeServices, network: RunNetwork, identity: NodeIdentity, on_news: Callable[[], None]
     ) -> None:
         endpoint, group = network.endpoint, network.names.group("conf")
         self.count_malformed = partial(endpoint.drops.count, "malformed", group)
         self.flowgraph = Flowgraph(endpoint.random.getrandbits(52), self.count_malformed)
         self.network = network
         self.identity = identity
-        self._store = store
+        self._services = services
         self._on_news = on_news
-        self._on_error = on_error
         self._prefix = network.names.conf(identity.node, identity.store)
         self._documents = DocumentServer(network.trust, network.document_keys)
         self._fetchers: dict[Name, DocumentFetcher] = {}  # the latest for each other node
@@ -98,12 +88,7 @@ class Replica:
         """Store the node's identity together with the current flowgraph. Return whether that succeeded."""
         self._unsaved = False
         self.identity.flowgraph = self.flowgraph.encode()
-        try:
-            self.identity.commit(self._store)
-        except StoreError as error:
-            self._on_error(error)
-            return False
-        return True
+        return self._services.commit(IDENTITY_KEY, self.identity)
 
     def publish(self) -> bool:
         """Commit the current state under the next number, and then announce it. Return whether that succeeded."""
@@ -129,7 +114,7 @@ class Replica:
         network = self.network
         if prefix == self._prefix:
             if number > self.identity.published:
-                self._on_error(
+                self._services.halt(
                     StoreError(
                         f"node {self.identity.node!r} has published more than its state directory holds: it is an "
                         f"older copy, or a second copy is running. Put the current one back, or start afresh"

@@ -13,25 +13,21 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import msgspec
 
-from iceflow.cluster.access import Outsider
+from iceflow.cluster.access import NodeServices, Outsider
 from iceflow.cluster.flowgraph.document import Flowgraph
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.flowgraph.replica import PublishedState, fetch_state
 from iceflow.codec.messages import Count
-from iceflow.model.errors import ConfigError, FlowError, IceFlowError, Malformed, StoreError
+from iceflow.model.errors import ConfigError, FlowError, Malformed, StoreError
 from iceflow.model.fingerprint import differences
 from iceflow.net.clock import Alarm
 from iceflow.net.drops import DropCounter
 from iceflow.net.fetching.documents import DocumentFetcher
 from iceflow.net.packets.name import VERSION, Name, split, version
 from iceflow.net.security.certificate import KEY
-from iceflow.net.security.signing import Trust
-from iceflow.net.transport.endpoint import Endpoint
-from iceflow.net.transport.registrar import Registrar
 from iceflow.stream.discovery import Answer, Questions, answer_questions
 from iceflow.stream.protocol.names import AppNames, RunNames, draw_run
 
@@ -61,12 +57,6 @@ class HelloAnswer(Answer, kw_only=True):
         return self.run is not None and self.coordinator is not None
 
 
-class Halt(Protocol):
-    """Stops the node for an error. An error is `shared` if other nodes should hear of it."""
-
-    def __call__(self, error: IceFlowError, *, shared: bool = False) -> None: ...
-
-
 def name_taken(node: str) -> StoreError:
     return StoreError(
         f"this run already has a node {node!r}, with another state directory. If this is that node, it has returned "
@@ -86,38 +76,33 @@ class Hello:
 
     def __init__(
         self,
-        endpoint: Endpoint,
-        registrar: Registrar,
-        trust: Trust,
+        services: NodeServices,
         identity: NodeIdentity,
         *,
         check: Callable[[Callable[[], None]], None] | None,
         on_entered: Callable[[], None],
-        halt: Halt,
     ) -> None:
         self.run_is_done = False  # a run that is done conflicts with no other
-        self._endpoint = endpoint
-        self._registrar = registrar
-        self._trust = trust
+        self._services = services
+        self._endpoint = endpoint = services.endpoint
         self._identity = identity
         self._rank = (identity.node, identity.store) if check else NO_RANK
         self._check = check
         self._on_entered = on_entered
-        self._halt = halt
         self._fetcher: DocumentFetcher | None = None
         self._busy_until = -math.inf  # until then, a fetch or the check is under way
         self._unanswered = 0  # questions in a row; negative while a rival is given time
         self._asking = self._confirming = False
         self._names = names = AppNames(identity.app)
-        self._questions = Questions(endpoint, trust, names.hello, HelloAnswer, self._on_answer)
+        self._questions = Questions(endpoint, services.trust, names.hello, HelloAnswer, self._on_answer)
         self._alarm = Alarm(endpoint.clock, self._ask)
-        answer_questions(endpoint, trust, names.hello, (Count | None, str, str), self._on_question)
+        answer_questions(endpoint, services.trust, names.hello, (Count | None, str, str), self._on_question)
         endpoint.on_up(self._forget_silence)
 
     def start(self, *, asking: bool) -> None:
         """Start to answer. With `asking`, also start to ask, as soon as other nodes' questions can reach this one."""
-        self._registrar.multicast(self._names.sync)
-        self._registrar.register(self._names.sync, self._start_asking if asking else None)
+        self._services.registrar.multicast(self._names.sync)
+        self._services.registrar.register(self._names.sync, self._start_asking if asking else None)
 
     def close(self) -> None:
         self._asking = False
@@ -140,7 +125,7 @@ class Hello:
     def _ask(self) -> None:
         if self._may_create_now and not self._confirming:
             self._confirming = True  # the forwarder may be what is silent, so it must first answer a command
-            self._registrar.register(self._names.sync, self._on_confirmed)
+            self._services.registrar.register(self._names.sync, self._on_confirmed)
         self._unanswered += 1
         self._questions.ask(self._identity.run, *self._rank)
         self._alarm.within(_SEARCH_SECONDS if self._identity.run is None else _WATCH_SECONDS)
@@ -180,11 +165,11 @@ class Hello:
                 f"founded, and node {answer.node!r} in another that {answer.coordinator!r} founded. Their results "
                 f"cannot be joined. Keep one, and give the other's nodes new state directories"
             )
-            self._halt(FlowError(message), shared=True)
+            self._services.halt(FlowError(message), shared=True)
 
     def _try_to_join(self, answer: HelloAnswer) -> None:
         if answer.run is not None and self._begin_attempt(_PATIENCE_SECONDS):
-            access = Outsider(self._endpoint, self._trust, RunNames(self._identity.app, answer.run))
+            access = Outsider(self._endpoint, self._services.trust, RunNames(self._identity.app, answer.run))
             on_state = partial(self._on_state, answer)
             self._fetcher = fetch_state(access, answer.node, answer.store, answer.published, on_state)
 
@@ -193,9 +178,9 @@ class Hello:
         identity, flowgraph = self._identity, Flowgraph()
         flowgraph.merge(state.flowgraph)
         if found := differences(identity.fingerprint.facts(), state.facts, f"at node {answer.node!r}"):
-            self._halt(ConfigError(f"the run under way has another graph or other parameters: {found}"))
+            self._services.halt(ConfigError(f"the run under way has another graph or other parameters: {found}"))
         elif identity.node in (answer.coordinator, *(member.node for member in flowgraph.members.values())):
-            self._halt(name_taken(identity.node))
+            self._services.halt(name_taken(identity.node))
         else:
             log.info("joining the run that node %r founded", answer.coordinator)
             identity.enter_run(answer.run, answer.coordinator, state.origin)
@@ -218,7 +203,7 @@ class Hello:
             self._alarm.within(0.1)  # a question is not signed, so only an answer can prove that there is a second run
         return HelloAnswer(
             me.node,
-            self._trust.certificate,
+            self._services.trust.certificate,
             run=me.run,
             coordinator=me.coordinator,
             term=me.term,

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
+from iceflow.cluster.access import NodeServices
 from iceflow.cluster.coordination.coordinator import Coordinator
 from iceflow.cluster.coordination.requests import RequestServer
 from iceflow.cluster.flowgraph.document import GraphOutline, Member, Offer, encode_inputs
@@ -15,12 +17,10 @@ from iceflow.cluster.membership.hello import name_taken
 from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.plan.tracker import PlanTracker
 from iceflow.codec.messages import encode
-from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.input_digests import InputDigests, disagreement
 from iceflow.net.clock import Alarm
 from iceflow.net.packets.name import Name
-from iceflow.store import Store
 from iceflow.stream.discovery import ActorLocation, answer_questions
 from iceflow.stream.protocol.run_network import RunNetwork
 
@@ -49,26 +49,25 @@ class Membership:
 
     def __init__(
         self,
+        services: NodeServices,
         network: RunNetwork,
         graph: Graph,
         settings: Settings,
         identity: NodeIdentity,
-        store: Store,
         on_change: Callable[[], None],
-        on_error: Callable[[IceFlowError], None],
     ) -> None:
         self.network = network
         self.identity = identity
         self.coordinator: Coordinator | None = None
-        self._role_closers: list[Callable[[], None]] = []  # they close the coordinator and its autoscaler
-        self._settings = settings
+        self._role = ExitStack()  # closes the coordinator and its autoscaler
+        self.settings = settings
         self._on_change = on_change
-        self._on_error = on_error
+        self._halt = services.halt
         self._certificates: set[bytes] = set()  # the members' certificates that the trust has been given
         self._inputs_differ = self._closed = False
         self._reviewing = Alarm(network.clock, self._review)
         self.review_soon = partial(self._reviewing.within, 0)
-        self._replica = Replica(network, identity, store, self._review, on_error)
+        self._replica = Replica(services, network, identity, self._review)
         self.flowgraph = self._replica.flowgraph
         self.plans = PlanTracker(self._replica, graph, self._apply_plan)
         self.endings = Endings(self.plans, self.review_soon)
@@ -104,7 +103,7 @@ class Membership:
         Other nodes must still be able to verify those plans when the node's previous key has expired.
         """
         me = self.identity
-        member = Member.offering(self._settings.offer, me.node, me.store, self.network.trust.certificate, me.starts)
+        member = Member.offering(self.settings.offer, me.node, me.store, self.network.trust.certificate, me.starts)
         self._replica.write(f"member/{me.store}", encode(member))
         self.plans.sign_handover_again()
         if self.coordinator is not None:
@@ -120,22 +119,19 @@ class Membership:
         self._closed = True
         self._reviewing.cancel()
         self.plans.close()
-        self._close_role()
+        self._role.close()
         self._replica.close()
 
     def _take_role(self) -> None:
-        coordinator = Coordinator(self.plans, self._settings.reserved, ignores_offers=self._settings.enrolled)
-        self.coordinator, self._role_closers = coordinator, [coordinator.close]
+        settings = self.settings
+        self.coordinator = coordinator = Coordinator(self.plans, settings.reserved, ignores_offers=settings.enrolled)
+        self._role.callback(coordinator.close)
         if self.plans.graph.elastic:
             from iceflow.cluster.scaling.autoscaler import Autoscaler  # most runs start sooner without it
 
             scaler = Autoscaler(self.network, self.plans.graph, coordinator, lambda: self.endings.current is not None)
-            self._role_closers.append(scaler.close)
+            self._role.callback(scaler.close)
         coordinator.sign_plan_again()
-
-    def _close_role(self) -> None:
-        while self._role_closers:
-            self._role_closers.pop()()
 
     def _review(self) -> None:
         """Act on the flowgraph as it is now."""
@@ -167,14 +163,14 @@ class Membership:
         me, network = self.identity, self.network
         if self.coordinator is not None and me.coordinator != me.node:
             log.info("node %r is the coordinator from now on", me.coordinator)
-            self._close_role()
+            self._role.close()
             self.coordinator = None
         for instance, owner in self.plan.owners.items():
             if owner.node == me.node and owner.store != me.store:
-                self._on_error(name_taken(owner.node))
+                self._halt(name_taken(owner.node))
                 return
             newly_elsewhere = owner.store != me.store and owner.generation == 1 and instance not in network.hosts
-            if newly_elsewhere and instance in (self._settings.offer.listed or ()):
+            if newly_elsewhere and instance in (self.settings.offer.listed or ()):
                 log.warning("%s is granted to node %r, so it does not run here", instance, owner.node)
             network.place(instance, owner.node)
         self._on_change()  # at once, so that new instances here reserve their names before anyone asks for them

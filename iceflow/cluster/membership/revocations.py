@@ -3,18 +3,16 @@
 from collections.abc import Callable, Iterable
 from hashlib import sha256
 
+from iceflow.cluster.access import NodeServices
 from iceflow.cluster.flowgraph.document import Flowgraph
 from iceflow.cluster.plan.plan import SignedPlan
-from iceflow.codec.messages import decode, decode_row, encode
-from iceflow.model.errors import IceFlowError, Malformed, StoreError
+from iceflow.codec.messages import decode, decode_row
+from iceflow.model.errors import IceFlowError, Malformed
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.certificate import issued_at
 from iceflow.net.security.revocation import make_statement, revoked_key_error
 from iceflow.net.security.signing import Signer
 from iceflow.net.security.trust import KeyedTrust
-from iceflow.net.transport.endpoint import Endpoint
-from iceflow.store import Store
-from iceflow.store.batch import WriteBatch
 from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.revocation_news import RevocationExchange, answer_exchanges
 
@@ -29,32 +27,24 @@ class Revocations:
     later, it is halted.
     """
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        trust: KeyedTrust,
-        store: Store,
-        on_news: Callable[[], None],
-        halt: Callable[[IceFlowError], None],
-    ) -> None:
-        self._endpoint = endpoint
+    def __init__(self, services: NodeServices, trust: KeyedTrust, on_news: Callable[[], None]) -> None:
+        self._services = services
         self._trust = trust
-        self._store = store
         self._on_news = on_news
-        self._halt = halt
         self._exchange: RevocationExchange | None = None
-        if (row := store.get(_ROW)) is not None:
+        if (row := services.store.get(_ROW)) is not None:
             trust.revoked.add(decode_row(row, list[bytes]))
         if trust.is_revoked(trust.certificate):
             raise revoked_key_error(trust.keys.node)
         trust.revoked.watchers.append(self._on_revocation)
-        answer_exchanges(endpoint, trust)
+        answer_exchanges(services.endpoint, trust)
 
     def catch_up(self, run: RunNames, members: Iterable[str]) -> None:
         """Ask the `members` for the revocations that this node missed while it was down.
 
         Until they have answered, the node hands out no content key and accepts no packet.
         """
+        endpoint = self._services.endpoint
         others = [node for node in members if node != self._trust.keys.node]
         if not others or not self._trust.encrypts:
             return
@@ -62,12 +52,12 @@ class Revocations:
         def ask() -> None:
             if self._exchange is None:
                 self._exchange = RevocationExchange(
-                    self._endpoint, self._trust, run, others, _GRACE_SECONDS, lambda _: release()
+                    endpoint, self._trust, run, others, _GRACE_SECONDS, lambda _: release()
                 )
 
         release = self._trust.hold()
-        self._endpoint.on_up(ask)
-        if self._endpoint.connected:
+        endpoint.on_up(ask)
+        if endpoint.connected:
             ask()
 
     def close(self) -> None:
@@ -76,15 +66,10 @@ class Revocations:
             self._exchange.cancel()
 
     def _on_revocation(self) -> None:
-        batch = WriteBatch()
-        batch.put(_ROW, encode(self._trust.revoked.statements()))
-        try:
-            self._store.commit(batch)
-        except StoreError as error:
-            self._halt(error)
+        if not self._services.commit(_ROW, self._trust.revoked.statements()):
             return
         if self._trust.is_revoked(self._trust.certificate):
-            self._halt(IceFlowError(str(revoked_key_error(self._trust.keys.node))))
+            self._services.halt(IceFlowError(str(revoked_key_error(self._trust.keys.node))))
         else:
             self._on_news()
 
