@@ -4,7 +4,7 @@ import contextlib
 import logging
 import socket
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -21,9 +21,7 @@ from iceflow.local.supervisor import Supervisor
 from iceflow.local.workers.children import ChildWork, no_forks
 from iceflow.local.workers.launcher import WorkerLauncher
 from iceflow.model.errors import ConfigError, StoreError
-from iceflow.model.graph import InstanceId
 from iceflow.monitor.health import log_losses
-from iceflow.net.packets.name import to_uri
 from iceflow.net.transport.address import parse_uri
 from iceflow.node.daemon import Launch
 from iceflow.node.live_page import ReportFile
@@ -83,11 +81,10 @@ def run_locally(
         local_run = LocalRun(scratch[0], forwarder, embedded=embedded is not None)
         with no_forks:
             stack.enter_context(announce(local_run, run.issue("listener")))
-        hosts = spread(program.graph, run.nodes, {})
-        launcher = stack.enter_context(WorkerLauncher(program, _launches(program, run, hosts, local_run), scratch))
+        launcher = stack.enter_context(WorkerLauncher(program, _launches(program, run, local_run), scratch))
         progress = stack.enter_context(contextlib.closing(ProgressLine())) if show_progress else None
         page = ReportFile(http, scratch[0] / "report.json") if http is not None else None
-        supervisor = Supervisor(to_uri(prefix), program.graph, hosts, embedded, launcher, progress, scratch, page)
+        supervisor = Supervisor(launcher, embedded, progress, page)
         try:
             supervisor.supervise(timeout)
         finally:
@@ -108,15 +105,13 @@ def _check_arguments(workers: int, timeout: float | None, forwarder: str | None)
         parse_uri(forwarder)
 
 
-def _launches(
-    program: Program, run: RunState, hosts: Mapping[InstanceId, str], local_run: LocalRun
-) -> dict[str, Launch]:
+def _launches(program: Program, run: RunState, local_run: LocalRun) -> dict[str, Launch]:
+    hosts, launches = spread(program.graph, run.nodes, {}), {}
     with no_forks:
         keys = {node: run.issue(node) for node in run.nodes}
-
-    def launch(node: str) -> Launch:
+    for node in run.nodes:
         offer = Offer(tuple(instance for instance, host in hosts.items() if host == node))
-        return Launch(
+        launches[node] = Launch(
             program,
             Settings(run.app, node, offer, hosts, enrolled=True),
             node_directory(run.path, node),
@@ -128,8 +123,7 @@ def _launches(
             certificates=[other.certificate for other in keys.values()],
             local_run=local_run,
         )
-
-    return {node: launch(node) for node in run.nodes}
+    return launches
 
 
 def _temporary(stack: contextlib.ExitStack, parent: str | None = None) -> Path:

@@ -4,22 +4,20 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import replace
 from multiprocessing.connection import wait
-from pathlib import Path
 from typing import Any
 
 from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.report import assumed_plan, make_report
 from iceflow.cluster.status import ANSWER_SECONDS
 from iceflow.local.progress_line import ProgressLine
-from iceflow.local.workers.children import Child, ChildSetup, ChildWork, die_with_parent
+from iceflow.local.workers.children import Child, ChildWork, ParentPipe, die_with_parent
 from iceflow.local.workers.launcher import WorkerLauncher
 from iceflow.local.workers.process import Notice, rebuilt_error
 from iceflow.model.errors import FlowError, IceFlowError
-from iceflow.model.graph import Graph, InstanceId
+from iceflow.net.packets.name import to_uri
 from iceflow.node.daemon import OBSERVER_SECONDS
 from iceflow.node.live_page import ReportFile
 
@@ -36,52 +34,47 @@ _SLOW_EXIT_SECONDS = 10.0
 _READ_SECONDS = 0.1  # a worker that keeps writing does not hold up the others for longer
 
 
-@dataclass
-class _Supervised:
-    """One of the run's processes, across its restarts."""
+class _Supervised(Child):
+    """One of the run's processes, across its restarts. `service` is its work, unless it is a worker."""
 
-    name: str
-    next_setup: Callable[[], ChildSetup]
-    child: Child | None = None
     status: dict[str, Any] | None = None
-    started_at: float = 0.0
-    heard_at: float = 0.0
-    restarts: int = 0
-    deaths_in_a_row: int = 0
-    records_at_death: int = -1  # how many records the whole run had processed when this process last died
-    has_ended_well: bool = False  # the worker has said so; exit code 0 could be from `os._exit` in users' code
+    started_at = heard_at = 0.0
+    restarts = deaths_in_a_row = 0
+    records_at_death = -1  # how many records the whole run had processed when this process last died
+    farewell: Notice | None = None  # how the worker said that it ends; exit code 0 could be from users' `os._exit`
+
+    def __init__(self, name: str, service: ChildWork | None = None) -> None:
+        super().__init__()
+        self.name = name
+        self.service = service
 
 
 class Supervisor:
     """Runs each of the `workers` in a process, and the `forwarder` if there is one.
 
     With `report_file`, one more process serves the live page from the reports that are written there. If this process
-    dies, the others end too, and remove the directories in `scratch`.
+    dies, the others end too, and remove the run's scratch directories.
     """
 
     def __init__(
         self,
-        app: str,
-        graph: Graph,
-        hosts: Mapping[InstanceId, str],
-        forwarder: ChildWork | None,
         workers: WorkerLauncher,
+        forwarder: ChildWork | None,
         progress: ProgressLine | None,
-        scratch: Sequence[Path],
-        report_file: ReportFile | None = None,
+        report_file: ReportFile | None,
     ) -> None:
-        self._app = app
-        self._outline = GraphOutline.of(graph)
-        self._plan = assumed_plan(graph, hosts)
+        launch = next(iter(workers.launches.values()))
+        self._app = to_uri(launch.settings.app)
+        self._outline = GraphOutline.of(launch.program.graph)
+        self._plan = assumed_plan(launch.program.graph, launch.settings.reserved)
         self._drained: list[str] = []
         self._workers = workers
-        self._nodes = {name: _Supervised(name, partial(workers.setup_of, name)) for name in workers.names}
-        self._processes = ({_FORWARDER: _service(_FORWARDER, forwarder)} if forwarder else {}) | self._nodes
+        self._nodes = {name: _Supervised(name) for name in workers.launches}
+        self._processes = ({_FORWARDER: _Supervised(_FORWARDER, forwarder)} if forwarder else {}) | self._nodes
         self._report_file = report_file
         if report_file is not None:
-            self._processes[_SERVER] = _service(_SERVER, ChildWork(report_file.serve))
+            self._processes[_SERVER] = _Supervised(_SERVER, ChildWork(report_file.serve))
         self._progress = progress
-        self._scratch = scratch
         self._error: IceFlowError | None = None
 
     def report(self) -> dict[str, Any]:
@@ -103,8 +96,7 @@ class Supervisor:
             if deadline is not None and time.monotonic() > deadline:
                 raise FlowError(f"the flow did not finish within its timeout of {timeout} s") from TimeoutError()
             for process in self._processes.values():
-                assert process.child is not None
-                if (code := process.child.poll(wait=process.child.pipe.closed)) is not None:
+                if (code := process.poll(wait=process.pipe is None)) is not None:
                     self._restart(process, code, report)
             if self._progress is not None:
                 self._progress.draw(report)
@@ -121,21 +113,18 @@ class Supervisor:
             for process in self._nodes.values():
                 self._read(process)
         finally:
-            children = [process.child for process in reversed(self._processes.values()) if process.child]
-            for child in children:
-                child.signal(signal.SIGKILL)
-            for child in children:
-                child.poll(wait=True)
-                child.close_pipe()
+            for process in reversed(self._processes.values()):
+                process.signal(signal.SIGKILL)
+            for process in self._processes.values():
+                process.poll(wait=True)
+                process.close_pipe()
 
     def _ask_workers_to_stop(self) -> None:
         for process in self._nodes.values():
-            if process.child is not None:
-                process.child.signal(signal.SIGTERM)
+            process.signal(signal.SIGTERM)
 
     def _running_workers(self) -> list[str]:
-        children = ((name, process.child) for name, process in self._nodes.items())
-        return [name for name, child in children if child and not child.pipe.closed and child.poll() is None]
+        return [name for name, process in self._nodes.items() if process.pipe and process.poll() is None]
 
     def _stay_for_observers(self) -> None:
         """Give readers outside the flow time to fetch its last output, and to learn that it has ended."""
@@ -181,21 +170,25 @@ class Supervisor:
         return self._report_of(statuses) | {"founder": coordinator, "failures": []}
 
     def _start(self, process: _Supervised) -> None:
-        def prepare() -> None:
-            # One child must outlive the script, to remove `scratch`. The forwarder runs no users' code, so it can.
+        service = process.service
+        become = self._workers.setup_of(process.name) if service is None else lambda pipe: service
+
+        def setup(pipe: ParentPipe) -> ChildWork:
+            # One child must outlive the script, to clean up. The forwarder runs no users' code, so it can.
             if _FORWARDER in self._processes and process.name != _FORWARDER:
                 die_with_parent()
             if self._progress is not None:
                 self._progress.redirect_output()
             if self._report_file is not None and process.name != _SERVER:
                 self._report_file.listener.close()
+            return become(pipe)
 
-        process.child, process.has_ended_well = Child(process.next_setup(), self._scratch), False
-        process.child.start(prepare)
+        process.farewell = None
+        process.start(setup, self._workers.scratch)
         process.started_at = time.monotonic()
 
     def _listen(self, seconds: float) -> None:
-        pipes = {s.child.pipe: s for s in self._processes.values() if s.child and not s.child.pipe.closed}
+        pipes = {process.pipe: process for process in self._processes.values() if process.pipe}
         ready = wait([*pipes, *([self._progress.fileno()] if self._progress else [])], seconds)
         if self._progress is not None:
             self._progress.relay()
@@ -205,16 +198,13 @@ class Supervisor:
 
     def _read(self, process: _Supervised, until: float | None = None) -> None:
         """Handle a child's notices. Without `until`, all the notices of a child that has ended are read."""
-        if process.child is None:
-            return
-        pipe = process.child.pipe
         if until is None:
-            until = time.monotonic() + _READ_SECONDS if process.child.poll() is None else math.inf
+            until = time.monotonic() + _READ_SECONDS if process.poll() is None else math.inf
         try:
-            while pipe.poll() and time.monotonic() < until:
-                self._on_notice(process, *pipe.recv())
+            while process.pipe and process.pipe.poll() and time.monotonic() < until:
+                self._on_notice(process, *process.pipe.recv())
         except (EOFError, OSError):
-            process.child.close_pipe()
+            process.close_pipe()
 
     def _on_notice(self, process: _Supervised, kind: Notice, content: Any) -> None:
         if kind == "status":
@@ -223,8 +213,9 @@ class Supervisor:
         elif kind == "error":
             self._error = self._error or rebuilt_error(*content)
         else:
-            process.has_ended_well |= kind == "ended"
-            if self._progress is not None and kind in ("write", "log"):
+            if kind in ("ended", "unloadable"):
+                process.farewell = kind
+            elif self._progress is not None:
                 self._progress.erase()
             try:
                 self._workers.on_notice(process.name, kind, content)
@@ -239,12 +230,11 @@ class Supervisor:
 
     def _restart(self, process: _Supervised, code: int, report: dict[str, Any]) -> None:
         """Start a process that has died again, or raise if it keeps dying without any progress."""
-        assert process.child is not None
         name = process.name
         self._read(process)
-        process.child.close_pipe()
+        process.close_pipe()
         self._raise_any_error()
-        if self._workers.could_not_load(name):
+        if process.farewell == "unloadable":  # its next start is a fork
             self._start(process)
             return
         rows = [row for actor in report["actors"].values() for row in actor["instances"]]
@@ -253,7 +243,7 @@ class Supervisor:
         process.deaths_in_a_row = 1 if made_progress else process.deaths_in_a_row + 1
         process.records_at_death = max(records, process.records_at_death)
         who = f"node {name!r}" if name in self._nodes else name
-        was_stopped = code in (-signal.SIGKILL, -signal.SIGTERM) or process.has_ended_well
+        was_stopped = code in (-signal.SIGKILL, -signal.SIGTERM) or process.farewell == "ended"
         if process.deaths_in_a_row >= (_MOST_KILLS if was_stopped else _MOST_CRASHES):
             hosted = ", ".join(str(instance) for instance, owner in self._plan.owners.items() if owner.node == name)
             raise FlowError(
@@ -266,10 +256,6 @@ class Supervisor:
         log.warning("%s %s; starting it again", who, _how_it_ended(code))
         process.restarts += 1
         self._start(process)
-
-
-def _service(name: str, work: ChildWork) -> _Supervised:
-    return _Supervised(name, lambda: lambda pipe: work)
 
 
 def _how_it_ended(code: int) -> str:

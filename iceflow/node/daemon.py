@@ -25,7 +25,7 @@ from iceflow.model.errors import ConfigError, FlowError, IceFlowError
 from iceflow.model.graph import InstanceId
 from iceflow.monitor.health import log_losses
 from iceflow.net.security.keys import Keys
-from iceflow.node.live_page import NodeReports
+from iceflow.node.live_page import serve_reports
 from iceflow.node.node import Node
 from iceflow.node.waiting import WaitingLog
 from iceflow.runtime.actors.program import Program
@@ -84,12 +84,11 @@ def tune_interpreter() -> None:
 class Daemon:
     """The `Shell` of a real node. It runs until it is stopped, it fails or, with `until_done`, the flow is done."""
 
-    def __init__(self, launch: Launch, on_news: Callable[[Node], None] = lambda node: None) -> None:
+    def __init__(self, launch: Launch) -> None:
         self.node: Node | None = None
         self.error: IceFlowError | None = None
         self.report: dict[str, Any] | None = None  # is set when the node has stopped
         self._launch = launch
-        self._on_news = on_news
         self._stop = asyncio.Event()
         self._halted = threading.Event()  # tells blocked connectors that their turn will not be committed
         self._ended = False
@@ -123,8 +122,9 @@ class Daemon:
                 launch.on_starting(identity.starts if identity else 0)
                 node = self.node = Node(launch.program, launch.settings, session.endpoint, session.trust, store, self)
                 waiting = WaitingLog(node)
-                reports = NodeReports(node, lambda: self.error)
-                serving = loop.create_task(reports.serve(launch.http)) if launch.http is not None else None
+                serving = None
+                if launch.http is not None:
+                    serving = loop.create_task(serve_reports(launch.http, node, lambda: self.error))
                 try:
                     await self._stop.wait()
                     if launch.reports and not self._ended:
@@ -163,9 +163,7 @@ class Daemon:
     def on_change(self) -> None:
         node = self.node
         assert node is not None
-        self._on_news(node)
-        ending = node.ending()
-        if ending is False or self._launch.settings.enrolled:  # `iceflow run` ends its nodes itself
+        if (ending := node.ending()) is False:
             return
         if isinstance(ending, FlowError):
             self.error = self.error or ending

@@ -22,34 +22,29 @@ from iceflow.stream.session import answer_of
 _POST_SECONDS = 0.25
 
 
-class NodeReports:
-    """Serves reports on the whole run from one node. `failure()` returns the error that has stopped it, if any."""
+async def serve_reports(listener: socket.socket, node: Node, failure: Callable[[], Exception | None]) -> None:
+    """Serve reports on the whole run from one node. `failure()` returns the error that has stopped it, if any."""
+    from iceflow.monitor.http.server import MonitorServer
 
-    def __init__(self, node: Node, failure: Callable[[], Exception | None]) -> None:
-        self._node = node
-        self._failure = failure
-
-    async def serve(self, listener: socket.socket) -> None:
-        from iceflow.monitor.http.server import MonitorServer
-
-        await MonitorServer(self._report({})).serve(listener, self._ask)
-
-    async def _ask(self) -> dict[str, Any]:
+    async def ask() -> dict[str, Any]:
         """This does not use `Node.survey`, which would cancel or replace the survey of the final counts."""
-        if (membership := self._node.membership) is None:
-            return self._report({})
-        others = [name for name in membership.nodes if name != self._node.settings.name]
-        return self._report(await answer_of(partial(Survey, membership.network, others)))
+        statuses: Statuses = {}
+        if (membership := node.membership) is not None:
+            others = [name for name in membership.nodes if name != node.settings.name]
+            statuses = await answer_of(partial(Survey, membership.network, others))
+        return _report(node, statuses, failure())
 
-    def _report(self, statuses: Statuses) -> dict[str, Any]:
-        node, membership = self._node, self._node.membership
-        failures = [str(failure)] if (failure := self._failure()) else []
-        if membership is None:
-            return node.report() | {"founder": None, "failures": failures}
-        nodes = sorted({node.settings.name, *membership.nodes, *statuses})
-        report = node.report({name: statuses.get(name) for name in nodes})
-        failures = list(dict.fromkeys([*membership.flowgraph.failures().values(), *failures]))
-        return report | {"founder": membership.identity.coordinator, "failures": failures}
+    await MonitorServer(_report(node, {}, failure())).serve(listener, ask)
+
+
+def _report(node: Node, statuses: Statuses, failure: Exception | None) -> dict[str, Any]:
+    failures = [str(failure)] if failure else []
+    if (membership := node.membership) is None:
+        return node.report() | {"founder": None, "failures": failures}
+    nodes = sorted({node.settings.name, *membership.nodes, *statuses})
+    report = node.report({name: statuses.get(name) for name in nodes})
+    failures = list(dict.fromkeys([*membership.flowgraph.failures().values(), *failures]))
+    return report | {"founder": membership.identity.coordinator, "failures": failures}
 
 
 class ReportFile:

@@ -19,7 +19,6 @@ import pickle
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
@@ -45,7 +44,11 @@ def dump(program: Program, inheritance: Inheritance, file: IO[bytes]) -> bool:
     Raises whatever pickling raises.
     """
     users_modules = {name: module for name, module in list(sys.modules.items()) if is_users_module(name)}
-    with _by_value(users_modules), warnings.catch_warnings():
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        for name in users_modules.keys() - cloudpickle.list_registry_pickle_by_value():
+            if (module := users_modules[name]).__name__ == name:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
         warnings.simplefilter("ignore")
         pickler = _Pickler(file, inheritance, users_modules)
         pickler.dump(program)
@@ -91,10 +94,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.packages: set[str] = set()  # the libraries that the program refers to
         self.generators: set[int] = set()  # the ids of its random number generators
         self.files: set[str] = set()  # the source files of its code
-        self.definitions: list[tuple[_PickledModule, str, Any]] = []  # its top-level functions and classes
+        self.definitions: list[tuple[_PickledCall, str, Any]] = []  # its top-level functions and classes
         self.classes: set[type] = set()
         self._files = inheritance.files
-        self._modules = {name: _PickledModule(name) for name in users_modules}
+        self._modules = {name: _pickled_module(name) for name in users_modules}
         self._constants = _library_constants()
         for name, module in users_modules.items():  # a copied function's globals must be its copied module's
             self.globals_ref[id(vars(module))] = _PickledCall(vars, self._modules[name])
@@ -163,28 +166,13 @@ class _PickledCall:
         return self._call
 
 
-class _PickledModule(_PickledCall):
-    """An object that is unpickled as an empty module. The parts that the program uses are added to it afterwards."""
-
-    def __init__(self, name: str) -> None:
-        namespace = vars(sys.modules[name])
-        fields = {key: namespace[key] for key in _MODULE_FIELDS if key in namespace}
-        if (spec := namespace.get("__spec__")) is not None:  # it names the record classes of `python -m script`
-            fields["__spec__"] = ModuleSpec(spec.name, None)
-        super().__init__(_empty_module, name, fields)
-
-
-@contextlib.contextmanager
-def _by_value(modules: dict[str, ModuleType]) -> Iterator[None]:
-    registered = cloudpickle.list_registry_pickle_by_value()
-    added = [module for name, module in modules.items() if name not in registered and module.__name__ == name]
-    for module in added:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        for module in set(added):
-            cloudpickle.unregister_pickle_by_value(module)
+def _pickled_module(name: str) -> _PickledCall:
+    """Return what is unpickled as an empty module. The parts that the program uses are added to it afterwards."""
+    namespace = vars(sys.modules[name])
+    fields = {key: namespace[key] for key in _MODULE_FIELDS if key in namespace}
+    if (spec := namespace.get("__spec__")) is not None:  # it names the record classes of `python -m script`
+        fields["__spec__"] = ModuleSpec(spec.name, None)
+    return _PickledCall(_empty_module, name, fields)
 
 
 def _library_constants() -> dict[int, tuple[str, str]]:

@@ -66,38 +66,40 @@ os.register_at_fork(before=no_forks.acquire, after_in_parent=no_forks.release, a
 
 
 class Child:
-    """The parent's handle on a child process. If the parent dies, the child removes `scratch` and ends."""
+    """The parent's handle on a child process. Once the process has ended, it may be started again."""
 
-    def __init__(self, setup: ChildSetup, scratch: Sequence[Path]) -> None:
-        self._setup = setup
-        self._scratch = scratch
+    def __init__(self) -> None:
+        self.pipe: ParentPipe | None = None  # None before the start, and after `close_pipe`
         self._pid = 0
         self._exit_code: int | None = 0
-        with no_forks:
-            self.pipe, self._childs_end = Pipe()
-            _pipes.update((self.pipe, self._childs_end))
 
-    def start(self, prepare: Callable[[], None]) -> None:
-        """Fork. The child calls `prepare` first. Signals are blocked until the child has set up its own handlers."""
+    def start(self, setup: ChildSetup, scratch: Sequence[Path]) -> None:
+        """Fork. If the parent dies, the child removes `scratch` and ends.
+
+        Signals are blocked until the child has set up its own handlers.
+        """
         flush_standard_streams()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)
         try:
             with no_forks, warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # the child uses none of its parent's threads
-                _pipes.discard(self._childs_end)
+                self.pipe, childs_end = Pipe()
+                _pipes.add(self.pipe)
                 self._pid, self._exit_code = os.fork(), None
                 if self._pid:
-                    self._childs_end.close()
+                    childs_end.close()
             if not self._pid:
-                run_child(self._setup, self._childs_end, self._scratch, prepare)
+                run_child(setup, childs_end, scratch)
         except OSError as error:
             raise IceFlowError(f"cannot start another process: {error.strerror}; use fewer workers") from None
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def close_pipe(self) -> None:
-        with no_forks:
-            self.pipe.close()
+        if self.pipe is not None:
+            with no_forks:
+                pipe, self.pipe = self.pipe, None
+                pipe.close()
 
     def signal(self, number: int) -> None:
         if self._exit_code is None:
@@ -147,9 +149,7 @@ def unshared_loop() -> asyncio.AbstractEventLoop:
     return asyncio.SelectorEventLoop(selector)
 
 
-def run_child(
-    setup: ChildSetup, pipe: ParentPipe, scratch: Sequence[Path], prepare: Callable[[], None] = lambda: None
-) -> NoReturn:
+def run_child(setup: ChildSetup, pipe: ParentPipe, scratch: Sequence[Path]) -> NoReturn:
     """Run a child process from its start to its exit. The signals that could end it must be blocked."""
 
     def clean_up_and_exit() -> None:
@@ -175,7 +175,6 @@ def run_child(
                 # The parent decides what these signals do. SIG_IGN would be inherited by users' subprocesses.
                 signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        prepare()
         work = setup(pipe)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING_SIGNALS)
         tune_interpreter()

@@ -10,7 +10,7 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, Self
@@ -33,18 +33,19 @@ _run_numbers: set[int] = set()
 
 
 class WorkerLauncher:
-    """Starts the workers of one run. `launches` describes each worker's node, by its name."""
+    """Starts the workers of one run. `launches` describes each worker's node, by its name.
 
-    def __init__(self, program: Program, launches: Mapping[str, Launch], scratch: Sequence[Path]) -> None:
-        self.names = list(launches)
+    `scratch` lists the run's temporary directories.
+    """
+
+    def __init__(self, program: Program, launches: dict[str, Launch], scratch: Sequence[Path]) -> None:
+        self.launches = launches
+        self.scratch = scratch
         self._program = program
-        self._launches = launches
-        self._scratch = scratch
         self._inheritance = Inheritance()  # before any fork: afterwards, its search would copy every page it reads
         self._has_chosen = self._has_library_threads = False
         self._shipped: IO[bytes] | None = None  # the pickled program, if workers are new interpreters
         self._unshippable: str | None = None  # why the program cannot be copied to new interpreters
-        self._failed_to_load: set[str] = set()
         self._generator_states: dict[str, dict[int, Any]] = {}
         self._files = contextlib.ExitStack()
         self._hash_seed = os.environ.get("PYTHONHASHSEED", "")
@@ -59,7 +60,7 @@ class WorkerLauncher:
 
     def __exit__(self, *exception: object) -> None:
         """Move the script's random number generators on as a worker did, so that the next run draws other numbers."""
-        for name in reversed(self.names):
+        for name in reversed(self.launches):
             for index, state in self._generator_states.get(name, {}).items():
                 randomness.restore(self._inheritance.generators[index], state)
         self._inheritance.files.flush_relayed()
@@ -74,21 +75,20 @@ class WorkerLauncher:
             if self._has_library_threads:
                 self._ship()
         self._inheritance.files.flush()
-        label = "" if name == self.names[0] and not self._number else f"{name} of run {self._number}"
+        label = "" if name == next(iter(self.launches)) and not self._number else f"{name} of run {self._number}"
         if self._shipped is None:
             return self._fork(name, label)
         from iceflow.local.workers import fresh_start
 
         replaced = self._inheritance.files.replaced_standard_streams
         with self._temporary_file() as file:
-            fresh_start.write_arguments(file, self._launches[name], label, replaced, self._scratch)
+            fresh_start.write_arguments(file, self.launches[name], label, replaced, self.scratch)
         return partial(fresh_start.replace_process, file, self._shipped, self._program, self._hash_seed)
 
     def on_notice(self, name: str, kind: Notice, content: Any) -> None:
         if kind == "ended":
             self._generator_states[name] = self._generator_states.get(name, {}) | content
         elif kind == "unloadable":
-            self._failed_to_load.add(name)
             self._give_up_shipping(content)
         elif kind == "log":
             logging.getLogger(content["name"]).handle(logging.makeLogRecord(content))
@@ -97,12 +97,6 @@ class WorkerLauncher:
                 self._inheritance.files.write(*content)
             except Exception as error:
                 raise FlowError(f"cannot write what a step wrote to a file of the script: {error}") from error
-
-    def could_not_load(self, name: str) -> bool:
-        """Return whether the worker ended because it could not load the program. Its next start is then a fork."""
-        has_failed = name in self._failed_to_load
-        self._failed_to_load.discard(name)
-        return has_failed
 
     def _ship(self) -> None:
         from iceflow.local.script import shipping  # cloudpickle takes a while to import
@@ -122,10 +116,10 @@ class WorkerLauncher:
     def _temporary_file(self) -> Iterator[IO[bytes]]:
         """Yield an unnamed file, which is flushed at the end of the block and stays open until the run ends."""
         try:
-            yield (file := self._files.enter_context(tempfile.TemporaryFile(dir=self._scratch[0])))  # noqa: SIM115
+            yield (file := self._files.enter_context(tempfile.TemporaryFile(dir=self.scratch[0])))  # noqa: SIM115
             file.flush()
         except OSError as error:
-            raise disk.unusable(self._scratch[0], error) from None
+            raise disk.unusable(self.scratch[0], error) from None
 
     def _fork(self, name: str, label: str) -> ChildSetup:
         inheritance = self._inheritance
@@ -142,7 +136,7 @@ class WorkerLauncher:
             inheritance.repair(script.relay)
             generators = NodeGenerators(self._program, inheritance.generators, label)
             files = inheritance.files.inherited_writers()
-            process = WorkerProcess(self._launches[name], script, generators, files, advice)
+            process = WorkerProcess(self.launches[name], script, generators, files, advice)
             return ChildWork(process.run, process.end)
 
         return setup

@@ -18,7 +18,6 @@ from iceflow.local.workers.threads import DeadlockWatch
 from iceflow.model.errors import FlowError, IceFlowError
 from iceflow.model.secrets.redaction import redact_quoted
 from iceflow.node.daemon import Daemon, Launch
-from iceflow.node.node import Node
 from iceflow.runtime.actors.failure import headline
 
 # What a worker sends to the script is a pair of one of these and its content.
@@ -91,8 +90,10 @@ class LogRelay(logging.Handler):
             self.handleError(record)
 
 
-class WorkerProcess:
-    """Runs one node. `files` are those that the worker inherited, and must flush when it ends.
+class WorkerProcess(Daemon):
+    """A daemon that reports to the script, and leaves it to the script to end the run.
+
+    `files` are those that the worker inherited, and must flush when it ends.
 
     Give `deadlock_advice` if the script has threads that this process lacks. The worker then watches for code that
     waits for one of those, and fails the run with that advice.
@@ -106,7 +107,8 @@ class WorkerProcess:
         files: Sequence[Any] = (),
         deadlock_advice: str | None = None,
     ) -> None:
-        self._launch = replace(launch, settings=replace(launch.settings, pid=os.getpid()), on_starting=generators.begin)
+        settings = replace(launch.settings, pid=os.getpid())
+        super().__init__(replace(launch, settings=settings, on_starting=generators.begin))
         self._script = script
         self._generators = generators
         self._files = files
@@ -115,16 +117,14 @@ class WorkerProcess:
 
     async def run(self) -> None:
         mark_closed_standard_output()
-        daemon = Daemon(self._launch, self._on_news)
-        watching = asyncio.create_task(self._watch(daemon))
+        watching = asyncio.create_task(self._watch())
         try:
-            await daemon.run()
+            await super().run()
         except IceFlowError as error:
             self._script.send_error(error)
         finally:
             watching.cancel()
-            if daemon.node is not None:
-                self._send_status(daemon.node)
+            self._send_status()
 
     def end(self) -> None:
         try:
@@ -134,27 +134,25 @@ class WorkerProcess:
         flush_standard_streams()
         self._script.send("ended", self._generators.advanced())
 
-    def _send_status(self, node: Node) -> None:
-        status, membership = node.status() | {"observed": node.observed}, node.membership
-        if membership is not None:
-            status |= {
-                "plan": membership.plan,
-                "drained": membership.drained,
-                "coordinator": membership.identity.coordinator,
-            }
+    def on_change(self) -> None:
+        assert self.node is not None
+        before, self._finished = self._finished, sum(one.checkpoint.finished for one in self.node.instances.values())
+        if self._finished != before:
+            self._send_status()
+
+    def _send_status(self) -> None:
+        if (node := self.node) is None:
+            return
+        status = node.status() | {"observed": node.observed}
+        if (membership := node.membership) is not None:
+            status.update(plan=membership.plan, drained=membership.drained, coordinator=membership.identity.coordinator)
         self._script.send("status", status)
 
-    def _on_news(self, node: Node) -> None:
-        before, self._finished = self._finished, sum(one.checkpoint.finished for one in node.instances.values())
-        if self._finished != before:
-            self._send_status(node)
-
-    async def _watch(self, daemon: Daemon) -> None:
+    async def _watch(self) -> None:
         deadlocks = DeadlockWatch()
         while True:
             await asyncio.sleep(_STATUS_SECONDS)
-            if daemon.node is not None:
-                self._send_status(daemon.node)
+            self._send_status()
             if self._deadlock_advice is not None and (place := deadlocks.look()):
                 self._script.send_error(
                     FlowError(
