@@ -20,7 +20,7 @@ from iceflow.compile.passes.cycles import reachable, successors
 from iceflow.compile.points import Cached, FlowPoint, GraphBuilder
 from iceflow.compile.wiring import Port, Wiring
 from iceflow.model.errors import GraphError
-from iceflow.model.secrets.facts import without_secrets
+from iceflow.model.secrets.redaction import without_secrets
 from iceflow.model.tags import Value
 from iceflow.operators.basic import Forward
 from iceflow.operators.connectors.sink import SinkActor

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from iceflow.model.secrets.facts import without_secrets
+from iceflow.model.secrets.redaction import without_secrets
 
 if TYPE_CHECKING:
     from iceflow.cluster.console import Console

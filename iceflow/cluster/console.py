@@ -18,8 +18,7 @@ from iceflow.cluster.flowgraph.replica import fetch_state
 from iceflow.cluster.membership.hello import NO_RANK, HelloAnswer
 from iceflow.cluster.membership.revocations import revoke
 from iceflow.cluster.plan.plan import Plan, verify_plan
-from iceflow.cluster.report import make_report
-from iceflow.cluster.status import Statuses, Survey
+from iceflow.cluster.status import Statuses, Survey, make_report
 from iceflow.model.errors import ConfigError, IceFlowError, nearest
 from iceflow.net.packets.name import to_uri
 from iceflow.net.security.keys import check_node

@@ -24,9 +24,8 @@ from iceflow.model.options import (
     parse_instances,
     parse_retain,
 )
-from iceflow.model.secrets.facts import without_secrets
 from iceflow.model.secrets.patterns import is_distinctive
-from iceflow.model.secrets.redaction import known_secrets
+from iceflow.model.secrets.redaction import known_secrets, without_secrets
 from iceflow.model.tags import Value
 from iceflow.operators.basic import Operator
 from iceflow.operators.calls import fact

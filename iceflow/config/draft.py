@@ -14,8 +14,7 @@ from iceflow.config.params import Signature, Value
 from iceflow.config.user_code import blamed, load_file, short_path
 from iceflow.model.errors import ConfigError, nearest
 from iceflow.model.graph import Graph, InstanceId
-from iceflow.model.secrets.facts import separate
-from iceflow.model.secrets.redaction import remember
+from iceflow.model.secrets.redaction import remember, separate
 from iceflow.operators.calls import fact
 from iceflow.programs.program import WorkerProgram
 from iceflow.runtime.actors.program import Program

@@ -13,9 +13,8 @@ from iceflow.config.yaml_tree import entries, one_or_many
 from iceflow.model.errors import ConfigError, GraphError, nearest
 from iceflow.model.graph import LINKS
 from iceflow.model.options import StepOptions, parse_buffer_bytes, parse_buffer_seconds, parse_instances, parse_retain
-from iceflow.model.secrets.facts import separate
 from iceflow.model.secrets.patterns import MASK
-from iceflow.model.secrets.redaction import remember
+from iceflow.model.secrets.redaction import remember, separate
 from iceflow.model.tags import Tag
 from iceflow.operators.calls import fact
 from iceflow.operators.connectors.sink import SinkActor

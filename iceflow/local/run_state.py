@@ -18,7 +18,7 @@ from iceflow.model.graph import Graph
 from iceflow.model.input_digests import InputDigest
 from iceflow.net.packets.name import Name, stored_uri
 from iceflow.net.security.keys import ANCHOR_VALID_FOR, Anchor, Keys, load_anchor
-from iceflow.node.input_check import check_input, refuse_pipes
+from iceflow.node.checks import check_input, refuse_pipes
 from iceflow.runtime.actors.problems import LOSSES
 from iceflow.runtime.actors.program import Program
 from iceflow.store import StateDirectory, disk, open_store

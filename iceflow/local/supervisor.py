@@ -10,8 +10,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from iceflow.cluster.flowgraph.document import GraphOutline
-from iceflow.cluster.report import assumed_plan, make_report
-from iceflow.cluster.status import ANSWER_SECONDS
+from iceflow.cluster.status import ANSWER_SECONDS, assumed_plan, make_report
 from iceflow.local.progress_line import ProgressLine
 from iceflow.local.workers.children import Child, ChildWork, ParentPipe, die_with_parent
 from iceflow.local.workers.launcher import WorkerLauncher

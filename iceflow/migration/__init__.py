@@ -27,7 +27,7 @@ FORMAT_1_CHECKPOINT = b"m"  # only an instance's store of format 1 has this row
 def migrate_run(directory: StateDirectory, app: Name, program: Program, check_finished: Callable[[], None]) -> None:
     """Convert the directory of an `iceflow run`. `check_finished` may refuse a run that has finished, by raising."""
     if directory.needs_conversion:
-        from iceflow.migration.format_1.runs import convert_run
+        from iceflow.migration.format_1.directories import convert_run
 
         convert_run(directory, app, program, check_finished)
 
@@ -35,7 +35,7 @@ def migrate_run(directory: StateDirectory, app: Name, program: Program, check_fi
 def migrate_node(directory: StateDirectory, app: Name, node: str, program: Program) -> None:
     """Convert a node's directory. The node's store must be closed."""
     if directory.needs_conversion:
-        from iceflow.migration.format_1.nodes import check_node, convert_node
+        from iceflow.migration.format_1.directories import check_node, convert_node
 
         check_node(directory.path, app, node, program)
         convert_node(directory, program)

@@ -1,8 +1,8 @@
 """A flow's fingerprint: everything about a flow that gives its stored state and its messages their meaning.
 
 A node stores the fingerprint, and resumes only a flow that matches it. All nodes of a run must have matching ones too.
-A step is known by its name, and an edge by its two ends. Neither is known by its position in the graph or by the name
-of one of IceFlow's classes (see `kinds.py`). The bodies of the flow's functions are not part of the fingerprint.
+A step is known by its name, and not by its position in the graph or by the name of one of IceFlow's classes (see
+`kinds.py`). An edge must keep its two ends and its number. The bodies of the flow's functions are not compared.
 
 Fingerprints are compared through their *facts*: pairs of a subject and its value, in words that a refusal can quote.
 The names of the structs' fields are stored, so renaming one needs a migration.
@@ -15,7 +15,7 @@ import msgspec
 
 from iceflow.model.graph import ActorSpec, Edge, Graph, Link
 from iceflow.model.options import MAX_INSTANCES
-from iceflow.model.secrets.facts import comparable
+from iceflow.model.secrets.redaction import comparable
 
 PARAMETER = "parameter "  # the subject of a fact about a parameter begins with this
 
@@ -39,13 +39,6 @@ class StepDescriptor(msgspec.Struct, frozen=True, tag_field="version", tag=1):
         kind, *fused = spec.kind.split(_FUSED)
         return cls(kind, tuple(fused), spec.instances, spec.max_instances, dict(spec.stored_options), spec.named)
 
-    def facts(self, name: str) -> dict[str, str]:
-        scales_to = f" to {self.max_instances}" if self.max_instances > self.instances else ""
-        return {
-            f"actor {name}": _FUSED.join((self.kind, *self.fused)),
-            f"instances of {name}": f"{self.instances}{scales_to}",
-        }
-
 
 class EdgeDescriptor(msgspec.Struct, frozen=True, tag_field="version", tag=1):
     """An edge's two ends, and how records are sent along it."""
@@ -61,14 +54,6 @@ class EdgeDescriptor(msgspec.Struct, frozen=True, tag_field="version", tag=1):
     @classmethod
     def of(cls, edge: Edge, number: int) -> Self:
         return cls(edge.source, edge.output, edge.target, edge.input, edge.link, edge.feedback, number)
-
-    @property
-    def ends(self) -> str:
-        return f"{self.source}.{self.output} -> {self.target}.{self.input}"
-
-    @property
-    def routing(self) -> str:
-        return f"{self.link}, feedback" if self.feedback else self.link
 
 
 class Fingerprint(msgspec.Struct, frozen=True):
@@ -88,11 +73,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
 
     def facts(self) -> dict[str, str]:
         """Return what two flows must agree on. Whether a step's name was given makes no difference to its state."""
-        facts = self._facts_of_steps()
-        for edge in self.edges:
-            subject, value = f"edge {edge.ends}", f"number {edge.number + 1} ({edge.routing})"
-            facts[subject] = f"{facts[subject]}, {value}" if subject in facts else value  # `a.merge(a)` has two
-        facts["the number of key groups"] = str(self.key_groups)
+        facts = self.outline() | {"the number of key groups": str(self.key_groups)}
         for name, step in self.steps.items():
             facts |= {f"option `{option}` of step {name!r}": value for option, value in step.options.items()}
         return facts
@@ -102,14 +83,15 @@ class Fingerprint(msgspec.Struct, frozen=True):
 
         A worker program stores a digest of the outlines of its actions, and a digest cannot be migrated.
         """
-        edges = {f"edge {edge.number + 1}": f"{edge.ends} ({edge.routing})" for edge in self.edges}
-        return self._facts_of_steps() | edges
-
-    def _facts_of_steps(self) -> dict[str, str]:
         facts = {PARAMETER + name: value for name, value in self.parameters.items()}
         facts["tag dimensions"] = self.dimensions
         for name, step in self.steps.items():
-            facts |= step.facts(name)
+            scales_to = f" to {step.max_instances}" if step.max_instances > step.instances else ""
+            facts[f"actor {name}"] = _FUSED.join((step.kind, *step.fused))
+            facts[f"instances of {name}"] = f"{step.instances}{scales_to}"
+        for edge in self.edges:
+            routing = f"{edge.link}, feedback" if edge.feedback else edge.link
+            facts[f"edge {edge.number + 1}"] = f"{edge.source}.{edge.output} -> {edge.target}.{edge.input} ({routing})"
         return facts
 
 

@@ -21,7 +21,7 @@ from iceflow.migration import migrate_instance_store
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.net.security.cipher import SECRET_BYTES
-from iceflow.node.input_check import check_input
+from iceflow.node.checks import check_input
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.instance import Instance, InstanceResources
 from iceflow.runtime.rescale.state import RescaleCommand

@@ -17,8 +17,7 @@ from iceflow.cluster.membership.membership import Membership, Settings
 from iceflow.cluster.membership.revocations import Revocations
 from iceflow.cluster.plan.placement import first_source, may_create_run
 from iceflow.cluster.plan.plan import Plan
-from iceflow.cluster.report import make_report
-from iceflow.cluster.status import ANSWER_SECONDS, Statuses, Survey, asked_about, encode_status
+from iceflow.cluster.status import ANSWER_SECONDS, Statuses, Survey, asked_about, encode_status, make_report
 from iceflow.model.errors import FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm
@@ -29,7 +28,7 @@ from iceflow.net.security.signing import Trust
 from iceflow.net.security.trust import KeyedTrust
 from iceflow.net.transport.endpoint import Endpoint, Request
 from iceflow.net.transport.registrar import Registrar
-from iceflow.node.actor_checks import ActorChecks
+from iceflow.node.checks import ActorChecks
 from iceflow.node.host_problems import HostProblems
 from iceflow.node.hosting import Hosting
 from iceflow.runtime.actors.failure import explain

@@ -13,8 +13,8 @@ from iceflow.codec.digests import SCALARS, digest_of
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import ActorSpec, Edge, Graph, Link
 from iceflow.model.options import StepOptions, parse_instances
-from iceflow.model.secrets.facts import without_secrets
 from iceflow.model.secrets.patterns import is_secret
+from iceflow.model.secrets.redaction import without_secrets
 from iceflow.model.tags import Value
 from iceflow.operators.calls import fact, is_async
 from iceflow.programs.actions import ActionBuilder

@@ -13,7 +13,7 @@ from os import PathLike
 from typing import IO, Any
 
 from iceflow.cluster.flowgraph.document import GraphOutline
-from iceflow.cluster.report import assumed_plan, make_report
+from iceflow.cluster.status import assumed_plan, make_report
 from iceflow.compile.overwriting import reads_standard_input
 from iceflow.config.target import load_target
 from iceflow.model.errors import ConfigError, FlowError, nearest

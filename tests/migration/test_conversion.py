@@ -15,10 +15,11 @@ from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.config.target import load_target
 from iceflow.local.run_state import RunState
 from iceflow.migration import migrate_node
-from iceflow.migration.format_1.facts import mask_secrets
+from iceflow.migration.format_1.directories import mask_secrets
 from iceflow.model.errors import ConfigError
 from iceflow.model.fingerprint import differences
 from iceflow.store import StateDirectory, open_store
+from iceflow.store.layout import RunFile
 from iceflow.stream.protocol.names import app_prefix, run_started_at
 from tests.migration.stored import NEW_WORD, OLD_WORD, contents, files_with_a_secret, login, unpack
 from tests.release import test_fixtures as release
@@ -114,6 +115,15 @@ def test_state_in_a_shared_directory_becomes_private(convert, tmp_path):
     (state / "notes.txt").chmod(0o644)
     convert(state)
     assert [path.name for path in state.iterdir() if path.stat().st_mode & 0o077] == ["notes.txt"]
+
+
+def test_an_interrupted_conversion_is_not_finished_with_other_options(convert, shell, tmp_path, monkeypatch):
+    monkeypatch.setattr(RunFile, "save", lambda *_, **__: sys.exit())
+    with pytest.raises(SystemExit):
+        convert(tmp_path / "state")
+    assert "`memory_bytes` of step 'group' is 5 here and 1048576 in" in load(shell, MEMORY="5").refusal(2)
+    load(shell).finish()
+    assert shell.read("results.tsv") == "sum\t3\n"
 
 
 def is_killed(work, calls):

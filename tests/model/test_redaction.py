@@ -4,8 +4,7 @@ import logging
 
 import pytest
 
-from iceflow.model.secrets.facts import separate
-from iceflow.model.secrets.redaction import redact, redact_quoted, remember
+from iceflow.model.secrets.redaction import redact, redact_quoted, remember, separate
 
 WORD = "made-up-4-tests"
 

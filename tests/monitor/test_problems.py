@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import iceflow as ice
 from iceflow.local.run import run_locally
-from iceflow.migration.format_1.runs import with_problems
+from iceflow.migration.format_1.directories import with_problems
 from iceflow.monitor.http.prometheus import metrics_of
 from iceflow.monitor.terminal.frame import frame_of
 from iceflow.node.host_problems import HostProblems

@@ -28,7 +28,7 @@ def status(as_json: bool, **access: Any) -> None:
 
 
 def _status_text(snapshot: "Snapshot") -> str:
-    from iceflow.cluster.report import COUNTS
+    from iceflow.cluster.status import COUNTS
     from iceflow.monitor.health import problem_line
     from iceflow.monitor.report_rows import is_alive, rows_of, state_of
     from iceflow.monitor.tables import dropped_packets

@@ -9,10 +9,9 @@ from functools import partial
 
 from iceflow.cluster.coordination.coordinator import Coordinator
 from iceflow.cluster.flowgraph.document import GraphOutline
-from iceflow.cluster.report import make_report
 from iceflow.cluster.scaling.load import Stalls, load_of
 from iceflow.cluster.scaling.policy import Decision, Policy
-from iceflow.cluster.status import Statuses, Survey
+from iceflow.cluster.status import Statuses, Survey, make_report
 from iceflow.model.graph import Graph
 from iceflow.monitor.analysis.rates import rates_between
 from iceflow.monitor.figures import some

@@ -1,1 +1,1 @@
-"""Passwords and tokens: recognising them (`patterns`), and keeping them out of text (`redaction`) and `facts`."""
+"""Passwords and tokens: recognising them (`patterns`), and keeping them out of text and state (`redaction`)."""
