@@ -15,6 +15,8 @@ from hashlib import sha256
 from types import GenericAlias
 from typing import Any, Generic, TypeVar, cast
 
+import msgspec
+
 from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm
@@ -44,6 +46,7 @@ class ActorLocation(Answer):
     run: Count
     hosts: list[str]  # the node of each instance
     outputs: list[str]  # the names of the actor's public outputs; a sink has none
+    former_hosts: list[str] = msgspec.field(default_factory=list)  # the nodes that have ever been drained
 
 
 A = TypeVar("A", bound=Answer)

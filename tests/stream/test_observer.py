@@ -3,8 +3,12 @@
 import pytest
 
 from iceflow.cluster.flowgraph.document import Offer
+from iceflow.model.graph import InstanceId
+from iceflow.net.packets.name import digits
+from iceflow.net.packets.packet import Data
 from iceflow.net.security.trust import KeyedTrust
 from iceflow.stream.consuming.observer import Observer
+from iceflow.stream.protocol.manifest import Manifest
 from tests.cluster.flows import daemons, doubling, finish
 from tests.sim.world import Listed
 
@@ -66,6 +70,41 @@ def test_a_time_in_retain_keeps_output_that_long_and_no_longer():
         watcher = Watcher(world)
         world.run_until(lambda watcher=watcher: watcher.observer.ended)
         assert (len(watcher.records), watcher.observer.missed) == (kept, 100 - kept)
+
+
+@pytest.mark.parametrize("kind", ["iceflow", "nfd", "ndnd"])
+def test_drains_do_not_look_like_forgery_to_an_observer_that_starts_before_or_after_them(kind, caplog):
+    flow = doubling(Listed(range(600), pause=0.2), retain=True)
+    world = daemons(flow=flow, keys=True, forwarders=[kind], check=False)
+    early = Watcher(world)
+    for records, leaving, spare in ((100, "b", "c"), (200, "c", "d")):
+        world.run_until(lambda records=records: len(early.records) > records)
+        world.add(spare, Offer(spare=True))
+        world.start(spare)
+        world.run(2)
+        assert world.carry_out("drain", leaving) is None
+    late = Watcher(world)
+    world.run_until(lambda: early.observer.ended and late.observer.ended)
+    world.run(5)
+    assert sorted(early.records) == sorted(late.records) == [2 * n for n in range(600)]
+    assert late.endpoint.drops.counts["moved"] > 10
+    assert "wrong signer" not in caplog.text
+
+
+@pytest.mark.parametrize(("signer", "reason"), [("a", "wrong signer"), ("b", "moved")])
+def test_after_a_drain_an_observer_still_accepts_only_what_the_new_host_signs(signer, reason):
+    world = daemons(flow=doubling(Listed(range(100), pause=0.5), instances=1, retain=True), keys=True, check=False)
+    world.add("spare", Offer(spare=True))
+    world.start("spare")
+    world.run_until(lambda: world.results["out"])
+    assert world.carry_out("drain", "b") is None
+    name = world.names.manifests(InstanceId("double", 1), None) + digits(1)
+    the_end = world.hosts[signer].trust.sign(name, Manifest([], None, b"").encode())
+    world.net.forwarders[-1].core.cache.add(Data(the_end), world.clock.now())
+    watcher = Watcher(world)
+    world.run_until(lambda: watcher.observer.ended)
+    assert sorted(watcher.records) == [2 * n for n in range(100)]
+    assert watcher.endpoint.drops.counts[reason] == 1
 
 
 class Released(Listed):

@@ -173,6 +173,7 @@ class Membership:
             if newly_elsewhere and instance in (self.settings.offer.listed or ()):
                 log.warning("%s is granted to node %r, so it does not run here", instance, owner.node)
             network.place(instance, owner.node)
+        network.former_hosts = sorted({m.node for m in self.flowgraph.members.values() if m.store in self.plan.drained})
         self._on_change()  # at once, so that new instances here reserve their names before anyone asks for them
         self.review_soon()
 
@@ -182,4 +183,5 @@ class Membership:
         if spec is None or not all(instance in self.plan.owners for instance in spec.ids):
             return None
         hosts = [owner.node for instance, owner in sorted(self.plan.owners.items()) if instance.actor == actor]
-        return ActorLocation(self.identity.node, network.trust.certificate, network.names.run, hosts, [*spec.public])
+        node, certificate = self.identity.node, network.trust.certificate
+        return ActorLocation(node, certificate, network.names.run, hosts, [*spec.public], network.former_hosts)

@@ -15,6 +15,7 @@ RENEW_AFTER = 0.8  # before the Interest expires, and after every forwarder has 
 _FIRST_TIMEOUT = 0.2
 _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.5
+_MOVE_NEWS_SECONDS = 2.0  # a reader has heard of an instance's move within this time
 
 
 def should_bypass_caches(failures: int) -> bool:
@@ -34,6 +35,9 @@ class PacketFetcher:
     as a failure. If `signed_by` is given, only a packet signed by that node is accepted. `_on_data` may raise
     `Malformed` to refuse the packet. After any refusal the fetcher bypasses the caches, since they may hold the bad
     copy.
+
+    After a drain, caches hold packets that the old host signed, and the new host may answer before the reader has heard
+    of the move. Such packets are refused too, but if `moved_from_or_to(node)` holds, the drop is a routine one.
     """
 
     _endpoint: Endpoint
@@ -43,6 +47,7 @@ class PacketFetcher:
     _: KW_ONLY
     hint: Name | None = None
     signed_by: str | None = None
+    moved_from_or_to: Callable[[str | None], bool] = lambda node: False
     long_poll: bool = False
     trailer: bytes = b""
 
@@ -52,6 +57,7 @@ class PacketFetcher:
         self._pause = _FIRST_PAUSE
         self._distrusts_caches = False
         self._timeouts = 0
+        self._refused_signers: list[str | None] = []  # one for each refused packet that has not been counted yet
         self._retry = Alarm(self._endpoint.clock, self._send)
         self._pending: Pending | None = None
         self._send()
@@ -113,16 +119,25 @@ class PacketFetcher:
         if on_data is None:
             return
         if signer is not None and self.signed_by is not None and not signer.may_speak_for(self.signed_by):
-            detail = f"signed by node {signer.node!r}, not by {self.signed_by!r}"
-            self._endpoint.drops.count("wrong signer", data.name, detail)
+            self._refused_signers.append(signer.node)
+            self._endpoint.clock.call_later(_MOVE_NEWS_SECONDS, self._count_refused_signers)
         elif signer is not None:
             try:
                 on_data(data, signer)
             except Malformed as error:
                 self._endpoint.drops.count("malformed", data.name, str(error))
             else:
+                self._count_refused_signers()
                 self.cancel()
                 return
         if self._on_data is not None:
             self._distrusts_caches = True
             self._back_off()
+
+    def _count_refused_signers(self) -> None:
+        drops = self._endpoint.drops
+        while self._refused_signers:
+            if self.moved_from_or_to(node := self._refused_signers.pop()):
+                drops.count("moved", self.name, routine=True)
+            else:
+                drops.count("wrong signer", self.name, f"signed by node {node!r}, not by {self.signed_by!r}")

@@ -281,7 +281,7 @@ class Observer:
             self._network = RunNetwork(self._endpoint, self._registrar, self._trust, RunNames(self._app, found.run))
         added = found.hosts[len(self._streams) :]
         self._streams += [_ObservedStream() for _ in added] if self._streams else [self._first_stream() for _ in added]
-        self.outputs = found.outputs
+        self.outputs, self._network.former_hosts = found.outputs, found.former_hosts
         for number, host in enumerate(found.hosts, 1):
             self._network.place(InstanceId(self._actor, number), host)
         self._poll()

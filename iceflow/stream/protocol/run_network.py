@@ -79,6 +79,7 @@ class RunNetwork:
         self.document_keys = KeyMaker(trust)  # encrypt the documents that this node serves; never stored
         self.hosts: dict[InstanceId, str | None] = {}  # None: the host is unknown, and any key holder may sign
         self.nodes: set[str | None] = set()  # all that have ever been hosts
+        self.former_hosts: list[str] = []  # the nodes that have ever been drained; caches may hold their packets
         self._hints: dict[InstanceId, Name | None] = {}
         self._waiting: dict[InstanceId, list[Callable[[], None]]] = {}
         self._asking: dict[InstanceId, WeakSet[PacketFetcher]] = {}
@@ -108,9 +109,15 @@ class RunNetwork:
         self, instance: InstanceId, name: Name, on_data: Callable[[Data, Signer], None], *, long_poll: bool = False
     ) -> PacketFetcher:
         """Fetch a signed packet from an instance that has been placed. If the instance moves, the fetch follows it."""
-        hint, signed_by = self.hint(instance), self.hosts[instance]
         ask = PacketFetcher(
-            self.endpoint, self.trust, name, on_data, hint=hint, signed_by=signed_by, long_poll=long_poll
+            self.endpoint,
+            self.trust,
+            name,
+            on_data,
+            hint=self.hint(instance),
+            signed_by=self.hosts[instance],
+            moved_from_or_to=lambda node: node in self.former_hosts or node == self.hosts[instance],
+            long_poll=long_poll,
         )
         self._asking.setdefault(instance, WeakSet()).add(ask)
         return ask
