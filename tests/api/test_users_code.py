@@ -172,6 +172,17 @@ def test_each_wake_up_comes_and_those_that_are_due_together_share_a_call():
     assert records_of(numbers().apply(Waking())) == [1, 3, 5]
 
 
+def test_a_wake_up_that_sends_without_a_hold_is_told_to_hold():
+    class Forgetful(Waking):
+        def on_recv(self, port, records, tag):
+            self.context.wake_after(0)
+
+    endless = ice.Flow("forgetful").source(ListSource([1], endless=True))
+    endless.apply(Forgetful()).sink(ListSink())
+    with pytest.raises(ice.FlowError, match=r"holds no right to; .*context\.hold\(tag\)"):
+        Simulation(endless.flow).advance(1)
+
+
 @pytest.mark.parametrize("arguments", [(404,), ("ratio", float("nan")), ("total", "1")])
 def test_a_counter_that_could_not_be_stored_is_refused_at_the_call(arguments):
     class Counting(ice.Actor):

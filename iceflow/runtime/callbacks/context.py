@@ -225,7 +225,8 @@ class RunningContext:
         rights = [time for time in (self.current.time if self.current else None, self.held) if time is not None]
         if not any(at_or_before(right, tag.time) for right in rights):
             limit = f"is before {_words(rights[0])}, which it is at" if rights else "it holds no right to"
-            raise GraphError(f"actor {self.name!r} tried to {action} {_words(tag.time)}, a time that {limit}")
+            remedy = "" if self.current else "; keep it open with context.hold(tag) in the callback that gets the tag"
+            raise GraphError(f"actor {self.name!r} tried to {action} {_words(tag.time)}, a time that {limit}{remedy}")
         return tag
 
     def _completed(self, tag: Tag) -> Tag:
