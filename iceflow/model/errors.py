@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from iceflow.model.printable import harmless_lines
 from iceflow.model.secrets.redaction import redact
 
+# Ends the message about a bad record, after a comma. It is cut off if the step skips or diverts such records already.
+OR_SKIP = 'or give the step on_error="skip" to leave out such records'
+
 
 class IceFlowError(Exception):
     """The base of every error that IceFlow raises on purpose. Its text has no secret or control character."""

@@ -240,6 +240,15 @@ def test_a_source_commits_its_position_with_what_it_rejects(seed):
     }
 
 
+def test_only_a_step_that_fails_is_advised_to_skip(tmp_path):
+    (tmp_path / "in.csv").write_text("id,total\n1,5\n2\n")
+    short = ice.io.Csv(tmp_path / "in.csv").as_source()
+    with pytest.raises(ice.FlowError, match='on_error="skip"'):
+        outcome(lambda rows: [rows], short)
+    (bad,), _ = outcome(lambda rows: [rows.errors], short, on_error="divert")
+    assert bad["record"] == "2" and bad["error"].endswith('pass fill="" to complete short rows')
+
+
 def test_an_actor_rejects_by_its_policy():
     numbers, errors, counters = outcome(lambda texts: [x := texts.apply(ParsingActor(), on_error="divert"), x.errors])
     assert numbers == GOOD and sorted(bad["record"] for bad in errors) == BAD and counters == {"diverted": 3}

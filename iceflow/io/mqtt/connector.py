@@ -11,7 +11,7 @@ from iceflow.io.json_text import encode_json, to_json
 from iceflow.io.mqtt.broker import MqttOptions
 from iceflow.io.mqtt.topics import filter_fault, topic_fault
 from iceflow.io.plain_values import UNWRITABLE, is_shown_whole, to_plain
-from iceflow.model.errors import ConfigError, InputError, RecordError
+from iceflow.model.errors import OR_SKIP, ConfigError, InputError, RecordError
 from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Context
@@ -111,8 +111,7 @@ class MqttSource(Source[tuple[Any, ...]]):
             detail = "it is nested too deeply" if isinstance(error, RecursionError | RecordError) else error
             cause = f'is not JSON ({detail}); read it with format="text"'
         return InputError(
-            f"{self._options.broker}, topic {topic!r}: the payload {reprlib.repr(payload)} {cause}, or give the "
-            f'source on_error="skip"'
+            f"{self._options.broker}, topic {topic!r}: the payload {reprlib.repr(payload)} {cause}, {OR_SKIP}"
         )
 
 

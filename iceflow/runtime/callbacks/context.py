@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import all_detached, detached, is_table
 from iceflow.codec.records import encode_records
-from iceflow.model.errors import GraphError, IceFlowError, RecordError, nearest
+from iceflow.model.errors import OR_SKIP, GraphError, IceFlowError, RecordError, nearest
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.input_digests import InputDigests
 from iceflow.model.secrets.redaction import redact_known
@@ -197,6 +197,7 @@ class RunningContext:
     def bad_record(self, step: str, record: Any, error: BaseException, errors: str | None) -> dict[str, Any]:
         """Count a bad record, and return its description for the output `errors`. With None it is skipped."""
         cause = str(error) if isinstance(error, IceFlowError) else f"{type(error).__name__}: {error}"
+        cause = cause.removesuffix(f", {OR_SKIP}")
         if errors is None:
             self.count_loss("skipped", step, cause)
             return {}

@@ -12,7 +12,7 @@ from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing, without_repeats
 from iceflow.codec.keys.groups import check_keys, keys_of
 from iceflow.codec.records import encode_records
-from iceflow.model.errors import RecordError
+from iceflow.model.errors import OR_SKIP, RecordError
 from iceflow.model.graph import Edge
 from iceflow.model.tags import Tag
 from iceflow.model.times import LateTime, SplitNews, all_to_micros, event_time, to_seconds
@@ -211,5 +211,5 @@ def _too_far_ahead(step: Stamp, time: int) -> RecordError:
     return RecordError(
         f"the event time {to_seconds(time)} is more than {to_seconds(step.max_ahead)} s ahead of both the clock and "
         f"all earlier records, and would make those that follow late; correct it, or give with_time a greater "
-        f'`max_ahead`, or on_error="skip"'
+        f"`max_ahead`, {OR_SKIP}"
     )

@@ -9,13 +9,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from iceflow.io.files.decoding.blocks import ReadBlock, Transcoder, is_wide
-from iceflow.model.errors import ConfigError, InputError, nearest
+from iceflow.model.errors import OR_SKIP, ConfigError, InputError, nearest
 from iceflow.runtime.actors.actor import Context
 
 T = TypeVar("T")
 
 MAX_LINE_BYTES = 256 * 2**20
-OR_SKIP = 'or give the step on_error="skip" to leave out such records'
 
 _POLICIES = ("strict", "replace", "ignore", "backslashreplace")
 _UTF16_WITHOUT_BOM = re.compile(rb"[^\0]\0[^\0](\0|\Z)|(?P<big>\0)[^\0]\0")

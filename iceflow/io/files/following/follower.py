@@ -185,7 +185,9 @@ class Follower(Generic[T]):
 
     def _reject(self, path: str, fault: str) -> None:
         remedy = 'give the step on_error="skip" to count that and go on, or start again with an empty state directory'
-        self._context.reject(path, InputError(f"{path}: {fault}{',' if ';' in fault else ';'} {remedy}"))
+        if self._context.on_error == "fail":
+            fault += f"{',' if ';' in fault else ';'} {remedy}"
+        self._context.reject(path, InputError(f"{path}: {fault}"))
 
     def _is_mine(self, path: str) -> bool:
         """Return whether this instance reads the file. A hash of the stem decides, so a log keeps its instance."""

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import IO, Any, TypeVar
 
 from iceflow.io.files.compression import COMPRESSIONS
-from iceflow.io.files.decoding.text import OR_SKIP, Charset
+from iceflow.io.files.decoding.text import Charset
 from iceflow.io.files.paths import descriptor, os_errors_explained
 from iceflow.io.files.writing.existing_text import ending_of, text_of
 from iceflow.io.files.writing.file_locks import LockedFile
@@ -17,7 +17,7 @@ from iceflow.io.files.writing.output_file import Existing, OutputFile, OutputPos
 from iceflow.io.files.writing.output_stream import OutputStream
 from iceflow.io.node_signals import will_run
 from iceflow.io.positions import from_record
-from iceflow.model.errors import ConfigError, InputError
+from iceflow.model.errors import OR_SKIP, ConfigError, InputError
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import Sink, SinkInput, current_sink_input
