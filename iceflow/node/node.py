@@ -31,6 +31,7 @@ from iceflow.net.transport.registrar import Registrar
 from iceflow.node.checks import ActorChecks
 from iceflow.node.host_problems import HostProblems
 from iceflow.node.hosting import Hosting
+from iceflow.operators.connectors.source import SourceActor
 from iceflow.runtime.actors.failure import explain
 from iceflow.runtime.actors.problems import loss_rows
 from iceflow.runtime.actors.program import Program
@@ -73,6 +74,7 @@ class Node:
         self.membership: Membership | None = None
         self.settings = settings
         self.graph = graph = program.graph
+        self.flow_is_endless = any(isinstance(a, SourceActor) and a.source.endless for a in program.actors.values())
         self.endpoint = endpoint
         self._program = program
         self._trust = trust

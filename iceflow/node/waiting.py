@@ -43,7 +43,8 @@ def awaited(node: Node) -> list[str]:
         waits.append(f"{_list_some(map(where, moving))} to arrive there")
     if membership.plan.rescale is not None and (unsettled := plans.unsettled):
         waits.append(f"{_list_some(map(where, unsettled))} in the rescaling of {membership.plan.rescale.actor!r}")
-    if not waits and all(instance.checkpoint.finished or not instance.active for instance in node.instances.values()):
+    idle = all(instance.checkpoint.finished or not instance.active for instance in node.instances.values())
+    if idle and not waits and not node.flow_is_endless:
         waits.append(f"{_list_some(map(where, plans.current.unfinished(membership.flowgraph)))} to finish")
     return waits
 
