@@ -105,13 +105,13 @@ class Wiring:
             least, most = self.specs[like].instances, self.specs[like].max_instances
         outputs = _ports(name, "outputs", actor.outputs)
         on_error = options.get("on_error") or "fail"
-        if on_error != "fail" and isinstance(actor, Operator) and not actor.rejects:
+        if on_error != "fail" and isinstance(actor, Operator) and not actor.supports_on_error:
             raise GraphError(
                 f"{name!r} works on several records at once, so it cannot tell which is bad; give `on_error` to a "
                 f"map or filter before it that checks them",
                 name,
             )
-        results = tuple(port for port in outputs if not (isinstance(actor, Operator) and port in actor.sides))
+        results = tuple(port for port in outputs if not (isinstance(actor, Operator) and port in actor.side_outputs))
         self.specs[name] = ActorSpec(
             name,
             without_secrets("", actor.describe()),
@@ -193,12 +193,12 @@ class Wiring:
 
     def _is_side_output(self, port: Port) -> bool:
         actor = self.actors[port.actor]
-        own = isinstance(actor, Operator) and port.name in actor.sides
+        own = isinstance(actor, Operator) and port.name in actor.side_outputs
         return own or port in self.errors_of(port.actor) or port in self._side_outputs()
 
     def _side_outputs(self) -> dict[Port, Port]:
         """Map each side output of a fused step, such as its late records, to that step's main output."""
-        return {Port(main.actor, side): main for main, (step, _) in self._fused.items() for side in step.sides}
+        return {Port(main.actor, side): main for main, (step, _) in self._fused.items() for side in step.side_outputs}
 
     def are_paired(self, source: str, target: str) -> bool:
         """Whether two actors have the same, fixed number of instances, which a direct link needs."""
@@ -270,7 +270,7 @@ class Wiring:
         specs = dict(self.specs)
         for owner, steps in fused.items():
             kind = specs[owner].kind + "".join(words for _, words in steps)
-            outputs = (*specs[owner].outputs, *(port for step, _ in steps for port in (step.to, *step.sides)))
+            outputs = (*specs[owner].outputs, *(port for step, _ in steps for port in (step.to, *step.side_outputs)))
             specs[owner] = replace(specs[owner], kind=kind, outputs=outputs)
         graph = Graph(name, *resolve_loops(specs, self._edges), dimensions, params)
         if too_wide := why_too_wide(graph):

@@ -83,7 +83,7 @@ class Ndn(Source[Any]):
         self._finish_mark: FinishedFlag | None = None
         self._other_has_finished = False
         if self._own_run is None:
-            insecure = self._insecure or (self._keys is None and not context.keyed)
+            insecure = self._insecure or (self._keys is None and not context.has_signing_keys)
             keys = choose_keys(self._keys, insecure, f"`keys` or `insecure=True` to Ndn({self._name!r})")
             self._connect(keys, self._forwarder or context.forwarder)
 

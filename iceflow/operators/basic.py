@@ -16,15 +16,15 @@ from iceflow.operators.calls import blocking, is_one_record
 from iceflow.runtime.actors.actor import BatchActor
 
 
-def to_rows(pairs: RecordBatch) -> list[Any]:
+def as_state_rows(pairs: RecordBatch) -> list[Any]:
     """Return the pairs as rows to keep in state: `(key, value)`, or `(key, value, time)` if they have event times."""
     if pairs.times is None:
         return pairs.rows
     return [(*pair, time) for pair, time in zip(pairs.rows, pairs.times, strict=True)]
 
 
-def from_rows(rows: list[Any], tag: Tag) -> RecordBatch:
-    """Return the batch that `to_rows` made these rows from."""
+def batch_of_state_rows(rows: list[Any], tag: Tag) -> RecordBatch:
+    """Return the batch that `as_state_rows` made these rows from."""
     if rows and len(rows[0]) == 3:
         return RecordBatch([row[:2] for row in rows], tag, [row[2] for row in rows])
     return RecordBatch(rows, tag)
@@ -46,18 +46,22 @@ class Operator(BatchActor):
     Each instance gets only a shallow copy of the operator, so the instances in a process share the user's functions.
     """
 
+    # The inputs whose event times its results keep: None is all of them, and () is none. This reverses the default of
+    # `Actor`, so a new operator drops event times unless it sets this and passes `RecordBatch.times` on.
     timed_inputs: tuple[str, ...] | None = ()
-    rejects = False  # it passes bad records to `context.reject`, so its step may have an `on_error` policy
-    keyed = False  # all its state is kept by record key, so it can be rescaled
+    supports_on_error = False  # it passes bad records to `context.reject`, so its step may have an `on_error` policy
+    state_is_keyed = False  # all its state is kept by record key, so it can be rescaled
+    # What it sends is not copied, and later steps may change it. So copy a value with `detached` to both store and send
+    # it, or set this to `Sharing.SHARED`.
     sends_as = Sharing.OWNED
-    sides: tuple[str, ...] = ()  # its side outputs, for records that it sets aside
-    per_tag: str | None = None  # the name of its step, if it gives one result per tag and so depends on epochs
+    side_outputs: tuple[str, ...] = ()  # those of its outputs that carry the records that it sets aside
+    per_tag_step: str | None = None  # the name of its step, if it gives one result per tag and so depends on epochs
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
 
     def why_fixed(self) -> str | None:
-        return None if self.keyed else f"it is a {self.describe()}, whose state is not kept by key"
+        return None if self.state_is_keyed else f"it is a {self.describe()}, whose state is not kept by key"
 
     def take_list(self, name: str, *, tag: Tag | None = None) -> list[Any]:
         """Drop a list from the state, and return its items."""
@@ -87,17 +91,17 @@ class Distinct(Operator):
     """Sends the first of each set of equal records of a tag. Its input has been through `keyed_by_value`."""
 
     timed_inputs = None
-    keyed = True
-    per_tag = "distinct"
+    state_is_keyed = True
+    per_tag_step = "distinct"
 
     def on_batch(self, port: str, batch: RecordBatch) -> None:
         seen = self.state.by_key("seen", tag=batch.tag)
         new: dict[Any, Any] = {}
-        for row in to_rows(batch):
+        for row in as_state_rows(batch):
             if row[0] not in seen:
                 new.setdefault(row[0], row)
         seen.update(dict.fromkeys(new))
-        firsts = from_rows(list(new.values()), batch.tag)
+        firsts = batch_of_state_rows(list(new.values()), batch.tag)
         self.send_batch("out", firsts.with_rows([key if boxed is None else boxed[0] for key, boxed in firsts.rows]))
         self.notify_at(batch.tag)
 
@@ -109,7 +113,7 @@ class Distinct(Operator):
 class GlobalGather(Operator):
     """Sends all the records of a tag as one list. They arrive as pairs with one key, and so at one instance."""
 
-    per_tag = "gather"
+    per_tag_step = "gather"
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         self.state.as_list("records", tag=tag).extend(record for _, record in records)
@@ -123,11 +127,11 @@ class GlobalGather(Operator):
 class KeyedReduce(Operator):
     """Reduces the values of each key, and sends `(key, result)` when their tag is complete."""
 
-    keyed = True
+    state_is_keyed = True
 
-    def __init__(self, fn: Callable[[Any, Any], Any], per_tag: str | None) -> None:
+    def __init__(self, fn: Callable[[Any, Any], Any], per_tag_step: str | None) -> None:
         self._fn = fn
-        self.per_tag = per_tag
+        self.per_tag_step = per_tag_step
 
     def on_start(self) -> None:
         self._merge = blocking(self._fn, self.context.wait_for)
@@ -145,11 +149,12 @@ class KeyedReduce(Operator):
 class Stateful(Operator):
     """Calls `fn(state, value)` with one state for each key, which lasts across tags.
 
-    So that the calls are in the order of time, the records of a tag wait until all earlier times are complete.
+    The calls are in order of logical time, not of event time: the records of a tag wait until all earlier epochs and
+    loop rounds are complete.
     """
 
     timed_inputs = None
-    rejects = keyed = True
+    supports_on_error = state_is_keyed = True
 
     def __init__(self, fn: Callable[[Any, Any], Any], initial: Any) -> None:
         self._fn = fn
@@ -159,11 +164,11 @@ class Stateful(Operator):
         if self.context.is_first(batch.tag):
             self._apply(batch)
         else:
-            self.state.as_rows("waiting", tag=batch.tag).extend(to_rows(batch))
+            self.state.as_rows("waiting", tag=batch.tag).extend(as_state_rows(batch))
             self.context.notify_when_first(batch.tag)
 
     def on_first(self, tag: Tag) -> None:
-        batch = from_rows(list(self.state.as_rows("waiting", tag=tag).peek_items()), tag)
+        batch = batch_of_state_rows(list(self.state.as_rows("waiting", tag=tag).peek_items()), tag)
         self.state.drop("waiting", tag=tag)
         self._apply(batch)
 

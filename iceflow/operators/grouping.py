@@ -46,7 +46,7 @@ class _Part(NamedTuple):
 class KeyedGather(Operator):
     """Sends `(key, values)` once for each key and tag. One key's list is one record, so it must fit in memory."""
 
-    per_tag = "keyed_gather"
+    per_tag_step = "keyed_gather"
 
     def __init__(self, memory_bytes: int) -> None:
         self._budget_bytes = memory_bytes

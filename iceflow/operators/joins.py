@@ -24,8 +24,8 @@ class HashJoin(Operator):
     """
 
     inputs = ("left", "right")
-    keyed = True
-    per_tag = "join"
+    state_is_keyed = True
+    per_tag_step = "join"
     sends_as = Sharing.SHARED
 
     def __init__(self, *, keep_unmatched: bool) -> None:
@@ -72,7 +72,7 @@ class ConstantJoin(Operator):
     """
 
     inputs = ("varying", "constant")
-    per_tag = "join"
+    per_tag_step = "join"
     sends_as = Sharing.SHARED
 
     def __init__(self, *, keep_unmatched: bool, swapped: bool) -> None:

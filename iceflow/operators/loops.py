@@ -18,7 +18,7 @@ class Repeat(Operator):
     """
 
     inputs = ("records", "rounds")
-    per_tag = "loop.enter"
+    per_tag_step = "loop.enter"
     sends_as = Sharing.SHARED
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:

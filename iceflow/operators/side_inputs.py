@@ -57,7 +57,7 @@ class WithInputs(Operator):
     """
 
     timed_inputs = ("records",)
-    rejects = True
+    supports_on_error = True
     sends_as = Sharing.SHARED  # results may hold parts of the inputs
     lasting: Collection[str] = ()  # the names of inputs; set when the flow is compiled
 

@@ -81,7 +81,7 @@ class NestedFlow:
         self._send = send
         self._label = label
         sinks = (getattr(actor, "sink", None) for actor in program.actors.values())
-        host.inputs = after_action(host.inputs, label, {}, [file for sink in sinks for file in files_of(sink)])
+        host.input_digests = after_action(host.input_digests, label, {}, [file for sink in sinks for file in files_of(sink)])
         self._stores: dict[InstanceId, Store] = {}
         self._runners: dict[InstanceId, TurnRunner] = {}
         for number, instance in enumerate(program.graph.ids):
@@ -90,7 +90,7 @@ class NestedFlow:
                 store = self._stores[instance] = _StateOnly(rows.view(number.to_bytes(4)))
                 migrate_instance_store(store, program, instance, directory)
                 _check_options(store, program.graph.actors[instance.actor])
-                services = HostServices(host.durable, directory, host.forwarder, host.keyed, host.local_run)
+                services = HostServices(host.durable, directory, host.forwarder, host.has_signing_keys, host.local_run)
                 runner = self._runners[instance] = TurnRunner(
                     program, instance, host.names, store, host.clock, host.worker, services
                 )
@@ -140,7 +140,7 @@ class NestedFlow:
             inputs = runner.checkpoint.input_digests
             outcome = runner.turn(self._work.pop(instance))
             if runner.checkpoint.input_digests is not inputs:
-                self._host.inputs = after_action(self._host.inputs, self._label, runner.checkpoint.input_digests, ())
+                self._host.input_digests = after_action(self._host.input_digests, self._label, runner.checkpoint.input_digests, ())
             if (wake_up := runner.next_wake_up) is not None and not runner.checkpoint.finished:
                 self._wakes[instance] = wake_up.at
             if outcome.has_more:

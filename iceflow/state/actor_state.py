@@ -41,16 +41,21 @@ class State:
     """
 
     def __init__(
-        self, store: Store, unkeyed: str | None = None, keyed: str | None = None, *, trusted: bool = False
+        self,
+        store: Store,
+        first_unkeyed_name: str | None = None,
+        first_keyed_name: str | None = None,
+        *,
+        trusted: bool = False,
     ) -> None:
         """Load the state from `store`.
 
-        `unkeyed` and `keyed` are the first names that were ever used without a record key, and with one. A `trusted`
-        actor fetches a value again in each callback that changes it, so its state is not watched for shared values.
-        Only IceFlow's own actors are trusted.
+        The two names are those of the first state that the actor ever kept without a record key, and with one. They
+        decide whether it can be rescaled. A `trusted` actor fetches a value again in each callback that changes it, so
+        its state is not watched for shared values. Only IceFlow's own actors are trusted.
         """
         self._sharing = None if trusted else SharedValues()
-        self.unkeyed, self.keyed = unkeyed, keyed
+        self.first_unkeyed_name, self.first_keyed_name = first_unkeyed_name, first_keyed_name
         # A table lives while it is stored, has changes, or has a cell that the actor holds.
         self._tables: WeakValueDictionary[tuple[str, Tag | None, TableScope], StateTable] = WeakValueDictionary()
         self._stored: set[StateTable] = set()
@@ -95,7 +100,7 @@ class State:
         if type(name) is not str:
             raise RecordError(f"state takes a str as its name, not {name!r}")
         if name not in self._staged:
-            self.unkeyed = self.unkeyed or name
+            self.first_unkeyed_name = self.first_unkeyed_name or name
             self._staged[name] = StagedRows(self._store, name)
         return self._staged[name].rows
 
@@ -137,7 +142,7 @@ class State:
         """Return the names that hold state without a record key, and the names that hold state by key."""
         tables = [table for table in self.tables() if table.keys()]
         unkeyed = [table.name for table in tables if table.scope is TableScope.INSTANCE]
-        on_disk = dict.fromkeys(filter(None, [self.unkeyed, *self._staged]))
+        on_disk = dict.fromkeys(filter(None, [self.first_unkeyed_name, *self._staged]))
         unkeyed += [name for name in on_disk if next(self.on_disk(name).scan(b""), None)]
         return unkeyed, [table.name for table in tables if table.scope is not TableScope.INSTANCE]
 
@@ -154,10 +159,10 @@ class State:
         if self._sharing is not None:
             self._sharing.find_changes()
         for table in list(self._changed):
-            if table.scope is TableScope.INSTANCE and self.unkeyed is None:
-                self.unkeyed = table.name
-            elif table.scope is not TableScope.INSTANCE and self.keyed is None:
-                self.keyed = table.name
+            if table.scope is TableScope.INSTANCE and self.first_unkeyed_name is None:
+                self.first_unkeyed_name = table.name
+            elif table.scope is not TableScope.INSTANCE and self.first_keyed_name is None:
+                self.first_keyed_name = table.name
             try:
                 table.save(batch, self._new_log, may_compact=not shrinking)
             except RecordError as error:

@@ -105,7 +105,7 @@ class _Process:
             if self._clock.alive:
                 erased.append(self._host.disks.pop(instance, None))
 
-        facts = HostServices(keyed=self._host.keys is not None)
+        facts = HostServices(has_signing_keys=self._host.keys is not None)
         return InstanceResources(partial(self.store, instance, erased), worker, facts, erase)
 
     def on_change(self):

@@ -39,7 +39,7 @@ def check_epochs(actors: Mapping[str, Actor], edges: Sequence[Edge]) -> None:
     name = edges[-1].target
     for later in (name, *reachable(successors((edge.source, edge.target) for edge in edges), name)):
         actor = actors[later]
-        if isinstance(actor, Operator) and (actor.per_tag or isinstance(actor, WholeInput | WithInputs)):
+        if isinstance(actor, Operator) and (actor.per_tag_step or isinstance(actor, WholeInput | WithInputs)):
             _check_operator(later, actor, _sources_by_input(actors, edges, later))
 
 
@@ -67,8 +67,8 @@ def _check_operator(name: str, actor: Operator, sources: Mapping[str, _Sources])
         for port in actor.by_tag.keys() & sources.keys():
             if not _has_one_epoch(sources[port]):
                 _check_per_tag(name, "a side input", [sources.get("records", {}), sources[port]])
-    elif actor.per_tag is not None:
-        _check_per_tag(name, actor.per_tag, list(sources.values()))
+    elif actor.per_tag_step is not None:
+        _check_per_tag(name, actor.per_tag_step, list(sources.values()))
 
 
 def _check_per_tag(name: str, kind: str, inputs: list[_Sources]) -> None:

@@ -56,7 +56,7 @@ class _TimedPaths:
         if (own_port := self._unstamped_source(actor, port)) is None:
             return None
         code = self._actors[actor]
-        is_result = own_port in code.outputs and not (isinstance(code, Operator) and own_port in code.sides)
+        is_result = own_port in code.outputs and not (isinstance(code, Operator) and own_port in code.side_outputs)
         return self._untimed.get(actor, actor) if is_result else actor
 
     def mark(self, number: int) -> None:

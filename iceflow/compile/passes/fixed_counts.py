@@ -34,7 +34,7 @@ def _why_fixed(program: Program, name: str, ordered: bool) -> str | None:
     for edge in inputs:
         if edge.link == "broadcast":
             return f"each of its instances gets all that {edge.source!r} sends, so results would change"
-        if isinstance(actor, Operator) and actor.keyed and edge.link != "keyed_partition":
+        if isinstance(actor, Operator) and actor.state_is_keyed and edge.link != "keyed_partition":
             return "it holds partial results of a reduction"
     for edge in (*inputs, *graph.edges_from(name).values()):
         if edge.link == "direct" and spec.instances > 1:

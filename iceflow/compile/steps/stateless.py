@@ -77,7 +77,7 @@ def add_transform(point: FlowPoint, kind: str, make: Callable[..., Transform], o
         step = make(name, source, to, role=ROLES.get(kind, "map"), on_error=on_error, errors=errors)
         step = replace(step, late=prefix + "late") if isinstance(step, Stamp) else step
         ports.append(wiring.fuse(actor, step, kind, public=not fused))
-        for output in step.sides:
+        for output in step.side_outputs:
             side = output.removeprefix(prefix)
             side_outputs[side] = (*side_outputs.get(side, ()), Port(actor, output))
     return _result(point, ports, side_outputs)

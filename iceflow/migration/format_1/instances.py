@@ -37,7 +37,7 @@ def convert(
 def _checkpoint(old: Mapping[str, Any], program: Program, actor: str) -> Checkpoint:
     counts, settled, rescale, phase, markers, (epoch_limit, watermark_limit) = old["shape"]
     partitions, log_ends = old["writer"]
-    unkeyed_state, keyed_state = old["state_kinds"]
+    first_unkeyed_name, first_keyed_name = old["state_kinds"]
     fields = {
         "positions": dict(old["windows"]),
         "progress_positions": dict(old["progress"]),
@@ -60,8 +60,8 @@ def _checkpoint(old: Mapping[str, Any], program: Program, actor: str) -> Checkpo
             "epoch_limit": epoch_limit,
             "watermark_limit": watermark_limit,
         },
-        "unkeyed_state": unkeyed_state,
-        "keyed_state": keyed_state,
+        "first_unkeyed_name": first_unkeyed_name,
+        "first_keyed_name": first_keyed_name,
         "why_fixed": old["fixed"],
     }
     return msgspec.convert(fields, Checkpoint)

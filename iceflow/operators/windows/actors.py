@@ -105,8 +105,8 @@ class WindowReduce(Operator):
     """
 
     timed_inputs = None
-    keyed = True
-    outputs, sides = ("out", LATE), (LATE,)
+    state_is_keyed = True
+    outputs, side_outputs = ("out", LATE), (LATE,)
     late_policy = LatePolicy()  # set when the flow is compiled
 
     def __init__(self, window: Window, fn: Callable[[Any, Any], Any], *, prompt: bool) -> None:

@@ -28,14 +28,14 @@ class Context(Protocol):
     durable: bool  # commits are flushed to disk, so files that they rely on must be flushed too
     directory: Path | None  # for the instance's own files, and not yet created; None in a simulation
     forwarder: str | None  # the URI of the NDN forwarder, if the node was given one
-    keyed: bool  # the node has keys, so it does not run with --insecure
+    has_signing_keys: bool  # false if the node runs with --insecure
     local_run: LocalRun | None  # the `iceflow run` or `flow.run` that its node is part of
     started_at: float  # when the run began, in Unix seconds
     full: bool  # some consumer's buffer is full; only a wake-up that insists runs then
     allowance: float  # about how many records this turn should send, so that consumers do not fall behind
     timed: bool  # some of its input has event times, which a window downstream needs
     on_error: str  # the step's policy for bad records
-    inputs: InputDigests  # of the bounded inputs that it has read; assign a new mapping to change it
+    input_digests: InputDigests  # of the bounded inputs that it has read; assign a new mapping to change it
     rejected: int  # how many bad records it has had since it started
 
     def now(self) -> float:

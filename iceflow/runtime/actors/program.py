@@ -38,7 +38,7 @@ class Transform:
     errors: str | None = None  # the output for the records that it diverts
 
     @property
-    def sides(self) -> tuple[str, ...]:
+    def side_outputs(self) -> tuple[str, ...]:
         """Its side outputs, which are all but `to`."""
         return () if self.errors is None else (self.errors,)
 
@@ -60,8 +60,8 @@ class Stamp(Transform):
     told_of_splits: bool = False  # its source reads several splits on one instance, and sends `SplitNews`
 
     @property
-    def sides(self) -> tuple[str, ...]:
-        return (self.late, *super().sides)
+    def side_outputs(self) -> tuple[str, ...]:
+        return (self.late, *super().side_outputs)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Combine:
     # Ahead of a window, only values in one pane may merge, into `(key, (time, value))`. This function takes the
     # records' event times, and returns the time of each one's pane and the indices of those that must not be merged.
     panes: Callable[[list[int]], tuple[list[int], set[int]]] | None = None
-    sides: tuple[str, ...] = ()
+    side_outputs: tuple[str, ...] = ()
 
 
 Fused: TypeAlias = Transform | Combine

@@ -36,7 +36,7 @@ class HostServices(NamedTuple):
     durable: bool = False
     directory: Path | None = None
     forwarder: str | None = None
-    keyed: bool = False
+    has_signing_keys: bool = False
     local_run: LocalRun | None = None
 
 
@@ -70,14 +70,14 @@ class RunningContext:
         self.instances = graph.actors[self.name].instances
         self.state = state
         self.resumed = False
-        self.durable, self.directory, self.forwarder, self.keyed, self.local_run = host
+        self.durable, self.directory, self.forwarder, self.has_signing_keys, self.local_run = host
         self.started_at = names.origin
         self.now, self.wall, self.wait_for = clock.now, clock.wall, worker.wait_for
         self.full = False
         self.allowance = math.inf
         self.on_error: str = graph.actors[self.name].on_error
         self.rejected = 0
-        self.inputs: InputDigests = {}
+        self.input_digests: InputDigests = {}
         self.timed = any(edge.timed for edge in graph.edges_into(self.name).values())
         # The rest is not part of `Context`.
         self.names, self.clock, self.worker = names, clock, worker
@@ -97,9 +97,9 @@ class RunningContext:
         self.notifications = notifications
         self._first = first_tag(graph.dimensions, len(graph.actors[self.name].loops))
 
-    def resume(self, held: Time | None, counters: dict[str, Any], losses: Losses, inputs: InputDigests) -> None:
+    def resume(self, held: Time | None, counters: dict[str, Any], losses: Losses, digests: InputDigests) -> None:
         """Continue from what the last commit stored."""
-        self.held, self.counters, self.inputs, self.resumed = held, counters, inputs, True
+        self.held, self.counters, self.input_digests, self.resumed = held, counters, digests, True
         self.problems = Problems(self.name, losses)
 
     def prepare_restart(self) -> None:

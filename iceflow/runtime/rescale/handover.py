@@ -88,7 +88,8 @@ class Handover:
 
         If the graph rules one out too, as for a source, give that reason: no change to the state would help.
         """
-        reason = self._explain(self._context.state.unkeyed, self._context.state.keyed, self._key_usage.stray)
+        state = self._context.state
+        reason = self._explain(state.first_unkeyed_name, state.first_keyed_name, self._key_usage.stray)
         return reason and (self._fixed_by_graph or reason)
 
     def would_strand_state(self) -> bool:

@@ -56,11 +56,11 @@ class Checkpoint(msgspec.Struct):
     counters: dict[str, int | float] = {}
     losses: Losses = {}
 
-    # Rescaling. The three names are of the first state that the actor has used in that way.
+    # Rescaling. Each name is that of the first state that the actor has kept in that way.
     rescaling: RescaleState = msgspec.field(default_factory=RescaleState)
-    unkeyed_state: str | None = None
-    keyed_state: str | None = None
-    stray_state: str | None = None  # kept under a key that none of its records had
+    first_unkeyed_name: str | None = None  # under no record key
+    first_keyed_name: str | None = None  # under a record key
+    first_stray_name: str | None = None  # under a key that none of its records had
     why_fixed: str | None = None  # why its use of state rules out a rescale
 
     @property

@@ -114,8 +114,8 @@ class TurnRunner:
         # Not a method: with no cycle of references, a worker program's finished action is freed at once.
         count_objects = self._loop.count_objects if self._loop else lambda edge, sent_at, change: None
 
-        self._state = State(store, saved.unkeyed_state, saved.keyed_state, trusted=spec.built_in)
-        self._key_usage = KeyUsageCheck(graph, instance, self._state, saved.stray_state)
+        self._state = State(store, saved.first_unkeyed_name, saved.first_keyed_name, trusted=spec.built_in)
+        self._key_usage = KeyUsageCheck(graph, instance, self._state, saved.first_stray_name)
         context = self._context = RunningContext(
             graph, instance, tuple(prototype.outputs), self._state, self._notifications, names, clock, worker, host
         )
@@ -352,11 +352,14 @@ class TurnRunner:
 
     def _update_checkpoint(self) -> None:
         checkpoint, context = self.checkpoint, self._context
-        checkpoint.held, checkpoint.input_digests = context.held, context.inputs
+        checkpoint.held, checkpoint.input_digests = context.held, context.input_digests
         checkpoint.records_out, checkpoint.counters = self._router.sent, context.counters
         checkpoint.losses = self.problems.losses
         checkpoint.writer = self.writer.saved()
         checkpoint.loop = self._loop.saved() if self._loop else None
         checkpoint.rescaling = self._rescaler.state
-        checkpoint.unkeyed_state, checkpoint.keyed_state = self._state.unkeyed, self._state.keyed
-        checkpoint.stray_state, checkpoint.why_fixed = self._key_usage.stray, self._handover.why_fixed()
+        checkpoint.first_unkeyed_name, checkpoint.first_keyed_name = (
+            self._state.first_unkeyed_name,
+            self._state.first_keyed_name,
+        )
+        checkpoint.first_stray_name, checkpoint.why_fixed = self._key_usage.stray, self._handover.why_fixed()
