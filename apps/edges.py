@@ -8,7 +8,7 @@ from typing import Any
 
 import iceflow as ice
 from iceflow.io.files.decoding.text import LineReader
-from iceflow.io.positions import from_record, to_record
+from iceflow.io.positions import decode_position, encode_position
 
 from .readers.graphs.formats import BANNER, MATRIX_MARKET
 from .readers.graphs.plain_lists import EdgeList
@@ -67,12 +67,12 @@ class EdgeRows(TableRows[Edge]):
     def __init__(self, edges: Edges, reader: LineReader, format_state: Any) -> None:
         super().__init__(edges, reader, None)
         self._options = edges.options
-        self._file = file = from_record(format_state or (), EdgeFileState)
+        self._file = file = decode_position(format_state or (), EdgeFileState)
         self._list = EdgeList(self, edges.options, file)
         self._weights = EdgeWeights(self, edges.options, file)
 
     def format_state(self) -> Any:
-        return to_record(self._file)
+        return encode_position(self._file)
 
     def find_rows(self, lines: list[str], first: int) -> list[int]:
         file, top = self._file, 0

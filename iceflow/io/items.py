@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from iceflow.codec.copying import detached, is_table
 from iceflow.codec.digests import RunningDigest, digest_of
-from iceflow.io.positions import from_record
+from iceflow.io.positions import decode_position
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.actor import Context
@@ -178,7 +178,7 @@ class Items(Source[T]):
     def open(self, context: Context, position: Any) -> None:
         """Start at `position`, which is what `position()` returned, or just a number of items to skip."""
         is_count = position is None or type(position) is int
-        self._stored = ItemsPosition(position or 0) if is_count else from_record(position, ItemsPosition)
+        self._stored = ItemsPosition(position or 0) if is_count else decode_position(position, ItemsPosition)
         self._count = self._stored.given
         self._opened = True
         if self.splits:

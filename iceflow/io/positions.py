@@ -13,11 +13,11 @@ from iceflow.model.errors import StoreError
 T = TypeVar("T")
 
 
-def to_record(position: object) -> Any:
+def encode_position(position: object) -> Any:
     return msgspec.to_builtins(position, builtin_types=[bytes], enc_hook=str)  # the hook is for subclasses of `str`
 
 
-def from_record(record: Any, kind: type[T]) -> T:
+def decode_position(record: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(record, kind, builtin_types=[bytes])
     except msgspec.ValidationError as error:

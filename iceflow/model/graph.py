@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from iceflow.model.options import OnError, Retain
-from iceflow.model.tags import Time, Value
+from iceflow.model.tags import LogicalTime, Value
 
 Link: TypeAlias = Literal["direct", "partition", "broadcast", "keyed_partition"]
 LINKS: tuple[Link, ...] = get_args(Link)
@@ -74,7 +74,7 @@ class Edge:
     split_news: bool = False  # it lies between a source of several splits and a `with_time`; see `SplitNews`
     chosen: bool = True  # the flow's author or a step asked for this link; False if it is the default
 
-    def carry(self, time: Time) -> Time:
+    def carry(self, time: LogicalTime) -> LogicalTime:
         """Return the time that a record has after it has crossed this edge.
 
         The record loses the counters of the loops that it leaves, and gets a zero for each loop that it enters.

@@ -1,8 +1,9 @@
 """Tags, which label every batch of records, and their logical times.
 
-A tag consists of a time and the user's dimensions. A time is an epoch and one counter for each enclosing loop. Times
-are partially ordered as in Naiad: one is at or before another if its epoch is, and if its loop counters are in
-lexicographic order. Dimensions play no part in the order.
+A tag consists of a logical time and the user's dimensions. A logical time is an epoch and one counter for each
+enclosing loop. It is not a record's event time, for which see `times`. Logical times are partially ordered as in Naiad:
+one is at or before another if its epoch is, and if its loop counters are in lexicographic order. Dimensions play no
+part in the order.
 """
 
 import json
@@ -15,17 +16,17 @@ from iceflow.model.errors import Malformed, RecordError
 MAX_TAG_BYTES = 1024  # as written in a name
 MAX_EPOCH = 2**63 - 1
 
-Time: TypeAlias = tuple[int, tuple[int, ...]]
+LogicalTime: TypeAlias = tuple[int, tuple[int, ...]]
 Value: TypeAlias = "int | str | tuple[Value, ...]"
 
 
-def at_or_before(a: Time, b: Time) -> bool:
+def at_or_before(a: LogicalTime, b: LogicalTime) -> bool:
     return a[0] <= b[0] and a[1] <= b[1]
 
 
-def earliest(times: Iterable[Time]) -> list[Time]:
-    """Return the times that have no other time before them (an antichain), by rising epoch."""
-    kept: list[Time] = []
+def earliest(times: Iterable[LogicalTime]) -> list[LogicalTime]:
+    """Return the logical times that have no other before them (an antichain), by rising epoch."""
+    kept: list[LogicalTime] = []
     for time in sorted(times):
         if not kept or time[1] < kept[-1][1]:
             kept.append(time)
@@ -51,7 +52,7 @@ class Tag:
     dimensions: tuple[tuple[str, Value], ...] = ()
 
     @property
-    def time(self) -> Time:
+    def time(self) -> LogicalTime:
         return self.epoch, self.loops
 
     def __getitem__(self, dimension: str) -> Any:

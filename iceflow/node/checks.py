@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from iceflow.io.files.lines import Lines
-from iceflow.io.node_signals import checking_only
+from iceflow.io.host_flags import checking_only
 from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.input_digests import InputDigest, reading_options_of
 from iceflow.operators.connectors.source import SourceActor

@@ -19,7 +19,7 @@ from typing import Any
 
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.membership.membership import Settings
-from iceflow.io.node_signals import set_stop_event
+from iceflow.io.host_flags import set_stop_event
 from iceflow.migration import migrate_node
 from iceflow.model.errors import ConfigError, FlowError, IceFlowError
 from iceflow.model.graph import InstanceId

@@ -23,7 +23,7 @@ def check(target: str, params: dict[str, str]) -> None:
     given are listed, and what depends on them is left unchecked.
     """
     from iceflow.config.target import flags_for, load_draft
-    from iceflow.io.node_signals import checking_only
+    from iceflow.io.host_flags import checking_only
 
     draft = load_draft(target, params)
     if draft.program is None:

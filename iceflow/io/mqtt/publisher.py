@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from paho.mqtt.client import Client
 from paho.mqtt.reasoncodes import ReasonCode
 
+from iceflow.io.host_flags import is_stopping
 from iceflow.io.mqtt.broker import MqttOptions
 from iceflow.io.mqtt.client import LenientClient
 from iceflow.io.mqtt.connection import FIRST_PAUSE_SECONDS, TRANSIENT_REASONS, BrokerConnection
-from iceflow.io.node_signals import is_stopping
 from iceflow.model.errors import InputError
 from iceflow.runtime.actors.actor import Context
 

@@ -28,7 +28,7 @@ from iceflow.io.files.reading.source import FileSource, SourcePosition
 from iceflow.io.files.writing.file_locks import LockedFile
 from iceflow.io.files.writing.output_file import SAMPLE_BYTES, OutputPosition, cannot_resume
 from iceflow.io.files.writing.sink import FileSink
-from iceflow.io.positions import to_record
+from iceflow.io.positions import encode_position
 from iceflow.operators.connectors.sink import SinkActor
 from iceflow.operators.connectors.source import SourceActor
 from iceflow.runtime.actors.program import Program
@@ -72,7 +72,7 @@ def _replace(position: Any, is_old: Callable[[list[type]], bool], convert: Calla
     """Convert each part of a position that is a tuple of the version 1 and of fields whose types pass `is_old`."""
     types = list(map(type, position)) if type(position) is tuple else []
     if types[:1] == [int] and position[0] == 1 and is_old(types[1:]):
-        return to_record(convert(position))
+        return encode_position(convert(position))
     if type(position) is dict:
         return {key: _replace(part, is_old, convert) for key, part in position.items()}
     if type(position) in (tuple, list):

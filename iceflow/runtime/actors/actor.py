@@ -45,7 +45,7 @@ class Context(Protocol):
         """Return the Unix time in seconds."""
 
     def first_tag(self) -> Tag:
-        """Return the tag of the earliest time at this actor, with every dimension at its default."""
+        """Return the tag of the earliest logical time at this actor, with every dimension at its default."""
 
     def send_by(self, port: str, records: Iterable[Any], tag: Tag) -> None: ...
 
@@ -58,13 +58,13 @@ class Context(Protocol):
     def notify_at(self, tag: Tag) -> None: ...
 
     def is_first(self, tag: Tag) -> bool:
-        """Whether all times before that of `tag` are complete, so that its records can be processed in order now."""
+        """Whether all epochs and rounds before `tag` are complete, so that its records can be processed in order."""
 
     def notify_when_first(self, tag: Tag) -> None:
-        """Have `on_first(tag)` called once, when all times before that of `tag` are complete. It survives a crash."""
+        """Have `on_first(tag)` called once, when `is_first(tag)` has become true. The request survives a crash."""
 
     def hold(self, tag: Tag | None) -> None:
-        """Keep the time of `tag` open, so that `on_wake` can still send at it or later. It survives a crash.
+        """Keep the logical time of `tag` open, so that `on_wake` can still send at it or later. It survives a crash.
 
         Steps downstream wait for that time until the actor holds a later one, or lets go with `hold(None)`.
         """
@@ -104,7 +104,7 @@ class Actor:
 
     inputs: tuple[str, ...] = ("in",)
     outputs: tuple[str, ...] = ("out",)
-    timed_inputs: tuple[str, ...] | None = None  # the inputs whose event times its results keep; None for all
+    timed_inputs: tuple[str, ...] | None = None  # the inputs whose event times its results keep; None is all, () none
     state_stays = False  # its state never has to move, and so does not stand in the way of a rescale
     sends_as: Sharing | None = None  # who else may hold the records that it sends; with None, `send_by` copies them
 
@@ -125,11 +125,11 @@ class Actor:
         return self.context.state
 
     def send_by(self, port: str, records: Iterable[Any], tag: Tag) -> None:
-        """Send `records` on the output `port`. The time of `tag` must not be before that of the running callback."""
+        """Send `records` on the output `port`. The logical time of `tag` must not be before the running callback's."""
         self.context.send_by(port, records, tag)
 
     def notify_at(self, tag: Tag) -> None:
-        """Have `on_notify(tag)` called once, when no more records can arrive at or before the time of `tag`."""
+        """Have `on_notify(tag)` called once, when no more records can arrive at or before the tag's logical time."""
         self.context.notify_at(tag)
 
     def on_start(self) -> Awaitable[None] | None:
@@ -140,7 +140,7 @@ class Actor:
         raise NotImplementedError(f"{type(self).__name__} has an input but defines no on_recv")
 
     def on_notify(self, tag: Tag) -> Awaitable[None] | None:
-        """Runs when a time that the actor has asked about with `notify_at` is complete."""
+        """Runs when a logical time that the actor has asked about with `notify_at` is complete."""
 
     def on_first(self, tag: Tag) -> Awaitable[None] | None:
         """Runs when the actor has asked for it with `Context.notify_when_first`."""
@@ -174,7 +174,10 @@ class Actor:
         return {}
 
     def describe(self) -> str:
-        """Return what kind of actor this is. A run refuses to resume, or to admit a node, with another kind."""
+        """Return the actor's kind. This text is its stored identity, not a label, so it must never change.
+
+        A run refuses to resume, or to admit a node, with another kind.
+        """
         return kind_of(type(self))
 
 

@@ -91,14 +91,14 @@ class CallbackCaller:
         self._context.notifications.done(tag, kind)  # only now, so that asking again in the callback adds nothing
 
     def notify_all(self) -> None:
-        """Deliver every pending notification in order of time, whether or not it is due."""
+        """Deliver every pending notification in order of logical time, whether or not it is due."""
         for tag, kind in sorted(
             self._context.notifications.requests, key=lambda request: (request[0].time, request[1])
         ):
             self.notify(tag, kind)
 
     def wake_if_holding(self) -> None:
-        """Let an actor that holds a time decide whether it still needs to."""
+        """Let an actor that holds a logical time decide whether it still needs to."""
         if self._context.held is not None:
             self.call(None, self.actor.on_wake)
 

@@ -16,7 +16,7 @@ from iceflow.model.errors import OR_SKIP, GraphError, IceFlowError, RecordError,
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.input_digests import InputDigests
 from iceflow.model.secrets.redaction import redact_known
-from iceflow.model.tags import MAX_EPOCH, Tag, Time, at_or_before, check_value, first_tag
+from iceflow.model.tags import MAX_EPOCH, LogicalTime, Tag, at_or_before, check_value, first_tag
 from iceflow.model.times import SPLITS, SplitNews
 from iceflow.net.clock import Clock
 from iceflow.runtime.actors.problems import Losses, Problems
@@ -50,8 +50,8 @@ class WakeUp(NamedTuple):
 class RunningContext:
     """Implements `Context`, and collects what the callbacks send and request.
 
-    A callback may only send at its own time or later, or at a time that the actor holds. Anything earlier is refused,
-    since someone downstream may already have been told that it is complete.
+    A callback may only send at its own logical time or later, or at one that the actor holds. Anything earlier is
+    refused, since someone downstream may already have been told that it is complete.
     """
 
     def __init__(
@@ -83,8 +83,8 @@ class RunningContext:
         self.names, self.clock, self.worker = names, clock, worker
         self.current: Tag | None = None  # the running callback's tag
         self.muted = False  # ignore what is sent or requested, since it was committed before a restart
-        self.frontier: list[Time] = []  # the earliest times at which records may still arrive
-        self.held: Time | None = None
+        self.frontier: list[LogicalTime] = []  # the earliest logical times at which records may still arrive
+        self.held: LogicalTime | None = None
         self.output_epoch: int | None = None  # outside loops, the earliest epoch that consumers still take to be open
         self.sends: list[Send] = []
         self._copy_sends = True  # so that the actor may go on changing what it has sent
@@ -97,7 +97,7 @@ class RunningContext:
         self.notifications = notifications
         self._first = first_tag(graph.dimensions, len(graph.actors[self.name].loops))
 
-    def resume(self, held: Time | None, counters: dict[str, Any], losses: Losses, digests: InputDigests) -> None:
+    def resume(self, held: LogicalTime | None, counters: dict[str, Any], losses: Losses, digests: InputDigests) -> None:
         """Continue from what the last commit stored."""
         self.held, self.counters, self.input_digests, self.resumed = held, counters, digests, True
         self.problems = Problems(self.name, losses)
@@ -248,5 +248,5 @@ class RunningContext:
         return tag
 
 
-def _words(time: Time) -> str:
+def _words(time: LogicalTime) -> str:
     return f"epoch {time[0]!r}" + (f", loop counters {time[1]}" if time[1] else "")

@@ -9,7 +9,7 @@ from iceflow.codec.batch import RecordBatch
 from iceflow.codec.keys.groups import check_keys, group_owners
 from iceflow.model.errors import RecordError
 from iceflow.model.graph import Edge, Graph, InstanceId
-from iceflow.model.tags import Tag, Time
+from iceflow.model.tags import LogicalTime, Tag
 from iceflow.model.times import SplitNews
 from iceflow.runtime.actors.failure import StepError
 from iceflow.stream.producing.layout import PUBLIC, LogId
@@ -50,7 +50,7 @@ class Router:
         graph: Graph,
         producer: InstanceId,
         writer: Writer,
-        count_objects: Callable[[Edge, Time, int], None],
+        count_objects: Callable[[Edge, LogicalTime, int], None],
         sent: int,
     ) -> None:
         self.sent = sent  # records on the public outputs, since the run began

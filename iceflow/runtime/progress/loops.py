@@ -17,11 +17,13 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Edge, Graph, InstanceId
-from iceflow.model.tags import Time, earliest
+from iceflow.model.tags import LogicalTime, earliest
 from iceflow.stream.protocol.manifest import ENTRY_BYTES, chain_hash
 
 K = TypeVar("K")
-Pointstamp: TypeAlias = tuple[int, Time]  # the place is twice the actor's number in the loop, plus 1 for its output
+Pointstamp: TypeAlias = tuple[
+    int, LogicalTime
+]  # the place is twice the actor's number in the loop, plus 1 for its output
 
 
 class _Change(NamedTuple):
@@ -79,10 +81,10 @@ class LoopProgress:
         self._per_entry = ENTRY_BYTES // (32 + 9 * max(len(spec.loops) for spec in members))
         self._has_readers = sum(spec.instances for spec in members) > 1
         self._unpublished: dict[Pointstamp, int] = {}
-        self._counts: list[dict[Time, int]] = [{} for _ in range(2 * len(members))]  # by place
-        self._earliest: list[list[Time]] = [[] for _ in self._counts]  # of each place's times
+        self._counts: list[dict[LogicalTime, int]] = [{} for _ in range(2 * len(members))]  # by place
+        self._earliest: list[list[LogicalTime]] = [[] for _ in self._counts]  # of each place's times
         self._touched: set[int] = set()  # the places for which that has to be worked out again
-        self._frontier: list[Time] = []
+        self._frontier: list[LogicalTime] = []
         # Every member starts with a claim on its input at the earliest time, which all the others assume.
         counts = [((self._inputs[spec.name], (0, (0,) * len(spec.loops))), spec.instances) for spec in members]
         self._claims: list[Pointstamp] = [(self._input, (0, self._zeros))]
@@ -104,12 +106,12 @@ class LoopProgress:
             _add(self._counts[place], time, change)
             self._touched.add(place)
 
-    def count_objects(self, edge: Edge, sent_at: Time, change: int) -> None:
+    def count_objects(self, edge: Edge, sent_at: LogicalTime, change: int) -> None:
         """Count objects that were sent on an edge or, with a negative `change`, taken from it."""
         if self.within(edge):
             self._change((self._inputs[edge.target], edge.carry(sent_at)), change)
 
-    def claim(self, entering: int | None, held: Iterable[Time]) -> None:
+    def claim(self, entering: int | None, held: Iterable[LogicalTime]) -> None:
         """Replace this instance's claims: the earliest epoch that may still enter, and the times that it holds."""
         claims = [(self._input + 1, time) for time in earliest(held)]
         if entering is not None:
@@ -121,8 +123,8 @@ class LoopProgress:
                 self._change(pointstamp, -1)
             self._claims = claims
 
-    def frontier(self) -> list[Time]:
-        """Return the earliest times at which a record could still reach this actor."""
+    def frontier(self) -> list[LogicalTime]:
+        """Return the earliest logical times at which a record could still reach this actor."""
         moved = False
         while self._touched:
             place = self._touched.pop()
@@ -152,13 +154,13 @@ class LoopProgress:
         _add(self._unpublished, pointstamp, change)
         self._touched.add(place)
 
-    def _propagate(self) -> list[Time]:
+    def _propagate(self) -> list[LogicalTime]:
         """Follow every pointstamp along the edges, and return the earliest times that reach this actor's input.
 
         The search ends because each lap of a cycle gives a later time than one that has been seen. A count can be
         negative when a consumer's log is read ahead of its producer's, and that counts as outstanding work too.
         """
-        reached: dict[int, list[Time]] = {}
+        reached: dict[int, list[LogicalTime]] = {}
         todo = sorted((time, place) for place, times in enumerate(self._earliest) for time in times)
         while todo:
             time, place = heapq.heappop(todo)
@@ -174,7 +176,7 @@ class LoopProgress:
         return earliest(reached.get(self._input, ()))
 
 
-def _earliest(times: Collection[Time]) -> list[Time]:
+def _earliest(times: Collection[LogicalTime]) -> list[LogicalTime]:
     if times and (least := min(times))[0] == max(times)[0]:  # within one epoch, times are totally ordered
         return [least]
     return earliest(times)

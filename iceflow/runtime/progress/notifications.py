@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from iceflow.codec.messages import decode_row, encode
-from iceflow.model.tags import Tag, Time, at_or_before, parse_tag, tag_words
+from iceflow.model.tags import LogicalTime, Tag, at_or_before, parse_tag, tag_words
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 
@@ -13,26 +13,28 @@ _PREFIX = b"n"
 
 
 class NotificationKind(IntEnum):
-    """What a notification waits for. For one time they come due in this order. The numbers are stored."""
+    """What a notification waits for. For one logical time they come due in this order. The numbers are stored."""
 
-    FIRST = 0  # all earlier times are complete
+    FIRST = 0  # all earlier logical times are complete
     COMPLETE = 1  # the time itself is complete too
 
 
-def is_due(time: Time, kind: NotificationKind, frontier: list[Time]) -> bool:
-    """Whether a notification is due when records may still arrive at the times in `frontier`, and later."""
+def is_due(time: LogicalTime, kind: NotificationKind, frontier: list[LogicalTime]) -> bool:
+    """Whether a notification is due when records may still arrive at the logical times in `frontier`, and later."""
     may_be_open = time if kind is NotificationKind.FIRST else None
     return not any(at_or_before(open_time, time) and open_time != may_be_open for open_time in frontier)
 
 
 class PendingNotifications:
-    """Durable requests to be notified. Those for earlier times are delivered first."""
+    """Durable requests to be notified. Those for earlier logical times are delivered first."""
 
     def __init__(self, store: Store) -> None:
-        self._pending: dict[tuple[Time, NotificationKind], dict[Tag, bytes]] = {}  # each tag with its key in the store
+        self._pending: dict[
+            tuple[LogicalTime, NotificationKind], dict[Tag, bytes]
+        ] = {}  # each tag with its key in the store
         self._unsaved: dict[bytes, bool] = {}  # whether the key was added or removed
-        self._due: list[tuple[Time, NotificationKind]] = []  # a heap
-        self._frontier: list[Time] | None = None  # what `_due` was worked out for
+        self._due: list[tuple[LogicalTime, NotificationKind]] = []  # a heap
+        self._frontier: list[LogicalTime] | None = None  # what `_due` was worked out for
         for key, _ in store.scan(_PREFIX):
             kind, words = decode_row(key[1:], tuple[NotificationKind, list[bytes]])
             self.request(parse_tag(words), kind)
@@ -42,7 +44,7 @@ class PendingNotifications:
         return bool(self._pending)
 
     @property
-    def times(self) -> Iterator[Time]:
+    def times(self) -> Iterator[LogicalTime]:
         return (time for time, _ in self._pending)
 
     @property
@@ -59,11 +61,11 @@ class PendingNotifications:
             if tags is None and self._frontier is not None and is_due(*request_key, self._frontier):
                 heapq.heappush(self._due, request_key)
 
-    def has_before(self, time: Time) -> bool:
+    def has_before(self, time: LogicalTime) -> bool:
         """Whether some notification must still be delivered before records of `time` can be processed in order."""
         return any(at_or_before(t, time) and (t != time or kind is NotificationKind.FIRST) for t, kind in self._pending)
 
-    def peek(self, frontier: list[Time]) -> tuple[Tag, NotificationKind] | None:
+    def peek(self, frontier: list[LogicalTime]) -> tuple[Tag, NotificationKind] | None:
         """Return the next notification that is due at this frontier. It stays pending until `done`."""
         if frontier != self._frontier:
             self._frontier = frontier

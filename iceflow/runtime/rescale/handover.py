@@ -14,7 +14,7 @@ from iceflow.codec.keys.groups import group_owners
 from iceflow.codec.records import pack, unpack
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Graph, InstanceId
-from iceflow.model.tags import Tag, Time, parse_tag, tag_words
+from iceflow.model.tags import LogicalTime, Tag, parse_tag, tag_words
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.callbacks.context import RunningContext
 from iceflow.runtime.progress.notifications import NotificationKind
@@ -34,7 +34,7 @@ _EARLY_RECORDS, _GIVEN_HOLDS = "\0early", "\0holds"  # names of on-disk state th
 
 class _PendingWork(NamedTuple):
     notifications: list[tuple[list[bytes], NotificationKind]]  # each with the words of its tag
-    held: Time | None
+    held: LogicalTime | None
     watermarks: SavedWatermarks
 
 
@@ -201,7 +201,7 @@ class Handover:
         This waits until all state has come. Before that the actor still runs, and would let go of a hold that is
         only needed by keys that it does not know of yet.
         """
-        given: list[Time] = [(int.from_bytes(epoch), ()) for epoch, _ in self._holds.rows.scan(b"")]
+        given: list[LogicalTime] = [(int.from_bytes(epoch), ()) for epoch, _ in self._holds.rows.scan(b"")]
         self._context.held = min(filter(None, (*given, self._context.held)), default=None)
         writes = WriteBatch()
         writes.delete_prefix(b"")

@@ -7,7 +7,7 @@ import msgspec
 from iceflow.codec.messages import decode_row, encode
 from iceflow.model.graph import InstanceId
 from iceflow.model.input_digests import InputDigests
-from iceflow.model.tags import Time
+from iceflow.model.tags import LogicalTime
 from iceflow.model.times import BEFORE_ALL
 from iceflow.runtime.actors.problems import Losses
 from iceflow.runtime.progress.loops import SavedLoop
@@ -42,7 +42,7 @@ class Checkpoint(msgspec.Struct):
     input_digests: InputDigests = {}
 
     # Output
-    held: Time | None = None  # see `Context.hold`
+    held: LogicalTime | None = None  # see `Context.hold`
     frontier: int | None = 0  # the earliest epoch that it may still send; None when it has finished
     writer: SavedWriter | None = None  # None until the first commit
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import Edge, Graph, InstanceId
-from iceflow.model.tags import MAX_EPOCH, Tag, Time
+from iceflow.model.tags import MAX_EPOCH, LogicalTime, Tag
 from iceflow.model.times import AFTER_ALL, SPLITS, holds_split_news
 from iceflow.runtime.rescale.machine import Rescaler
 from iceflow.runtime.turn.checkpoint import Checkpoint, Position
@@ -35,7 +35,7 @@ class Inputs:
         instance: InstanceId,
         checkpoint: Checkpoint,
         rescaler: Rescaler,
-        count_objects: Callable[[Edge, Time, int], None],
+        count_objects: Callable[[Edge, LogicalTime, int], None],
     ) -> None:
         self._id = instance
         self._checkpoint = checkpoint

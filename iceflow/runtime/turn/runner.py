@@ -14,7 +14,7 @@ import msgspec
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import FlowError, StoreError
 from iceflow.model.graph import InstanceId
-from iceflow.model.tags import Time
+from iceflow.model.tags import LogicalTime
 from iceflow.model.times import SPLITS, SplitNews
 from iceflow.net.clock import Clock
 from iceflow.net.fetching.content_keys import KeyMaker
@@ -196,7 +196,7 @@ class TurnRunner:
         caller, context, rescaler, started = self._caller, self._context, self._rescaler, self._clock.now()
         # What `on_start` sends was committed before a restart, or was sent by the siblings of an added instance.
         caller.start(muted=context.resumed or self._was_added)
-        # While keys leave, the actor must not let go of a time that it holds for them.
+        # While keys leave, the actor must not let go of a logical time that it holds for them.
         held_for_leaving_keys = context.held if rescaler.state.phase == Phase.GIVING else None
 
         for port, batch in self._inputs.batches(given.deliveries, self._watermarks.input):
@@ -288,7 +288,7 @@ class TurnRunner:
         return True
 
     def _update_frontier(self) -> None:
-        """Work out which times may still reach the actor. All output is flushed first, since a loop must count it."""
+        """Work out which logical times may still reach the actor. Output is flushed first, since a loop counts it."""
         self._fusion.flush()
         self._router.flush()
         if self._context.full and self._inputs.timed and self._inputs.watermark() > self._watermarks.input:
@@ -300,8 +300,8 @@ class TurnRunner:
             self._loop.claim(epoch, self._held_times())
             self._context.frontier = self._loop.frontier()
 
-    def _held_times(self) -> list[Time]:
-        """Return the times at which the actor may send without any further input."""
+    def _held_times(self) -> list[LogicalTime]:
+        """Return the logical times at which the actor may send without any further input."""
         held = self._context.held
         return [*self._notifications.times, *([] if held is None else [held])]
 

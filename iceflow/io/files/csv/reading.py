@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from iceflow.io.files.csv.layout import CsvLayout, CsvOptions, LayoutDetector, is_number
 from iceflow.io.files.csv.rows import BadQuotes, NeedMoreLines, reader_of, rows_of
 from iceflow.io.files.decoding.text import MAX_LINE_BYTES, LineReader, RecordReader
-from iceflow.io.positions import from_record
+from iceflow.io.positions import decode_position
 from iceflow.model.errors import InputError
 
 log = logging.getLogger("iceflow")
@@ -63,7 +63,7 @@ class CsvRecords(RecordReader[Any]):
         self._has_numbers: bool | None = None  # the first row of data has a number in a column whose name is not one
         self._quote_seen_at: tuple[int, float] | None = None  # the line of an open quote, and when it was first held
         if format_state is not None:
-            state = from_record(format_state, CsvState)
+            state = decode_position(format_state, CsvState)
             if reader.position.offset or reader.position.handled:
                 self._use_layout(state.layout)
                 self._pending_empty_rows, self._has_numbers = state.pending_empty_rows, state.has_numbers

@@ -16,7 +16,7 @@ from iceflow.io.files.following.rotation import QUIET_SECONDS, STALLED_SECONDS, 
 from iceflow.io.files.following.scan import DirectoryScan, oldest_first, without_links
 from iceflow.io.files.following.tail import OpenReader, Tail, file_id_of
 from iceflow.io.files.paths import as_glob, matches, os_errors_explained, similar_name_hint
-from iceflow.io.positions import from_record, to_record
+from iceflow.io.positions import decode_position, encode_position
 from iceflow.model.errors import InputError
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import SplitReport
@@ -57,7 +57,7 @@ class Follower(Generic[T]):
         if self._first_scan_file is not None and self._first_scan_file.exists():
             position = unpack(self._first_scan_file.read_bytes())
             self._first_scan_file = None
-        families = from_record(position or [], list[SavedFamily])
+        families = decode_position(position or [], list[SavedFamily])
         self._families = {saved.stem: LogFamily(saved, start, self._reject) for saved in families}
         self._update_splits()
         self._first = position is None
@@ -145,7 +145,7 @@ class Follower(Generic[T]):
             # the first scan is saved in a file.
             note, self._first_scan_file = self._first_scan_file, None
             disk.make_directories(note.parent, durable=self._context.durable)
-            disk.replace_file(note, pack(to_record(self.position())), durable=self._context.durable)
+            disk.replace_file(note, pack(encode_position(self.position())), durable=self._context.durable)
 
     def _update_families(self, scan: DirectoryScan) -> None:
         """Update the files that are being followed, and start following the new ones."""

@@ -28,8 +28,8 @@ from iceflow.io.files.paths import (
     os_errors_explained,
 )
 from iceflow.io.files.reading.inventory import FileRange, Inventory, changed_input, ranges_of
-from iceflow.io.node_signals import will_run
-from iceflow.io.positions import from_record, to_record
+from iceflow.io.host_flags import will_run
+from iceflow.io.positions import decode_position, encode_position
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import Source, SplitReport
@@ -135,7 +135,7 @@ class FileSource(Source[T]):
     def open(self, context: Context, position: Any) -> None:
         is_new = position is None
         self._context = context
-        self._at = SourcePosition(CommittedOptions()) if is_new else from_record(position, SourcePosition)
+        self._at = SourcePosition(CommittedOptions()) if is_new else decode_position(position, SourcePosition)
         self._at.options.change_to(self.reading_options(), input_name(self.path))
         self._committing = self._at.line
         if self._at.families is not None or (is_new and self._follows_files()):
@@ -200,7 +200,7 @@ class FileSource(Source[T]):
         if self._stream is not None:
             self._stream.sync()
         self._committing = self._at.line
-        return to_record(self._at)
+        return encode_position(self._at)
 
     def acknowledge(self) -> None:
         if self._stream is not None:

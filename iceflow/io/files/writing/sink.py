@@ -15,8 +15,8 @@ from iceflow.io.files.writing.file_locks import LockedFile
 from iceflow.io.files.writing.journal import Journal
 from iceflow.io.files.writing.output_file import Existing, OutputFile, OutputPosition, refuse_to_replace
 from iceflow.io.files.writing.output_stream import OutputStream
-from iceflow.io.node_signals import will_run
-from iceflow.io.positions import from_record
+from iceflow.io.host_flags import will_run
+from iceflow.io.positions import decode_position
 from iceflow.model.errors import OR_SKIP, ConfigError, InputError
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Context
@@ -112,7 +112,7 @@ class FileSink(Sink[T]):
             raise ConfigError(f"cannot write {self.path}: the directory {directory} is not writable")
 
     def open(self, context: Context, position: Any) -> None:
-        committed = OutputPosition() if position is None else from_record(position, OutputPosition)
+        committed = OutputPosition() if position is None else decode_position(position, OutputPosition)
         sink_input = current_sink_input()
         self._context = context
         self._ends_at_close = sink_input is None  # without the engine, only `close` can say that the input has ended

@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from iceflow.io import Lines
-from iceflow.io.node_signals import checking_only
+from iceflow.io.host_flags import checking_only
 from iceflow.model.errors import ConfigError, InputError
 from tests.io.harness import (
     FakeContext,

@@ -12,7 +12,7 @@ import zstandard
 
 import iceflow as ice
 from iceflow.io import Csv, Jsonl, Lines
-from iceflow.io.node_signals import checking_only
+from iceflow.io.host_flags import checking_only
 from iceflow.model.errors import InputError
 from iceflow.runtime.actors.connectors import SinkInput, providing
 from iceflow.testing import ListSink, ListSource, Simulation
