@@ -124,7 +124,7 @@ class NestedFlow:
             tags = [parse_tag(listing.tag) for listing in manifest.objects]
             payloads = [next(separate) if listing.inline is None else listing.inline for listing in manifest.objects]
             work.deliveries.append(
-                Delivery(producer, manifest, chain_hash(content), tags, payloads, manifest.cost, number)
+                Delivery(producer, manifest, chain_hash(content), tags, payloads, manifest.cost_bytes, number)
             )
         return batch._replace(entries=early) if early else None
 

@@ -19,7 +19,7 @@ from iceflow.stream.consuming.inlet import TARGET_SECONDS, Delivery, Inlet
 from iceflow.stream.consuming.log_reader import LogReader
 from iceflow.stream.protocol.head import Head, ask_head
 from iceflow.stream.protocol.log_server import AcknowledgementServer
-from iceflow.stream.protocol.names import LogKind
+from iceflow.stream.protocol.names import MANIFEST_LOG, LogKind
 from iceflow.stream.protocol.rescaling import RescaleStage
 from iceflow.stream.protocol.run_network import RunNetwork
 
@@ -65,7 +65,7 @@ class InputGate:
         self._watch = Alarm(network.clock, self._look_for_stuck_streams)
         self._rescaling = checkpoint.rescaling
         for producer, position in checkpoint.positions.items():
-            self._serve_acknowledgements(producer, "window", position)
+            self._serve_acknowledgements(producer, MANIFEST_LOG, position)
         self._connect(checkpoint)
         loop = graph.loop_members(instance.actor)
         for member in (member for spec in loop for member in spec.ids if member != instance):
@@ -106,12 +106,12 @@ class InputGate:
             inlet, size_bytes = self.inlets[giver], 0
             while inlet.ready and size_bytes < state_bytes:
                 taken.append(inlet.take())
-                size_bytes += taken[-1].cost
+                size_bytes += taken[-1].cost_bytes
         while ready := [p for p, inlet in self.inlets.items() if inlet.ready and self._is_next(p, inlet)]:
             for producer in ready:
                 inlet = self.inlets[producer] = self.inlets.pop(producer)  # it goes to the back of the queue
                 taken.append(inlet.take())
-                room -= taken[-1].cost
+                room -= taken[-1].cost_bytes
                 records -= taken[-1].manifest.records
                 if room <= 0 or records <= 0:
                     return taken
@@ -126,9 +126,9 @@ class InputGate:
         """Acknowledge what a commit has consumed, and make room for more input. The turn took `seconds`."""
         turn_size = self._turn_size
         if deliveries:
-            turn_size.took(sum(d.manifest.records for d in deliveries), sum(d.cost for d in deliveries), seconds)
+            turn_size.took(sum(d.manifest.records for d in deliveries), sum(d.cost_bytes for d in deliveries), seconds)
         for (producer, log), server in self._acknowledgements.items():
-            position = checkpoint.position(producer) if log == "window" else checkpoint.progress_position(producer)
+            position = checkpoint.position(producer) if log == MANIFEST_LOG else checkpoint.progress_position(producer)
             if position.number > server.last:
                 server.chain, server.turn_seconds = position.chain, turn_size.seconds
                 server.advance(position.number)
@@ -160,8 +160,8 @@ class InputGate:
             self.ended[producer] = self.inlets.pop(producer)
             self.ended[producer].close()
         for producer in known:
-            if (producer, "window") not in self._acknowledgements:
-                self._serve_acknowledgements(producer, "window", checkpoint.position(producer))
+            if (producer, MANIFEST_LOG) not in self._acknowledgements:
+                self._serve_acknowledgements(producer, MANIFEST_LOG, checkpoint.position(producer))
         for producer in wanted:
             if producer not in self.inlets:
                 self.inlets[producer] = Inlet(
@@ -216,7 +216,7 @@ class InputGate:
         for question in self._questions:
             question.cancel()
         readers: dict[tuple[InstanceId, LogKind], LogReader[Any]] = {}
-        readers |= {(producer, "window"): inlet.reader for producer, inlet in self.inlets.items()}
+        readers |= {(producer, MANIFEST_LOG): inlet.reader for producer, inlet in self.inlets.items()}
         readers |= {(member, "progress"): reader for member, reader in self.members.items()}
         behind = {
             log: r.position for log, r in readers.items() if r.known > r.position and log[0] in self._network.hosts
@@ -231,9 +231,9 @@ class InputGate:
             self._watch.within(_STUCK_SECONDS)
 
     def _on_head(self, producer: InstanceId, log: LogKind, reader: LogReader[Any], head: Head) -> None:
-        first = head.consumers.get(str(self._id), [0])[0] if log == "window" else head.progress
+        first = head.consumers.get(str(self._id), [0])[0] if log == MANIFEST_LOG else head.progress
         if head.run == self._network.names.run and first > reader.position + 1:
-            entry = "manifest" if log == "window" else "progress entry"
+            entry = "manifest" if log == MANIFEST_LOG else "progress entry"
             self._on_error(
                 StoreError(
                     f"the store of {self._id} ends at {entry} {reader.position} of {producer}, but it has acknowledged "

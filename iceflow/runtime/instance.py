@@ -102,7 +102,7 @@ class Instance:
         self._has_more = True  # see `TurnResult`
         self._listener_knows = False  # of any commit
         self._was_full = False  # see `TurnInput`
-        self._reads = 1
+        self._reads_per_turn = 1  # see `TurnInput.reads`
         self._rescale: RescaleCommand | None = None
         self._rescale_is_new = False  # no turn has seen it yet
         self._housekeeping_at: float | None = None
@@ -251,7 +251,7 @@ class Instance:
         graph = initial.resized(rescaling.counts)
         outlet.connect(budgets.open_streams(initial, self.id, rescaling))
         outlet.instances = graph.actors[self.id.actor].instances
-        self._backpressure, self._reads = Backpressure(self._clock), budgets.reads(graph, self.id.actor)
+        self._backpressure, self._reads_per_turn = Backpressure(self._clock), budgets.reads(graph, self.id.actor)
         if rescaling.is_active(initial, self.id):
             self._backpressure.rewire(graph, self.id, outlet.backlogs)
 
@@ -278,7 +278,7 @@ class Instance:
         if full or given.observed:
             self._later.within(_RECHECK_SECONDS)
         if not full:
-            given.allowance, given.reads = self._backpressure.begin_turn(), self._reads
+            given.allowance, given.reads = self._backpressure.begin_turn(), self._reads_per_turn
             if self.checkpoint.rescaling.phase != Phase.REPLAYING:  # the stored records come first
                 given.deliveries = input_gate.take_manifests(given.allowance)
         wake_up = self._wake_up if self.checkpoint.rescaling.has_all_keys else None
@@ -332,7 +332,8 @@ class Instance:
         outlet.publish(publication)
         input_gate.committed(checkpoint, given.deliveries, self._clock.now() - self._turn_started)
         received, sent = checkpoint.records_in - before.records_in, checkpoint.records_out - before.records_out
-        self._backpressure.end_turn(0 if given.full else received if given.deliveries else sent)
+        taken = received if given.deliveries else sent  # a source takes in what it sends
+        self._backpressure.end_turn(taken=0 if given.full else taken)
         if given.garbage or not outlet.garbage_rows:
             self._housekeeping_at = None
 

@@ -203,8 +203,8 @@ class State:
         return StateLog(self._last_log)
 
     def _load(self, store: Store) -> None:
-        for log, header, steps in read_logs(store):
+        for log, header, edits in read_logs(store):
             table = self._table(header.name, Tag(*header.tag) if header.tag else None, TableScope(header.scope))
-            table.load(log, steps)
+            table.load(log, edits)
             self._stored.add(table)
             self._last_log = log.number

@@ -1,14 +1,14 @@
 """The log in which one table of state is stored.
 
-A commit appends *steps*, each of which changes one cell or adds or drops several. A restart replays them. When most of
+A commit appends *edits*, each of which changes one cell or adds or drops several. A restart replays them. When most of
 a log is out of date, the table compacts it by writing its contents to a new log. In the store:
 
     row key    "s", the log's number (8 bytes), the row's number (4 bytes)
-    row value  the size before compression (4 bytes), then a payload that holds a list of encoded steps
-    step       [operation, the cell's key, column, ...]
+    row value  the size before compression (4 bytes), then a payload that holds a list of encoded edits
+    edit       [operation, the cell's key, column, ...]
 
-The first step of a log is its header, [FORMAT_VERSION, name, tag, scope]. A step with long columns is written as
-several steps of about `_ROW_BYTES` each.
+The first edit of a log is its header, [FORMAT_VERSION, name, tag, scope]. An edit with long columns is written as
+several edits of about `_ROW_BYTES` each.
 """
 
 import struct
@@ -53,14 +53,14 @@ class StateLog:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.items = 0  # in all steps, live or dead; the table adds to this
+        self.items = 0  # in all edits, live or dead; the table adds to this
         self._rows = 0
         self.size_bytes = 0
         self._base_bytes = 0  # the size when the log last had no dead items
         self._base_items = 0
         self._tolerated_items = 0  # dead items that are allowed to stay; see `learn_from`
-        self._steps: list[bytes] = []  # the encoded steps of the row that is being filled
-        self._step_bytes = 0
+        self._edits: list[bytes] = []  # the encoded edits of the row that is being filled
+        self._edit_bytes = 0
 
     def needs_compaction(self, live_items: int) -> bool:
         if self.size_bytes < _MIN_COMPACT_BYTES:
@@ -80,28 +80,28 @@ class StateLog:
             self._tolerated_items = _BACKOFF * (replaced.items - self.items)
 
     def begin(self, header: LogHeader) -> None:
-        self._steps.append(pack([FORMAT_VERSION, *header]))
+        self._edits.append(pack([FORMAT_VERSION, *header]))
 
     def write(self, batch: WriteBatch, operation: int, key: Any, columns: list[list[Any]]) -> None:
-        """Append a step. Long columns are cut into chunks, each sized by how large the one before turned out."""
+        """Append an edit. Long columns are cut into chunks, each sized by how large the one before turned out."""
         start, count, total = 0, _FIRST_CHUNK_ITEMS, len(columns[0])
         while start < total:
             try:
-                step = pack([operation, key, *(as_columns(column[start : start + count]) for column in columns)])
+                edit = pack([operation, key, *(as_columns(column[start : start + count]) for column in columns)])
             except TooLarge:
                 if min(count, total - start) == 1:
                     raise
                 count = 1
                 continue
-            if self._step_bytes + len(step) > _ROW_BYTES:
+            if self._edit_bytes + len(edit) > _ROW_BYTES:
                 self._end_row(batch)
-            self._steps.append(step)
-            self._step_bytes += len(step)
+            self._edits.append(edit)
+            self._edit_bytes += len(edit)
             start += count
-            count = max(1, min(8 * count, count * _ROW_BYTES // len(step)))
+            count = max(1, min(8 * count, count * _ROW_BYTES // len(edit)))
 
     def end(self, batch: WriteBatch, live_items: int) -> None:
-        """Put the steps that are still buffered into `batch`. Call it after the last `write` of each commit."""
+        """Put the edits that are still buffered into `batch`. Call it after the last `write` of each commit."""
         self._end_row(batch)
         if self.items <= live_items:
             self._base_bytes, self._base_items = self.size_bytes, self.items
@@ -110,7 +110,7 @@ class StateLog:
         batch.delete_prefix(_KEY.pack(PREFIX, self.number, 0)[:-4])
 
     def replay(self, rows: Iterator[tuple[bytes, bytes]]) -> Iterator[list[Any]]:
-        """Yield the fields of each step in these stored rows, the header's first."""
+        """Yield the fields of each edit in these stored rows, the header's first."""
         for key, value in rows:
             if _KEY.unpack(key)[2] != self._rows:
                 raise Malformed(f"row {self._rows} is missing")
@@ -123,11 +123,11 @@ class StateLog:
         self._base_bytes = self.size_bytes // _GROWTH if self.items > live_items else self.size_bytes
 
     def _end_row(self, batch: WriteBatch) -> None:
-        if self._steps:
-            raw = encode_records(self._steps)
+        if self._edits:
+            raw = encode_records(self._edits)
             batch.put(_KEY.pack(PREFIX, self.number, self._rows), len(raw).to_bytes(4) + compress(raw))
             self._count_row(raw)
-            self._steps, self._step_bytes = [], 0
+            self._edits, self._edit_bytes = [], 0
 
     def _count_row(self, raw: bytes) -> None:
         self._rows += 1
@@ -135,14 +135,14 @@ class StateLog:
 
 
 def read_logs(store: Store) -> Iterator[tuple[StateLog, LogHeader, Iterator[list[Any]]]]:
-    """Yield each log with its header and its steps, oldest first. Read all the steps before taking the next log."""
+    """Yield each log with its header and its edits, oldest first. Read all the edits before taking the next log."""
     for number, rows in groupby(store.scan(PREFIX), lambda row: int.from_bytes(row[0][1:9])):
         log = StateLog(number)
-        steps = log.replay(rows)
-        version, *header = next(steps)
+        edits = log.replay(rows)
+        version, *header = next(edits)
         if version > FORMAT_VERSION:
             raise StoreError(
                 f"an actor's state was written by a newer version of IceFlow (format {version}; this one reads "
                 f"format {FORMAT_VERSION}); upgrade IceFlow, or use a new state directory"
             )
-        yield log, LogHeader(*header), steps
+        yield log, LogHeader(*header), edits

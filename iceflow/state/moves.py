@@ -1,6 +1,7 @@
 """Moving the state of some keys from one instance to another, in a rescale.
 
-The state travels as ordinary records, each of which is a `Row`. A *share* is an instance's number less one.
+The state travels as ordinary records, each of which is a `Row`. An owner is given as an index, which is its
+instance's number less one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -33,17 +34,17 @@ class _TableId(msgspec.Struct, array_like=True):
     scope: TableScope
 
 
-def take_out(state: State, shares: Sequence[int], own_share: int) -> Iterator[dict[int, list[Row]]]:
-    """Remove the keys that leave this instance, a few at a time, and yield their rows by the share that gets them.
+def take_out(state: State, owners: Sequence[int], own_index: int) -> Iterator[dict[int, list[Row]]]:
+    """Remove the keys that leave this instance, a few at a time, and yield their rows by their new owner.
 
-    `shares[group]` is the new owner of each key group. The keys that stay may be used between two yields.
+    `owners[group]` is the new owner of each key group. The keys that stay may be used between two yields.
     """
     for table in state.tables():
         if table.scope is TableScope.INSTANCE:
             continue
         table_id = encode(_TableId(table.name, tag_words(table.tag) if table.tag else None, table.scope))
-        for parts in _take_from_table(table, shares, own_share):
-            yield {share: [(table_id, key, value) for key, value in pairs] for share, pairs in parts.items()}
+        for parts in _take_from_table(table, owners, own_index):
+            yield {owner: [(table_id, key, value) for key, value in pairs] for owner, pairs in parts.items()}
 
 
 def put_in(state: State, rows: list[Row]) -> None:
@@ -64,12 +65,12 @@ def put_in(state: State, rows: list[Row]) -> None:
                     (state.as_dict if type(items) is dict else state.as_set)(name, key=key, tag=tag).update(items)
 
 
-def _take_from_table(table: StateTable, shares: Sequence[int], own_share: int) -> Iterator[dict[int, list[Any]]]:
-    """Remove the keys that leave one table, a few at a time, and yield `(key, value)` pairs by share."""
+def _take_from_table(table: StateTable, owners: Sequence[int], own_index: int) -> Iterator[dict[int, list[Any]]]:
+    """Remove the keys that leave one table, a few at a time, and yield `(key, value)` pairs by new owner."""
 
     def leaving(pairs: list[Any]) -> dict[int, list[Any]]:
-        parts = split_by_key(pairs, shares, max(own_share, *shares) + 1)
-        return {share: part for share, part in enumerate(parts) if part and share != own_share}
+        parts = split_by_key(pairs, owners, max(own_index, *owners) + 1)
+        return {owner: part for owner, part in enumerate(parts) if part and owner != own_index}
 
     only_cell = table.find(None)
     if table.scope is TableScope.ROW_PER_KEY:
@@ -82,9 +83,9 @@ def _take_from_table(table: StateTable, shares: Sequence[int], own_share: int) -
     for at in range(0, len(keys), _KEYS_AT_ONCE):
         parts = leaving([(key, None) for key in keys[at : at + _KEYS_AT_ONCE]])
         if table.scope is TableScope.ENTRY_PER_KEY:
-            yield {share: only_cell.take([key for key, _ in part]) for share, part in parts.items()}
+            yield {owner: only_cell.take([key for key, _ in part]) for owner, part in parts.items()}
         else:
-            yield {share: [row for key, _ in part for row in _take_cell(table, key)] for share, part in parts.items()}
+            yield {owner: [row for key, _ in part for row in _take_cell(table, key)] for owner, part in parts.items()}
 
 
 def _take_cell(table: StateTable, key: Any) -> list[tuple[Any, Any]]:

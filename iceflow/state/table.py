@@ -23,7 +23,7 @@ C = TypeVar("C", StateSet, StateList, StateDict)
 _PUT_CELLS = 16  # columns: keys, contents
 _DROP_CELLS = 17  # column: keys
 
-_SMALL_ITEMS = 16  # a cell up to this size shares its step with others when it is saved in full
+_SMALL_ITEMS = 16  # a cell up to this size shares its edit with others when it is saved in full
 _CELL_FOR: dict[type, type[Cell]] = {set: StateSet, list: StateList, dict: StateDict}
 
 
@@ -145,9 +145,9 @@ class StateTable:
             if sharing and cell.holds_mutables:
                 sharing.note_saved(self.name, cell, slots)
 
-    def load(self, log: StateLog, steps: Iterable[list[Any]]) -> None:
+    def load(self, log: StateLog, edits: Iterable[list[Any]]) -> None:
         cells = self._cells
-        for operation, cell_key, *columns in steps:
+        for operation, cell_key, *columns in edits:
             if operation == _PUT_CELLS:
                 keys, contents = columns
                 cells.update(zip(keys, contents, strict=True))
@@ -214,7 +214,7 @@ class StateTable:
 
 
 def _write_cells(batch: WriteBatch, log: StateLog, cells: Iterable[tuple[Any, Any]]) -> None:
-    """Write cells in full. Small ones share a step. A large one is put empty and then filled by an edit, in chunks."""
+    """Write cells in full. Small ones share an edit. A large one is put empty, and further edits fill it."""
     keys, contents = [], []
     for key, cell in cells:
         log.items += len(cell)

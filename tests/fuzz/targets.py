@@ -128,7 +128,7 @@ def manifests(data):
     kind, content = sum(data[:1]) % 4, data[1:]
     if kind == 0:
         manifest = Manifest.decode(content)
-        assert manifest.cost > 0 and Manifest.decode(manifest.encode()) == manifest
+        assert manifest.cost_bytes > 0 and Manifest.decode(manifest.encode()) == manifest
         for entry in manifest.objects:
             hash(parse_tag(entry.tag))
     elif kind == 1:

@@ -150,7 +150,7 @@ def test_beyond_the_budget_little_is_in_memory_and_little_is_sent_at_a_time():
     assert spilled_bytes(world) > 9 * budget
     assert 0 < max(in_memory) <= budget
     sent = [stream for (producer, _), stream in world.watch.streams.items() if producer.actor == "gather"]
-    assert max(window.cost for stream in sent for window in stream.manifests) < budget / 2
+    assert max(window.cost_bytes for stream in sent for window in stream.manifests) < budget / 2
 
 
 @pytest.mark.parametrize("memory_bytes", [0, -1, "plenty"])

@@ -64,13 +64,13 @@ class Fusion:
             elif step.source in self._makers:
                 self._makers[step.to] = self._makers[step.source]
         context.read_outputs.update(self._readers)
-        self._needs_pairs = self._outputs_to_check(steps)
+        self._checked_outputs = self._outputs_to_check(steps)  # each with whether its records must be pairs
 
     def send(self, port: str, batch: RecordBatch, sharing: Sharing = Sharing.OWNED) -> None:
         maker, steps = self._makers.get(port), self._readers.get(port, [])
         leaving = batch
-        if port in self._needs_pairs and (sharing is not Sharing.PLAIN or self._needs_pairs[port]):
-            leaving = self._without_unsendable(maker, batch, as_pairs=self._needs_pairs[port])
+        if port in self._checked_outputs and (sharing is not Sharing.PLAIN or self._checked_outputs[port]):
+            leaving = self._without_unsendable(maker, batch, as_pairs=self._checked_outputs[port])
         maker_name = maker.step if maker else self._context.name
         if leaving.rows and self._router.send(port, leaving, maker_name, shared=sharing is Sharing.SHARED):
             sharing = Sharing.SHARED

@@ -162,7 +162,9 @@ class Router:
                     check_keys(batch.keys())
                 except RecordError as error:
                     raise StepError(edge.target, error) from None
-        for entry in self.writer.put(output.name, batch, shared=readers != 1, public=output.unencrypted, pieces=pieces):
+        for entry in self.writer.put(
+            output.name, batch, shared=readers != 1, unencrypted=output.unencrypted, pieces=pieces
+        ):
             for outgoing in output.whole:
                 for log in [self._deal(outgoing)] if outgoing.edge.link == "partition" else outgoing.logs:
                     self._list(log, outgoing, entry, batch.tag)
@@ -177,7 +179,7 @@ class Router:
         for share, part in enumerate(parts):
             if part.rows:
                 partition = _partition_name(output.name, share, shares)
-                for entry in self.writer.put(partition, part, shared=len(edges) > 1, public=output.unencrypted):
+                for entry in self.writer.put(partition, part, shared=len(edges) > 1, unencrypted=output.unencrypted):
                     for outgoing in edges:
                         self._list(outgoing.logs[share], outgoing, entry, batch.tag)
 

@@ -141,10 +141,10 @@ class Handover:
         takers = rescale.takers(self._id.number)
         if self._leaving is None:
             self._leaving = self._take_out(rescale, takers) if self._all_input_keyed and takers else iter(())
-        for rows_by_share in self._leaving:
-            for share, rows in rows_by_share.items():
+        for rows_by_owner in self._leaving:
+            for owner, rows in rows_by_owner.items():
                 self._state_has_moved = True
-                self._send(InstanceId(rescale.actor, share + 1), rows)
+                self._send(InstanceId(rescale.actor, owner + 1), rows)
             if self._context.now() > deadline:
                 return False
         self._leaving = None
@@ -161,16 +161,16 @@ class Handover:
             self._context.notifications.done(tag, kind)
 
     def _take_out(self, rescale: Rescale, takers: list[InstanceId]) -> Iterator[dict[int, list[Row]]]:
-        """Remove the state that leaves, a part at a time. A share is an instance's number less one.
+        """Remove the state that leaves, a part at a time. An owner is given as its instance's number less one.
 
         An actor may have made up keys in groups that were never routed to it, and whose owners do not read its
         state. Those keys stay if this instance does, and otherwise go to its first taker.
         """
-        own_share = self._id.number - 1
-        taking_shares = {taker.number - 1 for taker in takers}
-        fallback = own_share if self._id.number <= rescale.new else takers[0].number - 1
-        shares = [share if share in taking_shares else fallback for share in group_owners(rescale.new)]
-        return take_out(self._context.state, shares, own_share)
+        own_index = self._id.number - 1
+        taker_indices = {taker.number - 1 for taker in takers}
+        fallback = own_index if self._id.number <= rescale.new else takers[0].number - 1
+        owners = [owner if owner in taker_indices else fallback for owner in group_owners(rescale.new)]
+        return take_out(self._context.state, owners, own_index)
 
     def _send(self, taker: InstanceId, rows: list[Row]) -> None:
         if rows:
@@ -211,7 +211,7 @@ class Handover:
         """Return the records of the keys that were here before the rescale, and store the others for later."""
         if not self._all_input_keyed or not rescale.givers(self._id.number):
             return batch
-        was_elsewhere = [int(share + 1 != self._id.number) for share in group_owners(rescale.old)]
+        was_elsewhere = [int(owner + 1 != self._id.number) for owner in group_owners(rescale.old)]
         own, early = batch.split_by_key(was_elsewhere, 2)
         if early:
             self._last_early += 1

@@ -97,7 +97,9 @@ class TurnRunner:
         *,
         keys: KeyMaker | None = None,
     ) -> None:
-        stored = Checkpoint.load(store)
+        stored = Checkpoint.load(store)  # None before the first commit
+        # The checkpoint that is being prepared for the next commit: turns change it in place. In this constructor it
+        # still equals the last one saved, or is empty. `Instance.checkpoint` is the committed one.
         saved = self.checkpoint = stored or Checkpoint()
         graph = program.graph.resized(saved.rescaling.counts)
         spec, prototype = graph.actors[instance.actor], program.actors[instance.actor]

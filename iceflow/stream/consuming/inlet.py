@@ -24,7 +24,7 @@ from iceflow.stream.consuming.log_reader import LogReader
 from iceflow.stream.protocol.manifest import Manifest, chain_hash
 from iceflow.stream.protocol.run_network import RunNetwork
 
-TARGET_SECONDS = 1.0
+TARGET_SECONDS = 1.0  # the default of `buffer_seconds`: a stream should queue about this much of its consumer's work
 _FIRST_WINDOW_BYTES = 2 * 2**20  # the receive window until the consumer's rate has been measured
 _MOST_QUEUED = 64  # while this many manifests are queued, no more are asked for
 _AWAITED = b""  # stands in for the secret of a content key that is still being fetched
@@ -43,7 +43,7 @@ class Delivery(msgspec.Struct):
     chain: bytes  # the hash of the manifest
     tags: list[Tag]  # of each object
     payloads: list[bytes]
-    cost: int
+    cost_bytes: int  # see `Manifest.cost_bytes`
     number: int = 0  # of the manifest in its log
     missing: int = 0  # how many objects and content keys have yet to arrive
     secrets: dict[bytes, bytes] = {}  # by key id
@@ -135,7 +135,7 @@ class Inlet:
         return self._admitted.popleft()
 
     def release(self, delivery: Delivery) -> None:
-        self.held_bytes -= delivery.cost
+        self.held_bytes -= delivery.cost_bytes
         self._admit()
         self.reader.refill()
 
@@ -155,7 +155,7 @@ class Inlet:
         manifest = Manifest.decode(content)
         tags = [_tag(*entry.tag) for entry in manifest.objects]
         payloads = [entry.inline or b"" for entry in manifest.objects]
-        delivery = Delivery(self._producer, manifest, chain_hash(content), tags, payloads, manifest.cost)
+        delivery = Delivery(self._producer, manifest, chain_hash(content), tags, payloads, manifest.cost_bytes)
         if self._check is not None:
             self._check(delivery)
         return delivery
@@ -168,10 +168,12 @@ class Inlet:
         self._admit()
 
     def _admit(self) -> None:
-        while self._queued and (not self.held_bytes or self.held_bytes + self._queued[0].cost <= self.receive_window):
+        while self._queued and (
+            not self.held_bytes or self.held_bytes + self._queued[0].cost_bytes <= self.receive_window
+        ):
             delivery = self._queued.popleft()
             self._admitted.append(delivery)
-            self.held_bytes += delivery.cost
+            self.held_bytes += delivery.cost_bytes
             for index, entry in enumerate(delivery.manifest.objects):
                 if entry.key_id is not None and entry.key_id not in delivery.secrets:
                     self._provide_key(delivery, entry.key_id)

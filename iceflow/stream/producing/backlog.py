@@ -21,7 +21,7 @@ _PROMPT_SECONDS = 0.5  # if a step takes less, a step of twice the size still en
 
 
 class BacklogEntry(msgspec.Struct):
-    cost: int  # see `Manifest.cost`
+    cost_bytes: int  # see `Manifest.cost_bytes`
     records: int
     objects: list[tuple[int, int]]  # the partition and the number of each
     added_at: float
@@ -45,18 +45,18 @@ class Backlog:
     def last(self) -> int:
         return self.first + len(self._entries) - 1
 
-    def add(self, now: float, cost: int, records: int, objects: list[tuple[int, int]]) -> None:
-        self.size_bytes += cost
+    def add(self, now: float, cost_bytes: int, records: int, objects: list[tuple[int, int]]) -> None:
+        self.size_bytes += cost_bytes
         self.records += records
         self.records_added += records
         seconds = now - self._entries[0].added_at if self._entries else 0.0
-        self._entries.append(BacklogEntry(cost, records, objects, now, self.records, seconds))
+        self._entries.append(BacklogEntry(cost_bytes, records, objects, now, self.records, seconds))
 
     def remove_first(self) -> tuple[int, BacklogEntry]:
         """Remove the oldest entry, and return it with its number."""
         entry = self._entries.popleft()
         self.first += 1
-        self.size_bytes -= entry.cost
+        self.size_bytes -= entry.cost_bytes
         self.records -= entry.records
         return self.first - 1, entry
 
@@ -115,7 +115,7 @@ class AcknowledgedBacklog(Backlog):
         while number < self.last and not self._is_a_quarter(size_bytes, records // self._step_quarters):
             number += 1
             entry = self._entries[number - self.first]
-            size_bytes, records = size_bytes + entry.cost, records + entry.records
+            size_bytes, records = size_bytes + entry.cost_bytes, records + entry.records
         return number if number > start else None
 
     def on_timing(self, now: float, asked_at: float, turn_seconds: float) -> None:

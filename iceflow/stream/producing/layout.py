@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from iceflow.model.graph import InstanceId
 from iceflow.net.packets.name import digits, generic
-from iceflow.stream.protocol.names import LogKind
+from iceflow.stream.protocol.names import MANIFEST_LOG, LogKind
 
 SEGMENTS_PER_ROW = 128  # a large object takes several rows, so that serving one segment never reads all of it
 CONTENT_KEYS = b"K"
@@ -28,7 +28,7 @@ class LogId(NamedTuple):
 
     @property
     def kind(self) -> LogKind:
-        return "progress" if self == PROGRESS else "window"
+        return "progress" if self == PROGRESS else MANIFEST_LOG
 
     @property
     def prefix(self) -> bytes:

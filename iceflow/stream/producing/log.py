@@ -56,8 +56,8 @@ class ProducerLog(LogServer, Generic[B]):
     def append(self, content: bytes, manifest: Manifest | None) -> None:
         """Add a committed manifest, or with None a progress update. It is not served before `publish`."""
         objects = [self._owner.objects.keep(entry) for entry in manifest.objects] if manifest else []
-        cost, records = (manifest.cost, manifest.records) if manifest else (len(content), 0)
-        self.backlog.add(self.network.clock.now(), cost, records, objects)
+        cost_bytes, records = (manifest.cost_bytes, manifest.records) if manifest else (len(content), 0)
+        self.backlog.add(self.network.clock.now(), cost_bytes, records, objects)
 
     def publish(self) -> None:
         self.advance(self.backlog.last)

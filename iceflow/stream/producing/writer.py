@@ -69,8 +69,11 @@ class SavedWriter(NamedTuple):
 class Writer:
     """Numbers a producer's objects and log entries. No number is published twice if `saved` is part of each commit.
 
-    Objects are numbered within partitions. A partition is a part of one output that has its own set of readers, such
-    as the keys of one consumer instance. With `keys`, each object that is not `public` is encrypted.
+    Objects are numbered within partitions. A partition is a sequence of objects from one output, and the router names
+    it. An output has one for the edges that take its batches whole, and on a keyed edge one for each consumer instance.
+    Unlike in Kafka, nobody reads a partition in order: a consumer reads its log of manifests, which list the objects.
+
+    With `keys`, each object is encrypted unless it is put as `unencrypted`.
     """
 
     def __init__(
@@ -101,7 +104,7 @@ class Writer:
         return self._partitions.setdefault(partition, (len(self._partitions) + 1, 0))
 
     def put(
-        self, partition: str, records: RecordBatch, *, shared: bool, public: bool = False, pieces: int = 1
+        self, partition: str, records: RecordBatch, *, shared: bool, unencrypted: bool = False, pieces: int = 1
     ) -> list[ManifestEntry]:
         """Make objects of about equal size from `records`, if possible a multiple of `pieces` in number.
 
@@ -110,7 +113,7 @@ class Writer:
         words = tag_words(records.tag)
         # Encode everything first, so that a record that cannot be encoded leaves nothing behind.
         encoded = [(records.encode(), 1)] if len(records) == 1 else self._encode(partition, records, pieces)
-        return [self._add_object(partition, words, raw, count, shared, public) for raw, count in encoded]
+        return [self._add_object(partition, words, raw, count, shared, unencrypted) for raw, count in encoded]
 
     def add_to_manifest(self, log: LogId, edge: int, entry: ManifestEntry) -> None:
         self._listed.setdefault(log, []).append(ManifestEntry._make((edge, *entry[1:])))
@@ -186,13 +189,13 @@ class Writer:
         return -(-records // (rounds * pieces))
 
     def _add_object(
-        self, partition_name: str, words: list[bytes], raw: bytes, records: int, shared: bool, public: bool
+        self, partition_name: str, words: list[bytes], raw: bytes, records: int, shared: bool, unencrypted: bool
     ) -> ManifestEntry:
         partition, last = self.open(partition_name)
         number = last + 1
         self._partitions[partition_name] = (partition, number)
         payload, key_id = compress(raw), None
-        if self._keys is not None and not public:
+        if self._keys is not None and not unencrypted:
             key = self._keys.use()
             if key is not self._last_key:
                 self._last_key = key

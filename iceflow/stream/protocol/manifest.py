@@ -79,7 +79,7 @@ class Manifest(Message, omit_defaults=True):
         return sum(entry.records for entry in self.objects)
 
     @property
-    def cost(self) -> int:
+    def cost_bytes(self) -> int:
         """The bytes that this manifest counts for in a backlog or a receive window."""
         return _MANIFEST_COST + sum(entry.raw_bytes for entry in self.objects)
 

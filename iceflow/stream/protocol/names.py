@@ -17,6 +17,7 @@ from iceflow.net.security.signing import MAX_APP_BYTES
 _RANDOM_RUN_BITS = 21
 
 LogKind: TypeAlias = Literal["window", "progress"]  # a log of manifests, or of progress updates
+MANIFEST_LOG: LogKind = "window"  # the word for it in names on the wire; it has nothing to do with time windows
 
 
 def app_prefix(text: str) -> Name:
@@ -95,7 +96,7 @@ class RunNames(AppNames, frozen=True):
     def manifests(self, producer: InstanceId, consumer: InstanceId | None) -> Name:
         """Return the prefix of the manifests for one consumer, or with None of the public manifests."""
         reader = keyword("public") + digits(0) if consumer is None else _instance(consumer)
-        return self.instance(producer) + generic("window") + reader + version(self.run)
+        return self.instance(producer) + generic(MANIFEST_LOG) + reader + version(self.run)
 
     def progress(self, producer: InstanceId) -> Name:
         return self.instance(producer) + generic("progress") + version(self.run)

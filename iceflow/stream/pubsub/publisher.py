@@ -30,7 +30,7 @@ from iceflow.stream.producing.writer import OBJECT_BYTES, LogEnd, SavedWriter, W
 from iceflow.stream.protocol.head import MAX_HEAD_CONSUMERS
 from iceflow.stream.protocol.log_server import WHERE, ReaderPosition
 from iceflow.stream.protocol.manifest import StreamProgress
-from iceflow.stream.protocol.names import app_prefix, draw_run
+from iceflow.stream.protocol.names import MANIFEST_LOG, app_prefix, draw_run
 from iceflow.stream.session import Session, answer_of, choose_keys
 
 log = logging.getLogger("iceflow")
@@ -195,7 +195,7 @@ class Publisher:
         """
         backlog, given, loop = self._outlet.backlogs[subscriber], 0, asyncio.get_running_loop()
         needed = self._last_with_records.get(subscriber, backlog.last)
-        prefix = self._network.names.acknowledgements(subscriber, self._id, "window")
+        prefix = self._network.names.acknowledgements(subscriber, self._id, MANIFEST_LOG)
         patience = _PATIENCE_SECONDS if self._state is None else _PATIENCE_WITH_STATE_SECONDS
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience) as deadline:

@@ -17,7 +17,7 @@ from iceflow.stream.consuming.observer import Batch, Observer, batches_of
 from iceflow.stream.discovery import ActorFinder, ActorLocation
 from iceflow.stream.protocol.head import Head, ask_head
 from iceflow.stream.protocol.log_server import AcknowledgementServer
-from iceflow.stream.protocol.names import app_prefix
+from iceflow.stream.protocol.names import MANIFEST_LOG, app_prefix
 from iceflow.stream.protocol.run_network import RunNetwork
 from iceflow.stream.session import Session, answer_of, choose_keys
 
@@ -144,7 +144,7 @@ class Subscriber:
         first, last = head.consumers[str(me)]
         if head.ended and first > last:
             return
-        prefix = network.names.acknowledgements(me, producer, "window")
+        prefix = network.names.acknowledgements(me, producer, MANIFEST_LOG)
         acknowledgements = AcknowledgementServer(network, prefix, first - 1, b"")
         self._linger = partial(_until_collected, network, producer, me, acknowledgements)
         registrar.multicast(network.names.sync)

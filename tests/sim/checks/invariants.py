@@ -183,7 +183,7 @@ class InvariantChecker:
         if before is None or (manifest.frontier is not None and manifest.frontier < before and not took):
             raise Violation(f"the frontier fell from {before} to {manifest.frontier} in {stream}")
         stream.manifests.append(manifest)
-        stream.costs.append(stream.costs[-1] + manifest.cost)
+        stream.costs.append(stream.costs[-1] + manifest.cost_bytes)
         if stream.read:
             self.greatest_backlog_bytes = max(self.greatest_backlog_bytes, stream.backlog_bytes)
         for entry in manifest.objects:
