@@ -45,7 +45,7 @@ class DeferredBuilder(GraphBuilder):
         A flow that has neither is left whole.
         """
         wiring = self.wiring.copy()
-        ends = [*self.kept_actors, *(name for name, spec in wiring.specs.items() if not spec.public)]
+        ends = [*self.kept_actors, *(name for name, spec in wiring.specs.items() if not spec.observable)]
         if not self._before_caches.issuperset(ends):
             wanted = [*ends, *wiring.named.values(), *(name for name, spec in wiring.specs.items() if spec.retain)]
             wiring.keep([name for name in wanted if name not in self._before_caches])
@@ -100,7 +100,7 @@ class DeferredBuilder(GraphBuilder):
             _add_spool(wiring, "collect", point.ports, directory, 1)
             # A completed sink is left out, unless it is part of the stored run that this one resumes.
             done = {name for name, used in self._written.items() if used is None or used != _resolved(state)}
-            wiring.keep([name for name, spec in wiring.specs.items() if not spec.public and name not in done])
+            wiring.keep([name for name, spec in wiring.specs.items() if not spec.observable and name not in done])
             self.run(wiring, workers, state, timeout)
             return [record for _, records in spooled(directory, 1) for record in records]
 

@@ -51,9 +51,9 @@ class GraphBuilder(ABC):
         except RecordError as error:
             raise GraphError(str(error)) from None
 
-    def add_actor(self, actor: Actor, kind: str, options: StepOptions) -> str:
+    def add_actor(self, actor: Actor, name_prefix: str, options: StepOptions) -> str:
         """Add an actor without edges, inside the loop whose body is being built if there is one. Return its name."""
-        name = self.wiring.add(actor, kind, options, loops=self.open_loops)
+        name = self.wiring.add(actor, name_prefix, options, loops=self.open_loops)
         self.kept_actors.append(name)
         return name
 
@@ -134,14 +134,15 @@ class FlowPoint:
             raise GraphError(refusal)
         return self.at(*self.side_outputs[name])
 
-    def add(self, actor: Actor, kind: str, options: StepOptions, *, single: bool = False) -> str:
+    def add(self, actor: Actor, name_prefix: str, options: StepOptions, *, single: bool = False) -> str:
         """Add an actor for the next step, without edges, and return its name.
 
         Unless `options` say otherwise it gets as many instances as the widest actor of this point, or one if `single`.
         """
         specs = self.wiring.specs
         widest = max((port.actor for port in self.ports), key=lambda name: specs[name].instances)
-        return self.wiring.add(actor, kind, options, like=None if single else widest, follows=widest, loops=self.loops)
+        like = None if single else widest
+        return self.wiring.add(actor, name_prefix, options, like=like, follows=widest, loops=self.loops)
 
     def feed(self, actor: str, port: str = "in", link: Link | None = None, *, feedback: bool = False) -> None:
         """Connect this point to an input of `actor`. `link` overrides the point's own."""
@@ -153,9 +154,9 @@ class FlowPoint:
             raise GraphError(f"{actor!r} partitions its input by key; remove the {self.link}() before it", actor)
         self.feed(actor, port, "keyed_partition")
 
-    def through(self, actor: Actor, kind: str, options: StepOptions, link: Link | None = None) -> "FlowPoint":
+    def through(self, actor: Actor, name_prefix: str, options: StepOptions, link: Link | None = None) -> "FlowPoint":
         """Add `actor`, connect this point to its input `in`, and return the point at its output `out`."""
-        name = self.add(actor, kind, options)
+        name = self.add(actor, name_prefix, options)
         self.feed(name, link=link)
         return self.output_of(name)
 

@@ -68,16 +68,16 @@ class Wiring:
         self._last_number += 1
         return self._last_number
 
-    def fresh_name(self, kind: str) -> str:
+    def fresh_name(self, prefix: str) -> str:
         """Make up a name such as `map-3`."""
-        while (name := f"{kind}-{self.number()}") in self.named:
+        while (name := f"{prefix}-{self.number()}") in self.named:
             pass
         return name
 
     def add(
         self,
         actor: Actor,
-        kind: str,
+        name_prefix: str,
         options: StepOptions,
         *,
         like: str | None = None,
@@ -86,10 +86,11 @@ class Wiring:
     ) -> str:
         """Add an actor and return its name. By default it has one instance, or as many as the actor `like`.
 
-        Unless it is given a name, its instances are placed beside those of the actor `follows`.
+        Unless `options` give it a name, it gets one like `map-3` from `name_prefix`, and its instances are placed
+        beside those of the actor `follows`. Stored state knows the actor by that name.
         """
         given = options.get("name")
-        name = self.fresh_name(kind) if given is None else check_actor_name(given)
+        name = self.fresh_name(name_prefix) if given is None else check_actor_name(given)
         check_options(name, options)
         if self.reuse_names and name in self.named:
             name = self.fresh_name(name)
@@ -117,7 +118,7 @@ class Wiring:
             without_secrets("", actor.describe()),
             inputs=_ports(name, "inputs", actor.inputs),
             outputs=(*outputs, ERRORS) if on_error == "divert" and ERRORS not in outputs else outputs,
-            public=results,
+            observable=results,
             unencrypted={True: results, False: (), None: None}[options.get("public")],
             instances=least,
             max_instances=most,
@@ -158,16 +159,18 @@ class Wiring:
         self.specs[name] = replace(self.specs[name], kind=actor.describe(), inputs=(), follows=None)
         self._edges = [edge for edge in self._edges if edge.target != name]
 
-    def fuse(self, actor: str, step: Fused, kind: str, *, public: bool = False) -> Port:
+    def fuse(self, actor: str, step: Fused, kind: str, *, main: bool = False) -> Port:
         """Run `step` inside `actor`, and return the step's output.
 
-        A `public` step is the one for which the actor exists. Its output replaces the actor's own as the one that
+        A `main` step is the one for which the actor exists. Its output replaces the actor's own as the one that
         `find`, observers and `retain` use, and its kind becomes the actor's.
         """
-        if public:
+        if main:
             spec = self.specs[actor]
-            self.specs[actor] = replace(spec, kind=kind, public=(step.to,), unencrypted=spec.unencrypted and (step.to,))
-        self._fused[Port(actor, step.to)] = (step, "" if public else f" | {kind}")
+            self.specs[actor] = replace(
+                spec, kind=kind, observable=(step.to,), unencrypted=spec.unencrypted and (step.to,)
+            )
+        self._fused[Port(actor, step.to)] = (step, "" if main else f" | {kind}")
         return Port(actor, step.to)
 
     def find(self, text: str, side: str) -> Port:
@@ -180,7 +183,7 @@ class Wiring:
         actor = self.named.get(actor, actor)
         if actor not in self.specs:
             raise GraphError(f"there is no actor {actor!r}; {nearest(actor, self.specs)}")
-        ports = self.specs[actor].inputs if side == "input" else self.specs[actor].public
+        ports = self.specs[actor].inputs if side == "input" else self.specs[actor].observable
         if side == "output" and port is not None and self._is_side_output(Port(actor, port)):
             return Port(actor, port)
         if not ports:
@@ -245,7 +248,7 @@ class Wiring:
                 todo.append(Port(port.actor, ""))
             else:
                 todo += feeding.get(port, ())
-                todo += (Port(port.actor, name) for name in self.specs[port.actor].public)
+                todo += (Port(port.actor, name) for name in self.specs[port.actor].observable)
         self.specs = {name: spec for name, spec in self.specs.items() if (name, "") in needed}
         self.actors = {name: self.actors[name] for name in self.specs}
         self._fused = {port: step for port, step in self._fused.items() if port in needed}

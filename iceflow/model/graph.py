@@ -29,7 +29,7 @@ class ActorSpec:
     kind: str  # what it runs, followed by ` | ` and the kind of each fused step; part of the flow's fingerprint
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()  # including the outputs of the steps that are fused into it
-    public: tuple[str, ...] = ()  # the outputs that observers see and that `retain` keeps
+    observable: tuple[str, ...] = ()  # the outputs that observers see and that `retain` keeps
     instances: int = 1
     max_instances: int = 1
     loops: tuple[int, ...] = ()  # the loops that it is in, outermost first

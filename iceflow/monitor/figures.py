@@ -46,6 +46,6 @@ def listed(names: Sequence[object]) -> str:
 
 def notable_ports(graph: Graph, edge: Edge) -> tuple[str, str]:
     """Return the names of an edge's output and input. A name is empty if the actor has only that one."""
-    public = graph.actors[edge.source].public
+    public = graph.actors[edge.source].observable
     output = edge.output if len(public) > 1 and edge.output in public else ""
     return output, edge.input if len(graph.actors[edge.target].inputs) > 1 else ""

@@ -184,4 +184,4 @@ class Membership:
             return None
         hosts = [owner.node for instance, owner in sorted(self.plan.owners.items()) if instance.actor == actor]
         node, certificate = self.identity.node, network.trust.certificate
-        return ActorLocation(node, certificate, network.names.run, hosts, [*spec.public], network.former_hosts)
+        return ActorLocation(node, certificate, network.names.run, hosts, [*spec.observable], network.former_hosts)

@@ -35,7 +35,7 @@ def spread(graph: Graph, nodes: Sequence[str], placed: Mapping[InstanceId, str])
                 continue
             if (partner := InstanceId(upstream, instance.number)) in places and places[partner] in nodes:
                 places[instance] = places[partner]
-            elif spec.instances == 1 and not (spec.inputs and spec.public):
+            elif spec.instances == 1 and not (spec.inputs and spec.observable):
                 places[instance] = nodes[0]
             else:
                 load = Counter(places.values())

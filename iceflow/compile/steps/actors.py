@@ -42,13 +42,13 @@ def sink(point: FlowPoint, connector: Any, options: StepOptions) -> None:
     point.builder.on_sink(name)
 
 
-def apply(point: FlowPoint, actor: Actor, kind: str, options: StepOptions) -> FlowPoint:
+def apply(point: FlowPoint, actor: Actor, name_prefix: str, options: StepOptions) -> FlowPoint:
     if isinstance(actor, Actor) and (len(actor.inputs) != 1 or len(actor.outputs) != 1):
         raise GraphError(
             f"apply needs an actor with one input and one output; add {type(actor).__name__} with flow.actor "
             f"and wire it with flow.connect"
         )
-    name = point.add(actor, kind, options, single=True)
+    name = point.add(actor, name_prefix, options, single=True)
     point.builder.kept_actors.append(name)
     point.feed(name, actor.inputs[0])
     return point.output_of(name, actor.outputs[0])

@@ -120,8 +120,8 @@ def map_batch(point: FlowPoint, fn: Callable[[list[Any]], list[Any]], size: int 
     return stateless.add_function(point, "map_batch", fn, {}, size=size)
 
 
-def _by_key(pairs: FlowPoint, actor: Actor, kind: str, options: StepOptions) -> FlowPoint:
-    return actors.apply(pairs.linked("keyed_partition"), actor, kind, _as_wide_as(pairs, options))
+def _by_key(pairs: FlowPoint, actor: Actor, name_prefix: str, options: StepOptions) -> FlowPoint:
+    return actors.apply(pairs.linked("keyed_partition"), actor, name_prefix, _as_wide_as(pairs, options))
 
 
 def _as_wide_as(point: FlowPoint, options: StepOptions) -> StepOptions:

@@ -72,7 +72,7 @@ def _partial_results(point: FlowPoint, fn: Callable[[Any, Any], Any], reducer: s
 def _value_of(point: FlowPoint, reducer: str, kind: str) -> Port:
     """Strip the key None from the results of `reducer`, and return the output that has the bare values."""
     step = Transform(reducer, "out", "value", values_only, None, role="route")
-    return point.wiring.fuse(reducer, step, kind, public=True)
+    return point.wiring.fuse(reducer, step, kind, main=True)
 
 
 def _to_all(point: FlowPoint, result: FlowPoint, kind: str, options: StepOptions) -> FlowPoint:

@@ -76,7 +76,7 @@ def add_transform(point: FlowPoint, kind: str, make: Callable[..., Transform], o
         errors = prefix + ERRORS if on_error == "divert" else None
         step = make(name, source, to, role=ROLES.get(kind, "map"), on_error=on_error, errors=errors)
         step = replace(step, late=prefix + "late") if isinstance(step, Stamp) else step
-        ports.append(wiring.fuse(actor, step, kind, public=not fused))
+        ports.append(wiring.fuse(actor, step, kind, main=not fused))
         for output in step.side_outputs:
             side = output.removeprefix(prefix)
             side_outputs[side] = (*side_outputs.get(side, ()), Port(actor, output))

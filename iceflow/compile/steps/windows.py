@@ -86,7 +86,7 @@ class WindowedPoint:
             _feed_with_times(pairs, name, side)
         matches = per_record("flat_map", partial(join_matches, keep_unmatched))
         step = Transform(name, "out", "matches", matches, per_record=True, role="expand")
-        return self._results(both.wiring.fuse(name, step, f"{how} join in {self.window}", public=True))
+        return self._results(both.wiring.fuse(name, step, f"{how} join in {self.window}", main=True))
 
     def _results(self, port: Port) -> FlowPoint:
         return FlowPoint(self.pairs.builder, (port,), side_outputs={LATE: (Port(port.actor, LATE),)})

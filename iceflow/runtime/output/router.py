@@ -70,7 +70,7 @@ class Router:
         self.consumers = {}
         self._outputs = {
             port: _Output(
-                port, spec.public.index(port) if port in spec.public else None, port in (spec.unencrypted or ())
+                port, spec.observable.index(port) if port in spec.observable else None, port in (spec.unencrypted or ())
             )
             for port in spec.outputs
         }
