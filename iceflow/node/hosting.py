@@ -108,9 +108,9 @@ class Hosting:
     def _duty(self, instance: InstanceId) -> _Duty | None:
         me, plan = self._identity, self._membership.plan
         owner = plan.owners[instance]
-        if owner.store == me.store:
+        if owner.store_id == me.store_id:
             return _Duty("run" if me.received.get(instance, 1) >= owner.generation else "receive", owner.generation)
-        if owner.giver_store == me.store and not plan.has_arrived(instance, self._membership.flowgraph):
+        if owner.giver_store_id == me.store_id and not plan.has_arrived(instance, self._membership.flowgraph):
             return _Duty("send", owner.generation)
         return _Duty("erase", 0) if instance in me.started else None
 

@@ -97,7 +97,7 @@ def faulty_member(forge, **others):
     world = daemons({"a": ["read", "out"], "x": [], **others}, keys=True)
     world.run(5)
     x = world.hosts["x"]
-    for key, value in forge(world, NodeIdentity.load(x.store).store).items():
+    for key, value in forge(world, NodeIdentity.load(x.store).store_id).items():
         with contextlib.suppress(Malformed):  # it cannot read it back itself
             x.node.membership.flowgraph.write(key, value)
     x.node.membership.endings.note_finished(InstanceId("double", 1), 1)  # which it was never granted; this publishes

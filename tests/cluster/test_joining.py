@@ -266,7 +266,7 @@ def test_a_node_publishes_the_first_complete_plan_as_soon_as_it_has_accepted_it(
     world.run_until(lambda: b.membership and not b.membership.plans.unplaced)
     identity, seen = b.membership.identity, Flowgraph()
     fetch_state(
-        a.membership.network, "b", identity.store, identity.published, lambda state: seen.merge(state.flowgraph)
+        a.membership.network, "b", identity.store_id, identity.published, lambda state: seen.merge(state.flowgraph)
     )
     world.run_until(lambda: seen.members)
     assert Plan.decode(decode(seen.plans["1"], SignedPlan).plan) == a.membership.plan

@@ -205,7 +205,7 @@ def test_the_flowgraph_can_still_be_read_after_many_revocations():
     identity, states = world.hosts["a"].node._identity, []
     endpoint, trust = holder(world, "console")
     world.run_until(lambda: endpoint.connected)
-    name = world.names.conf("a", identity.store) + digits(identity.published)
+    name = world.names.conf("a", identity.store_id) + digits(identity.published)
     DocumentFetcher(endpoint, trust, name, states.append, hint=world.names.hint("a"), signed_by="a")
     world.run(2)
     assert states

@@ -105,7 +105,7 @@ def plan_rescale(actor: str, count: int, pinned: tuple[str, ...], view: ClusterV
     for instance in own:
         if instance not in owners:
             member = view.choose_host(instance, owners)
-            owners[instance] = Owner(member.node, member.store)
+            owners[instance] = Owner(member.node, member.store_id)
     return replace(plan, rescale=rescale, counts={**plan.counts, actor: count}, owners=owners, pinned=pinned)
 
 
@@ -130,7 +130,7 @@ def plan_drain(node: str, view: ClusterView) -> Plan:
         if why_stays := statuses.get(instance, {}).get("rooted"):
             raise Refused(f"{instance} cannot leave node {node!r}: {why_stays}")
         member, before = view.choose_host(instance, owners, node), owners[instance]
-        owners[instance] = Owner(member.node, member.store, before.generation + 1, before.node, before.store)
+        owners[instance] = Owner(member.node, member.store_id, before.generation + 1, before.node, before.store_id)
     successor = None
     if node == view.coordinator:
         hosting = {owner.node for owner in owners.values()}
@@ -139,4 +139,4 @@ def plan_drain(node: str, view: ClusterView) -> Plan:
             raise Refused(f"no other node is up to take the coordinator's role from {node!r}; start one with --spare")
         successor = min(others, key=lambda other: (other not in hosting, other))
     member = view.members[node]
-    return replace(plan, owners=owners, drained={**plan.drained, member.store: member.starts}, successor=successor)
+    return replace(plan, owners=owners, drained={**plan.drained, member.store_id: member.starts}, successor=successor)

@@ -146,7 +146,7 @@ class Coordinator:
         offers = {node: member.offer for node, member in members.items()}
         granted = {instance: owner.node for instance, owner in self.plan.owners.items()}
         if grants := new_grants(self._plans.graph, offers, granted, self._reserved, joining_is_over=wait <= 0):
-            owners = {instance: Owner(node, members[node].store) for instance, node in grants.items()}
+            owners = {instance: Owner(node, members[node].store_id) for instance, node in grants.items()}
             self._issue(replace(self.plan, owners={**self.plan.owners, **owners}))
 
     def _all_members(self) -> dict[str, Member]:
@@ -155,6 +155,6 @@ class Coordinator:
         If two stores claim one name, the name belongs to the store that has been granted an instance.
         """
         me = self._plans.replica.identity
-        stores = {owner.node: owner.store for owner in self.plan.owners.values()} | {me.node: me.store}
-        members = sorted(self._plans.replica.members, key=lambda m: (m.node != me.node, m.node, m.store))
-        return {m.node: m for m in members if stores.setdefault(m.node, m.store) == m.store}
+        stores = {owner.node: owner.store_id for owner in self.plan.owners.values()} | {me.node: me.store_id}
+        members = sorted(self._plans.replica.members, key=lambda m: (m.node != me.node, m.node, m.store_id))
+        return {m.node: m for m in members if stores.setdefault(m.node, m.store_id) == m.store_id}

@@ -82,7 +82,7 @@ class Member(Message):
     """What a node says about itself. The last three fields encode its `Offer`."""
 
     node: str
-    store: str
+    store_id: str = msgspec.field(name="store")
     certificate: bytes
     starts: Count  # how often the node has been started in this run
     listed: tuple[_InstanceRow, ...]
@@ -215,7 +215,7 @@ class Flowgraph:
         elif kind == "member":
             member = decode(value, Member)
             read_node(member.node)
-            if member.store != rest or len(rest) > _MAX_STORE_CHARACTERS:
+            if member.store_id != rest or len(rest) > _MAX_STORE_CHARACTERS:
                 raise Malformed("a member that does not name its store")
             self.members[rest] = member
         elif kind == "outcome":

@@ -25,7 +25,8 @@ class NodeIdentity(msgspec.Struct):
 
     app: Name
     node: str
-    store: str  # a random id of the state directory, which tells it from another one of a node with the same name
+    # A random id of the state directory, which tells it from another one of a node with the same name.
+    store_id: str = msgspec.field(name="store")
     fingerprint: Fingerprint
     run: Count | None = None  # the run's id, which is in all its names; None until the node has found or started one
     # When the run first began, in Unix seconds. Timed epochs count from it, and MQTT client ids derive from it. It is

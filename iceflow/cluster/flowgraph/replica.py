@@ -63,7 +63,7 @@ class Replica:
         self.identity = identity
         self._services = services
         self._on_news = on_news
-        self._prefix = network.names.conf(identity.node, identity.store)
+        self._prefix = network.names.conf(identity.node, identity.store_id)
         self._documents = DocumentServer(network.trust, network.document_keys)
         self._fetchers: dict[Name, DocumentFetcher] = {}  # the latest for each other node
         self._publishing = Alarm(network.clock, self.publish)

@@ -39,7 +39,7 @@ class Endings:
         self._on_change = on_change
         self._own = Outcome()
         outcomes = self._replica.flowgraph.outcomes
-        if (before := outcomes.get(self._replica.identity.store)) is not None:
+        if (before := outcomes.get(self._replica.identity.store_id)) is not None:
             known = [failure for _, outcome in sorted(outcomes.items()) for failure in outcome.failures]
             seen = [DONE.id] if DONE.id in before.seen else []
             self._own = Outcome(dict(before.finished), dict(before.settled), {}, {}, known, seen, dict(before.losses))
@@ -56,7 +56,7 @@ class Endings:
     def known_to_all(self) -> bool:
         """Whether the run has ended, and every member that is not drained has acknowledged that."""
         ending, outcomes = self.current, self._replica.flowgraph.outcomes
-        stores = (member.store for member in self._replica.members if not self._plans.current.has_drained(member))
+        stores = (member.store_id for member in self._replica.members if not self._plans.current.has_drained(member))
         return ending is not None and all(store in outcomes and ending.id in outcomes[store].seen for store in stores)
 
     def note_finished(self, instance: InstanceId, instance_count: int) -> None:
@@ -91,5 +91,5 @@ class Endings:
             self._write()
 
     def _write(self) -> None:
-        self._replica.write(f"outcome/{self._replica.identity.store}", self._own.encode())
+        self._replica.write(f"outcome/{self._replica.identity.store_id}", self._own.encode())
         self._on_change()

@@ -48,7 +48,7 @@ class HelloAnswer(Answer, kw_only=True):
     run: Count | None = None
     coordinator: str | None = msgspec.field(default=None, name="founder")
     term: Count
-    store: str
+    store_id: str = msgspec.field(name="store")
     published: Count
     done: bool
 
@@ -86,7 +86,7 @@ class Hello:
         self._services = services
         self._endpoint = endpoint = services.endpoint
         self._identity = identity
-        self._rank = (identity.node, identity.store) if check else NO_RANK
+        self._rank = (identity.node, identity.store_id) if check else NO_RANK
         self._check = check
         self._on_entered = on_entered
         self._fetcher: DocumentFetcher | None = None
@@ -171,7 +171,7 @@ class Hello:
         if answer.run is not None and self._begin_attempt(_PATIENCE_SECONDS):
             access = Outsider(self._endpoint, self._services.trust, RunNames(self._identity.app, answer.run))
             on_state = partial(self._on_state, answer)
-            self._fetcher = fetch_state(access, answer.node, answer.store, answer.published, on_state)
+            self._fetcher = fetch_state(access, answer.node, answer.store_id, answer.published, on_state)
 
     def _on_state(self, answer: HelloAnswer, state: PublishedState) -> None:
         assert answer.run is not None and answer.coordinator is not None
@@ -207,7 +207,7 @@ class Hello:
             run=me.run,
             coordinator=me.coordinator,
             term=me.term,
-            store=me.store,
+            store_id=me.store_id,
             published=me.published,
             done=self.run_is_done,
         )

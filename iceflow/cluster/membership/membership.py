@@ -103,16 +103,16 @@ class Membership:
         Other nodes must still be able to verify those plans when the node's previous key has expired.
         """
         me = self.identity
-        member = Member.offering(self.settings.offer, me.node, me.store, self.network.trust.certificate, me.starts)
-        self._replica.write(f"member/{me.store}", encode(member))
+        member = Member.offering(self.settings.offer, me.node, me.store_id, self.network.trust.certificate, me.starts)
+        self._replica.write(f"member/{me.store_id}", encode(member))
         self.plans.sign_handover_again()
         if self.coordinator is not None:
             self.coordinator.sign_plan_again()
 
     def note_inputs(self, instance: InstanceId, digests: InputDigests) -> None:
         """Publish the digests of the inputs that one of this node's instances has read."""
-        inputs = self.flowgraph.inputs.get(self.identity.store, {}) | {instance: digests}
-        self._replica.write(f"inputs/{self.identity.store}", encode_inputs(inputs))
+        inputs = self.flowgraph.inputs.get(self.identity.store_id, {}) | {instance: digests}
+        self._replica.write(f"inputs/{self.identity.store_id}", encode_inputs(inputs))
         self._compare_inputs()
 
     def close(self) -> None:
@@ -166,10 +166,10 @@ class Membership:
             self._role.close()
             self.coordinator = None
         for instance, owner in self.plan.owners.items():
-            if owner.node == me.node and owner.store != me.store:
+            if owner.node == me.node and owner.store_id != me.store_id:
                 self._halt(name_taken(owner.node))
                 return
-            newly_elsewhere = owner.store != me.store and owner.generation == 1 and instance not in network.hosts
+            newly_elsewhere = owner.store_id != me.store_id and owner.generation == 1 and instance not in network.hosts
             if newly_elsewhere and instance in (self.settings.offer.listed or ()):
                 log.warning("%s is granted to node %r, so it does not run here", instance, owner.node)
             network.place(instance, owner.node)

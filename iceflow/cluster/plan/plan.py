@@ -33,10 +33,10 @@ class Owner(NamedTuple):
     """
 
     node: str
-    store: str
+    store_id: str  # see `NodeIdentity.store_id`
     generation: int = 1
     giver_node: str = ""
-    giver_store: str = ""
+    giver_store_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Plan:
 
     def has_drained(self, member: Member) -> bool:
         """A node counts as drained until it is started again."""
-        return self.drained.get(member.store) == member.starts
+        return self.drained.get(member.store_id) == member.starts
 
     def drained_nodes(self, flowgraph: Flowgraph) -> list[str]:
         """Return the nodes that are no longer needed, or will not be once their instances have moved."""
@@ -72,7 +72,7 @@ class Plan:
     def has_arrived(self, instance: InstanceId, flowgraph: Flowgraph) -> bool:
         """Return whether the instance's owner has its store, which is always so unless the instance is moving."""
         owner = self.owners[instance]
-        return flowgraph.outcomes.get(owner.store, Outcome()).received.get(instance, 1) >= owner.generation
+        return flowgraph.outcomes.get(owner.store_id, Outcome()).received.get(instance, 1) >= owner.generation
 
     def unfinished(self, flowgraph: Flowgraph) -> list[InstanceId]:
         """Return the instances that have not finished, according to their owners.
@@ -83,7 +83,7 @@ class Plan:
         finished = {
             instance: outcome.finished[instance]
             for instance, owner in self.owners.items()
-            for store in (owner.giver_store, owner.store)
+            for store in (owner.giver_store_id, owner.store_id)
             if (outcome := flowgraph.outcomes.get(store)) and instance in outcome.finished
         }
         counts = {actor: min(finished.get(InstanceId(actor, 1), n), MAX_INSTANCES) for actor, n in self.counts.items()}
@@ -94,7 +94,7 @@ class Plan:
         return {
             instance: outcome.losses[instance]
             for instance, owner in self.owners.items()
-            if (outcome := flowgraph.outcomes.get(owner.store)) and instance in outcome.losses
+            if (outcome := flowgraph.outcomes.get(owner.store_id)) and instance in outcome.losses
         }
 
     def encode(self) -> bytes:

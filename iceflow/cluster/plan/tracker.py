@@ -48,7 +48,7 @@ class PlanTracker:
     def unsettled(self) -> list[InstanceId]:
         """The participants that have not yet completed their part of the current rescale."""
         owners, rescale, outcomes = self.current.owners, self.current.rescale, self.replica.flowgraph.outcomes
-        settled = {i: outcomes.get(owners[i].store, Outcome()).settled.get(i, 0) for i in self.participants}
+        settled = {i: outcomes.get(owners[i].store_id, Outcome()).settled.get(i, 0) for i in self.participants}
         return [instance for instance, version in settled.items() if rescale and version < rescale.version]
 
     def verify(self) -> None:
