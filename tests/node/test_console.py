@@ -29,7 +29,7 @@ def test_status_shows_counts_unplaced_instances_and_a_dead_node(app):
     b.kill()
     text, report = app.command("status"), app.status()
     assert (report["nodes"]["b"]["alive"], hosts(report)["square/1"]) == (False, "b")
-    assert text.exits(0).out.startswith(f"{app.app}: running, founded by a\n")
+    assert text.exits(0).out.startswith(f"{app.app}: running, coordinated by a\n")
     assert "\ndisconnected: node b: it does not answer" in text.out
     assert "\nstalled: step 'write': no node hosts write/1\n" in text.out
     for row in (r"b +no +-", r"read/1 +a +running +0 +1,234", r"square/1 +b +down", r"write/1 +- +unplaced"):

@@ -43,7 +43,7 @@ def _status_text(snapshot: "Snapshot") -> str:
     for instance, row in rows_of(report).items():
         counts = (f"{row[count]:,}" if is_alive(report, row["node"]) else "-" for count in COUNTS)
         instances.append([str(instance), row["node"] or "-", state_of(report, row), *counts])
-    heading = [f"{report['app']}: {snapshot.state}, founded by {report['founder']}", snapshot.diagnosis.sentence]
+    heading = [f"{report['app']}: {snapshot.state}, coordinated by {report['founder']}", snapshot.diagnosis.sentence]
     problems = "\n".join(map(problem_line, snapshot.problems))
     tables = ("\n".join(aligned([[*map(harmless, row)] for row in rows])) for rows in (nodes, instances))
     failures = map(harmless_message, report["failures"])
