@@ -1,4 +1,4 @@
-"""Layer 3: the classes with which users write flows. They check arguments, and `iceflow.compile` builds the graph.
+"""The classes with which users write flows. They check arguments, and `iceflow.compile` builds the graph.
 
 - `flow`: `Flow`, `TSet`, `Windowed` and `Loop`.
 - `collections`: `Collection` and `CollectionLoop`, for incremental computation.

@@ -2,8 +2,8 @@
 
 The report is what `--report` and `iceflow status --json` write.
 
-A status is passed on as a plain dict, because reports copy it as it is, including fields that this version does not
-know. The structs here check that a status has every field that this version reads.
+A status is passed on as a plain dict, because reports copy its instances' rows as they are, including fields that this
+version does not know. The structs here only check a status, so declare in them every field that this version reads.
 """
 
 import json
@@ -29,6 +29,8 @@ from iceflow.net.packets.name import Name, generic, split, value_of
 Statuses: TypeAlias = dict[str, dict[str, Any] | None]  # by node; None if the node did not answer
 
 ANSWER_SECONDS = 2.0  # a node that takes longer to answer counts as down
+# The counts that every instance's row has. They are 0 if its node has not answered, and are also the columns of
+# `iceflow status`.
 COUNTS = ("records_in", "records_out", "bytes_fetched", "bytes_served", "backlog_bytes")
 
 _SHOWN_ELSEWHERE = ("actor", "process_cpu_seconds", "problems", "losses")  # left out of the report's instance rows
@@ -62,6 +64,7 @@ class _InputStatus(_OfInstance):
     round_trip: float
     trouble: str | None
     idle_seconds: float = 0.0
+    ended: bool = False
 
 
 class _OutputStatus(_OfInstance):
@@ -77,7 +80,7 @@ class _OutputStatus(_OfInstance):
 
 
 class _TimeSpent(msgspec.Struct, forbid_unknown_fields=True):
-    """How an instance has spent its time, in seconds."""
+    """How an instance has spent its time, in seconds. Unknown fields are refused, since readers take each as a time."""
 
     busy: float
     blocked: float
@@ -100,6 +103,7 @@ class _InstanceStatus(_OfInstance):
     process_cpu_seconds: float | None
     inputs: list[_InputStatus]
     outputs: list[_OutputStatus]
+    fixed: str | None = None  # why it cannot be rescaled
     problems: tuple[_ProblemStatus, ...] = ()
     losses: LossRows = msgspec.field(default_factory=list)
 
@@ -198,7 +202,9 @@ def make_report(
     *,
     self_placing: bool = False,
 ) -> dict[str, Any]:
-    """Build a report. The instances of a node whose status is None have counts of zero.
+    """Build the part of a report that comes from the nodes' statuses. Callers add the rest, such as `failures`.
+
+    The instances of a node whose status is None have counts of zero.
 
     The `flowgraph` tells which of those instances have finished, and what they lost. A `self_placing` run starts all
     its nodes itself, so an instance without a node is about to get one, and is not reported as a problem.

@@ -15,7 +15,7 @@ Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Message(msgspec.Struct, tag_field="v", tag=WIRE_FORMAT):
-    """A message between processes: a map whose field `v` is the wire format. A reader ignores fields that it lacks."""
+    """A message between processes: a map whose field `v` is the wire format. Decoding skips undeclared fields."""
 
 
 class _Unversioned(msgspec.Struct, tag_field="v", tag=0):

@@ -97,7 +97,10 @@ class RunState:
             )
 
     def _inputs_read(self) -> list[tuple[str, InputDigest]]:
-        """Return the inputs that no source will open again, each with the step that read it."""
+        """Return the digests of the inputs that finished instances and actions have read, each with its step's name.
+
+        A source checks its input for changes when it resumes. These will not resume, so the caller has to check them.
+        """
         flowgraph = Flowgraph()
         for node in self._file.nodes:
             path = node_directory(self.path, node) / NODE_STORE

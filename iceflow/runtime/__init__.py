@@ -1,4 +1,4 @@
-"""Layer 2: running one instance of an actor, exactly once.
+"""Running one instance of an actor, exactly once.
 
 An instance works in turns. `instance.py` decides when to take one, and `input_gate.py` fetches its input. `turn` runs
 it, by way of `callbacks` and `output`, and returns its commit. `actors` has what users and operators subclass.

@@ -1,4 +1,4 @@
-"""Layer 1: streams of named objects between a producer and its consumers.
+"""Streams of named objects between a producer and its consumers.
 
 A producer stores each batch of records as an **object**. For each consumer it keeps a numbered log of signed
 **manifests**, which list the objects that the consumer should fetch. The consumer pulls the manifests and the objects,

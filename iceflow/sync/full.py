@@ -53,7 +53,9 @@ class FullSync:
         self._on_update = on_update
         self.min_interval = min_interval
         self._closed = False
-        self._unannounced: dict[Name, int] = {}  # published but not yet in the table, where each has a reserved place
+        # Numbers that are published but not yet in the table. The table's size is limited, so `publish` has already
+        # reserved a row for each prefix, and announcing cannot fail.
+        self._unannounced: dict[Name, int] = {}
         self._next_announcement = self._clock.now()
         self._announcing = Alarm(self._clock, self._announce)
         self._announcing.within(0)  # runs before the first Interest, which then includes what was published at once

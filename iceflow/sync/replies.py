@@ -16,7 +16,7 @@ from iceflow.sync import wire
 from iceflow.sync.wire import MAX_STATE_BYTES, SEGMENT_BYTES, Entry
 
 _FRESHNESS_MS = 10  # if it were longer, caches would lead a late member through past states one by one
-# At this limit or the next, the least recently used reply is evicted. Anyone who was fetching it starts again.
+# Beyond either of these two limits, the least recently used reply is evicted. Whoever was fetching it starts again.
 _KEPT_REPLIES = 64
 _KEPT_BYTES = 4 * MAX_STATE_BYTES
 _FETCH_WINDOW = 8

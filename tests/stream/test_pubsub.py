@@ -1,4 +1,4 @@
-"""Layer 1, over a real forwarder."""
+"""`Publisher` and `Subscriber`, over a real forwarder."""
 
 import asyncio
 import contextlib

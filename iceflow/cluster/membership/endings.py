@@ -6,6 +6,8 @@ more from the others, and may exit when all have acknowledged it.
 """
 
 from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
 from typing import NamedTuple
 
 from iceflow.cluster.flowgraph.document import Outcome
@@ -42,7 +44,7 @@ class Endings:
         if (before := outcomes.get(self._replica.identity.store_id)) is not None:
             known = [failure for _, outcome in sorted(outcomes.items()) for failure in outcome.failures]
             seen = [DONE.id] if DONE.id in before.seen else []
-            self._own = Outcome(dict(before.finished), dict(before.settled), {}, {}, known, seen, dict(before.losses))
+            self._own = replace(deepcopy(before), received={}, failures={}, dismissed=known, seen=seen)
         self.note_received()
 
     @property

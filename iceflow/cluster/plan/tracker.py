@@ -73,6 +73,8 @@ class PlanTracker:
         """
         identity, plan = self.replica.identity, self.current
         term = identity.term - 1
+        # A plan's seal is the signed Data packet that holds its digest, and the seal's name says who signed it. The
+        # encoded `SignedPlan` contains that name's bytes as they are, so a search finds it without decoding.
         own_seal_name = self.replica.network.names.plan(identity.node, term, plan.version)
         if plan.successor is not None and own_seal_name in self.replica.flowgraph.plans.get(str(term), b""):
             self._sign(term, plan)

@@ -17,24 +17,25 @@ from iceflow.monitor.report_rows import Row, is_alive, peer_of, state_of
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # These map a field of the report to the name and help text of its metric. A name that ends in `_total` is a counter.
+# Only `records_in` and `records_out` are stored. The other counters restart from 0, and their help texts say so.
 _NODE = {
     "alive": ("node_up", "Whether the node answered."),
     "drained": ("node_drained", "Whether the node was drained, and so may be down."),
-    "cpu_seconds": ("node_cpu_seconds_total", "CPU time of the node's process."),
+    "cpu_seconds": ("node_cpu_seconds_total", "CPU time of the node's process since it started."),
 }
 _INSTANCE = {
     "records_in": ("records_in_total", "Records that an instance has processed and committed."),
     "records_out": ("records_out_total", "Records that an instance has sent and committed."),
-    "bytes_fetched": ("fetched_bytes_total", "Bytes that an instance has fetched."),
-    "bytes_served": ("served_bytes_total", "Bytes that an instance has served."),
+    "bytes_fetched": ("fetched_bytes_total", "Bytes that an instance has fetched since its process started."),
+    "bytes_served": ("served_bytes_total", "Bytes that an instance has served since its process started."),
     "backlog_bytes": ("backlog_bytes", "An instance's output that its consumers have not yet committed."),
     "frontier": ("frontier_epoch", "The earliest epoch that is open at an instance."),
-    "cpu_seconds": ("instance_cpu_seconds_total", "Time for which an instance's thread ran, or was ready to."),
+    "cpu_seconds": ("instance_cpu_seconds_total", "Time an instance ran or was ready to, since it last started."),
 }
 _INPUT = {
-    "records": ("stream_records_total", "Records that the consumer has taken from a stream."),
-    "bytes": ("stream_bytes_total", "Bytes that the consumer has fetched of a stream."),
-    "retries": ("stream_retries_total", "Interests that the consumer has sent again."),
+    "records": ("stream_records_total", "Records that the consumer has taken from a stream since its process started."),
+    "bytes": ("stream_bytes_total", "Bytes that the consumer has fetched of a stream since its process started."),
+    "retries": ("stream_retries_total", "Interests that the consumer has sent again since its process started."),
     "receive_window": ("stream_receive_window_bytes", "How much of a stream the consumer may hold."),
     "held_bytes": ("stream_held_bytes", "How much of a stream the consumer holds or is fetching."),
     "round_trip": ("stream_round_trip_seconds", "The smoothed round trip from consumer to producer."),
@@ -46,6 +47,8 @@ _OUTPUT = {
     "backlog_records": ("stream_backlog_records", "The records in a stream's backlog."),
     "full": ("stream_full", "Whether a stream's backlog holds its producer back."),
 }
+_DROPS = "Packets that a node has dropped since its process started."
+_SECONDS = "Time that an instance has spent busy, blocked and starved since it last started."
 
 
 def metrics_of(snapshot: Snapshot) -> bytes:
@@ -67,7 +70,7 @@ class _SnapshotCollector(Collector):
         for name, node in report["nodes"].items():
             self._fields(_NODE, node, node=name)
             for reason, count in node["drops"].items():
-                self._add("dropped_packets_total", "Packets that a node dropped.", count, node=name, reason=reason)
+                self._add("dropped_packets_total", _DROPS, count, node=name, reason=reason)
         for name, actor in report["actors"].items():
             self._add("instances", "How many instances an actor has.", len(actor["instances"]), actor=name)
             self._add("bottleneck", "1 for the actor that the diagnosis names.", diagnosis.actor == name, actor=name)
@@ -92,7 +95,7 @@ class _SnapshotCollector(Collector):
     def _instance(self, row: Row, labels: Mapping[str, Any]) -> None:
         self._fields(_INSTANCE, row, **labels)
         for state, seconds in row.get("seconds", {}).items():
-            self._add("instance_seconds_total", "Time spent busy, blocked and starved.", seconds, **labels, state=state)
+            self._add("instance_seconds_total", _SECONDS, seconds, **labels, state=state)
         for counter, count in row["counters"].items():
             self._add("actor_counter", "An actor's own counters, such as dropped.", count, **labels, counter=counter)
         own = f"{labels['actor']}/{labels['number']}"

@@ -27,7 +27,11 @@ _KEPT_DOCUMENTS = 8  # when full, the oldest can no longer be fetched
 
 
 class SignedSegments(msgspec.Struct):
-    """Content that is served in signed segments. Each is signed when it is first asked for, and after a key renewal."""
+    """Content that is served in signed segments.
+
+    A segment is signed when it is first asked for, and then kept. When the node's key is renewed, the kept segments are
+    dropped, so that each is signed again with the new key.
+    """
 
     name: Name
     content: bytes

@@ -1,4 +1,9 @@
-"""The figures that an instance contributes to its node's status, and so to the run's report."""
+"""The figures that an instance contributes to its node's status, and so to the run's report.
+
+The figures from the checkpoint (`records_in`, `records_out`, `counters`) survive a restart. All other totals are kept
+in memory, and start again from 0 when the process restarts or the instance moves: the bytes fetched and served, the
+seconds, and each stream's records, bytes and retries.
+"""
 
 import os
 import threading

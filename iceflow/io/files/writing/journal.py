@@ -41,7 +41,10 @@ class Journal:
     """The journal file of one sink.
 
     It records nothing for an instance without a directory. That is only so in a simulation, which never interrupts a
-    turn. The outputs also learn from it what the sink's `input` is like, and whether the run is `durable`.
+    turn.
+
+    It also carries two facts for the sink's output files and streams: `input` says whether the sink's input is endless,
+    piped or ended, and `durable` whether writes must be flushed to disk.
     """
 
     def __init__(self, context: Context, sink_input: SinkInput | None, name: str) -> None:
