@@ -162,9 +162,8 @@ class Router:
                     check_keys(batch.keys())
                 except RecordError as error:
                     raise StepError(edge.target, error) from None
-        for entry in self.writer.put(
-            output.name, batch, shared=readers != 1, unencrypted=output.unencrypted, pieces=pieces
-        ):
+        shared = readers != 1
+        for entry in self.writer.put(output.name, batch, shared=shared, unencrypted=output.unencrypted, pieces=pieces):
             for outgoing in output.whole:
                 for log in [self._deal(outgoing)] if outgoing.edge.link == "partition" else outgoing.logs:
                     self._list(log, outgoing, entry, batch.tag)

@@ -21,9 +21,8 @@ from iceflow.model.tags import LogicalTime, earliest
 from iceflow.stream.protocol.manifest import ENTRY_BYTES, chain_hash
 
 K = TypeVar("K")
-Pointstamp: TypeAlias = tuple[
-    int, LogicalTime
-]  # the place is twice the actor's number in the loop, plus 1 for its output
+# The place is twice the actor's number in the loop, plus 1 for its output.
+Pointstamp: TypeAlias = tuple[int, LogicalTime]
 
 
 class _Change(NamedTuple):

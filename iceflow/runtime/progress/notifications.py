@@ -29,9 +29,8 @@ class PendingNotifications:
     """Durable requests to be notified. Those for earlier logical times are delivered first."""
 
     def __init__(self, store: Store) -> None:
-        self._pending: dict[
-            tuple[LogicalTime, NotificationKind], dict[Tag, bytes]
-        ] = {}  # each tag with its key in the store
+        # Each tag with its key in the store.
+        self._pending: dict[tuple[LogicalTime, NotificationKind], dict[Tag, bytes]] = {}
         self._unsaved: dict[bytes, bool] = {}  # whether the key was added or removed
         self._due: list[tuple[LogicalTime, NotificationKind]] = []  # a heap
         self._frontier: list[LogicalTime] | None = None  # what `_due` was worked out for

@@ -360,8 +360,6 @@ class TurnRunner:
         checkpoint.writer = self.writer.saved()
         checkpoint.loop = self._loop.saved() if self._loop else None
         checkpoint.rescaling = self._rescaler.state
-        checkpoint.first_unkeyed_name, checkpoint.first_keyed_name = (
-            self._state.first_unkeyed_name,
-            self._state.first_keyed_name,
-        )
+        checkpoint.first_unkeyed_name = self._state.first_unkeyed_name
+        checkpoint.first_keyed_name = self._state.first_keyed_name
         checkpoint.first_stray_name, checkpoint.why_fixed = self._key_usage.stray, self._handover.why_fixed()
