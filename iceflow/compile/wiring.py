@@ -166,10 +166,8 @@ class Wiring:
         `find`, observers and `retain` use, and its kind becomes the actor's.
         """
         if main:
-            spec = self.specs[actor]
-            self.specs[actor] = replace(
-                spec, kind=kind, observable=(step.to,), unencrypted=spec.unencrypted and (step.to,)
-            )
+            spec, ports = self.specs[actor], (step.to,)
+            self.specs[actor] = replace(spec, kind=kind, observable=ports, unencrypted=spec.unencrypted and ports)
         self._fused[Port(actor, step.to)] = (step, "" if main else f" | {kind}")
         return Port(actor, step.to)
 

@@ -41,12 +41,7 @@ class State:
     """
 
     def __init__(
-        self,
-        store: Store,
-        first_unkeyed_name: str | None = None,
-        first_keyed_name: str | None = None,
-        *,
-        trusted: bool = False,
+        self, store: Store, unkeyed_name: str | None = None, keyed_name: str | None = None, *, trusted: bool = False
     ) -> None:
         """Load the state from `store`.
 
@@ -55,7 +50,7 @@ class State:
         its state is not watched for shared values. Only IceFlow's own actors are trusted.
         """
         self._sharing = None if trusted else SharedValues()
-        self.first_unkeyed_name, self.first_keyed_name = first_unkeyed_name, first_keyed_name
+        self.first_unkeyed_name, self.first_keyed_name = unkeyed_name, keyed_name
         # A table lives while it is stored, has changes, or has a cell that the actor holds.
         self._tables: WeakValueDictionary[tuple[str, Tag | None, TableScope], StateTable] = WeakValueDictionary()
         self._stored: set[StateTable] = set()
