@@ -14,7 +14,8 @@ def examples(pytestconfig, page, language):
 
 
 def test_the_example_source_and_sink_resume(pytestconfig, shell):
-    code, notes = examples(pytestconfig, "connectors.md", "python")[-1], list(map(str, range(2500)))
+    (code,) = [code for code in examples(pytestconfig, "connectors.md", "python") if "class Notes" in code]
+    notes = list(map(str, range(2500)))
     source, target = (str(shell.directory / name) for name in ("notes.db", "archive.db"))
     with closing(sqlite3.connect(source)) as db, db:
         db.execute("CREATE TABLE notes (text)")
