@@ -81,9 +81,8 @@ class NestedFlow:
         self._send = send
         self._label = label
         sinks = (getattr(actor, "sink", None) for actor in program.actors.values())
-        host.input_digests = after_action(
-            host.input_digests, label, {}, [file for sink in sinks for file in files_of(sink)]
-        )
+        written = [file for sink in sinks for file in files_of(sink)]
+        host.input_digests = after_action(host.input_digests, label, {}, written)
         self._stores: dict[InstanceId, Store] = {}
         self._runners: dict[InstanceId, TurnRunner] = {}
         for number, instance in enumerate(program.graph.ids):
@@ -141,10 +140,8 @@ class NestedFlow:
             runner = self._runners[instance]
             inputs = runner.checkpoint.input_digests
             outcome = runner.turn(self._work.pop(instance))
-            if runner.checkpoint.input_digests is not inputs:
-                self._host.input_digests = after_action(
-                    self._host.input_digests, self._label, runner.checkpoint.input_digests, ()
-                )
+            if (read := runner.checkpoint.input_digests) is not inputs:
+                self._host.input_digests = after_action(self._host.input_digests, self._label, read, ())
             if (wake_up := runner.next_wake_up) is not None and not runner.checkpoint.finished:
                 self._wakes[instance] = wake_up.at
             if outcome.has_more:

@@ -332,8 +332,8 @@ class Instance:
         outlet.publish(publication)
         input_gate.committed(checkpoint, given.deliveries, self._clock.now() - self._turn_started)
         received, sent = checkpoint.records_in - before.records_in, checkpoint.records_out - before.records_out
-        taken = received if given.deliveries else sent  # a source takes in what it sends
-        self._backpressure.end_turn(taken=0 if given.full else taken)
+        # A turn without deliveries, such as a source's, counts as having taken the records that it sent.
+        self._backpressure.end_turn(taken=0 if given.full else received if given.deliveries else sent)
         if given.garbage or not outlet.garbage_rows:
             self._housekeeping_at = None
 

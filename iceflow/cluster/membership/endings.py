@@ -6,8 +6,6 @@ more from the others, and may exit when all have acknowledged it.
 """
 
 from collections.abc import Callable
-from copy import deepcopy
-from dataclasses import replace
 from typing import NamedTuple
 
 from iceflow.cluster.flowgraph.document import Outcome
@@ -44,7 +42,8 @@ class Endings:
         if (before := outcomes.get(self._replica.identity.store_id)) is not None:
             known = [failure for _, outcome in sorted(outcomes.items()) for failure in outcome.failures]
             seen = [DONE.id] if DONE.id in before.seen else []
-            self._own = replace(deepcopy(before), received={}, failures={}, dismissed=known, seen=seen)
+            finished, settled, losses = dict(before.finished), dict(before.settled), dict(before.losses)
+            self._own = Outcome(finished=finished, settled=settled, dismissed=known, seen=seen, losses=losses)
         self.note_received()
 
     @property

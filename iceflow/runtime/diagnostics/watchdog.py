@@ -42,7 +42,6 @@ class Watchdog:
     def __init__(self, actor: str, find_call: Callable[[], UserCall | None], *, is_source: bool) -> None:
         self.idle_inputs = Standstills[InstanceId]()  # the streams of which it holds nothing
         self.unacknowledged = Standstills[InstanceId]()  # its backlogs that do not shrink
-        self._actor = actor
         self._find_call = find_call
         self._is_source = is_source
         self._problems = Problems(actor, {})

@@ -261,13 +261,11 @@ class TurnRunner:
 
     def _follow_watermark(self) -> None:
         watermark = self._inputs.watermark()
-        if not self._watermarks.advance_input(watermark):
-            return
-        if self._rescaler.state.is_joining(self._id):  # those who give it keys have acted on this watermark already
-            return
-        # `input_epoch` is still that of the last commit, so no consumer has been told that it is complete.
-        tag = self._context.first_tag().with_(epoch=self.checkpoint.input_epoch)
-        self._caller.call(tag, self._caller.actor.on_watermark, watermark, tag)
+        # A joining instance does not act on it, since those who give it keys have done so already.
+        if self._watermarks.advance_input(watermark) and not self._rescaler.state.is_joining(self._id):
+            # `input_epoch` is still that of the last commit, so no consumer has been told that it is complete.
+            tag = self._context.first_tag().with_(epoch=self.checkpoint.input_epoch)
+            self._caller.call(tag, self._caller.actor.on_watermark, watermark, tag)
 
     def _deliver_notifications(self, *, full: bool) -> bool:
         """Deliver those that are due, within the turn's limits. Return whether some may be left."""

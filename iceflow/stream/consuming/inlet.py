@@ -168,10 +168,9 @@ class Inlet:
         self._admit()
 
     def _admit(self) -> None:
-        while self._queued and (
-            not self.held_bytes or self.held_bytes + self._queued[0].cost_bytes <= self.receive_window
-        ):
-            delivery = self._queued.popleft()
+        queued = self._queued
+        while queued and (not self.held_bytes or self.held_bytes + queued[0].cost_bytes <= self.receive_window):
+            delivery = queued.popleft()
             self._admitted.append(delivery)
             self.held_bytes += delivery.cost_bytes
             for index, entry in enumerate(delivery.manifest.objects):
