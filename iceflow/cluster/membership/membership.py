@@ -173,7 +173,9 @@ class Membership:
             if newly_elsewhere and instance in (self.settings.offer.listed or ()):
                 log.warning("%s is granted to node %r, so it does not run here", instance, owner.node)
             network.place(instance, owner.node)
-        network.former_hosts = sorted({m.node for m in self.flowgraph.members.values() if m.store in self.plan.drained})
+        network.former_hosts = sorted(
+            {m.node for m in self.flowgraph.members.values() if m.store_id in self.plan.drained}
+        )
         self._on_change()  # at once, so that new instances here reserve their names before anyone asks for them
         self.review_soon()
 
