@@ -9,10 +9,11 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from iceflow.api.runner import StatePath, building, run_program
 from iceflow.codec.types.record_classes import forget_classes

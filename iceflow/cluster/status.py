@@ -9,11 +9,11 @@ version does not know. The structs here only check a status, so declare in them 
 import json
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from iceflow.cluster.access import RunAccess
 from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline, LossRows

@@ -5,8 +5,10 @@ actor's outputs and adds another, which edges and further fused steps can read l
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from iceflow.compile.overwriting import refuse_overwriting
 from iceflow.compile.passes.cycles import resolve_loops, successors

@@ -1,9 +1,10 @@
 """Reads the top level of a YAML config, which either lists `actors` or names a Python `flow`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from iceflow.api.flow import Flow
 from iceflow.config.draft import Draft, FlowBuilder, parse_actor_list

@@ -5,9 +5,10 @@ import math
 import signal
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
+
+from msgspec.structs import replace
 
 from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.status import ANSWER_SECONDS, assumed_plan, make_report

@@ -1,8 +1,10 @@
 """The static flowgraph, as plain data: its actors, how many instances each has, and the edges between them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias, get_args
+
+import msgspec
+from msgspec.structs import replace
 
 from iceflow.model.options import OnError, Retain
 from iceflow.model.tags import LogicalTime, Value
@@ -21,8 +23,7 @@ class InstanceId(NamedTuple):
         return f"{self.actor}/{self.number}"
 
 
-@dataclass(frozen=True)
-class ActorSpec:
+class ActorSpec(msgspec.Struct, frozen=True):
     """Everything that the engine knows about an actor, apart from its code."""
 
     name: str
@@ -40,7 +41,7 @@ class ActorSpec:
     on_error: OnError = "fail"
     fixed: str | None = None  # why it cannot be rescaled, if that is known before it runs
     follows: str | None = None  # another actor; each instance should be placed beside that actor's instance
-    stored_options: Mapping[str, str] = field(default_factory=dict)  # the `repr` of each of `Actor.stored_options`
+    stored_options: Mapping[str, str] = {}  # the `repr` of each of `Actor.stored_options`
     built_in: bool = True  # its code is IceFlow's own, so the engine need not watch how it uses its state
     unencrypted: tuple[str, ...] | None = None  # the outputs that the option `public` opens; None if it was not given
     named: bool = True  # False if IceFlow made up its name, such as `map-3`
@@ -50,8 +51,7 @@ class ActorSpec:
         return [InstanceId(self.name, n) for n in range(1, self.instances + 1)]
 
 
-@dataclass(frozen=True)
-class Edge:
+class Edge(msgspec.Struct, frozen=True):
     """A connection from an output of one actor to an input of another.
 
     An edge that enters, leaves or closes a loop changes the loop counters of the records that cross it; see `carry`.
@@ -91,8 +91,7 @@ class Edge:
         return producer != consumer if self.peers else self.link != "direct" or producer == consumer
 
 
-@dataclass(frozen=True)
-class Graph:
+class Graph(msgspec.Struct, frozen=True):
     """A whole flow without its code. `actors` are ordered so that only feedback edges point backwards.
 
     An edge's number is its index in `edges`, and is the same on every node.
@@ -101,8 +100,8 @@ class Graph:
     name: str
     actors: Mapping[str, ActorSpec]
     edges: tuple[Edge, ...]
-    dimensions: Mapping[str, Value] = field(default_factory=dict)  # the tag dimensions and their defaults
-    params: Mapping[str, str] = field(default_factory=dict)  # the `repr` of each parameter, with secrets masked
+    dimensions: Mapping[str, Value] = {}  # the tag dimensions and their defaults
+    params: Mapping[str, str] = {}  # the `repr` of each parameter, with secrets masked
 
     @property
     def ids(self) -> list[InstanceId]:

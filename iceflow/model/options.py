@@ -3,8 +3,9 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypedDict, get_args
+
+import msgspec
 
 from iceflow.model.errors import GraphError, nearest
 
@@ -31,8 +32,7 @@ class StepOptions(TypedDict, total=False):
     public: bool | None
 
 
-@dataclass(frozen=True)
-class Retain:
+class Retain(msgspec.Struct, frozen=True):
     """How much output can still be fetched after every consumer has acknowledged it. Both limits apply."""
 
     seconds: float = math.inf

@@ -12,10 +12,11 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.membership.membership import Settings
@@ -47,8 +48,7 @@ _OPEN_FILES = 2**20  # no higher, since some programs that a step may start clos
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's `mallopt`
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(msgspec.Struct, frozen=True):
     """Everything that a daemon is started with."""
 
     program: Program

@@ -11,9 +11,10 @@ one has stopped.
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from iceflow.cluster.membership.membership import Membership
 from iceflow.cluster.moving import Move, StoreReceiver, StoreSender

@@ -3,9 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from os import PathLike
 from typing import Any, NoReturn, Unpack, overload
+
+from msgspec.structs import replace
 
 from iceflow.api.flow import Flow
 from iceflow.api.runner import run_program

@@ -9,8 +9,9 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.keys.groups import group_owners, key_group
@@ -31,8 +32,7 @@ _COMMIT_SECONDS = 0.2  # a series of actions that need no other worker is commit
 _END = "the end of the program"
 
 
-@dataclass(frozen=True)
-class Action:
+class Action(msgspec.Struct, frozen=True):
     """A call of `cache`, `collect` or `sink`, or the end of `main`, which has no program."""
 
     kind: str

@@ -5,10 +5,11 @@ This module joins the two: it decides when to take a turn and with what, stores 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+
+import msgspec
 
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm
@@ -39,13 +40,12 @@ _RECHECK_SECONDS = 1.0  # how often it looks whether a full consumer has fallen 
 _LEAST_DELAY_SECONDS = 1e-4
 
 
-@dataclass(frozen=True)
-class InstanceResources:
+class InstanceResources(msgspec.Struct, frozen=True):
     """What a node provides for one instance."""
 
     open_store: Callable[[], Store]
     worker: Worker
-    host: HostServices = field(default_factory=HostServices)
+    host: HostServices = HostServices()
     erase: Callable[[], None] = lambda: None  # removes its store, which must be closed, and its files
     find_call: Callable[[], UserCall | None] | None = None  # for a simulated worker, which has no thread to look at
 

@@ -1,9 +1,9 @@
 """The bundled apps with loops, under loss, reordering and crashes."""
 
-from dataclasses import replace
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from iceflow.config.target import load_target
 from iceflow.operators.connectors.sink import SinkActor

@@ -1,11 +1,11 @@
 """The CRDT, and what a faulty member can and cannot do with it."""
 
 import contextlib
-from dataclasses import replace
 from itertools import permutations
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 from pycrdt import Doc, Map
 
 from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline, Member, Offer, Outcome

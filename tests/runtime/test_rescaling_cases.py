@@ -2,9 +2,9 @@
 
 import math
 import operator
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 import iceflow as ice
 from iceflow.cluster.plan.plan import Owner

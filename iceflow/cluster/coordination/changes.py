@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from iceflow.cluster.flowgraph.document import Member
 from iceflow.cluster.plan.plan import Owner, Plan

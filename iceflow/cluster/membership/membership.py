@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial
+
+import msgspec
 
 from iceflow.cluster.access import NodeServices
 from iceflow.cluster.coordination.coordinator import Coordinator
@@ -27,14 +28,13 @@ from iceflow.stream.protocol.run_network import RunNetwork
 log = logging.getLogger("iceflow")
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(msgspec.Struct, frozen=True):
     """What a node is told when it is started."""
 
     app: Name
     name: str
-    offer: Offer = field(default_factory=Offer)
-    reserved: Mapping[InstanceId, str] = field(default_factory=dict)  # the config's `nodes:`
+    offer: Offer = msgspec.field(default_factory=Offer)
+    reserved: Mapping[InstanceId, str] = {}  # the config's `nodes:`
     # The node belongs to an `iceflow run`, which has checked all actors and written the run into the node's store.
     # Such a node may be given any instance, and leaves it to `iceflow run` to collect the final counts.
     enrolled: bool = False

@@ -6,11 +6,11 @@ the next plan.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import Any, NamedTuple, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from iceflow.cluster.access import RunAccess
 from iceflow.cluster.flowgraph.document import Flowgraph, InstanceCount, Member, Outcome, read_node
@@ -39,16 +39,15 @@ class Owner(NamedTuple):
     giver_store_id: str = ""
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(msgspec.Struct, frozen=True):
     """One version of the plan. Version 0 is unsigned, and grants nothing."""
 
     counts: Mapping[str, int]  # each actor's number of instances, once `rescale` is over
     version: int = 0
-    owners: Mapping[InstanceId, Owner] = field(default_factory=dict)  # includes instances that a rescale has retired
+    owners: Mapping[InstanceId, Owner] = {}  # includes instances that a rescale has retired
     rescale: Rescale | None = None  # the rescale that is under way
     pinned: tuple[str, ...] = ()  # the actors whose count an admin has set, which the autoscaler leaves alone
-    drained: Mapping[str, int] = field(default_factory=dict)  # by store: `Member.starts` when the node was drained
+    drained: Mapping[str, int] = {}  # by store: `Member.starts` when the node was drained
     successor: str | None = None  # the next coordinator
 
     @classmethod
@@ -98,7 +97,7 @@ class Plan:
         }
 
     def encode(self) -> bytes:
-        fields: dict[str, Any] = vars(self) | {"owners": list(self.owners.items())}
+        fields: dict[str, Any] = msgspec.structs.asdict(self) | {"owners": list(self.owners.items())}
         return encode(_PlanMessage(**fields))
 
     @classmethod

@@ -2,8 +2,9 @@
 
 import graphlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import ActorSpec, Edge

@@ -7,7 +7,8 @@ source only if the user has chosen the epochs with `epoch=`.
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from iceflow.compile.passes.cycles import reachable, successors
 from iceflow.model.errors import GraphError

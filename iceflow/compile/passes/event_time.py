@@ -4,7 +4,7 @@ Those are the ones on a path from a `with_time` to an actor that uses watermarks
 records travel without times, at no cost.
 """
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from iceflow.model.errors import GraphError
 from iceflow.operators.basic import Operator

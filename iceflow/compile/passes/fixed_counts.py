@@ -1,6 +1,6 @@
 """Finds the actors that cannot be rescaled because of their place in the graph, and records why in their specs."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from iceflow.operators.basic import Operator
 from iceflow.runtime.actors.program import Program, Stamp

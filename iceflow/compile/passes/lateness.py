@@ -5,7 +5,8 @@ whether any step reads `.late`.
 """
 
 import copy
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from iceflow.model.errors import GraphError
 from iceflow.model.times import SECOND, to_seconds

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from iceflow.compile.points import FlowPoint
 from iceflow.compile.steps import actors, keyed, loops, stateless
 from iceflow.compile.wiring import Port
@@ -18,8 +20,7 @@ from iceflow.runtime.actors.actor import Actor
 _CHANGES_PER_RECORD = 1024  # changes that enter a loop are packed into records of at most this many
 
 
-@dataclass(frozen=True)
-class CollectionPoint:
+class CollectionPoint(msgspec.Struct, frozen=True):
     """The point with a collection's changes, and the innermost loop that it is in. Each `Collection` wraps one."""
 
     point: FlowPoint

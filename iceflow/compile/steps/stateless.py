@@ -5,9 +5,10 @@ A step with an option other than `on_error`, with a link other than `direct`, or
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from iceflow.compile.points import Cached, FlowPoint
 from iceflow.compile.wiring import Port

@@ -7,8 +7,9 @@ import os
 import pickle
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal, TypeAlias
+
+from msgspec.structs import replace
 
 from iceflow.local.script import exiting
 from iceflow.local.script.open_files import flush_standard_streams, mark_closed_standard_output

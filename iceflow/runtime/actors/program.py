@@ -1,8 +1,10 @@
 """`Program`: a compiled flow. It is the graph, together with each actor's code and the steps that are fused into it."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
+
+import msgspec
+from msgspec.structs import replace
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import ConfigError, IceFlowError
@@ -23,8 +25,7 @@ Role: TypeAlias = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class Transform:
+class Transform(msgspec.Struct, frozen=True):
     """A stateless step that is fused into its producer. It reads the output `source`, and makes the output `to`."""
 
     step: str
@@ -43,8 +44,7 @@ class Transform:
         return () if self.errors is None else (self.errors,)
 
 
-@dataclass(frozen=True)
-class Stamp(Transform):
+class Stamp(Transform, frozen=True):
     """A `with_time` step. Its `apply` returns the records with what the user's function gave for each in `times`."""
 
     late: str = ""  # the output for late records
@@ -64,8 +64,7 @@ class Stamp(Transform):
         return (self.late, *super().side_outputs)
 
 
-@dataclass(frozen=True)
-class Combine:
+class Combine(msgspec.Struct, frozen=True):
     """A fused step that merges the values of equal keys over a whole commit, ahead of a keyed shuffle."""
 
     step: str
@@ -86,14 +85,13 @@ def takes_batches(step: Fused) -> bool:
     return isinstance(step, Transform) and not step.per_record and step.role != "route" and step.batch != 1
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(msgspec.Struct, frozen=True):
     """All that a node needs to run any instance of a flow."""
 
     graph: Graph
     actors: Mapping[str, Actor]  # each instance runs a copy
-    fused: Mapping[str, tuple[Fused, ...]] = field(default_factory=dict)
-    timed: Mapping[str, Collection[str]] = field(default_factory=dict)  # each actor's outputs that lead to a window
+    fused: Mapping[str, tuple[Fused, ...]] = {}
+    timed: Mapping[str, Collection[str]] = {}  # each actor's outputs that lead to a window
 
     def made_public(self) -> "Program":
         """Return the same program with no output encrypted, except those of the steps that say `public=False`."""

@@ -1,12 +1,12 @@
 """`iceflow graph`, and the layout."""
 
-from dataclasses import replace
 from itertools import combinations, pairwise
 from xml.etree.ElementTree import fromstring
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 import iceflow as ice
 from iceflow.cli.main import cli, execute

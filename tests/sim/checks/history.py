@@ -1,8 +1,9 @@
 """The invariants about time, judged on the callbacks that were committed."""
 
 import copy
-from dataclasses import replace
 from functools import cache
+
+from msgspec.structs import replace
 
 from iceflow.model.graph import InstanceId
 from iceflow.model.tags import at_or_before
