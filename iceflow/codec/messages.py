@@ -32,10 +32,18 @@ def _new_decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
 
 def encode(value: object) -> bytes:
     try:
-        return msgspec.msgpack.encode(value)
+        return msgspec.msgpack.encode(value, enc_hook=as_builtin)
     except UnicodeEncodeError:  # text with a lone surrogate, as in a file name that is not UTF-8
-        plain = msgspec.to_builtins(value, builtin_types=[bytes])
+        plain = msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=as_builtin)
         return bytes(msgpack.packb(plain, unicode_errors="backslashreplace"))
+
+
+def as_builtin(value: object) -> object:
+    """Convert an instance of a subclass, such as NumPy's `str_` or `float64`, which msgspec refuses by itself."""
+    for builtin in (str, int, float, bytes):
+        if isinstance(value, builtin):
+            return builtin(value)
+    raise TypeError(f"a {type(value).__name__} cannot be part of a message")
 
 
 def decode(content: bytes, kind: type[T]) -> T:

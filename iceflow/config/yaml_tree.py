@@ -4,6 +4,7 @@ PyYAML's composer does the parsing, and returns a tree of nodes. Its constructor
 lines, accept duplicate keys, and read `no` as false and `010` as 8.
 """
 
+import json
 import re
 import unicodedata
 from collections.abc import Collection
@@ -33,16 +34,15 @@ def read_yaml(path: Path, name: str) -> Value:
     except OSError as error:
         raise ConfigError(f"cannot read {name}: {error.strerror}") from None
     try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))  # YAML and JSON tell their encodings apart in the same way
         root = yaml.compose(text if text.endswith(("\n", "\r")) else text + "\n", yaml.SafeLoader)
     except UnicodeDecodeError as error:
         line = len(_LINE_END.split(error.object[: error.start].decode(error.encoding, "replace")))
         raise ConfigError(f"{name}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
     except yaml.reader.ReaderError as error:
         line = len(_LINE_END.split(text[: error.position]))
-        remedy = "remove it" if error.character else "if this is UTF-16 or UTF-32, save the file as UTF-8"
         raise ConfigError(
-            f"{name}:{line}: YAML does not allow the character {chr(error.character)!a}; {remedy}"
+            f"{name}:{line}: YAML does not allow the character {chr(error.character)!a}; remove it"
         ) from None
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(name, text, error) from None

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from iceflow.codec.messages import as_builtin
 from iceflow.model.errors import StoreError
 
 T = TypeVar("T")
 
 
 def encode_position(position: object) -> Any:
-    return msgspec.to_builtins(position, builtin_types=[bytes], enc_hook=str)  # the hook is for subclasses of `str`
+    return msgspec.to_builtins(position, builtin_types=[bytes], enc_hook=as_builtin)
 
 
 def decode_position(record: Any, kind: type[T]) -> T:

@@ -14,7 +14,7 @@ from typing import Self
 import msgspec
 
 from iceflow.model.graph import ActorSpec, Edge, Graph, Link
-from iceflow.model.options import MAX_INSTANCES
+from iceflow.model.options import KEY_GROUPS
 from iceflow.model.secrets.redaction import comparable
 
 PARAMETER = "parameter "  # the subject of a fact about a parameter begins with this
@@ -69,12 +69,14 @@ class Fingerprint(msgspec.Struct, frozen=True):
     def of(cls, graph: Graph) -> Self:
         steps = {name: StepDescriptor.of(spec) for name, spec in graph.actors.items()}
         edges = [EdgeDescriptor.of(edge, number) for number, edge in enumerate(graph.edges)]
-        return cls(dict(graph.params), repr(dict(graph.dimensions)), steps, edges, key_groups=MAX_INSTANCES)
+        return cls(dict(graph.params), repr(dict(graph.dimensions)), steps, edges, KEY_GROUPS)
 
     def facts(self) -> dict[str, str]:
         """Return what two flows must agree on. Whether a step's name was given makes no difference to its state."""
-        facts = self.outline() | {"the number of key groups": str(self.key_groups)}
-        for name, step in self.steps.items():
+        # A name may be an enum or another subclass of str, which prints differently until it has been stored.
+        stored = msgspec.convert(msgspec.to_builtins(self, enc_hook=str), Fingerprint)
+        facts = stored.outline() | {"the number of key groups": str(self.key_groups)}
+        for name, step in stored.steps.items():
             facts |= {f"option `{option}` of step {name!r}": value for option, value in step.options.items()}
         return facts
 

@@ -9,7 +9,8 @@ import msgspec
 
 from iceflow.model.errors import GraphError, nearest
 
-MAX_INSTANCES = 256  # one for each key group
+KEY_GROUPS = 256  # keys are hashed into this many groups, which are divided among an actor's instances
+MAX_INSTANCES = KEY_GROUPS
 MAX_NAME_BYTES = 100
 RESERVED_NAMES = ("node", "sync", "conf", "KEY")
 

@@ -89,7 +89,7 @@ def check_input(program: Program, step: str, read: InputDigest) -> None:
     now = None
     with contextlib.suppress(ConfigError):
         now = source.input_digest()
-    if now not in (None, read.digest):
+    if now is not None and str(now) != read.digest:
         raise ConfigError(
             f"the {read.subject} of {step!r} has changed since this run read it. "
             f"Put the input back as it was, or use a new state directory"

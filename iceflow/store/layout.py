@@ -13,6 +13,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
+from iceflow.codec.messages import as_builtin
 from iceflow.model.fingerprint import Fingerprint
 from iceflow.model.graph import InstanceId
 from iceflow.model.input_digests import InputDigest
@@ -82,6 +83,10 @@ class RunFile(RunSummary, kw_only=True):
 
     def save(self, directory: Path, *, durable: bool) -> None:
         try:
-            disk.replace_file(directory / RUN_FILE, json.dumps(msgspec.to_builtins(self)).encode(), durable=durable)
+            disk.replace_file(
+                directory / RUN_FILE,
+                json.dumps(msgspec.to_builtins(self, enc_hook=as_builtin)).encode(),
+                durable=durable,
+            )
         except OSError as error:
             raise disk.unusable(directory, error) from None

@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iceflow.codec.keys.groups import KEY_GROUPS, check_keys, key_group, split_by_key
+from iceflow.codec.keys.groups import check_keys, key_group, split_by_key
 from iceflow.model.errors import RecordError
+from iceflow.model.options import KEY_GROUPS
 
 EACH_ITS_OWN = range(KEY_GROUPS)
 

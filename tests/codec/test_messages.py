@@ -1,6 +1,7 @@
 """Control messages and stored rows."""
 
 import msgpack
+import numpy as np
 import pytest
 
 from iceflow.codec.messages import Count, Message, decode, decode_row, encode
@@ -35,6 +36,10 @@ def test_any_other_shape_is_malformed(fields, cause):
 
 def test_a_file_name_that_is_not_utf_8_can_be_sent():
     assert decode(encode(Greeting("caf\udce9")), Greeting).text == "caf\\udce9"
+
+
+def test_instances_of_subclasses_are_sent_as_plain_values():
+    assert decode(encode({np.str_("rate"): np.float64(1.5)}), dict[str, float]) == {"rate": 1.5}
 
 
 def test_a_row_that_cannot_be_read_is_a_fault_of_the_store():

@@ -23,11 +23,12 @@ def read(tmp_path, content):
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+        CLEAN.encode("utf-16-le"),
         CLEAN.replace("\n", "\r"),
         CLEAN.rstrip(),
         CLEAN + "\n  \n",
     ],
-    ids=["byte-order mark", "UTF-16", "big-endian UTF-16", "CR", "no final newline", "blank lines"],
+    ids=["byte-order mark", "UTF-16", "big-endian UTF-16", "unmarked UTF-16", "CR", "no final newline", "blank lines"],
 )
 def test_an_everyday_form_gives_the_same_values_on_the_same_lines(tmp_path, content):
     root = read(tmp_path, content)
@@ -40,7 +41,6 @@ def test_an_everyday_form_gives_the_same_values_on_the_same_lines(tmp_path, cont
     [
         (b"a: 1\rb: 2\rc: \xe9\r", "3: this is not UTF-8 text; save the file as UTF-8"),
         (b"\xef\xbb\xbfa: 1\r\n\xe9: 2", "2: this is not UTF-8 text"),
-        ("a: 1\nb: 2".encode("utf-16-le"), "1: .* if this is UTF-16 or UTF-32, save the file as UTF-8"),
         ("a: 1\rb: \x1a", "2: YAML does not allow the character"),
         ("a: 1\npath: “out.txt”\n", "2: there is a left double quotation mark"),
         ("a: 1\npath: out.txt\xa0\n", "2: there is a no-break space"),

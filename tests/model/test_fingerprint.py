@@ -7,10 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 import iceflow as ice
-from iceflow.codec.keys.groups import KEY_GROUPS
 from iceflow.codec.messages import decode, encode
 from iceflow.model.fingerprint import Fingerprint, differences
 from iceflow.model.kinds import declares_kind, kind_of
+from iceflow.model.options import KEY_GROUPS
 
 # State directories hold these, so none may ever change or go.
 RELEASED_KINDS = {

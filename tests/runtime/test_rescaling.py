@@ -9,8 +9,9 @@ import pytest
 import iceflow as ice
 from iceflow.cluster.flowgraph.document import Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
-from iceflow.codec.keys.groups import KEY_GROUPS, group_owners, key_group
+from iceflow.codec.keys.groups import group_owners, key_group
 from iceflow.model.graph import InstanceId
+from iceflow.model.options import KEY_GROUPS
 from iceflow.runtime.rescale.state import RescaleState
 from iceflow.state.actor_state import State
 from iceflow.stream.protocol.rescaling import Rescale

@@ -20,8 +20,8 @@ from iceflow.codec.types.class_layouts import Equality
 from iceflow.codec.types.record_classes import layout_of, per_class
 from iceflow.codec.types.standard_types import zone_name
 from iceflow.model.errors import RecordError
+from iceflow.model.options import KEY_GROUPS
 
-KEY_GROUPS = 256
 MAX_KEY_NESTING = 32  # tuples within tuples
 
 ALWAYS_KEYS = frozenset({str, int, bytes, bool, type(None)})  # every value of these types is a valid key

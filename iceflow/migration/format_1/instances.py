@@ -84,7 +84,7 @@ def losses_in_counters(program: Program, actor: str, counters: Mapping[str, int]
     counts["dropped"] += counters.get("missed", 0)  # by an `Ndn` source
     if all(stamp.late_is_read for stamp in _stamps(program, actor)):
         del counts["late"]
-    losses = {kind: {actor: (records, "")} for kind, records in counts.items() if records > 0}
+    losses = {kind: {actor: (int(records), "")} for kind, records in counts.items() if records > 0}
     if counters.get("lost_sessions"):  # by an `Mqtt` source
         losses["dropped" + UNCOUNTED] = {actor: (0, "the broker forgot the session, and what it held is lost")}
     return losses

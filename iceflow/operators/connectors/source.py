@@ -249,7 +249,7 @@ class SourceActor(Actor):
             return
         if (digest := self.source.input_digest()) is not None:
             path = files[0] if len(files) == 1 and isinstance(files[0], str) else ""
-            self.context.input_digests = {path: InputDigest(digest, path, reading_options_of(self.source))}
+            self.context.input_digests = {path: InputDigest(str(digest), path, reading_options_of(self.source))}
             self._input_noted = True
 
     def _close_timed_epoch(self, seconds: float) -> None:

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from iceflow.codec.keys.groups import KEY_GROUPS
 from iceflow.model.graph import Graph, InstanceId
+from iceflow.model.options import KEY_GROUPS
 from iceflow.sync.table import MAX_ENTRIES
 from iceflow.sync.wire import MAX_STATE_BYTES
 

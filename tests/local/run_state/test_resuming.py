@@ -1,5 +1,6 @@
 """A state directory that meets other options or other input."""
 
+import enum
 import subprocess
 
 import numpy as np
@@ -96,3 +97,24 @@ def test_a_finished_worker_program_answers_only_for_the_same_files_and_arguments
     (tmp_path / "in.txt").write_text("new\n")
     with pytest.raises(ConfigError, match=r"in\.txt of 'worker' has changed"):
         copy_twice.run(2, "state", weights=weights)
+
+
+Names = enum.Enum("Names", {"PAIR": "pair"}, type=str)
+
+
+def test_steps_whose_names_are_enums_or_numpy_strings_resume(tmp_path):
+    mended = tmp_path / "mended"
+
+    def pair(number):
+        assert number < 30_000 or mended.exists()
+        return "greatest", number
+
+    def run():
+        flow = ice.Flow("names")
+        pairs = flow.source(ice.io.Items(range(50_000)), name=np.str_("read")).map(pair, name=Names.PAIR)
+        return pairs.keyed_reduce(max).collect(state=tmp_path / "state")
+
+    with pytest.raises(ice.FlowError):
+        run()
+    mended.touch()
+    assert run() == [("greatest", 49_999)]
