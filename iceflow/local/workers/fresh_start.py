@@ -12,7 +12,6 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -52,7 +51,7 @@ def write_arguments(
     if launch.keys is not None and not keys.exists():
         launch.keys.save(keys, durable=False)
     left_out = ("program", "keys", "on_starting")
-    launch_fields = {field.name: getattr(launch, field.name) for field in fields(launch) if field.name not in left_out}
+    launch_fields = {name: getattr(launch, name) for name in launch.__struct_fields__ if name not in left_out}
     pickle.dump((sys.path, sys.argv), file)
     pickle.dump((launch_fields, keys, label, standard_streams, scratch, known_secrets()), file)
 
