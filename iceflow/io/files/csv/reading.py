@@ -64,6 +64,8 @@ class CsvRecords(RecordReader[Any]):
         self._quote_seen_at: tuple[int, float] | None = None  # the line of an open quote, and when it was first held
         if format_state is not None:
             state = decode_position(format_state, CsvState)
+            if state.layout.names == options.columns:  # these may be enum members, which were stored as plain text
+                state = state._replace(layout=state.layout._replace(names=options.columns))
             if reader.position.offset or reader.position.handled:
                 self._use_layout(state.layout)
                 self._pending_empty_rows, self._has_numbers = state.pending_empty_rows, state.has_numbers

@@ -1,4 +1,5 @@
 import csv
+import enum
 import gzip
 import io
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from iceflow.io import Csv
 from iceflow.model.errors import ConfigError, InputError
-from tests.io.harness import TAG, FakeContext, blocks_of, open_sink, read_all, write_all
+from tests.io.harness import TAG, FakeContext, blocks_of, open_sink, open_source, read_all, read_some, write_all
 
 CLEAN = 'name,city,n\nZoë,"Köln, am\nRhein",1\n"Li ""Wei""",北京,\n'
 ROWS = [{"name": "Zoë", "city": "Köln, am\nRhein", "n": "1"}, {"name": 'Li "Wei"', "city": "北京", "n": ""}]
@@ -330,3 +331,19 @@ def test_standard_output_gets_one_header_across_restarts(capfd, options):
 def test_bad_arguments_are_refused_at_once(options):
     with pytest.raises(ConfigError, match=f"`{next(iter(options))}` is"):
         Csv("a", **options)
+
+
+def test_columns_that_are_enum_members_are_still_the_keys_after_a_restart(file):
+    column = enum.StrEnum("Column", ["N"]).N
+    file.write_text("1\n")
+    table = Csv(file, header=False, columns=[column], delimiter=",", skip=0, follow=True)
+    source = open_source(table)
+    read_some(source)
+    position = source.position()
+    source.close()
+    with file.open("a") as more:
+        more.write("2\n")
+    source = open_source(table, None, position)
+    [[key]] = read_some(source)
+    source.close()
+    assert key is column
