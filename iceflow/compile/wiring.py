@@ -224,7 +224,7 @@ class Wiring:
                 down,
             )
         default: Link = "direct" if paired else "partition"
-        edges = [*self._edges, Edge(*source, *target, link or default, feedback, chosen=link is not None)]
+        edges = [*self._edges, Edge(*source, *target, link or default, bool(feedback), chosen=link is not None)]
         if not feedback and any(edge.source == down for edge in edges):
             resolve_loops(self.specs, [edge for edge in edges if not edge.feedback])  # refuses any cycle
         check_epochs(self.actors, edges)

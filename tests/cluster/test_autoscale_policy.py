@@ -1,6 +1,5 @@
 """The policy alone, against a model of a queue, for hours."""
 
-from dataclasses import replace
 from itertools import pairwise
 from random import Random
 
@@ -28,7 +27,7 @@ class Model:
             self.waiting += demand - taken
             arrived = taken if self.waiting > capacity else demand
             load = ActorLoad(1, (taken / capacity,) * self.count, taken, arrived, full=self.waiting > capacity / 2)
-            load = replace(load, held=0.95 * (self.waiting > capacity), cpu=bool(self.cores))
+            load = load._replace(held=0.95 * (self.waiting > capacity), cpu=bool(self.cores))
             if (decision := self.policy.decide(self.now, load)) and decision.instances != self.count:
                 self.count = decision.instances
                 self.changes.append((self.now, self.count))
@@ -120,5 +119,5 @@ SATURATED = ActorLoad(1, (1, 1), taken=200, arrived=200, full=1, held=0.9)
 )
 def test_only_an_actor_that_more_instances_can_help_gets_them(other, count):
     policy = Policy(1, 8)
-    decisions = (policy.decide(now, replace(SATURATED, **other)) for now in range(60))
+    decisions = (policy.decide(now, SATURATED._replace(**other)) for now in range(60))
     assert next((decision.instances for decision in decisions if decision), None) == count
