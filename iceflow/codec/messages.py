@@ -40,9 +40,11 @@ def encode(value: object) -> bytes:
 
 def as_builtin(value: object) -> object:
     """Convert an instance of a subclass, such as NumPy's `str_` or `float64`, which msgspec refuses by itself."""
-    for builtin in (str, int, float, bytes):
-        if isinstance(value, builtin):
-            return builtin(value)
+    if isinstance(value, str):
+        return str.__str__(value)  # its text, however the subclass prints it
+    for number in (int, float):
+        if isinstance(value, number):
+            return number(value)
     raise TypeError(f"a {type(value).__name__} cannot be part of a message")
 
 

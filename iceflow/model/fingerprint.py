@@ -74,7 +74,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
     def facts(self) -> dict[str, str]:
         """Return what two flows must agree on. Whether a step's name was given makes no difference to its state."""
         # A name may be an enum or another subclass of str, which prints differently until it has been stored.
-        stored = msgspec.convert(msgspec.to_builtins(self, enc_hook=str), Fingerprint)
+        stored = msgspec.convert(msgspec.to_builtins(self, enc_hook=str.__str__), Fingerprint)
         facts = stored.outline() | {"the number of key groups": str(self.key_groups)}
         for name, step in stored.steps.items():
             facts |= {f"option `{option}` of step {name!r}": value for option, value in step.options.items()}
