@@ -14,7 +14,7 @@ from typing import Self
 import msgspec
 
 from iceflow.model.graph import ActorSpec, Edge, Graph, Link
-from iceflow.model.options import KEY_GROUPS
+from iceflow.model.limits import KEY_GROUPS
 from iceflow.model.secrets.redaction import comparable
 
 PARAMETER = "parameter "  # the subject of a fact about a parameter begins with this

@@ -8,9 +8,8 @@ from typing import Literal, TypeAlias, TypedDict, get_args
 import msgspec
 
 from iceflow.model.errors import GraphError, nearest
+from iceflow.model.limits import MAX_INSTANCES
 
-KEY_GROUPS = 256  # keys are hashed into this many groups, which are divided among an actor's instances
-MAX_INSTANCES = KEY_GROUPS
 MAX_NAME_BYTES = 100
 RESERVED_NAMES = ("node", "sync", "conf", "KEY")
 

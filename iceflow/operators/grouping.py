@@ -20,7 +20,7 @@ from iceflow.codec.keys.groups import keys_of, split_by_key
 from iceflow.codec.payload import compress, decompress
 from iceflow.codec.records import TooLarge, decode_records, encode_records
 from iceflow.model.kinds import stored_as
-from iceflow.model.options import KEY_GROUPS
+from iceflow.model.limits import KEY_GROUPS
 from iceflow.model.tags import Tag, at_or_before, tag_fields, tag_words
 from iceflow.operators.basic import Operator, group_by_key
 from iceflow.store.batch import WriteBatch

@@ -373,7 +373,7 @@ def test_the_standard_types_need_no_large_library():
     code = (
         "import datetime, sys; from iceflow.codec import records; from iceflow.codec.keys import equality\n"
         "equality.as_key(records.unpack(records.pack([datetime.date.min, 1j])))\n"
-        "print({'numpy', 'pandas', 'polars', 'pydantic'} & set(sys.modules))"
+        "print({'numpy', 'pandas', 'polars', 'pydantic', 'decimal', 'uuid'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from iceflow.codec.keys.groups import check_keys, key_group, split_by_key
 from iceflow.model.errors import RecordError
-from iceflow.model.options import KEY_GROUPS
+from iceflow.model.limits import KEY_GROUPS
 
 EACH_ITS_OWN = range(KEY_GROUPS)
 

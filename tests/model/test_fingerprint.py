@@ -10,7 +10,7 @@ import iceflow as ice
 from iceflow.codec.messages import decode, encode
 from iceflow.model.fingerprint import Fingerprint, differences
 from iceflow.model.kinds import declares_kind, kind_of
-from iceflow.model.options import KEY_GROUPS
+from iceflow.model.limits import KEY_GROUPS
 
 # State directories hold these, so none may ever change or go.
 RELEASED_KINDS = {

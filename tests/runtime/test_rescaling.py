@@ -11,7 +11,7 @@ from iceflow.cluster.flowgraph.document import Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.codec.keys.groups import group_owners, key_group
 from iceflow.model.graph import InstanceId
-from iceflow.model.options import KEY_GROUPS
+from iceflow.model.limits import KEY_GROUPS
 from iceflow.runtime.rescale.state import RescaleState
 from iceflow.state.actor_state import State
 from iceflow.stream.protocol.rescaling import Rescale

@@ -11,7 +11,7 @@ from iceflow.cluster.plan.plan import Owner, Plan
 from iceflow.cluster.status import Statuses
 from iceflow.model.errors import nearest
 from iceflow.model.graph import Graph, InstanceId
-from iceflow.model.options import MAX_INSTANCES
+from iceflow.model.limits import MAX_INSTANCES
 from iceflow.runtime.flow_control.stream_limit import why_too_wide
 from iceflow.stream.protocol.rescaling import Rescale
 

@@ -26,7 +26,7 @@ from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.input_digests import InputDigest, InputDigests
-from iceflow.model.options import MAX_INSTANCES
+from iceflow.model.limits import MAX_INSTANCES
 from iceflow.net.security.keys import check_node
 from iceflow.net.security.signing import Trust
 from iceflow.runtime.actors.problems import LossRow

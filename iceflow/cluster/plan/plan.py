@@ -17,7 +17,7 @@ from iceflow.cluster.flowgraph.document import Flowgraph, InstanceCount, Member,
 from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
-from iceflow.model.options import MAX_INSTANCES
+from iceflow.model.limits import MAX_INSTANCES
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Trust
 from iceflow.runtime.actors.problems import LossRow

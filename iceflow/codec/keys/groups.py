@@ -20,7 +20,7 @@ from iceflow.codec.types.class_layouts import Equality
 from iceflow.codec.types.record_classes import layout_of, per_class
 from iceflow.codec.types.standard_types import zone_name
 from iceflow.model.errors import RecordError
-from iceflow.model.options import KEY_GROUPS
+from iceflow.model.limits import KEY_GROUPS
 
 MAX_KEY_NESTING = 32  # tuples within tuples
 

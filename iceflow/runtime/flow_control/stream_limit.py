@@ -3,7 +3,7 @@
 from collections import Counter
 
 from iceflow.model.graph import Graph, InstanceId
-from iceflow.model.options import KEY_GROUPS
+from iceflow.model.limits import KEY_GROUPS
 from iceflow.sync.table import MAX_ENTRIES
 from iceflow.sync.wire import MAX_STATE_BYTES
 

@@ -12,7 +12,7 @@ import msgspec
 from iceflow.codec.keys.groups import group_owners
 from iceflow.codec.messages import Count
 from iceflow.model.graph import InstanceId
-from iceflow.model.options import MAX_INSTANCES
+from iceflow.model.limits import MAX_INSTANCES
 
 _Instances: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=MAX_INSTANCES)]
 
