@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 from iceflow.api.runner import set_runner
 
 if TYPE_CHECKING:  # `X as X` tells type checkers that the name is public
+    from iceflow import agg as agg
     from iceflow import io as io
     from iceflow import testing as testing
     from iceflow.api.collections import Collection as Collection
     from iceflow.api.collections import CollectionLoop as CollectionLoop
     from iceflow.api.flow import Flow as Flow
+    from iceflow.api.flow import Grouped as Grouped
     from iceflow.api.flow import Loop as Loop
     from iceflow.api.flow import TSet as TSet
     from iceflow.api.flow import Windowed as Windowed
@@ -46,11 +48,11 @@ if TYPE_CHECKING:  # `X as X` tells type checkers that the name is public
     from iceflow.runtime.timers.service import Timers as Timers
     from iceflow.state.actor_state import State as State
 
-_SUBPACKAGES = ["io", "testing"]
+_SUBPACKAGES = ["agg", "io", "testing"]
 _ERRORS = ["ConfigError", "FlowError", "GraphError", "IceFlowError", "InputError", "RecordError", "StoreError"]
 _NAMES_BY_MODULE = {
     "api.collections": ["Collection", "CollectionLoop"],
-    "api.flow": ["Flow", "Loop", "TSet", "Windowed"],
+    "api.flow": ["Flow", "Grouped", "Loop", "TSet", "Windowed"],
     "codec.batch": ["RecordBatch"],
     "codec.types.record_classes": ["record", "register"],
     "model.errors": _ERRORS,

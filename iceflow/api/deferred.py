@@ -16,6 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from iceflow.api.runner import StatePath, building, run_program
+from iceflow.codec.batch import RecordBatch
 from iceflow.codec.types.record_classes import forget_classes
 from iceflow.compile.passes.cycles import reachable, successors
 from iceflow.compile.passes.epochs import passes_epochs
@@ -120,7 +121,7 @@ class DeferredBuilder(GraphBuilder):
     def all_gather(self, point: FlowPoint, options: StepOptions) -> FlowPoint:
         return collectives.all_gather(point, options)
 
-    def collect(self, point: FlowPoint, workers: int, state: StatePath, timeout: float | None) -> list[Any]:
+    def collect(self, point: FlowPoint, workers: int, state: StatePath, timeout: float | None) -> list[RecordBatch]:
         if building.get():
             raise GraphError(
                 "collect would run the flow while `build` is making it; end it in a sink, or write an @ice.program"
@@ -133,7 +134,7 @@ class DeferredBuilder(GraphBuilder):
             done = {name for name, used in self._written.items() if used is None or used != _resolved(state)}
             wiring.keep([name for name, spec in wiring.specs.items() if not spec.observable and name not in done])
             self.run(wiring, workers, state, timeout)
-            return [record for _, records in spooled(directory, 1) for record in records]
+            return list(spooled(directory, 1))
 
 
 def _with_sink_inputs(program: Program) -> Program:

@@ -1,4 +1,4 @@
-"""`Flow`, `TSet`, `Windowed` and `Loop`: the classes with which users describe a dataflow.
+"""`Flow`, `TSet`, `Windowed`, `Grouped` and `Loop`: the classes with which users describe a dataflow.
 
 They share a module because each leads to the others. Each wraps a value of `iceflow.compile`, which builds the graph.
 The code for windows and loops is imported on first use, so that flows without them start sooner.
@@ -10,8 +10,11 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, Unpack, overload
 
 from iceflow.api.deferred import DeferredBuilder
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.columns.extra import require_arrow
 from iceflow.compile.points import FlowPoint, GraphBuilder
 from iceflow.compile.steps import actors, collectives, joins, keyed, per_key, stateless
+from iceflow.compile.steps.columns import stateless as columns
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Link
 from iceflow.model.options import CallOptions, StepOptions
@@ -26,6 +29,10 @@ from iceflow.runtime.actors.program import ERRORS, Program
 from iceflow.runtime.calls.pool import CallLimits
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    from iceflow.compile.steps.columns.aggregation import GroupedPoint
     from iceflow.compile.steps.windows import WindowedPoint
     from iceflow.operators.windows.shapes import Window
 
@@ -260,9 +267,11 @@ class TSet(Generic[T]):
     def filter(self, fn: Callable[[T], object], **options: Unpack[CallOptions]) -> "TSet[T]": ...
     @overload
     def filter(self, fn: Callable[..., object], inputs: Inputs, **options: Unpack[CallOptions]) -> "TSet[T]": ...
+    @overload
+    def filter(self, fn: "pc.Expression", **options: Unpack[StepOptions]) -> "TSet[T]": ...
     def filter(
         self,
-        fn: Callable[..., Any],
+        fn: Any,
         inputs: Inputs | None = None,
         *,
         concurrency: int = 1,
@@ -270,8 +279,17 @@ class TSet(Generic[T]):
         retries: int = 0,
         **options: Unpack[StepOptions],
     ) -> "TSet[T]":
-        """Keep the records for which `fn(record)` is true. For the arguments, see `map`."""
+        """Keep the records for which `fn(record)` is true. For the arguments, see `map`.
+
+        `fn` may also be a `pyarrow.compute` expression, which works on whole columns, or on dict rows.
+        """
         limits = stateless.call_limits("filter", concurrency, timeout, retries)
+        if columns.is_expression(fn):
+            if inputs or limits:
+                raise GraphError(
+                    "`inputs`, `concurrency`, `timeout` and `retries` are for a function, not an expression"
+                )
+            return self._at(columns.filter_by(self._point, fn, options))
         return self._function("filter", fn, options, inputs, limits=limits)
 
     def branch(self, fn: Callable[[T], object], **options: Unpack[StepOptions]) -> "tuple[TSet[T], TSet[T]]":
@@ -323,6 +341,27 @@ class TSet(Generic[T]):
         if size is not None and (type(size) is not int or size < 1):
             raise GraphError(f"`size` of map_batch is a number of records, at least 1, not {size!r}")
         return self._function("map_batch", fn, options, inputs, size)
+
+    def select(self, /, *names: str, **computed: Any) -> "TSet[dict[str, Any]]":
+        """Keep the named columns of dict rows or of columns, and add one for each keyword.
+
+        A keyword's value is a `pyarrow.compute` expression, or the name of a column that is to be renamed. Keywords
+        such as `name` are the step's options, unless their value is an expression.
+        """
+        return self._at(columns.select(self._point, names, computed))
+
+    def map_arrow(self, fn: "Callable[[pa.Table], Any]", **options: Unpack[StepOptions]) -> "TSet[dict[str, Any]]":
+        """Call `fn` with tables of records, and send on the rows of the table, Polars or pandas frame that it returns.
+
+        As for `map_batch`, results must not depend on where the tables are cut.
+        """
+        return self._at(columns.map_arrow(self._point, fn, options))
+
+    def group_by(self, *names: str, **options: Unpack[StepOptions]) -> "Grouped":
+        """Group dict rows or columns by their values in the named columns. Follow this with `window` or `aggregate`."""
+        from iceflow.compile.steps.columns.aggregation import GroupedPoint
+
+        return Grouped(self._flow, GroupedPoint.of(self._point, names, options))
 
     def reduce(self, fn: Callable[[T, T], T | Awaitable[T]], **options: Unpack[StepOptions]) -> "TSet[T]":
         """Reduce all the records of each tag to one, which is sent when the tag is complete.
@@ -407,7 +446,7 @@ class TSet(Generic[T]):
 
     def with_time(
         self,
-        fn: Callable[[T], Any],
+        fn: Callable[[T], Any] | str,
         lateness: float | timedelta | None = None,
         idle: float | timedelta | None = None,
         *,
@@ -418,9 +457,10 @@ class TSet(Generic[T]):
     ) -> "TSet[T]":
         """Assign event times and generate watermarks, like Flink's `assignTimestampsAndWatermarks`.
 
-        `fn(record)` gives the time, as an aware datetime or a number of `unit` since 1970. Each split, which is what
-        one instance of a source reads or one file of a glob, has its own watermark. If earlier steps have dealt its
-        records out, they are first put back in order. Lengths of time are seconds or timedeltas.
+        `fn(record)` gives the time, as an aware datetime or a number of `unit` since 1970; or `fn` is the name of the
+        column that has it. Each split, which is what one instance of a source reads or one file of a glob, has its own
+        watermark. If earlier steps have dealt its records out, they are first put back in order. Lengths of time are
+        seconds or timedeltas.
 
         - `lateness`: how far the watermark stays behind the split's greatest time. A record behind the watermark is
           late. The default is 0 for endless sources and pipes. For other sources there is no limit, so nothing is
@@ -623,9 +663,21 @@ class TSet(Generic[T]):
 
         The arguments are those of `Flow.run`. A sink that an earlier run has completed is not written again.
         """
-        if self._point.loops:
-            raise GraphError("collect cannot be called in a loop; return the TSet from the body as `out`")
-        return self._point.builder.collect(self._point, workers, state, timeout)
+        return [
+            record for batch in self._batches("collect", workers, state, timeout) for record in batch.as_rows().rows
+        ]
+
+    def to_arrow(
+        self, workers: int = 1, state: str | PathLike[str] | None = None, timeout: float | None = None
+    ) -> "pa.Table":
+        """Do as `collect` does, but return a `pyarrow.Table`. The records must be dict rows or columns."""
+        require_arrow("to_arrow")
+        from iceflow.codec.columns.tables import whole_table
+
+        batches = RecordBatch.joined(self._batches("to_arrow", workers, state, timeout))
+        return whole_table(
+            [batch.rows if batch.columns is None else batch.columns for batch in batches], self._point.schema
+        )
 
     def direct(self) -> "TSet[T]":
         """Have each instance feed the next step's instance of the same number, like Flink's `forward`.
@@ -651,6 +703,13 @@ class TSet(Generic[T]):
 
     def _at(self, point: FlowPoint) -> "TSet[Any]":
         return TSet(self._flow, point)
+
+    def _batches(
+        self, action: str, workers: int, state: str | PathLike[str] | None, timeout: float | None
+    ) -> Iterable[RecordBatch]:
+        if self._point.loops:
+            raise GraphError(f"{action} cannot be called in a loop; return the TSet from the body as `out`")
+        return self._point.builder.collect(self._point, workers, state, timeout)
 
     def _function(
         self,
@@ -738,6 +797,25 @@ class Windowed(Generic[K, V]):
 
     def __iceflow_point__(self) -> "WindowedPoint":
         return self._point
+
+
+class Grouped:
+    """Dict rows or columns that are grouped by some of their columns, and perhaps by window, as by SQL's `GROUP BY`."""
+
+    def __init__(self, flow: Flow, point: "GroupedPoint") -> None:
+        self._flow, self._point = flow, point
+
+    def window(self, window: "Window", early: float | timedelta | None = None) -> "Grouped":
+        """Group by window too. The arguments are those of `TSet.window`."""
+        return Grouped(self._flow, self._point.window(window, early))
+
+    def aggregate(self, /, **aggregates: Any) -> TSet[dict[str, Any]]:
+        """Give a dict row for each group: its key columns, `start` and `end` if it has a window, and the aggregates.
+
+        Each keyword names a result, and its value comes from `ice.agg`. The other keywords are the step's options.
+        Without a window, the groups of each tag are sent when the tag is complete.
+        """
+        return TSet(self._flow, self._point.aggregate(aggregates))
 
 
 class Loop:

@@ -5,13 +5,14 @@ know: the link that was chosen, the enclosing loops, and whether every instance 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Self
 
 import msgspec
 
+from iceflow.codec.batch import RecordBatch
 from iceflow.compile.overwriting import UsedDescriptors
 from iceflow.compile.wiring import Port, Wiring
 from iceflow.model.errors import GraphError, RecordError
@@ -69,7 +70,7 @@ class GraphBuilder(ABC):
     @abstractmethod
     def collect(
         self, point: "FlowPoint", workers: int, state: str | PathLike[str] | None, timeout: float | None
-    ) -> list[Any]:
+    ) -> Iterable[RecordBatch]:
         """Run the steps before `point`, and return its records."""
 
     @abstractmethod
@@ -113,6 +114,7 @@ class FlowPoint:
     head_of: tuple[Loops, ...] = ()  # the loops from whose heads only stateless steps lead here
     side_outputs: Mapping[str, tuple[Port, ...]] | None = None  # `late` and `errors` of the step that ends here
     outside: "FlowPoint | None" = None  # for a result of `loop.enter`: the point outside the loop
+    schema: Any = None  # the `pyarrow.Schema` of its records, if that is known before the flow runs
 
     def __post_init__(self) -> None:
         self.wiring = self.builder.wiring
@@ -133,7 +135,9 @@ class FlowPoint:
 
     def linked(self, link: Link) -> "FlowPoint":
         """Return this point with `link` chosen. Only a direct link leaves each instance with its own copy."""
-        return self.at(*self.ports, link=link, replicated=self.replicated and link == "direct")
+        linked = self.at(*self.ports, link=link, replicated=self.replicated and link == "direct")
+        linked.schema = self.schema
+        return linked
 
     def output_of(self, actor: str, port: str = "out") -> "FlowPoint":
         """Return the point at an output of `actor`, with the records that the actor diverts as its `errors`."""

@@ -1,7 +1,7 @@
 """The errors that users see. Each message names the place, the cause and, where there is one, the remedy."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from iceflow.model.printable import harmless_lines
 from iceflow.model.secrets.redaction import redact
@@ -39,6 +39,17 @@ class ReaderLeft(FlowError):
 
 class RecordError(IceFlowError):
     """A record, key or tag has a type that cannot be sent, or is beyond a documented limit."""
+
+
+class BadRows(RecordError):
+    """Some rows of a batch are bad. `errors` has the error of each, by its position. The text is the first one's."""
+
+    def __init__(self, errors: Mapping[int, Exception]) -> None:
+        super().__init__(str(next(iter(errors.values()))))
+        self.errors = errors
+
+    def __reduce__(self) -> tuple[type[RecordError], tuple[object, ...]]:
+        return RecordError, self.args
 
 
 class InputError(IceFlowError):

@@ -17,8 +17,8 @@ AFTER_ALL = 2**62  # the watermark of a stream that has ended
 LONGEST = 2**61  # the longest duration, so that a time plus a duration stays below AFTER_ALL
 UNIT_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
-_EXACT_FLOATS = 2**53  # below this, a float holds every whole number of microseconds
-_EXACT_SECONDS = _EXACT_FLOATS // SECOND
+EXACT_FLOATS = 2**53  # below this, a float holds every whole number of microseconds
+_EXACT_SECONDS = EXACT_FLOATS // SECOND
 _PLAIN_NUMBERS = (int, float)
 _ORIGIN = datetime(1970, 1, 1, tzinfo=UTC)
 _TICK = timedelta(microseconds=1)
@@ -67,7 +67,7 @@ def all_to_micros(values: list[Any], unit: str = "s") -> list[int]:
     kinds, scale = set(map(type, values)), UNIT_NANOSECONDS[unit] // 1000
     if kinds == {int} and scale and min(values) * scale >= -LONGEST and max(values) * scale < _YEAR_5001:
         return [value * scale for value in values]
-    if kinds == {float} and scale and min(values) * scale > -_EXACT_FLOATS and max(values) * scale < _EXACT_FLOATS:
+    if kinds == {float} and scale and min(values) * scale > -EXACT_FLOATS and max(values) * scale < EXACT_FLOATS:
         with suppress(ValueError):  # NaN
             factor = float(scale)
             return [(value * factor).__round__() for value in values]
@@ -87,7 +87,7 @@ def to_micros(value: Any, unit: str = "s") -> int | None:
         return int(value) * nanoseconds // 1000
     if not math.isfinite(number := float(cast(float, value))):
         return None
-    if abs(number) >= _EXACT_FLOATS:  # a Decimal or a Fraction has digits that the float has lost
+    if abs(number) >= EXACT_FLOATS:  # a Decimal or a Fraction has digits that the float has lost
         return int(cast(float, value)) * nanoseconds // 1000
     return round(number * (nanoseconds / 1000)) if number % 1 else int(number) * nanoseconds // 1000
 

@@ -79,6 +79,7 @@ class Forward(Operator):
 
     timed_inputs = None
     expands = False
+    takes_columns = True
 
     def __init__(self, output: str = "out") -> None:
         self.outputs = (output,)

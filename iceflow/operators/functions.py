@@ -46,6 +46,8 @@ ROLES: dict[str, Role] = {
     "branch": "select",
     "inspect": "select",
     "with_time": "select",
+    "select": "select",
+    "map_arrow": "expand",
     "flat_map": "expand",
     "map_batch": "expand",
 }

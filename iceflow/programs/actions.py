@@ -58,18 +58,19 @@ class ActionBuilder(GraphBuilder):
         replicated = point.replicated and point.link in (None, "direct")
         is_one_output = len(point.ports) == 1 and point.link is None
         program = self._store(point if is_one_output else _forwarded(point, point.instances), CACHED, "cache")
-        replay = Replay(partial(self._host.stored, CACHED, self._actions), program.actors)
+        stored = partial(self._host.stored, CACHED, self._actions)
+        replay = Replay(lambda n: [RecordBatch(list(records), tag) for tag, records in stored(n)], program.actors)
         name = self.wiring.add(replay, "cache", {"instances": point.instances})
         self._replays[name] = self._actions
         return FlowPoint(self, (Port(name, "out"),), replicated=replicated, cached=cached)
 
-    def collect(self, point: FlowPoint, workers: int, state: object, timeout: float | None) -> list[Any]:
+    def collect(self, point: FlowPoint, workers: int, state: object, timeout: float | None) -> list[RecordBatch]:
         if (workers, state, timeout) != (1, None, None):
             raise GraphError("in a worker program collect takes no arguments; give them when the program is run")
         self._store(_forwarded(point.linked("broadcast"), self._workers), COLLECTED, "collect")
         batches = self._host.stored(COLLECTED, self._actions, self._worker)
         # The caller gets copies, so that it cannot change the stored state.
-        return [record for _, records in batches for record in decode_records(encode_records(records))]
+        return [RecordBatch(decode_records(encode_records(records)), tag) for tag, records in batches]
 
     def local_value(self, point: FlowPoint) -> Callable[[], Any] | None:
         """A cached side input is copied to every worker once, and from then on read from that worker's own state."""

@@ -8,7 +8,7 @@ import hashlib
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, cast
 
 import msgspec
@@ -21,7 +21,6 @@ from iceflow.model.graph import InstanceId
 from iceflow.model.resuming.fingerprint import Fingerprint
 from iceflow.model.tags import Tag
 from iceflow.operators.basic import Operator
-from iceflow.operators.connectors.spooling import Batches
 from iceflow.programs.nested import LogBatch, NestedFlow
 from iceflow.runtime.actors.program import Program
 from iceflow.state.containers import StateList
@@ -144,7 +143,7 @@ class ProgramWorker(Operator):
         if table == CACHED:
             self._caches[_cache_name(self._number, instance)] = self._number
 
-    def stored(self, table: str, action: int, instance: int) -> Batches:
+    def stored(self, table: str, action: int, instance: int) -> Iterable[tuple[Tag, list[Any]]]:
         """Return what `store` was given for one instance in one action. The records are not copied."""
         rows = self._result(table, action, instance).peek_items()
         return [(Tag(epoch, (), dimensions), records) for epoch, dimensions, records in rows]

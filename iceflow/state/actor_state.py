@@ -31,7 +31,7 @@ class _NoKey:
 
 NO_KEY: Any = _NoKey()
 _PLAIN_KEYS = (str, int, bytes)
-_ENGINES_PREFIX = "iceflow."  # of the timer service's tables. It changes no value in place, and moves its own state
+_ENGINES_PREFIX = "iceflow."  # of the engine's own state, which it never changes in place and moves by itself
 
 
 class State:
@@ -111,7 +111,8 @@ class State:
         if type(name) is not str:
             raise RecordError(f"state takes a str as its name, not {name!r}")
         if name not in self._staged:
-            self.first_unkeyed_name = self.first_unkeyed_name or name
+            if not name.startswith(_ENGINES_PREFIX):
+                self.first_unkeyed_name = self.first_unkeyed_name or name
             self._staged[name] = StagedRows(self._store, name)
         return self._staged[name].rows
 
@@ -157,7 +158,8 @@ class State:
         """Return the names that hold state without a record key, and the names that hold state by key."""
         tables = [table for table in self.tables() if table.keys()]
         unkeyed = [table.name for table in tables if _cannot_move(table)]
-        on_disk = dict.fromkeys(filter(None, [self.first_unkeyed_name, *self._staged]))
+        names = [self.first_unkeyed_name, *self._staged]
+        on_disk = dict.fromkeys(name for name in names if name and not name.startswith(_ENGINES_PREFIX))
         unkeyed += [name for name in on_disk if next(self.on_disk(name).scan(b""), None)]
         return unkeyed, [table.name for table in tables if table.scope is not TableScope.INSTANCE]
 

@@ -111,9 +111,13 @@ def hashes_of(keys: list[Any], depth: int = 0) -> Iterable[int]:
         if kind is tuple and depth < MAX_KEY_NESTING:
             width = len(keys[0])
             if width and countOf(map(len, keys), width) == len(keys):
-                parts = [hashes_of(list(map(itemgetter(i), keys)), depth + 1) for i in range(width)]
-                return map(_murmur, map(struct.Struct(f"<{width}I").pack, *parts))
+                return hashes_of_tuples([hashes_of(list(map(itemgetter(i), keys)), depth + 1) for i in range(width)])
     return [_hash(key, depth) for key in keys]
+
+
+def hashes_of_tuples(parts: Sequence[Iterable[int]]) -> Iterable[int]:
+    """Return the hashes of tuples of one length, given those of all their first items, all their second, and so on."""
+    return map(_murmur, map(struct.Struct(f"<{len(parts)}I").pack, *parts))
 
 
 def _hash(key: Any, depth: int) -> int:

@@ -42,7 +42,8 @@ from iceflow.model.errors import RecordError
     PANDAS,
     POLARS,
     BY_LENGTH,
-) = (ExtType(code, b"") for code in range(1, 29))
+    ARROW,
+) = (ExtType(code, b"") for code in range(1, 30))
 
 Writer: TypeAlias = Callable[[Any], list[Any]]  # from a value to its extension, with the type code
 Reader: TypeAlias = Callable[[list[Any]], Any]  # from the items after the type code to the value; may raise anything

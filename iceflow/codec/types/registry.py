@@ -25,6 +25,16 @@ class TimedRows(NamedTuple):
     rows: list[Any]
 
 
+class EncodedColumns(NamedTuple):
+    """A `ColumnBatch` without its tag, as it is encoded. Numbers are little-endian and have 64 bits."""
+
+    table: bytes  # an Arrow IPC stream
+    times: bytes  # empty if it has none
+    watermarks: bytes  # empty if no record is late
+    late_step: str
+    key_columns: int  # -1 if it has no key
+
+
 def columns(values: list[Any], depth: int = 0, *, by_length: bool = False) -> list[Any]:
     """Return what to pack for a list. Tuples of one length are packed by column, which saves a type code for each.
 
@@ -114,6 +124,7 @@ _WRITERS: dict[type, Writer] = {
     frozenset: lambda value: [ext.FROZENSET, *value],
     int: lambda value: [ext.BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True)],
     TimedRows: lambda value: [ext.TIMED, value.times, columns(value.rows)],
+    EncodedColumns: lambda value: [ext.ARROW, *value],
     LateTime: lambda value: [ext.LATE_TIME, int(value), value.watermark, value.step],
 }
 
@@ -153,6 +164,7 @@ READERS: dict[int, Reader] = {
     ext.BIG_INT.code: lambda items: int.from_bytes(*expect_all(items, bytes), signed=True),
     ext.INSTANCE.code: lambda items: find_layout(expect(str, items[0])).build(items[1:]),
     ext.TIMED.code: _read_timed,
+    ext.ARROW.code: lambda items: EncodedColumns(*expect_all(items, bytes, bytes, bytes, str, int)),
     ext.LATE_TIME.code: lambda items: LateTime(*expect_all(items, int, int, str)),
     ext.PANDAS.code: lambda items: _library_types("pandas").read(items),
     ext.POLARS.code: lambda items: _library_types("polars").read(items),

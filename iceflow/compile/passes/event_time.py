@@ -89,7 +89,7 @@ class _TimedPaths:
                     break
                 port = step.source
                 if takes_batches(step):
-                    self._check_map_batch(step.step, actor, port)
+                    self._check_map_batch(step.step, actor, port, on_columns=step.takes_columns)
 
     def _unstamped_source(self, actor: str, port: str) -> str | None:
         """Follow fused steps back to the actor's own output, and return that. Return None at a `with_time`."""
@@ -99,13 +99,14 @@ class _TimedPaths:
             port = step.source
         return port
 
-    def _check_map_batch(self, step: str, actor: str, port: str) -> None:
+    def _check_map_batch(self, step: str, actor: str, port: str, *, on_columns: bool = False) -> None:
         """A `map_batch` keeps times only if a whole batch has one time, as the results of a window do."""
         if self._has_time_per_record(actor, port):
+            kind = "map_arrow" if on_columns else "map_batch"
+            remedy = "use select and filter" if on_columns else "give map_batch size=1"
             raise GraphError(
-                f"{step!r} is a map_batch between with_time and a window or another step that needs event times, and "
-                f"nothing says which record's time each of its results has. Call with_time after map_batch, or give "
-                f"map_batch size=1",
+                f"{step!r} is a {kind} between with_time and a window or another step that needs event times, and "
+                f"nothing says which record's time each of its results has. Call with_time after {kind}, or {remedy}",
                 actor,
             )
 

@@ -173,6 +173,7 @@ def _place_step(program: Program, routes: PlaceRoutes, number: int) -> Place:
         lambda batch: batch,
         batch=None,
         per_record=True,
+        takes_columns=True,
         role="key" if edge.link == "keyed_partition" else "route",
         news=f"{to} news" if routes.origins > 1 or has_splits or tells_silence else None,
         tells_silence=tells_silence,

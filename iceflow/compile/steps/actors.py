@@ -40,7 +40,9 @@ def source(
         commits_each_read=actor.has_epoch_per_record or when_full != "wait",
         has_input_at_hand=not (actor.source.endless or actor.source.is_pipe()),
     )
-    return FlowPoint(builder, ()).output_of(name)
+    point = FlowPoint(builder, ()).output_of(name)
+    point.schema = reader.arrow_schema()
+    return point
 
 
 def sink(point: FlowPoint, connector: Any, options: StepOptions) -> None:

@@ -1,5 +1,6 @@
 """`with_time`, and the steps on windows. `passes.event_time` later decides which edges carry the times."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,12 +9,14 @@ from typing import Any
 
 from iceflow.codec.copying import detached
 from iceflow.compile.points import FlowPoint
+from iceflow.compile.steps.columns.stateless import schema_after
 from iceflow.compile.steps.order import add_stamp
 from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
 from iceflow.model.options import StepOptions
 from iceflow.model.times import SECOND, UNIT_NANOSECONDS
 from iceflow.operators.calls import check_function, is_async
+from iceflow.operators.columns.functions import times_in_column
 from iceflow.operators.connectors.source import SourceActor
 from iceflow.operators.functions import event_times, per_record
 from iceflow.operators.joins.sides import OUTER_SIDES, check_how
@@ -29,18 +32,23 @@ Limits = Mapping[str, Duration | None]  # the arguments `lateness`, `idle` and `
 
 
 def with_time(
-    point: FlowPoint, fn: Callable[[Any], Any], limits: Limits, unit: str, late: str, options: StepOptions
+    point: FlowPoint, fn: Callable[[Any], Any] | str, limits: Limits, unit: str, late: str, options: StepOptions
 ) -> FlowPoint:
-    check_function("with_time", fn)
+    if not isinstance(fn, str):
+        check_function("with_time", fn)
     if point.loops:
         raise GraphError("with_time cannot be called in a loop; call it, and window, before the loop")
     if not isinstance(unit, str) or unit not in UNIT_NANOSECONDS:
         raise GraphError(f'`unit` of with_time is "s", "ms", "us" or "ns", not {unit!r}')
     if late not in ("fail", "drop"):
         raise GraphError(f'`late` of with_time is "fail" or "drop", not {late!r}')
+    fields: dict[str, Any] = {"apply": event_times(fn)} if callable(fn) else {}
+    if isinstance(fn, str):
+        fields = {"apply": partial(times_in_column, fn, unit), "batch": None, "takes_columns": True}
+    schema = schema_after(point, "with_time", fields["apply"]) if isinstance(fn, str) else None
     stamp = partial(
         Stamp,
-        apply=event_times(fn),
+        **fields,
         per_record=True,
         unit=unit,
         lateness=_limit("`lateness`", limits["lateness"]),
@@ -49,7 +57,9 @@ def with_time(
         drops_late=late == "drop",
         defaults=frozenset(option for option in ("lateness", "max_ahead") if limits[option] is None),
     )
-    return add_stamp(point, stamp, options)
+    timed = add_stamp(point, stamp, options)
+    timed.schema = schema
+    return timed
 
 
 class WindowedPoint:
@@ -63,6 +73,12 @@ class WindowedPoint:
             raise GraphError("window cannot be called in a loop, where records have no event time")
         self.pairs, self.window = pairs, window
         self.early = None if early is None else duration("`early`", early)
+
+    def over(self, pairs: FlowPoint) -> "WindowedPoint":
+        """Return the same windows over other pairs."""
+        other = copy.copy(self)
+        other.pairs = pairs
+        return other
 
     def reduce(self, fn: Callable[[Any, Any], Any], options: StepOptions) -> FlowPoint:
         """Values are also combined before the shuffle, unless `fn` is async or the windows are sessions."""

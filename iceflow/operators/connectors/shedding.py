@@ -61,6 +61,10 @@ class SheddingSource(SourceActor):
         self._keeps_newest = when_full == "latest"
         self._cause = f'its consumers were behind, and it has when_full="{when_full}"'
 
+    @property
+    def keeps_columns(self) -> bool:
+        return False
+
     def on_start(self) -> Awaitable[None] | None:
         opening, now = super().on_start(), self.context.now()
         waited = max(self.context.wall() - self._saved.get(_OLDEST_READ, math.inf), 0)

@@ -5,8 +5,8 @@ import select
 from collections.abc import Awaitable, Mapping
 from typing import Any, cast
 
+from iceflow.codec.batch import RecordBatch
 from iceflow.model.kinds import kind_of
-from iceflow.model.tags import Tag
 from iceflow.runtime.actors.connectors import Sink, SinkInput, files_of, providing
 from iceflow.runtime.callbacks.context import RunningContext
 from iceflow.runtime.output.formatting import FormattedInputActor, FormattedSink, Formatter
@@ -28,6 +28,7 @@ class SinkActor(FormattedInputActor):
     def __init__(self, sink: Sink[Any], sink_input: SinkInput | None = None) -> None:
         self.sink = sink
         self._input = sink_input or SinkInput()
+        self.takes_columns = _takes_columns(sink)
 
     def describe(self) -> str:
         return f"sink {kind_of(type(self.sink))}"
@@ -59,9 +60,11 @@ class SinkActor(FormattedInputActor):
             raise BrokenPipeError(errno.EPIPE, "Broken pipe")
         self.context.wake_after(READER_CHECK_SECONDS)
 
-    def on_recv(self, port: str, records: list[Any], tag: Tag) -> Awaitable[None] | None:
+    def on_batch(self, port: str, batch: RecordBatch) -> Awaitable[None] | None:
         self._unsaved = True
-        return self.sink.write(records, tag)
+        if batch.columns is not None:
+            return self.sink.write_arrow(batch.columns, batch.tag)
+        return self.sink.write(batch.rows, batch.tag)
 
     def formatter(self) -> Formatter | None:
         return self.sink.formatter() if isinstance(self.sink, FormattedSink) else None
@@ -87,3 +90,9 @@ class SinkActor(FormattedInputActor):
         if not self._closed:
             self._closed = True
             self.sink.close()
+
+
+def _takes_columns(sink: Sink[Any]) -> bool:
+    """A subclass that writes in its own way must see every record, so it does not inherit its base's `write_arrow`."""
+    owners = (vars(kind) for kind in type(sink).__mro__ if kind is not Sink)
+    return next(("write_arrow" in own for own in owners if "write" in own or "write_arrow" in own), False)

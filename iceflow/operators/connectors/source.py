@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal, TypeAlias, cast
 
-from iceflow.codec.copying import Sharing, all_detached
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.columns.extra import has_arrow_stream
+from iceflow.codec.copying import Sharing, all_detached, is_table
 from iceflow.model.errors import GraphError, InputError
 from iceflow.model.kinds import kind_of
 from iceflow.model.resuming.input_digests import InputDigest, reading_options_of
@@ -62,6 +64,11 @@ class SourceActor(Actor):
         """Whether its epochs only say when records came, so that no step should keep one open for long."""
         return self.has_timed_epochs or (self.has_epoch_per_record and self.source.endless)
 
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether a read that gives columns is sent as columns."""
+        return not self.has_epoch_per_record
+
     def why_rooted(self) -> str | None:
         return "it reads its node's standard input" if any(type(f) is int for f in files_of(self.source)) else None
 
@@ -104,7 +111,10 @@ class SourceActor(Actor):
         return None
 
     def _on_read(self, records: list[Any] | None) -> None:
-        if records is not None and type(records) is not list:
+        """From here on, `records` may also be an Arrow table, which has a length and can be sliced like a list."""
+        if has_arrow_stream(records) and is_table(records):
+            records = self._from_columns(RecordBatch.from_arrow(records, self._tag))
+        elif records is not None and type(records) is not list:
             records = list(several_records(f"{type(self.source).__name__}.read", records))
         if records and self._running.read_at == math.inf:
             self._running.read_at = self.context.now()
@@ -120,6 +130,9 @@ class SourceActor(Actor):
             self._has_caught_up = not moved if answer is None else answer
         self._accept(records, self._number(records), 0.0 if moved else self.source.poll_seconds)
 
+    def _from_columns(self, read: RecordBatch) -> Any:
+        return read.columns if read and self.keeps_columns else read.as_rows().rows
+
     def _on_end(self) -> None:
         self.context.hold(None)
 
@@ -128,8 +141,9 @@ class SourceActor(Actor):
 
         The rest of a large read waits here and not in a consumer's buffer, so that it can still go to any instance.
         """
-        if len(records) > 2 * self.context.allowance and (self.source.plain_records or can_be_stored(records)):
-            self._unsent.add(records if self.source.plain_records else all_detached(records), epochs)
+        is_plain = self.source.plain_records or type(records) is not list
+        if len(records) > 2 * self.context.allowance and (is_plain or can_be_stored(records)):
+            self._unsent.add(records if is_plain else all_detached(records), epochs)
             records, epochs = self._unsent.take(self.context.allowance)
         self._send(records, epochs)
         self.context.wake_after(pause)
@@ -163,14 +177,21 @@ class SourceActor(Actor):
 
     def _send_in_epochs(self, records: list[Any]) -> None:
         if not callable(epoch_of := self.epochs):
-            self.send_by("out", records, self._tag)
+            self._send_in_epoch(records)
             return
+        rows = records if type(records) is list else RecordBatch.from_arrow(records, self._tag).rows
         # `epoch_of` is not the key of `groupby`, which would take a StopIteration from it for the end of the records.
-        epochs, at = [epoch_of(record) for record in records], 0
+        epochs, at = [epoch_of(record) for record in rows], 0
         for epoch, run in groupby(epochs):
             start, at = at, at + len(list(run))
             self._advance(epoch)
-            self.send_by("out", records[start:at], self._tag)
+            self._send_in_epoch(records[start:at])
+
+    def _send_in_epoch(self, records: list[Any]) -> None:
+        if type(records) is list:
+            self.send_by("out", records, self._tag)
+        else:
+            self.context.send_batch("out", RecordBatch.from_arrow(records, self._tag))
 
     def before_commit(self) -> None:
         if self._unsaved:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
-from iceflow.codec.records import decode_records, encode_records, pack, unpack
+from iceflow.codec.records import pack, unpack
 from iceflow.model.errors import InputError
 from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag
@@ -16,8 +17,6 @@ from iceflow.operators.connectors.take import Take
 from iceflow.runtime.actors.actor import Actor, Context
 from iceflow.runtime.actors.connectors import Sink, Source
 from iceflow.store import disk
-
-Batches = Iterable[tuple[Tag, list[Any]]]
 
 
 @stored_as("Spool")
@@ -39,7 +38,13 @@ class ResultSpool(Sink[Any]):
         self._file.seek(position or 0)
 
     def write(self, records: list[Any], tag: Tag) -> None:
-        for part in (pack((tag.epoch, tag.dimensions)), encode_records(records)):
+        self._append(RecordBatch(records, tag))
+
+    def write_arrow(self, table: Any, tag: Tag) -> None:
+        self._append(RecordBatch.from_arrow(table, tag))
+
+    def _append(self, batch: RecordBatch) -> None:
+        for part in (pack((batch.tag.epoch, batch.tag.dimensions)), batch.encode()):
             self._file.write(len(part).to_bytes(8))
             self._file.write(part)
 
@@ -53,12 +58,12 @@ class ResultSpool(Sink[Any]):
         self._file.close()
 
 
-def spooled(directory: Path, instance: int) -> Iterator[tuple[Tag, list[Any]]]:
+def spooled(directory: Path, instance: int) -> Iterator[RecordBatch]:
     """Yield the batches that one instance of a `ResultSpool` has written."""
     with (directory / str(instance)).open("rb") as file:
         while size := file.read(8):
             epoch, dimensions = unpack(file.read(int.from_bytes(size)))
-            yield Tag(epoch, (), dimensions), decode_records(file.read(int.from_bytes(file.read(8))))
+            yield RecordBatch.decode(file.read(int.from_bytes(file.read(8))), Tag(epoch, (), dimensions))
 
 
 class Replay(Operator):
@@ -68,7 +73,7 @@ class Replay(Operator):
     sends_as = Sharing.SHARED  # a worker program keeps the records, and sends them again
 
     def __init__(
-        self, batches: Callable[[int], Batches], upstream: Mapping[str, Actor], *, in_order: bool = True
+        self, batches: Callable[[int], Iterable[RecordBatch]], upstream: Mapping[str, Actor], *, in_order: bool = True
     ) -> None:
         """`upstream` has the actors that computed the TSet. The records keep the epochs of the sources among them."""
         self._batches = batches
@@ -80,8 +85,8 @@ class Replay(Operator):
 
     def on_start(self) -> None:
         if not self.context.resumed:
-            for tag, records in self._batches(self.context.instance):
-                self.send_by("out", records, tag)
+            for batch in self._batches(self.context.instance):
+                self.send_batch("out", batch)
 
 
 def sources_among(actors: Mapping[str, Actor]) -> dict[str, SourceActor]:

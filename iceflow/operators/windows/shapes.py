@@ -14,7 +14,7 @@ from typing import TypeAlias
 import msgspec
 
 from iceflow.model.errors import GraphError
-from iceflow.model.times import LONGEST, LateTime, to_micros, to_seconds
+from iceflow.model.times import LONGEST, SECOND, LateTime, to_micros, to_seconds
 from iceflow.operators.windows.zones import WallClockGrid, time_zone, zone_name
 
 Duration: TypeAlias = float | timedelta
@@ -137,6 +137,15 @@ class Window:
 
 def assigner_of(window: Window) -> WindowAssigner:
     return window.__iceflow_assigner__
+
+
+def has_whole_seconds(window: Window) -> bool:
+    """Whether the bounds of all such windows are whole numbers, whatever the records' times."""
+    if isinstance(window, Count | Sessions):
+        return isinstance(window, Count)
+    assigner = assigner_of(window)
+    lengths = assigner.grid.lengths if isinstance(assigner, ZonedAssigner) else msgspec.structs.astuple(assigner)
+    return not any(length % SECOND for length in lengths)
 
 
 class Fixed(Window):

@@ -26,6 +26,7 @@ class WallClockGrid:
 
     def __init__(self, size: int, offset: int, zone: tzinfo) -> None:
         self._size, self._offset, self._zone = size, offset, zone
+        self.lengths = (size, offset)
         self._leads_near = lru_cache(_CACHED)(self._find_leads_near)
         self._cuts_at = lru_cache(_CACHED)(self._find_cuts_at)
 

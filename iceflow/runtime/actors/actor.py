@@ -231,6 +231,8 @@ class Actor:
 class BatchActor(Actor):
     """An actor that takes and sends whole `RecordBatch`es, and so looks after event times itself."""
 
+    takes_columns = False  # it may be given batches that have `columns`; otherwise those are first turned into rows
+
     def on_batch(self, port: str, batch: RecordBatch) -> Awaitable[None] | None:
         return self.on_recv(port, batch.rows, batch.tag)
 

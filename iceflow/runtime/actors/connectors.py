@@ -4,12 +4,15 @@ import os
 from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Context
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 T = TypeVar("T")
 
@@ -43,6 +46,7 @@ class Source(Generic[T]):
     many_splits = False  # one instance may read several splits, and then describes each read in `split_report`
     position_moved = False  # the last read gave no records, but its position should be committed
     plain_records = False  # each record is newly made of plain data, so the engine need not copy or check it
+    gives_columns = False  # its reads are Arrow tables, which `iceflow check` then shows
 
     def as_source(self) -> "Source[T]":
         return self
@@ -60,9 +64,13 @@ class Source(Generic[T]):
     def read(self) -> list[T] | Awaitable[list[T] | None] | None:
         """Return the next records, up to about a megabyte. Do not block for long.
 
-        Return an empty list if no record is ready, and None at the end of the input.
+        Return an empty list if no record is ready, and None at the end of the input. In place of a list it may return
+        anything with the Arrow stream interface, such as a table or a data frame, whose rows then stay columns.
         """
         raise NotImplementedError(f"{type(self).__name__} defines no read")
+
+    def arrow_schema(self) -> "pa.Schema | None":
+        """Return the names and types of its columns, if they are known before it runs, so that steps can be checked."""
 
     def position(self) -> Any:
         """Return how far `read` has got. The value is committed after a read that gave or rejected records."""
@@ -126,6 +134,13 @@ class Sink(Generic[T]):
 
     def write(self, records: list[T], tag: Tag) -> Awaitable[None] | None:
         raise NotImplementedError(f"{type(self).__name__} defines no write")
+
+    def write_arrow(self, table: "pa.Table", tag: Tag) -> Awaitable[None] | None:
+        """Write records that have come as columns. A sink that does not define this gets them in `write`, as dicts."""
+        from iceflow.codec.columns.tables import rows_of
+
+        rows: list[Any] = rows_of(table)
+        return self.write(rows, tag)
 
     def flush(self) -> Any:
         """Make all that was written safe, and return a value that says how far the output has got."""

@@ -37,6 +37,8 @@ class Transform(msgspec.Struct, frozen=True):
     role: Role = "map"
     on_error: OnError = "fail"
     errors: str | None = None  # the output for the records that it diverts
+    takes_columns: bool = False  # it works on whole batches of either form, and changes no record
+    gives_columns: bool = False  # it does so even when it is given rows
 
     @property
     def side_outputs(self) -> tuple[str, ...]:
@@ -45,7 +47,10 @@ class Transform(msgspec.Struct, frozen=True):
 
 
 class Stamp(Transform, frozen=True):
-    """A `with_time` step. Its `apply` returns the records with what the user's function gave for each in `times`."""
+    """A `with_time` step.
+
+    Its `apply` returns rows with what the user's function gave for each in `times`, and columns with their event times.
+    """
 
     late: str = ""  # the output for late records
     unit: str = "s"  # of the times that are numbers
@@ -103,6 +108,7 @@ class Combine(msgspec.Struct, frozen=True):
     # What is sent is then marked: `(1, accumulator)`, or `(0, value)` if it was not merged.
     first: Callable[[Any], Any] | None = None
     side_outputs: tuple[str, ...] = ()
+    takes_columns: bool = False
 
 
 Fused: TypeAlias = Transform | Combine

@@ -91,8 +91,10 @@ class CallbackCaller:
     def receive(self, port: str, batch: RecordBatch) -> None:
         """Give the actor a batch. A user's actor gets one event time's records at a time, and its results keep that."""
         actor, tag = self.actor, batch.tag
-        if batch.times is not None:
-            self._watermarks.received(batch.times, tag)
+        if batch.is_timed:
+            self._watermarks.received(batch.bounding_times(), tag)
+        if batch.columns is not None and not (isinstance(actor, BatchActor) and actor.takes_columns):
+            batch = batch.as_rows()
         if isinstance(actor, BatchActor):
             self.call(tag, actor.on_batch, port, batch)
         elif batch.times is None:
@@ -134,6 +136,7 @@ class CallbackCaller:
                 context.wait_for(result)
             for port, sent, sent_at in context.sends:
                 assert isinstance(sent, RecordBatch)
+                sent = sent.as_rows()
                 times = sent.times or ([timers.now] * len(sent.rows) if clock == EVENT_TIMER else None)
                 batch = latest.get(port)
                 if batch is None or batch.tag is not sent_at or (batch.times is None) != (times is None):

@@ -147,8 +147,8 @@ class RunningContext:
 
     def send_batch(self, port: str, batch: RecordBatch) -> None:
         tag = self._allowed(batch.tag, "send to")
-        if not self.muted and batch.rows:
-            self.sends.append((port, batch if tag is batch.tag else RecordBatch(batch.rows, tag, batch.times), tag))
+        if not self.muted and batch:
+            self.sends.append((port, batch if tag is batch.tag else batch.with_tag(tag), tag))
 
     def announce_splits(self, news: SplitNews, tag: Tag) -> None:
         self.sends.append((SPLITS, news, self._allowed(tag, "send to")))

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 from iceflow.codec.batch import Encoder, RecordBatch
 from iceflow.codec.records import pack
 from iceflow.model.graph import Edge
-from iceflow.runtime.actors.actor import Actor
+from iceflow.runtime.actors.actor import Actor, BatchActor
 from iceflow.runtime.actors.connectors import Sink
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class FormattedSink(Sink[T]):
         raise NotImplementedError
 
 
-class FormattedInputActor(Actor):
+class FormattedInputActor(BatchActor):
     """An actor that drives such a sink."""
 
     def formatter(self) -> Formatter | None:
@@ -46,4 +46,9 @@ def encoder_for(edge: Edge, target: Actor) -> Encoder:
     needs_records = edge.timed or edge.split_news or edge.max_age is not None
     if needs_records or not isinstance(target, FormattedInputActor) or (formatter := target.formatter()) is None:
         return RecordBatch.encode_privately
-    return lambda batch: batch.encode_privately() if (data := formatter(batch.rows)) is None else pack(data)
+
+    def encode(batch: RecordBatch) -> bytes:
+        data = formatter(batch.rows) if batch.columns is None else None
+        return batch.encode_privately() if data is None else pack(data)
+
+    return encode

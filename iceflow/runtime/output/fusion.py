@@ -5,17 +5,18 @@ is. So a user's function only ever gets records that nobody else holds, and they
 """
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from iceflow.codec.batch import RecordBatch
+from iceflow.codec.batch import ColumnBatch, RecordBatch
 from iceflow.codec.copying import Sharing, without_repeats
 from iceflow.codec.keys.groups import check_keys, keys_of
 from iceflow.codec.records import encode_records
 from iceflow.model.errors import OR_SKIP, RecordError
 from iceflow.model.graph import Edge
 from iceflow.model.tags import Tag
-from iceflow.model.times import LateTime, SplitNews, all_to_micros, event_time, to_seconds
+from iceflow.model.times import SplitNews, all_to_micros, event_time, to_seconds
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.failure import StepError
 from iceflow.runtime.actors.program import ERRORS, Combine, Fused, Place, Stamp, Transform
@@ -28,6 +29,7 @@ from iceflow.runtime.progress.watermarks import Watermarks
 # Looking up a member of an enum is slow, and these are needed for every batch.
 _PLAIN, _OWNED, _REPEATED, _SHARED = Sharing.PLAIN, Sharing.OWNED, Sharing.REPEATED, Sharing.SHARED
 _SHARING_AFTER = {"map": _OWNED, "expand": _REPEATED}  # by role; other steps pass their records on
+_ROWS_AT_ONCE = 8192  # columns become rows a piece at a time, since dicts take many times their memory
 
 
 class FusionContext(Context, Protocol):
@@ -86,7 +88,7 @@ class Fusion:
         if port in self._checked_outputs and (sharing is not _PLAIN or self._checked_outputs[port]):
             leaving = self._without_unsendable(maker, batch, as_pairs=self._checked_outputs[port])
         maker_name = maker.step if maker else self._context.name
-        if leaving.rows and self._router.send(port, leaving, maker_name, shared=sharing is _SHARED):
+        if leaving and self._router.send(port, leaving, maker_name, shared=sharing is _SHARED):
             sharing = _SHARED
         for reader in readers:
             try:
@@ -125,12 +127,17 @@ class Fusion:
                 self.send(port, batch)
 
     def _run(self, reader: _Reader, batch: RecordBatch, sharing: Sharing) -> None:
-        if not batch.rows:
+        if not batch:
             return
         step = reader.step
-        if batch.times is not None and not reader.keeps_times:
+        if not reader.keeps_times:
             batch = batch.without_times()
-        if reader.calls_function and sharing in (_SHARED, _REPEATED):
+        if batch.columns is not None:
+            if not step.takes_columns:
+                for start in range(0, len(batch), _ROWS_AT_ONCE):
+                    self._run(reader, batch.slice(start, start + _ROWS_AT_ONCE).as_rows(), _OWNED)
+                return
+        elif reader.calls_function and sharing in (_SHARED, _REPEATED):
             batch = batch.detached() if sharing is _SHARED else batch.with_rows(without_repeats(batch.rows))
             sharing = _OWNED
         if isinstance(step, Combine):
@@ -142,8 +149,8 @@ class Fusion:
             if isinstance(step, Stamp):
                 results = self._stamp(step, results)
             elif type(step) is Place:
-                results = RecordBatch(results.rows, results.tag, self._places[step.to].take(len(results)))
-            if results.rows:
+                results = results.with_times(self._places[step.to].take(len(results)))
+            if results:
                 self.send(step.to, results, _SHARING_AFTER.get(step.role, sharing))
 
     def _reject(self, step: Transform | None, tag: Tag, record: Any, error: Exception) -> None:
@@ -159,27 +166,33 @@ class Fusion:
             self.send(errors, RecordBatch([described], tag))
 
     def _stamp(self, step: Stamp, given: RecordBatch) -> RecordBatch:
-        """Return the records that go on from a `with_time`. `given.times` are the raw results of its function."""
-        rows, tag = given.rows, given.tag
-        try:
-            times = all_to_micros(given.times or [], step.unit)
-        except RecordError:
-            rows, times = self._with_valid_times(step, given)
-        late, too_far_ahead = self._clocks[step.to].judge(times, self._context.wall())
-        for at in too_far_ahead:
-            self._reject(step, tag, rows[at], _too_far_ahead(step, times[at]))
-        left_out = set(too_far_ahead)
-        if step.late_is_read and late:
-            self._context.count("late", len(late))
-            self.send(step.late, RecordBatch([rows[at] for at in late], tag), _SHARED)
-            left_out.update(late)
+        """Return the records that go on from a `with_time`. For what it is `given`, see `Stamp`."""
+        clocks, wall = self._clocks[step.to], self._context.wall()
+        if isinstance(given, ColumnBatch):
+            assert given.time_array is not None
+            stamped: RecordBatch = given
+            late, too_far_ahead = clocks.judge_array(given.time_array, wall)
         else:
-            for at, watermark in late.items():
-                times[at] = LateTime(times[at], watermark, step.step)
-        stamped = RecordBatch(rows, tag, times if step.to in self._timed_outputs else None)
-        return stamped.where([at not in left_out for at in range(len(rows))]) if left_out else stamped
+            stamped = self._with_valid_times(step, given)
+            late, too_far_ahead = clocks.judge(stamped.times or [], wall)
+        if too_far_ahead:
+            ahead = stamped.take(too_far_ahead)
+            for record, time in zip(ahead.rows, ahead.times or (), strict=True):
+                self._reject(step, given.tag, record, _too_far_ahead(step, time))
+        left_out = too_far_ahead
+        if late and step.late_is_read:
+            self._context.count("late", len(late))
+            self.send(step.late, stamped.without_times().take(list(late)), _SHARED)
+            left_out = [*left_out, *late]
+        if step.to not in self._timed_outputs:
+            stamped = stamped.without_times()
+        elif late and not step.late_is_read:
+            stamped = stamped.marked_late(late, step.step)
+        return stamped.without(left_out) if left_out else stamped
 
-    def _with_valid_times(self, step: Stamp, given: RecordBatch) -> tuple[list[Any], list[int]]:
+    def _with_valid_times(self, step: Stamp, given: RecordBatch) -> RecordBatch:
+        with suppress(RecordError):
+            return given.with_times(all_to_micros(given.times or [], step.unit))
         rows, times = [], []
         for record, value in zip(given.rows, given.times or [], strict=True):
             try:
@@ -187,7 +200,7 @@ class Fusion:
                 rows.append(record)
             except RecordError as error:
                 self._reject(step, given.tag, record, error)
-        return rows, times
+        return RecordBatch(rows, given.tag, times)
 
     def _outputs_to_check(self, steps: Sequence[Fused]) -> dict[str, bool]:
         """Find the outputs that leave the actor, and whose maker skips or diverts records that cannot be sent.
@@ -210,6 +223,8 @@ class Fusion:
         return needs_pairs
 
     def _without_unsendable(self, maker: Transform | None, batch: RecordBatch, *, as_pairs: bool) -> RecordBatch:
+        if isinstance(batch, ColumnBatch) and (batch.key_columns is not None or not as_pairs):
+            return batch
         if _why_unsendable(batch.rows, as_pairs) is None:
             return batch
         faults = [_why_unsendable([record], as_pairs) for record in batch.rows]

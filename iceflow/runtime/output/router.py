@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from iceflow.codec.batch import Encoder, RecordBatch
-from iceflow.codec.keys.groups import check_keys, group_owners
+from iceflow.codec.keys.groups import group_owners
 from iceflow.model.errors import RecordError
 from iceflow.model.graph import Edge, Graph, InstanceId, Link
 from iceflow.model.tags import Tag
@@ -104,7 +104,7 @@ class Router:
 
         Records are `shared` if their sender may change them later. It must call `detach` or `flush` before it does.
         """
-        output, records = self._outputs[port], len(batch.rows)
+        output, records = self._outputs[port], len(batch)
         is_public = output.public_number is not None
         if is_public:
             self.sent += records
@@ -164,7 +164,7 @@ class Router:
                 pieces = max(pieces, len(logs))
             elif edge.link == "keyed_partition":  # one instance takes every key, but refuses what several would
                 try:
-                    check_keys(batch.keys())
+                    batch.check_keys()
                 except RecordError as error:
                     raise StepError(edge.target, error) from None
         first_edge = output.whole[0].number if output.whole else 0
@@ -193,7 +193,7 @@ class Router:
             raise StepError(edges[0].edge.target, error) from None
         objects = 0
         for share, part in enumerate(parts):
-            if part.rows:
+            if part:
                 partition = _partition_name(output.name, share, shares)
                 for entry in self.writer.put(
                     partition,

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from iceflow.codec.batch import RecordBatch
+from iceflow.model.errors import BadRows
 from iceflow.runtime.actors.program import Transform
 
 WaitFor = Callable[[Awaitable[Any]], Any]
@@ -16,19 +17,20 @@ def apply_step(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: R
     Without `reject`, the exception passes on. A step that works on whole lists is called with the records of one event
     time at a time, so that its results can be given that time.
     """
-    if batch.times is not None and not step.per_record:
+    if not step.per_record and batch.is_timed:
         runs = batch.by_time()
-        pieces = [piece.at_time(time) for time, run in runs for piece in apply_step(step, run, wait_for, reject)]
-        if pieces:
-            yield RecordBatch.concat(pieces)
+        pieces = (piece.at_time(time) for time, run in runs for piece in apply_step(step, run, wait_for, reject))
+        yield from RecordBatch.joined(pieces)
         return
-    records = len(batch.rows)
+    records = len(batch)
     size = step.batch or records or 1
     for start in range(0, records, size):
         # A step that works on whole lists may change its list, so it always gets a new one.
         part = batch if step.per_record and records <= size else batch.slice(start, start + size)
         if reject is None:
             yield _call(step, part, wait_for)
+        elif step.takes_columns:
+            yield from RecordBatch.joined(_call_halving(step, part, wait_for, reject))
         elif results := _call_rejecting(step, part, wait_for, reject):
             yield RecordBatch.concat(results)
 
@@ -36,6 +38,21 @@ def apply_step(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: R
 def _call(step: Transform, batch: RecordBatch, wait_for: WaitFor) -> RecordBatch:
     result = step.apply(batch)
     return result if isinstance(result, RecordBatch) else wait_for(result)
+
+
+def _call_halving(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: Reject) -> list[RecordBatch]:
+    """Find the bad records of a step that is quick only on whole batches. Unless it names them, try each half."""
+    try:
+        return [_call(step, batch, wait_for)] if batch else []
+    except BadRows as bad:
+        errors: dict[int, Exception] = dict(bad.errors)
+    except Exception as error:
+        errors = {0: error} if len(batch) == 1 else {}
+    for record, cause in zip(batch.take(list(errors)).rows, errors.values(), strict=True) if errors else ():
+        reject(record, cause)
+    middle = len(batch) // 2
+    parts = [batch.without(errors)] if errors else [batch.slice(0, middle), batch.slice(middle, len(batch))]
+    return [result for part in parts for result in _call_halving(step, part, wait_for, reject)]
 
 
 def _call_rejecting(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: Reject) -> list[RecordBatch]:

@@ -4,12 +4,15 @@ A split's watermark is its greatest event time less the step's `lateness`. So wh
 their order in their own split. The step's watermark is the least of those of the open splits, and never falls.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from iceflow.model.times import BEFORE_ALL, SECOND, SplitNews
 from iceflow.runtime.actors.program import Stamp
+
+if TYPE_CHECKING:
+    from iceflow.codec.columns.arrays import Numbers
 
 IDLE_STEP_SECONDS = 0.25  # the time of an idle split moves this often, since each move is a commit
 ONLY_SPLIT = ""  # until a source tells of several
@@ -86,6 +89,19 @@ class SplitClocks:
             self._splits[self._current] = _SplitClock(greatest, watermark)
         return found
 
+    def judge_array(self, times: "Numbers", wall: float) -> Lateness:
+        """Do as `judge` does, for the times of a batch of columns."""
+        import numpy as np
+
+        lateness, max_ahead, newest = self._stamp.lateness, self._stamp.max_ahead, int(times.max())
+        if max_ahead is not None and newest - max_ahead > wall * SECOND:
+            return self.judge(times.tolist(), wall)
+        watermark = self._split(self._current).watermark
+        watermarks = np.full(len(times), watermark) if lateness is None else np.maximum.accumulate(times) - lateness
+        late = np.flatnonzero((times < watermarks) | (times < watermark))
+        self.judge([newest], wall)
+        return Lateness(dict(zip(late.tolist(), np.maximum(watermarks[late], watermark).tolist(), strict=True)), [])
+
     def learn(self, news: SplitNews, now: float, wall: float) -> None:
         """Follow a source's news of which splits are open, current and silent."""
         if news.open:
@@ -153,6 +169,9 @@ class OriginClocks:
 
     def judge(self, times: list[int], wall: float) -> Lateness:
         return self._origins[self._current].judge(times, wall)
+
+    def judge_array(self, times: "Numbers", wall: float) -> Lateness:
+        return self._origins[self._current].judge_array(times, wall)
 
     def learn(self, news: SplitNews, now: float, wall: float) -> None:
         if news.origin is not None:

@@ -81,8 +81,9 @@ class Watermarks:
         Records without times get `time`. If that is None too, they get the greatest time that has arrived with the
         callback's tag, or else with any tag.
         """
-        if batch.times is not None:
-            if len(batch.times) != len(batch) or self._is_behind_output(batch.times):
+        if batch.is_timed:
+            times = batch.bounding_times()
+            if (batch.columns is None and len(times) != len(batch)) or self._is_behind_output(times):
                 raise RecordError(f"each record needs a time, and none before the watermark {to_seconds(self.output)}")
             return batch
         if time is None and callback_tag in self._spans:

@@ -16,10 +16,12 @@ from iceflow.model.errors import GraphError
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.tags import LogicalTime, Tag, parse_tag, tag_words
 from iceflow.runtime.actors.program import Program
+from iceflow.runtime.callbacks.caller import CallbackCaller
 from iceflow.runtime.callbacks.context import RunningContext
 from iceflow.runtime.progress.notifications import NotificationKind
 from iceflow.runtime.progress.watermarks import SavedWatermarks, Watermarks
 from iceflow.runtime.rescale.key_usage import KeyUsageCheck
+from iceflow.runtime.rescale.own_state import MovesOwnState
 from iceflow.runtime.rescale.stored_batches import StoredBatches, unpack_batch
 from iceflow.state.disk import DiskRows, StagedRows
 from iceflow.state.moves import Row, put_in, take_out
@@ -31,6 +33,7 @@ from iceflow.stream.protocol.rescaling import Rescale
 
 _PENDING_WORK = b""  # the last row has this where the others name their table
 _WAITING = b"waiting"  # and a row with records that wait for a table has this
+_OWN_STATE = b"own"  # and a row with a part of the state of a `MovesOwnState` has this
 _EARLY_RECORDS, _GIVEN_HOLDS = "\0early", "\0holds"  # names of on-disk state that no actor can use
 
 
@@ -62,6 +65,7 @@ class Handover:
         instance: InstanceId,
         store: Store,
         context: RunningContext,
+        caller: CallbackCaller,
         watermarks: Watermarks,
         writer: Writer,
         key_usage: KeyUsageCheck,
@@ -72,6 +76,7 @@ class Handover:
         keyed = [edge.link == "keyed_partition" for edge in program.graph.edges_into(instance.actor).values()]
         self._all_input_keyed, self._some_input_keyed = all(keyed), any(keyed)
         self._context = context
+        self._caller = caller
         self._watermarks = watermarks
         self._writer = writer
         self._key_usage = key_usage
@@ -189,6 +194,9 @@ class Handover:
         taker_indices = {taker.number - 1 for taker in takers}
         fallback = own_index if self._id.number <= rescale.new else takers[0].number - 1
         owners = [owner if owner in taker_indices else fallback for owner in group_owners(rescale.new)]
+        if isinstance(actor := self._caller.actor, MovesOwnState):
+            for parts in actor.take_out(owners, own_index):
+                yield {owner: [(_OWN_STATE, None, part)] for owner, part in parts.items()}
         if self._context.has_timers:
             self._context.timers.store_by_key()
         yield from take_out(self._context.state, owners, own_index)
@@ -206,6 +214,10 @@ class Handover:
         table, _, value = rows[0]
         if table == _WAITING and self._tables is not None:
             self._tables.keep(*unpack_batch(value))
+            return
+        if table == _OWN_STATE and isinstance(actor := self._caller.actor, MovesOwnState):
+            self.state_has_moved = True
+            actor.put_in(value)
             return
         if table != _PENDING_WORK:
             self.state_has_moved = True

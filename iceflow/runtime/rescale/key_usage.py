@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
 
+from iceflow.codec.batch import RecordBatch
 from iceflow.codec.keys.groups import group_owners, key_group
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Edge, Graph, InstanceId
@@ -43,10 +44,10 @@ class KeyUsageCheck:
         if (self._may_move and stray is None) or unchosen:
             self._forget_old_keys()
 
-    def receiving(self, port: str, records: list[Any], instances: int) -> None:
+    def receiving(self, port: str, batch: RecordBatch, instances: int) -> None:
         """Call this just before the actor gets these records."""
         if self._may_move and self.stray is None:
-            self._received += map(itemgetter(0), records)
+            self._received += map(itemgetter(0), batch.rows)
         elif self._judging != (port in self._unchosen_ports):
             self.review(instances)
             self._judging = port in self._unchosen_ports

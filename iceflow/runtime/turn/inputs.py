@@ -105,7 +105,7 @@ class Inputs:
                     yield FORMATTED, self._cross(edge, RecordBatch([value], tag)), delivery, place, None
                     continue
                 batch = self._cross(edge, RecordBatch.from_value(value, tag))
-                if edge.split_news and holds_split_news(batch.rows):
+                if edge.split_news and batch.columns is None and holds_split_news(batch.rows):
                     delivery.left_out[place] = entry.records
                     yield SPLITS, batch, delivery, place, None
                 else:
@@ -117,11 +117,10 @@ class Inputs:
         if self._loop is not None:
             self._loop.count_objects(edge, tag.time, -1)
         if edge.keep != len(tag.loops) or edge.push or edge.feedback:
-            tag = Tag(*edge.carry(tag.time), tag.dimensions)
-        times = sent.times if edge.timed else None
-        return RecordBatch(
-            sent.rows, tag, join_runs(times, edge.joins_places) if times and edge.joins_places else times
-        )
+            sent = sent.with_tag(Tag(*edge.carry(tag.time), tag.dimensions))
+        if not edge.timed:
+            return sent.without_times()
+        return sent.with_times(join_runs(sent.times, edge.joins_places)) if edge.joins_places and sent.times else sent
 
     def _advance(self, delivery: Delivery, input_watermark: int) -> None:
         checkpoint, producer, manifest = self._checkpoint, delivery.producer, delivery.manifest
@@ -142,16 +141,18 @@ class Inputs:
 
 
 def _joined(objects: Iterator[InputObject]) -> Iterator[tuple[str, RecordBatch]]:
-    port = ""
+    """Columns of different producers stay apart, since an actor may file a whole batch by its range of event times."""
+    port, producer = "", None
     waiting: list[RecordBatch] = []
-    for to, batch, _, _, edge in objects:
-        if waiting and (to != port or edge is None or not waiting[0].can_extend(batch)):
+    for to, batch, delivery, _, edge in objects:
+        stays_apart = edge is None or (batch.columns is not None and delivery.producer != producer)
+        if waiting and (to != port or stays_apart or not waiting[0].can_extend(batch)):
             yield port, RecordBatch.concat(waiting)
             waiting = []
         if edge is None:
             yield to, batch
         else:
-            port = to
+            port, producer = to, delivery.producer
             waiting.append(batch)
     if waiting:
         yield port, RecordBatch.concat(waiting)

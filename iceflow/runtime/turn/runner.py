@@ -144,7 +144,15 @@ class TurnRunner:
         edges = graph.edges_into(spec.name).values()
         self._tables = TableGate(edges, saved, store) if any(edge.loaded_at is not None for edge in edges) else None
         self._handover = Handover(
-            program, instance, store, context, self._watermarks, self.writer, self._key_usage, self._tables
+            program,
+            instance,
+            store,
+            context,
+            self._caller,
+            self._watermarks,
+            self.writer,
+            self._key_usage,
+            self._tables,
         )
         self._rescaler = Rescaler(
             program.graph,
@@ -312,10 +320,10 @@ class TurnRunner:
                 self._receive(port, batch if rescaler.is_steady else rescaler.hold_back_early_records(port, batch))
 
     def _receive(self, port: str, batch: RecordBatch) -> None:
-        if batch.rows:
-            self.checkpoint.records_in += len(batch.rows)
+        if records := len(batch):
+            self.checkpoint.records_in += records
             if self._key_usage.is_needed:
-                self._key_usage.receiving(port, batch.rows, self._context.instances)
+                self._key_usage.receiving(port, batch, self._context.instances)
             if self._tables is None or self._tables.lets_pass(port):
                 self._caller.receive(port, batch)
             else:
@@ -334,7 +342,7 @@ class TurnRunner:
         deadline, has_room = self._clock.now() + _TURN_SECONDS, not full
         while has_room and tables.has_ready_records:
             port, batch = tables.pop()
-            if batch.rows:
+            if batch:
                 self._caller.receive(port, batch)
             self._fusion.flush()
             has_room = self._send_on() and self._clock.now() <= deadline

@@ -11,7 +11,7 @@ import msgspec
 
 from iceflow.codec.batch import Encoder, RecordBatch
 from iceflow.codec.payload import compress
-from iceflow.codec.records import TooLarge, encode_records
+from iceflow.codec.records import TooLarge
 from iceflow.model.graph import InstanceId
 from iceflow.model.tags import Tag, tag_words
 from iceflow.net.fetching.content_keys import ContentKey, KeyMaker
@@ -132,7 +132,7 @@ class Writer:
         """
         if records.tag is not self._tag:
             self._words, self._tag = tag_words(records.tag), records.tag
-        if len(records.rows) == 1:
+        if len(records) == 1:
             return [self._add_object(partition, edge, encode(records), 1, unencrypted)]
         # Encode everything first, so that a record that cannot be encoded leaves nothing behind.
         encoded = self._encode(partition, records, pieces, encode)
@@ -191,8 +191,8 @@ class Writer:
         before, and a chunk that turns out far too large is encoded again in smaller parts.
         """
         encoded: list[tuple[bytes, int]] = []
-        at, total = 0, len(records.rows)
-        record_bytes = self._record_bytes.get(partition) or len(encode_records(records.rows[:1]))
+        at, total = 0, len(records)
+        record_bytes = self._record_bytes.get(partition) or records.record_bytes()
         length = self._chunk_length(total, record_bytes, pieces)
         while at < total:
             count = min(length, total - at)

@@ -1,0 +1,16 @@
+"""The steps that work on Arrow columns. They take dict rows too.
+
+These modules can be imported without `pyarrow`:
+
+- `functions`: `with_time("column")`, `select` of names, and `map_arrow`.
+- `grouping`: what `group_by` and `aggregate` were asked for.
+- `accumulators`: aggregating row by row, for the windows that columns cannot serve.
+
+These need it:
+
+- `expressions`: `filter` and `select` with expressions.
+- `times`: a column's event times, and the windows that they fall into.
+- `partials`: partial aggregates as columns, which are made before the shuffle and merged after it.
+- `chunks`: keeping partial aggregates on disk.
+- `actors`: the actors behind `aggregate`.
+"""

@@ -1,0 +1,163 @@
+"""The actors behind `aggregate`. They get partial aggregates as columns, and send their results as columns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from iceflow.codec.batch import ColumnBatch, RecordBatch
+from iceflow.codec.columns.arrays import Numbers, from_numpy
+from iceflow.model.kinds import kind_of, stored_as
+from iceflow.model.tags import Tag
+from iceflow.model.times import SECOND
+from iceflow.operators.basic import Operator
+from iceflow.operators.columns.chunks import ChunkStore
+from iceflow.operators.columns.grouping import END, START, Grouping
+from iceflow.operators.columns.partials import LAST, ends_of, results, totals, with_ends
+from iceflow.operators.columns.times import window_starts
+from iceflow.operators.timed import TimedOperator, scope_name
+from iceflow.operators.windows.shapes import SlidingAssigner, Window, assigner_of, has_whole_seconds
+from iceflow.runtime.rescale.own_state import MovesOwnState
+from iceflow.runtime.timers.service import Due
+
+_ROWS_AT_ONCE = 2**16  # about this many partials are turned into results before backpressure can act
+
+
+class _Aggregator(Operator, MovesOwnState):
+    """What the two actors share."""
+
+    takes_columns = supports_on_error = state_is_keyed = True
+
+    def __init__(self, grouping: Grouping) -> None:
+        self._grouping = grouping
+
+    def stored_options(self) -> Mapping[str, object]:
+        return self._grouping.stored_options()
+
+    def on_start(self) -> None:
+        self._chunks = ChunkStore(self.state, self._grouping)
+
+    def before_commit(self) -> None:
+        super().before_commit()
+        self._chunks.save()
+
+    def take_out(self, owners: Sequence[int], own_index: int) -> Iterator[dict[int, Any]]:
+        return self._chunks.take_out(owners, own_index)
+
+    def put_in(self, part: Any) -> None:
+        self._chunks.put_in(part)
+
+    def _send(self, finished: pa.Table, bounds: Mapping[str, Any], tag: Tag, times: Numbers | None = None) -> None:
+        """Send the results for some `totals`."""
+        table, errors = results(self._grouping, finished, bounds)
+        batch: RecordBatch = ColumnBatch(table, tag, times)
+        if errors:
+            for row, error in zip(batch.take(list(errors)).rows, errors.values(), strict=True):
+                self.context.reject(row, error, tag)
+            batch = batch.without(errors)
+        self.send_batch("out", batch)
+
+
+@stored_as("TagAggregate")
+class TagAggregate(_Aggregator):
+    """Sends the result of each key when its tag is complete."""
+
+    per_tag_step = "aggregate"
+
+    def on_batch(self, port: str, batch: RecordBatch) -> None:
+        self.notify_at(batch.tag)
+        self._chunks.add(batch.tag, batch.columns, batch.tag.epoch)
+
+    def on_notify(self, tag: Tag) -> None:
+        if numbers := list(self._chunks.scopes.get(tag, ())):  # a rescale may have taken them all
+            self._send(totals(self._grouping, self._chunks.take(tag, numbers)[0]), {}, tag)
+
+
+@stored_as("WindowAggregate")
+class WindowAggregate(_Aggregator, TimedOperator):
+    """Sends the result of each key and fixed or sliding window when the watermark reaches the window's end.
+
+    A scope is a tag's dimensions without its time. Each has one timer, for its first window, whatever that one's key.
+    Beside partials, the actor gets the notices of `missed_windows`.
+    """
+
+    why_too_late = "its window has closed"
+    results_share_times = True
+
+    def __init__(self, grouping: Grouping, window: Window) -> None:
+        super().__init__(grouping)
+        self._window, self._assigner = window, assigner_of(window)
+
+    def describe(self) -> str:
+        return f"{kind_of(type(self))} in {self._window}"
+
+    def on_start(self) -> None:
+        super().on_start()
+        for scope in self._chunks.scopes:
+            self._await_first_window(scope)
+
+    def on_batch(self, port: str, batch: RecordBatch) -> None:
+        if batch.columns is None:
+            for _, (time, row, is_taken) in batch.rows:
+                if is_taken:
+                    self.context.count_loss("late", self.context.name, "its later sliding windows still took it")
+                else:
+                    self.reject_late(row, time, batch.tag)
+            return
+        scope, timers = Tag(0, (), batch.tag.dimensions), self.context.timers
+        self._chunks.add(scope, batch.columns, batch.tag.epoch if timers.keeps_epochs else 0)
+        self._await_first_window(scope)
+        if (newest_start := int(ends_of(batch.columns).max()) - self._assigner.size) > timers.next_in_event_time():
+            self._stalls.on_records([newest_start])
+
+    def on_due(self, due: Iterator[Due]) -> None:
+        """Close some windows of one scope. If more are due, its timer then fires again."""
+        if (timer := next(due, None)) is None or (scope := Tag(0, (), timer[4].dimensions)) not in self._chunks.scopes:
+            return
+        numbers, limit = self._first_chunks(scope)
+        if numbers:
+            partials, epoch = self._chunks.take(scope, numbers)
+            closing, still_open = self._divide(partials, limit)
+            self._chunks.put_back(scope, still_open, epoch)
+            self._send_windows(totals(self._grouping, closing), Tag(max(epoch, timer[4].epoch), (), scope.dimensions))
+        self._await_first_window(scope)
+
+    def _first_chunks(self, scope: Tag) -> tuple[list[int], int]:
+        """Choose the chunks to close windows from. Return them, and a time up to which they have all windows' ends."""
+        in_order = sorted(self._chunks.scopes[scope].items(), key=lambda entry: entry[1].first_end)
+        numbers: list[int] = []
+        rows, watermark = 0, self.context.timers.watermark
+        for number, chunk in in_order:
+            if chunk.first_end > watermark or (rows >= _ROWS_AT_ONCE and chunk.first_end > in_order[0][1].first_end):
+                return numbers, min(watermark, chunk.first_end - 1)
+            numbers.append(number)
+            rows += chunk.rows
+        return numbers, watermark
+
+    def _divide(self, partials: pa.Table, limit: int) -> tuple[pa.Table, pa.Table]:
+        """Return the partials of some first windows that end by `limit`, once for each window, and those to keep."""
+        ends = ends_of(partials)
+        if not isinstance(assigner := self._assigner, SlidingAssigner):
+            return partials.filter(from_numpy(ends <= limit)), partials.filter(from_numpy(ends > limit))
+        if (most := _ROWS_AT_ONCE * min(assigner.step, assigner.size) // assigner.size) < len(ends):
+            limit = min(limit, int(np.partition(ends, most)[most]))
+        lasts, step = ends_of(partials, LAST), assigner.step
+        windows = np.maximum((np.minimum(lasts, limit) - ends) // step + 1, 0)  # how many of each row's now close
+        row_of = np.repeat(np.arange(len(ends)), windows)
+        place_in_row = np.arange(len(row_of)) - (np.cumsum(windows) - windows)[row_of]
+        closing = with_ends(partials.take(from_numpy(row_of)), ends[row_of] + place_in_row * step)
+        next_ends = ends + windows * step
+        return closing, with_ends(partials, next_ends).filter(from_numpy(next_ends <= lasts))
+
+    def _send_windows(self, finished: pa.Table, tag: Tag) -> None:
+        finished = finished.take(from_numpy(ends_of(finished).argsort(kind="stable")))
+        ends, is_whole = ends_of(finished), has_whole_seconds(self._window)
+        bounds = {START: window_starts(self._assigner, ends), END: ends}
+        seconds = {name: from_numpy(times // SECOND if is_whole else times / SECOND) for name, times in bounds.items()}
+        self._send(finished, seconds, tag, ends - 1)
+
+    def _await_first_window(self, scope: Tag) -> None:
+        if chunks := self._chunks.scopes.get(scope, {}).values():
+            at, epoch = min(chunk.first_end for chunk in chunks) - 1, min(chunk.epoch for chunk in chunks)
+            self.context.timers.set(None, at, scope_name(scope), Tag(epoch, (), scope.dimensions))

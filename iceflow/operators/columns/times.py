@@ -1,0 +1,105 @@
+"""The event times in a column, and the windows that they fall into. All times and lengths are microseconds."""
+
+import numpy as np
+import pyarrow as pa
+
+from iceflow.codec.batch import ColumnBatch, RecordBatch
+from iceflow.codec.columns.arrays import Column, Numbers, to_numpy
+from iceflow.codec.columns.tables import column_of, values_of
+from iceflow.model.errors import BadRows, RecordError
+from iceflow.model.times import EXACT_FLOATS, UNIT_NANOSECONDS, LateTime, event_time
+from iceflow.operators.windows.shapes import SlidingAssigner, WindowAssigner, ZonedAssigner
+
+
+def event_times_in(table: pa.Table, name: str, unit: str) -> Numbers:
+    """Return the `event_time` of each value in a column, or raise `BadRows`."""
+    try:
+        column = column_of(table, name)
+    except RecordError as error:
+        raise BadRows(dict.fromkeys(range(len(table) or 1), error)) from None
+    if (times := _usual_times(column, unit)) is not None:
+        return times
+    micros, errors = [], {}
+    for at, value in enumerate(values_of(name, column)):
+        try:
+            micros.append(event_time(value, unit))
+        except RecordError as error:
+            errors[at] = RecordError(f"in the column {name!r}, {error}")
+    if errors:
+        raise BadRows(errors)
+    return np.array(micros, np.int64)
+
+
+def _usual_times(column: Column, unit: str) -> Numbers | None:
+    """Convert a whole column at once, if it has only numbers or aware timestamps within 285 years of 1970."""
+    kind = column.type
+    if pa.types.is_timestamp(kind) and kind.tz:
+        column, kind, unit = column.cast(pa.int64()), pa.int64(), kind.unit
+    if column.null_count or not len(column) or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return None
+    values, scale = to_numpy(column), UNIT_NANOSECONDS[unit] / 1000
+    if not -EXACT_FLOATS < float(values.min()) * scale <= float(values.max()) * scale < EXACT_FLOATS:  # or NaN
+        return None
+    if pa.types.is_floating(kind):
+        return np.rint(np.multiply(values, scale, dtype=np.float64)).astype(np.int64) if scale >= 1 else None
+    return values.astype(np.int64) * int(scale) if scale >= 1 else (values // np.uint16(1000)).astype(np.int64)
+
+
+def window_ends(assigner: WindowAssigner, times: Numbers) -> tuple[Numbers, Numbers]:
+    """Return the end of the first and of the last window of each time. If it has none, the first is the greater."""
+    if isinstance(assigner, ZonedAssigner):
+        ends = _zoned_bounds(assigner, times)[1]
+        return ends, ends
+    ((start_or_first, last),) = assigner.spans_of([times])  # type: ignore[list-item]  # its arithmetic suits arrays too
+    return start_or_first if isinstance(assigner, SlidingAssigner) else last, last  # type: ignore[return-value]
+
+
+def window_starts(assigner: WindowAssigner, ends: Numbers) -> Numbers:
+    return _zoned_bounds(assigner, ends - 1)[0] if isinstance(assigner, ZonedAssigner) else ends - assigner.size
+
+
+def _zoned_bounds(assigner: ZonedAssigner, times: Numbers) -> tuple[Numbers, Numbers]:
+    """Return the start and the end of each time's window. The zone is asked only once for each window."""
+    in_order, at, windows = np.sort(times), 0, []
+    while at < len(in_order):
+        windows.append(assigner.grid.window_of(int(in_order[at])))
+        at = int(in_order.searchsorted(windows[-1][1]))
+    starts, ends = np.array(windows, np.int64).reshape(-1, 2).T
+    window_of_time = ends.searchsorted(times, "right")
+    return starts[window_of_time], ends[window_of_time]
+
+
+def open_window_ends(assigner: WindowAssigner, batch: RecordBatch) -> tuple[Numbers, Numbers]:
+    """Do as `window_ends` does, but leave out the windows that had closed when a late record was read."""
+    times, watermarks = _times_and_watermarks(batch)
+    first, last = window_ends(assigner, times)
+    if watermarks is None:
+        return first, last
+    late = np.flatnonzero(first <= watermarks)
+    first = first.copy()
+    first[late] = window_ends(assigner, watermarks[late])[0]
+    return first, last
+
+
+def missed_windows(assigner: WindowAssigner, batch: RecordBatch) -> RecordBatch:
+    """Return `(None, (time, row, is_taken))` for each late record that has missed a window, and whether any took it."""
+    times, watermarks = _times_and_watermarks(batch)
+    if watermarks is None:
+        return RecordBatch([], batch.tag)
+    first, last = window_ends(assigner, times)
+    positions = np.flatnonzero((first <= watermarks) & (first <= last))
+    late, are_taken = batch.take(positions.tolist()), (last > watermarks)[positions].tolist()
+    return RecordBatch(
+        [(None, notice) for notice in zip(late.times or (), late.rows, are_taken, strict=True)], batch.tag
+    )
+
+
+def _times_and_watermarks(batch: RecordBatch) -> tuple[Numbers, Numbers | None]:
+    """See `ColumnBatch.watermarks`."""
+    if not isinstance(batch, ColumnBatch):
+        times = batch.times or []
+        if LateTime not in map(type, times):
+            return np.array(times, np.int64), None
+        batch = ColumnBatch(pa.table([pa.nulls(len(times))], [""]), batch.tag).with_times(times)
+    assert batch.time_array is not None
+    return batch.time_array, batch.watermarks
