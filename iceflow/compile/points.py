@@ -12,14 +12,14 @@ from typing import Any, Self
 
 import msgspec
 
-from iceflow.codec.batch import RecordBatch
+from iceflow.codec.batch import ColumnBatch, RecordBatch
 from iceflow.compile.overwriting import UsedDescriptors
 from iceflow.compile.wiring import Port, Wiring
 from iceflow.model.errors import GraphError, RecordError
 from iceflow.model.graph import Link
 from iceflow.model.labels import Labels, missing
 from iceflow.model.options import StepOptions
-from iceflow.model.tags import Value, check_value, first_tag, tag_words
+from iceflow.model.tags import Tag, Value, check_value, first_tag, tag_words
 from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.actors.program import ERRORS, Combine, Fused, Transform
 
@@ -205,6 +205,18 @@ class FlowPoint:
         if not self.may_merge_for(step):
             return self.transform("combine", step, unmerged, per_record=True, role="key")
         return self.fuse("combine", lambda source, to: Combine(step, source, to, merge, **fields))
+
+    def schema_after(self, kind: str, apply: Callable[[RecordBatch], RecordBatch]) -> Any:
+        """Return the schema of a step's results if this point's is known. Refuse the step if it does not fit that."""
+        if self.schema is None:
+            return None
+        from iceflow.codec.columns.tables import empty_table
+
+        try:
+            table: Any = apply(ColumnBatch(empty_table(self.schema), Tag())).columns
+        except RecordError as error:
+            raise GraphError(f"{kind}: {error}") from None
+        return table.schema
 
     def check_compatible(self, step: str, other: "FlowPoint") -> None:
         """Refuse `other` as a further input of `step` unless it is in the same flow and the same loops."""

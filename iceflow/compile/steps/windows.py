@@ -9,7 +9,6 @@ from typing import Any
 
 from iceflow.codec.copying import detached
 from iceflow.compile.points import FlowPoint
-from iceflow.compile.steps.columns.stateless import schema_after
 from iceflow.compile.steps.order import add_stamp
 from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
@@ -45,7 +44,7 @@ def with_time(
     fields: dict[str, Any] = {"apply": event_times(fn)} if callable(fn) else {}
     if isinstance(fn, str):
         fields = {"apply": partial(times_in_column, fn, unit), "batch": None, "takes_columns": True}
-    schema = schema_after(point, "with_time", fields["apply"]) if isinstance(fn, str) else None
+    schema = point.schema_after("with_time", fields["apply"]) if isinstance(fn, str) else None
     stamp = partial(
         Stamp,
         **fields,

@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from iceflow.codec.batch import ColumnBatch, RecordBatch
+from iceflow.codec.batch import RecordBatch
 from iceflow.codec.columns.extra import require_arrow
 from iceflow.codec.types.extensions import loaded
 from iceflow.compile.points import FlowPoint
 from iceflow.compile.steps.stateless import add_transform
-from iceflow.model.errors import GraphError, RecordError
+from iceflow.model.errors import GraphError
 from iceflow.model.options import StepOptions
-from iceflow.model.tags import Tag
 from iceflow.operators.calls import check_function
 from iceflow.operators.columns import functions
 from iceflow.runtime.actors.program import Transform
@@ -59,21 +58,8 @@ def check_result_names(step: str, names: list[str]) -> None:
         raise GraphError(f"{step} would give two columns named {twice[0]!r}; give one of them another name")
 
 
-def schema_after(point: FlowPoint, kind: str, apply: Callable[[RecordBatch], RecordBatch]) -> Any:
-    """Return the schema of a step's results if that of its input is known. Refuse the step if it does not fit that."""
-    if point.schema is None:
-        return None
-    from iceflow.codec.columns.tables import empty_table
-
-    try:
-        table: Any = apply(ColumnBatch(empty_table(point.schema), Tag())).columns
-    except RecordError as error:
-        raise GraphError(f"{kind}: {error}") from None
-    return table.schema
-
-
 def _add(point: FlowPoint, kind: str, apply: Callable[[RecordBatch], RecordBatch], options: StepOptions) -> FlowPoint:
-    schema = schema_after(point, kind, apply)
+    schema = point.schema_after(kind, apply)
     step = partial(Transform, apply=apply, batch=None, per_record=True, takes_columns=True)
     result = add_transform(point, kind, step, options)
     result.schema = schema
