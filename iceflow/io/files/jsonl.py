@@ -5,17 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from iceflow.codec.plain_values import UNWRITABLE
 from iceflow.io.files.decoding.text import LineReader
+from iceflow.io.files.jsonl_sink import JsonlSink
 from iceflow.io.files.lines import TextFile
 from iceflow.io.files.reading.source import FileSource
-from iceflow.io.files.writing.sink import FileSink
-from iceflow.io.json_text import encode_json, plain_json_lines, to_json_lines
 from iceflow.model.errors import InputError
 from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.connectors import Sink, Source
 
-_UNICODE_LINE_ENDS = "\x85\u2028\u2029"  # JSON allows them raw, but some readers end a line there
 # Matches the first line of a JSON document that has several.
 _OPENS_DOCUMENT = re.compile(r"\{|\[|\[\s*\{.*[,{\[]|\[\s*\{|\[\s*\[.*,")
 _JSON_NAME = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
@@ -61,31 +58,6 @@ class JsonlSource(FileSource[Any]):
         if reader.first == 1 and len(records) == 1 and type(records[0]) is list and _JSON_NAME.search(reader.name):
             raise InputError(f"{_not_json_lines(reader, '[')}. If the array is one record, name the file .jsonl")
         return records
-
-
-@stored_as("JsonlSink")
-class JsonlSink(FileSink[Any]):
-    """Writes each record as a line of JSON."""
-
-    def format(self, records: list[Any]) -> str:
-        try:
-            return _with_escaped_line_ends(to_json_lines(records))
-        except UNWRITABLE as error:
-            raise self.unwritable(records[0], error) from None
-
-    def encode_plain(self, records: list[Any]) -> bytes | None:
-        text = plain_json_lines(records)
-        return None if text is None else self.encode_text(_with_escaped_line_ends(text))
-
-    def encode_text(self, text: str) -> bytes:
-        return encode_json(text, self.charset.encoding)
-
-
-def _with_escaped_line_ends(text: str) -> str:
-    if not text.isascii():
-        for end in _UNICODE_LINE_ENDS:
-            text = text.replace(end, f"\\u{ord(end):04x}")
-    return text
 
 
 def _not_json_lines(reader: LineReader, first_line: str) -> InputError:
