@@ -1,7 +1,8 @@
 """Benchmarks. Run one with `python -m benchmarks.NAME`; docs/benchmarks.md has the results.
 
 The benchmarks are in the folders that `_GROUPS` lists. `flows` has the IceFlow programs that they run, `peers` has the
-same jobs for other engines, and `harness` starts and measures the processes.
+same jobs for other engines, `inputs` makes the files that they read, and `harness` starts and measures
+the processes.
 """
 
 import os

@@ -15,6 +15,7 @@ BENCHMARKS = {
     "word_count": "",
     "shuffle": "",
     "windows": "",
+    "columns": "--on-rows",
     "nexmark": "",
     "large_records": "--runs 5",
     "encryption": "",
@@ -38,7 +39,7 @@ BENCHMARKS = {
     "timers": "",
     "expiry": "",
 }
-WITH_PEERS = ("word_count", "shuffle", "windows", "nexmark", "k_means")
+WITH_PEERS = ("word_count", "shuffle", "windows", "columns", "nexmark", "k_means")
 
 
 def main() -> None:

@@ -19,6 +19,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 HERE = Path(__file__).parent
 WORK = HERE / ".work"
+# Some of PyFlink's servers ignore the addresses in its settings, so it gets a network that has nothing but loopback.
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 Command: TypeAlias = Sequence[str | Path]
 

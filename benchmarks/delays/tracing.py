@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import HERE, WORK, add_baseline_option, iceflow_run, measure, print_table
-from benchmarks.throughput.corpora import corpus
+from benchmarks.inputs.corpora import corpus
 
 OUTPUT, TRACE = WORK / "tracing-output", WORK / "tracing.jsonl"
 

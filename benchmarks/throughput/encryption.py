@@ -24,7 +24,7 @@ from ndn.appv2 import NDNApp, pass_all
 from ndn.transport.stream_face import UnixFace
 
 from benchmarks.harness import HERE, WORK, compile_checkout, own_forwarder, print_table, running
-from benchmarks.throughput.corpora import corpus
+from benchmarks.inputs.corpora import corpus
 from benchmarks.throughput.large_records import read_goodput
 from iceflow.net.packets.name import from_uri
 from iceflow.net.security.keys import Anchor

@@ -14,14 +14,22 @@ from typing import NamedTuple, TypeAlias
 
 from iceflow.apps.nexmark.summarised import SUMMARISED
 
-from benchmarks.harness import HERE, WORK, Command, add_peer_option, free_ports, iceflow_run, measure, print_table
+from benchmarks.harness import (
+    HERE,
+    ISOLATED,
+    WORK,
+    Command,
+    add_peer_option,
+    free_ports,
+    iceflow_run,
+    measure,
+    print_table,
+)
 
 OUTPUT = WORK / "nexmark.jsonl"
 QUERIES, FLINK_QUERIES = [f"q{number}" for number in range(9)], ("q3", "q5", "q8")
 UNSUMMARISED = "IceFlow, record by record"
 STYLES = {"operators": "Bytewax, its operators", "by-hand": "Bytewax, by hand"}
-# Some of PyFlink's servers ignore the addresses in its settings, so it gets a network that has nothing but loopback.
-ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 Way: TypeAlias = Callable[[], list[Command]]  # gives the commands that run together
 

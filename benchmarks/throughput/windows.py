@@ -4,30 +4,11 @@ import argparse
 import sys
 from functools import partial
 from pathlib import Path
-from random import Random
 
 from benchmarks.harness import HERE, WORK, add_peer_option, clear, iceflow_run, print_table, race
+from benchmarks.inputs.readings import LATENESS, WINDOW, readings
 
 OUTPUT, STATE = WORK / "windows", WORK / "windows-state"
-SENSORS, ROWS_A_SECOND, WINDOW, LATENESS = 100, 100, 60, 10
-
-
-def readings(rows: int) -> Path:
-    """Write the input, unless it exists.
-
-    Each row is delayed by less than `LATENESS`. Values are sixteenths, so their sums are exact in any order.
-    """
-    path = WORK / f"readings-{rows}.csv"
-    if not path.exists():
-        WORK.mkdir(exist_ok=True)
-        random = Random(1)
-        with path.with_suffix(".new").open("w") as file:
-            file.write("sensor,time,value\n")
-            for row in range(rows):
-                time = 1_800_000_000 + row / ROWS_A_SECOND - random.uniform(0, LATENESS - 1)
-                file.write(f"sensor-{random.randrange(SENSORS)},{time:.3f},{round(random.gauss(20, 5) * 16) / 16}\n")
-        path.with_suffix(".new").rename(path)
-    return path
 
 
 def contenders(table: Path, peer_python: str) -> dict[str, list[str | Path]]:

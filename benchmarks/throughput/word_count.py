@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import HERE, WORK, add_peer_option, clear, iceflow_run, print_table, race
-from benchmarks.throughput.corpora import corpus
+from benchmarks.inputs.corpora import corpus
 
 OUTPUT, STATE = WORK / "counts", WORK / "state"
 PEERS = ("Bytewax", "Pathway", "PySpark")

@@ -1,0 +1,1 @@
+"""The input files that several benchmarks share. Each is made once, and kept in `.work`."""
