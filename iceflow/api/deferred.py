@@ -146,7 +146,7 @@ def _with_sink_inputs(program: Program) -> Program:
             upstream = map(actors.get, reachable(before, name))
             sources = [other.source for other in upstream if isinstance(other, SourceActor)]
             endless, piped = any(source.endless for source in sources), any(source.is_pipe() for source in sources)
-            actors[name] = SinkActor(actor.sink, SinkInput(endless=endless, piped=piped))
+            actors[name] = SinkActor(actor.sink, SinkInput(endless=endless, piped=piped, schema=actor.input.schema))
     return replace(program, actors=actors)
 
 

@@ -1,7 +1,7 @@
 """The bundled sources and sinks, and the base classes for writing others.
 
-`files` has `Lines`, `Jsonl` and `Csv`, `mqtt` has `Mqtt`, and `items` and `ndn` have one source each. Only the names in
-`__all__` are public. The modules are internal.
+`files` has `Lines`, `Jsonl`, `Csv` and `Parquet`, `mqtt` has `Mqtt`, and `items` and `ndn` have one source each. Only
+the names in `__all__` are public. The modules are internal.
 """
 
 from importlib import import_module
@@ -16,12 +16,14 @@ _MODULES = {
     "Lines": "files.lines",
     "Mqtt": "mqtt.connector",
     "Ndn": "ndn",
+    "Parquet": "files.parquet.connector",
 }
 
 if TYPE_CHECKING:
     from iceflow.io.files.csv.connector import Csv
     from iceflow.io.files.jsonl import Jsonl
     from iceflow.io.files.lines import Lines
+    from iceflow.io.files.parquet.connector import Parquet
     from iceflow.io.items import Items
     from iceflow.io.mqtt.connector import Mqtt
     from iceflow.io.ndn import Ndn
@@ -37,4 +39,4 @@ else:
         return __all__
 
 
-__all__ = ["Csv", "Items", "Jsonl", "Lines", "Mqtt", "Ndn", "Sink", "Source"]
+__all__ = ["Csv", "Items", "Jsonl", "Lines", "Mqtt", "Ndn", "Parquet", "Sink", "Source"]

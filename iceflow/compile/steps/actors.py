@@ -11,6 +11,7 @@ from iceflow.operators.connectors.shedding import SheddingSource, WhenFull
 from iceflow.operators.connectors.sink import SinkActor
 from iceflow.operators.connectors.source import Epochs, SourceActor
 from iceflow.runtime.actors.actor import Actor
+from iceflow.runtime.actors.connectors import SinkInput
 
 
 def source(
@@ -49,7 +50,7 @@ def sink(point: FlowPoint, connector: Any, options: StepOptions) -> None:
     if not hasattr(connector, "as_sink") or isinstance(connector, type):
         raise GraphError(f"sink takes a sink, such as ice.io.Jsonl(path), not {type(connector).__name__}")
     writer = connector.as_sink()
-    name = point.add(SinkActor(writer), "sink", options, single=True)
+    name = point.add(SinkActor(writer, SinkInput(schema=point.schema)), "sink", options, single=True)
     if point.wiring.specs[name].max_instances > 1 and not writer.splits:
         raise GraphError(f"sink {name!r} has one writer; remove `instances` from it", name)
     point.feed(name)

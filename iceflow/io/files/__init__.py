@@ -1,5 +1,5 @@
-"""The connectors for files, globs and pipes: `lines`, `jsonl` and `csv`.
+"""The connectors for files, globs and pipes: `lines`, `jsonl`, `csv` and `parquet`.
 
-All three formats share one source and one sink. Input goes from `reading` or `following`, which choose the bytes,
+The text formats share one source and one sink. Input goes from `reading` or `following`, which choose the bytes,
 through `decoding`, which makes lines of them, to the format. Output goes from the format through `writing`.
 """

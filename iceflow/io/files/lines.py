@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from iceflow.codec.plain_values import PLAIN_SCALARS, UNWRITABLE, is_shown_whole, to_plain
+from iceflow.io.files.arguments import checked_existing, refuse_existing
 from iceflow.io.files.decoding.text import Charset, LineReader
 from iceflow.io.files.paths import PathArgument, path_text
 from iceflow.io.files.reading.source import FileSource
@@ -30,16 +31,13 @@ class TextFile:
     ) -> None:
         if not isinstance(follow, bool):
             raise ConfigError(f"`follow` is True or False, not {follow!r}")
-        if existing not in (None, "replace", "append"):
-            raise ConfigError(f'`existing` is "replace" or "append", not {existing!r}')
-        self.existing = existing
+        self.existing = checked_existing(existing)
         self.path = path_text(path)
         self.follow = follow
         self.charset = Charset.checked(encoding, errors)
 
     def _require_readable(self) -> None:
-        if self.existing is not None:
-            raise ConfigError(f"`existing` is for writing; remove it from the source that reads {self.path}")
+        refuse_existing(self.existing, self.path)
 
     def _require_writable(self) -> None:
         if self.follow:

@@ -27,7 +27,7 @@ class SinkActor(FormattedInputActor):
 
     def __init__(self, sink: Sink[Any], sink_input: SinkInput | None = None) -> None:
         self.sink = sink
-        self._input = sink_input or SinkInput()
+        self.input = sink_input or SinkInput()
         self.takes_columns = _takes_columns(sink)
 
     def describe(self) -> str:
@@ -40,7 +40,7 @@ class SinkActor(FormattedInputActor):
         return None if self.sink.splits else "it is a sink with one writer"
 
     def check(self) -> None:
-        with providing(self._input):
+        with providing(self.input):
             self.sink.check()
 
     def on_start(self) -> Awaitable[None] | None:
@@ -49,7 +49,7 @@ class SinkActor(FormattedInputActor):
         if _STDOUT in files_of(self.sink):
             self.context.wake_after(READER_CHECK_SECONDS)
         self._closed = False
-        with providing(self._input):
+        with providing(self.input):
             return self.sink.open(self.context, self._saved.get("position"))
 
     def on_wake(self) -> None:
@@ -76,15 +76,17 @@ class SinkActor(FormattedInputActor):
     def before_commit(self) -> None:
         if self._closed:
             return
-        self._input.ended = not cast(RunningContext, self.context).frontier
-        if self._unsaved or self._input.ended:
+        self.input.ended = not cast(RunningContext, self.context).frontier
+        if self._unsaved or self.input.ended:
             self._unsaved = False
             self._saved["position"] = self.sink.flush()
-        if self._input.ended:
+        if self.input.ended:
             self.on_stop()
 
     def after_commit(self) -> None:
-        self._input.commits += 1
+        self.input.commits += 1
+        while self.input.ended and self.input.after_last_commit:
+            self.input.after_last_commit.pop()()
 
     def on_stop(self) -> None:
         if not self._closed:

@@ -1,7 +1,7 @@
 """Where records enter and leave a flow: the `Source` and `Sink` base classes."""
 
 import os
-from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
@@ -181,6 +181,8 @@ class SinkInput(msgspec.Struct):
     piped: bool = False  # a source upstream reads a pipe, which may stay open for any length of time
     ended: bool = False  # no more records can arrive
     commits: int = 0  # when this rises, all that the sink has written so far is committed
+    schema: "pa.Schema | None" = None  # the names and types of its columns, if they are known before the run
+    after_last_commit: list[Callable[[], None]] = []  # a sink adds what it will do once no restart can need its files
 
 
 _current: ContextVar[SinkInput | None] = ContextVar("sink_input", default=None)

@@ -22,7 +22,7 @@ _BOMS_AT_LINE_START = re.compile(rb"(?<![^\r\n])(?:\xef\xbb\xbf)+")
 _NOT_TEXT = {  # patterns for the first bytes of common binary files, and what to tell the user
     rb"PK\x03\x04": "a zip archive or an .xlsx, .ods or .docx file; unpack it, or export it as CSV or text",
     rb"\xd0\xcf\x11\xe0\xa1\xb1": "an .xls or .doc file; export it as CSV or text",
-    rb"PAR1\x15": "a Parquet file; export it as CSV or JSON Lines",
+    rb"PAR1\x15": "a Parquet file; read it with ice.io.Parquet(...)",
     rb"SQLite format 3\0": "an SQLite database; export it as CSV or JSON Lines",
     rb"(?s).{257}ustar(\0|  \0)": "a tar archive; extract its files, and read them with a glob",
 }

@@ -19,7 +19,8 @@ _thread_lock = threading.Lock()
 class LockedFile:
     """An open file that no other sink, in any process, can have open at the same time."""
 
-    def __init__(self, path: str, flags: int) -> None:
+    def __init__(self, path: str, flags: int, name: str = "") -> None:
+        """`name` is the output that a message speaks of, if that is not `path`."""
         self.fd = os.open(path, flags, 0o666)
         self.close = weakref.finalize(self, os.close, self.fd)
         _open_files.add(self)
@@ -27,7 +28,7 @@ class LockedFile:
         while not self._lock():
             if time.monotonic() > deadline:
                 self.close()
-                raise ConfigError(f"another run is writing {path}; stop that run, or write to another file")
+                raise ConfigError(f"another run is writing {name or path}; stop that run, or write to another file")
             time.sleep(0.02)
 
     def _lock(self) -> bool:

@@ -102,7 +102,7 @@ class Journal:
         if self._path is None:
             yield
             return
-        with _blaming(self._path):
+        with blaming(self._path):
             fd = self._open(self._path) if self._fd is None else self._fd
             if self._size > _KEPT_BYTES and self.input.commits > self._commits:
                 os.ftruncate(fd, 0)
@@ -114,7 +114,7 @@ class Journal:
             if sync and self.durable:
                 os.fsync(fd)
         yield
-        with _blaming(self._path):
+        with blaming(self._path):
             os.write(fd, _COMPLETED)
 
     def close(self) -> None:
@@ -132,12 +132,12 @@ class Journal:
 
 
 @contextmanager
-def _blaming(journal: Path) -> Iterator[None]:
-    """Name the journal in an error, since it may be on another disk than the sink's file."""
+def blaming(path: Path) -> Iterator[None]:
+    """Name a file of the state directory in an error, since it may be on another disk than the sink's file."""
     try:
         yield
     except OSError as error:
-        raise disk.unusable(journal, error) from error
+        raise disk.unusable(path, error) from error
 
 
 def write_all(fd: int, data: bytes) -> None:

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import reprlib
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import IO, Any, TypeVar
@@ -10,8 +9,8 @@ from typing import IO, Any, TypeVar
 from iceflow.io.files.compression import COMPRESSIONS
 from iceflow.io.files.decoding.text import Charset
 from iceflow.io.files.paths import descriptor, os_errors_explained
+from iceflow.io.files.writing.destination import CONVERT_IT, require_no_writer, require_writable, unwritable
 from iceflow.io.files.writing.existing_text import ending_of, text_of
-from iceflow.io.files.writing.file_locks import LockedFile
 from iceflow.io.files.writing.journal import Journal
 from iceflow.io.files.writing.output_file import Existing, OutputFile, OutputPosition, refuse_to_replace
 from iceflow.io.files.writing.output_stream import OutputStream
@@ -88,15 +87,9 @@ class FileSink(FormattedSink[T]):
                 f'pass another encoding=, or errors="backslashreplace", {OR_SKIP}'
             ) from None
 
-    def unwritable(
-        self, record: Any, cause: object, remedy: str = "convert it in a step before the sink"
-    ) -> InputError:
+    def unwritable(self, record: Any, cause: object, remedy: str = CONVERT_IT) -> InputError:
         """Return the error for a record that the format cannot hold."""
-        try:
-            shown = reprlib.repr(record)
-        except ValueError:  # it has an integer with too many digits
-            shown = "a record"
-        return InputError(f"cannot write {shown} to {self._name}: {cause}; {remedy}, {OR_SKIP}")
+        return unwritable(self._name, record, cause, remedy)
 
     def stored_options(self) -> Mapping[str, object]:
         encoding = self.charset.encoding + (" with a byte-order mark" if self.charset.writes_bom else "")
@@ -114,17 +107,10 @@ class FileSink(FormattedSink[T]):
                 writable = False
             if not writable:
                 raise ConfigError(f"{self._name} is not open for writing")
-        elif os.path.isdir(self.path) or self.path.endswith(os.sep):
-            raise ConfigError(f"{self.path} names a directory; name a file to write")
-        elif os.path.exists(self.path):
-            if not os.access(self.path, os.W_OK):
-                raise ConfigError(f"cannot write {self.path}: it is read-only")
-            if os.path.isfile(self.path) and will_run.get():
-                self._check_for_new_run()
-        elif not os.path.isdir(directory := os.path.dirname(self.path) or "."):
-            raise ConfigError(f"cannot write {self.path}: there is no directory {directory}")
-        elif not os.access(directory, os.W_OK | os.X_OK):
-            raise ConfigError(f"cannot write {self.path}: the directory {directory} is not writable")
+            return
+        require_writable(self.path)
+        if os.path.isfile(self.path) and will_run.get():
+            self._check_for_new_run()
 
     def open(self, context: Context, position: Any) -> None:
         committed = OutputPosition() if position is None else decode_position(position, OutputPosition)
@@ -185,10 +171,7 @@ class FileSink(FormattedSink[T]):
     def _check_for_new_run(self) -> None:
         """Refuse an existing file that another run is writing, or that this run may neither append to nor replace."""
         sink_input = current_sink_input() or SinkInput()
-        try:
-            LockedFile(self.path, os.O_RDWR).close()
-        except OSError as error:
-            raise ConfigError(f"cannot write {self.path}: {error.strerror}") from None
+        require_no_writer(self.path, self.path)
         if os.path.getsize(self.path) and self.existing == "append":
             self._check_existing_text()
             ending_of(self.path)  # refuses a damaged packed file
