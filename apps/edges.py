@@ -8,13 +8,13 @@ from typing import Any
 
 import iceflow as ice
 from iceflow.io.files.decoding.text import LineReader
+from iceflow.io.notation import Notation
 from iceflow.io.positions import decode_position, encode_position
 
 from .readers.graphs.formats import BANNER, MATRIX_MARKET
 from .readers.graphs.plain_lists import EdgeList
 from .readers.graphs.settings import Edge, EdgeFileState, EdgeOptions, Header, Weighing, Weights
 from .readers.graphs.weights import EdgeWeights
-from .readers.notation import Notation
 from .readers.tables import NO_ROW, TableRows, TableSource, fields
 
 _PERCENT_COMMENT = re.compile(r"\s*%(?![0-9A-F]{2})")  # and not a percent-encoded id

@@ -9,10 +9,10 @@ from itertools import chain
 from typing import Any
 
 import iceflow as ice
+from iceflow.io.notation import Notation
 
 from .edges import Edges
 from .readers.graphs.settings import Edge, Header, Weights
-from .readers.notation import Notation
 
 Ranks = ice.TSet[tuple[str, float]]
 Links = set[str] | dict[str, float]  # where a node links to, with the weights if there are any

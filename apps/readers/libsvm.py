@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .notation import Notation
+from iceflow.io.notation import Notation
+
 from .tables import TableRows
 
 # The row, the feature's index and the value of each entry, sorted by row. A row's first entry is its label.

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 import iceflow as ice
 from iceflow.io.files.paths import input_name
+from iceflow.io.notation import NO_BREAK_SPACES, Notation
 
 from . import libsvm
-from .notation import NO_BREAK_SPACES, Notation
 from .tables import SPACE, TableRows, TableSource, delimiter_in, delimiter_name, fields
 
 Block = NDArray[np.float64]  # consecutive rows of a file

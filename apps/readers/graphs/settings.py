@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..notation import Notation
+from iceflow.io.notation import Notation
+
 from .formats import Declaration
 from .headers import PossibleHeader
 

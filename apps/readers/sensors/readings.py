@@ -9,8 +9,8 @@ from operator import itemgetter
 from typing import Any
 
 import iceflow as ice
+from iceflow.io.notation import Notation
 
-from ..notation import Notation
 from .timestamps import DAY_NUMBERS, LATEST, Timestamps
 
 Reading = tuple[str, float, float]  # sensor, Unix seconds, value

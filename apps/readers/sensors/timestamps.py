@@ -8,8 +8,7 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any, Literal
 
 import iceflow as ice
-
-from ..notation import Notation
+from iceflow.io.notation import Notation
 
 Unit = Literal["s", "ms", "us", "ns", "spreadsheet"]
 RepeatedHour = Literal["first", "second", "in-order"]

@@ -10,13 +10,17 @@ from iceflow.model.errors import RecordError, nearest
 DictBuilder: TypeAlias = Callable[[Iterable[Sequence[Any]]], list[dict[str, Any]]]
 
 
-@lru_cache(64)
 def dict_builder(names: tuple[str, ...]) -> DictBuilder:
     """Return a function that makes a dict of each row of values, and raises `ValueError` at a row of another width.
 
     It is a comprehension that is generated for this width, which is far faster than `dict(zip(...))`. No name goes
     into its code: the names are passed as variables.
     """
+    return _cached_builder(*names)
+
+
+@lru_cache(64, typed=True)  # an enum member equals its text, but is another key
+def _cached_builder(*names: str) -> DictBuilder:
     keys = {f"k{n}": name for n, name in enumerate(names)}
     values = "".join(f"v{n}," for n in range(len(names)))
     items = "".join(f"k{n}:v{n}," for n in range(len(names)))

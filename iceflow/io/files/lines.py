@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from iceflow.codec.columns.extra import require_arrow
 from iceflow.codec.plain_values import PLAIN_SCALARS, UNWRITABLE, is_shown_whole, to_plain
 from iceflow.io.files.arguments import checked_existing, refuse_existing
 from iceflow.io.files.decoding.text import Charset, LineReader
@@ -15,6 +16,19 @@ from iceflow.io.json_text import to_json
 from iceflow.model.errors import ConfigError
 from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.connectors import Source
+
+if TYPE_CHECKING:
+    from iceflow.io.files.typed.schema import ColumnTypes
+
+
+def checked_types(types: Any) -> "ColumnTypes | None":
+    """Validate the `types` argument of `Csv` or `Jsonl`."""
+    if types is None:
+        return None
+    require_arrow("`types`")
+    from iceflow.io.files.typed.schema import ColumnTypes
+
+    return ColumnTypes.checked(types)
 
 
 class TextFile:

@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 
 import pytest
 from iceflow.apps import sensor_stats
-from iceflow.apps.readers.notation import Notation
 from iceflow.apps.readers.sensors.csv_files import ReadingsSource
 from iceflow.apps.readers.sensors.readings import ReadingParser
 from iceflow.apps.readers.sensors.timestamps import Timestamps
 
 import iceflow as ice
+from iceflow.io.notation import Notation
 from iceflow.testing import Simulation
 from tests.apps.references import rows
 from tests.io.harness import FakeContext, blocks_of, read_with_a_crash_after_every_commit

@@ -1,19 +1,25 @@
 """The connector for tables of delimited text, `Csv`, and its source."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from iceflow.io.files.csv.layout import CsvOptions
 from iceflow.io.files.csv.reading import CsvRecords
 from iceflow.io.files.csv.sink import CsvSink
 from iceflow.io.files.decoding.text import Charset, LineReader, RecordReader
-from iceflow.io.files.lines import TextFile
+from iceflow.io.files.lines import TextFile, checked_types
 from iceflow.io.files.paths import PathArgument
 from iceflow.io.files.reading.source import FileSource
 from iceflow.io.files.writing.output_file import Existing
+from iceflow.io.notation import Notation
 from iceflow.model.errors import ConfigError
 from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.connectors import Sink, Source
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from iceflow.io.files.typed.schema import ColumnTypes
 
 
 class Csv(TextFile):
@@ -23,6 +29,9 @@ class Csv(TextFile):
     the number of title lines to `skip` are detected in each file, unless they are given. `fill` completes short rows.
     `repeated_header` says whether to skip or keep a row that equals the header, where the file does not make that
     clear.
+
+    With `types`, which maps names to Python or Arrow types, it reads only those columns, and gives them as Arrow
+    columns. `decimal` and `thousands` then say how numbers are written.
 
     As a sink it takes dicts, other records with named fields, tuples, lists and frames. The header is `columns`, or
     else the first record's names. Text that a spreadsheet would run as a formula gets a leading apostrophe, unless
@@ -40,6 +49,9 @@ class Csv(TextFile):
         skip: int | None = None,
         fill: str | None = None,
         repeated_header: Literal["skip", "keep"] | None = None,
+        types: Mapping[str, Any] | None = None,
+        decimal: Literal[".", ","] | None = None,
+        thousands: str | None = None,
         follow: bool = False,
         encoding: str = "utf-8",
         errors: str = "strict",
@@ -67,15 +79,28 @@ class Csv(TextFile):
         self._escapes = formulas == "escape"
         names = None if columns is None else tuple(columns)
         self._options = CsvOptions(header, names, delimiter, quote, skip, fill, repeated_header)
+        self._types = checked_types(types)
+        self._notation = None
+        if decimal is not None or thousands is not None:
+            if types is None:
+                raise ConfigError("`decimal` and `thousands` are for reading numbers; name their columns in `types`")
+            self._notation = Notation(decimal or ("," if thousands == "." else "."), thousands)
+        if types is not None and not header and columns is None:
+            raise ConfigError("`types` needs the names of the columns; with header=False, list them all in `columns`")
 
     def as_source(self) -> Source[Any]:
         self._require_readable()
+        if self._types is not None:
+            return TypedCsvSource(
+                self.path, self.charset, self._options, self._types, self._notation, follow=self.follow
+            )
         return CsvSource(self.path, self.charset, self._options, follow=self.follow)
 
     def as_sink(self) -> Sink[Any]:
         self._require_writable()
-        for option in ("skip", "repeated_header"):
-            if getattr(self._options, option) is not None:
+        reading = {"skip": self._options.skip, "repeated_header": self._options.repeated_header, "types": self._types}
+        for option, value in reading.items():
+            if value is not None:
                 raise ConfigError(f"`{option}` is for reading; remove it from the sink that writes {self.path}")
         return CsvSink(self.path, self.charset, self._options, self.existing, escapes=self._escapes)
 
@@ -95,6 +120,39 @@ class CsvSource(FileSource[Any]):
 
     def records(self, reader: LineReader, format_state: Any) -> RecordReader[Any]:
         return CsvRecords(reader, self.options, format_state)
+
+
+@stored_as("CsvSource")
+class TypedCsvSource(CsvSource):
+    """Gives the rows as Arrow columns."""
+
+    gives_columns = True
+
+    def __init__(
+        self,
+        path: str,
+        charset: Charset,
+        options: CsvOptions,
+        types: "ColumnTypes",
+        notation: Notation | None,
+        *,
+        follow: bool,
+    ) -> None:
+        super().__init__(path, charset, options, follow=follow)
+        self._types = types
+        self._notation = notation
+
+    def arrow_schema(self) -> "pa.Schema":
+        return self._types.schema
+
+    def reading_options(self) -> Mapping[str, object]:
+        marks = {"decimal": self._notation.decimal, "thousands": self._notation.thousands} if self._notation else {}
+        return {**super().reading_options(), "types": self._types.as_text(), **marks}
+
+    def records(self, reader: LineReader, format_state: Any) -> RecordReader[Any]:
+        from iceflow.io.files.csv.typed import TypedCsv
+
+        return TypedCsv(CsvRecords(reader, self.options, format_state), self._types, self._notation)
 
 
 def _is_separator(value: Any) -> bool:

@@ -4,10 +4,11 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import compress
-from operator import itemgetter
+from itertools import chain, compress
+from operator import countOf, itemgetter
 from typing import Any, NamedTuple
 
+from iceflow.codec.columns.dicts import dict_builder
 from iceflow.io.files.csv.layout import CsvLayout, CsvOptions, LayoutDetector, is_number
 from iceflow.io.files.csv.rows import BadQuotes, NeedMoreLines, reader_of, rows_of
 from iceflow.io.files.decoding.text import MAX_LINE_BYTES, LineReader, RecordReader
@@ -51,7 +52,7 @@ class CsvRecords(RecordReader[Any]):
         super().__init__(reader)
         self.line_numbers: Sequence[int] = ()  # the first line of each record that was last returned
         self._options = options
-        self._layout: CsvLayout | None = None
+        self.layout: CsvLayout | None = None
         self._inherited: CsvLayout | None = None
         self._kept: list[str] = []  # the lines that are not yet part of a record, with their line ends
         self._kept_size = 0
@@ -73,13 +74,16 @@ class CsvRecords(RecordReader[Any]):
                 self._inherited = state.layout
 
     def read(self, *, wanted: bool) -> list[Any] | None:
+        return self.parse(self.reader.advance(), wanted=wanted)
+
+    def parse(self, ready: bool | None, *, wanted: bool) -> list[Any] | None:
+        """Return what `read` does, now that the reader's `advance` has returned `ready`."""
         self._wanted, self.line_numbers = wanted, ()
-        ready = self.reader.advance()
         if ready is None:
             return self._parse_kept(ended=True) if self._kept else None
         if not ready:
             return self._time_out_open_quote() if wanted and self._kept else []
-        if self._layout and not self._kept and (records := self._parse_clean_batch(self._layout)) is not None:
+        if (layout := self.layout_of_plain_batch()) and (records := self._parse_clean_batch(layout)) is not None:
             return records
         if self._keep_batch():
             return self._parse_kept(ended=False)
@@ -90,7 +94,7 @@ class CsvRecords(RecordReader[Any]):
         """Take two rows of one field each for a table of one column, although they might yet turn out to be titles."""
         self.line_numbers = ()
         rows = [line for line in self._kept if not line.isspace()]
-        if self._layout is not None or len(rows) <= (self._options.skip or 0) + self._options.header:
+        if self.layout is not None or len(rows) <= (self._options.skip or 0) + self._options.header:
             return []
         try:
             self._find_layout(ended=True, only_one_column=True)
@@ -99,29 +103,59 @@ class CsvRecords(RecordReader[Any]):
         return self._parse_kept(ended=False)
 
     def format_state(self) -> Any:
-        layout = self._layout or self._inherited
+        layout = self.layout or self._inherited
         return layout and CsvState(layout, self._pending_empty_rows, self._has_numbers)
 
-    def _parse_clean_batch(self, layout: CsvLayout) -> list[Any] | None:
-        """Parse the whole batch in one call, or return None if it needs parsing row by row.
+    def layout_of_plain_batch(self) -> CsvLayout | None:
+        """Return the layout if the reader's batch starts a row below the first one, and its last row has a value.
 
-        In a clean batch each line is blank or is one valid row, no row resembles the header, and the last has a value.
+        Such a batch is clean if each line is empty or is one valid row, and no row resembles the header. Reading a
+        clean batch changes nothing in this object, so another parser may do it.
         """
-        quote, data = self._options.quote, self.reader.data
-        follows_data = self._has_numbers is not None and not self._pending_empty_rows
-        if not follows_data or self.reader.bom_lines or len(data) > _MOST_SURPLUS_FIELDS:
+        layout, follows_data = self.layout, self._has_numbers is not None and not self._pending_empty_rows
+        if layout is None or self._kept or not follows_data or self.reader.bom_lines:
             return None
-        quoted = quote is not None and quote.encode() in data
-        if not self._wanted and not quoted and self._ends_with_a_value(layout):
+        if len(self.reader.data) > _MOST_SURPLUS_FIELDS or not self._ends_with_a_value(layout):
+            return None
+        return None if layout.width == 1 and any(map(str.isspace, self.reader.decode()[0])) else layout
+
+    def quote_in_batch(self) -> str | None:
+        """Return the quote character if the reader's batch has one."""
+        quote = self._options.quote
+        return quote if quote is not None and quote.encode() in self.reader.data else None
+
+    def has_header_words(self) -> bool:
+        """Return False if a quick search shows that the reader's batch does not repeat the header."""
+        words, data = (
+            [name.encode() for name in self._names if name.isascii() and name.isidentifier()],
+            self.reader.data,
+        )
+        # Searching for one byte is far quicker than for a word.
+        return bool(self._names) and all(map(data.__contains__, chain(set(b"".join(words)), words)))
+
+    def may_start_header(self, first_fields: Iterable[str]) -> bool:
+        """Return whether a row that starts with one of these fields may be a repeated header."""
+        return not set(self._names).isdisjoint(map(str.strip, first_fields))
+
+    def _parse_clean_batch(self, layout: CsvLayout) -> list[Any] | None:
+        """Parse a plain batch in one call, or return None if it is not clean."""
+        quote = self.quote_in_batch()
+        if not self._wanted and not quote:
             return []
         lines, faults = self.reader.decode()
-        if faults or (layout.width == 1 and any(map(str.isspace, lines))) or not self._ends_with_a_value(layout):
+        if faults:
             return None
         try:
             records = self._build(filter(None, reader_of(lines, layout.delimiter, quote, layout.spaced)))
         except (BadQuotes, ValueError):
             return None
-        if (quoted and len(records) != len(lines)) or self._may_have_header(records, layout):
+        if quote and len(records) != len(lines):
+            return None
+        if (
+            layout.names
+            and self.has_header_words()
+            and self.may_start_header(map(itemgetter(layout.names[0]), records))
+        ):
             return None
         if not self._wanted:
             return []
@@ -133,30 +167,22 @@ class CsvRecords(RecordReader[Any]):
         last = self.reader.data[-4096:].rstrip(b"\r\n").splitlines()[-1:]
         return any(line.decode(self.reader.encoding, "ignore").replace(layout.delimiter, "").strip() for line in last)
 
-    def _may_have_header(self, records: list[Any], layout: CsvLayout) -> bool:
-        """Return whether one of the records may be a repeated header."""
-        words = [name for name in self._names if name.isascii() and name.isidentifier()]
-        if not self._names or not all(word.encode() in self.reader.data for word in words):  # a quick test first
-            return False
-        assert layout.names is not None
-        return not set(self._names).isdisjoint(map(str.strip, map(itemgetter(layout.names[0]), records)))
-
     def _time_out_open_quote(self) -> list[Any]:
         """Reject a row whose quote has stayed open for `OPEN_QUOTE_SECONDS` while whole rows followed it.
 
         Live input has no end that would show the quote to be unclosed, so it would otherwise hold back all later rows.
         """
         quote, now = self._options.quote, self.reader.context.now()
-        if quote is None or (self._layout is None and not "".join(self._kept).count(quote) % 2):
+        if quote is None or (self.layout is None and not "".join(self._kept).count(quote) % 2):
             return []
         self.reader.open_quote = self._first
         if self._quote_seen_at is None or self._quote_seen_at[0] != self._first:
             self._quote_seen_at = (self._first, now)
         if now - self._quote_seen_at[1] <= OPEN_QUOTE_SECONDS or len(self._kept) < 2:
             return []
-        if self._layout is None:
+        if self.layout is None:
             self._find_layout(ended=True)
-        elif self._holds_rows(self._layout):
+        elif self._holds_rows(self.layout):
             self._reject(0, 1, f"a quote is not closed, though rows have followed it for a minute; {_QUOTE_REMEDY}")
             self._drop(1)
         else:
@@ -175,7 +201,7 @@ class CsvRecords(RecordReader[Any]):
         Returning False for a batch that lies within a quoted field avoids parsing a long field again and again.
         """
         lines, faults = self.reader.decode(ends=True)
-        in_field = bool(self._kept) and self._layout is not None
+        in_field = bool(self._kept) and self.layout is not None
         if not self._kept:
             self._first = self.reader.first
         elif self.reader.completes_crlf:
@@ -195,10 +221,10 @@ class CsvRecords(RecordReader[Any]):
 
     def _parse_kept(self, *, ended: bool) -> list[Any]:
         """Return the records that the kept lines complete, and keep only the remaining lines."""
-        if self._layout is None:
+        if self.layout is None:
             with suppress(NeedMoreLines):
                 self._find_layout(ended=ended)
-        rows = [] if self._layout is None else self._parse_rows(self._layout, ended)
+        rows = [] if self.layout is None else self._parse_rows(self.layout, ended)
         self._hold()
         return self._build(rows) if rows and self._wanted else []
 
@@ -221,7 +247,7 @@ class CsvRecords(RecordReader[Any]):
         self._drop(start)
 
     def _use_layout(self, layout: CsvLayout) -> None:
-        self._layout, self._build = layout, _builder(layout)
+        self.layout, self._build = layout, _builder(layout)
         self._names = [] if self._options.repeated_header == "keep" else list(layout.header[: layout.width])
         self._sorted_names = sorted(self._names)
 
@@ -350,8 +376,8 @@ class CsvRecords(RecordReader[Any]):
         return None
 
     def _rows(self, lines: Iterable[str]) -> Any:
-        assert self._layout is not None
-        return rows_of(lines, self._layout.delimiter, self._options.quote, self._layout.spaced)
+        assert self.layout is not None
+        return rows_of(lines, self.layout.delimiter, self._options.quote, self.layout.spaced)
 
     def _reject(self, at: int, end: int, fault: str, number: int | None = None) -> None:
         if self._wanted:
@@ -383,13 +409,12 @@ def _width_fault(fields: str, layout: CsvLayout, *, is_short: bool) -> str:
 
 
 def _builder(layout: CsvLayout) -> Callable[[Iterable[list[str]]], list[Any]]:
-    """Return a function that makes records of rows, and raises `ValueError` at a row of another width.
+    """Return a function that makes records of rows, and raises `ValueError` at a row of another width."""
 
-    It is a comprehension that is generated for this width, which is far faster than `dict(zip(...))`. No text from the
-    file goes into its code: the names are passed as variables.
-    """
-    fields = "".join(f"v{n}," for n in range(layout.width))
-    keys = {f"k{n}": name for n, name in enumerate(layout.names or ())}
-    record = "{" + "".join(f"k{n}:v{n}," for n in range(layout.width)) + "}" if keys else f"({fields})"
-    build: Callable[[Iterable[list[str]]], list[Any]] = eval(f"lambda rows: [{record} for {fields} in rows]", keys)
-    return build
+    def tuples(rows: Iterable[list[str]]) -> list[Any]:
+        records = list(map(tuple, rows))
+        if countOf(map(len, records), layout.width) < len(records):
+            raise ValueError
+        return records
+
+    return dict_builder(layout.names) if layout.names else tuples

@@ -3,7 +3,9 @@
 import codecs
 import io
 import re
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -17,6 +19,8 @@ T = TypeVar("T")
 MAX_LINE_BYTES = 256 * 2**20
 
 _POLICIES = ("strict", "replace", "ignore", "backslashreplace")
+_OF_TYPED_SOURCES = ("types", "decimal", "thousands")  # the options that other sources do not store
+_LINE_END = re.compile(rb"\r\n?|\n")
 _UTF16_WITHOUT_BOM = re.compile(rb"[^\0]\0[^\0](\0|\Z)|(?P<big>\0)[^\0]\0")
 _BOMS_AT_LINE_START = re.compile(rb"(?<![^\r\n])(?:\xef\xbb\xbf)+")
 _NOT_TEXT = {  # patterns for the first bytes of common binary files, and what to tell the user
@@ -67,8 +71,10 @@ class CommittedOptions(msgspec.Struct, array_like=True):
 
     def change_to(self, options: Mapping[str, object], input_name: str) -> None:
         """Take the options of this run, or raise if they differ by more than a correction."""
-        for option, value in options.items():
-            was = self.options.get(option, value)
+        unset = dict.fromkeys(_OF_TYPED_SOURCES if self.options else ())
+        before = unset | self.options
+        for option, value in {**unset, **options}.items():
+            was = before.get(option, value)
             if was != value and not self._is_correction(option, was, value):
                 raise InputError(
                     f"this run began to read {input_name} with {option}={was!r}, so it cannot resume with "
@@ -123,6 +129,8 @@ class LineReader:
         self.context = context
         self.taken = 0  # the bytes in all batches so far
         self.data = bytearray()  # the current batch: whole lines, with their line ends
+        self.is_ascii = True  # whether the batch is known to be ASCII
+        self.line_count = 0  # of the batch
         self.first = 0  # the line number at which the batch starts
         self.completes_crlf = False  # the previous batch ended between a CR and its LF
         self.bom_lines: set[int] = set()  # the numbers of the batch's lines that began with a byte-order mark
@@ -135,6 +143,7 @@ class LineReader:
             self._blocks = self._transcoder.blocks(name, self._blocks, charset.encoding, charset.errors)
         self._to_drop = position.offset - position.raw_offset
         self._partial = bytearray()  # the start of a line whose end has not been read
+        self._as_read = self.data  # the batch before anything was removed from it
         self._ended = False
 
     @property
@@ -175,6 +184,16 @@ class LineReader:
                 raise self.error_at(self._after.lines + 1, f"a line is over the limit of {MAX_LINE_BYTES} bytes")
         return None
 
+    def pieces(self, size: int) -> Iterator[None]:
+        """Go through the batch again, as batches of about `size` bytes. It must not have been used or held yet."""
+        whole, start = self._as_read, 0
+        self._after, self.taken = self._before, self.taken - len(whole)
+        while start < len(whole):
+            end = found.end() if (found := _LINE_END.search(whole, start + size)) else len(whole)
+            self._take(whole[start:end])
+            yield
+            start = end
+
     def decode(self, *, ends: bool = False) -> tuple[list[str], dict[int, str]]:
         """Return all lines of the batch, and the decoding faults by line number.
 
@@ -192,9 +211,9 @@ class LineReader:
             lines.pop()
         return lines, {}
 
-    def reject(self, number: int, text: str, fault: str) -> None:
+    def reject(self, number: int, record: Any, fault: str) -> None:
         """Fail, skip or divert a bad record, as the step's `on_error` says. `fault` reads "cause; remedy"."""
-        self.context.reject(text, self.error_at(number, f"{fault}, {OR_SKIP}"))
+        self.context.reject(record, self.error_at(number, f"{fault}, {OR_SKIP}"))
 
     def error_at(self, number: int, fault: str) -> InputError:
         return InputError(f"{self.name}:{number}: {fault}")
@@ -218,18 +237,19 @@ class LineReader:
         offset, after_cr = before.offset + len(data), data.endswith(b"\r")
         declared = before.encoding or self._transcoder.bom_encoding
         encoding = declared or self._charset.encoding
-        self._options.only_ascii = self._options.only_ascii and data.isascii()
+        self._as_read, self.is_ascii = data, data.isascii()
+        self._options.only_ascii &= self.is_ascii
         self.completes_crlf = before.after_cr and data.startswith(b"\n")
         if self.completes_crlf:
-            del data[:1]
+            data = data[1:]
         if not before.offset:
             self._check_start(data, encoding)
-        count = data.count(b"\n") + (bool(data) and not data.endswith((b"\n", b"\r")))
-        if b"\r" in data:
-            count += data.count(b"\r") - data.count(b"\r\n")
+            data = data.removeprefix(codecs.BOM_UTF8)
+        count = _count_line_ends(data) + (bool(data) and not data.endswith((b"\n", b"\r")))
         if before.handled > before.lines:
             data = bytearray().join(data.splitlines(keepends=True)[before.handled - before.lines :])
         self.data, self.first = data, max(before.lines, before.handled) + 1
+        self.line_count = max(before.lines + count + 1 - self.first, 0)
         transcoded = self._transcoder.is_compressed or is_wide(encoding)
         self.position = self._after = LinePosition(
             offset, before.lines + count, after_cr, transcoded, declared, before.handled
@@ -247,13 +267,11 @@ class LineReader:
             self.data = bytearray(_BOMS_AT_LINE_START.sub(b"", self.data))
 
     def _check_start(self, data: bytearray, encoding: str) -> None:
-        """Refuse an input that is evidently not text in `encoding`, and remove its byte-order mark."""
+        """Refuse an input that is evidently not text in `encoding`."""
         for start, what in _NOT_TEXT.items():
             if re.match(start, data):
                 raise InputError(f"{self.name} is not text: it is {what}")
-        if data.startswith(codecs.BOM_UTF8):
-            del data[: len(codecs.BOM_UTF8)]
-        elif encoding == "utf-8" and (found := _UTF16_WITHOUT_BOM.match(data[:4])):
+        if encoding == "utf-8" and (found := _UTF16_WITHOUT_BOM.match(data[:4])):
             raise self.error_at(
                 1,
                 "every other byte is zero, as in UTF-16 without a byte-order mark; "
@@ -277,11 +295,40 @@ class LineReader:
         return lines, faults
 
 
+def _count_line_ends(data: bytearray) -> int:
+    """Count LF, CR and CRLF. NumPy does that several times as quickly, but is not worth importing for it."""
+    if len(data) < 4096 or "numpy" not in sys.modules:
+        return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+    import numpy as np  # waits if another thread is still importing it
+
+    codes = np.frombuffer(data, np.uint8)
+    ends = codes == ord("\n")
+    if b"\r" in data:
+        returns = codes == ord("\r")
+        ends[1:] &= ~returns[:-1]
+        ends |= returns
+    return int(np.count_nonzero(ends))
+
+
+def joined(batches: Sequence[Any]) -> Any:
+    """Join what a `RecordReader` has returned: lists of records, or tables of one schema and empty lists."""
+    parts = [batch for batch in batches if len(batch)]
+    if len(parts) == 1:
+        return parts[0]
+    if not parts or isinstance(parts[0], list):
+        return list(chain.from_iterable(parts))
+    from iceflow.codec.columns.tables import concat_tables
+
+    return concat_tables(parts)
+
+
 class RecordReader(Generic[T]):
     """Makes records of the lines of one input. Each format has a subclass.
 
     Which records have been returned must depend only on how many bytes have been read, and not on where the batches
     ended. Instances that share a file rely on that to agree on which of them sends a record.
+
+    A subclass may return its records as Arrow tables in place of lists, if it always does so.
     """
 
     def __init__(self, reader: LineReader) -> None:

@@ -11,6 +11,7 @@ import mmh3
 
 from iceflow.codec.records import pack, unpack
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES
+from iceflow.io.files.decoding.text import joined
 from iceflow.io.files.following.log_names import stem_of, superseded
 from iceflow.io.files.following.rotation import QUIET_SECONDS, STALLED_SECONDS, LogFamily, SavedFamily
 from iceflow.io.files.following.scan import DirectoryScan, oldest_first, without_links
@@ -64,7 +65,7 @@ class Follower(Generic[T]):
         if self._first and context.instance == 1 and not matches(path, awaited=True):
             log.warning("waiting for %s, which is not there yet%s", path, similar_name_hint(path))
 
-    def read(self) -> list[T] | None:
+    def read(self) -> Any:
         self._runs, self.position_moved = [], False
         if self._context.instance > 1 and not self._is_glob:
             return None
@@ -75,20 +76,20 @@ class Follower(Generic[T]):
                 self._scan()
             took = self._context.now() - began
             self._next_scan = began + (took * _PAUSE_PER_SCAN if took > _CHEAP_SCAN_SECONDS else 0.0)
-        records: list[T] = []
+        batches: list[list[T]] = []
         size, open_files = 0, sum(tail.fd is not None for tail in self._tails())
         for stem, family in list(self._families.items()):
             for tail in family.tails:
                 open_files -= tail.fd is not None
                 while tail.may_have_more:
-                    size += self._take(tail, records)
+                    size += self._take(tail, batches)
                     if size >= BLOCK_BYTES // 2:
                         self._families[stem] = self._families.pop(stem)  # the next read starts with the others
-                        return records
+                        return joined(batches)
                 if open_files >= MOST_OPEN_FILES and tail.file_id in self._matched and tail.open_quote is None:
                     tail.close()
                 open_files += tail.fd is not None
-        return records
+        return joined(batches)
 
     def has_caught_up(self) -> bool:
         """Whether every file that has been found has been read to its present end."""
@@ -115,13 +116,13 @@ class Follower(Generic[T]):
     def _tails(self) -> list[Tail[T]]:
         return [tail for family in self._families.values() for tail in family.tails]
 
-    def _take(self, tail: Tail[T], records: list[T]) -> int:
-        """Add the tail's next records to `records`, and return about how many bytes they took."""
+    def _take(self, tail: Tail[T], batches: list[list[T]]) -> int:
+        """Add the tail's next records to `batches`, and return about how many bytes they took."""
         was_caught_up = tail.is_caught_up
         with os_errors_explained(f"read {tail.path}"):
             batch, taken = tail.take()
         if batch:
-            records += batch
+            batches.append(batch)
             self._runs.append((tail.split, len(batch)))
             tail.has_records = True
         self.position_moved |= tail.has_records and tail.is_caught_up and not was_caught_up

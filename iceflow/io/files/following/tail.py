@@ -11,7 +11,7 @@ import msgspec
 
 from iceflow.io.files.compression import MAGIC_BYTES, compression_of
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES, ReadBlock, file_content
-from iceflow.io.files.decoding.text import LinePosition, RecordReader
+from iceflow.io.files.decoding.text import LinePosition, RecordReader, joined
 
 T = TypeVar("T")
 
@@ -217,7 +217,7 @@ class Tail(SavedTail, Generic[T], kw_only=True):
         if records is None:
             self.ended = True
         elif self._found_nothing:
-            records += self._records.release_held()
+            records = joined([records, self._records.release_held()])
         self.may_have_more = not self._found_nothing and not self.ended
         self.position, self.format_state = reader.position, self._records.format_state()
         self.unended_line, self.open_quote = reader.unended_line, reader.open_quote

@@ -17,6 +17,7 @@ from iceflow.io.files.decoding.text import (
     LineReader,
     LineRecords,
     RecordReader,
+    joined,
 )
 from iceflow.io.files.paths import (
     as_glob,
@@ -156,20 +157,20 @@ class FileSource(Source[T]):
             elif context.instance == 1:
                 self._open_stream()
 
-    def read(self) -> list[T] | None:
+    def read(self) -> Any:
         if self._follower is not None:
             followed = self._follower.read()
             self.position_moved = self._follower.position_moved
             return followed
         if self._stream is not None and self._records is not None and self._idle:
             self._stream.wait(WAIT_SECONDS)  # only when idle: waiting after records would delay their commit
-        records: list[T] = []
+        batches: list[list[T]] = []
         self._runs = []
         size, last_file = 0, self._at.range_index + _FILES_PER_READ
         while size < BLOCK_BYTES // 2 and self._at.range_index < last_file:
             current = self._records or self._open_next_range()
             if current is None:
-                return records or None
+                return joined(batches) or None
             before = current.reader.taken
             with os_errors_explained(f"read {current.reader.name}"):
                 batch = self._read_range(current) if self._stream is None else current.read(wanted=True)
@@ -178,13 +179,13 @@ class FileSource(Source[T]):
             if batch is None:
                 self._finish()
                 continue
-            records += batch
+            batches.append(batch)
             if batch and self.many_splits:
                 self._runs.append((self._ranges[self._at.range_index].path, len(batch)))
             if self._stream is not None and not self._stream.wait(0):
                 break
-        self._idle = not records
-        return records
+        self._idle = not any(batches)
+        return joined(batches)
 
     def has_caught_up(self) -> bool | None:
         return None if self._follower is None else self._follower.has_caught_up()
