@@ -15,7 +15,7 @@ from iceflow.codec.types.registry import EncodedColumns, TimedRows, columns
 from iceflow.model.errors import Malformed, RecordError
 from iceflow.model.limits import KEY_GROUPS
 from iceflow.model.tags import Tag
-from iceflow.model.times import BEFORE_ALL, LateTime
+from iceflow.model.times import AFTER_ALL, BEFORE_ALL, LateTime
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -42,12 +42,15 @@ class RecordBatch:
         self.times = times
 
     @staticmethod
-    def from_arrow(table: Any, tag: Tag) -> "RecordBatch":
-        """Return a batch of columns. `table` is anything with the Arrow stream interface, such as a data frame."""
-        require_arrow("a batch of columns", RecordError)
-        from iceflow.codec.columns.tables import as_table
+    def from_arrow(table: Any, tag: Tag, *, is_plain: bool = False) -> "RecordBatch":
+        """Return a batch of columns. `table` is anything with the Arrow stream interface, such as a data frame.
 
-        return ColumnBatch(as_table(table), tag)
+        It is checked and copied, unless it `is_plain`: known to be valid, and in memory that nobody will change.
+        """
+        require_arrow("a batch of columns", RecordError)
+        from iceflow.codec.columns.frames import as_table
+
+        return ColumnBatch(as_table(table, is_plain=is_plain), tag)
 
     def __repr__(self) -> str:
         return f"RecordBatch({self.rows!r}, {self.tag!r}, {self.times!r})"
@@ -125,7 +128,7 @@ class RecordBatch:
         first = batches[0]
         if len(batches) == 1:
             return first
-        if isinstance(first, ColumnBatch):
+        if isinstance(first, ColumnBatch) and all(batch.columns is not None for batch in batches):
             return first.followed_by(batches[1:])
         rows: list[Any] = []
         for batch in batches:
@@ -184,13 +187,14 @@ class RecordBatch:
         return self.rows if self.times is None else TimedRows(self.times, self.rows)
 
     @staticmethod
-    def from_value(value: object, tag: Tag) -> "RecordBatch":
+    def from_value(value: object, tag: Tag, records: int | None = None) -> "RecordBatch":
+        """Undo `to_value`. Columns are refused unless they have this many `records`, if that is given."""
         if type(value) is list:
             return RecordBatch(value, tag)
         if type(value) is TimedRows:
             return RecordBatch(value.rows, tag, value.times)
         if type(value) is EncodedColumns:
-            return _decode_columns(value, tag)
+            return _decode_columns(value, tag, records)
         raise Malformed(f"a batch that is a {type(value).__name__}, not a list")
 
     def encode(self) -> bytes:
@@ -282,14 +286,16 @@ class ColumnBatch(RecordBatch):
     def with_tag(self, tag: Tag) -> "ColumnBatch":
         return ColumnBatch(self.columns, tag, self.time_array, self.watermarks, self.late_step, self.key_columns)
 
-    def with_times(self, times: list[int]) -> "ColumnBatch":
+    def with_times(self, times: list[int]) -> RecordBatch:
         import numpy as np
 
-        timed = ColumnBatch(self.columns, self.tag, np.array(times, np.int64))
+        timed = ColumnBatch(self.columns, self.tag, np.array(times, np.int64), key_columns=self.key_columns)
         if LateTime not in map(type, times):
             return timed
         late = {at: time for at, time in enumerate(times) if type(time) is LateTime}
-        return timed.marked_late({at: time.watermark for at, time in late.items()}, next(iter(late.values())).step)
+        if len(steps := {time.step for time in late.values()}) > 1:  # only rows can name a step for each record
+            return self.as_rows().with_times(times)
+        return timed.marked_late({at: time.watermark for at, time in late.items()}, steps.pop())
 
     def without_times(self) -> "ColumnBatch":
         return self if self.time_array is None else ColumnBatch(self.columns, self.tag, key_columns=self.key_columns)
@@ -299,7 +305,7 @@ class ColumnBatch(RecordBatch):
 
         behind = np.full(len(self), BEFORE_ALL)
         behind[list(watermarks)] = list(watermarks.values())
-        return ColumnBatch(self.columns, self.tag, self.time_array, behind, step)
+        return ColumnBatch(self.columns, self.tag, self.time_array, behind, step, self.key_columns)
 
     def detached(self) -> "ColumnBatch":
         return self
@@ -324,11 +330,14 @@ class ColumnBatch(RecordBatch):
         return self._picked(self.columns.take(from_numpy(indices)), indices)
 
     def can_extend(self, other: RecordBatch) -> bool:
+        from iceflow.codec.columns.layouts import have_same_dictionaries
+
         return (
             isinstance(other, ColumnBatch)
             and (self.tag, self.is_timed, self.key_columns) == (other.tag, other.is_timed, other.key_columns)
             and self.late_step == other.late_step
-            and self.columns.schema.equals(other.columns.schema)
+            and self.columns.schema.equals(other.columns.schema, check_metadata=True)
+            and have_same_dictionaries(self.columns, other.columns)
         )
 
     def followed_by(self, others: Sequence[Any]) -> "ColumnBatch":
@@ -382,13 +391,13 @@ class ColumnBatch(RecordBatch):
         return ColumnBatch(table, self.tag, times, watermarks, self.late_step, self.key_columns)
 
 
-def _decode_columns(value: EncodedColumns, tag: Tag) -> ColumnBatch:
+def _decode_columns(value: EncodedColumns, tag: Tag, records: int | None) -> ColumnBatch:
     require_arrow("reading records that were sent as columns", RecordError)
     import numpy as np
 
     from iceflow.codec.columns.wire import decode_table
 
-    table, key_columns = decode_table(value.table), None if value.key_columns < 0 else value.key_columns
+    table, key_columns = decode_table(value.table, records), None if value.key_columns < 0 else value.key_columns
     size = 8 * table.num_rows
     is_late = bool(value.late_step) and size > 0
     if len(value.times) not in ((size,) if is_late else (0, size)) or len(value.watermarks) != size * is_late:
@@ -396,6 +405,8 @@ def _decode_columns(value: EncodedColumns, tag: Tag) -> ColumnBatch:
     if value.key_columns > table.num_columns:
         raise Malformed("columns that lack a part of their key")
     times, watermarks = (np.frombuffer(raw, "<i8") if raw else None for raw in (value.times, value.watermarks))
+    if any(a is not None and not BEFORE_ALL <= a.min() <= a.max() <= AFTER_ALL for a in (times, watermarks)):
+        raise Malformed("columns with an event time that is out of range")
     return ColumnBatch(table, tag, times, watermarks, value.late_step if is_late else "", key_columns)
 
 

@@ -42,6 +42,7 @@ from iceflow.sync.table import SyncTable
 from tests.codec.test_everyday_types import VALUES
 from tests.codec.test_frames import every_pandas_dtype, every_polars_dtype
 from tests.fuzz.channels import channels, channels_samples, envelopes, envelopes_samples
+from tests.fuzz.columns import columns, columns_samples
 from tests.fuzz.index import index, index_samples
 
 MAX_INPUT_BYTES = 20_000
@@ -262,5 +263,6 @@ TARGETS = {
     "sync": Target(sync, sync_samples()),
     "records": Target(records, records_samples()),
     "timed": Target(records, timed_samples()),
+    "columns": Target(columns, columns_samples()),
     "types": Target(records, types_samples()),
 }

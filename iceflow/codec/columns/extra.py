@@ -1,5 +1,6 @@
 """Columns need `pyarrow`, which is an extra. Flows that use no columns never import it."""
 
+from iceflow.codec.types.extensions import loaded
 from iceflow.model.errors import ConfigError, IceFlowError
 
 
@@ -15,5 +16,9 @@ def require_arrow(what: str, error: type[IceFlowError] = ConfigError) -> None:
 
 
 def has_arrow_stream(value: object) -> bool:
-    """Whether the value has the Arrow stream interface, as a table and a Polars or pandas frame do."""
-    return hasattr(type(value), "__arrow_c_stream__")
+    """Whether the value has the Arrow stream interface, as tables and data frames do, or is a lazy frame of Polars."""
+    return hasattr(type(value), "__arrow_c_stream__") or isinstance(value, loaded("polars", "LazyFrame"))
+
+
+def is_series(value: object) -> bool:
+    return isinstance(value, loaded("pandas", "Series") + loaded("polars", "Series"))

@@ -31,6 +31,8 @@ def shares_of(table: pa.Table, key_columns: int, owners: Sequence[int]) -> Numbe
 
 
 def _hashes(name: str, column: Column) -> Numbers:
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
     if pa.types.is_null(column.type):
         column = column.cast(pa.int8())
     encoded = contiguous(column).dictionary_encode(null_encoding="encode")

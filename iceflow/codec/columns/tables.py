@@ -1,11 +1,11 @@
-"""Making tables of rows, of frames and of other tables, and making rows of tables.
+"""Making tables of rows and of other tables, and making rows of tables.
 
 Each function raises `RecordError`, and names the column, for values that the other form cannot hold.
 """
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, time, timedelta
 from itertools import chain
 from numbers import Real
 from operator import countOf
@@ -15,7 +15,8 @@ import pyarrow as pa
 
 from iceflow.codec.columns.arrays import Column
 from iceflow.codec.columns.dicts import dict_builder, no_column, not_a_row
-from iceflow.codec.types.extensions import library_name
+from iceflow.codec.columns.layouts import changed_type, types_in, with_one_dictionary_each
+from iceflow.codec.types.extensions import loaded
 from iceflow.model.errors import RecordError
 
 # What Arrow raises for values and types that it cannot handle. A lack of memory is not among them.
@@ -23,6 +24,7 @@ ARROW_ERRORS = (ValueError, TypeError, OverflowError, NotImplementedError, KeyEr
 
 _ABSENT = object()  # stands for the value of a column that a row lacks
 _NONE = type(None)
+_FINE_TIME = pa.time64("ns")
 
 
 def column_of(table: pa.Table, name: str) -> Column:
@@ -41,9 +43,23 @@ def rows_of(table: pa.Table) -> list[dict[str, Any]]:
 
 def values_of(name: str, column: Column) -> list[Any]:
     try:
+        if isinstance(column.type, pa.DictionaryType):
+            return _looked_up(name, column)
+        if _FINE_TIME in types_in(column.type):  # Arrow would drop the nanoseconds, and this cast refuses to
+            column = column.cast(changed_type(column.type, lambda t: pa.time64("us") if t == _FINE_TIME else t))
         values: list[Any] = column.to_pylist()
     except ARROW_ERRORS as error:
         raise RecordError(f"the column {name!r} has a {column.type} that Python cannot hold: {error}") from None
+    return values
+
+
+def _looked_up(name: str, column: Column) -> list[Any]:
+    """Return the values of a column with a dictionary. Each is made once, however many rows have it."""
+    values: list[Any] = []
+    for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
+        used = chunk.indices.unique()
+        value_at = dict(zip(used.to_pylist(), values_of(name, chunk.dictionary.take(used)), strict=True))
+        values += map(value_at.__getitem__, chunk.indices.to_pylist())
     return values
 
 
@@ -90,44 +106,68 @@ def alike_rows(rows: list[Any], names: Iterable[str]) -> list[tuple[Sequence[int
 
 
 def array_of(name: str, values: list[Any]) -> pa.Array:
-    """Refuse the mixtures that Arrow would convert in silence, such as dates and datetimes, or text and bytes."""
-    kinds = set(map(type, values)) - {_NONE}
-    families = {_family(kind) for kind in kinds}
-    if families == {"datetime"}:
-        families = {"datetime" if v.tzinfo else "datetime without a time zone" for v in values if v is not None}
-    if len(families) > 1:
-        raise _two_types(name, *sorted(families)[:2])
+    kinds = set(map(type, values))
+    fine_type = _type_with_nanoseconds(values, kinds)
+    check_values(name, values, kinds, keeps_nanoseconds=True)
     try:
-        return pa.array(values)
+        return pa.array(values, fine_type)
     except OverflowError:
         raise RecordError(f"the column {name!r} has an int of more than 64 bits; convert it to a Decimal") from None
     except ARROW_ERRORS as error:
         raise RecordError(f"the column {name!r} has a value that Arrow cannot hold: {str(error)[:200]}") from None
 
 
+def check_values(
+    name: str, values: list[Any], kinds: set[type] | None = None, *, keeps_nanoseconds: bool = False
+) -> None:
+    """Refuse what Arrow would change in silence, at any depth, such as dates among datetimes, or text among bytes."""
+    kinds = (kinds or set(map(type, values))) - {_NONE}
+    families = {_family(kind) for kind in kinds}
+    if len(families) > 1:
+        raise _two_types(name, *sorted(families)[:2])
+    if families <= {"number", "str", "bool"}:
+        return
+    family, values = families.pop(), [value for value in values if value is not None]
+    if family == "datetime" and len({value.tzinfo is None for value in values}) > 1:
+        raise _two_types(name, "datetime", "datetime without a time zone")
+    if family == "time" and any(value.tzinfo for value in values):
+        raise _changed(name, "a time of day with a time zone", "a datetime or text")
+    if family in ("set", "NaTType"):
+        raise _changed(name, *(("a set", "a list") if family == "set" else ("NaT", "None")))
+    if not keeps_nanoseconds and _type_with_nanoseconds(values, kinds):
+        raise _changed(name, "nanoseconds within Python objects", "a column of its own type")
+    if family == "list":
+        check_values(name, list(chain.from_iterable(values)))
+    elif family == "dict":
+        for key in names_in(values):
+            if not isinstance(key, str):
+                raise _changed(name, f"a dict with the key {reprlib.repr(key)}", "one whose keys are text")
+            check_values(f"{name}.{key}", [value.get(key) for value in values])
+
+
 def _family(kind: type) -> str:
     if kind is not bool and issubclass(kind, Real):
         return "number"
-    bases = (base.__name__ for base in (datetime, str, dict) if issubclass(kind, base))
-    return next(bases, "list" if kind is tuple else kind.__name__)
+    if kind.__name__ == "NaTType":  # it is a subclass of `datetime`
+        return kind.__name__
+    bases = (base.__name__ for base in (datetime, time, timedelta, str, dict, set) if issubclass(kind, base))
+    return next(bases, "list" if issubclass(kind, list | tuple) else kind.__name__)
 
 
-def as_table(value: Any) -> pa.Table:
-    """Return anything that has the Arrow stream interface as a table."""
-    name = library_name(type(value))
-    try:
-        if name == "pandas.DataFrame":  # an index that has a name is data, and any other only numbers the rows
-            table = pa.Table.from_pandas(value, preserve_index=any(level is not None for level in value.index.names))
-        elif name == "polars.DataFrame":  # its stream has views of strings, from which Arrow cannot pick rows
-            table = value.to_arrow()
-        else:
-            table = value if isinstance(value, pa.Table) else pa.table(value)
-    except ARROW_ERRORS as error:
-        raise RecordError(f"this {type(value).__name__} cannot be turned into Arrow columns: {error}") from None
-    if len(set(names := table.column_names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise RecordError(f"a table has several columns named {twice!r}; rename them")
-    return table
+def _type_with_nanoseconds(values: list[Any], kinds: set[type]) -> pa.DataType | None:
+    """Return the type for pandas' times or durations if one has nanoseconds. Arrow would choose microseconds."""
+    if not any(kind.__module__.startswith("pandas") for kind in kinds):
+        return None
+    for value in values:
+        if isinstance(value, loaded("pandas", "Timestamp")) and value.nanosecond:
+            return pa.timestamp("ns", value.tzinfo)
+        if isinstance(value, loaded("pandas", "Timedelta")) and value.nanoseconds:
+            return pa.duration("ns")
+    return None
+
+
+def _changed(name: str, what: str, remedy: str) -> RecordError:
+    return RecordError(f"the column {name!r} has {what}, which Arrow would change; convert it to {remedy}")
 
 
 def concat_tables(tables: Sequence[pa.Table]) -> pa.Table:
@@ -139,23 +179,33 @@ def concat_tables(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:
-    """Return the schema of the result of `concat_tables`."""
-    if all(schema.equals(schemas[0]) for schema in schemas):
-        return schemas[0]
-    types: dict[str, pa.DataType] = {}
+    """Return the schema of the result of `concat_tables`.
+
+    It keeps the metadata in which pandas and Polars note their own types, wherever that is still true.
+    """
+    first = schemas[0]
+    if all(schema.equals(first, check_metadata=True) for schema in schemas):
+        return first
+    fields: dict[str, pa.Field] = {}
     for field in chain.from_iterable(schemas):
-        if (known := types.setdefault(field.name, field.type)) != field.type:
-            both = [pa.schema([(field.name, kind)]) for kind in (known, field.type)]
-            try:
-                types[field.name] = pa.unify_schemas(both, promote_options="permissive").types[0]
-            except ARROW_ERRORS:
-                raise _two_types(field.name, known, field.type) from None
-    return pa.schema(types)
+        if not (known := fields.setdefault(field.name, field.with_nullable(True))).equals(field, check_metadata=True):
+            fields[field.name] = _common_field(known, field)
+    has_same_kinds = all(fields[field.name].type.id == field.type.id for field in first)
+    return pa.schema(fields.values(), first.metadata if has_same_kinds else None)
+
+
+def _common_field(one: pa.Field, other: pa.Field) -> pa.Field:
+    both = [pa.schema([(one.name, field.type)]) for field in (one, other)]
+    try:
+        kind = pa.unify_schemas(both, promote_options="permissive").types[0]
+    except ARROW_ERRORS:
+        raise _two_types(one.name, one.type, other.type) from None
+    return pa.field(one.name, kind, metadata=one.metadata if one.metadata == other.metadata else None)
 
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Return the table with the columns of a `common_schema` that its own was part of."""
-    if table.schema.equals(schema):
+    if table.schema.equals(schema, check_metadata=True):
         return table
     columns = []
     for field in schema:
@@ -170,9 +220,11 @@ def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
 def whole_table(parts: Sequence[pa.Table | list[Any]], schema: pa.Schema | None) -> pa.Table:
     """Join any number of tables and lists of dict rows. `schema` is that of the result, if it is known."""
     tables = [table_of(part) if isinstance(part, list) else part for part in parts]
-    if schema is None:
-        return concat_tables(tables) if tables else pa.table({})
-    return pa.concat_tables([conformed(table, schema) for table in tables]) if tables else empty_table(schema)
+    if not tables:
+        return pa.table({}) if schema is None else empty_table(schema)
+    if schema is not None:
+        tables = [table if table.schema.equals(schema) else conformed(table, schema) for table in tables]
+    return with_one_dictionary_each(concat_tables(tables))
 
 
 def empty_table(schema: pa.Schema) -> pa.Table:

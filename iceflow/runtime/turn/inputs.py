@@ -104,7 +104,7 @@ class Inputs:
                     self._checkpoint.records_in += entry.records
                     yield FORMATTED, self._cross(edge, RecordBatch([value], tag)), delivery, place, None
                     continue
-                batch = self._cross(edge, RecordBatch.from_value(value, tag))
+                batch = self._cross(edge, RecordBatch.from_value(value, tag, entry.records))
                 if edge.split_news and batch.columns is None and holds_split_news(batch.rows):
                     delivery.left_out[place] = entry.records
                     yield SPLITS, batch, delivery, place, None

@@ -66,7 +66,7 @@ class Delivery(msgspec.Struct):
         return delivery
 
     def batch(self, index: int) -> RecordBatch:
-        return RecordBatch.from_value(self.value(index), self.tags[index])
+        return RecordBatch.from_value(self.value(index), self.tags[index], self.manifest.objects[index].records)
 
     def value(self, index: int) -> object:
         """Return what the object with this index holds."""

@@ -15,8 +15,10 @@ from typing import Any
 
 import msgspec
 
+from iceflow.codec.batch import RecordBatch
 from iceflow.codec.messages import Count, decode_row, encode
 from iceflow.codec.records import encode_records
+from iceflow.model.errors import RecordError
 from iceflow.model.graph import ActorSpec, InstanceId
 from iceflow.model.options import Retain
 from iceflow.store import Store
@@ -123,7 +125,7 @@ class InstanceIndex:
         version = max(manifest.committed, position.version + 1)
         for at, entry in enumerate(manifest.objects):
             facts = (self._instance.number, number, position.era, manifest.committed, version, bool(entry.key_id))
-            for spelling, record in _latest_records(delivery.batch(at).rows):
+            for spelling, record in _latest_records(_indexed_records(delivery.batch(at))):
                 encoded = encode_records([record])[1:]  # without the header of the array around it
                 kept = encoded if len(encoded) <= MAX_RECORD_BYTES else b""
                 self._writes.put(_RECORDS + spelling, encode(IndexedRecord(*facts, entry.tag, len(encoded), kept)))
@@ -165,6 +167,16 @@ def stored_delivery(store: Store, producer: InstanceId, content: bytes) -> Deliv
         if entry.key_id is not None and entry.key_id not in delivery.secrets:
             delivery.secrets[entry.key_id] = store.get(CONTENT_KEYS + entry.key_id) or b""
     return delivery
+
+
+def _indexed_records(batch: RecordBatch) -> list[Any]:
+    """Rows of columns are dicts, which have no key. So only the last counts, and only if Python can hold it."""
+    if batch.columns is None:
+        return batch.rows
+    try:
+        return batch.slice(len(batch) - 1, len(batch)).rows
+    except RecordError:
+        return []
 
 
 def _latest_records(records: list[Any]) -> Iterator[tuple[bytes, Any]]:
