@@ -13,6 +13,7 @@ from iceflow.model.errors import ConfigError
 if TYPE_CHECKING:
     from iceflow.config.draft import Draft
     from iceflow.model.graph import Edge, Graph
+    from iceflow.runtime.actors.program import Program
 
 
 @click.command()
@@ -33,7 +34,7 @@ def check(target: str, params: dict[str, str]) -> None:
         with checking_only():
             for actor in draft.program.graph.actors:
                 draft.program.check(actor)
-        click.echo("\n".join(_summary(draft.program.graph)))
+        click.echo("\n".join([*_summary(draft.program.graph), *_columns(draft.program)]))
     for node in {**draft.nodes, **draft.labels}:
         click.echo(_node(draft, node))
     if draft.needed:
@@ -70,6 +71,17 @@ def _summary(graph: "Graph") -> list[str]:
         rows.append((actor.name, f"x{actor.instances}{span}", actor.kind, "; ".join(filter(None, notes))))
     table = [f"  {line}" for line in aligned(rows)]
     return [f"{graph.name}: {some(len(rows), 'actor')}, {some(len(graph.ids), 'instance')}", *table]
+
+
+def _columns(program: "Program") -> list[str]:
+    from iceflow.compile.passes.columns import column_use
+
+    steps, exits = column_use(program)
+    lines = [f"on columns: {', '.join(steps)}"] if steps else []
+    for step, makers in exits.items():
+        cause = f"after {', '.join(makers)}" if makers else "because of its when_full"
+        lines.append(f"leaves columns for rows at {step}, {cause}")
+    return lines
 
 
 def _edge(graph: "Graph", edge: "Edge") -> str:

@@ -8,4 +8,5 @@
 - `places`: how records keep their source's order across steps that deal them out before a `with_time`.
 - `shedding`: the limits of sources that drop, and the edges on which their records are followed.
 - `fixed_counts`: which actors cannot be rescaled.
+- `columns`: where columns are carried, and where they become rows. It only informs `iceflow check`.
 """
