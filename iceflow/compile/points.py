@@ -135,9 +135,13 @@ class FlowPoint:
 
     def linked(self, link: Link) -> "FlowPoint":
         """Return this point with `link` chosen. Only a direct link leaves each instance with its own copy."""
-        linked = self.at(*self.ports, link=link, replicated=self.replicated and link == "direct")
-        linked.schema = self.schema
-        return linked
+        return self.at(*self.ports, link=link, replicated=self.replicated and link == "direct").with_schema_of(self)
+
+    def with_schema_of(self, *origins: "FlowPoint") -> Self:
+        """Give this new point, whose records are among those of `origins`, their schema if they share one."""
+        schema = origins[0].schema
+        self.schema = schema if all(origin.schema == schema for origin in origins) else None
+        return self
 
     def output_of(self, actor: str, port: str = "out") -> "FlowPoint":
         """Return the point at an output of `actor`, with the records that the actor diverts as its `errors`."""

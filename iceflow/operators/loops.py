@@ -1,7 +1,5 @@
 """The actor behind `loop.enter`, and the fused steps that choose which records go round a loop or leave it."""
 
-from typing import Any
-
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
 from iceflow.model.kinds import stored_as
@@ -20,30 +18,40 @@ class Repeat(Operator):
     inputs = ("records", "rounds")
     per_tag_step = "loop.enter"
     sends_as = Sharing.SHARED
+    takes_columns = True
 
-    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+    def on_batch(self, port: str, batch: RecordBatch) -> None:
+        tag = batch.tag
         now = self.context.first_tag().with_(epoch=tag.epoch, loops=tag.loops)  # all dimensions share their rounds
         first = now.in_round(0)
         open_rounds, entered = self.state.as_set("rounds", tag=first), self.state.as_set("dimensions", tag=first)
         if port == "records":
             entered.add(tag.dimensions)
-            self.state.as_list("records", tag=tag).extend(records)
+            if batch.columns is None:
+                self.state.as_list("records", tag=tag).extend(batch.rows)
+            else:
+                self.state.as_list("columns", tag=tag).append(batch.without_times().to_value())
             for counter in (0, *sorted(open_rounds)):
-                self.send_by("out", records, tag.in_round(counter))
+                self.send_batch("out", batch.without_times().with_tag(tag.in_round(counter)))
             self.notify_at(now.after_rounds())
         elif now != first and now.loops[-1] not in open_rounds:
             open_rounds.add(now.loops[-1])
             for dimensions in sorted(entered, key=repr):
-                kept = self.state.as_list("records", tag=Tag(*first.time, dimensions))
-                self.send_by("out", kept.peek_items(), Tag(*now.time, dimensions))
+                self._send_again(Tag(*first.time, dimensions), Tag(*now.time, dimensions))
             self.notify_at(now)
+
+    def _send_again(self, entered: Tag, now: Tag) -> None:
+        self.send_by("out", self.state.as_list("records", tag=entered).peek_items(), now)
+        for columns in self.state.as_list("columns", tag=entered).peek_items():
+            self.send_batch("out", RecordBatch.from_value(columns, now))
 
     def on_notify(self, tag: Tag) -> None:
         first = tag.in_round(0)
         self.state.as_set("rounds", tag=first).discard(tag.loops[-1])
         if tag == tag.after_rounds():
             for dimensions in self.state.as_set("dimensions", tag=first):
-                self.state.drop("records", tag=Tag(*first.time, dimensions))
+                for name in ("records", "columns"):
+                    self.state.drop(name, tag=Tag(*first.time, dimensions))
             self.state.drop("dimensions", tag=first)
 
 

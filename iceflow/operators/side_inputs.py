@@ -25,6 +25,7 @@ class FirstCopy(Operator):
     """Passes on only what its first instance receives, so that a broadcast TSet counts once."""
 
     timed_inputs = None
+    takes_columns = True
 
     def on_batch(self, port: str, batch: RecordBatch) -> None:
         if self.context.instance == 1:

@@ -7,7 +7,6 @@ from typing import Any
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import all_detached
-from iceflow.codec.records import decode_records, encode_records
 from iceflow.compile.points import Cached, FlowPoint, GraphBuilder
 from iceflow.compile.steps.stateless import one_copy
 from iceflow.compile.wiring import Port, Wiring
@@ -59,7 +58,7 @@ class ActionBuilder(GraphBuilder):
         is_one_output = len(point.ports) == 1 and point.link is None
         program = self._store(point if is_one_output else _forwarded(point, point.instances), CACHED, "cache")
         stored = partial(self._host.stored, CACHED, self._actions)
-        replay = Replay(lambda n: [RecordBatch(list(records), tag) for tag, records in stored(n)], program.actors)
+        replay = Replay(lambda n: [batch.slice(0, len(batch)) for batch in stored(n)], program.actors)
         name = self.wiring.add(replay, "cache", {"instances": point.instances})
         self._replays[name] = self._actions
         return FlowPoint(self, (Port(name, "out"),), replicated=replicated, cached=cached)
@@ -70,7 +69,7 @@ class ActionBuilder(GraphBuilder):
         self._store(_forwarded(point.linked("broadcast"), self._workers), COLLECTED, "collect")
         batches = self._host.stored(COLLECTED, self._actions, self._worker)
         # The caller gets copies, so that it cannot change the stored state.
-        return [RecordBatch(decode_records(encode_records(records)), tag) for tag, records in batches]
+        return [RecordBatch.decode(batch.encode(), batch.tag) for batch in batches]
 
     def local_value(self, point: FlowPoint) -> Callable[[], Any] | None:
         """A cached side input is copied to every worker once, and from then on read from that worker's own state."""
@@ -84,7 +83,7 @@ class ActionBuilder(GraphBuilder):
 
         def value() -> Any:  # this closure keeps `whole` alive, and so its records stored
             batches = self._host.stored(CACHED, self._replays[whole.ports[0].actor], self._worker)
-            return cached.as_(all_detached([record for _, records in batches for record in records]))
+            return cached.as_(all_detached([record for batch in batches for record in batch.rows]))
 
         return value
 
@@ -96,7 +95,8 @@ class ActionBuilder(GraphBuilder):
             host.store(table, batch)
             return batch.with_rows([])
 
-        return self._act(kind, [], point.transform(kind, kind, store, batch=None, role="select").ports)
+        stored = point.transform(kind, kind, store, batch=None, role="select", takes_columns=True)
+        return self._act(kind, [], stored.ports)
 
     def _act(self, kind: str, actors: list[str], ports: tuple[Port, ...] = (), *, together: bool = False) -> Program:
         """Run the steps that `actors` and `ports` depend on, and return their flow when they have finished."""

@@ -8,7 +8,7 @@ import hashlib
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 import msgspec
@@ -139,14 +139,15 @@ class ProgramWorker(Operator):
     def store(self, table: str, batch: RecordBatch) -> None:
         """Add a batch to the result of the action under way, for the nested instance whose turn it is."""
         instance = self.running().number
-        self._result(table, self._number, instance).append((batch.tag.epoch, batch.tag.dimensions, batch.rows))
+        value = batch.without_times().to_value()
+        self._result(table, self._number, instance).append((batch.tag.epoch, batch.tag.dimensions, value))
         if table == CACHED:
             self._caches[_cache_name(self._number, instance)] = self._number
 
-    def stored(self, table: str, action: int, instance: int) -> Iterable[tuple[Tag, list[Any]]]:
+    def stored(self, table: str, action: int, instance: int) -> list[RecordBatch]:
         """Return what `store` was given for one instance in one action. The records are not copied."""
         rows = self._result(table, action, instance).peek_items()
-        return [(Tag(epoch, (), dimensions), records) for epoch, dimensions, records in rows]
+        return [RecordBatch.from_value(value, Tag(epoch, (), dimensions)) for epoch, dimensions, value in rows]
 
     def _result(self, table: str, action: int, instance: int) -> StateList:
         # Each cached result is a table of its own, so that dropping short-lived ones never rewrites a long-lived one.

@@ -70,7 +70,10 @@ def enter(head: FlowPoint, point: FlowPoint) -> FlowPoint:
         raise GraphError("loop.enter takes a TSet from outside the loop; this one is already inside a body")
     if depth < len(inside) - 1:
         point = enter(builder.loop_heads[inside[:-1]], point)
-    return _Entered(builder, (), point.link, inside, point.replicated, head_of=point.head_of, outside=point, head=head)
+    entered = _Entered(
+        builder, (), point.link, inside, point.replicated, head_of=point.head_of, outside=point, head=head
+    )
+    return entered.with_schema_of(point)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -85,7 +88,8 @@ class _Entered(FlowPoint):
         records = self.at(*self.outside.ports)
         name = records.add(Repeat(), "enter", {})
         records.feed(name, "records")
-        self.head.transform("signal", name, one_signal, batch=None, role="route").feed(name, "rounds", "broadcast")
+        signals = self.head.transform("signal", name, one_signal, batch=None, role="route", takes_columns=True)
+        signals.feed(name, "rounds", "broadcast")
         return (Port(name, "out"),)
 
 
@@ -106,7 +110,9 @@ class _NoResult(FlowPoint):
 
 
 def _emptied(point: FlowPoint) -> FlowPoint:
-    return point.fuse("nothing", lambda source, to: Transform(to, source, to, no_records, None, role="route"))
+    return point.fuse(
+        "nothing", lambda source, to: Transform(to, source, to, no_records, None, role="route", takes_columns=True)
+    )
 
 
 def _in_rounds(point: FlowPoint, rounds: range, kind: str) -> FlowPoint:
@@ -117,6 +123,6 @@ def _in_rounds(point: FlowPoint, rounds: range, kind: str) -> FlowPoint:
         # because a cycle that is closed later may put one more in front.
         index = len(point.loops) - len(wiring.specs[actor].loops) - 1
         select = partial(select_rounds, index, rounds)
-        step = Transform(actor, port, wiring.fresh_name("rounds"), select, None, role="route")
+        step = Transform(actor, port, wiring.fresh_name("rounds"), select, None, role="route", takes_columns=True)
         ports.append(wiring.fuse(actor, step, kind))
     return point.at(*ports, link=point.link, replicated=point.replicated)

@@ -50,7 +50,7 @@ def take(point: FlowPoint, n: object, options: StepOptions) -> FlowPoint:
         raise GraphError(f"take needs a number of records, at least 0, not {n!r}")
     if point.loops:
         raise GraphError("take cannot be called in a loop, since it counts across rounds; take from the loop's result")
-    point = one_copy(point) if point.replicated else in_source_order(point)
+    given, point = point, one_copy(point) if point.replicated else in_source_order(point)
     # Epochs give the records of one source an order. Those of several need not advance together.
     by_epoch = len(sources_among(point.wiring.origins(point.ports))) == 1
     actor = Take(count, by_epoch=by_epoch)
@@ -58,7 +58,7 @@ def take(point: FlowPoint, n: object, options: StepOptions) -> FlowPoint:
     if point.wiring.specs[name].max_instances > 1:
         raise GraphError(f"{name!r} counts all records in one place; give `instances` to the next step", name)
     point.feed(name)
-    return point.output_of(name)
+    return point.output_of(name).with_schema_of(given)
 
 
 def in_source_order(point: FlowPoint) -> FlowPoint:

@@ -153,29 +153,30 @@ def merge(point: FlowPoint, others: Sequence[FlowPoint], options: StepOptions) -
     needs_no_actor = _are_unset("merge", options) and all(part.link is None for part in parts)
     union = point.at(*(port for part in parts for port in part.ports))
     if needs_no_actor:
-        return union
+        return union.with_schema_of(*parts)
     name = union.add(Forward(), "merge", options)
     for part in parts:
         part.feed(name)
-    return point.output_of(name)
+    return point.output_of(name).with_schema_of(*parts)
 
 
 def cache(point: FlowPoint, as_: Callable[[list[Any]], Any], options: StepOptions) -> FlowPoint:
     check_function("`as_` of cache", as_)
     if point.loops:
         raise GraphError("cache cannot be called in a loop; in one, a TSet of the same loop can be an input as it is")
+    kept = point
     if not _are_unset("cache", options):
-        point = add_function(point, "cache", list, least_instances("cache", options))
-    return point.builder.cache(
-        point, Cached(as_, () if as_ is list else parse_requires("cache", options.get("requires")))
-    )
+        unchanged = partial(Transform, apply=lambda batch: batch, batch=None, per_record=True, takes_columns=True)
+        kept = add_transform(point, "cache", unchanged, least_instances("cache", options))
+    cached = Cached(as_, () if as_ is list else parse_requires("cache", options.get("requires")))
+    return point.builder.cache(kept, cached).with_schema_of(point)
 
 
 def one_copy(point: FlowPoint) -> FlowPoint:
     """Return a point with each record once: if every instance has a copy, only the first instance's goes on."""
     if not point.replicated or point.instances == 1:
-        return point.at(*point.ports)
-    return point.through(FirstCopy(), "one-copy", {}, "direct")
+        return point.at(*point.ports).with_schema_of(point)
+    return point.through(FirstCopy(), "one-copy", {}, "direct").with_schema_of(point)
 
 
 def _are_unset(kind: str, options: StepOptions) -> bool:

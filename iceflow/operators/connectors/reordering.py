@@ -25,6 +25,7 @@ class Reorder(Operator):
     To the `with_time` after it, it is like a source: it says which origin and which split the records are from.
     """
 
+    takes_columns = True
     origins = 1  # how many there are in the flow; set when the flow is compiled
     has_places = False  # set once its input carries them, so that no `with_time` before it sends its times there
 
@@ -86,26 +87,40 @@ class Reorder(Operator):
         self.context.hold(tag)
 
     def _send_in_order(self, due: list[tuple[str, RecordBatch]]) -> None:
-        kinds: dict[tuple[str, Tag], int] = {}  # a number for each input and tag
-        rows, places, kind_of = [], [], []
+        """Batches that can be joined are joined first, so that the records are picked in few and long runs."""
+        alike: list[tuple[str, list[RecordBatch]]] = []
+        places, kind_of, positions = [], [], []  # of each record: its group in `alike`, and its position in that
+        sizes: list[int] = []
+        kinds_of: dict[tuple[str, Tag], list[int]] = {}  # the groups of each input and tag
         for port, batch in due:
-            rows += batch.rows
+            kinds = kinds_of.setdefault((port, batch.tag), [])
+            kind = next((kind for kind in kinds if alike[kind][1][0].can_extend(batch)), len(alike))
+            if kind == len(alike):
+                kinds.append(kind)
+                alike.append((port, []))
+                sizes.append(0)
+            alike[kind][1].append(batch)
             places += _places(batch)
-            kind_of += [kinds.setdefault((port, batch.tag), len(kinds))] * len(batch)
-        order = sorted(range(len(rows)), key=places.__getitem__)
+            kind_of += [kind] * len(batch)
+            positions += range(sizes[kind], sizes[kind] + len(batch))
+            sizes[kind] += len(batch)
+        joined = [(port, RecordBatch.concat(batches).without_times()) for port, batches in alike]
+        order = sorted(range(len(places)), key=places.__getitem__)
         origin_of = [place % self.origins for place in places]
         order.sort(key=origin_of.__getitem__)
-        ports_and_tags = list(kinds)
         for origin, of_origin in groupby(order, origin_of.__getitem__):
             for kind, run in groupby(of_origin, kind_of.__getitem__):
-                (port, tag), records = ports_and_tags[kind], [rows[at] for at in run]
-                if self.origins > 1:
-                    self.context.announce_splits(SplitNews(origin=origin), tag)
-                if port != NEWS:
-                    self.send_batch("out", RecordBatch(records, tag))
-                    continue
-                for news in records:
-                    self.context.announce_splits(SplitNews.from_batch([news]), tag)
+                port, batch = joined[kind]
+                self._send_run(port, batch.take([positions[at] for at in run]), origin)
+
+    def _send_run(self, port: str, run: RecordBatch, origin: int) -> None:
+        if self.origins > 1:
+            self.context.announce_splits(SplitNews(origin=origin), run.tag)
+        if port != NEWS:
+            self.send_batch("out", run)
+            return
+        for news in run.rows:
+            self.context.announce_splits(SplitNews.from_batch([news]), run.tag)
 
 
 def _places(batch: RecordBatch) -> list[int]:

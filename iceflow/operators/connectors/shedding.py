@@ -49,6 +49,7 @@ class SheddingSource(SourceActor):
     """
 
     _insists = True
+    keeps_columns = False  # its queue drops single records
     # These are set when the flow is compiled.
     target_seconds = math.inf
     longest_wait = math.inf
@@ -60,10 +61,6 @@ class SheddingSource(SourceActor):
         super().__init__(source, epoch)
         self._keeps_newest = when_full == "latest"
         self._cause = f'its consumers were behind, and it has when_full="{when_full}"'
-
-    @property
-    def keeps_columns(self) -> bool:
-        return False
 
     def on_start(self) -> Awaitable[None] | None:
         opening, now = super().on_start(), self.context.now()

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal, TypeAlias, cast
 
-from iceflow.codec.batch import RecordBatch
-from iceflow.codec.columns.extra import has_arrow_stream
-from iceflow.codec.copying import Sharing, all_detached, is_table
+from iceflow.codec.batch import ColumnBatch, RecordBatch
+from iceflow.codec.columns.extra import has_arrow_stream, is_series
+from iceflow.codec.copying import Sharing, all_detached
 from iceflow.model.errors import GraphError, InputError
 from iceflow.model.kinds import kind_of
 from iceflow.model.resuming.input_digests import InputDigest, reading_options_of
@@ -34,6 +34,7 @@ class SourceActor(Actor):
     inputs = ()
     announces_splits = False  # set when a `with_time` downstream must know which split each record is from
     backlog_epoch: int | None = None  # set when it feeds a table: its first epoch, which lasts until it has caught up
+    keeps_columns = True  # a read that gives columns is sent as columns
     _insists = False  # it is woken even while its consumers have no room
 
     def __init__(self, source: Source[Any], epoch: Epochs = None) -> None:
@@ -63,11 +64,6 @@ class SourceActor(Actor):
     def has_live_epochs(self) -> bool:
         """Whether its epochs only say when records came, so that no step should keep one open for long."""
         return self.has_timed_epochs or (self.has_epoch_per_record and self.source.endless)
-
-    @property
-    def keeps_columns(self) -> bool:
-        """Whether a read that gives columns is sent as columns."""
-        return not self.has_epoch_per_record
 
     def why_rooted(self) -> str | None:
         return "it reads its node's standard input" if any(type(f) is int for f in files_of(self.source)) else None
@@ -112,8 +108,8 @@ class SourceActor(Actor):
 
     def _on_read(self, records: list[Any] | None) -> None:
         """From here on, `records` may also be an Arrow table, which has a length and can be sliced like a list."""
-        if has_arrow_stream(records) and is_table(records):
-            records = self._from_columns(RecordBatch.from_arrow(records, self._tag))
+        if has_arrow_stream(records) and not is_series(records):  # a series is a list of values
+            records = self._from_columns(RecordBatch.from_arrow(records, self._tag, is_plain=self.source.plain_records))
         elif records is not None and type(records) is not list:
             records = list(several_records(f"{type(self.source).__name__}.read", records))
         if records and self._running.read_at == math.inf:
@@ -165,9 +161,9 @@ class SourceActor(Actor):
             if isinstance(part, SplitNews):
                 self.context.announce_splits(part, self._tag)
             elif self.has_epoch_per_record:
-                for record, epoch in zip(part, own_epochs, strict=False):
+                for at, epoch in zip(range(len(part)), own_epochs, strict=False):
                     self._advance(epoch)
-                    self.send_by("out", [record], self._tag)
+                    self._send_in_epoch(part[at : at + 1])
             else:
                 self._send_in_epochs(part)
         if is_backlog and self._has_caught_up and not self._unsent:
@@ -179,7 +175,7 @@ class SourceActor(Actor):
         if not callable(epoch_of := self.epochs):
             self._send_in_epoch(records)
             return
-        rows = records if type(records) is list else RecordBatch.from_arrow(records, self._tag).rows
+        rows = records if type(records) is list else ColumnBatch(records, self._tag).rows
         # `epoch_of` is not the key of `groupby`, which would take a StopIteration from it for the end of the records.
         epochs, at = [epoch_of(record) for record in rows], 0
         for epoch, run in groupby(epochs):
@@ -191,7 +187,7 @@ class SourceActor(Actor):
         if type(records) is list:
             self.send_by("out", records, self._tag)
         else:
-            self.context.send_batch("out", RecordBatch.from_arrow(records, self._tag))
+            self.context.send_batch("out", ColumnBatch(records, self._tag))
 
     def before_commit(self) -> None:
         if self._unsaved:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from iceflow.codec.batch import RecordBatch
+from iceflow.codec.batch import ColumnBatch, RecordBatch
 from iceflow.codec.copying import Sharing
 from iceflow.codec.records import pack, unpack
 from iceflow.model.errors import InputError
@@ -41,7 +41,7 @@ class ResultSpool(Sink[Any]):
         self._append(RecordBatch(records, tag))
 
     def write_arrow(self, table: Any, tag: Tag) -> None:
-        self._append(RecordBatch.from_arrow(table, tag))
+        self._append(ColumnBatch(table, tag))
 
     def _append(self, batch: RecordBatch) -> None:
         for part in (pack((batch.tag.epoch, batch.tag.dimensions)), batch.encode()):

@@ -16,6 +16,7 @@ class Take(Operator):
     """
 
     timed_inputs = None
+    takes_columns = True
 
     def __init__(self, count: int, *, by_epoch: bool) -> None:
         self._count, self._by_epoch = count, by_epoch
@@ -54,7 +55,7 @@ class Take(Operator):
 
     def _send(self, batch: RecordBatch) -> None:
         batch = batch.slice(0, self._remaining)
-        self.send_batch("out", RecordBatch(batch.rows, batch.tag.with_(epoch=0), batch.times))
+        self.send_batch("out", batch.with_tag(batch.tag.with_(epoch=0)))
         self._remaining -= len(batch)
         self.state.as_dict("take")["sent"] = self._count - self._remaining
         self._stop_if_done()

@@ -4,7 +4,7 @@ from collections.abc import MutableMapping, Sequence
 from itertools import islice
 from typing import Any
 
-from iceflow.codec.batch import RecordBatch
+from iceflow.codec.batch import ColumnBatch, RecordBatch
 from iceflow.codec.records import encode_records
 from iceflow.model.errors import RecordError
 from iceflow.operators.connectors.splits import SplitAnnouncer
@@ -56,7 +56,7 @@ class Unsent:
         """Append records that nobody else holds."""
         if type(records) is not list:
             self._table, self._saved[_COLUMNS_SENT] = records, 0
-            self._saved[_COLUMNS] = RecordBatch.from_arrow(records, self._context.first_tag()).to_value()
+            self._saved[_COLUMNS] = ColumnBatch(records, self._context.first_tag()).to_value()
         elif storable and not self._in_memory:
             self._stored.extend(records)
         else:
@@ -70,11 +70,12 @@ class Unsent:
     def take(self, most: float) -> tuple[list[Any], list[int]]:
         """Remove the oldest records, and return them with their epochs."""
         count = int(min(most, len(self)))
+        epochs = list(islice(self._epochs.peek_items(), count))
         if self._table is not None:
-            return self._take_from_table(count), []
+            del self._epochs[:count]
+            return self._take_from_table(count), epochs
         records = list(islice(self._stored.peek_items(), count))
         records += self._in_memory[: count - len(records)]
-        epochs = list(islice(self._epochs.peek_items(), count))
         self._remove(0, count)
         return records, epochs
 
