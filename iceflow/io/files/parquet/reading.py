@@ -8,7 +8,8 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from iceflow.codec.columns.tables import as_table, empty_table
+from iceflow.codec.columns.frames import as_table
+from iceflow.codec.columns.tables import empty_table
 from iceflow.io.files.paths import open_input, os_errors_explained
 from iceflow.model.errors import InputError, RecordError
 

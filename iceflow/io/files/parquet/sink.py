@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from iceflow.codec.columns.extra import has_arrow_stream
-from iceflow.codec.columns.tables import as_table, rows_of
+from iceflow.codec.columns.frames import as_table
+from iceflow.codec.columns.tables import rows_of
 from iceflow.codec.copying import is_table
 from iceflow.io.files.parquet.encoding import require_storable, write_parquet
 from iceflow.io.files.parquet.reading import ParquetReader
