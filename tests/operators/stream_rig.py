@@ -77,7 +77,12 @@ def run_streams(build, streams, seed, *, step="step", lateness=LATENESS, epoch=N
     if late:
         result.late.sink(late_sink, name="late")
     world = World(flow, seed, nodes=2)
+    feed_to_the_end(world, sources, streams, step, random, faults=faults)
+    return Run(sink.records, sink.rows, late_sink.records, world)
 
+
+def feed_to_the_end(world, sources, streams, step, random, *, faults=True):
+    """Do the running of `run_streams`, for any world with endless sources."""
     counts = [3, 2, 1] if world.graph.actors[step].instances == 1 else [2, 4, 3]
     parts = [_cut(records, len(counts) + 1, random) for records in streams]
     for count in [*counts, None]:
@@ -92,7 +97,6 @@ def run_streams(build, streams, seed, *, step="step", lateness=LATENESS, epoch=N
         world.run(random.random() / 20)
         world.restart(random.choice(list(world.hosts)))
     world.finish(60)
-    return Run(sink.records, sink.rows, late_sink.records, world)
 
 
 def _cut(records, count, random):

@@ -10,7 +10,8 @@ These need it:
 
 - `expressions`: `filter` and `select` with expressions.
 - `times`: a column's event times, and the windows that they fall into.
-- `partials`: partial aggregates as columns, which are made before the shuffle and merged after it.
+- `partials`: partial aggregates as columns: merging them, and turning them into results.
+- `lifting`: making partial aggregates of records, before the shuffle.
 - `chunks`: keeping partial aggregates on disk.
 - `actors`: the actors behind `aggregate`.
 """

@@ -1,17 +1,20 @@
 """Aggregating row by row, with the ordinary window steps, wherever windows need a state of their own for each key.
 
-A record becomes `(key, accumulator)`. The accumulator is a list with the value of each part of the aggregates, and at
-its end the row itself until it has been merged, since a late record must come out as it went in.
+A record becomes `(key, accumulator)`. The accumulator is a list with the value of each part of the aggregates. At its
+end is the row itself if that is late, since it may have to come out as it went in, and otherwise None.
 """
 
 from collections.abc import Callable
 from decimal import MAX_PREC, Context, Decimal
+from itertools import product, repeat
+from math import nan
 from numbers import Integral, Real
 from typing import Any
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.columns.dicts import value_in
 from iceflow.model.errors import RecordError
+from iceflow.model.times import LateTime
 from iceflow.operators.columns.grouping import (
     END,
     START,
@@ -20,6 +23,7 @@ from iceflow.operators.columns.grouping import (
     Grouping,
     cannot_add,
     cannot_compare,
+    fits_64_bits,
     overflow,
 )
 
@@ -43,13 +47,11 @@ _MERGES: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def as_pairs(grouping: Grouping, batch: RecordBatch) -> RecordBatch:
-    keys, parts = grouping.keys, grouping.parts
-    return batch.with_rows(
-        [
-            (tuple([_as_key(key, value_in(row, key)) for key in keys]), [*[_first(part, row) for part in parts], row])
-            for row in batch.rows
-        ]
-    )
+    pairs = []
+    for row, time in zip(batch.rows, batch.times or repeat(None), strict=False):
+        key = tuple([_as_key(column, value_in(row, column)) for column in grouping.keys])
+        pairs.append((key, [*[_first(part, row) for part in grouping.parts], row if type(time) is LateTime else None]))
+    return batch.with_rows(pairs)
 
 
 def merge(grouping: Grouping, ours: list[Any], theirs: list[Any]) -> list[Any]:
@@ -70,13 +72,22 @@ def as_results(grouping: Grouping, bound_type: type, batch: RecordBatch) -> Reco
     """Turn the results of a window step into dict rows."""
     rows = []
     for (key, (start, end)), accumulator in batch.rows:
-        row = {name: float("nan") if value == _NAN else value for name, value in zip(grouping.keys, key, strict=True)}
+        row = {name: nan if type(value) is tuple else value for name, value in zip(grouping.keys, key, strict=True)}
         row[START], row[END] = bound_type(start), bound_type(end)
         values = dict(zip(grouping.parts, accumulator, strict=False))
         for name, aggregate in grouping.results.items():
-            row[name] = _result(name, aggregate, *(values[part] for part in aggregate.parts))
+            row[name] = _result(aggregate, *(values[part] for part in aggregate.parts))
         rows.append(row)
     return batch.with_rows(rows)
+
+
+def check_sums(grouping: Grouping, results: RecordBatch) -> RecordBatch:
+    """Pass the dict rows on, or raise `RecordError` if a sum overflows in one."""
+    sums = [(name, aggregate) for name, aggregate in grouping.results.items() if aggregate.function == "sum"]
+    for row, (name, aggregate) in product(results.rows, sums):
+        if _overflows(row[name]):
+            raise overflow(name, aggregate, row[name])
+    return results
 
 
 def as_late_rows(batch: RecordBatch) -> RecordBatch:
@@ -105,20 +116,18 @@ def _comparable(column: str, value: Any) -> Any:
 
 
 def _as_key(column: str, value: Any) -> Any:
-    return value if _comparable(column, value) == value else _NAN
+    if _comparable(column, value) != value:
+        return _NAN
+    return value + 0.0 if isinstance(value, float) else value  # the sum turns -0.0 into 0.0
 
 
-def _result(name: str, aggregate: Aggregate, value: Any, count: int = 0) -> Any:
-    if aggregate.function == "count_distinct":
-        return len(value)
+def _result(aggregate: Aggregate, value: Any, count: int = 0) -> Any:
     if aggregate.function == "mean":
         return float(value) / count if count else None
-    if aggregate.function == "sum":
-        of_ints = type(value) is int
-        if (
-            not -(2**63) <= value < 2**63
-            if of_ints
-            else type(value) is Decimal and len(value.as_tuple()[1]) > SUM_DIGITS
-        ):
-            raise overflow(name, aggregate, value, of_ints=of_ints)
-    return value
+    return len(value) if aggregate.function == "count_distinct" else value
+
+
+def _overflows(total: object) -> bool:
+    if isinstance(total, Decimal):
+        return len(total.as_tuple().digits) > SUM_DIGITS
+    return isinstance(total, int) and not fits_64_bits(total)

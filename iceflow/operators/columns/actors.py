@@ -13,7 +13,7 @@ from iceflow.model.tags import Tag
 from iceflow.model.times import SECOND
 from iceflow.operators.basic import Operator
 from iceflow.operators.columns.chunks import ChunkStore
-from iceflow.operators.columns.grouping import END, START, Grouping
+from iceflow.operators.columns.grouping import END, START, Grouping, overflow
 from iceflow.operators.columns.partials import LAST, ends_of, results, totals, with_ends
 from iceflow.operators.columns.times import window_starts
 from iceflow.operators.timed import TimedOperator, scope_name
@@ -50,12 +50,13 @@ class _Aggregator(Operator, MovesOwnState):
 
     def _send(self, finished: pa.Table, bounds: Mapping[str, Any], tag: Tag, times: Numbers | None = None) -> None:
         """Send the results for some `totals`."""
-        table, errors = results(self._grouping, finished, bounds)
+        table, overflows = results(self._grouping, finished, bounds)
         batch: RecordBatch = ColumnBatch(table, tag, times)
-        if errors:
-            for row, error in zip(batch.take(list(errors)).rows, errors.values(), strict=True):
-                self.context.reject(row, error, tag)
-            batch = batch.without(errors)
+        if overflows:
+            for row, sums in zip(batch.take(list(overflows)).rows, overflows.values(), strict=True):
+                name = next(iter(sums))
+                self.context.reject(row | sums, overflow(name, self._grouping.results[name], sums[name]), tag)
+            batch = batch.without(overflows)
         self.send_batch("out", batch)
 
 

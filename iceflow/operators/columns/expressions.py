@@ -1,11 +1,12 @@
 """Evaluating `pyarrow.compute` expressions, on columns and on dict rows."""
 
-from collections.abc import Mapping
-from itertools import islice, product
+from collections.abc import Mapping, Sequence
+from itertools import compress, islice, product
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from iceflow.codec.batch import ColumnBatch, RecordBatch
 from iceflow.codec.columns.arrays import Column, from_numpy, to_numpy
@@ -24,9 +25,8 @@ def keep_where(condition: Any, batch: RecordBatch) -> RecordBatch:
         keep = evaluate(condition, batch.columns)
         if not (pa.types.is_boolean(keep.type) or pa.types.is_null(keep.type)):
             raise _no_condition(condition, keep.type)
-        return batch.where(
-            to_numpy(keep.cast(pa.bool_()).fill_null(False) if keep.null_count else keep.cast(pa.bool_()))
-        )
+        keep = keep.cast(pa.bool_())
+        return batch.where(to_numpy(pc.and_kleene(keep, keep.is_valid()) if keep.null_count else keep))
     values = evaluate_on_rows(condition, batch.rows)
     if others := set(map(type, values)) - {bool, type(None)}:
         raise _no_condition(condition, others.pop().__name__)
@@ -69,10 +69,24 @@ def evaluate_on_rows(expression: Any, rows: list[Any]) -> list[Any]:
         try:
             values = values_of(text, evaluate(expression, table))
         except BadRows as bad:
-            raise BadRows(dict.fromkeys(positions, refusal or bad.errors[0])) from None
+            # A column that Arrow cannot hold as a whole may have only a few values that are to blame.
+            raise refusal or wrong_types(positions, table, bad.errors[0]) from None
         for at, value in zip(positions, values, strict=True):
             results[at] = value
     return results
+
+
+def wrong_types(positions: Sequence[int], table: pa.Table, error: Exception) -> Exception:
+    """Return what to raise if a step cannot use the types of a table that was made of the dict rows at `positions`.
+
+    A row's None has its type only from the other rows, so such a row is not blamed: it must be tried without them.
+    """
+    is_complete = np.ones(len(positions), bool)
+    for column in table.columns:
+        if not pa.types.is_null(column.type):
+            is_complete &= to_numpy(column.is_valid())
+    blamed = list(compress(positions, is_complete))
+    return BadRows(dict.fromkeys(blamed, error)) if blamed else error
 
 
 def _with_stand_in_types(expression: Any, table: pa.Table) -> Column | None:

@@ -3,6 +3,7 @@
 As in SQL, aggregates pass over None, and None is a key like any other. NaN equals NaN, and is greater than any number.
 """
 
+from decimal import Decimal
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -35,7 +36,8 @@ class Grouping:
 
     @cached_property
     def parts(self) -> list[Aggregate]:
-        return list(dict.fromkeys(part for result in self.results.values() for part in result.parts))
+        """What is stored for each group. Neither the names nor the order of the results may matter to a resumed run."""
+        return sorted({part for result in self.results.values() for part in result.parts}, key=repr)
 
     @cached_property
     def columns(self) -> list[str]:
@@ -43,7 +45,11 @@ class Grouping:
         return list(dict.fromkeys([*self.keys, *(part.column for part in self.parts if part.column is not None)]))
 
     def stored_options(self) -> dict[str, str]:
-        return {"group_by": ", ".join(map(repr, self.keys)), "aggregate": ", ".join(sorted(map(repr, self.parts)))}
+        return {"group_by": ", ".join(map(repr, self.keys)), "aggregate": ", ".join(map(repr, self.parts))}
+
+
+def fits_64_bits(total: int | Decimal) -> bool:
+    return -(2**63) <= total < 2**63
 
 
 def cannot_add(column: str | None, kind: object) -> RecordError:
@@ -59,7 +65,8 @@ def cannot_compare(column: str | None, kind: object) -> RecordError:
     )
 
 
-def overflow(name: str, aggregate: Aggregate, total: object, *, of_ints: bool) -> RecordError:
+def overflow(name: str, aggregate: Aggregate, total: int | Decimal) -> RecordError:
+    of_ints = isinstance(total, int)
     limit = "a 64-bit integer" if of_ints else f"a decimal of {SUM_DIGITS} digits"
     return RecordError(
         f"{name}={aggregate!r} overflows: {total} does not fit {limit}; cast the column {aggregate.column!r} to "

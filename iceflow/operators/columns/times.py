@@ -10,11 +10,21 @@ from iceflow.model.errors import BadRows, RecordError
 from iceflow.model.times import EXACT_FLOATS, UNIT_NANOSECONDS, LateTime, event_time
 from iceflow.operators.windows.shapes import SlidingAssigner, WindowAssigner, ZonedAssigner
 
+_TYPES_OF_TIMES = (
+    pa.types.is_integer,
+    pa.types.is_floating,
+    pa.types.is_decimal,
+    pa.types.is_timestamp,
+    pa.types.is_duration,
+    pa.types.is_null,
+)
+
 
 def event_times_in(table: pa.Table, name: str, unit: str) -> Numbers:
     """Return the `event_time` of each value in a column, or raise `BadRows`."""
     try:
         column = column_of(table, name)
+        _check_type(name, column.type)
     except RecordError as error:
         raise BadRows(dict.fromkeys(range(len(table) or 1), error)) from None
     if (times := _usual_times(column, unit)) is not None:
@@ -28,6 +38,22 @@ def event_times_in(table: pa.Table, name: str, unit: str) -> Numbers:
     if errors:
         raise BadRows(errors)
     return np.array(micros, np.int64)
+
+
+def _check_type(name: str, kind: pa.DataType) -> None:
+    """Refuse a column in which no value can be a time."""
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
+    if pa.types.is_timestamp(kind) and not kind.tz:
+        raise RecordError(
+            f"the event times in the column {name!r} have no time zone; give them one before this step, as in "
+            f'select(..., time=pc.assume_timezone(pc.field({name!r}), "UTC"))'
+        )
+    if not any(is_of_type(kind) for is_of_type in _TYPES_OF_TIMES):
+        raise RecordError(
+            f"an event time is a number or a timestamp with a zone, and the column {name!r} has {kind}; read it as "
+            f"one of those, or convert it with select"
+        )
 
 
 def _usual_times(column: Column, unit: str) -> Numbers | None:
@@ -81,17 +107,14 @@ def open_window_ends(assigner: WindowAssigner, batch: RecordBatch) -> tuple[Numb
     return first, last
 
 
-def missed_windows(assigner: WindowAssigner, batch: RecordBatch) -> RecordBatch:
-    """Return `(None, (time, row, is_taken))` for each late record that has missed a window, and whether any took it."""
+def too_late(assigner: WindowAssigner, batch: RecordBatch) -> list[int]:
+    """Return the positions of the late records that have missed one or more of their windows."""
     times, watermarks = _times_and_watermarks(batch)
     if watermarks is None:
-        return RecordBatch([], batch.tag)
+        return []
     first, last = window_ends(assigner, times)
-    positions = np.flatnonzero((first <= watermarks) & (first <= last))
-    late, are_taken = batch.take(positions.tolist()), (last > watermarks)[positions].tolist()
-    return RecordBatch(
-        [(None, notice) for notice in zip(late.times or (), late.rows, are_taken, strict=True)], batch.tag
-    )
+    positions: list[int] = np.flatnonzero((first <= watermarks) & (first <= last)).tolist()
+    return positions
 
 
 def _times_and_watermarks(batch: RecordBatch) -> tuple[Numbers, Numbers | None]:

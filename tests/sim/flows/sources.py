@@ -1,4 +1,8 @@
-"""The two kinds of outside system that simulated flows read from."""
+"""The kinds of outside system that simulated flows read from."""
+
+from inspect import isawaitable
+
+import pyarrow as pa
 
 from iceflow.runtime.actors.connectors import Source
 from tests.sim.world import Listed
@@ -19,6 +23,26 @@ class Replayable(Listed):
     def position(self):
         super().acknowledge()
         return super().position()
+
+
+class Tables(Listed):
+    """Gives its dict rows as columns of this schema. Unless that is `declared`, steps learn it only as they run."""
+
+    gives_columns = True
+
+    def __init__(self, rows, schema, *, declared=True, **options):
+        super().__init__(rows, **options)
+        self._schema, self._is_declared = schema, declared
+
+    def arrow_schema(self):
+        return self._schema if self._is_declared else None
+
+    def read(self):
+        rows = super().read()
+        return self._when_read(rows) if isawaitable(rows) else rows and pa.Table.from_pylist(rows, self._schema)
+
+    async def _when_read(self, rows):
+        return pa.Table.from_pylist(await rows, self._schema)
 
 
 SOURCES = [Forgetful, Replayable, Replayable]

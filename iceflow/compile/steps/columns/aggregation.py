@@ -97,8 +97,7 @@ class GroupedPoint:
 
     def _on_columns(self, grouping: Grouping, options: StepOptions) -> FlowPoint:
         from iceflow.operators.columns.actors import TagAggregate, WindowAggregate
-        from iceflow.operators.columns.partials import partials_of
-        from iceflow.operators.columns.times import missed_windows
+        from iceflow.operators.columns.lifting import missed_windows, partials_of
 
         rows, window = self.rows, self.windowed and self.windowed.window
         actor = WindowAggregate(grouping, window) if window else TagAggregate(grouping)
@@ -111,7 +110,7 @@ class GroupedPoint:
         partials.feed_by_key(name)
         side_outputs = {ERRORS: (*errors, *rows.wiring.errors_of(name))}
         if assigner is not None:
-            apply = partial(missed_windows, assigner)
+            apply = partial(missed_windows, grouping, assigner)
             _fuse(rows, "missed", name, apply, {}, batch=None, takes_columns=True)[0].feed_by_key(name)
             side_outputs[LATE] = (Port(name, LATE),)
         return FlowPoint(rows.builder, (Port(name, "out"),), loops=rows.loops, side_outputs=side_outputs)
@@ -122,13 +121,14 @@ class GroupedPoint:
         reduced = windowed.over(pairs).reduce(partial(accumulators.merge, grouping), options | {"on_error": None})
         name, sides = reduced.ports[0].actor, reduced.side_outputs or {}
         wiring.specs[name] = structs.replace(wiring.specs[name], stored_options=grouping.stored_options())
-        finish = partial(accumulators.as_results, grouping, int if has_whole_seconds(windowed.window) else float)
-        kind = f"aggregate in {windowed.window}"
-        result, overflows = _fuse(reduced, kind, name, finish, options, main=True)
+        as_results = partial(accumulators.as_results, grouping, int if has_whole_seconds(windowed.window) else float)
+        unchecked = _fuse(reduced, "results", name, as_results, {})[0]
+        check_sums, kind = partial(accumulators.check_sums, grouping), f"aggregate in {windowed.window}"
+        result, overflows = _fuse(unchecked, kind, name, check_sums, options, main=True)
         side_outputs = {ERRORS: (*errors, *overflows)}
         side_outputs[LATE] = _fuse(reduced.at(*sides[LATE]), LATE, name, accumulators.as_late_rows, {})[0].ports
-        if EARLY in sides:  # a running sum may overflow, and yet the last one fit
-            side_outputs[EARLY] = _fuse(reduced.at(*sides[EARLY]), EARLY, name, finish, {"on_error": "skip"})[0].ports
+        if EARLY in sides:  # these sums are not checked, since a running one may be too great and yet the last one fit
+            side_outputs[EARLY] = _fuse(reduced.at(*sides[EARLY]), EARLY, name, as_results, {})[0].ports
         result.side_outputs = side_outputs
         return result
 
@@ -137,7 +137,7 @@ class GroupedPoint:
             return None
         import pyarrow as pa
 
-        from iceflow.operators.columns.partials import result_schema
+        from iceflow.operators.columns.lifting import result_schema
 
         bounds = {}
         if self.windowed is not None:
