@@ -60,11 +60,15 @@ def open_sink(writable, context=None, position=None):
     return sink
 
 
+def rows_in(batch):
+    return batch if isinstance(batch, list) else batch.to_pylist()
+
+
 def drain(source):
     records = []
     try:
         while (batch := source.read()) is not None:
-            records += batch
+            records += rows_in(batch)
     finally:
         source.close()
     return records
@@ -96,7 +100,7 @@ def read_with_a_crash_after_every_commit(readable, context):
         source.close()
         if batch is None:
             return records
-        records += batch
+        records += rows_in(batch)
 
 
 def write_all(writable, records, context=None):

@@ -1,35 +1,56 @@
 """The connector for JSON Lines, `Jsonl`."""
 
 import json
-import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from iceflow.io.files.decoding.text import LineReader
+from iceflow.io.files.decoding.json_lines import json_values
+from iceflow.io.files.decoding.text import Charset, LineReader, RecordReader
 from iceflow.io.files.jsonl_sink import JsonlSink
-from iceflow.io.files.lines import TextFile
+from iceflow.io.files.lines import TextFile, checked_types
+from iceflow.io.files.paths import PathArgument
 from iceflow.io.files.reading.source import FileSource
-from iceflow.model.errors import InputError
+from iceflow.io.files.writing.output_file import Existing
+from iceflow.model.errors import ConfigError
 from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.connectors import Sink, Source
 
-# Matches the first line of a JSON document that has several.
-_OPENS_DOCUMENT = re.compile(r"\{|\[|\[\s*\{.*[,{\[]|\[\s*\{|\[\s*\[.*,")
-_JSON_NAME = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from iceflow.io.files.typed.schema import ColumnTypes
 
 
 class Jsonl(TextFile):
     """Reads or writes one JSON value on each line. Blank lines are skipped.
 
-    `path` is a file, a glob, or `-` for standard input or output.
+    `path` is a file, a glob, or `-` for standard input or output. With `types`, which maps keys to Python or Arrow
+    types, a source reads only those keys of each object, and gives them as Arrow columns.
     """
+
+    def __init__(
+        self,
+        path: PathArgument,
+        *,
+        types: Mapping[str, Any] | None = None,
+        follow: bool = False,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        existing: Existing = None,
+    ) -> None:
+        super().__init__(path, follow=follow, encoding=encoding, errors=errors, existing=existing)
+        self._types = checked_types(types)
 
     def as_source(self) -> Source[Any]:
         self._require_readable()
+        if self._types is not None:
+            return TypedJsonlSource(self.path, self.charset, self._types, follow=self.follow)
         return JsonlSource(self.path, self.charset, follow=self.follow)
 
     def as_sink(self) -> Sink[Any]:
         self._require_writable()
+        if self._types is not None:
+            raise ConfigError(f"`types` is for reading; remove it from the sink that writes {self.path}")
         return JsonlSink(self.path, self.charset, self.existing)
 
 
@@ -40,38 +61,26 @@ class JsonlSource(FileSource[Any]):
     splits = True
 
     def parse(self, lines: list[str], numbers: Sequence[int], reader: LineReader) -> list[Any]:
-        decode = json.JSONDecoder().raw_decode
-        records = []
-        for index, line in enumerate(lines):
-            if not (text := line.strip(" \t")):
-                continue
-            try:
-                value, end = decode(text)
-                if end < len(text):
-                    raise json.JSONDecodeError("Extra data", text, end)
-            except (ValueError, RecursionError) as error:
-                if reader.first == 1 and _OPENS_DOCUMENT.fullmatch(text) and not "".join(lines[:index]).strip():
-                    raise _not_json_lines(reader, text) from None
-                reader.reject(numbers[index], line, _fault(error, line))
-            else:
-                records.append(value)
-        if reader.first == 1 and len(records) == 1 and type(records[0]) is list and _JSON_NAME.search(reader.name):
-            raise InputError(f"{_not_json_lines(reader, '[')}. If the array is one record, name the file .jsonl")
-        return records
+        return json_values(lines, numbers, reader, json.JSONDecoder())[0]
 
 
-def _not_json_lines(reader: LineReader, first_line: str) -> InputError:
-    """Return an error that ignores `on_error`: skipping the bad lines would leave fragments, and look like success."""
-    what, selector = ("one JSON array", ".[]") if first_line.startswith("[") else ("indented JSON", ".")
-    return InputError(
-        f"{reader.name} is {what}, not JSON Lines with one record on each line; convert it, "
-        f"as with `jq -c '{selector}'`, or load it with json.load and give the records to ice.io.Items"
-    )
+@stored_as("JsonlSource")
+class TypedJsonlSource(JsonlSource):
+    """Gives JSON objects as Arrow columns."""
 
+    gives_columns = True
 
-def _fault(error: Exception, line: str) -> str:
-    cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-    if isinstance(error, json.JSONDecodeError):
-        indent = len(line) - len(line.lstrip(" \t"))
-        cause = f"{error.msg.removesuffix(' at')} at column {indent + error.pos + 1}"
-    return f"broken JSON: {cause}; put one whole value on each line"
+    def __init__(self, path: str, charset: Charset, types: "ColumnTypes", *, follow: bool) -> None:
+        super().__init__(path, charset, follow=follow)
+        self._types = types
+
+    def arrow_schema(self) -> "pa.Schema":
+        return self._types.schema
+
+    def reading_options(self) -> Mapping[str, object]:
+        return {**super().reading_options(), "types": self._types.as_text()}
+
+    def records(self, reader: LineReader, format_state: Any) -> RecordReader[Any]:
+        from iceflow.io.files.typed.jsonl import TypedJsonl
+
+        return TypedJsonl(reader, self._types, format_state, follows=self.endless)

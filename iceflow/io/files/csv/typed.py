@@ -10,7 +10,7 @@ from iceflow.io.files.csv.reading import CsvRecords
 from iceflow.io.files.typed.conversion import Converter
 from iceflow.io.files.typed.schema import ColumnTypes
 from iceflow.io.notation import Notation
-from iceflow.model.errors import InputError, nearest
+from iceflow.model.errors import InputError
 
 
 class TypedCsv(CsvBlocks):
@@ -54,7 +54,5 @@ class TypedCsv(CsvBlocks):
         present = self.rows.layout.names or ()
         for name in self._types.schema.names:
             if name not in present and name not in self._types.optional:
-                raise InputError(
-                    f"{self.reader.name} has no column {name!r}, which `types` names; {nearest(name, present)}"
-                )
+                raise InputError(self._types.lacking(self.reader.name, name, present))
         return [name for name in self._types.schema.names if name in present]

@@ -358,8 +358,12 @@ class LineRecords(RecordReader[T]):
         self._parse = parse
 
     def read(self, *, wanted: bool) -> list[T] | None:
+        return self.parse(self.reader.advance(), wanted=wanted)
+
+    def parse(self, ready: bool | None, *, wanted: bool) -> list[T] | None:
+        """Return what `read` does, now that the reader's `advance` has returned `ready`."""
         reader = self.reader
-        if not (ready := reader.advance()) or not wanted:
+        if not ready or not wanted:
             return None if ready is None else []
         lines, faults = reader.decode()
         numbers: Sequence[int] = range(reader.first, reader.first + len(lines))

@@ -6,7 +6,6 @@ spellings that match a field's `usual` pattern, on which the two agree.
 
 import math
 import re
-import struct
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation
 from typing import Any
@@ -28,6 +27,7 @@ _TIMESTAMP = re.compile(
     rf"(?P<day>\d{{4}}-\d\d-\d\d)(?:[Tt ](?P<clock>{_TIME_OF_DAY}) ?(?P<zone>[Zz]|UTC|[-+]\d\d(?::?[0-5]\d)?)?)?"
 )
 _TRUTH = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
+_FLOAT32_LIMIT = 2.0**128 - 2.0**103  # the least number that rounds to infinity
 _EPOCH = datetime(1970, 1, 1)
 
 
@@ -43,6 +43,7 @@ class Field:
     def __init__(self, kind: pa.DataType, notation: Notation | None = None, delimiter: str = "") -> None:
         self.type = kind
         self._notation = notation or Notation()
+        self._is_delimited = bool(delimiter)  # only `Csv` has arguments for the notation
         self._is_notation_given = notation is not None
         self._has_either_mark = notation is None and delimiter == ";"
 
@@ -124,7 +125,7 @@ class Number(Field):
         return plain
 
     def _unclear(self, text: str) -> BadField:
-        if suggestion := self._notation.suggestion(text, as_argument):
+        if self._is_delimited and (suggestion := self._notation.suggestion(text, as_argument)):
             return BadField(f"whose meaning depends on how numbers are written; {suggestion}")
         return self._not_a("a number")
 
@@ -175,9 +176,7 @@ class Float(Number):
 
     def _parse(self, text: str) -> float:
         number = float(self._plain(text))
-        if self.type == pa.float32():
-            (number,) = struct.unpack("f", struct.pack("f", number))
-        if math.isinf(number) and "inf" not in text.lower():
+        if abs(number) >= (_FLOAT32_LIMIT if self.type == pa.float32() else math.inf) and "inf" not in text.lower():
             raise self._does_not_fit()
         return number
 

@@ -1,7 +1,7 @@
 """The `types` argument of a source: which columns it reads, and the Arrow type of each."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import NoneType
 from typing import Any, NamedTuple, get_args
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 import pyarrow as pa
 
 from iceflow.io.files.typed.fields import field_class
-from iceflow.model.errors import ConfigError
+from iceflow.model.errors import ConfigError, nearest
 
 _PYTHON_TYPES = {
     "str": pa.string(),
@@ -42,6 +42,12 @@ class ColumnTypes(NamedTuple):
 
     def as_text(self) -> str:
         return ", ".join(f"{field.name}: {field.type}" for field in self.schema)
+
+    @staticmethod
+    def lacking(file: str, column: str, present: Sequence[str]) -> str:
+        """Return the message for a file that lacks a column which is not optional."""
+        hint = nearest(column, present) if present else "correct the name"
+        return f"{file} has no column {column!r}; {hint}. If a file may lack it, add `| None` to its type in `types`"
 
 
 def _without_none(given: Any) -> Any:
