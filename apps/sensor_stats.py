@@ -10,23 +10,13 @@ from iceflow.io.notation import Notation
 from iceflow.migration.format_1.sensor_rows import parse_stored_rows
 
 from .readers.sensors.csv_files import ReadingsSource
-from .readers.sensors.readings import Reading, ReadingParser
+from .readers.sensors.readings import ReadingParser
 from .readers.sensors.rejects import STANDARD_ERROR, Rejection, RejectsSink
+from .readers.sensors.summaries import Summary, Windowing, merge, summary_of
 from .readers.sensors.timestamps import RepeatedHour, Timestamps, Unit
-
-Summary = tuple[int, float, float, float]  # count, least, sum, greatest
 
 STREAM_LATENESS = 5
 FILE_LATENESS = 10**12  # so that a file or a pipe may be in any order
-
-
-def summary_of(reading: Reading) -> tuple[str, Summary]:
-    sensor, _, value = reading
-    return sensor, (1, value, value, value)
-
-
-def merge(a: Summary, b: Summary) -> Summary:
-    return a[0] + b[0], a[1] if a[1] < b[1] else b[1], a[2] + b[2], a[3] if a[3] > b[3] else b[3]
 
 
 def row_of(result: tuple[tuple[str, tuple[float, float]], Summary]) -> tuple[Any, ...]:
@@ -91,9 +81,9 @@ def build(
             errors=errors or "strict",
         )
         order_matters = follow or lateness is not None or repeated_hour == "in-order"
-        read = flow.source(
-            ReadingsSource(table, parser), name="read", instances=1 if order_matters else 2, on_error="divert"
-        )
+        only_order_decides = not follow and idle is None and max_ahead is None  # which readings are late or left out
+        source = ReadingsSource(table, parser, Windowing(window, lateness) if only_order_decides else None)
+        read = flow.source(source, name="read", instances=1 if order_matters else 2, on_error="divert")
         readings = parse_stored_rows(read, parser.of_rows)
     if lateness is None:
         lateness = STREAM_LATENESS if endless else FILE_LATENESS

@@ -1,1 +1,1 @@
-"""The input of `sensor_stats`: parsing readings and their times, and reporting those that are bad or late."""
+"""The input of `sensor_stats`: parsing and summarising readings, and reporting those that are bad or late."""

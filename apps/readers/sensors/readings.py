@@ -11,7 +11,7 @@ from typing import Any
 import iceflow as ice
 from iceflow.io.notation import Notation
 
-from .timestamps import DAY_NUMBERS, LATEST, Timestamps
+from .timestamps import Timestamps
 
 Reading = tuple[str, float, float]  # sensor, Unix seconds, value
 Row = dict[str, Any]
@@ -45,24 +45,24 @@ class ReadingParser:
         clocks go back.
         """
         sensors, times, values = (column(rows, name) for name in (self.sensor, self.time, self.value))
-        spelled = {sensor: self._name(sensor) for sensor in set(sensors)}
+        spelled = {sensor: self.name(sensor) for sensor in set(sensors)}
         names, seconds = list(map(spelled.__getitem__, sensors)), self._plain_seconds(times)
         if latest is not None:
             seconds = []
             for name, time in zip(names, times, strict=True):
-                latest[name] = self._seconds(time, after=latest.get(name, -math.inf))
+                latest[name] = self.seconds(time, after=latest.get(name, -math.inf))
                 seconds.append(latest[name])
-        amounts = self._plain(values) or map(self._amount, values)
-        return list(zip(names, seconds or map(self._seconds, times), amounts, strict=True))
+        amounts = self._plain(values) or map(self.amount, values)
+        return list(zip(names, seconds or map(self.seconds, times), amounts, strict=True))
 
     def of_messages(self, messages: list[tuple[str, Any]]) -> list[Reading]:
         """Parse MQTT messages. If a payload names no sensor, its topic is the sensor's name."""
         payloads = [payload for _, payload in messages]
         if not all(isinstance(payload, dict) for payload in payloads):
             raise ice.InputError(f"a payload is a JSON object with the fields {self.time!r} and {self.value!r}")
-        names = [self._name(payload.get(spelling(payload, self.sensor), topic)) for topic, payload in messages]
+        names = [self.name(payload.get(spelling(payload, self.sensor), topic)) for topic, payload in messages]
         times, values = column(payloads, self.time), column(payloads, self.value)
-        return list(zip(names, map(self._seconds, times), map(self._amount, values), strict=True))
+        return list(zip(names, map(self.seconds, times), map(self.amount, values), strict=True))
 
     def _plain(self, texts: list[str]) -> list[float] | None:
         """Parse a whole column at once. Return None unless it has only finite numbers in Python's notation."""
@@ -76,30 +76,23 @@ class ReadingParser:
 
     def _plain_seconds(self, texts: list[str]) -> list[float] | None:
         """Parse a whole column of times at once. Return None unless all of them can only be Unix seconds."""
-        if (
-            self.timestamps.unit not in (None, "s")
-            or self.timestamps.time_format
-            or not (numbers := self._plain(texts))
-        ):
-            return None
-        least, most = min(numbers), max(numbers)
-        may_be_days = self.timestamps.unit is None and least <= DAY_NUMBERS[1] and most >= DAY_NUMBERS[0]
-        return numbers if least > -LATEST and most < LATEST and not may_be_days else None
+        numbers = self._plain(texts)
+        return numbers if numbers and self.timestamps.are_plain_seconds(min(numbers), max(numbers)) else None
 
-    def _name(self, field: Any) -> str:
+    def name(self, field: Any) -> str:
         name = unicodedata.normalize("NFC", str(field).strip())
         if type(field) not in (str, int) or not name or _NOT_IN_A_ROW.search(name):
             raise ice.InputError(f"{self.sensor!r} is {reprlib.repr(field)}, which cannot name a sensor; correct it")
         return name
 
-    def _amount(self, field: Any) -> float:
+    def amount(self, field: Any) -> float:
         amount = self.notation.number(field) if type(field) is str else _JSON.number(repr(field))
         if amount is None:
             remedy = self.notation.suggestion(str(field)) or "correct it"
             raise ice.InputError(f"{self.value!r} is {reprlib.repr(field)}, and not a finite number; {remedy}")
         return amount
 
-    def _seconds(self, field: Any, after: float = -math.inf) -> float:
+    def seconds(self, field: Any, after: float = -math.inf) -> float:
         try:
             return self.timestamps.seconds(field, after)
         except ice.InputError as error:

@@ -104,6 +104,12 @@ class Timestamps:
             raise _fault(field, "which is thousands of years away; correct it")
         return moments
 
+    def are_plain_seconds(self, least: float, most: float) -> bool:
+        """Return whether all numbers in this range can only be Unix seconds."""
+        may_be_days = self.unit is None and least <= DAY_NUMBERS[1] and most >= DAY_NUMBERS[0]
+        are_seconds = self.unit in (None, "s") and not self.time_format and not may_be_days
+        return are_seconds and least > -LATEST and most < LATEST
+
     def check_first(self, texts: list[str]) -> None:
         """Given the first times of a file, raise if the parameters do not say how to read them all."""
         try:
