@@ -11,6 +11,8 @@ import msgspec
 
 from iceflow.codec.plain_values import PLAIN_SCALARS, UNWRITABLE, to_plain
 
+EXPONENT_UNDER, EXPONENT_FROM = 1e-4, 1e16  # Python writes a float of a size outside these with an exponent
+
 _ESCAPE = "iceflow-json-escape"
 _MAX_DEPTH = 1024  # no record is nested deeper, so a deeper value must contain itself
 _PLAIN_DEPTH = 32  # far within the nesting that any record may have
@@ -95,7 +97,9 @@ def _survey(values: list[Any], depth: int = _MAX_DEPTH) -> _Suitability:
 
 def _need_no_exponent(magnitudes: list[float]) -> bool:
     """Whether all are finite, and Python writes them without an exponent. msgspec spells the others differently."""
-    return not magnitudes or (math.isfinite(sum(magnitudes)) and min(magnitudes) >= 1e-4 and max(magnitudes) < 1e16)
+    return not magnitudes or (
+        math.isfinite(sum(magnitudes)) and min(magnitudes) >= EXPONENT_UNDER and max(magnitudes) < EXPONENT_FROM
+    )
 
 
 def _convert(value: Any) -> Any:

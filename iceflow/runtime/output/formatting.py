@@ -6,7 +6,7 @@ formatting might fail, so that the sink's own `on_error` applies.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from iceflow.codec.batch import Encoder, RecordBatch
 from iceflow.codec.records import pack
@@ -17,7 +17,7 @@ from iceflow.runtime.actors.connectors import Sink
 T = TypeVar("T")
 
 # Returns the bytes that the sink would write for some records, or None to leave them to the sink. It keeps no state.
-Formatter: TypeAlias = Callable[[list[Any]], bytes | None]
+Formatter: TypeAlias = Callable[[RecordBatch], bytes | None]
 
 
 class FormattedSink(Sink[T]):
@@ -48,7 +48,7 @@ def encoder_for(edge: Edge, target: Actor) -> Encoder:
         return RecordBatch.encode_privately
 
     def encode(batch: RecordBatch) -> bytes:
-        data = formatter(batch.rows) if batch.columns is None else None
+        data = formatter(batch)
         return batch.encode_privately() if data is None else pack(data)
 
     return encode

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
 from operator import itemgetter
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from iceflow.codec.plain_values import PLAIN_SCALARS, UNWRITABLE, is_frame_type, is_numpy_number, named_fields, to_plain
 from iceflow.codec.types.record_classes import encoder_of
@@ -15,15 +15,22 @@ from iceflow.io.files.csv.formulas import Formulas
 from iceflow.io.files.csv.layout import DELIMITERS, CsvOptions
 from iceflow.io.files.csv.rows import reader_of
 from iceflow.io.files.decoding.text import Charset
+from iceflow.io.files.writing.column_sink import ColumnSink
 from iceflow.io.files.writing.output_file import Existing
-from iceflow.io.files.writing.sink import FileSink
 from iceflow.model.errors import ConfigError
 from iceflow.model.kinds import stored_as
+from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Context
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_IN_ORDINARY_FIELDS = ".:+-"  # numbers and times have these, beside letters and digits
+_MARK = "NextValue"  # the first field of rows that are formatted only for the sake of their second
 
 
 @stored_as("CsvSink")
-class CsvSink(FileSink[Any]):
+class CsvSink(ColumnSink):
     """Writes each record as a row, and a header at the start of each file.
 
     The columns are `columns`, or else the names of the first record, and they are stored in the position. They are None
@@ -93,6 +100,43 @@ class CsvSink(FileSink[Any]):
         if self._options.columns is None or not {tuple, list, dict}.issuperset(map(type, records)):
             return None
         return self.encode(records) if PLAIN_SCALARS.issuperset(map(type, gc.get_referents(*records))) else None
+
+    def write_arrow(self, table: "pa.Table", tag: Tag) -> None:
+        first = int(self._columns is None)  # the first record settles the columns, which the code for rows does
+        super().write_arrow(table[:first], tag)
+        super().write_arrow(table[first:], tag)
+
+    def formats_columns_ahead(self) -> bool:
+        return self._options.columns is not None
+
+    def format_columns(self, table: "pa.Table") -> str | None:
+        """Leave it to the code for rows wherever a field's quotes may depend on the rest of its row."""
+        from iceflow.io.files.writing.column_text import Notation, fields_of, has_row_of_only, lines_of
+
+        columns, names = self._columns or (), set(table.column_names)
+        delimiter = self._options.delimiter or ","
+        marks = delimiter + (self._options.quote or "")
+        if len(columns) < 2 or not names <= set(columns) or any(m.isalnum() or m in _IN_ORDINARY_FIELDS for m in marks):
+            return None
+        escaped_marks = "".join(f"\\x{{{ord(mark):x}}}" for mark in marks)
+        notation = Notation(self._spell, rf"^[^\pL\pN]|[\x00-\x1f{escaped_marks}]")
+        fill = self._spell([self._options.fill])[0] if len(names) < len(columns) else ""
+        fields = [fields_of(table[name], notation) if name in names else fill for name in columns]
+        if has_row_of_only(fields, self._spell(["", *map(str, columns)])):
+            return None
+        parts = [part for field in fields for part in (field, delimiter)]
+        return lines_of([*parts[:-1], "\n"])
+
+    def _spell(self, values: list[Any]) -> list[str]:
+        """Return each value as it is written in a row that has other fields too."""
+        try:
+            text = self._rows_text([(_MARK, value) for value in values], ())
+        except csv.Error as error:
+            raise ValueError(error) from None
+        lines = text.split(_MARK + (self._options.delimiter or ","))[1:]
+        if len(lines) != len(values):
+            raise ValueError("a value has the mark in it")
+        return [line[:-1] for line in lines]
 
     def _titles(self, columns: tuple[Any, ...]) -> tuple[Any, ...]:
         """Return the names of the columns as they are written in the header."""

@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from iceflow.codec.columns.extra import has_arrow_stream
 from iceflow.codec.columns.frames import as_table
-from iceflow.codec.columns.tables import rows_of
 from iceflow.codec.copying import is_table
 from iceflow.io.files.parquet.encoding import require_storable, write_parquet
 from iceflow.io.files.parquet.reading import ParquetReader
@@ -21,6 +20,7 @@ from iceflow.io.files.parquet.schemas import converted, widened
 from iceflow.io.files.parquet.spool import TableSpool
 from iceflow.io.files.parquet.tables import table_of_records
 from iceflow.io.files.paths import os_errors_explained
+from iceflow.io.files.writing.column_sink import first_row
 from iceflow.io.files.writing.destination import unwritable
 from iceflow.io.files.writing.output_file import Existing
 from iceflow.io.files.writing.whole_file import WholeFile, check_whole_file
@@ -182,7 +182,7 @@ class ParquetSink(Sink[Any]):
             self._add(to_table(records))
         except RecordError as error:
             if len(records) == 1:
-                self._reject(records[0] if isinstance(records, list) else rows_of(records)[0], error)
+                self._reject(records[0] if isinstance(records, list) else first_row(records), error)
             elif middle := len(records) // 2:
                 self._add_or_reject(records[:middle], to_table)
                 self._add_or_reject(records[middle:], to_table)

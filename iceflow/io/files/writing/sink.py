@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import IO, Any, TypeVar
 
+from iceflow.codec.batch import RecordBatch
 from iceflow.io.files.compression import COMPRESSIONS
 from iceflow.io.files.decoding.text import Charset
 from iceflow.io.files.paths import descriptor, os_errors_explained
@@ -69,9 +70,9 @@ class FileSink(FormattedSink[T]):
         """A subclass may write or format in its own way, so it does not inherit its base's `encode_plain`."""
         return self._format_ahead if "encode_plain" in vars(type(self)) else None
 
-    def _format_ahead(self, records: list[T]) -> bytes | None:
+    def _format_ahead(self, batch: RecordBatch) -> bytes | None:
         try:
-            return self.encode_plain(records)
+            return self.encode_plain(batch.rows) if batch.columns is None else None
         except InputError:
             return None
 
