@@ -32,7 +32,7 @@ class ParquetReader:
                 self._parquet = pq.ParquetFile(
                     self._file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
                 )
-                schema = as_table(empty_table(self._parquet.schema_arrow)).schema
+                schema = as_table(empty_table(self._parquet.schema_arrow), is_plain=True).schema
                 self.footer = self._parquet.metadata
         except BaseException:
             self.close()
@@ -66,7 +66,8 @@ class ParquetReader:
                 for batch in self._batches(group, names, self._rows_at_once(group, names)):
                     batch.validate(full=True)
                     if skip < len(batch):
-                        yield pa.Table.from_batches([batch.select(names).slice(skip)])
+                        table = pa.Table.from_batches([batch.select(names).slice(skip)])
+                        yield as_table(table, is_plain=True) if names else table
                     skip, size = max(skip - len(batch), 0), size - len(batch)
                 if size:
                     raise pa.ArrowInvalid("a row group does not have as many rows as the footer says")

@@ -114,7 +114,7 @@ class ParquetSink(Sink[Any]):
                     self.write_arrow(table, tag)
 
     def write_arrow(self, table: pa.Table, tag: Tag) -> None:
-        self._add_or_reject(table, as_table)
+        self._add_or_reject(table, lambda part: part)
 
     def flush(self) -> Any:
         if not self._at.written:
