@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 from iceflow.cli.commands import admin, checking, forwarder, keys, node, run, testbed, trace, watching
+from iceflow.codec.columns.extra import prefer_system_allocator
 from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.printable import harmless_message
 from iceflow.model.secrets.redaction import redact_quoted, remember_parameters
@@ -43,6 +44,7 @@ def node_main() -> NoReturn:
 
 def execute(command: click.Command, name: str, arguments: list[str]) -> int:
     """Run a command and return the exit code: 0 done, 1 failed, 2 bad usage or config, 130 interrupted."""
+    prefer_system_allocator()  # before the flow's own code imports pyarrow
     try:
         with command.make_context(name, arguments, help_option_names=["-h", "--help"]) as context:
             command.invoke(context)

@@ -26,3 +26,13 @@ for start, end, flags in re.findall(r"(?ms)^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", o
 )
 def test_the_buffers_of_any_thread_are_advised_to_use_huge_pages():
     assert "hg" in subprocess.check_output([sys.executable, "-c", FLAGS_OF_A_THREADS_BUFFER], text=True).split()
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, "system"), ("mimalloc", "mimalloc")])
+def test_arrow_uses_the_same_heap_unless_the_user_has_chosen(tmp_path, monkeypatch, chosen, expected):
+    monkeypatch.delenv("ARROW_DEFAULT_MEMORY_POOL", raising=False)
+    if chosen:
+        monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", chosen)
+    (tmp_path / "flow.py").write_text("import pyarrow\nprint(pyarrow.default_memory_pool().backend_name)\n")
+    checked = subprocess.run([sys.executable, "-m", "iceflow", "check", tmp_path / "flow.py"], capture_output=True)
+    assert checked.stdout.decode().split() == [expected]

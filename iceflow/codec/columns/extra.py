@@ -1,11 +1,22 @@
 """Columns need `pyarrow`, which is an extra. Flows that use no columns never import it."""
 
+import os
+
 from iceflow.codec.types.extensions import loaded
 from iceflow.model.errors import ConfigError, IceFlowError
 
 
+def prefer_system_allocator() -> None:
+    """Have Arrow allocate from the C library's heap, unless the user has chosen or it has been imported already.
+
+    Its own allocator keeps what each thread has freed, which adds 40 to 80 MB to a node and is no quicker.
+    """
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+
+
 def require_arrow(what: str, error: type[IceFlowError] = ConfigError) -> None:
     """Import `pyarrow`, or raise `error` with a message that says that `what` needs it, and how to install it."""
+    prefer_system_allocator()
     try:
         __import__("pyarrow")
     except ImportError:
