@@ -35,8 +35,9 @@ def _hashes(name: str, column: Column) -> Numbers:
         column = column.cast(column.type.value_type)
     if pa.types.is_null(column.type):
         column = column.cast(pa.int8())
-    encoded = contiguous(column).dictionary_encode(null_encoding="encode")
-    values = values_of(name, encoded.dictionary)
+    stored = column.cast(getattr(column.type, "storage_type", column.type))  # UUIDs, for one, are stored as bytes
+    encoded = contiguous(stored).dictionary_encode(null_encoding="encode")
+    values = values_of(name, encoded.dictionary.cast(column.type))
     if pa.types.is_floating(column.type):
         values = [value if value == value else None for value in values]
     hashes: Numbers = np.fromiter(hashes_of(values), np.uint32, len(values))[to_numpy(encoded.indices)]

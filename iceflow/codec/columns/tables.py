@@ -24,6 +24,7 @@ ARROW_ERRORS = (ValueError, TypeError, OverflowError, NotImplementedError, KeyEr
 
 _ABSENT = object()  # stands for the value of a column that a row lacks
 _NONE = type(None)
+_TEXT_TYPES, _BYTES_TYPES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())
 _FINE_TIME = pa.time64("ns")
 
 
@@ -195,12 +196,24 @@ def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:
 
 
 def _common_field(one: pa.Field, other: pa.Field) -> pa.Field:
-    both = [pa.schema([(one.name, field.type)]) for field in (one, other)]
+    kinds = (one.type, other.type)
+    if any(kind in _TEXT_TYPES for kind in kinds) and any(kind in _BYTES_TYPES for kind in kinds):
+        raise _two_types(one.name, *kinds)  # Arrow would encode the text in silence
+    both = [pa.schema([(one.name, _to_meet(a.type, b.type))]) for a, b in ((one, other), (other, one))]
     try:
         kind = pa.unify_schemas(both, promote_options="permissive").types[0]
     except ARROW_ERRORS:
         raise _two_types(one.name, one.type, other.type) from None
     return pa.field(one.name, kind, metadata=one.metadata if one.metadata == other.metadata else None)
+
+
+def _to_meet(kind: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """Return a type for the same values that Arrow can unify with `other`, in two cases where it fails by itself."""
+    if pa.types.is_integer(kind) and pa.types.is_decimal(other):
+        return pa.decimal128(20)
+    if pa.types.is_timestamp(kind) and pa.types.is_timestamp(other) and kind.tz and other.tz not in (None, kind.tz):
+        return pa.timestamp(kind.unit, "UTC")
+    return kind
 
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -161,7 +161,8 @@ def _plain(column: Column) -> Column:
 
 
 def _ordered(name: str, column: Column) -> Column:
-    if pa.types.is_nested((column := _plain(column)).type):
+    column = _plain(column)
+    if pa.types.is_nested(getattr(column.type, "storage_type", column.type)):
         raise cannot_compare(name, column.type)
     return column
 

@@ -81,25 +81,37 @@ def _narrowed(sums: Column) -> tuple[Column, dict[int, int | Decimal]]:
 def _grouped(partials: pa.Table, keys: list[str], functions: Mapping[str, str]) -> pa.Table:
     """Group with Arrow, and mend where its rules differ from ours: for NaN, and for columns that have no type."""
     typed = {name: function for name, function in functions.items() if not pa.types.is_null(partials[name].type)}
-    floats = [
-        name for name, function in typed.items() if function == "max" and pa.types.is_floating(partials[name].type)
-    ]
-    are_nan = {name: is_nan for name in floats if pc.any(is_nan := pc.is_nan(partials[name])).as_py()}
-    given = {name: partials[name] for name in (*keys, *typed)} | {f"NaN in {name}": c for name, c in are_nan.items()}
+    given = {name: _computable(partials[name]) for name in (*keys, *typed)}
+    nan_functions = {}  # each for a further column, which says whether a group's result is NaN
     for name, function in typed.items():
-        if function in ("min", "max") and pa.types.is_duration(given[name].type):  # Arrow cannot compare those
-            given[name] = given[name].cast(pa.int64())
-    grouped = group(pa.table(given), keys, typed | {f"NaN in {name}": "any" for name in are_nan})
-    columns = {key: grouped[key] for key in keys}
+        if (
+            function == "max"
+            and pa.types.is_floating(given[name].type)
+            and pc.any(is_nan := pc.is_nan(given[name])).as_py()
+        ):
+            given[f"NaN in {name}"], nan_functions[f"NaN in {name}"] = is_nan, "any"
+    grouped = group(pa.table(given), keys, typed | nan_functions)
+    columns = {key: _as_type(grouped[key], partials[key].type) for key in keys}
     for name, function in functions.items():
         kind = partials[name].type
         if function == "count_distinct":
             columns[name] = grouped[name] if name in typed else from_numpy(np.zeros(len(grouped), np.int64))
-        elif name in are_nan:
+        elif f"NaN in {name}" in nan_functions:
             columns[name] = pc.if_else(grouped[f"NaN in {name}"], float_scalar(np.nan, kind), grouped[name])
         else:
-            columns[name] = grouped[name].cast(kind) if name in typed else pa.nulls(len(grouped))
+            columns[name] = _as_type(grouped[name], kind) if name in typed else pa.nulls(len(grouped))
     return pa.table(columns)
+
+
+def _computable(column: Column) -> Column:
+    """Arrow can compare neither durations nor extension types, such as UUIDs, but it can what they are stored as."""
+    if pa.types.is_duration(column.type):
+        return column.cast(pa.int64())
+    return column.cast(column.type.storage_type) if isinstance(column.type, pa.BaseExtensionType) else column
+
+
+def _as_type(column: Column, kind: pa.DataType) -> Column:
+    return column if column.type == kind else column.cast(kind)
 
 
 def float_scalar(value: float, kind: pa.DataType) -> pa.Scalar:
