@@ -117,7 +117,7 @@ def test_a_merge_of_two_schemas_has_both_columns():
 def test_columns_go_round_a_loop_and_enter_it():
     sink, flow = Tables(), ice.Flow("kept")
     rows, more = flow.source(Typed(30)), flow.source(Typed(6))
-    rows.iterate(lambda again, loop: again.merge(loop.enter(more)), rounds=3).sink(sink)
+    rows.iterate(lambda loop, again: again.merge(loop.enter(more)), rounds=3).sink(sink)
     simulate(lambda: flow, seed=1)
     assert sorted(sink.numbers()) == sorted(ALL[:30] + ALL[:6] * 3)
 
@@ -198,9 +198,9 @@ def test_a_series_is_a_column_for_map_arrow_and_a_list_of_values_for_a_source():
 
 
 def test_a_function_may_fill_one_array_again_and_again():
-    scratch = np.zeros(200)
+    scratch = np.zeros(600)
 
     def doubled(table):
-        return pa.table({"x": np.multiply(table["x"].to_numpy(), 2, out=scratch)})
+        return pa.table({"x": np.multiply(table["x"].to_numpy(), 2, out=scratch[: len(table)])})
 
     assert [row["x"] for row in records_of(ice.Flow("reused").source(Typed()).map_arrow(doubled))] == ALL

@@ -34,7 +34,8 @@ def as_table(value: Any, *, is_plain: bool = False) -> pa.Table:
         if not is_usable_type(field.type):
             column = _usable(field.name, table.column(n))
             table = table.set_column(n, field.with_type(column.type), column)
-    return with_one_dictionary_each(table) if is_plain else copy_of(_without_row_numbers(table))
+    table = _without_row_numbers(table)
+    return with_one_dictionary_each(table) if is_plain else copy_of(table)
 
 
 def _converted(value: Any) -> pa.Table:
