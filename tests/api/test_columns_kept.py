@@ -1,7 +1,5 @@
 """Columns and their types pass through every step that calls no Python function, and frames come back as they went."""
 
-from pathlib import Path
-
 import duckdb
 import numpy as np
 import pandas as pd
@@ -18,7 +16,6 @@ from tests.api.running import records_of
 from tests.codec.tables import pandas_frame, polars_frame
 from tests.sim.world import simulate
 
-ROOT = Path(__file__).parents[2]
 TABLE = pa.table({"n": pa.array(range(600), pa.int16()), "x": pa.array(np.arange(600) / 2, pa.float32())})
 
 
@@ -158,14 +155,9 @@ def across_two_workers(make, function):
     return rows.map_arrow(function, instances=2).filter(pc.field("n") != 150).to_arrow(workers=2)
 
 
-def test_polars_frames_come_back_with_their_types(shell):
-    """Polars cannot be used in a process that was forked after it had started its threads."""
-    shell.python("""
-        import sys; sys.path.insert(0, ROOT)
-        from tests.api.test_columns_kept import *
-        table = across_two_workers(polars_frame, lambda table: pl.from_arrow(table).lazy())
-        assert_frame_equal(pl.from_arrow(table).sort("n"), polars_frame(range(300)).filter(pl.col("n") != 150))
-    """.replace("ROOT", repr(str(ROOT)))).finish()
+def test_polars_frames_come_back_with_their_types():
+    frame = pl.from_arrow(across_two_workers(polars_frame, lambda table: pl.from_arrow(table).lazy()))
+    assert_frame_equal(frame.sort("n"), polars_frame(range(300)).filter(pl.col("n") != 150))
 
 
 def test_pandas_frames_come_back_with_their_types():

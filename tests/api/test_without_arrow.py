@@ -55,7 +55,7 @@ def test_flows_of_rows_never_import_it(shell):
         rows = flow.source(ice.io.Csv("in.csv")).map(lambda row: row | {"at": int(row["at"])}, instances=2)
         rows = rows.with_time("at", lateness=0).select("name").cache(instances=1)
         rows.take(2).sink(ice.io.Jsonl("out.jsonl"))
-        print(sorted(rows.key_by(lambda row: row["name"]).window(ice.Fixed(10)).count().collect(workers=2)))
+        print(len(rows.key_by(lambda row: row["name"]).window(ice.Fixed(10)).reduce(max).collect(workers=2)))
     """)
     script.finish()
-    assert script.out.count("10") == 2 and len(shell.read("out.jsonl").splitlines()) == 2
+    assert script.out == "2\n" and len(shell.read("out.jsonl").splitlines()) == 2

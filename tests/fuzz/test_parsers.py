@@ -43,6 +43,20 @@ def test_any_batch_parses_and_its_damaged_copies_do_no_harm(batch, seed):
         attempt(TARGETS["records"], b"\0\0" + damaged(raw, random))
 
 
+def test_columns_with_bytes_overwritten_parse_or_are_malformed_within_bounds():
+    """Arrow refuses at once what has been shifted, so this keeps every byte in its place."""
+    random, target = Random(1), TARGETS["columns"]
+    outcomes = Counter()
+    for _ in range(int(os.environ.get("ICEFLOW_FUZZ_ROUNDS", 1000))):
+        data = bytearray(random.choice(target.samples))
+        for _ in range(random.randint(1, 3)):
+            data[random.randrange(1, len(data))] = random.choice(
+                [0, 1, 127, 255, random.randrange(32), random.randrange(256)]
+            )
+        outcomes[attempt(target, bytes(data))] += 1
+    assert min(outcomes[True], outcomes[False]) > 50
+
+
 def places_in(tree):
     for index, branch in enumerate(tree):
         yield tree, index

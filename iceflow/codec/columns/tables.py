@@ -20,7 +20,7 @@ from iceflow.codec.types.extensions import loaded
 from iceflow.model.errors import RecordError
 
 # What Arrow raises for values and types that it cannot handle. A lack of memory is not among them.
-ARROW_ERRORS = (ValueError, TypeError, OverflowError, NotImplementedError, KeyError, IndexError)
+ARROW_ERRORS = (ValueError, TypeError, ArithmeticError, NotImplementedError, KeyError, IndexError)
 
 _ABSENT = object()  # stands for the value of a column that a row lacks
 _NONE = type(None)

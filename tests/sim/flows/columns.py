@@ -1,7 +1,5 @@
 """Steps on columns, for both kinds of seed."""
 
-import iceflow as ice
-
 # Limits that flows this small would never reach. With these values, chunks are cut and merged all the time.
 SMALL_CHUNKS = {
     "iceflow.operators.columns.chunks._MOST_ROWS": 7,
