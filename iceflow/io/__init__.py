@@ -1,7 +1,7 @@
 """The bundled sources and sinks, and the base classes for writing others.
 
-`files` has `Lines`, `Jsonl`, `Csv` and `Parquet`, `mqtt` has `Mqtt`, and `items` and `ndn` have one source each. Only
-the names in `__all__` are public. The modules are internal.
+`files` has `Lines`, `Jsonl`, `Csv` and `Parquet`, `mqtt` has `Mqtt`, and `items`, with `table_items`, and `ndn` have
+one source each. Only the names in `__all__` are public. The modules are internal.
 """
 
 from importlib import import_module

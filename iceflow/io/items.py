@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
+from iceflow.codec.columns.extra import has_arrow_stream, require_arrow
 from iceflow.codec.copying import detached, is_table
 from iceflow.codec.digests import RunningDigest, digest_of
 from iceflow.codec.sizes import SIMPLE, approximate_size
@@ -17,6 +18,11 @@ from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import Source
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from iceflow.io.table_items import TableItems
 
 T = TypeVar("T")
 
@@ -121,24 +127,25 @@ class Items(Source[T]):
     A list, range or other collection is split evenly between the instances. Any other iterable, such as a generator,
     has one instance, may take its time over each item, and may be `endless`. Pass `replays=False` if it gives only new
     items each time it starts, as a sensor does; then none are skipped when a run resumes.
+
+    An Arrow table, or a pandas or Polars frame, gives its rows as columns, and is split as a list is.
     """
 
     poll_seconds = 0.001  # short, because `read` itself waits
 
     def __init__(self, iterable: Iterable[T], *, endless: bool = False, replays: bool = True) -> None:
-        if is_table(iterable):
-            raise ConfigError(
-                f"iterating a {type(iterable).__name__} gives its columns, not its rows. Give Items the rows, with "
-                f'to_dict("records") in pandas, to_dicts() in Polars or to_pylist() in Arrow; or give it [frame], '
-                f"to make the whole table one record"
-            )
-        if not isinstance(iterable, Iterable):
+        self._table = _table_items(iterable) if is_table(iterable) else None
+        if self._table is None and not isinstance(iterable, Iterable):
             raise ConfigError(f"Items takes a list, a generator or another iterable, not {type(iterable).__name__}")
         self.endless = endless
-        self.splits = isinstance(iterable, Collection)
+        if self._table is not None:
+            self.gives_columns = self.plain_records = True
+        self.splits = self._table is not None or isinstance(iterable, Collection)
         if self.splits and not replays:
             raise ConfigError(f"a {type(iterable).__name__} gives the same items each time; remove replays=False")
-        self._items: Any = _sliceable(iterable) if self.splits else iterable
+        self._items: Any = self._table
+        if self._table is None:
+            self._items = _sliceable(iterable) if self.splits else iterable
         self._replays = replays
         self._made_in = os.getpid()
         self._taken = threading.Event()  # set once the iterable has been started; the copies in one process share it
@@ -156,6 +163,9 @@ class Items(Source[T]):
         with suppress(OSError, ValueError):  # it has no descriptor, or is closed
             return [self._items.fileno()] if isinstance(self._items, io.IOBase) else []
         return []
+
+    def arrow_schema(self) -> "pa.Schema | None":
+        return None if self._table is None else self._table.table.schema
 
     def open(self, context: Context, position: Any) -> None:
         """Start at `position`, which is what `position()` returned, or just a number of items to skip."""
@@ -193,7 +203,7 @@ class Items(Source[T]):
         if self._opened:
             return self._digest
         if self.splits:
-            return _digest_of_collection(self._items)
+            return self._digest_of_all()
         if self.endless or not self._replays or self._is_used_up():
             return None
         self._taken.set()
@@ -222,15 +232,20 @@ class Items(Source[T]):
         # Without a state directory, a restarted worker inherits the same collection from its parent, and needs no
         # digest.
         if context.durable or os.getpid() == self._made_in:
-            self._digest = next(iter(self._shared_digest), None) or _digest_of_collection(self._items)
+            self._digest = next(iter(self._shared_digest), None) or self._digest_of_all()
             self._shared_digest[:] = [self._digest]
             if self._stored.digests not in (None, self._digest):
                 raise _other_items(self._count, "other items")
 
-    def _slice(self) -> list[T] | None:
+    def _digest_of_all(self) -> str:
+        return _digest_of_collection(self._items) if self._table is None else self._table.digest()
+
+    def _slice(self) -> Any:
         start = self._first + self._count
         if start == self._end:
             return None
+        if self._table is not None:
+            return self._table.read(start, self._end)
         records = list(self._items[start : min(start + _MOST_ITEMS, self._end)])
         largest = max(map(approximate_size, records[:: len(records) // _SAMPLES + 1]))
         del records[_MOST_BYTES // largest + 1 :]
@@ -283,6 +298,19 @@ class _PrefixDigests:
 
     def agrees_with(self, later: Sequence[str]) -> bool:
         return self._milestones == list(later[: len(self._milestones)])
+
+
+def _table_items(frame: object) -> "TableItems":
+    name = type(frame).__name__
+    if not has_arrow_stream(frame):
+        raise ConfigError(
+            f"iterating a {name} gives its columns, not its rows, and it has no Arrow stream. Give Items its rows, or "
+            f"give it [frame], to make the whole table one record"
+        )
+    require_arrow(f"giving Items a {name}")
+    from iceflow.io.table_items import TableItems
+
+    return TableItems(frame)
 
 
 def _sliceable(items: Any) -> Any:

@@ -13,6 +13,9 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+from iceflow.codec.batch import RecordBatch
+from iceflow.codec.columns.dicts import no_column
+from iceflow.codec.copying import is_table
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag
@@ -35,11 +38,17 @@ class ListSource(Source[T]):
 
     With several instances, the records are dealt out in turn. An `endless` source waits at the end of the list for
     `append`, until `end` lets it finish.
+
+    An Arrow table, or a pandas or Polars frame, gives its rows as columns. Dicts that are appended get the same types.
     """
 
     splits = True
 
     def __init__(self, records: Iterable[T] = (), *, endless: bool = False, batch: int = 8, pause: float = 0.0) -> None:
+        self._schema: Any = None
+        if is_table(records):
+            columnar: Any = RecordBatch.from_arrow(records, Tag())
+            records, self._schema, self.gives_columns = columnar.rows, columnar.columns.schema, True
         if not isinstance(records, Iterable):
             raise ConfigError(f"ListSource takes a list or another iterable, not {type(records).__name__}")
         if type(batch) is not int or batch < 1:
@@ -83,7 +92,11 @@ class ListSource(Source[T]):
         if not records:
             return None if self.ended else []
         self._read += len(records)
-        return asyncio.sleep(self._pause, records) if self._pause else records
+        read = records if self._schema is None else self._as_table(records)
+        return asyncio.sleep(self._pause, read) if self._pause else read
+
+    def arrow_schema(self) -> Any:
+        return self._schema
 
     def has_caught_up(self) -> bool:
         return self._index + self._read * self._instances >= len(self.records)
@@ -93,6 +106,15 @@ class ListSource(Source[T]):
 
     def acknowledge(self) -> None:
         self._feed.acknowledged[self._index] = self._read
+
+    def _as_table(self, rows: list[Any]) -> Any:
+        import pyarrow as pa
+
+        from iceflow.codec.columns.tables import names_in
+
+        if extra := [name for name in names_in(rows) if name not in self._schema.names]:
+            raise no_column(extra[0], self._schema.names)
+        return pa.Table.from_pylist(rows, self._schema)
 
 
 @stored_as("ListSink")

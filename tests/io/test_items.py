@@ -1,4 +1,3 @@
-import importlib
 import itertools
 import threading
 from collections import deque
@@ -182,10 +181,12 @@ def test_an_object_that_a_generator_changes_and_yields_again_comes_as_it_was_eac
     assert got == [(1, [0]), (2, [0, 1]), (3, [0, 1, 2])]
 
 
-@pytest.mark.parametrize("module", ["pandas", "polars"])
-def test_a_table_is_refused_with_both_remedies(module):
-    with pytest.raises(ConfigError, match=r"DataFrame gives its columns.*to_dicts.*\[frame\]"):
-        Items(importlib.import_module(module).DataFrame({"a": [1, 2]}))
+def test_a_table_without_an_arrow_stream_is_refused_with_both_remedies():
+    class Sheet(dict):
+        columns, shape = ["a"], (2, 1)
+
+    with pytest.raises(ConfigError, match=r"Sheet gives its columns.*its rows.*\[frame\]"):
+        Items(Sheet(a=[1, 2]))
 
 
 class Countdown:

@@ -19,7 +19,7 @@ def widened(known: pa.Schema, new: pa.Schema) -> pa.Schema:
 def converted(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Return the table with a schema that was `widened` for it. Raise `RecordError` if a value would change."""
     if table.schema.equals(schema):
-        return table
+        return table.replace_schema_metadata(schema.metadata)
     columns = dict(zip(table.column_names, table.columns, strict=True))
     for field in schema:
         try:
