@@ -35,7 +35,7 @@ class JsonlSink(ColumnSink):
         parts = []
         for key, column in zip(_spell(table.column_names), table.columns, strict=True):
             parts += [f",{key}:" if parts else f"{{{key}:", fields_of(column, notation)]
-        return lines_of([*parts, "}\n"])
+        return lines_of(parts, "", "}\n")
 
     def encode_text(self, text: str) -> bytes:
         return encode_json(text, self.charset.encoding)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from iceflow.io.files.arguments import checked_columns
 from iceflow.io.files.csv.layout import CsvOptions
 from iceflow.io.files.csv.reading import CsvRecords
 from iceflow.io.files.csv.sink import CsvSink
@@ -61,8 +62,7 @@ class Csv(TextFile):
         super().__init__(path, follow=follow, encoding=encoding, errors=errors, existing=existing)
         if not isinstance(header, bool):
             raise ConfigError(f"`header` is True or False, not {header!r}; names go in `columns`")
-        if columns is not None and not _are_names(columns):
-            raise ConfigError(f"`columns` is a list of names that all differ, not {columns!r}")
+        names = checked_columns(columns)
         delimiter = "\t" if delimiter == "\\t" else delimiter  # a shell passes `\t` as two characters
         if quote is not None and not (_is_separator(quote) and quote.isascii()):
             raise ConfigError(f"`quote` is one ASCII character, or None if fields are never quoted, not {quote!r}")
@@ -77,7 +77,6 @@ class Csv(TextFile):
         if formulas not in ("escape", "keep"):
             raise ConfigError(f'`formulas` is "escape" or "keep", not {formulas!r}')
         self._escapes = formulas == "escape"
-        names = None if columns is None else tuple(columns)
         self._options = CsvOptions(header, names, delimiter, quote, skip, fill, repeated_header)
         self._types = checked_types(types)
         self._notation = None
@@ -157,8 +156,3 @@ class TypedCsvSource(CsvSource):
 
 def _is_separator(value: Any) -> bool:
     return isinstance(value, str) and len(value) == 1 and value not in "\r\n"
-
-
-def _are_names(columns: Any) -> bool:
-    listed = isinstance(columns, list | tuple) and all(isinstance(name, str) for name in columns)
-    return listed and 0 < len(columns) == len(set(columns))

@@ -124,8 +124,7 @@ class CsvSink(ColumnSink):
         fields = [fields_of(table[name], notation) if name in names else fill for name in columns]
         if has_row_of_only(fields, self._spell(["", *map(str, columns)])):
             return None
-        parts = [part for field in fields for part in (field, delimiter)]
-        return lines_of([*parts[:-1], "\n"])
+        return lines_of(fields, delimiter, "\n")
 
     def _spell(self, values: list[Any]) -> list[str]:
         """Return each value as it is written in a row that has other fields too."""

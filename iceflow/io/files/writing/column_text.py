@@ -43,11 +43,12 @@ def fields_of(column: Column, notation: Notation) -> pa.Array:
     return pa.concat_arrays([fields, text_array(notation.spell([None]))]).take(from_numpy(positions))
 
 
-def lines_of(parts: Sequence[pa.Array | str]) -> str:
-    """Return one text that has, for each row in turn, all its parts. A `str` is the same in each row."""
-    lines = _joined(parts)
-    start, end = np.frombuffer(lines.buffers()[1], np.int64)[[lines.offset, lines.offset + len(lines)]]
-    return str(memoryview(lines.buffers()[2])[start:end], "utf-8")
+def lines_of(parts: Sequence[pa.Array | str], separator: str, end: str) -> str:
+    """Return one text that has, for each row in turn, all its parts and then `end`. A `str` is the same in each row."""
+    lines = _joined(parts, separator)
+    all_lines = pa.LargeListArray.from_arrays(from_numpy(np.array([0, len(lines)])), lines)
+    text: str = pc.binary_join(all_lines, text_array([end])[0])[0].as_py()
+    return text + end
 
 
 def has_row_of_only(columns: Sequence[pa.Array | str], fields: list[str]) -> bool:
@@ -133,9 +134,8 @@ def _quoted(texts: pa.Array, notation: Notation) -> pa.Array:
     return _joined([notation.quote, texts, notation.quote]) if notation.quote else texts
 
 
-def _joined(parts: Sequence[pa.Array | str]) -> pa.Array:
-    """The last argument of Arrow's function is the separator."""
-    return pc.binary_join_element_wise(*(text_array([p])[0] if isinstance(p, str) else p for p in (*parts, "")))
+def _joined(parts: Sequence[pa.Array | str], separator: str = "") -> pa.Array:
+    return pc.binary_join_element_wise(*(text_array([p])[0] if isinstance(p, str) else p for p in (*parts, separator)))
 
 
 def _cut(data: bytes, offsets: Numbers) -> pa.Array:
