@@ -1,5 +1,6 @@
 """Splitting a clean block of CSV with Arrow's parser, into just the fields that `CsvRecords` would find."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from pyarrow import csv
 from iceflow.io.files.csv.layout import CsvLayout
 from iceflow.io.files.csv.reading import CsvRecords
 from iceflow.io.files.typed.blocks import BlockReader, has_match, utf8_of
+
+# A header of such names cannot be among rows in which Arrow has found a number.
+_NO_NUMBER = re.compile(r"(?!nan|inf)[^\W\d]", re.IGNORECASE)
 
 
 class CleanBlock:
@@ -33,7 +37,8 @@ class CleanBlock:
             return None
         if (table := self._parse({names.index(name): kind for name, kind in types.items()})) is None:
             return None
-        if self._rows.has_header_words():
+        has_numbers = any(kind != pa.string() for kind in types.values())
+        if not (has_numbers and all(map(_NO_NUMBER.match, self.layout.header))) and self._rows.has_header_words():
             firsts = self._parse({0: pa.string()})
             if firsts is None or self._rows.may_start_header(firsts.column(0).unique().to_pylist()):
                 return None

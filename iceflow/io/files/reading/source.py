@@ -44,6 +44,7 @@ T = TypeVar("T")
 WAIT_SECONDS = 0.05
 
 _FILES_PER_READ = 1024
+_BLOCKS_PER_TABLE = 4  # later steps take about as long for a table of one block as for one of several
 
 
 class SourcePosition(msgspec.Struct, array_like=True):
@@ -167,7 +168,8 @@ class FileSource(Source[T]):
         batches: list[list[T]] = []
         self._runs = []
         size, last_file = 0, self._at.range_index + _FILES_PER_READ
-        while size < BLOCK_BYTES // 2 and self._at.range_index < last_file:
+        enough = BLOCK_BYTES * (_BLOCKS_PER_TABLE if self.gives_columns else 1) - BLOCK_BYTES // 2
+        while size < enough and self._at.range_index < last_file:
             current = self._records or self._open_next_range()
             if current is None:
                 return joined(batches) or None
