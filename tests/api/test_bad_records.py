@@ -4,6 +4,7 @@ import asyncio
 import operator
 from collections import Counter
 
+import pyarrow as pa
 import pytest
 
 import iceflow as ice
@@ -41,6 +42,15 @@ async def count_slowly(count, text):
     return count + 1, [await slow_int(text)]
 
 
+def ints_in(table):
+    return pa.table({"n": [int(text) for text in table["text"].to_pylist()]})
+
+
+def text_in(record):
+    """The text that a diverted record came from."""
+    return record["text"] if isinstance(record, dict) else record[1] if isinstance(record, tuple) else record
+
+
 # Each gives the step's result, and how to get the number back from one of its records.
 STEPS = {
     "map": lambda texts, **o: (texts.map(int, **o), int),
@@ -55,6 +65,10 @@ STEPS = {
     "stateful": lambda texts, **o: with_state(texts, lambda count, text: (count + 1, [int(text)]), **o),
     "process": lambda texts, **o: (texts.key_by(len).process(lambda ctx, text: [int(text)], **o), second),
     "distinct": lambda texts, **o: (texts.distinct(int, **o), int),
+    "map_arrow": lambda texts, **o: (
+        texts.map(lambda text: {"text": text}).map_arrow(ints_in, **o),
+        operator.itemgetter("n"),
+    ),
     "async stateful": lambda texts, **o: with_state(texts, count_slowly, **o),
 }
 EACH_STEP = pytest.mark.parametrize("step", STEPS)
@@ -103,10 +117,7 @@ def test_through_faults_each_record_is_either_a_result_or_diverted_once_with_its
 
     results = simulate(build, seed=2 * list(STEPS).index(step) + bool(options))
     assert sorted(number for _, number in results["out"]) == GOOD
-    errors = [
-        (tag.epoch, bad["record"][1] if "stateful" in step or step == "process" else bad["record"])
-        for tag, bad in results["errors"]
-    ]
+    errors = [(tag.epoch, text_in(bad["record"])) for tag, bad in results["errors"]]
     assert sorted(errors) == [(0, ""), (0, "two"), (2, "nine")]
     for _, bad in results["errors"]:
         assert bad["error"].startswith("ValueError: invalid literal") and options.get("name", "") in bad["step"]

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow.compute as pc
 import pytest
 
 import iceflow as ice
@@ -82,6 +83,17 @@ def test_a_sibling_sees_the_records_as_they_were(step, sibling, first):
     pairs = source([1, 2]).map(lambda n: ("k", {"n": [n]}))
     branches = [STEPS[step](pairs), sibling(pairs)] if first else [sibling(pairs), STEPS[step](pairs)][::-1]
     assert results_of(*branches)[1] == [("k", {"n": [1]}), ("k", {"n": [2]})]
+
+
+@pytest.mark.parametrize("as_columns", [False, True])
+@pytest.mark.parametrize(
+    "step", [lambda rows: rows, lambda rows: rows.select("n"), lambda rows: rows.filter(pc.scalar(True))]
+)
+def test_a_sibling_sees_dict_rows_and_columns_as_they_were(step, as_columns):
+    rows = source([1, 2]).map(lambda n: {"n": [n]})
+    rows = rows.map_arrow(lambda table: table) if as_columns else rows
+    spoiled, kept, _ = results_of(step(rows).map(spoil), rows.map(dict))
+    assert (spoiled, kept) == ([{"n": [101]}, {"n": [102]}], [{"n": [1]}, {"n": [2]}])
 
 
 @pytest.mark.parametrize("options", [{}, {"name": "apart"}], ids=["fused", "apart"])

@@ -5,12 +5,14 @@ from datetime import UTC, datetime, timedelta, timezone
 from fractions import Fraction
 
 import numpy as np
+import pyarrow.compute as pc
 import pytest
 
 import iceflow as ice
 from iceflow.state.log import PREFIX
 from iceflow.testing import ListSink, ListSource, Simulation
 from tests.sim.flows.actors import Hold
+from tests.sim.flows.columns import as_dicts, as_pair
 from tests.sim.world import Collect, Listed, World
 
 WINDOWS = pytest.mark.parametrize("window", [ice.Fixed(10), ice.Sliding(10, 5), ice.Sessions(10)], ids=repr)
@@ -127,6 +129,8 @@ WAYS = {
     "actor": lambda pairs: pairs.apply(Relay(), instances=2),
     "stateful": lambda pairs: pairs.stateful(lambda _, value: (None, [value]), instances=2),
     "process": lambda pairs: pairs.process(lambda _, value: [value], instances=2),
+    "select": lambda pairs: as_dicts(pairs).select("key", value=pc.field("value") * 1, instances=2).map(as_pair),
+    "expression": lambda pairs: as_dicts(pairs).filter(pc.field("key") == "k").map(as_pair),
     "distinct": lambda pairs: pairs.distinct(),
     "distinct by key": lambda pairs: pairs.distinct(repr),
     "distinct within": lambda pairs: pairs.distinct(within=1),

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from fractions import Fraction
 from random import Random
 
+import pyarrow.compute as pc
 import pytest
 
 import iceflow as ice
@@ -27,6 +28,7 @@ from tests.operators.timed import (
     window_of,
 )
 from tests.operators.timed import exact as exactly
+from tests.sim.flows.columns import as_dicts, as_pair
 from tests.sim.world import Collect, Listed, simulate
 
 SEEDS = range(int(os.environ.get("ICEFLOW_TEST_SEEDS", "8")))
@@ -98,6 +100,11 @@ STEPS = {
     "distinct": (lambda pairs, o: pairs.flat_map(lambda pair: [pair, pair]).distinct(**o), lambda rows: [*{*rows}]),
     "side input": (with_side_input, weighed),
     "actor": (lambda pairs, o: pairs.apply(Relay(), **o), bumped),
+    "select": (lambda pairs, o: as_dicts(pairs).select("key", value=pc.field("value") + 1, **o).map(as_pair), bumped),
+    "filter by expression": (
+        lambda pairs, o: as_dicts(pairs).filter(pc.field("key") != "b", **o).map(as_pair),
+        lambda rows: [row for row in rows if row.key != "b"],
+    ),
     "direct": (directly, bumped),
     "partition": (lambda pairs, o: pairs.partition().map(bump, instances=3), bumped),
     "keyed_partition": (lambda pairs, o: pairs.keyed_partition().map(bump, instances=2), bumped),

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 from iceflow.cluster.flowgraph.document import Offer
 from tests.sim.checks.index import IndexChecker, with_indexes
+from tests.sim.flows.columns import SMALL_CHUNKS
 from tests.sim.flows.graphs import Plan, Row
 from tests.sim.placement import draw_labels, draw_starts, relabel_for_a_while
 from tests.sim.process import Violation
@@ -58,6 +59,8 @@ def _run(seed, story):
     setting = draw_setting(random) | {"nodes": random.choice([1, 2, 2, 2, 3, 3])}
     setting |= draw_costs(Random(f"costs {seed}"))
     lowered = {limit: value for limit, value in _LOWERED.items() if random.random() < 0.15}
+    if Random(f"chunks {seed}").random() < 0.5:
+        lowered |= SMALL_CHUNKS
     story += [f"flow: {plan.words}", f"setting: {setting}", f"lowered: {list(lowered)}"]
     with contextlib.ExitStack() as stack:
         for limit, value in lowered.items():

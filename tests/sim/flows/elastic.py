@@ -1,9 +1,11 @@
 """Flows whose actors can all be rescaled, their expected results, and seeds in which an admin keeps changing them."""
 
+import contextlib
 import operator
 from collections import Counter, defaultdict
 from functools import partial
 from random import Random
+from unittest.mock import patch
 
 from msgspec.structs import replace
 
@@ -11,6 +13,7 @@ import iceflow as ice
 from iceflow.cluster.flowgraph.document import Offer
 from tests.sim.checks.index import IndexChecker, with_indexes
 from tests.sim.faults import Faults
+from tests.sim.flows.columns import SMALL_CHUNKS, as_columns, sums_by_key, sums_in_windows, windows_of
 from tests.sim.flows.sources import SOURCES
 from tests.sim.flows.streams import STEPS, Event, after_a_while
 from tests.sim.placement import relabel_for_a_while
@@ -174,18 +177,44 @@ _TIMED_SHAPES["calls in parallel"] = (
 )
 
 
+def _windows_on_columns(source, options):
+    """`a` sums in sliding windows, and `b` sums those sums in fixed ones."""
+    timed = as_columns(source).with_time("value")
+    first = sums_in_windows(timed, ice.Sliding(WINDOW, 10), name="a", **options)
+    second = sums_in_windows(first, ice.Fixed(2 * WINDOW), name="b", **options)
+    return second.map(lambda row: (row["key"], (row["start"], row["value"])))
+
+
+def _expected_windows_on_columns(records):
+    sums = Counter()
+    for key, number in records:
+        for start in windows_of(number, WINDOW, 10):
+            sums[key, (start + WINDOW - 1) // (2 * WINDOW) * 2 * WINDOW] += number
+    return ((None, (key, (start, total))) for (key, start), total in sums.items())
+
+
+_COLUMN_SHAPES = {
+    "groups on columns": (
+        lambda source, o: sums_by_key(as_columns(source, name="a", **o), name="b", **o),
+        SHAPES["reduced"][1],
+    ),
+    "windows on columns": (_windows_on_columns, _expected_windows_on_columns),
+}
+
+
 class Elastic:
     """`read` -> `a` -> `b` -> `out`. The source gives what has been `fed`, and ends only at `finish`."""
 
     def __init__(
         self, shape, seed=0, *, source=Listed, splits=1, batch=4, pause=0.002, options=None, indexed=0.0, **setting
     ):
-        build, self._expected = (SHAPES | _TIMED_SHAPES)[shape]
-        self._has_exact_epochs = not (shape in STEPS and STEPS[shape].waits_for_end)
+        build, self._expected = (SHAPES | _TIMED_SHAPES | _COLUMN_SHAPES)[shape]
+        epoch = None if shape == "windows on columns" else lambda pair: pair[1] // EPOCH
+        self._has_exact_epochs = epoch is not None and not (shape in STEPS and STEPS[shape].waits_for_end)
         self.records, self.sink, flow = [], Collect(), ice.Flow("elastic")
         self.source = source(self.records, batch=batch, pause=pause, endless=True)
         self._all = events(100_000)
-        read = flow.source(self.source, lambda pair: pair[1] // EPOCH, name="read", instances=splits)
+        read = flow.source(self.source, epoch, name="read", instances=splits)
         build(read, options or {}).sink(self.sink, name="out")
         self.world = World(with_indexes(flow.compile(), seed, indexed), seed, **setting)
 
@@ -216,10 +245,19 @@ class Elastic:
 
 def run_seed(seed):
     """Rescale and drain at random, back to back, under faults. The input may end in the middle of a change."""
+    with contextlib.ExitStack() as stack:
+        for limit, value in SMALL_CHUNKS.items() if Random(f"chunks {seed}").random() < 0.5 else ():
+            stack.enter_context(patch(limit, value))
+        return _run(seed)
+
+
+def _run(seed):
     random = Random(f"elastic {seed}")
     shape, setting = random.choice(list(SHAPES)), draw_setting(random)
     if (timed := Random(f"timed {seed}")).random() < 0.5:
         shape = timed.choice(list(_TIMED_SHAPES))
+    if (columns := Random(f"columns {seed}")).random() < 0.15:
+        shape = columns.choice(list(_COLUMN_SHAPES))
     if seed % 2:  # these runs are long, and costs make them longer
         setting |= draw_costs(Random(f"costs {seed}"))
     options = {"instances": {"min": random.randint(1, 3), "max": 5}} if random.random() < 0.6 else {}

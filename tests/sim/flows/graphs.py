@@ -13,9 +13,12 @@ from random import Random
 from typing import NamedTuple
 from zlib import crc32
 
+import pyarrow.compute as pc
+
 import iceflow as ice
 from iceflow.runtime.turn.checkpoint import Checkpoint
 from tests.sim.flows.actors import Confirm, Date, Hold, InOrder, Postpone, Shade, Shrink, Stamp
+from tests.sim.flows.columns import as_columns, as_pair, sums_by_key, sums_in_windows, windows_of
 from tests.sim.flows.sources import SOURCES
 from tests.sim.flows.streams import STEPS, Event, after_a_while
 from tests.sim.world import Collect, Violation
@@ -88,6 +91,14 @@ def _split_late(rows, splits):
     return in_time, late
 
 
+def _summed_in_windows(rows, size, step):
+    sums = Counter()
+    for row in rows:
+        for start in windows_of(row.value, size, step):
+            sums[row.key, start] += row.value
+    return [Row(0, 0, key, total % 64) for (key, _), total in sums.items()]
+
+
 def _digest(result):
     return crc32(repr(result).encode()) % 64
 
@@ -132,7 +143,15 @@ class Plan:
             for _ in self._sources
         ]
         self._takes = [random.choice([None] * 25 + [0, 3, 10]) for _ in self._sources]
-        stages = [f"dealt{self._dealers}"] * any(self._dealers)
+        # The size, the step and the options of windows on columns, which need a source without epochs.
+        self._windows = [
+            (*random.choice([(8, 8), (20, 20), (20, 6), (3, 5)]), self._options())
+            if not edge and random.random() < 0.15
+            else None
+            for edge in self._edge_options
+        ]
+        stages = [f"windows on columns{self._windows}"] * any(self._windows)
+        stages += [f"dealt{self._dealers}"] * any(self._dealers)
         stages += [f"take({count})" for count in self._takes if count is not None]
         stages += [stage.words + " (+ sink)" * tapped for stage, tapped in self._stages]
         sources = " and ".join(kind.__name__ for kind in self._kinds)
@@ -142,8 +161,10 @@ class Plan:
         """A flow with input from `seed`, and a function of the finished `World`: the rows that each sink should get."""
         random, flow = Random(f"input {seed}"), ice.Flow("sim", dimensions={"shade": 0})
         parts, inputs, late = [], [], {}
-        drawn_sources = zip(self._kinds, self._sources, self._edge_options, self._dealers, self._takes, strict=True)
-        for kind, (reading, options), edge, dealer, taken in drawn_sources:
+        drawn_sources = zip(
+            self._kinds, self._sources, self._edge_options, self._dealers, self._takes, self._windows, strict=True
+        )
+        for kind, (reading, options), edge, dealer, taken, windows in drawn_sources:
             epochs = random.choice([[0], [0, 1], [0, 1, 2], [1, 4, 5]])
             count = random.choice([0, 1, 8, 8, 12, 12, 12, 20, 20, 40])
             drawn = sorted(
@@ -152,10 +173,22 @@ class Plan:
             if "epoch" in edge:
                 drawn = [row._replace(epoch=epoch) for epoch, row in enumerate(drawn[:12])]
             name, options = f"source-{len(parts) + 1}", {"epoch": lambda row: row[0]} | options | edge
+            if windows:
+                drawn, options = [row._replace(epoch=0) for row in drawn], options | {"epoch": None}
             source = flow.source(kind(map(tuple, drawn), **reading), name=name, **options)
             if "when_full" in edge:
                 source.sink(Collect(), name=f"sent-by-{name}")
-            if "when_full" not in edge and options["instances"] == 1 and taken is not None:
+            if windows:
+                size, step, window_options = windows
+                timed = as_columns(source.map(lambda row: row[2:])).with_time("value", _LATENESS)
+                timed.late.map(as_pair).sink(Collect(), name=f"late-in-{name}")
+                sums = sums_in_windows(
+                    timed, ice.Fixed(size) if size == step else ice.Sliding(size, step), **window_options
+                )
+                parts.append(sums.map(lambda row: (row["key"], row["value"] % 64)))
+                drawn, late[f"late-in-{name}"] = _split_late(drawn, options["instances"])
+                drawn = _summed_in_windows(drawn, size, step)
+            elif "when_full" not in edge and options["instances"] == 1 and taken is not None:
                 dealt = source.map(tuple, **dealer) if dealer else source
                 parts.append(dealt.take(taken).map(lambda row: row[2:]))
                 drawn = [row._replace(epoch=0) for row in drawn[:taken]]
@@ -200,6 +233,7 @@ class Plan:
         kinds += [self._confirm, self._calls]
         if not calm:
             kinds += [self._map, self._broadcast, self._reduce, self._coins, self._join, self._diamond]
+            kinds += [self._aggregate] * 2
             kinds += [self._rounds] * (3 if depth < 2 else 0)
         kinds += [self._until_empty] * (2 if depth < 2 else 0)
         if not depth:
@@ -294,6 +328,14 @@ class Plan:
     def _reduce(self, depth, options):
         fn = self._random.choice([add, add, slow_add])
         return Stage(f"reduce({fn.__name__}){options}", lambda tset: tset.keyed_reduce(fn, **options), summed)
+
+    def _aggregate(self, depth, options):
+        making = self._random.choice([{}, self._options()])  # with options, the columns cross an edge as they are
+        return Stage(
+            f"columns{making} > aggregate{options}",
+            lambda tset: sums_by_key(as_columns(tset).filter(pc.field("key") >= 0, **making), **options),
+            summed,
+        )
 
     def _stateful(self, depth, options):
         def reference(rows):

@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 import iceflow as ice
+from tests.sim.flows.columns import as_dicts
 from tests.sim.world import Collect, Listed
 
 
@@ -162,6 +163,13 @@ def _with_early_results(pairs, span, options):
     return results.map(_with_bounds)
 
 
+def _aggregated(pairs, span, options):
+    """After a source with epochs of its own, this goes row by row."""
+    groups = as_dicts(pairs).group_by("key").window(ice.Sliding(3 * span, 2 * span))
+    results = groups.aggregate(n=ice.agg.count(), last=ice.agg.max("value"), **options)
+    return results.map(lambda row: (row["key"], ((row["start"], row["end"]), row["n"], row["last"])))
+
+
 def _in_threes(pairs, span, options):
     return pairs.window(ice.Count(3)).gather(**options).map(lambda result: (result[0][0], (result[0][1], result[1])))
 
@@ -179,6 +187,11 @@ def _expected_folds(events, span):
     for key, own in _by_key(events):
         spans = [(start, start + 3 * span) for start in range(-2 * span, own[-1].time + 1, 2 * span)]
         yield from _window_results(key, [((a, b), [event for event in own if a <= event.time < b]) for a, b in spans])
+
+
+def _expected_aggregates(events, span):
+    for epoch, key, (bounds, times) in _expected_folds(events, span):
+        yield epoch, key, (bounds, len(times), max(times))
 
 
 def _expected_threes(events, span):
@@ -200,6 +213,7 @@ STEPS = {
     "lookup": Step(_looked_up, _expected_lookup),
     "fold": Step(_folded, _expected_folds),
     "fold with early results": Step(_with_early_results, _expected_folds),
+    "aggregate": Step(_aggregated, _expected_aggregates),
     "count windows": Step(_in_threes, _expected_threes, waits_for_end=True),
 }
 
