@@ -21,6 +21,7 @@ SELF_CONTAINED = [
     "actors",
     "architecture",
     "collections",
+    "columns",
     "coming-from",
     "connectors",
     "flows",

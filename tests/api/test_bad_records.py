@@ -160,7 +160,7 @@ def test_a_step_after_a_merge_diverts_from_all_its_inputs():
     assert sorted(bad["record"] for bad in outcome(wire)[0]) == [*BAD, "x"]
 
 
-@pytest.mark.parametrize("step", [step for step in STEPS if step not in ("with_time", "map_batch")])
+@pytest.mark.parametrize("step", [step for step in STEPS if step not in ("with_time", "map_batch", "map_arrow")])
 def test_the_records_that_remain_keep_their_event_times(step):
     def wire(texts):
         results, number = STEPS[step](texts.with_time(TEXTS.index), on_error="skip")

@@ -28,7 +28,7 @@ REFERENCE = ROOT / "docs/api.md"
 
 PACKAGES = [
     "iceflow",
-    *(f"iceflow.{name}" for name in ["io", "testing", "testbed", "stream", "sync", "forwarder", "store"]),
+    *(f"iceflow.{name}" for name in ["agg", "io", "testing", "testbed", "stream", "sync", "forwarder", "store"]),
 ]
 # Of these, only the call itself and the members given are public.
 FOR_SYNC = {
