@@ -91,6 +91,25 @@ def test_dictionaries_that_differ_are_joined_even_if_their_indices_are_too_small
     assert whole_table(parts, None).to_pandas().to_dict("records") == rows
 
 
+def test_long_dictionaries_in_lists_and_structs_are_not_sent_whole_either():
+    rows = [{"a": None if n == 5001 else [{"name": f"name {n}"}, None]} for n in range(10_000)]
+    part = batch_of(pl.DataFrame(rows, {"a": pl.List(pl.Struct({"name": pl.Categorical}))})).slice(5000, 5003)
+    assert len(part.encode()) < 2000 and sent(part).rows == rows[5000:5003]
+
+
+def test_joining_tables_invents_no_order_and_changes_no_value():
+    ordered = [pa.table({"a": pd.Categorical([c[0]], list(c), ordered=True)}) for c in ("bc", "ab")]
+    assert whole_table(ordered[:1] * 2, None)["a"].type.ordered and not whole_table(ordered, None)["a"].type.ordered
+    assert whole_table([ordered[0], [{"a": "z"}]], None)["a"].to_pylist() == ["b", "z"]
+    with pytest.raises(RecordError, match="'a' has values of two types"):
+        whole_table([pa.table({"a": [2**53 + 1]}), [{"a": 0.5}]], None)
+
+
+def test_nullable_ints_of_pandas_survive_a_first_frame_whose_other_column_has_no_type():
+    frames = [pd.DataFrame({"a": [a], "b": pd.array([b], "Int64")}) for a, b in ((None, None), (b"x", 2**60 + 1))]
+    assert whole_table([batch_of(frame).columns for frame in frames], None).to_pandas()["b"][1] == 2**60 + 1
+
+
 def test_a_key_in_a_dictionary_has_the_group_of_its_value():
     keys = pa.array(["a", None, "b", "a"])
     assert list(key_groups(pa.table({"k": keys.dictionary_encode()}), 1)) == list(key_groups(pa.table({"k": keys}), 1))
@@ -101,6 +120,7 @@ def test_a_key_in_a_dictionary_has_the_group_of_its_value():
     [
         (pd.RangeIndex(5, 7), []),
         (pd.Index([9, 3]), []),
+        (pd.Index([1, 2], name="a"), []),
         (pd.RangeIndex(5, 7, name="id"), ["id"]),
         (pd.MultiIndex.from_arrays([[1, 2], [5, 6]], names=[None, "id"]), ["id"]),
     ],
@@ -130,6 +150,7 @@ def test_a_batch_does_not_change_with_the_array_that_it_was_made_of(wrap):
         (lambda: pa.table([[1], [2]], ["a", "a"]), "several columns named 'a'"),
         (lambda: pa.table({"a": [1]}).select([]), "at least one column"),
         (lambda: pa.table({"a": pa.array([b"\xff"]).view(pa.string())}), "'a' has a value that is no valid string"),
+        (lambda: pd.DataFrame({"a": [1]}, pd.Index([2], name="a")), "both named 'a'"),
         (lambda: pd.Series([1]), "needs a name"),
         (lambda: pd.DataFrame({"a": [date(2020, 1, 1), datetime(2020, 1, 1, 12)]}), "'a' has values of two types"),
         (lambda: pl.DataFrame({"a": [object()]}), "'a' has Python objects"),

@@ -58,12 +58,20 @@ def _converted(value: Any) -> pa.Table:
 
 def _from_pandas(frame: Any) -> pa.Table:
     """A level of the index that has a name is data, and any other only numbers the rows."""
-    unnamed = [n for n, name in enumerate(frame.index.names) if name is None]
-    has_names = len(unnamed) < frame.index.nlevels
+    levels = enumerate(frame.index.names)
+    unused = [n for n, name in levels if name is None or _is_also_a_column(frame, n)]
+    has_data = len(unused) < frame.index.nlevels
     for name, column in frame.items():
         if column.dtype == object:
             check_values(str(name), column.dropna().tolist())
-    return pa.Table.from_pandas(frame.droplevel(unnamed) if has_names else frame, preserve_index=has_names, nthreads=1)
+    return pa.Table.from_pandas(frame.droplevel(unused) if has_data else frame, preserve_index=has_data, nthreads=1)
+
+
+def _is_also_a_column(frame: Any, level: int) -> bool:
+    values = frame.index.get_level_values(level)
+    if values.name in frame.columns and not values.array.equals(frame[values.name].array):
+        raise RecordError(f"a frame's index and one of its columns are both named {values.name!r}; rename one")
+    return values.name in frame.columns
 
 
 def _without_row_numbers(table: pa.Table) -> pa.Table:

@@ -84,23 +84,29 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
 
 def have_same_dictionaries(one: pa.Table, other: pa.Table) -> bool:
     """Whether two tables of one schema are known to have equal dictionaries. Nested ones are not compared."""
-    for n in _columns_with_dictionaries(one):
-        chunks = [*one.column(n).chunks[:1], *other.column(n).chunks[:1]]
-        if not all(isinstance(c, pa.DictionaryArray) and c.dictionary.equals(chunks[0].dictionary) for c in chunks):
-            return False
-    return True
+    firsts = ([*one.column(n).chunks[:1], *other.column(n).chunks[:1]] for n in _columns_with_dictionaries(one))
+    return all(map(_share_a_dictionary, firsts))
 
 
 def with_one_dictionary_each(table: pa.Table) -> pa.Table:
-    """Give all chunks of a column the same dictionary. The indices get 32 bits if their own type is too small."""
+    """Give all chunks of a column the same dictionary.
+
+    The indices get 32 bits if their own type is too small. Ordered dictionaries that differ have no order together.
+    """
     for n in _columns_with_dictionaries(table):
         if (column := table.column(n)).num_chunks > 1:
+            if pa.types.is_dictionary(kind := column.type) and not _share_a_dictionary(column.chunks):
+                column = column.cast(pa.dictionary(kind.index_type, kind.value_type))
             try:
                 whole = contiguous(column)
             except pa.ArrowInvalid:
                 whole = contiguous(_with_wide_indices(column))
             table = table.set_column(n, table.field(n).with_type(whole.type), whole)
     return table
+
+
+def _share_a_dictionary(chunks: list[pa.Array]) -> bool:
+    return all(isinstance(c, pa.DictionaryArray) and c.dictionary.equals(chunks[0].dictionary) for c in chunks)
 
 
 def _with_wide_indices(column: Any) -> Any:
@@ -116,20 +122,28 @@ def _with_wide_indices(column: Any) -> Any:
 
 def with_short_dictionaries(table: pa.Table) -> pa.Table:
     """Drop the unused values of long dictionaries. An ordered one stays whole, since its order is its meaning."""
-    for n, kind in enumerate(table.schema.types):
-        if isinstance(kind, pa.DictionaryType) and not kind.ordered:
-            chunks = [_shortened(chunk) for chunk in table.column(n).chunks]
-            table = table.set_column(n, table.field(n), pa.chunked_array(chunks, kind))
+    for n in _columns_with_dictionaries(table):
+        chunks = [_shortened(chunk) for chunk in table.column(n).chunks]
+        table = table.set_column(n, table.field(n), pa.chunked_array(chunks, table.field(n).type))
     return table
 
 
-def _shortened(array: pa.DictionaryArray) -> pa.DictionaryArray:
+def _shortened(array: pa.Array) -> pa.Array:
     import pyarrow.compute as pc
 
-    if len(array.dictionary) <= max(len(array), _SHORT_DICTIONARY):
+    kind = array.type
+    if not any(map(pa.types.is_dictionary, types_in(kind))):
+        return array
+    if pa.types.is_struct(kind):
+        parts = [_shortened(array.field(n)) for n in range(kind.num_fields)]
+        return pa.StructArray.from_arrays(parts, fields=list(kind), mask=array.is_null())
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        own = pa.concat_arrays([array])  # a slice has the items of all lists, and this copy only its own
+        return type(own).from_arrays(own.offsets, _shortened(own.values), kind, mask=own.is_null())
+    if not pa.types.is_dictionary(kind) or kind.ordered or len(array.dictionary) <= max(len(array), _SHORT_DICTIONARY):
         return array
     used = array.indices.unique().drop_null().sort()
-    indices = pc.index_in(array.indices, value_set=used).cast(array.type.index_type)
+    indices = pc.index_in(array.indices, value_set=used).cast(kind.index_type)
     return pa.DictionaryArray.from_arrays(indices, array.dictionary.take(used))
 
 

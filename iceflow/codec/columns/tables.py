@@ -191,15 +191,15 @@ def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:
     for field in chain.from_iterable(schemas):
         if not (known := fields.setdefault(field.name, field.with_nullable(True))).equals(field, check_metadata=True):
             fields[field.name] = _common_field(known, field)
-    has_same_kinds = all(fields[field.name].type.id == field.type.id for field in first)
-    return pa.schema(fields.values(), first.metadata if has_same_kinds else None)
+    still_true = (s.metadata for s in schemas if all(fields[field.name].type.id == field.type.id for field in s))
+    return pa.schema(fields.values(), next(still_true, None))
 
 
 def _common_field(one: pa.Field, other: pa.Field) -> pa.Field:
-    kinds = (one.type, other.type)
-    if any(kind in _TEXT_TYPES for kind in kinds) and any(kind in _BYTES_TYPES for kind in kinds):
-        raise _two_types(one.name, *kinds)  # Arrow would encode the text in silence
-    both = [pa.schema([(one.name, _to_meet(a.type, b.type))]) for a, b in ((one, other), (other, one))]
+    kinds = [one.type, other.type]
+    if one.type.id != other.type.id and pa.null() not in kinds:
+        kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
+    both = [pa.schema([(one.name, kind)]) for kind in kinds]
     try:
         kind = pa.unify_schemas(both, promote_options="permissive").types[0]
     except ARROW_ERRORS:
@@ -216,15 +216,18 @@ def _to_meet(kind: pa.DataType, other: pa.DataType) -> pa.DataType:
     return kind
 
 
-def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Return the table with the columns of a `common_schema` that its own was part of."""
+def conformed(table: pa.Table, schema: pa.Schema, *, exact: bool = False) -> pa.Table:
+    """Return the table with the columns of a `common_schema` that its own was part of.
+
+    A large int is rounded where it becomes a float, or with `exact` refused.
+    """
     if table.schema.equals(schema, check_metadata=True):
         return table
     columns = []
     for field in schema:
         column = table[field.name] if field.name in table.column_names else pa.nulls(table.num_rows, field.type)
         try:
-            columns.append(column.cast(field.type, safe=not pa.types.is_floating(field.type)))
+            columns.append(column.cast(field.type, safe=exact or not pa.types.is_floating(field.type)))
         except ARROW_ERRORS:
             raise _two_types(field.name, column.type, field.type) from None
     return pa.table(columns, schema=schema)
@@ -235,9 +238,9 @@ def whole_table(parts: Sequence[pa.Table | list[Any]], schema: pa.Schema | None)
     tables = [table_of(part) if isinstance(part, list) else part for part in parts]
     if not tables:
         return pa.table({}) if schema is None else empty_table(schema)
-    if schema is not None:
-        tables = [table if table.schema.equals(schema) else conformed(table, schema) for table in tables]
-    return with_one_dictionary_each(concat_tables(tables))
+    if schema is None or all(table.schema.equals(schema) for table in tables):
+        schema = common_schema([table.schema for table in tables])
+    return with_one_dictionary_each(pa.concat_tables([conformed(table, schema, exact=True) for table in tables]))
 
 
 def empty_table(schema: pa.Schema) -> pa.Table:

@@ -89,7 +89,9 @@ class Reorder(Operator):
     def _send_in_order(self, due: list[tuple[str, RecordBatch]]) -> None:
         """Batches that can be joined are joined first, so that the records are picked in few and long runs."""
         alike: list[tuple[str, list[RecordBatch]]] = []
-        places, kind_of, positions = [], [], []  # of each record: its group in `alike`, and its position in that
+        places: list[int] = []
+        kind_of: list[int] = []  # for each record, its group in `alike`
+        positions: list[int] = []  # for each record, its position in that group
         sizes: list[int] = []
         kinds_of: dict[tuple[str, Tag], list[int]] = {}  # the groups of each input and tag
         for port, batch in due:
