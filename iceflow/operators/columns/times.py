@@ -7,7 +7,7 @@ from iceflow.codec.batch import ColumnBatch, RecordBatch
 from iceflow.codec.columns.arrays import Column, Numbers, to_numpy
 from iceflow.codec.columns.tables import column_of, values_of
 from iceflow.model.errors import BadRows, RecordError
-from iceflow.model.times import EXACT_FLOATS, UNIT_NANOSECONDS, LateTime, event_time
+from iceflow.model.times import BEFORE_ALL, EXACT_FLOATS, UNIT_NANOSECONDS, LateTime, event_time
 from iceflow.operators.windows.shapes import SlidingAssigner, WindowAssigner, ZonedAssigner
 
 _TYPES_OF_TIMES = (
@@ -123,6 +123,7 @@ def _times_and_watermarks(batch: RecordBatch) -> tuple[Numbers, Numbers | None]:
         times = batch.times or []
         if LateTime not in map(type, times):
             return np.array(times, np.int64), None
-        batch = ColumnBatch(pa.table([pa.nulls(len(times))], [""]), batch.tag).with_times(times)
+        watermarks = [time.watermark if type(time) is LateTime else BEFORE_ALL for time in times]
+        return np.array(times, np.int64), np.array(watermarks, np.int64)
     assert batch.time_array is not None
     return batch.time_array, batch.watermarks

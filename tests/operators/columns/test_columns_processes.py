@@ -5,7 +5,6 @@ import os
 import signal
 from collections import Counter
 
-
 JOB = """
     import pathlib
     import pyarrow as pa
