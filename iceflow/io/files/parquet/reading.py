@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Self
 
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 
 from iceflow.codec.columns.frames import as_table
 from iceflow.codec.columns.tables import empty_table
+from iceflow.io.files.parquet.bands import bands_of, side_by_side
 from iceflow.io.files.paths import open_input, os_errors_explained
 from iceflow.model.errors import InputError, RecordError
 
@@ -54,8 +56,13 @@ class ParquetReader:
         """Return the number of rows in each row group."""
         return [self.footer.row_group(group).num_rows for group in range(self.footer.num_row_groups)]
 
-    def tables(self, groups: Sequence[int], wanted: Sequence[str], skip: int = 0) -> Iterator[pa.Table]:
-        """Yield the rows of these row groups after the first `skip`, with those `wanted` columns that the file has."""
+    def tables(
+        self, groups: Sequence[int], wanted: Sequence[str], skip: int = 0, directory: Path | None = None
+    ) -> Iterator[pa.Table]:
+        """Yield the rows of these row groups after the first `skip`, with those `wanted` columns that the file has.
+
+        A wide row group passes through a temporary file in `directory`.
+        """
         present = set(self.schema.names)
         names = [name for name in wanted if name in present]
         for group in groups:
@@ -63,28 +70,36 @@ class ParquetReader:
                 skip -= size
                 continue
             with self._damage_explained():
-                for batch in self._batches(group, names, self._rows_at_once(group, names)):
-                    batch.validate(full=True)
-                    if skip < len(batch):
-                        table = pa.Table.from_batches([batch.select(names).slice(skip)])
-                        yield as_table(table, is_plain=True) if names else table
-                    skip, size = max(skip - len(batch), 0), size - len(batch)
+                for table in self._tables_of_group(group, names, directory):
+                    table.validate(full=True)
+                    if skip < len(table):
+                        yield as_table(table[skip:], is_plain=True) if names else table.slice(skip, len(table) - skip)
+                    skip, size = max(skip - len(table), 0), size - len(table)
                 if size:
                     raise pa.ArrowInvalid("a row group does not have as many rows as the footer says")
 
-    def _batches(self, group: int, names: list[str], rows: int) -> Iterator[pa.RecordBatch]:
-        batches: Iterator[pa.RecordBatch] = self._parquet.iter_batches(rows, [group], names, use_threads=False)
-        return batches
+    def _tables_of_group(self, group: int, names: list[str], directory: Path | None) -> Iterator[pa.Table]:
+        stored = self._stored_bytes(group, names)
+        bands = bands_of(stored)
+        # The first rows are measured too, since a long value that is repeated is stored only once.
+        samples = (next(self._decoded(group, band, _SAMPLE_ROWS), None) for band in bands)
+        sampled = sum(sample.nbytes / len(sample) for sample in samples if sample)
+        row_bytes = max(sum(map(sum, stored.values())) / self.footer.row_group(group).num_rows, sampled, 8)
+        decoders = [self._decoded(group, band, max(int(_TABLE_BYTES / row_bytes), 1)) for band in bands]
+        return decoders[0] if len(decoders) == 1 else side_by_side(decoders, directory)
 
-    def _rows_at_once(self, group: int, names: list[str]) -> int:
-        """Estimate from the footer and from the first rows, since a long value that is repeated is stored only once."""
-        footer, wanted = self.footer.row_group(group), set(names)
-        chunks = (footer.column(n) for n in range(footer.num_columns))
-        paths = ((chunk.path_in_schema, chunk.total_uncompressed_size) for chunk in chunks)
-        stored = sum(size for path, size in paths if path in wanted or path.partition(".")[0] in wanted)
-        sample = next(self._batches(group, names, _SAMPLE_ROWS), None)
-        decoded = sample.nbytes / len(sample) if sample else 0
-        return max(int(_TABLE_BYTES / max(stored / footer.num_rows, decoded, 8)), 1)
+    def _decoded(self, group: int, names: list[str], rows_at_once: int) -> Iterator[pa.Table]:
+        for batch in self._parquet.iter_batches(rows_at_once, [group], names, use_threads=False):
+            yield pa.Table.from_batches([batch.select(names)])
+
+    def _stored_bytes(self, group: int, names: list[str]) -> dict[str, list[int]]:
+        """Return the unpacked size of each column's chunks. A nested column has a chunk for each of its leaves."""
+        footer = self.footer.row_group(group)
+        sizes: dict[str, list[int]] = {name: [] for name in names}
+        for chunk in map(footer.column, range(footer.num_columns)):
+            path = chunk.path_in_schema
+            sizes.get(path if path in sizes else path.partition(".")[0], []).append(chunk.total_uncompressed_size)
+        return sizes
 
     @contextmanager
     def _damage_explained(self) -> Iterator[None]:

@@ -220,7 +220,7 @@ class ParquetSink(Sink[Any]):
     def _all_tables(self) -> Iterator[pa.Table]:
         if (old := self._open_old_file()) is not None:
             with old:
-                yield from old.tables(range(old.footer.num_row_groups), old.schema.names)
+                yield from old.tables(range(old.footer.num_row_groups), old.schema.names, 0, self._context.directory)
         for table in self._spool.tables():
             if is_stopping():
                 raise InputError(f"the node stopped before {self.path} was written")

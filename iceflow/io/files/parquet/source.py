@@ -47,6 +47,7 @@ class ParquetSource(Source[dict[str, Any]]):
         self._columns = columns
         self._inventory: Inventory | None = None
         self._reader: ParquetReader | None = None
+        self._tables: Iterator[pa.Table] = iter(())
         self._runs: list[tuple[str, int]] = []
 
     def files(self) -> list[str | int]:
@@ -75,6 +76,7 @@ class ParquetSource(Source[dict[str, Any]]):
             paths = self._paths()
         except ConfigError as error:
             raise InputError(str(error)) from None
+        self._directory = context.directory
         inventory = self._inventory = Inventory(self.path, paths, context.directory)
         if position is None:
             inventory.save()
@@ -90,7 +92,7 @@ class ParquetSource(Source[dict[str, Any]]):
             share = self._shares[self._at.share]
             if self._reader is None:
                 self._reader = self._open_file(share.path)
-                self._tables: Iterator[pa.Table] = self._reader.tables(share.groups, self._schema.names, self._at.rows)
+                self._tables = self._reader.tables(share.groups, self._schema.names, self._at.rows, self._directory)
             if (table := next(self._tables, None)) is not None:
                 self._at = self._at._replace(rows=self._at.rows + len(table))
                 self._runs = [(share.path, len(table))]

@@ -5,6 +5,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
 import duckdb
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,7 +13,7 @@ import pytest
 
 import iceflow as ice
 from iceflow.io import Parquet
-from iceflow.io.files.parquet import reading
+from iceflow.io.files.parquet import bands, reading
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.testing import ListSink, Simulation
 from tests.io.harness import FakeContext, open_source, read_all
@@ -27,7 +28,9 @@ def save(path, group=None, **columns):
     return path
 
 
-def test_types_come_out_as_they_were_written(tmp_path):
+@pytest.mark.parametrize("band_bytes", [150, 2**20])
+def test_types_come_out_as_they_were_written(band_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(bands, "_BAND_BYTES", band_bytes)
     table = pa.table(
         {
             "small": pa.array([1, None], pa.uint8()),
@@ -85,6 +88,18 @@ def test_a_read_is_small_although_the_row_group_is_large_when_it_is_decoded(tmp_
     save(tmp_path / "in", text=pa.repeat(pa.scalar("x" * 10_000), 3000))
     sizes = [table.nbytes for table in iter(open_source(Parquet(tmp_path / "in")).read, None)]
     assert max(sizes) < 3e6 < 3e7 < sum(sizes)
+
+
+def test_a_wide_table_is_read_without_holding_a_page_of_every_column(tmp_path, monkeypatch):
+    monkeypatch.setattr(bands, "_BAND_BYTES", 2**20)
+    table = pa.table({f"c{n}": np.arange(20_000) * n for n in range(1, 101)})
+    pq.write_table(table, tmp_path / "in")
+    before, done = pa.total_allocated_bytes(), 0
+    for part in iter(open_source(Parquet(tmp_path / "in"), FakeContext(tmp_path / "state")).read, None):
+        assert pa.total_allocated_bytes() - before < table.nbytes / 4
+        assert part.equals(table.slice(done, len(part)))
+        done += len(part)
+    assert done == len(table)
 
 
 def test_files_with_other_columns_and_types_get_one_schema(tmp_path):
