@@ -125,12 +125,12 @@ def check_values(
     kinds = (kinds or set(map(type, values))) - {_NONE}
     families = {_family(kind) for kind in kinds}
     if len(families) > 1:
-        raise _two_types(name, *sorted(families)[:2])
+        raise two_types(name, *sorted(families)[:2])
     if families <= {"number", "str", "bool"}:
         return
     family, values = families.pop(), [value for value in values if value is not None]
     if family == "datetime" and len({value.tzinfo is None for value in values}) > 1:
-        raise _two_types(name, "datetime", "datetime without a time zone")
+        raise two_types(name, "datetime", "datetime without a time zone")
     if family == "time" and any(value.tzinfo for value in values):
         raise _changed(name, "a time of day with a time zone", "a datetime or text")
     if family in ("set", "NaTType"):
@@ -203,7 +203,7 @@ def _common_field(one: pa.Field, other: pa.Field) -> pa.Field:
     try:
         kind = pa.unify_schemas(both, promote_options="permissive").types[0]
     except ARROW_ERRORS:
-        raise _two_types(one.name, one.type, other.type) from None
+        raise two_types(one.name, one.type, other.type) from None
     return pa.field(one.name, kind, metadata=one.metadata if one.metadata == other.metadata else None)
 
 
@@ -229,7 +229,7 @@ def conformed(table: pa.Table, schema: pa.Schema, *, exact: bool = False) -> pa.
         try:
             columns.append(column.cast(field.type, safe=exact or not pa.types.is_floating(field.type)))
         except ARROW_ERRORS:
-            raise _two_types(field.name, column.type, field.type) from None
+            raise two_types(field.name, column.type, field.type) from None
     return pa.table(columns, schema=schema)
 
 
@@ -247,5 +247,5 @@ def empty_table(schema: pa.Schema) -> pa.Table:
     return pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
-def _two_types(name: str, one: object, other: object) -> RecordError:
+def two_types(name: str, one: object, other: object) -> RecordError:
     return RecordError(f"the column {name!r} has values of two types, {one} and {other}; convert them to one")

@@ -2,7 +2,8 @@
 
 import pyarrow as pa
 
-from iceflow.codec.columns.tables import ARROW_ERRORS, common_schema
+from iceflow.codec.columns.layouts import types_in
+from iceflow.codec.columns.tables import ARROW_ERRORS, common_schema, two_types
 from iceflow.model.errors import RecordError
 
 
@@ -13,7 +14,11 @@ def widened(known: pa.Schema, new: pa.Schema) -> pa.Schema:
     ours, theirs = dict(zip(known.names, known.types, strict=True)), dict(zip(new.names, new.types, strict=True))
     for name in ours.keys() & theirs.keys():
         ours[name], theirs[name] = _comparable(ours[name], theirs[name])
-    return common_schema([pa.schema(ours), pa.schema(theirs)])
+    schema = common_schema([pa.schema(ours), pa.schema(theirs)])
+    for name in ours.keys() & theirs.keys():
+        if _exact_parts(schema.field(name).type) < max(_exact_parts(ours[name]), _exact_parts(theirs[name])):
+            raise two_types(name, ours[name], theirs[name])
+    return schema
 
 
 def converted(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -31,6 +36,11 @@ def converted(table: pa.Table, schema: pa.Schema) -> pa.Table:
                 f"{columns[field.name].type} values ({error}); convert them to one"
             ) from None
     return pa.table([columns[name] for name in schema.names], schema=schema)
+
+
+def _exact_parts(kind: pa.DataType) -> int:
+    """Count the texts and decimals in a type. Arrow would make bytes and floats of them to fit another type."""
+    return sum(part in (pa.string(), pa.large_string()) or pa.types.is_decimal(part) for part in types_in(kind))
 
 
 def _comparable(one: pa.DataType, other: pa.DataType) -> tuple[pa.DataType, pa.DataType]:

@@ -7,6 +7,7 @@ import sys
 from collections import namedtuple
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
 
 import pandas as pd
 import pyarrow as pa
@@ -85,6 +86,12 @@ def test_a_row_that_cannot_be_written_is_rejected_alone(record, cause, tmp_path)
     ((rejected, message),) = bad
     assert rejected == record
     assert cause in message
+
+
+@pytest.mark.parametrize("values", [("a", b"b"), (b"a", "b"), (Decimal("0.1"), 0.5), (["a"], [b"b"]), (1, True)])
+def test_a_value_is_not_turned_into_another_kind_to_fit_its_column(values, tmp_path):
+    columns, bad = written(tmp_path / "out", [{"v": value} for value in values])
+    assert (columns, [record for record, _ in bad]) == ({"v": [values[0]]}, [{"v": values[1]}])
 
 
 def test_only_the_rows_of_a_table_that_do_not_fit_are_rejected(tmp_path):
