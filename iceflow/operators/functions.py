@@ -20,13 +20,12 @@ from types import CoroutineType, GeneratorType
 from typing import Any, TypeAlias, cast
 
 from iceflow.codec.batch import RecordBatch
-from iceflow.codec.copying import IMMUTABLE, all_detached, detached, is_table, numpy_array_class
+from iceflow.codec.copying import IMMUTABLE, detached, is_table, numpy_array_class
 from iceflow.codec.keys.equality import as_key
 from iceflow.codec.keys.groups import ALWAYS_KEYS
 from iceflow.model.errors import RecordError
-from iceflow.model.tags import Tag
 from iceflow.operators.calls import is_async, is_one_record, later, then
-from iceflow.runtime.actors.program import Role
+from iceflow.runtime.actors.program import Expand, Role
 
 BatchStep: TypeAlias = Callable[[RecordBatch], RecordBatch | Awaitable[RecordBatch]]
 _Assemble: TypeAlias = Callable[[list[Any], Iterable[Any]], Iterable[Any]]
@@ -100,8 +99,7 @@ def copying_results(kind: str, fn: Callable[[Any], Any]) -> Callable[[Any], Any]
 
 
 def _copied_records(kind: str, result: Any) -> list[Any]:
-    records = list(several_records(kind, result))
-    return all_detached(records) if kind == "map_batch" else list(map(detached, records))
+    return list(map(detached, list(several_records(kind, result))))
 
 
 def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
@@ -157,13 +155,16 @@ def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
     return async_step if is_async(fn) else filter_step if kind == "filter" else step
 
 
-def per_batch(fn: Callable[[list[Any]], Any]) -> BatchStep:
-    """Return the step of a `map_batch`. Its results have no event times."""
-    return lambda batch: then(fn(batch.rows), partial(_as_batch, batch.tag))
-
-
-def _as_batch(tag: Tag, result: Any) -> RecordBatch:
-    return RecordBatch(list(several_records("map_batch", result)), tag)
+def expanding(kind: str, fn: Callable[[Any], Any], *, copies_results: bool = False) -> Callable[..., Expand]:
+    """Return what makes the step of a "flat_map" or a "map_batch", given its name and its outputs."""
+    return partial(
+        Expand,
+        apply=fn,
+        per_record=kind == "flat_map",
+        check_results=partial(check_several, kind),
+        awaits=is_async(fn) or inspect.isasyncgenfunction(fn),
+        copies_results=copies_results,
+    )
 
 
 def event_times(fn: Callable[[Any], Any]) -> BatchStep:
@@ -181,6 +182,11 @@ def several_records(kind: str, result: Any) -> Iterable[Any]:
     if type(result) is GeneratorType and result.gi_code.co_name != "<genexpr>":
         # A generator function may go on to change what it has yielded.
         return [record if type(record) in IMMUTABLE else detached(record) for record in result]
+    check_several(kind, result)
+    return cast(Iterable[Any], result)
+
+
+def check_several(kind: str, result: Any) -> None:
     if type(result) not in _PLAIN_LISTS and is_one_record(result):
         parts = 'its rows, as with .to_dict("records") or .to_dicts()' if is_table(result) else "list(...) of its parts"
         raise RecordError(
@@ -190,7 +196,6 @@ def several_records(kind: str, result: Any) -> Iterable[Any]:
     if not (hasattr(result, "__iter__") or hasattr(result, "__getitem__")):
         shown = reprlib.repr(result)
         raise RecordError(f"the function of {kind} must return a list or another iterable, not {shown}") from None
-    return cast(Iterable[Any], result)
 
 
 def keyed_by_value(batch: RecordBatch) -> RecordBatch:

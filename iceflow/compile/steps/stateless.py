@@ -23,13 +23,12 @@ from iceflow.operators.basic import Forward
 from iceflow.operators.calls import check_function, is_async, keeps_mutable_objects
 from iceflow.operators.concurrent import ConcurrentCalls
 from iceflow.operators.functions import (
-    PER_RECORD,
     ROLES,
     collecting_yields,
     copying_results,
+    expanding,
     given_copies,
     one_side,
-    per_batch,
     per_record,
 )
 from iceflow.operators.side_inputs import FirstCopy, WholeInput, WithInputs, input_port
@@ -52,7 +51,9 @@ def add_function(
     check_function(kind, fn)
     # A function that can reach a lookup table may return one of its rows, which a later step must not change.
     copies_results = kind in ("map", "flat_map", "map_batch") and bool(inputs or keeps_mutable_objects(fn))
-    fn = collecting_yields(fn) if kind in ("flat_map", "map_batch") else fn
+    # Concurrent calls give all their results at once.
+    is_expanding = kind in ("flat_map", "map_batch", "cache") and limits is None
+    fn = collecting_yields(fn) if kind in ("flat_map", "map_batch") and (limits or inputs) else fn
     if inputs:
         inputs = {name: _side_input(point, f"the input {name!r} of {kind}", side) for name, side in inputs.items()}
         if labels := all_of(*(side.cached.requires for side in inputs.values() if side.cached)):
@@ -65,10 +66,10 @@ def add_function(
         inputs = {name: side for name, side in inputs.items() if name not in values}
 
     def step_of(function: Callable[..., Any]) -> Callable[..., Transform]:
+        if is_expanding:
+            return partial(expanding(kind, function, copies_results=copies_results), batch=size)
         function = copying_results(kind, function) if copies_results else function
-        if kind in PER_RECORD:
-            return partial(Transform, apply=per_record(kind, function), per_record=True)
-        return partial(Transform, apply=per_batch(function), batch=size)
+        return partial(Transform, apply=per_record(kind, function), per_record=True)
 
     if not (inputs or limits):
         return add_transform(point, kind, step_of(fn), options)

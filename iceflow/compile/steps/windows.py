@@ -17,7 +17,7 @@ from iceflow.model.times import SECOND, UNIT_NANOSECONDS
 from iceflow.operators.calls import check_function, is_async
 from iceflow.operators.columns.functions import times_in_column
 from iceflow.operators.connectors.source import SourceActor
-from iceflow.operators.functions import event_times, per_record
+from iceflow.operators.functions import event_times, expanding
 from iceflow.operators.joins.sides import OUTER_SIDES, check_how
 from iceflow.operators.timed import LATE
 from iceflow.operators.windows.actors import WindowFold, WindowGather, WindowReduce
@@ -25,7 +25,7 @@ from iceflow.operators.windows.counting import CountWindows
 from iceflow.operators.windows.early import EARLY
 from iceflow.operators.windows.functions import Fold, Reduce, join_matches, with_times
 from iceflow.operators.windows.shapes import Count, Duration, Sessions, Window, assigner_of, duration
-from iceflow.runtime.actors.program import ERRORS, Stamp, Transform
+from iceflow.runtime.actors.program import ERRORS, Stamp
 
 Limits = Mapping[str, Duration | None]  # the arguments `lateness`, `idle` and `max_ahead`, by name
 
@@ -137,12 +137,12 @@ class WindowedPoint:
         name = both.add(WindowGather(self.window, early, joins=True), "window-join", options)
         for side, pairs in enumerate((self.pairs, other)):
             _feed_with_times(pairs, name, side)
-        matches = partial(Transform, apply=per_record("flat_map", partial(join_matches, OUTER_SIDES[how])))
-        step = matches(name, "out", "matches", per_record=True, role="expand")
+        matches = expanding("flat_map", partial(join_matches, OUTER_SIDES[how]))
+        step = matches(name, "out", "matches", role="expand")
         results = both.wiring.fuse(name, step, f"{how} join in {self.window}", main=True)
         if early is None:
             return self._results(name, results)
-        step = matches(name, EARLY, "early-matches", per_record=True, role="expand")
+        step = matches(name, EARLY, "early-matches", role="expand")
         return self._results(name, results, both.wiring.fuse(name, step, EARLY))
 
     def _counted(self, window: Count, how: Reduce | Fold | None, options: StepOptions) -> FlowPoint:

@@ -1,6 +1,7 @@
 """How the values of a window become its result, and the fused steps before and after a window."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import product, repeat
 from typing import Any, NamedTuple
 
 from iceflow.codec.batch import RecordBatch
@@ -9,6 +10,8 @@ from iceflow.model.errors import RecordError
 from iceflow.operators.calls import blocking
 from iceflow.operators.joins.sides import LEFT, RIGHT
 from iceflow.runtime.actors.actor import Context
+
+_LISTED_MATCHES = 1024  # a few matches are quicker to list than to take from an iterator
 
 
 class Reducer(NamedTuple):
@@ -76,9 +79,11 @@ def with_times(mark: int | None, pairs: RecordBatch) -> RecordBatch:
     return RecordBatch(list(zip(keys, zip(pairs.times or (), values, strict=True), strict=True)), pairs.tag)
 
 
-def join_matches(outer: tuple[str, ...], result: tuple[Any, list[tuple[int, Any]]]) -> list[Any]:
+def join_matches(outer: tuple[str, ...], result: tuple[Any, list[tuple[int, Any]]]) -> Iterable[Any]:
     """Pair each left value of one key and window with each right value. Those on the left have the mark 0."""
     key_and_window, values = result
     lefts = [value for side, value in values if not side] or ([None] if RIGHT in outer else [])
     rights = [value for side, value in values if side] or ([None] if LEFT in outer else [])
+    if len(lefts) * len(rights) > _LISTED_MATCHES:
+        return zip(repeat(key_and_window), product(lefts, rights))
     return [(key_and_window, (left, right)) for left in lefts for right in rights]

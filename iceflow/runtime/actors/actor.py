@@ -68,6 +68,13 @@ class Context(Protocol):
     def send_batch(self, port: str, batch: RecordBatch) -> None:
         """Like `send_by`, but the batch is not copied, so its sender must leave it unchanged."""
 
+    def take_later(self, port: str, batch: RecordBatch) -> None:
+        """Have `on_batch(port, batch)` called once the output so far has found room, and before any other callback.
+
+        An actor that makes much from little stops after some thousand results, and hands the rest of its batch to this.
+        The batch is committed, and holds back its epoch and its event times. Leave it unchanged.
+        """
+
     def announce_splits(self, news: SplitNews, tag: Tag) -> None:
         """Tell the `with_time` steps downstream about a source's splits, in order with the records sent so far."""
 

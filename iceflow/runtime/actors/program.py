@@ -1,12 +1,11 @@
 """`Program`: a compiled flow. It is the graph, together with each actor's code and the steps that are fused into it."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
-from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.graph import Graph
 from iceflow.model.options import OnError
@@ -31,7 +30,7 @@ class Transform(msgspec.Struct, frozen=True):
     step: str
     source: str
     to: str
-    apply: Callable[[RecordBatch], RecordBatch | Awaitable[RecordBatch]]
+    apply: Callable[[Any], Any]  # from a `RecordBatch` to another, or to an awaitable of one
     batch: int | None = 2048  # the most records in one call, so that a chain's results stay in the CPU's cache
     per_record: bool = False  # it treats each record by itself, and keeps the event times in step
     role: Role = "map"
@@ -44,6 +43,17 @@ class Transform(msgspec.Struct, frozen=True):
     def side_outputs(self) -> tuple[str, ...]:
         """Its side outputs, which are all but `to`."""
         return () if self.errors is None else (self.errors,)
+
+
+class Expand(Transform, frozen=True):
+    """A `flat_map`, or unless it is `per_record` a `map_batch`. Its results are taken a piece at a time.
+
+    Its `apply` is the user's function itself, which gets a record or a list of them.
+    """
+
+    check_results: Callable[[Any], None] = lambda results: None  # raises unless they are several records
+    awaits: bool = False  # the function is an `async def`
+    copies_results: bool = False  # the function may return objects that it also keeps
 
 
 class Stamp(Transform, frozen=True):

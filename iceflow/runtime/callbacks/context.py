@@ -100,6 +100,7 @@ class RunningContext:
         self.held: LogicalTime | None = None
         self.output_epoch: int | None = None  # outside loops, the earliest epoch that consumers still take to be open
         self.sends: list[Send] = []
+        self.later_input: list[tuple[str, RecordBatch]] = []  # see `take_later`
         self.copy_sends = True  # so that the actor may go on changing what it has sent
         self.edges_out: Sequence[Edge] = list(graph.edges_from(self.name).values())
         self.read_outputs = {edge.output for edge in self.edges_out}  # fused steps add those that they read
@@ -149,6 +150,11 @@ class RunningContext:
         tag = self._allowed(batch.tag, "send to")
         if not self.muted and batch:
             self.sends.append((port, batch if tag is batch.tag else batch.with_tag(tag), tag))
+
+    def take_later(self, port: str, batch: RecordBatch) -> None:
+        tag = self._allowed(batch.tag, "take records later at")
+        if not self.muted and batch:
+            self.later_input.append((port, batch if tag is batch.tag else batch.with_tag(tag)))
 
     def announce_splits(self, news: SplitNews, tag: Tag) -> None:
         self.sends.append((SPLITS, news, self._allowed(tag, "send to")))

@@ -16,11 +16,14 @@ from iceflow.codec.records import encode_records
 from iceflow.model.errors import OR_SKIP, RecordError
 from iceflow.model.graph import Edge
 from iceflow.model.tags import Tag
-from iceflow.model.times import SplitNews, all_to_micros, event_time, to_seconds
+from iceflow.model.times import SPLITS, SplitNews, all_to_micros, event_time, to_seconds
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.failure import StepError
-from iceflow.runtime.actors.program import ERRORS, Combine, Fused, Place, Stamp, Transform
+from iceflow.runtime.actors.program import ERRORS, Combine, Expand, Fused, Place, Stamp, Transform
 from iceflow.runtime.output.combining import Combiner
+from iceflow.runtime.output.expander import Expander
+from iceflow.runtime.output.expansion import Reject
+from iceflow.runtime.output.postponed import INPUT, SENT, PostponedWork
 from iceflow.runtime.output.router import Router
 from iceflow.runtime.output.transforms import apply_step
 from iceflow.runtime.progress.places import PlaceCounter
@@ -29,6 +32,7 @@ from iceflow.runtime.progress.watermarks import Watermarks
 # Looking up a member of an enum is slow, and these are needed for every batch.
 _PLAIN, _OWNED, _REPEATED, _SHARED = Sharing.PLAIN, Sharing.OWNED, Sharing.REPEATED, Sharing.SHARED
 _SHARING_AFTER = {"map": _OWNED, "expand": _REPEATED}  # by role; other steps pass their records on
+_STOP = "iceflow.stop"  # stands in for an output's name, where the actor has stopped early
 _ROWS_AT_ONCE = 8192  # columns become rows a piece at a time, since dicts take many times their memory
 
 
@@ -54,6 +58,8 @@ class Fusion:
     """Passes what is sent on an output to the router, and through each fused step that reads that output.
 
     A step's results are an output of their own, and go the same way. Only `timed_outputs` keep event times.
+
+    While a step has postponed some of its input, all that the actor sends waits behind that, and so keeps its order.
     """
 
     def __init__(
@@ -63,12 +69,16 @@ class Fusion:
         watermarks: Watermarks,
         router: Router,
         context: FusionContext,
+        postponed: PostponedWork,
     ) -> None:
         self._timed_outputs = timed_outputs
         self._clocks, self._places = watermarks.clocks, watermarks.places
         self._router = router
         self._context = context
         self._combiner = Combiner()
+        self._postponed = postponed
+        self._expanding = [step for step in reversed(steps) if isinstance(step, Expand)]  # each after those it feeds
+        self.expander = Expander(postponed, router, context.wait_for, self._pass_on, self._rejecter)
         self._readers: dict[str, list[_Reader]] = {}  # the steps that read each output
         self._makers: dict[str, Transform] = {}  # the step to blame for an output's bad records, if not the actor
         for step in steps:
@@ -83,6 +93,53 @@ class Fusion:
         self._checked_outputs = self._outputs_to_check(steps)  # each with whether its records must be pairs
 
     def send(self, port: str, batch: RecordBatch, sharing: Sharing = _OWNED) -> None:
+        """Take what the actor has sent."""
+        if self._postponed.queues and self._has_postponed_output():
+            self._postponed.append(SENT, port, batch)
+        else:
+            self._pass_on(port, batch, sharing)
+        if self._postponed.queues and self._postponed.must_finish:
+            self.go_on()
+
+    def announce(self, news: SplitNews, tag: Tag) -> None:
+        """Tell this instance's `with_time` steps about a source's splits, and those of the actors that follow."""
+        if self._has_postponed_output():
+            fields = news._replace(open=None if news.open is None else tuple(news.open), silent=tuple(news.silent))
+            self._postponed.append(SENT, SPLITS, RecordBatch([tuple(fields)], tag))
+        else:
+            self._announce(news, tag)
+
+    def postpone_stop(self, tag: Tag) -> bool:
+        """If output is waiting, have the actor stop early only after it, and return True."""
+        if must_wait := self._has_postponed_output():
+            self._postponed.append(SENT, _STOP, RecordBatch([None], tag))
+        return must_wait
+
+    def go_on(self) -> None:
+        """Pass on what earlier turns have postponed, until that is done or this turn is full."""
+        postponed = self._postponed
+        while self._has_postponed_output() and self.expander.has_room:
+            if step := next((step for step in self._expanding if step.to in postponed.queues), None):
+                try:
+                    self.expander.go_on(step)
+                except StepError:
+                    raise
+                except BaseException as error:
+                    raise StepError(step.step, error) from None
+                continue
+            port, batch = postponed.pop(SENT)
+            if port == SPLITS:
+                self._announce(SplitNews(*batch.rows[0]), batch.tag)
+            elif port == _STOP:
+                self._context.stop_early()
+            else:
+                self._pass_on(port, batch)
+
+    def _has_postponed_output(self) -> bool:
+        queues = self._postponed.queues
+        return len(queues) > (INPUT in queues)
+
+    def _pass_on(self, port: str, batch: RecordBatch, sharing: Sharing = _OWNED) -> None:
         maker, readers = self._makers.get(port), self._readers.get(port, [])
         leaving = batch
         if port in self._checked_outputs and (sharing is not _PLAIN or self._checked_outputs[port]):
@@ -101,8 +158,7 @@ class Fusion:
             if not reader.calls_function:  # it got no copies, so the steps after it may still hold the records
                 sharing = _SHARED
 
-    def announce(self, news: SplitNews, tag: Tag) -> None:
-        """Tell this instance's `with_time` steps about a source's splits, and those of the actors that follow."""
+    def _announce(self, news: SplitNews, tag: Tag) -> None:
         for clocks in self._clocks.values():
             clocks.learn(news, self._context.now(), self._context.wall())
         if not news.repeats:
@@ -118,13 +174,13 @@ class Fusion:
 
     def _tell_reorders(self, counter: PlaceCounter, news: SplitNews, tag: Tag) -> None:
         if counter.step.news and (told := counter.to_tell(news, self._context.now(), self._context.wall())):
-            self.send(counter.step.news, RecordBatch(told.as_batch(), tag, counter.take(1)))
+            self._pass_on(counter.step.news, RecordBatch(told.as_batch(), tag, counter.take(1)))
 
     def flush(self) -> None:
         """Send on what the combiners hold."""
         if self._combiner.holds_results:
             for port, batch in self._combiner.take_all():
-                self.send(port, batch)
+                self._pass_on(port, batch)
 
     def _run(self, reader: _Reader, batch: RecordBatch, sharing: Sharing) -> None:
         if not batch:
@@ -142,16 +198,21 @@ class Fusion:
             sharing = _OWNED
         if isinstance(step, Combine):
             for port, merged in self._combiner.add(step, batch):
-                self.send(port, merged)
+                self._pass_on(port, merged)
             return
-        reject = None if step.on_error == "fail" else partial(self._reject, step, batch.tag)
-        for results in apply_step(step, batch, self._context.wait_for, reject):
+        if isinstance(step, Expand):
+            self.expander.expand(step, batch)
+            return
+        for results in apply_step(step, batch, self._context.wait_for, self._rejecter(step, batch.tag)):
             if isinstance(step, Stamp):
                 results = self._stamp(step, results)
             elif type(step) is Place:
                 results = results.with_times(self._places[step.to].take(len(results)))
             if results:
-                self.send(step.to, results, _SHARING_AFTER.get(step.role, sharing))
+                self._pass_on(step.to, results, _SHARING_AFTER.get(step.role, sharing))
+
+    def _rejecter(self, step: Transform, tag: Tag) -> Reject | None:
+        return None if step.on_error == "fail" else partial(self._reject, step, tag)
 
     def _reject(self, step: Transform | None, tag: Tag, record: Any, error: Exception) -> None:
         """Treat a bad record by the `on_error` of `step`, or by the actor's if that is None."""
@@ -163,7 +224,7 @@ class Fusion:
             raise error
         described = self._context.bad_record(name, record, error, errors if policy == "divert" else None)
         if policy == "divert":
-            self.send(errors, RecordBatch([described], tag))
+            self._pass_on(errors, RecordBatch([described], tag))
 
     def _stamp(self, step: Stamp, given: RecordBatch) -> RecordBatch:
         """Return the records that go on from a `with_time`. For what it is `given`, see `Stamp`."""
@@ -182,7 +243,7 @@ class Fusion:
         left_out = too_far_ahead
         if late and step.late_is_read:
             self._context.count("late", len(late))
-            self.send(step.late, stamped.without_times().take(list(late)), _SHARED)
+            self._pass_on(step.late, stamped.without_times().take(list(late)), _SHARED)
             left_out = [*left_out, *late]
         if step.to not in self._timed_outputs:
             stamped = stamped.without_times()

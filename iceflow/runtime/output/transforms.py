@@ -1,14 +1,11 @@
 """Applying a stateless step to a batch, under the step's policy for bad records."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import BadRows
-from iceflow.runtime.actors.program import Transform
-
-WaitFor = Callable[[Awaitable[Any]], Any]
-Reject = Callable[[Any, Exception], None]
+from iceflow.runtime.actors.program import Expand, Transform
+from iceflow.runtime.output.expansion import WHOLE_RESULTS, Expansion, Reject, WaitFor
 
 
 def apply_step(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: Reject | None) -> Iterator[RecordBatch]:
@@ -17,6 +14,9 @@ def apply_step(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: R
     Without `reject`, the exception passes on. A step that works on whole lists is called with the records of one event
     time at a time, so that its results can be given that time.
     """
+    if isinstance(step, Expand):
+        yield from Expansion(step, batch, wait_for, reject).pieces(WHOLE_RESULTS)
+        return
     if not step.per_record and batch.is_timed:
         runs = batch.by_time()
         pieces = (piece.at_time(time) for time, run in runs for piece in apply_step(step, run, wait_for, reject))
@@ -37,7 +37,8 @@ def apply_step(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: R
 
 def _call(step: Transform, batch: RecordBatch, wait_for: WaitFor) -> RecordBatch:
     result = step.apply(batch)
-    return result if isinstance(result, RecordBatch) else wait_for(result)
+    made: RecordBatch = result if isinstance(result, RecordBatch) else wait_for(result)
+    return made
 
 
 def _call_halving(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: Reject) -> list[RecordBatch]:
@@ -56,14 +57,8 @@ def _call_halving(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject
 
 
 def _call_rejecting(step: Transform, batch: RecordBatch, wait_for: WaitFor, reject: Reject) -> list[RecordBatch]:
-    if not step.per_record and len(batch) > 1:
-        try:
-            # It gets copies, since the records must be unchanged if they have to be tried again.
-            return [_call(step, batch.slice(0, len(batch)).detached(), wait_for)]
-        except Exception:
-            pass  # go on to find the records that are to blame
     # A diverted record is passed on as it came, whatever the function did to it before it failed.
-    keep_originals = step.per_record and step.on_error != "skip"
+    keep_originals = step.on_error != "skip"
     results = []
     for at, record in enumerate(batch.rows):
         one = batch.slice(at, at + 1)

@@ -14,7 +14,7 @@ do, while work further upstream can still bring more of that round. That work ho
 nobody waits longer. Nor can two instances wait for each other, since each waits only for something strictly earlier.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from operator import add, itemgetter
 from typing import TypeAlias, TypeVar
@@ -91,7 +91,7 @@ class LoopProgress:
         self._touched: set[int] = set()  # the places for which both have to be worked out again
         self._paths: dict[int, list[_Path]] = {}  # from a place to this actor's input
         self._frontier: list[LogicalTime] = []
-        self._claimed: tuple[int | None, list[LogicalTime]] | None = None  # the last arguments of `claim`
+        self._claimed: tuple[object, ...] | None = None  # the last arguments of `claim`
         # Every member starts with a claim on its input at the earliest time, which all the others assume.
         counts = [((self._inputs[spec.name], (0, (0,) * len(spec.loops))), spec.instances) for spec in members]
         self._claims: list[Pointstamp] = [(self._input, (0, self._zeros))]
@@ -116,12 +116,18 @@ class LoopProgress:
         if edge.source in self._inputs and edge.target in self._inputs:
             self._change((self._inputs[edge.target], edge.carry(sent_at)), change)
 
-    def claim(self, entering: int | None, held: list[LogicalTime]) -> None:
-        """Replace this instance's claims: the earliest epoch that may still enter, and the earliest times it holds."""
-        if (entering, held) == self._claimed:
+    def claim(self, entering: int | None, held: list[LogicalTime], waiting: Sequence[LogicalTime] = ()) -> None:
+        """Replace this instance's claims.
+
+        They are the earliest epoch that may still enter, the earliest times that it holds, and those of the input that
+        it has taken and not yet processed.
+        """
+        if (entering, held, waiting) == self._claimed:
             return
-        self._claimed = (entering, held)
+        self._claimed = (entering, held, waiting)
         claims = [(self._input + 1, time) for time in held]
+        if waiting:
+            claims += [(self._input, time) for time in waiting]
         if entering is not None:
             claims.append((self._input, (entering, self._zeros)))
         for pointstamp in claims:

@@ -51,8 +51,8 @@ class Firing:
         self._round_wall = self._round_left = 0  # when the round of wall timers began, and how many more it may fire
         self._follow_watermarks()
 
-    def in_event_time(self) -> bool:
-        """Fire what the watermark has made due. Return whether some of it is left."""
+    def in_event_time(self, *, full: bool) -> bool:
+        """Fire what the watermark has made due, unless the turn is `full`. Return whether some of it is left."""
         timers, clock = self.timers, self._context.now
         self._follow_watermarks()
         if not self._may_fire():
@@ -60,7 +60,7 @@ class Firing:
         timers.resume_after_move()
         if not timers.any_due():
             return False
-        if self._context.full:
+        if full:
             return True
         seconds = min(_TURN_SECONDS + _SECONDS_PER_RECORD * timers.deferred_in_turn(), _LONGEST_TURN_SECONDS)
         epoch, deadline = self._current_epoch(), clock() + seconds

@@ -8,6 +8,7 @@ from iceflow.model.tags import LogicalTime, earliest
 from iceflow.model.times import AFTER_ALL
 from iceflow.runtime.callbacks.context import RunningContext
 from iceflow.runtime.output.fusion import Fusion
+from iceflow.runtime.output.postponed import INPUT, PostponedWork
 from iceflow.runtime.output.router import Router
 from iceflow.runtime.progress.loops import LoopProgress, ProgressUpdate
 from iceflow.runtime.progress.watermarks import Watermarks
@@ -26,7 +27,7 @@ class Frontiers:
     """Keeps the input's frontier in the context, and the output's frontier and watermark in the checkpoint.
 
     The output stays behind the input, and behind all that may yet make the actor send: its hold, its notifications,
-    its timers, and the records that wait for its tables.
+    its timers, the records that wait for its tables, and postponed work.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Frontiers:
         rescaler: Rescaler,
         fusion: Fusion,
         router: Router,
+        postponed: PostponedWork,
         *,
         loop: LoopProgress | None,
         firing: Firing | None,
@@ -47,7 +49,7 @@ class Frontiers:
         self._id = InstanceId(context.name, context.instance)
         self._checkpoint, self._context, self._notifications = checkpoint, context, context.notifications
         self._inputs, self._watermarks, self._rescaler = inputs, watermarks, rescaler
-        self._fusion, self._router = fusion, router
+        self._fusion, self._router, self._postponed = fusion, router, postponed
         self._loop, self._firing, self._tables = loop, firing, tables
         self._has_event_time = bool(timed_outputs or inputs.timed or watermarks.clocks)
         self._told: tuple[object, ...] = ()  # all that the progress which consumers were last told depends on
@@ -88,12 +90,15 @@ class Frontiers:
         if self._loop is None:
             self._context.frontier = [] if epoch is None else [(epoch, ())]
         else:
-            self._loop.claim(epoch, self.held_times())
+            waiting = self._postponed.earliest_times(INPUT) if self._postponed.queues else []
+            self._loop.claim(epoch, self.held_times(), waiting)
             self._context.frontier = self._loop.frontier()
 
     def held_times(self) -> list[LogicalTime]:
         """Return the earliest logical times at which the actor may send without any further input."""
         held, awaited = self._context.held, self._notifications.earliest_times()
+        if self._postponed.queues:
+            awaited = earliest([*awaited, *self._postponed.earliest_times()])
         if self._firing is not None:
             awaited = earliest([*awaited, *self._firing.held_times()])
         if self._tables is not None and self._tables.held_epoch is not None:
@@ -107,21 +112,27 @@ class Frontiers:
         checkpoint.stopped_early = self._context.stops_early
         frontier = min(open_times)[0] if open_times and not checkpoint.stopped_early else None
         checkpoint.frontier = frontier
+        postponed_time = self._postponed.least_event_time() if self._postponed.queues else AFTER_ALL
         if self._has_event_time:
             held = AFTER_ALL if self._firing is None else self._context.timers.held_watermark()
             if self._tables is not None:
                 held = min(held, self._tables.held_watermark)
-            watermarks.advance_output(self._notifications, min(held, self._context.held_watermark))
+            watermarks.advance_output(self._notifications, min(held, self._context.held_watermark, postponed_time))
             if (saved := watermarks.saved()) != checkpoint.watermarks:
                 checkpoint.watermarks = saved
-        told, self._told = self._told, (frontier, checkpoint.watermarks, self._rescaler.state, list_publicly)
+        told, self._told = (
+            self._told,
+            (frontier, checkpoint.watermarks, postponed_time, self._rescaler.state, list_publicly),
+        )
         if self._told == told:
             return {}
         progress = {PUBLIC: StreamProgress(frontier)} if list_publicly else {}
         if self._rescaler.state.has_all_keys and self._rescaler.is_active:
             for log, timed_outputs in self._router.consumers.items():
                 if timed_outputs and frontier is not None:
-                    progress[log] = StreamProgress(frontier, min(map(watermarks.of_output, timed_outputs)))
+                    progress[log] = StreamProgress(
+                        frontier, min(postponed_time, *map(watermarks.of_output, timed_outputs))
+                    )
                 else:
                     progress[log] = StreamProgress(frontier)
         return progress

@@ -7,6 +7,7 @@ from iceflow.model.errors import StoreError
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.tags import MAX_EPOCH, Tag
 from iceflow.model.times import AFTER_ALL, SPLITS, holds_split_news
+from iceflow.runtime.output.postponed import INPUT, PostponedWork
 from iceflow.runtime.progress.loops import LoopProgress
 from iceflow.runtime.progress.places import join_runs
 from iceflow.runtime.rescale.machine import Rescaler
@@ -44,6 +45,7 @@ class Inputs:
         loop: LoopProgress | None,
         expiry: Expiry | None,
         tables: TableGate | None,
+        postponed: PostponedWork,
     ) -> None:
         self._id = instance
         self._checkpoint = checkpoint
@@ -51,6 +53,7 @@ class Inputs:
         self._loop = loop
         self._expiry = expiry
         self._tables = tables
+        self._postponed = postponed.queues
         self._frontier: int | None = None
         self._frontier_is_for: RescaleState | None = None  # None when a stream's frontier has moved since
         self._edges = graph.edges_into(instance.actor)
@@ -60,8 +63,11 @@ class Inputs:
     def frontier(self) -> int | None:
         """Return the earliest epoch that may still arrive, or None if the input has ended.
 
-        It never falls, although a producer that a rescale has added starts from epoch 0.
+        It never falls, although a producer that a rescale has added starts from epoch 0. It stands still while
+        input is postponed.
         """
+        if INPUT in self._postponed:
+            return max(self._checkpoint.input_epoch, self._checkpoint.frontier or 0)
         if self._frontier_is_for is not self._rescaler.state:
             checkpoint, rescaling = self._checkpoint, self._rescaler.state
             epochs = [self._frontier_of(producer) for producer in self._rescaler.producers]

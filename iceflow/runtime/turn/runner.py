@@ -14,7 +14,8 @@ import msgspec
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import FlowError, StoreError
 from iceflow.model.graph import InstanceId
-from iceflow.model.times import SPLITS, SplitNews
+from iceflow.model.tags import Tag
+from iceflow.model.times import SPLITS
 from iceflow.net.clock import Clock
 from iceflow.net.fetching.content_keys import KeyMaker
 from iceflow.runtime.actors.failure import StepError
@@ -22,8 +23,10 @@ from iceflow.runtime.actors.program import Program
 from iceflow.runtime.actors.worker import Worker
 from iceflow.runtime.callbacks.caller import CallbackCaller
 from iceflow.runtime.callbacks.context import HostServices, RunningContext, WakeUp
+from iceflow.runtime.callbacks.feeder import BatchFeeder
 from iceflow.runtime.flow_control import budgets
 from iceflow.runtime.output.fusion import Fusion
+from iceflow.runtime.output.postponed import INPUT, PostponedWork
 from iceflow.runtime.output.router import Router
 from iceflow.runtime.progress.loops import LoopProgress
 from iceflow.runtime.progress.notifications import PendingNotifications
@@ -109,7 +112,9 @@ class TurnRunner:
         spec, prototype = graph.actors[instance.actor], program.actors[instance.actor]
         steps, timed_outputs = program.fused.get(spec.name, ()), program.timed.get(spec.name, ())
         self.observed = store.get(_OBSERVED_KEY) is not None  # as of the last commit
-        self.is_behind = False  # outside loops and rescales: the last turn left notifications or timers that are due
+        self._postponed = postponed = PostponedWork(store)
+        # The last turn has postponed work or, outside loops and rescales, left notifications or timers that are due.
+        self.is_behind = bool(postponed.queues)
         self._id = instance
         self._clock = clock
         self._migrate_moved_state = host.migrate_moved_state
@@ -138,8 +143,10 @@ class TurnRunner:
         object_bytes = budgets.object_bytes(graph, instance)
         self.writer = Writer(names, instance, saved.writer, object_bytes, keys, cheap_bytes=cheap_bytes)
         self._router = Router(graph, instance, self.writer, self._loop, saved.records_out, program.actors)
-        self._fusion = Fusion(steps, timed_outputs, self._watermarks, self._router, context)
+        self._fusion = Fusion(steps, timed_outputs, self._watermarks, self._router, context, postponed)
         self._caller = CallbackCaller(prototype, context, self._fusion, self._watermarks, timed_outputs)
+        on_receiving = self._key_usage.receiving if self._key_usage.is_needed else None
+        self._feeder = BatchFeeder(context, self._caller, self._fusion, self._router, postponed, on_receiving)
 
         edges = graph.edges_into(spec.name).values()
         self._tables = TableGate(edges, saved, store) if any(edge.loaded_at is not None for edge in edges) else None
@@ -165,14 +172,14 @@ class TurnRunner:
             saved.has_ended,
         )
         expiry = Expiry(program, context, spec.max_age, clock) if spec.max_age else None
-        self._inputs = Inputs(graph, instance, saved, self._rescaler, self._loop, expiry, self._tables)
+        self._inputs = Inputs(graph, instance, saved, self._rescaler, self._loop, expiry, self._tables, postponed)
         has_timers = prototype.use_of_event_time() != "none" and not spec.loops
         parts = (spec, saved, context, self._caller, self._inputs, self._watermarks, self._rescaler, self._send_on)
         self._firing = Firing(*parts) if has_timers else None
         if has_timers and self._key_usage.is_needed:
             context.timers.on_keys_deferred = self._key_usage.deferring
             context.timers.on_keys_due = self._key_usage.trust
-        self._waking = Waking(spec, context, self._caller, self._fusion, self._router, self._watermarks)
+        self._waking = Waking(spec, context, self._caller, self._fusion, self._router, self._watermarks, postponed)
         self.frontiers = Frontiers(
             saved,
             context,
@@ -181,6 +188,7 @@ class TurnRunner:
             self._rescaler,
             self._fusion,
             self._router,
+            postponed,
             loop=self._loop,
             firing=self._firing,
             tables=self._tables,
@@ -192,6 +200,8 @@ class TurnRunner:
     @property
     def next_wake_up(self) -> WakeUp | None:
         asked = self._context.wake_ups[0] if self._context.wake_ups else None
+        if asked is not None and self._postponed.queues:
+            asked = WakeUp(asked.at, insists=False)
         if self._firing is None or self.checkpoint.finished:
             return asked
         return min(filter(None, (asked, self._firing.next_wake_up())), default=None)
@@ -210,6 +220,7 @@ class TurnRunner:
     def turn(self, given: TurnInput) -> TurnResult:
         checkpoint, rescaler, finished = self.checkpoint, self._rescaler, self.checkpoint.finished
         self._context.begin_turn(given.allowance, None if self._loop else checkpoint.frontier, full=given.full)
+        self._fusion.expander.results_in_turn = 0
         self._router.begin_turn(given.crowded, list_publicly=given.list_publicly)
         if self._loop is not None:
             self._context.frontier = self.frontiers.apply_loop_progress(given.progress)
@@ -267,28 +278,37 @@ class TurnRunner:
         # While keys leave, the actor must not let go of a logical time that it holds for them.
         held_for_leaving_keys = context.held if rescaler.is_giving else None
 
+        postponed = self._postponed.queues
+        if postponed and not given.full:
+            self._changed = True
+            self._feeder.go_on()
         if given.deliveries:
             self._take(given.deliveries)
-        if not (rescaler.is_steady or given.full):
+        if not (rescaler.is_steady or given.full or postponed):
             rescaler.replay(self._receive, deadline=started + _TURN_SECONDS)
         if key_usage.is_needed:
             key_usage.received(context.instances)
-        if given.wake and context.wake_ups and context.wake_ups[0].at <= started:
+        if given.wake and context.wake_ups and context.wake_ups[0].at <= started and not postponed:
             self._waking.wake_while_due(given.reads, was_full=given.was_full)
-        if self._inputs.timed:
+        if self._inputs.timed and INPUT not in postponed:
             self._watermarks.advance_input(self._inputs.watermark())
-        has_more = self._firing is not None and self._firing.in_event_time()
-        if self._tables is not None:
+        has_more = self._firing is not None and self._firing.in_event_time(full=given.full or bool(postponed))
+        if self._tables is not None and not postponed:
             has_more |= self._pass_waiting_records(self._tables, full=given.full)
         self.frontiers.update_input()
         has_more |= bool(self._notifications) and self._deliver_notifications(full=given.full)
-        has_more = has_more or (self._firing is not None and self._firing.on_clock())
-        self.is_behind = has_more and self._loop is None and rescaler.is_steady
+        has_more = has_more or bool(postponed) or (self._firing is not None and self._firing.on_clock())
         if not (rescaler.is_steady or given.full):
             caller.finish_work()  # it gets no wake-ups while keys move
         if not (rescaler.is_steady or has_more or given.full):
             self._changed |= rescaler.wind_up_if_leaving()
+        if context.later_input:
+            self._feeder.give_later_input()
         caller.before_commit()
+        if postponed and context.stops_early:
+            context.stops_early = not self._fusion.postpone_stop(Tag(*self._postponed.earliest_times()[0]))
+        self.is_behind = bool(postponed) or (has_more and self._loop is None and rescaler.is_steady)
+        has_more |= bool(postponed)
         if self._watermarks.places:
             self._waking.advance_places(has_ended=context.stops_early or not self.frontiers.held_times())
         has_more |= self._firing is not None and self._firing.end_turn()
@@ -315,17 +335,15 @@ class TurnRunner:
             elif port == FORMATTED:
                 self._caller.receive_formatted(batch)
             elif port == SPLITS:
-                self._caller.receive_news(SplitNews.from_batch(batch.rows), batch.tag)
+                self._feeder.give(SPLITS, batch)
             else:
                 self._receive(port, batch if rescaler.is_steady else rescaler.hold_back_early_records(port, batch))
 
     def _receive(self, port: str, batch: RecordBatch) -> None:
         if records := len(batch):
             self.checkpoint.records_in += records
-            if self._key_usage.is_needed:
-                self._key_usage.receiving(port, batch, self._context.instances)
             if self._tables is None or self._tables.lets_pass(port):
-                self._caller.receive(port, batch)
+                self._feeder.give(port, batch)
             else:
                 self._tables.keep(port, batch)
 
@@ -343,7 +361,7 @@ class TurnRunner:
         while has_room and tables.has_ready_records:
             port, batch = tables.pop()
             if batch:
-                self._caller.receive(port, batch)
+                self._feeder.give(port, batch)
             self._fusion.flush()
             has_room = self._send_on() and self._clock.now() <= deadline
         if is_settled and tables.may_stop(rescaler.producers):
@@ -353,8 +371,10 @@ class TurnRunner:
     def _send_on(self) -> bool:
         """Encode the output of some timers or stored records, and return whether this turn has room for more."""
         self._changed = True
+        if self._context.later_input:
+            self._feeder.give_later_input()
         self._router.flush()
-        return self.writer.pending_bytes <= _TURN_OUTPUT_BYTES
+        return self.writer.pending_bytes <= _TURN_OUTPUT_BYTES and not self._postponed.queues
 
     def _deliver_notifications(self, *, full: bool) -> bool:
         """Deliver those that are due, within the turn's limits. Return whether some may be left."""
@@ -366,10 +386,13 @@ class TurnRunner:
                 due = self._notifications.peek(self._context.frontier)
             if due is None:
                 return False
-            if full or self._clock.now() > deadline or self.writer.pending_bytes > _TURN_OUTPUT_BYTES:
+            is_full = full or self._postponed.queues or self.writer.pending_bytes > _TURN_OUTPUT_BYTES
+            if is_full or self._clock.now() > deadline:
                 break
             self._changed = True
             self._caller.notify(*due)
+            if self._context.later_input:
+                self._feeder.give_later_input()
             self._fusion.flush()
             if self._router.waiting_records > _TURN_NOTIFICATIONS:
                 self._router.flush()
@@ -381,6 +404,7 @@ class TurnRunner:
             self.writer.add_progress(entry)
         self._notifications.save(writes)
         self._handover.save(writes)
+        self._postponed.save(writes)
         if self._tables is not None:
             self._tables.save(writes)
         try:

@@ -7,6 +7,7 @@ from iceflow.net.clock import Clock
 from iceflow.runtime.callbacks.caller import CallbackCaller
 from iceflow.runtime.callbacks.context import RunningContext
 from iceflow.runtime.output.fusion import Fusion
+from iceflow.runtime.output.postponed import PostponedWork
 from iceflow.runtime.output.router import Router
 from iceflow.runtime.progress.watermarks import Watermarks
 from iceflow.runtime.turn.reads import Reads
@@ -23,9 +24,10 @@ class Waking:
         fusion: Fusion,
         router: Router,
         watermarks: Watermarks,
+        postponed: PostponedWork,
     ) -> None:
         self._context, self._caller, self._fusion, self._router = context, caller, fusion, router
-        self._watermarks = watermarks
+        self._watermarks, self._postponed = watermarks, postponed.queues
         self._clock: Clock = context.clock
         self._has_input_at_hand = spec.has_input_at_hand and not spec.commits_each_read
 
@@ -35,7 +37,12 @@ class Waking:
         if joined_reads > 1 or (self._has_input_at_hand and not context.full):
             reads = Reads(joined_reads, context.allowance, self._router, self._clock, at_hand=self._has_input_at_hand)
         self._wake(was_full=was_full)
-        while reads and context.wake_ups and reads.make_room_for_another(due_at=context.wake_ups[0].at):
+        while (
+            reads
+            and context.wake_ups
+            and not self._postponed
+            and reads.make_room_for_another(due_at=context.wake_ups[0].at)
+        ):
             self._wake(was_full=was_full)
 
     def _wake(self, *, was_full: bool) -> None:
