@@ -5,22 +5,26 @@ import os
 import signal
 from collections import Counter
 
+import pytest
+
+from tests.node.security.recording import Recording
+from tests.support.forwarders import forwarder_uri
+
+
 JOB = """
     import pathlib
     import pyarrow as pa
     import iceflow as ice
 
     class Gated(ice.testing.ListSource):
-        gives_columns = True
-
         def read(self):
-            rows = super().read() if self.position() < int(pathlib.Path("gate").read_text()) else []
-            return rows and pa.Table.from_pylist(rows)
+            return super().read() if self.position() < int(pathlib.Path("gate").read_text()) else []
 
     def build():
         rows = [{"key": f"private-{n * n % 101}", "time": n - n % 7, "value": n} for n in range(3000)]
         flow = ice.Flow("killed")
-        groups = flow.source(Gated(rows, batch=100)).with_time("time", 10).group_by("key").window(ice.Sliding(400, 200))
+        timed = flow.source(Gated(pa.Table.from_pylist(rows), batch=100)).with_time("time", 10)
+        groups = timed.group_by("key").window(ice.Sliding(400, 200))
         sums = groups.aggregate(total=ice.agg.sum("value"), name="sums", instances=2)
         sums.sink(ice.io.Jsonl("out"), instances=1)
         return flow
@@ -34,6 +38,10 @@ def wanted_sums():
         for start in (last_start - 200, last_start):
             sums[f"private-{n * n % 101}", start] += n
     return sorted((key, start, start + 400, total) for (key, start), total in sums.items())
+
+
+def written_sums(shell):
+    return sorted(tuple(json.loads(line).values()) for line in shell.read("out").splitlines())
 
 
 def test_open_windows_survive_kills_and_a_rescale(shell):
@@ -54,7 +62,16 @@ def test_open_windows_survive_kills_and_a_rescale(shell):
     run.kill_all()
     shell.write("gate", "9999")
     shell.run(job, "--workers", 2, "--state", "state").finish()
-    assert sorted(tuple(json.loads(line).values()) for line in shell.read("out").splitlines()) == wanted_sums()
+    assert written_sums(shell) == wanted_sums()
+
+
+@pytest.mark.parametrize(("options", "leaks"), [([], set()), (["--public"], {"private-"})], ids=["keys", "public"])
+def test_a_shared_forwarder_sees_columns_only_if_they_are_public(shell, options, leaks):
+    shell.write("gate", "9999")
+    with forwarder_uri() as uri, Recording(uri) as link:
+        shell.run(shell.write("job.py", JOB), "--workers", 2, "--forwarder", link.uri, *options).finish()
+        assert link.reveals({"private-"}) == leaks
+    assert written_sums(shell) == wanted_sums()
 
 
 def test_the_usual_steps_do_not_import_pandas(shell):

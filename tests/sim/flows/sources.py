@@ -1,9 +1,5 @@
 """The kinds of outside system that simulated flows read from."""
 
-from inspect import isawaitable
-
-import pyarrow as pa
-
 from iceflow.runtime.actors.connectors import Source
 from tests.sim.world import Listed
 
@@ -28,21 +24,12 @@ class Replayable(Listed):
 class Tables(Listed):
     """Gives its dict rows as columns of this schema. Unless that is `declared`, steps learn it only as they run."""
 
-    gives_columns = True
-
     def __init__(self, rows, schema, *, declared=True, **options):
-        super().__init__(rows, **options)
-        self._schema, self._is_declared = schema, declared
+        super().__init__(schema.empty_table(), **options)
+        self.records, self._is_declared = rows, declared
 
     def arrow_schema(self):
-        return self._schema if self._is_declared else None
-
-    def read(self):
-        rows = super().read()
-        return self._when_read(rows) if isawaitable(rows) else rows and pa.Table.from_pylist(rows, self._schema)
-
-    async def _when_read(self, rows):
-        return pa.Table.from_pylist(await rows, self._schema)
+        return super().arrow_schema() if self._is_declared else None
 
 
 SOURCES = [Forgetful, Replayable, Replayable]
