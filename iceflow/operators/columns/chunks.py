@@ -12,11 +12,10 @@ import pyarrow as pa
 
 from iceflow.codec.columns.arrays import from_numpy
 from iceflow.codec.columns.keys import shares_of
-from iceflow.codec.columns.tables import concat_tables
 from iceflow.codec.columns.wire import decode_table, encode_table
 from iceflow.model.tags import Tag, tag_fields
 from iceflow.operators.columns.grouping import Grouping
-from iceflow.operators.columns.partials import ends_of, merged
+from iceflow.operators.columns.partials import concat_partials, ends_of, merged
 from iceflow.state.actor_state import State
 from iceflow.store.batch import WriteBatch
 
@@ -66,7 +65,7 @@ class ChunkStore:
     def take(self, scope: Tag, numbers: Sequence[int]) -> tuple[pa.Table, int]:
         """Remove one or more chunks, and return their partials and their greatest epoch."""
         chunks, writes = self.scopes[scope], WriteBatch()
-        partials, epoch = concat_tables([self._read(n) for n in numbers]), max(chunks[n].epoch for n in numbers)
+        partials, epoch = concat_partials([self._read(n) for n in numbers]), max(chunks[n].epoch for n in numbers)
         for number in numbers:
             del chunks[number], self._index[number]
             if self._unsaved.pop(number, None) is None:

@@ -17,7 +17,6 @@ from iceflow.codec.columns.tables import (
     alike_rows,
     array_of,
     column_of,
-    concat_tables,
     empty_table,
     names_in,
 )
@@ -28,6 +27,7 @@ from iceflow.operators.columns.partials import (
     END,
     INT_SUM,
     LAST,
+    concat_partials,
     float_scalar,
     key_name,
     merged,
@@ -56,7 +56,7 @@ def partials_of(
     for positions, lifted in _lifted_groups(grouping, batch, panes):
         keep = None if is_taken is None else from_numpy(_at(positions, is_taken))
         tables += lifted if keep is None else [table.filter(keep) for table in lifted]
-    partials = concat_tables(tables)
+    partials = concat_partials(tables)
     if merges and len(partials) >= _LEAST_TO_MERGE:
         partials = merged(grouping, partials)
     return ColumnBatch(partials, batch.tag, key_columns=len(grouping.keys))
@@ -79,7 +79,7 @@ def missed_windows(grouping: Grouping, assigner: WindowAssigner, batch: RecordBa
 
 def result_schema(grouping: Grouping, schema: pa.Schema, bounds: Mapping[str, pa.DataType]) -> pa.Schema:
     """Return the schema of the results for input of this schema, or raise `RecordError` if they cannot be computed."""
-    partials = concat_tables(_lifted(grouping, empty_table(schema), {END: pa.nulls(0, pa.int64())}))
+    partials = concat_partials(_lifted(grouping, empty_table(schema), {END: pa.nulls(0, pa.int64())}))
     empty_bounds = {name: pa.nulls(0, kind) for name, kind in bounds.items()}
     return results(grouping, totals(grouping, partials), empty_bounds)[0].schema
 

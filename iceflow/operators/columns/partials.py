@@ -7,7 +7,7 @@ Sums are wider than their results, so that whether one overflows does not depend
 `count_distinct` holds the values themselves, and counts as a part of the key until the window is complete.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 
@@ -26,7 +26,16 @@ END = "end"  # of the first window that the row is still to be part of; 0 withou
 LAST = "last"  # the end of its last window
 
 INT_SUM = pa.decimal128(38, 0)
+_IS_NAN_IF = {"min": "all", "max": "any"}  # of a group's values are
 _MERGED_BY = {"count": "sum", "sum": "sum", "min": "min", "max": "max"}
+
+
+def concat_partials(tables: Sequence[pa.Table]) -> pa.Table:
+    """Do as `concat_tables` does, but refuse to round large ints among floats, since different keys would become one."""
+    if len(tables) == 1:
+        return tables[0]
+    schema = common_schema([table.schema for table in tables])
+    return pa.concat_tables([conformed(table, schema, exact=True) for table in tables])
 
 
 def merged(grouping: Grouping, partials: pa.Table) -> pa.Table:
@@ -84,12 +93,10 @@ def _grouped(partials: pa.Table, keys: list[str], functions: Mapping[str, str]) 
     given = {name: _computable(partials[name]) for name in (*keys, *typed)}
     nan_functions = {}  # each for a further column, which says whether a group's result is NaN
     for name, function in typed.items():
-        if (
-            function == "max"
-            and pa.types.is_floating(given[name].type)
-            and pc.any(is_nan := pc.is_nan(given[name])).as_py()
-        ):
-            given[f"NaN in {name}"], nan_functions[f"NaN in {name}"] = is_nan, "any"
+        if function in _IS_NAN_IF and pa.types.is_floating(given[name].type):
+            is_nan = pc.is_nan(given[name])
+            if pc.any(is_nan).as_py():
+                given[f"NaN in {name}"], nan_functions[f"NaN in {name}"] = is_nan, _IS_NAN_IF[function]
     grouped = group(pa.table(given), keys, typed | nan_functions)
     columns = {key: _as_type(grouped[key], partials[key].type) for key in keys}
     for name, function in functions.items():

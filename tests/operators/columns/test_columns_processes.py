@@ -10,7 +10,6 @@ import pytest
 from tests.node.security.recording import Recording
 from tests.support.forwarders import forwarder_uri
 
-
 JOB = """
     import pathlib
     import pyarrow as pa

@@ -256,6 +256,12 @@ def test_values_that_cannot_be_compared_fail_by_the_columns_name(batch, early, v
         records_of(windowed(source("rows", at_zero(*values), batch=batch), early).aggregate(low=agg.min("v")))
 
 
+@EACH_BATCH
+def test_large_ints_among_floats_are_not_rounded_into_one_key(batch):
+    with pytest.raises(ice.FlowError, match="two types"):
+        records_of(source("rows", at_zero(2**53, 2**53 + 1, 0.5), batch=batch).group_by("v").aggregate())
+
+
 # Names
 
 ODD_NAMES = [
