@@ -42,15 +42,9 @@ class RecordBatch:
         self.times = times
 
     @staticmethod
-    def from_arrow(table: Any, tag: Tag, *, is_plain: bool = False) -> "RecordBatch":
-        """Return a batch of columns. `table` is anything with the Arrow stream interface, such as a data frame.
-
-        It is checked and copied, unless it `is_plain`: known to be valid, and in memory that nobody will change.
-        """
-        require_arrow("a batch of columns", RecordError)
-        from iceflow.codec.columns.frames import as_table
-
-        return ColumnBatch(as_table(table, is_plain=is_plain), tag)
+    def from_arrow(table: Any, tag: Tag) -> "RecordBatch":
+        """Return a batch of columns, with a copy of anything that has the Arrow stream interface, such as a frame."""
+        return column_batch_of(table, tag)
 
     def __repr__(self) -> str:
         return f"RecordBatch({self.rows!r}, {self.tag!r}, {self.times!r})"
@@ -389,6 +383,14 @@ class ColumnBatch(RecordBatch):
         """Return a batch of some records. `table` has their rows, and `index` picks them from a NumPy array."""
         times, watermarks = (None if a is None else a[index] for a in (self.time_array, self.watermarks))
         return ColumnBatch(table, self.tag, times, watermarks, self.late_step, self.key_columns)
+
+
+def column_batch_of(table: Any, tag: Tag, *, is_plain: bool = False) -> ColumnBatch:
+    """Do as `RecordBatch.from_arrow` does. For `is_plain`, see `as_table`."""
+    require_arrow("a batch of columns", RecordError)
+    from iceflow.codec.columns.frames import as_table
+
+    return ColumnBatch(as_table(table, is_plain=is_plain), tag)
 
 
 def _decode_columns(value: EncodedColumns, tag: Tag, records: int | None) -> ColumnBatch:

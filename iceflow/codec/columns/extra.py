@@ -1,8 +1,8 @@
 """Columns need `pyarrow`, which is an extra. Flows that use no columns never import it."""
 
 import os
+import sys
 
-from iceflow.codec.types.extensions import loaded
 from iceflow.model.errors import ConfigError, IceFlowError
 
 
@@ -28,8 +28,13 @@ def require_arrow(what: str, error: type[IceFlowError] = ConfigError) -> None:
 
 def has_arrow_stream(value: object) -> bool:
     """Whether the value has the Arrow stream interface, as tables and data frames do, or is a lazy frame of Polars."""
-    return hasattr(type(value), "__arrow_c_stream__") or isinstance(value, loaded("polars", "LazyFrame"))
+    return hasattr(type(value), "__arrow_c_stream__") or _is_a(value, "polars", "LazyFrame")
 
 
 def is_series(value: object) -> bool:
-    return isinstance(value, loaded("pandas", "Series") + loaded("polars", "Series"))
+    return _is_a(value, "pandas", "Series") or _is_a(value, "polars", "Series")
+
+
+def _is_a(value: object, library: str, kind: str) -> bool:
+    """`extensions.loaded` would do, but every command imports this module, and that one brings msgpack."""
+    return isinstance(value, getattr(sys.modules.get(library), kind, ()))

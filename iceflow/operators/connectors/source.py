@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal, TypeAlias, cast
 
-from iceflow.codec.batch import ColumnBatch, RecordBatch
+from iceflow.codec.batch import ColumnBatch, RecordBatch, column_batch_of
 from iceflow.codec.columns.extra import has_arrow_stream, is_series
 from iceflow.codec.copying import Sharing, all_detached
 from iceflow.model.errors import GraphError, InputError
@@ -109,7 +109,7 @@ class SourceActor(Actor):
     def _on_read(self, records: list[Any] | None) -> None:
         """From here on, `records` may also be an Arrow table, which has a length and can be sliced like a list."""
         if has_arrow_stream(records) and not is_series(records):  # a series is a list of values
-            records = self._from_columns(RecordBatch.from_arrow(records, self._tag, is_plain=self.source.plain_records))
+            records = self._from_columns(column_batch_of(records, self._tag, is_plain=self.source.plain_records))
         elif records is not None and type(records) is not list:
             records = list(several_records(f"{type(self.source).__name__}.read", records))
         if records and self._running.read_at == math.inf:
