@@ -196,3 +196,13 @@ def test_a_function_may_fill_one_array_again_and_again():
         return pa.table({"x": np.multiply(table["x"].to_numpy(), 2, out=scratch[: len(table)])})
 
     assert [row["x"] for row in records_of(ice.Flow("reused").source(Typed()).map_arrow(doubled))] == ALL
+
+
+@pytest.mark.parametrize("as_rows", [False, True])
+def test_late_records_of_two_with_time_steps_meet_in_one_window(as_rows):
+    flow, timed = ice.Flow("late"), []
+    for _ in range(2):
+        rows = flow.source(Reads(lambda _: pa.table({"k": ["a"] * 4, "at": [1, 15, 12, 2]}), 1))
+        timed.append((rows.map(dict) if as_rows else rows).with_time("at", lateness=0, late="drop"))
+    counts = timed[0].merge(timed[1], instances=1).group_by("k").window(ice.Fixed(10)).aggregate(n=ice.agg.count())
+    assert sorted((row["start"], row["n"]) for row in records_of(counts)) == [(0, 2), (10, 4)]
