@@ -200,7 +200,7 @@ def _common_field(one: pa.Field, other: pa.Field) -> pa.Field:
     if one.type.id != other.type.id and pa.null() not in kinds:
         kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
     if any(kind in _TEXT_TYPES for kind in kinds) and any(kind in _BYTES_TYPES for kind in kinds):
-        raise _two_types(one.name, *kinds)  # Arrow would encode the text in silence
+        raise two_types(one.name, *kinds)  # Arrow would encode the text in silence
     both = [pa.schema([(one.name, _to_meet(*pair))]) for pair in (kinds, kinds[::-1])]
     try:
         kind = pa.unify_schemas(both, promote_options="permissive").types[0]

@@ -19,6 +19,8 @@ from iceflow.codec.columns.arrays import Column, Numbers, from_numpy, to_numpy
 from iceflow.codec.columns.engine import group
 from iceflow.codec.columns.tables import (
     ARROW_ERRORS,
+    common_schema,
+    conformed,
 )
 from iceflow.operators.columns.grouping import SUM_DIGITS, Aggregate, Grouping, fits_64_bits
 
@@ -31,7 +33,7 @@ _MERGED_BY = {"count": "sum", "sum": "sum", "min": "min", "max": "max"}
 
 
 def concat_partials(tables: Sequence[pa.Table]) -> pa.Table:
-    """Do as `concat_tables` does, but refuse to round large ints among floats, since different keys would become one."""
+    """Do as `concat_tables` does, but do not round large ints among floats, since two keys could become one."""
     if len(tables) == 1:
         return tables[0]
     schema = common_schema([table.schema for table in tables])
