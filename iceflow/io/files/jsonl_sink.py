@@ -32,7 +32,7 @@ class JsonlSink(ColumnSink):
         from iceflow.io.files.writing.column_text import Notation, fields_of, lines_of
 
         notation = Notation(_spell, _UNUSUAL_TEXT, quote='"')
-        parts = []
+        parts: list[pa.Array | str] = []
         for key, column in zip(_spell(table.column_names), table.columns, strict=True):
             parts += [f",{key}:" if parts else f"{{{key}:", fields_of(column, notation)]
         return lines_of(parts, "", "}\n")

@@ -53,7 +53,7 @@ def lines_of(parts: Sequence[pa.Array | str], separator: str, end: str) -> str:
 
 def has_row_of_only(columns: Sequence[pa.Array | str], fields: list[str]) -> bool:
     """Whether some row has nothing but these fields. A `str` stands for a column of that one field."""
-    wanted, rows = text_array(fields), np.True_
+    wanted, rows = text_array(fields), np.array(True)
     for column in columns:
         rows = rows & (column in fields if isinstance(column, str) else to_numpy(pc.is_in(column, wanted)))
         if not rows.any():

@@ -70,7 +70,7 @@ def test_it_takes_the_records_that_csv_takes(tmp_path):
     ("record", "cause"),
     [
         ({"n": "two"}, "two types"),
-        ({"n": 0.5}, "double cannot hold"),
+        ({"n": 0.5}, "two types, int64 and double"),
         ({"n": 2**70}, "more than 64 bits"),
         ({"n": 2, "more": {}}, "Parquet cannot hold"),
         ({"n": 2, "more": object()}, "Arrow cannot hold"),
@@ -220,3 +220,13 @@ def test_a_yaml_config_reads_and_writes_parquet(tmp_path):
     )
     subprocess.run([sys.executable, "-m", "iceflow", "run", "copy.yaml"], cwd=tmp_path, check=True, timeout=60)
     assert pq.read_table(tmp_path / "out.parquet").to_pydict() == {"b": ["x", "y"]}
+
+
+def test_each_action_of_a_program_appends_its_rows(tmp_path):
+    @ice.program
+    def main(flow):
+        for _ in range(3):
+            flow.source(ice.io.Items([{"n": 1}])).sink(Parquet(tmp_path / "out", existing="append"))
+
+    main.run(workers=2)
+    assert pq.read_table(tmp_path / "out").to_pydict() == {"n": [1, 1, 1]}

@@ -116,7 +116,7 @@ def test_files_with_other_columns_and_types_get_one_schema(tmp_path):
 def test_an_int_is_never_rounded_to_fit_the_floats_of_another_file(tmp_path):
     save(tmp_path / "1", n=[2**60 + 1])
     save(tmp_path / "2", n=[0.5])
-    with pytest.raises(InputError, match=r"1 does not fit .* double cannot hold"):
+    with pytest.raises(InputError, match=r"1 does not fit .* two types, int64 and double"):
         read_table(Parquet(tmp_path / "*"))
 
 
