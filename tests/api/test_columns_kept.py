@@ -195,7 +195,9 @@ def test_a_function_may_fill_one_array_again_and_again():
     def doubled(table):
         return pa.table({"x": np.multiply(table["x"].to_numpy(), 2, out=scratch[: len(table)])})
 
-    assert [row["x"] for row in records_of(ice.Flow("reused").source(Typed()).map_arrow(doubled))] == ALL
+    rows = ice.Flow("reused").source(Typed())
+    both = rows.map_arrow(doubled).merge(rows.select(x=pc.field("x") + 300).map_arrow(doubled))
+    assert sorted(row["x"] for row in records_of(both)) == list(range(1200))
 
 
 @pytest.mark.parametrize("as_rows", [False, True])
