@@ -29,6 +29,9 @@ def event_times_in(table: pa.Table, name: str, unit: str) -> Numbers:
         raise BadRows(dict.fromkeys(range(len(table) or 1), error)) from None
     if (times := _usual_times(column, unit)) is not None:
         return times
+    if column.null_count:  # the other rows are then tried again, and most likely as a whole
+        missing = RecordError(f"in the column {name!r}, an event time is Unix seconds or an aware datetime, not None")
+        raise BadRows(dict.fromkeys(np.flatnonzero(to_numpy(column.is_null())).tolist(), missing))
     micros, errors = [], {}
     for at, value in enumerate(values_of(name, column)):
         try:
