@@ -22,18 +22,19 @@ class TypedCsv(CsvBlocks):
         self._notation = notation
 
     def of_block(self, block: CleanBlock) -> pa.Table | None:
-        types = {name: self._converter.fields[name].parsed_as for name in self._names}
+        types = {title: self._converter.fields[name].parsed_as for title, name in self._names.items()}
         texts = dict.fromkeys(types, pa.string())
         for attempt in (types, texts) if types != texts else (types,):
-            parsed = block.columns(attempt) if attempt else None
-            if parsed is not None and (table := self._converter.of_parsed(parsed)) is not None:
+            if not attempt or (parsed := block.columns(attempt)) is None:
+                continue
+            if (table := self._converter.of_parsed(parsed.rename_columns(list(self._names.values())))) is not None:
                 return table
         return None
 
     def of_rows(self, rows: list[dict[str, str]]) -> Any:
         if self.rows.layout is None:
             return []
-        texts = {name: [row[name] for row in rows] for name in self._names}
+        texts = {name: [row[title] for row in rows] for title, name in self._names.items()}
         if not rows:
             return []
         faults: dict[int, str] = {}
@@ -48,11 +49,20 @@ class TypedCsv(CsvBlocks):
         return Converter(self._types.schema, self._notation, self.rows.layout.delimiter)
 
     @cached_property
-    def _names(self) -> list[str]:
-        """The wanted columns that the file has. If it lacks one, the run fails, since every row would be rejected."""
+    def _names(self) -> dict[str, str]:
+        """The wanted columns that the file has, by its own names for them, whose case may differ.
+
+        If it lacks one, the run fails, since every row would be rejected.
+        """
         assert self.rows.layout is not None
-        present = self.rows.layout.names or ()
-        for name in self._types.schema.names:
-            if name not in present and name not in self._types.optional:
+        present, wanted = self.rows.layout.names or (), self._types.schema.names
+        names = {name: name for name in wanted if name in present}
+        for name in wanted:
+            if name in present:
+                continue
+            alike = [other for other in present if other.casefold() == name.casefold() and other not in names]
+            if len(alike) == 1:
+                names[alike[0]] = name
+            elif alike or name not in self._types.optional:
                 raise InputError(self._types.lacking(self.reader.name, name, present))
-        return [name for name in self._types.schema.names if name in present]
+        return names

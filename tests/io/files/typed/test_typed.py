@@ -173,6 +173,12 @@ def test_a_file_may_lack_only_an_optional_column(file, connector, text):
     assert read_all(connector(file(""), types={"id": int})) == []
 
 
+def test_a_header_may_have_another_case_if_that_leaves_no_doubt(file):
+    assert read_all(Csv(file("ID,n,N\n" + "1,2,3\n" * 9000), types={"id": int, "N": int})) == [{"id": 1, "N": 3}] * 9000
+    with pytest.raises(InputError, match="has no column 'id'"):
+        read_all(Csv(file("ID,Id\n1,2\n"), types={"id": int}))
+
+
 def test_a_followed_file_that_lacks_a_key_gets_a_warning(file, caplog):
     source = open_source(Jsonl(file('{"id": 1}\n'), types={"id": int, "late": int}, follow=True))
     with caplog.at_level(logging.WARNING, "iceflow"):
