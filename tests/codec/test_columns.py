@@ -2,6 +2,7 @@
 
 import struct
 from datetime import UTC, date, datetime, time
+from random import Random
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from iceflow.codec.batch import RecordBatch
 from iceflow.codec.columns.keys import key_groups
 from iceflow.codec.columns.tables import table_of, whole_table
 from iceflow.codec.columns.wire import decode_table, encode_table
+from iceflow.codec.keys.groups import key_group
 from iceflow.codec.types.registry import EncodedColumns
 from iceflow.model.errors import Malformed, RecordError
 from iceflow.model.tags import Tag
@@ -271,3 +273,16 @@ def test_times_and_keys_that_do_not_fit_are_malformed(times, watermarks, key_col
     value = EncodedColumns(encode_table(pa.table({"a": [1]})), *numbers, "stamp" * bool(watermarks), key_columns)
     with pytest.raises(Malformed):
         RecordBatch.from_value(value, TAG)
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
+@pytest.mark.parametrize("longest", [0, 1, 4, 8, 20])
+def test_many_keys_hashed_at_once_have_the_groups_that_they_have_one_by_one(kind, longest):
+    random = Random(longest)
+    texts = ["".join(random.choices("a\0é€😀", k=random.randint(0, longest))) for _ in range(6000)]
+    wide, narrow = ([random.randrange(-(2**bits), 2**bits) for _ in texts] for bits in (63, 7))
+    table = pa.table({"a": pa.array(texts, kind), "b": wide, "c": pa.array(narrow, pa.int8())})[3:-2]
+    for names in ("a", "b", "c", "cab"):
+        columns = [table[name].to_pylist() for name in names]
+        keys = columns[0] if len(names) == 1 else zip(*columns, strict=True)
+        assert key_groups(table.select(list(names)), len(names)).tolist() == list(map(key_group, keys))
