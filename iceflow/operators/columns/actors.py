@@ -14,7 +14,7 @@ from iceflow.model.times import SECOND
 from iceflow.operators.basic import Operator
 from iceflow.operators.columns.chunks import ChunkStore
 from iceflow.operators.columns.grouping import END, START, Grouping, overflow
-from iceflow.operators.columns.partials import LAST, ends_of, results, totals, with_ends
+from iceflow.operators.columns.partials import LAST, ends_of, in_order_of_ends, results, totals, with_ends
 from iceflow.operators.columns.times import window_starts
 from iceflow.operators.timed import TimedOperator, scope_name
 from iceflow.operators.windows.shapes import SlidingAssigner, Window, assigner_of, has_whole_seconds
@@ -72,7 +72,9 @@ class TagAggregate(_Aggregator):
 
     def on_notify(self, tag: Tag) -> None:
         if numbers := list(self._chunks.scopes.get(tag, ())):  # a rescale may have taken them all
-            self._send(totals(self._grouping, self._chunks.take(tag, numbers)[0]), {}, tag)
+            parts = self._chunks.take_in_parts(tag, numbers)[0]
+            while parts:
+                self._send(totals(self._grouping, parts.pop()), {}, tag)
 
 
 @stored_as("WindowAggregate")
@@ -118,10 +120,14 @@ class WindowAggregate(_Aggregator, TimedOperator):
             return
         numbers, limit = self._first_chunks(scope)
         if numbers:
-            partials, epoch = self._chunks.take(scope, numbers)
-            closing, still_open = self._divide(partials, limit)
-            self._chunks.put_back(scope, still_open, epoch)
-            self._send_windows(totals(self._grouping, closing), Tag(max(epoch, timer[4].epoch), (), scope.dimensions))
+            parts, epoch = self._chunks.take_in_parts(scope, numbers)
+            if len(parts) > 1:  # their one window closes in all of them before the next does in any
+                limit = min(limit, int(ends_of(parts[0])[0]))
+            tag = Tag(max(epoch, timer[4].epoch), (), scope.dimensions)
+            while parts:
+                closing, still_open = self._divide(parts.pop(), limit)
+                self._chunks.put_back(scope, still_open, epoch)
+                self._send_windows(totals(self._grouping, closing), tag)
         self._await_first_window(scope)
 
     def _first_chunks(self, scope: Tag) -> tuple[list[int], int]:
@@ -152,7 +158,7 @@ class WindowAggregate(_Aggregator, TimedOperator):
         return closing, with_ends(partials, next_ends).filter(from_numpy(next_ends <= lasts))
 
     def _send_windows(self, finished: pa.Table, tag: Tag) -> None:
-        finished = finished.take(from_numpy(ends_of(finished).argsort(kind="stable")))
+        finished = in_order_of_ends(finished)
         ends, is_whole = ends_of(finished), has_whole_seconds(self._window)
         bounds = {START: window_starts(self._assigner, ends), END: ends}
         seconds = {name: from_numpy(times // SECOND if is_whole else times / SECOND) for name, times in bounds.items()}

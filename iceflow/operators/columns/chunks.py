@@ -13,14 +13,16 @@ import pyarrow as pa
 from iceflow.codec.columns.arrays import from_numpy
 from iceflow.codec.columns.keys import shares_of
 from iceflow.codec.columns.wire import decode_table, encode_table
+from iceflow.model.limits import KEY_GROUPS
 from iceflow.model.tags import Tag, tag_fields
 from iceflow.operators.columns.grouping import Grouping
-from iceflow.operators.columns.partials import concat_partials, ends_of, merged
+from iceflow.operators.columns.partials import concat_partials, ends_of, in_order_of_ends, merged
 from iceflow.state.actor_state import State
 from iceflow.store.batch import WriteBatch
 
 _NAME = "iceflow.chunks"  # of the index and of the rows on disk
 _MOST_ROWS, _MOST_BYTES = 2**15, 4 * 2**20  # of one chunk
+_PART_ROWS = 2**16  # about this many partials of one window are grouped at once
 _SMALL_ROWS, _MOST_SMALL = 1024, 16
 _LEAST_TO_MERGE = 8  # of the chunks that cover the same windows, this many must be new
 
@@ -53,27 +55,37 @@ class ChunkStore:
         if len(crowd := [n for n, chunk in chunks.items() if chunk.rows < _SMALL_ROWS]) <= _MOST_SMALL:
             crowd = self._worth_merging(chunks, added)
         if crowd:
-            self.put_back(scope, *self.take(scope, crowd))
+            parts, greatest_epoch = self.take_in_parts(scope, crowd)
+            while parts:
+                self.put_back(scope, parts.pop(), greatest_epoch)
 
     def put_back(self, scope: Tag, partials: pa.Table, epoch: int) -> None:
         """Merge partials that were taken, and store them in order of their windows."""
         if len(partials):
             partials = merged(self._grouping, partials)
-            in_order = partials.take(from_numpy(ends_of(partials).argsort(kind="stable")))
-            self._put(scope, in_order, epoch, is_merged=True)
+            self._put(scope, in_order_of_ends(partials), epoch, is_merged=True)
 
     def take(self, scope: Tag, numbers: Sequence[int]) -> tuple[pa.Table, int]:
         """Remove one or more chunks, and return their partials and their greatest epoch."""
-        chunks, writes = self.scopes[scope], WriteBatch()
-        partials, epoch = concat_partials([self._read(n) for n in numbers]), max(chunks[n].epoch for n in numbers)
-        for number in numbers:
-            del chunks[number], self._index[number]
-            if self._unsaved.pop(number, None) is None:
-                writes.delete(number.to_bytes(8))
-        self._disk.commit(writes)
-        if not chunks:
-            del self.scopes[scope]
-        return partials, epoch
+        return concat_partials([self._read(n) for n in numbers]), self._remove(scope, numbers)
+
+    def take_in_parts(self, scope: Tag, numbers: Sequence[int]) -> tuple[list[pa.Table], int]:
+        """Do as `take` does, but divide the partials by key if they are many and all have one `END`.
+
+        Grouping needs several times the memory of its input, so let go of each part before grouping the next.
+        """
+        chunks = [self.scopes[scope][number] for number in numbers]
+        count = min(sum(chunk.rows for chunk in chunks) // _PART_ROWS, KEY_GROUPS)
+        if count < 2 or min(chunk.first_end for chunk in chunks) < max(chunk.last_end for chunk in chunks):
+            partials, epoch = self.take(scope, numbers)
+            return [partials], epoch
+        owners, keys = [group % count for group in range(KEY_GROUPS)], len(self._grouping.keys)
+        pieces: list[list[pa.Table]] = [[] for _ in range(count)]
+        for partials in map(self._read, numbers):
+            shares = shares_of(partials, keys, owners)
+            for share, part in enumerate(pieces):
+                part.append(partials.take(from_numpy(np.flatnonzero(shares == share))))
+        return list(filter(len, map(concat_partials, pieces))), self._remove(scope, numbers)
 
     def save(self) -> None:
         """Call this before each commit."""
@@ -127,6 +139,19 @@ class ChunkStore:
             self._index[number] = (tag_fields(scope), *chunk)
             self._next_number += 1
         return list(range(first_number, self._next_number))
+
+    def _remove(self, scope: Tag, numbers: Sequence[int]) -> int:
+        """Remove chunks, and return their greatest epoch."""
+        chunks, writes = self.scopes[scope], WriteBatch()
+        epoch = max(chunks[n].epoch for n in numbers)
+        for number in numbers:
+            del chunks[number], self._index[number]
+            if self._unsaved.pop(number, None) is None:
+                writes.delete(number.to_bytes(8))
+        self._disk.commit(writes)
+        if not chunks:
+            del self.scopes[scope]
+        return epoch
 
     def _read(self, number: int) -> pa.Table:
         if number in self._unsaved:

@@ -132,6 +132,11 @@ def ends_of(partials: pa.Table, column: str = END) -> Numbers:
     return to_numpy(partials[column])
 
 
+def in_order_of_ends(partials: pa.Table) -> pa.Table:
+    ends = ends_of(partials)
+    return partials if (ends[:-1] <= ends[1:]).all() else partials.take(from_numpy(ends.argsort(kind="stable")))
+
+
 def with_ends(partials: pa.Table, ends: Numbers) -> pa.Table:
     return partials.set_column(partials.schema.get_field_index(END), END, from_numpy(ends))
 

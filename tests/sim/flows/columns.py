@@ -8,6 +8,7 @@ import iceflow as ice
 # Limits that flows this small would never reach. With these values, chunks are cut and merged all the time.
 SMALL_CHUNKS = {
     "iceflow.operators.columns.chunks._MOST_ROWS": 7,
+    "iceflow.operators.columns.chunks._PART_ROWS": 2,
     "iceflow.operators.columns.chunks._SMALL_ROWS": 3,
     "iceflow.operators.columns.chunks._MOST_SMALL": 2,
     "iceflow.operators.columns.chunks._LEAST_TO_MERGE": 2,
