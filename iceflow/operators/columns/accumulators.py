@@ -106,12 +106,16 @@ def _first(part: Aggregate, row: Any) -> Any:
         return _comparable(part.column, value)
     if not isinstance(value, Real | Decimal):
         raise cannot_add(part.column, type(value).__name__)
-    return value if isinstance(value, Decimal) else int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Decimal):
+        return _comparable(part.column, value)
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def _comparable(column: str, value: Any) -> Any:
     if isinstance(value, list | tuple | dict | set):
         raise cannot_compare(column, type(value).__name__)
+    if isinstance(value, Decimal) and not value.is_finite():
+        raise RecordError(f"the column {column!r} has {value!r}, which Arrow cannot hold; convert it to a float")
     return value
 
 

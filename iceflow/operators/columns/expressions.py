@@ -105,7 +105,9 @@ def _with_stand_in_types(expression: Any, table: pa.Table) -> Column | None:
 def _failed(expression: Any, error: Exception) -> RecordError:
     cause = str(error).partition("\n")[0]
     if cause.startswith("No match for"):
-        cause = f"there is no column {cause.partition('FieldRef.Name(')[2].partition(') in ')[0]!r}"
+        path = cause.partition("FieldRef.Name(")[2].partition(") in ")[0]
+        name = path[:-1].replace(") FieldRef.Name(", ".") if "FieldRef.Nested(" in cause else path
+        cause = f"there is no column {name!r}"
     return RecordError(f"the expression {expression!s:.200} cannot be computed: {cause:.300}")
 
 

@@ -28,6 +28,7 @@ from iceflow.operators.columns.partials import (
     INT_SUM,
     LAST,
     concat_partials,
+    decimal_sum,
     float_scalar,
     key_name,
     merged,
@@ -38,7 +39,6 @@ from iceflow.operators.columns.partials import (
 from iceflow.operators.columns.times import open_window_ends, too_late
 from iceflow.operators.windows.shapes import SlidingAssigner, WindowAssigner
 
-_DECIMAL_SUM_DIGITS = 58  # enough for 2**64 values of `SUM_DIGITS`, and few enough to be widened to another scale
 _LEAST_TO_MERGE = 32  # fewer rows are sent as they are, since merging has a fixed cost
 
 
@@ -162,7 +162,7 @@ def _plain(column: Column) -> Column:
 
 def _ordered(name: str, column: Column) -> Column:
     column = _plain(column)
-    if pa.types.is_nested(getattr(column.type, "storage_type", column.type)):
+    if pa.types.is_nested(getattr(column.type, "storage_type", column.type)) or pa.types.is_interval(column.type):
         raise cannot_compare(name, column.type)
     return column
 
@@ -182,9 +182,7 @@ def _widened(name: str, column: Column) -> Column:
         return (column.cast(pa.int8()) if pa.types.is_boolean(kind) else column).cast(INT_SUM)
     if pa.types.is_decimal(kind):
         try:
-            return column.cast(pa.decimal256(SUM_DIGITS, kind.scale)).cast(
-                pa.decimal256(_DECIMAL_SUM_DIGITS, kind.scale)
-            )
+            return column.cast(decimal_sum(kind.scale))
         except ARROW_ERRORS:
             raise _TooManyDigits(
                 f"the column {name!r} has a decimal of more than {SUM_DIGITS} digits, which sum and mean cannot add "

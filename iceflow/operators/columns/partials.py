@@ -10,6 +10,7 @@ Sums are wider than their results, so that whether one overflows does not depend
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,7 @@ END = "end"  # of the first window that the row is still to be part of; 0 withou
 LAST = "last"  # the end of its last window
 
 INT_SUM = pa.decimal128(38, 0)
+_DECIMAL_SUM_DIGITS = 66  # far more than `SUM_DIGITS`, and few enough that adding up a table cannot wrap around
 _IS_NAN_IF = {"min": "all", "max": "any"}  # of a group's values are
 _MERGED_BY = {"count": "sum", "sum": "sum", "min": "min", "max": "max"}
 
@@ -36,8 +38,32 @@ def concat_partials(tables: Sequence[pa.Table]) -> pa.Table:
     """Do as `concat_tables` does, but do not round large ints among floats, since two keys could become one."""
     if len(tables) == 1:
         return tables[0]
-    schema = common_schema([table.schema for table in tables])
+    schema = common_schema(_with_one_scale([table.schema for table in tables]))
     return pa.concat_tables([conformed(table, schema, exact=True) for table in tables])
+
+
+def _with_one_scale(schemas: list[pa.Schema]) -> list[pa.Schema]:
+    """Give each sum of decimals its greatest scale. Arrow would add digits for that, and soon run out of them."""
+    if all(schema.equals(schemas[0]) for schema in schemas):
+        return schemas
+    scales: dict[str, int] = {}
+    for field in chain.from_iterable(schemas):
+        if _is_decimal_sum(field.type):
+            scales[field.name] = max(field.type.scale, scales.get(field.name, field.type.scale))
+
+    def rescaled(field: pa.Field) -> pa.Field:
+        is_sum = field.name in scales and pa.types.is_decimal(field.type)
+        return field.with_type(decimal_sum(scales[field.name])) if is_sum else field
+
+    return [pa.schema(map(rescaled, schema)) for schema in schemas]
+
+
+def decimal_sum(scale: int) -> pa.DataType:
+    return pa.decimal256(_DECIMAL_SUM_DIGITS, scale)
+
+
+def _is_decimal_sum(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_decimal256(kind) and kind.precision == _DECIMAL_SUM_DIGITS)
 
 
 def merged(grouping: Grouping, partials: pa.Table) -> pa.Table:
@@ -113,7 +139,9 @@ def _grouped(partials: pa.Table, keys: list[str], functions: Mapping[str, str]) 
 
 
 def _computable(column: Column) -> Column:
-    """Arrow can compare neither durations nor extension types, such as UUIDs, but it can what they are stored as."""
+    """Return the values in a type that Arrow can compare. It cannot durations, narrow decimals or UUIDs."""
+    if pa.types.is_decimal(column.type) and column.type.bit_width < 128:
+        return column.cast(pa.decimal128(column.type.precision, column.type.scale))
     if pa.types.is_duration(column.type):
         return column.cast(pa.int64())
     return column.cast(column.type.storage_type) if isinstance(column.type, pa.BaseExtensionType) else column

@@ -90,6 +90,13 @@ def test_everyday_types_can_be_keys_and_be_compared(form, early, low, high):
     assert extremes == [WINDOW | {"low": low, "high": high, "n": 2}]
 
 
+@pytest.mark.parametrize("kind", [pa.decimal32(5, 1), pa.duration("ms"), pa.uint8()], ids=str)
+def test_keys_and_extremes_keep_their_types(kind):
+    table = pa.table({"v": pa.array([1, 1, 1], kind)})
+    results = ice.Flow("kept").source(ice.io.Items(table)).group_by("v").aggregate(low=agg.min("v"), instances=2)
+    assert results.to_arrow() == pa.table({"v": table["v"][:1], "low": table["v"][:1]})
+
+
 @EACH_FORM
 def test_without_aggregates_the_results_are_the_distinct_keys_and_without_rows_there_are_none(form):
     rows = source(form, at_zero(1, 2, 1))
@@ -208,12 +215,20 @@ def test_only_the_whole_sum_must_fit(form, early, great, less):
 
 
 def test_a_decimal_of_too_many_digits_is_the_only_bad_row():
-    rows = at_zero(Decimal(1), Decimal(10**40), Decimal(2))
+    rows = at_zero(Decimal(1), Decimal(10**70), Decimal(2))
     good, bad, (error,) = diverted(source("columns", rows).group_by().aggregate(total=agg.sum("v"), on_error="divert"))
     assert (good, bad) == ([{"total": 3}], [rows[1]]) and "more than 38 digits" in error
 
 
 # Mixed types in a column of dict rows
+
+
+@EACH_BATCH
+@EACH_ENGINE
+def test_decimals_of_any_scale_add_up_and_only_those_that_are_no_number_are_bad(batch, early):
+    rows = source("rows", at_zero(Decimal(10**12), 2, Decimal(1) / 3, Decimal("NaN"), Decimal(-(10**12))), batch=batch)
+    good, bad, _ = diverted(windowed(rows, early).aggregate(total=agg.sum("v"), high=agg.max("v"), on_error="divert"))
+    assert good == [WINDOW | {"total": Decimal("2." + "3" * 28), "high": 10**12}] and len(bad) == 1
 
 
 @EACH_BATCH
@@ -309,6 +324,7 @@ TYPED = [{"n": 1, "text": "a", "naive": datetime(2027, 1, 1), "list": [1]}]
 MISFITS = {
     r"no column 'txet'.*'text'": lambda rows: rows.select("txet"),
     "no column 'm'": lambda rows: rows.filter(field("m") > 0),
+    "no column 'n.part'": lambda rows: rows.select(part=field("n", "part")),
     "no column 'time'": lambda rows: rows.with_time("time"),
     "no column 'key'": lambda rows: rows.group_by("key").aggregate(),
     "no column 'text'": lambda rows: rows.select("n").group_by("n").aggregate(low=agg.min("text")),
