@@ -21,6 +21,15 @@ def contiguous(column: Column) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
 
 
+def comparable(column: Column) -> Column:
+    """Return the values in a type that Arrow can compare. Durations, narrow decimals and UUIDs are not such types."""
+    if pa.types.is_decimal(column.type) and column.type.bit_width < 128:
+        return column.cast(pa.decimal128(column.type.precision, column.type.scale))
+    if pa.types.is_duration(column.type):
+        return column.cast(pa.int64())
+    return column.cast(column.type.storage_type) if isinstance(column.type, pa.BaseExtensionType) else column
+
+
 def to_numpy(column: Column) -> Numbers:
     """Return a column of numbers or booleans that has no nulls. The result must not be changed."""
     if pa.types.is_boolean(column.type):

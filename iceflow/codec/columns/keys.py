@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from iceflow.codec.columns.arrays import Column, Numbers, contiguous, to_numpy
+from iceflow.codec.columns.arrays import Column, Numbers, comparable, contiguous, to_numpy
 from iceflow.codec.columns.tables import values_of
 from iceflow.codec.keys.groups import hashes_of, key_group
 from iceflow.model.limits import KEY_GROUPS
@@ -80,8 +80,7 @@ def _hashes_of_distinct(name: str, column: Column) -> Numbers:
         column = column.cast(column.type.value_type)
     if pa.types.is_null(column.type):
         column = column.cast(pa.int8())
-    stored = column.cast(getattr(column.type, "storage_type", column.type))  # UUIDs, for one, are stored as bytes
-    encoded = contiguous(stored).dictionary_encode(null_encoding="encode")
+    encoded = contiguous(comparable(column)).dictionary_encode(null_encoding="encode")
     values = values_of(name, encoded.dictionary.cast(column.type))
     if pa.types.is_floating(column.type):
         values = [value if value == value else None for value in values]

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from iceflow.codec.columns.arrays import Column, Numbers, from_numpy, to_numpy
+from iceflow.codec.columns.arrays import Column, Numbers, comparable, from_numpy, to_numpy
 from iceflow.codec.columns.engine import group
 from iceflow.codec.columns.tables import (
     ARROW_ERRORS,
@@ -118,7 +118,7 @@ def _narrowed(sums: Column) -> tuple[Column, dict[int, int | Decimal]]:
 def _grouped(partials: pa.Table, keys: list[str], functions: Mapping[str, str]) -> pa.Table:
     """Group with Arrow, and mend where its rules differ from ours: for NaN, and for columns that have no type."""
     typed = {name: function for name, function in functions.items() if not pa.types.is_null(partials[name].type)}
-    given = {name: _computable(partials[name]) for name in (*keys, *typed)}
+    given = {name: comparable(partials[name]) for name in (*keys, *typed)}
     nan_functions = {}  # each for a further column, which says whether a group's result is NaN
     for name, function in typed.items():
         if function in _IS_NAN_IF and pa.types.is_floating(given[name].type):
@@ -136,15 +136,6 @@ def _grouped(partials: pa.Table, keys: list[str], functions: Mapping[str, str]) 
         else:
             columns[name] = _as_type(grouped[name], kind) if name in typed else pa.nulls(len(grouped))
     return pa.table(columns)
-
-
-def _computable(column: Column) -> Column:
-    """Return the values in a type that Arrow can compare. It cannot durations, narrow decimals or UUIDs."""
-    if pa.types.is_decimal(column.type) and column.type.bit_width < 128:
-        return column.cast(pa.decimal128(column.type.precision, column.type.scale))
-    if pa.types.is_duration(column.type):
-        return column.cast(pa.int64())
-    return column.cast(column.type.storage_type) if isinstance(column.type, pa.BaseExtensionType) else column
 
 
 def _as_type(column: Column, kind: pa.DataType) -> Column:
