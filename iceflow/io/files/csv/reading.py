@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, compress
+from itertools import compress
 from operator import countOf, itemgetter
 from typing import Any, NamedTuple
 
@@ -126,12 +126,10 @@ class CsvRecords(RecordReader[Any]):
 
     def has_header_words(self) -> bool:
         """Return False if a quick search shows that the reader's batch does not repeat the header."""
-        words, data = (
-            [name.encode() for name in self._names if name.isascii() and name.isidentifier()],
-            self.reader.data,
-        )
-        # Searching for one byte is far quicker than for a word.
-        return bool(self._names) and all(map(data.__contains__, chain(set(b"".join(words)), words)))
+        words = [name.encode() for name in self._names if name.isascii() and name.isidentifier()]
+        letters = set(b"".join(words))  # searching for one byte is far quicker than for a word
+        data = self.reader.data
+        return bool(self._names) and all(letter in data for letter in letters) and all(word in data for word in words)
 
     def may_start_header(self, first_fields: Iterable[str]) -> bool:
         """Return whether a row that starts with one of these fields may be a repeated header."""

@@ -88,7 +88,7 @@ class TypedJsonl(BlockReader):
             for index, value in enumerate(values)
             if type(value) is not dict
         }
-        objects = [{} if index in faults else value for index, value in enumerate(values)]
+        objects: list[dict[str, Any]] = [{} if index in faults else value for index, value in enumerate(values)]
         texts = {name: self._texts(name, objects, faults) for name in self._converter.fields}
         table = self._converter.of_texts(texts, faults, len(values))
         places = [place for place in range(len(lines)) if place not in left_out]
