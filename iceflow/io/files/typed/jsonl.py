@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
@@ -21,9 +22,8 @@ from iceflow.model.errors import InputError
 
 log = logging.getLogger("iceflow")
 
-# Arrow's parser also takes an object on several lines, other spellings of infinity and NaN, and any depth of nesting.
-_LINES_IN_BRACES = r"\A(?:\{[^\r\n]*\}(?:\r\n|\r|\n|\z))*\z"
-_DOUBTFUL = r"[:,\[][ \t]*-?(?:Inf(?:inity|\b)|NaN)|(?:[\[{][^\[{\r\n]*){200}"
+_DEEP = 200  # Python's parser refuses a value that is nested several times as deeply, and Arrow's does not
+_DOUBTFUL = rf"[:,\[][ \t]*-?(?:Inf(?:inity|\b)|NaN)|(?:[\[{{][^\[{{\r\n]*){{{_DEEP}}}"
 _KEY = re.compile(r'"([^"\\]*)"\s*:')
 
 
@@ -62,9 +62,7 @@ class TypedJsonl(BlockReader):
         self._note_keys()
         if not wanted:
             return []
-        if (data := utf8_of(self.reader)) is None or not has_match(_LINES_IN_BRACES, data):
-            return None
-        if has_match(_DOUBTFUL, data):
+        if (data := utf8_of(self.reader)) is None or not _is_plain(data):
             return None
         try:
             parsed = pyarrow.json.read_json(
@@ -130,3 +128,18 @@ class TypedJsonl(BlockReader):
     def _lacks(self, name: str) -> str:
         keys = _KEY.findall(self.reader.data[:4096].decode(self.reader.encoding, "ignore"))
         return self._types.lacking(self.reader.name, name, list(dict.fromkeys(keys)))
+
+
+def _is_plain(data: bytes | bytearray) -> bool:
+    """Return whether each line is in braces, so that no object spans lines, and has nothing that only Arrow takes.
+
+    Arrow's parser takes more spellings of infinity and NaN than Python's, and any depth of nesting.
+    """
+    lines = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+    codes = np.frombuffer(lines if lines.endswith(b"\n") else lines + b"\n", np.uint8)
+    ends = np.flatnonzero(codes == ord("\n"))
+    starts = np.append(0, ends[:-1] + 1)
+    if (codes[starts] != ord("{")).any() or (codes[ends - 1] != ord("}")).any():
+        return False
+    needs_search = b"I" in data or b"N" in data or (ends - starts).max() > 2 * _DEEP
+    return not (needs_search and has_match(_DOUBTFUL, data))
