@@ -212,7 +212,7 @@ class Day(Field):
             raise self._not_a("a date such as 2024-12-31", _PARSE_IT_YOURSELF) from None
 
 
-class Clock(Field):
+class SecondsField(Field):
     """The base of the fields that count seconds, or parts of a second."""
 
     def _units(self, whole: timedelta, fraction: str | None) -> int:
@@ -230,7 +230,7 @@ class Clock(Field):
         return _CLOCK + (rf"(?:\.\d{{1,{places}}})?" if places else "")
 
 
-class TimeOfDay(Clock):
+class TimeOfDay(SecondsField):
     @property
     def usual(self) -> str:  # type: ignore[override]
         return self._usual_clock
@@ -248,7 +248,7 @@ class TimeOfDay(Clock):
         raise self._not_a("a time such as 23:59:00", _PARSE_IT_YOURSELF)
 
 
-class Timestamp(Clock):
+class Timestamp(SecondsField):
     """A type with a zone holds instants, and a field without an offset is a time in that zone."""
 
     def __init__(self, kind: pa.DataType, notation: Notation | None = None, delimiter: str = "") -> None:

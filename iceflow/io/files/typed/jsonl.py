@@ -27,7 +27,7 @@ _DOUBTFUL = rf"[:,\[][ \t]*-?(?:Inf(?:inity|\b)|NaN)|(?:[\[{{][^\[{{\r\n]*){{{_D
 _KEY = re.compile(r'"([^"\\]*)"\s*:')
 
 
-class _Number(str):
+class _JsonNumber(str):
     """A JSON number as it is written, so that no digit is lost before its column's type is known."""
 
     __slots__ = ()
@@ -79,7 +79,7 @@ class TypedJsonl(BlockReader):
         return self._lines.parse(ready, wanted=wanted)
 
     def _parse(self, lines: list[str], numbers: Sequence[int], reader: LineReader) -> Any:
-        decoder = json.JSONDecoder(parse_float=_Number, parse_int=_Number, parse_constant=_Number)
+        decoder = json.JSONDecoder(parse_float=_JsonNumber, parse_int=_JsonNumber, parse_constant=_JsonNumber)
         values, left_out = json_values(lines, numbers, reader, decoder)
         faults = {
             index: "the line is not a JSON object; write each record as {...}"
