@@ -38,6 +38,7 @@ BENCHMARKS = {
     "endless": "",
     "timers": "",
     "expiry": "",
+    "corners": "",
 }
 WITH_PEERS = ("word_count", "shuffle", "windows", "columns", "nexmark", "k_means")
 

@@ -26,10 +26,11 @@ Command: TypeAlias = Sequence[str | Path]
 
 
 class Measured(NamedTuple):
-    """The wall time and peak memory of one run."""
+    """The wall time, peak memory and CPU time of one run."""
 
     seconds: float
     peak_mb: float  # of the largest single process
+    cpu_seconds: float  # of all processes together
 
 
 def add_peer_option(parser: argparse.ArgumentParser) -> None:
@@ -68,14 +69,15 @@ def measure(*commands: Command, stdout: int | None = None) -> Measured:
 
     A child's peak memory starts at the size of this process, so the caller must stay small.
     """
-    started, peak_kb = time.perf_counter(), 0
+    started, peak_kb, cpu_seconds = time.perf_counter(), 0, 0.0
     with contextlib.ExitStack() as stack:
         for process in [stack.enter_context(running(command, stdout=stdout)) for command in commands]:
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode, peak_kb = os.waitstatus_to_exitcode(status), max(peak_kb, usage.ru_maxrss)
+            cpu_seconds += usage.ru_utime + usage.ru_stime
             if process.returncode:
                 sys.exit(f"exit code {process.returncode} from {process.args!r}")
-        return Measured(time.perf_counter() - started, peak_kb * 1024 / 1e6)
+        return Measured(time.perf_counter() - started, peak_kb * 1024 / 1e6, cpu_seconds)
 
 
 @contextlib.contextmanager
@@ -138,7 +140,11 @@ def race(
             if output != (expected := expected or output):
                 sys.exit(f"the output of {name} differs from that of {next(iter(commands))}")
     return {
-        name: Measured(statistics.median(run.seconds for run in all_runs), max(run.peak_mb for run in all_runs))
+        name: Measured(
+            statistics.median(run.seconds for run in all_runs),
+            max(run.peak_mb for run in all_runs),
+            statistics.median(run.cpu_seconds for run in all_runs),
+        )
         for name, all_runs in found.items()
     }
 

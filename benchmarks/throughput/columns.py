@@ -66,7 +66,7 @@ def compare(case: Case, options: argparse.Namespace) -> None:
     heading = [f"{rows:,} rows, {case.sensors:,} keys, `.{case.suffix}`", "Time", "Against DuckDB", "Largest process"]
     cells = [
         [contender, f"{seconds:.2f} s", f"{seconds / results['DuckDB'].seconds:.1f}x", f"{peak_mb:.0f} MB"]
-        for contender, (seconds, peak_mb) in results.items()
+        for contender, (seconds, peak_mb, _) in results.items()
     ]
     print_table([heading, *cells])
     print()

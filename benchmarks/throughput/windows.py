@@ -55,7 +55,7 @@ def main() -> None:
     peer = min((results[name].seconds for name in ("Bytewax", "Bytewax, 2 workers") if name in results), default=None)
     rows = [
         [contender, f"{seconds:.2f} s", f"{peer / seconds:.1f}x" if peer else "", f"{peak_mb:.0f} MB"]
-        for contender, (seconds, peak_mb) in results.items()
+        for contender, (seconds, peak_mb, _) in results.items()
     ]
     print_table([[f"{options.rows:,} rows", "Time", "Speed against Bytewax", "Largest process"], *rows])
 

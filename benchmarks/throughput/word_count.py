@@ -62,7 +62,7 @@ def main() -> None:
         )
         rows = [
             [contender, f"{seconds:.2f} s", f"{best / seconds:.1f}x" if best else "", f"{peak_mb:.0f} MB"]
-            for contender, (seconds, peak_mb) in results.items()
+            for contender, (seconds, peak_mb, _) in results.items()
         ]
         print_table([[name, "Time", "Speed against the best peer", "Largest process"], *rows])
         print()

@@ -1,0 +1,67 @@
+"""Runs one job. It is a script, a target for `iceflow run`, and the `flow` of a YAML config."""
+
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import iceflow as ice
+from benchmarks.corners.data import Data
+from benchmarks.corners.jobs import Given, Job
+
+GROUPS = ("steps", "timed", "hungry", "connectors", "apps")
+
+
+def jobs_of(group: str) -> list[Job]:
+    jobs: list[Job] = import_module(f"benchmarks.corners.{group}").JOBS
+    return jobs
+
+
+class Checksum(ice.io.Sink[Any]):
+    """Adds up the hashes of the records. Run it with `PYTHONHASHSEED` set."""
+
+    def __init__(self, output: Path) -> None:
+        self._output, self._sum = output, 0
+
+    def open(self, context: ice.Context, position: Any) -> None:
+        self._sum = position or 0
+
+    def write(self, records: Iterable[Any], tag: ice.Tag) -> None:
+        self._sum += sum(map(hash, records))
+
+    def flush(self) -> int:
+        return self._sum
+
+    def close(self) -> None:
+        self._output.write_text(f"{self._sum}\n")
+
+
+def _find(job: str, size: int, seed: int, keys: str) -> tuple[Job, Data]:
+    group, _, name = job.partition(":")
+    return next(found for found in jobs_of(group) if found.name == name), Data(size, seed, skewed=keys == "skewed")
+
+
+def build(job: str, size: int, seed: int, keys: str) -> ice.Flow:
+    """`job` is a group and a name, with a colon between them."""
+    found, data = _find(job, size, seed, keys)
+    flow = ice.Flow("corner", {"part": 0} if "tag" in found.name else None)
+    assert found.flow is not None
+    if (results := found.flow(Given(flow, data))) is not None:
+        results.sink(Checksum(data.output))
+    return flow
+
+
+def main(how: str, job: str, size: str, seed: str, keys: str) -> None:
+    found, data = _find(job, int(size), int(seed), keys)
+    if how == "prepare":
+        assert found.prepare is not None
+        found.prepare(data)
+    elif how == "python" and found.script is None:
+        build(job, int(size), int(seed), keys).run(workers=2)
+    elif (results := (found.plain if how == "plain" or found.script is None else found.script)(data)) is not None:
+        data.output.write_text(f"{sum(map(hash, results))}\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
