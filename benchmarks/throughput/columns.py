@@ -59,13 +59,18 @@ def digest(peer_python: str, rows: int, contender: str) -> str:
     return digest
 
 
+def memory(contender: str, peak_mb: float) -> str:
+    """PyFlink does not wait for its JVM, so that process is not measured."""
+    return "" if contender == "Flink SQL" else f"{peak_mb:.0f} MB"
+
+
 def compare(case: Case, options: argparse.Namespace) -> None:
     rows = options.rows * case.scale
     commands = contenders(case, options)
     results = race(commands, options.runs, reset, partial(digest, options.peer_python, rows))
     heading = [f"{rows:,} rows, {case.sensors:,} keys, `.{case.suffix}`", "Time", "Against DuckDB", "Largest process"]
     cells = [
-        [contender, f"{seconds:.2f} s", f"{seconds / results['DuckDB'].seconds:.1f}x", f"{peak_mb:.0f} MB"]
+        [contender, f"{seconds:.2f} s", f"{seconds / results['DuckDB'].seconds:.1f}x", memory(contender, peak_mb)]
         for contender, (seconds, peak_mb, _) in results.items()
     ]
     print_table([heading, *cells])
