@@ -58,6 +58,8 @@ class ChunkStore:
             parts, greatest_epoch = self.take_in_parts(scope, crowd)
             while parts:
                 self.put_back(scope, parts.pop(), greatest_epoch)
+                if parts:  # so that the memory of this part can take the next one's results
+                    self.save()
 
     def put_back(self, scope: Tag, partials: pa.Table, epoch: int) -> None:
         """Merge partials that were taken, and store them in order of their windows."""
