@@ -70,7 +70,7 @@ class Numbers(TableSource[Any]):
         return super().position(), self.columns, self._rows, *self._unsent
 
     def read(self) -> list[Any] | None:
-        blocks = super().read()
+        blocks: list[Any] | None = super().read()
         if blocks is None and not self._rows:
             raise ice.InputError(f"{input_name(self.path)} has no rows of numbers; give a file with at least one")
         if self.columns == SPARSE or blocks == []:

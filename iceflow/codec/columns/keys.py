@@ -68,7 +68,8 @@ def _murmur(words: Iterable[Numbers], lengths: Numbers | int) -> Numbers:
     state ^= np.asarray(lengths, np.uint32)
     state = (state ^ state >> 16) * 0x85EBCA6B
     state = (state ^ state >> 13) * 0xC2B2AE35
-    return state ^ state >> 16
+    state ^= state >> 16
+    return state
 
 
 def _rotated(words: Numbers, bits: int) -> Numbers:
