@@ -29,12 +29,12 @@ class JsonlSink(ColumnSink):
         return None if text is None else self.encode_text(_with_escaped_line_ends(text))
 
     def format_columns(self, table: "pa.Table") -> str | None:
-        from iceflow.io.files.writing.column_text import Notation, fields_of, lines_of
+        from iceflow.io.files.writing.column_text import FieldStyle, fields_of, lines_of
 
-        notation = Notation(_spell, _UNUSUAL_TEXT, quote='"')
+        style = FieldStyle(_spell, _UNUSUAL_TEXT, quote='"')
         parts: list[pa.Array | str] = []
         for key, column in zip(_spell(table.column_names), table.columns, strict=True):
-            parts += [f",{key}:" if parts else f"{{{key}:", fields_of(column, notation)]
+            parts += [f",{key}:" if parts else f"{{{key}:", fields_of(column, style)]
         return lines_of(parts, "", "}\n")
 
     def encode_text(self, text: str) -> bytes:

@@ -111,7 +111,7 @@ class CsvSink(ColumnSink):
 
     def format_columns(self, table: "pa.Table") -> str | None:
         """Leave it to the code for rows wherever a field's quotes may depend on the rest of its row."""
-        from iceflow.io.files.writing.column_text import Notation, fields_of, has_row_of_only, lines_of
+        from iceflow.io.files.writing.column_text import FieldStyle, fields_of, has_row_of_only, lines_of
 
         columns, names = self._columns or (), set(table.column_names)
         delimiter = self._options.delimiter or ","
@@ -119,9 +119,9 @@ class CsvSink(ColumnSink):
         if len(columns) < 2 or not names <= set(columns) or any(m.isalnum() or m in _IN_ORDINARY_FIELDS for m in marks):
             return None
         escaped_marks = "".join(f"\\x{{{ord(mark):x}}}" for mark in marks)
-        notation = Notation(self._spell, rf"^[^\pL\pN]|[\x00-\x1f{escaped_marks}]")
+        style = FieldStyle(self._spell, rf"^[^\pL\pN]|[\x00-\x1f{escaped_marks}]")
         fill = self._spell([self._options.fill])[0] if len(names) < len(columns) else ""
-        fields = [fields_of(table[name], notation) if name in names else fill for name in columns]
+        fields = [fields_of(table[name], style) if name in names else fill for name in columns]
         if has_row_of_only(fields, self._spell(["", *map(str, columns)])):
             return None
         return lines_of(fields, delimiter, "\n")

@@ -22,7 +22,7 @@ _PYTHON_SECONDS = (-62135596800, 253402300800)  # the years 1 to 9999, which Pyt
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
-class Notation(NamedTuple):
+class FieldStyle(NamedTuple):
     """How a format writes single values."""
 
     spell: Callable[[list[Any]], list[str]]  # the code for rows: it returns each value's field, or raises
@@ -30,17 +30,17 @@ class Notation(NamedTuple):
     quote: str = ""  # is put around all other text
 
 
-def fields_of(column: Column, notation: Notation) -> pa.Array:
-    """Return the field for each value. It raises whatever `notation.spell` raises."""
+def fields_of(column: Column, style: FieldStyle) -> pa.Array:
+    """Return the field for each value. It raises whatever `style.spell` raises."""
     values = contiguous(column)
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if not values.null_count:
-        return _fields_without_nulls(values, notation)
+        return _fields_without_nulls(values, style)
     missing = to_numpy(values.is_null())
-    fields = _fields_without_nulls(values.drop_null(), notation) if not missing.all() else text_array([])
+    fields = _fields_without_nulls(values.drop_null(), style) if not missing.all() else text_array([])
     positions = np.where(missing, len(fields), np.cumsum(~missing) - 1)
-    return pa.concat_arrays([fields, text_array(notation.spell([None]))]).take(from_numpy(positions))
+    return pa.concat_arrays([fields, text_array(style.spell([None]))]).take(from_numpy(positions))
 
 
 def lines_of(parts: Sequence[pa.Array | str], separator: str, end: str) -> str:
@@ -67,22 +67,22 @@ def text_array(texts: Sequence[str]) -> pa.Array:
     return _cut(b"".join(encoded), np.fromiter(accumulate(map(len, encoded), initial=0), np.int64))
 
 
-def _fields_without_nulls(values: pa.Array, notation: Notation) -> pa.Array:
+def _fields_without_nulls(values: pa.Array, style: FieldStyle) -> pa.Array:
     kind = values.type
     if pa.types.is_integer(kind):
         return values.cast(_TEXT)
     if kind in (pa.float32(), pa.float64()):
-        return _float_fields(values, notation)
+        return _float_fields(values, style)
     if kind in (pa.string(), _TEXT, pa.string_view()):
         texts = values.cast(_TEXT)
-        unusual = to_numpy(pc.match_substring_regex(texts, notation.unusual_text))
-        return _respelled(_quoted(texts, notation), texts, unusual, notation)
+        unusual = to_numpy(pc.match_substring_regex(texts, style.unusual_text))
+        return _respelled(_quoted(texts, style), texts, unusual, style)
     if (times := _iso_times(values)) is not None:
-        return _quoted(times, notation)
-    return _spelled(values, notation)
+        return _quoted(times, style)
+    return _spelled(values, style)
 
 
-def _float_fields(values: pa.Array, notation: Notation) -> pa.Array:
+def _float_fields(values: pa.Array, style: FieldStyle) -> pa.Array:
     """Cut the fields out of a JSON array, since msgspec writes floats several times as fast as Python."""
     numbers = to_numpy(values.cast(pa.float64()))
     listed = msgspec.json.encode(numbers.tolist())[1:-1] + b","
@@ -90,7 +90,7 @@ def _float_fields(values: pa.Array, notation: Notation) -> pa.Array:
     fields = _cut(listed.replace(b",", b""), np.append(0, commas - np.arange(len(commas))))
     sizes = np.abs(numbers)
     ordinary = ((sizes >= EXPONENT_UNDER) & (sizes < EXPONENT_FROM)) | (sizes == 0)
-    return _respelled(fields, values, ~ordinary, notation)
+    return _respelled(fields, values, ~ordinary, style)
 
 
 def _iso_times(values: pa.Array) -> pa.Array | None:
@@ -113,25 +113,25 @@ def _iso_times(values: pa.Array) -> pa.Array | None:
     return _joined([texts, "+00:00"]) if kind.tz else texts
 
 
-def _spelled(values: pa.Array, notation: Notation) -> pa.Array:
+def _spelled(values: pa.Array, style: FieldStyle) -> pa.Array:
     """Format values with the code for rows. Those of a type in which equal values look the same are formatted once."""
     kind = values.type
     is_calendar = pa.types.is_timestamp(kind) or pa.types.is_date(kind)
     if not (is_calendar or kind in (pa.bool_(), _TEXT)):
-        return text_array(notation.spell(values_of("", values)))
+        return text_array(style.spell(values_of("", values)))
     distinct = values.dictionary_encode()
-    return text_array(notation.spell(values_of("", distinct.dictionary))).take(distinct.indices)
+    return text_array(style.spell(values_of("", distinct.dictionary))).take(distinct.indices)
 
 
-def _respelled(fields: pa.Array, values: pa.Array, unusual: Numbers, notation: Notation) -> pa.Array:
+def _respelled(fields: pa.Array, values: pa.Array, unusual: Numbers, style: FieldStyle) -> pa.Array:
     if not unusual.any():
         return fields
     mask = from_numpy(unusual)
-    return pc.replace_with_mask(fields, mask, _spelled(values.filter(mask), notation))
+    return pc.replace_with_mask(fields, mask, _spelled(values.filter(mask), style))
 
 
-def _quoted(texts: pa.Array, notation: Notation) -> pa.Array:
-    return _joined([notation.quote, texts, notation.quote]) if notation.quote else texts
+def _quoted(texts: pa.Array, style: FieldStyle) -> pa.Array:
+    return _joined([style.quote, texts, style.quote]) if style.quote else texts
 
 
 def _joined(parts: Sequence[pa.Array | str], separator: str = "") -> pa.Array:
