@@ -73,7 +73,8 @@ def _murmur(words: Iterable[Numbers], lengths: Numbers | int) -> Numbers:
 
 
 def _rotated(words: Numbers, bits: int) -> Numbers:
-    return words << bits | words >> (32 - bits)
+    rotated: Numbers = words << bits | words >> (32 - bits)
+    return rotated
 
 
 def _hashes_of_distinct(name: str, column: Column) -> Numbers:
