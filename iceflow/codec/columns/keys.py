@@ -68,13 +68,12 @@ def _murmur(words: Iterable[Numbers], lengths: Numbers | int) -> Numbers:
     state ^= np.asarray(lengths, np.uint32)
     state = (state ^ state >> 16) * 0x85EBCA6B
     state = (state ^ state >> 13) * 0xC2B2AE35
-    state ^= state >> 16
-    return state
+    hashes: Numbers = state ^ state >> 16
+    return hashes
 
 
 def _rotated(words: Numbers, bits: int) -> Numbers:
-    rotated: Numbers = words << bits | words >> (32 - bits)
-    return rotated
+    return words << bits | words >> (32 - bits)
 
 
 def _hashes_of_distinct(name: str, column: Column) -> Numbers:
