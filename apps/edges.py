@@ -4,6 +4,7 @@ import re
 import reprlib
 import unicodedata
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import iceflow as ice
@@ -11,13 +12,16 @@ from iceflow.io.files.decoding.text import LineReader
 from iceflow.io.notation import Notation
 from iceflow.io.positions import decode_position, encode_position
 
+from .readers.graphs.clean_lines import clean_ids, may_have_clean_lines
 from .readers.graphs.formats import BANNER, MATRIX_MARKET
 from .readers.graphs.plain_lists import EdgeList
 from .readers.graphs.settings import Edge, EdgeFileState, EdgeOptions, Header, Weighing, Weights
-from .readers.graphs.weights import EdgeWeights
+from .readers.graphs.weights import EdgeWeights, both_ways
 from .readers.tables import NO_ROW, TableRows, TableSource, fields
 
 _PERCENT_COMMENT = re.compile(r"\s*%(?![0-9A-F]{2})")  # and not a percent-encoded id
+_NODES_AT_ONCE = 2**16
+_PIECE_BYTES = 2**14  # an unusual line has about this much of its surroundings read row by row
 
 
 class Edges(TableSource[Edge]):
@@ -57,6 +61,9 @@ class Edges(TableSource[Edge]):
         own = {name: getattr(self.options, name) for name in ("header", "weights", "sides")}
         return {**super().stored_options(), **own}
 
+    def gives_declared_nodes(self) -> bool:
+        return self.options.weighing == "used"
+
     def records(self, reader: LineReader, format_state: Any) -> "EdgeRows":
         return EdgeRows(self, reader, format_state)
 
@@ -67,12 +74,41 @@ class EdgeRows(TableRows[Edge]):
     def __init__(self, edges: Edges, reader: LineReader, format_state: Any) -> None:
         super().__init__(edges, reader, None)
         self._options = edges.options
+        self._gives_declared_nodes = edges.gives_declared_nodes()
         self._file = file = decode_position(format_state or (), EdgeFileState)
         self._list = EdgeList(self, edges.options, file)
         self._weights = EdgeWeights(self, edges.options, file)
 
     def format_state(self) -> Any:
         return encode_position(self._file)
+
+    def read_batch(self) -> list[Edge]:
+        if not may_have_clean_lines(self._options, self._file):
+            return self.from_edges(super().read_batch())
+        if (records := self._read_clean_lines()) is not None:
+            return records
+        records = []
+        for _ in self.reader.pieces(_PIECE_BYTES):
+            records += self._read_clean_lines() or self.from_edges(super().read_batch())
+        return records
+
+    def from_edges(self, edges: list[Edge]) -> list[Edge]:
+        """Return the records for edges that were read row by row. A subclass may give them another form."""
+        return edges
+
+    def from_clean_ids(self, lines: bytes, *, undirected: bool) -> list[Edge]:
+        """Return the records for edges whose ends are given in turn, each on a line."""
+        ends = iter(lines[:-1].decode().split("\n"))
+        pairs: list[Edge] = list(zip(ends, ends, strict=True))
+        return both_ways(pairs) if undirected else pairs
+
+    def _read_clean_lines(self) -> list[Edge] | None:
+        file = self._file
+        if not may_have_clean_lines(self._options, file) or (ids := clean_ids(self.reader, file)) is None:
+            return None
+        if file.possible_header:
+            file.possible_header = file.possible_header.after(ids[:-1].decode().split("\n"))
+        return self.from_clean_ids(ids, undirected=bool(file.declared.mirror))
 
     def find_rows(self, lines: list[str], first: int) -> list[int]:
         file, top = self._file, 0
@@ -123,10 +159,12 @@ class EdgeRows(TableRows[Edge]):
             )
         file.finished = True
         one_range = declared.bipartite or declared.sources == declared.targets
-        if self._options.weighing != "used" or not (file.numbered and one_range):
+        if not (self._gives_declared_nodes and file.numbered and one_range):
             return None
         sizes = dict(zip(self._prefixes(), (declared.sources, declared.targets), strict=True))
-        return [(f"{prefix}{n}",) for prefix, size in sizes.items() for n in range(1, size + 1)] or None
+        nodes = ((f"{prefix}{n}",) for prefix, size in sizes.items() for n in range(1, size + 1))
+        groups = iter(lambda: list(islice(nodes, _NODES_AT_ONCE)), [])
+        return [record for group in groups for record in self.from_edges(group)] or None
 
     def _is_above_rows(self, line: str, number: int) -> bool:
         """Take in a line at the top of the file, and return whether it comes before the first row.

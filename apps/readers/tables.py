@@ -62,6 +62,10 @@ class TableRows(RecordReader[T]):
     def read(self, *, wanted: bool) -> list[T] | None:
         if not (ready := self.reader.advance()):
             return self.finish() if ready is None else []
+        return self.read_batch()
+
+    def read_batch(self) -> list[T]:
+        """Return the records of the reader's current batch."""
         (lines, faults), first = self.reader.decode(), self.reader.first
         self.line_numbers = self.find_rows(lines, first)
         self.texts = [lines[n - first] for n in self.line_numbers]

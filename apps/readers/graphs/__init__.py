@@ -1,1 +1,1 @@
-"""The parts of the `Edges` source: plain edge lists, their headers, declared formats, and weights."""
+"""The parts of the `Edges` source: plain edge lists, their headers and clean lines, declared formats, and weights."""

@@ -27,21 +27,26 @@ class PossibleHeader(NamedTuple):
         ids = rows[0][0], rows[0][1]
         if ids != ("0", "1") and not any(map(str.isalpha, "".join(ids))):
             return None
-        return cls(line_number, ids, (_form(ids[0]), _form(ids[1]))).after(rows[1:])
+        return cls(line_number, ids, (_form(ids[0]), _form(ids[1]))).after(ids_in(rows[1:]))
 
-    def after(self, rows: list[list[str]]) -> "PossibleHeader | None":
-        """Take in further rows. Return None if they show that the first row is an edge."""
+    def after(self, nodes: list[str]) -> "PossibleHeader | None":
+        """Take in the ids of further rows. Return None if they show that the first row is an edge."""
+        if any(node in nodes for node in self.ids if not node.isdigit()):
+            return None
         unseen = set(self.unseen_forms)
-        for row in rows:
-            for node in row[:2]:
-                unseen.discard(_form(node))
-                if not unseen or (node in self.ids and not node.isdigit()):
-                    return None
-        return self._replace(unseen_forms=tuple(sorted(unseen)), rows_below=self.rows_below or bool(rows))
+        for node in nodes:
+            unseen.discard(_form(node))
+            if not unseen:
+                return None
+        return self._replace(unseen_forms=tuple(sorted(unseen)), rows_below=self.rows_below or bool(nodes))
 
     def remains_at_end(self) -> bool:
         """Return whether the file must be refused. A lone row is an edge, unless it has the usual column names."""
         return self.rows_below or has_usual_names(list(self.ids))
+
+
+def ids_in(rows: list[list[str]]) -> list[str]:
+    return [node for row in rows for node in row[:2]]
 
 
 def _form(node: str) -> str:

@@ -5,7 +5,7 @@ import reprlib
 from typing import NoReturn
 
 from ..tables import NO_ROW, SPACE, TableRows, delimiter_in, delimiter_name, fields
-from .headers import PossibleHeader, has_usual_names, is_out_of_order, names_weights
+from .headers import PossibleHeader, has_usual_names, ids_in, is_out_of_order, names_weights
 from .settings import Edge, EdgeFileState, EdgeOptions
 
 _ALL_QUOTED = re.compile(r'\s*"[^"]*"([ \t])\s*"[^"]*"\s*')
@@ -41,7 +41,7 @@ class EdgeList:
         if at_top and self._options.header == "auto":
             file.possible_header = PossibleHeader.about(self._rows.line_numbers[0], rows)
         elif file.possible_header:
-            file.possible_header = file.possible_header.after(rows)
+            file.possible_header = file.possible_header.after(ids_in(rows))
         return rows
 
     def check_end(self) -> None:

@@ -7,6 +7,10 @@ from .headers import names_weights
 from .settings import Edge, EdgeFileState, EdgeOptions
 
 
+def both_ways(edges: list[Edge]) -> list[Edge]:
+    return edges + [(edge[1], edge[0], *edge[2:]) for edge in edges if edge[0] != edge[1]]
+
+
 class EdgeWeights:
     """Makes pairs or weighted triples of rows, and adds the reverse of each undirected edge."""
 
@@ -32,11 +36,11 @@ class EdgeWeights:
                 texts = ["".join(row[2:3]) for row in rows] if at_top else []
                 if ambiguity := options.notation.ambiguity(texts, self._file.delimiter or ""):
                     self._rows.fail(*ambiguity)
-                triples = [(row[0], row[1], weight) for row, weight in zip(rows, weights, strict=True)]
-                return triples + [(b, a, weight) for a, b, weight in triples if declared.mirror and a != b]
+                triples: list[Edge] = [(row[0], row[1], weight) for row, weight in zip(rows, weights, strict=True)]
+                return both_ways(triples) if declared.mirror else triples
             self._require_ones(rows, weights)
-        pairs = [(row[0], row[1]) for row in rows]
-        return pairs + [(b, a) for a, b in pairs if a != b] if declared.mirror else pairs
+        pairs: list[Edge] = [(row[0], row[1]) for row in rows]
+        return both_ways(pairs) if declared.mirror else pairs
 
     def _weight(self, index: int, row: list[str]) -> float:
         declared = self._file.declared
