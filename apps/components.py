@@ -1,13 +1,18 @@
-"""Keeps the connected components of a graph up to date as edges are added and removed, with incremental collections."""
+"""The connected components of a graph. Incremental collections keep them up to date as edges are added and removed.
+
+For a fixed graph, the dataflow is in `graphs/labels.py`.
+"""
 
 import re
 import reprlib
 from typing import Any
 
 import iceflow as ice
+from iceflow.io.notation import Notation
 from iceflow.model.kinds import stored_as
 from iceflow.model.tags import MAX_EPOCH
 
+from .readers.graphs.settings import Header, Weighing, Weights
 from .readers.tables import SPACE, TableRows, TableSource, delimiter_in, fields
 
 Pair = tuple[int, int]
@@ -96,7 +101,40 @@ class SortedRows(ice.Actor):
         self.state.drop("rows", tag=tag)
 
 
-def build(changes: str, output: str = "-", instances: int = 1, encoding: str = "utf-8", skip: int = 0) -> ice.Flow:
+def build(
+    changes: str | None = None,
+    output: str = "-",
+    instances: int = 1,
+    encoding: str = "utf-8",
+    skip: int = 0,
+    edges: str | None = None,
+    delimiter: str = "auto",
+    header: Header = "auto",
+    weights: Weights = "auto",
+    sides: str = "auto",
+    decimal: str | None = None,
+    thousands: str | None = None,
+) -> ice.Flow:
+    if edges is not None and changes is None:
+        from .graphs.blocks import EdgeBlocks  # only this form needs NumPy, which takes a while to import
+        from .graphs.labels import label_nodes
+
+        weighing: Weighing = "used" if weights == "use" else "irrelevant"
+        notation = Notation(decimal or ".", thousands)
+        file = EdgeBlocks(
+            edges, encoding, skip, delimiter, header, weights, sides, weighing=weighing, notation=notation
+        )
+        flow = ice.Flow("components")
+        label_nodes(flow, file, instances).sink(ice.io.Lines(output), name="write")
+        return flow
+    if changes is None or edges is not None:
+        raise ice.ConfigError("pass either -p edges=FILE for a fixed graph, or -p changes=FILE for one that changes")
+    if {delimiter, header, weights, sides} != {"auto"} or decimal or thousands:
+        raise ice.ConfigError("delimiter, header, weights, sides, decimal and thousands are for edges, not for changes")
+    return _follow_changes(changes, output, instances, encoding, skip)
+
+
+def _follow_changes(changes: str, output: str, instances: int, encoding: str, skip: int) -> ice.Flow:
     flow = ice.Flow("components")
     file = Changes(changes, encoding, skip)
     rows = flow.source(file, epoch=lambda row: row[0], name="changes").flat_map(lambda row: row[1])

@@ -1,4 +1,5 @@
-# The connected components of a graph whose edges come and go: iceflow run components -p changes=FILE
+# The connected components of a graph: iceflow run components -p edges=FILE
+# With -p changes=FILE in place of that, it keeps them up to date as edges come and go.
 app: components
-params: {changes: null, output: "-", instances: 1, encoding: utf-8, skip: 0}
+params: {output: "-", instances: 1, encoding: utf-8, skip: 0, delimiter: auto, header: auto, weights: auto, sides: auto}
 flow: "iceflow.apps.components:build"

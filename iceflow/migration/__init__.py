@@ -30,12 +30,20 @@ FORMAT_1_CHECKPOINT = b"m"  # only an instance's store of format 1 has this row
 
 
 def program_to_resume(state: str | PathLike[str] | None, program: Program) -> Program:
-    """Return a script's program, in the form in which an earlier release compiled it if the run in `state` has that."""
-    if state is None or not program.reduced_caches:
+    """Return the program as an earlier release compiled it, if the run or the node in `state` has that form."""
+    is_pagerank = "rank" in program.actors and program.actors["rank"].describe() == "RankPart"
+    if state is None or not (program.reduced_caches or is_pagerank) or not Path(state).is_dir():
         return program
+    from iceflow.migration.format_1.directories import stored_outline
+
+    stored = stored_outline(Path(state))
+    if is_pagerank:
+        from iceflow.migration.format_1.pagerank import STEP_OF_FORMAT_1, pagerank_of_format_1
+
+        return pagerank_of_format_1(program) if STEP_OF_FORMAT_1 in stored else program
     from iceflow.migration.format_1.reduced_caches import program_as_stored
 
-    return program_as_stored(Path(state), program)
+    return program_as_stored(stored, program) if stored else program
 
 
 def migrate_run(directory: StateDirectory, app: Name, program: Program, check_finished: Callable[[], None]) -> None:

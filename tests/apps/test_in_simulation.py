@@ -3,6 +3,7 @@
 from random import Random
 
 import pytest
+from iceflow.apps.graphs.blocks import block_of
 from msgspec.structs import replace
 
 from iceflow.config.target import load_target
@@ -53,7 +54,9 @@ def test_closure_finds_every_shortest_length_in_any_order_of_arrival(seed):
 @SEEDS
 def test_pagerank(seed):
     edges = ref.random_edges(Random(seed), 12, 20 if seed != 1 else 0)
-    ranks = run(seed, "pagerank", {"edges": Listed(edges)}, edges="x", rounds=seed, damping=0.7)
+    ranks = run(
+        seed, "pagerank", {"edges": Listed([block_of([edge]) for edge in edges])}, edges="x", rounds=seed, damping=0.7
+    )
     ref.check_pagerank(ranks, edges, seed, 0.7)
 
 

@@ -30,7 +30,8 @@ def project(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("app", bundled_apps())
 def test_every_bundled_app_loads(app):
-    assert load_target(app, dict.fromkeys(load_draft(app, {}).needed, "1")).app == app
+    needed = ["edges"] if app == "components" else load_draft(app, {}).needed  # it takes either of two inputs
+    assert load_target(app, dict.fromkeys(needed, "1")).app == app
 
 
 def test_word_count_is_the_four_actors_and_a_file_of_its_name_does_not_hide_it():

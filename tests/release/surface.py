@@ -198,7 +198,13 @@ def _configs():
         "edge key": config_actors.EDGE_KEYS,
     }
     for file in sorted(ROOT.glob("configs/*.yaml")):
-        params = yaml.safe_load(file.read_text())["params"]
+        app = yaml.safe_load(file.read_text())
+        params = app["params"]
+        if "flow" in app:  # a config cannot list a parameter that may be left unset, since null means "required"
+            module, _, name = app["flow"].partition(":")
+            build = getattr(importlib.import_module(module), name)
+            signature = inspect.signature(getattr(build, "main", build))
+            params = {key: None for key, p in signature.parameters.items() if p.default is None} | params
         keys[f"app {file.stem}"] = [key if value is None else f"{key}={value}" for key, value in params.items()]
     return [(f"{kind}: {key}", "") for kind, names in keys.items() for key in sorted(names)]
 

@@ -90,6 +90,7 @@ def node(
     from iceflow.local.script.heap import live_objects
     from iceflow.local.script.random_generators import NodeGenerators
     from iceflow.local.workers.children import unshared_loop
+    from iceflow.migration import program_to_resume
     from iceflow.model.labels import all_of
     from iceflow.model.options import check_label
     from iceflow.monitor.http.address import listen_at
@@ -113,12 +114,13 @@ def node(
     write_report = report_writer(report)
     listener = None if http is None else click.get_current_context().with_resource(listen_at(http))
     loaded = load_target(target, params, workers)
-    refuse_overwriting(loaded.program.actors, report, trace)
+    program = program_to_resume(state, loaded.program)
+    refuse_overwriting(program.actors, report, trace)
     if trace is not None:
         check_trace_file(trace)
     listed = None if spare else loaded.nodes.get(name)
     if actors is not None:
-        listed = parse_actor_list(loaded.program.graph, [actors])
+        listed = parse_actor_list(program.graph, [actors])
     elif listed is None and loaded.nodes and not spare and name not in loaded.labels:
         logging.getLogger("iceflow").warning(
             "`nodes:` does not name this node, so it takes only what is left over; %s", nearest(name, loaded.nodes)
@@ -128,7 +130,7 @@ def node(
     settings = Settings(app_prefix(app or loaded.app), name, offer, reserved, pid=os.getpid())
     generators = [*randomness.global_generators(), *live_objects(randomness.is_generator_type)]
     launch = Launch(
-        loaded.program.made_public() if public else loaded.program,
+        program.made_public() if public else program,
         settings,
         state.absolute(),
         held,
@@ -139,7 +141,7 @@ def node(
         trace=trace and trace.absolute(),
         listen=listen,
         peers=peers,
-        on_starting=NodeGenerators(loaded.program, randomness.generators_among(generators), f"node {name}").begin,
+        on_starting=NodeGenerators(program, randomness.generators_among(generators), f"node {name}").begin,
     )
     daemon = Daemon(launch)
     tune_interpreter()

@@ -43,6 +43,7 @@ def run(
     from iceflow.config.target import load_target
     from iceflow.local.progress_line import has_room_for_progress
     from iceflow.local.run import run_locally
+    from iceflow.migration import program_to_resume
     from iceflow.monitor.http.address import listen_at
 
     gc.freeze()  # later collections, including the one at exit, then skip those objects
@@ -53,9 +54,10 @@ def run(
     loaded = load_target(target, params, workers)
     if report is not None:
         refuse_overwriting(loaded.program.actors, report, trace)
+    program = program_to_resume(state, loaded.program)
     try:
         run_locally(
-            loaded.program.made_public() if public else loaded.program,
+            program.made_public() if public else program,
             workers=workers,
             state=state,
             forwarder=forwarder,

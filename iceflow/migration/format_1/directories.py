@@ -46,6 +46,17 @@ class _Format1RunFile(RunSummary):
     facts: dict[str, str] = msgspec.field(default_factory=dict)
 
 
+def stored_outline(path: Path) -> Mapping[str, str]:
+    """Return the outline of the flow whose run or node has this directory, whether or not that has been converted."""
+    if (run := _Format1RunFile.load(path)) is not None:
+        return run.facts if run.format == 1 or not (file := RunFile.load(path)) else file.fingerprint.outline()
+    if not (path / NODE_STORE).exists():
+        return {}
+    with StateDirectory(path):  # a node that is running keeps its store to itself
+        identity = _stored_identity(path)
+    return identity.fingerprint.outline() if isinstance(identity, NodeIdentity) else (identity or {}).get("facts", {})
+
+
 def convert_run(directory: StateDirectory, app: Name, program: Program, check_finished: Callable[[], None]) -> None:
     """The run file is converted last. So while that is in format 1, the nodes may still be too."""
     path, old = directory.path, _Format1RunFile.load(directory.path)

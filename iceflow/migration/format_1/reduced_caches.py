@@ -4,29 +4,20 @@ On such a cache of at most two instances, format 1 had no root: every instance r
 also drew one number less, so the made-up names of all later steps were lower. A run keeps that graph until it ends.
 """
 
-import json
 import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from iceflow.model.resuming.fingerprint import Fingerprint
 from iceflow.runtime.actors.program import Program, ReducedCache
-from iceflow.store.layout import RUN_FILE, RunFile, RunSummary
 
 _MADE_UP = re.compile(r"^(\w+-)(\d+)(?=$| late$| errors$)")
 
 
-def program_as_stored(directory: Path, program: Program) -> Program:
-    """Return the program with the graph of format 1, if that is the graph of the run in `directory`."""
-    if (run := RunSummary.load(directory)) is None:
-        return program
-    if run.format == 1:
-        stored = json.loads((directory / RUN_FILE).read_bytes()).get("facts", {})
-    else:
-        stored = file.fingerprint.outline() if (file := RunFile.load(directory)) else {}
+def program_as_stored(stored: Mapping[str, str], program: Program) -> Program:
+    """Return the program with the graph of format 1, if `stored` has the outline of that graph."""
     old = program
     for call in reversed(program.reduced_caches):  # so that the names in the calls before it stay as they are
         if call.instances <= 2 and not call.awaits:

@@ -27,9 +27,9 @@ def texts(element):
 
 @pytest.mark.parametrize("app", bundled_apps())
 def test_every_bundled_app_is_drawn(app, tmp_path, capsys):
-    draft = load_draft(app, {})
-    params = {} if draft.program else dict.fromkeys(draft.needed, "1")
-    if params:
+    params = {"changes": "1"} if app == "components" else {}  # it takes either of two inputs
+    if (draft := load_draft(app, params)).program is None:
+        params = dict.fromkeys(draft.needed, "1")
         assert execute(cli, "iceflow", ["graph", app]) == 2
         assert f"add -p {next(iter(params))}=..." in capsys.readouterr().err
     flags = [f"--param={key}={value}" for key, value in params.items()]
