@@ -1,14 +1,11 @@
 """Runs one job. It is a script, a target for `iceflow run`, and the `flow` of a YAML config."""
 
 import sys
-from collections.abc import Iterable
 from importlib import import_module
-from pathlib import Path
-from typing import Any
 
 import iceflow as ice
 from benchmarks.corners.data import Data
-from benchmarks.corners.jobs import Given, Job
+from benchmarks.corners.jobs import Checksum, Given, Job
 
 GROUPS = ("steps", "timed", "hungry", "connectors", "apps")
 
@@ -16,25 +13,6 @@ GROUPS = ("steps", "timed", "hungry", "connectors", "apps")
 def jobs_of(group: str) -> list[Job]:
     jobs: list[Job] = import_module(f"benchmarks.corners.{group}").JOBS
     return jobs
-
-
-class Checksum(ice.io.Sink[Any]):
-    """Adds up the hashes of the records. Run it with `PYTHONHASHSEED` set."""
-
-    def __init__(self, output: Path) -> None:
-        self._output, self._sum = output, 0
-
-    def open(self, context: ice.Context, position: Any) -> None:
-        self._sum = position or 0
-
-    def write(self, records: Iterable[Any], tag: ice.Tag) -> None:
-        self._sum += sum(map(hash, records))
-
-    def flush(self) -> int:
-        return self._sum
-
-    def close(self) -> None:
-        self._output.write_text(f"{self._sum}\n")
 
 
 def _find(job: str, size: int, seed: int, keys: str) -> tuple[Job, Data]:

@@ -29,6 +29,25 @@ class Generated(ice.io.Source[Pair]):
         return self._next
 
 
+class Checksum(ice.io.Sink[Any]):
+    """Adds up the hashes of the records. Run it with `PYTHONHASHSEED` set."""
+
+    def __init__(self, output: Path) -> None:
+        self._output, self._sum = output, 0
+
+    def open(self, context: ice.Context, position: Any) -> None:
+        self._sum = position or 0
+
+    def write(self, records: Iterable[Any], tag: ice.Tag) -> None:
+        self._sum += sum(map(hash, records))
+
+    def flush(self) -> int:
+        return self._sum
+
+    def close(self) -> None:
+        self._output.write_text(f"{self._sum}\n")
+
+
 class Given:
     """What a job builds its flow from."""
 
