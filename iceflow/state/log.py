@@ -74,6 +74,14 @@ class StateLog:
         has_swollen = self.items > live_items and self.size_bytes > _GROWTH * self._base_bytes
         return mostly_dead or has_swollen
 
+    def count_amended(self, live_items: int, *, has_patches: bool) -> None:
+        """Count the items that came by edits which only amend values.
+
+        Nobody knows how much a patch has outdated. So all patches count as one dead item, and the log is compacted
+        when it has swollen.
+        """
+        self.items = max(self.items, live_items + has_patches)
+
     def learn_from(self, replaced: "StateLog") -> None:
         """Put off the next compaction if the one that made this log from `replaced` saved few bytes.
 

@@ -15,7 +15,7 @@ from iceflow.codec.keys.groups import split_by_key
 from iceflow.codec.messages import decode, encode
 from iceflow.model.tags import parse_tag, tag_words
 from iceflow.state.actor_state import State
-from iceflow.state.containers import as_edit
+from iceflow.state.containers.edits import as_edit
 from iceflow.state.table import StateTable, TableScope
 
 # `(table, key, value)`: an encoded `_TableId`, a record key, and that key's entry, row or a part of its cell.

@@ -22,7 +22,8 @@ from iceflow.codec.keys.comparison import is_immutable
 from iceflow.codec.types.record_classes import per_class
 from iceflow.codec.types.registry import writer_for
 from iceflow.model.errors import RecordError
-from iceflow.state.containers import SCALARS, Cell, any_mutable
+from iceflow.state.containers import Cell
+from iceflow.state.containers.values import SCALARS, any_mutable
 
 _BUILTINS = frozenset({list, dict, tuple, set, frozenset})
 

@@ -12,7 +12,9 @@ from weakref import WeakValueDictionary
 from iceflow.codec.keys.groups import check_keys
 from iceflow.model.errors import RecordError
 from iceflow.model.tags import Tag, tag_fields
-from iceflow.state.containers import Cell, Edit, StateDict, StateList, StateSet, apply_edit, as_edit
+from iceflow.state.containers import Cell, StateDict, StateList, StateSet
+from iceflow.state.containers.edits import Edit, apply_edit, as_edit, items_in_edit
+from iceflow.state.containers.large_values import LARGE_BYTES
 from iceflow.state.log import MIN_COMPACT_BYTES, LogHeader, StateLog
 from iceflow.state.sharing import SharedValues
 from iceflow.store.batch import WriteBatch
@@ -139,6 +141,7 @@ class StateTable:
                 _check_pairs(list(entries.new_keys()))
             entries.has_record_keys = True
         log = self.log
+        bytes_before, items_before = (log.size_bytes, log.items) if log else (0, 0)
         # If the only cell is written in full, nothing in the old log would be live.
         superseded = len(self._cells) == 1 and (any_rewritten or self._is_mostly_replaced(changed))
         if log and self._cells and not superseded:
@@ -150,28 +153,36 @@ class StateTable:
         else:
             self._replace_log(batch, new_log)
         self._dropped = {}
+        if self.log is not log:
+            log, bytes_before, items_before = self.log, 0, 0
+        # Unless the values are large on average, writing them whole costs little more than their number.
+        are_large = log is not None and log.size_bytes - bytes_before > 2 * LARGE_BYTES * (log.items - items_before)
         sharing = self._sharing
         for cell in changed.values():
+            if are_large and isinstance(cell, StateDict):
+                cell.look_for_large_values()
             slots = cell.unsaved_slots() if sharing else None
             cell.mark_saved()
             if sharing and cell.holds_mutables:
                 sharing.note_saved(self.name, cell, slots)
 
     def load(self, log: StateLog, edits: Iterable[list[Any]]) -> None:
-        cells = self._cells
+        cells, has_patches = self._cells, False
         for operation, cell_key, *columns in edits:
             if operation == _PUT_CELLS:
                 keys, contents = columns
                 cells.update(zip(keys, contents, strict=True))
                 log.items += sum(map(len, contents))
                 continue
-            log.items += len(columns[0])
+            log.items += items_in_edit(operation, columns)
+            has_patches |= operation == Edit.PATCH
             if operation == _DROP_CELLS:
                 for key in columns[0]:
                     del cells[key]
             else:
                 apply_edit(cells[cell_key], Edit(operation), columns)
         self.log, self._live_items = log, sum(map(len, cells.values()))
+        log.count_amended(self._live_items, has_patches=has_patches)
         log.estimate_live_bytes(self._live_items)
 
     def _record_keys_in(self, keys: Iterable[Any]) -> Iterable[Any]:
@@ -210,7 +221,8 @@ class StateTable:
         if self.log.size_bytes < MIN_COMPACT_BYTES:
             return any(len(cell) + _SMALL_ITEMS < cell.saved_length // 2 for cell in changed.values())
         return any(
-            isinstance(cell, StateDict) and cell and len(cell.assigned) == len(cell) for cell in changed.values()
+            isinstance(cell, StateDict) and cell and len(cell.assigned) == len(cell) and not cell.large_values
+            for cell in changed.values()
         )
 
     def _write_changes(self, batch: WriteBatch, log: StateLog, changed: dict[Any, Cell]) -> bool:
@@ -218,7 +230,7 @@ class StateTable:
         before = batch.size_bytes
         if self._dropped:
             log.write(batch, _DROP_CELLS, None, [list(self._dropped)])
-        whole = []
+        whole, has_patches = [], False
         for key, cell in changed.items():
             if not cell:
                 continue
@@ -228,9 +240,11 @@ class StateTable:
                 continue
             for edit, columns in edits:
                 log.write(batch, int(edit), key, columns)
-                log.items += len(columns[0])
+                log.items += items_in_edit(edit, columns)
+                has_patches |= edit is Edit.PATCH
         if whole:
             _write_cells(batch, log, whole)
+        log.count_amended(self._live_items, has_patches=has_patches)
         log.end(batch, self._live_items)
         return batch.size_bytes > before
 
@@ -255,6 +269,8 @@ def _write_cells(batch: WriteBatch, log: StateLog, cells: Iterable[tuple[Any, An
     keys, contents = [], []
     for key, cell in cells:
         log.items += len(cell)
+        if isinstance(cell, StateDict) and cell.large_values is not None:
+            cell.large_values.catch_up(cell)
         if len(cell) <= _SMALL_ITEMS:
             keys.append(key)
             contents.append(cell)
