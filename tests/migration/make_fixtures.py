@@ -1,7 +1,7 @@
 """Makes the fixtures of format 1: `python -m tests.migration.make_fixtures PYTHON`, where PYTHON has IceFlow 0.1.0.
 
 Names after PYTHON choose some of them.
-Each is the directory of a run of one of the flows in `jobs.py`, which its `job.py` names.
+Each is the directory of a run of one of the flows in `jobs.py`, which its `job.py` names, or of a bundled app.
 The keys in them are for tests only.
 """
 
@@ -15,7 +15,17 @@ import time
 from pathlib import Path
 
 from tests.migration import jobs
-from tests.migration.stored import FIXTURES, OLD_WORD, checkpoints, count, login, records_sent_in_action, rescale_phases
+from tests.migration.stored import (
+    FIXTURES,
+    OLD_WORD,
+    RANKED_EDGES,
+    RANKING,
+    checkpoints,
+    count,
+    login,
+    records_sent_in_action,
+    rescale_phases,
+)
 from tests.release.make_fixtures import LASTING, pack
 from tests.support.forwarders import ForwarderProcess, free_port
 from tests.support.runs import Shell, wait_until
@@ -115,6 +125,19 @@ def reducing_script(old):
     run = old.iceflow(env={"HOLD": "1"}, instead="import jobs; jobs.reducing_script()")
     old.wait_until(lambda: old.has("held-sum") and count(old.directory, "largest", "records_in") == 2)
     run.kill_all()
+    forget_forwarder(old)
+
+
+def pagerank(old):
+    """It is killed in the middle of its rounds."""
+    old.shell.write("edges.txt", "".join(f"{a} {b}\n" for a, b in RANKED_EDGES))
+    run = old.iceflow("run", "pagerank", *RANKING, "--workers", 2, "--state", "state")
+    old.wait_until(lambda: count(old.directory, "rank", "records_out") > 100)
+    run.kill_all()
+    forget_forwarder(old)
+
+
+def forget_forwarder(old):
     stored = json.loads(old.shell.read("state/run.json"))
     old.shell.write("state/run.json", json.dumps(stored | {"forwarder": None}))  # a path of this machine
 
@@ -131,7 +154,8 @@ def main(python, *names):
     FIXTURES.mkdir(exist_ok=True)
     uri = f"tcp://127.0.0.1:{free_port()}"  # a run stores it, and a socket's path would be this machine's
     with_windows = (windows, windows_program, moving_windows)
-    for make in (under_way, rescaling, program, *with_windows, reducing_program, reducing_script, failed, finished):
+    reducing = (reducing_program, reducing_script)
+    for make in (under_way, rescaling, program, *with_windows, *reducing, pagerank, failed, finished):
         if names and make.__name__ not in names:
             continue
         with (

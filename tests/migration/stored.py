@@ -11,6 +11,8 @@ from tests.release.test_fixtures import extract
 
 FIXTURES = Path(__file__).with_name("fixtures")
 OLD_WORD, NEW_WORD = "made-up-word-1", "made-up-word-2"
+RANKED_EDGES = [(f"n{n}", f"n{(n + 1) % 12}") for n in range(12)] + [("n0", "n2"), ("n3", "end")]
+RANKING = ("-pedges=edges.txt", "-prounds=40", "-pdamping=0.99", "-poutput=results.tsv")
 
 
 def login(word, host="db.example"):

@@ -5,8 +5,19 @@ import sys
 
 import pytest
 
+from iceflow.config.target import load_target
+from iceflow.migration import program_to_resume
 from iceflow.runtime.rescale.state import Phase
-from tests.migration.stored import checkpoints, count, records_sent_in_action, rescale_phases, unpack
+from tests.apps.references import check_pagerank
+from tests.migration.stored import (
+    RANKED_EDGES,
+    RANKING,
+    checkpoints,
+    count,
+    records_sent_in_action,
+    rescale_phases,
+    unpack,
+)
 
 
 def resume(shell, expected):
@@ -77,3 +88,22 @@ def test_a_script_keeps_both_old_forms_of_all_reduce(shell, tmp_path):
     for _ in ("resumes", "finds the converted run finished"):
         shell.start(sys.executable, "job.py").finish()
         assert sorted(shell.read("results.tsv").splitlines()) == sorted(jobs["expected_reducing"]())
+
+
+def test_pagerank_keeps_its_old_graph_until_the_run_ends(shell, tmp_path):
+    unpack("pagerank", tmp_path)
+    assert 0 < count(tmp_path, "rank", "records_out") < 13 * 39
+
+    for other in ("-pinstances=3", "-ptolerance=0.1"):
+        refusal = shell.run("pagerank", *RANKING, other, "--workers", 2, "--state", "state").refusal(2)
+        assert f"parameter {other[2:].replace('=', ' is ')} here and absent in the stored state. " in refusal
+    for _ in ("resumes", "finds the converted run finished"):
+        shell.run("pagerank", *RANKING, "--workers", 2, "--state", "state").finish()
+        check_pagerank(shell.read("results.tsv"), RANKED_EDGES, 40, 0.99)
+
+
+def test_a_node_of_such_a_run_is_given_the_old_graph_and_a_new_node_is_not(tmp_path):
+    unpack("pagerank", tmp_path)
+    program = load_target("pagerank", dict(flag[2:].split("=") for flag in RANKING)).program
+    assert "links" in program_to_resume(tmp_path / "state/nodes/worker-1", program).actors
+    assert program_to_resume(tmp_path, program) is program
