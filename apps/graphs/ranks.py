@@ -90,10 +90,10 @@ class Links:
 
     def shares(self, ranks: Floats) -> Floats:
         """Return what each node gets when each divides its rank among its links."""
-        carried = (ranks / np.maximum(self._totals, 1)).take(self._sources)
+        carried: Floats = (ranks / np.maximum(self._totals, 1))[self._sources]
         if self._weights is not None:
             carried *= self._weights
-        return np.bincount(self._targets, carried, self._size)
+        return np.bincount(self._targets, carried, self._size).astype(float, copy=False)
 
 
 @stored_as("RankPart")
