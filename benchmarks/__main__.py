@@ -32,6 +32,7 @@ BENCHMARKS = {
     "k_means": "--runs 1",
     "fusion": "--runs 7",
     "keyed_gather": "",
+    "graphs": "",
     "components": "--changes 5",
     "sync_latency": "--seconds 5",
     "idle_nodes": "--seconds 8",
@@ -40,7 +41,7 @@ BENCHMARKS = {
     "expiry": "",
     "corners": "",
 }
-WITH_PEERS = ("word_count", "shuffle", "windows", "columns", "nexmark", "k_means")
+WITH_PEERS = ("word_count", "shuffle", "windows", "columns", "nexmark", "k_means", "graphs")
 
 
 def main() -> None:
