@@ -114,7 +114,10 @@ class RecordBatch:
 
     def can_extend(self, other: "RecordBatch") -> bool:
         """Whether the two can be joined by `concat`."""
-        return self.tag == other.tag and other.columns is None and (self.times is None) == (other.times is None)
+        one, two = self.tag, other.tag
+        if one.epoch != two.epoch or one.dimensions != two.dimensions or one.loops != two.loops:  # quicker than `!=`
+            return False
+        return other.columns is None and (self.times is None) == (other.times is None)
 
     @staticmethod
     def concat(batches: Sequence["RecordBatch"]) -> "RecordBatch":
@@ -136,7 +139,7 @@ class RecordBatch:
         run: list[RecordBatch] = []
         for batch in batches:
             if run and not run[0].can_extend(batch):
-                yield RecordBatch.concat(run)
+                yield run[0] if len(run) == 1 else RecordBatch.concat(run)
                 run = []
             run.append(batch)
         if run:

@@ -10,6 +10,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from iceflow.model.errors import Malformed, RecordError
@@ -47,13 +49,20 @@ def check_value(dimension: str, value: object) -> None:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False)
 class Tag:
     """The label of a batch of records. Get one from a callback or `context.first_tag()`, and vary it with `with_`."""
 
     epoch: int = 0
     loops: tuple[int, ...] = ()
     dimensions: tuple[tuple[str, Value], ...] = ()
+
+    def __init__(
+        self, epoch: int = 0, loops: tuple[int, ...] = (), dimensions: tuple[tuple[str, Value], ...] = ()
+    ) -> None:
+        _set_epoch(self, epoch)
+        _set_loops(self, loops)
+        _set_dimensions(self, dimensions)
 
     @property
     def time(self) -> LogicalTime:
@@ -74,7 +83,8 @@ class Tag:
                 if name not in merged:
                     raise RecordError(self._undeclared(name))
                 check_value(name, value)
-            dimensions = tuple((merged | values).items())
+                merged[name] = value
+            dimensions = tuple(merged.items())
         return Tag(self.epoch if epoch is None else epoch, self.loops if loops is None else loops, dimensions)
 
     def in_round(self, counter: int) -> "Tag":
@@ -96,6 +106,10 @@ class Tag:
         return f"the flow declares no tag dimension {dimension!r} (it has: {declared}); add it to `dimensions`"
 
 
+# There may be a tag for each record, and these are much quicker than the constructor that a frozen dataclass gets.
+_set_epoch, _set_loops, _set_dimensions = (vars(Tag)[field].__set__ for field in ("epoch", "loops", "dimensions"))
+
+
 def tag_fields(tag: Tag) -> tuple[Any, ...]:
     """Return the tag as a plain tuple, which can be kept in state. `Tag(*fields)` gives the tag again."""
     return tag.epoch, tag.loops, tag.dimensions
@@ -111,7 +125,7 @@ def tag_words(tag: Tag) -> list[bytes]:
     if tag.loops:
         words.append(b"loops=[%b]" % b",".join(map(b"%d".__mod__, tag.loops)))
     for name, value in tag.dimensions:
-        words.append(f"{name}={_to_json(value)}".encode())
+        words.append(f"{name}={value if type(value) is int else _to_json(value)}".encode())
     if (size := _name_bytes(words)) > MAX_TAG_BYTES:
         raise RecordError(f"a tag of {size} bytes is over the limit of {MAX_TAG_BYTES} bytes; keep data in records")
     return words
@@ -134,6 +148,52 @@ def _parse_tag(*words: bytes) -> Tag:
     if type(loops) is not tuple or not all(type(n) is int and 0 <= n <= MAX_EPOCH for n in (epoch, *loops)):
         raise Malformed("a tag whose time is not whole numbers")
     return Tag(epoch, loops, tuple(fields.items()))
+
+
+def tag_columns(tags: list[Tag]) -> list[list[Any]]:
+    """Return the tags of one output as columns: their epochs, each loop's counters, and each dimension's values.
+
+    Like `tag_words`, it raises `RecordError` for a tag that is too large for a name.
+    """
+    first = tags[0]
+    columns: list[list[Any]] = [[tag.epoch for tag in tags]]
+    columns += ([tag.loops[at] for tag in tags] for at in range(len(first.loops)))
+    columns += ([tag.dimensions[at][1] for tag in tags] for at in range(len(first.dimensions)))
+    _check_sizes(tags, columns)
+    return columns
+
+
+def tags_of_columns(columns: Any, first: Tag) -> list[Tag]:
+    """Return the tags that `tag_columns` wrote, or raise `Malformed`. They must start with `first`."""
+    fields, numbers = [first.epoch, *first.loops, *map(itemgetter(1), first.dimensions)], 1 + len(first.loops)
+    if type(columns) is not list or set(map(type, columns)) != {list} or len(set(map(len, columns))) != 1:
+        raise Malformed("tags that are not columns of one length")
+    for column in columns[:numbers]:
+        if set(map(type, column)) != {int} or min(column) < 0 or max(column) > MAX_EPOCH:
+            raise Malformed("a tag whose time is not whole numbers")
+    try:
+        values = columns[numbers:]
+        if not set(map(type, chain.from_iterable(values))) <= {int, str}:
+            check_value("", tuple(chain.from_iterable(values)))
+        if [column[0] for column in columns] != fields:
+            raise Malformed("tags that do not start with the one in their object's name")
+        pairs = [zip(repeat(name), column) for (name, _), column in zip(first.dimensions, values, strict=True)]
+        loops = zip(*columns[1:numbers], strict=True) if first.loops else repeat(())
+        tags = list(map(Tag, columns[0], loops, zip(*pairs, strict=True) if pairs else repeat(())))
+        _check_sizes(tags, columns)
+    except (RecordError, RecursionError, ValueError) as error:
+        raise Malformed(f"a bad tag: {error}") from None
+    return tags
+
+
+def _check_sizes(tags: list[Tag], columns: list[list[Any]]) -> None:
+    """Writing each tag as words is slow, so that is done only if an upper bound is over the limit."""
+    first = tags[0]
+    most = _name_bytes(tag_words(first)) + len(str(MAX_EPOCH)) * (1 + len(first.loops))
+    for values in columns[1 + len(first.loops) :]:
+        most += 2 * max(map(len, map(ascii, values)))  # no escape of JSON is over twice as long as Python's
+    for tag in tags if most > MAX_TAG_BYTES else ():
+        tag_words(tag)
 
 
 def _name_bytes(words: Sequence[bytes]) -> int:

@@ -17,7 +17,16 @@ from iceflow.state.containers import StateDict, StateList, StateSet
 from iceflow.state.disk import DiskRows, StagedRows
 from iceflow.state.log import StateLog, read_logs
 from iceflow.state.sharing import SharedValues
-from iceflow.state.table import StateTable, TableScope
+from iceflow.state.small_tables import SmallTables
+from iceflow.state.table import (
+    CELL_PER_KEY,
+    ENTRY_PER_KEY,
+    ENTRY_PER_SUBKEY,
+    INSTANCE,
+    ROW_PER_KEY,
+    StateTable,
+    TableScope,
+)
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 
@@ -30,6 +39,7 @@ class _NoKey:
 
 
 NO_KEY: Any = _NoKey()
+_SCOPES = tuple(TableScope)
 _PLAIN_KEYS = (str, int, bytes)
 _ENGINES_PREFIX = "iceflow."  # of the engine's own state, which it never changes in place and moves by itself
 
@@ -59,10 +69,14 @@ class State:
         """
         self._sharing = None if trusted else SharedValues()
         self.first_unkeyed_name, self.first_keyed_name = unkeyed_name, keyed_name
-        # A table lives while it is stored, has changes, or has a cell that the actor holds.
-        self._tables: WeakValueDictionary[tuple[str, Tag | None, TableScope], StateTable] = WeakValueDictionary()
-        self._stored: set[StateTable] = set()
+        # The tables that are stored or have changes, by their name and tag, and then by their scope.
+        self._tables: dict[tuple[str, Tag | None], dict[TableScope, StateTable]] = {}
+        # Any other table lives only while the actor holds one of its empty cells.
+        self._idle: WeakValueDictionary[tuple[str, Tag | None, TableScope], StateTable] = WeakValueDictionary()
+        self._has_idle = False
+        self._small = SmallTables(cheap_bytes=cheap_bytes)
         self._changed: dict[StateTable, None] = {}
+        self._on_change = self._changed.setdefault
         self._last_log = 0
         self._cheap_bytes = cheap_bytes
         self._store = store
@@ -93,18 +107,18 @@ class State:
 
     def by_key(self, name: str, *, tag: Tag | None = None) -> StateDict:
         """Return a dict from record keys to values. Each entry is its key's state, and follows the key in a rescale."""
-        return self._table(name, tag, TableScope.ENTRY_PER_KEY).cell(None, StateDict)
+        return self._table(name, tag, ENTRY_PER_KEY).cell(None, StateDict)
 
     def by_subkey(self, name: str, *, tag: Tag | None = None) -> StateDict:
         """Return a dict whose keys are pairs `(record key, subkey)`. Each entry follows its record key in a rescale.
 
         It is like Flink's `MapState`, and far lighter than one `as_dict` for each key, but cannot list a key's entries.
         """
-        return self._table(name, tag, TableScope.ENTRY_PER_SUBKEY).cell(None, StateDict)
+        return self._table(name, tag, ENTRY_PER_SUBKEY).cell(None, StateDict)
 
     def as_rows(self, name: str, *, tag: Tag | None = None) -> StateList:
         """Return a list of tuples that each start with a record key. A tuple follows its key in a rescale."""
-        return self._table(name, tag, TableScope.ROW_PER_KEY).cell(None, StateList)
+        return self._table(name, tag, ROW_PER_KEY).cell(None, StateList)
 
     def on_disk(self, name: str) -> DiskRows:
         """Return rows of bytes that stay in the store and are read on demand. `drop` and `keys` do not see them."""
@@ -124,27 +138,24 @@ class State:
         is no longer saved.
         """
         scope, cell_key = _scope_and_cell_key(name, key)
-        if table := self._tables.get((name, tag, scope)):
-            table.drop(cell_key)
-        else:
-            _check_name_and_tag(name, tag)
-        for shared in (TableScope.ROW_PER_KEY, TableScope.ENTRY_PER_SUBKEY) if key is NO_KEY else ():
-            if table := self._tables.get((name, tag, shared)):
+        tables = self._tables_of(name, tag)
+        for table in list(tables.values()):
+            if table.scope is scope:
+                table.drop(cell_key)
+            elif key is NO_KEY and table.scope is not CELL_PER_KEY:
                 table.drop(None)
-        if entries := self._tables.get((name, tag, TableScope.ENTRY_PER_KEY)):
-            if key is NO_KEY:
-                entries.drop(None)
-            elif found := entries.find(None):
+            elif table.scope is ENTRY_PER_KEY and (found := table.find(None)):
                 found.pop(key, None)
 
     def keys(self, name: str, tag: Tag | None = None) -> list[Any]:
         """Return the record keys that have state under this name and tag, in any order. Empty state is left out."""
-        cells = self._table(name, tag, TableScope.CELL_PER_KEY).keys()
-        entries = self._table(name, tag, TableScope.ENTRY_PER_KEY).find(None) or ()
+        tables = self._tables_of(name, tag)
+        cells = tables[CELL_PER_KEY].keys() if CELL_PER_KEY in tables else ()
+        entries = (tables[ENTRY_PER_KEY].find(None) if ENTRY_PER_KEY in tables else None) or ()
         return [*entries, *(key for key in cells if key not in entries)]
 
     def tables(self) -> list[StateTable]:
-        return list(self._tables.values())
+        return [*chain.from_iterable(map(dict.values, self._tables.values())), *self._idle.values()]
 
     def new_keys(self) -> list[tuple[str, Iterable[Any]]]:
         """Return, by name, the record keys that have been given state since the last save, and perhaps some others."""
@@ -161,11 +172,11 @@ class State:
         names = [self.first_unkeyed_name, *self._staged]
         on_disk = dict.fromkeys(name for name in names if name and not name.startswith(_ENGINES_PREFIX))
         unkeyed += [name for name in on_disk if next(self.on_disk(name).scan(b""), None)]
-        return unkeyed, [table.name for table in tables if table.scope is not TableScope.INSTANCE]
+        return unkeyed, [table.name for table in tables if table.scope is not INSTANCE]
 
     def tags(self, name: str) -> list[Tag]:
         """Return the tags that have state under this name, and perhaps some whose state is empty."""
-        return list({tag: None for found, tag, _ in list(self._tables) if found == name and tag is not None})
+        return list({table.tag: None for table in self.tables() if table.name == name and table.tag is not None})
 
     def save(self, batch: WriteBatch, *, shrinking: bool = False) -> None:
         """Add the changes since the last save to `batch`.
@@ -175,33 +186,65 @@ class State:
         """
         if self._sharing is not None:
             self._sharing.find_changes()
-        for table in list(self._changed):
-            if table.scope is TableScope.INSTANCE:
-                if self.first_unkeyed_name is None and _cannot_move(table):
-                    self.first_unkeyed_name = table.name
-            elif self.first_keyed_name is None:
-                self.first_keyed_name = table.name
-            try:
-                table.save(batch, self._new_log, may_compact=not shrinking)
-            except RecordError as error:
-                raise RecordError(f"state {table.name!r} cannot be stored: {error}") from None
-            if table.log:
-                self._stored.add(table)
-            else:
-                self._stored.discard(table)
+        unwritten, table = [], None
+        try:
+            for table in list(self._changed):
+                if table.scope is INSTANCE:
+                    if self.first_unkeyed_name is None and _cannot_move(table):
+                        self.first_unkeyed_name = table.name
+                elif self.first_keyed_name is None:
+                    self.first_keyed_name = table.name
+                is_stored = table.log or table.shared_row
+                if (is_stored or table.cells) and not table.save(batch, self._new_log, may_compact=not shrinking):
+                    unwritten.append(table)
+                if table.shared_row:
+                    self._small.remove(table)
+                if not (is_stored and table.cells):
+                    self._file(table)
+            for table in self._small.save(batch, unwritten):
+                table.replace_log(batch, self._new_log)
+        except RecordError as error:
+            assert table is not None
+            raise RecordError(f"state {table.name!r} cannot be stored: {error}") from None
         self._changed.clear()
+        self._has_idle = self._has_idle and bool(self._idle)
         if self._sharing is not None:
             self._sharing.finish_commit()
         for stage in self._staged.values():
             stage.save(batch)
 
     def _table(self, name: str, tag: Tag | None, scope: TableScope) -> StateTable:
-        table = self._tables.get((name, tag, scope))
-        if table is None:
+        tables = self._tables.setdefault((name, tag), {})
+        if (table := tables.get(scope)) is None:
             _check_name_and_tag(name, tag)
-            sharing = None if name.startswith(_ENGINES_PREFIX) else self._sharing
-            table = self._tables[name, tag, scope] = StateTable(name, tag, scope, self._changed.setdefault, sharing)
+            if not self._has_idle or (table := self._idle.pop((name, tag, scope), None)) is None:
+                sharing = None if name.startswith(_ENGINES_PREFIX) else self._sharing
+                table = StateTable(name, tag, scope, self._on_change, sharing)
+            tables[scope] = table
+            self._changed[table] = None  # so that the next save lets go of it, if it is still empty
         return table
+
+    def _tables_of(self, name: str, tag: Tag | None) -> dict[TableScope, StateTable]:
+        """Return, by scope, the tables that there are with this name and tag."""
+        _check_name_and_tag(name, tag)
+        for scope in _SCOPES if self._has_idle else ():
+            if (name, tag, scope) in self._idle:
+                self._table(name, tag, scope)
+        return self._tables.get((name, tag), {})
+
+    def _file(self, table: StateTable) -> None:
+        """Keep a table that has just been saved if it has contents, or else only while the actor holds a part."""
+        place = (table.name, table.tag)
+        if table.cells:
+            if self._has_idle and self._idle.pop((*place, table.scope), None):
+                self._tables.setdefault(place, {})[table.scope] = table
+            return
+        tables = self._tables.pop(place, {})
+        tables.pop(table.scope, None)
+        if tables:
+            self._tables[place] = tables
+        if table.may_be_refilled:
+            self._idle[(*place, table.scope)], self._has_idle = table, True
 
     def _new_log(self) -> StateLog:
         self._last_log += 1
@@ -211,24 +254,25 @@ class State:
         for log, header, edits in read_logs(store):
             table = self._table(header.name, Tag(*header.tag) if header.tag else None, TableScope(header.scope))
             table.load(log, edits)
-            self._stored.add(table)
             self._last_log = log.number
+        self._small.load(store, self._table)
+        self._changed.clear()
 
 
 def _cannot_move(table: StateTable) -> bool:
-    return table.scope is TableScope.INSTANCE and not table.name.startswith(_ENGINES_PREFIX)
+    return table.scope is INSTANCE and not table.name.startswith(_ENGINES_PREFIX)
 
 
 def _scope_and_cell_key(name: str, key: Any) -> tuple[TableScope, Any]:
     """Return the scope of a container's table, and the container's key in that table."""
     if key is NO_KEY:
-        return TableScope.INSTANCE, None
+        return INSTANCE, None
     if type(key) not in _PLAIN_KEYS:
         try:
             check_keys((key,))
         except RecordError as error:
             raise RecordError(f"state {name!r}: {error}") from None
-    return TableScope.CELL_PER_KEY, key
+    return CELL_PER_KEY, key
 
 
 def _check_name_and_tag(name: str, tag: Tag | None) -> None:

@@ -39,7 +39,8 @@ class TableScope(IntEnum):
     ENTRY_PER_SUBKEY = 4  # one dict, under the key None, whose own keys are pairs that start with a record key
 
 
-_DICT_SCOPES = (TableScope.ENTRY_PER_KEY, TableScope.ENTRY_PER_SUBKEY)
+INSTANCE, CELL_PER_KEY, ENTRY_PER_KEY, ROW_PER_KEY, ENTRY_PER_SUBKEY = TableScope  # quicker to look up
+_DICT_SCOPES = (ENTRY_PER_KEY, ENTRY_PER_SUBKEY)
 
 
 class StateTable:
@@ -55,6 +56,7 @@ class StateTable:
     ) -> None:
         self.name, self.tag, self.scope = name, tag, scope
         self.log: StateLog | None = None
+        self.shared_row = 0  # if it is stored without a log; see `small_tables`
         self._on_change = on_change
         self._sharing = sharing
         self._cells: dict[Any, Any] = {}  # a loaded cell stays a builtin until it is first asked for
@@ -63,9 +65,19 @@ class StateTable:
         self._dropped: dict[Any, None] = {}  # the keys of the stored cells that were removed since the last save
         self._live_items = 0  # the number of items in the stored cells
 
+    @property
+    def cells(self) -> dict[Any, Any]:
+        """The cells by key, as builtins or not, to be read only. After a save, none of them is empty."""
+        return self._cells
+
+    @property
+    def may_be_refilled(self) -> bool:
+        """Whether the actor holds a cell of it that was empty at a save."""
+        return bool(self._empty)
+
     def cell(self, key: Any, kind: type[C]) -> C:
         """Return the cell for `key`, which is created if there is none."""
-        found = self.find(key)
+        found = self.find(key) if self._cells or self._empty else None
         if isinstance(found, kind):
             return found
         if found:
@@ -94,18 +106,18 @@ class StateTable:
 
     def new_keys(self) -> Iterable[Any]:
         """Return the record keys that have been given state since the last save, and perhaps some others."""
-        if self.scope is TableScope.CELL_PER_KEY:
+        if self.scope is CELL_PER_KEY:
             return [key for key, cell in self._changed.items() if cell and not cell.saved_length]
-        if self.scope is TableScope.INSTANCE or not (cell := self._changed.get(None)):
+        if self.scope is INSTANCE or not (cell := self._changed.get(None)):
             return ()
         if isinstance(cell, StateDict):
             return self._record_keys_in(cell.new_keys())
         return [row[0] for row in cell.values_in(cell.unsaved_slots())]
 
     def record_keys(self) -> Iterable[Any]:
-        if self.scope is TableScope.CELL_PER_KEY:
+        if self.scope is CELL_PER_KEY:
             return self.keys()
-        if self.scope is TableScope.INSTANCE or not (cell := self.find(None)):
+        if self.scope is INSTANCE or not (cell := self.find(None)):
             return ()
         if isinstance(cell, StateDict):
             return self._record_keys_in(dict.keys(cell))
@@ -124,8 +136,11 @@ class StateTable:
             if self._sharing is not None:
                 self._sharing.note_dropped(self.name, cell)
 
-    def save(self, batch: WriteBatch, new_log: Callable[[], StateLog], *, may_compact: bool) -> None:
-        """Add the changes since the last save to `batch`, by appending to the log or by replacing it."""
+    def save(self, batch: WriteBatch, new_log: Callable[[], StateLog], *, may_compact: bool) -> bool:
+        """Add the changes since the last save to `batch`, by appending to the log or by replacing it.
+
+        A small table of a tag that is not stored yet is left unwritten, and then this returns False.
+        """
         changed, self._changed = self._changed, {}
         any_rewritten = False
         for key, cell in changed.items():
@@ -135,7 +150,7 @@ class StateTable:
             else:
                 self._retire_empty(key, cell)
         if self.scope in _DICT_SCOPES and isinstance(entries := changed.get(None), StateDict):
-            if self.scope is TableScope.ENTRY_PER_KEY:
+            if self.scope is ENTRY_PER_KEY:
                 check_keys(entries if entries.rewrite else entries.assigned)
             elif self._sharing and entries:
                 _check_pairs(list(entries.new_keys()))
@@ -144,14 +159,15 @@ class StateTable:
         bytes_before, items_before = (log.size_bytes, log.items) if log else (0, 0)
         # If the only cell is written in full, nothing in the old log would be live.
         superseded = len(self._cells) == 1 and (any_rewritten or self._is_mostly_replaced(changed))
+        is_left = not (log or self.shared_row) and self.tag is not None and 0 < self._live_items <= _SMALL_ITEMS
         if log and self._cells and not superseded:
             written = self._write_changes(batch, log, changed)
             if written and may_compact and log.needs_compaction(self._live_items):
-                self._replace_log(batch, new_log)
+                self.replace_log(batch, new_log)
                 assert self.log is not None
                 self.log.learn_from(log)
-        else:
-            self._replace_log(batch, new_log)
+        elif not is_left:
+            self.replace_log(batch, new_log)
         self._dropped = {}
         if self.log is not log:
             log, bytes_before, items_before = self.log, 0, 0
@@ -165,6 +181,10 @@ class StateTable:
             cell.mark_saved()
             if sharing and cell.holds_mutables:
                 sharing.note_saved(self.name, cell, slots)
+        return not is_left
+
+    def load_from_row(self, number: int, cells: dict[Any, Any]) -> None:
+        self.shared_row, self._cells, self._live_items = number, cells, sum(map(len, cells.values()))
 
     def load(self, log: StateLog, edits: Iterable[list[Any]]) -> None:
         cells, has_patches = self._cells, False
@@ -186,7 +206,7 @@ class StateTable:
         log.estimate_live_bytes(self._live_items)
 
     def _record_keys_in(self, keys: Iterable[Any]) -> Iterable[Any]:
-        return keys if self.scope is TableScope.ENTRY_PER_KEY else [key for key, _ in keys]
+        return keys if self.scope is ENTRY_PER_KEY else [key for key, _ in keys]
 
     def _note_change(self, key: Any, cell: Cell) -> None:
         self._cells[key] = self._changed[key] = cell
@@ -248,7 +268,7 @@ class StateTable:
         log.end(batch, self._live_items)
         return batch.size_bytes > before
 
-    def _replace_log(self, batch: WriteBatch, new_log: Callable[[], StateLog]) -> None:
+    def replace_log(self, batch: WriteBatch, new_log: Callable[[], StateLog]) -> None:
         if self.log:
             self.log.delete(batch)
         self.log = new_log() if self._cells else None

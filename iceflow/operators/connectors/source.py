@@ -153,7 +153,8 @@ class SourceActor(Actor):
         return range(first, self._next_epoch, step)
 
     def _send(self, records: list[Any], epochs: Sequence[int]) -> None:
-        is_backlog = self._tag.epoch == self.backlog_epoch
+        held = self._tag
+        is_backlog = held.epoch == self.backlog_epoch
         if isinstance(self.epochs, int | float) and not is_backlog:
             self._close_timed_epoch(self.epochs)
         own_epochs = iter(epochs)
@@ -170,6 +171,9 @@ class SourceActor(Actor):
             self._advance(self._tag.epoch + 1)
         if self.has_epoch_per_record:
             self._advance(self._unsent.first_epoch if self._unsent else self._next_epoch)
+        if self._tag is not held:
+            self._saved["epoch"] = self._tag.epoch
+            self.context.hold(self._tag)
 
     def _send_in_epochs(self, records: list[Any]) -> None:
         if not callable(epoch_of := self.epochs):
@@ -185,7 +189,7 @@ class SourceActor(Actor):
 
     def _send_in_epoch(self, records: list[Any]) -> None:
         if type(records) is list:
-            self.send_by("out", records, self._tag)
+            self._running.send_by("out", records, self._tag)
         else:
             self.context.send_batch("out", ColumnBatch(records, self._tag))
 
@@ -234,5 +238,3 @@ class SourceActor(Actor):
             )
         if epoch > self._tag.epoch:
             self._tag = self._tag.with_(epoch=int(epoch))
-            self._saved["epoch"] = self._tag.epoch
-            self.context.hold(self._tag)

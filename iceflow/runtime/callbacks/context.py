@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from numbers import Integral, Real
@@ -252,11 +251,11 @@ class RunningContext:
 
     def _allowed(self, tag: Tag, action: str) -> Tag:
         """Return the tag, completed, if the running callback may use it. `action` is for the error message."""
-        if tag is self.tag and tag is not None:
+        if tag is (running := self.tag) and tag is not None:
             return tag
         if tag is not self._checked:
             tag = self._checked = self._completed(tag)
-        time, current, held = tag.time, self.tag and self.tag.time, self.held
+        time, current, held = (tag.epoch, tag.loops), running and (running.epoch, running.loops), self.held
         if not ((held and at_or_before(held, time)) or (current and at_or_before(current, time))):
             right = current or held
             limit = f"is before {_words(right)}, which it is at" if right else "it holds no right to"
@@ -273,17 +272,20 @@ class RunningContext:
         if type(tag.loops) is not tuple or len(tag.loops) != len(first.loops):
             if tag.loops and len(tag.loops) != len(first.loops):
                 raise RecordError(f"actor {self.name!r} is in {len(first.loops)} loops; this tag has {len(tag.loops)}")
-            tag = replace(tag, loops=tuple(tag.loops) or first.loops)
+            tag = Tag(tag.epoch, tuple(tag.loops) or first.loops, tag.dimensions)
         for n in (tag.epoch, *tag.loops):
             if type(n) is not int or not 0 <= n <= MAX_EPOCH:
                 raise RecordError(f"an epoch or a loop counter is an int from 0 to {MAX_EPOCH}; got {_words(tag.time)}")
         if tag.dimensions is self._checked.dimensions:
             return tag
-        if type(tag.dimensions) is not tuple or [n for n, _ in tag.dimensions] != [n for n, _ in first.dimensions]:
-            return replace(tag, dimensions=first.with_(**dict(tag.dimensions)).dimensions)  # type: ignore[arg-type]
-        for name, value in tag.dimensions:
-            check_value(name, value)
-        return tag
+        if type(tag.dimensions) is tuple and len(tag.dimensions) == len(first.dimensions):
+            for (name, value), (declared, _) in zip(tag.dimensions, first.dimensions, strict=True):
+                if name != declared:
+                    break
+                check_value(name, value)
+            else:
+                return tag
+        return Tag(tag.epoch, tag.loops, first.with_(**dict(tag.dimensions)).dimensions)  # type: ignore[arg-type]
 
 
 def _words(time: LogicalTime) -> str:

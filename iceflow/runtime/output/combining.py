@@ -5,17 +5,16 @@ A reducer may change its left argument, so each key starts from a copy of its fi
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import IMMUTABLE, detached
-from iceflow.codec.keys.groups import check_keys
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.program import Combine
 
 _COMBINED_KEYS = 200_000  # at this many, what has been combined so far is sent on
+_MISSING = object()
 
 Ready = tuple[str, RecordBatch]  # an output, and a batch to send on it
 
@@ -41,19 +40,25 @@ class Combiner:
 
     def take_all(self) -> Iterator[Ready]:
         while self._by_key:
-            yield self._take(*next(iter(self._by_key)))
+            held, self._by_key = self._by_key, {}
+            for (port, tag), values in held.items():
+                yield port, RecordBatch(list(values.items()), tag)
         self.holds_results = False
         yield from self._take_panes()
 
     def _add_by_key(self, step: Combine, batch: RecordBatch) -> list[Ready]:
         values, merge = self._by_key.setdefault((step.to, batch.tag), {}), step.merge
-        so_far, missing = values.get, object()
-        with _explaining_bad_pairs(batch):
+        so_far, missing = values.get, _MISSING
+        _check_first_pair(batch)
+        try:
             for key, value in batch.rows:
                 if (left := so_far(key, missing)) is not missing:
                     values[key] = merge(left, value)
                 else:
                     values[key] = value if type(value) in IMMUTABLE else detached(value)
+        except (TypeError, ValueError):
+            batch.check_keys()  # if a record is to blame, this says what to do
+            raise
         return [self._take(step.to, batch.tag)] if len(values) >= _COMBINED_KEYS else []
 
     def _add_by_pane(self, step: Combine, batch: RecordBatch, pane_times: list[int], apart: set[int]) -> list[Ready]:
@@ -66,13 +71,17 @@ class Combiner:
         unmerged, first = [], step.first or detached
         if step.first is not None:
             self._folding.add(step.to)
-        with _explaining_bad_pairs(batch):
+        _check_first_pair(batch)
+        try:
             for (key, value), time in mergeable:
                 values = panes[time]
                 values[key] = merge(values[key], value) if key in values else first(value)
             for at in sorted(apart):
                 key, value = batch.rows[at]
                 unmerged.append((key, (batch.times[at], value if step.first is None else (0, value))))
+        except (TypeError, ValueError):
+            batch.check_keys()
+            raise
         self._records_in_panes += len(batch)
         ready = self._take_panes() if self._records_in_panes >= _COMBINED_KEYS else []
         return [*ready, (step.to, RecordBatch(unmerged, batch.tag))] if unmerged else ready
@@ -91,13 +100,6 @@ class Combiner:
         return ready
 
 
-@contextmanager
-def _explaining_bad_pairs(batch: RecordBatch) -> Iterator[None]:
-    """Turn Python's error about a record that is no pair, or has no valid key, into one that says what to do."""
+def _check_first_pair(batch: RecordBatch) -> None:
     if type(batch.rows[0]) is not tuple:  # a str of two characters would unpack as if it were a pair
         batch.keys()
-    try:
-        yield
-    except (TypeError, ValueError):
-        check_keys(batch.keys())
-        raise

@@ -6,6 +6,7 @@ formatting might fail, so that the sink's own `on_error` applies.
 """
 
 from collections.abc import Callable
+from operator import methodcaller
 from typing import TypeAlias, TypeVar
 
 from iceflow.codec.batch import Encoder, RecordBatch
@@ -16,7 +17,8 @@ from iceflow.runtime.actors.connectors import Sink
 
 T = TypeVar("T")
 
-# Returns the bytes that the sink would write for some records, or None to leave them to the sink. It keeps no state.
+# Returns the bytes that the sink would write for some records, or None to leave them to the sink. It keeps no state,
+# and ignores the tag.
 Formatter: TypeAlias = Callable[[RecordBatch], bytes | None]
 
 
@@ -41,11 +43,14 @@ class FormattedInputActor(BatchActor):
         raise NotImplementedError
 
 
+encode_privately: Encoder = methodcaller("encode_privately")
+
+
 def encoder_for(edge: Edge, target: Actor) -> Encoder:
     """Return the encoder for objects that only this edge reads. A formatted one is a msgpack bin, and not an array."""
     needs_records = edge.timed or edge.split_news or edge.max_age is not None
     if needs_records or not isinstance(target, FormattedInputActor) or (formatter := target.formatter()) is None:
-        return RecordBatch.encode_privately
+        return encode_privately
 
     def encode(batch: RecordBatch) -> bytes:
         data = formatter(batch)

@@ -1,5 +1,6 @@
 """Deciding which consumer instances get which records."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -7,13 +8,14 @@ import msgspec
 
 from iceflow.codec.batch import Encoder, RecordBatch
 from iceflow.codec.keys.groups import group_owners
+from iceflow.codec.mixed import MixedBatch, mix_small
 from iceflow.model.errors import RecordError
 from iceflow.model.graph import Edge, Graph, InstanceId, Link
 from iceflow.model.tags import Tag
 from iceflow.model.times import SplitNews
 from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.actors.failure import StepError
-from iceflow.runtime.output.formatting import encoder_for
+from iceflow.runtime.output.formatting import encode_privately, encoder_for
 from iceflow.runtime.progress.loops import LoopProgress
 from iceflow.runtime.progress.places import split_by_place
 from iceflow.stream.producing.layout import PUBLIC, LogId
@@ -37,7 +39,7 @@ class _Output(msgspec.Struct):
     unencrypted: bool
     whole: list[_OutgoingEdge] = []  # the edges that take batches as they are
     keyed: dict[tuple[Link, int], list[_OutgoingEdge]] = {}  # the others, by their link and number of consumers
-    waiting: list[list[RecordBatch]] = []  # runs of batches that can be joined
+    waiting: list[RecordBatch] = []
     waiting_records: int = 0
     maker: str = ""  # the step that made the waiting records, and is to blame if they cannot be encoded
     shared: bool = False  # the actor may still change the waiting records
@@ -46,7 +48,8 @@ class _Output(msgspec.Struct):
 class Router:
     """Turns what an instance sends into objects, and lists each in the manifests of the consumers that are to read it.
 
-    Batches on one edge keep their order. In a loop, `loop` counts every object once for each consumer.
+    Batches on one edge keep their order. Small ones of many tags share an object, unless it may be read from outside
+    the flow. In a loop, `loop` counts every object once for each consumer, or each of its records if it is mixed.
     """
 
     def __init__(
@@ -85,7 +88,9 @@ class Router:
             logs = [LogId.of(c) for c in graph.actors[edge.target].ids if edge.joins(producer.number, c.number)]
             for log in logs if edge.target not in inside else ():
                 self.consumers.setdefault(log, []).extend([edge.output] if edge.timed else [])
-            outgoing = _OutgoingEdge(number, edge, logs, encoder_for(edge, self._actors[edge.target]))
+            # Formatting loses the tags of a mixed batch, which a loop counts.
+            encode = encode_privately if edge.target in inside else encoder_for(edge, self._actors[edge.target])
+            outgoing = _OutgoingEdge(number, edge, logs, encode)
             output = self._outputs[edge.output]
             if (edge.link == "keyed_partition" or edge.deals == "by place") and len(logs) > 1:
                 output.keyed.setdefault((edge.link, len(logs)), []).append(outgoing)
@@ -100,7 +105,7 @@ class Router:
         self._crowded, self._list_publicly = crowded, list_publicly
 
     def send(self, port: str, batch: RecordBatch, maker: str, *, shared: bool) -> bool:
-        """Keep the batch until `flush`, unless nobody reads this output. Return whether it was kept.
+        """Keep the batch until `flush`, unless it is empty or nobody reads this output. Return whether it was kept.
 
         Records are `shared` if their sender may change them later. It must call `detach` or `flush` before it does.
         """
@@ -108,13 +113,10 @@ class Router:
         is_public = output.public_number is not None
         if is_public:
             self.sent += records
-        if not (output.whole or output.keyed or (is_public and self._list_publicly)):
+        if not (records and (output.whole or output.keyed or (is_public and self._list_publicly))):
             return False
         output.maker, output.shared = maker, shared
-        if output.waiting and output.waiting[-1][0].can_extend(batch):
-            output.waiting[-1].append(batch)
-        else:
-            output.waiting.append([batch])
+        output.waiting.append(batch)
         output.waiting_records += records
         self.waiting_records += records
         if output.waiting_records >= _WAITING_RECORDS:
@@ -136,7 +138,7 @@ class Router:
         """Replace the waiting records that are shared by copies."""
         for output in self._outputs.values():
             if output.shared:
-                output.waiting = [[batch.detached() for batch in run] for run in output.waiting]
+                output.waiting = [batch.detached() for batch in output.waiting]
                 output.shared = False
 
     def flush(self) -> None:
@@ -148,9 +150,11 @@ class Router:
     def _flush(self, output: _Output) -> None:
         self.waiting_records -= output.waiting_records
         waiting, output.waiting, output.waiting_records = output.waiting, [], 0
+        is_listed = self._list_publicly and output.public_number is not None
+        batches = waiting if len(waiting) == 1 else list(RecordBatch.joined(waiting))
         try:
-            for batch in map(RecordBatch.concat, waiting):
-                if output.whole or (self._list_publicly and output.public_number is not None):
+            for batch in batches if is_listed or output.unencrypted else mix_small(batches):
+                if output.whole or is_listed:
                     self._send_whole(output, batch)
                 for (_, shares), edges in output.keyed.items():
                     self._send_by_key(output, shares, edges, batch)
@@ -171,19 +175,21 @@ class Router:
         is_listed = self._list_publicly and output.public_number is not None
         encode: Encoder = RecordBatch.encode
         if not is_listed:
-            encode = output.whole[0].encode if len(output.whole) == 1 else RecordBatch.encode_privately
+            encode = output.whole[0].encode if len(output.whole) == 1 else encode_privately
         put = self.writer.put
-        for entry in put(output.name, batch, first_edge, unencrypted=output.unencrypted, pieces=pieces, encode=encode):
+        entries = put(output.name, batch, first_edge, unencrypted=output.unencrypted, pieces=pieces, encode=encode)
+        for entry in entries:
             for outgoing in output.whole:
                 number, edge, logs, _ = outgoing
                 if edge.link == "partition" and len(logs) > 1:
                     logs = [self._deal(outgoing)]
                 for log in logs:
                     self.writer.add_to_manifest(log, number, entry)
-                if self._loop is not None:
-                    self._loop.count_objects(edge, batch.tag.time, len(logs))
             if self._list_publicly and output.public_number is not None:
                 self.writer.add_to_manifest(PUBLIC, output.public_number, entry)
+        if self._loop is not None:
+            for _, edge, logs, _ in output.whole:
+                _count(self._loop, edge, batch, len(entries), 1 if edge.link == "partition" else len(logs))
 
     def _send_by_key(self, output: _Output, shares: int, edges: list[_OutgoingEdge], batch: RecordBatch) -> None:
         try:
@@ -200,14 +206,14 @@ class Router:
                     part,
                     edges[0].number,
                     unencrypted=output.unencrypted,
-                    encode=RecordBatch.encode_privately,
+                    encode=encode_privately,
                 ):
                     objects += 1
                     for number, _, logs, _ in edges:
                         self.writer.add_to_manifest(logs[share], number, entry)
         if self._loop is not None:
             for outgoing in edges:
-                self._loop.count_objects(outgoing.edge, batch.tag.time, objects)
+                _count(self._loop, outgoing.edge, batch, objects, 1)
 
     def _deal(self, outgoing: _OutgoingEdge) -> LogId:
         """Choose the next consumer of a partition edge, round robin. It may pass over crowded ones, unless all are."""
@@ -217,6 +223,15 @@ class Router:
             chosen = next((log for log in logs[first:] + logs[:first] if log not in self._crowded), chosen)
         self._next_consumer[outgoing.number] = chosen.number  # numbers count from 1, so this is the next one's index
         return chosen
+
+
+def _count(loop: LoopProgress, edge: Edge, batch: RecordBatch, objects: int, readers: int) -> None:
+    """Count a batch that has been cut into this many objects, each of which has this many readers on the edge."""
+    if type(batch) is MixedBatch:
+        for time, records in Counter([tag.time for tag in batch.tags]).items():
+            loop.count_objects(edge, time, records * readers)
+    else:
+        loop.count_objects(edge, batch.tag.time, objects * readers)
 
 
 def _partition_name(port: str, share: int, shares: int) -> str:

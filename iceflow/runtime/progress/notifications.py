@@ -1,8 +1,10 @@
 """The notifications that an actor has asked for, and which of them are due."""
 
 import heapq
-from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from enum import IntEnum
+from typing import TypeAlias
 
 from iceflow.codec.messages import decode_row, encode
 from iceflow.model.tags import LogicalTime, Tag, at_or_before, earliest, parse_tag, tag_words
@@ -10,6 +12,7 @@ from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 
 _PREFIX = b"n"
+_SPARE_MOMENTS = 16
 
 
 class NotificationKind(IntEnum):
@@ -19,10 +22,14 @@ class NotificationKind(IntEnum):
     COMPLETE = 1  # the time itself is complete too
 
 
+_FIRST, _COMPLETE = NotificationKind  # quicker to look up
+_Moment: TypeAlias = tuple[LogicalTime, NotificationKind]  # the requests of one moment come due together
+
+
 def is_due(time: LogicalTime, kind: NotificationKind, frontier: list[LogicalTime]) -> bool:
     """Whether a notification is due when records may still arrive at the logical times in `frontier`, and later."""
     for open_time in frontier:
-        if at_or_before(open_time, time) and (open_time != time or kind is not NotificationKind.FIRST):
+        if at_or_before(open_time, time) and (open_time != time or kind is not _FIRST):
             return False
     return True
 
@@ -30,31 +37,38 @@ def is_due(time: LogicalTime, kind: NotificationKind, frontier: list[LogicalTime
 class PendingNotifications:
     """Durable requests to be notified. Those for earlier logical times are delivered first.
 
-    The requests are kept sorted. A logical time whose loop counters are all 0 is before every one that is sorted after
-    it, so each search ends there, however many later epochs are pending.
+    A logical time whose loop counters are all 0 is before every one that is sorted after it, so each search ends there,
+    however many later epochs are pending. A request that is done before the next commit is never stored.
     """
 
     def __init__(self, store: Store) -> None:
-        # Each tag with its key in the store.
-        self._pending: dict[tuple[LogicalTime, NotificationKind], dict[Tag, bytes]] = {}
-        self._sorted: list[tuple[LogicalTime, NotificationKind]] = []  # the keys of `_pending`
-        self._unsaved: dict[bytes, bool] = {}  # whether the key was added or removed
-        self._due: list[tuple[LogicalTime, NotificationKind]] = []  # a heap
+        self.on_done: Callable[[Tag], None] = lambda tag: None
+        # Each tag with its key in the store, if it has one yet. A plain dict is slow to empty from its front.
+        self._pending: dict[_Moment, OrderedDict[Tag, bytes | None]] = {}
+        self._moments: list[_Moment] = []  # a heap of the keys of `_pending`; any but the first may be done
+        self._added: list[tuple[OrderedDict[Tag, bytes | None], Tag, NotificationKind]] = []  # since the last save
+        self._removed: list[bytes] = []  # the keys of the stored requests that are done
+        self._due: list[_Moment] = []  # a heap
         self._frontier: list[LogicalTime] | None = None  # what `_due` was worked out for
         self._earliest: list[LogicalTime] | None = []  # None if it has to be worked out again
         for key, _ in store.scan(_PREFIX):
             kind, words = decode_row(key[1:], tuple[NotificationKind, list[bytes]])
-            self.request(parse_tag(words), kind)
-        self._unsaved.clear()
+            self.request(tag := parse_tag(words), kind)
+            self._pending[tag.time, kind][tag] = key
+        self._added.clear()
 
     def __bool__(self) -> bool:
         return bool(self._pending)
+
+    @property
+    def requests_since_save(self) -> int:
+        return len(self._added)
 
     def earliest_times(self) -> list[LogicalTime]:
         """Return the logical times that have a pending notification, and none before them."""
         if self._earliest is None:
             times = []
-            for time, _ in self._sorted:
+            for time, _ in self._in_order():
                 times.append(time)
                 if not any(time[1]):
                     break
@@ -65,35 +79,42 @@ class PendingNotifications:
     def requests(self) -> list[tuple[Tag, NotificationKind]]:
         return [(tag, kind) for (_, kind), tags in self._pending.items() for tag in tags]
 
+    def awaits(self, tag: Tag) -> bool:
+        pending = self._pending
+        return bool(pending) and any(tag in pending.get((tag.time, kind), ()) for kind in (_COMPLETE, _FIRST))
+
     def request(self, tag: Tag, kind: NotificationKind) -> None:
-        request_key = (tag.time, kind)
-        tags = self._pending.get(request_key)
-        if tags is not None and tag in tags:
-            return
-        key = _PREFIX + encode([kind, tag_words(tag)])
-        self._note(key, added=True)
-        if tags is not None:
-            tags[tag] = key
-            return
-        self._pending[request_key], self._earliest = {tag: key}, None
-        insort(self._sorted, request_key)
-        if self._frontier is not None and is_due(*request_key, self._frontier):
-            heapq.heappush(self._due, request_key)
+        moment = ((tag.epoch, tag.loops), kind)
+        if (tags := self._pending.get(moment)) is None:
+            tags = self._pending[moment] = OrderedDict()
+            self._earliest = None
+            heapq.heappush(self._moments, moment)
+            if self._frontier is not None and is_due(*moment, self._frontier):
+                heapq.heappush(self._due, moment)
+        if tag not in tags:
+            tags[tag] = None
+            self._added.append((tags, tag, kind))
 
     def has_before(self, time: LogicalTime) -> bool:
         """Whether some notification must still be delivered before records of `time` can be processed in order."""
-        for pending, kind in self._sorted:
+        for pending, kind in self._in_order():
             if pending > time:
                 break
-            if at_or_before(pending, time) and (pending != time or kind is NotificationKind.FIRST):
+            if at_or_before(pending, time) and (pending != time or kind is _FIRST):
                 return True
         return False
 
     def peek(self, frontier: list[LogicalTime]) -> tuple[Tag, NotificationKind] | None:
         """Return the next notification that is due at this frontier. It stays pending until `done`."""
+        if not self._moments:
+            return None
+        time, kind = moment = self._moments[0]
+        if is_due(time, kind, frontier):
+            self._frontier = None
+            return next(iter(self._pending[moment])), kind
         if frontier != self._frontier:
             self._frontier, self._due = frontier, []
-            for time, kind in self._sorted:
+            for time, kind in self._in_order():
                 if is_due(time, kind, frontier):
                     self._due.append((time, kind))
                 elif not any(time[1]):
@@ -103,20 +124,35 @@ class PendingNotifications:
         return (next(iter(self._pending[self._due[0]])), self._due[0][1]) if self._due else None
 
     def done(self, tag: Tag, kind: NotificationKind) -> None:
-        request_key = (tag.time, kind)
-        self._note(self._pending[request_key].pop(tag), added=False)
-        if not self._pending[request_key]:
-            del self._pending[request_key], self._sorted[bisect_left(self._sorted, request_key)]
+        pending, moments, moment = self._pending, self._moments, ((tag.epoch, tag.loops), kind)
+        tags = pending[moment]
+        if (key := tags.pop(tag)) is not None:
+            self._removed.append(key)
+        self.on_done(tag)
+        if not tags:
+            del pending[moment]
             self._earliest = None
+            while moments and moments[0] not in pending:
+                heapq.heappop(moments)
+            if len(moments) > 2 * len(pending) + _SPARE_MOMENTS:
+                self._moments = sorted(pending)
 
     def save(self, batch: WriteBatch) -> None:
-        for key, added in self._unsaved.items():
-            if added:
+        for key in self._removed:
+            batch.delete(key)
+        for tags, tag, kind in self._added:
+            if tags and tags.get(tag, b"") is None:
+                key = tags[tag] = _PREFIX + encode([kind, tag_words(tag)])
                 batch.put(key, b"")
-            else:
-                batch.delete(key)
-        self._unsaved.clear()
+        self._removed, self._added = [], []
 
-    def _note(self, key: bytes, *, added: bool) -> None:
-        if self._unsaved.pop(key, None) is None:  # else the two changes cancel out
-            self._unsaved[key] = added
+    def _in_order(self) -> Iterator[_Moment]:
+        """Yield the pending moments, earliest first, without sorting more of them than are taken."""
+        moments = self._moments
+        reached = [(moments[0], 0)] if moments else []
+        while reached:
+            moment, at = heapq.heappop(reached)
+            if moment in self._pending:
+                yield moment
+            for child in range(2 * at + 1, min(2 * at + 3, len(moments))):
+                heapq.heappush(reached, (moments[child], child))

@@ -11,21 +11,12 @@ import msgspec
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import RecordError
-from iceflow.model.tags import Tag, parse_tag, tag_words
+from iceflow.model.tags import Tag, parse_tag
 from iceflow.model.times import AFTER_ALL, BEFORE_ALL, LateTime, to_seconds
 from iceflow.runtime.actors.program import Fused, Place, Stamp
-from iceflow.runtime.progress.notifications import PendingNotifications
 from iceflow.runtime.progress.places import PlaceCounter
+from iceflow.runtime.progress.spans import SavedSpan, Spans
 from iceflow.runtime.progress.split_clocks import OriginClocks, SavedOrigins, SavedSplits, SplitClocks
-
-
-class SavedSpan(msgspec.Struct, array_like=True, frozen=True):
-    """The least and the greatest event time of one tag's records. The other two fields make the greatest late."""
-
-    least: int
-    greatest: int
-    late_watermark: int = BEFORE_ALL
-    late_step: str | None = None
 
 
 class SavedWatermarks(msgspec.Struct, array_like=True, frozen=True):
@@ -35,7 +26,7 @@ class SavedWatermarks(msgspec.Struct, array_like=True, frozen=True):
     input: int = BEFORE_ALL
     output: int = BEFORE_ALL  # never exceeds `input`
     latest_time: int = BEFORE_ALL  # of all records that have arrived
-    spans: list[tuple[list[bytes], SavedSpan]] = []  # for each tag that awaits a notification, by its words
+    spans: list[tuple[list[bytes], SavedSpan]] = []  # by each tag's words; a checkpoint leaves them to `Spans`
     origins: dict[str, SavedOrigins] = {}  # in place of `clocks`, for a `with_time` that has several origins
     places: dict[str, int] = {}  # the count of each `Place` step, by its output
 
@@ -43,7 +34,7 @@ class SavedWatermarks(msgspec.Struct, array_like=True, frozen=True):
 class Watermarks:
     """The watermarks at one instance's input and output."""
 
-    def __init__(self, steps: Sequence[Fused], saved: SavedWatermarks, instance: int = 1) -> None:
+    def __init__(self, steps: Sequence[Fused], saved: SavedWatermarks, spans: Spans, instance: int = 1) -> None:
         stamps = [step for step in steps if isinstance(step, Stamp)]
         self._split_clocks = {s.to: SplitClocks(s, saved.clocks.get(s.to)) for s in stamps if not s.by_origin}
         self._origin_clocks = {s.to: OriginClocks(s, saved.origins.get(s.to)) for s in stamps if s.by_origin}
@@ -53,27 +44,27 @@ class Watermarks:
         self.places = {step.to: PlaceCounter(step, instance, saved.places.get(step.to, 0)) for step in places}
         self._makers: dict[str, SplitClocks | OriginClocks | PlaceCounter] = {**self.clocks, **self.places}
         self.input, self.output, self._latest_time = saved.input, saved.output, saved.latest_time
-        self._spans = {parse_tag(words): _loaded_span(span) for words, span in saved.spans}
+        self.spans = spans
+        for words, span in saved.spans:
+            spans.add(span.times(), parse_tag(words))
         self._sources = {step.to: step.source for step in steps} | {step.news: step.to for step in places if step.news}
 
-    def saved(self) -> SavedWatermarks:
+    def saved(self, *, with_spans: bool = False) -> SavedWatermarks:
         clocks = {port: clock.saved() for port, clock in self._split_clocks.items()}
-        spans = [(tag_words(tag), _saved_span(*span)) for tag, span in self._spans.items()]
+        spans = self.spans.saved() if with_spans else []
         origins = {port: clock.saved() for port, clock in self._origin_clocks.items()}
         places = {port: counter.count for port, counter in self.places.items()}
         return SavedWatermarks(clocks, self.input, self.output, self._latest_time, spans, origins, places)
 
     def received(self, times: Iterable[int], tag: Tag) -> None:
-        times = [*times, *self._spans.get(tag, ())]
-        self._spans[tag] = (min(times), max(times))
-        self._latest_time = max(self._latest_time, int(self._spans[tag][1]))
+        self._latest_time = max(self._latest_time, int(self.spans.add(times, tag)))
 
     def adopt(self, other: SavedWatermarks) -> None:
         """Hold back whatever another instance did, since some of its keys have come here."""
         self.output = min(self.output, other.output)
         self._latest_time = max(self._latest_time, other.latest_time)
         for words, span in other.spans:
-            self.received(_loaded_span(span), parse_tag(words))
+            self.received(span.times(), parse_tag(words))
 
     def stamp(self, batch: RecordBatch, time: int | None, callback_tag: Tag | None) -> RecordBatch:
         """Return what a callback has sent, with event times.
@@ -86,8 +77,8 @@ class Watermarks:
             if (batch.columns is None and len(times) != len(batch)) or self._is_behind_output(times):
                 raise RecordError(f"each record needs a time, and none before the watermark {to_seconds(self.output)}")
             return batch
-        if time is None and callback_tag in self._spans:
-            _, time = self._spans[callback_tag]
+        if time is None and callback_tag in self.spans.by_tag:
+            _, time = self.spans.by_tag[callback_tag]
         elif time is None:
             time = max(self._latest_time, self.output)
         if time == BEFORE_ALL:
@@ -97,10 +88,8 @@ class Watermarks:
     def advance_input(self, watermark: int) -> None:
         self.input = max(self.input, watermark)
 
-    def advance_output(self, notifications: PendingNotifications, held_by_timers: int) -> None:
-        awaited = {tag for tag, _ in notifications.requests} if self._spans else ()
-        self._spans = {tag: span for tag, span in self._spans.items() if tag in awaited}
-        watermark = min([self.input, held_by_timers, *(least for least, _ in self._spans.values())])
+    def advance_output(self, held_by_timers: int) -> None:
+        watermark = min(self.input, held_by_timers, self.spans.settle())
         if self.output < watermark < AFTER_ALL:  # only the end of the stream may say that nothing more comes
             self.output = int(watermark)
 
@@ -112,15 +101,3 @@ class Watermarks:
 
     def _is_behind_output(self, times: list[int]) -> bool:
         return min(times) < self.output and any(time < self.output and type(time) is not LateTime for time in times)
-
-
-def _saved_span(least: int, greatest: int) -> SavedSpan:
-    if type(greatest) is LateTime:
-        return SavedSpan(int(least), int(greatest), greatest.watermark, greatest.step)
-    return SavedSpan(int(least), greatest)
-
-
-def _loaded_span(span: SavedSpan) -> tuple[int, int]:
-    if span.late_step is None:
-        return span.least, span.greatest
-    return span.least, LateTime(span.greatest, span.late_watermark, span.late_step)

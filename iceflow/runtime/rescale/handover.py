@@ -173,7 +173,7 @@ class Handover:
                 return False
         self._leaving = None
         notifications = [(tag_words(tag), kind) for tag, kind in self._context.notifications.requests]
-        pending = _PendingWork(notifications, self._context.held, self._watermarks.saved())
+        pending = _PendingWork(notifications, self._context.held, self._watermarks.saved(with_spans=True))
         for taker in takers:
             self._send(taker, [(_PENDING_WORK, None, msgspec.to_builtins(pending, builtin_types=[bytes]))])
         return True

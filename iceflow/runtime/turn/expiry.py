@@ -41,7 +41,7 @@ class Expiry:
         self._quick_records = 1  # how many have lately been processed within `_SLICE_SECONDS`
 
     def drop(self, delivery: Delivery, place: int, records: int) -> None:
-        delivery.left_out[place] = records
+        delivery.left_out[place] = delivery.left_out.get(place, 0) + records
         self._context.count_loss("dropped", self._context.name, self._cause, records)
 
     def fresh_batches(self, objects: Iterator[InputObject]) -> Iterator[tuple[str, RecordBatch]]:

@@ -117,7 +117,7 @@ class Frontiers:
             held = AFTER_ALL if self._firing is None else self._context.timers.held_watermark()
             if self._tables is not None:
                 held = min(held, self._tables.held_watermark)
-            watermarks.advance_output(self._notifications, min(held, self._context.held_watermark, postponed_time))
+            watermarks.advance_output(min(held, self._context.held_watermark, postponed_time))
             if (saved := watermarks.saved()) != checkpoint.watermarks:
                 checkpoint.watermarks = saved
         told, self._told = (

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from iceflow.codec.batch import RecordBatch
+from iceflow.codec.mixed import unmix
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.tags import MAX_EPOCH, Tag
@@ -110,6 +111,10 @@ class Inputs:
                     self._checkpoint.records_in += entry.records
                     yield FORMATTED, self._cross(edge, RecordBatch([value], tag)), delivery, place, None
                     continue
+                if type(value) is dict:
+                    for part in unmix(value, tag, entry.records):
+                        yield edge.input, self._cross(edge, part, len(part.rows)), delivery, place, edge
+                    continue
                 batch = self._cross(edge, RecordBatch.from_value(value, tag, entry.records))
                 if edge.split_news and batch.columns is None and holds_split_news(batch.rows):
                     delivery.left_out[place] = entry.records
@@ -117,11 +122,11 @@ class Inputs:
                 else:
                     yield edge.input, batch, delivery, place, edge
 
-    def _cross(self, edge: Edge, sent: RecordBatch) -> RecordBatch:
+    def _cross(self, edge: Edge, sent: RecordBatch, counted_as: int = 1) -> RecordBatch:
         """Return the batch as it arrives. An edge into, around or out of a loop changes the tag's loop counters."""
         tag = sent.tag
         if self._loop is not None:
-            self._loop.count_objects(edge, tag.time, -1)
+            self._loop.count_objects(edge, tag.time, -counted_as)
         if edge.keep != len(tag.loops) or edge.push or edge.feedback:
             sent = sent.with_tag(Tag(*edge.carry(tag.time), tag.dimensions))
         if not edge.timed:

@@ -30,6 +30,7 @@ from iceflow.runtime.output.postponed import INPUT, PostponedWork
 from iceflow.runtime.output.router import Router
 from iceflow.runtime.progress.loops import LoopProgress
 from iceflow.runtime.progress.notifications import PendingNotifications
+from iceflow.runtime.progress.spans import Spans
 from iceflow.runtime.progress.watermarks import Watermarks
 from iceflow.runtime.rescale.handover import Handover
 from iceflow.runtime.rescale.key_usage import KeyUsageCheck
@@ -56,6 +57,8 @@ from iceflow.stream.protocol.names import RunNames
 _TURN_SECONDS = 0.05
 _TURN_NOTIFICATIONS = 1000
 _TURN_OUTPUT_BYTES = 4 * 2**20
+# It has more time for those that it has just asked for, since any that it leaves must be stored with their state.
+_SECONDS_PER_REQUEST, _LONGEST_TURN_SECONDS = 30e-6, 0.5
 
 _OBSERVED_KEY = b"l"  # this row exists while someone observes the output, so that a restart does not forget them
 
@@ -123,7 +126,7 @@ class TurnRunner:
         self._was_added = instance.number > program.graph.actors[spec.name].instances
 
         self._notifications = PendingNotifications(store)
-        self._watermarks = Watermarks(steps, saved.watermarks, instance.number)
+        self._watermarks = Watermarks(steps, saved.watermarks, Spans(store, self._notifications), instance.number)
         self._loop = LoopProgress(graph, instance, saved.loop) if spec.loops else None
 
         cheap_bytes = host.local_run is not None and host.local_run.embedded and not host.durable
@@ -378,8 +381,9 @@ class TurnRunner:
 
     def _deliver_notifications(self, *, full: bool) -> bool:
         """Deliver those that are due, within the turn's limits. Return whether some may be left."""
-        deadline = self._clock.now() + _TURN_SECONDS
-        for delivered in range(_TURN_NOTIFICATIONS):
+        new = self._notifications.requests_since_save
+        deadline = self._clock.now() + min(_TURN_SECONDS + _SECONDS_PER_REQUEST * new, _LONGEST_TURN_SECONDS)
+        for delivered in range(_TURN_NOTIFICATIONS + new):
             due = self._notifications.peek(self._context.frontier)
             if due is None and delivered and self._loop is not None:
                 self.frontiers.update_input()  # the last notification may have been all that held the loop back
@@ -402,12 +406,13 @@ class TurnRunner:
         writes = WriteBatch()
         for entry in self._loop.take_entries() if self._loop else ():
             self.writer.add_progress(entry)
-        self._notifications.save(writes)
         self._handover.save(writes)
         self._postponed.save(writes)
         if self._tables is not None:
             self._tables.save(writes)
         try:
+            self._notifications.save(writes)
+            self._watermarks.spans.save(writes)
             self._state.save(writes, shrinking=self._rescaler.is_giving)
         except Exception as error:
             raise StepError(self._id.actor, error) from None

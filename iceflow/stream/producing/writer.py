@@ -130,13 +130,11 @@ class Writer:
 
         Return their entries for the edge with the number `edge`.
         """
-        if records.tag is not self._tag:
-            self._words, self._tag = tag_words(records.tag), records.tag
         if len(records) == 1:
-            return [self._add_object(partition, edge, encode(records), 1, unencrypted)]
+            return [self._add_object(partition, edge, encode(records), records, unencrypted)]
         # Encode everything first, so that a record that cannot be encoded leaves nothing behind.
         encoded = self._encode(partition, records, pieces, encode)
-        return [self._add_object(partition, edge, raw, count, unencrypted) for raw, count in encoded]
+        return [self._add_object(partition, edge, raw, chunk, unencrypted) for raw, chunk in encoded]
 
     def add_to_manifest(self, log: LogId, edge: int, entry: ManifestEntry) -> None:
         listed = entry if entry.edge == edge else ManifestEntry._make((edge, *entry[1:]))
@@ -184,20 +182,23 @@ class Writer:
             writes.put(log.key(number), content)
         return sealed
 
-    def _encode(self, partition: str, records: RecordBatch, pieces: int, encode: Encoder) -> list[tuple[bytes, int]]:
-        """Cut records into chunks, and return each one encoded, with its number of records.
+    def _encode(
+        self, partition: str, records: RecordBatch, pieces: int, encode: Encoder
+    ) -> list[tuple[bytes, RecordBatch]]:
+        """Cut records into chunks, and return each one with its encoding.
 
         The size of a record is known only once it has been encoded. So a chunk's length is a guess from the chunk
         before, and a chunk that turns out far too large is encoded again in smaller parts.
         """
-        encoded: list[tuple[bytes, int]] = []
+        encoded: list[tuple[bytes, RecordBatch]] = []
         at, total = 0, len(records)
         record_bytes = self._record_bytes.get(partition) or records.record_bytes()
         length = self._chunk_length(total, record_bytes, pieces)
         while at < total:
             count = min(length, total - at)
+            chunk = records if count == total else records.slice(at, at + count)
             try:
-                raw = encode(records if count == total else records.slice(at, at + count))
+                raw = encode(chunk)
             except TooLarge:
                 if count == 1:
                     raise
@@ -207,7 +208,7 @@ class Writer:
             if len(raw) > 2 * self._object_bytes and count > 1:
                 length = self._chunk_length(count, record_bytes, 2)
                 continue
-            encoded.append((raw, count))
+            encoded.append((raw, chunk))
             at += count
             if at < total and 4 * len(raw) < self._object_bytes and pieces == 1:
                 length = self._chunk_length(total - at, record_bytes, 1)
@@ -218,7 +219,11 @@ class Writer:
         rounds = max(round(records / (fitting * pieces)), 1)
         return -(-records // (rounds * pieces))
 
-    def _add_object(self, partition_name: str, edge: int, raw: bytes, records: int, unencrypted: bool) -> ManifestEntry:
+    def _add_object(
+        self, partition_name: str, edge: int, raw: bytes, batch: RecordBatch, unencrypted: bool
+    ) -> ManifestEntry:
+        if batch.tag is not self._tag:
+            self._words, self._tag = tag_words(batch.tag), batch.tag
         partition, last = self._partitions.get(partition_name) or self.open(partition_name)
         number = last + 1
         self._partitions[partition_name] = (partition, number)
@@ -241,7 +246,9 @@ class Writer:
                 self._next.rows[object_key(partition, number, row)] = payload[at : at + row_bytes]
         self.pending_bytes += len(raw)
         digest = sha256(payload).digest()
-        return ManifestEntry(edge, partition, number, self._words, records, len(raw), segments, digest, inline, key_id)
+        return ManifestEntry(
+            edge, partition, number, self._words, len(batch), len(raw), segments, digest, inline, key_id
+        )
 
     def _group(self, entries: list[ManifestEntry]) -> list[list[ManifestEntry]]:
         """Divide a log's new objects among manifests.

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from functools import partial
 
+from iceflow.codec.mixed import unmix
 from iceflow.model.graph import InstanceId
 from iceflow.net.channels.session import CLOSED, OPEN
 from iceflow.net.fetching.claims import CLAIM
@@ -237,10 +238,20 @@ class InvariantChecker:
             self._segments[name] = self._listed[producer, key]
             if entry.key_id is not None:
                 self._check_encryption(self._disks[producer], entry, name)
+        if before and any(entry.records > 1 and entry.raw_bytes < 4096 for entry in manifest.objects):
+            self._check_mixed(stream, stored_delivery(self._disks[producer], producer, content), before)
         if stream.log == PUBLIC and self._graph.actors[producer.actor].index:
             delivery = stored_delivery(self._disks[producer], producer, content)
             self.indexed[producer] += [row for at in range(len(manifest.objects)) for row in delivery.batch(at).rows]
         return bool(manifest.objects)
+
+    def _check_mixed(self, stream, delivery, frontier):
+        for at, entry in enumerate(delivery.manifest.objects):
+            if type(value := delivery.value(at)) is dict:
+                if stream.log == PUBLIC:
+                    raise Violation(f"a mixed object in {stream}")
+                if min(batch.tag.epoch for batch in unmix(value, delivery.tags[at], entry.records)) < frontier:
+                    raise Violation(f"early: a tag of a mixed object follows the frontier {frontier} in {stream}")
 
     def _check_encryption(self, disk, entry, name):
         secret = disk.get(CONTENT_KEYS + entry.key_id)
