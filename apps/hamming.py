@@ -39,16 +39,20 @@ class OrderedMerge(ice.Actor):
 
     inputs = ("a", "b", "c")
 
+    def on_start(self) -> None:
+        self.waiting = {name: self.state.as_dict(name) for name in self.inputs}  # numbers by their place
+        self.place = self.state.as_dict("place")  # the place of each input's next number, and of the next output
+
     def on_recv(self, port: str, records: list[int], tag: ice.Tag) -> None:
-        waiting = {name: self.state.as_dict(name) for name in self.inputs}  # numbers by their place
+        waiting, place = self.waiting, self.place
         (waiting[port][tag.loops[-1]],) = records
-        place = self.state.as_dict("place")  # the place of each input's next number, and of the next output
-        while all(place.get(name, 0) in waiting[name] for name in self.inputs):
-            heads = {name: waiting[name][place.get(name, 0)] for name in self.inputs}
-            least = min(heads.values())
+        if tag.loops[-1] != place.get(port, 0):  # only an input's next number can let the merge go on
+            return
+        while None not in (heads := [waiting[name].get(place.get(name, 0)) for name in self.inputs]):
+            least = min(heads)
             self.send_by("out", [least], tag.in_round(place.get("out", 0)))
             place["out"] = place.get("out", 0) + 1
-            for name, head in heads.items():
+            for name, head in zip(self.inputs, heads, strict=True):
                 if head == least:
                     del waiting[name][place.get(name, 0)]
                     place[name] = place.get(name, 0) + 1

@@ -1,7 +1,7 @@
 """Deciding which consumer instances get which records."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -20,6 +20,7 @@ from iceflow.runtime.progress.loops import LoopProgress
 from iceflow.runtime.progress.places import split_by_place
 from iceflow.stream.producing.layout import PUBLIC, LogId
 from iceflow.stream.producing.writer import Writer
+from iceflow.stream.protocol.manifest import ManifestEntry
 
 _WAITING_RECORDS = 100_000  # at this many they are encoded, and wait for the commit as bytes
 
@@ -49,7 +50,7 @@ class Router:
     """Turns what an instance sends into objects, and lists each in the manifests of the consumers that are to read it.
 
     Batches on one edge keep their order. Small ones of many tags share an object, unless it may be read from outside
-    the flow. In a loop, `loop` counts every object once for each consumer, or each of its records if it is mixed.
+    the flow. In a loop, `loop` counts every object once for each consumer.
     """
 
     def __init__(
@@ -189,7 +190,7 @@ class Router:
                 self.writer.add_to_manifest(PUBLIC, output.public_number, entry)
         if self._loop is not None:
             for _, edge, logs, _ in output.whole:
-                _count(self._loop, edge, batch, len(entries), 1 if edge.link == "partition" else len(logs))
+                _count(self._loop, edge, batch, entries, 1 if edge.link == "partition" else len(logs))
 
     def _send_by_key(self, output: _Output, shares: int, edges: list[_OutgoingEdge], batch: RecordBatch) -> None:
         try:
@@ -197,23 +198,18 @@ class Router:
             parts = split_by_place(batch, shares) if by_place else batch.split_by_key(group_owners(shares), shares)
         except RecordError as error:
             raise StepError(edges[0].edge.target, error) from None
-        objects = 0
         for share, part in enumerate(parts):
             if part:
                 partition = _partition_name(output.name, share, shares)
-                for entry in self.writer.put(
-                    partition,
-                    part,
-                    edges[0].number,
-                    unencrypted=output.unencrypted,
-                    encode=encode_privately,
-                ):
-                    objects += 1
+                entries = self.writer.put(
+                    partition, part, edges[0].number, unencrypted=output.unencrypted, encode=encode_privately
+                )
+                for entry in entries:
                     for number, _, logs, _ in edges:
                         self.writer.add_to_manifest(logs[share], number, entry)
-        if self._loop is not None:
-            for outgoing in edges:
-                _count(self._loop, outgoing.edge, batch, objects, 1)
+                if self._loop is not None:
+                    for outgoing in edges:
+                        _count(self._loop, outgoing.edge, part, entries, 1)
 
     def _deal(self, outgoing: _OutgoingEdge) -> LogId:
         """Choose the next consumer of a partition edge, round robin. It may pass over crowded ones, unless all are."""
@@ -225,13 +221,13 @@ class Router:
         return chosen
 
 
-def _count(loop: LoopProgress, edge: Edge, batch: RecordBatch, objects: int, readers: int) -> None:
-    """Count a batch that has been cut into this many objects, each of which has this many readers on the edge."""
-    if type(batch) is MixedBatch:
-        for time, records in Counter([tag.time for tag in batch.tags]).items():
-            loop.count_objects(edge, time, records * readers)
-    else:
-        loop.count_objects(edge, batch.tag.time, objects * readers)
+def _count(loop: LoopProgress, edge: Edge, batch: RecordBatch, entries: list[ManifestEntry], readers: int) -> None:
+    """Count the objects that were made from a batch, each of which has this many readers on the edge."""
+    if type(batch) is not MixedBatch:
+        loop.count_objects(edge, batch.tag.time, len(entries) * readers)
+        return
+    for start, end in pairwise(accumulate((entry.records for entry in entries), initial=0)):
+        loop.count_mixed_object(edge, batch.tags[start:end], readers)
 
 
 def _partition_name(port: str, share: int, shares: int) -> str:

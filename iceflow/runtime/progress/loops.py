@@ -24,7 +24,7 @@ import msgspec
 from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Edge, Graph, InstanceId
-from iceflow.model.tags import LogicalTime, at_or_before, earliest
+from iceflow.model.tags import LogicalTime, Tag, at_or_before, earliest
 from iceflow.stream.protocol.manifest import ENTRY_BYTES, chain_hash
 
 K = TypeVar("K")
@@ -115,6 +115,11 @@ class LoopProgress:
         """Count objects that were sent on an edge or, with a negative `change`, taken from it."""
         if edge.source in self._inputs and edge.target in self._inputs:
             self._change((self._inputs[edge.target], edge.carry(sent_at)), change)
+
+    def count_mixed_object(self, edge: Edge, tags: list[Tag], change: int) -> None:
+        """Count an object with records of these tags at its earliest times, which hold up all that the others would."""
+        for time in _earliest([(tag.epoch, tag.loops) for tag in tags]):
+            self.count_objects(edge, time, change)
 
     def claim(self, entering: int | None, held: list[LogicalTime], waiting: Sequence[LogicalTime] = ()) -> None:
         """Replace this instance's claims.

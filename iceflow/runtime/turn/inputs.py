@@ -107,31 +107,25 @@ class Inputs:
                     self._expiry.drop(delivery, place, entry.records)
                     continue
                 value, tag = delivery.value(place), delivery.tags[place]
+                if type(value) is dict:
+                    parts = list(unmix(value, tag, entry.records))
+                    if self._loop is not None:
+                        self._loop.count_mixed_object(edge, [part.tag for part in parts], -1)
+                    for part in parts:
+                        yield edge.input, _cross(edge, part), delivery, place, edge
+                    continue
+                if self._loop is not None:
+                    self._loop.count_objects(edge, tag.time, -1)
                 if type(value) is bytes:
                     self._checkpoint.records_in += entry.records
-                    yield FORMATTED, self._cross(edge, RecordBatch([value], tag)), delivery, place, None
+                    yield FORMATTED, _cross(edge, RecordBatch([value], tag)), delivery, place, None
                     continue
-                if type(value) is dict:
-                    for part in unmix(value, tag, entry.records):
-                        yield edge.input, self._cross(edge, part, len(part.rows)), delivery, place, edge
-                    continue
-                batch = self._cross(edge, RecordBatch.from_value(value, tag, entry.records))
+                batch = _cross(edge, RecordBatch.from_value(value, tag, entry.records))
                 if edge.split_news and batch.columns is None and holds_split_news(batch.rows):
                     delivery.left_out[place] = entry.records
                     yield SPLITS, batch, delivery, place, None
                 else:
                     yield edge.input, batch, delivery, place, edge
-
-    def _cross(self, edge: Edge, sent: RecordBatch, counted_as: int = 1) -> RecordBatch:
-        """Return the batch as it arrives. An edge into, around or out of a loop changes the tag's loop counters."""
-        tag = sent.tag
-        if self._loop is not None:
-            self._loop.count_objects(edge, tag.time, -counted_as)
-        if edge.keep != len(tag.loops) or edge.push or edge.feedback:
-            sent = sent.with_tag(Tag(*edge.carry(tag.time), tag.dimensions))
-        if not edge.timed:
-            return sent.without_times()
-        return sent.with_times(join_runs(sent.times, edge.joins_places)) if edge.joins_places and sent.times else sent
 
     def _advance(self, delivery: Delivery, input_watermark: int) -> None:
         checkpoint, producer, manifest = self._checkpoint, delivery.producer, delivery.manifest
@@ -149,6 +143,16 @@ class Inputs:
             self._rescaler.on_switched(producer, marker.rescale, self._frontier_of(producer) or 0, watermark)
         else:
             self._rescaler.on_moved(producer, marker, checkpoint.input_epoch, input_watermark)
+
+
+def _cross(edge: Edge, sent: RecordBatch) -> RecordBatch:
+    """Return the batch as it arrives. An edge into, around or out of a loop changes the tag's loop counters."""
+    tag = sent.tag
+    if edge.keep != len(tag.loops) or edge.push or edge.feedback:
+        sent = sent.with_tag(Tag(*edge.carry(tag.time), tag.dimensions))
+    if not edge.timed:
+        return sent.without_times()
+    return sent.with_times(join_runs(sent.times, edge.joins_places)) if edge.joins_places and sent.times else sent
 
 
 def _joined(objects: Iterator[InputObject]) -> Iterator[tuple[str, RecordBatch]]:
