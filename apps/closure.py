@@ -5,51 +5,139 @@ from x to y. docs/apps.md shows why these rules find every shortest length, in w
 """
 
 from collections import defaultdict
+from math import inf
+from typing import Any
 
 import iceflow as ice
+from iceflow.runtime.actors.pooling import Pool, Pooling
+from iceflow.state.ledger import Ledger
 
-Pair = tuple[str, str]
+Pairs = tuple[str, str | list[str]]  # one pair, or all the pairs of one node
+
+_ROWS_AT_ONCE = 20_000
 
 
-class DupElim(ice.Actor):
+def tagged(tag: ice.Tag, length: int) -> ice.Tag:
+    """Return the tag of walks of this length, which the rules find after ⌈log₂ length⌉ doublings."""
+    return tag.with_(i=(length - 1).bit_length(), l=length)
+
+
+def ends_of(ends: str | list[str]) -> list[str]:
+    return ends if isinstance(ends, list) else [ends]
+
+
+class DupElim(Pooling):
     """Passes a pair only if it is new or its tag is smaller, and gives the best lengths when the input has ended."""
 
     outputs = ("left", "right", "rows")
 
-    def on_recv(self, port: str, records: list[Pair], tag: ice.Tag) -> None:
-        rank = (tag["l"], tag["i"])
-        passed = []
-        for x, y in records:
-            best = self.state.as_dict("best", key=x)
-            if y not in best or rank < best[y]:
-                best[y] = rank
-                passed.append((x, y))
-        self.send_by("right", passed, tag)
-        if tag["l"] == 2 ** tag["i"]:
-            self.send_by("left", [(y, x) for x, y in passed], tag)  # keyed by the end that is joined on
+    def on_start(self) -> None:
+        self.best: dict[str, dict[str, int]] = defaultdict(dict)  # the least length from x to y
+        self.passed = Ledger(self.state, "passed")
+        for length, records in self.passed:
+            self.improve(length, records)
+
+    def on_recv(self, port: str, records: list[Any], tag: ice.Tag) -> None:
+        if port == "rows":
+            self.send_rows(records, tag)
+        else:
+            self.pool(tag["l"], records, tag)
+
+    def on_pool(self, pool: Pool, tag: ice.Tag) -> None:
+        for length in sorted(pool):
+            if passed := self.improve(length, pool[length]):
+                self.passed.add(length, passed)
+                self.send_by("right", passed, tagged(tag, length))
+                if length.bit_count() == 1:  # l = 2^i
+                    self.send_by("left", turned_round(passed), tagged(tag, length))
         self.notify_at(self.context.first_tag().after_input())
 
+    def improve(self, length: int, records: list[Pairs]) -> list[Pairs]:
+        """Keep and return the pairs that have no walk as short as `length` yet."""
+        better: list[Pairs] = []
+        for x, ends in records:
+            best = self.best[x]
+            if isinstance(ends, list):
+                if ends := [y for y in ends if best.get(y, inf) > length]:
+                    best.update(dict.fromkeys(ends, length))
+                    better.append((x, ends))
+            elif best.get(ends, inf) > length:
+                best[ends] = length
+                better.append((x, ends))
+        return better
+
     def on_notify(self, tag: ice.Tag) -> None:
-        for x in self.state.keys("best"):
-            best = self.state.as_dict("best", key=x)
-            self.send_by("rows", [(x, y, length) for y, (length, _) in best.items()], tag)
+        self.send_rows(list(self.best), tag)
+
+    def send_rows(self, nodes: list[str], tag: ice.Tag) -> None:
+        """Send the rows of some of these nodes, and leave the others until those have found room."""
+        rows: list[tuple[str, str, int]] = []
+        while nodes and len(rows) < _ROWS_AT_ONCE:
+            x = nodes.pop()
+            rows += [(x, y, length) for y, length in self.best[x].items()]
+        self.send_by("rows", rows, tag)
+        self.context.take_later("rows", ice.RecordBatch(nodes, tag))
 
 
-class Join(ice.Actor):
+def turned_round(records: list[Pairs]) -> list[Pairs]:
+    """Key the pairs (x, z) by z, which is the end that a left pair is joined on."""
+    starts = defaultdict(list)
+    for x, ends in records:
+        for z in ends_of(ends):
+            starts[z].append(x)
+    return list(starts.items())
+
+
+class Join(Pooling):
     """Joins a left pair (x, z) with each right pair (z, y) whose walk is no longer, and sends (x, y)."""
 
     inputs = ("left", "right")
 
-    def on_recv(self, port: str, records: list[Pair], tag: ice.Tag) -> None:
-        length, i = own = (tag["l"], tag["i"])
-        made: dict[tuple[int, int], set[Pair]] = defaultdict(set)
+    def on_start(self) -> None:
+        # For each input, node z and length, the other ends of the pairs.
+        self.ends: dict[str, dict[str, dict[int, list[str]]]] = {port: defaultdict(dict) for port in self.inputs}
+        self.names: dict[str, str] = {}  # one object for each node, which sets find quicker than its equals
+        self.received = Ledger(self.state, "received")
+        for port, length, records in self.received:
+            self.keep(port, length, records)
+
+    def on_recv(self, port: str, records: list[Pairs], tag: ice.Tag) -> None:
+        self.pool((port, tag["l"]), records, tag)
+
+    def on_pool(self, pool: Pool, tag: ice.Tag) -> None:
+        found: dict[str, dict[int, list[list[str]]]] = defaultdict(lambda: defaultdict(list))  # by x and length
         joins = 0
-        for z, end in records:
-            self.state.as_dict(port, key=z)[end] = own  # dup-elim passes a pair's tags in falling order
-            for other, (other_length, j) in self.state.as_dict("right" if port == "left" else "left", key=z).items():
-                if other_length <= length if port == "left" else length <= other_length:
-                    made[length + other_length, max(i, j) + 1].add((end, other) if port == "left" else (other, end))
-                    joins += 1
-        for (length, i), pairs in sorted(made.items()):
-            self.send_by("out", sorted(pairs), tag.with_(i=i, l=length))
+        for (port, length), records in pool.items():
+            self.received.add(port, length, records)
+            is_left = port == "left"
+            others = self.ends["right" if is_left else "left"]
+            for z, ends in self.keep(port, length, records):
+                for other_length, other_ends in others[z].items():
+                    if other_length <= length if is_left else length <= other_length:
+                        xs, ys = (ends, other_ends) if is_left else (other_ends, ends)
+                        joins += len(xs) * len(ys)
+                        for x in xs:
+                            found[x][length + other_length].append(ys)
+        for length, records in sorted(shortest(found).items()):
+            self.send_by("out", records, tagged(tag, length))
         self.context.count("joins", joins)
+
+    def keep(self, port: str, length: int, records: list[Pairs]) -> list[tuple[str, list[str]]]:
+        """Add the pairs to those of their input, and return them with a list for each node."""
+        known, name = self.ends[port], self.names.setdefault
+        new = [(z, list(map(name, e, e)) if isinstance(e, list) else [name(e, e)]) for z, e in records]
+        for z, ends in new:
+            known[z].setdefault(length, []).extend(ends)
+        return new
+
+
+def shortest(found: dict[str, dict[int, list[list[str]]]]) -> dict[int, list[Pairs]]:
+    """Return each of these pairs once, under the least of its lengths."""
+    records: dict[int, list[Pairs]] = defaultdict(list)
+    for x, by_length in found.items():
+        seen: set[str] = set()
+        for length in sorted(by_length):
+            if new := set().union(*by_length[length]) - seen:
+                seen |= new
+                records[length].append((x, list(new) if len(new) > 1 else new.pop()))
+    return records

@@ -9,15 +9,20 @@ for the last edge; notifications only free state.
 
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain, repeat
 from typing import Any
 
 import iceflow as ice
 from iceflow.model.kinds import stored_as
+from iceflow.runtime.actors.pooling import Pool, Pooling
+from iceflow.state.ledger import Ledger
 
 from .edges import Edges
 from .readers.graphs.settings import Header, Weights
 
 Reached = tuple[str, str]  # a node, and the start that it was reached from
+Query = tuple[int, int, str]  # its epoch, its number and its start
 
 
 class Queries(ice.Actor):
@@ -31,25 +36,34 @@ class Queries(ice.Actor):
 
 
 @stored_as("DupElim")
-class FirstVisits(ice.Actor):
+class FirstVisits(Pooling):
     """Passes each node on once for each query, in whichever round it is first reached."""
 
     outputs = ("new", "rows")
 
     def on_recv(self, port: str, records: list[Reached], tag: ice.Tag) -> None:
-        seen = self.state.by_key("seen", tag=tag.after_rounds())
-        new = {node: start for node, start in records if node not in seen}
-        seen.update(dict.fromkeys(new))
-        self.send_by("new", new.items(), tag)
-        self.send_by("rows", [(start, node) for node, start in new.items()], tag)
-        self.notify_at(tag.after_rounds())
+        self.pool(tag["query"], records, tag)
+
+    def on_pool(self, pool: Pool, tag: ice.Tag) -> None:
+        rows = []
+        for query, records in pool.items():
+            own = tag.with_(query=query)
+            end = own.after_rounds()
+            seen = self.state.by_key("seen", tag=end)
+            if not seen:
+                self.notify_at(end)
+            if new := {node: start for node, start in records if node not in seen}:
+                seen.update(dict.fromkeys(new))
+                self.send_by("new", new.items(), own)
+                rows += [(start, node) for node, start in new.items()]
+        self.send_by("rows", rows, tag)
 
     def on_notify(self, tag: ice.Tag) -> None:
         self.state.drop("seen", tag=tag)
 
 
 @stored_as("Join")
-class EdgeJoin(ice.Actor):
+class EdgeJoin(Pooling):
     """Joins each reached node X with the edges (X, Y), and sends Y.
 
     Edges may arrive after a node was reached, so reached nodes are remembered until all edges have been read.
@@ -58,28 +72,64 @@ class EdgeJoin(ice.Actor):
     inputs = ("edge", "reach")
 
     def on_start(self) -> None:
+        self.targets: dict[str, list[str]] = defaultdict(list)
+        self.waiting: dict[str, list[Query]] = defaultdict(list)  # the queries that have reached each node early
+        # What each epoch's queries have sent. It only saves traffic, so a restart may forget it.
+        self.sent: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+        self.edges, self.early = Ledger(self.state, "edges"), Ledger(self.state, "early")
+        for (edges,) in self.edges:
+            self.add_edges(edges)
+        for query, nodes in self.early:
+            self.wait(query, nodes)
         # All edges have the first tag, so this notifies when the last has arrived.
         self.notify_at(self.context.first_tag())
 
     def on_recv(self, port: str, records: list[Any], tag: ice.Tag) -> None:
-        targets, early = self.state.by_key("targets"), self.state.by_key("early")
         if port == "reach":
-            self.send_by("out", [(y, start) for x, start in records for y in targets.peek(x, ())], tag)
-            if not self.state.as_set("all edges are here"):
-                for x, start in records:
-                    early.setdefault(x, []).append((start, tag.epoch, tag.loops, tag["query"]))
+            self.pool((tag.epoch, tag["query"], records[0][1]), [node for node, _ in records], tag)
             return
-        found = defaultdict(list)
-        for x, y in records:
-            targets.setdefault(x, set()).add(y)
-            for start, epoch, loops, query in early.peek(x, ()):
-                found[tag.with_(epoch=epoch, loops=loops, query=query)].append((y, start))
-        for query_tag, reached in found.items():
-            self.send_by("out", reached, query_tag)
+        self.edges.add(records)
+        for query, nodes in self.add_edges(records).items():
+            self.send_new(query, nodes, tag)
+
+    def on_pool(self, pool: Pool, tag: ice.Tag) -> None:
+        are_edges_missing = not self.state.as_set("all edges are here")
+        for query, nodes in pool.items():
+            self.send_new(query, chain.from_iterable(filter(None, map(self.targets.get, nodes))), tag)
+            if are_edges_missing:
+                self.early.add(query, nodes)
+                self.wait(query, nodes)
 
     def on_notify(self, tag: ice.Tag) -> None:
-        self.state.as_set("all edges are here").add(True)
-        self.state.drop("early")
+        if tag == tag.after_rounds():
+            self.sent.pop(tag.epoch, None)
+        else:
+            self.state.as_set("all edges are here").add(True)
+            self.early.clear()
+            self.waiting.clear()
+
+    def add_edges(self, edges: list[tuple[str, str]]) -> dict[Query, list[str]]:
+        """Keep the edges, and return the nodes to which they lead the waiting queries."""
+        targets, waiting, found = self.targets, self.waiting, defaultdict(list)
+        for x, y in edges:
+            targets[x].append(y)
+            if x in waiting:
+                for query in waiting[x]:
+                    found[query].append(y)
+        return found
+
+    def wait(self, query: Query, nodes: list[str]) -> None:
+        for node in nodes:
+            self.waiting[node].append(query)
+
+    def send_new(self, query: Query, nodes: Iterable[str], tag: ice.Tag) -> None:
+        epoch, number, start = query
+        if epoch not in self.sent:
+            self.notify_at(tag.with_(epoch=epoch).after_rounds())
+        sent = self.sent[epoch][number]
+        if new := set(nodes) - sent:
+            sent |= new
+            self.send_by("out", zip(new, repeat(start)), tag.with_(epoch=epoch, query=number))
 
 
 def split_starts(line: str) -> list[str]:

@@ -4,7 +4,7 @@ params: {input: null, output: "-", small: 20000, encoding: utf-8, errors: strict
 dimensions: {path: []}
 actors:
   read:   {run: "iceflow.io:Lines", with: {path: "${input}", encoding: "${encoding}", errors: "${errors}"}}
-  gather: {run: "iceflow.apps.merge_sort:Gather", from: read}
+  gather: {run: "iceflow.apps.merge_sort:GatherText", from: read}
   split:
     run: "iceflow.apps.merge_sort:Split"
     with: {small: "${small}"}

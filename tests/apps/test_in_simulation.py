@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 from iceflow.apps.graphs.blocks import block_of
+from iceflow.apps.merge_sort import Gather
 from msgspec.structs import replace
 
 from iceflow.config.target import load_target
@@ -65,6 +66,29 @@ def test_merge_sort(seed):
     lines = ref.random_lines(Random(seed), 17 * seed)
     result = run(seed, "merge-sort", {"read": Listed(lines)}, input="x", small=seed or 1)
     assert result.split("\n")[:-1] == sorted(lines)
+
+
+@SEEDS
+def test_merge_sort_writes_its_pieces_in_order(seed, monkeypatch):
+    monkeypatch.setattr("iceflow.apps.merge_sort._CHARACTERS_AT_ONCE", 20)
+    monkeypatch.setattr("iceflow.apps.merge_sort._MOST_PARTS", 5)
+    lines = [*ref.random_lines(Random(seed), 40), *[""] * seed, "long" * 200]
+    result = run(seed, "merge-sort", {"read": Listed(lines)}, input="x", small=2)
+    assert result.split("\n")[:-1] == sorted(lines)
+
+
+def test_the_actors_of_merge_sort_sort_other_records_than_lines():
+    numbers = Random(1).choices(range(50), k=40)
+    loaded = program("merge-sort", {"read": Listed(numbers)}, input="x", small=3)
+    results = simulate(lambda: replace(loaded, actors={**loaded.actors, "gather": Gather()}), 1)
+    assert [number for _, number in results["write"]] == sorted(numbers)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_closure_writes_its_rows_in_pieces(seed, monkeypatch):
+    monkeypatch.setattr("iceflow.apps.closure._ROWS_AT_ONCE", 5)
+    edges = ref.random_edges(Random(seed), 15, 30)
+    ref.check_closure(run(seed, "closure", {"edges": Listed(edges, batch=7)}, edges="x"), edges)
 
 
 def test_a_short_query_finishes_while_a_long_earlier_one_still_runs():

@@ -20,6 +20,7 @@ from tests.migration.stored import (
     OLD_WORD,
     RANKED_EDGES,
     RANKING,
+    app_arguments,
     checkpoints,
     count,
     login,
@@ -45,6 +46,11 @@ class OldRelease:
         common = ("--workers", 2, "--state", "state", "--forwarder", self._forwarder)
         self.shell.write("job.py", f"from jobs import {flow} as {'main' if 'program' in flow else 'build'}\n")
         return self.iceflow("run", "job.py", *flags, *common, env=env)
+
+    def run_app(self, app, text):
+        """Start a bundled app on this text, which it finds in the file `input`."""
+        self.shell.write("input", text)
+        return self.iceflow("run", *app_arguments(app), "--forwarder", self._forwarder)
 
     def wait_until(self, condition):
         def is_met():
@@ -142,6 +148,30 @@ def forget_forwarder(old):
     old.shell.write("state/run.json", json.dumps(stored | {"forwarder": None}))  # a path of this machine
 
 
+def closure(old):
+    run = old.run_app("closure", edge_text(80))
+    old.wait_until(lambda: count(old.directory, "join", "records_in") > 600)
+    run.kill_all()
+
+
+def reach(old):
+    run = old.run_app("reach", edge_text(100))
+    old.wait_until(lambda: count(old.directory, "join", "records_out") > 30)
+    run.kill_all()
+
+
+def merge_sort(old):
+    run = old.run_app("merge-sort", edge_text(120))
+    old.wait_until(lambda: count(old.directory, "merge", "records_in") > 30)
+    run.kill_all()
+
+
+def edge_text(length):
+    """Return a chain with a few short cuts."""
+    edges = [(n, n + 1) for n in range(length)] + [(n, n + 3) for n in range(0, length, 7)]
+    return "".join(f"n{x} n{y}\n" for x, y in edges)
+
+
 def failed(old):
     old.run("load", login(OLD_WORD), DOWN="1").finish(1)
 
@@ -154,8 +184,8 @@ def main(python, *names):
     FIXTURES.mkdir(exist_ok=True)
     uri = f"tcp://127.0.0.1:{free_port()}"  # a run stores it, and a socket's path would be this machine's
     with_windows = (windows, windows_program, moving_windows)
-    reducing = (reducing_program, reducing_script)
-    for make in (under_way, rescaling, program, *with_windows, *reducing, pagerank, failed, finished):
+    reducing, apps = (reducing_program, reducing_script), (pagerank, closure, reach, merge_sort)
+    for make in (under_way, rescaling, program, *with_windows, *reducing, *apps, failed, finished):
         if names and make.__name__ not in names:
             continue
         with (

@@ -20,6 +20,16 @@ def login(word, host="db.example"):
     return {"url": f"pg://etl:{word}@{host}/sales", "token": f"t-{word}"}
 
 
+def app_arguments(app):
+    """The arguments of `iceflow run` for the fixture of a bundled app."""
+    params = {
+        "closure": ["edges=input"],
+        "reach": ["edges=input", "starts=n0,n9"],
+        "merge-sort": ["input=input", "small=1"],
+    }
+    return app, "--workers", 2, "--state", "state", *(f"-p{param}" for param in (*params[app], "output=results.tsv"))
+
+
 def unpack(name, directory):
     """Return the names that the fixture's own copy of `jobs.py` defines."""
     extract(FIXTURES / f"0.1.0-{name}.tar.xz", directory)

@@ -1,7 +1,7 @@
 """Converting an instance's store from format 1: its checkpoint, windows, a connector's position and a program's worker.
 
-Its manifests and the rest of its actor's state stay as they are. So do its objects, but for the second copy that format
-1 kept of those that are inline in a manifest.
+Some bundled apps' state is converted too. Its manifests and the rest of its actor's state stay as they are. So do its
+objects, but for the second copy that format 1 kept of those that are inline in a manifest.
 """
 
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from typing import Any
 import msgpack
 import msgspec
 
+from iceflow.migration.format_1.cycle_apps import convert_cycle_app
 from iceflow.migration.format_1.positions import convert_position
 from iceflow.migration.format_1.windows import convert_windows
 from iceflow.migration.format_1.worker_programs import convert_worker
@@ -51,6 +52,7 @@ def convert(
                     writes.delete(object_key(entry.partition, entry.number, 0))
     if old["frontier"] is not None:  # a finished instance never opens its connector again
         convert_position(store, program, instance.actor, directory, writes)
+        convert_cycle_app(store, program.actors[instance.actor], writes)
         convert_worker(store, program.graph.actors[instance.actor], writes)
     return writes
 

@@ -307,6 +307,7 @@ class TurnRunner:
             self._changed |= rescaler.wind_up_if_leaving()
         if context.later_input:
             self._feeder.give_later_input()
+        held = context.held
         caller.before_commit()
         if postponed and context.stops_early:
             context.stops_early = not self._fusion.postpone_stop(Tag(*self._postponed.earliest_times()[0]))
@@ -321,6 +322,8 @@ class TurnRunner:
         if held_for_leaving_keys is not None:
             context.held = min(held_for_leaving_keys, context.held or held_for_leaving_keys)
         self.frontiers.update_input()
+        if context.held != held:  # `before_commit` may have let go of all that kept a notification back
+            has_more |= self._notifications.peek(context.frontier) is not None
         if not rescaler.is_steady:
             caught_up = not (has_more or given.full or self._notifications.peek(context.frontier))
             has_more |= rescaler.advance(started, caught_up=caught_up)
