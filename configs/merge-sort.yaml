@@ -4,6 +4,7 @@ params: {input: null, output: "-", small: 20000, encoding: utf-8, errors: strict
 dimensions: {path: []}
 actors:
   read:   {run: "iceflow.io:Lines", with: {path: "${input}", encoding: "${encoding}", errors: "${errors}"}}
+  # For records other than lines of text, use iceflow.apps.merge_sort:Gather here.
   gather: {run: "iceflow.apps.merge_sort:GatherText", from: read}
   split:
     run: "iceflow.apps.merge_sort:Split"

@@ -116,7 +116,8 @@ class _Journalled:
 
     def on_recv(self, port, records, tag):
         self._running_ = None
-        self._journal_.append(("received", tag.time))
+        if port in self.inputs:  # and not one of its own, for `take_later`
+            self._journal_.append(("received", tag.time))
         return super().on_recv(port, records, tag)
 
     def on_batch(self, port, batch):
