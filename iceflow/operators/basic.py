@@ -5,11 +5,14 @@ from typing import Any, Self
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
+from iceflow.codec.sizes import approximate_size
 from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag
 from iceflow.operators.calls import blocking
 from iceflow.operators.functions import unboxed
 from iceflow.runtime.actors.actor import BatchActor
+
+_LARGEST_PORTION, _PORTION_BYTES, _GROWTH = 2**14, 4 * 2**20, 16  # see `Operator.most_results`
 
 
 def as_state_rows(pairs: RecordBatch) -> list[Any]:
@@ -57,6 +60,8 @@ class Operator(BatchActor):
     results_share_times = False  # it sends many results at each event time, so a `map_batch` can keep their times
     side_outputs: tuple[str, ...] = ()  # those of its outputs that carry the records that it sets aside
     per_tag_step: str | None = None  # the name of its step, if it gives one result per tag and so depends on epochs
+    # If it makes much from little, a callback stops at this many results, and leaves the rest to `take_later`.
+    most_results = 256
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
@@ -65,6 +70,11 @@ class Operator(BatchActor):
 
     def why_fixed(self) -> str | None:
         return None if self.state_is_keyed else f"it is a {self.describe()}, whose state is not kept by key"
+
+    def fit_portions(self, results: list[Any]) -> None:
+        """Call this with some results of a callback that has reached `most_results`, to fit that to their size."""
+        fitting = len(results) * _PORTION_BYTES // approximate_size(results, depth=5)
+        self.most_results = max(min(fitting, _GROWTH * self.most_results, _LARGEST_PORTION), 1)
 
     def take_list(self, name: str, *, tag: Tag | None = None) -> list[Any]:
         """Drop a list from the state, and return its items."""

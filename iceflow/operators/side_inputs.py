@@ -9,8 +9,14 @@ from iceflow.codec.copying import Sharing
 from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag, tag_fields
 from iceflow.operators.basic import Operator
-from iceflow.runtime.actors.program import Transform, takes_batches
+from iceflow.runtime.actors.program import Expand, Transform, takes_batches
+from iceflow.runtime.output.expansion import Expansion, LongCall, Reject, reject_call
+from iceflow.runtime.output.postponed import CallProgress
 from iceflow.runtime.output.transforms import apply_step
+
+# The ports of what `WithInputs` takes later: records that need not wait, and those of a call that is under way.
+_READY, _CALL = ".ready", ".call"
+_DONE = ".done"  # and of a batch that only says that all records of its tag are done
 
 MakeStep = Callable[[Callable[..., Any]], Callable[[str, str, str], Transform]]
 
@@ -90,9 +96,15 @@ class WithInputs(Operator):
     def on_start(self) -> None:
         stored = self.state.as_dict("cached")
         self._values = {name: form(stored.peek(port)) for port, (name, form) in self._forms.items() if port in stored}
+        self._tag_values: dict[str, Any] | None = None  # the arguments for the tag whose records are being taken
+        self._has_left_work = False  # it will take some of those records later
+        self._long_call: LongCall | None = None
 
     def on_batch(self, port: str, batch: RecordBatch) -> None:
         records, tag = batch.rows, batch.tag
+        if port.startswith("."):
+            self._go_on(port, batch)
+            return
         if port in self._forms:
             name, form = self._forms[port]
             (self.state.as_dict("cached")[port],) = records
@@ -106,29 +118,97 @@ class WithInputs(Operator):
             self.state.as_list(port, tag=tag).extend([batch.to_value()] if port == "records" else records)
             self.notify_at(tag)
             return
+        elif len(self._values) == len(self._forms):
+            self._apply(self._values, batch)
+            return
         else:
             self.state.as_list("early").append((*tag_fields(tag), batch.to_value()))
         if len(self._values) == len(self._forms):
             for *fields, early in self.take_list("early"):
-                self._apply(self._values, RecordBatch.from_value(early, Tag(*fields)))
+                self.context.take_later(_READY, RecordBatch.from_value(early, Tag(*fields)))
         elif self.context.timed and port == "records":
             self.notify_at(tag)  # a pending notification holds the watermark back while the records wait
 
     def on_notify(self, tag: Tag) -> None:
-        taken = {}
-        for port in ("records", *self.by_tag):
-            taken[port] = list(self.state.as_list(port, tag=tag).peek_items())
+        if batches := [RecordBatch.from_value(stored, tag) for stored in self.take_list("records", tag=tag)]:
+            self._apply(self._arguments(tag), RecordBatch.concat(batches))
+        if self._has_left_work:
+            self.context.take_later(_DONE, RecordBatch([None], tag))
+        else:
+            self._drop_inputs(tag)
+
+    def _arguments(self, tag: Tag) -> Mapping[str, Any]:
+        """Return the side inputs for the records of this tag."""
+        if not self.by_tag:
+            return self._values
+        if self._tag_values is None:
+            self._tag_values = dict(self._values)
+            for port, name in self.by_tag.items():
+                records = self.state.as_list(port, tag=tag)
+                if port in self.lasting and not records:
+                    records = self.state.as_list(port, tag=tag.with_(epoch=0))
+                self._tag_values[name] = list(records.peek_items())
+        return self._tag_values
+
+    def _drop_inputs(self, tag: Tag) -> None:
+        self._tag_values, self._has_left_work = None, False
+        for port in self.by_tag:
             if tag.epoch or port not in self.lasting:
                 self.state.drop(port, tag=tag)
-            if port in self.lasting and not taken[port]:
-                taken[port] = list(self.state.as_list(port, tag=tag.with_(epoch=0)).peek_items())
-        if batches := [RecordBatch.from_value(stored, tag) for stored in taken["records"]]:
-            values = self._values | {name: taken[port] for port, name in self.by_tag.items()}
-            self._apply(values, RecordBatch.concat(batches))
+
+    def _go_on(self, port: str, batch: RecordBatch) -> None:
+        if port == _DONE:
+            self._drop_inputs(batch.tag)
+        elif port == _READY:
+            self._apply(self._arguments(batch.tag), batch)
+        else:
+            _, results, digest = port.split()
+            (rows,) = batch.rows
+            given = RecordBatch(rows, batch.tag, batch.times and batch.times * len(rows))
+            self._continue_call(self._long_call, given, CallProgress(int(results), digest))
 
     def _apply(self, values: Mapping[str, Any], batch: RecordBatch) -> None:
-        context = self.context
-        step = self._make(partial(self._fn, **values))(context.name, "records", "out")
-        reject = None if context.on_error == "fail" else context.reject
-        for made in apply_step(step, batch, context.wait_for, reject):
-            self.send_batch("out", made)
+        """Call the function for the first records, and have the others taken later."""
+        step, wait_for = self._step(values), self.context.wait_for
+        if not isinstance(step, Expand):
+            for made in apply_step(step, batch, wait_for, self._reject):
+                self.send_batch("out", made)
+            return
+        expansion = Expansion(step, batch, wait_for, self._reject)
+        self.send_batch("out", piece := expansion.next_piece(self.most_results))
+        if len(piece) >= self.most_results:
+            self.fit_portions(piece.rows)
+        if (call := expansion.long_call) is not None:
+            self._continue_call(call, call.given, call.progress)
+        if not expansion.is_done:
+            self._leave(_READY, expansion.rest())
+
+    def _continue_call(self, call: LongCall | None, given: RecordBatch, sent: CallProgress) -> None:
+        """Send more results of a call that has very many. After a restart there is no `call`, and it is made again."""
+        self._long_call = None
+        try:
+            if call is None:
+                step = self._step(self._arguments(given.tag))
+                assert isinstance(step, Expand)
+                call = LongCall.again(step, given, sent, self.context.wait_for)
+            piece = call.next_piece()
+        except Exception as error:
+            reject_call(given, error, self._reject)
+            return
+        self.send_batch("out", piece)
+        if not call.has_ended:
+            self._long_call = call
+            # As one record, since a batch that waits may be cut up. Those of one call have one event time.
+            boxed = RecordBatch([given.rows], given.tag, given.times and given.times[:1])
+            self._leave(f"{_CALL} {call.progress.results} {call.progress.digest}", boxed)
+
+    def _leave(self, port: str, batch: RecordBatch) -> None:
+        self._has_left_work = True
+        self.context.take_later(port, batch)
+
+    def _step(self, values: Mapping[str, Any]) -> Transform:
+        return self._make(partial(self._fn, **values))(self.context.name, "records", "out")
+
+    @property
+    def _reject(self) -> Reject | None:
+        return None if self.context.on_error == "fail" else self.context.reject

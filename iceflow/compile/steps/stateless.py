@@ -53,7 +53,7 @@ def add_function(
     copies_results = kind in ("map", "flat_map", "map_batch") and bool(inputs or keeps_mutable_objects(fn))
     # Concurrent calls give all their results at once.
     is_expanding = kind in ("flat_map", "map_batch", "cache") and limits is None
-    fn = collecting_yields(fn) if kind in ("flat_map", "map_batch") and (limits or inputs) else fn
+    fn = collecting_yields(fn) if kind in ("flat_map", "map_batch") and limits else fn
     if inputs:
         inputs = {name: _side_input(point, f"the input {name!r} of {kind}", side) for name, side in inputs.items()}
         if labels := all_of(*(side.cached.requires for side in inputs.values() if side.cached)):

@@ -1,23 +1,20 @@
 """The actors behind `join`, which matches the pairs of equal key within one tag."""
 
+from collections.abc import Iterator
 from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 from iceflow.codec.batch import RecordBatch
-from iceflow.codec.copying import Sharing
 from iceflow.model.tags import Tag
 from iceflow.model.times import BEFORE_ALL
-from iceflow.operators.basic import Operator
-from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, SIDES, kind_of_join, unmatched
-from iceflow.state.containers import StateDict
+from iceflow.operators.joins.portions import Join
+from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, SIDES, kind_of_join, matches
+
+_key_of = itemgetter(0)
 
 
-def _add_to_table(table: StateDict, pairs: list[Any]) -> None:
-    for key, value in pairs:
-        table.setdefault(key, []).append(value)
-
-
-class HashJoin(Operator):
+class HashJoin(Join):
     """A symmetric hash join: it keeps both sides, and sends a match as soon as its second half arrives.
 
     Neither input ever waits for the other. A match has the later event time of its two halves. In a left or a
@@ -27,7 +24,6 @@ class HashJoin(Operator):
     inputs = SIDES
     state_is_keyed = True
     per_tag_step = "join"
-    sends_as = Sharing.SHARED
 
     def __init__(self, how: str) -> None:
         self._how, self._outer = how, OUTER_SIDES[how]
@@ -37,37 +33,49 @@ class HashJoin(Operator):
     def describe(self) -> str:
         return kind_of_join(self._how, "join")
 
-    def on_batch(self, port: str, batch: RecordBatch) -> None:
+    def match(self, side: str, batch: RecordBatch, matched: int | None) -> None:
         records, tag = batch.rows, batch.tag
+        partners, done = [], len(records)
+        if theirs := self.state.by_key(OTHER_SIDE[side], tag=tag):
+            partners, done = self.portion(side, batch, matched, theirs.peek_each(map(_key_of, records), ()))
+            records = records[: len(partners)]
         if self.context.timed:
             times = batch.times or repeat(BEFORE_ALL)
             records = [(key, (value, time)) for (key, value), time in zip(records, times, strict=False)]
-        matches = self.state.by_key(OTHER_SIDE[port], tag=tag).peek
-        if port == LEFT:
-            self._send([(key, (ours, theirs)) for key, ours in records for theirs in matches(key, ())], tag)
-        else:
-            self._send([(key, (ours, theirs)) for key, theirs in records for ours in matches(key, ())], tag)
-        _add_to_table(self.state.by_key(port, tag=tag), records)
+        self._send(matches(records, partners, is_left=side == LEFT), tag)
+        self.state.by_key(side, tag=tag).append_pairs(records[:done])
         self.notify_at(tag)
 
-    def on_notify(self, tag: Tag) -> None:
+    def unmatched_values(self, tag: Tag) -> Iterator[Any]:
         nothing = (None, BEFORE_ALL) if self.context.timed else None
         for side in self._outer:
             ours, theirs = self.state.by_key(side, tag=tag).peek_items(), self.state.by_key(OTHER_SIDE[side], tag=tag)
-            alone = ((key, value) for key, values in ours if key not in theirs for value in values)
-            self._send([(key, unmatched(side, value, nothing)) for key, value in alone], tag)
+            for key, values in ours:
+                if key not in theirs:
+                    for value in values:
+                        yield key, (value, nothing) if side == LEFT else (nothing, value)
+
+    def send_unmatched(self, values: list[Any], tag: Tag) -> None:
+        self._send(values, tag)
+
+    def least_unmatched_time(self, tag: Tag) -> int | None:
+        if not self.context.timed:
+            return None
+        return int(min(max(ours[1], theirs[1]) for _, (ours, theirs) in self.unmatched_values(tag)))
+
+    def finish(self, tag: Tag) -> None:
         for side in SIDES:
             self.state.drop(side, tag=tag)
 
-    def _send(self, matches: list[Any], tag: Tag) -> None:
+    def _send(self, results: list[Any], tag: Tag) -> None:
         times = None
         if self.context.timed:
-            times = [max(ours[1], theirs[1]) for _, (ours, theirs) in matches]
-            matches = [(key, (ours[0], theirs[0])) for key, (ours, theirs) in matches]
-        self.send_batch("out", RecordBatch(matches, tag, times))
+            times = [max(ours[1], theirs[1]) for _, (ours, theirs) in results]
+            results = [(key, (ours[0], theirs[0])) for key, (ours, theirs) in results]
+        self.send_batch("out", RecordBatch(results, tag, times))
 
 
-class ConstantJoin(Operator):
+class ConstantJoin(Join):
     """A join, inside a loop, with a TSet that is the same in every round. That side is shuffled and indexed once.
 
     The constant side all arrives in round 0. Records of the varying side wait until that round is complete, and after
@@ -77,7 +85,6 @@ class ConstantJoin(Operator):
 
     inputs = ("varying", "constant")
     per_tag_step = "join"
-    sends_as = Sharing.SHARED
 
     def __init__(self, *, keep_unmatched: bool, swapped: bool) -> None:
         self._if_no_match = (None,) if keep_unmatched else ()  # the partners of a value that has none
@@ -87,15 +94,15 @@ class ConstantJoin(Operator):
         varying, constant = reversed(SIDES) if self._swapped else SIDES
         return kind_of_join(varying if self._if_no_match else "inner", f"join with a constant {constant} side")
 
-    def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
-        round_0 = tag.in_round(0)
+    def match(self, side: str, batch: RecordBatch, matched: int | None) -> None:
+        tag, round_0 = batch.tag, batch.tag.in_round(0)
         self.notify_at(tag.after_rounds())
-        if port == "constant":
-            _add_to_table(self.state.by_key("constant", tag=round_0), records)
+        if side == "constant":
+            self.state.by_key("constant", tag=round_0).append_pairs(batch.rows)
         elif self.state.as_set("complete", tag=round_0):
-            self._probe(records, tag)
+            self._probe(batch, matched)
         else:
-            self.state.as_list("waiting", tag=tag).extend(records)
+            self.state.as_list("waiting", tag=tag).extend(batch.rows)
             self.notify_at(tag)
 
     def on_notify(self, tag: Tag) -> None:
@@ -105,11 +112,10 @@ class ConstantJoin(Operator):
             self.state.drop("complete", tag=round_0)
         else:
             self.state.as_set("complete", tag=round_0).add(True)
-            self._probe(self.take_list("waiting", tag=tag), tag)
+            self._probe(RecordBatch(self.take_list("waiting", tag=tag), tag), None)
 
-    def _probe(self, records: list[Any], tag: Tag) -> None:
-        matches, if_no_match = self.state.by_key("constant", tag=tag.in_round(0)).peek, self._if_no_match
-        if self._swapped:
-            self.send_by("out", [(key, (c, v)) for key, v in records for c in matches(key, if_no_match)], tag)
-        else:
-            self.send_by("out", [(key, (v, c)) for key, v in records for c in matches(key, if_no_match)], tag)
+    def _probe(self, batch: RecordBatch, matched: int | None) -> None:
+        constant = self.state.by_key("constant", tag=batch.tag.in_round(0))
+        found = constant.peek_each(map(_key_of, batch.rows), self._if_no_match)
+        partners, _ = self.portion("varying", batch, matched, found)
+        self.send_batch("out", RecordBatch(matches(batch.rows, partners, is_left=not self._swapped), batch.tag))

@@ -1,14 +1,14 @@
 """The actor behind `join(within=...)`, which matches the pairs of equal key that are near each other in event time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from heapq import heappop, heappush
 from itertools import count, repeat
 from typing import Any, TypeAlias
 
 from iceflow.codec.batch import RecordBatch
-from iceflow.codec.copying import Sharing
 from iceflow.model.tags import Tag
 from iceflow.model.times import AFTER_ALL, to_seconds
+from iceflow.operators.joins.portions import Join
 from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, RIGHT, SIDES, kind_of_join, unmatched
 from iceflow.operators.joins.timeline import Entry, Timeline
 from iceflow.operators.timed import Results, TimedOperator, scope_name
@@ -39,6 +39,13 @@ class _Side:
         self.stored.update({(key, entry[1]): entry for key, entry in zip(keys, entries, strict=True)})
         self._index(keys, entries)
 
+    def between(self, pairs: RecordBatch, scope: str, least: int, most: int) -> Iterator[Sequence[Entry]]:
+        """Yield for each pair the entries of its key whose times are from `least` to `most` later than its own."""
+        timeline_of = self.timelines.get
+        for (key, _), time in zip(pairs.rows, pairs.times or (), strict=True):
+            timeline = timeline_of((key, scope))
+            yield () if timeline is None else timeline.between(time + least, time + most)
+
     def free_before(self, time: int) -> None:
         """Remove the values whose deadlines are before `time`."""
         deadlines, timelines, lifetime = self.deadlines, self.timelines, self.lifetime
@@ -68,7 +75,7 @@ class _Side:
                 heappush(self.deadlines, (time + lifetime, next(self._tie_breakers), place))
 
 
-class IntervalJoin(TimedOperator):
+class IntervalJoin(Join, TimedOperator):
     """Matches the values for which `left time - before <= right time <= left time + after`.
 
     A match is sent as soon as its second half arrives. It has the later time and the later epoch of its two halves, so
@@ -84,7 +91,6 @@ class IntervalJoin(TimedOperator):
     """
 
     inputs = SIDES
-    sends_as = Sharing.SHARED
     why_too_late = "the values that it could match may have been freed"
 
     def __init__(self, how: str, before: int, after: int) -> None:
@@ -109,14 +115,18 @@ class IntervalJoin(TimedOperator):
         self._next_sweep = AFTER_ALL
         self._plan_sweep()
 
-    def on_batch(self, port: str, batch: RecordBatch) -> None:
-        batch = self.admit(batch)
-        numbers = range(self._next_number, self._next_number + len(batch))
-        self._next_number = numbers.stop
-        keys, values = [key for key, _ in batch.rows], [value for _, value in batch.rows]
-        entries = list(zip(batch.times or (), numbers, values, repeat(batch.tag.epoch), repeat(scope_name(batch.tag))))
-        self._send_matches(port, keys, entries, batch.tag)
-        self._sides[port].add(keys, entries)
+    def match(self, side: str, batch: RecordBatch, matched: int | None) -> None:
+        if matched is None:
+            batch = self.admit(batch)
+        ours, scope = self._sides[side], scope_name(batch.tag)
+        found = self._sides[OTHER_SIDE[side]].between(batch, scope, ours.least, ours.most)
+        partners, done = self.portion(side, batch, matched, found)
+        pairs = batch.rows[: len(partners)]
+        keys, values = [key for key, _ in pairs], [value for _, value in pairs]
+        entries = list(zip(batch.times or (), count(self._next_number), values, repeat(batch.tag.epoch), repeat(scope)))
+        self._next_number += done
+        self._send_matches(side, keys, entries, partners, batch.tag)
+        ours.add(keys[:done], entries[:done])
         self._plan_sweep()
 
     def on_due(self, due: Iterator[Due]) -> None:
@@ -133,19 +143,17 @@ class IntervalJoin(TimedOperator):
         for batch in results.batches():
             self.send_batch("out", batch)
 
-    def _send_matches(self, side: str, keys: list[Any], entries: list[Entry], tag: Tag) -> None:
+    def _send_matches(
+        self, side: str, keys: list[Any], entries: list[Entry], partners: list[Sequence[Entry]], tag: Tag
+    ) -> None:
         """Send the matches that the new entries complete, and set or cancel the alarms."""
         timers, results, is_left = self.context.timers, Results(), side == LEFT
-        ours, their_timelines = self._sides[side], self._sides[OTHER_SIDE[side]].timelines
         sets_alarms, cancels_alarms = side in self._outer, OTHER_SIDE[side] in self._outer
-        in_own_epoch = results[tag]
-        for key, (time, number, value, epoch, scope) in zip(keys, entries, strict=True):
-            timeline = their_timelines.get((key, scope))
-            if timeline is None or not (partners := timeline.between(time + ours.least, time + ours.most)):
-                if sets_alarms:
-                    timers.set(key, min(time + ours.lifetime, Timers.AT_THE_END), str(number), tag)
-                continue
-            for their_time, their_number, their_value, their_epoch, _ in partners:
+        in_own_epoch, lifetime = results[tag], self._sides[side].lifetime
+        for key, (time, number, value, epoch, _), some in zip(keys, entries, partners, strict=True):
+            if sets_alarms and not some:
+                timers.set(key, min(time + lifetime, Timers.AT_THE_END), str(number), tag)
+            for their_time, their_number, their_value, their_epoch, _ in some:
                 rows, times = in_own_epoch if their_epoch <= epoch else results[Tag(their_epoch, (), tag.dimensions)]
                 rows.append((key, (value, their_value) if is_left else (their_value, value)))
                 times.append(time if time > their_time else their_time)

@@ -1,6 +1,6 @@
 """The two sides of a join, and which of them keep the values that find no match."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, Literal, TypeAlias
 
 from iceflow.model.errors import GraphError
@@ -23,6 +23,14 @@ def kind_of_join(how: str, step: str) -> str:
     return step if how == "inner" else f"{how} {step}"
 
 
-def unmatched(side: str, value: Any, nothing: Any = None) -> tuple[Any, Any]:
+def matches(pairs: Iterable[Any], partners: Iterable[Iterable[Any]], *, is_left: bool) -> list[Any]:
+    """Return the results for as many of a side's pairs as there are lists of their partners."""
+    found = zip(pairs, partners, strict=False)
+    if is_left:
+        return [(key, (value, partner)) for (key, value), some in found for partner in some]
+    return [(key, (partner, value)) for (key, value), some in found for partner in some]
+
+
+def unmatched(side: str, value: Any) -> tuple[Any, Any]:
     """Return the two halves of the result for a value of this side that has found no match."""
-    return (value, nothing) if side == LEFT else (nothing, value)
+    return (value, None) if side == LEFT else (None, value)

@@ -1,20 +1,20 @@
 """The actor behind `join(within=math.inf)`, which matches all pairs of equal key across epochs."""
 
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any, TypeAlias
 
 from iceflow.codec.batch import RecordBatch
-from iceflow.codec.copying import Sharing
 from iceflow.model.tags import MAX_EPOCH, Tag
 from iceflow.model.times import LateTime
-from iceflow.operators.basic import Operator
+from iceflow.operators.joins.portions import Join
 from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, SIDES, kind_of_join, unmatched
 from iceflow.operators.timed import Results
 
 _Row: TypeAlias = tuple[Any, Any, int, Any]  # a key, a value, its epoch, and its event time or None
 
 
-class UnlimitedJoin(Operator):
+class UnlimitedJoin(Join):
     """Keeps every value for ever, and sends a match as soon as its second half arrives. It needs no event times.
 
     A match has the later time and the later epoch of its two halves. A value is known to be unmatched only when the
@@ -23,7 +23,6 @@ class UnlimitedJoin(Operator):
 
     inputs = SIDES
     state_is_keyed = needs_times_on_all_inputs = True
-    sends_as = Sharing.SHARED
 
     def __init__(self, how: str, *, has_live_epochs: bool) -> None:
         """Live epochs only say when records came. None of them is held, and unmatched values get the last one."""
@@ -43,38 +42,45 @@ class UnlimitedJoin(Operator):
                 if side in self._outer:
                     self._held_epoch = min([self._held_epoch, *(epoch for _, _, epoch, _ in rows)])
 
-    def on_batch(self, port: str, batch: RecordBatch) -> None:
+    def match(self, side: str, batch: RecordBatch, matched: int | None) -> None:
         tag, scope = batch.tag, batch.tag.with_(epoch=0)
-        timed = zip(batch.rows, batch.times or repeat(None), strict=False)
+        theirs = self._rows.get((OTHER_SIDE[side], scope), {})
+        partners, done = self.portion(side, batch, matched, (theirs.get(key, ()) for key, _ in batch.rows))
+        timed = zip(batch.rows[: len(partners)], batch.times or repeat(None), strict=False)
         new = [(key, value, tag.epoch, time) for (key, value), time in timed]
-        self._send_matches(port, scope, new, tag)
-        self.state.as_rows(port, tag=scope).extend(new)
-        self._index(port, scope, new)
-        if port in self._outer:
+        self._send_matches(side, new, partners, tag)
+        del new[done:]
+        self.state.as_rows(side, tag=scope).extend(new)
+        self._index(side, scope, new)
+        if side in self._outer:
             self.notify_at(self.context.first_tag().after_input())
             if not self._has_live_epochs and tag.epoch < self._held_epoch:
                 self._held_epoch = tag.epoch
                 self.context.hold(tag)
 
-    def on_notify(self, tag: Tag) -> None:
-        """Send the unmatched values, since the input has ended."""
-        results = Results()
-        for (side, scope), ours in self._rows.items():
+    def unmatched_values(self, tag: Tag) -> Iterator[tuple[str, Tag, _Row]]:
+        for side, scope in sorted(self._rows, key=repr):
             if side in self._outer:
                 theirs = self._rows.get((OTHER_SIDE[side], scope), ())
-                alone = (row for key, rows in ours.items() if key not in theirs for row in rows)
-                for key, value, epoch, _ in alone:
-                    rows, _ = results[Tag(tag.epoch if self._has_live_epochs else epoch, (), scope.dimensions)]
-                    rows.append((key, unmatched(side, value)))
+                rows = self.state.as_rows(side, tag=scope).peek_items()
+                yield from ((side, scope, row) for row in rows if row[0] not in theirs)
+
+    def send_unmatched(self, values: list[tuple[str, Tag, _Row]], tag: Tag) -> None:
+        results = Results()
+        for side, scope, (key, value, epoch, _) in values:
+            rows, _ = results[Tag(tag.epoch if self._has_live_epochs else epoch, (), scope.dimensions)]
+            rows.append((key, unmatched(side, value)))
         for batch in results.batches():
             self.send_batch("out", batch)
+
+    def finish(self, tag: Tag) -> None:
         self.context.hold(None)
 
-    def _send_matches(self, side: str, scope: Tag, new: list[_Row], tag: Tag) -> None:
-        partners, results, is_left = self._rows.get((OTHER_SIDE[side], scope), {}).get, Results(), side == LEFT
+    def _send_matches(self, side: str, new: list[_Row], partners: list[Sequence[_Row]], tag: Tag) -> None:
+        results, is_left = Results(), side == LEFT
         in_own_epoch = results[tag]
-        for key, value, epoch, time in new:
-            for _, their_value, their_epoch, their_time in partners(key, ()):
+        for (key, value, epoch, time), some in zip(new, partners, strict=True):
+            for _, their_value, their_epoch, their_time in some:
                 rows, times = in_own_epoch if their_epoch <= epoch else results[Tag(their_epoch, (), tag.dimensions)]
                 rows.append((key, (value, their_value) if is_left else (their_value, value)))
                 if time is not None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import pairwise
+from operator import length_hint
 from typing import Any
 
 from iceflow.codec.batch import RecordBatch
@@ -14,6 +15,7 @@ from iceflow.runtime.actors.actor import EventTimeUse
 from iceflow.runtime.timers.service import Due
 
 WAITING = "waiting"  # the name of the state with the records that wait for their tag
+_REST = ".rest"  # the port of the records that `apply` has left for later
 
 
 class InEpochOrder(Operator, ABC):
@@ -24,11 +26,12 @@ class InEpochOrder(Operator, ABC):
     step: str  # its name in errors
 
     @abstractmethod
-    def apply(self, pairs: RecordBatch) -> None: ...
+    def apply(self, pairs: RecordBatch) -> int:
+        """Take the first pairs, until they have had `most_results`. Return how many those were."""
 
     def on_batch(self, port: str, batch: RecordBatch) -> None:
-        if self.context.is_first(batch.tag):
-            self.apply(batch)
+        if port == _REST or self.context.is_first(batch.tag):
+            self._apply_some(batch)
         else:
             self.keep_waiting(batch)
 
@@ -37,12 +40,16 @@ class InEpochOrder(Operator, ABC):
         self.context.notify_when_first(pairs.tag)
 
     def on_first(self, tag: Tag) -> None:
-        self.apply(self.take_waiting(tag))
+        self._apply_some(self.take_waiting(tag))
 
     def take_waiting(self, tag: Tag) -> RecordBatch:
         pairs = batch_of_state_rows(list(self.state.as_rows(WAITING, tag=tag).peek_items()), tag)
         self.state.drop(WAITING, tag=tag)
         return pairs
+
+    def _apply_some(self, pairs: RecordBatch) -> None:
+        if (done := self.apply(pairs)) < len(pairs):
+            self.context.take_later(_REST, pairs.slice(done, len(pairs)))
 
 
 class InTimeOrder(TimedOperator, InEpochOrder):
@@ -60,9 +67,10 @@ class InTimeOrder(TimedOperator, InEpochOrder):
         else:
             super().on_batch(port, batch)
 
-    def apply(self, pairs: RecordBatch) -> None:
-        wall, tag = self.context.wall, pairs.tag
-        self.on_due(("in", key, value, round(wall() * SECOND), tag) for key, value in pairs.rows)
+    def apply(self, pairs: RecordBatch) -> int:
+        wall, tag, rows = self.context.wall, pairs.tag, iter(pairs.rows)
+        self.on_due(("in", key, value, round(wall() * SECOND), tag) for key, value in rows)
+        return len(pairs) - length_hint(rows)
 
 
 class PairsInOrder:

@@ -174,6 +174,9 @@ class KeyedProcess(InTimeOrder):
                 for output in outputs:
                     rows.append((key, output))
                     times.append(result_time)
+                if len(rows) >= self.most_results:
+                    self.fit_portions(rows)
+                    break
         for batch in results.batches():
             self.send_batch("out", batch)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from itertools import chain, repeat
-from operator import itemgetter, sub
+from operator import itemgetter, length_hint, sub
 from typing import Any
 
 from iceflow.codec.batch import RecordBatch
@@ -20,6 +20,7 @@ from iceflow.runtime.actors.actor import EventTimeUse
 from iceflow.runtime.timers.service import Due
 
 _key_of = itemgetter(0)
+_UNUSED: Any = object()
 
 
 class Drop(Enum):
@@ -83,43 +84,59 @@ class Stateful(InEpochOrder):
             else:
                 states.pop(key, None)
 
-    def apply(self, pairs: RecordBatch) -> None:
+    def apply(self, pairs: RecordBatch) -> int:
         states, fn, ttl = self.state.by_key("state"), blocking(self._fn, self.context.wait_for), self._ttl
         if self._counts_waiting:
             self._restore_timers(pairs)
         if ttl is not None:
             timers = self.context.timers
             set_timer, moments = timers.set if self.context.timed else timers.set_on_clock, self._moments(pairs)
+        # The states that this call has used, with DROP for none. They are stored together, which is quicker.
+        used: dict[Any, Any] = {}
         results: list[tuple[Any, Any]] = []
-        ends = []  # where each record's outputs end in `results`
-        for key, value in pairs.rows:
+        ends = []  # where each record's outputs end in `results`, if they need event times
+        rows, is_timed, most_results = iter(pairs.rows), pairs.is_timed, self.most_results
+        for key, value in rows:
+            if (state := used.get(key, _UNUSED)) is _UNUSED:
+                state = used[key] = dict.get(states, key, DROP)
             if ttl is not None:
                 time, last_moment = next(moments), timers.time_of(key)
                 # A late value counts as having come at the watermark that it is behind, by when state may be freed.
                 if last_moment is not None and (time.watermark if type(time) is LateTime else time) > last_moment:
-                    states.pop(key, None)
+                    state = used[key] = DROP
                     timers.cancel(key)
                     last_moment = None
             try:
-                state = states[key] if key in states else detached(self._initial)
-                state, outputs = _state_and_outputs(fn(state, value))
-                # An output may be part of the state, which the next call is free to change.
-                results += [(key, output if type(output) in IMMUTABLE else detached(output)) for output in outputs]
+                result = fn(detached(self._initial) if state is DROP else state, value)
+                if type(result) is tuple and len(result) == 2 and type(result[1]) is list:
+                    state, outputs = result
+                    for output in outputs:  # one may be part of the state, which the next call is free to change
+                        results.append((key, output if type(output) in IMMUTABLE else detached(output)))
+                else:
+                    state, outputs = _state_and_outputs(result)
+                    results += zip(repeat(key), outputs)
             except Exception as error:
                 self.context.reject((key, value), error)
             else:
-                if state is DROP:
-                    states.pop(key, None)
-                    if ttl is not None:
+                used[key] = state
+                if ttl is not None:
+                    if state is DROP:
                         timers.cancel(key)
-                else:
-                    states[key] = state
-                    if ttl is not None and (last_moment is None or time + ttl - 1 > last_moment):
+                    elif last_moment is None or time + ttl - 1 > last_moment:
                         set_timer(key, time + ttl - 1)
-            ends.append(len(results))
+            if is_timed:
+                ends.append(len(results))
+            if len(results) >= most_results:
+                self.fit_portions(results)
+                break
+        for key in [key for key, state in used.items() if state is DROP]:
+            del used[key]
+            states.pop(key, None)
+        states.update(used)
         counts = map(sub, ends, [0, *ends])
         times = pairs.times and list(chain.from_iterable(map(repeat, pairs.times, counts)))
         self.send_batch("out", RecordBatch(results, pairs.tag, times))
+        return len(pairs) - length_hint(rows)
 
     def _moments(self, pairs: RecordBatch) -> Iterator[int]:
         """Yield each pair's event time, or else what the clock says when it is asked for."""
@@ -134,13 +151,15 @@ class Stateful(InEpochOrder):
                 self.context.timers.set(key, overdue.pop(key))
 
 
-def _state_and_outputs(result: Any) -> tuple[Any, Iterator[Any]]:
+def _state_and_outputs(result: Any) -> tuple[Any, list[Any]]:
+    """Check a function's result, and list its outputs. A generator may yet fail, or change what it has yielded."""
     try:
         state, outputs = result
-        if type(outputs) is list or not is_one_record(outputs):
-            return state, iter(outputs)
+        outputs = None if is_one_record(outputs) else iter(outputs)
     except (TypeError, ValueError):
-        pass
+        outputs = None
+    if outputs is not None:
+        return state, [output if type(output) in IMMUTABLE else detached(output) for output in outputs]
     raise RecordError(
         f"the function of stateful must return (state, outputs), with the outputs in a list, not {reprlib.repr(result)}"
     )

@@ -39,6 +39,7 @@ class Checkpoint(msgspec.Struct):
     positions: dict[InstanceId, Position] = {}  # in each producer's manifests
     progress_positions: dict[InstanceId, Position] = {}  # in each loop member's progress updates
     input_epoch: int = 0  # the earliest that may still arrive; once the input has ended, the last one that could
+    input_has_ended: bool = False  # and the actor has had all of it, though it may have left work for later
     input_digests: InputDigests = {}
 
     # Output

@@ -67,13 +67,14 @@ class Inputs:
         It never falls, although a producer that a rescale has added starts from epoch 0. It stands still while
         input is postponed.
         """
-        if INPUT in self._postponed:
+        if INPUT in self._postponed and not self._checkpoint.input_has_ended:
             return max(self._checkpoint.input_epoch, self._checkpoint.frontier or 0)
         if self._frontier_is_for is not self._rescaler.state:
             checkpoint, rescaling = self._checkpoint, self._rescaler.state
             epochs = [self._frontier_of(producer) for producer in self._rescaler.producers]
             epoch = min([rescaling.epoch_limit, *(epoch for epoch in epochs if epoch is not None)])
             self._frontier, self._frontier_is_for = None, rescaling
+            checkpoint.input_has_ended = epoch > MAX_EPOCH
             if epoch <= MAX_EPOCH:
                 self._frontier = checkpoint.input_epoch = max(epoch, checkpoint.input_epoch)
         return self._frontier

@@ -1,7 +1,7 @@
 """The dict that actors keep state in."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, Self
 
 from iceflow.state.containers.cell import Cell
@@ -144,6 +144,10 @@ class StateDict(dict[Any, Any], Cell):
     def peek(self, key: Any, default: Any = None, /) -> Any:
         """Like `get`, but you promise not to change the value in place, so it need not be saved again."""
         return dict.get(self, key, default)
+
+    def peek_each(self, keys: Iterable[Any], default: Any = None) -> Iterator[Any]:
+        """Do `peek` for each of the keys in turn."""
+        return map(super().get, keys, repeat(default))
 
     def peek_items(self) -> Collection[tuple[Any, Any]]:
         """Like `items`, but you promise not to change the values in place, so they need not be saved again."""

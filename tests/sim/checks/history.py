@@ -122,7 +122,8 @@ class _Journalled:
 
     def on_batch(self, port, batch):
         self._running_ = None
-        self._journal_.append(("received", batch.tag.time))
+        if port in self.inputs:  # on any other comes work that the actor itself has left for later
+            self._journal_.append(("received", batch.tag.time))
         return super().on_batch(port, batch)
 
     def on_notify(self, tag):
