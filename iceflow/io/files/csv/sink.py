@@ -45,6 +45,13 @@ class CsvSink(ColumnSink):
         self._options = options
         self._columns: tuple[Any, ...] | None = options.columns
         self._first_row: list[str] = []  # the header of the file that the sink appends to
+        try:
+            self.header()
+        except csv.Error:
+            raise ConfigError(
+                f"the header of {path} cannot do without quotes, since its columns are {reprlib.repr(self._columns)}; "
+                f"rename them, or remove quote=None"
+            ) from None
 
     def stored_options(self) -> Mapping[str, object]:
         options = self._options

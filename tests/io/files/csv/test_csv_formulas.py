@@ -59,3 +59,8 @@ def test_ordinary_tables_need_no_look_at_each_field():
 def test_another_choice_is_refused():
     with pytest.raises(ConfigError, match='"escape" or "keep"'):
         Csv("out.csv", formulas=False)
+
+
+def test_columns_that_need_quotes_are_refused_without_them(tmp_path):
+    with pytest.raises(ConfigError, match=r"cannot do without quotes.*'a,b'.*remove quote=None"):
+        Csv(tmp_path / "out.csv", columns=["a,b", "c"], quote=None).as_sink()
