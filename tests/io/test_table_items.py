@@ -10,10 +10,13 @@ import pyarrow.compute as pc
 import pytest
 
 import iceflow as ice
+from iceflow.codec import records
 from iceflow.io import Items, table_items
 from iceflow.model.errors import ConfigError, InputError
+from iceflow.operators.connectors import unsent
 from iceflow.testing import ListSink, ListSource, Simulation
 from tests.io.harness import FakeContext, open_source
+from tests.sim.world import Collect, simulate
 
 TABLE = pa.table(
     {
@@ -86,3 +89,18 @@ def test_a_simulation_takes_a_table_and_appended_rows_through_a_restart():
         source.end()
         simulation.finish()
     assert sink.records == [{"small": 3, "text": None}, {"small": 7, "text": None}]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_read_that_is_too_large_for_one_value_is_sent_once_through_faults(monkeypatch, seed):
+    monkeypatch.setattr(records, "MAX_BATCH_BYTES", 2 * 2**20)
+    monkeypatch.setattr(unsent, "_PART_BYTES", 50_000)
+    monkeypatch.setattr(table_items.TableItems, "read", lambda *_: table)
+    table = pa.table({"n": range(500), "text": [str(n).rjust(5000) for n in range(500)]})
+
+    def build():
+        flow = ice.Flow("large")
+        flow.source(Items(table)).select("n").sink(Collect(), name="out")
+        return flow
+
+    assert [row["n"] for _, row in simulate(build, seed)["out"]] == list(range(500))
