@@ -25,7 +25,7 @@ from iceflow.codec.keys.equality import as_key
 from iceflow.codec.keys.groups import ALWAYS_KEYS
 from iceflow.model.errors import RecordError
 from iceflow.operators.calls import is_async, is_one_record, later, then
-from iceflow.runtime.actors.program import Expand, Role
+from iceflow.runtime.actors.program import Expand, RecordCalls, Role
 
 BatchStep: TypeAlias = Callable[[RecordBatch], RecordBatch | Awaitable[RecordBatch]]
 _Assemble: TypeAlias = Callable[[list[Any], Iterable[Any]], Iterable[Any]]
@@ -59,6 +59,11 @@ PER_RECORD: dict[str, _Assemble] = {
     "key_by": lambda records, results: zip(results, records, strict=True),
     "branch": lambda records, results: zip([bool(result) for result in results], records, strict=True),
     "inspect": lambda records, results: records,
+}
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "filter": bool,
+    "branch": bool,
+    "flat_map": lambda result: list(several_records("flat_map", result)),
 }
 
 
@@ -152,7 +157,8 @@ def per_record(kind: str, fn: Callable[[Any], Any]) -> BatchStep:
     async def async_step(batch: RecordBatch) -> RecordBatch:
         return finish(batch, [await fn(record) for record in batch.rows])
 
-    return async_step if is_async(fn) else filter_step if kind == "filter" else step
+    whole = async_step if is_async(fn) else filter_step if kind == "filter" else step
+    return RecordCalls(whole, fn, finish, _CHECKS.get(kind))
 
 
 def expanding(kind: str, fn: Callable[[Any], Any], *, copies_results: bool = False) -> Callable[..., Expand]:
@@ -172,9 +178,9 @@ def event_times(fn: Callable[[Any], Any]) -> BatchStep:
     times_of = per_record("map", fn)
 
     def step(batch: RecordBatch) -> RecordBatch | Awaitable[RecordBatch]:
-        return then(times_of(batch), lambda times: RecordBatch(batch.rows, batch.tag, times.rows))
+        return then(times_of(batch), lambda times: batch.with_times(times.rows))
 
-    return step
+    return RecordCalls(step, fn, RecordBatch.with_times)
 
 
 def several_records(kind: str, result: Any) -> Iterable[Any]:

@@ -3,11 +3,14 @@
 import itertools
 import threading
 from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 
 import iceflow as ice
-from iceflow.runtime.output import expander, expansion, postponed
+from iceflow.runtime.flow_control import piece_size
+from iceflow.runtime.output import expander, expansion, postponed, router
 from tests.operators.stream_rig import CASES, run_streams, stream
 from tests.sim.world import Collect, Listed, World, simulate
 
@@ -141,3 +144,58 @@ def test_what_an_actor_takes_later_comes_in_order_and_before_its_notification(ti
 
     found = Counter(record for _, record in simulate(build, seed)["out"])
     assert found == dict.fromkeys(range(12), 15) | {tuple(range(6)): 1, tuple(range(6, 12)): 1}
+
+
+def padded(n):
+    return n, "x" * 2000
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_map_with_large_results_keeps_its_order_and_its_bad_records_through_faults(monkeypatch, seed):
+    monkeypatch.setattr(expander, "_TURN_BYTES", 4000)
+    monkeypatch.setattr(piece_size, "_PIECE_BYTES", 7000)
+    monkeypatch.setattr(router, "_WAITING_BYTES", 5000)
+
+    def build():
+        flow = ice.Flow("large")
+        numbers = flow.source(Listed(range(90), batch=45), epoch=lambda n: n // 30)
+        results = numbers.map(lambda n: padded(n // (n % 7 > 0)), on_error="divert")
+        results.sink(Collect(), name="out")
+        results.errors.map(lambda bad: bad["record"]).sink(Collect(), name="bad")
+        return flow
+
+    found = simulate(build, seed)
+    assert [(tag.epoch, r) for tag, r in found["out"]] == [(n // 30, padded(n)) for n in range(90) if n % 7]
+    assert [n for _, n in found["bad"]] == list(range(0, 90, 7))
+
+
+@dataclass(slots=True)
+class Slotted:
+    text: str
+
+
+class Named(NamedTuple):
+    text: str
+
+
+class OwnDict(dict):
+    def __init__(self, text):
+        super().__init__(text=text)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize("wrap", [str, Slotted, Named, OwnDict])
+def test_a_map_is_given_few_records_at_once_if_its_results_are_large(wrap):
+    flow, sink = ice.Flow("few"), Collect()
+    results = flow.source(Listed(range(60), batch=60)).map(lambda n: wrap(str(n).rjust(10**6)))
+    results.map_batch(lambda large: [len(large)]).sink(sink)
+    World(flow, nodes=1).finish()
+    assert sink.records == [4] * 15
+
+
+def test_a_map_with_large_results_stops_in_the_middle_of_a_batch():
+    made, flow = itertools.count(), ice.Flow("stops")
+    numbers = flow.source(Listed(range(120), batch=120))
+    numbers.map(lambda _: str(next(made)).rjust(10**6)).take(1).sink(Collect())
+    World(flow, nodes=1).finish()
+    assert next(made) < 60

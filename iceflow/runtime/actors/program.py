@@ -45,6 +45,18 @@ class Transform(msgspec.Struct, frozen=True):
         return () if self.errors is None else (self.errors,)
 
 
+class RecordCalls(msgspec.Struct, frozen=True):
+    """The `apply` of a step that calls a function on each record. Its parts let `on_error` go on after a bad one."""
+
+    whole: Callable[[Any], Any]  # does all of it, for a batch without bad records
+    call: Callable[[Any], Any]  # the function, which may return a coroutine
+    finish: Callable[[Any, list[Any]], Any]  # makes the step's batch from a batch and the result for each record
+    check: Callable[[Any], Any] | None = None  # converts one result, or raises, so that `finish` cannot fail
+
+    def __call__(self, batch: Any) -> Any:
+        return self.whole(batch)
+
+
 class Expand(Transform, frozen=True):
     """A `flat_map`, or unless it is `per_record` a `map_batch`. Its results are taken a piece at a time.
 

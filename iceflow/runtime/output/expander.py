@@ -1,25 +1,36 @@
 """Running the fused steps that can make much from little, for as long as the turn has room for their results."""
 
 from collections.abc import Callable
+from typing import TypeGuard
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
-from iceflow.codec.sizes import approximate_size
+from iceflow.codec.sizes import mean_size
 from iceflow.model.tags import Tag
-from iceflow.runtime.actors.program import Expand
+from iceflow.runtime.actors.program import Expand, Fused, Transform
+from iceflow.runtime.flow_control.piece_size import PieceSize
 from iceflow.runtime.output.expansion import Expansion, LongCall, Reject, WaitFor, reject_call
 from iceflow.runtime.output.postponed import PostponedWork
 from iceflow.runtime.output.router import Router
+from iceflow.runtime.output.transforms import apply_to_rows
 
 _TURN_BYTES = 8 * 2**20  # of encoded output
 _TURN_RESULTS = 2**21  # even if later steps leave little of them
 _FIRST_PIECE, _LARGEST_PIECE = 64, 2**15  # in results; a piece then stays in the CPU's cache
-_PIECE_BYTES = 4 * 2**20
-_GROWTH = 16
+_FIRST_SLICE = 4  # the records that a map is given before anything is known of its results
+# A map's input is worth storing for a later turn only if its results are this large, and this many times as large.
+_LARGE_RESULT_BYTES, _LARGE_GROWTH = 512, 4
+_OWNED = Sharing.OWNED  # looking up a member of an enum is slow
+
+
+def can_make_much(step: Fused) -> TypeGuard[Transform]:
+    """Whether the step is an `Expand`, or a map of rows, each of whose results may have any size."""
+    is_map = type(step) is Transform and step.role == "map" and step.per_record and not step.takes_columns
+    return is_map or isinstance(step, Expand)
 
 
 class Expander:
-    """Passes an `Expand` step's results on a piece at a time. When the turn is full, the rest of its input waits.
+    """Passes such a step's results on a piece at a time. When the turn is full, the rest of its input waits.
 
     `send(port, batch, sharing)` passes a piece on, and `rejecter(step, tag)` gives the handler for bad records.
     """
@@ -30,21 +41,20 @@ class Expander:
         router: Router,
         wait_for: WaitFor,
         send: Callable[[str, RecordBatch, Sharing], None],
-        rejecter: Callable[[Expand, Tag], Reject | None],
+        rejecter: Callable[[Transform, Tag], Reject | None],
     ) -> None:
         self.results_in_turn = 0
         self._postponed, self._router, self._wait_for = postponed, router, wait_for
         self._send, self._rejecter = send, rejecter
-        self._piece_sizes: dict[str, int] = {}  # this and the next are by each step's output
+        self._piece_sizes: dict[str, PieceSize] = {}  # this and the next are by each step's output
         self._long_calls: dict[str, LongCall] = {}  # for the first batch in the step's queue
-        self._unencoded_bytes = 0
 
     @property
     def has_room(self) -> bool:
         is_full = self._router.writer.pending_bytes > _TURN_BYTES or self.results_in_turn > _TURN_RESULTS
         return not is_full or self._postponed.must_finish
 
-    def expand(self, step: Expand, batch: RecordBatch) -> None:
+    def expand(self, step: Transform, batch: RecordBatch) -> None:
         """Take a step's next input, which nobody else holds."""
         if step.to in self._postponed.queues:
             self._postponed.append(step.to, "", batch)
@@ -53,20 +63,45 @@ class Expander:
         if self._postponed.queues:
             self.go_on(step)
 
-    def go_on(self, step: Expand) -> None:
+    def go_on(self, step: Transform) -> None:
         """Work on the step's queue until it is empty or the turn is full."""
         while step.to in self._postponed.queues and self.has_room:
-            if step.to in self._long_calls or self._postponed.progress(step.to) is not None:
+            has_begun = step.to in self._long_calls or self._postponed.progress(step.to) is not None
+            if has_begun and isinstance(step, Expand):
                 self._continue_long_call(step)
             else:
                 self._begin(step, self._postponed.pop(step.to)[1])
 
-    def _begin(self, step: Expand, batch: RecordBatch) -> None:
-        """Expand a batch that comes before all in the step's queue, and put what is left of it at the front."""
+    def _begin(self, step: Transform, batch: RecordBatch) -> None:
+        """Work on a batch that comes before all in the step's queue, and put what is left of it at the front."""
+        if isinstance(step, Expand):
+            self._begin_expansion(step, batch)
+        else:
+            self._begin_map(step, batch)
+
+    def _begin_map(self, step: Transform, batch: RecordBatch) -> None:
+        """The slices in which a map is first tried out are joined again, so later steps get full batches."""
+        size, reject = self._piece_size(step), self._rejecter(step, batch.tag)
+        at, records = 0, len(batch.rows)
+        while at < records:
+            is_large = size.result_bytes > _LARGE_RESULT_BYTES
+            if is_large and not self.has_room and size.result_bytes > _LARGE_GROWTH * mean_size(batch.rows[at:]):
+                self._postponed.prepend(step.to, "", batch.slice(at, records))
+                return
+            start, piece = at, []
+            while at < records and at - start < size.fitting:
+                end = min(at + size.next, start + size.fitting, records)
+                part, at = batch if end - at == records else batch.slice(at, end), end
+                if results := apply_to_rows(step, part, self._wait_for, reject):
+                    size.note(results.rows)
+                    piece.append(results)
+            if piece:
+                self._send(step.to, RecordBatch.concat(piece), _OWNED)
+
+    def _begin_expansion(self, step: Expand, batch: RecordBatch) -> None:
         expansion = Expansion(step, batch, self._wait_for, self._rejecter(step, batch.tag))
         while not expansion.is_done and expansion.long_call is None and self.has_room:
-            size = self._piece_sizes.get(step.to, _FIRST_PIECE)
-            self._pass_on(step, expansion.next_piece(size), Sharing.REPEATED, size)
+            self._pass_on(step, expansion.next_piece(self._piece_size(step).next), Sharing.REPEATED)
         if not expansion.is_done:
             self._postponed.prepend(step.to, "", expansion.rest())
         if (call := expansion.long_call) is not None:
@@ -90,17 +125,16 @@ class Expander:
         else:
             postponed.set_progress(step.to, call.progress)
             self._long_calls[step.to] = call
-        self._pass_on(step, piece, Sharing.SHARED, 1)  # a later piece may have the same objects
+        self._pass_on(step, piece, Sharing.SHARED)  # a later piece may have the same objects
 
-    def _pass_on(self, step: Expand, piece: RecordBatch, sharing: Sharing, full_size: int) -> None:
-        """Send a piece. A full one also shows how large the results are, and so how many the next should have."""
-        self.results_in_turn += (results := len(piece.rows))
-        if results >= full_size:
-            size = approximate_size(piece.rows, depth=4)
-            self._piece_sizes[step.to] = max(min(_GROWTH * results, _LARGEST_PIECE, results * _PIECE_BYTES // size), 1)
-            self._unencoded_bytes += size
-        if results:
+    def _pass_on(self, step: Expand, piece: RecordBatch, sharing: Sharing) -> None:
+        if results := len(piece.rows):
+            self.results_in_turn += results
+            self._piece_size(step).note(piece.rows)
             self._send(step.to, piece, sharing)
-        if self._unencoded_bytes > _TURN_BYTES:
-            self._unencoded_bytes = 0
-            self._router.flush()
+
+    def _piece_size(self, step: Transform) -> PieceSize:
+        if (size := self._piece_sizes.get(step.to)) is None:
+            limits = (_FIRST_PIECE, _LARGEST_PIECE) if isinstance(step, Expand) else (_FIRST_SLICE, step.batch or 1)
+            size = self._piece_sizes[step.to] = PieceSize(*limits)
+        return size

@@ -19,9 +19,9 @@ from iceflow.model.tags import Tag
 from iceflow.model.times import SPLITS, SplitNews, all_to_micros, event_time, to_seconds
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.failure import StepError
-from iceflow.runtime.actors.program import ERRORS, Combine, Expand, Fused, Place, Stamp, Transform
+from iceflow.runtime.actors.program import ERRORS, Combine, Fused, Place, Stamp, Transform
 from iceflow.runtime.output.combining import Combiner
-from iceflow.runtime.output.expander import Expander
+from iceflow.runtime.output.expander import Expander, can_make_much
 from iceflow.runtime.output.expansion import Reject
 from iceflow.runtime.output.postponed import INPUT, SENT, PostponedWork
 from iceflow.runtime.output.router import Router
@@ -52,6 +52,7 @@ class _Reader(NamedTuple):
     only_routes: bool  # see `_only_routes`
     calls_function: bool  # a user's function gets the records, and may change them
     keeps_times: bool
+    can_make_much: bool
 
 
 class Fusion:
@@ -77,13 +78,14 @@ class Fusion:
         self._context = context
         self._combiner = Combiner()
         self._postponed = postponed
-        self._expanding = [step for step in reversed(steps) if isinstance(step, Expand)]  # each after those it feeds
+        self._expanding = [step for step in reversed(steps) if can_make_much(step)]  # each after those it feeds
         self.expander = Expander(postponed, router, context.wait_for, self._pass_on, self._rejecter)
         self._readers: dict[str, list[_Reader]] = {}  # the steps that read each output
         self._makers: dict[str, Transform] = {}  # the step to blame for an output's bad records, if not the actor
         for step in steps:
             only_routes, keeps_times = _only_routes(step), step.to in timed_outputs and not isinstance(step, Stamp)
-            reader = _Reader(step, only_routes, isinstance(step, Combine) or not only_routes, keeps_times)
+            calls_function = isinstance(step, Combine) or not only_routes
+            reader = _Reader(step, only_routes, calls_function, keeps_times, can_make_much(step))
             self._readers.setdefault(step.source, []).append(reader)
             if isinstance(step, Transform) and (step.role in ("map", "expand") or step.on_error != "fail"):
                 self._makers[step.to] = step
@@ -200,7 +202,7 @@ class Fusion:
             for port, merged in self._combiner.add(step, batch):
                 self._pass_on(port, merged)
             return
-        if isinstance(step, Expand):
+        if reader.can_make_much:
             self.expander.expand(step, batch)
             return
         for results in apply_step(step, batch, self._context.wait_for, self._rejecter(step, batch.tag)):

@@ -9,6 +9,7 @@ import msgspec
 from iceflow.codec.batch import Encoder, RecordBatch
 from iceflow.codec.keys.groups import group_owners
 from iceflow.codec.mixed import MixedBatch, mix_small
+from iceflow.codec.sizes import mean_size
 from iceflow.model.errors import RecordError
 from iceflow.model.graph import Edge, Graph, InstanceId, Link
 from iceflow.model.tags import Tag
@@ -23,6 +24,8 @@ from iceflow.stream.producing.writer import Writer
 from iceflow.stream.protocol.manifest import ManifestEntry
 
 _WAITING_RECORDS = 100_000  # at this many they are encoded, and wait for the commit as bytes
+_WAITING_BYTES = 16 * 2**20  # likewise
+_MEASURED_EVERY = 8  # records
 
 
 class _OutgoingEdge(NamedTuple):
@@ -120,7 +123,7 @@ class Router:
         output.waiting.append(batch)
         output.waiting_records += records
         self.waiting_records += records
-        if output.waiting_records >= _WAITING_RECORDS:
+        if output.waiting_records % _MEASURED_EVERY < records and _is_enough(output.waiting_records, batch):
             self._flush(output)
         return True
 
@@ -232,3 +235,9 @@ def _count(loop: LoopProgress, edge: Edge, batch: RecordBatch, entries: list[Man
 
 def _partition_name(port: str, share: int, shares: int) -> str:
     return f"{port}.{share}.{shares}"
+
+
+def _is_enough(waiting_records: int, last: RecordBatch) -> bool:
+    """Whether so many records, if they are as large as those of the last batch, should wait no longer."""
+    record_bytes = mean_size(last.rows) if last.columns is None else last.record_bytes()
+    return waiting_records >= _WAITING_RECORDS or waiting_records * record_bytes >= _WAITING_BYTES
