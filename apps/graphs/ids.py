@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import chain
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-Indices = NDArray[np.intp]
+Indices = NDArray[np.signedinteger[Any]]
 Words = NDArray[np.uint64]
 
 _WORD = np.dtype("<u8")
@@ -21,7 +20,7 @@ class Ids:
     """Each id is its UTF-8 bytes and a line feed, filled up to whole words of eight bytes. Ids may repeat."""
 
     def __init__(self, words: Words) -> None:
-        self._words = words
+        self.words = words
 
     @classmethod
     def from_lines(cls, lines: bytes) -> Self:
@@ -40,26 +39,31 @@ class Ids:
         return cls(np.frombuffer(b"".join(parts), _WORD))
 
     def to_bytes(self) -> bytes:
-        return self._words.tobytes()
+        return self.words.tobytes()
+
+    def to_lines(self) -> bytes:
+        return self.to_bytes().translate(None, _FILLER)
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1
+        return self._count
 
     def __iter__(self) -> Iterator[str]:
-        texts = (piece.replace(_FILLER, b"").decode() for _, piece in self.pieces())
-        return chain.from_iterable(text.split("\n")[:-1] for text in texts)
+        return iter(self.to_lines().decode().split("\n")[:-1])
 
-    def pieces(self) -> Iterator[tuple[slice, bytes]]:
-        """Yield some thousand ids at a time: which they are, and their bytes."""
+    def pieces(self) -> Iterator[tuple[slice, "Ids"]]:
+        """Yield some thousand ids at a time, each time with the slice of all that they are."""
         for start in range(0, len(self), _PIECE_IDS):
-            stop = min(start + _PIECE_IDS, len(self))
-            yield slice(start, stop), self._words[self._bounds[start] : self._bounds[stop]].tobytes()
+            which = slice(start, min(start + _PIECE_IDS, len(self)))
+            if len(self) == len(self.words):
+                yield which, Ids(self.words[which])
+            else:
+                yield which, Ids(self.words[self.bounds[which.start] : self.bounds[which.stop]])
 
     def take(self, indices: Indices) -> "Ids":
-        if len(self) == len(self._words):
-            return Ids(self._words[indices])
-        starts = self._bounds[indices]
-        return Ids(self._words[_runs(starts, self._bounds[1:][indices] - starts)])
+        if len(self) == len(self.words):
+            return Ids(self.words[indices])
+        starts = self.bounds[indices]
+        return Ids(self.words[_runs(starts, self.bounds[1:][indices] - starts)])
 
     def owners(self, instances: int) -> Indices:
         """Return the instance, from 0, to which each id belongs. Stored state depends on this function."""
@@ -68,24 +72,32 @@ class Ids:
     def distinct(self) -> tuple["Ids", Indices]:
         """Return the different ids in the order of their first occurrences, and the index there of each of these."""
         first = self.first_occurrences()
-        is_first = first == np.arange(len(self))
-        return self.take(np.flatnonzero(is_first)), (np.cumsum(is_first) - 1)[first]
+        is_first = first == np.arange(len(self), dtype=np.int32)
+        return self.take(np.flatnonzero(is_first)), (np.cumsum(is_first, dtype=np.int32) - 1)[first]
 
     @cached_property
-    def _bounds(self) -> Indices:
+    def bounds(self) -> Indices:
         """The index of each id's first word, and then the number of words."""
-        last_bytes = self._words.view(np.uint8)[7::8]
-        return np.flatnonzero(np.concatenate([[True], (last_bytes == ord("\n")) | (last_bytes == ord(_FILLER))]))
+        return np.flatnonzero(np.append(True, self._are_last_words()))
+
+    @cached_property
+    def _count(self) -> int:
+        return int(np.count_nonzero(self._are_last_words()))
+
+    def _are_last_words(self) -> NDArray[np.bool_]:
+        last_bytes = self.words.view(np.uint8)[7::8]
+        return np.asarray((last_bytes == ord("\n")) | (last_bytes == ord(_FILLER)))
 
     def _hashes(self, seed: int) -> Words:
-        if len(self) == len(self._words):
-            return _mixed(self._words + np.uint64(seed))
-        starts = self._bounds[:-1]
-        places = _runs(np.zeros_like(starts), np.diff(self._bounds)).astype(np.uint64)
-        places *= np.uint64(0x9E3779B97F4A7C15)  # so that the order of an id's words matters
-        places += self._words
-        places += np.uint64(seed)
-        return np.diff(np.cumsum(_mixed(places), out=places)[self._bounds[1:] - 1], prepend=np.uint64(0))
+        """It works on a piece at a time, which stays in the CPU's cache."""
+        hashes = np.empty(len(self), np.uint64)
+        for which, piece in self.pieces():
+            counts = np.diff(piece.bounds)
+            words = _runs(np.zeros_like(counts), counts).astype(np.uint64)
+            words *= np.uint64(0x9E3779B97F4A7C15)  # each word's place, so that their order matters
+            sums = np.cumsum(_mixed(words + piece.words + np.uint64(seed)))
+            hashes[which] = np.diff(sums[piece.bounds[1:] - 1], prepend=np.uint64(0))
+        return hashes
 
     def first_occurrences(self, seed: int = 0) -> Indices:
         """Return for each id the least index of an equal one.
@@ -97,24 +109,26 @@ class Ids:
         keys = self._hashes(seed) & ~index_mask
         keys |= np.arange(len(self), dtype=np.uint64)
         keys.sort()
-        order = (keys & index_mask).view(np.intp)
-        keys &= ~index_mask
-        run_starts = np.flatnonzero(np.concatenate([keys[:1] == keys[:1], keys[1:] != keys[:-1]]))
+        begins_run = np.append(True, keys[1:] ^ keys[:-1] > index_mask)[: len(self)]
+        keys &= index_mask
+        order = keys.astype(np.int32)
+        del keys
         first = np.empty_like(order)
-        first[order] = np.repeat(order[run_starts], np.diff(run_starts, append=len(self)))
-        del keys, order
+        first[order] = order[begins_run][np.cumsum(begins_run, dtype=np.int32) - 1]
         if len(mistaken := self._differing_from(first)):
             first[mistaken] = mistaken[self.take(mistaken).first_occurrences(seed + 1)]
         return first
 
     def _differing_from(self, others: Indices) -> Indices:
         """Return the indices of the ids that differ from those at `others`, which come no later than they do."""
-        if len(self) == len(self._words):
-            return np.flatnonzero(self._words != self._words[others])
-        # Ids of different lengths differ within the length of either, because only a last word has a line feed.
-        theirs = self._words[_runs(self._bounds[others], np.diff(self._bounds))]
-        differing = np.searchsorted(self._bounds, np.flatnonzero(self._words != theirs), side="right") - 1
-        return differing[np.diff(differing, prepend=-1) > 0]
+        if len(self) == len(self.words):
+            return np.flatnonzero(self.words != self.words[others])
+        differs = np.zeros(len(self), bool)
+        for which, piece in self.pieces():
+            # Ids of different lengths differ within the length of either, because only a last word has a line feed.
+            theirs = self.words[_runs(self.bounds[others[which]], np.diff(piece.bounds))]
+            differs[which][piece.bounds.searchsorted(np.flatnonzero(piece.words != theirs), "right") - 1] = True
+        return np.flatnonzero(differs)
 
 
 def _runs(starts: Indices, counts: Indices, step: int = 1) -> Indices:

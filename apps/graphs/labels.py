@@ -8,9 +8,7 @@
 A label is a node, so "this node has that label" is an edge, and every step finds the components of a graph.
 """
 
-import re
 from collections.abc import Iterator
-from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -19,17 +17,11 @@ import iceflow as ice
 
 from .blocks import Block, EdgeBlocks, blocks_between
 from .ids import Ids, Indices
-from .parts import GraphPart, Subgraph, to_owners, without_addresses
-
-_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,99}")
-
-
-def order_of(node: str) -> tuple[int, int, str]:
-    """Return the key by which ids are ordered: whole numbers by their value, and then all others by code point."""
-    return (0, int(node), node) if _WHOLE_NUMBER.fullmatch(node) else (1, 0, node)
+from .order import smallest_of_groups
+from .parts import GraphPart, Numbers, Subgraph, to_owners, without_addresses
 
 
-def roots_of(graph: Subgraph) -> Indices:
+def roots_of(graph: Subgraph) -> Numbers:
     """Return for each node the least index in its component.
 
     Each pass hangs every tree under the least root that it has an edge to, and flattens the trees. Any two passes at
@@ -43,19 +35,13 @@ def roots_of(graph: Subgraph) -> Indices:
         ours, theirs = roots.take(ours), roots.take(theirs)
         apart = np.flatnonzero(ours != theirs)
         ours, theirs = ours[apart], theirs[apart]
-    return roots.astype(np.intp)
+    return roots
 
 
-def labels_of(graph: Subgraph, candidates: Indices) -> Indices:
+def labels_of(graph: Subgraph, candidates: Indices) -> Numbers:
     """Return for each node the smallest of the `candidates` in its component, which must have one."""
     roots = roots_of(graph)
-    candidates = candidates[np.argsort(roots[candidates], kind="stable")]
-    sizes = np.bincount(roots[candidates], minlength=len(roots))
-    keys = zip(map(order_of, graph.ids.take(candidates)), count())
-    smallest = np.fromiter((min(islice(keys, size))[1] for size in sizes[sizes > 0].tolist()), np.intp)
-    by_root = np.empty_like(roots)
-    by_root[sizes > 0] = candidates[smallest]
-    return by_root[roots]
+    return smallest_of_groups(graph.ids, candidates, roots)[roots]
 
 
 def rows_of(block: Block) -> list[tuple[str, str]]:

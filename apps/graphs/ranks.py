@@ -170,7 +170,7 @@ class RankPart(GraphPart):
         all_shares, terms = zip(*self._take_mail(tag), strict=True)
         nodes, dangling, change = map(sum, zip(*terms, strict=True))
         if not nodes or self.stopping.is_reached(done, change / nodes):
-            self.send_by("out", [(piece, ranks[which] / nodes) for which, piece in ids.pieces()])
+            self.send_by("out", [(piece.to_bytes(), ranks[which] / nodes) for which, piece in ids.pieces()])
             self.context.count("rounds", done if self.context.instance == 1 else 0)
             return
         damping = self.stopping.damping

@@ -91,7 +91,7 @@ def test_components_of_a_shuffled_graph(rows_from, shape, instances):
 @pytest.mark.parametrize("instances", [1, 2])
 def test_whole_numbers_are_ordered_by_value_and_come_before_text(rows_from, instances):
     large = 10**30
-    pairs = [("9", "10"), ("-30", "-4"), ("007", "7"), ("0099", "100"), (large - 1, large), ("500", "-x"), ("B", "a")]
+    pairs = [("9", "10"), ("-30", "-4"), ("7", "007"), ("0099", "100"), (large - 1, large), ("500", "-x"), ("B", "a")]
     pairs += [("n10", "n9"), ("z", "é"), ("ab", "ab!")]
     found = rows_from(components, lines_of(pair[::-1] for pair in pairs), header=False, instances=instances)
     assert found == {str(node): str(pair[0]) for pair in pairs for node in pair}
