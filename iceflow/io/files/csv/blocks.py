@@ -97,6 +97,9 @@ class CsvBlocks(BlockReader):
         rows = self.rows.parse(ready, wanted=wanted)
         return None if rows is None else self.of_rows(rows)
 
+    def is_enough(self, start: str) -> bool:
+        return self.rows.is_enough(start)
+
     def release_held(self) -> Any:
         return self.of_rows(self.rows.release_held())
 

@@ -74,7 +74,7 @@ class CsvRecords(RecordReader[Any]):
                 self._inherited = state.layout
 
     def read(self, *, wanted: bool) -> list[Any] | None:
-        return self.parse(self.reader.advance(), wanted=wanted)
+        return self.parse(self.reader.advance(self.is_enough), wanted=wanted)
 
     def parse(self, ready: bool | None, *, wanted: bool) -> list[Any] | None:
         """Return what `read` does, now that the reader's `advance` has returned `ready`."""
@@ -89,6 +89,12 @@ class CsvRecords(RecordReader[Any]):
             return self._parse_kept(ended=False)
         self._hold()
         return []
+
+    def is_enough(self, start: str) -> bool:
+        """A row that is too wide is rejected whatever follows. Its whole text is needed only to divert it."""
+        if self.layout is None or self._kept or self.reader.context.on_error == "divert":
+            return False
+        return self._is_too_wide(start, self.layout)
 
     def release_held(self) -> list[Any]:
         """Take two rows of one field each for a table of one column, although they might yet turn out to be titles."""
@@ -265,8 +271,9 @@ class CsvRecords(RecordReader[Any]):
 
         def lines_from(start: int) -> Iterator[str]:
             for index in range(start, len(self._kept)):
-                if len(line := self._kept[index]) > _MOST_SURPLUS_FIELDS and index == at:
-                    self._check_width(line, layout)
+                line = self._kept[index]
+                if len(line) > _MOST_SURPLUS_FIELDS and index == at and self._is_too_wide(line, layout):
+                    raise _TooWide
                 yield line
 
         while at < len(self._kept):
@@ -303,12 +310,11 @@ class CsvRecords(RecordReader[Any]):
         self.line_numbers = numbers if self._wanted else ()
         return good_rows
 
-    def _check_width(self, line: str, layout: CsvLayout) -> None:
-        """Raise `_TooWide` for a line with millions of fields, without making a string of each."""
+    def _is_too_wide(self, line: str, layout: CsvLayout) -> bool:
+        """Return whether a line has millions of fields, without making a string of each."""
         delimiter, quote = re.escape(layout.delimiter), re.escape(self._options.quote or "\n")
         field = f"(?: *(?:{quote}[^{quote}]*+{quote})++|(?! *{quote})[^{delimiter}]*+)"
-        if re.match(f"(?:{field}{delimiter}){{{layout.width + _MOST_SURPLUS_FIELDS}}}+", line):
-            raise _TooWide
+        return bool(re.match(f"(?:{field}{delimiter}){{{layout.width + _MOST_SURPLUS_FIELDS}}}+", line))
 
     def _records_of(self, row: list[str], at: int, end: int, layout: CsvLayout) -> list[list[str]]:
         """Return the rows to add for an unusual row: the empty rows that were pending, and the row itself if it is

@@ -18,9 +18,11 @@ T = TypeVar("T")
 
 MAX_LINE_BYTES = 256 * 2**20
 
+_LONG_LINE_BYTES = 4 * 2**20
 _POLICIES = ("strict", "replace", "ignore", "backslashreplace")
 _OF_TYPED_SOURCES = ("types", "decimal", "thousands")  # the options that other sources do not store
 _LINE_END = re.compile(rb"\r\n?|\n")
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
 _UTF16_WITHOUT_BOM = re.compile(rb"[^\0]\0[^\0](\0|\Z)|(?P<big>\0)[^\0]\0")
 _BOMS_AT_LINE_START = re.compile(rb"(?<![^\r\n])(?:\xef\xbb\xbf)+")
 _NOT_TEXT = {  # patterns for the first bytes of common binary files, and what to tell the user
@@ -143,7 +145,9 @@ class LineReader:
             self._blocks = self._transcoder.blocks(name, self._blocks, charset.encoding, charset.errors)
         self._to_drop = position.offset - position.raw_offset
         self._partial = bytearray()  # the start of a line whose end has not been read
-        self._as_read = self.data  # the batch before anything was removed from it
+        self._asks_at = _LONG_LINE_BYTES  # the length of `_partial` at which `is_enough` is asked next
+        self._left_out: int | None = None  # the bytes of that line that were not kept, once it has said yes
+        self._as_read = self.data  # the batch before anything was removed from it, but for `_left_out`
         self._ended = False
 
     @property
@@ -162,13 +166,16 @@ class LineReader:
         """Whether some text has been read that `position` does not cover yet."""
         return bool(self.unended_line) or max(self.position.lines, self.position.handled) < self._after.lines
 
-    def advance(self) -> bool | None:
-        """Read the next batch, and return True. Return False if no whole line is ready, and None at the end."""
+    def advance(self, is_enough: Callable[[str], bool] | None = None) -> bool | None:
+        """Read the next batch, and return True. Return False if no whole line is ready, and None at the end.
+
+        If `is_enough` returns True for the start of a very long line, most of the rest of that line is left out.
+        """
         while not self._ended:
             block = next(self._blocks, None)
             if block is None:
                 self._ended = True
-                return self._take(self._partial) if self._partial else None
+                return self._take_lines(self._partial) if self._partial else None
             if not block:
                 return False
             if self._to_drop:
@@ -178,19 +185,17 @@ class LineReader:
             if cut:
                 whole, self._partial = self._partial, bytearray(block[cut:])
                 whole += memoryview(block)[:cut]
-                return self._take(whole)
-            self._partial += block
-            if len(self._partial) > MAX_LINE_BYTES:
-                raise self.error_at(self._after.lines + 1, f"a line is over the limit of {MAX_LINE_BYTES} bytes")
+                return self._take_lines(whole)
+            self._extend_line(block, is_enough)
         return None
 
     def pieces(self, size: int) -> Iterator[None]:
         """Go through the batch again, as batches of about `size` bytes. It must not have been used or held yet."""
-        whole, start = self._as_read, 0
-        self._after, self.taken = self._before, self.taken - len(whole)
+        whole, start, size_in_input = self._as_read, 0, self._after.offset - self._before.offset
+        self._after, self.taken = self._before, self.taken - size_in_input
         while start < len(whole):
             end = found.end() if (found := _LINE_END.search(whole, start + size)) else len(whole)
-            self._take(whole[start:end])
+            self._take(whole[start:end], 0 if start else size_in_input - len(whole))
             yield
             start = end
 
@@ -203,6 +208,8 @@ class LineReader:
             text = self.data.decode(self.encoding, self._charset.errors)
         except UnicodeDecodeError:
             return self._decode_each(self.encoding, ends)
+        if ends and len(text) > _LONG_LINE_BYTES:  # a `StringIO` would take four bytes for each character
+            return _LINE.findall(text), {}
         if ends:
             return io.StringIO(text, newline="").readlines(), {}
         lines = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).split("\n")
@@ -230,11 +237,28 @@ class LineReader:
             self._held = self._before
         self.position = self._held._replace(handled=handled)
 
-    def _take(self, data: bytearray) -> bool:
-        """Make `data` the current batch, and move `position` past it."""
+    def _extend_line(self, block: bytes, is_enough: Callable[[str], bool] | None) -> None:
+        if self._left_out is not None:
+            self._left_out += len(block)
+        else:
+            self._partial += block
+            if len(self._partial) >= self._asks_at and is_enough is not None:
+                self._asks_at = 2 * len(self._partial)
+                errors = "backslashreplace" if self._charset.errors == "strict" else self._charset.errors
+                if is_enough(self._partial.decode(self.encoding, errors).lstrip("\ufeff")):
+                    self._left_out = 0
+        if len(self._partial) + (self._left_out or 0) > MAX_LINE_BYTES:
+            raise self.error_at(self._after.lines + 1, f"a line is over the limit of {MAX_LINE_BYTES} bytes")
+
+    def _take_lines(self, data: bytearray) -> bool:
+        left_out, self._left_out, self._asks_at = self._left_out or 0, None, _LONG_LINE_BYTES
+        return self._take(data, left_out)
+
+    def _take(self, data: bytearray, left_out: int) -> bool:
+        """Make `data` the current batch, and move `position` past it and the bytes that its first line lacks."""
         before = self._before = self._after
-        self.taken += len(data)
-        offset, after_cr = before.offset + len(data), data.endswith(b"\r")
+        self.taken += len(data) + left_out
+        offset, after_cr = before.offset + len(data) + left_out, data.endswith(b"\r")
         declared = before.encoding or self._transcoder.bom_encoding
         encoding = declared or self._charset.encoding
         self._as_read, self.is_ascii = data, data.isascii()
@@ -340,6 +364,10 @@ class RecordReader(Generic[T]):
         Unless they are `wanted`, they belong to another instance, and are neither returned nor rejected.
         """
         raise NotImplementedError
+
+    def is_enough(self, start: str) -> bool:
+        """Return whether nothing depends on the rest of the next line, which is very long and begins with `start`."""
+        return False
 
     def release_held(self) -> list[T]:
         """Return the records that were held back only to look further ahead. The next line may be long in coming."""

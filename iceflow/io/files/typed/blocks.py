@@ -20,7 +20,7 @@ class BlockReader(RecordReader[Any]):
     """
 
     def read(self, *, wanted: bool) -> Any:
-        if not (ready := self.reader.advance()):
+        if not (ready := self.reader.advance(self.is_enough)):
             return self.read_lines(ready, wanted=wanted)
         if (table := self.read_clean(wanted=wanted)) is not None:
             return table

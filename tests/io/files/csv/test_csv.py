@@ -10,7 +10,17 @@ from hypothesis import strategies as st
 
 from iceflow.io import Csv
 from iceflow.model.errors import ConfigError, InputError
-from tests.io.harness import TAG, FakeContext, blocks_of, open_sink, open_source, read_all, read_some, write_all
+from tests.io.harness import (
+    TAG,
+    FakeContext,
+    blocks_of,
+    open_sink,
+    open_source,
+    read_all,
+    read_some,
+    read_with_a_crash_after_every_commit,
+    write_all,
+)
 
 CLEAN = 'name,city,n\nZoë,"Köln, am\nRhein",1\n"Li ""Wei""",北京,\n'
 ROWS = [{"name": "Zoë", "city": "Köln, am\nRhein", "n": "1"}, {"name": 'Li "Wei"', "city": "北京", "n": ""}]
@@ -195,6 +205,23 @@ def test_a_row_of_millions_of_fields_is_rejected_without_making_them(file, field
     context, long = FakeContext(on_error="skip"), "y," * 2000
     assert read(file, f'a,b\n1,2\n{f"{field}," * 2000}\n3,"{long}"\n', context)[1] == {"a": "3", "b": long}
     assert "in.csv:3: the row has millions of fields" in context.bad[0][1]
+
+
+@pytest.mark.parametrize("types", [None, {"a": str, "b": str}])
+@pytest.mark.parametrize("on_error", ["skip", "divert"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_the_rest_of_such_a_row_is_kept_only_to_divert_it(file, monkeypatch, types, on_error, end):
+    monkeypatch.setattr("iceflow.io.files.csv.reading._MOST_SURPLUS_FIELDS", 100)
+    monkeypatch.setattr("iceflow.io.files.decoding.text._LONG_LINE_BYTES", 150)
+    monkeypatch.setattr("iceflow.io.files.typed.blocks.PIECE_BYTES", 10)
+    context, wide = FakeContext(on_error=on_error), "é," * 2000
+    lines = ["a,b", "1,2", wide, "3,4", '5,"', wide, '"', "6", "7,8", wide]
+    file.write_bytes(end.join(lines).encode())
+    with blocks_of(101):
+        rows = read_with_a_crash_after_every_commit(Csv(file, types=types), context)
+    assert [tuple(row.values()) for row in rows] == [("1", "2"), ("3", "4"), ("5", end + wide + end), ("7", "8")]
+    assert [message.split(":")[1] for _, message in context.bad] == ["3", "8", "10"]
+    assert context.bad[0][0] == wide if on_error == "divert" else len(context.bad[0][0]) < 600
 
 
 @pytest.mark.parametrize(("columns", "message"), [(["b", "a"], "does not reorder"), (["a"], "one name for each")])
