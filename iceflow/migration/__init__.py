@@ -80,12 +80,11 @@ def migrate_instance_store(store: Store, program: Program, instance: InstanceId,
 
 def migrate_moved_state(program: Program, context: RunningContext) -> bool:
     """Convert what an instance has been given in a rescale that began in format 1. Return whether its state changed."""
-    if context.held is None and not (context.state.tags("open") or context.state.tags("values")):
+    if not (context.state.tags("open") or context.state.tags("values")):
         return False
     from iceflow.migration.format_1.windows import convert_windows
     from iceflow.operators.windows.actors import TimeWindows
 
     if not isinstance(actor := program.actors[context.name], TimeWindows):
         return False
-    context.hold(None)  # it has adopted the holds of the instances that gave it keys
-    return convert_windows(actor, context.state, context.timers)
+    return convert_windows(actor, context.state)

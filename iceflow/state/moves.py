@@ -22,6 +22,8 @@ from iceflow.state.table import StateTable, TableScope
 # It is a plain tuple, since a named one would be encoded with its class.
 Row = tuple[bytes, Any, Any]
 
+OWN_CELLS = "iceflow.own."  # begins the name of cells whose keys are no record keys; their actor moves their contents
+
 _KEYS_AT_ONCE = 2048
 _ITEMS_PER_ROW = 1024  # a larger cell is cut into several rows, so that no record grows with the state
 
@@ -40,7 +42,7 @@ def take_out(state: State, owners: Sequence[int], own_index: int) -> Iterator[di
     `owners[group]` is the new owner of each key group. The keys that stay may be used between two yields.
     """
     for table in state.tables():
-        if table.scope is TableScope.INSTANCE:
+        if table.scope is TableScope.INSTANCE or table.name.startswith(OWN_CELLS):
             continue
         table_id = encode(_TableId(table.name, tag_words(table.tag) if table.tag else None, table.scope))
         for parts in _take_from_table(table, owners, own_index):

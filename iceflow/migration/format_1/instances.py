@@ -16,13 +16,11 @@ from iceflow.migration.format_1.positions import convert_position
 from iceflow.migration.format_1.windows import convert_windows
 from iceflow.migration.format_1.worker_programs import convert_worker
 from iceflow.model.graph import InstanceId
-from iceflow.model.tags import first_tag
 from iceflow.model.times import BEFORE_ALL
 from iceflow.operators.windows.actors import TimeWindows
 from iceflow.runtime.actors.problems import LOSSES, UNCOUNTED, Losses
 from iceflow.runtime.actors.program import Program, Stamp
 from iceflow.runtime.progress.split_clocks import ONLY_SPLIT, SavedSplit, SavedSplits
-from iceflow.runtime.timers.service import Timers
 from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.state.actor_state import State
 from iceflow.store import Store
@@ -40,10 +38,8 @@ def convert(
     writes.delete(checkpoint_key)
     checkpoint = _checkpoint(old, program, instance.actor)
     if isinstance(actor := program.actors[instance.actor], TimeWindows):
-        state, spec = State(store, trusted=True), program.graph.actors[instance.actor]
-        convert_windows(actor, state, Timers(state, spec, first_tag(program.graph.dimensions).dimensions, timed=True))
+        convert_windows(actor, state := State(store, trusted=True))
         state.save(writes)
-        checkpoint.held = None  # its timers hold the epochs
     checkpoint.save(writes)
     for log in (LogId(reader, number) for reader, number, *_ in old["writer"][1]):
         for _, content in store.scan(log.prefix) if log != PROGRESS else ():

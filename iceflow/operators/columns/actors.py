@@ -42,8 +42,9 @@ class _Aggregator(Operator, MovesOwnState):
         super().before_commit()
         self._chunks.save()
 
-    def take_out(self, owners: Sequence[int], own_index: int) -> Iterator[dict[int, Any]]:
-        return self._chunks.take_out(owners, own_index)
+    def take_out(self, owners: Sequence[int], own_index: int) -> Iterator[dict[int, list[Any]]]:
+        for parts in self._chunks.take_out(owners, own_index):
+            yield {owner: [part] for owner, part in parts.items()}
 
     def put_in(self, part: Any) -> None:
         self._chunks.put_in(part)

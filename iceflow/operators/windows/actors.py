@@ -1,51 +1,63 @@
-"""The actors behind time windows. Their records are `(key, (time, value))`, and all their state is kept by key.
+"""The actors behind time windows. Their records are `(key, (time, value))`.
 
-A *scope* is a tag's dimensions without its time. Windows are kept apart by scope, but span epochs. In each scope a key
-has one event timer, for its first window. When that has closed, the timer is set for the next.
+A *scope* is a tag's dimensions without its time. Windows are kept apart by scope, but span epochs. Each scope has one
+event timer, for its first window, whatever that one's key. When some windows have closed, it is set for the next.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, Protocol, cast
 
-from iceflow.codec.copying import Sharing
+from iceflow.codec.copying import IMMUTABLE, Sharing
 from iceflow.model.kinds import kind_of, stored_as
-from iceflow.model.tags import Tag
-from iceflow.model.times import AFTER_ALL, BEFORE_ALL, LateTime, to_seconds
-from iceflow.operators.stalls import STALLED_WATERMARK_SECONDS
+from iceflow.model.tags import MAX_EPOCH, LogicalTime, Tag
+from iceflow.model.times import LateTime, to_seconds
 from iceflow.operators.timed import Results, TimedOperator, scope_name
 from iceflow.operators.windows.early import EARLY, EarlyResults
 from iceflow.operators.windows.functions import NO_ACCUMULATOR, BadValue, Fold, Reduce, Reducer
-from iceflow.operators.windows.open_windows import FixedWindows, OpenWindows, Result, SessionWindows
-from iceflow.operators.windows.panes import SlidingWindows
-from iceflow.operators.windows.shapes import SessionAssigner, SlidingAssigner, Span, Window, assigner_of
-from iceflow.operators.windows.values import GatheredValues
+from iceflow.operators.windows.last_results import LastResults
+from iceflow.operators.windows.open_windows.base import Closed, OpenWindows, Record, Result
+from iceflow.operators.windows.open_windows.fixed import ACCUMULATORS, FixedWindows, GatheringFixedWindows
+from iceflow.operators.windows.open_windows.sessions import SessionWindows
+from iceflow.operators.windows.open_windows.sliding import SlidingWindows
+from iceflow.operators.windows.open_windows.values import GatheredValues
+from iceflow.operators.windows.shapes import Fixed, SessionAssigner, SlidingAssigner, Span, Window, assigner_of
+from iceflow.runtime.actors.actor import Context
+from iceflow.runtime.rescale.own_state import MovesOwnState
+from iceflow.runtime.timers.holds import HeldEpochs
 from iceflow.runtime.timers.service import WALL_TIMER, Due
-from iceflow.state.containers import StateDict
 
-WINDOWS, CHUNKS, _LAST_RESULTS = "windows", "chunks", "last results"  # the names of the state
+# The names of the state that is kept by key.
+WINDOWS, CHUNKS = "windows", "chunks"
+_LATEST_SESSIONS, _NEXT_WINDOWS, _LAST_RESULTS = "latest sessions", "next windows", "last results"
 
-_NO_RESULT = (BEFORE_ALL, 0)
+_SENT_AT_ONCE = 2048  # results, or gathered values; the windows that are left then wait for the next callback
+
+
+class _WindowContext(Context, Protocol):
+    """What windows need of their `RunningContext`, beyond what any actor gets."""
+
+    held: LogicalTime | None
+    frontier: list[LogicalTime]
+    is_being_rescaled: bool
 
 
 class _Scope:
     """The state of one scope."""
 
-    def __init__(self, tag: Tag, windows: OpenWindows, values: GatheredValues, last_results: StateDict) -> None:
+    def __init__(self, tag: Tag, windows: OpenWindows, values: GatheredValues, last_results: LastResults) -> None:
         self.tag, self.name = tag, scope_name(tag)
         self.windows = windows
-        self.values = values  # only `gather` has any
-        # The end and the epoch of each key's last result, while a later record or result may depend on them.
+        self.values = values  # only `gather` has any, unless its windows are fixed
         self.last_results = last_results
-        self.timer_tag = tag  # the one that was needed last, since making a tag is slow
 
 
-class TimeWindows(TimedOperator):
+class TimeWindows(TimedOperator, MovesOwnState):
     """Sends the result of each key and window when the watermark reaches the window's end.
 
-    A result gets the greatest epoch of its records, which its timer holds open. A key's results must reach the next
+    A result gets the greatest epoch of its records, which is held open until then. A key's results must reach the next
     step in the order of their times, so none gets an earlier epoch than the last. If epochs only say when records
-    arrived, timers hold none, and a result gets the current one.
+    arrived, none is held, and a result gets the current one.
     """
 
     why_too_late = "its window has closed"
@@ -55,6 +67,7 @@ class TimeWindows(TimedOperator):
     def __init__(self, window: Window, early: int | None) -> None:
         """`early` is the period of early results, in microseconds."""
         self._window, self.assigner, self._early_period = window, assigner_of(window), early
+        self.are_fixed = isinstance(window, Fixed)
         if early is not None:
             self.outputs, self.side_outputs = (*self.outputs, EARLY), (*self.side_outputs, EARLY)
 
@@ -64,12 +77,13 @@ class TimeWindows(TimedOperator):
     def on_start(self) -> None:
         self._timers, self._reducer = self.context.timers, self._make_reducer()
         self._early = None if self._early_period is None else EarlyResults(self.context, self._early_period)
-        self._late_may_join_closed = isinstance(self.assigner, SessionAssigner) and self.late_policy.expected
+        self._progress, self._holds = cast(_WindowContext, self.context), HeldEpochs()
         self._scopes: dict[str, _Scope] = {}  # by the name of their timers
-        for tag in (*self.state.tags(WINDOWS), *self.state.tags(_LAST_RESULTS)):
-            self._scope(tag)
-        self._newest_pane = BEFORE_ALL
-        self._stalled_since: tuple[float, int, int] | None = None  # the clock, `_newest_pane` and the watermark then
+        self._with_last_results: dict[str, _Scope] = {}
+        self._tidied_at: tuple[int, int] | None = None  # the watermark and the least epoch then
+        for name in (ACCUMULATORS, WINDOWS, _LATEST_SESSIONS, _LAST_RESULTS):
+            for tag in self.state.tags(name):
+                self._await_first_window(self._scope(tag))
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         scope, times = self._scope(tag), [event[0] for _, event in records]
@@ -83,9 +97,12 @@ class TimeWindows(TimedOperator):
                 else:
                     on_time = list(run)
                     self._add_on_time(scope, on_time, [event[0] for _, event in on_time], tag)
-        self._forget_if_empty(scope)
+        self._await_first_window(scope)
         if not self._timers.keeps_epochs:
-            self._report_if_stalled(max(times))
+            if (newest_pane := self.assigner.panes_of([max(times)]))[0] > self._timers.next_in_event_time():
+                self._stalls.on_records(newest_pane)
+        elif (held := self._progress.held) is None or tag.epoch < held[0]:
+            self.context.hold(tag)
 
     def on_due(self, due: Iterator[Due]) -> None:
         if (first := next(due, None)) is None:
@@ -97,28 +114,52 @@ class TimeWindows(TimedOperator):
             self._early.send(due, self._running_results)
 
     def before_commit(self) -> None:
-        if self._stalled_since is not None and self._timers.watermark > self._stalled_since[2]:
-            self._stalled_since = None
-            self.context.clear_problem("stalled")
+        """Let go of the epochs in which no window is open."""
+        super().before_commit()
+        context = self._progress
+        earliest = self._holds.earliest() if self._timers.keeps_epochs else None
+        self._holds.tidy()
+        if context.held is not None and (earliest is None or earliest > context.held[0]):
+            context.hold(None if earliest is None else Tag(earliest))
+        if self._with_last_results and not context.is_being_rescaled:  # a key's windows may be elsewhere
+            self._tidy_last_results()
+
+    def take_out(self, owners: Sequence[int], own_index: int) -> Iterator[dict[int, list[Any]]]:
+        for scope in list(self._scopes.values()):
+            if isinstance(scope.windows, FixedWindows):
+                for parts in scope.windows.take_out(owners, own_index):
+                    yield {owner: [(scope.tag.dimensions, *moved) for moved in part] for owner, part in parts.items()}
+
+    def put_in(self, part: Any) -> None:
+        windows = self._scope(Tag(0, (), part[0])).windows
+        assert isinstance(windows, FixedWindows)
+        windows.put_in(*part[1:])
 
     # What the kinds of result differ in
 
     def _make_reducer(self) -> Reducer:
         raise NotImplementedError
 
-    def _add(self, scope: _Scope, records: list[Any], spans: list[Span], tag: Tag) -> None:
-        additions = [(key, span, event[1]) for (key, event), span in zip(records, spans, strict=True)]
-        self._add_to_windows(scope, additions, tag)
+    def _fixed_windows(self, scope: Tag) -> FixedWindows:
+        return FixedWindows(self.state, scope, self._holds, self.assigner, self._reducer)
 
-    def _close(self, scope: _Scope, key: Any) -> Result:
-        return scope.windows.close(key)
+    def _add(self, scope: _Scope, records: list[Record], spans: list[Span], tag: Tag) -> None:
+        windows = scope.windows
+        windows.add(records, spans, tag.epoch if self._timers.keeps_epochs else 0)
+        if self._early is not None:
+            marks = [(key, windows.mark_of(key, span)) for (key, _), span in zip(records, spans, strict=True)]
+            self._early.note(scope.tag, marks)
+
+    def _finish(self, scope: _Scope, closed: Closed) -> int:
+        """Turn the accumulators into results, in place. Return how many values those have."""
+        return len(closed.rows)
 
     def _running(self, scope: _Scope, key: Any, marks: list[Any]) -> Iterable[Result]:
         return scope.windows.running(key, marks)
 
     # Adding records
 
-    def _add_on_time(self, scope: _Scope, records: list[Any], times: list[int], tag: Tag) -> None:
+    def _add_on_time(self, scope: _Scope, records: list[Record], times: list[int], tag: Tag) -> None:
         assigner = self.assigner
         spans = assigner.spans_of(times)
         if isinstance(assigner, SlidingAssigner) and assigner.step > assigner.size:  # some records are in no window
@@ -132,7 +173,7 @@ class TimeWindows(TimedOperator):
         (span,) = self.assigner.spans_of([time])
         if span[0] > span[1]:
             return
-        still_open = scope.windows.still_open(key, span, time, scope.last_results.peek(key, _NO_RESULT)[0])
+        still_open = scope.windows.still_open(key, span, time, scope.last_results.end_of(key))
         if still_open is None:
             self.reject_late((key, value[1] if self.marks_values else value), time, tag)
             return
@@ -140,109 +181,84 @@ class TimeWindows(TimedOperator):
         if still_open != span:
             self.context.count_loss("late", self.context.name, "its later sliding windows still took it")
 
-    def _add_to_windows(self, scope: _Scope, additions: list[tuple[Any, Span, Any]], tag: Tag) -> None:
-        windows, last_result = scope.windows, scope.last_results.peek
-        for key in windows.add(additions, tag.epoch if self._timers.keeps_epochs else 0):
-            self._await_next_window(scope, key, last_result(key, _NO_RESULT)[1])
-        if self._early is not None:
-            self._early.note(scope.tag, [(key, windows.mark_of(key, span)) for key, span, _ in additions])
-
-    def _await_next_window(self, scope: _Scope, key: Any, least_epoch: int) -> bool:
-        """Set the key's timer for its first window. Return False if it has none."""
-        if (window := scope.windows.next_to_close(key)) is None:
-            return False
-        end, epoch = window
-        if epoch < least_epoch:
-            epoch = least_epoch
-        if epoch != scope.timer_tag.epoch:
-            scope.timer_tag = Tag(epoch, (), scope.tag.dimensions)
-        self._timers.set(key, end - 1, scope.name, scope.timer_tag)
-        return True
+    def _await_first_window(self, scope: _Scope) -> None:
+        """Set the scope's timer for its first window, or forget the scope if it has no state."""
+        if (end := scope.windows.next_end()) is not None:
+            self._timers.set(None, end - 1, scope.name)
+        if scope.last_results.table:
+            self._with_last_results[scope.name] = scope
+        elif end is None and scope.name:
+            del self._scopes[scope.name]
 
     # Sending results
 
     def _close_windows(self, due: Iterator[Due]) -> None:
-        results, scopes, keeps_epochs = Results(), self._scopes, self._timers.keeps_epochs
-        current: Tag | None = None
-        bounds_for, bounds = (0, 0), (0.0, 0.0)  # windows that close together mostly have the same
-        touched: dict[str, _Scope] = {}
-        for _, key, name, at, tag in due:
-            scope = touched[name] = scopes[name]
-            if scope.last_results and scope.windows.next_to_close(key) is None:
-                self._expire_last_result(scope, key, *scope.last_results.peek(key))
+        results, watermark, values = Results(), self._timers.watermark, 0
+        for _, _, name, _, tag in due:
+            if (scope := self._scopes.get(name)) is None:  # a rescale may bring a timer without its windows
                 continue
-            start, end, value = self._close(scope, key)
-            if tag is not current:
-                current, (rows, times) = tag, results[tag]
-            if (start, end) != bounds_for:
-                bounds_for, bounds = (start, end), (to_seconds(start), to_seconds(end))
-            rows.append(((key, bounds), value))
-            times.append(at)
-            epoch = tag.epoch if keeps_epochs else 0
-            has_more = self._await_next_window(scope, key, epoch)
-            if epoch or self._late_may_join_closed or scope.last_results:
-                scope.last_results[key] = (end, epoch)
-                if not has_more:
-                    self._expire_last_result(scope, key, end, epoch)
-            if not has_more and self._early is not None:
-                self._early.forget(key, scope.tag)
+            end = scope.windows.next_end()
+            if end is not None and end <= watermark and (closed := scope.windows.close(watermark)).rows:
+                values += self._finish(scope, closed)
+                self._collect(scope, closed, tag.epoch, results)
+            self._await_first_window(scope)
+            if values >= _SENT_AT_ONCE:
+                break
         for batch in results.batches():
             self.send_batch("out", batch)
-        for scope in touched.values():
-            self._forget_if_empty(scope)
 
-    def _expire_last_result(self, scope: _Scope, key: Any, end: int, epoch: int) -> None:
-        """Forget the last result of a key without windows, or if that still matters, set its timer to try again.
+    def _collect(self, scope: _Scope, closed: Closed, current_epoch: int, results: Results) -> None:
+        """Give the results their tags."""
+        scope.last_results.note(closed, self._timers.watermark)
+        epochs, start = closed.epochs if self._timers.keeps_epochs else [current_epoch] * len(closed.rows), 0
+        for epoch, run in groupby(epochs):
+            rows, times = results[Tag(epoch, (), scope.tag.dimensions) if epoch else scope.tag]
+            end = start + len(list(run))
+            rows += closed.rows[start:end]
+            times += closed.times[start:end]
+            start = end
+        if self._early is not None:
+            for (key, _), _ in closed.rows:
+                if not scope.windows.may_be_running(key, self._early.marks_of(key, scope.tag)):
+                    self._early.forget(key, scope.tag)
 
-        It matters while a late record could fall into that session, or a record could come with an earlier epoch.
-        """
-        watermark, size = self._timers.watermark, self.assigner.size
-        if watermark < AFTER_ALL and self._late_may_join_closed and watermark < end + size:
-            self._timers.set(key, min(end + size, AFTER_ALL) - 1, scope.name)
-        elif watermark < AFTER_ALL and epoch and not self.context.is_first(Tag(epoch)):
-            self._timers.set(key, min(watermark + size, AFTER_ALL - 1), scope.name)
-        else:
-            del scope.last_results[key]
-
-    def _running_results(self, key: Any, scope: Tag, marks: list[Any]) -> list[Any]:
-        windows = self._running(self._scope(scope), key, marks)
-        return [((key, (to_seconds(start), to_seconds(end))), value) for start, end, value in windows]
-
-    def _report_if_stalled(self, time: int) -> None:
-        """Report a problem if a live flow keeps opening later windows, while an earlier one does not close."""
-        self._newest_pane = max(self._newest_pane, *self.assigner.panes_of([time]))
-        if self._timers.next_in_event_time() >= self._newest_pane:  # no window has begun since the end of the first
+    def _tidy_last_results(self) -> None:
+        times = filter(None, (self._progress.held, *self._progress.frontier))
+        progress = (self._timers.watermark, min((time[0] for time in times), default=MAX_EPOCH))
+        if progress == self._tidied_at:
             return
-        self._stalled_since = self._stalled_since or (self.context.now(), self._newest_pane, self._timers.watermark)
-        since, newest_pane, _ = self._stalled_since
-        if self._newest_pane > newest_pane and self.context.now() - since > STALLED_WATERMARK_SECONDS:
-            self.context.report_problem(
-                "stalled",
-                "records keep coming, but no window closes, because a silent source or file holds the watermark back; "
-                "give its with_time `idle`",
-            )
+        self._tidied_at, scopes, self._with_last_results = progress, self._with_last_results, {}
+        for name, scope in scopes.items():
+            if self._scopes.get(name) is scope:
+                scope.last_results.tidy(*progress)
+                self._await_first_window(scope)
+
+    def _running_results(self, key: Any, tag: Tag, marks: list[Any]) -> list[Any]:
+        scope = self._scope(tag)
+        windows = self._running(scope, key, marks) if scope.windows.may_be_running(key, marks) else ()
+        return [((key, (to_seconds(start), to_seconds(end))), value) for start, end, value in windows]
 
     # Scopes
 
     def _scope(self, tag: Tag) -> _Scope:
         name = scope_name(tag)
         if name not in self._scopes:
-            tag = Tag(0, (), tag.dimensions)
-            windows = self._open_windows(self.state.by_subkey(WINDOWS, tag=tag), name)
-            values = GatheredValues(self.state.by_subkey(CHUNKS, tag=tag))
-            self._scopes[name] = _Scope(tag, windows, values, self.state.by_key(_LAST_RESULTS, tag=tag))
+            state, tag = self.state, Tag(0, (), tag.dimensions)
+            late_may_join_closed = isinstance(self.assigner, SessionAssigner) and self.late_policy.expected
+            gap = self.assigner.size if late_may_join_closed else None
+            values, last_results = state.by_subkey(CHUNKS, tag=tag), state.by_key(_LAST_RESULTS, tag=tag)
+            windows = self._open_windows(tag)
+            self._scopes[name] = _Scope(tag, windows, GatheredValues(values), LastResults(last_results, gap))
         return self._scopes[name]
 
-    def _open_windows(self, table: StateDict, name: str) -> OpenWindows:
-        assigner, time_of = self.assigner, self._timers.time_of
-        if isinstance(assigner, SlidingAssigner):
-            # A key that is leaving or arriving may lack its timer, but then none of its windows close here.
-            return SlidingWindows(table, self._reducer, assigner, lambda key: (time_of(key, name) or 0) + 1)
-        return (SessionWindows if isinstance(assigner, SessionAssigner) else FixedWindows)(table, self._reducer)
-
-    def _forget_if_empty(self, scope: _Scope) -> None:
-        if scope.name and not (scope.windows.table or scope.last_results):
-            del self._scopes[scope.name]
+    def _open_windows(self, scope: Tag) -> OpenWindows:
+        if self.are_fixed:
+            return self._fixed_windows(scope)
+        state, table = self.state, self.state.by_subkey(WINDOWS, tag=scope)
+        if isinstance(self.assigner, SlidingAssigner):
+            progress = state.by_key(_NEXT_WINDOWS, tag=scope)
+            return SlidingWindows(table, progress, self._holds, self.assigner, self._reducer)
+        return SessionWindows(state.by_key(_LATEST_SESSIONS, tag=scope), table, self._holds, self._reducer)
 
 
 @stored_as("WindowReduce")
@@ -275,27 +291,29 @@ class WindowFold(TimeWindows):
             merge,
         )
 
-    def _add(self, scope: _Scope, records: list[Any], spans: list[Span], tag: Tag) -> None:
+    def _add(self, scope: _Scope, records: list[Record], spans: list[Span], tag: Tag) -> None:
         if self.context.on_error == "fail":
             super()._add(scope, records, spans, tag)
             return
-        for (key, (_, marked)), span in zip(records, spans, strict=True):
+        for record, span in zip(records, spans, strict=True):
             try:
-                self._add_to_windows(scope, [(key, span, marked)], tag)
+                super()._add(scope, [record], [span], tag)
             except BadValue as bad:
-                self.context.reject((key, marked[1]), bad.args[0])
+                key, (_, (_, value)) = record
+                self.context.reject((key, value), bad.args[0])
 
-    def _close(self, scope: _Scope, key: Any) -> Result:
-        window = scope.windows.close(key)
-        self._fold.checked("add", window[2])
-        return window
+    def _finish(self, scope: _Scope, closed: Closed) -> int:
+        if type(self._fold.initial) not in IMMUTABLE:
+            for _, accumulator in closed.rows:
+                self._fold.checked("add", accumulator)
+        return len(closed.rows)
 
 
 @stored_as("WindowGather")
 class WindowGather(TimeWindows):
     """Collects the values of each key and window into a list, in the order of their times.
 
-    The windows only track their bounds and epochs, and the values are kept apart from them.
+    Sessions and sliding windows only track their bounds and epochs, and the values are kept apart from them.
     """
 
     def __init__(self, window: Window, early: int | None, *, joins: bool = False) -> None:
@@ -307,13 +325,22 @@ class WindowGather(TimeWindows):
     def _make_reducer(self) -> Reducer:
         return NO_ACCUMULATOR
 
-    def _add(self, scope: _Scope, records: list[Any], spans: list[Span], tag: Tag) -> None:
-        chunks = scope.values.add_all(self.assigner, records, spans)
-        self._add_to_windows(scope, [(key, span, None) for key, span in chunks], tag)
+    def _fixed_windows(self, scope: Tag) -> FixedWindows:
+        return GatheringFixedWindows(self.state, scope, self._holds, self.assigner)
 
-    def _close(self, scope: _Scope, key: Any) -> Result:
-        start, end, _ = scope.windows.close(key)
-        return start, end, scope.values.close(key, end)
+    def _add(self, scope: _Scope, records: list[Record], spans: list[Span], tag: Tag) -> None:
+        if not self.are_fixed:
+            chunks = scope.values.add_all(self.assigner, records, spans)
+            records, spans = [(key, (0, None)) for key, _ in chunks], [span for _, span in chunks]
+        super()._add(scope, records, spans, tag)
+
+    def _finish(self, scope: _Scope, closed: Closed) -> int:
+        rows, times, _ = closed
+        if not self.are_fixed:
+            close = scope.values.close
+            rows[:] = [(window, close(window[0], time + 1)) for (window, _), time in zip(rows, times, strict=True)]
+        return sum(len(values) for _, values in rows)
 
     def _running(self, scope: _Scope, key: Any, marks: list[Any]) -> Iterable[Result]:
-        return scope.values.running(key, scope.windows.running(key, marks))
+        windows = scope.windows.running(key, marks)
+        return windows if self.are_fixed else scope.values.running(key, windows)

@@ -51,7 +51,14 @@ class CountWindows(TimedOperator):
         self._scopes = {scope_name(scope): scope for scope in self.state.tags("counts")}  # by their timers' name
 
     def on_batch(self, port: str, batch: RecordBatch) -> None:
-        self.context.timers.defer(port, self.admit(batch) if batch.times else batch.at_time(batch.tag.epoch))
+        timers, tag = self.context.timers, batch.tag
+        if batch.times:
+            timers.defer(port, self.admit(batch))
+        elif tag.epoch > timers.watermark or timers.any_due():
+            timers.defer(port, batch.at_time(tag.epoch))
+        else:  # no record can come before these
+            self._add(batch.rows, tag, results := Results())
+            self._send(results)
 
     def on_due(self, due: Iterator[Due]) -> None:
         results, pairs = Results(), list[tuple[Any, Any]]()
@@ -70,6 +77,9 @@ class CountWindows(TimedOperator):
             else:
                 pairs.append((key, value))
         self._add(pairs, current, results)
+        self._send(results)
+
+    def _send(self, results: Results) -> None:
         for batch in results.batches():
             self.send_batch("out", batch)
 
@@ -79,27 +89,38 @@ class CountWindows(TimedOperator):
         scope = self._scopes.setdefault(name := scope_name(tag), tag.with_(epoch=0))
         counts, values = self.state.by_key("counts", tag=scope), self.state.by_subkey("values", tag=scope)
         length, (first, add, _) = self._length, self._reducer
-        changed: dict[Any, None] = {}
+        put, peek, gathers, own_epoch = counts.put, dict.get.__get__(counts), self._how is None, tag.epoch
+        rows, timers = results[tag][0], self.context.timers
+        holds_epochs = timers.keeps_epochs and not self._endless
+        new_timers: dict[Any, None] = {}  # the keys that need a timer, or whose timer must hold another epoch
         for key, value in pairs:
-            count, epoch, accumulator = counts.peek(key, _NO_VALUES)
+            count, epoch, accumulator = peek(key, _NO_VALUES)
             try:
-                accumulator = add(accumulator, value) if count % length else first(value)
+                accumulator = add(accumulator, value) if (place := count % length) else first(value)
             except BadValue as bad:
                 self.context.reject((key, value), bad.args[0], tag)
                 continue
-            if self._how is None:
-                values[key, count] = value
-            count, epoch, changed[key] = count + 1, max(epoch, tag.epoch), None
-            counts[key] = (count, epoch, accumulator if count % length else None)
-            if not count % length:
-                at = tag if epoch == tag.epoch else tag.with_(epoch=epoch)
-                results[at][0].append(self._close(key, scope, count, accumulator))
-        for key in changed:
-            count, epoch, _ = counts.peek(key)
-            holds_epoch = count % length and not self._endless
-            self.context.timers.set(key, Timers.AT_THE_END, name, Tag(epoch) if holds_epoch else None)
+            if gathers:
+                values.put((key, count), value)
+            if epoch < own_epoch:
+                epoch, new_timers[key] = own_epoch, None
+            elif not place:
+                new_timers[key] = None
+            if place + 1 < length:
+                put(key, (count + 1, epoch, accumulator))
+                continue
+            put(key, (count + 1, epoch, None))
+            new_timers[key] = None
+            result = self._close(key, scope, count + 1, accumulator)
+            (rows if epoch == own_epoch else results[tag.with_(epoch=epoch)][0]).append(result)
+        holding = Tag(own_epoch)
+        for key in new_timers:
+            count, epoch, _ = peek(key)
+            if epoch != holding.epoch:
+                holding = Tag(epoch)
+            timers.set(key, Timers.AT_THE_END, name, holding if holds_epochs and count % length else None)
         if self._early is not None:
-            self._early.note(scope, changed.items())
+            self._early.note(scope, [(key, None) for key, _ in pairs if key in counts])
 
     def _finish(self, key: Any, name: str, tag: Tag, results: Results) -> None:
         scope, timers = self._scopes[name], self.context.timers

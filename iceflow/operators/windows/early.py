@@ -43,6 +43,9 @@ class EarlyResults:
             self._context.timers.cancel(key, EARLY + scope_name(scope))
         return marks
 
+    def marks_of(self, key: Any, scope: Tag) -> list[Any]:
+        return self._marks.get((key, scope), [])
+
     def send(self, due: Iterator[Due], running: Callable[[Any, Tag, list[Any]], Iterable[Any]]) -> None:
         """Handle wall timers. `running(key, scope, marks)` gives the records to send."""
         context, rows, sent = self._context, dict[Tag, list[Any]](), 0

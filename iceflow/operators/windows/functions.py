@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from itertools import product, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from iceflow.codec.batch import RecordBatch
@@ -74,16 +75,22 @@ def _raising_bad_value(add: Callable[[Any, Any], Any]) -> Callable[[Any, Any], A
 
 def with_times(mark: int | None, pairs: RecordBatch) -> RecordBatch:
     """Turn `(key, value)` into `(key, (time, value))`. With a `mark`, the value becomes `(mark, value)`."""
-    keys = pairs.keys()
-    values = [value for _, value in pairs.rows] if mark is None else [(mark, value) for _, value in pairs.rows]
-    return RecordBatch(list(zip(keys, zip(pairs.times or (), values, strict=True), strict=True)), pairs.tag)
+    keys, values = pairs.keys(), map(itemgetter(1), pairs.rows)
+    events = zip(pairs.times or (), values if mark is None else zip(repeat(mark), values), strict=True)
+    return RecordBatch(list(zip(keys, events, strict=True)), pairs.tag)
 
 
 def join_matches(outer: tuple[str, ...], result: tuple[Any, list[tuple[int, Any]]]) -> Iterable[Any]:
     """Pair each left value of one key and window with each right value. Those on the left have the mark 0."""
     key_and_window, values = result
-    lefts = [value for side, value in values if not side] or ([None] if RIGHT in outer else [])
-    rights = [value for side, value in values if side] or ([None] if LEFT in outer else [])
+    sides: tuple[list[Any], list[Any]] = ([], [])
+    lefts, rights = sides
+    for side, value in values:
+        sides[side].append(value)
+    if not lefts:
+        return [(key_and_window, (None, right)) for right in rights] if RIGHT in outer else []
+    if not rights:
+        return [(key_and_window, (left, None)) for left in lefts] if LEFT in outer else []
     if len(lefts) * len(rights) > _LISTED_MATCHES:
         return zip(repeat(key_and_window), product(lefts, rights))
-    return [(key_and_window, (left, right)) for left in lefts for right in rights]
+    return [(key_and_window, match) for match in product(lefts, rights)]

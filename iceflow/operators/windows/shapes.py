@@ -57,8 +57,14 @@ class FixedAssigner(WindowAssigner, frozen=True):
     offset: int
 
     def spans_of(self, times: list[int]) -> list[Span]:
-        size = self.size
-        return [(start, start + size) for start in self.panes_of(times)]
+        size, offset, spans = self.size, self.offset, []
+        span = start, end = 0, 0
+        for time in times:
+            if not start <= time < end:
+                start = time - (time - offset) % size
+                span = (start, end := start + size)
+            spans.append(span)
+        return spans
 
     def panes_of(self, times: list[int]) -> list[int]:
         size, offset = self.size, self.offset

@@ -97,6 +97,7 @@ class RunningContext:
         self.read_at = math.inf  # when a source read the oldest records of this turn
         self.frontier: list[LogicalTime] = []  # the earliest logical times at which records may still arrive
         self.held: LogicalTime | None = None
+        self.is_being_rescaled = False
         self.output_epoch: int | None = None  # outside loops, the earliest epoch that consumers still take to be open
         self.sends: list[Send] = []
         self.later_input: list[tuple[str, RecordBatch]] = []  # see `take_later`

@@ -196,7 +196,7 @@ class Handover:
         owners = [owner if owner in taker_indices else fallback for owner in group_owners(rescale.new)]
         if isinstance(actor := self._caller.actor, MovesOwnState):
             for parts in actor.take_out(owners, own_index):
-                yield {owner: [(_OWN_STATE, None, part)] for owner, part in parts.items()}
+                yield {owner: [(_OWN_STATE, None, part) for part in records] for owner, records in parts.items()}
         if self._context.has_timers:
             self._context.timers.store_by_key()
         yield from take_out(self._context.state, owners, own_index)
@@ -217,7 +217,8 @@ class Handover:
             return
         if table == _OWN_STATE and isinstance(actor := self._caller.actor, MovesOwnState):
             self.state_has_moved = True
-            actor.put_in(value)
+            for _, _, part in rows:
+                actor.put_in(part)
             return
         if table != _PENDING_WORK:
             self.state_has_moved = True

@@ -242,6 +242,7 @@ class Rescaler:
         self.state = state
         self.is_active = state.is_active(self._graph, self._id)
         self.is_steady, self.is_giving = state.phase == Phase.STEADY, state.phase == Phase.GIVING
+        self._context.is_being_rescaled = not self.is_steady
         inside = self._graph.loop_or_self(self._id.actor)
         producers = self._graph.resized(self.state.counts).producers(self._id)
         # The instances that feed this one from outside its own actor and loop.

@@ -13,17 +13,18 @@ class HeldEpochs(dict[int, int]):
 
     def __init__(self) -> None:
         self._heap: list[int] = []  # the dict's keys
+        self._kept = 0  # by the last `tidy` that forgot any
 
     def __missing__(self, epoch: int) -> int:
         heapq.heappush(self._heap, epoch)
         return 0
 
-    def tidy(self, pieces_of_work: int) -> None:
+    def tidy(self) -> None:
         """Forget the epochs that nothing holds, if there are many. They gather behind one that is held for long."""
-        if len(self) > 2 * pieces_of_work + _SPARE_EPOCHS:
+        if len(self) > 2 * self._kept + _SPARE_EPOCHS:
             for epoch in [epoch for epoch, count in self.items() if not count]:
                 del self[epoch]
-            self._heap = sorted(self)
+            self._heap, self._kept = sorted(self), len(self)
 
     def earliest(self) -> int | None:
         while self._heap and not self[self._heap[0]]:

@@ -164,7 +164,7 @@ class Timers:
         self._deferred.end_turn()
         self._event.tidy()
         self._wall.tidy()
-        self._holds.tidy(len(self._event.table) + self._deferred.count)
+        self._holds.tidy()
 
     def store_by_key(self) -> None:
         """Turn all pending work into keyed state. Call it before keys leave, and `resume_after_move` afterwards."""

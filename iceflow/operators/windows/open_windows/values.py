@@ -1,4 +1,4 @@
-"""The values that `gather` keeps. Each is stored once, however many windows it is in, and is never written again."""
+"""The values that `gather` keeps for sessions and sliding windows. Each is stored once, and never written again."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, TypeAlias
 
 from iceflow.codec.copying import detached
-from iceflow.operators.windows.open_windows import Result
+from iceflow.operators.windows.open_windows.base import Record, Result
 from iceflow.operators.windows.shapes import SessionAssigner, SlidingAssigner, Span, WindowAssigner
 from iceflow.state.containers import StateDict
 
@@ -31,7 +31,7 @@ class GatheredValues:
             heappush(self._heaps.setdefault(key, []), (chunk[0], number))
         self._next_number = max((number for _, number in table), default=-1) + 1
 
-    def add_all(self, assigner: WindowAssigner, records: list[Any], spans: list[Span]) -> list[tuple[Any, Span]]:
+    def add_all(self, assigner: WindowAssigner, records: list[Record], spans: list[Span]) -> list[tuple[Any, Span]]:
         """Store records `(key, event)`, each of which has one of the `spans`. Return the key and span of each chunk."""
         in_sessions, slides = isinstance(assigner, SessionAssigner), isinstance(assigner, SlidingAssigner)
         # Records whose times have the same quotient by the gap are in one session.
@@ -65,7 +65,7 @@ class GatheredValues:
                 self.table.remove(place)
         if not heap:
             del self._heaps[key]
-        return _in_order(events)
+        return in_order(events)
 
     def running(self, key: Any, windows: Iterable[Result]) -> Iterator[Result]:
         """Yield these open windows with a copy of their values."""
@@ -74,10 +74,10 @@ class GatheredValues:
             near = entries[bisect_right(entries, start, key=_FIRST) : bisect_right(entries, end, key=_FIRST)]
             chunks = [self.table.peek((key, number))[2] for number in sorted(number for _, number in near)]
             events = [event for chunk in chunks if chunk[0][0] >= start for event in chunk]
-            yield start, end, detached(_in_order(events))
+            yield start, end, detached(in_order(events))
 
 
-def _in_order(events: list[Event]) -> list[Any]:
+def in_order(events: list[Event]) -> list[Any]:
     """Sort the events by time, and return their values."""
     events.sort(key=_FIRST)
     return [value for _, value in events]

@@ -1,0 +1,221 @@
+"""Session windows."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from iceflow.codec.copying import detached
+from iceflow.model.times import LateTime, to_seconds
+from iceflow.operators.windows.functions import Reducer
+from iceflow.operators.windows.open_windows.base import CLOSED_AT_ONCE, Closed, OpenWindows, Record, Result, Schedule
+from iceflow.operators.windows.shapes import Span
+from iceflow.runtime.timers.holds import HeldEpochs
+from iceflow.state.containers import StateDict
+
+_LONGEST_BLOCK = 1024
+
+
+class _SortedStarts:
+    """Different numbers in order, at least one. They are in blocks, so that inserting one shifts only a few."""
+
+    __slots__ = ("blocks", "bounds")
+
+    def __init__(self, start: int) -> None:
+        self.blocks = [[start]]
+        self.bounds: list[int] = []  # each is the least number that the next block may have
+
+    def last_before(self, bound: int) -> int | None:
+        block = self.blocks[number := bisect_left(self.bounds, bound)]
+        if at := bisect_left(block, bound):
+            return block[at - 1]
+        return self.blocks[number - 1][-1] if number else None
+
+    def add(self, start: int) -> None:
+        insort(block := self.blocks[number := bisect_right(self.bounds, start)], start)
+        if len(block) > _LONGEST_BLOCK:
+            self.blocks.insert(number + 1, upper := block[_LONGEST_BLOCK // 2 :])
+            self.bounds.insert(number, upper[0])
+            del block[_LONGEST_BLOCK // 2 :]
+
+    def discard(self, start: int) -> None:
+        block = self.blocks[number := bisect_right(self.bounds, start)]
+        del block[bisect_left(block, start)]
+        if not block:
+            del self.blocks[number]
+            if self.bounds:
+                del self.bounds[max(number - 1, 0)]
+
+
+class SessionWindows(OpenWindows):
+    """A key's sessions never overlap. Most records belong to its latest one, and most keys have no other.
+
+    `latest` maps a key to `(start, end, epoch, accumulator)`, and `earlier` maps `(key, start)` to the last three of
+    those. A key may also have all its sessions in `earlier`.
+
+    Each key is in the schedule at the end of its first session, or before. So a session that grows leaves that alone.
+    """
+
+    def __init__(self, latest: StateDict, earlier: StateDict, holds: HeldEpochs, reducer: Reducer) -> None:
+        self._latest, self._earlier, self._holds, self._reducer = latest, earlier, holds, reducer
+        self._peek_latest: Callable[[Any], Any] = dict.get.__get__(latest)  # `peek`, without a Python call
+        self._peek_earlier: Callable[[Any], Any] = dict.get.__get__(earlier)
+        self._starts: dict[Any, _SortedStarts] = {}  # of the sessions in `earlier`
+        self._schedule = Schedule()
+        for (key, start), (_, epoch, _) in earlier.peek_items():
+            self._add_start(key, start)
+            holds[epoch] += 1
+        for key, starts in self._starts.items():
+            self._schedule.add(self._peek_earlier((key, starts.blocks[0][0]))[0], key)
+        for key, (_, end, epoch, _) in latest.peek_items():
+            holds[epoch] += 1
+            if key not in self._starts:
+                self._schedule.add(end, key)
+
+    def add(self, records: list[Record], spans: list[Span], epoch: int) -> None:
+        put, peek, all_starts, holds = self._latest.put, self._peek_latest, self._starts, self._holds
+        first, add, _ = self._reducer
+        for (key, (_, value)), (start, end) in zip(records, spans, strict=True):
+            if (session := peek(key)) is None:
+                if key in all_starts:
+                    self._add_to_earlier(key, start, end, epoch, value)
+                else:
+                    put(key, (start, end, epoch, first(value)))
+                    self._schedule.add(end, key)
+                    holds[epoch] += 1
+                continue
+            since, until, greatest, accumulator = session
+            if start >= until:
+                put(key, (start, end, epoch, first(value)))
+                self._earlier.put((key, since), session[1:])
+                self._add_start(key, since)
+                holds[epoch] += 1
+            elif end <= since:
+                self._add_to_earlier(key, start, end, epoch, value)
+            else:
+                accumulator = add(accumulator, value)
+                if greatest < epoch:
+                    holds[greatest] -= 1
+                    holds[greatest := epoch] += 1
+                if start < since:
+                    since = start
+                    if key in all_starts:
+                        since, greatest, accumulator = self._absorb(key, start, end, greatest, accumulator)
+                put(key, (since, end if end > until else until, greatest, accumulator))
+
+    def still_open(self, key: Any, span: Span, time: LateTime, closed_until: int) -> Span | None:
+        """A late record is taken if its session is still open, and would not be merged with one that has closed."""
+        if (session := self._session_at(key, time)) is not None:
+            return span if session[1] > time.watermark else None
+        return span if span[1] > time.watermark and closed_until <= time else None
+
+    def next_end(self) -> int | None:
+        return self._schedule.ends[0] if self._schedule.ends else None
+
+    def close(self, watermark: int) -> Closed:
+        closed = rows, times, epochs = Closed([], [], [])
+        schedule, peek, all_starts, holds = self._schedule, self._peek_latest, self._starts, self._holds
+        looked_at = 0
+        while schedule.ends and (end := schedule.ends[0]) <= watermark and looked_at < CLOSED_AT_ONCE:
+            keys, end_in_seconds = schedule.take(), to_seconds(end)
+            looked_at += len(keys)
+            for key in dict.fromkeys(keys):
+                if key in all_starts:
+                    session = self._close_earlier(key, end)
+                elif (session := peek(key)) is not None:
+                    if session[1] > end:
+                        schedule.add(session[1], key)
+                        continue
+                    self._latest.remove(key)
+                if session is not None:
+                    start, _, epoch, accumulator = session
+                    rows.append(((key, (to_seconds(start), end_in_seconds)), accumulator))
+                    times.append(end - 1)
+                    epochs.append(epoch)
+                    holds[epoch] -= 1
+        return closed
+
+    def mark_of(self, key: Any, span: Span) -> Any:
+        session = self._session_at(key, span[0])
+        assert session is not None
+        return session[0]
+
+    def may_be_running(self, key: Any, marks: list[Any]) -> bool:
+        return key in self._latest or key in self._starts
+
+    def running(self, key: Any, marks: Collection[Any]) -> Iterator[Result]:
+        sessions = {session[0]: session for time in marks if (session := self._session_at(key, time)) is not None}
+        for start in sorted(sessions):
+            yield start, sessions[start][1], detached(sessions[start][2])
+
+    def _add_to_earlier(self, key: Any, start: int, end: int, epoch: int, value: Any) -> None:
+        starts, holds = self._starts.get(key), self._holds
+        found = None if starts is None else starts.last_before(end)
+        if found is None or (session := self._peek_earlier((key, found)))[0] <= start:
+            self._earlier.put((key, start), (end, epoch, self._reducer.first(value)))
+            self._add_start(key, start)
+            holds[epoch] += 1
+            if found is None:
+                self._schedule.add(end, key)
+            return
+        until, greatest, accumulator = session
+        accumulator = self._reducer.add(accumulator, value)
+        if greatest < epoch:
+            holds[greatest] -= 1
+            holds[greatest := epoch] += 1
+        if start < found:
+            self._remove_earlier(key, found)
+            found, greatest, accumulator = self._absorb(key, start, found, greatest, accumulator)
+            self._add_start(key, found)
+        self._earlier.put((key, found), (end if end > until else until, greatest, accumulator))
+
+    def _absorb(self, key: Any, start: int, bound: int, epoch: int, accumulator: Any) -> tuple[int, int, Any]:
+        """Let a session grow back to `start`, and take in those that it reaches, which start before `bound`.
+
+        Return its start, its epoch and its accumulator.
+        """
+        while key in self._starts and (found := self._starts[key].last_before(bound)) is not None:
+            until, their_epoch, theirs = self._peek_earlier((key, found))
+            if until <= start:
+                break
+            self._remove_earlier(key, found)
+            self._holds[min(epoch, their_epoch)] -= 1
+            epoch, accumulator = max(epoch, their_epoch), self._reducer.merge(theirs, accumulator)
+            if found <= start:
+                return found, epoch, accumulator
+        return start, epoch, accumulator
+
+    def _close_earlier(self, key: Any, end: int) -> tuple[int, int, int, Any] | None:
+        """Remove and return the key's first session if it ends at `end`. Put the key back into the schedule."""
+        start = self._starts[key].blocks[0][0]
+        until, epoch, accumulator = self._peek_earlier((key, start))
+        if until > end:
+            self._schedule.add(until, key)
+            return None
+        self._remove_earlier(key, start)
+        if key in self._starts:
+            self._schedule.add(self._peek_earlier((key, self._starts[key].blocks[0][0]))[0], key)
+        elif (latest := self._peek_latest(key)) is not None:
+            self._schedule.add(latest[1], key)
+        return start, end, epoch, accumulator
+
+    def _add_start(self, key: Any, start: int) -> None:
+        if key in self._starts:
+            self._starts[key].add(start)
+        else:
+            self._starts[key] = _SortedStarts(start)
+
+    def _remove_earlier(self, key: Any, start: int) -> None:
+        self._earlier.remove((key, start))
+        (starts := self._starts[key]).discard(start)
+        if not starts.blocks:
+            del self._starts[key]
+
+    def _session_at(self, key: Any, time: int) -> Result | None:
+        """Return the open session that covers this time."""
+        if (latest := self._peek_latest(key)) is not None and latest[0] <= time:
+            start, end, _, accumulator = latest
+        elif key in self._starts and (start := self._starts[key].last_before(time + 1)) is not None:
+            end, _, accumulator = self._peek_earlier((key, start))
+        else:
+            return None
+        return (start, end, accumulator) if end > time else None
