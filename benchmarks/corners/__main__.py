@@ -16,7 +16,7 @@ from typing import NamedTuple
 from benchmarks.corners.child import GROUPS, jobs_of
 from benchmarks.corners.data import Data
 from benchmarks.corners.jobs import Job
-from benchmarks.harness import HERE, Command, Measured, iceflow_run, measure, print_table
+from benchmarks.harness import HERE, Command, Measured, add_baseline_option, iceflow_run, measure, print_table
 
 INTERFACES = ("python", "yaml", "command")
 SMALL = 300  # times less than the large size
@@ -34,6 +34,7 @@ class Row(NamedTuple):
     large: Measured
     tenfold: Measured
     plain: Measured  # at that size
+    baseline: Measured | None  # of an earlier IceFlow, at the large size
 
     @property
     def ratio(self) -> float:
@@ -51,6 +52,12 @@ class Row(NamedTuple):
             f"{self.small_seconds:.2f} s",
         ]
 
+    def speed_up(self) -> str:
+        """Compare the whole processes' times at the large size."""
+        if (old := self.baseline) is None:
+            return ""
+        return f"{old.seconds / self.large.seconds:.1f}x ({old.cpu_seconds / self.large.cpu_seconds:.1f}x)"
+
 
 class Contest:
     """Runs one job on one input."""
@@ -66,8 +73,14 @@ class Contest:
         self._expected = job.digest(self._data.output)
 
     def through(self, interface: str) -> Measured:
+        return self._checked(self._command(interface))
+
+    def on_baseline(self, python: str) -> Measured:
+        return self._checked(["env", "-u", "PYTHONPATH", *self._app(python)])  # or it would import this checkout
+
+    def _checked(self, command: Command) -> Measured:
         self._data.output.unlink()
-        measured = measure(self._command(interface))
+        measured = measure(command)
         if self._job.digest(self._data.output) != self._expected:
             sys.exit(f"the output of {self._job.name} differs from plain Python's, with {self._params}")
         return measured
@@ -75,10 +88,14 @@ class Contest:
     def _script(self, how: str) -> Command:
         return [sys.executable, "-m", "benchmarks.corners.child", how, *map(str, self._params.values())]
 
+    def _app(self, python: str) -> Command:
+        assert self._job.app is not None
+        app, params = self._job.app(self._data)
+        return iceflow_run(app, workers=2, python=python, output=self._data.output, **params)
+
     def _command(self, interface: str) -> Command:
         if self._job.app is not None:
-            app, params = self._job.app(self._data)
-            return iceflow_run(app, workers=2, output=self._data.output, **params)
+            return self._app(sys.executable)
         if interface == "python":
             return self._script("python")
         if interface == "command":
@@ -94,11 +111,14 @@ def run(group: str, job: Job, keys: str, options: argparse.Namespace) -> Row:
     chosen = Random(f"{job.name} {seed}").choice(interfaces)
     small = Contest(group, job, max(size // SMALL, 1), seed, keys)
     small_runs = {interface: small.through(interface) for interface in (interfaces if keys == "even" else [chosen])}
-    large = Contest(group, job, size, seed, keys).through(chosen)
+    contest = Contest(group, job, size, seed, keys)
+    large = contest.through(chosen)
+    baseline = contest.on_baseline(options.baseline) if options.baseline and job.app and not job.is_new else None
     tenfold = Contest(group, job, 10 * size, seed, keys)
     ours, plain = tenfold.through(chosen), tenfold.plain
     cpu_seconds = ours.cpu_seconds - small_runs[chosen].cpu_seconds, plain.cpu_seconds - small.plain.cpu_seconds
-    return Row(job, keys, 10 * size, max(run.seconds for run in small_runs.values()), *cpu_seconds, large, ours, plain)
+    small_seconds = max(run.seconds for run in small_runs.values())
+    return Row(job, keys, 10 * size, small_seconds, *cpu_seconds, large, ours, plain, baseline)
 
 
 def main() -> None:
@@ -107,6 +127,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="NAME", help=f"jobs, or the groups {', '.join(GROUPS)}")
     parser.add_argument("--keys", nargs="+", choices=["even", "skewed"], default=["even", "skewed"])
     parser.add_argument("--scale", type=float, default=1, help="multiplies all sizes")
+    add_baseline_option(parser)
     options = parser.parse_args()
     os.environ |= {"PYTHONHASHSEED": str(options.seed), "PYTHONPATH": str(HERE.parent)}
     jobs = [(group, job) for group in GROUPS for job in jobs_of(group)]
@@ -117,9 +138,11 @@ def main() -> None:
         if options.only is None or group in options.only or job.name in options.only:
             for keys in options.keys if job.has_keys else ["even"]:
                 rows.append(run(group, job, keys, options))
-                print(*rows[-1].cells(), sep=" | ", file=sys.stderr, flush=True)
+                print(*rows[-1].cells(), rows[-1].speed_up(), sep=" | ", file=sys.stderr, flush=True)
     titles = ["Job", "Size", "Time", "CPU against plain Python", "Time against a tenth", "Memory (plain)", "Small job"]
-    print_table([titles, *(row.cells() for row in sorted(rows, key=lambda row: -row.ratio))])
+    rows.sort(key=lambda row: -row.ratio)
+    table = [[*titles, "Speed-up at a tenth (CPU)"], *([*row.cells(), row.speed_up()] for row in rows)]
+    print_table(table if options.baseline else [cells[:-1] for cells in table])
 
 
 main()

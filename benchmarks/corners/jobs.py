@@ -84,6 +84,7 @@ class Job:
     size: int = 300_000  # the large one
     has_keys: bool = False  # it is run with skewed keys too
     app: Callable[[Data], tuple[str, dict[str, object]]] | None = None
+    is_new: bool = False  # release 0.1.0 cannot run this `app`, so it has no baseline
     script: Callable[[Data], Iterable[Any] | None] | None = None
     prepare: Callable[[Data], None] | None = None  # writes the input files into `Data.directory`
     digest: Callable[[Path], object] = digest_of_lines  # of `Data.output`
