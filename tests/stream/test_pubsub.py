@@ -16,6 +16,7 @@ from iceflow.model.errors import ConfigError, FlowError, RecordError, StoreError
 from iceflow.net.packets.name import from_uri, generic, keyword, split
 from iceflow.net.packets.packet import SHA256_WITH_ECDSA, make_data, signature_info
 from iceflow.net.security.keys import Anchor
+from iceflow.store import MemoryStore
 from iceflow.stream import Publisher, Subscriber
 from tests.forwarder.clients import until
 from tests.node.security.relay import Relay
@@ -69,6 +70,27 @@ async def test_named_subscribers_get_every_record_in_order_whenever_they_come(st
         assert await stream.read("late") == records
         await ending
         assert await stream.read("late") == []
+
+
+async def test_a_burst_shares_commits_and_arrives_batch_by_batch_without_a_later_send(stream, monkeypatch):
+    monkeypatch.setattr("iceflow.stream.pubsub.publisher._SHARING_SECONDS", 60)
+    commits, commit = [], MemoryStore.commit
+    monkeypatch.setattr(MemoryStore, "commit", lambda store, writes: commits.append(commit(store, writes)))
+    async with stream.publisher(subscribers=["named"], retain=True) as publisher:
+        for n in range(300):
+            await publisher.send([n], epoch=n // 100)
+            if n == 150:
+                with pytest.raises(RecordError):
+                    await publisher.send([object()], epoch=7)
+        assert publisher.sent == 300
+        for name in ("named", None):
+            async with stream.subscriber(name) as subscriber:
+                batches = [await anext(subscriber) for _ in range(300)]
+                assert [(batch.tag.epoch, batch.records) for batch in batches] == [(n // 100, [n]) for n in range(300)]
+                assert len(commits) == 3
+        reading = asyncio.create_task(stream.read("named"))
+        await publisher.end()
+        await reading
 
 
 @pytest.mark.parametrize("reason", ["untrusted key", "expired certificate"])

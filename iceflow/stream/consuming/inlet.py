@@ -24,7 +24,7 @@ from iceflow.net.security.cipher import decrypt
 from iceflow.net.transport.endpoint import Failure
 from iceflow.stream.consuming.log_reader import Arrival, LogReader
 from iceflow.stream.envelopes.clocks import PeerClock
-from iceflow.stream.protocol.manifest import ENTRY_COST, Manifest, chain_hash
+from iceflow.stream.protocol.manifest import Manifest, chain_hash
 from iceflow.stream.protocol.run_network import RunNetwork
 
 _MOST_QUEUED = 64  # while this many manifests are queued, no more are asked for
@@ -55,12 +55,11 @@ class Delivery(msgspec.Struct):
     def of(producer: InstanceId, content: bytes, separate: list[bytes], number: int = 0) -> "Delivery":
         """Read a manifest, or raise `Malformed`. `separate` is empty, or has all the objects that are not inline."""
         manifest, remaining = Manifest.decode(content), iter(separate)
-        delivery = Delivery(producer, manifest, chain_hash(content), [], [], 0, ENTRY_COST, number)
+        delivery = Delivery(producer, manifest, chain_hash(content), [], [], 0, manifest.cost_bytes, number)
         for entry in manifest.objects:
             delivery.tags.append(parse_tag(entry.tag))
             delivery.payloads.append(entry.inline or next(remaining, b""))
             delivery.records += entry.records
-            delivery.cost_bytes += entry.raw_bytes
         if separate and (b"" in delivery.payloads or next(remaining, None) is not None):
             raise Malformed("a manifest that came with other objects than it lists")
         return delivery

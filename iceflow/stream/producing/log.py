@@ -74,9 +74,8 @@ class ProducerLog(LogServer, Generic[B]):
 
     def append(self, manifest: Manifest | None) -> BacklogEntry:
         """Add a committed manifest, or with None a progress update. It is not served before `publish`."""
-        added = BacklogEntry(ENTRY_COST, self.network.clock.now())
+        added = BacklogEntry(manifest.cost_bytes if manifest else ENTRY_COST, self.network.clock.now())
         for entry in manifest.objects if manifest else ():
-            added.cost_bytes += entry.raw_bytes
             added.records += entry.records
             added.objects.append(self._owner.objects.keep(entry))
             if entry.inline is None:

@@ -22,6 +22,7 @@ from iceflow.stream.protocol.rescaling import RescaleMarker
 ENTRY_BYTES = 7000  # the largest manifest or progress update. It leaves room in a packet for a signature and two names
 LEAST_SEGMENT_BYTES = 1024  # an object's segments can hold this much, however long its name is
 ENTRY_COST = 512  # what a log entry counts for beside its objects, so that limits in bytes also bound empty ones
+OBJECT_COST = 128  # what each object after its first counts for beside its size, for the same reason
 FIRST_RECORDS = 64  # a stream's credit until its consumer has measured its speed
 _SEGMENT_OVERHEAD = 256  # two sets of headers and digests, since a packet may be wrapped in another: see `Endpoint`
 
@@ -92,7 +93,7 @@ class Manifest(Message, omit_defaults=True):
     @property
     def cost_bytes(self) -> int:
         """The bytes that this manifest counts for in a backlog or a receive window."""
-        return sum(map(_RAW_BYTES, self.objects), ENTRY_COST)
+        return sum(map(_RAW_BYTES, self.objects), ENTRY_COST + OBJECT_COST * max(len(self.objects) - 1, 0))
 
 
 def chain_hash(content: bytes) -> bytes:

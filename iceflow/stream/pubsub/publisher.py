@@ -1,4 +1,4 @@
-"""`Publisher`: writing a stream from an asyncio program. Each `send` is one commit, stored first and then served."""
+"""`Publisher`: writing a stream from an asyncio program. What is sent is stored first, and then served."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from iceflow.codec.copying import all_detached
 from iceflow.codec.messages import decode_row, encode
 from iceflow.model.errors import ConfigError, FlowError, RecordError, StoreError
 from iceflow.model.graph import InstanceId
-from iceflow.model.options import check_actor_name, parse_buffer_bytes, parse_retain
+from iceflow.model.options import Retain, check_actor_name, parse_buffer_bytes, parse_retain
 from iceflow.model.resuming.fingerprint import differences
 from iceflow.model.tags import MAX_EPOCH, Tag
 from iceflow.net.fetching.content_keys import KeyMaker
@@ -26,9 +26,9 @@ from iceflow.store.batch import WriteBatch
 from iceflow.stream.discovery import ActorLocation, answer_questions
 from iceflow.stream.producing.layout import PUBLIC, LogId
 from iceflow.stream.producing.outlet import Outlet, StreamLimits
-from iceflow.stream.producing.writer import OBJECT_BYTES, LogEnd, SavedWriter, Writer
+from iceflow.stream.producing.writer import OBJECT_BYTES, LogEnd, Publication, SavedWriter, Writer
 from iceflow.stream.protocol.head import MAX_HEAD_CONSUMERS
-from iceflow.stream.protocol.manifest import StreamProgress
+from iceflow.stream.protocol.manifest import OBJECT_COST, StreamProgress
 from iceflow.stream.protocol.names import app_prefix, draw_run
 from iceflow.stream.pubsub.acknowledgements import WHERE, AcknowledgementPuller, ReaderPosition
 from iceflow.stream.session import Session, answer_of, choose_keys
@@ -41,6 +41,8 @@ _LINGER_SECONDS = 0.3  # after the end, how long subscribers get to see that the
 # On leaving, how long to wait for a named subscriber that takes nothing. With `state`, a later publisher can deliver.
 _PATIENCE_SECONDS, _PATIENCE_WITH_STATE_SECONDS = 10.0, 1.0
 _ASK_SECONDS = 0.05
+_SHARING_SECONDS = 0.002  # without `state`, sends that follow a commit this closely share the next one
+_RETAINED_COMMITS = 8
 
 
 class _SavedLog(NamedTuple):
@@ -112,11 +114,14 @@ class Publisher:
         self._sent_at = -math.inf  # when records were last published, unless observers have had their time since
         self._last_with_records: dict[InstanceId, int] = {}  # for each named subscriber, the number of that manifest
         self._leaving = False
+        self._logs: list[LogId] | None = None  # that list the batches of the open commit; None if none is open
+        self._shared_bytes = 0.0  # up to this size, further batches may join the open commit
+        self._tag = Tag()
 
     @property
     def sent(self) -> int:
         """How many records have been committed, including those of earlier publishers on the same state."""
-        return self._outlet.sent
+        return self._saved.sent if self._state is None else self._outlet.sent
 
     async def __aenter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -141,6 +146,7 @@ class Publisher:
         If the block has raised an error of its own, undelivered records are only logged, so as not to hide that error.
         """
         self._leaving = True
+        self._commit_in_memory()
         self._changed.set()
         async with self._commit_lock:
             with self._stack:
@@ -166,10 +172,11 @@ class Publisher:
             raise RecordError(f"epochs are whole numbers that never fall, so {epoch!r} cannot follow {current}")
         if isinstance(records, str | bytes | dict):
             raise RecordError(f"send takes a list of records; put this {type(records).__name__} in one")
-        # Copy the records, since other tasks could change them before they are encoded.
-        batch = all_detached(list(records))
-        while any(backlog.full for backlog in self._outlet.backlogs.values()):
-            await self._wait_for_change()
+        batch = list(records)
+        if self._logs is None or self._state is not None:  # a shared commit is open only while there is room
+            batch = all_detached(batch)  # other tasks could change the records before they are encoded
+            while any(backlog.full for backlog in self._outlet.backlogs.values()):
+                await self._wait_for_change()
         await self._commit(batch, current if epoch is None else epoch)
 
     async def end(self) -> None:
@@ -249,6 +256,7 @@ class Publisher:
             retain=self._retain,
             observed=saved.observed,
         )
+        self._outlet.sent = saved.sent
         stack.callback(self._outlet.close)
         node = session.node or f"{self._id.actor}-publisher"
 
@@ -267,46 +275,76 @@ class Publisher:
     async def _commit(self, records: list[Any], frontier: int | None) -> None:
         async def locked() -> None:
             async with self._commit_lock:
-                self._raise_error()
-                await self._write(records, frontier)
+                self._add(records, frontier)
+                writes, publication = self._seal()
+                try:
+                    await asyncio.to_thread(self._store.commit, writes)
+                except StoreError as error:
+                    self._fail(error)
+                    raise
+                self._publish(publication)
 
-        await asyncio.shield(locked())  # a cancelled caller must not leave a commit unpublished
+        if self._state is not None:
+            await asyncio.shield(locked())  # a cancelled caller must not leave a commit unpublished
+            return
+        is_first = self._logs is None
+        self._add(records, frontier)
+        is_in_burst = self._network.clock.now() - self._sent_at < _SHARING_SECONDS
+        most_bytes = self._writer.pending_bytes + OBJECT_COST * (self._saved.sent - self._outlet.sent)
+        if not (records and is_in_burst and most_bytes < self._shared_bytes):
+            self._commit_in_memory()
+            await asyncio.sleep(0)  # readers are served only while this task waits
+        elif is_first:
+            asyncio.get_running_loop().call_soon(self._commit_in_memory)
 
-    async def _write(self, records: list[Any], frontier: int | None) -> None:
-        saved, outlet = self._saved, self._outlet
-        logs = [LogId.of(s) for s in self._subscribers] + ([PUBLIC] if outlet.retains or outlet.observed else [])
+    def _commit_in_memory(self) -> None:
+        if self._logs is not None and self._error is None:
+            writes, publication = self._seal()
+            self._store.commit(writes)
+            self._publish(publication)
+
+    def _add(self, records: list[Any], frontier: int | None) -> None:
+        """Add a batch to the open commit, or else begin one with it."""
+        self._raise_error()
+        saved, outlet, logs = self._saved, self._outlet, self._logs
+        if logs is None:
+            logs = [LogId.of(s) for s in self._subscribers] + ([PUBLIC] if outlet.retains or outlet.observed else [])
         if saved.frontier is None or (frontier is not None and frontier < saved.frontier):
             frontier = saved.frontier  # another task got ahead while this one waited for room
         if records and frontier is None:
             raise self._has_ended()
         if records and logs:
-            for entry in self._writer.put("out", RecordBatch(records, Tag(frontier or 0))):
+            if self._tag.epoch != frontier:
+                self._tag = Tag(frontier or 0)
+            for entry in self._writer.put("out", RecordBatch(records, self._tag)):
                 for log_id in logs:
                     self._writer.add_to_manifest(log_id, 0, entry)
-        writes, sent = WriteBatch(), saved.sent + len(records)
-        progress = dict.fromkeys(logs, StreamProgress(frontier))
-        publication = self._writer.seal(progress, writes, sent, self._network.clock.wall())
+        self._logs, saved.frontier, saved.sent = logs, frontier, saved.sent + len(records)
+
+    def _seal(self) -> tuple[WriteBatch, Publication]:
+        saved, writes = self._saved, WriteBatch()
+        progress, self._logs = dict.fromkeys(self._logs or (), StreamProgress(saved.frontier)), None
+        publication = self._writer.seal(progress, writes, saved.sent, self._network.clock.wall())
         writer = self._writer.saved()
-        saved.frontier, saved.sent, saved.observed = frontier, sent, outlet.observed
         ends = [_SavedLog(*log_id, end.number, end.chain, end.progress) for log_id, end in writer.log_ends.items()]
-        saved.writer, saved.sent_at = (writer.partitions, ends), writer.sent_at
+        saved.writer, saved.sent_at, saved.observed = (writer.partitions, ends), writer.sent_at, self._outlet.observed
         writes.put(_KEY, encode(saved))
-        for key in outlet.take_garbage():
+        for key in self._outlet.take_garbage():
             writes.delete(key)
-        try:
-            if self._state is None:
-                self._store.commit(writes)
-            else:
-                await asyncio.to_thread(self._store.commit, writes)
-        except StoreError as error:
-            self._fail(error)
-            raise
-        outlet.sent, outlet.sent_at, outlet.ended = sent, writer.sent_at, frontier is None
+        return writes, publication
+
+    def _publish(self, publication: Publication) -> None:
+        saved, outlet = self._saved, self._outlet
+        has_records = saved.sent > outlet.sent
+        outlet.sent, outlet.sent_at, outlet.ended = saved.sent, saved.sent_at, saved.frontier is None
         outlet.reserve(publication)
         outlet.publish(publication)
-        if records:
+        if has_records:
             self._sent_at = self._network.clock.now()
             self._last_with_records = {subscriber: backlog.last for subscriber, backlog in outlet.backlogs.items()}
+        # A shared commit must fit every subscriber's room. It expires as a whole, so `retain` must hold several.
+        rooms = [backlog.limit_bytes - backlog.size_bytes for backlog in outlet.backlogs.values()]
+        self._shared_bytes = min([OBJECT_BYTES, (self._retain or Retain()).size_bytes / _RETAINED_COMMITS, *rooms])
 
     def _has_ended(self) -> RecordError:
         return RecordError(f"the stream {self._id.actor!r} has ended, and takes no more records")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from os import PathLike
@@ -25,6 +26,7 @@ _BUDGET_BYTES = 16 * 2**20
 _LINGER_SECONDS = 2.0  # on leaving, how long to wait for the publisher to fetch the last acknowledgement
 _LAST_LINGER_SECONDS = 15.0  # the same at the end of the stream, where the publisher cannot finish without it
 _QUIET_SECONDS = 2.0  # after this long without a manifest, a named subscriber checks that the run is still the same
+_BUSY_SECONDS = 0.002  # batches that are at hand are given for this long before the event loop gets its turn
 
 
 class Subscriber:
@@ -68,7 +70,9 @@ class Subscriber:
         self._ended = False
         self._lock = asyncio.Lock()
         self._batches = self._observe() if self._name is None else self._consume(InstanceId(self._name, 1))
-        self._next: asyncio.Future[Batch | None] | None = None
+        self._next: asyncio.Future[list[Batch] | None] | None = None
+        self._at_hand: deque[Batch] = deque()
+        self._busy_until = 0.0
 
     async def __aenter__(self) -> Self:
         self._session = self._stack.enter_context(Session(self._app, self._keys, self._forwarder))
@@ -88,14 +92,21 @@ class Subscriber:
 
     async def __anext__(self) -> Batch:
         """Cancelling a call, as by a timeout, loses no batch. After a failure, every later call raises it again."""
+        now = self._session.endpoint.clock.now
+        if self._at_hand and now() < self._busy_until:
+            return self._at_hand.popleft()
         async with self._lock:
-            if self._next is None:
-                self._next = asyncio.ensure_future(anext(self._batches, None))
-            batch = await asyncio.shield(self._next)
-            if batch is None:
-                raise StopAsyncIteration
-            self._next = None
-            return batch
+            await asyncio.sleep(0)
+            while not self._at_hand:
+                if self._next is None:
+                    self._next = asyncio.ensure_future(anext(self._batches, None))
+                batches = await asyncio.shield(self._next)
+                if batches is None:
+                    raise StopAsyncIteration
+                self._next = None
+                self._at_hand += batches
+            self._busy_until = now() + _BUSY_SECONDS
+            return self._at_hand.popleft()
 
     async def _wait(self) -> None:
         await self._ready.wait()
@@ -113,7 +124,7 @@ class Subscriber:
                 f"subscribe again, and give it a `state` directory so that it can continue"
             )
 
-    async def _observe(self) -> AsyncIterator[Batch]:
+    async def _observe(self) -> AsyncIterator[list[Batch]]:
         session, stream = self._session, f"{to_uri(self._app)}/{self._stream}"
         observer = Observer(
             session.endpoint, session.trust, self._app, self._stream, self._ready.set, since=self._since
@@ -127,12 +138,11 @@ class Subscriber:
             self.missed, ended = observer.missed, observer.ended
             if gaps and not self._drops_missed:
                 raise FlowError(gaps[0].explain(stream))
-            for batch in batches:
-                yield batch
+            yield batches
             if ended:
                 return
 
-    async def _consume(self, me: InstanceId) -> AsyncIterator[Batch]:
+    async def _consume(self, me: InstanceId) -> AsyncIterator[list[Batch]]:
         producer, found = InstanceId(self._stream, 1), await self._find()
         network = self._stack.enter_context(self._session.join(found.run))
         registrar = network.registrar
@@ -165,11 +175,11 @@ class Subscriber:
                     f"manifest {delivery.number} of {self._stream!r} does not follow the one that was read before it: "
                     f"the publisher's `state` is an older copy. Put the current one back, or start afresh"
                 )
-            batches = batches_of(delivery, found.outputs)
-            for batch in batches:
-                if batch is batches[-1]:
-                    acknowledgements.given = delivery.number
-                yield batch
+            if batches := batches_of(delivery, found.outputs):
+                if len(batches) > 1:
+                    yield batches[:-1]
+                acknowledgements.given = delivery.number
+                yield batches[-1:]
             acknowledgements.chain = delivery.chain
             acknowledgements.advance(delivery.number)
             if delivery.manifest.frontier is None:
