@@ -12,7 +12,17 @@ from iceflow.compile.steps.stateless import add_function
 from iceflow.model.errors import GraphError
 from iceflow.model.options import StepOptions
 from iceflow.operators.calls import check_function, is_async
-from iceflow.operators.collections.changes import Changes, filtered, flat_mapped, mapped, negated, reduced, validated
+from iceflow.operators.collections.changes import (
+    Changes,
+    counted,
+    filtered,
+    flat_mapped,
+    mapped,
+    negated,
+    present,
+    reduced,
+    validated,
+)
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -35,7 +45,7 @@ class Collection(Generic[T]):
         if not isinstance(changes, TSet):
             raise GraphError(f"a Collection is made of a TSet of (record, diff), not of {type(changes).__name__}")
         self._flow = changes.flow
-        self._changes = CollectionPoint(map_batch(point_of(changes), validated))
+        self._changes = CollectionPoint(map_batch(point_of(changes), validated, role="select"))
 
     def changes(self, **options: Unpack[StepOptions]) -> TSet[tuple[T, int]]:
         """Return the changelog: when an epoch is complete, one `(record, diff)` for each record that it changed."""
@@ -68,7 +78,7 @@ class Collection(Generic[T]):
 
     def consolidate(self, **options: Unpack[StepOptions]) -> "Collection[T]":
         """Return the same collection with each time's changes added up, so that those which cancel go no further."""
-        return self._at(self._changes.consolidate(options))
+        return self._at(self._changes.consolidate(options), is_summed=True)
 
     def join(
         self: "Collection[tuple[K, V]]", other: "Collection[tuple[K, U]]", **options: Unpack[StepOptions]
@@ -87,15 +97,15 @@ class Collection(Generic[T]):
         `values` maps each of the key's values whose multiplicity is positive to that multiplicity. It is never empty.
         """
         _check_plain("reduce", fn)
-        return self._at(self._changes.reduce("reduce", partial(reduced, fn), options))
+        return self._at(self._changes.reduce(partial(reduced, fn), options), is_summed=True)
 
     def distinct(self, **options: Unpack[StepOptions]) -> "Collection[T]":
         """Keep one copy of each record whose multiplicity is positive."""
-        return self._at(self._changes.reduce("distinct", lambda record, n: {record: 1} if n[None] > 0 else {}, options))
+        return self._at(self._changes.tally("distinct", present, options), is_summed=True)
 
     def count(self, **options: Unpack[StepOptions]) -> "Collection[tuple[T, int]]":
         """Give `(record, multiplicity)` for each record whose multiplicity is not 0."""
-        return self._at(self._changes.reduce("count", lambda record, n: {(record, n[None]): 1}, options))
+        return self._at(self._changes.tally("count", counted, options), is_summed=True)
 
     def iterate(
         self, body: "Callable[[CollectionLoop, Collection[T]], Collection[T]]", **options: Unpack[StepOptions]
@@ -121,8 +131,8 @@ class Collection(Generic[T]):
         made._changes = changes
         return made
 
-    def _at(self, point: FlowPoint) -> "Collection[Any]":
-        return self._wrap(CollectionPoint(point, self._changes.loop))
+    def _at(self, point: FlowPoint, *, is_summed: bool = False) -> "Collection[Any]":
+        return self._wrap(CollectionPoint(point, self._changes.loop, is_summed))
 
     def _stateless(self, step: Callable[[Changes], Changes], options: StepOptions) -> "Collection[Any]":
         return self._at(add_function(self._changes.usable(), "map_batch", step, options))
@@ -134,9 +144,16 @@ class CollectionLoop:
     def __init__(self, loop: FixedPointLoop, wrap: Callable[[CollectionPoint], Collection[Any]]) -> None:
         self._loop, self._wrap = loop, wrap
 
-    def enter(self, collection: Collection[T]) -> Collection[T]:
-        """Bring in a collection from outside the loop. It has the same contents in every round."""
-        return self._wrap(self._loop.enter(_changes_of("loop.enter", collection)))
+    def enter(self, collection: Collection[T], *, at: Callable[[T], int] | None = None) -> Collection[T]:
+        """Bring in a collection from outside the loop. It has the same contents in every round.
+
+        With `at`, each record is there only from the round `at(record)` on. That saves work if the records that come
+        first make the later ones pointless. If the loop iterates on this very collection, it starts from the records of
+        round 0 alone.
+        """
+        if at is not None:
+            _check_plain("`at` of loop.enter", at)
+        return self._wrap(self._loop.enter(_changes_of("loop.enter", collection), at))
 
 
 def _changes_of(step: str, collection: Collection[Any]) -> CollectionPoint:

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 import iceflow as ice
-from iceflow.operators.collections.actors import CollectionReduce
+from iceflow.operators.collections.reduce import CollectionReduce
 from iceflow.state.actor_state import State
 from iceflow.store import MemoryStore
 
@@ -37,6 +37,7 @@ def test_the_output_is_right_at_every_time_of_the_product_order(seed):
     random, given, times = Random(seed), [], list(product(range(4), repeat=2))
     actor = CollectionReduce(2, "least", lambda key, values: {min(values): 1})
     context = actor._iceflow_context = Alone()
+    actor.on_start()
     for epoch in range(20):
         for _ in range(2):
             rounds, value, diff = random.choice(times), random.randrange(5), 1

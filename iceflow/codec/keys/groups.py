@@ -7,10 +7,9 @@ depend on it. docs/records.md defines the hash.
 import struct
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
-from functools import cache, partial
-from itertools import chain
+from functools import cache, partial, reduce
 from math import isnan
-from operator import countOf, itemgetter
+from operator import countOf, iadd, itemgetter
 from typing import Any
 
 from mmh3 import mmh3_32_uintdigest as _murmur
@@ -49,11 +48,11 @@ def group_owners(shares: int) -> tuple[int, ...]:
 def check_keys(keys: Collection[Any]) -> None:
     """Raise `RecordError` if one of these cannot be a key. It is faster than hashing them."""
     for depth in range(MAX_KEY_NESTING + 1):
-        kinds = set(map(type, keys)) - ALWAYS_KEYS
-        if not kinds:
+        all_kinds = set(map(type, keys))
+        if not (kinds := all_kinds - ALWAYS_KEYS):
             return
         if kinds == {tuple} and depth < MAX_KEY_NESTING:
-            keys = list(chain.from_iterable(key for key in keys if type(key) is tuple))
+            keys = reduce(iadd, keys if all_kinds == kinds else [key for key in keys if type(key) is tuple], [])
             continue
         for key in keys:
             if type(key) not in ALWAYS_KEYS and (type(key) is not float or isnan(key)):

@@ -1,4 +1,4 @@
-"""Converting an instance's store from format 1: its checkpoint, windows, a connector's position and a program's worker.
+"""Converting an instance's store from format 1: its checkpoint, windows, collections, a position and a worker.
 
 Some bundled apps' state is converted too. Its manifests and the rest of its actor's state stay as they are. So do its
 objects, but for the second copy that format 1 kept of those that are inline in a manifest.
@@ -11,6 +11,7 @@ from typing import Any
 import msgpack
 import msgspec
 
+from iceflow.migration.format_1.collections import COLLECTION_ACTORS, convert_collection
 from iceflow.migration.format_1.cycle_apps import convert_cycle_app
 from iceflow.migration.format_1.positions import convert_position
 from iceflow.migration.format_1.windows import convert_windows
@@ -39,6 +40,10 @@ def convert(
     checkpoint = _checkpoint(old, program, instance.actor)
     if isinstance(actor := program.actors[instance.actor], TimeWindows):
         convert_windows(actor, state := State(store, trusted=True))
+        state.save(writes)
+    elif isinstance(actor, COLLECTION_ACTORS):
+        state = State(store, trusted=True)
+        convert_collection(actor, state)
         state.save(writes)
     checkpoint.save(writes)
     for log in (LogId(reader, number) for reader, number, *_ in old["writer"][1]):

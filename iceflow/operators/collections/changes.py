@@ -2,20 +2,32 @@
 
 import reprlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from operator import countOf
 from types import CoroutineType
 from typing import Any
 
-from iceflow.codec.keys.groups import keys_of
+from iceflow.codec.keys.groups import check_keys
 from iceflow.model.errors import RecordError
-from iceflow.operators.collections.actors import check_records
 from iceflow.operators.functions import several_records
 
 Changes = list[tuple[Any, int]]
 
 
+def check_records(records: Collection[Any]) -> None:
+    try:
+        check_keys(records)
+    except RecordError as error:
+        raise RecordError(f"a collection matches removals to additions, so its records must be keys: {error}") from None
+
+
 def validated(batch: list[Any]) -> Changes:
     """Check that a user's records are changes, and leave out those whose diff is 0."""
+    if countOf(map(type, batch), tuple) == len(batch):
+        with suppress(ValueError):  # one is no pair
+            if len([None for _, diff in batch if type(diff) is int and diff]) == len(batch):
+                return batch
     for change in batch:
         if not isinstance(change, tuple | list) or len(change) != 2 or type(change[1]) is not int:
             raise RecordError(
@@ -47,17 +59,33 @@ def of_keys(batch: Changes) -> Changes:
     return batch
 
 
-def by_record(batch: Changes) -> list[Any]:
-    """Prepare changes for `distinct` and `count`: each record becomes a key whose only value is None."""
-    return [(record, (None, diff)) for record, diff in of_keys(batch)]
-
-
 def by_key(batch: Changes) -> list[Any]:
-    return [(key, (value, diff)) for (key, value), diff in _of_pairs(batch)]
+    _check_pairs(batch)
+    return [(key, (value, diff)) for (key, value), diff in batch]
 
 
 def join_side(is_left: bool, batch: Changes) -> list[Any]:
-    return [(key, (value, diff, is_left)) for (key, value), diff in _of_pairs(batch)]
+    _check_pairs(batch)
+    return [(key, (value, diff, is_left)) for (key, value), diff in batch]
+
+
+def unpacked(number: int, packed: list[tuple[int, Changes]]) -> Changes:
+    """Return the changes of one of the collections that have entered a loop."""
+    return [change for owner, some in packed if owner == number for change in some]
+
+
+def nonzero(batch: Changes) -> Changes:
+    return [change for change in batch if change[1]]
+
+
+def present(counts: Iterable[tuple[Any, int]]) -> list[Any]:
+    """Return the output of `distinct` for these records and their multiplicities."""
+    return [record for record, count in counts if count > 0]
+
+
+def counted(counts: Iterable[tuple[Any, int]]) -> list[Any]:
+    """Return the output of `count` for these records and their multiplicities."""
+    return [pair for pair in counts if pair[1]]
 
 
 def reduced(fn: Callable[[Any, dict[Any, int]], Any], key: Any, values: dict[Any, int]) -> dict[Any, int]:
@@ -82,12 +110,11 @@ def _is_true(result: object) -> bool:
     return bool(result)
 
 
-def _of_pairs(batch: Changes) -> Changes:
+def _check_pairs(batch: Changes) -> None:
     records = [record for record, _ in batch]
     check_records(records)
-    try:
-        keys_of(records)
-    except RecordError:
-        odd = next(record for record in records if not isinstance(record, tuple) or len(record) != 2)
-        raise RecordError(f"join and reduce take (key, value) pairs, not {reprlib.repr(odd)}; map to pairs") from None
-    return batch
+    if countOf(map(type, records), tuple) == len(records) == countOf(map(len, records), 2):
+        return
+    for record in records:
+        if not isinstance(record, tuple) or len(record) != 2:
+            raise RecordError(f"join and reduce take (key, value) pairs, not {reprlib.repr(record)}; map to pairs")

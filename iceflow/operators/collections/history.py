@@ -8,17 +8,25 @@ so their changes are added together and whatever cancels out is gone. Rounds are
 what the record once led to.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import Any, TypeAlias
+from itertools import chain, islice, repeat
+from typing import Any
 
+from iceflow.model.errors import GraphError
 from iceflow.model.tags import Tag
+from iceflow.operators.collections.log import CHUNK_CHANGES, Columns, Diffs, LoggedChanges, Rounds, add_diffs
 from iceflow.state.actor_state import State
 
-Rounds: TypeAlias = tuple[int, ...]  # one counter for each enclosing loop
-Diffs: TypeAlias = dict[Any, int]  # for each value, the change in its multiplicity
+_NOTHING: Diffs = {}
 
-_SMALL = 64  # a key with more values in one round gets a container for them, so that commits write only changes
+
+def check_depth(tag: Tag, depth: int) -> None:
+    if len(tag.loops) != depth:
+        raise GraphError(
+            "a collection cannot be part of a TSet's loop or of a cycle of actors; loop with Collection.iterate"
+        )
 
 
 @lru_cache(maxsize=4096)
@@ -36,53 +44,79 @@ def minimal(times: Iterable[Rounds]) -> list[Rounds]:
     return kept
 
 
-class CollectionHistory:
-    """The changes to each key's values, by round, for the dimensions of `tag`. It keeps no zero and no empty entry."""
+class CollectionHistory(LoggedChanges):
+    """The changes to each key's values, by round. It keeps no zero and no empty dict."""
 
     def __init__(self, state: State, name: str, tag: Tag) -> None:
-        self._state, self._large, self._tag = state, f"large {name}", Tag(dimensions=tag.dimensions)
-        self._keys = state.by_key(name, tag=self._tag)  # key -> rounds -> diffs, or None if they have a container
+        self._layers: dict[Rounds, dict[Any, Diffs]] = {}  # then by key; outside loops there is only the layer ()
+        self._rounds_of: dict[Any, tuple[Rounds, ...]] = {}  # in a loop, the layers that have each key
+        super().__init__(state, name, tag)
 
-    def of(self, key: Any) -> Iterator[tuple[Rounds, Diffs]]:
-        for rounds, diffs in self._keys.peek(key, {}).items():
-            yield rounds, diffs or self._container(key, rounds)
+    def __bool__(self) -> bool:
+        return bool(self._layers)
 
-    def add(self, key: Any, rounds: Rounds, changes: Iterable[tuple[Any, int]]) -> None:
-        by_round = self._keys.peek(key, {})
-        small = by_round.get(rounds, {})
-        diffs = self._container(key, rounds) if small is None else small
-        _add(diffs, changes)
-        if not diffs:
-            by_round.pop(rounds, None)
-        elif small is not None and len(small) <= _SMALL:
-            by_round[rounds] = small
-        elif small is not None:
-            self._container(key, rounds).update(small)
-            by_round[rounds] = None
-        if by_round:
-            self._keys[key] = by_round
-        else:
-            self._keys.pop(key, None)
+    def add(self, rounds: Rounds, keys: list[Any], values: list[Any], diffs: list[int]) -> None:
+        """No diff may be 0."""
+        if keys:
+            self._add(rounds, keys, values, diffs)
+
+    def add_records(self, rounds: Rounds, records: list[Any]) -> None:
+        """Add changes that have the form `(key, (value, diff, ...))`."""
+        keys = [key for key, _ in records]
+        self.add(rounds, keys, [rest[0] for _, rest in records], [rest[1] for _, rest in records])
 
     def at(self, key: Any, now: Rounds, later: set[Rounds]) -> Diffs:
-        """Return a key's values at `now` with their counts, and add to `later` the times when they may change."""
+        """Return a new dict of a key's values at `now`, and add to `later` the times when they may change."""
+        if not now:
+            return self._layers[now].get(key, _NOTHING).copy() if self._layers else {}
         values: Diffs = {}
-        for rounds, diffs in self.of(key):
+        for rounds in self._rounds_of.get(key, ()):
             if (time := upper_bound(rounds, now)) != now:
                 later.add(time)
             elif values:
-                _add(values, diffs.items())
+                add_diffs(values, self._layers[rounds][key].items())
             else:
-                values.update(diffs)
+                values.update(self._layers[rounds][key])
         return values
 
-    def _container(self, key: Any, rounds: Rounds) -> Diffs:
-        return self._state.as_dict(f"{self._large} {rounds}", key=key, tag=self._tag)
+    def matches(self, pairs: list[Any]) -> list[tuple[Rounds, list[Any], list[Diffs]]]:
+        """Look up the keys of these pairs. For each round, return the pairs that may match, and what each key has."""
+        if () in self._layers:
+            layer = self._layers[()]
+            return [((), pairs, [layer.get(key, _NOTHING) for key, _ in pairs])]
+        by_round: defaultdict[Rounds, list[Any]] = defaultdict(list)
+        for pair in pairs if self._layers else ():
+            for rounds in self._rounds_of.get(pair[0], ()):
+                by_round[rounds].append(pair)
+        return [(rounds, some, [self._layers[rounds][key] for key, _ in some]) for rounds, some in by_round.items()]
 
+    def _apply(self, rounds: Rounds, *columns: list[Any]) -> None:
+        layer, rounds_of, only_these = self._layers.setdefault(rounds, {}), self._rounds_of, (rounds,)
+        find = layer.get
+        for key, value, diff in zip(*columns, strict=True):
+            if (values := find(key)) is None:
+                layer[key] = {value: diff}
+                if rounds:
+                    rounds_of[key] = rounds_of.get(key, ()) + only_these
+            elif value not in values:
+                values[value] = diff
+            elif total := values[value] + diff:
+                values[value] = total
+            elif len(values) > 1:
+                del values[value]
+            else:
+                del layer[key]
+                if rounds and (others := tuple(other for other in rounds_of.pop(key) if other != rounds)):
+                    rounds_of[key] = others
+        if not layer:
+            del self._layers[rounds]
 
-def _add(sums: Diffs, changes: Iterable[tuple[Any, int]]) -> None:
-    for value, diff in changes:
-        if total := sums.get(value, 0) + diff:
-            sums[value] = total
-        else:
-            sums.pop(value, None)
+    def _count_entries(self) -> int:
+        return sum(sum(map(len, layer.values())) for layer in self._layers.values())
+
+    def _entries(self) -> Iterator[tuple[Rounds, Columns]]:
+        for rounds, layer in self._layers.items():
+            keys = chain.from_iterable(map(repeat, layer, map(len, layer.values())))
+            columns = keys, chain.from_iterable(layer.values()), chain.from_iterable(map(dict.values, layer.values()))
+            while (part := tuple(list(islice(column, CHUNK_CHANGES)) for column in columns))[0]:
+                yield rounds, part
