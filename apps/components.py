@@ -18,20 +18,23 @@ from .readers.tables import SPACE, TableRows, TableSource, delimiter_in, fields
 Pair = tuple[int, int]
 Row = tuple[int, list[tuple[Pair, bool]]]  # an epoch, and at most one edge with whether it is added or removed
 
+HEAD_START = 10**6  # the rounds that the ids of one length have to themselves; rounds without changes cost nothing
 ROW = re.compile(r"([0-9]{1,19})(?:\s+([+-])\s+(-?[0-9]{1,99})\s+(-?[0-9]{1,99}))?")
 
 
 def components(edges: ice.Collection[Pair]) -> ice.Collection[Pair]:
     """Label each node with the smallest node of its component.
 
-    In each round, a node takes the smallest of its own id and its neighbours' labels.
+    In each round, a node takes the smallest of its own id and its neighbours' labels. Short ids enter the loop first,
+    so most nodes already have their final label when their own id comes, and that id then spreads nowhere.
     """
     links = edges.flat_map(lambda edge: [edge, (edge[1], edge[0])])
     nodes = links.map(lambda link: (link[0], link[0])).distinct(name="nodes")
 
     def spread(loop: ice.CollectionLoop, labels: ice.Collection[Pair]) -> ice.Collection[Pair]:
         offers = labels.join(loop.enter(links), name="offers").map(lambda match: (match[1][1], match[1][0]))
-        return offers.concat(loop.enter(nodes)).reduce(lambda node, offered: [min(offered)], name="least")
+        own_ids = loop.enter(nodes, at=lambda pair: max(pair[0], 0).bit_length() * HEAD_START)
+        return offers.concat(own_ids).reduce(lambda node, offered: [min(offered)], name="least")
 
     return nodes.iterate(spread, name="labels")
 

@@ -11,7 +11,8 @@ from iceflow.operators.collections.log import Loaded
 
 LEFT, RIGHT = "left history", "right history"
 _PART = "part"  # the port for changes that have had their wait, and were too many to match at once
-_MOST_RESULTS = 2**15  # of one call, unless they all come from a single change
+_MOST_CHANGES = 2048  # that one call matches, so that its results stay in the CPU's cache
+_MOST_RESULTS = 2**14  # of one call, unless they all come from a single change
 
 
 @stored_as("CollectionJoin")
@@ -44,6 +45,9 @@ class CollectionJoin(Operator):
         self._match_both_sides(self.take_list("waiting", tag=tag), tag)
 
     def _match_both_sides(self, records: list[Any], tag: Tag) -> None:
+        if len(records) > _MOST_CHANGES:
+            self._take_in_parts(records, _MOST_CHANGES, tag)
+            return
         if left := [record for record in records if record[1][2]]:
             self._match(left, tag, is_left=True)
         if len(left) < len(records):
@@ -54,9 +58,7 @@ class CollectionJoin(Operator):
         matches = other.of_dimensions(tag).matches(records)
         results = sum(sum(map(len, found)) for _, _, found in matches)
         if results > _MOST_RESULTS and len(records) > 1:
-            size = max(len(records) * _MOST_RESULTS // (2 * results), 1)
-            for start in range(0, len(records), size):
-                self.context.take_later(_PART, RecordBatch(records[start : start + size], tag))
+            self._take_in_parts(records, max(len(records) * _MOST_RESULTS // (2 * results), 1), tag)
             return
         made: dict[tuple[int, ...], list[Any]] = {}
         for rounds, matching, found in matches:
@@ -70,3 +72,7 @@ class CollectionJoin(Operator):
         for rounds, changes in made.items():
             self.send_by("out", changes, tag.with_(loops=rounds))
         own.of_dimensions(tag).add_records(tag.loops, records)
+
+    def _take_in_parts(self, records: list[Any], size: int, tag: Tag) -> None:
+        for start in range(0, len(records), size):
+            self.context.take_later(_PART, RecordBatch(records[start : start + size], tag))
