@@ -105,7 +105,7 @@ def test_state_does_not_grow_with_the_epochs():
             rows.extend([(epoch, ((epoch + 1, epoch + 2), 1)), (epoch, ((epoch - 1, epoch), -1))])
             world.run_until(lambda epoch=epoch: sink.rows and sink.rows[-1][0].epoch == epoch - 1)
             states = [State(disk) for disk in world.disks.values()]
-            sizes.append(sum(len(repr(table.find(None))) for state in states for table in state._stored))
+            sizes.append(sum(len(repr(table.find(None))) for state in states for table in state.tables()))
         return max(sizes)
 
     assert stored_after(1, 10) * 1.5 > stored_after(10, 30)

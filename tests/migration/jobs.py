@@ -225,3 +225,67 @@ def load(url: str, token: str) -> ice.Flow:
     groups = numbers.map(lambda n: ("sum", n)).keyed_gather(int(os.environ.get("MEMORY", 2**20)), name="group")
     groups.map(insert, name="insert").sink(ice.io.Lines("results.tsv"), name="write")
     return flow
+
+
+KEPT = 90  # readings; each new one pushes an old one out
+
+
+def changes_for(reading):
+    """Most pairs have the key 0, so that format 1 gave its values a container of their own."""
+    n = reading[1]
+    return [((int(m % 8 == 0), m), diff) for m, diff in ((n, 1), (n - KEPT, -1)) if m >= 0]
+
+
+def edge_of(pair):
+    return pair[1] // 2, pair[1] // 2 + 1 + pair[1] % 3
+
+
+def held_at_epoch_4(pair):
+    if pair[1] == 120:
+        hold("distinct")
+    return pair[1]
+
+
+def collections() -> ice.Flow:
+    from iceflow.apps.components import components
+
+    flow = ice.Flow("collections")
+    readings = flow.source(Readings(), epoch=lambda reading: reading[1] // ROWS_PER_EPOCH, name="read")
+    pairs = ice.Collection(readings.flat_map(changes_for))
+    least = pairs.reduce(lambda _, numbers: [min(numbers)], name="smallest", instances=2)
+    numbers = pairs.map(lambda pair: pair[1])
+    results = {
+        "distinct": pairs.distinct(name="distinct").map(held_at_epoch_4),
+        "count": numbers.map(lambda n: n // 40).count(name="count", instances=2),
+        "join": pairs.join(least, name="join", instances=2),
+        "loop": numbers.iterate(lambda _, ns: ns.map(lambda n: n if n < 5 else n // 3).distinct(name="thirds")),
+        "components": components(pairs.map(edge_of)),
+    }
+    first, *others = (
+        result.changes(name=f"{name}-changes").map(lambda change, name=name: f"{name} {change}")
+        for name, result in results.items()
+    )
+    first.merge(*others).sink(ice.io.Lines("results.tsv"), name="write")
+    return flow
+
+
+def expected_collections():
+    import networkx as nx
+
+    def thirds(n):
+        return n if n < 5 else thirds(n // 3)
+
+    before = set()
+    for end in range(ROWS_PER_EPOCH, ROWS + 1, ROWS_PER_EPOCH):
+        pairs = [(int(n % 8 == 0), n) for n in range(max(end - KEPT, 0), end)]
+        least = {key: min(n for other, n in pairs if other == key) for key, _ in pairs}
+        parts = nx.connected_components(nx.Graph(map(edge_of, pairs)))
+        after = {
+            *(("distinct", n) for _, n in pairs),
+            *(("count", item) for item in Counter(n // 40 for _, n in pairs).items()),
+            *(("join", (key, (n, least[key]))) for key, n in pairs),
+            *(("loop", thirds(n)) for _, n in pairs),
+            *(("components", (node, min(part))) for part in parts for node in part),
+        }
+        yield from (f"{name} {(record, 1 if (name, record) in after else -1)}" for name, record in before ^ after)
+        before = after

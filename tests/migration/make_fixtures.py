@@ -26,6 +26,7 @@ from tests.migration.stored import (
     login,
     records_sent_in_action,
     rescale_phases,
+    rows_of,
 )
 from tests.release.make_fixtures import LASTING, pack
 from tests.support.forwarders import ForwarderProcess, free_port
@@ -172,6 +173,18 @@ def edge_text(length):
     return "".join(f"n{x} n{y}\n" for x, y in edges)
 
 
+def collections(old):
+    """Epoch 4 has begun when `distinct` blocks, so some of its input is in its state and the rest is on its way."""
+    run = old.run("collections", HOLD="1", PAUSE_AT="110")
+    old.wait_until(lambda: count(old.directory, "distinct", "records_in") == 130)
+    old.shell.write("go", "")
+    run.until(lambda: old.has("held-distinct"))
+    old.wait_for_results(run, "components ((64, 17), 1)")
+    run.kill_all()
+    for store in old.directory.rglob("store.db"):
+        rows_of(store)  # opening a store empties its log, which the many rounds have made long
+
+
 def failed(old):
     old.run("load", login(OLD_WORD), DOWN="1").finish(1)
 
@@ -185,7 +198,7 @@ def main(python, *names):
     uri = f"tcp://127.0.0.1:{free_port()}"  # a run stores it, and a socket's path would be this machine's
     with_windows = (windows, windows_program, moving_windows)
     reducing, apps = (reducing_program, reducing_script), (pagerank, closure, reach, merge_sort)
-    for make in (under_way, rescaling, program, *with_windows, *reducing, *apps, failed, finished):
+    for make in (under_way, rescaling, program, *with_windows, *reducing, *apps, collections, failed, finished):
         if names and make.__name__ not in names:
             continue
         with (

@@ -107,3 +107,11 @@ def test_a_node_of_such_a_run_is_given_the_old_graph_and_a_new_node_is_not(tmp_p
     program = load_target("pagerank", dict(flag[2:].split("=") for flag in RANKING)).program
     assert "links" in program_to_resume(tmp_path / "state/nodes/worker-1", program).actors
     assert program_to_resume(tmp_path, program) is program
+
+
+def test_collections_resume_exactly_and_remove_what_they_added_before(shell, tmp_path):
+    jobs = unpack("collections", tmp_path)
+    assert 130 <= count(tmp_path, "distinct", "records_in") < count(tmp_path, "count", "records_in")
+    assert "components ((64, 17), 1)" in shell.read("results.tsv")
+
+    resume(shell, jobs["expected_collections"]())

@@ -7,6 +7,8 @@ import networkx as nx
 import pytest
 
 import iceflow as ice
+from iceflow.operators.collections import join
+from iceflow.runtime.output import expander, postponed
 from tests.sim.world import Collect, Listed, World, simulate
 
 SEEDS = pytest.mark.parametrize("seed", range(2))
@@ -115,6 +117,51 @@ def test_a_key_may_grow_large_vanish_and_return():
     check(lambda a, b: a.join(b), joined, [rows, few], seed=3)
 
 
+@pytest.fixture
+def tiny_turns(monkeypatch):
+    monkeypatch.setattr(join, "_MOST_CHANGES", 4)
+    monkeypatch.setattr(join, "_MOST_RESULTS", 3)
+    monkeypatch.setattr(expander, "_TURN_RESULTS", 3)
+    monkeypatch.setattr(postponed, "_MOST_RECORDS", 2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_join_that_is_spread_over_many_turns_is_exact(tiny_turns, seed):
+    inputs = [churn(Random(seed), 2, 9, each=9, signed=True), churn(Random(seed + 9), 2, 9, each=9)]
+    check(lambda a, b: a.join(b, instances=2), joined, inputs, seed)
+
+
+def test_a_join_sends_a_large_result_in_many_commits(monkeypatch):
+    monkeypatch.setattr(join, "_MOST_RESULTS", 500)
+    monkeypatch.setattr(expander, "_TURN_RESULTS", 500)
+    flow, sink, made = ice.Flow("test"), Collect(), Counter()
+    pairs = ice.Collection(flow.source(Listed([((0, n), 1) for n in range(100)], batch=100)))
+    pairs.join(pairs).map(lambda _: made.update([world.commits])).count().changes().sink(sink)
+    world = World(flow, nodes=1)
+    world.finish()
+    assert sink.records == [((None, 10_000), 1)]
+    assert max(made.values()) <= 1000
+
+
+@SEEDS
+@pytest.mark.parametrize("step", ["distinct", "count", "reduce"])
+def test_a_step_gives_the_same_in_a_loop(step, seed):
+    wire, reference = STEPS[step]
+    rows = churn(Random(f"{step} {seed}"), signed=True)
+    check(lambda a: a.iterate(lambda loop, _: wire(loop.enter(a))), reference, [rows], seed)
+
+
+def test_the_changes_of_a_count_come_in_the_order_of_their_epochs():
+    def build():
+        flow = ice.Flow("test")
+        collection(flow, churn(Random(0), 9, 9)).count(instances=3).changes(instances=1).sink(Collect(), name="out")
+        return flow
+
+    for seed in range(3):
+        epochs = [tag.epoch for tag, _ in simulate(build, seed)["out"]]
+        assert epochs == sorted(epochs)
+
+
 def reached(roots, edges):
     def step(loop, nodes):
         further = nodes.map(lambda node: (node, None)).join(loop.enter(edges)).map(lambda match: match[1][1])
@@ -132,6 +179,40 @@ def test_a_removal_takes_away_what_a_cycle_would_keep_alive(seed):
 
     inputs = [churn(Random(seed), 8, 1, each=1), churn(Random(seed + 9), 8, 8, each=7)]
     check(lambda roots, edges: reached(roots.map(lambda root: root[0]), edges), reference, inputs, seed)
+
+
+def test_a_join_in_a_loop_may_be_spread_over_many_turns(tiny_turns):
+    test_a_removal_takes_away_what_a_cycle_would_keep_alive(1)
+
+
+def least_labels(edges, at, offered=lambda offer: offer):
+    nodes = edges.flat_map(lambda edge: [(node, node) for node in edge]).distinct()
+
+    def spread(loop, labels):
+        offers = labels.join(loop.enter(edges)).map(lambda match: offered(match[1][::-1]))
+        return offers.concat(loop.enter(nodes, at=at)).reduce(lambda _, labels: [min(labels)])
+
+    return nodes.iterate(spread)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_records_may_enter_in_any_rounds(seed):
+    def reference(edges):
+        graph = nx.DiGraph(list(edges))
+        return {(node, min(nx.ancestors(graph, node) | {node})): 1 for node in graph}
+
+    rounds = Random(seed).choices([0, 1, 2, 5, 10**9], k=8)
+    check(lambda a: least_labels(a, lambda pair: rounds[pair[0]]), reference, [churn(Random(seed), 8, 8)], seed)
+
+
+def test_records_that_enter_late_do_not_spread_where_they_have_lost():
+    flow, offers = ice.Flow("test"), []
+    path = ice.Collection(flow.source(Listed([((n, n + 1), 1) for n in range(10)])))
+    least_labels(path, lambda pair: 100 * pair[0], lambda offer: offers.append(offer) or offer).changes().sink(
+        Collect()
+    )
+    World(flow, nodes=1).finish()
+    assert {label for _, label in offers} == {0}
 
 
 def test_a_node_that_loses_its_short_path_is_still_reached_by_the_long_one():
@@ -288,6 +369,10 @@ def test_rounds_in_which_nothing_happens_cost_nothing():
         ([("a", 0.5)], lambda a: a, "diff is an int"),
         ([(["a"], 1)], lambda a: a, "records must be keys.*list"),
         ([((1, float("nan")), 1)], lambda a: a.join(a), "records must be keys.*NaN"),
+        ([(["a"], 1)], lambda a: a.distinct(), "list cannot be a key"),
+        ([(float("nan"), 1)], lambda a: a.count(), "NaN cannot be a key"),
+        ([(1, 1)], lambda a: a.iterate(lambda loop, _: loop.enter(a, at=float)), "an int from 0.* not 1.0 as for 1"),
+        ([(-1, 1)], lambda a: a.iterate(lambda loop, _: loop.enter(a, at=int)), "an int from 0.* not -1"),
         ([("ab", 1)], lambda a: a.reduce(max), r"\(key, value\) pairs, not 'ab'"),
         ([((1, 2), 1)], lambda a: a.reduce(lambda k, values: min(values)), "put this int in one"),
         ([((1, 2), 1)], lambda a: a.reduce(lambda k, values: [[2]]), "records must be keys.*list"),
@@ -324,6 +409,7 @@ async def awaited(record):
         (lambda a: ice.Collection([(1, 1)]), "made of a TSet"),
         (lambda a: a.join(a.changes()), "takes a Collection, not TSet"),
         (lambda a: a.map(awaited), "plain def"),
+        (lambda a: a.iterate(lambda loop, b: loop.enter(a, at=3)), "`at` of loop.enter"),
         (lambda a: a.distinct(instance=2), "no option 'instance'"),
         (lambda a: a.iterate(lambda loop, b: b.concat(a)), r"loop\.enter"),
         (lambda a: a.iterate(lambda loop, b: a), r"loop\.enter"),

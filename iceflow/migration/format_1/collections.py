@@ -2,6 +2,9 @@
 
 A history was a `by_key` dict, from each key to its rounds, and from those to the diffs of its values. In place of many
 diffs it had None, and they were in a container of their own. `distinct` and `count` had histories as `reduce` does.
+
+The app `components` let all its nodes enter its loop in round 0, and now removes them in later rounds. That needs no
+conversion: a node that is removed has no edges, so its label reaches no other node in the rounds between.
 """
 
 from collections import defaultdict
@@ -12,16 +15,13 @@ from iceflow.operators.collections.history import CollectionHistory
 from iceflow.operators.collections.join import LEFT, RIGHT, CollectionJoin
 from iceflow.operators.collections.log import Multiset, Rounds
 from iceflow.operators.collections.reduce import ARRIVED, INPUT, OUTPUT, TOTALS, CollectionReduce, Tally
-from iceflow.operators.collections.variable import UNDELAYED, LoopVariable
 from iceflow.state.actor_state import State
 
-COLLECTION_ACTORS = (CollectionJoin, CollectionReduce, Tally, LoopVariable)
+COLLECTION_ACTORS = (CollectionJoin, CollectionReduce, Tally)
 
 
 def convert_collection(actor: object, state: State) -> None:
-    if isinstance(actor, LoopVariable):
-        state.as_set(UNDELAYED).add(True)  # `loop.enter` had no `at`, and a removal must enter when its addition did
-    elif isinstance(actor, Tally):
+    if isinstance(actor, Tally):
         _convert_tally(state)
     else:
         for old, new in {"left": LEFT, "right": RIGHT, "input": INPUT, "output": OUTPUT}.items():

@@ -15,8 +15,6 @@ from iceflow.operators.collections.history import check_depth
 
 Delay: TypeAlias = Callable[[Any], int]  # from a record to the round in which it enters a loop
 
-# This set is not empty in a run whose records have entered in round 0 whatever their delay, and must go on doing so.
-UNDELAYED = "undelayed"
 _LATEST_ENTRY = 2**62  # this leaves room for the rounds that follow
 
 
@@ -39,10 +37,6 @@ class LoopVariable(Operator):
         self._depth = depth
         self.delays: dict[int, Delay] = {}  # by number, for the collections that enter with `at`
         self.start_delay: Delay | None = None  # if `start` is one of those
-
-    def on_start(self) -> None:
-        if self.state.as_set(UNDELAYED):
-            self.delays, self.start_delay = {}, None
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         check_depth(tag, self._depth)
