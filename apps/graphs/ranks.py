@@ -157,10 +157,11 @@ class RankPart(GraphPart):
     def _share(self, ranks: Floats, change: float, tag: ice.Tag) -> None:
         """Store the ranks, and send each instance its shares, with this one's terms of the sums over all nodes."""
         own = self.context.instance - 1
-        known_ranks = np.zeros(sum(map(len, self._known)))
-        known_ranks[self._known[own]] = ranks[self._own[1][own]]
-        dangling = float(ranks.sum() - known_ranks[self._links.has_links()].sum())
-        shares, terms = self._links.shares(known_ranks), (len(ranks), max(dangling, 0.0), change)
+        among_known, among_own = self._known[own], self._own[1][own]  # the own nodes that this instance's edges have
+        known_ranks, is_dangling = np.zeros(sum(map(len, self._known))), np.ones(len(ranks), bool)
+        known_ranks[among_known] = ranks[among_own]
+        is_dangling[among_own] = ~self._links.has_links()[among_known]
+        shares, terms = self._links.shares(known_ranks), (len(ranks), float(ranks[is_dangling].sum()), change)
         self._send_to_each([(shares[known], terms) for known in self._known], tag)
         self.state.as_dict("ranks")["now"] = ranks
 

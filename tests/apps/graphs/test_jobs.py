@@ -180,7 +180,10 @@ def test_pagerank_is_killed_between_rounds_and_resumes(shell):
     shell.run("pagerank", *options, "--report", "report", params=params).finish()
     rows = ref.rows(shell.read("ranks"))
     assert {node: float(rank) for node, rank in rows} == ranks_in(nx.DiGraph(edges), 1e-8, alpha=0.95)
-    assert len(rows) == total(json.loads(shell.read("report")), "write", "records_in") == 501
+    report = json.loads(shell.read("report"))
+    assert len(rows) == total(report, "write", "records_in") == 501
+    rounds = report["actors"]["rank"]["instances"][0]["counters"]["rounds"]
+    assert 0.95**rounds < 1e-8 * 501 / 2 <= 0.95 ** (rounds - 1)  # the change in round n is 2/501 of 0.95^n
 
 
 def test_components_in_processes_imports_no_pyarrow(shell):
