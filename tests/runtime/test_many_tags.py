@@ -3,12 +3,13 @@
 import json
 import operator
 from collections import Counter
+from random import Random
 
 import pytest
 
 import iceflow as ice
-from iceflow.model.tags import Tag
-from iceflow.runtime.progress.notifications import NotificationKind, PendingNotifications
+from iceflow.model.tags import Tag, at_or_before, earliest
+from iceflow.runtime.progress.notifications import NotificationKind, PendingNotifications, is_due
 from iceflow.runtime.progress.spans import Spans
 from iceflow.store import MemoryStore
 from iceflow.store.batch import WriteBatch
@@ -155,3 +156,27 @@ def test_a_commit_stores_only_the_notifications_and_spans_that_have_changed_and_
     assert commit() == (2, 1091)
     restarted = PendingNotifications(store)
     assert restarted.earliest_times() == [(91, ())] and Spans(store, restarted).settle() == 1091
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_notifications_of_many_epochs_and_rounds_come_in_order_and_only_when_due(seed):
+    random, notifications, pending, frontier = Random(seed), PendingNotifications(MemoryStore()), set(), []
+
+    def draw_time():
+        return random.randrange(8), (random.randrange(4),)
+
+    for _ in range(1000):
+        if random.random() < 0.5:
+            pending.add(request := (draw_time(), NotificationKind(random.randrange(2))))
+            notifications.request(Tag(*request[0]), request[1])
+        if random.random() < 0.1:
+            frontier = earliest([draw_time(), draw_time()])
+        due = min((request for request in pending if is_due(*request, frontier)), default=None)
+        assert notifications.peek(frontier) == (due and (Tag(*due[0]), due[1]))
+        assert notifications.earliest_times() == earliest(time for time, _ in pending)
+        asked = draw_time()
+        before = [at_or_before(t, asked) and (t != asked or kind is NotificationKind.FIRST) for t, kind in pending]
+        assert notifications.has_before(asked) == any(before)
+        if done := random.choice(sorted(pending)) if pending and random.random() < 0.1 else due:
+            notifications.done(Tag(*done[0]), done[1])
+            pending.remove(done)

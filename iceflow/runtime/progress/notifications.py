@@ -1,8 +1,9 @@
 """The notifications that an actor has asked for, and which of them are due."""
 
 import heapq
+from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import IntEnum
 from typing import TypeAlias
 
@@ -12,7 +13,6 @@ from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 
 _PREFIX = b"n"
-_SPARE_MOMENTS = 16
 
 
 class NotificationKind(IntEnum):
@@ -37,15 +37,17 @@ def is_due(time: LogicalTime, kind: NotificationKind, frontier: list[LogicalTime
 class PendingNotifications:
     """Durable requests to be notified. Those for earlier logical times are delivered first.
 
-    A logical time whose loop counters are all 0 is before every one that is sorted after it, so each search ends there,
-    however many later epochs are pending. A request that is done before the next commit is never stored.
+    Of the moments with the same loop counters, the one of the earliest epoch is before all the others. So searches look
+    only at those *heads*, however many epochs are pending. A request that is done before a commit is never stored.
     """
 
     def __init__(self, store: Store) -> None:
         self.on_done: Callable[[Tag], None] = lambda tag: None
         # Each tag with its key in the store, if it has one yet. A plain dict is slow to empty from its front.
         self._pending: dict[_Moment, OrderedDict[Tag, bytes | None]] = {}
-        self._moments: list[_Moment] = []  # a heap of the keys of `_pending`; any but the first may be done
+        # For each tuple of loop counters, a heap of the keys of `_pending`. Any but its head may be done already.
+        self._rounds: dict[tuple[int, ...], list[_Moment]] = {}
+        self._heads: list[_Moment] = []  # sorted
         self._added: list[tuple[OrderedDict[Tag, bytes | None], Tag, NotificationKind]] = []  # since the last save
         self._removed: list[bytes] = []  # the keys of the stored requests that are done
         self._due: list[_Moment] = []  # a heap
@@ -67,12 +69,7 @@ class PendingNotifications:
     def earliest_times(self) -> list[LogicalTime]:
         """Return the logical times that have a pending notification, and none before them."""
         if self._earliest is None:
-            times = []
-            for time, _ in self._in_order():
-                times.append(time)
-                if not any(time[1]):
-                    break
-            self._earliest = earliest(times)
+            self._earliest = earliest([time for time, _ in self._heads])
         return self._earliest
 
     @property
@@ -87,17 +84,19 @@ class PendingNotifications:
         moment = ((tag.epoch, tag.loops), kind)
         if (tags := self._pending.get(moment)) is None:
             tags = self._pending[moment] = OrderedDict()
-            self._earliest = None
-            heapq.heappush(self._moments, moment)
-            if self._frontier is not None and is_due(*moment, self._frontier):
-                heapq.heappush(self._due, moment)
+            moments = self._rounds.setdefault(tag.loops, [])
+            if not moments or moment < moments[0]:
+                if moments:
+                    self._remove_head(moments[0])
+                self._add_head(moment)
+            heapq.heappush(moments, moment)
         if tag not in tags:
             tags[tag] = None
             self._added.append((tags, tag, kind))
 
     def has_before(self, time: LogicalTime) -> bool:
         """Whether some notification must still be delivered before records of `time` can be processed in order."""
-        for pending, kind in self._in_order():
+        for pending, kind in self._heads:
             if pending > time:
                 break
             if at_or_before(pending, time) and (pending != time or kind is _FIRST):
@@ -106,36 +105,35 @@ class PendingNotifications:
 
     def peek(self, frontier: list[LogicalTime]) -> tuple[Tag, NotificationKind] | None:
         """Return the next notification that is due at this frontier. It stays pending until `done`."""
-        if not self._moments:
+        if not self._heads:
             return None
-        time, kind = moment = self._moments[0]
+        time, kind = moment = self._heads[0]
         if is_due(time, kind, frontier):
             self._frontier = None
             return next(iter(self._pending[moment])), kind
         if frontier != self._frontier:
-            self._frontier, self._due = frontier, []
-            for time, kind in self._in_order():
-                if is_due(time, kind, frontier):
-                    self._due.append((time, kind))
-                elif not any(time[1]):
-                    break
+            self._frontier, self._due = frontier, [head for head in self._heads if is_due(*head, frontier)]
         while self._due and self._due[0] not in self._pending:
             heapq.heappop(self._due)
         return (next(iter(self._pending[self._due[0]])), self._due[0][1]) if self._due else None
 
     def done(self, tag: Tag, kind: NotificationKind) -> None:
-        pending, moments, moment = self._pending, self._moments, ((tag.epoch, tag.loops), kind)
+        pending, moment = self._pending, ((tag.epoch, tag.loops), kind)
         tags = pending[moment]
         if (key := tags.pop(tag)) is not None:
             self._removed.append(key)
         self.on_done(tag)
-        if not tags:
-            del pending[moment]
-            self._earliest = None
+        if tags:
+            return
+        del pending[moment]
+        if (moments := self._rounds[tag.loops])[0] == moment:
+            self._remove_head(moment)
             while moments and moments[0] not in pending:
                 heapq.heappop(moments)
-            if len(moments) > 2 * len(pending) + _SPARE_MOMENTS:
-                self._moments = sorted(pending)
+            if moments:
+                self._add_head(moments[0])
+            else:
+                del self._rounds[tag.loops]
 
     def save(self, batch: WriteBatch) -> None:
         for key in self._removed:
@@ -146,13 +144,12 @@ class PendingNotifications:
                 batch.put(key, b"")
         self._removed, self._added = [], []
 
-    def _in_order(self) -> Iterator[_Moment]:
-        """Yield the pending moments, earliest first, without sorting more of them than are taken."""
-        moments = self._moments
-        reached = [(moments[0], 0)] if moments else []
-        while reached:
-            moment, at = heapq.heappop(reached)
-            if moment in self._pending:
-                yield moment
-            for child in range(2 * at + 1, min(2 * at + 3, len(moments))):
-                heapq.heappush(reached, (moments[child], child))
+    def _remove_head(self, moment: _Moment) -> None:
+        del self._heads[bisect_left(self._heads, moment)]
+        self._earliest = None
+
+    def _add_head(self, moment: _Moment) -> None:
+        insort(self._heads, moment)
+        self._earliest = None
+        if self._frontier is not None and is_due(*moment, self._frontier):
+            heapq.heappush(self._due, moment)
