@@ -34,7 +34,7 @@ if TYPE_CHECKING:  # `X as X` tells type checkers that the name is public
     from iceflow.model.errors import StoreError as StoreError
     from iceflow.model.tags import Tag as Tag
     from iceflow.operators.per_key.process import KeyContext as KeyContext
-    from iceflow.operators.per_key.stateful import DROP as DROP
+    from iceflow.operators.per_key.states import DROP as DROP
     from iceflow.operators.windows.shapes import Count as Count
     from iceflow.operators.windows.shapes import Fixed as Fixed
     from iceflow.operators.windows.shapes import Sessions as Sessions
@@ -58,7 +58,7 @@ _NAMES_BY_MODULE = {
     "model.errors": _ERRORS,
     "model.tags": ["Tag"],
     "operators.per_key.process": ["KeyContext"],
-    "operators.per_key.stateful": ["DROP"],
+    "operators.per_key.states": ["DROP"],
     "operators.windows.shapes": ["Count", "Fixed", "Sessions", "Sliding"],
     "programs.program": ["WorkerFlow", "WorkerProgram", "program"],
     "runtime.actors.actor": ["Actor", "BatchActor", "Context"],

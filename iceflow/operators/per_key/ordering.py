@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import pairwise
-from operator import length_hint
+from itertools import pairwise, repeat
+from operator import itemgetter, length_hint, mul
 from typing import Any
 
 from iceflow.codec.batch import RecordBatch
@@ -68,8 +68,9 @@ class InTimeOrder(TimedOperator, InEpochOrder):
             super().on_batch(port, batch)
 
     def apply(self, pairs: RecordBatch) -> int:
-        wall, tag, rows = self.context.wall, pairs.tag, iter(pairs.rows)
-        self.on_due(("in", key, value, round(wall() * SECOND), tag) for key, value in rows)
+        rows, times = iter(pairs.rows), map(round, map(mul, iter(self.context.wall, None), repeat(SECOND)))
+        keys, values = map(itemgetter(0), rows), map(itemgetter(1), pairs.rows)
+        self.on_due(zip(repeat("in"), keys, values, times, repeat(pairs.tag)))
         return len(pairs) - length_hint(rows)
 
 

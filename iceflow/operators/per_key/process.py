@@ -5,7 +5,7 @@ from datetime import datetime
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Protocol, TypeVar
 
-from iceflow.codec.copying import IMMUTABLE, all_detached, detached
+from iceflow.codec.copying import IMMUTABLE, detached
 from iceflow.codec.digests import digest_of
 from iceflow.model.errors import GraphError
 from iceflow.model.kinds import stored_as
@@ -13,10 +13,9 @@ from iceflow.model.tags import Tag
 from iceflow.model.times import to_seconds
 from iceflow.operators.functions import several_records
 from iceflow.operators.per_key.ordering import InTimeOrder, PairsInOrder
-from iceflow.operators.per_key.stateful import DROP
+from iceflow.operators.per_key.states import DROP, UNUSED, KeyStates
 from iceflow.runtime.actors.actor import ClockName, Context
 from iceflow.runtime.timers.service import Due, Timers
-from iceflow.state.containers import StateDict
 
 K = TypeVar("K", covariant=True)
 
@@ -67,7 +66,7 @@ class RunningKeyContext:
         "timer_changes",
     )
 
-    def __init__(self, states: StateDict, initial: Any, timers: Timers | None, *, expires: bool) -> None:
+    def __init__(self, states: KeyStates, initial: Any, timers: Timers | None, *, expires: bool) -> None:
         """`timers` is None if the step has no `on_timer`, and `expires` says whether it has a `ttl`."""
         self._states, self._initial, self._timers, self._expires = states, initial, timers, expires
         self.key: Any = None
@@ -84,15 +83,19 @@ class RunningKeyContext:
     @property
     def state(self) -> Any:
         if self.new is _UNCHANGED:
-            if not self.is_cleared and self.key in self._states:
-                return self._states[self.key]
+            if (state := self._states.used.get(self.key, UNUSED)) is UNUSED:
+                state = self._states.fetch(self.key)
+            if state is not DROP and not self.is_cleared:
+                return state
             self.new, self.is_copy = detached(self._initial), True
         return self.new
 
     @state.setter
     def state(self, state: Any) -> None:
-        self.is_copy = state is DROP
-        self.new = detached(self._initial) if state is DROP else state
+        if state is DROP:
+            self.new, self.is_copy = detached(self._initial), True
+        else:
+            self.new, self.is_copy = state, False
 
     def clear(self) -> None:
         self.new, self.is_cleared = _UNCHANGED, True
@@ -125,18 +128,23 @@ class KeyedProcess(InTimeOrder):
         return {} if self._ttl is None else {"ttl": to_seconds(self._ttl)}
 
     def on_start(self) -> None:
-        self._states = self.state.by_key("state")
+        self._states = KeyStates(self.state.by_key("state"))
         self._initial_digest = None if type(self._initial) in IMMUTABLE else digest_of(self._initial)
         if self._has_timers:  # in a loop it has none, and may not ask for them
             self._timers = self.context.timers
             self._set_expiry = self._timers.set if self.context.timed else self._timers.set_on_clock
+
+    def before_commit(self) -> None:
+        super().before_commit()
+        self._states.store()
 
     def on_due(self, due: Iterator[Due]) -> None:
         results, ttl = PairsInOrder(), self._ttl
         timers = None if self._on_timer is None else self._timers
         ctx = RunningKeyContext(self._states, self._initial, timers, expires=ttl is not None)
         rows, times, timer_changes = results.rows, results.times, ctx.timer_changes
-        expires = None
+        used, initial, most_results, expires = self._states.used, self._initial, self.most_results, None
+        digest = self._initial_digest
         for port, key, value, time, tag in due:
             if port == "in":
                 fn, result_time = self._on_value, time
@@ -156,7 +164,7 @@ class KeyedProcess(InTimeOrder):
             ctx.key, ctx.micros, ctx.new, ctx.is_cleared = key, time, _UNCHANGED, False
             try:
                 outputs = fn(ctx, value)
-                if outputs is not None:
+                if outputs is not None and type(outputs) is not list:
                     outputs = _listed(outputs, self.context)
             except GraphError:
                 raise
@@ -164,62 +172,53 @@ class KeyedProcess(InTimeOrder):
                 timer_changes.clear()
                 self.context.reject((key, value), error, tag)
                 continue
-            if ctx.new is not _UNCHANGED or timer_changes or ctx.is_cleared:
-                self._keep_changes(ctx, tag)
+            if ctx.is_cleared:
+                self._forget(key)
+            if (state := ctx.new) is not _UNCHANGED:
+                is_initial = state is initial if digest is None else ctx.is_copy and digest_of(state) == digest
+                used[key] = DROP if is_initial else state
+            if timer_changes:
+                self._change_timers(ctx, tag)
             if expires is not None and (key in self._states or self._timers.names_of(key)):
                 self._set_expiry(key, expires, _EXPIRY)
             if outputs:
                 if tag is not results.tag:
                     results.turn_to(tag)
-                for output in outputs:
-                    rows.append((key, output))
+                for output in outputs:  # one may be part of the state, which may yet change
+                    rows.append((key, output if type(output) in IMMUTABLE else detached(output)))
                     times.append(result_time)
-                if len(rows) >= self.most_results:
+                if len(rows) >= most_results:
                     self.fit_portions(rows)
                     break
         for batch in results.batches():
             self.send_batch("out", batch)
 
-    def _keep_changes(self, ctx: RunningKeyContext, tag: Tag) -> None:
-        key, state = ctx.key, ctx.new
-        if ctx.is_cleared:
-            self._forget(key)
-        if state is not _UNCHANGED:
-            if self._initial_digest is None:
-                is_initial = state is self._initial
+    def _change_timers(self, ctx: RunningKeyContext, tag: Tag) -> None:
+        key, timers = ctx.key, self._timers
+        for name, at, clock in ctx.timer_changes:
+            if clock == "event":
+                timers.set(key, at, name, tag)
+            elif clock == "wall":
+                timers.set_on_clock(key, at, name, tag)
             else:
-                is_initial = ctx.is_copy and digest_of(state) == self._initial_digest
-            if is_initial:
-                self._states.pop(key, None)
-            else:
-                self._states.put(key, state)
-        if ctx.timer_changes:
-            timers = self._timers
-            for name, at, clock in ctx.timer_changes:
-                if clock == "event":
-                    timers.set(key, at, name, tag)
-                elif clock == "wall":
-                    timers.set_on_clock(key, at, name, tag)
-                else:
-                    timers.cancel(key, name)
-            ctx.timer_changes.clear()
+                timers.cancel(key, name)
+        ctx.timer_changes.clear()
 
     def _forget(self, key: Any) -> None:
-        if key in self._states:
-            self._states.remove(key)
+        self._states.used[key] = DROP
         if self._has_timers:
             self._timers.cancel_all(key)
 
 
 def _listed(outputs: Any, context: Context) -> Iterable[Any]:
-    """Return copies of the outputs in a function's result. One may be part of the state, which may yet change."""
-    if type(outputs) is GeneratorType or type(outputs) is list:
+    """Return the outputs in a function's result. A generator may go on to change what it has yielded."""
+    if type(outputs) is GeneratorType:
         return [output if type(output) in IMMUTABLE else detached(output) for output in outputs]
     if type(outputs) is CoroutineType:
         return () if (result := context.wait_for(outputs)) is None else _listed(result, context)
     if type(outputs) is AsyncGeneratorType:
         return context.wait_for(_awaited_one_by_one(outputs))
-    return all_detached(list(several_records("process", outputs)))
+    return list(several_records("process", outputs))
 
 
 async def _awaited_one_by_one(outputs: Any) -> list[Any]:

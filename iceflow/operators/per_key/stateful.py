@@ -3,7 +3,6 @@
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from enum import Enum
 from itertools import chain, repeat
 from operator import itemgetter, length_hint, sub
 from typing import Any
@@ -16,23 +15,11 @@ from iceflow.model.tags import Tag
 from iceflow.model.times import SECOND, LateTime, to_seconds
 from iceflow.operators.calls import blocking, is_one_record
 from iceflow.operators.per_key.ordering import WAITING, InEpochOrder
+from iceflow.operators.per_key.states import DROP, UNUSED, KeyStates
 from iceflow.runtime.actors.actor import EventTimeUse
 from iceflow.runtime.timers.service import Due
 
 _key_of = itemgetter(0)
-_UNUSED: Any = object()
-
-
-class Drop(Enum):
-    """The type of `ice.DROP`. As an enum, it stays the same object when it is copied or sent to a worker process."""
-
-    DROP = "drop"
-
-    def __repr__(self) -> str:
-        return "ice.DROP"
-
-
-DROP = Drop.DROP
 
 
 @stored_as("Stateful")
@@ -56,12 +43,16 @@ class Stateful(InEpochOrder):
         return {} if self._ttl is None else {"ttl": to_seconds(self._ttl)}
 
     def on_start(self) -> None:
+        self._states = KeyStates(self.state.by_key("state"))
         # Records that wait for their epoch are behind the watermark, and may need a state whose timer has fired.
         self._counts_waiting = self._ttl is not None and self.context.timed
         self._waiting: Counter[Any] = Counter()  # how many records each key has waiting
         if self._counts_waiting:
             for tag in self.state.tags(WAITING):
                 self._waiting.update(map(_key_of, self.state.as_rows(WAITING, tag=tag).peek_items()))
+
+    def before_commit(self) -> None:
+        self._states.store()
 
     def keep_waiting(self, pairs: RecordBatch) -> None:
         super().keep_waiting(pairs)
@@ -77,28 +68,25 @@ class Stateful(InEpochOrder):
         return pairs
 
     def on_due(self, due: Iterator[Due]) -> None:
-        states = self.state.by_key("state")
         for _, key, _, last_moment, _ in due:
             if key in self._waiting:
                 self.state.by_key("overdue")[key] = last_moment
             else:
-                states.pop(key, None)
+                self._states.used[key] = DROP
 
     def apply(self, pairs: RecordBatch) -> int:
-        states, fn, ttl = self.state.by_key("state"), blocking(self._fn, self.context.wait_for), self._ttl
+        used, fn, ttl = self._states.used, blocking(self._fn, self.context.wait_for), self._ttl
         if self._counts_waiting:
             self._restore_timers(pairs)
         if ttl is not None:
             timers = self.context.timers
             set_timer, moments = timers.set if self.context.timed else timers.set_on_clock, self._moments(pairs)
-        # The states that this call has used, with DROP for none. They are stored together, which is quicker.
-        used: dict[Any, Any] = {}
         results: list[tuple[Any, Any]] = []
         ends = []  # where each record's outputs end in `results`, if they need event times
         rows, is_timed, most_results = iter(pairs.rows), pairs.is_timed, self.most_results
         for key, value in rows:
-            if (state := used.get(key, _UNUSED)) is _UNUSED:
-                state = used[key] = dict.get(states, key, DROP)
+            if (state := used.get(key, UNUSED)) is UNUSED:
+                state = self._states.fetch(key)
             if ttl is not None:
                 time, last_moment = next(moments), timers.time_of(key)
                 # A late value counts as having come at the watermark that it is behind, by when state may be freed.
@@ -129,10 +117,6 @@ class Stateful(InEpochOrder):
             if len(results) >= most_results:
                 self.fit_portions(results)
                 break
-        for key in [key for key, state in used.items() if state is DROP]:
-            del used[key]
-            states.pop(key, None)
-        states.update(used)
         counts = map(sub, ends, [0, *ends])
         times = pairs.times and list(chain.from_iterable(map(repeat, pairs.times, counts)))
         self.send_batch("out", RecordBatch(results, pairs.tag, times))
