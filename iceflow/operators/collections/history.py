@@ -12,14 +12,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, islice, repeat
-from typing import Any
+from typing import Any, TypeAlias
 
 from iceflow.model.errors import GraphError
 from iceflow.model.tags import Tag
 from iceflow.operators.collections.log import CHUNK_CHANGES, Columns, Diffs, LoggedChanges, Rounds, add_diffs
 from iceflow.state.actor_state import State
 
-_NOTHING: Diffs = {}
+# The diffs of one key in one round. Most keys have a single value, and a tuple of that item is half as large as a dict.
+Values: TypeAlias = Diffs | tuple[tuple[Any, int], ...]
 
 
 def check_depth(tag: Tag, depth: int) -> None:
@@ -45,10 +46,10 @@ def minimal(times: Iterable[Rounds]) -> list[Rounds]:
 
 
 class CollectionHistory(LoggedChanges):
-    """The changes to each key's values, by round. It keeps no zero and no empty dict."""
+    """The changes to each key's values, by round. It keeps no zero and no key without values."""
 
     def __init__(self, state: State, name: str, tag: Tag) -> None:
-        self._layers: dict[Rounds, dict[Any, Diffs]] = {}  # then by key; outside loops there is only the layer ()
+        self._layers: dict[Rounds, dict[Any, Values]] = {}  # then by key; outside loops there is only the layer ()
         self._rounds_of: dict[Any, tuple[Rounds, ...]] = {}  # in a loop, the layers that have each key
         super().__init__(state, name, tag)
 
@@ -68,22 +69,22 @@ class CollectionHistory(LoggedChanges):
     def at(self, key: Any, now: Rounds, later: set[Rounds]) -> Diffs:
         """Return a new dict of a key's values at `now`, and add to `later` the times when they may change."""
         if not now:
-            return self._layers[now].get(key, _NOTHING).copy() if self._layers else {}
+            return dict(self._layers[now].get(key, ())) if self._layers else {}
         values: Diffs = {}
         for rounds in self._rounds_of.get(key, ()):
             if (time := upper_bound(rounds, now)) != now:
                 later.add(time)
             elif values:
-                add_diffs(values, self._layers[rounds][key].items())
+                add_diffs(values, _items(self._layers[rounds][key]))
             else:
                 values.update(self._layers[rounds][key])
         return values
 
-    def matches(self, pairs: list[Any]) -> list[tuple[Rounds, list[Any], list[Diffs]]]:
+    def matches(self, pairs: list[Any]) -> list[tuple[Rounds, list[Any], list[Values]]]:
         """Look up the keys of these pairs. For each round, return the pairs that may match, and what each key has."""
         if () in self._layers:
             layer = self._layers[()]
-            return [((), pairs, [layer.get(key, _NOTHING) for key, _ in pairs])]
+            return [((), pairs, [layer.get(key, ()) for key, _ in pairs])]
         by_round: defaultdict[Rounds, list[Any]] = defaultdict(list)
         for pair in pairs if self._layers else ():
             for rounds in self._rounds_of.get(pair[0], ()):
@@ -95,16 +96,22 @@ class CollectionHistory(LoggedChanges):
         find = layer.get
         for key, value, diff in zip(*columns, strict=True):
             if (values := find(key)) is None:
-                layer[key] = {value: diff}
+                layer[key] = ((value, diff),)
                 if rounds:
                     rounds_of[key] = rounds_of.get(key, ()) + only_these
-            elif value not in values:
+                continue
+            if isinstance(values, tuple):
+                values = layer[key] = dict(values)
+            if value not in values:
                 values[value] = diff
-            elif total := values[value] + diff:
+                continue
+            if total := values[value] + diff:
                 values[value] = total
-            elif len(values) > 1:
-                del values[value]
             else:
+                del values[value]
+            if len(values) == 1:
+                layer[key] = tuple(values.items())
+            elif not values:
                 del layer[key]
                 if rounds and (others := tuple(other for other in rounds_of.pop(key) if other != rounds)):
                     rounds_of[key] = others
@@ -117,6 +124,10 @@ class CollectionHistory(LoggedChanges):
     def _entries(self) -> Iterator[tuple[Rounds, Columns]]:
         for rounds, layer in self._layers.items():
             keys = chain.from_iterable(map(repeat, layer, map(len, layer.values())))
-            columns = keys, chain.from_iterable(layer.values()), chain.from_iterable(map(dict.values, layer.values()))
-            while (part := tuple(list(islice(column, CHUNK_CHANGES)) for column in columns))[0]:
-                yield rounds, part
+            items = chain.from_iterable(map(_items, layer.values()))
+            while part := list(islice(items, CHUNK_CHANGES)):
+                yield rounds, (list(islice(keys, len(part))), [value for value, _ in part], [diff for _, diff in part])
+
+
+def _items(values: Values) -> Iterable[tuple[Any, int]]:
+    return values if isinstance(values, tuple) else values.items()

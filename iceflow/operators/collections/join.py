@@ -66,7 +66,7 @@ class CollectionJoin(Operator):
                 [
                     ((key, (value, match) if is_left else (match, value)), diff * count)
                     for (key, (value, diff, _)), values in zip(matching, found, strict=True)
-                    for match, count in values.items()
+                    for match, count in (values if isinstance(values, tuple) else values.items())
                 ]
             )
         for rounds, changes in made.items():
