@@ -3,8 +3,9 @@
 The order in which they close is kept only in memory, and is worked out from the state at each start.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from heapq import heappop, heappush
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from iceflow.model.times import LateTime
@@ -27,22 +28,34 @@ class Closed(NamedTuple):
 class Schedule:
     """Keys, each under the end of a window. A key may be there several times, and need no longer have that window."""
 
-    def __init__(self) -> None:
-        self.ends: list[int] = []  # a heap
+    def __init__(self, entries: Iterable[tuple[int, Any]]) -> None:
+        """`entries` are the ends and keys to begin with. Sorting them at once is far quicker than adding each."""
+        self._sorted = sorted(entries, key=itemgetter(0))[::-1]  # the first is last
+        self._ends: list[int] = []  # a heap of those that were added later
         self._keys: dict[int, list[Any]] = {}
 
     def add(self, end: int, key: Any) -> None:
         if (keys := self._keys.get(end)) is None:
             self._keys[end] = [key]
-            heappush(self.ends, end)
+            heappush(self._ends, end)
         else:
             keys.append(key)
 
-    def take(self) -> list[Any]:
-        """Remove and return up to `CLOSED_AT_ONCE` keys of the first end."""
-        keys = self._keys[self.ends[0]]
-        if len(keys) <= CLOSED_AT_ONCE:
-            return self._keys.pop(heappop(self.ends))
+    def first_end(self) -> int | None:
+        if self._ends and not (self._sorted and self._sorted[-1][0] < self._ends[0]):
+            return self._ends[0]
+        return self._sorted[-1][0] if self._sorted else None
+
+    def take(self, end: int) -> list[Any]:
+        """Remove and return up to `CLOSED_AT_ONCE` keys of the `first_end`."""
+        if not self._ends or self._ends[0] != end:
+            entries = self._sorted
+            taken: list[Any] = []
+            while entries and entries[-1][0] == end and len(taken) < CLOSED_AT_ONCE:
+                taken.append(entries.pop()[1])
+            return taken
+        if len(keys := self._keys[end]) <= CLOSED_AT_ONCE:
+            return self._keys.pop(heappop(self._ends))
         taken = keys[-CLOSED_AT_ONCE:]
         del keys[-CLOSED_AT_ONCE:]
         return taken

@@ -18,6 +18,7 @@ from iceflow.operators.windows.shapes import Span, WindowAssigner
 from iceflow.runtime.timers.holds import HeldEpochs
 from iceflow.state.actor_state import State
 from iceflow.state.containers import StateDict
+from iceflow.state.containers.values import any_mutable
 from iceflow.state.moves import OWN_CELLS
 
 # The names of the state. Each has a cell for a window, under the window's end.
@@ -38,7 +39,8 @@ class FixedWindows(OpenWindows):
         self._ends: list[int] = sorted(state.keys(ACCUMULATORS, scope))  # a heap
         self._windows = {end: state.as_dict(ACCUMULATORS, key=end, tag=scope) for end in self._ends}
         self._epochs = {end: state.as_dict(_EPOCHS, key=end, tag=scope) for end in state.keys(_EPOCHS, scope)}
-        self._closing: list[Any] = []  # the keys that are left of the first window once it is due, the next one last
+        # What is left of the first window once it is due: keys and their accumulators, the next one last.
+        self._closing: tuple[list[Any], list[Any]] = ([], [])
         for end, window in self._windows.items():
             self._count_holds(self._epochs_of(end, window), 1)
 
@@ -105,6 +107,16 @@ class FixedWindows(OpenWindows):
         """Return a window's accumulators, with all its values in them."""
         return self._windows[end]
 
+    def _for_closing(self, end: int) -> dict[Any, Any]:
+        """Like `_settled`, but the dict need not be state."""
+        return self._windows[end]
+
+    def _drop(self, end: int) -> None:
+        del self._windows[end]
+        self._state.drop(ACCUMULATORS, key=end, tag=self._scope)
+        if self._epochs.pop(end, None) is not None:
+            self._state.drop(_EPOCHS, key=end, tag=self._scope)
+
     def _results(self, accumulators: Iterable[Any]) -> Iterable[Any]:
         return accumulators
 
@@ -148,18 +160,17 @@ class FixedWindows(OpenWindows):
                 holds[epoch] += sign
 
     def _close_some_keys(self, end: int, closed: Closed) -> None:
-        window = self._windows[end]
-        left = self._closing = self._closing or list(reversed(self._settled(end)))
-        keys = left[: -CLOSED_AT_ONCE - 1 : -1]
-        del left[-CLOSED_AT_ONCE:]
-        epochs, accumulators = self._epochs_of(end, keys), list(map(dict.get.__get__(window), keys))
-        if left:
-            window.take(keys)
+        if not self._closing[0]:
+            window = self._for_closing(end)
+            self._closing = (list(window)[::-1], list(dict.values(window))[::-1])
+        keys_left, accumulators_left = self._closing
+        keys, accumulators = keys_left[: -CLOSED_AT_ONCE - 1 : -1], accumulators_left[: -CLOSED_AT_ONCE - 1 : -1]
+        del keys_left[-CLOSED_AT_ONCE:], accumulators_left[-CLOSED_AT_ONCE:]
+        epochs = self._epochs_of(end, keys)
+        if keys_left:
+            self._windows[end].take(keys)
         else:
-            del self._windows[heappop(self._ends)]
-            self._state.drop(ACCUMULATORS, key=end, tag=self._scope)
-            if self._epochs.pop(end, None) is not None:
-                self._state.drop(_EPOCHS, key=end, tag=self._scope)
+            self._drop(heappop(self._ends))
         self._count_holds(epochs, -1)
         bounds = (to_seconds(self._assigner.panes_of([end - 1])[0]), to_seconds(end))
         closed.rows.extend(zip(zip(keys, repeat(bounds)), self._results(accumulators), strict=True))
@@ -176,7 +187,7 @@ class GatheringFixedWindows(FixedWindows):
     """An accumulator is a list of events, or None for none.
 
     Records wait in their window's list of `_ARRIVALS`, which a commit only appends to. They are *settled* into the
-    accumulators when those are needed, which is mostly when the window closes.
+    accumulators only for early results, for a rescale, and when the window closes.
     """
 
     def __init__(self, state: State, scope: Tag, holds: HeldEpochs, assigner: WindowAssigner) -> None:
@@ -196,16 +207,33 @@ class GatheringFixedWindows(FixedWindows):
         self._arrivals[end].extend(records)
 
     def _settled(self, end: int) -> StateDict:
+        if end in self._arrivals:
+            self._windows[end].update(self._with_arrivals(end))
+            self._drop_arrivals(end)
+        return self._windows[end]
+
+    def _for_closing(self, end: int) -> dict[Any, Any]:
+        """Closing may take several commits. The arrivals stay stored meanwhile, unless a later step may change them."""
+        if end not in self._arrivals or any_mutable([event[1] for _, event in self._arrivals[end].peek_items()]):
+            return self._settled(end)
+        return dict(self._windows[end].peek_items()) | self._with_arrivals(end)
+
+    def _drop(self, end: int) -> None:
+        super()._drop(end)
+        self._drop_arrivals(end)
+
+    def _with_arrivals(self, end: int) -> dict[Any, list[Event]]:
+        """Return all the events of each key that has arrivals, and has not been closed."""
         window = self._windows[end]
-        if (arrivals := self._arrivals.pop(end, None)) is not None:
-            events: defaultdict[Any, list[Event]] = defaultdict(list)
-            for key, event in arrivals.peek_items():
-                events[key].append(event)
-            if any(dict.values(window)):
-                events.update({key: earlier + later for key, later in events.items() if (earlier := window.peek(key))})
-            window.update(events)
+        events: defaultdict[Any, list[Event]] = defaultdict(list)
+        for key, event in self._arrivals[end].peek_items():
+            events[key].append(event)
+        peek = dict.get.__get__(window)
+        return {key: earlier + new if (earlier := peek(key)) else new for key, new in events.items() if key in window}
+
+    def _drop_arrivals(self, end: int) -> None:
+        if self._arrivals.pop(end, None) is not None:
             self._state.drop(_ARRIVALS, key=end, tag=self._scope)
-        return window
 
     def _results(self, accumulators: Iterable[Any]) -> Iterable[Any]:
         return [[events[0][1]] if len(events) == 1 else in_order(events) for events in accumulators]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from iceflow.codec.copying import detached
-from iceflow.model.times import LateTime, to_seconds
+from iceflow.model.times import AFTER_ALL, LateTime, to_seconds
 from iceflow.operators.windows.functions import Reducer
 from iceflow.operators.windows.open_windows.base import CLOSED_AT_ONCE, Closed, OpenWindows, Record, Result, Schedule
 from iceflow.operators.windows.shapes import Span
@@ -60,16 +60,13 @@ class SessionWindows(OpenWindows):
         self._peek_latest: Callable[[Any], Any] = dict.get.__get__(latest)  # `peek`, without a Python call
         self._peek_earlier: Callable[[Any], Any] = dict.get.__get__(earlier)
         self._starts: dict[Any, _SortedStarts] = {}  # of the sessions in `earlier`
-        self._schedule = Schedule()
         for (key, start), (_, epoch, _) in earlier.peek_items():
             self._add_start(key, start)
             holds[epoch] += 1
-        for key, starts in self._starts.items():
-            self._schedule.add(self._peek_earlier((key, starts.blocks[0][0]))[0], key)
-        for key, (_, end, epoch, _) in latest.peek_items():
+        for _, (_, _, epoch, _) in latest.peek_items():
             holds[epoch] += 1
-            if key not in self._starts:
-                self._schedule.add(end, key)
+        self._schedule = self._exact_schedule()
+        self._has_ended = False  # the input has, and the schedule has been made anew
 
     def add(self, records: list[Record], spans: list[Span], epoch: int) -> None:
         put, peek, all_starts, holds = self._latest.put, self._peek_latest, self._starts, self._holds
@@ -109,16 +106,18 @@ class SessionWindows(OpenWindows):
         return span if span[1] > time.watermark and closed_until <= time else None
 
     def next_end(self) -> int | None:
-        return self._schedule.ends[0] if self._schedule.ends else None
+        return self._schedule.first_end()
 
     def close(self, watermark: int) -> Closed:
+        if watermark == AFTER_ALL and not self._has_ended:
+            self._schedule, self._has_ended = self._exact_schedule(), True
         closed = rows, times, epochs = Closed([], [], [])
         schedule, peek, all_starts, holds = self._schedule, self._peek_latest, self._starts, self._holds
         looked_at = 0
-        while schedule.ends and (end := schedule.ends[0]) <= watermark and looked_at < CLOSED_AT_ONCE:
-            keys, end_in_seconds = schedule.take(), to_seconds(end)
+        while looked_at < CLOSED_AT_ONCE and (end := schedule.first_end()) is not None and end <= watermark:
+            keys, end_in_seconds = schedule.take(end), to_seconds(end)
             looked_at += len(keys)
-            for key in dict.fromkeys(keys):
+            for key in keys if len(keys) == 1 else dict.fromkeys(keys):
                 if key in all_starts:
                     session = self._close_earlier(key, end)
                 elif (session := peek(key)) is not None:
@@ -193,10 +192,18 @@ class SessionWindows(OpenWindows):
             return None
         self._remove_earlier(key, start)
         if key in self._starts:
-            self._schedule.add(self._peek_earlier((key, self._starts[key].blocks[0][0]))[0], key)
+            self._schedule.add(self._first_earlier_end(key), key)
         elif (latest := self._peek_latest(key)) is not None:
             self._schedule.add(latest[1], key)
         return start, end, epoch, accumulator
+
+    def _exact_schedule(self) -> Schedule:
+        entries = [(session[1], key) for key, session in self._latest.peek_items() if key not in self._starts]
+        return Schedule(entries + [(self._first_earlier_end(key), key) for key in self._starts])
+
+    def _first_earlier_end(self, key: Any) -> int:
+        end: int = self._peek_earlier((key, self._starts[key].blocks[0][0]))[0]
+        return end
 
     def _add_start(self, key: Any, start: int) -> None:
         if key in self._starts:

@@ -129,7 +129,6 @@ class SlidingWindows(OpenWindows):
         self._assigner, self._reducer = assigner, reducer
         self._peek: Callable[[Any], Any] = dict.get.__get__(table)  # `table.peek`, without a Python call
         self._sweeps: dict[Any, _ClosingSweep] = {}
-        self._schedule = Schedule()
         self._has_epochs = any(epoch for _, (epoch, _) in table.peek_items())  # other than 0
         for key, span in table:
             if key not in self._sweeps:
@@ -138,9 +137,9 @@ class SlidingWindows(OpenWindows):
         for key, sweep in self._sweeps.items():
             if key not in progress:
                 sweep.end = sweep.waiting[0][0]
-            self._schedule.add(sweep.end, key)
             holds[sweep.epoch] += 1
             self._find_epoch(key, sweep)
+        self._schedule = Schedule((sweep.end, key) for key, sweep in self._sweeps.items())
 
     def add(self, records: list[Record], spans: list[Span], epoch: int) -> None:
         put, peek, sweeps, (first, add, _) = self._table.put, self._peek, self._sweeps, self._reducer
@@ -166,14 +165,15 @@ class SlidingWindows(OpenWindows):
         return (first, span[1]) if first <= span[1] else None
 
     def next_end(self) -> int | None:
-        return self._schedule.ends[0] if self._schedule.ends else None
+        return self._schedule.first_end()
 
     def close(self, watermark: int) -> Closed:
         """They all have the same end, so their totals together are no larger than the state."""
         schedule, sweeps, step = self._schedule, self._sweeps, self._assigner.step
-        end, rows, epochs, progress = schedule.ends[0], [], [], {}
+        end, rows, epochs, progress = schedule.first_end(), [], [], {}
+        assert end is not None
         bounds = (to_seconds(end - self._assigner.size), to_seconds(end))
-        for key in schedule.take():
+        for key in schedule.take(end):
             if (sweep := sweeps.get(key)) is None or sweep.end != end:
                 continue
             sweep.last_epoch = sweep.epoch
