@@ -48,7 +48,8 @@ class OrderedMerge(ice.Actor):
         (waiting[port][tag.loops[-1]],) = records
         if tag.loops[-1] != place.get(port, 0):  # only an input's next number can let the merge go on
             return
-        while None not in (heads := [waiting[name].get(place.get(name, 0)) for name in self.inputs]):
+        while all(place.get(name, 0) in waiting[name] for name in self.inputs):
+            heads = [waiting[name][place.get(name, 0)] for name in self.inputs]
             least = min(heads)
             self.send_by("out", [least], tag.in_round(place.get("out", 0)))
             place["out"] = place.get("out", 0) + 1

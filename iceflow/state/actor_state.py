@@ -201,7 +201,7 @@ class State:
                     self._small.remove(table)
                 if not (is_stored and table.cells):
                     self._file(table)
-            for table in self._small.save(batch, unwritten):
+            for table in self._small.save(batch, unwritten) if self._changed else ():
                 table.replace_log(batch, self._new_log)
         except RecordError as error:
             assert table is not None
@@ -236,7 +236,7 @@ class State:
         """Keep a table that has just been saved if it has contents, or else only while the actor holds a part."""
         place = (table.name, table.tag)
         if table.cells:
-            if self._has_idle and self._idle.pop((*place, table.scope), None):
+            if self._has_idle and self._idle.pop((*place, table.scope), None) is not None:
                 self._tables.setdefault(place, {})[table.scope] = table
             return
         tables = self._tables.pop(place, {})

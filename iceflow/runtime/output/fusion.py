@@ -142,7 +142,7 @@ class Fusion:
         return len(queues) > (INPUT in queues)
 
     def _pass_on(self, port: str, batch: RecordBatch, sharing: Sharing = _OWNED) -> None:
-        maker, readers = self._makers.get(port), self._readers.get(port, ())
+        maker, readers = self._makers.get(port), self._readers.get(port, [])
         leaving = batch
         if port in self._checked_outputs and (sharing is not _PLAIN or self._checked_outputs[port]):
             leaving = self._without_unsendable(maker, batch, as_pairs=self._checked_outputs[port])
