@@ -178,7 +178,7 @@ class FixedWindows(OpenWindows):
         closed.epochs.extend(epochs)
 
     def _take_for_move(self, end: int, window: StateDict, keys: list[Any]) -> list[Moved]:
-        epochs = self._epochs.get(end, {})
+        epochs: dict[Any, int] = self._epochs.get(end, {})
         taken = [(key, epochs.pop(key, 0), accumulator) for key, accumulator in window.take(keys)]
         return [(key, end, epoch, piece) for key, epoch, accumulator in taken for piece in self._pieces(accumulator)]
 
