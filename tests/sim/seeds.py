@@ -11,6 +11,7 @@ from iceflow.cluster.flowgraph.document import Offer
 from tests.sim.checks.index import IndexChecker, with_indexes
 from tests.sim.flows.columns import SMALL_CHUNKS
 from tests.sim.flows.graphs import Plan, Row
+from tests.sim.flows.turns import TINY_TURNS, has_tiny_turns
 from tests.sim.placement import draw_labels, draw_starts, relabel_for_a_while
 from tests.sim.process import Violation
 from tests.sim.world import World, draw_costs, draw_setting, run_through_faults
@@ -63,6 +64,8 @@ def _run(seed, story):
     lowered = {limit: value for limit, value in _LOWERED.items() if random.random() < 0.15}
     if Random(f"chunks {seed}").random() < 0.5:
         lowered |= SMALL_CHUNKS
+    if has_tiny_turns(seed):
+        lowered |= TINY_TURNS
     story += [f"flow: {plan.words}", f"setting: {setting}", f"lowered: {list(lowered)}"]
     with contextlib.ExitStack() as stack:
         for limit, value in lowered.items():

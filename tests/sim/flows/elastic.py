@@ -16,6 +16,7 @@ from tests.sim.faults import Faults
 from tests.sim.flows.columns import SMALL_CHUNKS, as_columns, sums_by_key, sums_in_windows, windows_of
 from tests.sim.flows.sources import SOURCES
 from tests.sim.flows.streams import STEPS, Event, after_a_while
+from tests.sim.flows.turns import TINY_TURNS, has_tiny_turns, streamed
 from tests.sim.placement import relabel_for_a_while
 from tests.sim.world import Collect, Listed, Violation, World, draw_costs, draw_setting
 
@@ -206,7 +207,7 @@ class Elastic:
     """`read` -> `a` -> `b` -> `out`. The source gives what has been `fed`, and ends only at `finish`."""
 
     def __init__(
-        self, shape, seed=0, *, source=Listed, splits=1, batch=4, pause=0.002, options=None, indexed=0.0, **setting
+        self, shape, seed=0, *, source=Listed, splits=1, batch=4, pause=0.002, options=None, indexed=0.0, is_streamed=False, **setting
     ):
         build, self._expected = (SHAPES | _TIMED_SHAPES | _COLUMN_SHAPES)[shape]
         epoch = None if shape == "windows on columns" else lambda pair: pair[1] // EPOCH
@@ -215,7 +216,8 @@ class Elastic:
         self.source = source(self.records, batch=batch, pause=pause, endless=True)
         self._all = events(100_000)
         read = flow.source(self.source, epoch, name="read", instances=splits)
-        build(read, options or {}).sink(self.sink, name="out")
+        results = streamed(build(streamed(read), options or {})) if is_streamed else build(read, options or {})
+        results.sink(self.sink, name="out")
         self.world = World(with_indexes(flow.compile(), seed, indexed), seed, **setting)
 
     def feed(self, count):
@@ -245,8 +247,9 @@ class Elastic:
 
 def run_seed(seed):
     """Rescale and drain at random, back to back, under faults. The input may end in the middle of a change."""
+    lowered = SMALL_CHUNKS if Random(f"chunks {seed}").random() < 0.5 else {}
     with contextlib.ExitStack() as stack:
-        for limit, value in SMALL_CHUNKS.items() if Random(f"chunks {seed}").random() < 0.5 else ():
+        for limit, value in (lowered | TINY_TURNS if has_tiny_turns(seed) else lowered).items():
             stack.enter_context(patch(limit, value))
         return _run(seed)
 
@@ -272,7 +275,7 @@ def _run(seed):
         options["requires"] = ["gpu"]
         nodes |= {name: replace(nodes[name], labels=("gpu",)) for name in placing.sample(list(nodes), 2)}
     reading = {"batch": random.choice([1, 4, 30]), "source": random.choice(SOURCES), "splits": splits}
-    run = Elastic(shape, seed, options=options, nodes=nodes, indexed=0.3, **reading, **setting)
+    run = Elastic(shape, seed, options=options, nodes=nodes, indexed=0.3, is_streamed=has_tiny_turns(seed), **reading, **setting)
     world, least = run.world, run.world.graph.actors["a"].instances
     indexes = IndexChecker(world)
     try:

@@ -21,6 +21,7 @@ from tests.sim.flows.actors import Confirm, Date, Hold, InOrder, Postpone, Shade
 from tests.sim.flows.columns import as_columns, as_pair, sums_by_key, sums_in_windows, windows_of
 from tests.sim.flows.sources import SOURCES
 from tests.sim.flows.streams import STEPS, Event, after_a_while
+from tests.sim.flows.turns import has_tiny_turns, streamed
 from tests.sim.world import Collect, Violation
 
 
@@ -123,6 +124,7 @@ class Plan:
     def __init__(self, seed):
         self._random = random = Random(f"plan {seed}")
         self._coin = Random(f"coin {seed}")  # no crash takes a throw back
+        self._after_each = streamed if has_tiny_turns(seed) else lambda tset: tset
         self._left = random.choice([1, 1, 1, 2, 2, 2, 3, 4])
         self._sources = [
             ({"batch": random.choice([3, 8, 30]), "pause": random.choice([0, 0.002, 0.02])}, self._options())
@@ -178,6 +180,7 @@ class Plan:
             source = flow.source(kind(map(tuple, drawn), **reading), name=name, **options)
             if "when_full" in edge:
                 source.sink(Collect(), name=f"sent-by-{name}")
+            source = self._after_each(source)
             if windows:
                 size, step, window_options = windows
                 timed = as_columns(source.map(lambda row: row[2:])).with_time("value", _LATENESS)
@@ -190,7 +193,7 @@ class Plan:
                 drawn = _summed_in_windows(drawn, size, step)
             elif "when_full" not in edge and options["instances"] == 1 and taken is not None:
                 dealt = source.map(tuple, **dealer) if dealer else source
-                parts.append(dealt.take(taken).map(lambda row: row[2:]))
+                parts.append(self._after_each(dealt.take(taken)).map(lambda row: row[2:]))
                 drawn = [row._replace(epoch=0) for row in drawn[:taken]]
             elif dealer and "when_full" not in edge:
                 parts.append(source.map(lambda row: row[2:], **dealer).with_time(itemgetter(1), _LATENESS))
@@ -238,7 +241,8 @@ class Plan:
         kinds += [self._until_empty] * (2 if depth < 2 else 0)
         if not depth:
             kinds += [self._stateful, self._stateful, self._postpone, self._cycle]
-        return self._random.choice(kinds)(depth, self._options())
+        stage = self._random.choice(kinds)(depth, self._options())
+        return stage._replace(build=lambda tset: self._after_each(stage.build(tset)))
 
     def _link(self):
         link = self._random.choice(["partition", "keyed_partition", "default"])
@@ -361,7 +365,8 @@ class Plan:
 
         def build(tset):
             timed = tset.apply(Date(time_of), **second).with_time(itemgetter(1), math.inf)
-            return step.build(timed, span, options).map(lambda pair: (pair[0], _digest(pair[1])))
+            results = step.build(self._after_each(timed), span, options)
+            return self._after_each(results).map(lambda pair: (pair[0], _digest(pair[1])))
 
         def reference(rows):
             events = [Event(row.epoch, row.key, time_of(row.epoch, row.value)) for row in rows]
