@@ -8,7 +8,7 @@ import msgspec
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.messages import decode_row, encode
 from iceflow.model.errors import RecordError
-from iceflow.model.tags import LogicalTime, Tag, earliest, parse_tag, tag_words
+from iceflow.model.tags import LogicalTime, Tag, at_or_before, earliest, parse_tag, tag_words
 from iceflow.model.times import AFTER_ALL
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
@@ -114,9 +114,14 @@ class PostponedWork:
         if not self.queues[queue]:
             del self.queues[queue], self._times[queue]
 
-    def earliest_times(self, queue: str | None = None) -> list[LogicalTime]:
-        """Return the earliest logical times of the batches in one queue, or in all."""
-        return earliest(time for name, times in self._times.items() if queue in (None, name) for time in times)
+    def earliest_times(self) -> list[LogicalTime]:
+        """Return the earliest logical times of the batches in all queues."""
+        return earliest(time for times in self._times.values() for time in times)
+
+    def open_input_times(self, frontier: list[LogicalTime]) -> list[LogicalTime]:
+        """Return the earliest times in `INPUT` that the frontier has not passed, as it has those of `on_notify`."""
+        times = self._times.get(INPUT, ())
+        return earliest(time for time in times if any(at_or_before(bound, time) for bound in frontier))
 
     def least_event_time(self) -> int:
         return min((entry.least_time for entries in self.queues.values() for entry in entries), default=AFTER_ALL)

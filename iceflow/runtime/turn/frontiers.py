@@ -8,7 +8,7 @@ from iceflow.model.tags import LogicalTime, earliest
 from iceflow.model.times import AFTER_ALL
 from iceflow.runtime.callbacks.context import RunningContext
 from iceflow.runtime.output.fusion import Fusion
-from iceflow.runtime.output.postponed import INPUT, PostponedWork
+from iceflow.runtime.output.postponed import PostponedWork
 from iceflow.runtime.output.router import Router
 from iceflow.runtime.progress.loops import LoopProgress, ProgressUpdate
 from iceflow.runtime.progress.watermarks import Watermarks
@@ -90,7 +90,7 @@ class Frontiers:
         if self._loop is None:
             self._context.frontier = [] if epoch is None else [(epoch, ())]
         else:
-            waiting = self._postponed.earliest_times(INPUT) if self._postponed.queues else []
+            waiting = self._postponed.open_input_times(self._context.frontier) if self._postponed.queues else []
             self._loop.claim(epoch, self.held_times(), waiting)
             self._context.frontier = self._loop.frontier()
 

@@ -370,7 +370,7 @@ class TurnRunner:
                 self._feeder.give(port, batch)
             self._fusion.flush()
             has_room = self._send_on() and self._clock.now() <= deadline
-        if is_settled and tables.may_stop(rescaler.producers):
+        if is_settled and INPUT not in self._postponed.queues and tables.may_stop(rescaler.producers):
             self._context.stop_early()
         return tables.has_ready_records
 

@@ -207,7 +207,18 @@ class Elastic:
     """`read` -> `a` -> `b` -> `out`. The source gives what has been `fed`, and ends only at `finish`."""
 
     def __init__(
-        self, shape, seed=0, *, source=Listed, splits=1, batch=4, pause=0.002, options=None, indexed=0.0, is_streamed=False, **setting
+        self,
+        shape,
+        seed=0,
+        *,
+        source=Listed,
+        splits=1,
+        batch=4,
+        pause=0.002,
+        options=None,
+        indexed=0.0,
+        is_streamed=False,
+        **setting,
     ):
         build, self._expected = (SHAPES | _TIMED_SHAPES | _COLUMN_SHAPES)[shape]
         epoch = None if shape == "windows on columns" else lambda pair: pair[1] // EPOCH
@@ -275,7 +286,9 @@ def _run(seed):
         options["requires"] = ["gpu"]
         nodes |= {name: replace(nodes[name], labels=("gpu",)) for name in placing.sample(list(nodes), 2)}
     reading = {"batch": random.choice([1, 4, 30]), "source": random.choice(SOURCES), "splits": splits}
-    run = Elastic(shape, seed, options=options, nodes=nodes, indexed=0.3, is_streamed=has_tiny_turns(seed), **reading, **setting)
+    run = Elastic(
+        shape, seed, options=options, nodes=nodes, indexed=0.3, is_streamed=has_tiny_turns(seed), **reading, **setting
+    )
     world, least = run.world, run.world.graph.actors["a"].instances
     indexes = IndexChecker(world)
     try:
