@@ -290,6 +290,7 @@ class TSet(Generic[T]):
                     "`inputs`, `concurrency`, `timeout` and `retries` are for a function, not an expression"
                 )
             return self._at(columns.filter_by(self._point, fn, options))
+        columns.check_condition(fn)
         return self._function("filter", fn, options, inputs, limits=limits)
 
     def branch(self, fn: Callable[[T], object], **options: Unpack[StepOptions]) -> "tuple[TSet[T], TSet[T]]":

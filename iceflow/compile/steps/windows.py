@@ -33,8 +33,8 @@ Limits = Mapping[str, Duration | None]  # the arguments `lateness`, `idle` and `
 def with_time(
     point: FlowPoint, fn: Callable[[Any], Any] | str, limits: Limits, unit: str, late: str, options: StepOptions
 ) -> FlowPoint:
-    if not isinstance(fn, str):
-        check_function("with_time", fn)
+    if not (isinstance(fn, str) or callable(fn)):
+        raise GraphError(f"with_time takes a function or the name of a column, not {type(fn).__name__}")
     if point.loops:
         raise GraphError("with_time cannot be called in a loop; call it, and window, before the loop")
     if not isinstance(unit, str) or unit not in UNIT_NANOSECONDS:

@@ -108,6 +108,8 @@ def _failed(expression: Any, error: Exception) -> RecordError:
         path = cause.partition("FieldRef.Name(")[2].partition(") in ")[0]
         name = path[:-1].replace(") FieldRef.Name(", ".") if "FieldRef.Nested(" in cause else path
         cause = f"there is no column {name!r}"
+    elif "has no kernel matching input types" in cause:
+        cause += "; read the columns as other types with the source's `types`, or convert them with .cast(...)"
     return RecordError(f"the expression {expression!s:.200} cannot be computed: {cause:.300}")
 
 

@@ -47,15 +47,16 @@ def _check_type(name: str, kind: pa.DataType) -> None:
     """Refuse a column in which no value can be a time."""
     if pa.types.is_dictionary(kind):
         kind = kind.value_type
+    with_zone = "in the source's `types`, give it 'timestamp[us, tz=UTC]', which reads times with or without offsets"
     if pa.types.is_timestamp(kind) and not kind.tz:
         raise RecordError(
-            f"the event times in the column {name!r} have no time zone; give them one before this step, as in "
-            f'select(..., time=pc.assume_timezone(pc.field({name!r}), "UTC"))'
+            f"the event times in the column {name!r} have no time zone; {with_zone}, or add a zone before this step, "
+            f'as in select(..., {name}=pc.assume_timezone(pc.field({name!r}), "UTC"))'
         )
     if not any(is_of_type(kind) for is_of_type in _TYPES_OF_TIMES):
         raise RecordError(
-            f"an event time is a number or a timestamp with a zone, and the column {name!r} has {kind}; read it as "
-            f"one of those, or convert it with select"
+            f"an event time is a number or a timestamp with a zone, and the column {name!r} has {kind}; {with_zone}, "
+            f"or float for numbers, or convert it with select"
         )
 
 

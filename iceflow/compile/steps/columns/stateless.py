@@ -20,6 +20,15 @@ def is_expression(value: object) -> bool:
     return isinstance(value, loaded("pyarrow._compute", "Expression"))
 
 
+def check_condition(fn: object) -> None:
+    """Refuse what may be meant as an expression, such as SQL's text or an expression of Polars."""
+    if not callable(fn):
+        raise GraphError(
+            f'filter takes a function, or a pyarrow.compute expression such as pc.field("value") > 0, not '
+            f"{type(fn).__name__}"
+        )
+
+
 def filter_by(point: FlowPoint, condition: Any, options: StepOptions) -> FlowPoint:
     from iceflow.operators.columns.expressions import keep_where
 
@@ -30,6 +39,11 @@ def select(point: FlowPoint, names: Sequence[Any], keywords: Mapping[str, Any]) 
     """A keyword is an option if it has an option's name, unless its value is an expression."""
     options: Any = {k: v for k, v in keywords.items() if k in StepOptions.__annotations__ and not is_expression(v)}
     columns = [(name, name) for name in names] + [(k, v) for k, v in keywords.items() if k not in options]
+    if point.schema is not None and options.get("name") in point.schema.names:
+        raise GraphError(
+            f"`name` of select names the step, and {options['name']!r} is a column; to give that column the name "
+            f"'name', write name=pc.field({options['name']!r}), or else give the step another name"
+        )
     for name, column in columns:
         if not isinstance(name, str):
             raise GraphError(f"select takes names of columns, and expressions as keywords, as in b=...; not {name!r}")

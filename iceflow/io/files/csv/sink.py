@@ -44,6 +44,7 @@ class CsvSink(ColumnSink):
         self._formulas = Formulas(options.delimiter or ",", options.quote)
         self._options = options
         self._columns: tuple[Any, ...] | None = options.columns
+        self._declared_columns: tuple[str, ...] = ()  # by a typed source; they are the header of an empty result
         self._first_row: list[str] = []  # the header of the file that the sink appends to
         try:
             self.header()
@@ -62,12 +63,15 @@ class CsvSink(ColumnSink):
     def open(self, context: Context, position: Any) -> None:
         written, self._columns = position or (None, self._options.columns)
         super().open(context, written)
+        if (schema := self._journal.input.schema) is not None:
+            self._declared_columns = tuple(schema.names)
 
     def flush(self) -> Any:
         return super().flush(), self._columns
 
     def header(self) -> str:
-        return self._text([self._titles(self._columns)]) if self._columns and self._options.header else ""
+        columns = self._declared_columns if self._columns is None else self._columns
+        return self._text([self._titles(columns)]) if columns and self._options.header else ""
 
     def continue_text(self, text: IO[str]) -> None:
         if not self._options.header:
