@@ -1,5 +1,7 @@
 """The event times in a column, and the windows that they fall into. All times and lengths are microseconds."""
 
+from typing import Any, cast
+
 import numpy as np
 import pyarrow as pa
 
@@ -80,8 +82,11 @@ def window_ends(assigner: WindowAssigner, times: Numbers) -> tuple[Numbers, Numb
     if isinstance(assigner, ZonedAssigner):
         ends = _zoned_bounds(assigner, times)[1]
         return ends, ends
-    ((start_or_first, last),) = assigner.spans_of([times])  # type: ignore[list-item]  # its arithmetic suits arrays too
-    return start_or_first if isinstance(assigner, SlidingAssigner) else last, last  # type: ignore[return-value]
+    as_one_time: Any = [times]  # the arithmetic of these two methods suits an array too
+    if isinstance(assigner, SlidingAssigner):
+        return cast(tuple[Numbers, Numbers], assigner.spans_of(as_one_time)[0])
+    ends = cast(Numbers, assigner.panes_of(as_one_time)[0] + assigner.size)
+    return ends, ends
 
 
 def window_starts(assigner: WindowAssigner, ends: Numbers) -> Numbers:

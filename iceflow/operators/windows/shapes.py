@@ -67,7 +67,7 @@ class FixedAssigner(WindowAssigner, frozen=True):
         return spans
 
     def panes_of(self, times: list[int]) -> list[int]:
-        size, offset = self.size, self.offset
+        size, offset = self.size, self.offset  # `operators.columns` passes a NumPy array as one of the times
         if not offset:
             return [time - time % size for time in times]
         return [time - (time - offset) % size for time in times]
@@ -97,7 +97,7 @@ class SlidingAssigner(WindowAssigner, frozen=True):
     step: int
 
     def spans_of(self, times: list[int]) -> list[Span]:
-        size, step = self.size, self.step
+        size, step = self.size, self.step  # `operators.columns` passes a NumPy array as one of the times
         return [(time - (time - size) % step + step, time - time % step + size) for time in times]
 
     def panes_of(self, times: list[int]) -> list[int]:
