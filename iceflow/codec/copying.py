@@ -9,7 +9,7 @@ import copy
 import gc
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from itertools import chain
 from operator import countOf
@@ -52,6 +52,17 @@ def all_detached(records: list[Any]) -> list[Any]:
     if (len(records) <= _FEW and all(map(_is_flat, records))) or next(_mutable_levels(records), None) is None:
         return records
     return list(map(detached, records))
+
+
+def detached_in_turn(values: Iterable[Any]) -> list[Any]:
+    """Return a copy of each value, made before the next is asked for. A pair, the usual record, takes no call."""
+    copies, immutable = [], IMMUTABLE
+    for value in values:
+        if type(value) is tuple and len(value) == 2 and type(value[0]) in immutable and type(value[1]) in immutable:
+            copies.append(value)
+        else:
+            copies.append(value if type(value) in immutable else detached(value))
+    return copies
 
 
 def without_repeats(records: list[Any]) -> list[Any]:

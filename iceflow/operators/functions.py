@@ -20,7 +20,7 @@ from types import CoroutineType, GeneratorType
 from typing import Any, TypeAlias, cast
 
 from iceflow.codec.batch import RecordBatch
-from iceflow.codec.copying import IMMUTABLE, detached, is_table, numpy_array_class
+from iceflow.codec.copying import IMMUTABLE, detached, detached_in_turn, is_table, numpy_array_class
 from iceflow.codec.keys.equality import as_key
 from iceflow.codec.keys.groups import ALWAYS_KEYS
 from iceflow.model.errors import RecordError
@@ -187,7 +187,7 @@ def several_records(kind: str, result: Any) -> Iterable[Any]:
     """Return the records in a result that should hold several, such as that of `flat_map`, or raise `RecordError`."""
     if type(result) is GeneratorType and result.gi_code.co_name != "<genexpr>":
         # A generator function may go on to change what it has yielded.
-        return [record if type(record) in IMMUTABLE else detached(record) for record in result]
+        return detached_in_turn(result)
     check_several(kind, result)
     return cast(Iterable[Any], result)
 

@@ -10,9 +10,10 @@ from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag, tag_fields
 from iceflow.operators.basic import Operator
 from iceflow.runtime.actors.program import Expand, Transform, takes_batches
+from iceflow.runtime.flow_control.piece_size import FIRST_SLICE, LARGEST_SLICE, PieceSize
 from iceflow.runtime.output.expansion import Expansion, LongCall, Reject, reject_call
 from iceflow.runtime.output.postponed import CallProgress
-from iceflow.runtime.output.transforms import apply_step
+from iceflow.runtime.output.transforms import apply_to_rows
 
 # The ports of what `WithInputs` takes later: records that need not wait, and those of a call that is under way.
 _READY, _CALL = ".ready", ".call"
@@ -99,6 +100,7 @@ class WithInputs(Operator):
         self._tag_values: dict[str, Any] | None = None  # the arguments for the tag whose records are being taken
         self._has_left_work = False  # it will take some of those records later
         self._long_call: LongCall | None = None
+        self._piece_size = PieceSize(FIRST_SLICE, LARGEST_SLICE)
 
     def on_batch(self, port: str, batch: RecordBatch) -> None:
         records, tag = batch.rows, batch.tag
@@ -171,8 +173,7 @@ class WithInputs(Operator):
         """Call the function for the first records, and have the others taken later."""
         step, wait_for = self._step(values), self.context.wait_for
         if not isinstance(step, Expand):
-            for made in apply_step(step, batch, wait_for, self._reject):
-                self.send_batch("out", made)
+            self._apply_to_each(step, batch)
             return
         expansion = Expansion(step, batch, wait_for, self._reject)
         self.send_batch("out", piece := expansion.next_piece(self.most_results))
@@ -182,6 +183,17 @@ class WithInputs(Operator):
             self._continue_call(call, call.given, call.progress)
         if not expansion.is_done:
             self._leave(_READY, expansion.rest())
+
+    def _apply_to_each(self, step: Transform, batch: RecordBatch) -> None:
+        size, at = self._piece_size, 0
+        while at < len(batch):
+            part = batch.slice(at, at + size.next)
+            at += len(part)
+            self.send_batch("out", made := apply_to_rows(step, part, self.context.wait_for, self._reject))
+            size.note(made.rows)
+            if at < len(batch) and size.is_far_larger_than(batch.rows, at):
+                self._leave(_READY, batch.slice(at, len(batch)))
+                return
 
     def _continue_call(self, call: LongCall | None, given: RecordBatch, sent: CallProgress) -> None:
         """Send more results of a call that has very many. After a restart there is no `call`, and it is made again."""

@@ -150,8 +150,9 @@ def padded(n):
     return n, "x" * 2000
 
 
+@pytest.mark.parametrize("has_input", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_map_with_large_results_keeps_its_order_and_its_bad_records_through_faults(monkeypatch, seed):
+def test_a_map_with_large_results_keeps_its_order_and_its_bad_records_through_faults(monkeypatch, seed, has_input):
     monkeypatch.setattr(expander, "_TURN_BYTES", 4000)
     monkeypatch.setattr(piece_size, "_PIECE_BYTES", 7000)
     monkeypatch.setattr(router, "_WAITING_BYTES", 5000)
@@ -159,7 +160,8 @@ def test_a_map_with_large_results_keeps_its_order_and_its_bad_records_through_fa
     def build():
         flow = ice.Flow("large")
         numbers = flow.source(Listed(range(90), batch=45), epoch=lambda n: n // 30)
-        results = numbers.map(lambda n: padded(n // (n % 7 > 0)), on_error="divert")
+        inputs = {"side": flow.source(Listed([1])).cache()} if has_input else None
+        results = numbers.map(lambda n, **_: padded(n // (n % 7 > 0)), inputs, on_error="divert")
         results.sink(Collect(), name="out")
         results.errors.map(lambda bad: bad["record"]).sink(Collect(), name="bad")
         return flow

@@ -11,6 +11,7 @@ from iceflow.model.graph import Graph
 from iceflow.model.options import OnError
 from iceflow.model.secrets.redaction import redact_quoted
 from iceflow.runtime.actors.actor import Actor
+from iceflow.runtime.flow_control.piece_size import LARGEST_SLICE
 
 ERRORS = "errors"  # the output of an actor that diverts bad records
 
@@ -31,7 +32,7 @@ class Transform(msgspec.Struct, frozen=True):
     source: str
     to: str
     apply: Callable[[Any], Any]  # from a `RecordBatch` to another, or to an awaitable of one
-    batch: int | None = 2048  # the most records in one call, so that a chain's results stay in the CPU's cache
+    batch: int | None = LARGEST_SLICE  # the most records in one call, so that a chain's results stay in the CPU's cache
     per_record: bool = False  # it treats each record by itself, and keeps the event times in step
     role: Role = "map"
     on_error: OnError = "fail"

@@ -4,6 +4,10 @@ from typing import Any
 
 from iceflow.codec.sizes import mean_size
 
+# The records that a map is given at once: before anything is known of its results, and at most.
+FIRST_SLICE, LARGEST_SLICE = 4, 2048
+
+_LARGE_RESULT_BYTES, _LARGE_GROWTH = 512, 4
 _PIECE_BYTES = 4 * 2**20
 _GROWTH = 16  # a few results say little about the rest
 _MEASURED_EVERY = 8  # results; measuring each of many single ones would cost more than making it
@@ -19,6 +23,11 @@ class PieceSize:
         self.fitting = self._most = most  # how many of those make a piece
         self.next = min(first, most)  # how many to make before they are measured again
         self._unmeasured = _MEASURED_EVERY
+
+    def is_far_larger_than(self, records: list[Any], start: int) -> bool:
+        """Whether the records from `start` on will grow so much that it pays to store them for a later turn."""
+        size = self.result_bytes
+        return size > _LARGE_RESULT_BYTES and size > _LARGE_GROWTH * mean_size(records[start:])
 
     def note(self, results: list[Any]) -> None:
         self._unmeasured += len(results)

@@ -5,10 +5,9 @@ from typing import TypeGuard
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
-from iceflow.codec.sizes import mean_size
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.program import Expand, Fused, Transform
-from iceflow.runtime.flow_control.piece_size import PieceSize
+from iceflow.runtime.flow_control.piece_size import FIRST_SLICE, LARGEST_SLICE, PieceSize
 from iceflow.runtime.output.expansion import Expansion, LongCall, Reject, WaitFor, reject_call
 from iceflow.runtime.output.postponed import PostponedWork
 from iceflow.runtime.output.router import Router
@@ -17,9 +16,6 @@ from iceflow.runtime.output.transforms import apply_to_rows
 _TURN_BYTES = 8 * 2**20  # of encoded output
 _TURN_RESULTS = 2**21  # even if later steps leave little of them
 _FIRST_PIECE, _LARGEST_PIECE = 64, 2**15  # in results; a piece then stays in the CPU's cache
-_FIRST_SLICE = 4  # the records that a map is given before anything is known of its results
-# A map's input is worth storing for a later turn only if its results are this large, and this many times as large.
-_LARGE_RESULT_BYTES, _LARGE_GROWTH = 512, 4
 _OWNED = Sharing.OWNED  # looking up a member of an enum is slow
 
 
@@ -84,8 +80,7 @@ class Expander:
         size, reject = self._piece_size(step), self._rejecter(step, batch.tag)
         at, records = 0, len(batch.rows)
         while at < records:
-            is_large = size.result_bytes > _LARGE_RESULT_BYTES
-            if is_large and not self.has_room and size.result_bytes > _LARGE_GROWTH * mean_size(batch.rows[at:]):
+            if size.is_far_larger_than(batch.rows, at) and not self.has_room:
                 self._postponed.prepend(step.to, "", batch.slice(at, records))
                 return
             start, piece = at, []
@@ -135,6 +130,6 @@ class Expander:
 
     def _piece_size(self, step: Transform) -> PieceSize:
         if (size := self._piece_sizes.get(step.to)) is None:
-            limits = (_FIRST_PIECE, _LARGEST_PIECE) if isinstance(step, Expand) else (_FIRST_SLICE, step.batch or 1)
+            limits = (_FIRST_PIECE, _LARGEST_PIECE) if isinstance(step, Expand) else (FIRST_SLICE, LARGEST_SLICE)
             size = self._piece_sizes[step.to] = PieceSize(*limits)
         return size

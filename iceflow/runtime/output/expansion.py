@@ -9,7 +9,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar
 
 from iceflow.codec.batch import RecordBatch
-from iceflow.codec.copying import IMMUTABLE, all_detached, detached
+from iceflow.codec.copying import all_detached, detached, detached_in_turn
 from iceflow.codec.digests import RunningDigest
 from iceflow.codec.sizes import approximate_size
 from iceflow.model.errors import RecordError
@@ -23,6 +23,8 @@ Reject = Callable[[Any, Exception], None]
 # The results of one call are sent together unless there are more than this, so a crash cannot come between them.
 WHOLE_RESULTS, WHOLE_BYTES = 2**17, 16 * 2**20
 _FIRST_RESULTS = 64
+_FEW_RESULTS = 8  # most generators end before this many, and need no `LazyResults`
+_COPIED_RECORDS = 128  # are copied at once, in case a call must be made again after it has changed its record
 
 
 class LazyResults:
@@ -46,7 +48,7 @@ class LazyResults:
             if type(self._results) is AsyncGeneratorType:
                 more = await self._await_next(count)
             elif self._copies:
-                more = [r if type(r) in IMMUTABLE else detached(r) for r in islice(self._results, count)]
+                more = detached_in_turn(islice(self._results, count))
             else:
                 more = list(islice(self._results, count))
             piece += more
@@ -161,13 +163,22 @@ class Expansion:
         fn, is_plain = step.apply, not step.copies_results
         # A diverted record is passed on as it came, whatever the function did to it before it failed.
         gives_copies = self._reject is not None and step.on_error != "skip"
+        originals: list[Any] = []  # of the records from `copied_from` up to `copied_to`
+        copied_from = copied_to = 0
         for at in range(self._done, len(rows)):
             try:
                 results: Any = fn(detached(rows[at]) if gives_copies else rows[at])
-                if not (is_plain and (type(results) is list or type(results) is tuple)):
+                if type(results) is GeneratorType:
+                    if at >= copied_to:
+                        copied_from, copied_to = at, at + min(_COPIED_RECORDS, 2 * (at - self._done) + 1)
+                        originals = all_detached(rows[copied_from:copied_to])
+                    generator, results = results, detached_in_turn(islice(results, _FEW_RESULTS))
+                    if len(results) == _FEW_RESULTS:
+                        results = await self._whole(generator, at, [originals[at - copied_from]], results)
+                elif not (is_plain and (type(results) is list or type(results) is tuple)):
                     results = await self._listed(results, at, at + 1)
-                    if results is None:
-                        return None
+                if results is None:
+                    return None
             except Exception as error:
                 self._done = at + 1
                 return self._batch.slice(at, at + 1), error
@@ -221,8 +232,13 @@ class Expansion:
                 return list(map(detached, results)) if step.per_record else all_detached(list(results))
         rows = self._batch.rows
         given = [detached(rows[start])] if end - start == 1 else all_detached(rows[start:end])
+        return await self._whole(results, start, given, [])
+
+    async def _whole(self, results: Any, start: int, given: list[Any], first: list[Any]) -> list[Any] | None:
+        """Do as `_listed` does for lazy results, of which the `first` have been taken. `given` copies the records."""
+        step, end = self._step, start + len(given)
         lazy = LazyResults(step, results)
-        first = await lazy.take(WHOLE_RESULTS)
+        first += await lazy.take(WHOLE_RESULTS - len(first))
         if lazy.has_ended:
             return first
         unit = self._batch.slice(start, end).with_rows(given)
