@@ -10,9 +10,10 @@ from typing import Any
 
 import iceflow as ice
 from iceflow.runtime.actors.pooling import Pool, Pooling
-from iceflow.state.ledger import Ledger
+from iceflow.state.disk_list import DiskList
 
 Pairs = tuple[str, str | list[str]]  # one pair, or all the pairs of one node
+Partners = dict[str, list[list[str]]]  # for each node x, the lists of nodes y that joins have found
 
 _ROWS_AT_ONCE = 20_000
 
@@ -33,7 +34,7 @@ class DupElim(Pooling):
 
     def on_start(self) -> None:
         self.best: dict[str, dict[str, int]] = defaultdict(dict)  # the least length from x to y
-        self.passed = Ledger(self.state, "passed")
+        self.passed = DiskList(self.state, "passed")
         for length, records in self.passed:
             self.improve(length, records)
 
@@ -44,12 +45,12 @@ class DupElim(Pooling):
             self.pool(tag["l"], records, tag)
 
     def on_pool(self, pool: Pool, tag: ice.Tag) -> None:
-        for length in sorted(pool):
-            if passed := self.improve(length, pool[length]):
-                self.passed.add(length, passed)
-                self.send_by("right", passed, tagged(tag, length))
-                if length.bit_count() == 1:  # l = 2^i
-                    self.send_by("left", turned_round(passed), tagged(tag, length))
+        passed = [(length, better) for length in sorted(pool) if (better := self.improve(length, pool[length]))]
+        self.passed.extend(passed)
+        for length, records in passed:
+            self.send_by("right", records, tagged(tag, length))
+            if length.bit_count() == 1:  # l = 2^i
+                self.send_by("left", turned_round(records), tagged(tag, length))
         self.notify_at(self.context.first_tag().after_input())
 
     def improve(self, length: int, records: list[Pairs]) -> list[Pairs]:
@@ -97,18 +98,18 @@ class Join(Pooling):
         # For each input, node z and length, the other ends of the pairs.
         self.ends: dict[str, dict[str, dict[int, list[str]]]] = {port: defaultdict(dict) for port in self.inputs}
         self.names: dict[str, str] = {}  # one object for each node, which sets find quicker than its equals
-        self.received = Ledger(self.state, "received")
-        for port, length, records in self.received:
+        self.received = DiskList(self.state, "received")
+        for (port, length), records in self.received:
             self.keep(port, length, records)
 
     def on_recv(self, port: str, records: list[Pairs], tag: ice.Tag) -> None:
         self.pool((port, tag["l"]), records, tag)
 
     def on_pool(self, pool: Pool, tag: ice.Tag) -> None:
-        found: dict[str, dict[int, list[list[str]]]] = defaultdict(lambda: defaultdict(list))  # by x and length
+        self.received.extend(list(pool.items()))
+        found: dict[int, Partners] = defaultdict(lambda: defaultdict(list))  # by length
         joins = 0
         for (port, length), records in pool.items():
-            self.received.add(port, length, records)
             is_left = port == "left"
             others = self.ends["right" if is_left else "left"]
             for z, ends in self.keep(port, length, records):
@@ -116,10 +117,12 @@ class Join(Pooling):
                     if other_length <= length if is_left else length <= other_length:
                         xs, ys = (ends, other_ends) if is_left else (other_ends, ends)
                         joins += len(xs) * len(ys)
+                        partners = found[length + other_length]
                         for x in xs:
-                            found[x][length + other_length].append(ys)
-        for length, records in sorted(shortest(found).items()):
-            self.send_by("out", records, tagged(tag, length))
+                            partners[x].append(ys)
+        sent: dict[str, set[str]] = defaultdict(set)
+        for length in sorted(found):
+            self.send_by("out", merged(found.pop(length), sent), tagged(tag, length))
         self.context.count("joins", joins)
 
     def keep(self, port: str, length: int, records: list[Pairs]) -> list[tuple[str, list[str]]]:
@@ -131,13 +134,13 @@ class Join(Pooling):
         return new
 
 
-def shortest(found: dict[str, dict[int, list[list[str]]]]) -> dict[int, list[Pairs]]:
-    """Return each of these pairs once, under the least of its lengths."""
-    records: dict[int, list[Pairs]] = defaultdict(list)
-    for x, by_length in found.items():
-        seen: set[str] = set()
-        for length in sorted(by_length):
-            if new := set().union(*by_length[length]) - seen:
-                seen |= new
-                records[length].append((x, list(new) if len(new) > 1 else new.pop()))
+def merged(partners: Partners, sent: dict[str, set[str]]) -> list[Pairs]:
+    """Return a record for each node. Lists become one, less the partners that were `sent` with a shorter walk."""
+    records: list[Pairs] = []
+    for x, lists in partners.items():
+        if len(lists) == 1 and len(lists[0]) == 1:
+            records.append((x, lists[0][0]))
+        elif new := set().union(*lists) - sent[x]:
+            sent[x] |= new
+            records.append((x, list(new)))
     return records

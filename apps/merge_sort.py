@@ -15,7 +15,7 @@ from iceflow.model.kinds import stored_as
 Part = list[Any] | str  # lines may travel as one text, which is far quicker to send and to store than a list
 Path = tuple[int | str, ...]
 
-_MOST_PARTS = 64  # of a text, since each level of calls sends all the lines several times
+_MOST_PARTS = 256  # of a text, since each level of calls sends all the lines several times
 _CHARACTERS_AT_ONCE = 2**20
 
 

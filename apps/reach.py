@@ -16,7 +16,7 @@ from typing import Any
 import iceflow as ice
 from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.pooling import Pool, Pooling
-from iceflow.state.ledger import Ledger
+from iceflow.state.disk_list import DiskList
 
 from .edges import Edges
 from .readers.graphs.settings import Header, Weights
@@ -76,8 +76,8 @@ class EdgeJoin(Pooling):
         self.waiting: dict[str, list[Query]] = defaultdict(list)  # the queries that have reached each node early
         # What each epoch's queries have sent. It only saves traffic, so a restart may forget it.
         self.sent: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-        self.edges, self.early = Ledger(self.state, "edges"), Ledger(self.state, "early")
-        for (edges,) in self.edges:
+        self.edges, self.early = DiskList(self.state, "edges"), DiskList(self.state, "early")
+        for edges in self.edges:
             self.add_edges(edges)
         for query, nodes in self.early:
             self.wait(query, nodes)
@@ -88,16 +88,16 @@ class EdgeJoin(Pooling):
         if port == "reach":
             self.pool((tag.epoch, tag["query"], records[0][1]), [node for node, _ in records], tag)
             return
-        self.edges.add(records)
+        self.edges.extend([records])
         for query, nodes in self.add_edges(records).items():
             self.send_new(query, nodes, tag)
 
     def on_pool(self, pool: Pool, tag: ice.Tag) -> None:
-        are_edges_missing = not self.state.as_set("all edges are here")
         for query, nodes in pool.items():
             self.send_new(query, chain.from_iterable(filter(None, map(self.targets.get, nodes))), tag)
-            if are_edges_missing:
-                self.early.add(query, nodes)
+        if not self.state.as_set("all edges are here"):
+            self.early.extend(list(pool.items()))
+            for query, nodes in pool.items():
                 self.wait(query, nodes)
 
     def on_notify(self, tag: ice.Tag) -> None:

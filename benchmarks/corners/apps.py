@@ -24,6 +24,7 @@ ROUNDS, DAMPING = 10, 0.85
 CLUSTER, CENTERS, FEATURES = 100, 10, 8  # nodes; the centres of k-means; the coordinates of a point
 EDGES_FOR_A_QUERY = 1000
 WINDOW = 60
+VIDEO_MODULES = ("flow", "pictures", "scene", "vision")
 
 Graph = dict[str, list[str]]
 
@@ -289,7 +290,7 @@ def plain_nexmark(data: Data) -> None:
 
 
 def plain_video(data: Data) -> None:
-    from iceflow.apps.video import flow, pictures, scene, vision
+    flow, pictures, scene, vision = (import_module(f"iceflow.apps.video.{name}") for name in VIDEO_MODULES)
 
     with data.output.open("wb") as output:
         for number in range(data.size):

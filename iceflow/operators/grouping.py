@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from iceflow.codec.keys.groups import keys_of, split_by_key
+from iceflow.codec.keys.groups import ALWAYS_KEYS, hashes_of, hashes_of_tuples, keys_of
 from iceflow.codec.payload import compress, decompress
 from iceflow.codec.records import TooLarge, decode_records, encode_records
 from iceflow.model.kinds import stored_as
@@ -29,6 +29,7 @@ _HEADER = struct.Struct(">QI")
 _PIECE_BYTES = 4 * 2**20  # the most weight that is partitioned or sent at a time
 _FANOUT = 16
 _OWNERS = [group % _FANOUT for group in range(KEY_GROUPS)]
+_PAIRS_WORTH_PARTITIONING = 4000  # so many go straight to disk if their tag has spilled before
 _MAX_DEPTH = 8  # keys that are still in one part at this depth have the same hash
 _CATCH_UP = 3  # the bytes of queued work to do for each byte that arrives, so that tags cannot pile up on disk
 _OBJECT_BYTES = 48  # about what Python adds to each object
@@ -71,6 +72,11 @@ class KeyedGather(Operator):
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         self.notify_at(tag)
+        if len(records) >= _PAIRS_WORTH_PARTITIONING and not self._queue and self.state.as_dict("parts", tag=tag):
+            if tag_fields(tag) in self._weights:
+                self._spill(tag)  # first, so that each key's values stay in order
+            self.context.count("spilled_bytes", self._partition(tag, b"", records))
+            return
         chunks, name = _encode(records), tag_fields(tag)
         weight = sum(map(_weight, chunks))
         self.state.as_list("chunks", tag=tag).extend(chunks)
@@ -176,7 +182,7 @@ class KeyedGather(Operator):
         """Partition the next piece of a part that is too heavy. Return its weight, and whether it was the last."""
         rows, done = self._disk.view(_prefix(tag, path)), self._cursor.get("chunks", 0)
         piece = self._piece(rows.get(number.to_bytes(8)) or b"" for number in range(done, part.chunks))
-        self._partition(tag, path, piece)
+        self._partition(tag, path, list(_decode(piece)))
         batch = WriteBatch()
         for number in range(done, done + len(piece)):
             batch.delete(number.to_bytes(8))
@@ -187,8 +193,7 @@ class KeyedGather(Operator):
     def _spill(self, tag: Tag) -> None:
         chunks = iter(self._take_from_memory(tag))
         while piece := self._piece(chunks):
-            self._partition(tag, b"", piece)
-            self.context.count("spilled_bytes", sum(map(len, piece)))
+            self.context.count("spilled_bytes", self._partition(tag, b"", list(_decode(piece))))
 
     def _take_from_memory(self, tag: Tag) -> list[bytes]:
         self._memory_bytes -= self._weights.pop(tag_fields(tag))
@@ -201,23 +206,32 @@ class KeyedGather(Operator):
             weight += _weight(chunk)
         return piece
 
-    def _partition(self, tag: Tag, path: bytes, chunks: list[bytes]) -> None:
-        """Add pairs to the parts below `path`. The depth salts the hash, since these keys have hashed alike so far."""
-        pairs, depth = list(_decode(chunks)), len(path)
-        salted = [(depth, *key) if isinstance(key, tuple) else (depth, key) for key in keys_of(pairs)]
-        parts, batch = self.state.as_dict("parts", tag=tag), WriteBatch()
-        for digit, share in enumerate(split_by_key(list(zip(salted, pairs, strict=True)), _OWNERS, _FANOUT)):
-            if not share:
+    def _partition(self, tag: Tag, path: bytes, pairs: list[Any]) -> int:
+        """Add pairs to the parts below `path`, and return the bytes that they take there."""
+        shares: list[list[Any]] = [[] for _ in range(_FANOUT)]
+        for hashed, pair in zip(_salted_hashes(keys_of(pairs), len(path)), pairs, strict=True):
+            shares[_OWNERS[hashed % KEY_GROUPS]].append(pair)
+        parts, batch, stored_bytes = self.state.as_dict("parts", tag=tag), WriteBatch(), 0
+        for digit, part_pairs in enumerate(shares):
+            if not part_pairs:
                 continue
-            below, part_pairs = path + bytes([digit]), [pair for _, pair in share]
+            below = path + bytes([digit])
             count, weight, keys = _Part(*parts.get(below, ()))
             for chunk in _encode(part_pairs):
                 batch.put(_prefix(tag, below) + count.to_bytes(8), chunk)
-                count, weight = count + 1, weight + _weight(chunk)
+                count, weight, stored_bytes = count + 1, weight + _weight(chunk), stored_bytes + len(chunk)
             if len(keys) < 2:
                 keys = tuple(islice(dict.fromkeys(chain(keys, keys_of(part_pairs))), 2))
             parts[below] = (count, weight, keys)
         self._disk.commit(batch)
+        return stored_bytes
+
+
+def _salted_hashes(keys: list[Any], depth: int) -> Iterable[int]:
+    """Hash each key with the depth in front of it, since the keys of a part have hashed alike so far."""
+    if set(map(type, keys)) <= ALWAYS_KEYS:
+        return hashes_of_tuples([list(hashes_of([depth])) * len(keys), hashes_of(keys)])
+    return hashes_of([(depth, *key) if isinstance(key, tuple) else (depth, key) for key in keys])
 
 
 def _prefix(tag: Tag, path: bytes) -> bytes:

@@ -3,7 +3,7 @@
 from iceflow.config.target import load_target
 from iceflow.migration.format_1.cycle_apps import convert_cycle_app
 from iceflow.state.actor_state import State
-from iceflow.state.ledger import Ledger
+from iceflow.state.disk_list import DiskList
 from iceflow.store import Batch, MemoryStore
 from tests.apps import references as ref
 from tests.migration.stored import app_arguments, count, unpack
@@ -45,4 +45,4 @@ def test_reach_keeps_the_nodes_that_wait_for_edges():
         store, load_target("reach", {"edges": "x", "starts": "a"}).program.actors["join"], writes := Batch()
     )
     store.commit(writes)
-    assert list(Ledger(State(store), "early")) == [[(0, 1, "a"), ["a", "b"]], [(2, 2, "b"), ["b"]]]
+    assert list(DiskList(State(store), "early")) == [((0, 1, "a"), ["a", "b"]), ((2, 2, "b"), ["b"])]

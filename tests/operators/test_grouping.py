@@ -8,6 +8,7 @@ import pytest
 
 import iceflow as ice
 from iceflow.cluster.flowgraph.document import Offer
+from iceflow.operators.basic import group_by_key
 from iceflow.state.actor_state import State
 from tests.sim.world import Collect, Listed, World, draw_setting, run_through_faults
 from tests.support.runs import ROOT
@@ -165,3 +166,11 @@ def test_a_real_run_finishes_on_ten_times_its_budget(shell):
     assert shell.read("totals").split() == ["400", "4000", str(sum(range(4000))), "0"]
     (gather,) = json.loads(shell.read("report"))["actors"]["gather"]["instances"]
     assert gather["counters"]["spilled_bytes"] > 9 * 400_000
+
+
+def test_large_batches_that_go_straight_to_disk_keep_each_group_whole_and_in_order():
+    pairs = [(f"key-{number % 500}", number) for number in range(60_000)]
+    pairs[30_000::9000] = [(("odd", "one"), number) for number in range(4)]  # such batches are hashed in another way
+    flow = ice.Flow("gather")
+    groups = flow.source(ice.io.Items(pairs)).keyed_gather(400_000).collect()
+    assert sorted(groups, key=repr) == sorted(group_by_key(pairs).items(), key=repr)

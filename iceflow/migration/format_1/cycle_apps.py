@@ -10,7 +10,7 @@ from typing import Any
 
 from iceflow.runtime.actors.actor import Actor
 from iceflow.state.actor_state import State
-from iceflow.state.ledger import Ledger
+from iceflow.state.disk_list import DiskList
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 
@@ -37,25 +37,24 @@ def _take_pairs(state: State, name: str) -> dict[int, list[Any]]:
 
 def _closure_dup_elim(state: State) -> None:
     for length, pairs in _take_pairs(state, "best").items():
-        Ledger(state, "passed").add(length, pairs)
+        DiskList(state, "passed").extend([(length, pairs)])
 
 
 def _closure_join(state: State) -> None:
     for port in ("left", "right"):
         for length, pairs in _take_pairs(state, port).items():
-            Ledger(state, "received").add(port, length, pairs)
+            DiskList(state, "received").extend([((port, length), pairs)])
 
 
 def _reach_join(state: State) -> None:
     edges = ((x, y) for x, targets in state.by_key("targets").peek_items() for y in targets)
     while some := list(islice(edges, _EDGES_IN_AN_ENTRY)):
-        Ledger(state, "edges").add(some)
+        DiskList(state, "edges").extend([some])
     reached = defaultdict(list)
     for node, queries in state.by_key("early").peek_items():
         for start, epoch, _, number in queries:
             reached[epoch, number, start].append(node)
-    for query, nodes in reached.items():
-        Ledger(state, "early").add(query, nodes)
+    DiskList(state, "early").extend(list(reached.items()))
     state.drop("targets")
     state.drop("early")
 

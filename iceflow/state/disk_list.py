@@ -8,22 +8,24 @@ from iceflow.state.actor_state import State
 from iceflow.store.batch import WriteBatch
 
 
-class Ledger:
+class DiskList:
     """Entries that stay on disk, and are committed with the actor's other state.
 
-    An actor whose state only grows can keep it in plain dicts and sets, and add an entry here for each batch. That
+    An actor whose state only grows can keep it in plain dicts and sets, and add each batch to this as well. That
     costs far less than a container that tracks every key. Such state cannot be rescaled, but nor can a loop.
     """
 
     def __init__(self, state: State, name: str) -> None:
-        self._rows, self._name, self._lengths = state.on_disk(name), name, state.as_dict("ledger lengths")
+        self._rows, self._name, self._lengths = state.on_disk(name), name, state.as_dict("rows of disk lists")
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        return (decode_records(entry) for _, entry in self._rows.scan(b""))
+    def __iter__(self) -> Iterator[Any]:
+        return (entry for _, row in self._rows.scan(b"") for entry in decode_records(row))
 
-    def add(self, *entry: Any) -> None:
+    def extend(self, entries: list[Any]) -> None:
+        if not entries:
+            return
         number, batch = self._lengths.get(self._name, 0), WriteBatch()
-        batch.put(number.to_bytes(8), encode_records(list(entry)))
+        batch.put(number.to_bytes(8), encode_records(entries))
         self._rows.commit(batch)
         self._lengths[self._name] = number + 1
 
