@@ -28,7 +28,8 @@ class SavedSpan(msgspec.Struct, array_like=True, frozen=True):
     def times(self) -> tuple[int, int]:
         if self.late_step is None:
             return self.least, self.greatest
-        return self.least, LateTime(self.greatest, self.late_watermark, self.late_step)
+        greatest = LateTime(self.greatest, self.late_watermark, self.late_step)
+        return greatest if self.least == greatest else self.least, greatest  # an equal plain time would hide it
 
 
 class Spans:
