@@ -36,3 +36,9 @@ def test_arrow_uses_the_same_heap_unless_the_user_has_chosen(tmp_path, monkeypat
     (tmp_path / "flow.py").write_text("import pyarrow\nprint(pyarrow.default_memory_pool().backend_name)\n")
     checked = subprocess.run([sys.executable, "-m", "iceflow", "check", tmp_path / "flow.py"], capture_output=True)
     assert checked.stdout.decode().split() == [expected]
+
+
+def test_it_does_so_too_in_a_script_that_has_imported_it_first(monkeypatch):
+    monkeypatch.delenv("ARROW_DEFAULT_MEMORY_POOL", raising=False)
+    script = "import pyarrow, iceflow; iceflow.io.Parquet('a'); print(pyarrow.default_memory_pool().backend_name)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["system"]

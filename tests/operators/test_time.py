@@ -357,7 +357,7 @@ def in_a_closed_cycle(flow):
         (lambda flow: ice.Sliding(5, float("nan")), "step of a window"),
         (lambda flow: ice.Sliding(86_400, 0.001), "take a longer step"),
         (lambda flow: ice.Sessions(10**400), "gap of a session"),
-        (lambda flow: untimed(flow).with_time("time"), "with_time takes a function"),
+        (lambda flow: untimed(flow).with_time(1), "with_time takes a function"),
         (lambda flow: untimed(flow).with_time(second, lateness=-1), "`lateness` is a number of seconds from 0"),
         (lambda flow: untimed(flow).with_time(second, idle=0), "`idle` is a number of seconds"),
         (lambda flow: untimed(flow).with_time(second, unit="min"), '`unit` of with_time is "s", "ms"'),

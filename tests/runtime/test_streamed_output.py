@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 
 import iceflow as ice
+from iceflow.model.tags import at_or_before
 from iceflow.runtime.flow_control import piece_size
 from iceflow.runtime.output import expander, expansion, postponed, router
 from tests.operators.stream_rig import CASES, run_streams, stream
@@ -144,6 +145,37 @@ def test_what_an_actor_takes_later_comes_in_order_and_before_its_notification(ti
 
     found = Counter(record for _, record in simulate(build, seed)["out"])
     assert found == dict.fromkeys(range(12), 15) | {tuple(range(6)): 1, tuple(range(6, 12)): 1}
+
+
+class CopiesAtEnd(Copies):
+    """Does the same with the records of a round, once that is complete."""
+
+    def on_batch(self, port, batch):
+        if port == "complete":
+            assert not any(at_or_before(time, batch.tag.time) for time in self.context.frontier)
+            super().on_batch(port, batch)
+        else:
+            self.state.as_list("waiting", tag=batch.tag).extend(batch.rows)
+            self.notify_at(batch.tag)
+
+    def notify_at(self, tag):
+        if len(self.state.as_list("waiting", tag=tag)):
+            super().notify_at(tag)
+
+    def on_notify(self, tag):
+        self.context.take_later("complete", ice.RecordBatch(list(self.state.as_list("waiting", tag=tag)), tag))
+        self.state.drop("waiting", tag=tag)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_what_a_notification_takes_later_does_not_set_a_loops_frontier_back(tiny_turns, seed):
+    def build():
+        flow = ice.Flow("back")
+        body = lambda _, numbers: numbers.apply(CopiesAtEnd()).map(int, instances=2).distinct()  # noqa: E731
+        flow.source(Listed(range(12), batch=12)).iterate(body, rounds=2).sink(Collect(), name="out")
+        return flow
+
+    assert sorted(n for _, n in simulate(build, seed)["out"]) == list(range(12))
 
 
 def padded(n):

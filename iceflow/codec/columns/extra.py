@@ -5,13 +5,19 @@ import sys
 
 from iceflow.model.errors import ConfigError, IceFlowError
 
+_POOL_VARIABLE = "ARROW_DEFAULT_MEMORY_POOL"
+
 
 def prefer_system_allocator() -> None:
-    """Have Arrow allocate from the C library's heap, unless the user has chosen or it has been imported already.
+    """Have Arrow allocate from the C library's heap, unless the user has chosen with Arrow's variable.
 
-    Its own allocator keeps what each thread has freed, which adds 40 to 80 MB to a node and is no quicker.
+    Its own allocator keeps what each thread has freed, which adds 40 to 80 MB to a node and is no quicker. Once Arrow
+    has been imported, its query engine stays with that one, so only about half of this is saved.
     """
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    if _POOL_VARIABLE not in os.environ:
+        os.environ[_POOL_VARIABLE] = "system"
+        if (pa := sys.modules.get("pyarrow")) is not None:
+            pa.set_memory_pool(pa.system_memory_pool())
 
 
 def require_arrow(what: str, error: type[IceFlowError] = ConfigError) -> None:

@@ -50,7 +50,7 @@ class Waking:
         sent_before = self._router.sent
         self._context.forget_due_wake_ups()
         self._caller.call(None, self._caller.actor.on_wake)
-        has_sent = self._router.sent > sent_before or bool(self._postponed)
+        has_sent = self._router.sent > sent_before
         for clock in self._watermarks.source_clocks:
             if was_full or has_sent:
                 clock.heard()

@@ -350,11 +350,24 @@ def test_otherwise_it_fails_at_the_first_row(form, message):
         records_of(MISFITS[message](source(form, TYPED)))
 
 
+@pytest.mark.parametrize("column", ["text", "naive"])
+def test_a_column_that_has_no_instants_is_refused_with_the_type_to_read_it_as(column):
+    with pytest.raises(ice.GraphError, match=r"`types`, give it 'timestamp\[us, tz=UTC\]'"):
+        source("columns", TYPED, declared=True).with_time(column)
+
+
+def test_a_column_that_is_to_be_called_name_is_not_taken_for_the_name_of_the_step():
+    with pytest.raises(ice.GraphError, match=r"write name=pc.field\('text'\)"):
+        source("columns", TYPED, declared=True).select("n", name="text")
+
+
 def counting(groups):
     return groups.aggregate(n=agg.count())
 
 
 WRONG_CALLS = {
+    "function, or a pyarrow.compute expression": lambda rows: rows.filter("n > 0"),
+    "function or the name of a column": lambda rows: rows.with_time(field("n")),
     "at least one column": lambda rows: rows.select(),
     "two columns named 'n'": lambda rows: counting(rows.group_by("n")),
     "two columns named 'end'": lambda rows: counting(rows.with_time("n").group_by("end").window(ice.Fixed(1))),

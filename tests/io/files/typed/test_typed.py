@@ -187,6 +187,14 @@ def test_a_followed_file_that_lacks_a_key_gets_a_warning(file, caplog):
     assert "has no column 'late'" in caplog.text
 
 
+@pytest.mark.parametrize("text", [b"\\udc00", b"\xff"], ids=["half a character", "a byte that is no UTF-8"])
+def test_invalid_text_amid_many_clean_json_lines_is_rejected(file, text):
+    good, context = b'{"s": "a"}\n' * 9000, FakeContext(on_error="skip")
+    rows = read_all(Jsonl(file(good + b'{"s": "%s"}\n' % text + good), types={"s": str}), context)
+    assert rows == [{"s": "a"}] * 18_000
+    assert ["in.txt:9001: " in error for _, error in context.bad] == [True]
+
+
 def test_json_values_take_the_types_of_their_columns(file):
     path = file(
         '{"d": 0.1234567890123456789, "n": "7", "t": "2024-02-29", "x": [1]}\n\n{"b": true, "n": null, "t": ""}'

@@ -179,3 +179,13 @@ assert "pandas" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     assert (tmp_path / "csv").read_text() == 's,x,t,b\n"a,b",1e+30,2027-01-02T00:00:00+00:00,True\n,0.5,,\n'
+
+
+@pytest.mark.parametrize(("before", "after"), [("", "b,a\n"), ("a,b\n1,2\n", "a,b\n1,2\n")])
+def test_an_empty_result_of_a_typed_source_has_a_header(tmp_path, before, after):
+    (tmp_path / "in.csv").write_text("a,b\n")
+    (out := tmp_path / "out.csv").write_text(before)
+    flow = ice.Flow("empty")
+    flow.source(ice.io.Csv(tmp_path / "in.csv", types={"b": int, "a": int})).sink(ice.io.Csv(out, existing="append"))
+    flow.run()
+    assert out.read_text() == after
