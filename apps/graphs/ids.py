@@ -89,7 +89,7 @@ class Ids:
         return np.asarray((last_bytes == ord("\n")) | (last_bytes == ord(_FILLER)))
 
     def _hashes(self, seed: int) -> Words:
-        """It works on a piece at a time, which stays in the CPU's cache."""
+        """Return a hash of each id. It takes a piece at a time, since that stays in the CPU's cache."""
         hashes = np.empty(len(self), np.uint64)
         for which, piece in self.pieces():
             counts = np.diff(piece.bounds)

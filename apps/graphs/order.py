@@ -35,7 +35,7 @@ def _winners(keys: "_SortKeys", groups: Indices, count: int) -> Indices:
     def narrowed(key: NDArray[np.uint64]) -> Indices:
         least = np.full(count, 2**64 - 1, np.uint64)
         np.minimum.at(least, groups[tied], key)
-        kept = tied[key == least[groups[tied]]]
+        kept: Indices = tied[key == least[groups[tied]]]
         winners[groups[kept]] = kept
         return kept[np.bincount(groups[kept])[groups[kept]] > 1]
 
@@ -78,4 +78,4 @@ class _SortKeys:
         words = (
             self._word_at[self._starts[which] + np.minimum(sizes, offset)] & _FIRST_BYTES[(sizes - offset).clip(0, 8)]
         )
-        return np.where(self._is_negative[which], ~words, words)
+        return np.asarray(np.where(self._is_negative[which], ~words, words), np.uint64)

@@ -12,7 +12,7 @@ from ..tables import SPACE
 from .settings import EdgeFileState, EdgeOptions
 
 _DIGITS = b"0123456789"
-_ORDINARY = bytes(byte for byte in range(ord("!"), 256) if byte not in b'"#,;|')  # these are syntax in no file
+_ORDINARY = bytes(byte for byte in range(ord("!"), 256) if byte not in b'"#,;|')  # bytes that are never syntax
 _SEPARATORS = {SPACE: (b" ", b"\t"), "\t": (b"\t",), ",": (b",",), ";": (b";",), "|": (b"|",)}  # by the delimiter
 _WIDE_SPACE = re.compile(r"[^\S\0-\x7f]")
 
