@@ -168,9 +168,11 @@ def test_a_real_run_finishes_on_ten_times_its_budget(shell):
     assert gather["counters"]["spilled_bytes"] > 9 * 400_000
 
 
-def test_large_batches_that_go_straight_to_disk_keep_each_group_whole_and_in_order():
-    pairs = [(f"key-{number % 500}", number) for number in range(60_000)]
-    pairs[30_000::9000] = [(("odd", "one"), number) for number in range(4)]  # such batches are hashed in another way
-    flow = ice.Flow("gather")
-    groups = flow.source(ice.io.Items(pairs)).keyed_gather(400_000).collect()
-    assert sorted(groups, key=repr) == sorted(group_by_key(pairs).items(), key=repr)
+@pytest.mark.parametrize(("seed", "kind"), [(0, "even"), (1, "mixed")])
+def test_large_batches_that_go_straight_to_disk_keep_each_group_whole_and_in_order(seed, kind, monkeypatch):
+    monkeypatch.setattr("iceflow.operators.grouping._PAIRS_WORTH_PARTITIONING", 6)
+    pairs = pairs_of(kind, 400, seed)
+    flow = ice.Flow("groups")
+    source = flow.source(Listed(pairs, batch=10, pause=0.05))
+    source.keyed_gather(8_000, name="gather", instances=2).sink(Collect(), name="out")
+    assert dict(group for _, group in stormy(flow, seed)) == group_by_key(pairs)
