@@ -33,7 +33,7 @@ from iceflow.operators.calls import is_async
 from iceflow.operators.connectors.reordering import Reorder
 from iceflow.operators.connectors.sink import SinkActor
 from iceflow.operators.connectors.source import SourceActor
-from iceflow.operators.connectors.spooling import Replay, ResultSpool, spooled
+from iceflow.operators.connectors.spooling import Replay, ResultSpool, SpoolReplay, spooled
 from iceflow.runtime.actors.connectors import SinkInput
 from iceflow.runtime.actors.program import Program, ReducedCache
 
@@ -101,7 +101,7 @@ class DeferredBuilder(GraphBuilder):
             origins = self.wiring.origins([Port(name, "out")])
             self._before_caches |= before.keys() - {name}
             in_order = Upstream(self.wiring.specs, self.wiring.actors, self.wiring.edges_into).is_in_order(name)
-            self.wiring.substitute(name, Replay(partial(spooled, directory), origins, in_order=in_order))
+            self.wiring.substitute(name, SpoolReplay(partial(spooled, directory), origins, in_order=in_order))
         return report
 
     def cache(self, point: FlowPoint, cached: Cached) -> FlowPoint:

@@ -11,6 +11,7 @@ from iceflow.codec.columns.extra import require_arrow
 from iceflow.codec.copying import all_detached
 from iceflow.codec.keys.groups import check_keys, hashes_of, keys_of, split_by_key
 from iceflow.codec.records import encode_records, pack, unpack
+from iceflow.codec.sizes import mean_size
 from iceflow.codec.types.registry import EncodedColumns, TimedRows, columns
 from iceflow.model.errors import Malformed, RecordError
 from iceflow.model.limits import KEY_GROUPS
@@ -178,6 +179,10 @@ class RecordBatch:
     def record_bytes(self) -> float:
         """Guess the encoded size of one record."""
         return len(encode_records(self.rows[:1]))
+
+    def memory_of_record(self) -> float:
+        """Guess the bytes that one record takes in memory."""
+        return mean_size(self.rows) if self.rows else 0
 
     def to_value(self) -> list[Any] | TimedRows | EncodedColumns:
         """Return the records and their times, without the tag, as a value that can be encoded or kept in state."""
@@ -372,6 +377,9 @@ class ColumnBatch(RecordBatch):
 
     def record_bytes(self) -> float:
         return max(float(self.columns.nbytes) / max(len(self), 1), 1) + 8 * self.is_timed
+
+    def memory_of_record(self) -> float:
+        return self.record_bytes()
 
     def to_value(self) -> EncodedColumns:
         from iceflow.codec.columns.wire import encode_table

@@ -2,7 +2,9 @@
 
 import asyncio
 import operator
+import os
 import random
+import signal
 import subprocess
 import sys
 
@@ -34,6 +36,23 @@ def test_a_cached_tset_is_computed_once_for_all_later_runs_and_keeps_its_epochs(
     assert sorted(cached.collect()) == first
     assert cached.gather().map(len).collect() == [10, 10]
     assert sorted(drawn.collect()) != first
+
+
+def test_a_cache_is_replayed_over_several_commits_and_once_through_a_kill(tmp_path, monkeypatch):
+    monkeypatch.setattr("iceflow.operators.connectors.spooling._TURN_BYTES", 1)
+    calls = tmp_path / "calls"
+
+    def dies_once(n):
+        with calls.open("a") as file:
+            print(n, file=file)
+        if calls.read_text().endswith("\n250\n") and calls.read_text().count("\n250\n") == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return n
+
+    cached = ice.Flow("test").source(ice.io.Items(range(300)), epoch=lambda n: n // 100).cache()
+    assert cached.collect() == list(range(300))
+    assert cached.map(dies_once).reduce(operator.add).collect() == [4950, 14950, 24950]
+    assert 300 < len(calls.read_text().split()) < 500
 
 
 def test_collect_with_state_gives_the_stored_result_again(tmp_path):

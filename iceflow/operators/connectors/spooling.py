@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ from iceflow.operators.basic import Operator
 from iceflow.operators.connectors.source import SourceActor
 from iceflow.operators.connectors.take import Take
 from iceflow.runtime.actors.actor import Actor, Context
-from iceflow.runtime.actors.connectors import Sink, Source
+from iceflow.runtime.actors.connectors import Source
+from iceflow.runtime.output.formatting import FormattedSink, Formatter
 from iceflow.store import disk
+
+_TURN_BYTES, _BATCH_BYTES = 24 * 2**20, 4096  # in memory; each batch counts for some beside its records
 
 
 @stored_as("Spool")
-class ResultSpool(Sink[Any]):
+class ResultSpool(FormattedSink[Any]):
     """A sink that writes each instance's batches, with their tags, to a file of its own, exactly once."""
 
     splits = False  # it cannot be rescaled, since its reader must know how many files there are
@@ -38,15 +42,17 @@ class ResultSpool(Sink[Any]):
         self._file.seek(position or 0)
 
     def write(self, records: list[Any], tag: Tag) -> None:
-        self._append(RecordBatch(records, tag))
+        self._file.write(_framed(RecordBatch(records, tag)))
 
     def write_arrow(self, table: Any, tag: Tag) -> None:
-        self._append(ColumnBatch(table, tag))
+        self._file.write(_framed(ColumnBatch(table, tag)))
 
-    def _append(self, batch: RecordBatch) -> None:
-        for part in (pack((batch.tag.epoch, batch.tag.dimensions)), batch.encode()):
-            self._file.write(len(part).to_bytes(8))
-            self._file.write(part)
+    def formatter(self) -> Formatter:
+        """Rows of one tag are encoded only once, by their producer."""
+        return lambda batch: _framed(batch) if type(batch) is RecordBatch else None
+
+    def write_formatted(self, data: bytes) -> None:
+        self._file.write(data)
 
     def flush(self) -> int:
         self._file.flush()
@@ -56,6 +62,11 @@ class ResultSpool(Sink[Any]):
 
     def close(self) -> None:
         self._file.close()
+
+
+def _framed(batch: RecordBatch) -> bytes:
+    tag, records = pack((batch.tag.epoch, batch.tag.dimensions)), batch.encode()
+    return b"".join([len(tag).to_bytes(8), tag, len(records).to_bytes(8), records])
 
 
 def spooled(directory: Path, instance: int) -> Iterator[RecordBatch]:
@@ -87,6 +98,37 @@ class Replay(Operator):
         if not self.context.resumed:
             for batch in self._batches(self.context.instance):
                 self.send_batch("out", batch)
+
+
+class SpoolReplay(Replay):
+    """Replays a spool, which may be larger than memory, a turn at a time.
+
+    A run with a state directory sends it all in one commit. It may be resumed by a later process, whose spool has the
+    records in another order.
+    """
+
+    sends_as = Sharing.OWNED
+
+    def on_start(self) -> None:
+        self._saved = self.state.as_dict("replay")
+        if self.context.durable:
+            super().on_start()
+        elif (sent := self._saved.get("batches", 0)) is not None:
+            self._rest = islice(self._batches(self.context.instance), sent, None)
+            self.context.hold(self.context.first_tag())
+            self.context.wake_after(0)
+
+    def on_wake(self) -> None:
+        size, sent = 0.0, self._saved.get("batches", 0)
+        for batch in self._rest:
+            size, sent = size + _BATCH_BYTES + len(batch) * batch.memory_of_record(), sent + 1
+            self.send_batch("out", batch)
+            if size >= _TURN_BYTES:
+                self._saved["batches"] = sent
+                self.context.wake_after(0)
+                return
+        self._saved["batches"] = None
+        self.context.hold(None)
 
 
 def sources_among(actors: Mapping[str, Actor]) -> dict[str, SourceActor]:

@@ -18,7 +18,7 @@ from iceflow.runtime.actors.connectors import Sink
 T = TypeVar("T")
 
 # Returns the bytes that the sink would write for some records, or None to leave them to the sink. It keeps no state,
-# and ignores the tag.
+# and must not use the tag of a `MixedBatch`, whose records have several.
 Formatter: TypeAlias = Callable[[RecordBatch], bytes | None]
 
 

@@ -9,7 +9,6 @@ import msgspec
 from iceflow.codec.batch import Encoder, RecordBatch
 from iceflow.codec.keys.groups import group_owners
 from iceflow.codec.mixed import MixedBatch, mix_small
-from iceflow.codec.sizes import mean_size
 from iceflow.model.errors import RecordError
 from iceflow.model.graph import Edge, Graph, InstanceId, Link
 from iceflow.model.tags import Tag
@@ -239,5 +238,4 @@ def _partition_name(port: str, share: int, shares: int) -> str:
 
 def _is_enough(waiting_records: int, last: RecordBatch) -> bool:
     """Whether so many records, if they are as large as those of the last batch, should wait no longer."""
-    record_bytes = mean_size(last.rows) if last.columns is None else last.record_bytes()
-    return waiting_records >= _WAITING_RECORDS or waiting_records * record_bytes >= _WAITING_BYTES
+    return waiting_records >= _WAITING_RECORDS or waiting_records * last.memory_of_record() >= _WAITING_BYTES
