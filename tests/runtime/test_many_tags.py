@@ -151,22 +151,24 @@ def test_a_commit_stores_only_the_notifications_and_spans_that_have_changed_and_
         notifications.request(Tag(epoch), kind)
         spans.add([epoch + 1000], Tag(epoch))
     deliver(90)
-    assert commit() == (2 * 10, 1090)
+    assert commit() == (1 + 10, 1090)
     deliver(91)
     assert commit() == (2, 1091)
     restarted = PendingNotifications(store)
-    assert restarted.earliest_times() == [(91, ())] and Spans(store, restarted).settle() == 1091
+    assert sorted(tag.epoch for tag, _ in restarted.requests) == list(range(91, 100))
+    assert Spans(store, restarted).settle() == 1091
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_notifications_of_many_epochs_and_rounds_come_in_order_and_only_when_due(seed):
-    random, notifications, pending, frontier = Random(seed), PendingNotifications(MemoryStore()), set(), []
+    random, store, pending, frontier = Random(seed), MemoryStore(), set(), []
+    notifications = PendingNotifications(store)
 
     def draw_time():
         return random.randrange(8), (random.randrange(4),)
 
-    for _ in range(1000):
-        if random.random() < 0.5:
+    for _ in range(400):
+        for _ in range(random.choice([0] * 20 + [1] * 10 + [15])):
             pending.add(request := (draw_time(), NotificationKind(random.randrange(2))))
             notifications.request(Tag(*request[0]), request[1])
         if random.random() < 0.1:
@@ -180,3 +182,9 @@ def test_notifications_of_many_epochs_and_rounds_come_in_order_and_only_when_due
         if done := random.choice(sorted(pending)) if pending and random.random() < 0.1 else due:
             notifications.done(Tag(*done[0]), done[1])
             pending.remove(done)
+        if random.random() < 0.03:
+            notifications.save(writes := WriteBatch())
+            store.commit(writes)
+            restarted = PendingNotifications(store)
+            assert {(tag.time, kind) for tag, kind in restarted.requests} == pending
+            notifications = random.choice([notifications, restarted])

@@ -7,12 +7,10 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import TypeAlias
 
-from iceflow.codec.messages import decode_row, encode
-from iceflow.model.tags import LogicalTime, Tag, at_or_before, earliest, parse_tag, tag_words
+from iceflow.model.tags import LogicalTime, Tag, at_or_before, earliest
+from iceflow.runtime.progress.stored_requests import Place, StoredRequests
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
-
-_PREFIX = b"n"
 
 
 class NotificationKind(IntEnum):
@@ -43,20 +41,19 @@ class PendingNotifications:
 
     def __init__(self, store: Store) -> None:
         self.on_done: Callable[[Tag], None] = lambda tag: None
-        # Each tag with its key in the store, if it has one yet. A plain dict is slow to empty from its front.
-        self._pending: dict[_Moment, OrderedDict[Tag, bytes | None]] = {}
+        # Each tag with its place in the store, if it has one yet. A plain dict is slow to empty from its front.
+        self._pending: dict[_Moment, OrderedDict[Tag, Place | None]] = {}
         # For each tuple of loop counters, a heap of the keys of `_pending`. Any but its head may be done already.
         self._rounds: dict[tuple[int, ...], list[_Moment]] = {}
         self._heads: list[_Moment] = []  # sorted
-        self._added: list[tuple[OrderedDict[Tag, bytes | None], Tag, NotificationKind]] = []  # since the last save
-        self._removed: list[bytes] = []  # the keys of the stored requests that are done
+        self._added: list[tuple[OrderedDict[Tag, Place | None], Tag, NotificationKind]] = []  # since the last save
+        self._stored = StoredRequests()
         self._due: list[_Moment] = []  # a heap
         self._frontier: list[LogicalTime] | None = None  # what `_due` was worked out for
         self._earliest: list[LogicalTime] | None = []  # None if it has to be worked out again
-        for key, _ in store.scan(_PREFIX):
-            kind, words = decode_row(key[1:], tuple[NotificationKind, list[bytes]])
-            self.request(tag := parse_tag(words), kind)
-            self._pending[tag.time, kind][tag] = key
+        for (tag, number), place in self._stored.load(store):
+            self.request(tag, kind := NotificationKind(number))
+            self._pending[tag.time, kind][tag] = place
         self._added.clear()
 
     def __bool__(self) -> bool:
@@ -120,8 +117,8 @@ class PendingNotifications:
     def done(self, tag: Tag, kind: NotificationKind) -> None:
         pending, moment = self._pending, ((tag.epoch, tag.loops), kind)
         tags = pending[moment]
-        if (key := tags.pop(tag)) is not None:
-            self._removed.append(key)
+        if (place := tags.pop(tag)) is not None:
+            self._stored.remove(place)
         self.on_done(tag)
         if tags:
             return
@@ -136,13 +133,12 @@ class PendingNotifications:
                 del self._rounds[tag.loops]
 
     def save(self, batch: WriteBatch) -> None:
-        for key in self._removed:
-            batch.delete(key)
-        for tags, tag, kind in self._added:
-            if tags and tags.get(tag, b"") is None:
-                key = tags[tag] = _PREFIX + encode([kind, tag_words(tag)])
-                batch.put(key, b"")
-        self._removed, self._added = [], []
+        if self._added or self._stored.is_outdated:
+            # A request that was done and then made again is in `_added` twice.
+            new = {(tag, kind): tags for tags, tag, kind in self._added if tags and tag in tags}
+            self._added = []
+            for ((tag, _), tags), place in zip(new.items(), self._stored.save(batch, list(new)), strict=True):
+                tags[tag] = place
 
     def _remove_head(self, moment: _Moment) -> None:
         del self._heads[bisect_left(self._heads, moment)]
