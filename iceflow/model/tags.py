@@ -151,7 +151,7 @@ def _parse_tag(*words: bytes) -> Tag:
 
 
 def tag_columns(tags: list[Tag]) -> list[list[Any]]:
-    """Return the tags of one output as columns: their epochs, each loop's counters, and each dimension's values.
+    """Return the tags of one actor as columns: their epochs, each loop's counters, and each dimension's values.
 
     Like `tag_words`, it raises `RecordError` for a tag that is too large for a name.
     """

@@ -141,6 +141,10 @@ class StateTable:
 
         A small table of a tag that is not stored yet is left unwritten, and then this returns False.
         """
+        if not self._cells:  # all have been dropped
+            self._dropped = {}
+            self.replace_log(batch, new_log)
+            return True
         changed, self._changed = self._changed, {}
         any_rewritten = False
         for key, cell in changed.items():

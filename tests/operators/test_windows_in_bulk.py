@@ -73,7 +73,9 @@ def spoil(result):
 @pytest.mark.usefixtures("two_windows_a_turn")
 def test_a_later_step_may_change_gathered_values_while_their_window_is_closing():
     flow = ice.Flow("spoilt")
-    pairs = flow.source(Listed([(n, [n]) for n in range(9)] + [(0, [10])], batch=10)).with_time(lambda pair: pair[1][0], 0)
+    pairs = flow.source(Listed([(n, [n]) for n in range(9)] + [(0, [10])], batch=10)).with_time(
+        lambda pair: pair[1][0], 0
+    )
     pairs.window(ice.Fixed(10)).gather().map(spoil).sink(sink := Collect(), name="out")
     World(flow, nodes=1).finish()
     assert sorted(sink.records) == sorted([(n, (0, 10)) for n in range(9)] + [(0, (10, 20))])

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from iceflow.codec.messages import decode_row, encode
 from iceflow.codec.records import decode_records, pack
-from iceflow.model.tags import Tag, parse_tag, tag_words
+from iceflow.model.tags import Tag, parse_tag, tag_columns, tag_words, tags_of_columns
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 
@@ -38,7 +38,8 @@ class StoredRequests:
             yield (parse_tag(words), kind), (key, 0)
         for key, row in store.scan(_SHARED):
             self._last_row = int.from_bytes(key[1:])
-            requests = {at: (Tag(*tag), kind) for at, (kind, *tag) in enumerate(decode_records(row))}
+            first, columns, kinds = decode_records(row)
+            requests = dict(enumerate(zip(tags_of_columns(columns, parse_tag(first)), kinds, strict=True)))
             self._rows[key] = requests
             yield from ((request, (key, at)) for at, request in requests.items())
 
@@ -72,5 +73,5 @@ class StoredRequests:
         return places
 
     def _write(self, writes: WriteBatch, key: bytes) -> None:
-        requests = self._rows[key].values()
-        writes.put(key, pack([(int(kind), tag.epoch, tag.loops, tag.dimensions) for tag, kind in requests]))
+        tags, kinds = zip(*self._rows[key].values(), strict=True)
+        writes.put(key, pack([tag_words(tags[0]), tag_columns(list(tags)), bytes(kinds)]))
