@@ -181,6 +181,22 @@ def collections(old):
     run.until(lambda: old.has("held-distinct"))
     old.wait_for_results(run, "components ((64, 17), 1)")
     run.kill_all()
+    empty_logs(old)
+
+
+def components(old):
+    """Each epoch moves a path on, and brings back a node that has gone. Later epochs wait at the loop's head."""
+    rows = [f"0 + {n} {n + 1}\n" for n in range(20)]
+    for epoch in range(1, 16):
+        rows += [f"{epoch} - {epoch - 1} {epoch}\n", f"{epoch} + {19 + epoch} {20 + epoch}\n"]
+        rows += [f"{epoch} + {epoch - 3} {40 + epoch}\n"] * (epoch > 3)
+    run = old.run_app("components", "".join(rows))
+    old.wait_until(lambda: count(old.directory, "least", "records_out") > 500)
+    run.kill_all()
+    empty_logs(old)
+
+
+def empty_logs(old):
     for store in old.directory.rglob("store.db"):
         rows_of(store)  # opening a store empties its log, which the many rounds have made long
 
@@ -197,7 +213,7 @@ def main(python, *names):
     FIXTURES.mkdir(exist_ok=True)
     uri = f"tcp://127.0.0.1:{free_port()}"  # a run stores it, and a socket's path would be this machine's
     with_windows = (windows, windows_program, moving_windows)
-    reducing, apps = (reducing_program, reducing_script), (pagerank, closure, reach, merge_sort)
+    reducing, apps = (reducing_program, reducing_script), (pagerank, closure, reach, merge_sort, components)
     for make in (under_way, rescaling, program, *with_windows, *reducing, *apps, collections, failed, finished):
         if names and make.__name__ not in names:
             continue

@@ -24,6 +24,7 @@ def app_arguments(app):
     """The arguments of `iceflow run` for the fixture of a bundled app."""
     params = {
         "closure": ["edges=input"],
+        "components": ["changes=input", "instances=2"],
         "reach": ["edges=input", "starts=n0,n9"],
         "merge-sort": ["input=input", "small=1"],
     }

@@ -6,6 +6,7 @@ from iceflow.state.actor_state import State
 from iceflow.state.disk_list import DiskList
 from iceflow.store import Batch, MemoryStore
 from tests.apps import references as ref
+from tests.apps.test_components import from_scratch
 from tests.migration.stored import app_arguments, count, unpack
 
 
@@ -34,6 +35,13 @@ def test_merge_sort_resumes(shell, tmp_path):
     unpack("merge_sort", tmp_path)
     assert count(tmp_path, "merge", "records_in") > 2 * count(tmp_path, "merge", "records_out")  # some halves wait
     assert resume(shell, "merge-sort").splitlines() == sorted(shell.read("input").splitlines())
+
+
+def test_components_resumes_with_epochs_that_wait_for_its_loop(shell, tmp_path):
+    unpack("components", tmp_path)
+    assert count(tmp_path, "nodes", "records_out") > 60 and "\n10\t" not in shell.read("results.tsv")
+    changes = [(int(epoch), sign, int(a), int(b)) for epoch, sign, a, b in edges_of(shell)]
+    assert resume(shell, "components").splitlines() == from_scratch(changes)
 
 
 def test_reach_keeps_the_nodes_that_wait_for_edges():

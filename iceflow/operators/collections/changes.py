@@ -74,7 +74,7 @@ def unpacked(number: int, packed: list[tuple[int, Changes]]) -> Changes:
     return [change for owner, some in packed if owner == number for change in some]
 
 
-def nonzero(batch: Changes) -> Changes:
+def nonzero(batch: Iterable[tuple[Any, int]]) -> Changes:
     return [change for change in batch if change[1]]
 
 

@@ -10,7 +10,7 @@ from iceflow.model.errors import RecordError
 from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag
 from iceflow.operators.basic import Operator
-from iceflow.operators.collections.changes import Changes
+from iceflow.operators.collections.changes import Changes, nonzero
 from iceflow.operators.collections.history import check_depth
 
 Delay: TypeAlias = Callable[[Any], int]  # from a record to the round in which it enters a loop
@@ -43,8 +43,6 @@ class LoopVariable(Operator):
         if port == "entering":
             self.state.as_list("entering", tag=tag).extend(records)
         elif port != "epochs":
-            if port == "start" and self.start_delay is not None:
-                records = _by_round(records, self.start_delay)[0]
             self.state.by_key("sums", tag=tag).fold(records, operator.add)
         self.notify_at(tag)
 
@@ -52,7 +50,7 @@ class LoopVariable(Operator):
         if tag == tag.after_rounds():
             self._admit_next()
         elif tag.loops[-1]:
-            self._send_sums(tag)
+            self.send_by("out", self._take_sums(tag), tag)
         elif self._depth > 1 or tag.epoch in self.state.as_set("running"):
             self._begin(tag)
         else:
@@ -83,14 +81,17 @@ class LoopVariable(Operator):
                 entered[counter].append((number, some))
         for counter, records in entered.items():
             self.send_by("entered", records, tag.in_round(counter))
-        if start := self._send_sums(tag):  # round 1 retracts it, since the body's first result replaces it
+        start = self._take_sums(tag)
+        if self.start_delay is not None:
+            start = _by_round(start, self.start_delay)[0]
+        if start:  # round 1 retracts it, since the body's first result replaces it
+            self.send_by("out", start, tag)
             self.state.by_key("sums", tag=tag.in_round(1)).fold([(r, -diff) for r, diff in start], operator.add)
             self.notify_at(tag.in_round(1))
 
-    def _send_sums(self, tag: Tag) -> list[tuple[Any, int]]:
-        changes = [change for change in self.state.by_key("sums", tag=tag).peek_items() if change[1]]
+    def _take_sums(self, tag: Tag) -> Changes:
+        changes = nonzero(self.state.by_key("sums", tag=tag).peek_items())
         self.state.drop("sums", tag=tag)
-        self.send_by("out", changes, tag)
         return changes
 
 
