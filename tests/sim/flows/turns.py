@@ -10,6 +10,7 @@ TINY_TURNS = {
     "iceflow.runtime.flow_control.piece_size._LARGE_RESULT_BYTES": 0,
     "iceflow.runtime.flow_control.piece_size._LARGE_GROWTH": 0,
     "iceflow.runtime.output.expansion.WHOLE_RESULTS": 1,
+    "iceflow.runtime.output.expansion._FEW_RESULTS": 1,
     "iceflow.runtime.output.postponed._MOST_RECORDS": 2,
     "iceflow.operators.basic.Operator.most_results": 2,
     "iceflow.operators.basic._LARGEST_PORTION": 2,
