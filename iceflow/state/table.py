@@ -14,7 +14,7 @@ from iceflow.model.errors import RecordError
 from iceflow.model.tags import Tag, tag_fields
 from iceflow.state.containers import Cell, StateDict, StateList, StateSet
 from iceflow.state.containers.edits import Edit, apply_edit, as_edit, items_in_edit
-from iceflow.state.containers.large_values import LARGE_BYTES
+from iceflow.state.containers.snapshots import LARGE_BYTES
 from iceflow.state.log import MIN_COMPACT_BYTES, LogHeader, StateLog
 from iceflow.state.sharing import SharedValues
 from iceflow.store.batch import WriteBatch

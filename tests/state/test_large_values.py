@@ -251,3 +251,13 @@ def test_appended_pairs_mix_with_other_changes(seed):
                 model.setdefault(key, []).append(item)
         else:
             assert list(rig.reloaded().by_key("lists").peek_items()) == list(model.items())
+
+
+def test_appending_to_a_long_list_writes_only_the_new_items():
+    rig, written = Rig(), 0
+    rig.state = State(rig.store, trusted=True)
+    for start in range(0, len(TEXTS), 60):
+        rig.state.by_key("lists").append_pairs([(0, text) for text in TEXTS[start : start + 60]])
+        written += rig.commit().size_bytes
+    assert written < 30 * len(TEXTS)
+    assert rig.reloaded().by_key("lists") == {0: TEXTS}

@@ -1,6 +1,6 @@
 """The actors behind `join`, which matches the pairs of equal key within one tag."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from operator import itemgetter
 from typing import Any
@@ -35,7 +35,8 @@ class HashJoin(Join):
 
     def match(self, side: str, batch: RecordBatch, matched: int | None) -> None:
         records, tag = batch.rows, batch.tag
-        partners, done = [], len(records)
+        partners: list[Sequence[Any]] = []
+        done = len(records)
         if theirs := self.state.by_key(OTHER_SIDE[side], tag=tag):
             partners, done = self.portion(side, batch, matched, theirs.peek_each(map(_key_of, records), ()))
             records = records[: len(partners)]

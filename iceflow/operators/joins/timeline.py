@@ -38,7 +38,10 @@ class Timeline(list[list[Entry]]):
         start, end = (least,), (most + 1,)  # a tuple is less than all that begin with it
         if len(self) == 1:
             run = self[0]
-            return run[bisect_left(run, start) : bisect_left(run, end)]
+            if run[-1][0] < least:  # as when the other side is ahead
+                return []
+            first = bisect_left(run, start)
+            return [] if run[first][0] > most else run[first : bisect_left(run, end, first)]
         runs = self[max(bisect_left(self, start, key=_FIRST) - 1, 0) : bisect_left(self, end, key=_FIRST)]
         return [entry for run in runs for entry in run[bisect_left(run, start) : bisect_left(run, end)]]
 
