@@ -30,6 +30,7 @@ _MOST_ITEMS = 8192  # the limit for one read, and so for reading ahead
 _MOST_BYTES = 2**20  # likewise
 _WAIT_SECONDS = 0.05
 _SAMPLES = 16  # how many items of a read are measured to estimate its size
+_SMALL_BYTES, _MEASURED_EVERY = 1024, 13  # while a generator's items are small, only some are measured
 
 
 class ReadAhead(Generic[T]):
@@ -41,18 +42,19 @@ class ReadAhead(Generic[T]):
     def __init__(self, iterable: Iterable[T], skip: Callable[[Iterator[T]], None]) -> None:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._ready: list[T] = []
-        self._ready_bytes = 0
+        self._ready: list[T] = []  # the thread appends to it without the lock
         self._error: BaseException | None = None
-        self._ended = self._stopped = self._idle = False
+        self._ended = self._stopped = self._idle = self._is_awaited = False
         threading.Thread(target=self._run, args=(iterable, skip), name="iceflow-items", daemon=True).start()
 
     def take(self) -> list[T] | None:
         """Return the items that are ready, or None at the end."""
         with self._lock:
+            self._is_awaited = self._idle  # only when idle: waiting after records would delay their commit
             if self._idle and not self._ready and not self._ended:
-                self._changed.wait(_WAIT_SECONDS)  # only when idle: waiting after records would delay their commit
-            records, self._ready, self._ready_bytes = self._ready, [], 0
+                self._changed.wait(_WAIT_SECONDS)
+            records = self._ready.copy()
+            del self._ready[: len(records)]
             self._idle = not records
             self._changed.notify()
             if records or not self._ended:
@@ -78,7 +80,10 @@ class ReadAhead(Generic[T]):
             self._changed.notify()
 
     def _fill(self, items: Iterator[T]) -> None:
-        while True:
+        """Take the lock only to wait or to wake `take`, since it would cost more than most items do."""
+        ready, ready_bytes = self._ready, 0
+        size = unmeasured = 0
+        while not self._stopped:
             try:
                 item = next(items)
             except StopIteration as stop:
@@ -88,16 +93,19 @@ class ReadAhead(Generic[T]):
                 size = item.__sizeof__()
             else:
                 item = detached(item)  # the iterable may change this object and give it again
-                size = approximate_size(item)
-            with self._lock:
-                if not self._ready:
+                if not unmeasured:
+                    size = approximate_size(item)
+                    unmeasured = _MEASURED_EVERY if size < _SMALL_BYTES else 1
+                unmeasured -= 1
+            ready_bytes = ready_bytes + size if ready else size
+            ready.append(item)
+            is_full = ready_bytes >= _MOST_BYTES or len(ready) >= _MOST_ITEMS
+            if is_full or self._is_awaited:
+                with self._lock:
+                    self._is_awaited = False
                     self._changed.notify()
-                self._ready.append(item)
-                self._ready_bytes += size
-                while not self._stopped and (len(self._ready) >= _MOST_ITEMS or self._ready_bytes >= _MOST_BYTES):
-                    self._changed.wait()
-                if self._stopped:
-                    return
+                    while is_full and ready and not self._stopped:
+                        self._changed.wait()
 
 
 def _refuse_false_end(items: Iterator[Any], stop: StopIteration) -> None:
