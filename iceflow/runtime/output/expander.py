@@ -79,6 +79,11 @@ class Expander:
         """The slices in which a map is first tried out are joined again, so later steps get full batches."""
         size, reject = self._piece_size(step), self._rejecter(step, batch.tag)
         at, records = 0, len(batch.rows)
+        if records <= size.next and not size.is_far_larger_than(batch.rows, 0):  # as for each of many small epochs
+            size.note((results := apply_to_rows(step, batch, self._wait_for, reject)).rows)
+            if results:
+                self._send(step.to, results, _OWNED)
+            return
         while at < records:
             if size.is_far_larger_than(batch.rows, at) and not self.has_room:
                 self._postponed.prepend(step.to, "", batch.slice(at, records))
