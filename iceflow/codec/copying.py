@@ -37,8 +37,10 @@ class Sharing(Enum):
 
 def detached(value: Any) -> Any:
     """Return an equal value that shares nothing mutable with `value`."""
-    if type(value) in IMMUTABLE:
+    if (kind := type(value)) in IMMUTABLE:
         return value
+    if kind is tuple and len(value) == 2 and type(value[0]) in IMMUTABLE and type(value[1]) in IMMUTABLE:
+        return value  # the usual record
     try:
         return _copied(value)
     except RecursionError:

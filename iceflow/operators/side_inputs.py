@@ -10,8 +10,8 @@ from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag, tag_fields
 from iceflow.operators.basic import Operator
 from iceflow.runtime.actors.program import Expand, Transform, takes_batches
-from iceflow.runtime.flow_control.piece_size import FIRST_SLICE, LARGEST_SLICE, PieceSize
 from iceflow.runtime.output.expansion import Expansion, LongCall, Reject, reject_call
+from iceflow.runtime.output.piece_size import PieceSize
 from iceflow.runtime.output.postponed import CallProgress
 from iceflow.runtime.output.transforms import apply_to_rows
 
@@ -100,7 +100,7 @@ class WithInputs(Operator):
         self._tag_values: dict[str, Any] | None = None  # the arguments for the tag whose records are being taken
         self._has_left_work = False  # it will take some of those records later
         self._long_call: LongCall | None = None
-        self._piece_size = PieceSize(FIRST_SLICE, LARGEST_SLICE)
+        self._piece_size = PieceSize()
 
     def on_batch(self, port: str, batch: RecordBatch) -> None:
         records, tag = batch.rows, batch.tag

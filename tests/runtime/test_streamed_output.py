@@ -10,8 +10,7 @@ import pytest
 
 import iceflow as ice
 from iceflow.model.tags import at_or_before
-from iceflow.runtime.flow_control import piece_size
-from iceflow.runtime.output import expander, expansion, postponed, router
+from iceflow.runtime.output import expander, expansion, piece_size, postponed, router
 from tests.operators.stream_rig import CASES, run_streams, stream
 from tests.sim.world import Collect, Listed, World, simulate
 

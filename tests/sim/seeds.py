@@ -26,7 +26,7 @@ _LOWERED = {
     "iceflow.runtime.progress.loops.ENTRY_BYTES": 60,
     "iceflow.runtime.output.router._WAITING_RECORDS": 2,
     "iceflow.runtime.output.router._MEASURED_EVERY": 1,
-    "iceflow.runtime.flow_control.piece_size._PIECE_BYTES": 100,
+    "iceflow.runtime.output.piece_size._PIECE_BYTES": 100,
     "iceflow.stream.producing.object_server._CACHE_BYTES": 0,
     "iceflow.stream.producing.writer._INLINE_BYTES": 0,
 }

@@ -11,9 +11,9 @@ from iceflow.model.graph import Graph
 from iceflow.model.options import OnError
 from iceflow.model.secrets.redaction import redact_quoted
 from iceflow.runtime.actors.actor import Actor
-from iceflow.runtime.flow_control.piece_size import LARGEST_SLICE
 
 ERRORS = "errors"  # the output of an actor that diverts bad records
+LARGEST_SLICE = 2048  # the most records that a step is given at once, unless it says otherwise
 
 # What a step does to records, which decides when they must be copied or checked.
 Role: TypeAlias = Literal[

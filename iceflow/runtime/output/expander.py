@@ -7,8 +7,8 @@ from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.program import Expand, Fused, Transform
-from iceflow.runtime.flow_control.piece_size import FIRST_SLICE, LARGEST_SLICE, PieceSize
 from iceflow.runtime.output.expansion import Expansion, LongCall, Reject, WaitFor, reject_call
+from iceflow.runtime.output.piece_size import PieceSize
 from iceflow.runtime.output.postponed import PostponedWork
 from iceflow.runtime.output.router import Router
 from iceflow.runtime.output.transforms import apply_to_rows
@@ -135,6 +135,6 @@ class Expander:
 
     def _piece_size(self, step: Transform) -> PieceSize:
         if (size := self._piece_sizes.get(step.to)) is None:
-            limits = (_FIRST_PIECE, _LARGEST_PIECE) if isinstance(step, Expand) else (FIRST_SLICE, LARGEST_SLICE)
-            size = self._piece_sizes[step.to] = PieceSize(*limits)
+            size = PieceSize(_FIRST_PIECE, _LARGEST_PIECE) if isinstance(step, Expand) else PieceSize()
+            self._piece_sizes[step.to] = size
         return size

@@ -3,10 +3,9 @@
 from typing import Any
 
 from iceflow.codec.sizes import mean_size
+from iceflow.runtime.actors.program import LARGEST_SLICE
 
-# The records that a map is given at once: before anything is known of its results, and at most.
-FIRST_SLICE, LARGEST_SLICE = 4, 2048
-
+_FIRST_SLICE = 4  # the records that a map is given before anything is known of its results
 _LARGE_RESULT_BYTES, _LARGE_GROWTH = 512, 4
 _PIECE_BYTES = 4 * 2**20
 _GROWTH = 16  # a few results say little about the rest
@@ -18,7 +17,7 @@ class PieceSize:
 
     __slots__ = ("_most", "_unmeasured", "fitting", "next", "result_bytes")
 
-    def __init__(self, first: int, most: int) -> None:
+    def __init__(self, first: int = _FIRST_SLICE, most: int = LARGEST_SLICE) -> None:
         self.result_bytes = 0  # of one of the latest results
         self.fitting = self._most = most  # how many of those make a piece
         self.next = min(first, most)  # how many to make before they are measured again
