@@ -446,7 +446,7 @@ class Instance:
         now, before, after = self._clock.now(), self._written, commit.checkpoint
         self._written, received = after, after.records_in - before.records_in
         if received and given.deliveries:
-            self._turn_size.took(received, now - self._turn_started)
+            self._turn_size.took(received, now - self._turn_started, self._loaded.runner.fixed_seconds)
         added = outlet.reserve(commit.publication)
         # A turn without deliveries, such as a source's, counts as having taken the records that it sent.
         taken = received if given.deliveries else after.records_out - before.records_out

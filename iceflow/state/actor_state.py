@@ -5,7 +5,7 @@ on the same store holds exactly what the last committed `save` held. Use a `Stat
 """
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary
@@ -178,15 +178,17 @@ class State:
         """Return the tags that have state under this name, and perhaps some whose state is empty."""
         return list({table.tag: None for table in self.tables() if table.name == name and table.tag is not None})
 
-    def save(self, batch: WriteBatch, *, shrinking: bool = False) -> None:
+    def save(self, batch: WriteBatch, *, shrinking: bool = False, clock: Callable[[], float] = float) -> float:
         """Add the changes since the last save to `batch`.
 
         Commit the batch before using the state again. After an error, load a new `State`. Pass `shrinking` while a
         rescale is moving keys out, so that the logs are not compacted over and over.
+
+        Return the seconds on `clock` that went into comparing large values, which any commit of theirs would take.
         """
         if self._sharing is not None:
             self._sharing.find_changes()
-        unwritten, table = [], None
+        unwritten, table, seconds = [], None, 0.0
         try:
             for table in list(self._changed):
                 if table.scope is INSTANCE:
@@ -194,6 +196,10 @@ class State:
                         self.first_unkeyed_name = table.name
                 elif self.first_keyed_name is None:
                     self.first_keyed_name = table.name
+                if table.has_large_values:
+                    started = clock()
+                    table.compare_large_values()
+                    seconds += clock() - started
                 is_stored = table.log or table.shared_row
                 if (is_stored or table.cells) and not table.save(batch, self._new_log, may_compact=not shrinking):
                     unwritten.append(table)
@@ -212,6 +218,7 @@ class State:
             self._sharing.finish_commit()
         for stage in self._staged.values():
             stage.save(batch)
+        return seconds
 
     def _table(self, name: str, tag: Tag | None, scope: TableScope) -> StateTable:
         tables = self._tables.setdefault((name, tag), {})

@@ -57,6 +57,7 @@ class StateTable:
         self.name, self.tag, self.scope = name, tag, scope
         self.log: StateLog | None = None
         self.shared_row = 0  # if it is stored without a log; see `small_tables`
+        self.has_large_values = False  # or has had some
         self._on_change = on_change
         self._sharing = sharing
         self._cells: dict[Any, Any] = {}  # a loaded cell stays a builtin until it is first asked for
@@ -136,6 +137,12 @@ class StateTable:
             if self._sharing is not None:
                 self._sharing.note_dropped(self.name, cell)
 
+    def compare_large_values(self) -> None:
+        """Do that part of the next `save` whose time depends on the size of the values, and not of their changes."""
+        for cell in self._changed.values():
+            if isinstance(cell, StateDict):
+                cell.patches()
+
     def save(self, batch: WriteBatch, new_log: Callable[[], StateLog], *, may_compact: bool) -> bool:
         """Add the changes since the last save to `batch`, by appending to the log or by replacing it.
 
@@ -181,6 +188,7 @@ class StateTable:
         for cell in changed.values():
             if are_large and isinstance(cell, StateDict):
                 cell.look_for_large_values()
+                self.has_large_values = True
             slots = cell.unsaved_slots() if sharing else None
             cell.mark_saved()
             if sharing and cell.holds_mutables:

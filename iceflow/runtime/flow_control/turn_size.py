@@ -9,6 +9,7 @@ from iceflow.stream.protocol.manifest import FIRST_RECORDS
 
 _GROWTH = 16  # the most that a turn grows by, since a few records say little about their output
 _OVERHEADS = 3  # a turn lasts at least this many times its fixed overhead
+_KNOWN_OVERHEADS = 6  # and this many times the part of it that needs no estimate
 _PROBE_TURNS = 3
 
 
@@ -35,12 +36,12 @@ class TurnSize:
         self._overhead = self._last_estimate = 0.0
         self._long_turns = 0
 
-    def took(self, records: int, seconds: float) -> None:
-        """Note how long a turn took for the records that it received."""
+    def took(self, records: int, seconds: float, fixed_seconds: float = 0.0) -> None:
+        """Note how long a turn took for the records that it received, and how much of that is known to be overhead."""
         rate = records / max(seconds, 1e-5)
         self._rate = rate if self._rate is None else (self._rate + rate) / 2
         self._fit(records, seconds)
-        self.seconds = max(self._target, _OVERHEADS * self._overhead)
+        self.seconds = max(self._target, _OVERHEADS * self._overhead, _KNOWN_OVERHEADS * fixed_seconds)
         self._long_turns = self._long_turns % _PROBE_TURNS + 1 if seconds > self.seconds else 0
         self.for_time = 2 * records if self._long_turns == _PROBE_TURNS else self._rate * self.seconds
 

@@ -118,6 +118,7 @@ class TurnRunner:
         self._postponed = postponed = PostponedWork(store)
         # The last turn has postponed work or, outside loops and rescales, left notifications or timers that are due.
         self.is_behind = bool(postponed.queues)
+        self.fixed_seconds = 0.0  # of the last turn, what is known not to depend on the amount of its input
         self._id = instance
         self._clock = clock
         self._migrate_moved_state = host.migrate_moved_state
@@ -416,7 +417,7 @@ class TurnRunner:
         try:
             self._notifications.save(writes)
             self._watermarks.spans.save(writes)
-            self._state.save(writes, shrinking=self._rescaler.is_giving)
+            self.fixed_seconds = self._state.save(writes, shrinking=self._rescaler.is_giving, clock=self._clock.now)
         except Exception as error:
             raise StepError(self._id.actor, error) from None
         since_source = self.timing.seal(given.deliveries, self._context.read_at)

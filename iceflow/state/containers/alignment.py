@@ -1,5 +1,6 @@
 """Finding what two lists have in common. Their items are compared by identity, so that 1 is not taken for 1.0."""
 
+from collections.abc import Collection
 from itertools import compress, count
 from operator import is_not
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ class Alignment(NamedTuple):
         return len(self.assigned) + sum(end - start for start, end in self.insertions)
 
 
-def differences(old: list[Any], new: list[Any]) -> list[int]:
+def differences(old: list[Any], new: Collection[Any]) -> list[int]:
     """Return the positions at which both lists have an item, but not the same one."""
     return list(compress(count(), map(is_not, old, new))) if any(map(is_not, old, new)) else []
 

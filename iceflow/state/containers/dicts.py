@@ -19,6 +19,7 @@ class StateDict(dict[Any, Any], Cell):
     assigned: dict[Any, Any]  # the entries set since the last save; new keys are in the order of their insertion
     _deleted: dict[Any, None]  # the keys removed since the last save
     _appended: list[tuple[Any, Any]]  # the pairs given to `append_pairs` since the last save, before any other change
+    _patches: dict[Any, bytes] | None = None
     large_values: LargeValues | None = None
     has_record_keys = False  # its table has checked the keys, or trusts them, so none is or contains NaN
 
@@ -162,10 +163,17 @@ class StateDict(dict[Any, Any], Cell):
         if self._deleted:
             edits.append((Edit.DELETE, [list(self._deleted)]))
         whole = self.assigned
-        if self.large_values is not None and (patches := self.large_values.patches(whole, self._deleted)):
+        if self.large_values is not None and (patches := self.patches()):
             edits.append((Edit.PATCH, [list(patches), list(patches.values())]))
             whole = {key: value for key, value in whole.items() if key not in patches}
         return [*edits, (Edit.ASSIGN, [list(whole), list(whole.values())])]
+
+    def patches(self) -> dict[Any, bytes]:
+        """Compare the large values that may have changed with their snapshots, once for each save."""
+        if self._patches is None:
+            large = None if self.rewrite else self.large_values
+            self._patches = {} if large is None else large.patches(self.assigned, self._deleted)
+        return self._patches
 
     def look_for_large_values(self) -> None:
         """Call this between writing the changes and `mark_saved`, if they took many bytes for their number."""
@@ -200,7 +208,7 @@ class StateDict(dict[Any, Any], Cell):
             self.__class__ = _DictOfMutables if any_mutable(dict.values(self)) else StateDict
         elif type(self) is StateDict and any_mutable(self.assigned.values()):
             self.__class__ = _DictOfMutables
-        self.assigned, self._deleted, self._appended = {}, {}, []
+        self.assigned, self._deleted, self._appended, self._patches = {}, {}, [], None
         super().mark_saved()
 
 

@@ -13,7 +13,8 @@ from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import compress
+from itertools import compress, islice
+from operator import is_not
 from typing import Any
 
 import msgpack
@@ -142,6 +143,9 @@ class _DictSnapshot(_NestingSnapshot):
         self._keys = _Marks(list(value))
 
     def _compare(self, value: Any) -> Patch:
+        are_flat = not (self._keys.are_encoded or self._values.are_encoded)
+        if are_flat and len(value) >= len(self._keys.saved) and not any(map(is_not, self._keys.saved, value)):
+            return self._compare_grown(value)
         keys, values = list(value), list(value.values())
         key_marks = self._keys.of(keys)
         # The keys that have stayed come first, in their old order. One that has moved was removed and added again.
@@ -163,6 +167,23 @@ class _DictSnapshot(_NestingSnapshot):
         self._values.save(marks, written)
         self._nest(values, marks, (*changed, *range(stayed, len(keys))))
         return [removed, written_keys, written, [[keys[at], patch] for at, patch in patches.items()]]
+
+    def _compare_grown(self, value: Any) -> Patch:
+        """Compare a dict of immutables that has lost no key. Without copies, that takes less than half the time."""
+        keys, values = self._keys.saved, self._values.saved
+        changed = differences(values, value.values())
+        changed_keys = [keys[at] for at in changed]
+        check_patchable_keys(changed_keys)
+        changed_values = [value[key] for key in changed_keys]
+        added = len(value) - len(keys)
+        new_keys, new_values = (list(islice(reversed(view), added))[::-1] for view in (value, value.values()))
+        for at, item in zip(changed, changed_values, strict=True):
+            values[at] = item
+        keys += new_keys
+        values += new_values
+        self._keys.save(keys, new_keys)
+        self._values.save(values, written := changed_values + new_values)
+        return [[], changed_keys + new_keys, written, []]
 
 
 class _SequenceSnapshot(_NestingSnapshot):
