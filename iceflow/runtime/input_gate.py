@@ -118,8 +118,11 @@ class InputGate:
         taken, self._progress = self._progress, []
         return taken
 
-    def take_manifests(self, records: float) -> list[Delivery]:
-        """Return input for one turn, taken round robin from the streams, up to about this many records."""
+    def take_manifests(self, records: float, stretch: float = 1) -> list[Delivery]:
+        """Return input for one turn, taken round robin from the streams, up to about this many records.
+
+        The turn may be `stretch` times as large as any other.
+        """
         taken: list[Delivery] = []
         if not self._ready:
             return taken
@@ -129,7 +132,7 @@ class InputGate:
             while giver in self._ready and room > 0:
                 taken.append(self._take(giver))
                 room -= taken[-1].cost_bytes
-        room, records = _TURN_BYTES, min(records, _TURN_RECORDS)
+        room, records = round(stretch * _TURN_BYTES), min(records, stretch * _TURN_RECORDS)
         while self._ready and (ready := [p for p, inlet in self._ready.items() if self._is_next(p, inlet)]):
             for producer in ready:
                 taken.append(self._take(producer))

@@ -375,7 +375,9 @@ class Instance:
         room = 0 if unneeded or self._written.stopped_early else runner.room
         is_behind = rescaling.phase is Phase.REPLAYING or (self._has_more and runner.is_behind)
         if room > 0 and not (full or is_behind):
-            deliveries = input_gate.take_manifests(min(allowance, self._turn_size.for_time, room))
+            deliveries = input_gate.take_manifests(
+                min(allowance, self._turn_size.for_time, room), self._turn_size.stretch
+            )
         if not (deliveries or wake or has_news or must_commit or unneeded or (self._has_more and not full)):
             doing: Doing = "blocked" if full else "busy" if room <= 0 else "starved"
             self._stopwatch.turn_to("starved" if self.checkpoint.finished else doing, now)

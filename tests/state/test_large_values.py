@@ -6,14 +6,17 @@ import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass, fields, is_dataclass
 from decimal import Decimal
+from itertools import count
 from random import Random
 from typing import Any, NamedTuple
 
 import pytest
 
 from iceflow.model.errors import RecordError
+from iceflow.runtime.flow_control.turn_size import TurnSize
 from iceflow.state.actor_state import State
 from iceflow.state.containers import edits
+from iceflow.store.batch import WriteBatch
 from tests.state.rig import Rig
 
 
@@ -261,3 +264,11 @@ def test_appending_to_a_long_list_writes_only_the_new_items():
         written += rig.commit().size_bytes
     assert written < 30 * len(TEXTS)
     assert rig.reloaded().by_key("lists") == {0: TEXTS}
+
+
+def test_turns_grow_with_the_time_that_comparing_takes():
+    rig, size, ticks = Rig(), TurnSize(1.0), count()
+    for n in range(3):
+        rig.state.by_key("values").setdefault("key", TEXTS[:500]).append(n)
+        size.took(1000, 1.5, rig.state.save(WriteBatch(), clock=ticks.__next__))
+    assert (size.seconds, size.stretch) == (6, 24)

@@ -30,6 +30,7 @@ class TurnSize:
         self.turns_under_way: float = TURNS_UNDER_WAY  # on each output stream
         self.for_time: float = FIRST_RECORDS  # the records that fit `seconds`
         self.for_credit: float = FIRST_RECORDS  # the records whose output fits the consumers' credit
+        self.stretch = 1.0  # how many times the usual length a turn should have, because of its known overhead
         self.downstream_rate = math.inf  # the input records a second whose output the consumers can take
         self._rate: float | None = None  # records a second
         self._reference_turn: tuple[int, float] | None = None
@@ -41,7 +42,8 @@ class TurnSize:
         rate = records / max(seconds, 1e-5)
         self._rate = rate if self._rate is None else (self._rate + rate) / 2
         self._fit(records, seconds)
-        self.seconds = max(self._target, _OVERHEADS * self._overhead, _KNOWN_OVERHEADS * fixed_seconds)
+        self.stretch = max(_KNOWN_OVERHEADS * fixed_seconds / self._target, 1)
+        self.seconds = max(self.stretch * self._target, _OVERHEADS * self._overhead)
         self._long_turns = self._long_turns % _PROBE_TURNS + 1 if seconds > self.seconds else 0
         self.for_time = 2 * records if self._long_turns == _PROBE_TURNS else self._rate * self.seconds
 
