@@ -8,13 +8,13 @@ from typing import Any
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.tags import Tag
 from iceflow.model.times import BEFORE_ALL
-from iceflow.operators.joins.portions import Join
+from iceflow.operators.joins.portions import PortionedJoin
 from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, SIDES, kind_of_join, matches
 
 _key_of = itemgetter(0)
 
 
-class HashJoin(Join):
+class HashJoin(PortionedJoin):
     """A symmetric hash join: it keeps both sides, and sends a match as soon as its second half arrives.
 
     Neither input ever waits for the other. A match has the later event time of its two halves. In a left or a
@@ -76,7 +76,7 @@ class HashJoin(Join):
         self.send_batch("out", RecordBatch(results, tag, times))
 
 
-class ConstantJoin(Join):
+class ConstantJoin(PortionedJoin):
     """A join, inside a loop, with a TSet that is the same in every round. That side is shuffled and indexed once.
 
     The constant side all arrives in round 0. Records of the varying side wait until that round is complete, and after

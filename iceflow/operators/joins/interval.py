@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.tags import Tag
 from iceflow.model.times import AFTER_ALL, to_seconds
-from iceflow.operators.joins.portions import Join
+from iceflow.operators.joins.portions import PortionedJoin
 from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, RIGHT, SIDES, kind_of_join, unmatched
 from iceflow.operators.joins.timeline import Entry, Timeline
 from iceflow.operators.timed import Results, TimedOperator, scope_name
@@ -75,7 +75,7 @@ class _Side:
                 heappush(self.deadlines, (time + lifetime, next(self._tie_breakers), place))
 
 
-class IntervalJoin(Join, TimedOperator):
+class IntervalJoin(PortionedJoin, TimedOperator):
     """Matches the values for which `left time - before <= right time <= left time + after`.
 
     A match is sent as soon as its second half arrives. It has the later time and the later epoch of its two halves, so

@@ -1,4 +1,4 @@
-"""`Join`, the base of the joins that can make much from little, and so send their results a portion at a time.
+"""The base of the joins that can make much from little, and so send their results a portion at a time.
 
 No other callback comes between two portions, so the stored values stay as they are, and a count says where to go on.
 """
@@ -16,7 +16,7 @@ _UNMATCHED = ".unmatched"  # the port of a batch whose one record says how many 
 _SAMPLES = 16
 
 
-class Join(Operator):
+class PortionedJoin(Operator):
     """The rest of a batch comes back on a port such as "left.0", and a record that has had 7 partners on "left.7"."""
 
     sends_as = Sharing.SHARED

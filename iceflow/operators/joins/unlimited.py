@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.tags import MAX_EPOCH, Tag
 from iceflow.model.times import LateTime
-from iceflow.operators.joins.portions import Join
+from iceflow.operators.joins.portions import PortionedJoin
 from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, SIDES, kind_of_join, unmatched
 from iceflow.operators.timed import Results
 
 _Row: TypeAlias = tuple[Any, Any, int, Any]  # a key, a value, its epoch, and its event time or None
 
 
-class UnlimitedJoin(Join):
+class UnlimitedJoin(PortionedJoin):
     """Keeps every value for ever, and sends a match as soon as its second half arrives. It needs no event times.
 
     A match has the later time and the later epoch of its two halves. A value is known to be unmatched only when the

@@ -8,7 +8,7 @@ from iceflow.codec.records import pack
 from iceflow.state.containers.snapshots import (
     LARGE_BYTES,
     NoPatch,
-    Snapshot,
+    ValueSnapshot,
     can_snapshot,
     check_patchable_keys,
     snapshot_of,
@@ -23,7 +23,7 @@ class LargeValues:
     """The snapshots of one dict's large values. Each shows its value as a restart would load it."""
 
     def __init__(self) -> None:
-        self._snapshots: dict[Any, Snapshot] = {}
+        self._snapshots: dict[Any, ValueSnapshot] = {}
         self._written_bytes: dict[Any, int] = {}  # of each of those values, and of its patches since
         self._whole_writes: dict[Any, int] = {}
 

@@ -63,7 +63,7 @@ class _Marks:
         self.saved = marks
 
 
-class Snapshot(ABC):
+class ValueSnapshot(ABC):
     """The contents of one container when it was last saved."""
 
     def __init__(self, value: Any, depth: int) -> None:
@@ -80,7 +80,7 @@ class Snapshot(ABC):
     def _compare(self, value: Any) -> Patch: ...
 
 
-class _SetSnapshot(Snapshot):
+class _SetSnapshot(ValueSnapshot):
     def __init__(self, value: Any, depth: int) -> None:
         super().__init__(value, depth)
         self._members = _Marks(list(value))
@@ -103,7 +103,7 @@ class _SetSnapshot(Snapshot):
         return [removed, added]
 
 
-class _NestingSnapshot(Snapshot):
+class _NestingSnapshot(ValueSnapshot):
     """The snapshot of a container whose large values have snapshots of their own, which are their marks."""
 
     def __init__(self, value: Any, depth: int, values: list[Any]) -> None:
@@ -209,9 +209,9 @@ def can_snapshot(kind: type) -> bool:
     return _snapshot_class(kind) is not None
 
 
-def snapshot_of(value: Any, depth: int = 1) -> Snapshot:
+def snapshot_of(value: Any, depth: int = 1) -> ValueSnapshot:
     """Return a snapshot of a value that has just been encoded, and for whose type `can_snapshot` is true."""
-    snapshot: Snapshot = _snapshot_class(type(value))(value, depth)
+    snapshot: ValueSnapshot = _snapshot_class(type(value))(value, depth)
     return snapshot
 
 
