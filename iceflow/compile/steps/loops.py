@@ -15,7 +15,7 @@ from iceflow.model.errors import GraphError
 from iceflow.model.options import StepOptions
 from iceflow.operators.basic import Forward
 from iceflow.operators.loops import Repeat, no_records, one_signal, select_rounds
-from iceflow.runtime.actors.program import Transform
+from iceflow.runtime.actors.program import FeedBack, Transform
 
 
 def iterate(
@@ -49,7 +49,8 @@ def iterate(
             name,
         )
     last = -1 if rounds is None else rounds - 1  # without `rounds`, no round is known to be the last
-    fed_back = again if rounds is None else _in_rounds(again, range(last), f"before round {rounds}")
+    stays_in = name if again.link is None and not again.replicated and start.wiring.are_paired(name, name) else None
+    fed_back = again if rounds is None else _in_rounds(again, range(last), f"before round {rounds}", stays_in)
     first = _emptied(start) if rounds == 0 else start
     for point, feedback in ((first, False), (fed_back, True)):
         # A side input must have each record once, also where every instance has a copy.
@@ -115,14 +116,15 @@ def _emptied(point: FlowPoint) -> FlowPoint:
     )
 
 
-def _in_rounds(point: FlowPoint, rounds: range, kind: str) -> FlowPoint:
-    """Keep only the records of some rounds of the point's own loop."""
+def _in_rounds(point: FlowPoint, rounds: range, kind: str, head: str | None = None) -> FlowPoint:
+    """Keep only the records of some rounds of the point's own loop. Those that `head` makes go straight back to it."""
     wiring, ports = point.wiring, []
     for actor, port in point.ports:
         # The actor may be in deeper loops than the point. Its counter is found from the end of a tag's counters,
         # because a cycle that is closed later may put one more in front.
         index = len(point.loops) - len(wiring.specs[actor].loops) - 1
         select = partial(select_rounds, index, rounds)
-        step = Transform(actor, port, wiring.fresh_name("rounds"), select, None, role="route", takes_columns=True)
+        make = FeedBack if actor == head else Transform
+        step = make(actor, port, wiring.fresh_name("rounds"), select, None, role="route", takes_columns=True)
         ports.append(wiring.fuse(actor, step, kind))
     return point.at(*ports, link=point.link, replicated=point.replicated)

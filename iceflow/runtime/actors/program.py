@@ -69,6 +69,10 @@ class Expand(Transform, frozen=True):
     copies_results: bool = False  # the function may return objects that it also keeps
 
 
+class FeedBack(Transform, frozen=True):
+    """The last step of a loop's body that runs wholly in the loop's head. Only the head's feedback edge reads it."""
+
+
 class Stamp(Transform, frozen=True):
     """A `with_time` step.
 

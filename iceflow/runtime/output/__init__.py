@@ -2,4 +2,5 @@
 
 A step may make far more than a turn has room for. `expansion` takes its results a piece at a time, `expander` stops
 when the turn is full, and `postponed` keeps what is left for later turns.
+`short_cut` takes batches round a simple loop in memory.
 """

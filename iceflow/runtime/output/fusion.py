@@ -19,12 +19,13 @@ from iceflow.model.tags import Tag
 from iceflow.model.times import SPLITS, SplitNews, all_to_micros, event_time, to_seconds
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.failure import StepError
-from iceflow.runtime.actors.program import ERRORS, Combine, Fused, Place, Stamp, Transform
+from iceflow.runtime.actors.program import ERRORS, Combine, FeedBack, Fused, Place, Stamp, Transform
 from iceflow.runtime.output.combining import Combiner
 from iceflow.runtime.output.expander import Expander, can_make_much
 from iceflow.runtime.output.expansion import Reject
 from iceflow.runtime.output.postponed import INPUT, SENT, PostponedWork
 from iceflow.runtime.output.router import Router
+from iceflow.runtime.output.short_cut import ShortCut
 from iceflow.runtime.output.transforms import apply_step
 from iceflow.runtime.progress.places import PlaceCounter
 from iceflow.runtime.progress.watermarks import Watermarks
@@ -41,6 +42,7 @@ class FusionContext(Context, Protocol):
 
     edges_out: Sequence[Edge]
     read_outputs: set[str]
+    later_input: list[tuple[str, RecordBatch]]
 
     def bad_record(self, step: str, record: Any, error: BaseException, errors: str | None) -> dict[str, Any]: ...
 
@@ -78,6 +80,7 @@ class Fusion:
         self._context = context
         self._combiner = Combiner()
         self._postponed = postponed
+        self._short_cut = ShortCut(postponed, resumed=context.resumed)
         self._expanding = [step for step in reversed(steps) if can_make_much(step)]  # each after those it feeds
         self.expander = Expander(postponed, router, context.wait_for, self._pass_on, self._rejecter)
         self._readers: dict[str, list[_Reader]] = {}  # the steps that read each output
@@ -210,6 +213,8 @@ class Fusion:
                 results = self._stamp(step, results)
             elif type(step) is Place:
                 results = results.with_times(self._places[step.to].take(len(results)))
+            elif type(step) is FeedBack and results and self._short_cut.take(results, self._context.later_input):
+                continue
             if results:
                 self._pass_on(step.to, results, _SHARING_AFTER.get(step.role, sharing))
 
