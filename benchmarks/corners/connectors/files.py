@@ -196,13 +196,13 @@ def plain_table(data: Data) -> Iterator[Any]:
 
 
 JOBS = [
-    reading("Lines", write_lines, read_lines, ice.io.Lines, 1_000_000, gives_dicts=False),
+    reading("Lines", write_lines, read_lines, ice.io.Lines, 1_500_000, gives_dicts=False),
     reading("gzip", write_gzip, lambda path: read_lines(path, gzip.open), ice.io.Lines, 1_000_000, gives_dicts=False),
     reading("Csv", write_csv, read_csv, ice.io.Csv, 200_000),
-    reading("Csv, typed", write_csv, read_typed_csv, lambda path: ice.io.Csv(path, types=TYPES), 200_000),
+    reading("Csv, typed", write_csv, read_typed_csv, lambda path: ice.io.Csv(path, types=TYPES), 400_000),
     reading("Jsonl", write_jsonl, read_jsonl, ice.io.Jsonl, 200_000),
-    reading("Jsonl, typed", write_jsonl, read_jsonl, lambda path: ice.io.Jsonl(path, types=TYPES), 200_000),
-    reading("Parquet", write_parquet, read_parquet, ice.io.Parquet, 200_000),
+    reading("Jsonl, typed", write_jsonl, read_jsonl, lambda path: ice.io.Jsonl(path, types=TYPES), 300_000),
+    reading("Parquet", write_parquet, read_parquet, ice.io.Parquet, 400_000),
     Job(
         "read small files",
         lambda d: chain.from_iterable(map(read_lines, sorted(input_of(d).glob("*.txt")))),
@@ -228,10 +228,10 @@ JOBS = [
     Job("Items: list", lambda d: list(d.pairs()), lambda g: g.items(list(g.data.pairs())), 150_000),
     Job("Items: generator", Data.pairs, lambda g: g.items(g.data.pairs()), 200_000),
     Job("Items: table", plain_table, lambda g: g.items(as_table(g.data)).map(as_tuple), 200_000),
-    writing("Lines", write_lines, ice.io.Lines, dicts=False),
+    writing("Lines", write_lines, ice.io.Lines, dicts=False, size=600_000),
     writing("gzip", write_gzip, lambda path: ice.io.Lines(compressed(path)), dicts=False, digest=digest_of_gzip),
     writing("Csv", write_csv, ice.io.Csv, dicts=True, size=200_000),
-    writing("Jsonl", write_jsonl, ice.io.Jsonl, dicts=True, size=200_000),
+    writing("Jsonl", write_jsonl, ice.io.Jsonl, dicts=True, size=400_000),
     writing("Parquet", write_parquet, ice.io.Parquet, dicts=True, size=200_000, digest=digest_of_parquet),
-    Job("write a pipe", plain_to_pipe, script=to_pipe),
+    Job("write a pipe", plain_to_pipe, size=500_000, script=to_pipe),
 ]

@@ -123,14 +123,14 @@ JOBS = [
     Job(
         "read Mqtt",
         lambda d: saved_messages(d.directory / "input"),
-        size=4000,
+        size=6000,
         script=source,
         prepare=lambda d: plain_sink(d, d.directory / "input"),
     ),
     Job(
         "write Mqtt",
         lambda d: plain_sink(d, d.output),
-        size=3000,
+        size=5000,
         script=sink,
         digest=lambda output: sum(map(hash, saved_messages(output))),
     ),
