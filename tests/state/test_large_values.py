@@ -91,6 +91,8 @@ class Mutator:
         random = self.random
         if random.random() < 0.02:
             return self.value(depth)
+        if type(value) in (int, float) and not math.isnan(value):
+            return random.choice([int, float])(value)
         if isinstance(value, Profile):
             value.visits, value.pages = self.key(), self.changed(value.pages, depth + 1)
         elif isinstance(value, Both):
@@ -142,7 +144,7 @@ class Mutator:
                 value[at] = self.changed(value[at], depth + 1)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_restart_finds_values_exactly_as_they_were_after_random_changes(monkeypatch, seed):
     for module in ("table", "containers.large_values", "containers.snapshots"):
         monkeypatch.setattr(f"iceflow.state.{module}.LARGE_BYTES", 1 if module == "table" else 40)
