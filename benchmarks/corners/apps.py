@@ -316,7 +316,7 @@ JOBS = [
         100_000,
         app=lambda d: ("reach", {"edges": path(d), "starts": ",".join(many_starts(d))}),
     ),
-    _skewable("closure", plain_closure, write_clusters, 2_000, app=app("closure", "edges")),
+    _skewable("closure", plain_closure, write_clusters, 1_000, app=app("closure", "edges")),
     _skewable("merge-sort", plain_sort, write_lines, 200_000, app=app("merge-sort", "input"), digest=digest_in_order),
     _skewable(
         "pagerank",
