@@ -5,10 +5,13 @@ For a fixed graph, the dataflow is in `graphs/labels.py`.
 
 import re
 import reprlib
+from collections.abc import Callable
 from typing import Any
+from zlib import crc32
 
 import iceflow as ice
 from iceflow.io.notation import Notation
+from iceflow.model.errors import MissingChoice
 from iceflow.model.kinds import stored_as
 from iceflow.model.tags import MAX_EPOCH
 
@@ -18,25 +21,40 @@ from .readers.tables import SPACE, TableRows, TableSource, delimiter_in, fields
 Pair = tuple[int, int]
 Row = tuple[int, list[tuple[Pair, bool]]]  # an epoch, and at most one edge with whether it is added or removed
 
-HEAD_START = 10**6  # the rounds that the ids of one length have to themselves; rounds without changes cost nothing
+ROUNDS_OF_A_TURN = 10**6  # rounds without changes cost nothing
 ROW = re.compile(r"([0-9]{1,19})(?:\s+([+-])\s+(-?[0-9]{1,99})\s+(-?[0-9]{1,99}))?")
 
 
-def components(edges: ice.Collection[Pair]) -> ice.Collection[Pair]:
-    """Label each node with the smallest node of its component.
+def components(edges: ice.Collection[Pair], turn: Callable[[int], int] = lambda node: 0) -> ice.Collection[Pair]:
+    """Label each node with the leader of its component, which is the smallest of the nodes with the earliest turn.
 
-    In each round, a node takes the smallest of its own id and its neighbours' labels. Short ids enter the loop first,
-    so most nodes already have their final label when their own id comes, and that id then spreads nowhere.
+    In each round, a node takes the best of its own id and its neighbours' labels. An id enters the loop only in its
+    turn. If the node has a label by then, the id spreads nowhere.
     """
     links = edges.flat_map(lambda edge: [edge, (edge[1], edge[0])])
     nodes = links.map(lambda link: (link[0], link[0])).distinct(name="nodes")
 
+    def best(node: int, offered: dict[int, int]) -> list[int]:
+        return [min(offered, key=lambda label: (turn(label), label))]
+
     def spread(loop: ice.CollectionLoop, labels: ice.Collection[Pair]) -> ice.Collection[Pair]:
         offers = labels.join(loop.enter(links), name="offers").map(lambda match: (match[1][1], match[1][0]))
-        own_ids = loop.enter(nodes, at=lambda pair: max(pair[0], 0).bit_length() * HEAD_START)
-        return offers.concat(own_ids).reduce(lambda node, offered: [min(offered)], name="least")
+        own_ids = loop.enter(nodes, at=lambda pair: turn(pair[0]) * ROUNDS_OF_A_TURN)
+        return offers.concat(own_ids).reduce(best, name="least")
 
     return nodes.iterate(spread, name="labels")
+
+
+def drawn_turn(node: int) -> int:
+    """Each turn has about twice the nodes of the one before, so few ids of a component spread, whatever the ids are."""
+    return crc32(b"%d" % node).bit_length()
+
+
+def named_by_smallest(labels: ice.Collection[Pair]) -> ice.Collection[Pair]:
+    """Replace each label by the smallest node that has it."""
+    members = labels.map(lambda pair: (pair[1], pair[0]))
+    smallest = members.reduce(lambda label, nodes: [min(nodes)], name="smallest")
+    return members.join(smallest, name="names").map(lambda match: match[1])
 
 
 class Changes(TableSource[Row]):
@@ -130,7 +148,9 @@ def build(
         flow = ice.Flow("components")
         label_nodes(flow, file, instances).sink(ice.io.Lines(output), name="write")
         return flow
-    if changes is None or edges is not None:
+    if changes is None:
+        raise MissingChoice("changes", "edges")
+    if edges is not None:
         raise ice.ConfigError("pass either -p edges=FILE for a fixed graph, or -p changes=FILE for one that changes")
     if {delimiter, header, weights, sides} != {"auto"} or decimal or thousands:
         raise ice.ConfigError("delimiter, header, weights, sides, decimal and thousands are for edges, not for changes")
@@ -142,6 +162,6 @@ def _follow_changes(changes: str, output: str, instances: int, encoding: str, sk
     file = Changes(changes, encoding, skip)
     rows = flow.source(file, epoch=lambda row: row[0], name="changes").flat_map(lambda row: row[1])
     edges = ice.Collection[Pair](rows.keyed_partition().apply(Present(), name="edges", instances=instances))
-    labels = components(edges).changes(name="sums")
+    labels = named_by_smallest(components(edges, drawn_turn)).changes(name="sums")
     labels.apply(SortedRows(), name="rows").sink(ice.io.Lines(output), name="write")
     return flow

@@ -28,6 +28,11 @@ class Draft(msgspec.Struct, frozen=True):
     program: Program | None = None  # None if the graph depends on a missing parameter
     nodes: Mapping[str, tuple[InstanceId, ...]] = {}  # the lists in the config's `nodes:`
     labels: Mapping[str, Labels] = {}  # the labels there, by node
+    alternative: str | None = None  # a parameter that may be given in place of the needed one
+
+    def needed_flags(self) -> str:
+        flags = " ".join(f"-p {name}=..." for name in self.needed)
+        return f"{flags} or -p {self.alternative}=..." if self.alternative else flags
 
 
 class FlowBuilder:

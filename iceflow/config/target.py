@@ -8,7 +8,7 @@ import msgspec
 
 from iceflow.config.draft import Draft, FlowBuilder
 from iceflow.config.params import from_flag
-from iceflow.model.errors import ConfigError, nearest
+from iceflow.model.errors import ConfigError, MissingChoice, nearest
 from iceflow.model.graph import InstanceId
 from iceflow.model.labels import Labels
 from iceflow.model.secrets.redaction import remember_parameters
@@ -33,7 +33,7 @@ def load_target(target: str, params: Mapping[str, str], workers: int | None = No
     if draft.needed:
         names = list(draft.needed)
         what = f"the parameter {names[0]!r} is" if len(names) == 1 else f"the parameters {', '.join(names)} are"
-        raise ConfigError(f"{draft.needed[names[0]]}: {what} missing; add {flags_for(draft.needed)}")
+        raise ConfigError(f"{draft.needed[names[0]]}: {what} missing; add {draft.needed_flags()}")
     assert draft.program is not None
     return Target(draft.program, draft.app, draft.nodes, draft.labels)
 
@@ -49,20 +49,22 @@ def load_draft(target: str, params: Mapping[str, str], workers: int | None = Non
         if path.suffix or path.name != target:
             raise ConfigError(f"there is no file {target}")
         raise ConfigError(f"there is no bundled app or file {target!r}; {nearest(target, apps)}")
-    if path.suffix == ".py":
-        return _load_python(path, params, workers or 1)
-    from iceflow.config.yaml_config import load_config  # PyYAML takes a while to import
+    shown = path.name if target in apps else target
+    try:
+        if path.suffix == ".py":
+            return _load_python(path, params, workers or 1)
+        from iceflow.config.yaml_config import load_config  # PyYAML takes a while to import
 
-    return load_config(path, path.name if target in apps else target, params, workers)
+        return load_config(path, shown, params, workers)
+    except ConfigError as error:
+        if not isinstance(choice := error.__cause__, MissingChoice):
+            raise
+        return Draft(path.stem, {choice.name: shown}, alternative=choice.alternative)
 
 
 def bundled_apps() -> dict[str, Path]:
     directory = Path(importlib.import_module("iceflow.configs").__path__[0])
     return {path.stem: path for path in sorted(directory.glob("*.yaml"))}
-
-
-def flags_for(needed: Mapping[str, str]) -> str:
-    return " ".join(f"-p {name}=..." for name in needed)
 
 
 def _load_python(path: Path, params: Mapping[str, str], workers: int) -> Draft:

@@ -32,15 +32,20 @@ FORMAT_1_CHECKPOINT = b"m"  # only an instance's store of format 1 has this row
 def program_to_resume(state: str | PathLike[str] | None, program: Program) -> Program:
     """Return the program as an earlier release compiled it, if the run or the node in `state` has that form."""
     is_pagerank = "rank" in program.actors and program.actors["rank"].describe() == "RankPart"
-    if state is None or not (program.reduced_caches or is_pagerank) or not Path(state).is_dir():
+    is_components = "names" in program.actors and type(program.actors.get("rows")).__name__ == "SortedRows"
+    if state is None or not (program.reduced_caches or is_pagerank or is_components) or not Path(state).is_dir():
         return program
     from iceflow.migration.format_1.directories import stored_outline
 
     stored = stored_outline(Path(state))
     if is_pagerank:
-        from iceflow.migration.format_1.pagerank import STEP_OF_FORMAT_1, pagerank_of_format_1
+        from iceflow.migration.format_1.app_graphs import pagerank_of_format_1
 
-        return pagerank_of_format_1(program) if STEP_OF_FORMAT_1 in stored else program
+        return pagerank_of_format_1(program) if "actor links" in stored else program
+    if is_components:
+        from iceflow.migration.format_1.app_graphs import components_of_format_1
+
+        return components_of_format_1(program) if "actor least" in stored and "actor names" not in stored else program
     from iceflow.migration.format_1.reduced_caches import program_as_stored
 
     return program_as_stored(stored, program) if stored else program

@@ -21,6 +21,14 @@ class ConfigError(IceFlowError):
     """A mistake in usage or configuration, found before anything ran. The command line exits with 2."""
 
 
+class MissingChoice(ConfigError):
+    """An app's `build` needs one of two parameters, and got neither. Commands list them as they do a required one."""
+
+    def __init__(self, name: str, alternative: str) -> None:
+        super().__init__(f"pass either {name} or {alternative}")
+        self.name, self.alternative = name, alternative
+
+
 class GraphError(ConfigError):
     """A flow that cannot run as it was wired. `actor` names the actor at fault, if there is just one."""
 

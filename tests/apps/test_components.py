@@ -9,7 +9,7 @@ from random import Random
 
 import networkx as nx
 import pytest
-from iceflow.apps.components import build, components
+from iceflow.apps.components import build, components, drawn_turn, named_by_smallest
 
 import iceflow as ice
 from iceflow.state.actor_state import State
@@ -61,7 +61,9 @@ def test_every_epoch_equals_networkx_despite_faults(tmp_path, seed):
 
 def test_instances_reach_every_step_that_keeps_state():
     actors = build("-", instances=3).compile().graph.actors
-    assert {actors[name].instances for name in ("edges", "nodes", "labels", "offers", "least")} == {3}
+    assert {
+        actors[name].instances for name in ("edges", "nodes", "labels", "offers", "least", "smallest", "names")
+    } == {3}
 
 
 @pytest.mark.parametrize("workers", [1, 2, 4])
@@ -92,11 +94,25 @@ def test_each_epoch_on_standard_input_is_answered_before_the_next_is_given():
             process.terminate()
 
 
+@pytest.mark.parametrize("first", [0, 10**6, -(2**63), 10**30])
+def test_few_labels_spread_whatever_the_ids_are(tmp_path, first):
+    """A turn is looked up for each label that a node weighs."""
+    grid = nx.convert_node_labels_to_integers(nx.grid_2d_graph(12, 12), first)
+    changes = [(0, "+", a, b) for a, b in grid.edges]
+    flow, turns = ice.Flow("grid"), []
+    edges = ice.Collection(flow.source(Listed([(edge, 1) for edge in grid.edges])))
+    components(edges, lambda node: turns.append(node) or drawn_turn(node)).changes().sink(Collect())
+    World(flow, nodes=1).finish()
+    assert len(turns) < 12 * len(grid)
+    World(build(write(tmp_path, changes), str(tmp_path / "out")), nodes=1).finish()
+    assert (tmp_path / "out").read_text().splitlines() == from_scratch(changes)
+
+
 def test_state_does_not_grow_with_the_epochs():
     """Each epoch adds a node that is new, and takes away the oldest, whose label all the others had."""
     rows, sink, flow = [(0, ((0, 1), 1)), (0, ((1, 2), 1))], Collect(), ice.Flow("churn")
     changes = flow.source(Listed(rows, endless=True), epoch=lambda row: row[0]).map(lambda row: row[1])
-    components(ice.Collection(changes)).changes().sink(sink)
+    named_by_smallest(components(ice.Collection(changes), drawn_turn)).changes().sink(sink)
     world = World(flow, nodes=1, check=False)
 
     def stored_after(first, last):

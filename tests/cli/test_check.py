@@ -36,6 +36,13 @@ def test_missing_parameters_are_listed_and_the_rest_is_checked(iceflow):
     assert (code, err) == (2, "iceflow: actor 'collect-results': cannot write none/out: there is no directory none\n")
 
 
+def test_an_app_that_takes_either_of_two_inputs_lists_both(iceflow):
+    code, out, _ = iceflow("check", "components")
+    assert (code, out.splitlines()[-1]) == (0, "still needed: -p changes=... or -p edges=...")
+    code, _, err = iceflow("run", "components")
+    assert code == 2 and err.endswith("is missing; add -p changes=... or -p edges=...\n")
+
+
 def test_a_python_file_is_not_built_without_its_parameters(iceflow, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "unbuilt.py").write_text("def build(edges: str):\n    raise RuntimeError")

@@ -30,7 +30,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("app", bundled_apps())
 def test_every_bundled_app_loads(app):
-    needed = ["edges"] if app == "components" else load_draft(app, {}).needed  # it takes either of two inputs
+    needed = load_draft(app, {}).needed
     assert load_target(app, dict.fromkeys(needed, "1")).app == app
 
 

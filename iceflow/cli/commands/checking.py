@@ -24,7 +24,7 @@ def check(target: str, params: dict[str, str]) -> None:
     TARGET is a bundled app's name, a YAML file or a Python file. Nothing is run. Required parameters that are not
     given are listed, and what depends on them is left unchecked.
     """
-    from iceflow.config.target import flags_for, load_draft
+    from iceflow.config.target import load_draft
     from iceflow.io.host_flags import checking_only
 
     draft = load_draft(target, params)
@@ -38,7 +38,7 @@ def check(target: str, params: dict[str, str]) -> None:
     for node in {**draft.nodes, **draft.labels}:
         click.echo(_node(draft, node))
     if draft.needed:
-        click.echo(f"still needed: {flags_for(draft.needed)}")
+        click.echo(f"still needed: {draft.needed_flags()}")
 
 
 def _node(draft: "Draft", node: str) -> str:
@@ -101,7 +101,7 @@ def graph(target: str, params: dict[str, str], output: Path | None, workers: int
 
     Nothing is run, and no input is read. Required parameters may be left out unless the graph depends on them.
     """
-    from iceflow.config.target import flags_for, load_draft
+    from iceflow.config.target import load_draft
     from iceflow.monitor.page.drawing import draw_graph
 
     output = None if str(output) == "-" else output
@@ -110,7 +110,7 @@ def graph(target: str, params: dict[str, str], output: Path | None, workers: int
     with contextlib.redirect_stdout(sys.stderr):  # keep whatever the target prints out of the drawing
         draft = load_draft(target, params, workers)
     if draft.program is None:
-        raise ConfigError(f"the graph of {draft.app} depends on parameters; add {flags_for(draft.needed)}")
+        raise ConfigError(f"the graph of {draft.app} depends on parameters; add {draft.needed_flags()}")
     drawing = draw_graph(draft.program.graph).encode()
     if output is None:
         click.echo(drawing, nl=False)

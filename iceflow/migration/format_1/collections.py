@@ -2,9 +2,6 @@
 
 A history was a `by_key` dict, from each key to its rounds, and from those to the diffs of its values. In place of many
 diffs it had None, and they were in a container of their own. `distinct` and `count` had histories as `reduce` does.
-
-The app `components` let all its nodes enter its loop in round 0, and now removes them in later rounds. That needs no
-conversion: a node that is removed has no edges, so its label reaches no other node in the rounds between.
 """
 
 from collections import defaultdict

@@ -27,7 +27,7 @@ def texts(element):
 
 @pytest.mark.parametrize("app", bundled_apps())
 def test_every_bundled_app_is_drawn(app, tmp_path, capsys):
-    params = {"changes": "1"} if app == "components" else {}  # it takes either of two inputs
+    params = {}
     if (draft := load_draft(app, params)).program is None:
         params = dict.fromkeys(draft.needed, "1")
         assert execute(cli, "iceflow", ["graph", app]) == 2

@@ -1,19 +1,19 @@
-"""Resuming a run of the app `pagerank` that began in format 1, when that had a record for each node and edge.
+"""Resuming a run of the app `pagerank` or `components` that began in format 1, when they had other graphs.
 
-Its state is spread over the steps of a loop and the objects on their way, so a run keeps that graph until it ends.
+Their state is spread over the steps of a loop and the objects on their way, so a run keeps its graph until it ends.
 """
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
+from iceflow.api.collections import Collection, CollectionLoop
 from iceflow.api.flow import Flow, Loop, TSet
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.actors.program import Program
-
-STEP_OF_FORMAT_1 = "actor links"  # a fact that only the outline of the old graph has
 
 Ranks = TSet[tuple[str, float]]
 Linked = tuple[str, tuple[float, set[str]]]  # a node, its rank, and where it links to
@@ -80,7 +80,34 @@ def pagerank_of_format_1(program: Program) -> Program:
     links = read.map_batch(links_of).keyed_reduce(operator.or_, name="links", instances=2)
     equal = rank(links.map(lambda pair: (pair[0], (0.0, pair[1]))), 0.0, "start")  # undamped, all get 1/n
     equal.iterate(one_round, rounds=rounds, name="round").sink(actors["write"].sink, name="write")
-    old = flow.compile()
     params = {name: value for name, value in program.graph.params.items() if (name, value) != ("instances", "2")}
-    old = replace(old, graph=replace(old.graph, params=params))
-    return old.made_public() if program.graph.actors["rank"].unencrypted else old
+    return _in_place_of(program, flow, params)
+
+
+def components_of_format_1(program: Program) -> Program:
+    """Return the old program, in whose loop the smallest id wins, for the same parameters as today's `program`."""
+    actors: Any = program.actors
+    flow, instances = Flow(program.graph.name), program.graph.actors["edges"].instances
+    rows = flow.source(actors["changes"].source, epoch=lambda row: row[0], name="changes").flat_map(lambda row: row[1])
+    edges = Collection[Any](rows.keyed_partition().apply(actors["edges"], name="edges", instances=instances))
+    links = edges.flat_map(lambda edge: [edge, (edge[1], edge[0])])
+    nodes = links.map(lambda link: (link[0], link[0])).distinct(name="nodes")
+
+    def spread(loop: CollectionLoop, labels: Collection[Any]) -> Collection[Any]:
+        offers = labels.join(loop.enter(links), name="offers").map(lambda match: (match[1][1], match[1][0]))
+        return offers.concat(loop.enter(nodes)).reduce(lambda node, offered: [min(offered)], name="least")
+
+    labels = nodes.iterate(spread, name="labels").changes(name="sums")
+    labels.apply(actors["rows"], name="rows").sink(actors["write"].sink, name="write")
+    return _in_place_of(program, flow, program.graph.params)
+
+
+def _in_place_of(program: Program, flow: Flow, params: Mapping[str, str]) -> Program:
+    """Compile `flow` with the options that a config has set for all the steps of `program`."""
+    old, step = flow.compile(), program.graph.actors["edges"]
+    specs = {
+        name: replace(spec, buffer_bytes=step.buffer_bytes, buffer_seconds=step.buffer_seconds, prefetch=step.prefetch)
+        for name, spec in old.graph.actors.items()
+    }
+    old = replace(old, graph=replace(old.graph, params=params, actors=specs))
+    return old.made_public() if step.unencrypted else old
