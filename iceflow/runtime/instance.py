@@ -71,7 +71,7 @@ class InstanceListener(Protocol):
     def on_failed(self, instance: InstanceId, error: BaseException) -> None: ...
 
 
-class _Loaded(NamedTuple):
+class _RunningParts(NamedTuple):
     """The parts of an instance that exist only once its store has been read."""
 
     runner: TurnRunner
@@ -117,7 +117,7 @@ class Instance:
         self._store: Store | None = None  # this and the next two are made on the worker thread
         self._runner: TurnRunner | None = None
         self._index: InstanceIndex | None = None
-        self._loaded: _Loaded | None = None
+        self._loaded: _RunningParts | None = None
         self._flights: Flights | None = None  # only in and after a source that drops
         self._busy = True  # the worker thread is loading, or taking a turn
         self._halted = False  # it has stopped or failed
@@ -313,7 +313,7 @@ class Instance:
             self._index.log = outlet.public
         input_gate = InputGate(self._exchange, graph, self.id, checkpoint, self._schedule_soon, self._fail)
         committer = Committer(self._store, self._resources.new_flusher, self._release, self._fail)
-        self._loaded, self._written = _Loaded(runner, outlet, input_gate, committer), checkpoint
+        self._loaded, self._written = _RunningParts(runner, outlet, input_gate, committer), checkpoint
         self._connect_consumers(checkpoint, outlet)
         if checkpoint.writer is not None:  # it has committed before
             self._note_commit(checkpoint, outlet)
@@ -406,7 +406,7 @@ class Instance:
             return False
         return not is_needed(graph, self.id.actor, outlet.open_streams, outlet.left, observed=outlet.observed)
 
-    def _start_turn(self, loaded: _Loaded, given: TurnInput, now: float) -> None:
+    def _start_turn(self, loaded: _RunningParts, given: TurnInput, now: float) -> None:
         can_flush_later = loaded.committer.can_flush_later
         has_input = can_flush_later and loaded.input_gate.has_input
         if given.wake:

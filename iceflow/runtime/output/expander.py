@@ -1,7 +1,6 @@
 """Running the fused steps that can make much from little, for as long as the turn has room for their results."""
 
-from collections.abc import Callable
-from typing import TypeGuard
+from typing import Protocol, TypeGuard
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
@@ -25,23 +24,22 @@ def can_make_much(step: Fused) -> TypeGuard[Transform]:
     return is_map or isinstance(step, Expand)
 
 
+class LaterSteps(Protocol):
+    """Where a step's results and its bad records go."""
+
+    def pass_on(self, port: str, batch: RecordBatch, sharing: Sharing) -> None: ...
+
+    def rejecter(self, step: Transform, tag: Tag) -> Reject | None: ...
+
+
 class Expander:
-    """Passes such a step's results on a piece at a time. When the turn is full, the rest of its input waits.
+    """Passes such a step's results on a piece at a time. When the turn is full, the rest of its input waits."""
 
-    `send(port, batch, sharing)` passes a piece on, and `rejecter(step, tag)` gives the handler for bad records.
-    """
-
-    def __init__(
-        self,
-        postponed: PostponedWork,
-        router: Router,
-        wait_for: WaitFor,
-        send: Callable[[str, RecordBatch, Sharing], None],
-        rejecter: Callable[[Transform, Tag], Reject | None],
-    ) -> None:
+    def __init__(self, postponed: PostponedWork, router: Router, wait_for: WaitFor, later: LaterSteps) -> None:
+        """`later` holds this object, so it must be a weak proxy, or a worker program's finished steps would linger."""
         self.results_in_turn = 0
         self._postponed, self._router, self._wait_for = postponed, router, wait_for
-        self._send, self._rejecter = send, rejecter
+        self._later = later
         self._piece_sizes: dict[str, PieceSize] = {}  # this and the next are by each step's output
         self._long_calls: dict[str, LongCall] = {}  # for the first batch in the step's queue
 
@@ -77,12 +75,12 @@ class Expander:
 
     def _begin_map(self, step: Transform, batch: RecordBatch) -> None:
         """The slices in which a map is first tried out are joined again, so later steps get full batches."""
-        size, reject = self._piece_size(step), self._rejecter(step, batch.tag)
+        size, reject = self._piece_size(step), self._later.rejecter(step, batch.tag)
         at, records = 0, len(batch.rows)
         if records <= size.next and not size.is_far_larger_than(batch.rows, 0):  # as for each of many small epochs
             size.note((results := apply_to_rows(step, batch, self._wait_for, reject)).rows)
             if results:
-                self._send(step.to, results, _OWNED)
+                self._later.pass_on(step.to, results, _OWNED)
             return
         while at < records:
             if size.is_far_larger_than(batch.rows, at) and not self.has_room:
@@ -96,10 +94,10 @@ class Expander:
                     size.note(results.rows)
                     piece.append(results)
             if piece:
-                self._send(step.to, RecordBatch.concat(piece), _OWNED)
+                self._later.pass_on(step.to, RecordBatch.concat(piece), _OWNED)
 
     def _begin_expansion(self, step: Expand, batch: RecordBatch) -> None:
-        expansion = Expansion(step, batch, self._wait_for, self._rejecter(step, batch.tag))
+        expansion = Expansion(step, batch, self._wait_for, self._later.rejecter(step, batch.tag))
         while not expansion.is_done and expansion.long_call is None and self.has_room:
             self._pass_on(step, expansion.next_piece(self._piece_size(step).next), Sharing.REPEATED)
         if not expansion.is_done:
@@ -118,7 +116,7 @@ class Expander:
             piece = call.next_piece()
         except Exception as error:
             given = postponed.pop(step.to)[1]
-            reject_call(given, error, self._rejecter(step, given.tag))
+            reject_call(given, error, self._later.rejecter(step, given.tag))
             return
         if call.has_ended:
             postponed.remove_first(step.to)
@@ -131,7 +129,7 @@ class Expander:
         if results := len(piece.rows):
             self.results_in_turn += results
             self._piece_size(step).note(piece.rows)
-            self._send(step.to, piece, sharing)
+            self._later.pass_on(step.to, piece, sharing)
 
     def _piece_size(self, step: Transform) -> PieceSize:
         if (size := self._piece_sizes.get(step.to)) is None:

@@ -4,6 +4,7 @@ Fused steps pass Python objects to each other, where separate actors pass bytes.
 is. So a user's function only ever gets records that nobody else holds, and they are copied first wherever needed.
 """
 
+import weakref
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -82,7 +83,7 @@ class Fusion:
         self._postponed = postponed
         self._short_cut = ShortCut(postponed, resumed=context.resumed)
         self._expanding = [step for step in reversed(steps) if can_make_much(step)]  # each after those it feeds
-        self.expander = Expander(postponed, router, context.wait_for, self._pass_on, self._rejecter)
+        self.expander = Expander(postponed, router, context.wait_for, weakref.proxy(self))
         self._readers: dict[str, list[_Reader]] = {}  # the steps that read each output
         self._makers: dict[str, Transform] = {}  # the step to blame for an output's bad records, if not the actor
         for step in steps:
@@ -102,7 +103,7 @@ class Fusion:
         if self._postponed.queues and self._has_postponed_output():
             self._postponed.append(SENT, port, batch)
         else:
-            self._pass_on(port, batch, sharing)
+            self.pass_on(port, batch, sharing)
         if self._postponed.queues and self._postponed.must_finish:
             self.go_on()
 
@@ -138,13 +139,14 @@ class Fusion:
             elif port == _STOP:
                 self._context.stop_early()
             else:
-                self._pass_on(port, batch)
+                self.pass_on(port, batch)
 
     def _has_postponed_output(self) -> bool:
         queues = self._postponed.queues
         return len(queues) > (INPUT in queues)
 
-    def _pass_on(self, port: str, batch: RecordBatch, sharing: Sharing = _OWNED) -> None:
+    def pass_on(self, port: str, batch: RecordBatch, sharing: Sharing = _OWNED) -> None:
+        """Give an output's records to the router, and to each step that reads them."""
         maker, readers = self._makers.get(port), self._readers.get(port, [])
         leaving = batch
         if port in self._checked_outputs and (sharing is not _PLAIN or self._checked_outputs[port]):
@@ -179,13 +181,13 @@ class Fusion:
 
     def _tell_reorders(self, counter: PlaceCounter, news: SplitNews, tag: Tag) -> None:
         if counter.step.news and (told := counter.to_tell(news, self._context.now(), self._context.wall())):
-            self._pass_on(counter.step.news, RecordBatch(told.as_batch(), tag, counter.take(1)))
+            self.pass_on(counter.step.news, RecordBatch(told.as_batch(), tag, counter.take(1)))
 
     def flush(self) -> None:
         """Send on what the combiners hold."""
         if self._combiner.holds_results:
             for port, batch in self._combiner.take_all():
-                self._pass_on(port, batch)
+                self.pass_on(port, batch)
 
     def _run(self, reader: _Reader, batch: RecordBatch, sharing: Sharing) -> None:
         if not batch:
@@ -203,12 +205,12 @@ class Fusion:
             sharing = _OWNED
         if isinstance(step, Combine):
             for port, merged in self._combiner.add(step, batch):
-                self._pass_on(port, merged)
+                self.pass_on(port, merged)
             return
         if reader.can_make_much:
             self.expander.expand(step, batch)
             return
-        for results in apply_step(step, batch, self._context.wait_for, self._rejecter(step, batch.tag)):
+        for results in apply_step(step, batch, self._context.wait_for, self.rejecter(step, batch.tag)):
             if isinstance(step, Stamp):
                 results = self._stamp(step, results)
             elif type(step) is Place:
@@ -216,9 +218,9 @@ class Fusion:
             elif type(step) is FeedBack and results and self._short_cut.take(results, self._context.later_input):
                 continue
             if results:
-                self._pass_on(step.to, results, _SHARING_AFTER.get(step.role, sharing))
+                self.pass_on(step.to, results, _SHARING_AFTER.get(step.role, sharing))
 
-    def _rejecter(self, step: Transform, tag: Tag) -> Reject | None:
+    def rejecter(self, step: Transform, tag: Tag) -> Reject | None:
         return None if step.on_error == "fail" else partial(self._reject, step, tag)
 
     def _reject(self, step: Transform | None, tag: Tag, record: Any, error: Exception) -> None:
@@ -231,7 +233,7 @@ class Fusion:
             raise error
         described = self._context.bad_record(name, record, error, errors if policy == "divert" else None)
         if policy == "divert":
-            self._pass_on(errors, RecordBatch([described], tag))
+            self.pass_on(errors, RecordBatch([described], tag))
 
     def _stamp(self, step: Stamp, given: RecordBatch) -> RecordBatch:
         """Return the records that go on from a `with_time`. For what it is `given`, see `Stamp`."""
@@ -250,7 +252,7 @@ class Fusion:
         left_out = too_far_ahead
         if late and step.late_is_read:
             self._context.count("late", len(late))
-            self._pass_on(step.late, stamped.without_times().take(list(late)), _SHARED)
+            self.pass_on(step.late, stamped.without_times().take(list(late)), _SHARED)
             left_out = [*left_out, *late]
         if step.to not in self._timed_outputs:
             stamped = stamped.without_times()
