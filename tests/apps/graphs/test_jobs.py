@@ -156,7 +156,7 @@ def test_a_tolerance_below_the_rounding_errors_is_named_as_the_cause():
         ("pagerank", "edges=x tolerance=nan", "above 0"),
         ("pagerank", "edges=x tolerance=0.1 rounds=0", "from 1 with a tolerance"),
         ("pagerank", "edges=x instances=0", "instances"),
-        ("components", "", "either -p edges=FILE"),
+        ("components", "", "add -p changes=... or -p edges=..."),
         ("components", "edges=x changes=y", "either -p edges=FILE"),
         ("components", "changes=y header=true", "are for edges"),
     ],
