@@ -3,8 +3,12 @@
 A record is one call's whole list, and the tag's `path` is its place in the tree of calls: (0, 1) is the second half
 of the first half. A call that makes more than two parts first adds their number as text, so ("50", 3) is the fourth of
 fifty parts. Calls with different paths go on side by side.
+
+For lines of text, the outermost call is streamed, so that no record holds them all. Its parts are called runs. Their
+number is known only at the end, so the fourth has the path ("run", 0, 3), and the last of fifty has ("run", 50, 49).
 """
 
+from bisect import bisect_right
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +20,9 @@ Part = list[Any] | str  # lines may travel as one text, which is far quicker to 
 Path = tuple[int | str, ...]
 
 _MOST_PARTS = 256  # of a text, since each level of calls sends all the lines several times
-_CHARACTERS_AT_ONCE = 2**20
+_RUN_LINES, _RUN_CHARACTERS = 20_000, 2**21  # a run ends at whichever comes first
+_BLOCK_CHARACTERS = 2**13  # sorted runs are merged block by block
+_BLOCKS_AT_ONCE = 64
 
 
 def lines_of(part: Part) -> list[Any]:
@@ -30,14 +36,21 @@ def cut(text: str, count: int) -> list[str]:
     return [text[start + 1 : end] for start, end in pairwise([*sorted(breaks), len(text)])]
 
 
-def sort_together(parts: list[Part]) -> Part:
-    """Return the lines of these parts in order, and empty `parts`. Python's sort merges runs that are in order."""
-    is_text = isinstance(parts[0], str)
+def sorted_lines(parts: list[Part]) -> list[Any]:
+    """Return the lines of these parts in order. Python's sort merges stretches that are in order already."""
     lines = []
-    while parts:
-        lines += lines_of(parts.pop(0))
+    for part in parts:
+        lines += lines_of(part)
     lines.sort()
-    return "\n".join(lines) if is_text else lines
+    return lines
+
+
+def sort_together(parts: list[Part]) -> Part:
+    return "\n".join(sorted_lines(parts)) if isinstance(parts[0], str) else sorted_lines(parts)
+
+
+def takes_runs(path: Path) -> bool:
+    return path[:-1] == ("run",)
 
 
 class Gather(ice.Actor):
@@ -48,22 +61,36 @@ class Gather(ice.Actor):
         self.notify_at(tag)
 
     def on_notify(self, tag: ice.Tag) -> None:
-        self.send_by("out", [self.whole(list(self.state.as_list("lines", tag=tag)))], tag)
+        self.send_by("out", [list(self.state.as_list("lines", tag=tag))], tag)
         self.state.drop("lines", tag=tag)
-
-    def whole(self, records: list[Any]) -> Part:
-        return records
 
 
 @stored_as("Gather")
-class GatherText(Gather):
-    """Collects lines, which hold no line breaks, into one text."""
+class GatherText(ice.Actor):
+    """Collects lines, which hold no line breaks, into runs. It sends each run as one text when the next one begins."""
 
     def on_recv(self, port: str, records: list[str], tag: ice.Tag) -> None:
-        super().on_recv(port, [self.whole(records)], tag)
+        counts = self.state.as_dict("counts", tag=tag)
+        for start in range(0, len(records), _RUN_LINES):
+            text = "\n".join(lines := records[start : start + _RUN_LINES])
+            held, characters = counts.get("held", (0, 0))
+            if held and (held + len(lines) > _RUN_LINES or characters + len(text) > _RUN_CHARACTERS):
+                self.send_run(tag, is_last=False)
+                held = characters = 0
+            self.state.as_list("lines", tag=tag).append(text)
+            counts["held"] = (held + len(lines), characters + len(text))
+        self.notify_at(tag)
 
-    def whole(self, records: list[str]) -> str:
-        return "\n".join(records)
+    def on_notify(self, tag: ice.Tag) -> None:
+        self.send_run(tag, is_last=True)
+        self.state.drop("counts", tag=tag)
+
+    def send_run(self, tag: ice.Tag, *, is_last: bool) -> None:
+        counts = self.state.as_dict("counts", tag=tag)
+        counts["runs"] = runs = counts.get("runs", 0) + 1
+        text = "\n".join(self.state.as_list("lines", tag=tag))
+        self.send_by("out", [text], tag.with_(path=("run", runs if is_last else 0, runs - 1)))
+        self.state.drop("lines", tag=tag)
 
 
 class Split(ice.Actor):
@@ -93,7 +120,7 @@ class Split(ice.Actor):
 
 
 class Unsplit(ice.Actor):
-    """Returns from a call, by removing the last step of the tag's path. With no path, the list is the result."""
+    """Returns from a call, by removing the last step of the tag's path. With no path, the lines are results."""
 
     outputs = ("halves", "lines")
     sends_as = Sharing.OWNED  # it keeps nothing, so what it sends need not be copied
@@ -101,24 +128,55 @@ class Unsplit(ice.Actor):
     def on_recv(self, port: str, records: list[Part], tag: ice.Tag) -> None:
         for part in records:
             if tag["path"]:
-                self.send_by("halves", [(tag["path"][:-1], part)], tag.with_(path=tag["path"][:-1]))
-            elif port == "piece" or isinstance(part, list):
+                path = tag["path"][:-1]
+                self.send_by("halves", [("runs" if takes_runs(path) else path, part)], tag.with_(path=path))
+            else:
                 self.send_by("lines", lines_of(part), tag)
-            else:  # each piece waits until the lines before it have found room
-                for piece in cut(part, len(part) // _CHARACTERS_AT_ONCE + 1):
-                    self.context.take_later("piece", ice.RecordBatch([piece], tag))
 
 
 class Merge(ice.Actor):
     """Merges the sorted parts of one call, which may arrive in different rounds."""
 
-    def on_recv(self, port: str, records: list[tuple[Path, Part]], tag: ice.Tag) -> None:
+    def on_recv(self, port: str, records: list[Any], tag: ice.Tag) -> None:
         first = self.context.first_tag().with_(epoch=tag.epoch)
-        for path, part in records:
-            count, own_path = (int(path[-1]), path[:-1]) if path and isinstance(path[-1], str) else (2, path)
-            waiting = self.state.as_list("parts", key=path, tag=first)
-            waiting.append(part)
-            if len(waiting) == count:
-                parts = [waiting.pop(0) for _ in range(count)]
-                self.state.drop("parts", key=path, tag=first)
-                self.send_by("out", [sort_together(parts)], tag.with_(path=own_path))
+        for record in records:
+            if port == "piece":
+                self.send_piece(*record, tag, first)
+            elif takes_runs(tag["path"]):
+                self.keep_run(record[1], tag, first)
+            else:
+                self.keep_part(*record, tag, first)
+
+    def keep_part(self, path: Path, part: Part, tag: ice.Tag, first: ice.Tag) -> None:
+        count, own_path = (int(path[-1]), path[:-1]) if path and isinstance(path[-1], str) else (2, path)
+        waiting = self.state.as_list("parts", key=path, tag=first)
+        waiting.append(part)
+        if len(waiting) == count:
+            self.send_by("out", [sort_together(list(waiting))], tag.with_(path=own_path))
+            self.state.drop("parts", key=path, tag=first)
+
+    def keep_run(self, run: str, tag: ice.Tag, first: ice.Tag) -> None:
+        """Keep a run in blocks. After the last, plan pieces that take the blocks in the order of their first lines."""
+        blocks, counts = self.state.as_list("blocks", tag=first), self.state.as_dict("counts", tag=first)
+        blocks.extend(cut(run, len(run) // _BLOCK_CHARACTERS + 1))
+        counts["arrived"], counts["all"] = counts.get("arrived", 0) + 1, counts.get("all") or tag["path"][1]
+        if counts["arrived"] == counts["all"]:
+            starts = sorted((block.partition("\n")[0], number) for number, block in enumerate(blocks))
+            step = max(_BLOCKS_AT_ONCE, counts["all"])  # a piece may leave a block of each run to the next one
+            for at in range(0, len(starts), step):
+                bound = starts[at + step][0] if at + step < len(starts) else None
+                piece = ([number for _, number in starts[at : at + step]], bound)
+                self.context.take_later("piece", ice.RecordBatch([piece], tag.with_(path=())))
+            self.state.drop("counts", tag=first)
+
+    def send_piece(self, numbers: list[int], bound: str | None, tag: ice.Tag, first: ice.Tag) -> None:
+        """Merge these blocks with the rest of the earlier ones, and send the lines up to the next block's first."""
+        blocks = self.state.as_list("blocks", tag=first)
+        lines = sorted_lines([*self.state.as_list("rest", tag=first), *(blocks[number] for number in numbers)])
+        end = len(lines) if bound is None else bisect_right(lines, bound)
+        self.send_by("out", ["\n".join(lines[:end])], tag)
+        self.state.drop("rest", tag=first)
+        if end < len(lines):
+            self.state.as_list("rest", tag=first).append("\n".join(lines[end:]))
+        if bound is None:
+            self.state.drop("blocks", tag=first)

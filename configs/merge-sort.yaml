@@ -14,6 +14,6 @@ actors:
   unsplit:
     run: "iceflow.apps.merge_sort:Unsplit"
     instances: 2
-    from: [split.sorted, {actor: merge, feedback: true}]
+    from: [split.sorted, {actor: merge, link: direct, feedback: true}]   # direct keeps the result in order
   merge: {run: "iceflow.apps.merge_sort:Merge", instances: 2, from: {actor: unsplit.halves, link: keyed_partition}}
   write: {run: "iceflow.io:Lines", with: {path: "${output}"}, from: unsplit.lines}

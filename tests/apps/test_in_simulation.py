@@ -70,9 +70,11 @@ def test_merge_sort(seed):
 
 @SEEDS
 def test_merge_sort_writes_its_pieces_in_order(seed, monkeypatch):
-    monkeypatch.setattr("iceflow.apps.merge_sort._CHARACTERS_AT_ONCE", 20)
+    monkeypatch.setattr("iceflow.apps.merge_sort._RUN_LINES", 9)
+    monkeypatch.setattr("iceflow.apps.merge_sort._BLOCK_CHARACTERS", 20)
+    monkeypatch.setattr("iceflow.apps.merge_sort._BLOCKS_AT_ONCE", 2)
     monkeypatch.setattr("iceflow.apps.merge_sort._MOST_PARTS", 5)
-    lines = [*ref.random_lines(Random(seed), 40), *[""] * seed, "long" * 200]
+    lines = [*ref.random_lines(Random(seed), 40), *[""] * seed, "long" * 200, *["a", "a\tb"] * 6]
     result = run(seed, "merge-sort", {"read": Listed(lines)}, input="x", small=2)
     assert result.split("\n")[:-1] == sorted(lines)
 
