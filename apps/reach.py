@@ -41,25 +41,33 @@ class FirstVisits(Pooling):
 
     outputs = ("new", "rows")
 
+    def on_start(self) -> None:
+        # The nodes that each epoch's queries have seen. One list in the state serves all the queries of an epoch.
+        self.seen: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for end in self.state.tags("visits"):
+            for query, *nodes in self.state.as_list("visits", tag=end):
+                self.seen[end.epoch][query].update(nodes)
+
     def on_recv(self, port: str, records: list[Reached], tag: ice.Tag) -> None:
         self.pool(tag["query"], records, tag)
 
     def on_pool(self, pool: Pool, tag: ice.Tag) -> None:
-        rows = []
+        seen, visits = self.seen[tag.epoch], []
+        rows: list[tuple[str, str]] = []
         for query, records in pool.items():
-            own = tag.with_(query=query)
-            end = own.after_rounds()
-            seen = self.state.by_key("seen", tag=end)
-            if not seen:
-                self.notify_at(end)
-            if new := {node: start for node, start in records if node not in seen}:
-                seen.update(dict.fromkeys(new))
-                self.send_by("new", new.items(), own)
-                rows += [(start, node) for node, start in new.items()]
+            if new := {node for node, _ in records} - seen[query]:
+                start = records[0][1]
+                seen[query] |= new
+                visits.append((query, *new))
+                self.send_by("new", [(node, start) for node in new], tag.with_(query=query))
+                rows += zip(repeat(start), new)
         self.send_by("rows", rows, tag)
+        self.state.as_list("visits", tag=tag.after_rounds()).extend(visits)
+        self.notify_at(tag.after_rounds())
 
     def on_notify(self, tag: ice.Tag) -> None:
-        self.state.drop("seen", tag=tag)
+        self.seen.pop(tag.epoch, None)
+        self.state.drop("visits", tag=tag)
 
 
 @stored_as("Join")

@@ -46,6 +46,12 @@ def _closure_join(state: State) -> None:
             DiskList(state, "received").extend([((port, length), pairs)])
 
 
+def _reach_dup_elim(state: State) -> None:
+    for tag in state.tags("seen"):
+        state.as_list("visits", tag=tag.with_(query=0)).append((tag["query"], *state.by_key("seen", tag=tag)))
+        state.drop("seen", tag=tag)
+
+
 def _reach_join(state: State) -> None:
     edges = ((x, y) for x, targets in state.by_key("targets").peek_items() for y in targets)
     while some := list(islice(edges, _EDGES_IN_AN_ENTRY)):
@@ -69,6 +75,7 @@ def _merge(state: State) -> None:
 _CONVERSIONS: dict[str, Callable[[State], None]] = {
     "iceflow.apps.closure:DupElim": _closure_dup_elim,
     "iceflow.apps.closure:Join": _closure_join,
+    "iceflow.apps.reach:FirstVisits": _reach_dup_elim,
     "iceflow.apps.reach:EdgeJoin": _reach_join,
     "iceflow.apps.merge_sort:Merge": _merge,
 }
