@@ -152,9 +152,15 @@ class KeyedReduce(Operator):
         self._merge = blocking(self._fn, self.context.wait_for)
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
-        self.notify_at(tag)
-        self.state.by_key("values", tag=tag).fold(records, self._merge)
+        context = self.context
+        context.notify_at(tag)
+        values, merge = context.state.draft("values", tag, dict), self._merge
+        if type(values) is not dict:
+            values.fold(records, merge)
+            return
+        for key, value in records:
+            values[key] = merge(values[key], value) if key in values else value
 
     def on_notify(self, tag: Tag) -> None:
-        self.send_by("out", self.state.by_key("values", tag=tag).peek_items(), tag)
-        self.state.drop("values", tag=tag)
+        context = self.context
+        context.send_batch("out", RecordBatch(context.state.take("values", tag), tag))

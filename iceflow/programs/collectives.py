@@ -35,9 +35,8 @@ class AllReduce(KeyedReduce):
     """Takes `(sender, partial result)` pairs, and sends the reduction of them all when their tag is complete."""
 
     def on_notify(self, tag: Tag) -> None:
-        parts = sorted(self.state.by_key("values", tag=tag).peek_items(), key=itemgetter(0))
+        parts = sorted(self.state.take("values", tag), key=itemgetter(0))
         self.send_by("out", [functools.reduce(self._merge, [part for _, part in parts])], tag)
-        self.state.drop("values", tag=tag)
 
 
 @stored_as("AllGather")

@@ -24,6 +24,7 @@ from iceflow.state.table import (
     ENTRY_PER_SUBKEY,
     INSTANCE,
     ROW_PER_KEY,
+    SMALL_ITEMS,
     StateTable,
     TableScope,
 )
@@ -40,6 +41,7 @@ class _NoKey:
 
 NO_KEY: Any = _NoKey()
 _SCOPES = tuple(TableScope)
+_DRAFT_SCOPES: dict[type, TableScope] = {dict: ENTRY_PER_KEY, list: ROW_PER_KEY}
 _PLAIN_KEYS = (str, int, bytes)
 _ENGINES_PREFIX = "iceflow."  # of the engine's own state, which it never changes in place and moves by itself
 
@@ -74,6 +76,7 @@ class State:
         # Any other table lives only while the actor holds one of its empty cells.
         self._idle: WeakValueDictionary[tuple[str, Tag | None, TableScope], StateTable] = WeakValueDictionary()
         self._has_idle = False
+        self._drafts: dict[tuple[str, Tag | None], Any] = {}  # see `draft`
         self._small = SmallTables(cheap_bytes=cheap_bytes)
         self._changed: dict[StateTable, None] = {}
         self._on_change = self._changed.setdefault
@@ -120,6 +123,31 @@ class State:
         """Return a list of tuples that each start with a record key. A tuple follows its key in a rescale."""
         return self._table(name, tag, ROW_PER_KEY).cell(None, StateList)
 
+    def draft(self, name: str, tag: Tag, kind: type[dict[Any, Any] | list[Any]]) -> Any:
+        """Return `by_key` if `kind` is dict, or `as_rows` if it is list, for use in the running callback only.
+
+        One that is new since the last save is a builtin, so a tag that ends within its turn never needs a table. This
+        is for IceFlow's own actors, whose keys have been checked.
+        """
+        if (draft := self._drafts.get(place := (name, tag))) is None:
+            scope = _DRAFT_SCOPES[kind]
+            is_idle = self._has_idle and (name, tag, scope) in self._idle
+            if place in self._tables or is_idle or self._sharing is not None:
+                return self.by_key(name, tag=tag) if kind is dict else self.as_rows(name, tag=tag)
+            draft = self._drafts[place] = kind()
+            self.first_keyed_name = self.first_keyed_name or name
+        return draft
+
+    def take(self, name: str, tag: Tag) -> list[Any]:
+        """Drop what `draft` would return, and return its pairs or its rows."""
+        if (cell := self._drafts.pop((name, tag), None)) is None:
+            for table in self._tables_of(name, tag).values():
+                cell = table.cells.get(None) or cell
+                table.drop(None)
+        if isinstance(cell, dict):
+            return list(dict.items(cell))
+        return list(cell.peek_items()) if isinstance(cell, StateList) else cell or []
+
     def on_disk(self, name: str) -> DiskRows:
         """Return rows of bytes that stay in the store and are read on demand. `drop` and `keys` do not see them."""
         if type(name) is not str:
@@ -155,6 +183,8 @@ class State:
         return [*entries, *(key for key in cells if key not in entries)]
 
     def tables(self) -> list[StateTable]:
+        for name, tag in list(self._drafts):
+            self._adopt_draft(name, tag)
         return [*chain.from_iterable(map(dict.values, self._tables.values())), *self._idle.values()]
 
     def new_keys(self) -> list[tuple[str, Iterable[Any]]]:
@@ -188,7 +218,7 @@ class State:
         """
         if self._sharing is not None:
             self._sharing.find_changes()
-        unwritten, table, seconds = [], None, 0.0
+        unwritten, table, seconds = self._tables_for_drafts() if self._drafts else [], None, 0.0
         try:
             for table in list(self._changed):
                 if table.scope is INSTANCE:
@@ -207,7 +237,7 @@ class State:
                     self._small.remove(table)
                 if not (is_stored and table.cells):
                     self._file(table)
-            for table in self._small.save(batch, unwritten) if self._changed else ():
+            for table in self._small.save(batch, unwritten) if self._changed or unwritten else ():
                 table.replace_log(batch, self._new_log)
         except RecordError as error:
             assert table is not None
@@ -221,6 +251,8 @@ class State:
         return seconds
 
     def _table(self, name: str, tag: Tag | None, scope: TableScope) -> StateTable:
+        if self._drafts:
+            self._adopt_draft(name, tag)
         tables = self._tables.setdefault((name, tag), {})
         if (table := tables.get(scope)) is None:
             _check_name_and_tag(name, tag)
@@ -234,10 +266,35 @@ class State:
     def _tables_of(self, name: str, tag: Tag | None) -> dict[TableScope, StateTable]:
         """Return, by scope, the tables that there are with this name and tag."""
         _check_name_and_tag(name, tag)
+        if self._drafts:
+            self._adopt_draft(name, tag)
         for scope in _SCOPES if self._has_idle else ():
             if (name, tag, scope) in self._idle:
                 self._table(name, tag, scope)
         return self._tables.get((name, tag), {})
+
+    def _adopt_draft(self, name: str, tag: Tag | None) -> None:
+        """Move the draft with this name and tag, if there is one, into a container that tracks its changes."""
+        draft = self._drafts.pop((name, tag), None)
+        if type(draft) is dict:
+            self.by_key(name, tag=tag).update(draft)
+        elif draft:
+            self.as_rows(name, tag=tag).extend(draft)
+
+    def _tables_for_drafts(self) -> list[StateTable]:
+        """Give each draft a table. Return those of the small ones, which stay builtins and have yet to be written."""
+        small = []
+        drafts, self._drafts = self._drafts, {}
+        for place, draft in drafts.items():
+            if 0 < len(draft) <= SMALL_ITEMS:
+                scope = _DRAFT_SCOPES[type(draft)]
+                small.append(table := StateTable(*place, scope, self._on_change, None))
+                table.fill({None: draft})
+                self._tables[place] = {scope: table}
+            else:
+                self._drafts[place] = draft
+                self._adopt_draft(*place)
+        return small
 
     def _file(self, table: StateTable) -> None:
         """Keep a table that has just been saved if it has contents, or else only while the actor holds a part."""

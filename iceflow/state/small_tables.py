@@ -42,7 +42,7 @@ class SmallTables:
             tables = self._rows[self._last_row] = []
             for name, scope, *tag, cells in decode_records(decompress(value[4:], int.from_bytes(value[:4]))):
                 tables.append(table := table_for(name, Tag(*tag), TableScope(scope)))
-                table.load_from_row(self._last_row, cells)
+                table.fill(cells, self._last_row)
 
     def remove(self, table: StateTable) -> None:
         self._outdated[table.shared_row] = None

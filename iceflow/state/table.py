@@ -25,7 +25,7 @@ C = TypeVar("C", StateSet, StateList, StateDict)
 _PUT_CELLS = 16  # columns: keys, contents
 _DROP_CELLS = 17  # column: keys
 
-_SMALL_ITEMS = 16  # a cell up to this size shares its edit with others when it is saved in full
+SMALL_ITEMS = 16  # a cell up to this size shares its edit with others when it is saved in full
 _CELL_FOR: dict[type, type[Cell]] = {set: StateSet, list: StateList, dict: StateDict}
 
 
@@ -170,7 +170,7 @@ class StateTable:
         bytes_before, items_before = (log.size_bytes, log.items) if log else (0, 0)
         # If the only cell is written in full, nothing in the old log would be live.
         superseded = len(self._cells) == 1 and (any_rewritten or self._is_mostly_replaced(changed))
-        is_left = not (log or self.shared_row) and self.tag is not None and 0 < self._live_items <= _SMALL_ITEMS
+        is_left = not (log or self.shared_row) and self.tag is not None and 0 < self._live_items <= SMALL_ITEMS
         if log and self._cells and not superseded:
             written = self._write_changes(batch, log, changed)
             if written and may_compact and log.needs_compaction(self._live_items):
@@ -195,8 +195,9 @@ class StateTable:
                 sharing.note_saved(self.name, cell, slots)
         return not is_left
 
-    def load_from_row(self, number: int, cells: dict[Any, Any]) -> None:
-        self.shared_row, self._cells, self._live_items = number, cells, sum(map(len, cells.values()))
+    def fill(self, cells: dict[Any, Any], shared_row: int = 0) -> None:
+        """Give a new table its cells as builtins. They count as stored, so the caller must see to that."""
+        self.shared_row, self._cells, self._live_items = shared_row, cells, sum(map(len, cells.values()))
 
     def load(self, log: StateLog, edits: Iterable[list[Any]]) -> None:
         cells, has_patches = self._cells, False
@@ -251,7 +252,7 @@ class StateTable:
         if self.log is None:
             return False
         if self.log.size_bytes < MIN_COMPACT_BYTES:
-            return any(len(cell) + _SMALL_ITEMS < cell.saved_length // 2 for cell in changed.values())
+            return any(len(cell) + SMALL_ITEMS < cell.saved_length // 2 for cell in changed.values())
         return any(
             isinstance(cell, StateDict) and cell and len(cell.assigned) == len(cell) and not cell.large_values
             for cell in changed.values()
@@ -303,7 +304,7 @@ def _write_cells(batch: WriteBatch, log: StateLog, cells: Iterable[tuple[Any, An
         log.items += len(cell)
         if isinstance(cell, StateDict) and cell.large_values is not None:
             cell.large_values.catch_up(cell)
-        if len(cell) <= _SMALL_ITEMS:
+        if len(cell) <= SMALL_ITEMS:
             keys.append(key)
             contents.append(cell)
         else:

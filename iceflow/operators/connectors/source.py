@@ -11,7 +11,7 @@ from iceflow.codec.copying import Sharing, all_detached
 from iceflow.model.errors import GraphError, InputError
 from iceflow.model.kinds import kind_of
 from iceflow.model.resuming.input_digests import InputDigest, reading_options_of
-from iceflow.model.tags import MAX_EPOCH
+from iceflow.model.tags import MAX_EPOCH, Tag
 from iceflow.model.times import SplitNews
 from iceflow.operators.calls import later
 from iceflow.operators.connectors.splits import SplitAnnouncer
@@ -237,4 +237,4 @@ class SourceActor(Actor):
                 f"`epoch` gave {epoch!r} after {self._tag.epoch}; epochs are whole numbers from 0 that never fall"
             )
         if epoch > self._tag.epoch:
-            self._tag = self._tag.with_(epoch=int(epoch))
+            self._tag = Tag(int(epoch), (), self._tag.dimensions)

@@ -36,19 +36,18 @@ class InEpochOrder(Operator, ABC):
             self.keep_waiting(batch)
 
     def keep_waiting(self, pairs: RecordBatch) -> None:
-        self.state.as_rows(WAITING, tag=pairs.tag).extend(as_state_rows(pairs))
-        self.context.notify_when_first(pairs.tag)
+        context = self.context
+        context.state.draft(WAITING, pairs.tag, list).extend(as_state_rows(pairs))
+        context.notify_when_first(pairs.tag)
 
     def on_first(self, tag: Tag) -> None:
         self._apply_some(self.take_waiting(tag))
 
     def take_waiting(self, tag: Tag) -> RecordBatch:
-        pairs = batch_of_state_rows(list(self.state.as_rows(WAITING, tag=tag).peek_items()), tag)
-        self.state.drop(WAITING, tag=tag)
-        return pairs
+        return batch_of_state_rows(self.context.state.take(WAITING, tag), tag)
 
     def _apply_some(self, pairs: RecordBatch) -> None:
-        if (done := self.apply(pairs)) < len(pairs):
+        if (done := self.apply(pairs)) < len(pairs.rows):
             self.context.take_later(_REST, pairs.slice(done, len(pairs)))
 
 

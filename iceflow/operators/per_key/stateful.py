@@ -43,6 +43,7 @@ class Stateful(InEpochOrder):
         return {} if self._ttl is None else {"ttl": to_seconds(self._ttl)}
 
     def on_start(self) -> None:
+        self._call = blocking(self._fn, self.context.wait_for)
         self._states = KeyStates(self.state.by_key("state"))
         # Records that wait for their epoch are behind the watermark, and may need a state whose timer has fired.
         self._counts_waiting = self._ttl is not None and self.context.timed
@@ -75,7 +76,7 @@ class Stateful(InEpochOrder):
                 self._states.used[key] = DROP
 
     def apply(self, pairs: RecordBatch) -> int:
-        used, fn, ttl = self._states.used, blocking(self._fn, self.context.wait_for), self._ttl
+        used, fn, ttl = self._states.used, self._call, self._ttl
         if self._counts_waiting:
             self._restore_timers(pairs)
         if ttl is not None:
@@ -117,10 +118,9 @@ class Stateful(InEpochOrder):
             if len(results) >= most_results:
                 self.fit_portions(results)
                 break
-        counts = map(sub, ends, [0, *ends])
-        times = pairs.times and list(chain.from_iterable(map(repeat, pairs.times, counts)))
-        self.send_batch("out", RecordBatch(results, pairs.tag, times))
-        return len(pairs) - length_hint(rows)
+        times = pairs.times and list(chain.from_iterable(map(repeat, pairs.times, map(sub, ends, [0, *ends]))))
+        self.context.send_batch("out", RecordBatch(results, pairs.tag, times))
+        return len(pairs.rows) - length_hint(rows)
 
     def _moments(self, pairs: RecordBatch) -> Iterator[int]:
         """Yield each pair's event time, or else what the clock says when it is asked for."""

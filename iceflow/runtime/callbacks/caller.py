@@ -19,6 +19,8 @@ from iceflow.runtime.progress.notifications import NotificationKind
 from iceflow.runtime.progress.watermarks import Watermarks
 from iceflow.runtime.timers.service import EVENT_TIMER, WALL_TIMER, Due
 
+_FIRST = NotificationKind.FIRST  # quicker to look up
+
 
 class CallbackCaller:
     """Runs one instance's own copy of `prototype`. Records that it sends on `timed_outputs` get event times."""
@@ -90,7 +92,8 @@ class CallbackCaller:
 
     def receive(self, port: str, batch: RecordBatch) -> None:
         """Give the actor a batch. A user's actor gets one event time's records at a time, and its results keep that."""
-        actor, tag = self.actor, batch.tag
+        actor, tag = self._actor, batch.tag
+        assert actor is not None
         if batch.is_timed:
             self._watermarks.received(batch.bounding_times(), tag)
         if batch.columns is not None and not (isinstance(actor, BatchActor) and actor.takes_columns):
@@ -149,7 +152,9 @@ class CallbackCaller:
         context.sends = joined
 
     def notify(self, tag: Tag, kind: NotificationKind) -> None:
-        self.call(tag, self.actor.on_first if kind is NotificationKind.FIRST else self.actor.on_notify, tag)
+        actor = self._actor
+        assert actor is not None
+        self.call(tag, actor.on_first if kind is _FIRST else actor.on_notify, tag)
         self._context.notifications.done(tag, kind)  # only now, so that asking again in the callback adds nothing
 
     def notify_all(self) -> None:
@@ -182,7 +187,7 @@ class CallbackCaller:
         while context.sends:  # a fused step may add more, by diverting a bad record
             sends, context.sends = context.sends, []
             for port, sent, sent_at in sends:
-                if isinstance(sent, SplitNews):
+                if not isinstance(sent, RecordBatch):
                     self._fusion.announce(sent, sent_at)
                     continue
                 self.batches_sent += 1

@@ -31,6 +31,8 @@ from iceflow.state.actor_state import State
 from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.pubsub.local_runs import LocalRun
 
+_FIRST, _COMPLETE = NotificationKind  # quicker to look up
+
 Send = tuple[str, RecordBatch | SplitNews, Tag]  # an output, what was sent on it, and at which tag
 
 
@@ -160,10 +162,10 @@ class RunningContext:
         self.sends.append((SPLITS, news, self._allowed(tag, "send to")))
 
     def notify_at(self, tag: Tag) -> None:
-        self._request(tag, NotificationKind.COMPLETE)
+        self._request(tag, _COMPLETE)
 
     def notify_when_first(self, tag: Tag) -> None:
-        self._request(tag, NotificationKind.FIRST)
+        self._request(tag, _FIRST)
 
     def set_timer(self, key: Any, at: float | datetime, name: str, clock: ClockName) -> None:
         if not self.muted:
@@ -174,7 +176,8 @@ class RunningContext:
             self.timers.cancel(key, name)
 
     def is_first(self, tag: Tag) -> bool:
-        return is_due(tag.time, NotificationKind.FIRST, self.frontier) and not self.notifications.has_before(tag.time)
+        time = tag.epoch, tag.loops
+        return is_due(time, _FIRST, self.frontier) and not self.notifications.has_before(time)
 
     def hold(self, tag: Tag | None) -> None:
         if not self.muted:
@@ -256,8 +259,11 @@ class RunningContext:
             return tag
         if tag is not self._checked:
             tag = self._checked = self._completed(tag)
-        time, current, held = (tag.epoch, tag.loops), running and (running.epoch, running.loops), self.held
-        if not ((held and at_or_before(held, time)) or (current and at_or_before(current, time))):
+        if running is not None and running.epoch <= tag.epoch and running.loops <= tag.loops:
+            return tag
+        time, held = (tag.epoch, tag.loops), self.held
+        if not (held and at_or_before(held, time)):
+            current = running and running.time
             right = current or held
             limit = f"is before {_words(right)}, which it is at" if right else "it holds no right to"
             remedy = "keep it open with context.hold(tag) in the callback that gets the tag"

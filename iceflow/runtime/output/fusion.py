@@ -190,24 +190,24 @@ class Fusion:
                 self.pass_on(port, batch)
 
     def _run(self, reader: _Reader, batch: RecordBatch, sharing: Sharing) -> None:
-        if not batch:
+        step, _, calls_function, keeps_times, makes_much = reader
+        if not (batch.rows if batch.columns is None else batch):
             return
-        step = reader.step
-        if not reader.keeps_times:
+        if not keeps_times:
             batch = batch.without_times()
         if batch.columns is not None:
             if not step.takes_columns:
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
                     self._run(reader, batch.slice(start, start + _ROWS_AT_ONCE).as_rows(), _OWNED)
                 return
-        elif reader.calls_function and sharing in (_SHARED, _REPEATED):
+        elif calls_function and (sharing is _SHARED or sharing is _REPEATED):
             batch = batch.detached() if sharing is _SHARED else batch.with_rows(without_repeats(batch.rows))
             sharing = _OWNED
         if isinstance(step, Combine):
             for port, merged in self._combiner.add(step, batch):
                 self.pass_on(port, merged)
             return
-        if reader.can_make_much:
+        if makes_much:
             self.expander.expand(step, batch)
             return
         for results in apply_step(step, batch, self._context.wait_for, self.rejecter(step, batch.tag)):

@@ -112,7 +112,7 @@ class Router:
 
         Records are `shared` if their sender may change them later. It must call `detach` or `flush` before it does.
         """
-        output, records = self._outputs[port], len(batch)
+        output, records = self._outputs[port], len(batch.rows if batch.columns is None else batch)
         is_public = output.public_number is not None
         if is_public:
             self.sent += records

@@ -2,9 +2,10 @@
 
 import heapq
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from enum import IntEnum
+from itertools import islice
 from typing import TypeAlias
 
 from iceflow.model.tags import LogicalTime, Tag, at_or_before, earliest
@@ -27,7 +28,7 @@ _Moment: TypeAlias = tuple[LogicalTime, NotificationKind]  # the requests of one
 def is_due(time: LogicalTime, kind: NotificationKind, frontier: list[LogicalTime]) -> bool:
     """Whether a notification is due when records may still arrive at the logical times in `frontier`, and later."""
     for open_time in frontier:
-        if at_or_before(open_time, time) and (open_time != time or kind is not _FIRST):
+        if open_time[0] <= time[0] and open_time[1] <= time[1] and (kind is not _FIRST or open_time != time):
             return False
     return True
 
@@ -37,6 +38,9 @@ class PendingNotifications:
 
     Of the moments with the same loop counters, the one of the earliest epoch is before all the others. So searches look
     only at those *heads*, however many epochs are pending. A request that is done before a commit is never stored.
+
+    Outside loops, most requests come by rising epoch and are done in the same turn. These wait in a plain queue, behind
+    all the others, and are only *filed* under their moments at a commit, or when a request comes out of order.
     """
 
     def __init__(self, store: Store) -> None:
@@ -47,40 +51,65 @@ class PendingNotifications:
         self._rounds: dict[tuple[int, ...], list[_Moment]] = {}
         self._heads: list[_Moment] = []  # sorted
         self._added: list[tuple[OrderedDict[Tag, Place | None], Tag, NotificationKind]] = []  # since the last save
+        self._queue: deque[tuple[Tag, NotificationKind]] = deque()  # not yet filed
+        self._last_epoch = -1  # the greatest of any request
         self._stored = StoredRequests()
         self._due: list[_Moment] = []  # a heap
         self._frontier: list[LogicalTime] | None = None  # what `_due` was worked out for
         self._earliest: list[LogicalTime] | None = []  # None if it has to be worked out again
         for (tag, number), place in self._stored.load(store):
-            self.request(tag, kind := NotificationKind(number))
+            self._file(tag, kind := NotificationKind(number))
             self._pending[tag.time, kind][tag] = place
         self._added.clear()
 
     def __bool__(self) -> bool:
-        return bool(self._pending)
+        return bool(self._pending or self._queue)
+
+    @property
+    def moments(self) -> int:
+        """How many logical times have pending notifications, if each kind counts separately."""
+        return len(self._pending) + len(self._queue)
 
     @property
     def requests_since_save(self) -> int:
-        return len(self._added)
+        return len(self._added) + len(self._queue)
 
     def earliest_times(self) -> list[LogicalTime]:
         """Return the logical times that have a pending notification, and none before them."""
+        if self._queue and not self._heads:
+            return [self._queue[0][0].time]
         if self._earliest is None:
             self._earliest = earliest([time for time, _ in self._heads])
         return self._earliest
 
     @property
     def requests(self) -> list[tuple[Tag, NotificationKind]]:
+        self._file_queue()
         return [(tag, kind) for (_, kind), tags in self._pending.items() for tag in tags]
 
     def awaits(self, tag: Tag) -> bool:
+        self._file_queue()
         pending = self._pending
         return bool(pending) and any(tag in pending.get((tag.time, kind), ()) for kind in (_COMPLETE, _FIRST))
 
     def request(self, tag: Tag, kind: NotificationKind) -> None:
+        if tag.epoch > self._last_epoch and not tag.loops:
+            self._last_epoch = tag.epoch
+            self._queue.append((tag, kind))
+            return
+        if self._queue:
+            self._file_queue()
+        self._file(tag, kind)
+
+    def _file_queue(self) -> None:
+        while self._queue:
+            self._file(*self._queue.popleft())
+
+    def _file(self, tag: Tag, kind: NotificationKind) -> None:
         moment = ((tag.epoch, tag.loops), kind)
         if (tags := self._pending.get(moment)) is None:
             tags = self._pending[moment] = OrderedDict()
+            self._last_epoch = max(self._last_epoch, tag.epoch)
             moments = self._rounds.setdefault(tag.loops, [])
             if not moments or moment < moments[0]:
                 if moments:
@@ -93,7 +122,7 @@ class PendingNotifications:
 
     def has_before(self, time: LogicalTime) -> bool:
         """Whether some notification must still be delivered before records of `time` can be processed in order."""
-        for pending, kind in self._heads:
+        for pending, kind in self._heads or [(tag.time, kind) for tag, kind in islice(self._queue, 1)]:
             if pending > time:
                 break
             if at_or_before(pending, time) and (pending != time or kind is _FIRST):
@@ -103,7 +132,10 @@ class PendingNotifications:
     def peek(self, frontier: list[LogicalTime]) -> tuple[Tag, NotificationKind] | None:
         """Return the next notification that is due at this frontier. It stays pending until `done`."""
         if not self._heads:
-            return None
+            if not self._queue:
+                return None
+            tag, kind = first = self._queue[0]
+            return first if is_due((tag.epoch, ()), kind, frontier) else None
         time, kind = moment = self._heads[0]
         if is_due(time, kind, frontier):
             self._frontier = None
@@ -115,6 +147,10 @@ class PendingNotifications:
         return (next(iter(self._pending[self._due[0]])), self._due[0][1]) if self._due else None
 
     def done(self, tag: Tag, kind: NotificationKind) -> None:
+        if not self._heads:
+            self._queue.popleft()
+            self.on_done(tag)
+            return
         pending, moment = self._pending, ((tag.epoch, tag.loops), kind)
         tags = pending[moment]
         if (place := tags.pop(tag)) is not None:
@@ -133,6 +169,7 @@ class PendingNotifications:
                 del self._rounds[tag.loops]
 
     def save(self, batch: WriteBatch) -> None:
+        self._file_queue()
         if self._added or self._stored.is_outdated:
             # A request that was done and then made again is in `_added` twice.
             new = {(tag, kind): tags for tags, tag, kind in self._added if tags and tag in tags}

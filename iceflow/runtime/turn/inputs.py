@@ -1,6 +1,7 @@
 """An instance's input streams, as a turn sees them: the batches that they bring, and how far they have got."""
 
 from collections.abc import Iterator
+from itertools import repeat
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.mixed import unmix
@@ -112,8 +113,9 @@ class Inputs:
                     parts = list(unmix(value, tag, entry.records))
                     if self._loop is not None:
                         self._loop.count_mixed_object(edge, [part.tag for part in parts], -1)
-                    for part in parts:
-                        yield edge.input, _cross(edge, part), delivery, place, edge
+                    if _cross(edge, parts[0]) is not parts[0]:  # an edge treats all the parts alike
+                        parts = [_cross(edge, part) for part in parts]
+                    yield from zip(repeat(edge.input), parts, repeat(delivery), repeat(place), repeat(edge))
                     continue
                 if self._loop is not None:
                     self._loop.count_objects(edge, tag.time, -1)
@@ -163,7 +165,7 @@ def _joined(objects: Iterator[InputObject]) -> Iterator[tuple[str, RecordBatch]]
     for to, batch, delivery, _, edge in objects:
         stays_apart = edge is None or (batch.columns is not None and delivery.producer != producer)
         if waiting and (to != port or stays_apart or not waiting[0].can_extend(batch)):
-            yield port, RecordBatch.concat(waiting)
+            yield port, waiting[0] if len(waiting) == 1 else RecordBatch.concat(waiting)
             waiting = []
         if edge is None:
             yield to, batch

@@ -116,7 +116,7 @@ class TurnRunner:
         steps, timed_outputs = program.fused.get(spec.name, ()), program.timed.get(spec.name, ())
         self.observed = store.get(_OBSERVED_KEY) is not None  # as of the last commit
         self._postponed = postponed = PostponedWork(store)
-        # The last turn has postponed work or, outside loops and rescales, left notifications or timers that are due.
+        # The last turn has postponed work or, outside rescales, left notifications or timers that are due.
         self.is_behind = bool(postponed.queues)
         self.fixed_seconds = 0.0  # of the last turn, what is known not to depend on the amount of its input
         self._id = instance
@@ -300,7 +300,10 @@ class TurnRunner:
         if self._tables is not None and not postponed:
             has_more |= self._pass_waiting_records(self._tables, full=given.full)
         self.frontiers.update_input()
-        has_more |= bool(self._notifications) and self._deliver_notifications(full=given.full)
+        moments = self._notifications.moments
+        has_more |= bool(moments) and self._deliver_notifications(full=given.full)
+        # In a loop a notification may ask for the next for ever, so input waits only while their number falls.
+        may_wait = self._loop is None or self._notifications.moments < moments
         has_more = has_more or bool(postponed) or (self._firing is not None and self._firing.on_clock())
         if not (rescaler.is_steady or given.full):
             caller.finish_work()  # it gets no wake-ups while keys move
@@ -312,7 +315,7 @@ class TurnRunner:
         caller.before_commit()
         if postponed and context.stops_early:
             context.stops_early = not self._fusion.postpone_stop(Tag(*self._postponed.earliest_times()[0]))
-        self.is_behind = bool(postponed) or (has_more and self._loop is None and rescaler.is_steady)
+        self.is_behind = bool(postponed) or (has_more and may_wait and rescaler.is_steady)
         has_more |= bool(postponed)
         if self._watermarks.places:
             self._waking.advance_places(has_ended=context.stops_early or not self.frontiers.held_times())
@@ -385,21 +388,22 @@ class TurnRunner:
 
     def _deliver_notifications(self, *, full: bool) -> bool:
         """Deliver those that are due, within the turn's limits. Return whether some may be left."""
-        new = self._notifications.requests_since_save
-        deadline = self._clock.now() + min(_TURN_SECONDS + _SECONDS_PER_REQUEST * new, _LONGEST_TURN_SECONDS)
+        context, notifications, now = self._context, self._notifications, self._clock.now
+        new = notifications.requests_since_save
+        deadline = now() + min(_TURN_SECONDS + _SECONDS_PER_REQUEST * new, _LONGEST_TURN_SECONDS)
         for delivered in range(_TURN_NOTIFICATIONS + new):
-            due = self._notifications.peek(self._context.frontier)
+            due = notifications.peek(context.frontier)
             if due is None and delivered and self._loop is not None:
                 self.frontiers.update_input()  # the last notification may have been all that held the loop back
-                due = self._notifications.peek(self._context.frontier)
+                due = notifications.peek(context.frontier)
             if due is None:
                 return False
             is_full = full or self._postponed.queues or self.writer.pending_bytes > _TURN_OUTPUT_BYTES
-            if is_full or self._clock.now() > deadline:
+            if is_full or now() > deadline:
                 break
             self._changed = True
             self._caller.notify(*due)
-            if self._context.later_input:
+            if context.later_input:
                 self._feeder.give_later_input()
             self._fusion.flush()
             if self._router.waiting_records > _TURN_NOTIFICATIONS:
