@@ -75,7 +75,7 @@ class State:
         self._tables: dict[tuple[str, Tag | None], dict[TableScope, StateTable]] = {}
         # Any other table lives only while the actor holds one of its empty cells.
         self._idle: WeakValueDictionary[tuple[str, Tag | None, TableScope], StateTable] = WeakValueDictionary()
-        self._has_idle = False
+        self._idle_names: set[str] = set()  # theirs, and perhaps others; it saves most of the slow look-ups
         self._drafts: dict[tuple[str, Tag | None], Any] = {}  # see `draft`
         self._small = SmallTables(cheap_bytes=cheap_bytes)
         self._changed: dict[StateTable, None] = {}
@@ -131,7 +131,7 @@ class State:
         """
         if (draft := self._drafts.get(place := (name, tag))) is None:
             scope = _DRAFT_SCOPES[kind]
-            is_idle = self._has_idle and (name, tag, scope) in self._idle
+            is_idle = name in self._idle_names and (name, tag, scope) in self._idle
             if place in self._tables or is_idle or self._sharing is not None:
                 return self.by_key(name, tag=tag) if kind is dict else self.as_rows(name, tag=tag)
             draft = self._drafts[place] = kind()
@@ -141,9 +141,13 @@ class State:
     def take(self, name: str, tag: Tag) -> list[Any]:
         """Drop what `draft` would return, and return its pairs or its rows."""
         if (cell := self._drafts.pop((name, tag), None)) is None:
-            for table in self._tables_of(name, tag).values():
+            for table in list(self._tables_of(name, tag).values()):
                 cell = table.cells.get(None) or cell
-                table.drop(None)
+                if table.shared_row and type(cell) in _DRAFT_SCOPES:  # nobody has asked for it since it was stored
+                    self._small.remove(table)
+                    self._forget(table)
+                else:
+                    table.drop(None)
         if isinstance(cell, dict):
             return list(dict.items(cell))
         return list(cell.peek_items()) if isinstance(cell, StateList) else cell or []
@@ -237,13 +241,14 @@ class State:
                     self._small.remove(table)
                 if not (is_stored and table.cells):
                     self._file(table)
-            for table in self._small.save(batch, unwritten) if self._changed or unwritten else ():
+            for table in self._small.save(batch, unwritten) if unwritten or self._small.outdated else ():
                 table.replace_log(batch, self._new_log)
         except RecordError as error:
             assert table is not None
             raise RecordError(f"state {table.name!r} cannot be stored: {error}") from None
         self._changed.clear()
-        self._has_idle = self._has_idle and bool(self._idle)
+        if len(self._idle_names) > len(self._idle):
+            self._idle_names = {name for name, _, _ in self._idle}
         if self._sharing is not None:
             self._sharing.finish_commit()
         for stage in self._staged.values():
@@ -256,7 +261,7 @@ class State:
         tables = self._tables.setdefault((name, tag), {})
         if (table := tables.get(scope)) is None:
             _check_name_and_tag(name, tag)
-            if not self._has_idle or (table := self._idle.pop((name, tag, scope), None)) is None:
+            if name not in self._idle_names or (table := self._idle.pop((name, tag, scope), None)) is None:
                 sharing = None if name.startswith(_ENGINES_PREFIX) else self._sharing
                 table = StateTable(name, tag, scope, self._on_change, sharing)
             tables[scope] = table
@@ -268,7 +273,7 @@ class State:
         _check_name_and_tag(name, tag)
         if self._drafts:
             self._adopt_draft(name, tag)
-        for scope in _SCOPES if self._has_idle else ():
+        for scope in _SCOPES if name in self._idle_names else ():
             if (name, tag, scope) in self._idle:
                 self._table(name, tag, scope)
         return self._tables.get((name, tag), {})
@@ -300,15 +305,19 @@ class State:
         """Keep a table that has just been saved if it has contents, or else only while the actor holds a part."""
         place = (table.name, table.tag)
         if table.cells:
-            if self._has_idle and self._idle.pop((*place, table.scope), None) is not None:
+            if table.name in self._idle_names and self._idle.pop((*place, table.scope), None) is not None:
                 self._tables.setdefault(place, {})[table.scope] = table
             return
-        tables = self._tables.pop(place, {})
+        self._forget(table)
+        if table.may_be_refilled:
+            self._idle[(*place, table.scope)] = table
+            self._idle_names.add(table.name)
+
+    def _forget(self, table: StateTable) -> None:
+        tables = self._tables.pop(place := (table.name, table.tag), {})
         tables.pop(table.scope, None)
         if tables:
             self._tables[place] = tables
-        if table.may_be_refilled:
-            self._idle[(*place, table.scope)], self._has_idle = table, True
 
     def _new_log(self) -> StateLog:
         self._last_log += 1

@@ -33,7 +33,7 @@ class SmallTables:
     def __init__(self, *, cheap_bytes: bool) -> None:
         self._cheap_bytes = cheap_bytes
         self._rows: dict[int, list[StateTable]] = {}
-        self._outdated: dict[int, None] = {}  # the rows that a table has left since the last save
+        self.outdated: dict[int, None] = {}  # the rows that a table has left since the last save
         self._last_row = 0
 
     def load(self, store: Store, table_for: Callable[[str, Tag, TableScope], StateTable]) -> None:
@@ -45,17 +45,17 @@ class SmallTables:
                 table.fill(cells, self._last_row)
 
     def remove(self, table: StateTable) -> None:
-        self._outdated[table.shared_row] = None
+        self.outdated[table.shared_row] = None
         table.shared_row = 0
 
     def save(self, batch: WriteBatch, new: list[StateTable]) -> list[StateTable]:
         """Store the `new` tables, and forget those that were removed. Return the tables that need a log after all."""
         refused: list[StateTable] = []
-        for number in self._outdated:
+        for number in self.outdated:
             batch.delete(_KEY.pack(PREFIX, number))
             if staying := [table for table in self._rows.pop(number) if table.shared_row]:
                 refused += self._write(batch, staying)
-        self._outdated.clear()
+        self.outdated.clear()
         if len(new) < _LEAST_TABLES:
             return refused + new
         for start in range(0, len(new), _ROW_TABLES):

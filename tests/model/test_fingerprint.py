@@ -114,4 +114,7 @@ def test_no_built_in_kind_depends_on_the_name_of_a_class(built_in):
 def test_the_released_kinds_stay(built_in):
     declared = [kind_of(cls) for cls in built_in if declares_kind(cls)]
     assert set(declared) >= RELEASED_KINDS
-    assert len(set(declared)) == len(declared)
+    # A class may share its kind only with a base class, whose stored state it then takes over.
+    bases = {cls: {kind_of(base) for base in cls.__mro__[1:]} for cls in built_in if declares_kind(cls)}
+    own = [kind_of(cls) for cls, inherited in bases.items() if kind_of(cls) not in inherited]
+    assert len(set(own)) == len(own)

@@ -11,6 +11,7 @@ import iceflow as ice
 from iceflow.model.tags import Tag, at_or_before, earliest
 from iceflow.runtime.progress.notifications import NotificationKind, PendingNotifications, is_due
 from iceflow.runtime.progress.spans import Spans
+from iceflow.state.actor_state import State
 from iceflow.store import MemoryStore
 from iceflow.store.batch import WriteBatch
 from iceflow.stream.producing.layout import PUBLIC
@@ -157,6 +158,57 @@ def test_a_commit_stores_only_the_notifications_and_spans_that_have_changed_and_
     restarted = PendingNotifications(store)
     assert sorted(tag.epoch for tag, _ in restarted.requests) == list(range(91, 100))
     assert Spans(store, restarted).settle() == 1091
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_notifications_that_are_mostly_asked_for_by_rising_epoch_come_in_order_and_once(seed):
+    random, store, pending, latest = Random(seed), MemoryStore(), set(), 0
+    notifications = PendingNotifications(store)
+    for _ in range(400):
+        for _ in range(random.randrange(4)):
+            latest += 1
+            epoch = latest if random.random() < 0.9 else max(latest - random.randrange(1, 4), 0)
+            pending.add(request := ((epoch, ()), NotificationKind(random.randrange(2))))
+            notifications.request(Tag(epoch), request[1])
+        frontier = [(latest - random.randrange(4), ())]
+        assert notifications.earliest_times() == earliest(time for time, _ in pending)
+        assert notifications.has_before(frontier[0]) == any(is_due(*request, frontier) for request in pending)
+        for time, kind in sorted(request for request in pending if is_due(*request, frontier)):
+            assert notifications.peek(frontier) == (Tag(*time), kind)
+            notifications.done(Tag(*time), kind)
+            pending.remove((time, kind))
+        assert notifications.peek(frontier) is None
+        if random.random() < 0.1:
+            notifications.save(writes := WriteBatch())
+            store.commit(writes)
+            restarted = PendingNotifications(store)
+            assert {(tag.time, kind) for tag, kind in restarted.requests} == pending
+            notifications = random.choice([notifications, restarted])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_drafts_of_state_hold_the_same_as_containers_across_commits_and_restarts(seed):
+    random, store, expected = Random(seed), MemoryStore(), {}
+    state = State(store, trusted=True)
+    for number in range(1500):
+        kind, tag = random.choice([dict, list]), Tag(random.randrange(40))
+        name, action = kind.__name__, random.random()
+        if action < 0.6:
+            pairs = [((number, at), number) for at in range(random.choice([1, 1, 1, 20]))]
+            usual = state.by_key if kind is dict else state.as_rows
+            held = state.draft(name, tag, kind) if action < 0.55 else usual(name, tag=tag)
+            (held.update if kind is dict else held.extend)(pairs)
+            expected.setdefault((name, tag), []).extend(pairs)
+        elif action < 0.97:
+            assert state.take(name, tag) == expected.pop((name, tag), [])
+        else:
+            if random.random() < 0.2:
+                assert sorted(state.record_keys()) == sorted(key for pairs in expected.values() for key, _ in pairs)
+            state.save(writes := WriteBatch())
+            store.commit(writes)
+            restarted = State(store, trusted=True)
+            assert sorted(restarted.record_keys()) == sorted(key for pairs in expected.values() for key, _ in pairs)
+            state = random.choice([state, State(store, trusted=True)])
 
 
 @pytest.mark.parametrize("seed", range(5))

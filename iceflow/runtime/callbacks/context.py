@@ -280,10 +280,11 @@ class RunningContext:
             if tag.loops and len(tag.loops) != len(first.loops):
                 raise RecordError(f"actor {self.name!r} is in {len(first.loops)} loops; this tag has {len(tag.loops)}")
             tag = Tag(tag.epoch, tuple(tag.loops) or first.loops, tag.dimensions)
-        for n in (tag.epoch, *tag.loops):
+        checked = self._checked
+        for n in () if tag.epoch is checked.epoch and tag.loops is checked.loops else (tag.epoch, *tag.loops):
             if type(n) is not int or not 0 <= n <= MAX_EPOCH:
                 raise RecordError(f"an epoch or a loop counter is an int from 0 to {MAX_EPOCH}; got {_words(tag.time)}")
-        if tag.dimensions is self._checked.dimensions:
+        if tag.dimensions is checked.dimensions:
             return tag
         if type(tag.dimensions) is tuple and len(tag.dimensions) == len(first.dimensions):
             for (name, value), (declared, _) in zip(tag.dimensions, first.dimensions, strict=True):

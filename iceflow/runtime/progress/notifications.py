@@ -147,6 +147,7 @@ class PendingNotifications:
         return (next(iter(self._pending[self._due[0]])), self._due[0][1]) if self._due else None
 
     def done(self, tag: Tag, kind: NotificationKind) -> None:
+        """Remove a request that `peek` or `requests` has returned."""
         if not self._heads:
             self._queue.popleft()
             self.on_done(tag)
