@@ -5,6 +5,7 @@ from x to y. docs/apps.md shows why these rules find every shortest length, in w
 """
 
 from collections import defaultdict
+from itertools import repeat
 from math import inf
 from typing import Any
 
@@ -75,7 +76,7 @@ class DupElim(Pooling):
         rows: list[tuple[str, str, int]] = []
         while nodes and len(rows) < _ROWS_AT_ONCE:
             x = nodes.pop()
-            rows += [(x, y, length) for y, length in self.best[x].items()]
+            rows += zip(repeat(x), self.best[x], self.best[x].values())
         self.send_by("rows", rows, tag)
         self.context.take_later("rows", ice.RecordBatch(nodes, tag))
 
@@ -100,7 +101,8 @@ class Join(Pooling):
         self.names: dict[str, str] = {}  # one object for each node, which sets find quicker than its equals
         self.received = DiskList(self.state, "received")
         for (port, length), records in self.received:
-            self.keep(port, length, records)
+            for z, ends in records:
+                self.keep(self.ends[port][z], length, ends)
 
     def on_recv(self, port: str, records: list[Pairs], tag: ice.Tag) -> None:
         self.pool((port, tag["l"]), records, tag)
@@ -111,8 +113,9 @@ class Join(Pooling):
         joins = 0
         for (port, length), records in pool.items():
             is_left = port == "left"
-            others = self.ends["right" if is_left else "left"]
-            for z, ends in self.keep(port, length, records):
+            own, others = self.ends[port], self.ends["right" if is_left else "left"]
+            for z, new in records:
+                ends = self.keep(own[z], length, new)
                 for other_length, other_ends in others[z].items():
                     if other_length <= length if is_left else length <= other_length:
                         xs, ys = (ends, other_ends) if is_left else (other_ends, ends)
@@ -125,13 +128,15 @@ class Join(Pooling):
             self.send_by("out", merged(found.pop(length), sent), tagged(tag, length))
         self.context.count("joins", joins)
 
-    def keep(self, port: str, length: int, records: list[Pairs]) -> list[tuple[str, list[str]]]:
-        """Add the pairs to those of their input, and return them with a list for each node."""
-        known, name = self.ends[port], self.names.setdefault
-        new = [(z, list(map(name, e, e)) if isinstance(e, list) else [name(e, e)]) for z, e in records]
-        for z, ends in new:
-            known[z].setdefault(length, []).extend(ends)
-        return new
+    def keep(self, known: dict[int, list[str]], length: int, new: str | list[str]) -> list[str]:
+        """Add the other ends of a node's new pairs to the `known` ones, and return them."""
+        name = self.names.setdefault
+        ends = list(map(name, new, new)) if isinstance(new, list) else [name(new, new)]
+        if length in known:
+            known[length] += ends
+        else:
+            known[length] = ends
+        return ends
 
 
 def merged(partners: Partners, sent: dict[str, set[str]]) -> list[Pairs]:

@@ -85,8 +85,7 @@ class EdgeJoin(Pooling):
         # What each epoch's queries have sent. It only saves traffic, so a restart may forget it.
         self.sent: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
         self.edges, self.early = DiskList(self.state, "edges"), DiskList(self.state, "early")
-        for edges in self.edges:
-            self.add_edges(edges)
+        self.add_edges(self.edges)
         for query, nodes in self.early:
             self.wait(query, nodes)
         # All edges have the first tag, so this notifies when the last has arrived.
@@ -96,7 +95,7 @@ class EdgeJoin(Pooling):
         if port == "reach":
             self.pool((tag.epoch, tag["query"], records[0][1]), [node for node, _ in records], tag)
             return
-        self.edges.extend([records])
+        self.edges.extend(records)
         for query, nodes in self.add_edges(records).items():
             self.send_new(query, nodes, tag)
 
@@ -116,7 +115,7 @@ class EdgeJoin(Pooling):
             self.early.clear()
             self.waiting.clear()
 
-    def add_edges(self, edges: list[tuple[str, str]]) -> dict[Query, list[str]]:
+    def add_edges(self, edges: Iterable[tuple[str, str]]) -> dict[Query, list[str]]:
         """Keep the edges, and return the nodes to which they lead the waiting queries."""
         targets, waiting, found = self.targets, self.waiting, defaultdict(list)
         for x, y in edges:

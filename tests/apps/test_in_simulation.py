@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 from iceflow.apps.graphs.blocks import block_of
-from iceflow.apps.merge_sort import Gather
+from iceflow.apps.merge_sort import Gather, sorted_lines
 from msgspec.structs import replace
 
 from iceflow.config.target import load_target
@@ -77,6 +77,24 @@ def test_merge_sort_writes_its_pieces_in_order(seed, monkeypatch):
     lines = [*ref.random_lines(Random(seed), 40), *[""] * seed, "long" * 200, *["a", "a\tb"] * 6]
     result = run(seed, "merge-sort", {"read": Listed(lines)}, input="x", small=2)
     assert result.split("\n")[:-1] == sorted(lines)
+
+
+@pytest.mark.parametrize("order", [list, sorted, lambda lines: lines[:1] * len(lines)])
+def test_merge_sort_never_sorts_most_of_its_lines_at_once(order, monkeypatch):
+    monkeypatch.setattr("iceflow.apps.merge_sort._RUN_LINES", 100)
+    monkeypatch.setattr("iceflow.apps.merge_sort._BLOCK_CHARACTERS", 50)
+    monkeypatch.setattr("iceflow.apps.merge_sort._BLOCKS_AT_ONCE", 2)
+    counts = []
+
+    def counting(parts):
+        counts.append(len(lines := sorted_lines(parts)))
+        return lines
+
+    monkeypatch.setattr("iceflow.apps.merge_sort.sorted_lines", counting)
+    lines = order([str(number) for number in Random(1).choices(range(10_000), k=600)])
+    result = run(1, "merge-sort", {"read": Listed(lines, batch=250)}, input="x")
+    assert result.split("\n")[:-1] == sorted(lines)
+    assert max(counts) < 200
 
 
 def test_the_actors_of_merge_sort_sort_other_records_than_lines():

@@ -2,6 +2,7 @@
 
 from iceflow.config.target import load_target
 from iceflow.migration.format_1.cycle_apps import convert_cycle_app
+from iceflow.model.tags import Tag
 from iceflow.state.actor_state import State
 from iceflow.state.disk_list import DiskList
 from iceflow.store import Batch, MemoryStore
@@ -54,3 +55,16 @@ def test_reach_keeps_the_nodes_that_wait_for_edges():
     )
     store.commit(writes)
     assert list(DiskList(State(store), "early")) == [((0, 1, "a"), ["a", "b"]), ((2, 2, "b"), ["b"])]
+
+
+def test_reach_keeps_the_nodes_that_each_query_has_seen():
+    state, writes = State(store := MemoryStore()), Batch()
+    end = Tag(2, (0,), (("query", 0),)).after_rounds()
+    state.by_key("seen", tag=end.with_(query=1)).update(dict.fromkeys("ab"))
+    state.by_key("seen", tag=end.with_(query=2)).update(dict.fromkeys("b"))
+    state.save(writes)
+    store.commit(writes)
+    actor = load_target("reach", {"edges": "x", "starts": "a"}).program.actors["dup-elim"]
+    convert_cycle_app(store, actor, writes := Batch())
+    store.commit(writes)
+    assert sorted(State(store).as_list("visits", tag=end)) == [(1, "a", "b"), (2, "b")]

@@ -14,7 +14,7 @@ from iceflow.state.disk_list import DiskList
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 
-_EDGES_IN_AN_ENTRY = 100_000
+_EDGES_AT_ONCE = 100_000
 
 
 def convert_cycle_app(store: Store, actor: Actor, writes: WriteBatch) -> None:
@@ -54,8 +54,8 @@ def _reach_dup_elim(state: State) -> None:
 
 def _reach_join(state: State) -> None:
     edges = ((x, y) for x, targets in state.by_key("targets").peek_items() for y in targets)
-    while some := list(islice(edges, _EDGES_IN_AN_ENTRY)):
-        DiskList(state, "edges").extend([some])
+    while some := list(islice(edges, _EDGES_AT_ONCE)):
+        DiskList(state, "edges").extend(some)
     reached = defaultdict(list)
     for node, queries in state.by_key("early").peek_items():
         for start, epoch, _, number in queries:
