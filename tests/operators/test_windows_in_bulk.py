@@ -108,3 +108,19 @@ def test_sparse_sliding_windows_share_a_total_only_until_a_pane_enters_or_leaves
     windows, _ = references.reference(records, lambda time: [(at, at + 40) for at in range(time - 39, time + 1)])
     results = run_streams(build, [records], seed).records
     assert sorted(results) == sorted((window, len(values)) for window, values in windows.items())
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("how", ["reduce", "fold", "gather"])
+def test_sessions_of_shuffled_records_survive_crashes_and_rescales(seed, how, monkeypatch):
+    monkeypatch.setattr(sessions, "_SHORTEST_RUN", 1)
+    monkeypatch.setattr(sessions, "_LONGEST_BLOCK", 4)
+    records = stream(seed, 300)
+    records.sort(key=lambda record: time_of(record) + Random(repr(record)).randrange(150))
+    records = [(key, (time, f"a{max(n - 200, 0)}")) for n, (key, (time, _)) in enumerate(records)]  # most in epoch 0
+
+    def build(pairs):
+        return references.listed(pairs, WINDOWS["sessions"], how, name="step", instances=2)
+
+    run = run_streams(build, [records], seed, lateness=150, epoch=epoch_of)
+    references.assert_results(run, expected("sessions", records))

@@ -20,6 +20,7 @@ from iceflow.operators.windows.open_windows.base import Closed, OpenWindows, Rec
 from iceflow.operators.windows.open_windows.fixed import ACCUMULATORS, FixedWindows, GatheringFixedWindows
 from iceflow.operators.windows.open_windows.sessions import SessionWindows
 from iceflow.operators.windows.open_windows.sliding import SlidingWindows
+from iceflow.operators.windows.open_windows.stragglers import Stragglers
 from iceflow.operators.windows.open_windows.values import GatheredValues
 from iceflow.operators.windows.shapes import Fixed, SessionAssigner, SlidingAssigner, Span, Window, assigner_of
 from iceflow.runtime.actors.actor import Context
@@ -28,7 +29,7 @@ from iceflow.runtime.timers.holds import HeldEpochs
 from iceflow.runtime.timers.service import WALL_TIMER, Due
 
 # The names of the state that is kept by key.
-WINDOWS, CHUNKS = "windows", "chunks"
+WINDOWS, CHUNKS, _STRAGGLERS = "windows", "chunks", "stragglers"
 _LATEST_SESSIONS, _NEXT_WINDOWS, _LAST_RESULTS = "latest sessions", "next windows", "last results"
 
 _SENT_AT_ONCE = 2048  # results, or gathered values; the windows that are left then wait for the next callback
@@ -87,6 +88,8 @@ class TimeWindows(TimedOperator, MovesOwnState):
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
         scope, times = self._scope(tag), [event[0] for _, event in records]
+        if tag.epoch and self._timers.keeps_epochs and not self._progress.is_being_rescaled:  # keys may be elsewhere
+            scope.windows.settle()
         if LateTime not in map(type, times):
             self._add_on_time(scope, records, times, tag)
         else:
@@ -258,7 +261,8 @@ class TimeWindows(TimedOperator, MovesOwnState):
         if isinstance(self.assigner, SlidingAssigner):
             progress = state.by_key(_NEXT_WINDOWS, tag=scope)
             return SlidingWindows(table, progress, self._holds, self.assigner, self._reducer)
-        return SessionWindows(state.by_key(_LATEST_SESSIONS, tag=scope), table, self._holds, self._reducer)
+        stragglers = Stragglers(state.by_subkey(_STRAGGLERS, tag=scope))
+        return SessionWindows(state.by_key(_LATEST_SESSIONS, tag=scope), table, stragglers, self._holds, self._reducer)
 
 
 @stored_as("WindowReduce")

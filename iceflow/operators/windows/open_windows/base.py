@@ -71,6 +71,9 @@ class OpenWindows:
         """Add each record's value to the windows of its span."""
         raise NotImplementedError
 
+    def settle(self) -> None:
+        """Add the records of epoch 0 that `add` has put off, since they would keep that epoch open."""
+
     def still_open(self, key: Any, span: Span, time: LateTime, closed_until: int) -> Span | None:
         """Return what was open of a late record's span when it was read. The key's last result ended `closed_until`."""
         raise NotImplementedError

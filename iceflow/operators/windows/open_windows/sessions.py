@@ -1,18 +1,26 @@
 """Session windows."""
 
 from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any
 
 from iceflow.codec.copying import detached
-from iceflow.model.times import AFTER_ALL, LateTime, to_seconds
+from iceflow.model.times import AFTER_ALL, BEFORE_ALL, LateTime, to_seconds
 from iceflow.operators.windows.functions import Reducer
 from iceflow.operators.windows.open_windows.base import CLOSED_AT_ONCE, Closed, OpenWindows, Record, Result, Schedule
+from iceflow.operators.windows.open_windows.stragglers import Straggler, Stragglers
 from iceflow.operators.windows.shapes import Span
 from iceflow.runtime.timers.holds import HeldEpochs
 from iceflow.state.containers import StateDict
 
 _LONGEST_BLOCK = 1024
+_SHORTEST_RUN = 32  # if a batch has fewer stragglers of a key, they are added at once
+_STRAGGLERS_PER_SESSION = 4  # when a key has more, they are merged into its sessions
+
+_first, _second = itemgetter(0), itemgetter(1)
 
 
 class _SortedStarts:
@@ -20,9 +28,12 @@ class _SortedStarts:
 
     __slots__ = ("blocks", "bounds")
 
-    def __init__(self, start: int) -> None:
-        self.blocks = [[start]]
+    def __init__(self, starts: list[int]) -> None:
+        self.blocks = [starts]
         self.bounds: list[int] = []  # each is the least number that the next block may have
+        if len(starts) > _LONGEST_BLOCK:
+            self.blocks = [starts[at : at + _LONGEST_BLOCK] for at in range(0, len(starts), _LONGEST_BLOCK)]
+            self.bounds = starts[_LONGEST_BLOCK::_LONGEST_BLOCK]
 
     def last_before(self, bound: int) -> int | None:
         block = self.blocks[number := bisect_left(self.bounds, bound)]
@@ -53,9 +64,16 @@ class SessionWindows(OpenWindows):
     those. A key may also have all its sessions in `earlier`.
 
     Each key is in the schedule at the end of its first session, or before. So a session that grows leaves that alone.
+
+    A *straggler* is a record that is before its key's latest session. Finding the place of each is slow, so many of one
+    key wait until its sessions are needed, or until they outnumber those. Only records of epoch 0 wait, and only until
+    a later epoch comes, so that they keep no epoch open.
     """
 
-    def __init__(self, latest: StateDict, earlier: StateDict, holds: HeldEpochs, reducer: Reducer) -> None:
+    def __init__(
+        self, latest: StateDict, earlier: StateDict, stragglers: Stragglers, holds: HeldEpochs, reducer: Reducer
+    ) -> None:
+        self._stragglers = stragglers
         self._latest, self._earlier, self._holds, self._reducer = latest, earlier, holds, reducer
         self._peek_latest: Callable[[Any], Any] = dict.get.__get__(latest)  # `peek`, without a Python call
         self._peek_earlier: Callable[[Any], Any] = dict.get.__get__(earlier)
@@ -65,10 +83,23 @@ class SessionWindows(OpenWindows):
             holds[epoch] += 1
         for _, (_, _, epoch, _) in latest.peek_items():
             holds[epoch] += 1
+        holds[0] += len(stragglers.counts)
         self._schedule = self._exact_schedule()
         self._has_ended = False  # the input has, and the schedule has been made anew
 
     def add(self, records: list[Record], spans: list[Span], epoch: int) -> None:
+        stragglers: defaultdict[Any, list[Straggler]] = defaultdict(list)
+        self._add_each(records, spans, epoch, None if epoch else stragglers)
+        for key, run in stragglers.items():
+            if len(run) >= _SHORTEST_RUN:
+                self._keep_waiting(key, run)
+            else:
+                self._add_one_by_one(key, run)
+
+    def _add_each(
+        self, records: list[Record], spans: list[Span], epoch: int, stragglers: dict[Any, list[Straggler]] | None
+    ) -> None:
+        """Add the records, except for those that are put into `stragglers`."""
         put, peek, all_starts, holds = self._latest.put, self._peek_latest, self._starts, self._holds
         first, add, _ = self._reducer
         for (key, (_, value)), (start, end) in zip(records, spans, strict=True):
@@ -87,7 +118,10 @@ class SessionWindows(OpenWindows):
                 self._add_start(key, since)
                 holds[epoch] += 1
             elif end <= since:
-                self._add_to_earlier(key, start, end, epoch, value)
+                if stragglers is None or key not in all_starts:
+                    self._add_to_earlier(key, start, end, epoch, value)
+                else:
+                    stragglers[key].append((start, end, value))
             else:
                 accumulator = add(accumulator, value)
                 if greatest < epoch:
@@ -98,6 +132,10 @@ class SessionWindows(OpenWindows):
                     if key in all_starts:
                         since, greatest, accumulator = self._absorb(key, start, end, greatest, accumulator)
                 put(key, (since, end if end > until else until, greatest, accumulator))
+
+    def settle(self) -> None:
+        for key in list(self._stragglers.counts):
+            self._settle(key)
 
     def still_open(self, key: Any, span: Span, time: LateTime, closed_until: int) -> Span | None:
         """A late record is taken if its session is still open, and would not be merged with one that has closed."""
@@ -113,11 +151,13 @@ class SessionWindows(OpenWindows):
             self._schedule, self._has_ended = self._exact_schedule(), True
         closed = rows, times, epochs = Closed([], [], [])
         schedule, peek, all_starts, holds = self._schedule, self._peek_latest, self._starts, self._holds
-        looked_at = 0
+        looked_at, waiting = 0, self._stragglers.counts
         while looked_at < CLOSED_AT_ONCE and (end := schedule.first_end()) is not None and end <= watermark:
             keys, end_in_seconds = schedule.take(end), to_seconds(end)
             looked_at += len(keys)
             for key in keys if len(keys) == 1 else dict.fromkeys(keys):
+                if waiting and key in waiting:
+                    self._settle(key)
                 if key in all_starts:
                     session = self._close_earlier(key, end)
                 elif (session := peek(key)) is not None:
@@ -145,6 +185,62 @@ class SessionWindows(OpenWindows):
         sessions = {session[0]: session for time in marks if (session := self._session_at(key, time)) is not None}
         for start in sorted(sessions):
             yield start, sessions[start][1], detached(sessions[start][2])
+
+    def _keep_waiting(self, key: Any, run: list[Straggler]) -> None:
+        self._holds[0] += key not in self._stragglers.counts
+        self._schedule.add(min(map(_second, run)), key)
+        if self._stragglers.add(key, run) > _STRAGGLERS_PER_SESSION * self._count_earlier(key):
+            self._settle(key)
+
+    def _settle(self, key: Any) -> None:
+        """Add the key's waiting stragglers to its sessions."""
+        stragglers = self._stragglers.take(key)
+        self._holds[0] -= 1
+        if 2 * len(stragglers) < self._count_earlier(key):
+            self._add_one_by_one(key, sorted(stragglers, key=_first))
+        else:
+            self._merge_anew(key, stragglers)
+
+    def _add_one_by_one(self, key: Any, stragglers: list[Straggler]) -> None:
+        records: list[Record] = [(key, (start, value)) for start, _, value in stragglers]
+        self._add_each(records, [straggler[:2] for straggler in stragglers], 0, None)
+
+    def _merge_anew(self, key: Any, stragglers: list[Straggler]) -> None:
+        """Replace all the key's sessions with what they and the stragglers make, in one pass in order of time."""
+        holds, (first, add, merge) = self._holds, self._reducer
+        blocks = self._starts.pop(key).blocks if key in self._starts else []
+        earlier = self._earlier.take(list(zip(repeat(key), chain.from_iterable(blocks))))
+        parts: list[Any] = [(start, *rest) for (_, start), rest in earlier]
+        del earlier
+        parts.append(self._peek_latest(key))
+        for session in parts:
+            holds[session[2]] -= 1
+        parts += stragglers
+        parts.sort(key=_first)
+        sessions: dict[tuple[Any, int], tuple[int, int, Any]] = {}
+        since, until, epoch, accumulator = BEFORE_ALL, BEFORE_ALL, 0, None
+        for part in parts:
+            if part[0] >= until:
+                if until != BEFORE_ALL:
+                    sessions[key, since] = (until, epoch, accumulator)
+                since, until, epoch, accumulator = part if len(part) == 4 else (part[0], part[1], 0, first(part[2]))
+                continue
+            if len(part) == 4:
+                epoch, accumulator = max(epoch, part[2]), merge(accumulator, part[3])
+            else:
+                accumulator = add(accumulator, part[2])
+            if part[1] > until:
+                until = part[1]
+        self._latest.put(key, (since, until, epoch, accumulator))
+        holds[epoch] += 1
+        if sessions:
+            self._earlier.update(sessions)
+            self._starts[key] = _SortedStarts(list(map(_second, sessions)))
+            for _, epoch, _ in sessions.values():
+                holds[epoch] += 1
+
+    def _count_earlier(self, key: Any) -> int:
+        return sum(map(len, self._starts[key].blocks)) if key in self._starts else 0
 
     def _add_to_earlier(self, key: Any, start: int, end: int, epoch: int, value: Any) -> None:
         starts, holds = self._starts.get(key), self._holds
@@ -199,7 +295,8 @@ class SessionWindows(OpenWindows):
 
     def _exact_schedule(self) -> Schedule:
         entries = [(session[1], key) for key, session in self._latest.peek_items() if key not in self._starts]
-        return Schedule(entries + [(self._first_earlier_end(key), key) for key in self._starts])
+        entries += [(self._first_earlier_end(key), key) for key in self._starts]
+        return Schedule(chain(entries, self._stragglers.first_ends()))
 
     def _first_earlier_end(self, key: Any) -> int:
         end: int = self._peek_earlier((key, self._starts[key].blocks[0][0]))[0]
@@ -209,7 +306,7 @@ class SessionWindows(OpenWindows):
         if key in self._starts:
             self._starts[key].add(start)
         else:
-            self._starts[key] = _SortedStarts(start)
+            self._starts[key] = _SortedStarts([start])
 
     def _remove_earlier(self, key: Any, start: int) -> None:
         self._earlier.remove((key, start))
@@ -219,6 +316,8 @@ class SessionWindows(OpenWindows):
 
     def _session_at(self, key: Any, time: int) -> Result | None:
         """Return the open session that covers this time."""
+        if key in self._stragglers.counts:
+            self._settle(key)
         if (latest := self._peek_latest(key)) is not None and latest[0] <= time:
             start, end, _, accumulator = latest
         elif key in self._starts and (start := self._starts[key].last_before(time + 1)) is not None:
