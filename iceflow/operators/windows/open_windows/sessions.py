@@ -18,7 +18,7 @@ from iceflow.state.containers import StateDict
 
 _LONGEST_BLOCK = 1024
 _SHORTEST_RUN = 32  # if a batch has fewer stragglers of a key, they are added at once
-_STRAGGLERS_PER_SESSION = 4  # when a key has more, they are merged into its sessions
+_STRAGGLERS_PER_SESSION = 2  # when a key has more, they are merged into its sessions
 
 _first, _second = itemgetter(0), itemgetter(1)
 
@@ -194,32 +194,31 @@ class SessionWindows(OpenWindows):
 
     def _settle(self, key: Any) -> None:
         """Add the key's waiting stragglers to its sessions."""
-        stragglers = self._stragglers.take(key)
         self._holds[0] -= 1
-        if 2 * len(stragglers) < self._count_earlier(key):
-            self._add_one_by_one(key, sorted(stragglers, key=_first))
+        if 2 * self._stragglers.counts[key][1] < self._count_earlier(key):
+            self._add_one_by_one(key, sorted(self._stragglers.take(key), key=_first))
         else:
-            self._merge_anew(key, stragglers)
+            self._merge_anew(key)
 
     def _add_one_by_one(self, key: Any, stragglers: list[Straggler]) -> None:
         records: list[Record] = [(key, (start, value)) for start, _, value in stragglers]
         self._add_each(records, [straggler[:2] for straggler in stragglers], 0, None)
 
-    def _merge_anew(self, key: Any, stragglers: list[Straggler]) -> None:
-        """Replace all the key's sessions with what they and the stragglers make, in one pass in order of time."""
+    def _merge_anew(self, key: Any) -> None:
+        """Replace all the key's sessions with what they and its stragglers make, in one pass in order of time."""
         holds, (first, add, merge) = self._holds, self._reducer
         blocks = self._starts.pop(key).blocks if key in self._starts else []
-        earlier = self._earlier.take(list(zip(repeat(key), chain.from_iterable(blocks))))
-        parts: list[Any] = [(start, *rest) for (_, start), rest in earlier]
-        del earlier
-        parts.append(self._peek_latest(key))
+        parts: list[Any] = [self._peek_latest(key)]
+        for block in blocks:
+            parts += [(start, *rest) for (_, start), rest in self._earlier.take(list(zip(repeat(key), block)))]
         for session in parts:
             holds[session[2]] -= 1
-        parts += stragglers
-        parts.sort(key=_first)
+        parts += self._stragglers.take(key)
+        parts.sort(key=_first, reverse=True)
         sessions: dict[tuple[Any, int], tuple[int, int, Any]] = {}
         since, until, epoch, accumulator = BEFORE_ALL, BEFORE_ALL, 0, None
-        for part in parts:
+        while parts:
+            part = parts.pop()  # so that it is freed; a session has four fields, and a straggler three
             if part[0] >= until:
                 if until != BEFORE_ALL:
                     sessions[key, since] = (until, epoch, accumulator)

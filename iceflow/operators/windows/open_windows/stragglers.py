@@ -26,8 +26,10 @@ class Stragglers:
         return self._count(key, len(stragglers))
 
     def take(self, key: Any) -> list[Straggler]:
-        runs = self._table.take([(key, number) for number in range(self.counts.pop(key)[0])])
-        return [straggler for _, run in runs for straggler in zip(*run, strict=True)]
+        stragglers: list[Straggler] = []
+        for number in range(self.counts.pop(key)[0]):
+            stragglers += zip(*self._table.remove((key, number)), strict=True)
+        return stragglers
 
     def first_ends(self) -> Iterable[tuple[int, Any]]:
         """Return the earliest end of each run, with its key."""
