@@ -207,13 +207,14 @@ def check_several(kind: str, result: Any) -> None:
 def keyed_by_value(batch: RecordBatch) -> RecordBatch:
     """Key each record by its own value, so that equal records meet in `distinct`.
 
-    A record that can be a key becomes `(record, None)`. Any other becomes `(as_key(record), (record,))`.
+    A record that can be a key becomes `(record, None)`. Any other becomes `(as_key(record), (record, None))`.
+    Its box has a second field since tuples of one field are not packed by column, which is far quicker.
     """
     records = batch.rows
     if set(map(type, records)) <= ALWAYS_KEYS:
         return batch.with_rows([(record, None) for record in records])
     keys = [as_key(record) for record in records]
-    return batch.with_rows([(k, None if k is record else (record,)) for k, record in zip(keys, records, strict=True)])
+    return batch.with_rows([(k, None if k is row else (row, None)) for k, row in zip(keys, records, strict=True)])
 
 
 def unboxed(pairs: Iterable[tuple[Any, Any]]) -> list[Any]:

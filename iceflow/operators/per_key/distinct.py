@@ -21,7 +21,7 @@ def keyed_by_function(key: Callable[[Any], Any]) -> BatchStep:
     key_by = per_record("key_by", key)
 
     def boxed(pairs: RecordBatch) -> RecordBatch:
-        return pairs.with_rows([(k if type(k) in ALWAYS_KEYS else as_key(k), (record,)) for k, record in pairs.rows])
+        return pairs.with_rows([(k if type(k) in ALWAYS_KEYS else as_key(k), (row, None)) for k, row in pairs.rows])
 
     return lambda batch: then(key_by(batch), boxed)
 
