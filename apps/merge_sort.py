@@ -139,13 +139,15 @@ class Merge(ice.Actor):
 
     def on_recv(self, port: str, records: list[Any], tag: ice.Tag) -> None:
         first = self.context.first_tag().with_(epoch=tag.epoch)
-        for record in records:
-            if port == "piece":
-                self.send_piece(*record, tag, first)
-            elif takes_runs(tag["path"]):
-                self.keep_run(record[1], tag, first)
+        if port == "piece":
+            for numbers, bound in records:
+                self.send_piece(numbers, bound, tag, first)
+            return
+        for path, part in records:
+            if takes_runs(tag["path"]):
+                self.keep_run(part, tag, first)
             else:
-                self.keep_part(*record, tag, first)
+                self.keep_part(path, part, tag, first)
 
     def keep_part(self, path: Path, part: Part, tag: ice.Tag, first: ice.Tag) -> None:
         count, own_path = (int(path[-1]), path[:-1]) if path and isinstance(path[-1], str) else (2, path)
