@@ -11,6 +11,7 @@ from iceflow.codec.messages import decode, encode
 from iceflow.model.kinds import declares_kind, kind_of
 from iceflow.model.limits import KEY_GROUPS
 from iceflow.model.resuming.fingerprint import Fingerprint, differences
+from iceflow.runtime.actors.pooling import Pooling
 
 # State directories hold these, so none may ever change or go.
 RELEASED_KINDS = {
@@ -72,7 +73,7 @@ def test_a_new_parameter_is_no_difference_while_it_is_unset():
 @pytest.fixture(scope="module")
 def built_in():
     """Every actor, source and sink that the engine defines. The bundled apps are users' code."""
-    for package in ("api", "config", "io", "operators", "programs", "testing"):
+    for package in ("api", "config", "io", "migration", "operators", "programs", "testing"):
         path = importlib.import_module(f"iceflow.{package}").__path__
         for module in pkgutil.walk_packages(path, f"iceflow.{package}."):
             importlib.import_module(module.name)
@@ -107,7 +108,7 @@ def test_no_built_in_kind_depends_on_the_name_of_a_class(built_in):
     def has_stable_kind(cls):
         return declares_kind(cls) or getattr(cls, "describe", ice.Actor.describe) is not ice.Actor.describe
 
-    bases = {base for cls in built_in for base in cls.__bases__}
+    bases = {base for cls in built_in for base in cls.__bases__} | {Pooling}  # which only apps extend
     assert [cls for cls in built_in - bases if not has_stable_kind(cls)] == []
 
 

@@ -159,8 +159,8 @@ def test_deleting_before_the_acknowledgement_fails(monkeypatch):
 def test_acknowledging_before_committing_fails(monkeypatch, within_a_node):
     take = InputGate.take_manifests
 
-    def acknowledge_on_taking(input_gate, allowance):
-        deliveries = take(input_gate, allowance)
+    def acknowledge_on_taking(input_gate, *limits):
+        deliveries = take(input_gate, *limits)
         for delivery in deliveries:
             grantor = input_gate._grantors[delivery.producer]
             if grantor.peer.is_local == within_a_node:

@@ -14,7 +14,7 @@ import pytest
 from paho.mqtt.client import Client, MQTTv5
 from paho.mqtt.enums import CallbackAPIVersion
 
-from tests.support.runs import PATIENCE, wait_until
+from tests.support.runs import wait_until
 
 HOST = "127.0.0.1"
 
@@ -75,8 +75,11 @@ class Mosquitto:
         return self
 
     def stop(self):
-        self._process.terminate()
-        self._process.wait(PATIENCE)
+        def has_stopped():
+            self._process.terminate()  # each time, since a broker that has only just started can miss the signal
+            return self._process.poll() is not None
+
+        wait_until(has_stopped)
 
     def kill(self):
         self._process.kill()

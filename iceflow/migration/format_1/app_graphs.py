@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from iceflow.api.collections import Collection, CollectionLoop
 from iceflow.api.flow import Flow, Loop, TSet
+from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.actors.program import Program
@@ -19,6 +20,7 @@ Ranks = TSet[tuple[str, float]]
 Linked = tuple[str, tuple[float, set[str]]]  # a node, its rank, and where it links to
 
 
+@stored_as("Rank")
 class Rank(Actor):
     """Computes each node's new rank when a round is complete, from its shares and the totals over all nodes."""
 

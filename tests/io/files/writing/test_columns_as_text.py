@@ -91,6 +91,7 @@ def any_options(draw, connector, names):
 def outcome(connector, path, options, tables, write):
     """Each table is written by a run of its own, which appends."""
     context = FakeContext(on_error="skip")
+    path.touch()  # since a sink that refuses its columns makes no file
     try:
         for table in tables:
             sink = open_sink(connector(path, **options), context)
