@@ -8,11 +8,19 @@ from functools import partial
 from typing import Any
 
 import iceflow as ice
-from benchmarks.corners.data import Data, Pair
+from benchmarks.corners.data import RECORDS_A_SECOND, Data, Pair
 from benchmarks.corners.jobs import Given, Job
 from benchmarks.corners.steps import groups
 
-SIZE, STEP, GAP, NEAR = 3600, 900, 300, 2  # in seconds
+SIZE, GAP, NEAR = 3600, 300, 2  # in seconds
+
+
+def spacings(data: Data, count: float) -> int:
+    """Return `count` times the mean seconds between a key's records.
+
+    Windows of such lengths are equally full at every size, so ten times the input gives ten times the output.
+    """
+    return max(int(count * len(data.keys) / RECORDS_A_SECOND), 1)
 
 
 def fixed(pairs: Iterable[Pair], size: int = SIZE) -> dict[Any, list[int]]:
@@ -34,14 +42,21 @@ def plain_fixed(data: Data) -> Iterable[Any]:
 
 def plain_sliding(data: Data) -> Iterable[Any]:
     windows: dict[Any, int] = {}
+    step = spacings(data, 4.5)
+    size = 4 * step
     for key, time in data.pairs():
-        for start in range(time - time % STEP, time - SIZE, -STEP):
-            window = (key, (start, start + SIZE))
+        for start in range(time - time % step, time - size, -step):
+            window = (key, (start, start + size))
             windows[window] = windows.get(window, 0) + time
     return windows.items()
 
 
-def sessions(pairs: Iterable[Pair], gap: int = GAP) -> Iterator[Any]:
+def sliding_sums(given: Given) -> ice.TSet[Any]:
+    step = spacings(given.data, 4.5)
+    return given.events().window(ice.Sliding(4 * step, step)).reduce(_add)
+
+
+def sessions(pairs: Iterable[Pair], gap: int) -> Iterator[Any]:
     for key, times in groups(pairs).items():
         times.sort()
         start, last, total = times[0], times[0], 0
@@ -158,9 +173,11 @@ JOBS = [
         lambda d: ((window, sum(sorted(times))) for window, times in fixed(d.pairs()).items()),
         lambda g: g.events().window(ice.Fixed(SIZE)).gather().map(lambda result: (result[0], sum(result[1]))),
     ),
-    _keyed("window: sliding", plain_sliding, lambda g: g.events().window(ice.Sliding(SIZE, STEP)).reduce(_add)),
+    _keyed("window: sliding", plain_sliding, sliding_sums),
     _keyed(
-        "window: sessions", lambda d: sessions(d.pairs()), lambda g: g.events().window(ice.Sessions(GAP)).reduce(_add)
+        "window: sessions",
+        lambda d: sessions(d.pairs(), spacings(d, 1.5)),
+        lambda g: g.events().window(ice.Sessions(spacings(g.data, 1.5))).reduce(_add),
     ),
     _keyed(
         "window: count",
