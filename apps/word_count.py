@@ -10,8 +10,7 @@ import iceflow as ice
 Row = tuple[str, int]
 
 LINES_AT_ONCE = 64  # so that a list of words stays small, and in the CPU's cache
-TEXT_PER_COUNT = 24  # storing the count of one word costs less than half as much as counting this many characters
-FEW_WORDS = 16_000  # storing this many counts takes about two milliseconds, which even a short batch can afford
+MOST_WORDS = 250_000  # the unsent counts of this many words take about 30 MB
 TOP = 20
 
 
@@ -22,14 +21,9 @@ class LinesToWords(ice.Actor):
 
     def on_recv(self, port: str, records: list[str], tag: ice.Tag) -> None:
         counts = self.state.as_dict("unsent", tag=tag).setdefault("counts", Counter())
-        characters = 0
         for start in range(0, len(records), LINES_AT_ONCE):
-            text = " ".join(records[start : start + LINES_AT_ONCE])
-            counts.update(text.split())
-            characters += len(text)
-        # Counts that are kept absorb the words of later batches. But each commit stores them all, so they are kept
-        # only while that costs little beside the counting.
-        if len(counts) < FEW_WORDS + characters / TEXT_PER_COUNT:
+            counts.update(" ".join(records[start : start + LINES_AT_ONCE]).split())
+        if len(counts) < MOST_WORDS:  # counts that are kept absorb the words of later batches
             self.notify_at(tag)
         else:
             self._send_counts(tag)

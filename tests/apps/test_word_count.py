@@ -5,7 +5,7 @@ import pty
 from collections import Counter
 from importlib.resources import files
 
-from iceflow.apps.word_count import FEW_WORDS, Collect, LinesToWords
+from iceflow.apps.word_count import MOST_WORDS, Collect, LinesToWords
 
 import iceflow as ice
 from tests.io.harness import TAG, open_sink, write_all
@@ -29,7 +29,7 @@ def totals(world, source, sink):
 
 
 def test_a_batch_of_many_words_is_counted_and_sent_at_once():
-    numbers = " ".join(map(str, range(2 * FEW_WORDS)))
+    numbers = " ".join(map(str, range(MOST_WORDS)))
     lines = [(files("iceflow.apps") / "demo.txt").read_text() + " a\x1cb\u2003c " + numbers]
     _, _, sink = splitting(lines)
     assert sorted(sink.records) == sorted(Counter(lines[0].split()).items())
