@@ -57,6 +57,10 @@ class TimedOperator(Operator):
                 self.reject_late(record, time, batch.tag)
         return batch.where([type(time) is not LateTime for time in batch.times])
 
+    def count_partly_late(self) -> None:
+        """Count a record that has missed some of its sliding windows, and not all."""
+        self.context.count_loss("late", self.context.name, "its later sliding windows still took it")
+
     def reject_late(self, record: Any, time: LateTime, tag: Tag) -> None:
         """Send the record to the `late` output if that is read, drop it if its `with_time` allows, or else fail."""
         if self.late_policy.is_read:

@@ -160,6 +160,15 @@ def test_a_commit_stores_only_the_notifications_and_spans_that_have_changed_and_
     assert Spans(store, restarted).settle() == 1091
 
 
+def restarted_with(pending, notifications, store):
+    """Commit the notifications and read them back, and check that these are the `pending` ones."""
+    notifications.save(writes := WriteBatch())
+    store.commit(writes)
+    restarted = PendingNotifications(store)
+    assert {(tag.time, kind) for tag, kind in restarted.requests} == pending
+    return restarted
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_notifications_that_are_mostly_asked_for_by_rising_epoch_come_in_order_and_once(seed):
     random, store, pending, latest = Random(seed), MemoryStore(), set(), 0
@@ -179,11 +188,7 @@ def test_notifications_that_are_mostly_asked_for_by_rising_epoch_come_in_order_a
             pending.remove((time, kind))
         assert notifications.peek(frontier) is None
         if random.random() < 0.1:
-            notifications.save(writes := WriteBatch())
-            store.commit(writes)
-            restarted = PendingNotifications(store)
-            assert {(tag.time, kind) for tag, kind in restarted.requests} == pending
-            notifications = random.choice([notifications, restarted])
+            notifications = random.choice([notifications, restarted_with(pending, notifications, store)])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -235,8 +240,4 @@ def test_notifications_of_many_epochs_and_rounds_come_in_order_and_only_when_due
             notifications.done(Tag(*done[0]), done[1])
             pending.remove(done)
         if random.random() < 0.03:
-            notifications.save(writes := WriteBatch())
-            store.commit(writes)
-            restarted = PendingNotifications(store)
-            assert {(tag.time, kind) for tag, kind in restarted.requests} == pending
-            notifications = random.choice([notifications, restarted])
+            notifications = random.choice([notifications, restarted_with(pending, notifications, store)])

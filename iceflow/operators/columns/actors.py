@@ -105,7 +105,7 @@ class WindowAggregate(_Aggregator, TimedOperator):
         if batch.columns is None:
             for _, (time, row, is_taken) in batch.rows:
                 if is_taken:
-                    self.context.count_loss("late", self.context.name, "its later sliding windows still took it")
+                    self.count_partly_late()
                 else:
                     self.reject_late(row, time, batch.tag)
             return

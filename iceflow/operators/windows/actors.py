@@ -182,7 +182,7 @@ class TimeWindows(TimedOperator, MovesOwnState):
             return
         self._add(scope, [(key, (int(time), value))], [still_open], tag)
         if still_open != span:
-            self.context.count_loss("late", self.context.name, "its later sliding windows still took it")
+            self.count_partly_late()
 
     def _await_first_window(self, scope: _Scope) -> None:
         """Set the scope's timer for its first window, or forget the scope if it has no state."""

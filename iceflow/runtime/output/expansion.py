@@ -71,10 +71,12 @@ class LazyResults:
 class LongCall:
     """A call with too many results to send together. After a crash it is made again, and must give the same ones."""
 
-    def __init__(self, step: Expand, given: RecordBatch, results: LazyResults, wait_for: WaitFor) -> None:
+    def __init__(
+        self, step: Expand, given: RecordBatch, first: list[Any], results: LazyResults, wait_for: WaitFor
+    ) -> None:
         self.given = given  # as it was before the call
         self._step, self._results, self._wait_for = step, results, wait_for
-        self._first: list[Any] = []  # the results that have been taken, and not yet returned
+        self._first = first  # the results that have been taken, and not yet returned
         self._count, self._digest = 0, RunningDigest()
 
     @staticmethod
@@ -83,7 +85,7 @@ class LongCall:
         rows = given.detached().rows
         results = step.apply(rows[0] if step.per_record else list(rows))
         results = wait_for(results) if type(results) is CoroutineType else results
-        call = LongCall(step, given, LazyResults(step, results), wait_for)
+        call = LongCall(step, given, [], LazyResults(step, results), wait_for)
         while call.progress.results < sent.results and not call.has_ended:
             call.next_piece(min(sent.results - call.progress.results, WHOLE_RESULTS))
         if call.progress != sent:
@@ -102,10 +104,6 @@ class LongCall:
     @property
     def progress(self) -> CallProgress:
         return CallProgress(self._count, self._digest.hex())
-
-    def begin_with(self, first: list[Any]) -> "LongCall":
-        self._first = first
-        return self
 
     def next_piece(self, most: int | None = None) -> RecordBatch:
         piece = self._first or _run(self._step, self._results.take(most or WHOLE_RESULTS), self._wait_for)
@@ -242,7 +240,7 @@ class Expansion:
         if lazy.has_ended:
             return first
         unit = self._batch.slice(start, end).with_rows(given)
-        self.long_call, self._done = LongCall(step, unit, lazy, self._wait_for).begin_with(first), end
+        self.long_call, self._done = LongCall(step, unit, first, lazy, self._wait_for), end
         return None
 
 
