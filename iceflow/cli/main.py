@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import click
 
-from iceflow.cli.commands import admin, checking, forwarder, keys, node, run, testbed, trace, watching
+from iceflow.cli.commands import checking, forwarder, keys, node, run, testbed, trace, watching
+from iceflow.cli.commands.operating import admin
 from iceflow.codec.columns.extra import prefer_system_allocator
 from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.printable import harmless_message

@@ -112,10 +112,10 @@ class Console:
     def __init__(
         self, session: Session, access: Outsider, flowgraph: Flowgraph, outline: GraphOutline, answer: HelloAnswer
     ) -> None:
-        self._session = session
-        self._access = access
+        self.session = session
+        self.access = access
         self.flowgraph = flowgraph
-        self._outline = outline
+        self.outline = outline
         self._coordinator, self._term = answer.coordinator or "", answer.term
         self._all_nodes = {member.node for member in flowgraph.members.values()}
         for member in flowgraph.members.values():
@@ -123,18 +123,18 @@ class Console:
 
     async def report(self) -> dict[str, Any]:
         """Ask all nodes for their status, and return the run's report."""
-        session, flowgraph, plan = self._session, self.flowgraph, self.plan()
+        session, flowgraph, plan = self.session, self.flowgraph, self.plan()
         nodes = sorted({*self.trusted_nodes(), *(owner.node for owner in plan.owners.values())})
-        statuses: Statuses = await answer_of(partial(Survey, self._access, nodes))
+        statuses: Statuses = await answer_of(partial(Survey, self.access, nodes))
         report = make_report(
-            to_uri(session.app), self._outline, plan, statuses, flowgraph, plan.drained_nodes(flowgraph)
+            to_uri(session.app), self.outline, plan, statuses, flowgraph, plan.drained_nodes(flowgraph)
         )
         return report | {"founder": self._coordinator, "failures": list(flowgraph.failures().values())}
 
     async def reopened(self) -> "Console":
         """Return a console with the current flowgraph, or this console if no node answers."""
         try:
-            return await _find_run(self._session)
+            return await _find_run(self.session)
         except IceFlowError:
             return self
 
@@ -144,8 +144,8 @@ class Console:
         Records that the actor no longer keeps cause an `IceFlowError`. Without `since`, they are first skipped with a
         warning, and the error comes at the end.
         """
-        self._require_actor(actor)
-        session, ready, awaited = self._session, asyncio.Event(), list[str]()
+        self.require_actor(actor)
+        session, ready, awaited = self.session, asyncio.Event(), list[str]()
         any_output = incomplete = False
         observer = Observer(
             session.endpoint, session.trust, session.app, actor, ready.set, since="kept" if since is None else since
@@ -158,7 +158,7 @@ class Console:
                 quiet = not ready.is_set()
                 ready.clear()
                 if observer.is_sink:
-                    feeders = sorted({e["source"] for e in self._outline.edges if e["target"] == actor} - {actor})
+                    feeders = sorted({e["source"] for e in self.outline.edges if e["target"] == actor} - {actor})
                     remedy = f"; tap what feeds it: {', '.join(map(repr, feeders))}" if feeders else ""
                     raise ConfigError(f"{actor!r} is a sink, and has no output{remedy}")
                 batches = observer.take()
@@ -185,20 +185,20 @@ class Console:
 
     async def fetch(self, actor: str, spelling: bytes) -> list[Any]:
         """Return a list with the latest record of a key, or an empty list. No cache takes part."""
-        self._require_actor(actor)
-        console, clock = self, self._session.endpoint.clock
+        self.require_actor(actor)
+        console, clock = self, self.session.endpoint.clock
         deadline = clock.now() + _FETCH_SECONDS
         while True:
             hosts = {
                 instance: owner.node for instance, owner in console.plan().owners.items() if instance.actor == actor
             }
             outcome: asyncio.Future[Findings] = asyncio.get_running_loop().create_future()
-            lookup = Lookup(console._access, actor, spelling, {*hosts.values()}, {}, outcome.set_result)
+            lookup = Lookup(console.access, actor, spelling, {*hosts.values()}, {}, outcome.set_result)
             try:
                 findings = await asyncio.shield(outcome)
             finally:
                 lookup.cancel()
-            self._session.check_key()
+            self.session.check_key()
             if not findings.indexed:
                 raise ConfigError(
                     f"{actor!r} has no index; give the step `index=True`, or `index: true` in a config, and start its "
@@ -224,20 +224,20 @@ class Console:
 
     async def scale(self, actor: str, instances: int | None) -> None:
         """Rescale an actor or, with None, hand it back to the autoscaler."""
-        self._require_actor(actor)
-        await self._request(AdminRequest("scale", actor, instances))
+        self.require_actor(actor)
+        await self.request(AdminRequest("scale", actor, instances))
 
     async def drain(self, node: str) -> None:
         if node not in self._all_nodes:
-            raise ConfigError(f"{to_uri(self._session.app)} has no node {node!r}; {nearest(node, self._all_nodes)}")
-        await self._request(AdminRequest("drain", node))
+            raise ConfigError(f"{to_uri(self.session.app)} has no node {node!r}; {nearest(node, self._all_nodes)}")
+        await self.request(AdminRequest("drain", node))
 
     async def revoke(self, node: str, drain_seconds: float) -> None:
         """Try to drain a node, and then revoke its keys.
 
         This returns when every member that is up has stored the revocation, and so encrypts with new content keys.
         """
-        session, trust, nodes = self._session, self._session.trust, self._all_nodes
+        session, trust, nodes = self.session, self.session.trust, self._all_nodes
         check_node(node)
         if not isinstance(trust, KeyedTrust) or session.news is None:
             raise ConfigError("without keys there is nothing to revoke; give --keys with an admin key")
@@ -249,7 +249,7 @@ class Console:
             log.warning("no node of this run is called %r (%s); revoking keys of that name", node, nearest(node, nodes))
         latest = await self._try_to_drain(node, drain_seconds)
         others = [member for member in latest.trusted_nodes() if member != node]
-        exchange = partial(RevocationExchange, session.endpoint, trust, self._access.names, others)
+        exchange = partial(RevocationExchange, session.endpoint, trust, self.access.names, others)
         await answer_of(partial(exchange, _STATE_SECONDS))  # if the node was an admin, `revoke` needs all that it made
         session.check_key()
         before = trust.revoked.ids
@@ -272,7 +272,7 @@ class Console:
             if node not in self.trusted_nodes():
                 raise IceFlowError("it has been revoked before")
             async with asyncio.timeout(seconds):
-                await self._request(AdminRequest("drain", node))
+                await self.request(AdminRequest("drain", node))
         except (IceFlowError, TimeoutError) as error:
             log.warning(
                 "node %r could not be drained (%s). The flow waits for %s until that node is started again, with a "
@@ -298,14 +298,14 @@ class Console:
         return [*duties, "the coordinator's role"] if node == self._coordinator else duties
 
     def trusted_nodes(self) -> list[str]:
-        return sorted({member.node for member in self.flowgraph.trusted_members(self._session.trust)})
+        return sorted({member.node for member in self.flowgraph.trusted_members(self.session.trust)})
 
-    async def _request(self, request: AdminRequest) -> None:
+    async def request(self, request: AdminRequest) -> None:
         """Return when the request has been carried out. That may take any time, as long as the coordinator replies."""
-        session, clock = self._session, self._session.endpoint.clock
+        session, clock = self.session, self.session.endpoint.clock
         outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         warned_at = clock.now()
-        sender = RequestSender(self._access, session.node, self._coordinator, request, outcome.set_result)
+        sender = RequestSender(self.access, session.node, self._coordinator, request, outcome.set_result)
         try:
             while not (await asyncio.wait([outcome], timeout=1.0))[0]:
                 if clock.now() - sender.replied_at > _REPLY_SECONDS:
@@ -324,9 +324,9 @@ class Console:
         """Return the verified plan, or else an empty one. The certificates are at hand, so nothing is awaited."""
         verified: list[Plan | None] = []
         if signed := self.flowgraph.plans.get(str(self._term)):
-            verify_plan(self._access, self._coordinator, self._term, signed, verified.append)
-        return next(filter(None, verified), Plan(self._outline.actors))
+            verify_plan(self.access, self._coordinator, self._term, signed, verified.append)
+        return next(filter(None, verified), Plan(self.outline.actors))
 
-    def _require_actor(self, actor: str) -> None:
-        if actor not in (actors := self._outline.actors):
-            raise ConfigError(f"{to_uri(self._session.app)} has no actor {actor!r}; {nearest(actor, actors)}")
+    def require_actor(self, actor: str) -> None:
+        if actor not in (actors := self.outline.actors):
+            raise ConfigError(f"{to_uri(self.session.app)} has no actor {actor!r}; {nearest(actor, actors)}")
