@@ -42,7 +42,7 @@ def detached(value: Any) -> Any:
     if kind is tuple and len(value) == 2 and type(value[0]) in IMMUTABLE and type(value[1]) in IMMUTABLE:
         return value  # the usual record
     try:
-        return _copied(value)
+        return value if kind is tuple and _is_frozen(value) else _copied(value)
     except RecursionError:
         return _deep_copied(value)
 
@@ -94,12 +94,20 @@ def _is_flat(value: Any) -> bool:
     return _are_immutable(map(type, value)) if type(value) is tuple else type(value) in IMMUTABLE
 
 
+def _is_frozen(parts: tuple[Any, ...]) -> bool:
+    """Whether a tuple holds only immutable values and such tuples. For the usual short one, a loop is the quickest."""
+    for part in parts:  # noqa: SIM110
+        if type(part) not in IMMUTABLE and not (type(part) is tuple and _is_frozen(part)):
+            return False
+    return True
+
+
 def _copied(value: Any) -> Any:
     kind = type(value)
     if kind in IMMUTABLE:
         return value
     if kind is tuple:
-        return value if _are_immutable(map(type, value)) else tuple([_copied(part) for part in value])
+        return value if _is_frozen(value) else tuple([_copied(part) for part in value])
     if kind is dict:
         flat = _are_immutable(map(type, value.values()))
         return value.copy() if flat else {key: _copied(part) for key, part in value.items()}
