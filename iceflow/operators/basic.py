@@ -131,7 +131,7 @@ class GlobalGather(Operator):
     per_tag_step = "gather"
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
-        self.state.as_list("records", tag=tag).extend(record for _, record in records)
+        self.state.as_list("records", tag=tag).extend([record for _, record in records])
         self.notify_at(tag)
 
     def on_notify(self, tag: Tag) -> None:

@@ -214,9 +214,18 @@ def test_nesting_works_up_to_the_limit_and_whatever_is_encoded_can_be_decoded(wr
     pytest.fail("no depth was refused")
 
 
-def test_a_record_that_contains_itself_is_refused():
+@pytest.mark.parametrize("wrap", [lambda pairs: pairs, lambda pairs: ("key", pairs)])
+def test_long_lists_of_tuples_inside_records_are_packed_by_column(wrap):
+    pairs = [(n, (n, 0.5)) for n in range(100)]
+    batch = [wrap(value) for value in (pairs, [*pairs, [1, 2]], [], None, tuple(pairs))]
+    assert typed(decode_records(encode_records(batch))) == typed(batch)
+    assert len(encode_records([wrap(pairs)] * 4)) < 4 * len(encode_records(pairs)) + 50
+
+
+@pytest.mark.parametrize("links", [1, 200])
+def test_a_record_that_contains_itself_is_refused(links):
     loop = []
-    loop.append((loop,))
+    loop += [(loop, 0)] * links
     with pytest.raises(RecordError, match="contains itself"):
         pack(loop)
 

@@ -14,6 +14,8 @@ from iceflow.model.errors import RecordError
 from iceflow.model.times import LateTime
 
 _MIN_ROWS = 4  # fewer tuples are quicker one by one
+_MIN_INNER_ROWS = 16  # likewise, for a list that is one value among many
+_INNER_DEPTH = 2  # such a list is a record or a field of one; going deeper could follow a cycle very many times
 _MAX_COLUMN_DEPTH = 8
 _MAX_LENGTHS, _MIN_ROWS_PER_LENGTH = 12, 16  # each length takes a pass over all the tuples
 
@@ -39,12 +41,18 @@ def columns(values: list[Any], depth: int = 0, *, by_length: bool = False) -> li
     """Return what to pack for a list. Tuples of one length are packed by column, which saves a type code for each.
 
     With `by_length`, so are tuples of a few different lengths, in a form that readers outside the flow do not know.
+    Values that are themselves long lists of tuples, as the results of `gather` are, are each packed in this way.
     """
-    if len(values) < _MIN_ROWS or type(values[0]) is not tuple or depth == _MAX_COLUMN_DEPTH:
+    if not values or depth == _MAX_COLUMN_DEPTH:
+        return values
+    first = values[0]
+    if type(first) is list and depth < _INNER_DEPTH and len(first) >= _MIN_INNER_ROWS and type(first[0]) is tuple:
+        return [columns(value, _INNER_DEPTH, by_length=by_length) if type(value) is list else value for value in values]
+    if len(values) < _MIN_ROWS or type(first) is not tuple:
         return values
     # After a split by key the tuples lie far apart. Copying is a tight loop, so it overlaps their cache misses.
     values = values.copy()
-    rows, width = len(values), len(values[0])
+    rows, width = len(values), len(first)
     if countOf(map(type, values), tuple) != rows:
         return values
     if countOf(map(len, values), width) != rows:
