@@ -26,6 +26,7 @@ _PUT_CELLS = 16  # columns: keys, contents
 _DROP_CELLS = 17  # column: keys
 
 SMALL_ITEMS = 16  # a cell up to this size shares its edit with others when it is saved in full
+_LIGHT_ENTRY_BYTES = 128  # a dict with no more for each entry is saved in full once half of its entries have changed
 _CELL_FOR: dict[type, type[Cell]] = {set: StateSet, list: StateList, dict: StateDict}
 
 
@@ -184,6 +185,9 @@ class StateTable:
             log, bytes_before, items_before = self.log, 0, 0
         # Unless the values are large on average, writing them whole costs little more than their number.
         are_large = log is not None and log.size_bytes - bytes_before > 2 * LARGE_BYTES * (log.items - items_before)
+        if isinstance(only := changed.get(None), StateDict):
+            is_light = log is not None and len(only) > max(SMALL_ITEMS, log.size_bytes // _LIGHT_ENTRY_BYTES)
+            only.most_assigned = len(only) // 2 if is_light else StateDict.most_assigned
         sharing = self._sharing
         for cell in changed.values():
             if are_large and isinstance(cell, StateDict):

@@ -340,3 +340,26 @@ def test_a_dict_whose_entries_all_change_is_written_once_in_each_commit(rig):
         words[f"new {round_}"] = rig.state.as_dict("unsent")["counts"][f"new {round_}"] = 1
         assert rig.commit().size_bytes < 1.2 * first
     assert rig.reloaded().as_dict("unsent") == {"counts": words}
+
+
+@pytest.mark.parametrize("value", [int, lambda n: [n]])
+def test_a_dict_of_which_most_entries_change_keeps_all_changes_and_then_tracks_them_again(rig, value):
+    counts, expected = rig.state.by_key("counts"), {}
+    for round_, changed in enumerate([1000, 900, 1000, 3]):
+        for entries in (counts, expected):
+            for key in range(changed):
+                entries[key] = value(key + round_)
+            del entries[changed - 1]
+            entries[f"last {round_}"] = [round_]
+        assert (rig.commit().size_bytes < 200) == (changed == 3)
+        counts[f"last {round_}"].append(0), expected[f"last {round_}"].append(0)
+        assert rig.reloaded().by_key("counts") == expected
+
+
+def test_a_large_value_is_not_written_again_with_many_small_ones_that_change(rig):
+    entries = rig.state.as_dict("entries")
+    entries.update(dict.fromkeys(range(100)), large=random.Random(0).randbytes(100_000))
+    rig.commit()
+    for key in range(100):
+        entries[key] = key
+    assert rig.commit().size_bytes < 1000

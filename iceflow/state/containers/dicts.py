@@ -1,5 +1,6 @@
 """The dict that actors keep state in."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice, repeat
 from typing import Any, Self
@@ -22,6 +23,7 @@ class StateDict(dict[Any, Any], Cell):
     _patches: dict[Any, bytes] | None = None
     large_values: LargeValues | None = None
     has_record_keys = False  # its table has checked the keys, or trusts them, so none is or contains NaN
+    most_assigned = sys.maxsize  # with more, it is quicker to save it whole than to go on tracking; its table sets this
 
     __reduce_ex__ = Cell.__reduce_ex__
 
@@ -35,11 +37,15 @@ class StateDict(dict[Any, Any], Cell):
     def __setitem__(self, key: Any, value: Any) -> None:
         if self.clean and type(value) in SCALARS and dict.get(self, key, _MISSING) is value:
             return  # as when each commit stores the position None of a source or a sink that has none
-        dict.__setitem__(self, key, value)
-        if not self.rewrite:
-            self.assigned[key] = value
-            if self.clean:
-                self._mark_changed()
+        _set_item(self, key, value)
+        if self.rewrite:
+            self.__class__ = _UntrackedDict
+            return
+        self.assigned[key] = value
+        if len(self.assigned) > self.most_assigned:
+            self._mark_for_rewrite()
+        elif self.clean:
+            self._mark_changed()
 
     def __delitem__(self, key: Any) -> None:
         self.pop(key)
@@ -210,6 +216,13 @@ class StateDict(dict[Any, Any], Cell):
             self.__class__ = _DictOfMutables
         self.assigned, self._deleted, self._appended, self._patches = {}, {}, [], None
         super().mark_saved()
+
+
+class _UntrackedDict(StateDict):
+    """The class that a `StateDict` takes on until a save that writes all of it. Assigning runs no Python code."""
+
+    # Python has one slot for the two, and fills it with the builtin's code only if both are the builtin's.
+    __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__
 
 
 class _DictOfMutables(StateDict):
