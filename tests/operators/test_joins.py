@@ -56,11 +56,26 @@ def finished(build, *lists, timed=True, **options):
     return sink.records
 
 
-@pytest.mark.parametrize(("seed", "instances", "how"), [(0, 1, "right"), (1, 3, "outer")])
+@pytest.mark.parametrize(("seed", "instances", "how"), [(0, 1, "right"), (1, 3, "outer"), (2, 3, "inner")])
 def test_a_join_by_tag_keeps_the_unmatched_values_of_each_epoch(seed, instances, how):
     a, b = two_streams(seed, keys=30)
     run = run_streams(lambda a, b: a.join(b, how, name="step", instances=instances), [a, b], seed, epoch=epoch_of)
     assert Counter(run.records) == Counter(joined(a, b, how, lambda va, vb: epoch_of((0, va)) == epoch_of((0, vb))))
+
+
+@pytest.mark.parametrize(("how", "kept"), [("inner", 0), ("left", 1), ("right", 2), ("outer", 2)])
+def test_once_one_side_is_complete_a_join_keeps_only_what_it_needs_of_the_other(how, kept):
+    a, b = [("both", 1), ("left", 2)], [("both", 3), ("right", 4)]
+    flow, left, sink = ice.Flow("streamed"), ListSource([], endless=True), ListSink()
+    flow.source(left, lambda _: 0).join(flow.source(ListSource(b)), how, name="step").sink(sink)
+    with Simulation(flow) as run:
+        run.advance(1)
+        left.append(*a)
+        run.advance(1)
+        assert stored(run._stores) == Counter(left=kept, right=2)
+        left.end()
+        run.finish()
+    assert Counter(sink.records) == Counter(joined(a, b, how, lambda va, vb: True))
 
 
 @pytest.mark.parametrize("how", HOWS)

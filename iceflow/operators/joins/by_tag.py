@@ -17,8 +17,10 @@ _key_of = itemgetter(0)
 class HashJoin(PortionedJoin):
     """A symmetric hash join: it keeps both sides, and sends a match as soon as its second half arrives.
 
-    Neither input ever waits for the other. A match has the later event time of its two halves. In a left or a
-    right join it has the time of that half. Where times are needed, each value is kept as `(value, time)`.
+    Neither input ever waits for the other, and once one is complete the other's values are kept only if they must be.
+
+    A match has the later event time of its two halves. In a left or a right join it has the time of that half.
+    Where times are needed, each value is kept as `(value, time)`.
     """
 
     inputs = SIDES
@@ -44,8 +46,17 @@ class HashJoin(PortionedJoin):
             times = batch.times or repeat(BEFORE_ALL)
             records = [(key, (value, time)) for (key, value), time in zip(records, times, strict=False)]
         self._send(matches(records, partners, is_left=side == LEFT), tag)
-        self.state.by_key(side, tag=tag).append_pairs(records[:done])
+        if kept := self._still_needed(side, records[:done], tag):
+            self.state.by_key(side, tag=tag).append_pairs(kept)
         self.notify_at(tag)
+
+    def _still_needed(self, side: str, pairs: list[Any], tag: Tag) -> list[Any]:
+        """Return the pairs that may yet be matched, or that are needed to find the unmatched values of either side."""
+        other = OTHER_SIDE[side]
+        if other in self._outer or not self.context.has_had_all(other, tag):
+            return pairs
+        theirs = self.state.by_key(other, tag=tag)
+        return [pair for pair in pairs if pair[0] not in theirs] if side in self._outer else []
 
     def unmatched_values(self, tag: Tag) -> Iterator[Any]:
         nothing = (None, BEFORE_ALL) if self.context.timed else None

@@ -86,6 +86,9 @@ class Context(Protocol):
     def notify_when_first(self, tag: Tag) -> None:
         """Have `on_first(tag)` called once, when `is_first(tag)` has become true. The request survives a crash."""
 
+    def has_had_all(self, port: str, tag: Tag) -> bool:
+        """Whether one of several inputs is known to bring no more records of this tag. In a loop it never is."""
+
     def hold(self, tag: Tag | None) -> None:
         """Keep the logical time of `tag` open, so that `on_wake` can still send at it or later. It survives a crash.
 

@@ -98,6 +98,7 @@ class RunningContext:
         self.stops_early = False
         self.read_at = math.inf  # when a source read the oldest records of this turn
         self.frontier: list[LogicalTime] = []  # the earliest logical times at which records may still arrive
+        self.epochs_by_input: dict[str, int] = {}  # the same for each of several inputs, outside loops
         self.held: LogicalTime | None = None
         self.is_being_rescaled = False
         self.output_epoch: int | None = None  # outside loops, the earliest epoch that consumers still take to be open
@@ -178,6 +179,9 @@ class RunningContext:
     def is_first(self, tag: Tag) -> bool:
         time = tag.epoch, tag.loops
         return is_due(time, _FIRST, self.frontier) and not self.notifications.has_before(time)
+
+    def has_had_all(self, port: str, tag: Tag) -> bool:
+        return self.epochs_by_input.get(port, 0) > tag.epoch
 
     def hold(self, tag: Tag | None) -> None:
         if not self.muted:

@@ -89,6 +89,7 @@ class Frontiers:
         epoch = self._inputs.frontier()
         if self._loop is None:
             self._context.frontier = [] if epoch is None else [(epoch, ())]
+            self._context.epochs_by_input = self._inputs.epochs_by_input
         else:
             waiting = self._postponed.open_input_times(self._context.frontier) if self._postponed.queues else []
             self._loop.claim(epoch, self.held_times(), waiting)

@@ -61,6 +61,8 @@ class Inputs:
         self._edges = graph.edges_into(instance.actor)
         self._timed_actors = {edge.source for edge in self._edges.values() if edge.timed}
         self.timed = bool(self._timed_actors)  # some input carries event times
+        self._inputs = {edge.input for edge in self._edges.values()}
+        self.epochs_by_input: dict[str, int] = {}  # as `frontier`, for each of several inputs; it may lag behind
 
     def frontier(self) -> int | None:
         """Return the earliest epoch that may still arrive, or None if the input has ended.
@@ -78,6 +80,8 @@ class Inputs:
             checkpoint.input_has_ended = epoch > MAX_EPOCH
             if epoch <= MAX_EPOCH:
                 self._frontier = checkpoint.input_epoch = max(epoch, checkpoint.input_epoch)
+            if len(self._inputs) > 1 and rescaling.rescale is None:
+                self.epochs_by_input = self._split_by_input(epochs)
         return self._frontier
 
     def watermark(self) -> int:
@@ -93,6 +97,15 @@ class Inputs:
         """
         objects = self._objects(deliveries, input_watermark)
         return _joined(objects) if self._expiry is None else self._expiry.fresh_batches(objects)
+
+    def _split_by_input(self, epochs: list[int | None]) -> dict[str, int]:
+        """Return the earliest epoch that may still arrive on each input, given that of each producer."""
+        by_input = dict.fromkeys(self._inputs, self._rescaler.state.epoch_limit)
+        for producer, epoch in zip(self._rescaler.producers, epochs, strict=True):
+            for edge in self._edges.values():
+                if edge.source == producer.actor and epoch is not None:
+                    by_input[edge.input] = min(by_input[edge.input], epoch)
+        return by_input
 
     def _frontier_of(self, producer: InstanceId) -> int | None:
         return self._tables.frontier_of(producer) if self._tables else self._checkpoint.position(producer).frontier
