@@ -4,6 +4,7 @@ A result has the tag and the event time of its left half.
 """
 
 from collections.abc import Iterator, Mapping
+from operator import itemgetter
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
@@ -15,6 +16,7 @@ from iceflow.operators.timed import Results, TimedOperator, scope_name
 from iceflow.runtime.timers.service import Due
 
 RECORDS, TABLE = "records", "table"  # the inputs of a lookup
+_NO_ENTRY = (-1, None)  # an entry of its table is an epoch and a value
 
 
 class AsOfJoin(TimedOperator):
@@ -80,10 +82,12 @@ class TableLookup(Operator):
 
     def on_batch(self, port: str, batch: RecordBatch) -> None:
         epoch, table = batch.tag.epoch, self.state.by_key(TABLE, tag=batch.tag.with_(epoch=0))
-        find, missing = table.peek, (0, None)  # an entry is an epoch and a value
+        entries = list(table.peek_each(map(itemgetter(0), batch.rows), _NO_ENTRY))
+        found = zip(batch.rows, entries, strict=True)
         if port == TABLE:
-            table.update({key: (epoch, value) for key, value in batch.rows if find(key, missing)[0] <= epoch})
+            table.update({key: (epoch, value) for (key, value), (since, _) in found if since <= epoch})
             return
+        results = batch.with_rows([(key, (value, partner)) for (key, value), (_, partner) in found])
         if self._how == "inner":
-            batch = batch.where([key in table for key, _ in batch.rows])
-        self.send_batch("out", batch.with_rows([(key, (value, find(key, missing)[1])) for key, value in batch.rows]))
+            results = results.where([entry is not _NO_ENTRY for entry in entries])
+        self.send_batch("out", results)

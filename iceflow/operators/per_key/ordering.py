@@ -67,10 +67,14 @@ class InTimeOrder(TimedOperator, InEpochOrder):
             super().on_batch(port, batch)
 
     def apply(self, pairs: RecordBatch) -> int:
-        rows, times = iter(pairs.rows), map(round, map(mul, iter(self.context.wall, None), repeat(SECOND)))
+        rows, times = iter(pairs.rows), self.clock_times()
         keys, values = map(itemgetter(0), rows), map(itemgetter(1), pairs.rows)
         self.on_due(zip(repeat("in"), keys, values, times, repeat(pairs.tag)))
         return len(pairs) - length_hint(rows)
+
+    def clock_times(self) -> Iterator[int]:
+        """Yield the time of each pair that has no event time."""
+        return map(round, map(mul, iter(self.context.wall, None), repeat(SECOND)))
 
 
 class PairsInOrder:

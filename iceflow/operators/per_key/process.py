@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
+from itertools import repeat
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Protocol, TypeVar
 
@@ -10,7 +11,7 @@ from iceflow.codec.digests import digest_of
 from iceflow.model.errors import GraphError
 from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag
-from iceflow.model.times import to_seconds
+from iceflow.model.times import SECOND, to_seconds
 from iceflow.operators.functions import several_records
 from iceflow.operators.per_key.ordering import InTimeOrder, PairsInOrder
 from iceflow.operators.per_key.states import DROP, UNUSED, KeyStates
@@ -21,6 +22,7 @@ K = TypeVar("K", covariant=True)
 
 _EXPIRY = "\U0010ffff"  # the name of the timer for `ttl`; it sorts last, so the key's other timers of its time fire
 _UNCHANGED: Any = object()
+_UNREAD: Any = None  # stands for the clock's time, which is read only if a function asks for it
 
 
 class KeyContext(Protocol[K]):
@@ -58,6 +60,7 @@ class RunningKeyContext:
         "_initial",
         "_states",
         "_timers",
+        "_wall",
         "is_cleared",
         "is_copy",
         "key",
@@ -66,9 +69,12 @@ class RunningKeyContext:
         "timer_changes",
     )
 
-    def __init__(self, states: KeyStates, initial: Any, timers: Timers | None, *, expires: bool) -> None:
+    def __init__(
+        self, states: KeyStates, initial: Any, timers: Timers | None, wall: Callable[[], float], *, expires: bool
+    ) -> None:
         """`timers` is None if the step has no `on_timer`, and `expires` says whether it has a `ttl`."""
         self._states, self._initial, self._timers, self._expires = states, initial, timers, expires
+        self._wall = wall
         self.key: Any = None
         self.micros = 0
         self.new = _UNCHANGED  # or a state that is not the stored one, which notes changes in place by itself
@@ -78,6 +84,8 @@ class RunningKeyContext:
 
     @property
     def time(self) -> float:
+        if self.micros is _UNREAD:
+            self.micros = round(self._wall() * SECOND)
         return to_seconds(self.micros)
 
     @property
@@ -138,10 +146,13 @@ class KeyedProcess(InTimeOrder):
         super().before_commit()
         self._states.store()
 
+    def clock_times(self) -> Iterator[int]:
+        return repeat(_UNREAD) if self._ttl is None else super().clock_times()
+
     def on_due(self, due: Iterator[Due]) -> None:
         results, ttl = PairsInOrder(), self._ttl
         timers = None if self._on_timer is None else self._timers
-        ctx = RunningKeyContext(self._states, self._initial, timers, expires=ttl is not None)
+        ctx = RunningKeyContext(self._states, self._initial, timers, self.context.wall, expires=ttl is not None)
         rows, times, timer_changes = results.rows, results.times, ctx.timer_changes
         used, initial, most_results, expires = self._states.used, self._initial, self.most_results, None
         digest = self._initial_digest

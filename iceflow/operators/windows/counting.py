@@ -89,12 +89,13 @@ class CountWindows(TimedOperator):
         scope = self._scopes.setdefault(name := scope_name(tag), tag.with_(epoch=0))
         counts, values = self.state.by_key("counts", tag=scope), self.state.by_subkey("values", tag=scope)
         length, (first, add, _) = self._length, self._reducer
-        put, peek, gathers, own_epoch = counts.put, dict.get.__get__(counts), self._how is None, tag.epoch
+        peek, gathers, own_epoch = dict.get.__get__(counts), self._how is None, tag.epoch
+        changed: dict[Any, tuple[int, int, Any]] = {}  # the new counts; a builtin dict is much quicker to assign to
         rows, timers = results[tag][0], self.context.timers
         holds_epochs = timers.keeps_epochs and not self._endless
         new_timers: dict[Any, None] = {}  # the keys that need a timer, or whose timer must hold another epoch
         for key, value in pairs:
-            count, epoch, accumulator = peek(key, _NO_VALUES)
+            count, epoch, accumulator = changed.get(key) or peek(key, _NO_VALUES)
             try:
                 accumulator = add(accumulator, value) if (place := count % length) else first(value)
             except BadValue as bad:
@@ -107,15 +108,16 @@ class CountWindows(TimedOperator):
             elif not place:
                 new_timers[key] = None
             if place + 1 < length:
-                put(key, (count + 1, epoch, accumulator))
+                changed[key] = (count + 1, epoch, accumulator)
                 continue
-            put(key, (count + 1, epoch, None))
+            changed[key] = (count + 1, epoch, None)
             new_timers[key] = None
             result = self._close(key, scope, count + 1, accumulator)
             (rows if epoch == own_epoch else results[tag.with_(epoch=epoch)][0]).append(result)
+        counts.update(changed)
         holding = Tag(own_epoch)
         for key in new_timers:
-            count, epoch, _ = peek(key)
+            count, epoch, _ = changed[key]
             if epoch != holding.epoch:
                 holding = Tag(epoch)
             timers.set(key, Timers.AT_THE_END, name, holding if holds_epochs and count % length else None)
