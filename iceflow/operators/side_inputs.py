@@ -10,7 +10,7 @@ from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag, tag_fields
 from iceflow.operators.basic import Operator
 from iceflow.runtime.actors.program import Expand, Transform, takes_batches
-from iceflow.runtime.output.expansion import Expansion, LongCall, Reject, reject_call
+from iceflow.runtime.output.expansion import Expansion, LongCall, Reject
 from iceflow.runtime.output.piece_size import PieceSize
 from iceflow.runtime.output.postponed import CallProgress
 from iceflow.runtime.output.transforms import apply_to_rows
@@ -164,10 +164,7 @@ class WithInputs(Operator):
         elif port == _READY:
             self._apply(self._arguments(batch.tag), batch)
         else:
-            _, results, digest = port.split()
-            (rows,) = batch.rows
-            given = RecordBatch(rows, batch.tag, batch.times and batch.times * len(rows))
-            self._continue_call(self._long_call, given, CallProgress(int(results), digest))
+            self._continue_call(self._long_call or self._interrupted_call(port, batch))
 
     def _apply(self, values: Mapping[str, Any], batch: RecordBatch) -> None:
         """Call the function for the first records, and have the others taken later."""
@@ -180,7 +177,7 @@ class WithInputs(Operator):
         if len(piece) >= self.most_results:
             self.fit_portions(piece.rows)
         if (call := expansion.long_call) is not None:
-            self._continue_call(call, call.given, call.progress)
+            self._continue_call(call)
         if not expansion.is_done:
             self._leave(_READY, expansion.rest())
 
@@ -195,21 +192,19 @@ class WithInputs(Operator):
                 self._leave(_READY, batch.slice(at, len(batch)))
                 return
 
-    def _continue_call(self, call: LongCall | None, given: RecordBatch, sent: CallProgress) -> None:
-        """Send more results of a call that has very many. After a restart there is no `call`, and it is made again."""
-        self._long_call = None
-        try:
-            if call is None:
-                step = self._step(self._arguments(given.tag))
-                assert isinstance(step, Expand)
-                call = LongCall.again(step, given, sent, self.context.wait_for)
-            piece = call.next_piece()
-        except Exception as error:
-            reject_call(given, error, self._reject)
-            return
-        self.send_batch("out", piece)
+    def _interrupted_call(self, port: str, boxed: RecordBatch) -> LongCall:
+        """Return the call that `_continue_call` had left for later before a restart."""
+        _, results, digest = port.split()
+        (rows,), step = boxed.rows, self._step(self._arguments(boxed.tag))
+        assert isinstance(step, Expand)
+        given = RecordBatch(rows, boxed.tag, boxed.times and boxed.times * len(rows))
+        return LongCall.interrupted(step, given, CallProgress(int(results), digest), self.context.wait_for)
+
+    def _continue_call(self, call: LongCall) -> None:
+        """Send more results of a call that has very many."""
+        self.send_batch("out", call.next_piece(self._reject))
+        self._long_call, given = None if call.has_ended else call, call.given
         if not call.has_ended:
-            self._long_call = call
             # As one record, since a batch that waits may be cut up. Those of one call have one event time.
             boxed = RecordBatch([given.rows], given.tag, given.times and given.times[:1])
             self._leave(f"{_CALL} {call.progress.results} {call.progress.digest}", boxed)

@@ -6,7 +6,7 @@ from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.program import Expand, Fused, Transform
-from iceflow.runtime.output.expansion import Expansion, LongCall, Reject, WaitFor, reject_call
+from iceflow.runtime.output.expansion import Expansion, LongCall, Reject, WaitFor
 from iceflow.runtime.output.piece_size import PieceSize
 from iceflow.runtime.output.postponed import PostponedWork
 from iceflow.runtime.output.router import Router
@@ -108,16 +108,11 @@ class Expander:
 
     def _continue_long_call(self, step: Expand) -> None:
         postponed, call = self._postponed, self._long_calls.pop(step.to, None)
-        try:
-            if call is None:
-                progress = postponed.progress(step.to)
-                assert progress is not None
-                call = LongCall.again(step, postponed.first(step.to)[1], progress, self._wait_for)
-            piece = call.next_piece()
-        except Exception as error:
-            given = postponed.pop(step.to)[1]
-            reject_call(given, error, self._later.rejecter(step, given.tag))
-            return
+        if call is None:
+            progress = postponed.progress(step.to)
+            assert progress is not None
+            call = LongCall.interrupted(step, postponed.first(step.to)[1], progress, self._wait_for)
+        piece = call.next_piece(self._later.rejecter(step, call.given.tag))
         if call.has_ended:
             postponed.remove_first(step.to)
         else:

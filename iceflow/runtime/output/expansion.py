@@ -72,46 +72,56 @@ class LongCall:
     """A call with too many results to send together. After a crash it is made again, and must give the same ones."""
 
     def __init__(
-        self, step: Expand, given: RecordBatch, first: list[Any], results: LazyResults, wait_for: WaitFor
+        self, step: Expand, given: RecordBatch, first: list[Any], results: LazyResults | None, wait_for: WaitFor
     ) -> None:
         self.given = given  # as it was before the call
+        self.has_ended = False
+        self.progress = CallProgress(0, RunningDigest().hex())
         self._step, self._results, self._wait_for = step, results, wait_for
         self._first = first  # the results that have been taken, and not yet returned
-        self._count, self._digest = 0, RunningDigest()
+        self._digest = RunningDigest()
 
     @staticmethod
-    def again(step: Expand, given: RecordBatch, sent: CallProgress, wait_for: WaitFor) -> "LongCall":
-        """Repeat a call up to where it had got."""
-        rows = given.detached().rows
-        results = step.apply(rows[0] if step.per_record else list(rows))
-        results = wait_for(results) if type(results) is CoroutineType else results
-        call = LongCall(step, given, [], LazyResults(step, results), wait_for)
-        while call.progress.results < sent.results and not call.has_ended:
-            call.next_piece(min(sent.results - call.progress.results, WHOLE_RESULTS))
-        if call.progress != sent:
+    def interrupted(step: Expand, given: RecordBatch, sent: CallProgress, wait_for: WaitFor) -> "LongCall":
+        """Return the call that had got this far before a restart. `next_piece` first repeats it up to there."""
+        call = LongCall(step, given, [], None, wait_for)
+        call.progress = sent
+        return call
+
+    def next_piece(self, reject: Reject | None) -> RecordBatch:
+        """Return more results. If the call fails, its records are bad, and it ends with an empty piece."""
+        try:
+            results = self._results = self._results or self._repeat()
+            piece, self._first = self._first or self._take(results, WHOLE_RESULTS), []
+            self._digest.add(piece)
+            self.progress = CallProgress(self.progress.results + len(piece), self._digest.hex())
+            self.has_ended = results.has_ended
+        except Exception as error:
+            piece, self.has_ended = [], True
+            _reject_call(self.given, error, reject)
+        times = self.given.times
+        return RecordBatch(piece, self.given.tag, times and times[:1] * len(piece))
+
+    def _repeat(self) -> LazyResults:
+        """Make the call again, and pass over the results that have been sent."""
+        step, rows, sent, count = self._step, self.given.detached().rows, self.progress, 0
+        made = step.apply(rows[0] if step.per_record else list(rows))
+        results = LazyResults(step, self._wait_for(made) if type(made) is CoroutineType else made)
+        while count < sent.results and not results.has_ended:
+            piece = self._take(results, min(sent.results - count, WHOLE_RESULTS))
+            count += len(piece)
+            self._digest.add(piece)
+        if CallProgress(count, self._digest.hex()) != sent:
             raise OtherResults(
                 f"its function was interrupted after {sent.results:,} results of one call, and has now given other "
                 f"ones for the same input. A generator with more than {WHOLE_RESULTS:,} results or {WHOLE_BYTES >> 20} "
                 f"MiB must give the same in every run: seed it, sort what it takes from a set, or return a list. Then "
                 f"start again with an empty state directory"
             )
-        return call
+        return results
 
-    @property
-    def has_ended(self) -> bool:
-        return self._results.has_ended
-
-    @property
-    def progress(self) -> CallProgress:
-        return CallProgress(self._count, self._digest.hex())
-
-    def next_piece(self, most: int | None = None) -> RecordBatch:
-        piece = self._first or _run(self._step, self._results.take(most or WHOLE_RESULTS), self._wait_for)
-        self._first = []
-        self._count += len(piece)
-        self._digest.add(piece)
-        times = self.given.times
-        return RecordBatch(piece, self.given.tag, times and times[:1] * len(piece))
+    def _take(self, results: LazyResults, most: int) -> list[Any]:
+        return _run(self._step, results.take(most), self._wait_for)
 
 
 class OtherResults(RecordError):
@@ -140,11 +150,7 @@ class Expansion:
             yield self.next_piece(size)
             call, self.long_call = self.long_call, None
             while call is not None and not call.has_ended:
-                try:
-                    yield call.next_piece()
-                except Exception as error:
-                    reject_call(call.given, error, self._reject)
-                    break
+                yield call.next_piece(self._reject)
 
     def next_piece(self, size: int) -> RecordBatch:
         """Call the function until there are `size` results, or a long call, or no more records."""
@@ -152,7 +158,7 @@ class Expansion:
         while not self.is_done and len(piece.rows) < size and self.long_call is None:
             fill = self._fill_by_record if self._step.per_record else self._fill_by_list
             if failure := _run(self._step, fill(piece, size), self._wait_for):
-                reject_call(*failure, self._reject)
+                _reject_call(*failure, self._reject)
         return piece
 
     async def _fill_by_record(self, piece: RecordBatch, size: int) -> tuple[RecordBatch, Exception] | None:
@@ -244,7 +250,7 @@ class Expansion:
         return None
 
 
-def reject_call(given: RecordBatch, error: Exception, reject: Reject | None) -> None:
+def _reject_call(given: RecordBatch, error: Exception, reject: Reject | None) -> None:
     """Treat all records of a call that has failed as bad."""
     if reject is None or isinstance(error, OtherResults):
         raise error
