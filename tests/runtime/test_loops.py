@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 import iceflow as ice
+from iceflow.runtime.turn import runner
 from tests.sim.flows.actors import Hold
 from tests.sim.world import Collect, Listed, World, simulate
 
@@ -133,3 +134,45 @@ def test_an_earlier_time_is_an_error_that_names_the_actor(action, earlier):
     numbers.iterate(lambda _, tset: tset.apply(Backwards(action, earlier), name="rewind"), 3).sink(Collect())
     with pytest.raises(ice.FlowError, match=rf"actor 'rewind' tried to {action} .* before epoch 1, loop counters \(1,"):
         World(flow).finish()
+
+
+class Rounds(ice.Actor):
+    """Works through rounds by notifications, and sends how many it has done when "look" arrives.
+
+    It asks for `ahead` of them at the start, and then in each for the next, up to round `last`.
+    """
+
+    outputs = ("again", "out")
+
+    def __init__(self, ahead, last, on_first_round):
+        self.ahead, self.last, self.on_first_round, self.done = ahead, last, on_first_round, 0
+
+    def on_start(self):
+        for number in range(self.ahead):
+            self.notify_at(self.context.first_tag().in_round(number))
+
+    def on_recv(self, port, records, tag):
+        if "look" in records:
+            self.send_by("out", [self.done], tag)
+
+    def on_notify(self, tag):
+        self.done += 1
+        if self.done == 1:
+            self.on_first_round()
+        if self.ahead <= self.done < self.last:
+            self.notify_at(tag.in_round(self.done))
+
+
+@pytest.mark.parametrize(("ahead", "input_waits"), [(500, True), (1, False)])
+def test_in_a_loop_input_waits_for_due_notifications_only_while_their_number_falls(monkeypatch, ahead, input_waits):
+    monkeypatch.setattr(runner, "_TURN_NOTIFICATIONS", 2)
+    flow, source = ice.Flow("rounds"), Listed([], endless=True)
+    flow.actor(Rounds(ahead, 500, lambda: (source.append("look"), source.end())), name="rounds")
+    flow.connect(flow.source(source, epoch=lambda _: 1), "rounds")
+    flow.connect("rounds.again", "rounds", feedback=True)
+    flow.output("rounds.out").sink(Collect(), name="write")
+    world = World(flow)
+    world.run(1)
+    source.append("end epoch 0")
+    ((_, done),) = world.finish()["write"]
+    assert (done == 500) == input_waits
