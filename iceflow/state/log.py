@@ -93,9 +93,14 @@ class StateLog:
     def begin(self, header: LogHeader) -> None:
         self._edits.append(pack([FORMAT_VERSION, *header]))
 
-    def write(self, batch: WriteBatch, operation: int, key: Any, columns: list[list[Any]]) -> None:
-        """Append an edit. Long columns are cut into chunks, each sized by how large the one before turned out."""
-        start, count, total = 0, _FIRST_CHUNK_ITEMS, len(columns[0])
+    def write(
+        self, batch: WriteBatch, operation: int, key: Any, columns: list[list[Any]], *, are_large: bool = False
+    ) -> None:
+        """Append an edit. Long columns are cut into chunks, each sized by how large the one before turned out.
+
+        If the items `are_large`, the first chunk has only one. A chunk is copied several times on its way into a row.
+        """
+        start, count, total = 0, 1 if are_large else _FIRST_CHUNK_ITEMS, len(columns[0])
         while start < total:
             try:
                 chunk = columns if not start and total <= count else [items[start : start + count] for items in columns]

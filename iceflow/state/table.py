@@ -306,13 +306,14 @@ def _write_cells(batch: WriteBatch, log: StateLog, cells: Iterable[tuple[Any, An
     keys, contents = [], []
     for key, cell in cells:
         log.items += len(cell)
-        if isinstance(cell, StateDict) and cell.large_values is not None:
-            cell.large_values.catch_up(cell)
-        if len(cell) <= SMALL_ITEMS:
+        large_values = cell.large_values if isinstance(cell, StateDict) else None
+        if large_values is not None:
+            large_values.catch_up(cell)
+        if len(cell) <= SMALL_ITEMS and not large_values:
             keys.append(key)
             contents.append(cell)
         else:
             empty, edit, columns = as_edit(cell)
             log.write(batch, _PUT_CELLS, None, [[key], [empty]])
-            log.write(batch, int(edit), key, columns)
+            log.write(batch, int(edit), key, columns, are_large=bool(large_values))
     log.write(batch, _PUT_CELLS, None, [keys, contents])

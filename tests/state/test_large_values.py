@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from iceflow.codec.records import pack
 from iceflow.model.errors import RecordError
 from iceflow.runtime.flow_control.turn_size import TurnSize
 from iceflow.state.actor_state import State
 from iceflow.state.containers import edits
+from iceflow.store import MemoryStore
 from iceflow.store.batch import WriteBatch
 from tests.state.rig import Rig
 
@@ -274,3 +276,16 @@ def test_turns_grow_with_the_time_that_comparing_takes():
         rig.state.by_key("values").setdefault("key", TEXTS[:500]).append(n)
         size.took(1000, 1.5, rig.state.save(WriteBatch(), clock=ticks.__next__))
     assert (size.seconds, size.stretch) == (6, 24)
+
+
+def test_a_compaction_encodes_large_values_one_at_a_time(monkeypatch):
+    monkeypatch.setattr("iceflow.state.log._ROW_BYTES", 1000)
+    state, largest_rows = State(store := MemoryStore()), []
+    for end in range(200, 4000, 200):
+        for key in range(10):
+            state.by_key("lists").setdefault(key, []).extend(range(end - 200, end))
+        state.save(batch := WriteBatch())
+        store.commit(batch)
+        largest_rows.append(max(int.from_bytes(row[:4]) for _, row in store.scan(b"s")))
+    assert max(largest_rows[10:]) < 2 * len(pack(list(range(4000))))
+    assert dict(State(store).by_key("lists")) == {key: list(range(3800)) for key in range(10)}
