@@ -32,6 +32,7 @@ from iceflow.runtime.timers.service import WALL_TIMER, Due
 WINDOWS, CHUNKS, _STRAGGLERS = "windows", "chunks", "stragglers"
 _LATEST_SESSIONS, _NEXT_WINDOWS, _LAST_RESULTS = "latest sessions", "next windows", "last results"
 
+_ADDED_AT_ONCE = 20_000  # records; what is worked out for each then takes little memory, and stays in the CPU's cache
 _SENT_AT_ONCE = 2048  # results, or gathered values; the windows that are left then wait for the next callback
 
 
@@ -87,6 +88,10 @@ class TimeWindows(TimedOperator, MovesOwnState):
                 self._await_first_window(self._scope(tag))
 
     def on_recv(self, port: str, records: list[Any], tag: Tag) -> None:
+        for start in range(0, len(records), _ADDED_AT_ONCE):
+            self._receive(records[start : start + _ADDED_AT_ONCE], tag)
+
+    def _receive(self, records: list[Any], tag: Tag) -> None:
         scope, times = self._scope(tag), [event[0] for _, event in records]
         if tag.epoch and self._timers.keeps_epochs and not self._progress.is_being_rescaled:  # keys may be elsewhere
             scope.windows.settle()
@@ -261,8 +266,9 @@ class TimeWindows(TimedOperator, MovesOwnState):
         if isinstance(self.assigner, SlidingAssigner):
             progress = state.by_key(_NEXT_WINDOWS, tag=scope)
             return SlidingWindows(table, progress, self._holds, self.assigner, self._reducer)
+        latest = state.by_key(_LATEST_SESSIONS, tag=scope)
         stragglers = Stragglers(state.by_subkey(_STRAGGLERS, tag=scope))
-        return SessionWindows(state.by_key(_LATEST_SESSIONS, tag=scope), table, stragglers, self._holds, self._reducer)
+        return SessionWindows(latest, table, stragglers, self._holds, self.assigner.size, self._reducer)
 
 
 @stored_as("WindowReduce")

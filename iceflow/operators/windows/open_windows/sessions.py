@@ -1,5 +1,6 @@
 """Session windows."""
 
+import heapq
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -20,7 +21,7 @@ _LONGEST_BLOCK = 1024
 _SHORTEST_RUN = 32  # if a batch has fewer stragglers of a key, they are added at once
 _STRAGGLERS_PER_SESSION = 2  # when a key has more, they are merged into its sessions
 
-_first, _second = itemgetter(0), itemgetter(1)
+_first = itemgetter(0)
 
 
 class _SortedStarts:
@@ -65,15 +66,21 @@ class SessionWindows(OpenWindows):
 
     Each key is in the schedule at the end of its first session, or before. So a session that grows leaves that alone.
 
-    A *straggler* is a record that is before its key's latest session. Finding the place of each is slow, so many of one
-    key wait until its sessions are needed, or until they outnumber those. Only records of epoch 0 wait, and only until
-    a later epoch comes, so that they keep no epoch open.
+    A *straggler* is a record that is before its key's latest session, and whose span is one gap long. Finding the place
+    of each is slow, so many of one key wait until its sessions are needed, or until they outnumber those. Only records
+    of epoch 0 wait, and only until a later epoch comes, so that they keep no epoch open.
     """
 
     def __init__(
-        self, latest: StateDict, earlier: StateDict, stragglers: Stragglers, holds: HeldEpochs, reducer: Reducer
+        self,
+        latest: StateDict,
+        earlier: StateDict,
+        stragglers: Stragglers,
+        holds: HeldEpochs,
+        gap: int,
+        reducer: Reducer,
     ) -> None:
-        self._stragglers = stragglers
+        self._stragglers, self._gap = stragglers, gap
         self._latest, self._earlier, self._holds, self._reducer = latest, earlier, holds, reducer
         self._peek_latest: Callable[[Any], Any] = dict.get.__get__(latest)  # `peek`, without a Python call
         self._peek_earlier: Callable[[Any], Any] = dict.get.__get__(earlier)
@@ -118,10 +125,10 @@ class SessionWindows(OpenWindows):
                 self._add_start(key, since)
                 holds[epoch] += 1
             elif end <= since:
-                if stragglers is None or key not in all_starts:
+                if stragglers is None or key not in all_starts or end - start != self._gap:
                     self._add_to_earlier(key, start, end, epoch, value)
                 else:
-                    stragglers[key].append((start, end, value))
+                    stragglers[key].append((start, value))
             else:
                 accumulator = add(accumulator, value)
                 if greatest < epoch:
@@ -188,7 +195,7 @@ class SessionWindows(OpenWindows):
 
     def _keep_waiting(self, key: Any, run: list[Straggler]) -> None:
         self._holds[0] += key not in self._stragglers.counts
-        self._schedule.add(min(map(_second, run)), key)
+        self._schedule.add(min(map(_first, run)) + self._gap, key)
         if self._stragglers.add(key, run) > _STRAGGLERS_PER_SESSION * self._count_earlier(key):
             self._settle(key)
 
@@ -196,47 +203,45 @@ class SessionWindows(OpenWindows):
         """Add the key's waiting stragglers to its sessions."""
         self._holds[0] -= 1
         if 2 * self._stragglers.counts[key][1] < self._count_earlier(key):
-            self._add_one_by_one(key, sorted(self._stragglers.take(key), key=_first))
+            self._add_one_by_one(key, list(self._stragglers.take(key)))
         else:
-            self._merge_anew(key)
+            self._merge_in_one_pass(key)
 
     def _add_one_by_one(self, key: Any, stragglers: list[Straggler]) -> None:
-        records: list[Record] = [(key, (start, value)) for start, _, value in stragglers]
-        self._add_each(records, [straggler[:2] for straggler in stragglers], 0, None)
+        records: list[Record] = list(zip(repeat(key), stragglers))
+        self._add_each(records, [(time, time + self._gap) for time, _ in stragglers], 0, None)
 
-    def _merge_anew(self, key: Any) -> None:
-        """Replace all the key's sessions with what they and its stragglers make, in one pass in order of time."""
-        holds, (first, add, merge) = self._holds, self._reducer
-        blocks = self._starts.pop(key).blocks if key in self._starts else []
-        parts: list[Any] = [self._peek_latest(key)]
-        for block in blocks:
-            parts += [(start, *rest) for (_, start), rest in self._earlier.take(list(zip(repeat(key), block)))]
-        for session in parts:
-            holds[session[2]] -= 1
-        parts += self._stragglers.take(key)
-        parts.sort(key=_first, reverse=True)
-        sessions: dict[tuple[Any, int], tuple[int, int, Any]] = {}
-        since, until, epoch, accumulator = BEFORE_ALL, BEFORE_ALL, 0, None
-        while parts:
-            part = parts.pop()  # so that it is freed; a session has four fields, and a straggler three
-            if part[0] >= until:
-                if until != BEFORE_ALL:
-                    sessions[key, since] = (until, epoch, accumulator)
-                since, until, epoch, accumulator = part if len(part) == 4 else (part[0], part[1], 0, first(part[2]))
-                continue
-            if len(part) == 4:
-                epoch, accumulator = max(epoch, part[2]), merge(accumulator, part[3])
+    def _merge_in_one_pass(self, key: Any) -> None:
+        """Go through the key's sessions and stragglers in order of time. Meanwhile all its sessions are `earlier`."""
+        earlier, holds, gap, (first, add, merge) = self._earlier, self._holds, self._gap, self._reducer
+        latest = self._peek_latest(key)
+        earlier.put((key, latest[0]), latest[1:])
+        self._add_start(key, latest[0])
+        old_starts = chain.from_iterable(self._starts[key].blocks)
+        sessions = ((start, *self._peek_earlier((key, start))) for start in old_starts)
+        starts: list[int] = []
+        until, epoch, accumulator, has_changed = BEFORE_ALL, 0, None, False  # of the session at the last of `starts`
+        for part in heapq.merge(sessions, self._stragglers.take(key), key=_first):
+            start, is_session = part[0], len(part) == 4
+            if start >= until:
+                if has_changed:
+                    earlier.put((key, starts[-1]), (until, epoch, accumulator))
+                starts.append(start)
+                until, epoch, accumulator = part[1:] if is_session else (start + gap, 0, first(part[1]))
+                if has_changed := not is_session:
+                    holds[0] += 1
+            elif is_session:
+                earlier.remove((key, start))
+                holds[min(epoch, part[2])] -= 1
+                until, epoch, accumulator, has_changed = part[1], max(epoch, part[2]), merge(accumulator, part[3]), True
             else:
-                accumulator = add(accumulator, part[2])
-            if part[1] > until:
-                until = part[1]
-        self._latest.put(key, (since, until, epoch, accumulator))
-        holds[epoch] += 1
-        if sessions:
-            self._earlier.update(sessions)
-            self._starts[key] = _SortedStarts(list(map(_second, sessions)))
-            for _, epoch, _ in sessions.values():
-                holds[epoch] += 1
+                until, accumulator, has_changed = max(until, start + gap), add(accumulator, part[1]), True
+        self._latest.put(key, (since := starts.pop(), until, epoch, accumulator))
+        earlier.pop((key, since), None)
+        if starts:
+            self._starts[key] = _SortedStarts(starts)
+        else:
+            del self._starts[key]
 
     def _count_earlier(self, key: Any) -> int:
         return sum(map(len, self._starts[key].blocks)) if key in self._starts else 0
@@ -295,7 +300,8 @@ class SessionWindows(OpenWindows):
     def _exact_schedule(self) -> Schedule:
         entries = [(session[1], key) for key, session in self._latest.peek_items() if key not in self._starts]
         entries += [(self._first_earlier_end(key), key) for key in self._starts]
-        return Schedule(chain(entries, self._stragglers.first_ends()))
+        entries += [(time + self._gap, key) for time, key in self._stragglers.first_times()]
+        return Schedule(entries)
 
     def _first_earlier_end(self, key: Any) -> int:
         end: int = self._peek_earlier((key, self._starts[key].blocks[0][0]))[0]
