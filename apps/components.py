@@ -19,7 +19,7 @@ from .readers.graphs.settings import Header, Weighing, Weights
 from .readers.tables import SPACE, TableRows, TableSource, delimiter_in, fields
 
 Pair = tuple[int, int]
-Row = tuple[int, list[tuple[Pair, bool]]]  # an epoch, and at most one edge with whether it is added or removed
+Row = tuple[int, tuple[tuple[Pair, bool], ...]]  # an epoch, and at most one edge with whether it is added or removed
 
 ROUNDS_OF_A_TURN = 10**6  # rounds without changes cost nothing
 ROW = re.compile(r"([0-9]{1,19})(?:\s+([+-])\s+(-?[0-9]{1,99})\s+(-?[0-9]{1,99}))?")
@@ -73,17 +73,21 @@ class Changes(TableSource[Row]):
         rows: list[Row] = []
         for index, text in enumerate(map(str.strip, lines.texts)):
             row = ROW.fullmatch(text) or ROW.fullmatch(_spaced(text))
-            if not row or int(row[1]) > MAX_EPOCH:
+            if not row or (epoch := int(row[1])) > MAX_EPOCH:
                 header = "" if lines.layout else f"pass {lines.skip_option_for(index)} if it is a title or a header, "
                 lines.fail(
                     index,
                     f"a change is an epoch, + or -, and two integers, as in '0 + 4 7', not {reprlib.repr(text)}; "
                     f"{header}correct the line, or start it with # to leave it out",
                 )
-            if int(row[1]) < self.epoch:
+            if epoch < self.epoch:
                 lines.fail(index, f"epoch {row[1]} follows {self.epoch}; sort rows by epoch")
-            self.epoch, ends, lines.layout = int(row[1]), [int(end) for end in row.groups()[2:] if end], True
-            rows.append((self.epoch, [((min(ends), max(ends)), row[2] == "+")] if ends else []))
+            self.epoch, lines.layout = epoch, True
+            if row[2] is None:
+                rows.append((epoch, ()))
+            else:
+                a, b = int(row[3]), int(row[4])
+                rows.append((epoch, (((a, b) if a < b else (b, a), row[2] == "+"),)))
         return rows
 
 
@@ -100,7 +104,7 @@ class Present(ice.Actor):
         present, changes = self.state.by_key("present"), []
         for edge, wanted in records:
             if wanted and edge not in present:
-                present[edge] = None
+                present.put(edge, None)
                 changes.append((edge, 1))
             elif not wanted and edge in present:
                 del present[edge]
