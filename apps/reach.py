@@ -7,18 +7,22 @@ Each query has its own tag. No actor waits for a notification before it sends, s
 for the last edge; notifications only free state.
 """
 
+import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
 from itertools import chain, repeat
 from typing import Any
+
+import numpy as np
 
 import iceflow as ice
 from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.pooling import Pool, Pooling
 from iceflow.state.disk_list import DiskList
 
-from .edges import Edges
+from .graphs.bundles import EdgeBundles, ends_of
+from .graphs.ids import Ids, Indices
+from .graphs.index import IdIndex
 from .readers.graphs.settings import Header, Weights
 
 Reached = tuple[str, str]  # a node, and the start that it was reached from
@@ -80,14 +84,16 @@ class EdgeJoin(Pooling):
     inputs = ("edge", "reach")
 
     def on_start(self) -> None:
-        self.targets: dict[str, list[str]] = defaultdict(list)
-        self.waiting: dict[str, list[Query]] = defaultdict(list)  # the queries that have reached each node early
+        self.targets = IdIndex()  # the edges, by the nodes that they come from
+        self.waiting = IdIndex()  # the nodes that were reached early, each with the number of its query
+        self.waiting_queries: dict[str, Query] = {}  # by those numbers
         # What each epoch's queries have sent. It only saves traffic, so a restart may forget it.
         self.sent: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
         self.edges, self.early = DiskList(self.state, "edges"), DiskList(self.state, "early")
-        self.add_edges(self.edges)
-        for query, nodes in self.early:
-            self.wait(query, nodes)
+        for bundles in self.edges.parts():
+            self.targets.add(*ends_of(bundles))
+        for reached in self.early.parts():
+            self.wait(reached)
         # All edges have the first tag, so this notifies when the last has arrived.
         self.notify_at(self.context.first_tag())
 
@@ -96,16 +102,19 @@ class EdgeJoin(Pooling):
             self.pool((tag.epoch, tag["query"], records[0][1]), [node for node, _ in records], tag)
             return
         self.edges.extend(records)
-        for query, nodes in self.add_edges(records).items():
-            self.send_new(query, nodes, tag)
+        sources, targets = ends_of(records)
+        self.targets.add(sources, targets)
+        for edges, numbers in self.waiting.find(sources):
+            numbers, places = numbers.distinct()
+            self.send_new([self.waiting_queries[number] for number in numbers], targets.take(edges), places, tag)
 
     def on_pool(self, pool: Pool, tag: ice.Tag) -> None:
-        for query, nodes in pool.items():
-            self.send_new(query, chain.from_iterable(filter(None, map(self.targets.get, nodes))), tag)
+        places = np.repeat(np.arange(len(pool)), [len(nodes) for nodes in pool.values()])
+        for found, targets in self.targets.find(Ids.from_texts(chain.from_iterable(pool.values()))):
+            self.send_new(list(pool), targets, places[found], tag)
         if not self.state.as_set("all edges are here"):
             self.early.extend(list(pool.items()))
-            for query, nodes in pool.items():
-                self.wait(query, nodes)
+            self.wait(list(pool.items()))
 
     def on_notify(self, tag: ice.Tag) -> None:
         if tag == tag.after_rounds():
@@ -113,36 +122,29 @@ class EdgeJoin(Pooling):
         else:
             self.state.as_set("all edges are here").add(True)
             self.early.clear()
-            self.waiting.clear()
+            self.waiting, self.waiting_queries = IdIndex(), {}
 
-    def add_edges(self, edges: Iterable[tuple[str, str]]) -> dict[Query, list[str]]:
-        """Keep the edges, and return the nodes to which they lead the waiting queries."""
-        targets, waiting, found = self.targets, self.waiting, defaultdict(list)
-        for x, y in edges:
-            targets[x].append(y)
-            if x in waiting:
-                for query in waiting[x]:
-                    found[query].append(y)
-        return found
+    def wait(self, reached: list[tuple[Query, list[str]]]) -> None:
+        self.waiting_queries |= {str(query[1]): query for query, _ in reached}
+        numbers = Ids.from_texts(chain.from_iterable([str(query[1])] * len(nodes) for query, nodes in reached))
+        self.waiting.add(Ids.from_texts(chain.from_iterable(nodes for _, nodes in reached)), numbers)
 
-    def wait(self, query: Query, nodes: list[str]) -> None:
-        for node in nodes:
-            self.waiting[node].append(query)
-
-    def send_new(self, query: Query, nodes: Iterable[str], tag: ice.Tag) -> None:
-        epoch, number, start = query
-        if epoch not in self.sent:
-            self.notify_at(tag.with_(epoch=epoch).after_rounds())
-        sent = self.sent[epoch][number]
-        if new := set(nodes) - sent:
-            sent |= new
-            self.send_by("out", zip(new, repeat(start)), tag.with_(epoch=epoch, query=number))
+    def send_new(self, queries: list[Query], nodes: Ids, places: Indices, tag: ice.Tag) -> None:
+        """Send each node for the query at its place, unless it has been sent before."""
+        for place, lines in nodes.texts_by_group(places):
+            epoch, number, start = queries[place]
+            if epoch not in self.sent:
+                self.notify_at(tag.with_(epoch=epoch).after_rounds())
+            sent = self.sent[epoch][number]
+            if new := set(lines.split("\n")) - sent:
+                sent |= new
+                self.send_by("out", zip(new, repeat(start)), tag.with_(epoch=epoch, query=number))
 
 
 def split_starts(line: str) -> list[str]:
-    """Split a line at commas, or at spaces if it has no comma. Accents are normalised as in the ids of edges."""
+    """Split at commas and line feeds, or at spaces if there is no comma. Accents are normalised as in edges' ids."""
     line = unicodedata.normalize("NFC", line)
-    return list(dict.fromkeys(filter(None, map(str.strip, line.split("," if "," in line else None)))))
+    return list(dict.fromkeys(filter(None, map(str.strip, re.split("[,\n]", line) if "," in line else line.split()))))
 
 
 def build(
@@ -164,7 +166,7 @@ def build(
     queries = flow.source(lines, epoch=1.0, name="starts").flat_map(split_starts).apply(Queries(), name="queries")
     flow.actor(FirstVisits(), name="dup-elim", instances=2)
     flow.actor(EdgeJoin(), name="join", instances=2)
-    file = Edges(edges, encoding, skip, delimiter, header, weights, sides, weighing="irrelevant")
+    file = EdgeBundles(edges, encoding, skip, delimiter, header, weights, sides, weighing="irrelevant")
     read = flow.source(file, name="edges")
     flow.connect(read, "join.edge", link="keyed_partition")
     flow.connect(queries, "dup-elim", link="keyed_partition")

@@ -29,9 +29,14 @@ class Ids:
         sizes = np.diff(ends, prepend=0)
         word_at = np.ndarray(len(lines), _WORD, lines + bytes(8), strides=1)  # the words that begin at each byte
         counts = (sizes + 7) >> 3
-        words = word_at[_runs(ends - sizes, counts, step=8)]
+        words = word_at[runs_of(ends - sizes, counts, step=8)]
         words[np.cumsum(counts) - 1] |= _FILLERS[sizes - 8 * (counts - 1)]
         return cls(words)
+
+    @classmethod
+    def from_texts(cls, texts: Iterable[str]) -> Self:
+        """Take ids that may each be several, with line feeds between them."""
+        return cls.from_lines("\n".join([*texts, ""]).encode(errors="surrogatepass"))
 
     @classmethod
     def from_bytes(cls, parts: Iterable[bytes]) -> Self:
@@ -63,11 +68,23 @@ class Ids:
         if len(self) == len(self.words):
             return Ids(self.words[indices])
         starts = self.bounds[indices]
-        return Ids(self.words[_runs(starts, self.bounds[1:][indices] - starts)])
+        return Ids(self.words[runs_of(starts, self.bounds[1:][indices] - starts)])
+
+    def __add__(self, others: "Ids") -> "Ids":
+        return Ids(np.concatenate([self.words, others.words]))
+
+    def texts_by_group(self, groups: Indices) -> Iterator[tuple[int, str]]:
+        """Given a small number for each id, yield each such number with the lines of its ids, in their order."""
+        counts = np.bincount(groups)
+        present = np.flatnonzero(counts)
+        ordered = self.take(np.argsort(groups.astype(np.min_scalar_type(len(counts))), kind="stable"))
+        parts = np.split(ordered.words, ordered.bounds[np.cumsum(counts[present])])
+        for group, words in zip(present.tolist(), parts, strict=False):
+            yield group, Ids(words).to_lines()[:-1].decode()
 
     def owners(self, instances: int) -> Indices:
         """Return the instance, from 0, to which each id belongs. Stored state depends on this function."""
-        return ((self._hashes(0) & np.uint64(2**32 - 1)) * np.uint64(instances) >> np.uint64(32)).astype(np.intp)
+        return ((self.hashes() & np.uint64(2**32 - 1)) * np.uint64(instances) >> np.uint64(32)).astype(np.intp)
 
     def distinct(self) -> tuple["Ids", Indices]:
         """Return the different ids in the order of their first occurrences, and the index there of each of these."""
@@ -88,12 +105,12 @@ class Ids:
         last_bytes = self.words.view(np.uint8)[7::8]
         return np.asarray((last_bytes == ord("\n")) | (last_bytes == ord(_FILLER)))
 
-    def _hashes(self, seed: int) -> Words:
+    def hashes(self, seed: int = 0) -> Words:
         """Return a hash of each id. It takes a piece at a time, since that stays in the CPU's cache."""
         hashes = np.empty(len(self), np.uint64)
         for which, piece in self.pieces():
             counts = np.diff(piece.bounds)
-            words = _runs(np.zeros_like(counts), counts).astype(np.uint64)
+            words = runs_of(np.zeros_like(counts), counts).astype(np.uint64)
             words *= np.uint64(0x9E3779B97F4A7C15)  # each word's place, so that their order matters
             sums = np.cumsum(_mixed(words + piece.words + np.uint64(seed)))
             hashes[which] = np.diff(sums[piece.bounds[1:] - 1], prepend=np.uint64(0))
@@ -106,7 +123,7 @@ class Ids:
         Ids whose hashes agree by chance are found by comparing them, and are tried again with other hashes.
         """
         index_mask = np.uint64(2 ** len(self).bit_length() - 1)
-        keys = self._hashes(seed) & ~index_mask
+        keys = self.hashes(seed) & ~index_mask
         keys |= np.arange(len(self), dtype=np.uint64)
         keys.sort()
         begins_run = np.append(True, keys[1:] ^ keys[:-1] > index_mask)[: len(self)]
@@ -115,23 +132,23 @@ class Ids:
         del keys
         first = np.empty_like(order)
         first[order] = order[begins_run][np.cumsum(begins_run, dtype=np.int32) - 1]
-        if len(mistaken := self._differing_from(first)):
+        if len(mistaken := self.differing_from(self, first)):
             first[mistaken] = mistaken[self.take(mistaken).first_occurrences(seed + 1)]
         return first
 
-    def _differing_from(self, others: Indices) -> Indices:
-        """Return the indices of the ids that differ from those at `others`, which come no later than they do."""
-        if len(self) == len(self.words):
-            return np.flatnonzero(self.words != self.words[others])
+    def differing_from(self, others: "Ids", indices: Indices) -> Indices:
+        """Return the places of the ids that differ from those which `others` has at these indices."""
+        if len(self) == len(self.words) and len(others) == len(others.words):
+            return np.flatnonzero(self.words != others.words[indices])
         differs = np.zeros(len(self), bool)
         for which, piece in self.pieces():
             # Ids of different lengths differ within the length of either, because only a last word has a line feed.
-            theirs = self.words[_runs(self.bounds[others[which]], np.diff(piece.bounds))]
+            theirs = others.words.take(runs_of(others.bounds[indices[which]], np.diff(piece.bounds)), mode="clip")
             differs[which][piece.bounds.searchsorted(np.flatnonzero(piece.words != theirs), "right") - 1] = True
         return np.flatnonzero(differs)
 
 
-def _runs(starts: Indices, counts: Indices, step: int = 1) -> Indices:
+def runs_of(starts: Indices, counts: Indices, step: int = 1) -> Indices:
     """Return runs of `counts` numbers that rise by `step` from `starts`, one after another. No count is 0."""
     if (total := int(counts.sum())) == len(starts):
         return starts

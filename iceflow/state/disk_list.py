@@ -1,6 +1,7 @@
 """A durable list of what an actor has learnt, from which it rebuilds its indexes when it starts."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from iceflow.codec.records import decode_records, encode_records
@@ -19,7 +20,11 @@ class DiskList:
         self._rows, self._name, self._lengths = state.on_disk(name), name, state.as_dict("rows of disk lists")
 
     def __iter__(self) -> Iterator[Any]:
-        return (entry for _, row in self._rows.scan(b"") for entry in decode_records(row))
+        return chain.from_iterable(self.parts())
+
+    def parts(self) -> Iterator[list[Any]]:
+        """Yield the entries in the lists in which they were added."""
+        return (decode_records(row) for _, row in self._rows.scan(b""))
 
     def extend(self, entries: list[Any]) -> None:
         if not entries:
