@@ -10,11 +10,11 @@ import msgspec
 
 from iceflow.api.flow import Flow
 from iceflow.api.runner import only_building
-from iceflow.config.params import Signature, Value
 from iceflow.config.user_code import blamed, load_file, short_path
 from iceflow.model.errors import ConfigError, nearest
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.labels import Labels
+from iceflow.model.parameters.conversion import Signature, Value
 from iceflow.model.secrets.redaction import remember, separate
 from iceflow.operators.calls import fact
 from iceflow.runtime.actors.program import Program

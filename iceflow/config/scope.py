@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from iceflow.config.params import Value, convert, from_flag
 from iceflow.config.yaml_tree import entries
 from iceflow.model.errors import nearest
+from iceflow.model.parameters.conversion import Value, convert, from_flag
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
 _NEAR_REFERENCE = re.compile(r"(?:\$\(?|\{\{ ?|%)(\w+)(?:\)| ?\}\}|%)?")  # a reference in another tool's syntax

@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 
 from iceflow.config.draft import Draft, FlowBuilder
-from iceflow.config.params import from_flag
 from iceflow.model.errors import ConfigError, MissingChoice, nearest
 from iceflow.model.graph import InstanceId
 from iceflow.model.labels import Labels
+from iceflow.model.parameters.conversion import from_flag
 from iceflow.model.secrets.redaction import remember_parameters
 from iceflow.runtime.actors.program import Program
 

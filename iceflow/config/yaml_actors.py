@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 from iceflow.api.flow import Flow
-from iceflow.config.params import Signature, Value, literal
 from iceflow.config.scope import ParameterScope, Unresolved
 from iceflow.config.user_code import blamed, load_object
 from iceflow.config.yaml_tree import entries, one_or_many
@@ -21,6 +20,7 @@ from iceflow.model.options import (
     parse_requires,
     parse_retain,
 )
+from iceflow.model.parameters.conversion import Signature, Value, literal
 from iceflow.model.secrets.patterns import MASK
 from iceflow.model.secrets.redaction import remember, separate
 from iceflow.model.tags import Tag

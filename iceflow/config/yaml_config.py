@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from iceflow.api.flow import Flow
 from iceflow.config.draft import Draft, FlowBuilder, parse_actor_list
-from iceflow.config.params import Value, from_flag
 from iceflow.config.scope import ParameterScope, Unresolved
 from iceflow.config.user_code import load_object
 from iceflow.config.yaml_actors import ActorSection, located, step_options
@@ -17,6 +16,7 @@ from iceflow.model.errors import nearest
 from iceflow.model.graph import InstanceId
 from iceflow.model.labels import Labels, all_of
 from iceflow.model.options import check_label, parse_buffer_bytes, parse_buffer_seconds
+from iceflow.model.parameters.conversion import Value, from_flag
 from iceflow.model.secrets.redaction import remember_parameters
 from iceflow.runtime.actors.program import Program
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
-from iceflow.config.params import Value, literal
 from iceflow.model.errors import ConfigError, nearest
+from iceflow.model.parameters.conversion import Value, literal
 
 _MAX_VALUES = 100_000  # counting each use of an alias
 _MAX_DEPTH = 50

@@ -95,7 +95,7 @@ def literal(text: str) -> bool | int | float | str:
 def from_flag(name: str, text: str, where: str, default: Any = None) -> Value:
     """Return the value of `-p name=text`. It is text, unless the default is a number, a boolean or a list."""
     if isinstance(default, list | tuple):
-        parts = [from_flag(name, part, where, default[0] if default else None) for part in _split(text)]
+        parts = [from_flag(name, part, where, default[0] if default else None) for part in split_list(text)]
         return Value(parts, where, text, flag=name)
     if type(default) not in (bool, int, float):
         return Value(text, where, text, flag=name)
@@ -174,10 +174,10 @@ def _type_like(default: Any, value: Value) -> Any:
         return Any if type(value.data) in (int, float) and kind is not bool else {int: int | float}.get(kind, kind)
     if isinstance(default, Path):
         return Path
-    return kind if _scalar(kind) or isinstance(default, enum.Enum) else Any
+    return kind if scalar_type(kind) or isinstance(default, enum.Enum) else Any
 
 
-def _scalar(kind: Any) -> tuple[str, Callable[[str], Any]] | None:
+def scalar_type(kind: Any) -> tuple[str, Callable[[str], Any]] | None:
     """Return what a message calls this type and how it is made from text, or None if it is not a scalar type."""
     if not isinstance(kind, type):
         return None
@@ -214,7 +214,7 @@ def _convert(value: Value, annotation: Any) -> Any:
                 raise value.keys[text].error(f"duplicate key: {text!r} means the same as an earlier one; remove one")
             converted[key] = _convert(item, values)
         return converted
-    if scalar := _scalar(kind):
+    if scalar := scalar_type(kind):
         wanted, parse = scalar
         if value.text is not None and value.data is not None:
             with suppress(ValueError, KeyError, ArithmeticError):
@@ -251,7 +251,7 @@ def _convert_list(value: Value, kind: Any, arguments: tuple[Any, ...]) -> Any:
     if isinstance(value.data, list):
         items = value.data
     elif value.flag and value.text is not None:
-        items = [replace(value, data=part, text=part, default_type=None) for part in _split(value.text)]
+        items = [replace(value, data=part, text=part, default_type=None) for part in split_list(value.text)]
     else:
         raise _Mismatch(value, "a list")
     if kind is tuple and arguments and arguments[-1] is not ...:
@@ -269,5 +269,5 @@ def _choose(value: Value, choices: Mapping[str, Any]) -> Any:
     raise _Mismatch(value, f"one of {', '.join(choices)}")
 
 
-def _split(text: str) -> list[str]:
+def split_list(text: str) -> list[str]:
     return text.split(",") if text else []
