@@ -17,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 PATH = click.Path(path_type=Path, readable=False)
+_FROM_FILE = "iceflow.param_file"
 
 
 def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -33,7 +34,15 @@ def _parse_params(context: click.Context, option: click.Parameter, pairs: tuple[
         if params.setdefault(key, value) != value:
             first, second = (without_secrets(key, repr(given)) for given in (params[key], value))
             raise click.BadParameter(f"{key} is given twice, as {first} and as {second}")
-    return params
+    return {**context.meta.get(_FROM_FILE, {}), **params}
+
+
+def _read_param_file(context: click.Context, option: click.Parameter, path: Path | None) -> None:
+    """Leave the file's parameters for `_parse_params`, which click calls later because this option is eager."""
+    if path is not None:
+        from iceflow.config.param_file import read_param_file
+
+        context.meta[_FROM_FILE] = read_param_file(path)
 
 
 def forwarder_option(default: str) -> Callable[[F], F]:
@@ -50,6 +59,15 @@ target_options = combined(
         metavar="KEY=VALUE",
         callback=_parse_params,
         help="Set one of the target's parameters. May be repeated.",
+    ),
+    click.option(
+        "--param-file",
+        metavar="FILE",
+        type=PATH,
+        is_eager=True,
+        expose_value=False,
+        callback=_read_param_file,
+        help="Set parameters from a YAML mapping, where `ps` does not show them. -p overrides it.",
     ),
 )
 app_option = click.option("--app", metavar="PREFIX", help="The application's NDN prefix. Default: the flow's name.")

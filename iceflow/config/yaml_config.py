@@ -27,7 +27,7 @@ _ONLY_PROGRAMS = "`workers` is for a `flow` that is an @ice.program; give steps 
 
 def load_config(path: Path, name: str, params: Mapping[str, str], workers: int | None = None) -> Draft:
     """Load the config at `path`. Messages call the file `name`."""
-    root = read_yaml(path, name)
+    root = read_yaml(path, name, "a config has `actors` or `flow`")
     for key, value in root.scalars():  # note the secrets first, so that no message can quote one
         if value.text is not None and "${" not in value.text:
             remember_parameters({key: value.text})

@@ -27,8 +27,8 @@ _ODD_SPACE = r"[\xa0\u2007\u202f\u3000\u200b\ufeff]"
 _PASTED = re.compile(rf"^[“”„‘’]|(^|(?<=:)){_ODD_SPACE}|{_ODD_SPACE}($|(?=#))")
 
 
-def read_yaml(path: Path, name: str) -> Value:
-    """Parse the file at `path`. Messages call the file `name`."""
+def read_yaml(path: Path, name: str, if_empty: str) -> Value:
+    """Parse the file at `path`. Messages call the file `name`, and `if_empty` is the remedy for an empty one."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -49,7 +49,7 @@ def read_yaml(path: Path, name: str) -> Value:
     except RecursionError:
         raise ConfigError(f"{name}:1: this is nested more than {_MAX_DEPTH} deep") from None
     if root is None:
-        raise ConfigError(f"{name}:1: the file is empty; a config has `actors` or `flow`")
+        raise ConfigError(f"{name}:1: the file is empty; {if_empty}")
     return _TreeConverter(name, text).value(root, 0)
 
 

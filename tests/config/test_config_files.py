@@ -14,7 +14,7 @@ TREE = {"app": "zählen", "params": {"wide": "東京\u3000駅", "quoted": "“x�
 def read(tmp_path, content):
     path = tmp_path / "réglages (2).YAML"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_yaml(path, "app.yaml")
+    return read_yaml(path, "app.yaml", "a config has `actors` or `flow`")
 
 
 @pytest.mark.parametrize(
