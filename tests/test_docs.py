@@ -119,6 +119,6 @@ def test_every_bundled_config_loads_and_is_described(app):
 
 
 def test_every_file_in_configs_is_checked():
-    """The apps are checked above, and the unit among the tests of daemons."""
+    """The apps are checked above."""
     files = {file.name for file in (ROOT / "configs").iterdir() if file.is_file()}
-    assert files == {"__init__.py", "iceflow-node@.service", *(f"{app}.yaml" for app in bundled_apps())}
+    assert files == {"__init__.py", *(f"{app}.yaml" for app in bundled_apps())}

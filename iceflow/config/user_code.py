@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +18,7 @@ from iceflow.model.secrets.redaction import redact_quoted
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<")  # code in these places is not the user's
+_directories = ContextVar[set[Path]]("directories")
 
 
 def load_file(path: Path) -> ModuleType:
@@ -66,6 +68,17 @@ def allow_imports_from(directory: Path) -> None:
     if (entry := str(directory.resolve())) not in sys.path:
         sys.path.append(entry)
     importlib.invalidate_caches()
+    _directories.get(set()).add(Path(entry))
+
+
+@contextmanager
+def noting_directories() -> Iterator[set[Path]]:
+    """Give a set that collects the directories from which the block loads the user's code."""
+    token = _directories.set(set())
+    try:
+        yield _directories.get()
+    finally:
+        _directories.reset(token)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from iceflow.net.transport.address import NFD_MTU
 from iceflow.testbed.backends import namespaces, nfd
 from iceflow.testbed.backends.base import Backend, NetworkPlan
 from iceflow.testbed.links.emulator import ANYWHERE, EmulatorPort
@@ -22,7 +23,7 @@ from iceflow.testbed.processes import SETUP_SECONDS, ControlledProcess, TestbedE
 _DRIVER = Path(__file__).with_name("minindn_driver.py")
 _PROGRAMS = ("nfd", "nfdc", "ndnsec-key-gen", "infoconv", "infoedit", "mnexec", "ifconfig", "ip")
 _INHERITED = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "HOME")  # Mini-NDN garbles values with = or a newline
-_NFD_CHANGES = [("face_system.udp.unicast_mtu", str(nfd.MTU)), ("face_system.udp.mcast", "no")]
+_NFD_CHANGES = [("face_system.udp.unicast_mtu", str(NFD_MTU)), ("face_system.udp.mcast", "no")]
 _NLSR_CHANGES = [  # the quickest that NLSR allows
     ("neighbors.hello-interval", "30"),
     ("neighbors.adj-lsa-build-interval", "5"),

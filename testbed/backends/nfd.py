@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from iceflow.net.packets.packet import MAX_PACKET_BYTES
+from iceflow.net.transport.address import NFD_MTU
 from iceflow.testbed.backends.base import Backend
 from iceflow.testbed.links.kinds import NDN_PORT
 from iceflow.testbed.processes import TestbedError
 from iceflow.testbed.topology import host_spec
 
-MTU = 1452  # so that NFD fragments packets itself; lost IP fragments would fill the kernel's reassembly memory
-
-_CONFIG = """\
+CONFIG = """\
 log {{
   default_level {level}
 }}
@@ -76,7 +75,7 @@ def write_config(backend: Backend, host: str) -> Path:
     """Write the host's nfd.conf. It listens on every interface, so use it only inside the host's namespace."""
     path = backend.workspace.home(host) / "nfd.conf"
     own = {"level": log_level(backend, host), "cache_packets": cache_packets(backend, host)}
-    path.write_text(_CONFIG.format(**own, socket=backend.workspace.socket(host), port=NDN_PORT, mtu=MTU))
+    path.write_text(CONFIG.format(**own, socket=backend.workspace.socket(host), port=NDN_PORT, mtu=NFD_MTU))
     return path
 
 

@@ -3,8 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -173,16 +171,6 @@ def test_two_applications_share_a_forwarder_undisturbed(app, uri):
         second.ends(20_000, *nodes[1])
         app.ends(50_000, *nodes[0])
     assert not [node.log for node in (*nodes[0], *nodes[1]) if "dropped" in node.log]
-
-
-@pytest.mark.skipif(shutil.which("systemd-analyze") is None, reason="systemd-analyze is not installed")
-def test_the_example_unit_is_valid(tmp_path, pytestconfig):
-    text = (pytestconfig.rootpath / "configs" / "iceflow-node@.service").read_text()
-    unit = tmp_path / "iceflow-node@example.service"
-    unit.write_text(text.replace("/opt/iceflow/bin/iceflow-node", sys.executable))  # it must exist
-    result = subprocess.run(["systemd-analyze", "verify", "--man=no", unit], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert unit.name not in result.stderr
 
 
 def test_a_node_answers_while_a_slow_check_decides_whether_it_could_take_an_instance(app):

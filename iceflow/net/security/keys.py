@@ -207,12 +207,17 @@ def load_anchor(directory: Path) -> Anchor:
 
 def load_keys(directory: Path) -> Keys:
     """Load a node's key directory, and check that its files belong together. `Keys.check` checks the dates."""
-    _expect_kind(directory, "node")
-    anchor = _read_file(directory, "node", "anchor.cert", _parse_anchor)
-    own = _read_file(directory, "node", "node.cert", lambda text: _parse_issued(text, anchor))
+    anchor, own = load_certificates(directory)
     keys = Keys(anchor, own, _read_file(directory, "node", "node.key", lambda text: _parse_secret(text, own)))
     keys.directory = directory.absolute()
     return keys
+
+
+def load_certificates(directory: Path) -> tuple[Certificate, Certificate]:
+    """Return the anchor's certificate and the node's, from a node's key directory."""
+    _expect_kind(directory, "node")
+    anchor = _read_file(directory, "node", "anchor.cert", _parse_anchor)
+    return anchor, _read_file(directory, "node", "node.cert", lambda text: _parse_issued(text, anchor))
 
 
 def check_app(app: Name) -> None:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from iceflow.model.errors import ConfigError
 
 DEFAULT_PORT = 6363
+NFD_MTU = 1452  # so that NFD fragments packets itself; lost IP fragments would fill the kernel's reassembly memory
 DEFAULT_URI = "unix:///run/nfd/nfd.sock" if sys.platform == "linux" else "unix:///var/run/nfd/nfd.sock"
 # ndn-cxx looks under the prefix that it was installed in, which by default is /usr/local, and then in /etc.
 SYSTEM_CONFIGS = ("/usr/local/etc/ndn/client.conf", "/etc/ndn/client.conf")

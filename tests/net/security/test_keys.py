@@ -7,7 +7,7 @@ from random import Random
 import pytest
 from click.testing import CliRunner
 
-from iceflow.cli.commands.keys import keys as keys_command
+from iceflow.cli.commands.provisioning.keys import keys as keys_command
 from iceflow.model.errors import ConfigError
 from iceflow.net.packets.name import from_uri, generic
 from iceflow.net.security.keys import DAY, Anchor, init_keys, issue_keys, load_keys

@@ -1,0 +1,1 @@
+"""The commands that prepare hosts by writing files: `iceflow keys` and `iceflow site`."""
