@@ -17,6 +17,7 @@ from iceflow.cli.main import cli
 from iceflow.config import yaml_actors as config_actors
 from iceflow.config import yaml_config as config
 from iceflow.model.options import StepOptions
+from iceflow.site.description import HOST_KEYS, SITE_KEYS
 from iceflow.state.containers import StateDict, StateList
 from iceflow.state.disk import DiskRows
 from tests.monitor.reports import slow_chain
@@ -196,6 +197,8 @@ def _configs():
         "config key": config.CONFIG_KEYS,
         "actor key": config_actors.ACTOR_KEYS,
         "edge key": config_actors.EDGE_KEYS,
+        "site": SITE_KEYS,
+        "site host": HOST_KEYS,
     }
     for file in sorted(ROOT.glob("configs/*.yaml")):
         app = yaml.safe_load(file.read_text())
