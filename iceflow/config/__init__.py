@@ -6,6 +6,5 @@ becomes a `ConfigError` that begins with the user's file and line.
 - `draft` and `user_code` load Python files, and call their `build` or `@ice.program`.
 - `yaml_tree` parses YAML, `yaml_config` reads a config's top level, and `yaml_actors` its `actors`.
 - `scope` expands `${name}`. `iceflow.model.parameters` converts values to the types that the code asks for.
-- `params` converts what the user wrote to the types that the code asks for, and `scope` expands `${name}`.
 - `param_file` reads and writes the file of `--param-file`.
 """

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from iceflow.config.params import Value
 from iceflow.config.yaml_tree import entries, one_or_many, read_yaml
+from iceflow.model.parameters import Value
 from iceflow.model.secrets.redaction import remember_parameters
 
 

@@ -12,7 +12,6 @@ import msgspec
 from iceflow.cluster.flowgraph.document import Offer
 from iceflow.cluster.plan.placement import first_source, may_create_run, new_grants
 from iceflow.config.draft import Draft, parse_actor_list
-from iceflow.config.params import Value
 from iceflow.config.target import bundled_apps, load_draft
 from iceflow.config.user_code import noting_directories
 from iceflow.config.yaml_actors import located
@@ -20,6 +19,7 @@ from iceflow.config.yaml_tree import one_or_many
 from iceflow.model.errors import ConfigError, nearest
 from iceflow.model.graph import Graph
 from iceflow.model.labels import all_of, missing, the_labels
+from iceflow.model.parameters import Value
 from iceflow.net.packets.name import Name
 from iceflow.net.security.keys import check_app
 from iceflow.site.description import Site, SiteHost

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from itertools import combinations
 from typing import NamedTuple
 
-from iceflow.config.params import Value, convert
 from iceflow.config.yaml_tree import one_or_many
 from iceflow.model.errors import nearest
+from iceflow.model.parameters import Value, convert
 from iceflow.net.transport.address import Address
 
 _ANY_IPV4, _ANY_IPV6 = "0.0.0.0", "::"

@@ -5,10 +5,10 @@ from typing import TypeAlias
 
 import click
 
-from iceflow.config.params import Value, convert
 from iceflow.config.yaml_actors import located
 from iceflow.config.yaml_tree import entries, one_or_many
 from iceflow.model.errors import nearest
+from iceflow.model.parameters import Value, convert
 from iceflow.monitor.http.address import split_address
 from iceflow.net.transport.address import parse_uri
 
