@@ -10,7 +10,10 @@ import pytest
 
 import iceflow as ice
 from iceflow.model.errors import GraphError
+from iceflow.operators.joins.interval import _Side
 from iceflow.operators.joins.timeline import Timeline
+from iceflow.state.actor_state import State
+from iceflow.store import MemoryStore
 from iceflow.testing import ListSink, ListSource, Simulation
 from tests.operators.stream_rig import LATENESS, epoch_of, run_streams, split_late, stream, time_of
 from tests.operators.test_process import stored
@@ -237,16 +240,31 @@ def test_dimensions_are_kept_apart(step):
 
 def test_a_timeline_finds_and_frees_the_entries_of_a_hot_key():
     random = Random(0)
-    entries = [(random.randrange(3000), number, {}, 0, "") for number in range(6000)]
-    timeline = Timeline([entries[:1]])
+    entries = [("k", random.randrange(300) * 10, number, {}, 0, "") for number in range(6000)]
+    timeline = Timeline(entries[0])
     for entry in entries[1:]:
         timeline.add(entry)
     entries.sort()
-    assert max(map(len, timeline)) <= 1024
-    for least in range(-300, 3100, 170):
-        assert timeline.between(least, least + 700) == [entry for entry in entries if least <= entry[0] <= least + 700]
-        assert timeline.take_before(least) == [entry for entry in entries if least - 170 <= entry[0] < least]
-    assert timeline.take_before(4000) == [entry for entry in entries if entry[0] >= least] and not timeline
+    assert max(map(len, timeline.runs)) <= 1024
+    for least in range(-300, 3001, 10):
+        assert list(timeline.between(least, least + 70)) == [e for e in entries if least <= e[1] <= least + 70]
+        timeline.remove_before(least)
+        entries = [entry for entry in entries if entry[1] >= least]
+        assert [entry for run in timeline.runs for entry in run] == entries and all(timeline.runs)
+    assert not timeline.runs
+
+
+@pytest.mark.parametrize("far_ahead", [0, 3])
+def test_a_side_keeps_few_values_beyond_their_deadlines_and_rewrites_few(far_ahead):
+    side, rewritten = _Side(State(MemoryStore()).as_rows("left"), -100, 100, is_outer=True), 0
+    side.add("", [("ahead", 10**9, number, None, 0, "") for number in range(far_ahead)])
+    for time in range(5000):
+        side.add("", [(time % 7, time, time, None, 0, "")])
+        if side.next_sweep() <= time:
+            side.free_before(time)
+            rewritten += len(side.stored)
+        assert min(time, 100) < len(side.stored) == len(side.by_number) < 400
+    assert rewritten < 2 * 5000
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """The actor behind `join(within=...)`, which matches the pairs of equal key that are near each other in event time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from heapq import heappop, heappush
-from itertools import count, repeat
-from typing import Any, TypeAlias
+from itertools import count, groupby, islice, repeat
+from operator import itemgetter
+from typing import Any
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.tags import Tag
@@ -13,66 +13,71 @@ from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, RIGHT, 
 from iceflow.operators.joins.timeline import Entry, Timeline
 from iceflow.operators.timed import Results, TimedOperator, scope_name
 from iceflow.runtime.timers.service import Due, Timers
-from iceflow.state.containers import StateDict
+from iceflow.state.containers import StateList
 
 UNLIMITED = 2 * AFTER_ALL  # a bound that is longer than the distance between any two times
 _SWEEP = ""  # the name of that timer
-
-_KeyAndScope: TypeAlias = tuple[Any, str]
+_SAMPLES = 256  # of the times of a side, to find the middle one
 
 
 class _Side:
-    """The values of one input. Each is stored by itself, so a commit holds only those that came or went."""
+    """The values of one input. They are stored as a list, to which a commit adds only the new ones."""
 
-    def __init__(self, stored: StateDict, least: int, most: int) -> None:
+    def __init__(self, stored: StateList, least: int, most: int, *, is_outer: bool) -> None:
         """A partner's time is from `least` to `most` later than a value's own. Either may be negative."""
-        self.stored = stored  # the entries, by key and number
-        self.least, self.most = least, most
+        self.stored, self.least, self.most, self._is_outer = stored, least, most, is_outer
         self.lifetime = max(most, 0)  # from a value's time to its deadline
-        self.timelines: dict[_KeyAndScope, Timeline] = {}
-        # A heap with the deadline of each timeline's first entry. The second number only breaks ties.
-        self.deadlines: list[tuple[int, int, _KeyAndScope]] = []
-        self._tie_breakers = count()
-        self._index([key for key, _ in stored], [entry for _, entry in stored.peek_items()])
+        self.by_number: dict[tuple[Any, int], Entry] = {}  # and by key; only if it is an outer side
+        self._timelines: dict[str, dict[Any, Timeline]] = {}  # by scope and key
+        self._sampled, self._middle_time = 0, AFTER_ALL  # how many entries there were when that time was estimated
+        for scope, entries in groupby(stored.peek_items(), itemgetter(5)):
+            self._index(scope, list(entries))
 
-    def add(self, keys: list[Any], entries: list[Entry]) -> None:
-        self.stored.update({(key, entry[1]): entry for key, entry in zip(keys, entries, strict=True)})
-        self._index(keys, entries)
+    def add(self, scope: str, entries: list[Entry]) -> None:
+        self.stored.extend(entries)
+        self._index(scope, entries)
 
     def between(self, pairs: RecordBatch, scope: str, least: int, most: int) -> Iterator[Sequence[Entry]]:
         """Yield for each pair the entries of its key whose times are from `least` to `most` later than its own."""
-        timeline_of = self.timelines.get
+        timeline_of = self._timelines.get(scope, {}).get
         for (key, _), time in zip(pairs.rows, pairs.times or (), strict=True):
-            timeline = timeline_of((key, scope))
+            timeline = timeline_of(key)
             yield () if timeline is None else timeline.between(time + least, time + most)
 
-    def free_before(self, time: int) -> None:
-        """Remove the values whose deadlines are before `time`."""
-        deadlines, timelines, lifetime = self.deadlines, self.timelines, self.lifetime
-        freed: list[tuple[Any, int]] = []
-        while deadlines and deadlines[0][0] < time:
-            _, tie_breaker, place = heappop(deadlines)
-            if (timeline := timelines.get(place)) is None or not (taken := timeline.take_before(time - lifetime)):
-                continue  # an earlier entry has arrived since, and this one was freed with it
-            for entry in taken:
-                freed.append((place[0], entry[1]))
-            if timeline:
-                heappush(deadlines, (timeline.first_time + lifetime, tie_breaker, place))
-            else:
-                del timelines[place]
-        if freed:
-            self.stored.take(freed)
+    def next_sweep(self) -> int:
+        """Return a time before which about half of the values have their deadlines, or `AFTER_ALL`."""
+        if self.lifetime == UNLIMITED or not (length := len(self.stored)):
+            return AFTER_ALL
+        if length > 2 * self._sampled:
+            times = sorted(entry[1] for entry in islice(self.stored.peek_items(), 0, None, length // _SAMPLES + 1))
+            self._sampled, self._middle_time = length, times[len(times) // 2]
+        return self._middle_time + self.lifetime + 1
 
-    def _index(self, keys: list[Any], entries: list[Entry]) -> None:
-        timelines, lifetime, expires = self.timelines, self.lifetime, self.lifetime != UNLIMITED
-        for key, entry in zip(keys, entries, strict=True):
-            time, _, _, _, scope = entry
-            if (timeline := timelines.get(place := (key, scope))) is None:
-                timeline = timelines[place] = Timeline([[entry]])
+    def free_before(self, time: int) -> None:
+        """Remove the values whose deadlines are before `time`. This looks at all values, and stores the others anew."""
+        least = time - self.lifetime
+        self.stored[:] = kept = [entry for entry in self.stored.peek_items() if entry[1] >= least]
+        self._sampled = 0
+        if self._is_outer:
+            self.by_number = {(entry[0], entry[2]): entry for entry in kept}
+        scopes, self._timelines = self._timelines, {}
+        for scope, timelines in scopes.items():
+            for timeline in timelines.values():
+                timeline.remove_before(least)
+            if left := {key: timeline for key, timeline in timelines.items() if timeline.runs}:
+                self._timelines[scope] = left
+
+    def _index(self, scope: str, entries: list[Entry]) -> None:
+        if not entries:
+            return
+        timelines = self._timelines.setdefault(scope, {})
+        for entry in entries:
+            if (timeline := timelines.get(entry[0])) is None:
+                timelines[entry[0]] = Timeline(entry)
             else:
                 timeline.add(entry)
-            if expires and timeline[0][0] is entry:
-                heappush(self.deadlines, (time + lifetime, next(self._tie_breakers), place))
+        if self._is_outer:
+            self.by_number.update({(entry[0], entry[2]): entry for entry in entries})
 
 
 class IntervalJoin(PortionedJoin, TimedOperator):
@@ -87,7 +92,8 @@ class IntervalJoin(PortionedJoin, TimedOperator):
     - A value that must be sent if it stays unmatched has an *alarm* at its deadline, until it is matched. The alarm's
       name is the value's number. It holds the value's epoch, and the result has the deadline as its time.
     - A *sweep* frees the values of all keys whose deadlines are before it, and whose alarms have therefore fired. It
-      sends nothing, so one timer serves all keys. It borrows the key of one value, and is set anew at each start.
+      waits until those are about half of a side's values, which pays for looking at the others. It sends nothing, so
+      one timer serves all keys. That is set anew at each start.
     """
 
     inputs = SIDES
@@ -108,11 +114,11 @@ class IntervalJoin(PortionedJoin, TimedOperator):
 
     def on_start(self) -> None:
         self._sides = {
-            LEFT: _Side(self.state.by_subkey(LEFT), -self._before, self._after),
-            RIGHT: _Side(self.state.by_subkey(RIGHT), -self._after, self._before),
+            LEFT: _Side(self.state.as_rows(LEFT), -self._before, self._after, is_outer=LEFT in self._outer),
+            RIGHT: _Side(self.state.as_rows(RIGHT), -self._after, self._before, is_outer=RIGHT in self._outer),
         }
-        self._next_number = max((number + 1 for side in self._sides.values() for _, number in side.stored), default=0)
-        self._next_sweep = AFTER_ALL
+        numbers = (entry[2] for side in self._sides.values() for entry in side.stored.peek_items())
+        self._next_number = max(numbers, default=-1) + 1
         self._plan_sweep()
 
     def match(self, side: str, batch: RecordBatch, matched: int | None) -> None:
@@ -123,10 +129,11 @@ class IntervalJoin(PortionedJoin, TimedOperator):
         partners, done = self.portion(side, batch, matched, found)
         pairs = batch.rows[: len(partners)]
         keys, values = [key for key, _ in pairs], [value for _, value in pairs]
-        entries = list(zip(batch.times or (), count(self._next_number), values, repeat(batch.tag.epoch), repeat(scope)))
+        numbers, epochs = count(self._next_number), repeat(batch.tag.epoch)
+        entries = list(zip(keys, batch.times or (), numbers, values, epochs, repeat(scope)))
         self._next_number += done
-        self._send_matches(side, keys, entries, partners, batch.tag)
-        ours.add(keys[:done], entries[:done])
+        self._send_matches(side, entries, partners, batch.tag)
+        ours.add(scope, entries[:done])
         self._plan_sweep()
 
     def on_due(self, due: Iterator[Due]) -> None:
@@ -135,25 +142,23 @@ class IntervalJoin(PortionedJoin, TimedOperator):
             if name == _SWEEP:
                 self._sweep(at)
                 continue
-            side = LEFT if (key_and_number := (key, int(name))) in self._sides[LEFT].stored else RIGHT
-            _, _, value, _, _ = self._sides[side].stored.peek(key_and_number)
+            side = LEFT if (key_and_number := (key, int(name))) in self._sides[LEFT].by_number else RIGHT
+            value = self._sides[side].by_number[key_and_number][3]
             rows, times = results[tag]
             rows.append((key, unmatched(side, value)))
             times.append(at)
         for batch in results.batches():
             self.send_batch("out", batch)
 
-    def _send_matches(
-        self, side: str, keys: list[Any], entries: list[Entry], partners: list[Sequence[Entry]], tag: Tag
-    ) -> None:
+    def _send_matches(self, side: str, entries: list[Entry], partners: list[Sequence[Entry]], tag: Tag) -> None:
         """Send the matches that the new entries complete, and set or cancel the alarms."""
         timers, results, is_left = self.context.timers, Results(), side == LEFT
         sets_alarms, cancels_alarms = side in self._outer, OTHER_SIDE[side] in self._outer
         in_own_epoch, lifetime = results[tag], self._sides[side].lifetime
-        for key, (time, number, value, epoch, _), some in zip(keys, entries, partners, strict=True):
+        for (key, time, number, value, epoch, _), some in zip(entries, partners, strict=True):
             if sets_alarms and not some:
                 timers.set(key, min(time + lifetime, Timers.AT_THE_END), str(number), tag)
-            for their_time, their_number, their_value, their_epoch, _ in some:
+            for _, their_time, their_number, their_value, their_epoch, _ in some:
                 rows, times = in_own_epoch if their_epoch <= epoch else results[Tag(their_epoch, (), tag.dimensions)]
                 rows.append((key, (value, their_value) if is_left else (their_value, value)))
                 times.append(time if time > their_time else their_time)
@@ -164,16 +169,12 @@ class IntervalJoin(PortionedJoin, TimedOperator):
 
     def _sweep(self, at: int) -> None:
         for side in self._sides.values():
-            side.free_before(at)
-        self._next_sweep = AFTER_ALL
+            if side.next_sweep() <= at:
+                side.free_before(at)
         self._plan_sweep()
 
     def _plan_sweep(self) -> None:
-        """Set a sweep after the first deadline. If the watermark has passed several, one sweep serves them all."""
+        """Set the next sweep. If the watermark is beyond its time, it frees all that the watermark has passed."""
         timers = self.context.timers
-        for side in self._sides.values():
-            if side.deadlines:
-                deadline, _, (key, _) = side.deadlines[0]
-                if (at := max(deadline + 1, timers.watermark - 1)) < self._next_sweep:
-                    self._next_sweep = at
-                    timers.set(key, at, _SWEEP)
+        if (at := min(side.next_sweep() for side in self._sides.values())) < AFTER_ALL:
+            timers.set(None, max(at, timers.watermark - 1), _SWEEP)
