@@ -42,7 +42,7 @@ def detached(value: Any) -> Any:
     if kind is tuple and len(value) == 2 and type(value[0]) in IMMUTABLE and type(value[1]) in IMMUTABLE:
         return value  # the usual record
     try:
-        return value if kind is tuple and _is_frozen(value) else _copied(value)
+        return value if kind is tuple and is_frozen_tuple(value) else _copied(value)
     except RecursionError:
         return _deep_copied(value)
 
@@ -79,6 +79,17 @@ def without_repeats(records: list[Any]) -> list[Any]:
     return records
 
 
+def is_frozen_tuple(parts: tuple[Any, ...]) -> bool:
+    """Whether a tuple holds only immutable values and such tuples. For the usual short one, a loop is the quickest."""
+    try:
+        for part in parts:
+            if type(part) not in IMMUTABLE and not (type(part) is tuple and is_frozen_tuple(part)):
+                return False
+    except RecursionError:
+        return False
+    return True
+
+
 def is_table(value: Any) -> bool:
     """Whether `value` is a data frame or the like, which gives its columns and not its rows when it is iterated."""
     return hasattr(type(value), "columns") and hasattr(type(value), "shape")
@@ -94,20 +105,12 @@ def _is_flat(value: Any) -> bool:
     return _are_immutable(map(type, value)) if type(value) is tuple else type(value) in IMMUTABLE
 
 
-def _is_frozen(parts: tuple[Any, ...]) -> bool:
-    """Whether a tuple holds only immutable values and such tuples. For the usual short one, a loop is the quickest."""
-    for part in parts:  # noqa: SIM110
-        if type(part) not in IMMUTABLE and not (type(part) is tuple and _is_frozen(part)):
-            return False
-    return True
-
-
 def _copied(value: Any) -> Any:
     kind = type(value)
     if kind in IMMUTABLE:
         return value
     if kind is tuple:
-        return value if _is_frozen(value) else tuple([_copied(part) for part in value])
+        return value if is_frozen_tuple(value) else tuple([_copied(part) for part in value])
     if kind is dict:
         flat = _are_immutable(map(type, value.values()))
         return value.copy() if flat else {key: _copied(part) for key, part in value.items()}

@@ -20,7 +20,7 @@ from types import CoroutineType, GeneratorType
 from typing import Any, TypeAlias, cast
 
 from iceflow.codec.batch import RecordBatch
-from iceflow.codec.copying import IMMUTABLE, detached, detached_in_turn, is_table, numpy_array_class
+from iceflow.codec.copying import IMMUTABLE, detached, detached_in_turn, is_frozen_tuple, is_table, numpy_array_class
 from iceflow.codec.keys.equality import as_key
 from iceflow.codec.keys.groups import ALWAYS_KEYS
 from iceflow.model.errors import RecordError
@@ -83,20 +83,20 @@ def given_copies(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def copying_results(kind: str, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Wrap `fn` so that each result is copied at once, for a function that may return objects that it also keeps."""
-    copy_of = detached if kind == "map" else partial(_copied_records, kind)
     # A map's result is one record, which often needs no copy. The other steps' results must be checked and listed.
-    immutable, array = (IMMUTABLE, numpy_array_class()) if kind == "map" else (set(), None)
+    is_map, array = kind == "map", numpy_array_class()
+    copy_of = detached if is_map else partial(_copied_records, kind)
 
     async def async_copying(given: Any) -> Any:
         return copy_of(await fn(given))
 
     def copying(given: Any) -> Any:
         result = fn(given)
-        if type(result) is array:
-            # Most functions that keep an array only compute with it, and return a new one that nobody else holds.
-            if getrefcount(result) == _SOLE_REFERENCE and result.base is None and not result.dtype.hasobject:
-                return result
-        elif type(result) in immutable:
+        if is_map and (is_frozen_tuple(result) if type(result) is tuple else type(result) in IMMUTABLE):
+            return result
+        # Most functions that keep an array only compute with it, and return a new one that nobody else holds.
+        is_new_array = is_map and type(result) is array and getrefcount(result) == _SOLE_REFERENCE
+        if is_new_array and result.base is None and not result.dtype.hasobject:
             return result
         return later(result, copy_of) if type(result) is CoroutineType else copy_of(result)
 
