@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from iceflow.config.yaml_tree import entries, one_or_many, read_yaml
-from iceflow.model.parameters import Value
+from iceflow.model.parameters.conversion import Value
 from iceflow.model.secrets.redaction import remember_parameters
 
 

@@ -13,7 +13,7 @@ from iceflow.config.yaml_actors import located
 from iceflow.config.yaml_tree import entries, one_or_many, read_yaml
 from iceflow.model.labels import Labels, all_of
 from iceflow.model.options import check_label
-from iceflow.model.parameters import Value, convert
+from iceflow.model.parameters.conversion import Value, convert
 from iceflow.net.security.keys import DAY, NODE_VALID_FOR, check_node
 from iceflow.net.transport.address import DEFAULT_PORT
 from iceflow.site.network import HostAddress, SiteNetwork, read_address, read_network

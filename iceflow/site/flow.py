@@ -19,7 +19,7 @@ from iceflow.config.yaml_tree import one_or_many
 from iceflow.model.errors import ConfigError, nearest
 from iceflow.model.graph import Graph
 from iceflow.model.labels import all_of, missing, the_labels
-from iceflow.model.parameters import Value
+from iceflow.model.parameters.conversion import Value
 from iceflow.net.packets.name import Name
 from iceflow.net.security.keys import check_app
 from iceflow.site.description import Site, SiteHost

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from iceflow.config.yaml_tree import one_or_many
 from iceflow.model.errors import nearest
-from iceflow.model.parameters import Value, convert
+from iceflow.model.parameters.conversion import Value, convert
 from iceflow.net.transport.address import Address
 
 _ANY_IPV4, _ANY_IPV6 = "0.0.0.0", "::"

@@ -8,7 +8,7 @@ import click
 from iceflow.config.yaml_actors import located
 from iceflow.config.yaml_tree import entries, one_or_many
 from iceflow.model.errors import nearest
-from iceflow.model.parameters import Value, convert
+from iceflow.model.parameters.conversion import Value, convert
 from iceflow.monitor.http.address import split_address
 from iceflow.net.transport.address import parse_uri
 
