@@ -19,7 +19,7 @@ from .readers.graphs.settings import Header, Weighing, Weights
 from .readers.tables import SPACE, TableRows, TableSource, delimiter_in, fields
 
 Pair = tuple[int, int]
-Row = tuple[int, tuple[tuple[Pair, bool], ...]]  # an epoch, and at most one edge with whether it is added or removed
+Row = tuple[int, list[tuple[Pair, bool]]]  # an epoch, and at most one edge with whether it is added or removed
 
 ROUNDS_OF_A_TURN = 10**6  # rounds without changes cost nothing
 ROW = re.compile(r"([0-9]{1,19})(?:\s+([+-])\s+(-?[0-9]{1,99})\s+(-?[0-9]{1,99}))?")
@@ -84,10 +84,10 @@ class Changes(TableSource[Row]):
                 lines.fail(index, f"epoch {row[1]} follows {self.epoch}; sort rows by epoch")
             self.epoch, lines.layout = epoch, True
             if row[2] is None:
-                rows.append((epoch, ()))
+                rows.append((epoch, []))
             else:
                 a, b = int(row[3]), int(row[4])
-                rows.append((epoch, (((a, b) if a < b else (b, a), row[2] == "+"),)))
+                rows.append((epoch, [((a, b) if a < b else (b, a), row[2] == "+")]))
         return rows
 
 

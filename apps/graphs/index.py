@@ -12,16 +12,16 @@ _GROWTH = 4  # each run has more than this many times the pairs of the next one
 _FOUND_AT_ONCE = 2**16
 
 
-class _Run(NamedTuple):
+class _SortedPairs(NamedTuple):
     """Pairs in the order of their keys' hashes."""
 
     hashes: Words
     keys: Ids
     values: Ids
 
-    def sorted(self) -> "_Run":
+    def sorted(self) -> "_SortedPairs":
         order = np.argsort(self.hashes, kind="stable")  # which is quick for stretches that are in order already
-        return _Run(self.hashes[order], self.keys.take(order), self.values.take(order))
+        return _SortedPairs(self.hashes[order], self.keys.take(order), self.values.take(order))
 
     def find(self, keys: Ids, places: Indices, starts: Indices, counts: Indices) -> tuple[Indices, Ids]:
         """Like `IdIndex.find`, for the keys at `places`, each of whose hashes is here `counts` times from `starts`."""
@@ -35,13 +35,15 @@ class IdIndex:
     """Keeps its pairs in a few sorted runs. Small runs are merged into larger ones, so adding costs little."""
 
     def __init__(self) -> None:
-        self._runs: list[_Run] = []
+        self._runs: list[_SortedPairs] = []
 
     def add(self, keys: Ids, values: Ids) -> None:
-        run = _Run(keys.hashes(), keys, values)
+        run = _SortedPairs(keys.hashes(), keys, values)
         while self._runs and len(self._runs[-1].hashes) <= _GROWTH * len(run.hashes):
             last = self._runs.pop()
-            run = _Run(np.concatenate([last.hashes, run.hashes]), last.keys + run.keys, last.values + run.values)
+            run = _SortedPairs(
+                np.concatenate([last.hashes, run.hashes]), last.keys + run.keys, last.values + run.values
+            )
         self._runs.append(run.sorted())
 
     def find(self, keys: Ids) -> Iterator[tuple[Indices, Ids]]:
