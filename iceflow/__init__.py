@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # `X as X` tells type checkers that the name is public
     from iceflow.api.flow import Loop as Loop
     from iceflow.api.flow import TSet as TSet
     from iceflow.api.flow import Windowed as Windowed
+    from iceflow.api.settings import Setting as Setting
     from iceflow.codec.batch import RecordBatch as RecordBatch
     from iceflow.codec.types.record_classes import record as record
     from iceflow.codec.types.record_classes import register as register
@@ -53,6 +54,7 @@ _ERRORS = ["ConfigError", "FlowError", "GraphError", "IceFlowError", "InputError
 _NAMES_BY_MODULE = {
     "api.collections": ["Collection", "CollectionLoop"],
     "api.flow": ["Flow", "Grouped", "Loop", "TSet", "Windowed"],
+    "api.settings": ["Setting"],
     "codec.batch": ["RecordBatch"],
     "codec.types.record_classes": ["record", "register"],
     "model.errors": _ERRORS,

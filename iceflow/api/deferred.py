@@ -43,6 +43,7 @@ class DeferredBuilder(GraphBuilder):
 
     def __init__(self, name: str, dimensions: Mapping[str, Value] | None) -> None:
         super().__init__(name, dimensions, Wiring())
+        self.settings: dict[str, Any] = {}  # the default of each live setting
         self._empty_caches: list[str] = []  # the caches that no run has filled yet
         self._before_caches: set[str] = set()  # the actors before a filled cache, which run only if still needed
         self._written: dict[str, Path | None] = {}  # each sink that a run has completed, and that run's state directory
@@ -66,7 +67,7 @@ class DeferredBuilder(GraphBuilder):
         forget_classes()  # a notebook may have defined a record class again since the last run
         facts = {key: without_secrets(key, repr(value)) for key, value in (params or {}).items()}
         program = _with_sink_inputs(wiring.program(self.name, self.dimensions, facts))
-        return replace(program, reduced_caches=self._reduced_caches)
+        return replace(program, reduced_caches=self._reduced_caches, settings=dict(self.settings))
 
     def run(
         self, wiring: Wiring, workers: int, state: StatePath, timeout: float | None, trace: StatePath = None

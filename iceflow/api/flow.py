@@ -10,6 +10,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, Unpack, overload
 
 from iceflow.api.deferred import DeferredBuilder
+from iceflow.api.settings import Setting, declare
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.columns.extra import require_arrow
 from iceflow.compile.points import FlowPoint, GraphBuilder
@@ -99,6 +100,13 @@ class Flow:
         point = actors.source(self._builder, src, epoch, when_full, options)
         self._builder.wiring.set_start(point.ports[0].actor, start)
         return TSet(self, point)
+
+    def setting(self, name: str, default: T) -> Setting[T]:
+        """Declare a value that steps read as `.value`, and that `iceflow set` changes while the flow runs.
+
+        The default gives the setting its type. A value that has been set is stored, and outlasts restarts.
+        """
+        return declare(self._deferred.settings, name, default)
 
     def actor(self, actor: Actor, **options: Unpack[StepOptions]) -> str:
         """Add an `ice.Actor`, and return its name for `connect` and `output`. Each instance runs its own copy.

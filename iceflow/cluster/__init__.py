@@ -8,6 +8,8 @@ to a node. The coordinator is not on the data path, so records keep flowing whil
     coordination/   what only the coordinator does: placing, rescaling and draining
     membership/     finding, joining and ending a run, and revoking a member's key
     scaling/        automatic scaling
+    settings/       live settings
+    inquiries       signed and encrypted questions to nodes
     access          what a process needs to put questions to a run's nodes
     moving          copying an instance's store to another node
     status, report  asking nodes how they are, and combining their answers

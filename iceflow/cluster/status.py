@@ -130,6 +130,13 @@ class _InstanceStatus(_OfInstance):
     losses: LossRows = msgspec.field(default_factory=list)
 
 
+class _SettingStatus(msgspec.Struct):
+    """A live setting, as a node uses it."""
+
+    value: Any  # with secrets masked
+    version: Count
+
+
 class _NodeStatus(NodeMessage):
     """The answer of `Node.status`."""
 
@@ -143,6 +150,7 @@ class _NodeStatus(NodeMessage):
     requires: dict[str, Labels] = msgspec.field(default_factory=dict)
     problems: tuple[_ProblemStatus, ...] = ()
     losses: LossRows = msgspec.field(default_factory=list)
+    settings: dict[str, _SettingStatus] = msgspec.field(default_factory=dict)
 
 
 def encode_status(status: dict[str, Any]) -> bytes:
@@ -225,6 +233,12 @@ def _lost(row: Mapping[str, Any]) -> dict[str, Any]:
     return {"lost": lost} if lost else {}
 
 
+def _latest_settings(statuses: Iterable[Mapping[str, Any] | None]) -> dict[str, Any]:
+    found = [item for status in statuses if status for item in status.get("settings", {}).items()]
+    latest = {name: setting["value"] for name, setting in sorted(found, key=lambda item: item[1]["version"])}
+    return dict(sorted(latest.items()))
+
+
 def make_report(
     app: str,
     outline: GraphOutline,
@@ -280,6 +294,7 @@ def make_report(
     rescale = plan.rescale and {"actor": plan.rescale.actor, "from": plan.rescale.old, "to": plan.rescale.new}
     report = {"app": app, "done": done, "nodes": nodes, "actors": actors, "edges": outline.edges, "rescaling": rescale}
     report["latency"] = latencies_of(rows_of(report, retired=True)).as_json()
+    report["settings"] = _latest_settings(statuses.values())
     unplaced = [] if self_placing else unplaced_steps(report)
     losses = plan.final_losses(flowgraph) if flowgraph else {}
     return report | {"problems": unplaced + problems_of(report, statuses, losses)}

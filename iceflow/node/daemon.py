@@ -30,6 +30,7 @@ from iceflow.node.allocator import tune_allocator
 from iceflow.node.live_page import serve_reports
 from iceflow.node.node import Node
 from iceflow.node.waiting import WaitingLog
+from iceflow.runtime.actors import settings
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.actors.worker import SWITCH_SECONDS, ThreadWorker
 from iceflow.runtime.callbacks.context import HostServices
@@ -90,6 +91,7 @@ class Daemon:
         self.node: Node | None = None
         self.error: IceFlowError | None = None
         self.report: dict[str, Any] | None = None  # is set when the node has stopped
+        self.setting_values = settings.in_force
         self._launch = launch
         self._trace: TraceFile | None = None
         self._stop = asyncio.Event()

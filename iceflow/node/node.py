@@ -13,12 +13,15 @@ from msgspec.structs import replace
 from iceflow.cluster.access import NodeServices
 from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.flowgraph.identity import IDENTITY_KEY, NodeIdentity
+from iceflow.cluster.inquiries import InquiryServer
 from iceflow.cluster.membership.endings import DONE
 from iceflow.cluster.membership.hello import Hello, count_unsolicited
 from iceflow.cluster.membership.membership import Membership, Settings
 from iceflow.cluster.membership.revocations import Revocations
 from iceflow.cluster.plan.placement import check_offer, first_source, may_create_run
 from iceflow.cluster.plan.plan import Plan
+from iceflow.cluster.settings.sharing import SettingsSharing
+from iceflow.cluster.settings.values import NodeSettings
 from iceflow.cluster.status import ANSWER_SECONDS, Statuses, Survey, asked_about, encode_status, make_report
 from iceflow.model.errors import FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
@@ -56,6 +59,8 @@ _MAX_CHECKING = 8  # status questions that wait for checks; further ones are ign
 class Shell(Protocol):
     """What a node needs from the process around it."""
 
+    setting_values: dict[str, Any]  # what the flow's code reads live settings from, on this node's workers
+
     def resources(self, instance: InstanceId) -> InstanceResources: ...
 
     def new_worker(self, name: str) -> Worker: ...
@@ -90,6 +95,7 @@ class Node:
         self._shell = shell
         self._hosting: Hosting | None = None
         self._index_server: IndexServer | None = None
+        self._sharing: SettingsSharing | None = None
         self._survey: Survey | None = None
         self._has_final_counts = settings.enrolled
         self._logged_drained = self._stopped = False
@@ -102,6 +108,7 @@ class Node:
             )
         self._identity = identity = stored or NodeIdentity.new(settings.app, settings.name, graph, endpoint.random)
         identity.resume_as(settings.app, settings.name, graph)
+        self.live_settings = NodeSettings(program.settings, identity, shell.setting_values)
         self._services = services = NodeServices(endpoint, Registrar(endpoint), trust, store, self._halt)
         self._revocations: Revocations | None = None
         if isinstance(trust, KeyedTrust):
@@ -157,6 +164,7 @@ class Node:
             "drops": dict(self.endpoint.drops.counts),
             "unable": {},
             "labels": list(self.settings.offer.labels),
+            "settings": self.live_settings.status(),
             "requires": {actor: list(labels) for actor, labels in self._requires.items()},
         }
 
@@ -216,6 +224,8 @@ class Node:
         )
         self._hosting = Hosting(self._program, membership, self._shell.resources, self._commit, self._on_failed)
         self._index_server = IndexServer(network, settings.name, self.graph, self._indexes, self._on_failed)
+        inquiries = InquiryServer(network, settings.name)
+        self._sharing = SettingsSharing(self.live_settings, membership.plans, inquiries, self._on_change)
         if self._revocations is not None:
             self._revocations.catch_up(names, sorted(set(membership.nodes) - set(membership.drained)))
         membership.start()
@@ -246,9 +256,10 @@ class Node:
         return [actor for actor in actors if not missing(self._requires.get(actor, ()), self.settings.offer.labels)]
 
     def _on_change(self) -> None:
-        assert self.membership is not None and self._hosting is not None
+        assert self.membership is not None and self._hosting is not None and self._sharing is not None
         membership = self.membership
-        if not membership.outdated:
+        self._sharing.review()
+        if not membership.outdated and self._sharing.is_current:
             self._hosting.follow_plan()
         for instance in self.instances.values():
             if instance.checkpoint.finished and instance.checkpoint.losses:
@@ -318,7 +329,6 @@ class Node:
             self._survey.cancel()
         network = self.membership and self.membership.network
         before_a_run = (self._checks, self._hello, self._services.registrar, self._revocations)
-        for part in filter(
-            None, (*before_a_run, self._index_server, self._hosting, self.membership, network, self.endpoint)
-        ):
+        in_a_run = (self._sharing, self._index_server, self._hosting, self.membership, network)
+        for part in filter(None, (*before_a_run, *in_a_run, self.endpoint)):
             part.close()

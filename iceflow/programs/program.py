@@ -49,6 +49,13 @@ class WorkerFlow(Flow):
             )
         return super().actor(actor, **options)
 
+    def setting(self, name: str, default: object) -> NoReturn:
+        """Raise `GraphError`: a worker program has no live settings."""
+        raise GraphError(
+            f"a worker program cannot have the live setting {name!r}, because `main` must take the same course on "
+            f"every worker and after every restart; make it a parameter of `main`, or use an ice.Flow"
+        )
+
     def compile(self, params: Mapping[str, object] | None = None) -> NoReturn:
         raise GraphError("a worker program is already running; its steps run when it calls cache, collect or sink")
 

@@ -16,6 +16,7 @@ from iceflow.node.node import Node
 from iceflow.operators.connectors.sink import SinkActor
 from iceflow.operators.connectors.source import SourceActor
 from iceflow.runtime.actors.program import Program
+from iceflow.runtime.actors.settings import using
 from iceflow.runtime.instance import InstanceResources
 from iceflow.store import Store
 from iceflow.testing.clock import ProcessClock, VirtualClock
@@ -43,13 +44,14 @@ class SimulatedProcess:
         self.error: IceFlowError | None = None
         self.turns = 0
         self.span = (0.0, 0.0)  # the interval that is being run. The test can only act or look at its two ends
+        self.setting_values: dict[str, Any] = {}
         self._program = program
         self._stores = stores
         endpoint = Endpoint(InnerFace(Forwarder(self.clock, random)), self.clock, random)
         self.node = Node(program, settings, endpoint, Insecure(endpoint.drops), stores[None], self)
 
     def new_worker(self, name: str) -> VirtualWorker:
-        return VirtualWorker(self.clock, lambda: _HALF_TURN_SECONDS)
+        return VirtualWorker(self.clock, lambda: _HALF_TURN_SECONDS, self.setting_values)
 
     def resources(self, instance: InstanceId) -> InstanceResources:
         is_source = isinstance(self._program.actors[instance.actor], SourceActor)
@@ -78,7 +80,7 @@ class _CountingWorker(VirtualWorker):
     """Counts turns. After its process has ended no timer fires, so it runs the job that stops its instance at once."""
 
     def __init__(self, process: SimulatedProcess) -> None:
-        super().__init__(process.clock, lambda: _HALF_TURN_SECONDS)
+        super().__init__(process.clock, lambda: _HALF_TURN_SECONDS, process.setting_values)
         self._process = process
 
     def submit(self, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[BaseException], None]) -> None:
@@ -87,7 +89,8 @@ class _CountingWorker(VirtualWorker):
             super().submit(job, done, failed)
             return
         try:
-            result = job()
+            with using(self._process.setting_values):
+                result = job()
         except Exception as error:
             failed(error)
         else:

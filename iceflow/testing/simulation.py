@@ -13,6 +13,7 @@ from iceflow.compile.passes.cycles import reachable, successors
 from iceflow.compile.passes.epochs import passes_epochs
 from iceflow.model.errors import ConfigError, FlowError
 from iceflow.model.graph import InstanceId
+from iceflow.model.parameters.settings import text_of_value
 from iceflow.runtime.actors.program import Program
 from iceflow.store import MemoryStore
 from iceflow.stream.protocol.names import app_prefix, draw_run
@@ -57,6 +58,14 @@ class Simulation:
         end = self.clock.now() + check_seconds("the time to advance by", seconds)
         if self._run(seconds, lambda: False):
             self.clock.run(max(end - self.clock.now(), 0))
+
+    def set(self, name: str, value: object) -> None:
+        """Change a live setting at once, as `iceflow set` would. `value` has the setting's type, or is text for it."""
+        if not self._is_running():
+            raise ConfigError(f"the flow is done, so setting {name!r} would have no effect")
+        defaults = self._program.settings
+        text = text_of_value(name, value, defaults[name]) if name in defaults else ""
+        self._process.node.live_settings.overrule({name: text}, self._stores[None])
 
     def restart(self, down: float = 0.0) -> None:
         """Kill the flow as `kill -9` would, and start it again `down` seconds later from what it had committed."""

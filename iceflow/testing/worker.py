@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from iceflow.model.errors import IceFlowError
 from iceflow.net.clock import Clock
+from iceflow.runtime.actors import settings
 from iceflow.runtime.calls.pool import Background, CallLimits
 from iceflow.runtime.diagnostics.stacks import UserCall, fused_step_of_caller
 from iceflow.runtime.diagnostics.watchdog import STALLED_SECONDS
@@ -72,13 +73,17 @@ _shared_loop = cache(_SkippingLoop)
 class VirtualWorker:
     """A `Worker` without a thread. A job runs in one instant, with a pause of `duration()` before it and after it.
 
-    The time that the job's `async` callbacks sleep is added to the pause after it.
+    The time that the job's `async` callbacks sleep is added to the pause after it. During a job, the flow's code sees
+    the `setting_values` of the worker's node.
     """
 
     fatal: tuple[type[BaseException], ...] = (KeyboardInterrupt,)  # these end the simulation, not just the job
 
-    def __init__(self, clock: Clock, duration: Callable[[], float]) -> None:
+    def __init__(
+        self, clock: Clock, duration: Callable[[], float], setting_values: dict[str, Any] | None = None
+    ) -> None:
         self._clock = clock
+        self._setting_values = {} if setting_values is None else setting_values
         self._duration = duration
         self._jobs: deque[tuple[Callable[[], Any], Callable[[Any], None], Callable[[BaseException], None]]] = deque()
         self._slept = 0.0
@@ -123,7 +128,8 @@ class VirtualWorker:
         job, done, failed = self._jobs[0]
         self._slept, self._long_sleeps = 0.0, []
         try:
-            outcome = partial(done, job())
+            with settings.using(self._setting_values):
+                outcome = partial(done, job())
         except Killed:
             return
         except self.fatal:

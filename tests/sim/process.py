@@ -10,6 +10,7 @@ from collections import deque
 from typing import NamedTuple
 
 from iceflow.io.files.writing import file_locks
+from iceflow.runtime.actors import settings as live_settings
 from iceflow.store import MemoryStore
 from iceflow.store.batch import DELETE_PREFIX, PUT, WriteBatch
 from iceflow.testing.worker import VirtualWorker
@@ -62,6 +63,7 @@ class PausableJob:
 
     def __init__(self, function):
         self._error = None
+        self._setting_values = {}  # what its function saw when it last paused
         self._may_run, self._has_yielded = _thread.allocate_lock(), _thread.allocate_lock()
         self._may_run.acquire()
         self._has_yielded.acquire()
@@ -75,8 +77,10 @@ class PausableJob:
 
     def _switch_to(self, wake_thread):
         PausableJob.running = self
-        wake_thread()
-        self._has_yielded.acquire()
+        with live_settings.using(self._setting_values):
+            wake_thread()
+            self._has_yielded.acquire()
+            self._setting_values = live_settings.in_force
         PausableJob.running = None
         if self._error is not None:
             raise self._error
@@ -95,8 +99,8 @@ class SimWorker(VirtualWorker):
     fatal = (Violation, KeyboardInterrupt)
     running_on = None  # the settings of the node whose job was the last to begin
 
-    def __init__(self, clock, duration, cpu_delay, pausable, settings=None):
-        super().__init__(clock, duration)
+    def __init__(self, clock, duration, cpu_delay, pausable, settings=None, setting_values=None):
+        super().__init__(clock, duration, setting_values)
         self._settings = settings
         self._cpu_delay, self._pausable = cpu_delay, pausable
 

@@ -30,6 +30,7 @@ from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.membership.membership import Settings
 from iceflow.cluster.membership.revocations import revoke
 from iceflow.cluster.plan.placement import spread
+from iceflow.cluster.settings.changing import SettingsChange
 from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import InstanceId
 from iceflow.net.security.keys import Anchor
@@ -101,6 +102,7 @@ class _Process:
     def __init__(self, world, host):
         self._world, self._host, self._clock = world, host, host.clock
         self.cores = Cores(self._clock, world.cpu)
+        self.setting_values = {}
         self._stores = []
         self._exchange = None
 
@@ -124,7 +126,7 @@ class _Process:
         world = self._world
         pausable = bool(world.cpu.record or world.commit_seconds)
         cpu_delay = partial(self.cores.occupy, world.cpu.turn)
-        return SimWorker(self._clock, world.duration, cpu_delay, pausable, self._host.settings)
+        return SimWorker(self._clock, world.duration, cpu_delay, pausable, self._host.settings, self.setting_values)
 
     def resources(self, instance):
         worker, erased = self.new_worker(str(instance)), []
@@ -395,6 +397,25 @@ class World:
         outcome = self.request(verb, subject, instances)
         self.run_until(lambda: outcome, limit)
         return outcome[0]
+
+    def set(self, **texts):
+        """Do as `iceflow set`. Return a list that gets the `SettingsChanged`, or the error."""
+        self.note(f"an admin sets {texts}")
+        outcome, certificates = (
+            [],
+            {name: host.keys.certificate if host.keys else b"" for name, host in self.hosts.items()},
+        )
+        SettingsChange(self.admin_access(), "admin", certificates, texts, outcome.append)
+        return outcome
+
+    def outcome_of(self, outcome, limit=60.0):
+        """Run until the list that `set` or `get` has returned is filled, and return its item."""
+        self.run_until(lambda: outcome, limit)
+        return outcome[0]
+
+    def admin_access(self):
+        self._connect_admin()
+        return Outsider(self.admin, self._admin_trust, self.names)
 
     def revoke(self, node):
         """As `iceflow revoke` after its drain. Returns a list that gets the nodes that did not confirm."""

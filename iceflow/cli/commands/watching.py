@@ -48,8 +48,9 @@ def _status_text(snapshot: "Snapshot") -> str:
     heading = [f"{report['app']}: {snapshot.state}, coordinated by {report['founder']}", snapshot.diagnosis.sentence]
     problems = "\n".join(map(problem_line, snapshot.problems))
     tables = ("\n".join(aligned([[*map(harmless, row)] for row in rows])) for rows in (nodes, instances))
+    settings = "\n".join(f"{harmless(name)} = {format_record(value)}" for name, value in report["settings"].items())
     failures = map(harmless_message, report["failures"])
-    return "\n\n".join(filter(None, ["\n".join(map(harmless, heading)), problems, *tables, *failures]))
+    return "\n\n".join(filter(None, ["\n".join(map(harmless, heading)), problems, *tables, settings, *failures]))
 
 
 @click.command()

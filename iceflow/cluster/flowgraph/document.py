@@ -11,6 +11,7 @@ so a writer's changes must be merged in order. No entry acts as a lock: only a s
     outcome/<store>   each node               `Outcome`
     inputs/<store>    each node               digests of the bounded inputs that its instances have read
     readiness/<store> each node               `ReadinessEntry`, if a source waits for the flow to be ready
+    settings/<store>  each node               admins' signed values of live settings; see `cluster.settings`
 
 `<store>` is a random id that a node draws when it creates its state directory. It tells a node that has restarted from
 one that has the same name but none of the state.
@@ -175,6 +176,7 @@ class Flowgraph:
         self.inputs: dict[str, dict[InstanceId, InputDigests]] = {}
         self.readiness: dict[str, ReadinessEntry] = {}
         self.plans: dict[str, bytes] = {}  # signed plans by term, not yet verified
+        self.settings: dict[str, bytes] = {}  # by store, likewise
         self._on_malformed = on_malformed
         self._doc: Doc[Any] = Doc(client_id=client_id)
         self._map: Map[bytes] = self._doc.get("flowgraph", type=Map)
@@ -304,6 +306,8 @@ class Flowgraph:
             }
         elif kind == "readiness":
             self.readiness[rest] = decode(value, ReadinessEntry)
+        elif kind == "settings":
+            self.settings[rest] = value
         elif kind == "plan":
             self.plans[rest] = value
 

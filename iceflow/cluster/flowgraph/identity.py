@@ -8,6 +8,7 @@ import msgspec
 from iceflow.codec.messages import Count, decode_row, encode
 from iceflow.model.errors import ConfigError
 from iceflow.model.graph import Graph, InstanceId
+from iceflow.model.parameters.settings import StoredSetting
 from iceflow.model.resuming.fingerprint import Fingerprint, differences
 from iceflow.net.packets.name import Name, to_uri
 from iceflow.store import Store
@@ -42,6 +43,7 @@ class NodeIdentity(msgspec.Struct):
     received: dict[InstanceId, Count] = {}  # for each instance that has moved here, the generation of its move
     started: list[InstanceId] = []  # the instances on this node whose stores hold a commit
     move_keys: dict[str, tuple[Count, bytes]] = {}  # by instance: the generation and key of its last move from here
+    settings: dict[str, StoredSetting] = {}  # the latest value that has been set for each live setting
 
     @classmethod
     def new(cls, app: Name, node: str, graph: Graph, random: Random) -> Self:

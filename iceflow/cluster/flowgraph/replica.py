@@ -19,6 +19,7 @@ from iceflow.cluster.flowgraph.gossip import Gossip, Notice
 from iceflow.cluster.flowgraph.identity import IDENTITY_KEY, NodeIdentity
 from iceflow.codec.messages import Count, NodeMessage, decode, encode
 from iceflow.model.errors import Malformed, StoreError
+from iceflow.model.parameters.settings import StoredSetting
 from iceflow.model.resuming.fingerprint import differences
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.documents import DocumentFetcher, DocumentServer
@@ -51,6 +52,7 @@ class ReplicaState(NodeMessage):
     flowgraph: bytes
     changes: dict[str, Count]  # by store, the last change that the replica holds
     origin: Annotated[float, msgspec.Meta(ge=0, le=2**53)] | None = None  # `NodeIdentity.origin`, for nodes that join
+    settings: dict[str, StoredSetting] = msgspec.field(default_factory=dict)  # likewise
 
 
 def fetch_state(
@@ -220,7 +222,7 @@ class Replica:
     def _encode_state(self, vector: bytes) -> bytes:
         me = self.identity
         changes = me.heard | {me.store_id: me.published}
-        return encode(ReplicaState(self._facts, self.flowgraph.encode(vector), changes, me.origin))
+        return encode(ReplicaState(self._facts, self.flowgraph.encode(vector), changes, me.origin, me.settings))
 
 
 def _older_copy(node: str) -> StoreError:

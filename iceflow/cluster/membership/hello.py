@@ -203,6 +203,7 @@ class Hello:
             log.info("joining the run that node %r founded", answer.coordinator)
             identity.enter_run(answer.run, answer.coordinator, state.origin)
             identity.term, identity.flowgraph, identity.heard = answer.term, state.flowgraph, state.changes
+            identity.settings = state.settings
             self._on_entered()
 
     def _on_question(self, run: int | None, node: str, store: str) -> HelloAnswer | None:

@@ -6,6 +6,7 @@ from hashlib import sha256
 from iceflow.cluster.access import NodeServices
 from iceflow.cluster.flowgraph.document import Flowgraph
 from iceflow.cluster.plan.plan import SignedPlan
+from iceflow.cluster.settings.assignments import packets_in_force
 from iceflow.codec.messages import decode, decode_row
 from iceflow.model.errors import IceFlowError, Malformed
 from iceflow.net.packets.packet import Data
@@ -78,7 +79,7 @@ def revoke(trust: KeyedTrust, node: str, now: float, flowgraph: Flowgraph) -> No
     """Add a revocation of all keys issued to `node` so far to an admin's own list.
 
     Members that are down may not have seen what the node has legitimately signed, so that must stay valid. The
-    revocation therefore upholds the node's plans, and the revocations that the node made as an admin are signed again.
+    revocation therefore upholds the node's plans and settings, and the revocations that it made are signed again.
     """
     keys, known = trust.keys, trust.revoked.by_node
     earlier = known.get(node)
@@ -86,6 +87,7 @@ def revoke(trust: KeyedTrust, node: str, now: float, flowgraph: Flowgraph) -> No
     certificates = [member.certificate for member in flowgraph.members.values() if member.node == node]
     issued = [issued_at(Data(certificate).name) for certificate in certificates if trust.learn(certificate)]
     upheld.update(sha256(seal).digest() for seal in _seals_by(trust, node, flowgraph))
+    upheld.update(sha256(packet).digest() for packet in packets_in_force(trust, node, flowgraph))
     until_ms = max(int(now * 1000), earlier.until_ms + 1 if earlier else 0, *issued)  # the issuer's clock may be ahead
     wanted = [(other.node, other.until_ms + 1, other.upheld) for other in known.values() if other.admin == node]
     wanted.append((node, until_ms, sorted(upheld)))

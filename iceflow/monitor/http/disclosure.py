@@ -35,13 +35,14 @@ def names_this_host(host_header: str, more_names: Collection[str]) -> bool:
 
 
 def without_details(report: Report) -> Report:
-    """Return the report with the texts of failures and problems removed, and only their places left.
+    """Return the report without the values of settings, and with only the places left of failures and problems.
 
-    Those texts may quote records, keys, paths and source code.
+    Their texts may quote records, keys, paths and source code.
     """
     places = (_FAILED_STEP.match(failure) for failure in report.get("failures", ()))
     return {
         **report,
         "failures": [f"{place[0]}: {WITHHELD}" if place else WITHHELD for place in places],
+        "settings": dict.fromkeys(report.get("settings", ()), WITHHELD),
         "problems": [{**problem, "message": WITHHELD} for problem in report.get("problems", ())],
     }

@@ -50,6 +50,7 @@ class PacketFetcher:
     moved_from_or_to: Callable[[str | None], bool] = lambda node: False
     long_poll: bool = False
     trailer: bytes = b""
+    can_be_prefix: bool = False
 
     def __post_init__(self) -> None:
         self.trouble: Failure | None = None  # why the last Interest failed
@@ -101,6 +102,7 @@ class PacketFetcher:
             self._failed,
             lifetime=LIFETIME,
             timeout=self._timeout,
+            can_be_prefix=self.can_be_prefix,
             hint=self.hint,
             trailer=self.trailer,
             bypass_caches=afresh and not self.trailer,

@@ -44,7 +44,7 @@ class Revocation(msgspec.Struct, frozen=True):
 
     node: str
     until_ms: int  # the node's certificates that were issued up to this Unix time are invalid
-    upheld: list[bytes]  # digests of packets that stay valid: the plans that the node signed as the coordinator
+    upheld: list[bytes]  # digests of packets that stay valid: the node's plans, and the settings that it set
     admin: str
     statement: bytes
 

@@ -50,6 +50,9 @@ class Trust(Protocol):
         If the packet is refused, the reason is counted and `done` gets None.
         """
 
+    def verify_kept(self, data: Data, certificate: bytes) -> Signer | None:
+        """Verify a packet that has been kept with its signer's certificate. That may have expired since."""
+
     def learn(self, certificate: bytes) -> bool:
         """Take a certificate that arrived in a message, to save fetching it. Return whether it is trusted."""
 
@@ -94,6 +97,11 @@ class Insecure:
             done(None)
         else:
             done(Signer(None, admin=True))
+
+    def verify_kept(self, data: Data, certificate: bytes) -> Signer | None:
+        signers: list[Signer | None] = []
+        self.verify(data, signers.append)
+        return signers[0]
 
     def learn(self, certificate: bytes) -> bool:
         """Accept only a peer that has no certificate either."""

@@ -164,6 +164,14 @@ class KeyedTrust:
         else:
             self._await_certificate(data, done, key)
 
+    def verify_kept(self, data: Data, certificate: bytes) -> Signer | None:
+        signers: list[Signer | None] = []
+        try:
+            self._verify_with(data, signers.append, self._check_certificate(certificate), may_have_expired=True)
+        except Malformed as error:
+            self._refuse(data, signers.append, UNTRUSTED, f"it was kept with a certificate, but {error}")
+        return signers[0]
+
     def learn(self, certificate: bytes) -> bool:
         return self._if_trusted(certificate) is not None
 
@@ -229,9 +237,11 @@ class KeyedTrust:
     def _lookup(self, name: Name) -> _IssuedCertificate | None:
         return self._own if name == self.keys.own.name else self._known.get(name)
 
-    def _verify_with(self, data: Data, done: _Done, known: _IssuedCertificate) -> None:
+    def _verify_with(
+        self, data: Data, done: _Done, known: _IssuedCertificate, *, may_have_expired: bool = False
+    ) -> None:
         app, node = self.keys.app, known.signer.node
-        if lapse := self._lapse(known):
+        if not may_have_expired and (lapse := self._lapse(known)):
             self._refuse(data, done, EXPIRED, lapse)
         elif self.revoked.voids(known.certificate.name) and not self.revoked.upholds(node or "", data.wire):
             self._refuse(data, done, REVOKED, f"the key of node {node!r} has been revoked")

@@ -164,6 +164,7 @@ class Program(msgspec.Struct, frozen=True):
     fused: Mapping[str, tuple[Fused, ...]] = {}
     timed: Mapping[str, Collection[str]] = {}  # each actor's outputs that carry event times
     reduced_caches: tuple[ReducedCache, ...] = ()  # also those that are no part of this graph
+    settings: Mapping[str, Any] = {}  # the default of each live setting; they are no part of the graph
 
     def made_public(self) -> "Program":
         """Return the same program with no output encrypted, except those of the steps that say `public=False`."""

@@ -152,6 +152,21 @@ class RunNames(AppNames, frozen=True):
         """Return the prefix under which the node `giver` serves the store of an instance that moves away."""
         return self.node(giver) + generic("state") + version(self.run) + _instance(instance) + digits(generation)
 
+    def question(self, asker: str) -> Name:
+        """Return the prefix of the packets in which a process signs the questions of its inquiries."""
+        return self.node(asker) + generic("question") + version(self.run)
+
+    def inquiries(self, node: str) -> Name:
+        """Return the prefix of the Interests that carry such a question to a node, and of their receipts."""
+        return self.node(node) + generic("inquiry") + version(self.run)
+
+    def answers(self, node: str) -> Name:
+        return self.node(node) + generic("answer") + version(self.run)
+
+    def assignments(self, admin: str) -> Name:
+        """Return the prefix of the packets in which an admin signs new values of settings."""
+        return self.node(admin) + generic("settings") + version(self.run)
+
     def admin_request(self, admin: str) -> Name:
         return self.node(admin) + generic("wish") + version(self.run)
 
