@@ -119,5 +119,5 @@ def _agreed_values(texts: Mapping[str, str], judgements: dict[str, Judgement]) -
         if len(types) > 1:
             found = " and ".join(f"{kind} on node {node!r}" for kind, node in types.items())
             raise ConfigError(f"setting {name!r} has the type {found}; set it when all nodes run the same code")
-        values[name] = (text, *types)
+        values[name] = (text, next(iter(types)))
     return values
