@@ -24,7 +24,7 @@ from iceflow.compile.passes.lateness import Upstream
 from iceflow.compile.points import Cached, FlowPoint, GraphBuilder
 from iceflow.compile.steps import collectives
 from iceflow.compile.wiring import Port, Wiring
-from iceflow.model.errors import GraphError
+from iceflow.model.errors import FlowError, GraphError
 from iceflow.model.options import StepOptions
 from iceflow.model.secrets.redaction import without_secrets
 from iceflow.model.tags import Value
@@ -70,7 +70,7 @@ class DeferredBuilder(GraphBuilder):
         return replace(program, reduced_caches=self._reduced_caches, settings=dict(self.settings))
 
     def run(
-        self, wiring: Wiring, workers: int, state: StatePath, timeout: float | None, trace: StatePath = None
+        self, wiring: Wiring, workers: int, state: StatePath, timeout: float | None, **options: object
     ) -> dict[str, Any]:
         """Run `wiring`, a copy of the flow's graph, and fill the caches in it for later runs.
 
@@ -92,7 +92,7 @@ class DeferredBuilder(GraphBuilder):
             _add_spool(wiring, f"keep-{name}", (Port(name, "out"),), directory, wiring.specs[name].instances)
         program = self.compile(wiring)
         with self.descriptors.watch(program.actors, _resolved(state)):
-            report = run_program(program, workers, state, timeout, trace)
+            report = run_program(program, workers, state, timeout, **options)
         for name, actor in self.wiring.actors.items():
             if isinstance(actor, SinkActor) and name in wiring.specs:
                 self._written.setdefault(name, _resolved(state))
@@ -134,7 +134,8 @@ class DeferredBuilder(GraphBuilder):
             # A completed sink is left out, unless it is part of the stored run that this one resumes.
             done = {name for name, used in self._written.items() if used is None or used != _resolved(state)}
             wiring.keep([name for name, spec in wiring.specs.items() if not spec.observable and name not in done])
-            self.run(wiring, workers, state, timeout)
+            if not self.run(wiring, workers, state, timeout)["done"]:
+                raise FlowError("the run was stopped before it had all the records; the same call resumes it")
             return list(spooled(directory, 1))
 
 

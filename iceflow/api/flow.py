@@ -144,14 +144,23 @@ class Flow:
         state: str | PathLike[str] | None = None,
         timeout: float | None = None,
         trace: str | PathLike[str] | None = None,
+        *,
+        upgrade: bool = False,
+        drop: Sequence[str] = (),
+        restore: str | PathLike[str] | None = None,
     ) -> dict[str, Any]:
         """Run the flow to its end on `workers` processes of this machine, and return the run's report.
 
         With `state`, a directory, the run commits its progress there, and a run that was interrupted resumes where it
         was. `timeout` is in seconds. Unnamed steps that lead to no sink or actor do not run. Raises `FlowError` if the
         flow fails. `trace` is a file for the times of each object, which `iceflow trace` reads.
+
+        With `upgrade`, the run in `state` goes on with this flow although it has changed, and discards the state of the
+        steps in `drop`. `restore` is a snapshot's directory, from which a new run begins. After `iceflow stop`, the
+        call returns a report that is not `done`.
         """
-        return self._deferred.run(self._deferred.needed(), workers, state, timeout, trace)
+        options = {"trace": trace, "upgrade": upgrade, "drop": drop, "restore": restore}
+        return self._deferred.run(self._deferred.needed(), workers, state, timeout, **options)
 
 
 class TSet(Generic[T]):

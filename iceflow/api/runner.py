@@ -26,9 +26,12 @@ def set_runner(runner: Callable[..., dict[str, Any]]) -> None:
 
 
 def run_program(
-    program: "Program", workers: int, state: StatePath, timeout: float | None, trace: StatePath = None
+    program: "Program", workers: int, state: StatePath, timeout: float | None, **options: object
 ) -> dict[str, Any]:
-    """Run `program` to its end and return the report, unless the caller is a target that a command is loading."""
+    """Run `program` and return the report, unless the caller is a target that a command is loading.
+
+    `options` are the further arguments of `Flow.run`.
+    """
     from iceflow.model.errors import ConfigError
 
     if (script := _importing.get()) is not None:
@@ -38,7 +41,7 @@ def run_program(
         )
     if building.get():
         raise ConfigError("`build` runs a flow; it should only return one, which the command then runs")
-    return _runner(program, workers=workers, state=state, timeout=timeout, trace=trace)
+    return _runner(program, workers=workers, state=state, timeout=timeout, **options)
 
 
 def only_building() -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from iceflow.cli.commands import checking, forwarder, node, run, testbed, trace, watching
-from iceflow.cli.commands.operating import admin, settings
+from iceflow.cli.commands.operating import admin, lifecycle, settings
 from iceflow.cli.commands.provisioning import keys, site
 from iceflow.codec.columns.extra import prefer_system_allocator
 from iceflow.model.errors import ConfigError, IceFlowError
@@ -22,6 +22,7 @@ _version = click.version_option(package_name="iceflow", message="iceflow %(versi
 _COMMANDS = [
     *(run.run, node.node, forwarder.forwarder, keys.keys, site.site, testbed.testbed),
     *(checking.check, checking.graph),
+    *(lifecycle.stop, lifecycle.snapshot),
     *(admin.scale, admin.drain, admin.revoke, settings.set_settings),
     *(watching.status, watching.top, watching.tap, watching.fetch, trace.trace),
 ]

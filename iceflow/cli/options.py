@@ -76,6 +76,14 @@ running_options = combined(
     click.option("--report", metavar="FILE", type=PATH, help="Write each instance's counts here, as JSON. May be -."),
     click.option("--trace", metavar="FILE", type=PATH, help="Write the times of each consumed object here."),
 )
+drop_option = click.option(
+    "--drop", metavar="STEP", multiple=True, help="In an upgrade, discard this step's state. May be repeated."
+)
+changing_options = combined(
+    click.option("--upgrade", is_flag=True, help="Go on with the stored state, although the flow has changed."),
+    drop_option,
+    click.option("--restore", metavar="DIR", type=PATH, help="Begin from this snapshot, with a new state directory."),
+)
 public_option = click.option(
     "--public", is_flag=True, help="Do not encrypt results, so that any NDN client can read them."
 )

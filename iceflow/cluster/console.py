@@ -120,6 +120,8 @@ class Console:
         self._all_nodes = {member.node for member in flowgraph.members.values()}
         for member in flowgraph.members.values():
             session.trust.learn(member.certificate)
+        if (edition := self.plan().edition) is not None:
+            self.outline = edition.outline
 
     async def report(self) -> dict[str, Any]:
         """Ask all nodes for their status, and return the run's report."""
@@ -300,7 +302,7 @@ class Console:
     def trusted_nodes(self) -> list[str]:
         return sorted({member.node for member in self.flowgraph.trusted_members(self.session.trust)})
 
-    async def request(self, request: AdminRequest) -> None:
+    async def request(self, request: AdminRequest) -> RequestSender:
         """Return when the request has been carried out. That may take any time, as long as the coordinator replies."""
         session, clock = self.session, self.session.endpoint.clock
         outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
@@ -309,7 +311,7 @@ class Console:
         try:
             while not (await asyncio.wait([outcome], timeout=1.0))[0]:
                 if clock.now() - sender.replied_at > _REPLY_SECONDS:
-                    fate = "the change goes on when it is back" if sender.granted else "see `iceflow status`"
+                    fate = "the change goes on when it is back" if sender.is_binding else "see `iceflow status`"
                     raise IceFlowError(f"the coordinator, node {sender.coordinator!r}, does not answer; {fate}")
                 if clock.now() - warned_at > _REPLY_SECONDS:
                     warned_at, busy = clock.now(), "the coordinator is busy with an earlier change"
@@ -319,6 +321,7 @@ class Console:
             sender.cancel()
         if (refused := outcome.result()) is not None:
             raise IceFlowError(f"refused: {refused}")
+        return sender
 
     def plan(self) -> Plan:
         """Return the verified plan, or else an empty one. The certificates are at hand, so nothing is awaited."""

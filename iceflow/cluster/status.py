@@ -36,7 +36,7 @@ ANSWER_SECONDS = 2.0  # a node that takes longer to answer counts as down
 # `iceflow status`.
 COUNTS = ("records_in", "records_out", "bytes_fetched", "bytes_served", "backlog_bytes")
 
-_SHOWN_ELSEWHERE = ("actor", "process_cpu_seconds", "problems", "losses")  # left out of the report's instance rows
+_SHOWN_ELSEWHERE = ("actor", "process_cpu_seconds", "problems", "losses", "at_rest")  # left out of the report's instance rows
 _MOST_BUCKETS = 256
 _NONCE_BYTES, _CHECKSUM_BYTES = 8, 4  # a question is a nonce, followed by a checksum of each actor that it asks about
 
@@ -106,6 +106,15 @@ class _LatencyStatus(msgspec.Struct):
     from_source: _Histogram | None  # only for a sink
 
 
+class _RestStatus(msgspec.Struct):
+    """See `rest_status`."""
+
+    entries: Count
+    epoch: Count
+    watermark: int
+    key_types: dict[str, str]
+
+
 class _InstanceStatus(_OfInstance):
     """An instance that the node hosts."""
 
@@ -124,6 +133,7 @@ class _InstanceStatus(_OfInstance):
     outputs: list[_OutputStatus]
     latency: _LatencyStatus | None = None
     fixed: str | None = None  # why it cannot be rescaled
+    at_rest: _RestStatus | None = None  # only while the run is being stopped
     awaits_start_of: tuple[str, ...] = ()  # the instances that a source with `start="ready"` is waiting for
     missing_labels: Labels = ()  # no node sends this; it is declared since readers of the report's rows rely on it
     problems: tuple[_ProblemStatus, ...] = ()
@@ -148,6 +158,9 @@ class _NodeStatus(NodeMessage):
     labels: Labels = ()
     # By actor, in this node's code. Nodes may differ in this while they are restarted one after the other.
     requires: dict[str, Labels] = msgspec.field(default_factory=dict)
+    plan_version: Count = 0
+    awaits_next_plan: bool = False  # see `Resumption`
+    snapshot: Count = 0  # the `SnapshotOrder.version` that it serves
     problems: tuple[_ProblemStatus, ...] = ()
     losses: LossRows = msgspec.field(default_factory=list)
     settings: dict[str, _SettingStatus] = msgspec.field(default_factory=dict)

@@ -19,6 +19,7 @@ from iceflow.compile.passes.fixed_counts import with_fixed_counts
 from iceflow.compile.passes.places import with_places
 from iceflow.compile.passes.shedding import with_shedding_limits
 from iceflow.compile.passes.tables import with_tables
+from iceflow.compile.traits import with_state_traits
 from iceflow.model.errors import GraphError, nearest
 from iceflow.model.graph import LINKS, ActorSpec, Edge, Graph, Link
 from iceflow.model.labels import Labels, all_of
@@ -328,7 +329,7 @@ class Wiring:
         program = with_event_time(with_tables(with_lasting_inputs(Program(graph, dict(self.actors), steps_of))))
         program = with_expiring_edges(with_places(program), nested=self.nested)
         refuse_overwriting(program.actors)
-        return program if self.nested else with_shedding_limits(with_fixed_counts(program))
+        return program if self.nested else with_state_traits(with_shedding_limits(with_fixed_counts(program)))
 
 
 def _stored_options(actor: Actor) -> dict[str, str]:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import socket
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,6 +13,9 @@ from typing import Any
 from iceflow.cluster.flowgraph.document import Offer
 from iceflow.cluster.membership.membership import Settings
 from iceflow.cluster.plan.placement import spread
+from iceflow.cluster.snapshots.description import Snapshot
+from iceflow.cluster.snapshots.directory import open_snapshot
+from iceflow.cluster.upgrading.starting import upgrade_request
 from iceflow.compile.overwriting import refuse_overwriting
 from iceflow.forwarder import serve
 from iceflow.forwarder.pipelines import Limits
@@ -52,15 +55,19 @@ def run_locally(
     show_progress: bool = False,
     http: socket.socket | None = None,
     trace: str | PathLike[str] | None = None,
+    upgrade: bool = False,
+    drop: Collection[str] = (),
+    restore: str | PathLike[str] | None = None,
     on_report: Callable[[dict[str, Any]], None] = lambda report: None,
 ) -> dict[str, Any]:
-    """Run the program to its end and return the report. `on_report` gets the report too, even if the run fails.
+    """Run the program until it ends or is stopped, and return the report. `on_report` gets the report too, even if the run fails.
 
     Without `state`, commits go to a temporary directory and are not flushed, which is enough to survive a killed node.
     `http` is a listening socket for the live page. A new run starts its `trace` afresh, and a resumed one appends.
     """
     _check_arguments(workers, timeout, forwarder)
     trace = None if trace is None else _checked_trace(program, trace)
+    request, snapshot = upgrade_request(upgrade, drop), open_snapshot(restore)
     prefix = app_prefix(app or program.graph.name)
     with contextlib.ExitStack() as stack:
         scratch = [_temporary(stack)]
@@ -69,7 +76,8 @@ def run_locally(
         path = scratch[0] / "state" if state is None else Path(state).absolute()
         with no_forks:
             directory = stack.enter_context(StateDirectory(path, durable=state is not None))
-            run = RunState(directory, prefix, program, workers, durable=state is not None)
+            durable = state is not None
+            run = RunState(directory, prefix, program, workers, durable=durable, upgrade=request, restore=snapshot)
         if run.final_report is not None:
             log.warning("the run in %s has finished already; to run the flow again, use a new state directory", state)
             log_losses(run.final_report)
@@ -90,7 +98,7 @@ def run_locally(
         local_run = LocalRun(scratch[0], forwarder, embedded=embedded is not None)
         with no_forks:
             stack.enter_context(announce(local_run, run.issue("listener")))
-        launches = _launches(program, run, local_run, trace)
+        launches = _launches(program, run, local_run, trace, snapshot)
         launcher = stack.enter_context(WorkerLauncher(program, launches, scratch, listeners))
         progress = stack.enter_context(contextlib.closing(ProgressLine())) if show_progress else None
         page = ReportFile(http, scratch[0] / "report.json") if http is not None else None
@@ -102,7 +110,10 @@ def run_locally(
             report = supervisor.report()
             log_losses(report)
             on_report(report)
-        run.note_finished(report)
+        if report["done"]:
+            run.note_finished(report)
+        else:
+            log.warning("the run has been stopped; the same command resumes it, and --upgrade may change its graph")
     return report
 
 
@@ -123,7 +134,7 @@ def _checked_trace(program: Program, trace: object) -> Path:
     return Path(trace).absolute()
 
 
-def _launches(program: Program, run: RunState, local_run: LocalRun, trace: Path | None) -> dict[str, Launch]:
+def _launches(program: Program, run: RunState, local_run: LocalRun, trace: Path | None, snapshot: Snapshot | None) -> dict[str, Launch]:
     hosts, launches = spread(program.graph, run.nodes, {}), {}
     with no_forks:
         keys = {node: run.issue(node) for node in run.nodes}
@@ -131,7 +142,7 @@ def _launches(program: Program, run: RunState, local_run: LocalRun, trace: Path 
         offer = Offer(tuple(instance for instance, host in hosts.items() if host == node))
         launches[node] = Launch(
             program,
-            Settings(run.app, node, offer, hosts, enrolled=True),
+            Settings(run.app, node, offer, hosts, enrolled=True, restore=snapshot),
             node_directory(run.path, node),
             keys[node],
             local_run.forwarder,

@@ -18,7 +18,7 @@ from iceflow.local.workers.launcher import WorkerLauncher
 from iceflow.local.workers.process import Notice, rebuilt_error
 from iceflow.model.errors import FlowError, IceFlowError
 from iceflow.net.packets.name import to_uri
-from iceflow.node.daemon import OBSERVER_SECONDS
+from iceflow.node.daemon import OBSERVER_SECONDS, STOP_REPLY_SECONDS
 from iceflow.node.live_page import ReportFile
 
 log = logging.getLogger("iceflow")
@@ -84,7 +84,7 @@ class Supervisor:
         return self._report
 
     def supervise(self, timeout: float | None) -> None:
-        """Return when the flow is done, or raise the error that stopped a node. Either way, call `stop` afterwards."""
+        """Return when the flow is done or stopped, or raise the error that stopped a node. Either way, call `stop` afterwards."""
         deadline = None if timeout is None else time.monotonic() + timeout
         for process in self._processes.values():
             self._start(process)
@@ -94,6 +94,10 @@ class Supervisor:
             report = self.report()
             if report["done"] and all(node["alive"] for node in report["nodes"].values()):
                 self._stay_for_observers()
+                self._let_workers_exit(deadline)
+                return
+            if any(process.status and process.status["is_stopped"] for process in self._nodes.values()):
+                self._listen_for(STOP_REPLY_SECONDS)
                 self._let_workers_exit(deadline)
                 return
             if deadline is not None and time.monotonic() > deadline:
@@ -132,9 +136,12 @@ class Supervisor:
     def _stay_for_observers(self) -> None:
         """Give readers outside the flow time to fetch its last output, and to learn that it has ended."""
         if any(process.status and process.status["observed"] for process in self._nodes.values()):
-            deadline = time.monotonic() + OBSERVER_SECONDS
-            while time.monotonic() < deadline:
-                self._listen(0.1)
+            self._listen_for(OBSERVER_SECONDS)
+
+    def _listen_for(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self._listen(0.1)
 
     def _let_workers_exit(self, deadline: float | None) -> None:
         """Wait for the workers to exit. Running exit handlers and flushing files is part of the flow's work."""
@@ -230,7 +237,8 @@ class Supervisor:
         """Keep the latest plan that any node has. An instance that it has not placed yet is shown where it will go."""
         plan = status.get("plan")
         if plan is not None and plan.version >= self._plan.version:
-            self._plan, self._drained = replace(plan, owners={**self._plan.owners, **plan.owners}), status["drained"]
+            expected = {i: owner for i, owner in self._plan.owners.items() if i.number <= plan.counts[i.actor]}
+            self._plan, self._drained = replace(plan, owners={**expected, **plan.owners}), status["drained"]
 
     def _restart(self, process: _Supervised, code: int, report: dict[str, Any]) -> None:
         """Start a process that has died again, or raise if it keeps dying without any progress."""

@@ -24,6 +24,21 @@ class InstanceId(NamedTuple):
         return f"{self.actor}/{self.number}"
 
 
+class StateTraits(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What an upgrade must know of an actor's state. The names of the fields are stored."""
+
+    has_state: bool = True  # if not, it holds nothing once the flow has stopped
+    follows_progress: bool = True  # its state relies on its input's epochs and watermark never going back
+    marks: tuple[str, ...] = ()  # its functions' names and its files, which tell it from other unnamed steps
+    is_helper: bool = False  # it is a part of the step after it, and cannot be given a name
+    is_read_by_name: bool = False  # it has `retain` or `index`
+    inputs: dict[str, str] = {}  # in words, how records reach each input
+    side_inputs: tuple[str, ...] = ()  # the inputs that it takes once, for all epochs
+    adjustable: tuple[str, ...] = ()  # the stored options to which an upgrade may give another value
+    clocks: tuple[str, ...] = ()  # the outputs of its `with_time` steps
+    places: tuple[str, ...] = ()  # those of its `Place` steps
+
+
 class ActorSpec(msgspec.Struct, frozen=True):
     """Everything that the engine knows about an actor, apart from its code."""
 
@@ -54,6 +69,16 @@ class ActorSpec(msgspec.Struct, frozen=True):
     built_in: bool = True  # its code is IceFlow's own, so the engine need not watch how it uses its state
     unencrypted: tuple[str, ...] | None = None  # the outputs that the option `public` opens; None if it was not given
     named: bool = True  # False if IceFlow made up its name, such as `map-3`
+    traits: StateTraits = StateTraits()
+    # The last three are set only in a run that has been upgraded; see `cluster.upgrading.programs`.
+    written_limits: tuple[int, int] | None = None  # `instances` is then the number that the run began with
+    first_epoch: int = 0  # it is new, and feeds steps that are past the earlier epochs
+    key_type: str | None = None  # of the keys that it had been given when the run was stopped
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest number of instances that the flow's code asks for."""
+        return self.written_limits or (self.instances, self.max_instances)
 
     @property
     def ids(self) -> list[InstanceId]:
@@ -145,7 +170,7 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
     @property
     def elastic(self) -> list[ActorSpec]:
         """The actors that are scaled automatically."""
-        return [spec for spec in self.actors.values() if spec.max_instances > spec.instances and not spec.fixed]
+        return [spec for spec in self.actors.values() if spec.limits[1] > spec.limits[0] and not spec.fixed]
 
     def edges_into(self, actor: str) -> dict[int, Edge]:
         """Return the edges by their numbers. Here and in `edges_from` the dict is shared, and must not be changed."""

@@ -21,7 +21,7 @@ log = logging.getLogger("iceflow")
 Problem: TypeAlias = dict[str, Any]
 
 # Connectors and actors may report other kinds.
-KINDS = (*LOSSES, "disconnected", "stalled", "disk-low", "key-expiring", "other-version")
+KINDS = (*LOSSES, "disconnected", "stalled", "disk-low", "key-expiring", "other-version", "not-rescaled")
 
 
 def problems_of(

@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ from iceflow.runtime.callbacks.context import HostServices
 from iceflow.runtime.diagnostics.trace import TraceFile
 from iceflow.runtime.instance import InstanceResources
 from iceflow.store import StateDirectory, open_store
-from iceflow.store.layout import INSTANCE_STORE, NODE_STORE, RUN_FILE, erase, instance_directory
+from iceflow.store.layout import INSTANCE_STORE, NODE_STORE, RUN_FILE, carry_over, erase, instance_directory
 from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.pubsub.local_runs import LocalRun
 from iceflow.stream.session import Session
@@ -45,6 +45,7 @@ from iceflow.stream.session import Session
 log = logging.getLogger("iceflow")
 
 OBSERVER_SECONDS = 2.0  # how long a node stays after the end, for observers to fetch its last output
+STOP_REPLY_SECONDS = 1.0  # how long it stays after `iceflow stop`, for that command to hear of its success
 _LINGER_SECONDS = 10.0  # the longest that a node stays after the end, for members that have not acknowledged it
 _FAREWELL_SECONDS = 0.3  # once all have acknowledged, it stays this long for them to fetch its own acknowledgement
 _FAREWELL_SECONDS_A_NODE = 0.05  # or this long for each member, since the coordinator must pass all of them on
@@ -85,7 +86,7 @@ def tune_interpreter() -> None:
 
 
 class Daemon:
-    """The `Shell` of a real node. It runs until it is stopped, it fails or, with `until_done`, the flow is done."""
+    """The `Shell` of a real node. It runs until it or its run is stopped, it fails or, with `until_done`, the flow is done."""
 
     def __init__(self, launch: Launch) -> None:
         self.node: Node | None = None
@@ -160,9 +161,12 @@ class Daemon:
     def new_worker(self, name: str) -> ThreadWorker:
         return ThreadWorker(name)
 
-    def resources(self, instance: InstanceId) -> InstanceResources:
+    def carry_over(self, edition: int, kept: Mapping[InstanceId, InstanceId]) -> None:
+        carry_over(self._launch.state, edition, kept, durable=self._launch.durable)
+
+    def resources(self, instance: InstanceId, edition: int) -> InstanceResources:
         launch = self._launch
-        directory = instance_directory(launch.state, instance)
+        directory = instance_directory(launch.state, instance, edition)
         store = partial(open_store, directory / INSTANCE_STORE, durable=launch.durable)
         host = HostServices(
             launch.durable, directory / "files", launch.forwarder, launch.keys is not None, launch.local_run
@@ -176,17 +180,18 @@ class Daemon:
     def on_change(self) -> None:
         node = self.node
         assert node is not None
-        if (ending := node.ending()) is False:
+        if (ending := node.ending()) is False and not node.is_stopped:
             return
         if isinstance(ending, FlowError):
             self.error = self.error or ending
         elif not self._ended:
-            log.info("the flow is done")
+            log.info("the flow is done" if ending else "the run has been stopped, and can be resumed")
         self._ended = True
-        if (self.error is not None or self._launch.until_done) and not self._leaving:
+        if (self.error is not None or self._launch.until_done or node.is_stopped) and not self._leaving:
             self._leaving = node.ending_known_to_all()
             members = len(node.membership.nodes) if node.membership and not node.settings.enrolled else 0
             farewell = max(OBSERVER_SECONDS if node.observed else _FAREWELL_SECONDS, _FAREWELL_SECONDS_A_NODE * members)
+            farewell = max(farewell, STOP_REPLY_SECONDS) if node.is_stopped else farewell
             asyncio.get_running_loop().call_later(farewell if self._leaving else _LINGER_SECONDS, self.stop)
 
     def on_error(self, error: IceFlowError, *, shared: bool) -> None:

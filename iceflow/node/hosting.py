@@ -11,6 +11,7 @@ one has stopped. A node that lacks an instance's labels only keeps its store, un
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -18,8 +19,10 @@ from msgspec.structs import replace
 
 from iceflow.cluster.membership.membership import Membership
 from iceflow.cluster.moving import Move, StoreReceiver, StoreSender
+from iceflow.cluster.transfer.parts import store_part
+from iceflow.cluster.upgrading.stores import carry_store_over
 from iceflow.migration import migrate_instance_store, migrate_moved_state
-from iceflow.model.errors import StoreError
+from iceflow.model.errors import ConfigError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.net.security.cipher import SECRET_BYTES
 from iceflow.node.checks import check_input
@@ -48,15 +51,13 @@ class Hosting:
 
     def __init__(
         self,
-        program: Program,
         membership: Membership,
-        resources: Callable[[InstanceId], InstanceResources],
+        resources: Callable[[InstanceId, int], InstanceResources],
         commit: Callable[[], bool],
         on_failed: Callable[[InstanceId, BaseException], None],
     ) -> None:
         self.instances: dict[InstanceId, Instance] = {}
         self.on_failed = on_failed
-        self._program = program
         self._membership = membership
         self._identity = membership.identity
         self._exchange = Exchange(membership.network, membership.settings.name)
@@ -69,6 +70,10 @@ class Hosting:
         self._closed = False
         self._on_stopped: Callable[[], None] | None = None
 
+    @property
+    def _program(self) -> Program:
+        return self._membership.program
+
     def follow_plan(self) -> None:
         """Start and stop tasks as the plan and the flowgraph now demand, and pass on any rescale."""
         plan = self._membership.plan
@@ -77,6 +82,8 @@ class Hosting:
         for instance in self._membership.plans.participants:
             if plan.rescale is not None and instance in self.instances:
                 self.instances[instance].follow_rescale(RescaleCommand(plan.rescale, plan.counts))
+        for running in self.instances.values():
+            running.follow_stop(is_stopping=plan.stop is not None)
         self._follow_readiness()
 
     def close(self) -> None:
@@ -138,7 +145,7 @@ class Hosting:
         return _Duty("erase", 0) if instance in me.started else None
 
     def _update_task(self, instance: InstanceId) -> None:
-        if self._closed or instance in self._stopping:
+        if self._closed or instance in self._stopping or not self._membership.resumption.may_host:
             return
         duty, (current, stop_task) = self._duty(instance), self._tasks.get(instance, (None, None))
         if duty == current:
@@ -174,7 +181,7 @@ class Hosting:
     def _start_task(self, instance: InstanceId, duty: _Duty) -> Callable[[Callable[[], None]], None]:
         """Start a task, and return the function that stops it."""
         network, owner = self._membership.network, self._membership.plan.owners[instance]
-        resources, on_error = self._resources(instance), partial(self.on_failed, instance)
+        resources, on_error = self._resources(instance, self._identity.edition), partial(self.on_failed, instance)
         if duty.kind == "erase":
             worker = resources.worker
             worker.submit(resources.erase, lambda _: self._on_erased(instance), on_error)
@@ -199,18 +206,26 @@ class Hosting:
         return StoreReceiver(move, partial(self._on_received, instance, duty.generation)).stop
 
     def _with_checks(self, instance: InstanceId, resources: InstanceResources) -> InstanceResources:
-        """Return resources whose `open_store` also migrates and checks. It is called on the instance's worker."""
+        """Return resources whose `open_store` also restores, migrates and checks. It is called on the instance's worker."""
         has_committed_here = instance in self._identity.started
-        is_new = not has_committed_here and self._membership.plan.owners[instance].generation == 1
+        plan, program = self._membership.plan, self._program
+        is_restored = plan.is_restored(instance) and not has_committed_here and instance not in self._identity.received
+        is_new = not (has_committed_here or is_restored) and plan.owners[instance].generation == 1
+        is_checked = self._checked and not is_restored
 
         def open_store() -> Store:
             if is_new and not self._checked:
-                self._program.check(instance.actor)
-            store = resources.open_store()
+                program.check(instance.actor)
+            store = self._restore(instance, resources) if is_restored else resources.open_store()
             try:
-                migrate_instance_store(store, self._program, instance, resources.host.directory)
-                if has_committed_here:
-                    self._check_stored(instance, Checkpoint.load(store))
+                migrate_instance_store(store, program, instance, resources.host.directory)
+                if plan.edition is not None:
+                    carry_store_over(store, instance, plan.edition, program.graph.actors[instance.actor].traits)
+                checkpoint = Checkpoint.load(store)
+                if has_committed_here and checkpoint is None:
+                    raise _emptied(instance)
+                if checkpoint is not None and (has_committed_here or is_restored) and not is_checked:
+                    self._check_inputs(instance, checkpoint)
             except BaseException:
                 store.close()
                 raise
@@ -219,15 +234,26 @@ class Hosting:
         host = resources.host._replace(migrate_moved_state=partial(migrate_moved_state, self._program))
         return replace(resources, open_store=open_store, host=host)
 
-    def _check_stored(self, instance: InstanceId, checkpoint: Checkpoint | None) -> None:
-        if checkpoint is None:
-            raise StoreError(
-                f"the store of {instance} is empty, though it has run on this node; it cannot go on without what "
-                f"it had committed. Put its files back, or start afresh with new state directories"
+    def _restore(self, instance: InstanceId, resources: InstanceResources) -> Store:
+        """Fill an instance's store from the snapshot. After a kill, this begins again."""
+        snapshot = self._membership.settings.restore
+        if snapshot is None:
+            raise ConfigError(
+                f"this run begins from a snapshot, and {instance} has yet to be restored on this node; start it with "
+                f"--restore and a copy of that snapshot"
             )
+        resources.erase()
+        store = resources.open_store()
+        with ExitStack() as on_failure:
+            on_failure.callback(store.close)
+            for part in snapshot.parts(instance):
+                store_part(part, store, resources.host)
+            on_failure.pop_all()
+        return store
+
+    def _check_inputs(self, instance: InstanceId, checkpoint: Checkpoint) -> None:
         for digest in checkpoint.input_digests.values():
-            is_read_to_end = checkpoint.finished or digest.action  # a source that is still reading checks for itself
-            if is_read_to_end and not self._checked:
+            if checkpoint.finished or digest.action:  # a source that is still reading checks for itself
                 check_input(self._program, instance.actor, digest)
 
     def _on_received(self, instance: InstanceId, generation: int) -> None:
@@ -241,3 +267,10 @@ class Hosting:
             self._identity.started.remove(instance)
             self._commit()
         self.follow_plan()
+
+
+def _emptied(instance: InstanceId) -> StoreError:
+    return StoreError(
+        f"the store of {instance} is empty, though it has run on this node; it cannot go on without what it had "
+        f"committed. Put its files back, or start afresh with new state directories"
+    )

@@ -23,6 +23,10 @@ from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.settings.sharing import SettingsSharing
 from iceflow.cluster.settings.values import NodeSettings
 from iceflow.cluster.status import ANSWER_SECONDS, Statuses, Survey, asked_about, encode_status, make_report
+from iceflow.cluster.membership.starting import prepare_identity
+from iceflow.cluster.snapshots.serving import SnapshotServer
+from iceflow.cluster.upgrading.editions import earlier_names
+from iceflow.model.resuming.fingerprint import Fingerprint
 from iceflow.model.errors import FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.model.labels import all_of, missing
@@ -61,7 +65,10 @@ class Shell(Protocol):
 
     setting_values: dict[str, Any]  # what the flow's code reads live settings from, on this node's workers
 
-    def resources(self, instance: InstanceId) -> InstanceResources: ...
+    def resources(self, instance: InstanceId, edition: int) -> InstanceResources: ...
+
+    def carry_over(self, edition: int, kept: Mapping[InstanceId, InstanceId]) -> None:
+        """See `store.layout.carry_over`."""
 
     def new_worker(self, name: str) -> Worker: ...
 
@@ -96,6 +103,8 @@ class Node:
         self._hosting: Hosting | None = None
         self._index_server: IndexServer | None = None
         self._sharing: SettingsSharing | None = None
+        self._snapshots: SnapshotServer | None = None
+        self._stored_edition = 0  # the one that the instances' stores are known to have been carried into
         self._survey: Survey | None = None
         self._has_final_counts = settings.enrolled
         self._logged_drained = self._stopped = False
@@ -107,7 +116,7 @@ class Node:
                 f"had committed; put its directory back, or start afresh with a new state directory"
             )
         self._identity = identity = stored or NodeIdentity.new(settings.app, settings.name, graph, endpoint.random)
-        identity.resume_as(settings.app, settings.name, graph)
+        prepare_identity(identity, settings, Fingerprint.of(graph), endpoint.clock.wall(), is_new=stored is None)
         self.live_settings = NodeSettings(program.settings, identity, shell.setting_values)
         self._services = services = NodeServices(endpoint, Registrar(endpoint), trust, store, self._halt)
         self._revocations: Revocations | None = None
@@ -117,9 +126,9 @@ class Node:
         self._checks = ActorChecks(program, shell.new_worker, self._halt)
         listed = [instance.actor for instance in settings.offer.listed or ()]
         founding = self._with_labels_here([first_source(graph).actor, *listed])
-        check_first_source = partial(self._checks.require, founding, will_run=True)
+        check_first_source = partial(self._checks.require, founding, will_run=settings.restore is None)
         check = check_first_source if may_create_run(graph, settings.offer, settings.reserved) else None
-        self._hello = Hello(services, identity, check=check, on_entered=self._join)
+        self._hello = Hello(services, identity, check=check, on_entered=self._join, upgrades=settings.upgrade is not None)
         self._starting = Alarm(endpoint.clock, self._start)
         if stored is None and listed:  # a run may be under way, so it is not yet known that these will run here
             self._checks.require(listed, self._start, will_run=False)
@@ -141,9 +150,14 @@ class Node:
         return any(instance.observed for instance in self.instances.values())
 
     def ending(self) -> FlowError | bool:
-        """Return True if the whole flow is done, the error if it has failed, and False while it runs."""
+        """Return True if the whole flow is done, the error if it has failed, and otherwise False."""
         ending = self.membership.endings.current if self.membership else None
-        return ending is not None and (ending == DONE or FlowError(ending.failure))
+        return ending == DONE if ending is None or ending.failure is None else FlowError(ending.failure)
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether `iceflow stop` has ended the run for this process."""
+        return self.membership is not None and self.membership.resumption.ends
 
     def ending_known_to_all(self) -> bool:
         return self.membership is not None and self.membership.endings.known_to_all
@@ -156,11 +170,17 @@ class Node:
             | instance.status()
             for (actor, _), instance in self.instances.items()
         ]
+        membership, problems = self.membership, self._problems.conditions()
+        if membership and membership.coordinator and (refused := membership.coordinator.why_not_rescaled):
+            problems.append({"kind": "not-rescaled", "step": refused[0], "message": refused[1]})
         return {
             "pid": self.settings.pid,
             "clock": float(self.endpoint.clock.now()),
             "instances": instances,
-            "problems": self._problems.conditions(),
+            "problems": problems,
+            "plan_version": membership.plan.version if membership else 0,
+            "awaits_next_plan": membership is not None and membership.resumption.awaits_next_plan,
+            "snapshot": self._snapshots.served_version if self._snapshots else 0,
             "drops": dict(self.endpoint.drops.counts),
             "unable": {},
             "labels": list(self.settings.offer.labels),
@@ -211,7 +231,7 @@ class Node:
         identity.starts += 1
         if not self._commit():
             return
-        names = RunNames(settings.app, identity.run, identity.origin)
+        names = RunNames(settings.app, identity.run, identity.origin, identity.edition)
         network = RunNetwork(endpoint, self._services.registrar, self._trust, names)
         network.registrar.register(names.hint(settings.name), capture=True)
         network.registrar.register(names.node(settings.name))
@@ -220,10 +240,13 @@ class Node:
         serve_keys(endpoint, self._trust, names.hint(settings.name), network.document_keys.secret_of)
         endpoint.on_unsolicited = partial(count_unsolicited, endpoint.drops, names)
         membership = self.membership = Membership(
-            self._services, network, self.graph, settings, identity, self._on_change
+            self._services, network, self._program, settings, identity, self._on_change
         )
-        self._hosting = Hosting(self._program, membership, self._shell.resources, self._commit, self._on_failed)
-        self._index_server = IndexServer(network, settings.name, self.graph, self._indexes, self._on_failed)
+        self._hosting = Hosting(membership, self._shell.resources, self._commit, self._on_failed)
+        self._snapshots = SnapshotServer(
+            membership.plans, self._hosting.instances, self._shell.new_worker, membership.endings.note_pinned
+        )
+        self._index_server = IndexServer(network, settings.name, membership.plans.graph, self._indexes, self._on_failed)
         inquiries = InquiryServer(network, settings.name)
         self._sharing = SettingsSharing(self.live_settings, membership.plans, inquiries, self._on_change)
         if self._revocations is not None:
@@ -256,11 +279,20 @@ class Node:
         return [actor for actor in actors if not missing(self._requires.get(actor, ()), self.settings.offer.labels)]
 
     def _on_change(self) -> None:
-        assert self.membership is not None and self._hosting is not None and self._sharing is not None
+        assert self.membership is not None and self._hosting is not None
+        assert self._sharing is not None and self._snapshots is not None
         membership = self.membership
+        if (edition := membership.plan.edition) is not None and edition.number > self._stored_edition:
+            try:
+                self._shell.carry_over(edition.number, earlier_names(self._identity, edition))
+            except StoreError as error:
+                self._halt(error)
+                return
+            self._stored_edition = edition.number
         self._sharing.review()
         if not membership.outdated and self._sharing.is_current:
             self._hosting.follow_plan()
+        self._snapshots.follow_plan()
         for instance in self.instances.values():
             if instance.checkpoint.finished and instance.checkpoint.losses:
                 membership.endings.note_losses(instance.id, loss_rows(instance.checkpoint.losses))
@@ -272,7 +304,7 @@ class Node:
         # The other nodes stay until this one acknowledges the ending, so it first collects their final counts.
         if self._has_final_counts:
             membership.endings.acknowledge()
-        elif ending is not False and self._survey is None:
+        elif membership.endings.current is not None and self._survey is None:
             self.survey(self._on_final_counts, _LAST_SURVEY_SECONDS)
         self._shell.on_change()
 
@@ -329,6 +361,6 @@ class Node:
             self._survey.cancel()
         network = self.membership and self.membership.network
         before_a_run = (self._checks, self._hello, self._services.registrar, self._revocations)
-        in_a_run = (self._sharing, self._index_server, self._hosting, self.membership, network)
+        in_a_run = (self._sharing, self._index_server, self._snapshots, self._hosting, self.membership, network)
         for part in filter(None, (*before_a_run, *in_a_run, self.endpoint)):
             part.close()

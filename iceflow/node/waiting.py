@@ -4,6 +4,8 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
+from iceflow.cluster.coordination.stopping import dissenters
+from iceflow.cluster.membership.membership import Membership
 from iceflow.cluster.plan.placement import first_source, may_create_run
 from iceflow.model.graph import InstanceId
 from iceflow.model.labels import Labels, the_labels
@@ -23,8 +25,10 @@ def awaited(node: Node) -> list[str]:
     membership = node.membership
     if membership is None:
         return [_describe_search(node) if node.endpoint.connected else "the forwarder"]
-    if node.ending() is not False:
+    if node.ending() is not False or node.is_stopped:
         return []
+    if membership.plan.stop is not None or not membership.resumption.may_host:
+        return [_describe_stop(membership)]
     if outdated := membership.outdated:
         return [f"the upgrade of {_list_some(f'node {name!r}' for name in outdated)}"]
     if for_labels := _awaited_labels(node):
@@ -56,10 +60,19 @@ def awaited(node: Node) -> list[str]:
     return waits
 
 
+def _describe_stop(membership: Membership) -> str:
+    if membership.plan.is_stopped and (nodes := dissenters(membership.plans)):
+        others = (f"node {name!r}" + (", which has another graph," if is_back else "") for name, is_back in nodes.items())
+        return f"{_list_some(others)} to be started with this graph, since the run was stopped"
+    if membership.coordinator is not None and (unrested := membership.coordinator.stopper.unrested):
+        return f"{_list_some(map(str, unrested))} to come to rest, since the run is being stopped"
+    return f"the coordinator, node {membership.identity.coordinator!r}, to complete a stop or to let the run go on"
+
+
 def _awaited_labels(node: Node) -> list[str]:
     """Describe the instances that have no node to run on, provided that any of them requires labels."""
     membership = node.membership
-    if membership is None or membership.flowgraph.outline is None or node.ending() is not False:
+    if membership is None or membership.flowgraph.outline is None or node.ending() is not False or membership.plan.stop:
         return []
     plans, by_labels = membership.plans, defaultdict(list)
     for instance in plans.unplaced:

@@ -42,7 +42,7 @@ class ConcurrentCalls(WithInputs):
     then it holds back the epoch and the watermark. In a rescale each turn ends with `finish_work`, so no state moves.
     """
 
-    state_stays = True
+    state_stays = wakes_for_input = True
 
     def __init__(
         self,

@@ -49,6 +49,7 @@ class KeyedGather(Operator):
     """Sends `(key, values)` once for each key and tag. One key's list is one record, so it must fit in memory."""
 
     per_tag_step = "keyed_gather"
+    wakes_for_input = True
 
     def __init__(self, memory_bytes: int) -> None:
         self._budget_bytes = memory_bytes

@@ -1,9 +1,11 @@
 """The store of an instance of a nested flow: some rows of its host's state."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from iceflow.state.disk import DiskRows
 from iceflow.store.batch import WriteBatch
+from iceflow.store.pinning import PinnedStore
 from iceflow.stream.producing.layout import is_stream_key
 
 
@@ -39,6 +41,9 @@ class NestedStore:
                 batch.changes = [change for change in batch.changes if not is_stream_key(change[1])]
                 self._rows.commit(batch)
             self._written, self.empty = [], False
+
+    def pin(self, directory: Path | None) -> PinnedStore:
+        return PinnedStore(list(self.scan(b"")).__iter__, directory)
 
     def close(self) -> None:
         """Forget the contents, since the next flow will use the same rows."""

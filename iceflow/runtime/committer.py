@@ -48,8 +48,8 @@ class Committer:
         self._flusher: Worker | None = None
         self._release = release
         self._on_error = on_error
-        self._added = 0
-        self._flushing = self._closed = False
+        self._added = self._durable = 0  # commits
+        self.is_holding = self._flushing = self._closed = False
 
     @property
     def can_flush_later(self) -> bool:
@@ -64,6 +64,11 @@ class Committer:
         else:
             self._flush()
 
+    def hold(self, *, holds: bool) -> None:
+        """Keep durable commits back, as a snapshot needs, or release them."""
+        self.is_holding = holds
+        self._release_up_to(self._durable)
+
     def close(self) -> None:
         """Release nothing more. A restart publishes what the store holds."""
         self._closed = True
@@ -71,7 +76,7 @@ class Committer:
             self._flusher.close()
 
     def _flush(self) -> None:
-        if self._flushing or self._closed or not self.unreleased:
+        if self._flushing or self._closed or self._durable == self._added:
             return
         assert self._new_flusher is not None
         self._flushing, self._flusher = True, self._flusher or self._new_flusher()
@@ -83,5 +88,6 @@ class Committer:
         self._flush()
 
     def _release_up_to(self, commits: int) -> None:
-        while self._added - len(self.unreleased) < commits and not self._closed:
+        self._durable = max(self._durable, commits)
+        while self._added - len(self.unreleased) < self._durable and not (self._closed or self.is_holding):
             self._release(self.unreleased.popleft())

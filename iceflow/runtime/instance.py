@@ -23,7 +23,7 @@ from iceflow.runtime.callbacks.context import HostServices, WakeUp
 from iceflow.runtime.committer import Committer, WrittenCommit
 from iceflow.runtime.demand import is_needed
 from iceflow.runtime.diagnostics.stacks import UserCall, call_in_thread
-from iceflow.runtime.diagnostics.status import Doing, Stopwatch, instance_status
+from iceflow.runtime.diagnostics.status import Doing, Stopwatch, instance_status, rest_status
 from iceflow.runtime.diagnostics.trace import TraceFile, Tracer
 from iceflow.runtime.diagnostics.watchdog import Watchdog
 from iceflow.runtime.flights import Flights
@@ -36,6 +36,7 @@ from iceflow.runtime.start_gate import Readiness, StartGate
 from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.runtime.turn.runner import TurnInput, TurnRunner
 from iceflow.store import Store
+from iceflow.store.pinning import PinnedStore
 from iceflow.stream.envelopes.exchange import Exchange
 from iceflow.stream.index.instance_index import InstanceIndex
 from iceflow.stream.producing.feed import Feed
@@ -128,6 +129,7 @@ class Instance:
         self._rescale: RescaleCommand | None = None
         self._is_joining = False  # it has been added, and has no keys yet
         self._rescale_is_new = False  # no turn has seen it yet
+        self._is_stopping = False  # see `follow_stop`
         self._housekeeping_at: float | None = None
         self._wake_up: WakeUp | None = None
         self._later = Alarm(self._clock, self._schedule)
@@ -181,6 +183,23 @@ class Instance:
         if awaited_before:
             self._schedule_soon()
 
+    def follow_stop(self, *, is_stopping: bool) -> None:
+        """While the run is being stopped, only input leads to turns: no source reads, and no wall timer fires."""
+        if is_stopping != self._is_stopping:
+            self._is_stopping, self._was_full = is_stopping, True
+            self._schedule_soon()
+
+    def pin(self) -> PinnedStore:
+        """Return its store and its files as they are now. It must be loaded, and any thread may call this."""
+        assert self._store is not None
+        return self._store.pin(self._resources.host.directory)
+
+    def hold_releases(self, *, holds: bool) -> None:
+        """Let nobody see a new commit until this is called again, and take no turn meanwhile."""
+        assert self._loaded is not None
+        self._loaded.committer.hold(holds=holds)
+        self._schedule_soon()
+
     def awaited(self) -> dict[InstanceId, str]:
         """Return the instances that this one is waiting for, each with the words that say why."""
         if self._loaded is None or self._halted or self.checkpoint.finished:
@@ -213,6 +232,7 @@ class Instance:
             "awaits_start_of": [str(other) for other in self.start_gate.awaited if other != self.id],
             "losses": loss_rows(runner.problems.losses) if runner else [],
             "latency": runner.timing.status() if runner else None,
+            **({"at_rest": rest_status(checkpoint)} if self._is_stopping and self._is_at_rest() else {}),
         }
 
     def stop(self, stopped: Callable[[], None]) -> None:
@@ -324,6 +344,18 @@ class Instance:
         self._busy = False
         self._schedule()
 
+    def _is_at_rest(self) -> bool:
+        """Whether all that it has sent is acknowledged and deleted, and only input could make it do more."""
+        if self._loaded is None or self._busy or self._halted or self._has_more or self._next_wake_up() is not None:
+            return False
+        _, outlet, input_gate, committer = self._loaded
+        return outlet.is_drained and not (input_gate.has_input or committer.unreleased or self._housekeeping_at is not None)
+
+    def _next_wake_up(self) -> WakeUp | None:
+        if self._is_stopping and not self._program.actors[self.id.actor].wakes_for_input:
+            return None
+        return self._wake_up if self.checkpoint.rescaling.has_all_keys else None
+
     def _connect_consumers(self, checkpoint: Checkpoint, outlet: Outlet) -> None:
         """Open the output streams that fit the numbers of instances in this checkpoint."""
         initial, rescaling = self._program.graph, checkpoint.rescaling
@@ -347,7 +379,9 @@ class Instance:
         """Start a turn if there is anything to do, or else set an alarm for when there will be."""
         if self._busy or self._halted or self._loaded is None or self.start_gate.awaited:
             return
-        runner, outlet, input_gate, _ = self._loaded
+        runner, outlet, input_gate, committer = self._loaded
+        if committer.is_holding:
+            return
         now, rescaling, observed = self._clock.now(), self.checkpoint.rescaling, outlet.observed
         full = bool(outlet.crowded) and self._backpressure.is_full(now)
         self._was_full |= full
@@ -360,11 +394,11 @@ class Instance:
             self._fail(error)
             return
         has_news = has_news or self._rescale_is_new or observed != runner.observed
-        unneeded = bool(outlet.left) and self._is_unneeded(outlet)
+        unneeded = bool(outlet.left) and not self._is_stopping and self._is_unneeded(outlet)
         if self._housekeeping_at is None and (progress or outlet.garbage):
-            self._housekeeping_at = now + _HOUSEKEEPING_SECONDS
+            self._housekeeping_at = now if self._is_stopping else now + _HOUSEKEEPING_SECONDS
         must_commit = self._housekeeping_at is not None and self._is_due(self._housekeeping_at, now)
-        wake_up = self._wake_up if self._wake_up and rescaling.has_all_keys else None
+        wake_up = self._wake_up and self._next_wake_up()
         wake = wake_up is not None and (wake_up.insists or not full) and self._is_due(wake_up.at, now)
 
         allowance, deliveries = self._turn_size.for_credit if self._backpressure.is_paced else math.inf, []
@@ -395,6 +429,7 @@ class Instance:
             observed=observed,
             unneeded=unneeded,
             must_commit=must_commit,
+            is_stopping=self._is_stopping,
         )
         if outlet.garbage and (deliveries or must_commit or len(outlet.garbage) > _GARBAGE_ROWS):
             given.garbage = outlet.take_garbage()

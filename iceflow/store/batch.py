@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from enum import Enum
+from pathlib import Path
 from typing import Protocol
+
+from iceflow.store.pinning import PinnedStore
 
 
 class WriteKind(Enum):
@@ -59,6 +62,9 @@ class Store(Protocol):
 
     def flush(self) -> None:
         """Make all that has been written durable. Another thread may call this while later batches are written."""
+
+    def pin(self, directory: Path | None) -> PinnedStore:
+        """Keep the rows, and the files in `directory`, as they are between two commits. Any thread may call this."""
 
     def close(self) -> None:
         """Flush, and let go of the files."""

@@ -42,11 +42,11 @@ class StateDirectory:
         try:
             with self._explaining_errors():
                 disk.make_directories(self.path, durable=durable)
-                self._read_format()  # before the lock file is made, so that nothing is left in a stranger's directory
+                read_format(self.path)  # before the lock file is made, so that nothing is left in a stranger's directory
                 if not _has_other_uses(self.path):  # otherwise the state is private because each of its files is
                     _make_private(self.path.resolve())
                 self._take_lock()
-                if (version := self._read_format()) is None:
+                if (version := read_format(self.path)) is None:
                     self._write_format(durable)
                 is_old = version not in (None, FORMAT_VERSION)
                 self.needs_conversion = is_old or (self.path / _CONVERTING).exists()
@@ -101,25 +101,29 @@ class StateDirectory:
             )
         os.pwrite(self._lock, b"%-15d\n" % os.getpid(), 0)
 
-    def _read_format(self) -> int | None:
-        """Return None if the directory is empty, and raise if it holds anything that this release cannot read."""
-        names = set(os.listdir(self.path))
-        if _FORMAT not in names:
-            if others := names - _NO_CONTENT:
-                raise StoreError(
-                    f"{self.path} is not an IceFlow state directory, and is not empty (it holds {min(others)!r}); "
-                    f"use a new or empty directory"
-                )
-            return None
-        found = re.fullmatch(rb"([1-9]\d{0,8})\s*", (self.path / _FORMAT).read_bytes())
-        if not found:
-            raise disk.damaged(self.path, f"its file {_FORMAT} holds no version number")
-        if int(found[1]) > FORMAT_VERSION:
-            raise disk.too_new(self.path, int(found[1]), FORMAT_VERSION)
-        return int(found[1])
-
     def _write_format(self, durable: bool) -> None:
         disk.replace_file(self.path / _FORMAT, b"%d\n" % FORMAT_VERSION, durable=durable)
+
+
+def read_format(path: Path) -> int | None:
+    """Return None if the directory is empty, and raise if it holds anything that this release cannot read."""
+    try:
+        names = set(os.listdir(path))
+        content = (path / _FORMAT).read_bytes() if _FORMAT in names else None
+    except OSError as error:
+        raise disk.unusable(path, error) from None
+    if content is None:
+        if others := names - _NO_CONTENT:
+            raise StoreError(
+                f"{path} is not an IceFlow state directory, and is not empty (it holds {min(others)!r}); "
+                f"use a new or empty directory"
+            )
+        return None
+    if not (found := re.fullmatch(rb"([1-9]\d{0,8})\s*", content)):
+        raise disk.damaged(path, f"its file {_FORMAT} holds no version number")
+    if int(found[1]) > FORMAT_VERSION:
+        raise disk.too_new(path, int(found[1]), FORMAT_VERSION)
+    return int(found[1])
 
 
 def is_in_use(path: Path) -> bool:

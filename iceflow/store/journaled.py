@@ -19,9 +19,10 @@ from pathlib import Path
 from iceflow.model.errors import StoreError
 from iceflow.store import disk
 from iceflow.store.batch import DELETE, DELETE_PREFIX, PUT, Store, WriteBatch
-from iceflow.store.counter import CommitCounter
-from iceflow.store.journal import CommitJournal
-from iceflow.store.overlay import Overlay
+from iceflow.store.journaling.counter import CommitCounter
+from iceflow.store.journaling.journal import CommitJournal
+from iceflow.store.journaling.overlay import Overlay
+from iceflow.store.pinning import PinnedStore, Rows
 from iceflow.store.sqlite import SPARE_BYTES, Database, Ledger
 
 # A journal is full when its overlay takes this much memory. That also bounds the rows that one rotation stores.
@@ -148,6 +149,26 @@ class JournaledStore:
                     self._flush_failure = disk.unusable(self._path, error)
                     raise self._flush_failure from None
                 self._flushed = written
+
+    def pin(self, directory: Path | None) -> PinnedStore:
+        """The journals' rows are copied, since their files will be used again. The database keeps its own."""
+        with self._writing:
+            self._require_open()
+            older, newer = self._older, self._newer
+            hidden = {*older.entries, *newer.entries}
+            prefixes = (*older.deleted_prefixes, *newer.deleted_prefixes)
+            try:
+                puts = [(older, older.live_puts(newer)), (newer, newer.live_puts(Overlay(newer.journal)))]
+                recent = [(entry[1], overlay.journal.value(entry)) for overlay, live in puts for entry in live]
+                stored, release = self._database.pin()
+
+                def rows() -> Rows:
+                    yield from (row for row in stored() if row[0] not in hidden and not row[0].startswith(prefixes))
+                    yield from recent
+
+                return PinnedStore(rows, directory, release)
+            except OSError as error:
+                raise disk.unusable(self._path, error) from None
 
     def close(self) -> None:
         """A store that is not durable is usually deleted next, so it leaves its journals to the next opening."""

@@ -4,10 +4,12 @@ A node's directory holds the node's own store, and a directory for each instance
 `iceflow run` holds the run file, the run's keys, and a node's directory for each worker.
 """
 
+import contextlib
 import json
 import re
 import shutil
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -29,10 +31,37 @@ def node_directory(run: Path, node: str) -> Path:
     return run / "nodes" / node
 
 
-def instance_directory(state: Path, instance: InstanceId) -> Path:
-    """An actor's name may be any text, so the directory is named by its safe characters and a checksum of it all."""
+def instances_directory(state: Path, edition: int) -> Path:
+    return state / (f"instances-{edition}" if edition else "instances")
+
+
+def instance_directory(state: Path, instance: InstanceId, edition: int = 0) -> Path:
+    return instances_directory(state, edition) / file_name(instance)
+
+
+def file_name(instance: InstanceId) -> str:
+    """An actor's name may be any text, so this has only its safe characters and a checksum of it all."""
     safe_name = re.sub(r"[^A-Za-z0-9_-]", "_", instance.actor)[:40]
-    return state / "instances" / f"{safe_name}.{zlib.crc32(instance.actor.encode()):08x}.{instance.number}"
+    return f"{safe_name}.{zlib.crc32(instance.actor.encode()):08x}.{instance.number}"
+
+
+def carry_over(state: Path, edition: int, kept: Mapping[InstanceId, InstanceId], *, durable: bool) -> None:
+    """Move the directories of the `kept` instances, given with their earlier names, into `edition`. Erase all others.
+
+    After a kill, calling this again completes it.
+    """
+    current = instances_directory(state, edition)
+    try:
+        disk.make_directories(current, durable=durable)
+        for instance, earlier in kept.items():
+            with contextlib.suppress(FileNotFoundError):
+                instance_directory(state, earlier, edition - 1).rename(instance_directory(state, instance, edition))
+        if durable:
+            disk.flush(current)
+    except OSError as error:
+        raise disk.unusable(state, error) from None
+    for earlier_edition in range(edition):
+        erase(instances_directory(state, earlier_edition))
 
 
 def erase(directory: Path) -> None:

@@ -3,8 +3,10 @@
 import threading
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from pathlib import Path
 
 from iceflow.store.batch import DELETE_PREFIX, PUT, WriteBatch
+from iceflow.store.pinning import PinnedStore
 
 
 class MemoryStore:
@@ -41,6 +43,9 @@ class MemoryStore:
                 elif key in self._values:
                     at = bisect_left(self._keys, key)
                     self._remove(slice(at, at + 1))
+
+    def pin(self, directory: Path | None) -> PinnedStore:
+        return PinnedStore(list(self.scan(b"")).__iter__, directory)
 
     def close(self) -> None:
         pass

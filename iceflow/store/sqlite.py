@@ -13,7 +13,7 @@ never shrinks. SQLite comes with Python.
 import os
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -23,7 +23,8 @@ from zlib import crc32
 from iceflow.model.errors import StoreError
 from iceflow.store import disk
 from iceflow.store.batch import end_of_prefix
-from iceflow.store.journal import checksum
+from iceflow.store.journaling.journal import checksum
+from iceflow.store.pinning import Rows
 
 FORMAT_VERSION = 2  # a database of version 1 has no journals, and its ledger lacks the column `needed`
 SPARE_BYTES = 16 * 2**20  # free pages that are kept for reuse when a mostly empty file is shrunk
@@ -86,6 +87,7 @@ class Database:
         self._version = 0  # until it has tables
         self._connections: dict[str, sqlite3.Connection] = {}
         self._writing, self._reading = threading.Lock(), threading.Lock()  # one for each connection
+        self._pins: set[sqlite3.Connection] = set()
         self._closed = False
 
     def verify(self) -> Ledger:
@@ -134,6 +136,30 @@ class Database:
             if not has_more:
                 return
             start = rows[-1][0] + b"\0"
+
+    def pin(self) -> tuple[Callable[[], Rows], Callable[[], None]]:
+        """Begin a read transaction. Return a function that gives its rows, and one that ends it."""
+        if not self._version:
+            return lambda: iter(()), lambda: None
+        try:
+            connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+            connection.executescript("BEGIN; SELECT count(*) FROM ledger;")
+        except _FAILURES as error:
+            raise self._explain(error) from None
+        self._pins.add(connection)
+
+        def rows() -> Rows:
+            try:
+                for key, value_sum, value in connection.execute("SELECT key, value_sum, value FROM entries"):
+                    yield key, self._checked(key, value_sum, value)
+            except _FAILURES as error:
+                raise self._explain(error) from None
+
+        def release() -> None:
+            connection.close()
+            self._pins.discard(connection)
+
+        return rows, release
 
     def measure(self, keys: Iterable[bytes], prefixes: Iterable[bytes]) -> int:
         """Return the size of the values that have these keys or these prefixes."""
@@ -285,7 +311,8 @@ class Database:
         self.is_large = self._is_large()
 
     def _checkpoint(self) -> None:
-        self._run("PRAGMA wal_checkpoint(TRUNCATE)")
+        if not self._pins:  # it would wait for them
+            self._run("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _read_from(self, start: bytes, end: bytes) -> tuple[list[Any], bool]:
         """Return a few rows, and whether more may follow. No cursor stays open, so an abandoned scan holds no lock."""

@@ -1,7 +1,7 @@
 """A simulated process, from its start to its end: the production `Node` and forwarder, joined without a socket."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Callable, Mapping
 from random import Random
 from typing import Any, TypeVar
 
@@ -53,7 +53,10 @@ class SimulatedProcess:
     def new_worker(self, name: str) -> VirtualWorker:
         return VirtualWorker(self.clock, lambda: _HALF_TURN_SECONDS, self.setting_values)
 
-    def resources(self, instance: InstanceId) -> InstanceResources:
+    def carry_over(self, edition: int, kept: Mapping[InstanceId, InstanceId]) -> None:
+        raise AssertionError("a simulation is never upgraded")
+
+    def resources(self, instance: InstanceId, edition: int) -> InstanceResources:
         is_source = isinstance(self._program.actors[instance.actor], SourceActor)
         worker = _SourceWorker(self, instance) if is_source else _CountingWorker(self)
         return InstanceResources(lambda: self._stores[instance], worker, find_call=worker.find_call)

@@ -231,7 +231,7 @@ def test_a_copy_of_a_revoked_nodes_state_does_not_open_what_the_node_gives_away_
         used.add(secret)
         return encrypt_repeatably(secret, part, name)
 
-    monkeypatch.setattr("iceflow.cluster.moving.encrypt_repeatably", encrypt)
+    monkeypatch.setattr("iceflow.cluster.transfer.serving.encrypt_repeatably", encrypt)
     world = running()
     world.crash("b")
     stolen = world.hosts["b"].store.get(b"node")

@@ -262,7 +262,7 @@ def test_state_of_many_parts_with_values_changed_in_place_is_drained_there_and_b
         seen.append(number)
         return seen, [sum(seen)]
 
-    monkeypatch.setattr("iceflow.cluster.moving._PART_BYTES", 64)
+    monkeypatch.setattr("iceflow.cluster.transfer.parts._PART_BYTES", 64)
     nodes = {"first": ["read", "out"], "second": ["a"]}
     world, source, sink = started(lambda pairs: pairs.stateful(collect, [], name="a"), setting={"nodes": nodes})
     for node, count in (("second", 3), ("first", 2), ("second", 1)):

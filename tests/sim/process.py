@@ -13,6 +13,7 @@ from iceflow.io.files.writing import file_locks
 from iceflow.runtime.actors import settings as live_settings
 from iceflow.store import MemoryStore
 from iceflow.store.batch import DELETE_PREFIX, PUT, WriteBatch
+from iceflow.store.pinning import PinnedStore
 from iceflow.testing.worker import VirtualWorker
 
 
@@ -179,6 +180,9 @@ class OpenStore:
         self.flush()
 
     close = flush
+
+    def pin(self, directory):
+        return PinnedStore(list(self.scan(b"")).__iter__, directory)
 
     def add(self, batch, on_durable):
         self.unflushed.append((batch, on_durable))

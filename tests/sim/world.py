@@ -76,6 +76,7 @@ class Machine:
         self.settings, self.program, self.forwarder, self.keys = settings, program, forwarder, keys
         self.store = MemoryStore()  # the node's own
         self.disks = defaultdict(MemoryStore)  # by instance
+        self.edition = 0  # of the graph that those instances belong to
         self.skew = 0.0
         self.node = self.endpoint = self.trust = self.clock = self.process = None
         self.error = None  # what ended the latest process
@@ -128,7 +129,13 @@ class _Process:
         cpu_delay = partial(self.cores.occupy, world.cpu.turn)
         return SimWorker(self._clock, world.duration, cpu_delay, pausable, self._host.settings, self.setting_values)
 
-    def resources(self, instance):
+    def carry_over(self, edition, kept):
+        host = self._host
+        if self._clock.alive and host.edition < edition:
+            disks = {instance: host.disks[earlier] for instance, earlier in kept.items() if earlier in host.disks}
+            host.edition, host.disks = edition, defaultdict(MemoryStore, disks)
+
+    def resources(self, instance, edition):
         worker, erased = self.new_worker(str(instance)), []
 
         def erase():

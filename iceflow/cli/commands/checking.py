@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from iceflow.cli.options import PATH, target_options
+from iceflow.cli.options import PATH, drop_option, target_options
 from iceflow.model.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -18,16 +18,25 @@ if TYPE_CHECKING:
 
 @click.command()
 @target_options
-def check(target: str, params: dict[str, str]) -> None:
+@click.option("--state", metavar="DIR", type=PATH, help="Show what --upgrade would do with the state in DIR.")
+@drop_option
+def check(target: str, params: dict[str, str], state: Path | None, drop: tuple[str, ...]) -> None:
     """Check TARGET and its files, and print its graph.
 
     TARGET is a bundled app's name, a YAML file or a Python file. Nothing is run. Required parameters that are not
     given are listed, and what depends on them is left unchecked.
+
+    With --state, it also shows what an upgrade would keep, start and drop, and exits with 2 if that would be refused.
+    The state is not changed, and may be in use.
     """
     from iceflow.config.target import load_draft
     from iceflow.io.host_flags import checking_only
 
+    if drop and state is None:
+        raise click.UsageError("--drop is about stored state; give --state too")
     draft = load_draft(target, params)
+    if state is not None and (draft.program is None or draft.needed):
+        raise ConfigError(f"an upgrade depends on all the parameters; add {draft.needed_flags()}")
     if draft.program is None:
         click.echo(f"{draft.app}: no mistakes so far; its graph depends on parameters that were not given")
     else:
@@ -39,6 +48,13 @@ def check(target: str, params: dict[str, str]) -> None:
         click.echo(_node(draft, node))
     if draft.needed:
         click.echo(f"still needed: {draft.needed_flags()}")
+    if state is not None and draft.program is not None:
+        from iceflow.local.upgrade_preview import preview_upgrade
+
+        lines, refusal = preview_upgrade(state, draft.program.graph, drop)
+        click.echo("\n".join(lines))
+        if refusal is not None:
+            raise refusal
 
 
 def _node(draft: "Draft", node: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from iceflow.cli.options import PATH, http_option, key_options, public_option, running_options, target_options
+from iceflow.cli.options import PATH, changing_options, http_option, key_options, public_option, running_options, target_options
 from iceflow.cli.output import log_to_stderr, report_writer
 from iceflow.model.errors import ConfigError, nearest
 
@@ -48,6 +48,7 @@ _REMINDER_SECONDS = 60.0  # how often the log says that the node is waiting for 
 )
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="How many workers a worker program has in all.")
 @click.option("--until-done", is_flag=True, help="Exit when the whole flow is done.")
+@changing_options
 @running_options
 @public_option
 @http_option
@@ -66,6 +67,9 @@ def node(
     labels: tuple[str, ...],
     workers: int | None,
     until_done: bool,
+    upgrade: bool,
+    drop: tuple[str, ...],
+    restore: Path | None,
     app: str | None,
     public: bool,
     report: Path | None,
@@ -83,6 +87,8 @@ def node(
 
     from iceflow.cluster.flowgraph.document import Offer
     from iceflow.cluster.membership.membership import Settings
+    from iceflow.cluster.snapshots.directory import open_snapshot
+    from iceflow.cluster.upgrading.starting import upgrade_request
     from iceflow.compile.overwriting import refuse_overwriting
     from iceflow.config.draft import parse_actor_list
     from iceflow.config.target import load_target
@@ -127,7 +133,8 @@ def node(
         )
     reserved = {instance: host for host, instances in reversed([*loaded.nodes.items()]) for instance in instances}
     offer = Offer(listed, spare, all_of(labels, loaded.labels.get(name, ())))
-    settings = Settings(app_prefix(app or loaded.app), name, offer, reserved, pid=os.getpid())
+    prefix, request, snapshot = app_prefix(app or loaded.app), upgrade_request(upgrade, drop), open_snapshot(restore)
+    settings = Settings(prefix, name, offer, reserved, pid=os.getpid(), upgrade=request, restore=snapshot)
     generators = [*randomness.global_generators(), *live_objects(randomness.is_generator_type)]
     launch = Launch(
         program.made_public() if public else program,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from iceflow.cli.options import PATH, forwarder_option, http_option, public_option, running_options, target_options
+from iceflow.cli.options import PATH, changing_options, forwarder_option, http_option, public_option, running_options, target_options
 from iceflow.cli.output import interrupt_on_termination, log_to_stderr, report_writer
 from iceflow.model.errors import FlowError, ReaderLeft
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @click.option("--workers", type=click.IntRange(1), default=1, metavar="N", help="The number of node processes.")
 @click.option("--state", metavar="DIR", type=PATH, help="Keep the run here; running it again resumes.")
 @forwarder_option("an embedded one on a private socket")
+@changing_options
 @running_options
 @public_option
 @http_option
@@ -30,6 +31,9 @@ def run(
     workers: int,
     state: Path | None,
     forwarder: str | None,
+    upgrade: bool,
+    drop: tuple[str, ...],
+    restore: Path | None,
     app: str | None,
     public: bool,
     report: Path | None,
@@ -65,6 +69,9 @@ def run(
             show_progress=has_room_for_progress(reads_standard_input=reads_standard_input(loaded.program.actors)),
             http=listener,
             trace=trace,
+            upgrade=upgrade,
+            drop=drop,
+            restore=restore,
             on_report=report_writer(report),
         )
     except ReaderLeft:

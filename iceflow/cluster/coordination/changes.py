@@ -94,8 +94,8 @@ def why_not_scale(graph: Graph, plan: Plan, actor: str, count: int | None) -> st
         return None
     if spec.fixed:
         return f"actor {actor!r} cannot be rescaled: {spec.fixed}"
-    has_range = spec.max_instances > spec.instances
-    least, most = (spec.instances, spec.max_instances) if has_range else (1, MAX_INSTANCES)
+    has_range = spec.limits[1] > spec.limits[0]
+    least, most = spec.limits if has_range else (1, MAX_INSTANCES)
     if count is None:
         return None if has_range else f"actor {actor!r} has no `min` and `max` of `instances` to be scaled between"
     if not least <= count <= most:

@@ -1,6 +1,7 @@
 """The coordinator, which alone issues plans. It grants each instance to a store, and makes one change at a time."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeAlias
@@ -8,10 +9,14 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from iceflow.cluster.coordination import changes
+from iceflow.cluster.coordination.counts import WantedCount, wanted_count
+from iceflow.cluster.coordination.stopping import Stopper, plan_stop, require_all_running
 from iceflow.cluster.flowgraph.document import Member
-from iceflow.cluster.plan.placement import JOINING_SECONDS, SPARE_SECONDS, new_grants
+from iceflow.cluster.plan.operations import SnapshotOrder
+from iceflow.cluster.plan.placement import JOINING_SECONDS, SPARE_SECONDS, new_grants, with_further_instances
 from iceflow.cluster.plan.plan import Owner, Plan
 from iceflow.cluster.plan.tracker import PlanTracker
+from iceflow.cluster.snapshots.serving import HOLD_SECONDS
 from iceflow.cluster.status import Statuses, Survey
 from iceflow.model.errors import nearest
 from iceflow.model.graph import InstanceId
@@ -34,7 +39,7 @@ _MOVE_SECONDS = 5.0  # between attempts to move the instances whose owners lack 
 class Coordinator:
     """With `ignores_offers`, as under `iceflow run`, a rescale or a drain may give any instance to any node.
 
-    `scale` and `drain` may be called only while the coordinator is not `busy`.
+    `scale`, `drain`, `stop` and `snapshot` may be called only while the coordinator is not `busy`.
     """
 
     def __init__(self, plans: PlanTracker, reserved: Mapping[InstanceId, str], *, ignores_offers: bool) -> None:
@@ -48,6 +53,10 @@ class Coordinator:
         self._waiting: Survey | Alarm | None = None  # a change waits for the nodes' statuses, or to ask for them again
         self._next_move_at = network.clock.now()
         self._why_not_moved: str | None = None  # as it was last logged
+        self.stopper = Stopper(plans, self._issue)
+        self._pinning_until = -math.inf
+        self._next_count_at = network.clock.now()
+        self.why_not_rescaled: tuple[str, str] | None = None  # an actor that lacks the count of an upgrade, and why
 
     @property
     def plan(self) -> Plan:
@@ -61,11 +70,15 @@ class Coordinator:
     @property
     def busy(self) -> bool:
         """Whether the first placement or an earlier change is still under way."""
-        return bool(self._waiting or self.plan.rescale or self._plans.unplaced or self._plans.moving)
+        plan = self.plan
+        is_changing = plan.rescale or plan.stop or self._is_pinning or self._plans.unplaced or self._plans.moving
+        return bool(self._waiting or is_changing)
 
     @property
     def why_blocked(self) -> str | None:
-        """Say so if it is `busy` until a node with some labels joins, which an admin's request should not wait for."""
+        """Say so if it is `busy` until some node starts, which an admin's request should not wait for."""
+        if self.plan.is_stopped:
+            return "the run has been stopped, and goes on when all its nodes have been started again"
         for instance in self._plans.unplaced:
             if (labels := self._plans.graph.actors[instance.actor].requires) and not self._could_run(instance):
                 return f"{instance} awaits a node with {the_labels(labels)}; first start one with {label_flags(labels)}"
@@ -76,7 +89,19 @@ class Coordinator:
         """A version of the plan up to which every change has been carried out. It is 0 while instances move."""
         if self.plan.rescale is not None:
             return self.plan.rescale.version - 1
-        return 0 if self._plans.moving else self.plan.version
+        is_stopping = self.plan.stop is not None and not self.plan.is_stopped
+        return 0 if self._plans.moving or is_stopping or self._is_pinning else self.plan.version
+
+    @property
+    def achieved(self) -> list[int]:
+        """The versions of the plans that began the stop and the snapshot which have succeeded, if there are any."""
+        stop, order = self.plan.stop, self.plan.snapshot
+        versions = [stop.version] if stop and self.plan.is_stopped else []
+        return versions + ([order.version] if order and order.is_pinned else [])
+
+    @property
+    def _is_pinning(self) -> bool:
+        return self.plan.snapshot is not None and not self.plan.snapshot.is_pinned
 
     def sign_plan_again(self) -> None:
         """Sign the current plan with this node's key, which may be new. A successor begins its term this way."""
@@ -86,7 +111,13 @@ class Coordinator:
             self._plans.issue(self.plan)
 
     def review(self) -> None:
-        """Move misplaced instances, grant what the current offers allow, and end a rescale that is complete."""
+        """Take the next step of the change that is under way, or begin one that the offers or an upgrade call for."""
+        if self.plan.stop is not None:
+            self.stopper.review()
+            return
+        if self.plan.snapshot is not None and self._is_pinning:
+            self._follow_pinning(self.plan.snapshot)
+            return
         self._move_misplaced()
         rescale = self.plan.rescale
         if self._plans.unplaced:
@@ -94,6 +125,8 @@ class Coordinator:
         elif rescale is not None and not self._plans.unsettled:
             log.info("%s now has %s", rescale.actor, some(rescale.new, "instance"))
             self._issue(replace(self.plan, rescale=None))
+        elif (wanted := wanted_count(self._plans)) is not None:
+            self._follow_count(wanted)
 
     def scale(self, actor: str, count: int | None, done: Done, *, pin: bool) -> None:
         """Rescale an actor. With `pin`, the autoscaler leaves it alone until a later call passes None as the count."""
@@ -118,8 +151,20 @@ class Coordinator:
             actors = sorted({instance.actor for instance, owner in self.plan.owners.items() if owner.node == node})
             self._change(actors, partial(changes.plan_drain, node), done)
 
+    def stop(self, done: Done) -> None:
+        self._change([], plan_stop, done)
+
+    def snapshot(self, admin: str, done: Done) -> None:
+        def plan_snapshot(view: changes.ClusterView) -> Plan:
+            require_all_running(view)
+            self._pinning_until = self._network.clock.now() + HOLD_SECONDS
+            return replace(view.plan, snapshot=SnapshotOrder(view.plan.version + 1, admin))
+
+        self._change([], plan_snapshot, done)
+
     def close(self) -> None:
         self._reviewing.cancel()
+        self.stopper.close()
         if self._waiting is not None:
             self._waiting.cancel()
 
@@ -149,6 +194,44 @@ class Coordinator:
 
     def _issue(self, plan: Plan) -> None:
         self._plans.issue(replace(plan, version=self.plan.version + 1))
+
+    def _follow_pinning(self, order: SnapshotOrder) -> None:
+        """Let the nodes go on once all have pinned their stores, or give the snapshot up if that takes too long."""
+        plan, flowgraph = self.plan, self._plans.replica.flowgraph
+        stores = {self._plans.replica.identity.store_id, *(owner.store_id for owner in plan.owners.values())}
+        if (seconds_left := self._pinning_until - self._network.clock.now()) <= 0:
+            self._issue(replace(plan, snapshot=None))
+        elif all(plan.outcome_of(store, flowgraph).pinned == order.version for store in stores):
+            self._issue(replace(plan, snapshot=replace(order, is_pinned=True)))
+        else:
+            self._reviewing.within(seconds_left + 0.001)
+
+    def _follow_count(self, wanted: WantedCount) -> None:
+        """Rescale an actor to the count of an upgrade, and try again now and then if that is refused."""
+        (actor, count, configured), now = wanted, self._network.clock.now()
+
+        def with_count(plan: Plan) -> Plan:
+            return replace(plan, configured={**plan.configured, actor: configured})
+
+        def done(refusal: str | None) -> None:
+            why = None if refusal is None else (actor, f"it does not have its {some(count, 'instance')} yet: {refusal}")
+            if why is None:
+                self._next_count_at = now
+            elif why != self.why_not_rescaled:
+                log.warning("%s: %s", *why)
+            self.why_not_rescaled = why
+
+        if not self.busy and now >= self._next_count_at:
+            if count == self.plan.counts[actor]:
+                self._issue(with_count(self.plan))
+                return
+            self._next_count_at = now + _MOVE_SECONDS
+            if refusal := changes.why_not_scale(self._plans.graph, self.plan, actor, count):
+                done(refusal)
+            else:
+                rescale = partial(changes.plan_rescale, actor, count, self.plan.pinned)
+                self._change([actor], lambda view: with_count(rescale(view)), done)
+        self._reviewing.within(max(self._next_count_at - now, _RETRY_SECONDS))
 
     def _move_misplaced(self) -> None:
         """Move each instance whose owner lacks its labels to a node that has them.
@@ -184,9 +267,10 @@ class Coordinator:
         quiet = now - self._last_joined_at
         if waits := [seconds - quiet for seconds in (JOINING_SECONDS, SPARE_SECONDS) if quiet < seconds]:
             self._reviewing.within(waits[0] + 0.001)
-        offers = {node: member.offer for node, member in members.items()}
+        graph = self._plans.placeable
+        offers = with_further_instances(self._plans.graph, graph, {node: m.offer for node, m in members.items()})
         granted = {instance: owner.node for instance, owner in self.plan.owners.items()}
-        grants = new_grants(self._plans.graph, offers, granted, self._reserved, quiet_seconds=quiet)
+        grants = new_grants(graph, offers, granted, self._reserved, quiet_seconds=quiet)
         if 0 < len(grants) < len(self._plans.unplaced) and now < self._next_grant_at:
             self._reviewing.within(self._next_grant_at - now + 0.001)
         elif grants:

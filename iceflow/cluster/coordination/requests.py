@@ -1,4 +1,4 @@
-"""An admin's signed requests to the coordinator, to rescale an actor or to drain a node.
+"""An admin's signed requests to the coordinator, to rescale an actor, drain a node, stop the run or take a snapshot.
 
 A request travels in the parameters of an Interest, and the reply is the Data packet that answers it. The admin polls:
 
@@ -6,6 +6,7 @@ A request travels in the parameters of an Interest, and the reply is the Data pa
 2. The next request carries that version. The coordinator acts on it only if the plan still has that version, so a
    replayed request has no effect.
 3. Once the request has been granted, the admin polls without a version until the change has been carried out.
+4. A stop or a snapshot may have been called off, as when the coordinator was restarted. The admin then begins again.
 
 The reason for a refusal may quote an actor's error, so it is encrypted for the admin.
 """
@@ -33,12 +34,13 @@ _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 6.0  # with no reply by then, the admin asks under a new name, in case a cache holds a bad reply
 _KEPT_REPLIES = 32  # for retransmitted Interests; when there are more, the oldest is forgotten
 _MAX_REASON_CHARACTERS = 1500
+_MAY_BE_CALLED_OFF, _ATTEMPTS = ("stop", "snapshot"), 4
 
 
 class AdminRequest(NodeMessage):
     """What an admin asks for."""
 
-    verb: str  # "scale" or "drain"
+    verb: str  # "scale", "drain", "stop" or "snapshot"
     subject: str  # an actor or a node
     instances: Count | None = None  # None hands the actor back to the autoscaler
     version: Count | None = None  # of the plan that the request applies to
@@ -60,6 +62,7 @@ class _AdminReply(NodeMessage):
     granted: Count | None = None  # the version of the plan that carries out the request
     refused: str | None = None
     encrypted_reason: bytes | None = None  # takes the place of `refused` if the application encrypts
+    achieved: list[Count] = []  # see `Coordinator.achieved`
 
 
 class RequestSender:
@@ -73,8 +76,14 @@ class RequestSender:
         self._prefix = access.names.admin_request(admin)
         self._request = request
         self._done = done
+        self._attempts = 1
         self._polling = Alarm(access.endpoint.clock, self._poll)
         self._fetcher = self._send()
+
+    @property
+    def is_binding(self) -> bool:
+        """Whether the request will be carried out even if the admin stops asking."""
+        return self.granted is not None and self._request.verb not in _MAY_BE_CALLED_OFF
 
     def cancel(self) -> None:
         self._polling.cancel()
@@ -98,7 +107,14 @@ class RequestSender:
         if reply.encrypted_reason is not None:
             reply.refused = self._access.trust.decrypt(reply.encrypted_reason).decode(errors="replace")
         self.replied_at, self.granted = self._access.endpoint.clock.now(), self.granted or reply.granted
-        if reply.refused is not None or (self.granted is not None and reply.completed_version >= self.granted):
+        is_over = self.granted is not None and reply.completed_version >= self.granted
+        if self.granted in reply.achieved:
+            is_over, reply.refused = True, None
+        elif is_over and self._request.verb in _MAY_BE_CALLED_OFF:
+            is_over, self.granted, self._attempts = False, None, self._attempts + 1
+            if self._attempts > _ATTEMPTS:
+                reply.refused = f"it was begun {_ATTEMPTS} times, and each time a node was too slow or restarted"
+        if reply.refused is not None or is_over:
             self._polling.cancel()
             self._done(reply.refused)
             return
@@ -139,9 +155,13 @@ class RequestServer:
         network, coordinator = self._network, self._coordinator()
         if signer is None or not signer.admin:
             interest.reply(self._sign(interest.name, refused=ONLY_ADMINS))
-        elif signer.node is not None and not name.startswith(network.names.admin_request(signer.node)):
+            return
+        if signer.node is not None and not name.startswith(network.names.admin_request(signer.node)):
             network.endpoint.drops.count("malformed", name, "not a request for this run")
-        elif coordinator is not None and (why_blocked := coordinator.why_blocked):
+            return
+        if coordinator is not None and request.verb == "stop":
+            coordinator.stopper.note_wanted()
+        if coordinator is not None and (why_blocked := coordinator.why_blocked):
             interest.reply(self._sign(interest.name, refused=why_blocked[:_MAX_REASON_CHARACTERS]))
         elif coordinator is None or coordinator.busy or request.version != coordinator.plan.version:
             interest.reply(self._sign(interest.name))
@@ -154,6 +174,10 @@ class RequestServer:
                 coordinator.scale(request.subject, request.instances, done, pin=True)
             elif request.verb == "drain":
                 coordinator.drain(request.subject, done)
+            elif request.verb == "stop":
+                coordinator.stop(done)
+            elif request.verb == "snapshot":
+                coordinator.snapshot(signer.node or "", done)
             else:
                 done(f"this version of IceFlow cannot {request.verb[:40]!r}")
 
@@ -177,4 +201,5 @@ class RequestServer:
         coordinator = self._coordinator()
         version, completed = (coordinator.plan.version, coordinator.completed_version) if coordinator else (0, 0)
         reply = _AdminReply(self._identity.coordinator or "", version, completed, granted, refused, encrypted)
+        reply.achieved = coordinator.achieved if coordinator else []
         return self._network.trust.sign(name, encode(reply))

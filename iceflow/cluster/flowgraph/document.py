@@ -31,6 +31,7 @@ from iceflow.model.errors import ConfigError, Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.labels import Labels
 from iceflow.model.limits import MAX_INSTANCES
+from iceflow.model.resuming.fingerprint import Fingerprint
 from iceflow.model.resuming.input_digests import InputDigest, InputDigests
 from iceflow.net.security.keys import check_node
 from iceflow.net.security.signing import Trust
@@ -71,9 +72,10 @@ class GraphOutline(Message):
     edges: list[EdgeOutline]
 
     @classmethod
-    def of(cls, graph: Graph) -> Self:
+    def of(cls, graph: Graph | Fingerprint) -> Self:
         edges: list[Any] = [{key: getattr(edge, key) for key in EdgeOutline.__annotations__} for edge in graph.edges]
-        return cls({name: spec.instances for name, spec in graph.actors.items()}, edges)
+        steps = graph.actors if isinstance(graph, Graph) else graph.steps
+        return cls({name: step.instances for name, step in steps.items()}, edges)
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -82,6 +84,13 @@ class Offer(msgspec.Struct, frozen=True):
     listed: tuple[InstanceId, ...] | None = None  # None means any instance
     spare: bool = False  # the node takes only the instances that no other node will
     labels: Labels = ()
+
+
+class Vote(msgspec.Struct, frozen=True, array_like=True):
+    """A node has been started again after a stop, and says with which graph it would go on."""
+
+    stop: Count  # `Stop.version`
+    graph: bytes  # a digest of its flow's shape, and of the steps that it would drop
 
 
 class Member(Message):
@@ -96,6 +105,8 @@ class Member(Message):
     spare: bool
     wire_format: Count = msgspec.field(default=1, name="wire")  # at the node's latest start
     labels: Labels = ()  # likewise
+    counts: bytes = b""  # a digest of the numbers of instances that its flow asks for
+    vote: Vote | None = None
 
     @classmethod
     def offering(cls, offer: Offer, node: str, store: str, certificate: bytes, starts: int) -> Self:
@@ -118,6 +129,8 @@ class Outcome:
     dismissed: list[str] = field(default_factory=list)  # the ids of failures after which this node was restarted
     seen: list[str] = field(default_factory=list)  # the ids of the endings that this node has acknowledged
     losses: dict[InstanceId, list[LossRow]] = field(default_factory=dict)  # the records that finished instances lost
+    edition: int = 0  # of the graph that these instances belong to
+    pinned: int = 0  # the last snapshot, by `SnapshotOrder.version`, for which the node has pinned its stores
 
     def encode(self) -> bytes:
         pairs: dict[str, Any] = {key: list(getattr(self, key).items()) for key in _BY_INSTANCE}
@@ -140,6 +153,8 @@ class _OutcomeMessage(Message):
     dismissed: list[str]
     seen: list[str]
     losses: list[tuple[_InstanceRow, LossRows]] = msgspec.field(default_factory=list)
+    edition: Count = 0
+    pinned: Count = 0
 
 
 class ReadinessEntry(Message):
@@ -257,10 +272,6 @@ class Flowgraph:
     def trusted_members(self, trust: Trust) -> list[Member]:
         """Return the members whose keys have not been revoked."""
         return [member for member in self.members.values() if not trust.is_revoked(member.certificate)]
-
-    def has_finished(self, instance: InstanceId) -> bool:
-        """Whether any node that has hosted the instance says so."""
-        return any(instance in outcome.finished for outcome in self.outcomes.values())
 
     def failures(self) -> dict[str, str]:
         """Return the messages, by id, of the failures that no node has dismissed by restarting."""

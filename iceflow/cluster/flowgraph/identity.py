@@ -5,6 +5,7 @@ from typing import Self
 
 import msgspec
 
+from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.codec.messages import Count, decode_row, encode
 from iceflow.model.errors import ConfigError
 from iceflow.model.graph import Graph, InstanceId
@@ -16,6 +17,18 @@ from iceflow.store.batch import WriteBatch
 from iceflow.stream.protocol.names import run_started_at
 
 IDENTITY_KEY = b"node"
+AS_IT_WAS = "Run it as it was, or use a new directory"
+OR_UPGRADE = (
+    "Run it as it was, or use a new directory. To change the flow and keep its state, add --upgrade (upgrade=True in "
+    "Python); `iceflow check TARGET --state DIR` shows what that would do"
+)
+
+
+class Proposal(msgspec.Struct, frozen=True):
+    """A changed graph that a node has been told to upgrade to. It takes effect only with a plan that says so."""
+
+    fingerprint: Fingerprint
+    drop: tuple[str, ...]
 
 
 class NodeIdentity(msgspec.Struct):
@@ -44,6 +57,16 @@ class NodeIdentity(msgspec.Struct):
     started: list[InstanceId] = []  # the instances on this node whose stores hold a commit
     move_keys: dict[str, tuple[Count, bytes]] = {}  # by instance: the generation and key of its last move from here
     settings: dict[str, StoredSetting] = {}  # the latest value that has been set for each live setting
+    edition: Count = 0  # of the graph that `fingerprint` describes; see `RunNames.edition`
+    # The numbers of instances and the links that this edition began with. None means those in `fingerprint`.
+    first_outline: GraphOutline | None = None
+    proposal: Proposal | None = None
+    upgraded_at: float = 0.0  # the Unix time at which it was last started with `--upgrade`
+    restored_from: str | None = None  # the id of the snapshot that the run began from
+
+    @property
+    def outline(self) -> GraphOutline:
+        return self.first_outline or GraphOutline.of(self.fingerprint)
 
     @classmethod
     def new(cls, app: Name, node: str, graph: Graph, random: Random) -> Self:
@@ -70,17 +93,20 @@ class NodeIdentity(msgspec.Struct):
         The two may differ where that does no harm, such as in a new parameter that is left unset.
         """
         fingerprint = Fingerprint.of(graph)
-        ours = facts_of_node(app, node) | fingerprint.facts()
-        stored = facts_of_node(self.app, self.node) | self.fingerprint.facts()
-        require_same_flow("the state directory", ours, stored)
+        self.require_node(app, node)
+        require_same_flow("the state directory", fingerprint.facts(), self.fingerprint.facts())
         self.fingerprint = fingerprint
+
+    def require_node(self, app: Name, node: str) -> None:
+        ours, stored = facts_of_node(app, node), facts_of_node(self.app, self.node)
+        require_same_flow("the state directory", ours, stored, AS_IT_WAS)
 
 
 def facts_of_node(app: Name, node: str) -> dict[str, str]:
     return {"the application": to_uri(app), "the node's name": node}
 
 
-def require_same_flow(directory: object, ours: dict[str, str], stored: dict[str, str]) -> None:
+def require_same_flow(directory: object, ours: dict[str, str], stored: dict[str, str], remedy: str = OR_UPGRADE) -> None:
     """Raise `ConfigError` if the facts that are stored in `directory` are those of another flow."""
     if found := differences(ours, stored, "in the stored state"):
-        raise ConfigError(f"{directory} belongs to another flow: {found}. Run it as it was, or use a new directory")
+        raise ConfigError(f"{directory} belongs to another flow: {found}. {remedy}")

@@ -8,19 +8,18 @@ asks any node for its *state*, which holds all that this node knows and the read
 
 from collections.abc import Callable
 from functools import partial
-from hashlib import sha256
 from typing import Annotated
 
 import msgspec
 
 from iceflow.cluster.access import NodeServices, RunAccess
-from iceflow.cluster.flowgraph.document import Flowgraph, Member
+from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline, Member
 from iceflow.cluster.flowgraph.gossip import Gossip, Notice
 from iceflow.cluster.flowgraph.identity import IDENTITY_KEY, NodeIdentity
 from iceflow.codec.messages import Count, NodeMessage, decode, encode
 from iceflow.model.errors import Malformed, StoreError
 from iceflow.model.parameters.settings import StoredSetting
-from iceflow.model.resuming.fingerprint import differences
+from iceflow.model.resuming.fingerprint import differences, digest_of_facts
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.documents import DocumentFetcher, DocumentServer
 from iceflow.net.packets.name import Name, digits, generic, split, value_of
@@ -40,7 +39,7 @@ _PAUSE_SECONDS, _LONGEST_PAUSE = 0.0005, 0.1  # between two changes; the first i
 class Change(NodeMessage):
     """What a node has written or relayed since its previous change."""
 
-    facts: bytes  # a digest of `ReplicaState.facts`
+    facts: bytes  # a digest of `ReplicaState.shape`
     update: bytes
     relayed: dict[str, Count]  # by store, the last of the other nodes' changes that `update` brings
 
@@ -48,11 +47,15 @@ class Change(NodeMessage):
 class ReplicaState(NodeMessage):
     """The part of a node's replica that the asker lacks."""
 
-    facts: dict[str, str]  # describes the node's flow, so that nodes with different flows refuse each other
+    facts: dict[str, str]  # describes the node's flow, for a node that joins to compare its own with
     flowgraph: bytes
     changes: dict[str, Count]  # by store, the last change that the replica holds
     origin: Annotated[float, msgspec.Meta(ge=0, le=2**53)] | None = None  # `NodeIdentity.origin`, for nodes that join
     settings: dict[str, StoredSetting] = msgspec.field(default_factory=dict)  # likewise
+    outline: GraphOutline | None = None  # likewise
+    restored_from: str | None = None  # likewise
+    shape: dict[str, str] = {}  # the part of `facts` that all nodes of one edition must agree on
+    edition: Count = 0
 
 
 def fetch_state(
@@ -84,8 +87,7 @@ class Replica:
         self.identity = identity
         self._services = services
         self._on_news = on_news
-        self._facts = identity.fingerprint.facts()
-        self._facts_digest = sha256(encode(sorted(self._facts.items()))).digest()[:8]
+        self.follow_fingerprint()
         self._prefix = network.names.conf(identity.node, identity.store_id)
         self._changes = DocumentServer(network.trust, network.document_keys, kept=_KEPT_DOCUMENTS)
         self._states = DocumentServer(network.trust, network.document_keys, kept=_KEPT_DOCUMENTS)
@@ -111,6 +113,11 @@ class Replica:
     def pause(self) -> float:
         """The seconds for which changes are gathered. Their number and their readers both grow with the run."""
         return min(_PAUSE_SECONDS * len(self.flowgraph.members) ** 2, _LONGEST_PAUSE)
+
+    def follow_fingerprint(self) -> None:
+        """Call this when the fingerprint in the node's identity has changed."""
+        self._shape = self.identity.fingerprint.shape()
+        self._facts_digest = digest_of_facts(self._shape)
 
     def write(self, key: str, value: bytes) -> None:
         """Set one of this node's entries, and publish the change soon."""
@@ -164,7 +171,8 @@ class Replica:
         """Start to fetch all that the sender of `notice` knows and this one lacks, and call `done` once it has come."""
 
         def on_state(state: ReplicaState) -> None:
-            if found := differences(self._facts, state.facts, f"at node {notice.node!r}"):
+            found = differences(self._shape, state.shape, f"at node {notice.node!r}")
+            if found and state.edition == self.identity.edition:
                 self.count_malformed(f"another graph: {found}")
             else:
                 self._merge(state.flowgraph, state.changes)
@@ -222,7 +230,9 @@ class Replica:
     def _encode_state(self, vector: bytes) -> bytes:
         me = self.identity
         changes = me.heard | {me.store_id: me.published}
-        return encode(ReplicaState(self._facts, self.flowgraph.encode(vector), changes, me.origin, me.settings))
+        for_joining = (me.origin, me.settings, me.outline, me.restored_from)
+        flowgraph = self.flowgraph.encode(vector)
+        return encode(ReplicaState(me.fingerprint.facts(), flowgraph, changes, *for_joining, self._shape, me.edition))
 
 
 def _older_copy(node: str) -> StoreError:

@@ -1,14 +1,15 @@
 """Agreeing that a run has ended.
 
 Each node writes an `Outcome` into the flowgraph. A run is done when the owner of every instance says that the instance
-has finished, and it has failed while any node's failure stands. A node acknowledges an ending once it needs nothing
-more from the others, and may exit when all have acknowledged it.
+has finished, and it has failed while any node's failure stands. A stop ends it too, until its nodes are started again.
+A node acknowledges an ending once it needs nothing more from the others, and may exit when all have acknowledged it.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from iceflow.cluster.flowgraph.document import Outcome
+from iceflow.cluster.membership.resumption import Resumption
 from iceflow.cluster.plan.tracker import PlanTracker
 from iceflow.model.graph import InstanceId
 from iceflow.runtime.actors.problems import LossRow
@@ -17,7 +18,7 @@ _MAX_MESSAGE_CHARACTERS = 4000
 
 
 class Ending(NamedTuple):
-    """Either `DONE`, or a failure with its id and message."""
+    """`DONE`, a stop, or a failure with its id and message."""
 
     id: str
     failure: str | None = None
@@ -33,8 +34,9 @@ class Endings:
     A node that joins for the first time dismisses none.
     """
 
-    def __init__(self, plans: PlanTracker, on_change: Callable[[], None]) -> None:
+    def __init__(self, plans: PlanTracker, resumption: Resumption, on_change: Callable[[], None]) -> None:
         self._plans = plans
+        self._resumption = resumption
         self._replica = plans.replica
         self._on_change = on_change
         self._own = Outcome()
@@ -44,6 +46,13 @@ class Endings:
             seen = [DONE.id] if DONE.id in before.seen else []
             finished, settled, losses = dict(before.finished), dict(before.settled), dict(before.losses)
             self._own = Outcome(finished=finished, settled=settled, dismissed=known, seen=seen, losses=losses)
+            self._own.edition = before.edition
+        self.follow_edition()
+
+    def follow_edition(self) -> None:
+        """Forget what it has said of the instances of an earlier edition."""
+        if (edition := self._replica.identity.edition) != self._own.edition:
+            self._own = Outcome(failures=self._own.failures, dismissed=self._own.dismissed, edition=edition)
         self.note_received()
 
     @property
@@ -51,7 +60,10 @@ class Endings:
         """How the run has ended, or None while it is running."""
         for failure in self._replica.flowgraph.failures().items():
             return Ending(*failure)
-        return None if self._plans.current.unfinished(self._replica.flowgraph) else DONE
+        plan = self._plans.current
+        if not plan.unfinished(self._replica.flowgraph):
+            return DONE
+        return Ending(f"stop {plan.stop.version}") if plan.stop and self._resumption.ends else None
 
     @property
     def known_to_all(self) -> bool:
@@ -78,6 +90,11 @@ class Endings:
     def note_received(self) -> None:
         """Publish which instances have moved to this node."""
         self._own.received = dict(self._replica.identity.received)
+        self._write()
+
+    def note_pinned(self, version: int) -> None:
+        """Publish that this node has pinned its stores for the snapshot of this version."""
+        self._own.pinned = version
         self._write()
 
     def note_failure(self, message: str) -> None:

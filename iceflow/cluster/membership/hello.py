@@ -77,7 +77,8 @@ class Hello:
     It puts the run into `identity`, and then calls `on_entered`. A node that is refused leaves no trace in the run.
 
     Before it creates a run, it calls `check(passed)`, which calls `passed` later if this host can run the first source,
-    and otherwise halts the node. `check` is None for a node that may not create a run.
+    and otherwise halts the node. `check` is None for a node that may not create a run. A node that `upgrades` joins a
+    run with other parameters and options than its own.
     """
 
     def __init__(
@@ -87,6 +88,7 @@ class Hello:
         *,
         check: Callable[[Callable[[], None]], None] | None,
         on_entered: Callable[[], None],
+        upgrades: bool = False,
     ) -> None:
         self.run_is_done = False  # a run that is done conflicts with no other
         self._services = services
@@ -95,6 +97,7 @@ class Hello:
         self._identity = identity
         self._rank = (identity.node, identity.store_id) if check else NO_RANK
         self._check = check
+        self._upgrades = upgrades
         self._on_entered = on_entered
         self._fetcher: DocumentFetcher | None = None
         self._busy_until = -math.inf  # until then, a fetch or the check is under way
@@ -156,7 +159,8 @@ class Hello:
         self._busy_until = -math.inf
         if self._may_create_now:  # another node may have answered during the check
             log.info("founding a run, as no other answered")
-            self._identity.enter_run(draw_run(self._endpoint.clock.wall(), self._endpoint.random), self._identity.node)
+            me = self._identity
+            me.enter_run(draw_run(self._endpoint.clock.wall(), self._endpoint.random), me.node, me.origin)
             self._on_entered()
 
     def _begin_attempt(self, seconds: float) -> bool:
@@ -195,8 +199,8 @@ class Hello:
         assert answer.run is not None and answer.coordinator is not None
         identity, flowgraph = self._identity, Flowgraph()
         flowgraph.merge(state.flowgraph)
-        if found := differences(identity.fingerprint.facts(), state.facts, f"at node {answer.node!r}"):
-            self._services.halt(ConfigError(f"the run under way has another graph or other parameters: {found}"))
+        if refusal := self._why_not_join(answer.node, state):
+            self._services.halt(ConfigError(refusal))
         elif identity.node in (answer.coordinator, *(member.node for member in flowgraph.members.values())):
             self._services.halt(name_taken(identity.node))
         else:
@@ -204,7 +208,22 @@ class Hello:
             identity.enter_run(answer.run, answer.coordinator, state.origin)
             identity.term, identity.flowgraph, identity.heard = answer.term, state.flowgraph, state.changes
             identity.settings = state.settings
+            identity.first_outline, identity.restored_from = state.outline, state.restored_from
+            identity.edition = state.edition
             self._on_entered()
+
+    def _why_not_join(self, node: str, state: ReplicaState) -> str | None:
+        me, there = self._identity, f"at node {node!r}"
+        if me.restored_from not in (None, state.restored_from):
+            return (
+                f"a run that did not begin from this snapshot is under way, {there}. To go back to the snapshot, first "
+                f"end all its nodes; to join that run, leave out --restore"
+            )
+        of_shape = differences(me.fingerprint.shape(), state.shape, there)
+        if found := of_shape if self._upgrades else differences(me.fingerprint.facts(), state.facts, there):
+            remedy = "start this node with the run's flow" if of_shape else "if that is meant, add --upgrade"
+            return f"the run under way has another graph or other parameters: {found}; {remedy}"
+        return None
 
     def _on_question(self, run: int | None, node: str, store: str) -> HelloAnswer | None:
         me = self._identity
@@ -255,7 +274,7 @@ def count_unsolicited(drops: DropCounter, names: RunNames, name: Name) -> None:
         parts = []
     run = next((part for part in parts if part[0] == VERSION), None)
     is_certificate = parts[2:3] == [KEY]  # the version in its name is not a run's id
-    if run not in (None, version(names.run)) and not is_certificate:
+    if run not in (None, version(names.run), version(names.run + names.edition)) and not is_certificate:
         drops.count("another run", name, "it was replayed, or sent to the wrong node")
     else:
         drops.count("unsolicited", name, routine=True)

@@ -6,21 +6,28 @@ from contextlib import ExitStack
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from iceflow.cluster.access import NodeServices
 from iceflow.cluster.coordination.coordinator import Coordinator
 from iceflow.cluster.coordination.requests import RequestServer
-from iceflow.cluster.flowgraph.document import GraphOutline, Member, Offer, encode_inputs
+from iceflow.cluster.flowgraph.document import Member, Offer, encode_inputs
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.flowgraph.replica import Replica
 from iceflow.cluster.membership.endings import Endings
 from iceflow.cluster.membership.hello import name_taken
 from iceflow.cluster.membership.readiness import FlowReadiness
 from iceflow.cluster.membership.versions import outdated_owners
+from iceflow.cluster.coordination.counts import digest_of_limits
+from iceflow.cluster.membership.resumption import Resumption
 from iceflow.cluster.plan.plan import Plan
+from iceflow.cluster.snapshots.description import Snapshot
+from iceflow.cluster.upgrading.programs import program_in_run
+from iceflow.cluster.upgrading.starting import UpgradeRequest, stored_plan
+from iceflow.runtime.actors.program import Program
 from iceflow.cluster.plan.tracker import PlanTracker
 from iceflow.codec.messages import encode
-from iceflow.model.graph import Graph, InstanceId
+from iceflow.model.graph import InstanceId
 from iceflow.model.resuming.input_digests import InputDigests, disagreement
 from iceflow.net.clock import Alarm
 from iceflow.net.packets.name import Name
@@ -41,6 +48,8 @@ class Settings(msgspec.Struct, frozen=True):
     # Such a node has every label, may be given any instance, and leaves the final counts to `iceflow run`.
     enrolled: bool = False
     pid: int = 0
+    upgrade: UpgradeRequest | None = None
+    restore: Snapshot | None = None
 
 
 class Membership:
@@ -53,7 +62,7 @@ class Membership:
         self,
         services: NodeServices,
         network: RunNetwork,
-        graph: Graph,
+        program: Program,
         settings: Settings,
         identity: NodeIdentity,
         on_change: Callable[[], None],
@@ -71,8 +80,12 @@ class Membership:
         self.review_soon = partial(self._reviewing.within, 0)
         self._replica = Replica(services, network, identity, self._review)
         self.flowgraph = self._replica.flowgraph
-        self.plans = PlanTracker(self._replica, graph, self._apply_plan)
-        self.endings = Endings(self.plans, self.review_soon)
+        self._written_program = program
+        self.program = program_in_run(program, identity, stored_plan(identity).edition)
+        self.resumption = Resumption(identity, services.halt)
+        self.plans = PlanTracker(self._replica, self.program.graph, self.resumption.admit, self._apply_plan)
+        self._edition = self.plan.edition_number  # the one that `program` has been fitted to
+        self.endings = Endings(self.plans, self.resumption, self.review_soon)
         self.readiness = FlowReadiness(self.plans)
 
     @property
@@ -100,7 +113,7 @@ class Membership:
         identity, network = self.identity, self.network
         self.announce_key()
         if identity.coordinator == identity.node and identity.term == 1:
-            self._replica.write("run", encode(GraphOutline.of(self.plans.graph)))
+            self._replica.write("run", encode(identity.outline))
         answer_questions(network.endpoint, network.trust, network.names.find, (str,), self._locate)
         RequestServer(network, identity, lambda: self.coordinator)
         self._apply_plan()
@@ -113,9 +126,7 @@ class Membership:
 
         Other nodes must still be able to verify those plans when the node's previous key has expired.
         """
-        me = self.identity
-        member = Member.offering(self.settings.offer, me.node, me.store_id, self.network.trust.certificate, me.starts)
-        self._replica.write(f"member/{me.store_id}", encode(member))
+        self._write_member()
         self.plans.sign_handover_again()
         if self.coordinator is not None:
             self.coordinator.sign_plan_again()
@@ -132,6 +143,25 @@ class Membership:
         self.plans.close()
         self._role.close()
         self._replica.close()
+
+    def _write_member(self) -> None:
+        me = self.identity
+        member = Member.offering(self.settings.offer, me.node, me.store_id, self.network.trust.certificate, me.starts)
+        member.counts, member.vote = digest_of_limits(self.program.graph), self.resumption.vote
+        self._replica.write(f"member/{me.store_id}", encode(member))
+
+    def _follow_edition(self) -> None:
+        """Bring all that depends on the graph into the plan's edition. No instance is running here."""
+        me, network, self._edition = self.identity, self.network, self.plan.edition_number
+        self.program = program_in_run(self._written_program, me, self.plan.edition)
+        self.plans.graph = self.program.graph
+        network.names = replace(network.names, edition=me.edition)
+        network.hosts.clear()
+        self._replica.follow_fingerprint()
+        self._replica.write(f"inputs/{me.store_id}", encode_inputs({}))
+        self.endings.follow_edition()
+        self._role.close()  # the next review takes it up again
+        self.coordinator = None
 
     def _take_role(self) -> None:
         settings = self.settings
@@ -153,6 +183,9 @@ class Membership:
                 self.network.trust.learn(member.certificate)
         if self._closed:
             return
+        self.resumption.review(self.flowgraph)
+        if self.resumption.vote != self.flowgraph.members[self.identity.store_id].vote:
+            self._write_member()
         self._compare_inputs()
         if self.coordinator is None and self.identity.coordinator == self.identity.node:
             self._take_role()
@@ -165,13 +198,17 @@ class Membership:
 
     def _compare_inputs(self) -> None:
         """Fail the run if instances that divide one input between them have seen different contents."""
-        inputs = {instance: read for of_node in self.flowgraph.inputs.values() for instance, read in of_node.items()}
+        current = (store for store, outcome in self.flowgraph.outcomes.items() if outcome.edition == self._edition)
+        inputs = {i: read for store in current for i, read in self.flowgraph.inputs.get(store, {}).items()}
         if not self._inputs_differ and (found := disagreement(inputs)):
             self._inputs_differ = True
             self.endings.note_failure(found)
 
     def _apply_plan(self) -> None:
         me, network = self.identity, self.network
+        if self.plan.edition_number != self._edition:
+            self._follow_edition()
+        self.resumption.review(self.flowgraph)
         if self.coordinator is not None and me.coordinator != me.node:
             log.info("node %r is the coordinator from now on", me.coordinator)
             self._role.close()
@@ -181,7 +218,7 @@ class Membership:
                 self._halt(name_taken(owner.node))
                 return
             newly_elsewhere = owner.store_id != me.store_id and owner.generation == 1 and instance not in network.hosts
-            if newly_elsewhere and instance in (self.settings.offer.listed or ()):
+            if newly_elsewhere and not self.settings.enrolled and instance in (self.settings.offer.listed or ()):
                 log.warning("%s is granted to node %r, so it does not run here", instance, owner.node)
             network.place(instance, owner.node)
         network.former_hosts = sorted(

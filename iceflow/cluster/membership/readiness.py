@@ -51,7 +51,7 @@ class FlowReadiness:
             if (owner := plan.owners.get(InstanceId(*instance))) and owner.store_id == store
         }
         unstarted = (instance for instance in plan.ids if said.get(instance) != Readiness.STARTED)
-        return {i: said.get(i, Readiness.ABSENT) for i in unstarted if not flowgraph.has_finished(i)}
+        return {i: said.get(i, Readiness.ABSENT) for i in unstarted if not plan.has_finished(i, flowgraph)}
 
     def _write(self, entry: ReadinessEntry) -> None:
         self._replica.write(f"readiness/{self._replica.identity.store_id}", encode(entry))

@@ -6,6 +6,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from iceflow.cluster.flowgraph.document import Offer
 from iceflow.model.errors import ConfigError
 from iceflow.model.graph import ActorSpec, Graph, InstanceId
@@ -66,6 +68,17 @@ def spread(
                 siblings = Counter(places.get(other) for other in spec.ids)
                 places[instance] = min(takers, key=lambda n: (siblings[n], load[n] if spec.instances == 1 else 0))
     return places
+
+
+def with_further_instances(written: Graph, run: Graph, offers: Mapping[str, Offer]) -> dict[str, Offer]:
+    """Share out the instances that the run has beyond those of the flow, among the nodes that list their actors."""
+    extended = dict(offers)
+    for instance in run.ids:
+        if instance.number > written.actors[instance.actor].limits[0]:
+            listing = [node for node, offer in offers.items() if any(i.actor == instance.actor for i in offer.listed or ())]
+            for node in listing[(instance.number - 1) % (len(listing) or 1) :][:1]:
+                extended[node] = replace(extended[node], listed=(*(extended[node].listed or ()), instance))
+    return extended
 
 
 def new_grants(

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from iceflow.cluster.access import RunAccess
 from iceflow.cluster.flowgraph.document import Flowgraph, InstanceCount, Member, Outcome, read_node
+from iceflow.cluster.plan.operations import Edition, Restored, SnapshotOrder, Stop
 from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
@@ -49,6 +50,12 @@ class Plan(msgspec.Struct, frozen=True):
     pinned: tuple[str, ...] = ()  # the actors whose count an admin has set, which the autoscaler leaves alone
     drained: Mapping[str, int] = {}  # by store: `Member.starts` when the node was drained
     successor: str | None = None  # the next coordinator
+    # For each actor that an upgrade has given another number of instances: that number, or 0 for a range.
+    configured: Mapping[str, int] = {}
+    stop: Stop | None = None
+    edition: Edition | None = None
+    snapshot: SnapshotOrder | None = None
+    restored: Restored | None = None
 
     @classmethod
     def first(cls, graph: Graph) -> Self:
@@ -59,6 +66,27 @@ class Plan(msgspec.Struct, frozen=True):
         """The active instances. During a rescale, these include both the old and the new instances."""
         counts = {**self.counts, **({self.rescale.actor: self.rescale.width} if self.rescale else {})}
         return [InstanceId(actor, n) for actor, count in counts.items() for n in range(1, count + 1)]
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.stop is not None and self.stop.steps is not None
+
+    @property
+    def edition_number(self) -> int:
+        return 0 if self.edition is None else self.edition.number
+
+    def is_restored(self, instance: InstanceId) -> bool:
+        """Whether the instance's first store comes from a snapshot."""
+        return self.restored is not None and instance.number <= self.restored.widths.get(instance.actor, 0)
+
+    def outcome_of(self, store_id: str, flowgraph: Flowgraph) -> Outcome:
+        """Return what a node says of its instances. What it said of another edition's means nothing in this one."""
+        outcome = flowgraph.outcomes.get(store_id)
+        return outcome if outcome is not None and outcome.edition == self.edition_number else Outcome()
+
+    def has_finished(self, instance: InstanceId, flowgraph: Flowgraph) -> bool:
+        """Whether any node that has hosted the instance says so."""
+        return any(instance in self.outcome_of(store, flowgraph).finished for store in flowgraph.outcomes)
 
     def has_drained(self, member: Member) -> bool:
         """A node counts as drained until it is started again."""
@@ -71,7 +99,7 @@ class Plan(msgspec.Struct, frozen=True):
     def has_arrived(self, instance: InstanceId, flowgraph: Flowgraph) -> bool:
         """Return whether the instance's owner has its store, which is always so unless the instance is moving."""
         owner = self.owners[instance]
-        return flowgraph.outcomes.get(owner.store_id, Outcome()).received.get(instance, 1) >= owner.generation
+        return self.outcome_of(owner.store_id, flowgraph).received.get(instance, 1) >= owner.generation
 
     def unfinished(self, flowgraph: Flowgraph) -> list[InstanceId]:
         """Return the instances that have not finished, according to their owners.
@@ -83,7 +111,7 @@ class Plan(msgspec.Struct, frozen=True):
             instance: outcome.finished[instance]
             for instance, owner in self.owners.items()
             for store in (owner.giver_store_id, owner.store_id)
-            if (outcome := flowgraph.outcomes.get(store)) and instance in outcome.finished
+            if store and instance in (outcome := self.outcome_of(store, flowgraph)).finished
         }
         counts = {actor: min(finished.get(InstanceId(actor, 1), n), MAX_INSTANCES) for actor, n in self.counts.items()}
         return [instance for instance in Plan(counts).ids if instance not in finished]
@@ -93,7 +121,7 @@ class Plan(msgspec.Struct, frozen=True):
         return {
             instance: outcome.losses[instance]
             for instance, owner in self.owners.items()
-            if (outcome := flowgraph.outcomes.get(owner.store_id)) and instance in outcome.losses
+            if instance in (outcome := self.outcome_of(owner.store_id, flowgraph)).losses
         }
 
     def encode(self) -> bytes:
@@ -120,6 +148,11 @@ class _PlanMessage(Message, kw_only=True):
     pinned: tuple[str, ...]
     drained: dict[str, Count]
     successor: str | None = None
+    configured: dict[str, Count] = {}
+    stop: Stop | None = None
+    edition: Edition | None = None
+    snapshot: SnapshotOrder | None = None
+    restored: Restored | None = None
 
 
 class SignedPlan(Message):

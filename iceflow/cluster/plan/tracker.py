@@ -16,22 +16,30 @@ _RETRY_SECONDS = 1.0  # before a plan that could not be verified is tried again
 class PlanTracker:
     """Accepts the coordinator's plans or, on the coordinator, issues them.
 
-    A plan is committed before `on_plan` is called for it, and before the coordinator lets any other node see it.
+    A plan is committed before `on_plan` is called for it, and before the coordinator lets any other node see it. Just
+    before that commit, `admit` may add to it. If that returns False, the node cannot follow the plan and has halted.
     """
 
-    def __init__(self, replica: Replica, graph: Graph, on_plan: Callable[[], None]) -> None:
+    def __init__(
+        self, replica: Replica, graph: Graph, admit: Callable[[Plan], bool], on_plan: Callable[[], None]
+    ) -> None:
         self.replica = replica
         self.graph = graph
         self.current = Plan.decode(replica.identity.plan) if replica.identity.plan else Plan.first(graph)
-        self._on_plan = on_plan
+        self._admit, self._on_plan = admit, on_plan
         self._examined: bytes | None = None  # the signed plan that is being verified, or was verified last
         self._retry = Alarm(replica.network.clock, self._verify_again)
         self._closed = False
 
     @property
+    def placeable(self) -> Graph:
+        """The graph with all the instances that the run begins with."""
+        return self.graph.resized(self.current.restored.widths if self.current.restored else {})
+
+    @property
     def unplaced(self) -> list[InstanceId]:
         """The instances that have not been granted to any node."""
-        return [instance for instance in self.graph.ids if instance not in self.current.owners]
+        return [] if self.current.stop else [i for i in self.placeable.ids if i not in self.current.owners]
 
     @property
     def misplaced(self) -> dict[InstanceId, Labels]:
@@ -70,8 +78,9 @@ class PlanTracker:
 
         An instance that has finished, or that a rescale has retired, only serves its output, and needs none.
         """
-        lacking = missing(self.graph.actors[instance.actor].requires, labels)
-        has_work = lacking and instance in self.current.ids and not self.replica.flowgraph.has_finished(instance)
+        plan, spec = self.current, self.graph.actors.get(instance.actor)  # an upgrade may be about to drop it
+        lacking = missing(spec.requires if spec else (), labels)
+        has_work = lacking and instance in plan.ids and not plan.has_finished(instance, self.replica.flowgraph)
         return lacking if has_work else ()
 
     def verify(self) -> None:
@@ -127,7 +136,9 @@ class PlanTracker:
 
     def _fault_of(self, plan: Plan) -> str | None:
         """Say why a plan does not fit this node's graph, if it does not."""
-        actors, rescale = self.graph.actors, plan.rescale
+        actors, rescale, identity = self.graph.actors, plan.rescale, self.replica.identity
+        if identity.proposal is not None or plan.edition_number > identity.edition:
+            return None  # `admit` compares the graphs
         named = {*(instance.actor for instance in plan.owners), *([rescale.actor] if rescale else ())}
         if not plan.counts.keys() == actors.keys() >= named:
             return "a plan for other actors"
@@ -139,6 +150,8 @@ class PlanTracker:
 
     def _accept(self, plan: Plan) -> None:
         identity = self.replica.identity
+        if not self._admit(plan):
+            return
         self.current, identity.plan = plan, plan.encode()
         if plan.successor is not None:
             identity.coordinator, identity.term = plan.successor, identity.term + 1

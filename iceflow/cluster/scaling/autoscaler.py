@@ -37,7 +37,7 @@ class Autoscaler:
         self._coordinator = coordinator
         self._has_ended = has_ended
         # If two actors are saturated, the downstream one would soon block the other, so it is considered first.
-        self._policies = {spec.name: Policy(spec.instances, spec.max_instances) for spec in reversed(graph.elastic)}
+        self._policies = {spec.name: Policy(*spec.limits) for spec in reversed(graph.elastic)}
         self._stalls = Stalls()
         self._nodes: list[str] = []  # the members when they were last asked
         self._version = 0  # of the plan at that time

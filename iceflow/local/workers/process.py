@@ -164,8 +164,9 @@ class WorkerProcess(Daemon):
     def _send_status(self) -> None:
         if (node := self.node) is None:
             return
-        status = node.status() | {"observed": node.observed}
-        if (membership := node.membership) is not None:
+        status = node.status() | {"observed": node.observed, "is_stopped": False}
+        if (membership := node.membership) is not None and membership.identity.proposal is None:
+            status["is_stopped"] = node.is_stopped and membership.resumption.has_hosted
             status.update(plan=membership.plan, drained=membership.drained, coordinator=membership.identity.coordinator)
         self._script.send("status", status)
 

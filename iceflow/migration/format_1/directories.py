@@ -39,6 +39,10 @@ from iceflow.store.layout import INSTANCE_STORE, NODE_STORE, RunFile, RunSummary
 # Format 1 left these open to other users. Anything else in the directory may be the user's own.
 _RUN_STATE = ("anchor", "collected", "keys", "nodes", "run.json.new")
 _NODE_STATE = ("instances", NODE_STORE, f"{NODE_STORE}-wal", f"{NODE_STORE}-shm", f"{NODE_STORE}-commits")
+CONVERT_FIRST = (
+    "Run it as it was, or use a new directory. To change the flow and keep its state, first run it as it was with this "
+    "release, which converts the state; then --upgrade can change it"
+)
 _ERASED_FAILURE = b"the text of this failure was erased, since it may have held a password"
 
 
@@ -176,7 +180,7 @@ def _check_facts(directory: object, graph: Graph, also: dict[str, str], stored: 
     """Raise `ConfigError` unless `stored` are the facts of this graph, together with those in `also`."""
     fingerprint = Fingerprint.of(graph)
     ours = also | fingerprint.outline() | {"the number of key groups": str(fingerprint.key_groups)}
-    require_same_flow(directory, ours, mask_secrets(stored, ours))
+    require_same_flow(directory, ours, mask_secrets(stored, ours), CONVERT_FIRST)
 
 
 def mask_secrets(stored: Mapping[str, str], ours: Mapping[str, str]) -> dict[str, str]:

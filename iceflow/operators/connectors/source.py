@@ -74,7 +74,8 @@ class SourceActor(Actor):
     def on_start(self) -> Awaitable[None] | None:
         self._saved = self.state.as_dict("source")
         self._running = cast(RunningContext, self.context)
-        self._tag = self.context.first_tag().with_(epoch=self._saved.get("epoch", self.backlog_epoch or 0))
+        first = self.context.first_tag()
+        self._tag = first.with_(epoch=self._saved.get("epoch", max(self.backlog_epoch or 0, first.epoch)))
         self._has_caught_up = False
         self._opened_at = self.context.now()
         self._unsaved = self._unacknowledged = self._input_noted = False
@@ -86,7 +87,7 @@ class SourceActor(Actor):
                 f"{type(self.source).__name__} has no position(), so after this restart it would give its first "
                 f"records again; define position() and start from it in open(), and run with a new state directory"
             )
-        self._next_epoch: int = self._saved.get("next epoch", self.context.instance - 1)  # see `_number`
+        self._next_epoch: int = self._saved.get("next epoch", first.epoch + self.context.instance - 1)  # see `_number`
         self.context.hold(self._tag)
         self.context.wake_after(0, insist=self._insists)
         return self.source.open(self.context, self._saved.get("position"))

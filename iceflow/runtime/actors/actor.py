@@ -143,6 +143,7 @@ class Actor:
     # Its state never has to move, and so does not stand in the way of a rescale. An instance that is scaled away gets
     # its pending notifications early instead, unless its input is keyed.
     state_stays = False
+    wakes_for_input = False  # `on_wake` only works off input that it has had, so `iceflow stop` waits for that
     sends_as: Sharing | None = None  # who else may hold the records that it sends; with None, `send_by` copies them
 
     _iceflow_context: Context | None = None

@@ -10,6 +10,7 @@ from iceflow.model.errors import ConfigError, IceFlowError
 from iceflow.model.graph import Graph
 from iceflow.model.options import OnError
 from iceflow.model.secrets.redaction import redact_quoted
+from iceflow.model.times import BEFORE_ALL
 from iceflow.runtime.actors.actor import Actor
 
 ERRORS = "errors"  # the output of an actor that diverts bad records
@@ -91,6 +92,7 @@ class Stamp(Transform, frozen=True):
     alone: bool = True  # no other instance in the flow assigns event times
     told_of_splits: bool = False  # its source reads several splits on one instance, and sends `SplitNews`
     in_source: bool = True  # if not, only `SplitNews` can tell it of silence
+    first_watermark: int = BEFORE_ALL  # an upgrade has added it, ahead of steps that have got this far
     # After a `Reorder` with several origins: this step with the limits for each of them, by the origin's number.
     by_origin: Mapping[int, "Stamp"] = {}
 
@@ -115,6 +117,7 @@ class Place(Transform, frozen=True):
     has_splits: bool = False  # its source sends `SplitNews` after each read
     first_origin: int = 0  # the number of instance 1
     origins: int = 1  # how many there are in the flow
+    first_watermark: int = BEFORE_ALL  # see `Stamp`
 
     @property
     def side_outputs(self) -> tuple[str, ...]:
@@ -165,6 +168,7 @@ class Program(msgspec.Struct, frozen=True):
     timed: Mapping[str, Collection[str]] = {}  # each actor's outputs that carry event times
     reduced_caches: tuple[ReducedCache, ...] = ()  # also those that are no part of this graph
     settings: Mapping[str, Any] = {}  # the default of each live setting; they are no part of the graph
+    upgraded_at: float = 0.0  # the Unix time at which its node was last told to upgrade; see `KeyTypes`
 
     def made_public(self) -> "Program":
         """Return the same program with no output encrypted, except those of the steps that say `public=False`."""

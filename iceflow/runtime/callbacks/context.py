@@ -113,6 +113,7 @@ class RunningContext:
         self._outputs = outputs
         self.notifications = notifications
         self._first = first_tag(graph.dimensions, len(graph.actors[self.name].loops))
+        self._first = self._first.with_(epoch=graph.actors[self.name].first_epoch)
         self._checked = self._first  # the last tag that was found to be complete and valid
 
     @cached_property

@@ -18,6 +18,7 @@ from iceflow.net.clock import Clock
 from iceflow.runtime.diagnostics.watchdog import Watchdog
 from iceflow.runtime.input_gate import InputGate
 from iceflow.runtime.turn.checkpoint import Checkpoint
+from iceflow.stream.producing.layout import PUBLIC
 from iceflow.stream.producing.outlet import Outlet
 
 
@@ -71,6 +72,18 @@ class Stopwatch:
     def read_cpu(self, instance: InstanceId) -> dict[str, float | None]:
         thread = self._thread = self._thread or ThreadTimes(str(instance))
         return {"cpu_seconds": thread.read(), "process_cpu_seconds": time.process_time() if thread.exists else None}
+
+
+def rest_status(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Describe an instance that has come to rest in a stop. `entries` rises with all that it takes or sends."""
+    ends = checkpoint.writer.log_ends if checkpoint.writer else {}
+    positions = (*checkpoint.positions.values(), *checkpoint.progress_positions.values())
+    return {
+        "entries": sum(end.number for log, end in ends.items() if log != PUBLIC) + sum(p.number for p in positions),
+        "epoch": checkpoint.input_epoch,
+        "watermark": checkpoint.watermarks.input,
+        "key_types": {step: known.words for step, known in checkpoint.key_types.items()},
+    }
 
 
 def instance_status(

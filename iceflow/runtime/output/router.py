@@ -15,6 +15,7 @@ from iceflow.model.tags import Tag
 from iceflow.model.times import SplitNews
 from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.actors.failure import StepError
+from iceflow.runtime.key_types import KeyTypes
 from iceflow.runtime.output.formatting import encode_privately, encoder_for
 from iceflow.runtime.progress.loops import LoopProgress
 from iceflow.runtime.progress.places import split_by_place
@@ -63,11 +64,13 @@ class Router:
         loop: LoopProgress | None,
         sent: int,
         actors: Mapping[str, Actor],
+        key_types: KeyTypes,
     ) -> None:
         self.sent = sent  # records on the public outputs, since the run began
         self.consumers: dict[LogId, list[str]] = {}  # those outside its loop, each with the timed outputs that it reads
         self.waiting_records = 0  # those that have been sent and not yet flushed
         self.writer = writer
+        self.key_types = key_types
         self._producer = producer
         self._loop = loop
         self._actors = actors
@@ -172,6 +175,7 @@ class Router:
             elif edge.link == "keyed_partition":  # one instance takes every key, but refuses what several would
                 try:
                     batch.check_keys()
+                    self.key_types.note(edge.target, batch)
                 except RecordError as error:
                     raise StepError(edge.target, error) from None
         first_edge = output.whole[0].number if output.whole else 0
@@ -198,6 +202,8 @@ class Router:
         try:
             by_place = edges[0].edge.deals == "by place"
             parts = split_by_place(batch, shares) if by_place else batch.split_by_key(group_owners(shares), shares)
+            for outgoing in () if by_place else edges:
+                self.key_types.note(outgoing.edge.target, batch)
         except RecordError as error:
             raise StepError(edges[0].edge.target, error) from None
         for share, part in enumerate(parts):

@@ -20,7 +20,7 @@ class PlaceCounter:
 
     def __init__(self, step: Place, instance: int, count: int) -> None:
         self.step = step
-        self.count = count  # that of the next record
+        self.count = max(count, -(-step.first_watermark // step.origins))  # that of the next record
         self._origin = step.first_origin + instance - 1
         self._ticked_at: float | None = None
         self._looked_at: float | None = None  # when the source last looked for records, unless it has been busy since

@@ -55,7 +55,10 @@ class SplitClocks:
 
     def __init__(self, stamp: Stamp, saved: SavedSplits | None = None) -> None:
         self._stamp = stamp
-        self._current, splits = saved or SavedSplits(ONLY_SPLIT, {ONLY_SPLIT: SavedSplit()})
+        first = SavedSplit()
+        if stamp.first_watermark > BEFORE_ALL:
+            first = SavedSplit(stamp.first_watermark + (stamp.lateness or 0), stamp.first_watermark)
+        self._current, splits = saved or SavedSplits(ONLY_SPLIT, {ONLY_SPLIT: first})
         self._splits = {name: _SplitClock(*times) for name, times in splits.items()}
         self._told_seconds = 0.0  # outside the source, this sum of all `SplitNews.looked` stands in for the clock
 

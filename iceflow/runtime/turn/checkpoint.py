@@ -13,6 +13,7 @@ from iceflow.runtime.actors.problems import Losses
 from iceflow.runtime.progress.loops import SavedLoop
 from iceflow.runtime.progress.watermarks import SavedWatermarks
 from iceflow.runtime.rescale.state import RescaleState
+from iceflow.runtime.key_types import KeyType
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 from iceflow.stream.producing.writer import SavedWriter
@@ -57,6 +58,10 @@ class Checkpoint(msgspec.Struct):
     records_out: int = 0
     counters: dict[str, int | float] = {}
     losses: Losses = {}
+
+    # Upgrades
+    edition: int = 0  # of the graph that the names in this checkpoint belong to; see `RunNames.edition`
+    key_types: dict[str, KeyType] = {}  # by each step that it sends to
 
     # Rescaling. Each name is that of the first state that the actor has kept in that way.
     rescaling: RescaleState = msgspec.field(default_factory=RescaleState)

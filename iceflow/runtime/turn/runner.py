@@ -44,6 +44,7 @@ from iceflow.runtime.turn.inputs import FORMATTED, MOVED_STATE, Inputs
 from iceflow.runtime.turn.tables import TableGate
 from iceflow.runtime.turn.timing import TurnTiming
 from iceflow.runtime.turn.waking import Waking
+from iceflow.runtime.key_types import KeyTypes
 from iceflow.state.actor_state import State
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
@@ -78,6 +79,7 @@ class TurnInput(msgspec.Struct):
     list_publicly: bool = False  # the public outputs need manifests, for observers or for `retain`
     observed: bool = False  # someone outside the flow is reading those outputs
     unneeded: bool = False  # nobody needs its output any more, so it stops early
+    is_stopping: bool = False  # the run is being stopped, so no wall timer fires
     garbage: list[bytes] = []  # the keys of stored output that nobody needs any more
     must_commit: bool = False  # commit even if only positions in the loop's progress have changed
 
@@ -110,7 +112,7 @@ class TurnRunner:
         stored = Checkpoint.load(store)  # None before the first commit
         # The checkpoint that is being prepared for the next commit: turns change it in place. In this constructor it
         # still equals the last one saved, or is empty. `Instance.checkpoint` is the committed one.
-        saved = self.checkpoint = stored or Checkpoint()
+        saved = self.checkpoint = stored or Checkpoint(edition=names.edition)
         graph = program.graph.resized(saved.rescaling.counts)
         spec, prototype = graph.actors[instance.actor], program.actors[instance.actor]
         steps, timed_outputs = program.fused.get(spec.name, ()), program.timed.get(spec.name, ())
@@ -146,7 +148,8 @@ class TurnRunner:
 
         object_bytes = budgets.object_bytes(graph, instance)
         self.writer = Writer(names, instance, saved.writer, object_bytes, keys, cheap_bytes=cheap_bytes)
-        self._router = Router(graph, instance, self.writer, self._loop, saved.records_out, program.actors)
+        key_types = KeyTypes(graph, spec.name, saved.key_types, program.upgraded_at)
+        self._router = Router(graph, instance, self.writer, self._loop, saved.records_out, program.actors, key_types)
         self._fusion = Fusion(steps, timed_outputs, self._watermarks, self._router, context, postponed)
         self._caller = CallbackCaller(prototype, context, self._fusion, self._watermarks, timed_outputs)
         on_receiving = self._key_usage.receiving if self._key_usage.is_needed else None
@@ -253,6 +256,8 @@ class TurnRunner:
             progress = self.frontiers.advance_output(list_publicly=given.list_publicly)
             has_moved = checkpoint.watermarks is not watermarks or checkpoint.held != self._context.held
             self._changed |= has_moved or checkpoint.frontier is None
+        elif finished and checkpoint.edition and rescaler.is_active:
+            progress = dict.fromkeys(self._router.consumers, StreamProgress(None))  # its streams have begun anew
         if command is not None:
             rescaler.follow_plan(command.rescale, progress, was_running=running, finished=checkpoint.finished)
         rescale_has_moved = rescaler.state != checkpoint.rescaling
@@ -304,7 +309,7 @@ class TurnRunner:
         has_more |= bool(moments) and self._deliver_notifications(full=given.full)
         # In a loop a notification may ask for the next for ever, so input waits only while their number falls.
         may_wait = self._loop is None or self._notifications.moments < moments
-        has_more = has_more or bool(postponed) or (self._firing is not None and self._firing.on_clock())
+        has_more = has_more or bool(postponed) or (self._firing is not None and not given.is_stopping and self._firing.on_clock())
         if not (rescaler.is_steady or given.full):
             caller.finish_work()  # it gets no wake-ups while keys move
         if not (rescaler.is_steady or has_more or given.full):
@@ -446,7 +451,7 @@ class TurnRunner:
         checkpoint, context = self.checkpoint, self._context
         checkpoint.held, checkpoint.input_digests = context.held, context.input_digests
         checkpoint.records_out, checkpoint.counters = self._router.sent, context.counters
-        checkpoint.losses = self.problems.losses
+        checkpoint.losses, checkpoint.key_types = self.problems.losses, self._router.key_types.known
         checkpoint.writer = self.writer.saved()
         checkpoint.loop = self._loop.saved() if self._loop else None
         checkpoint.rescaling = self._rescaler.state

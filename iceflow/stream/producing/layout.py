@@ -15,7 +15,7 @@ from iceflow.stream.protocol.names import MANIFEST_LOG, LogKind
 # A large object takes several rows, so that serving one segment never reads all of it. This is a multiple of
 # `BUNDLE_SEGMENTS`, since a bundle is cut from one row.
 SEGMENTS_PER_ROW = 128
-CONTENT_KEYS = b"K"
+LOGS, _OBJECTS, CONTENT_KEYS = STREAM_PREFIXES = (b"w", b"o", b"K")
 
 
 class LogId(NamedTuple):
@@ -42,7 +42,7 @@ class LogId(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _prefix(actor: str, number: int) -> bytes:
-    return b"w" + generic(actor) + digits(number)
+    return LOGS + generic(actor) + digits(number)
 
 
 # Instances count from 1, so these two cannot be mistaken for the log of a consumer.
@@ -51,7 +51,7 @@ PROGRESS = LogId("progress", 0)  # the progress updates for the other members of
 
 
 def object_key(partition: int, number: int, row: int) -> bytes:
-    return b"o" + partition.to_bytes(4) + number.to_bytes(8) + row.to_bytes(4)
+    return _OBJECTS + partition.to_bytes(4) + number.to_bytes(8) + row.to_bytes(4)
 
 
 def object_keys(partition: int, number: int, segments: int) -> list[bytes]:
@@ -59,4 +59,4 @@ def object_keys(partition: int, number: int, segments: int) -> list[bytes]:
 
 
 def is_stream_key(key: bytes) -> bool:
-    return key.startswith((b"w", b"o", CONTENT_KEYS))
+    return key.startswith(STREAM_PREFIXES)

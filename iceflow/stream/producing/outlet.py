@@ -115,6 +115,11 @@ class Outlet:
     def bytes_served(self) -> int:
         return self._objects.bytes_served + sum(log.bytes_served for log in self._logs.values())
 
+    @property
+    def is_drained(self) -> bool:
+        """Whether it holds nothing for any instance, not even rows that are yet to be deleted."""
+        return not self.garbage and not any(len(log.backlog) for log in self._logs.values() if log is not self.public)
+
     def take_garbage(self) -> list[bytes]:
         """Return the store keys that the next commit should delete."""
         garbage = self.garbage.copy()

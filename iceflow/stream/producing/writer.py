@@ -96,6 +96,8 @@ class Writer:
         self._last_key: ContentKey | None = None
         self._partitions = dict(saved.partitions) if saved else {}
         self._ends = dict(saved.log_ends) if saved else {}
+        if names.first_number:
+            self._ends.setdefault(PUBLIC, LogEnd(names.first_number))
         self._sent, self._sent_at = (saved.sent, saved.sent_at) if saved else (0, 0)
         self._record_bytes: dict[str, float] = {}  # for each partition, the mean size of a record in its last object
         self._tag: Tag | None = None  # of the last object
@@ -114,7 +116,7 @@ class Writer:
 
     def open(self, partition: str) -> tuple[int, int]:
         """Give a partition its number if it has none. Return that number, and the number of its last object."""
-        return self._partitions.setdefault(partition, (len(self._partitions) + 1, 0))
+        return self._partitions.setdefault(partition, (len(self._partitions) + 1, self._names.first_number))
 
     def put(
         self,

@@ -15,6 +15,7 @@ from iceflow.net.packets.name import Name, digits, from_uri, generic, is_uri, ke
 from iceflow.net.security.signing import MAX_APP_BYTES
 
 _RANDOM_RUN_BITS = 21
+_NUMBER_BITS = 40
 
 LogKind: TypeAlias = Literal["window", "progress"]  # a log of manifests, or of progress updates
 MANIFEST_LOG: LogKind = "window"  # the word for it in names on the wire; it has nothing to do with time windows
@@ -95,6 +96,15 @@ class RunNames(AppNames, frozen=True):
 
     run: int
     origin: float = 0.0  # see `NodeIdentity.origin`; only the run's own nodes set it
+    # How often an upgrade has changed the graph. A step's name may then pass to another step, and its streams begin
+    # anew. So the streams between instances have other names in each edition, and all else is numbered on from
+    # `first_number`. Readers outside the run need not know the edition.
+    edition: int = 0
+
+    @property
+    def first_number(self) -> int:
+        """What this edition numbers comes after this, and all that earlier ones numbered comes before it."""
+        return self.edition << _NUMBER_BITS
 
     def object(self, producer: InstanceId, partition: int, number: int, tag: list[bytes]) -> Name:
         return self.data(producer) + digits(partition) + digits(number) + self.object_suffix(tag)
@@ -106,10 +116,11 @@ class RunNames(AppNames, frozen=True):
     def manifests(self, producer: InstanceId, consumer: InstanceId | None) -> Name:
         """Return the prefix of the manifests for one consumer, or with None of the public manifests."""
         reader = keyword("public") + digits(0) if consumer is None else _instance(consumer)
-        return self.instance(producer) + generic(MANIFEST_LOG) + reader + version(self.run)
+        edition = 0 if consumer is None else self.edition
+        return self.instance(producer) + generic(MANIFEST_LOG) + reader + version(self.run + edition)
 
     def progress(self, producer: InstanceId) -> Name:
-        return self.instance(producer) + generic("progress") + version(self.run)
+        return self.instance(producer) + generic("progress") + version(self.run + self.edition)
 
     def acknowledgements(self, consumer: InstanceId, producer: InstanceId) -> Name:
         """Return the prefix under which a named subscriber acknowledges a publisher's manifests."""
@@ -150,7 +161,14 @@ class RunNames(AppNames, frozen=True):
 
     def state(self, giver: str, instance: InstanceId, generation: int) -> Name:
         """Return the prefix under which the node `giver` serves the store of an instance that moves away."""
-        return self.node(giver) + generic("state") + version(self.run) + _instance(instance) + digits(generation)
+        return self._store(giver, instance) + digits(self.first_number + generation)
+
+    def snapshot(self, node: str, instance: InstanceId, plan_version: int) -> Name:
+        """Return the prefix under which a node serves an instance's store for the snapshot that this plan began."""
+        return self._store(node, instance) + generic(f"snapshot-{plan_version}")
+
+    def _store(self, node: str, instance: InstanceId) -> Name:
+        return self.node(node) + generic("state") + version(self.run) + _instance(instance)
 
     def question(self, asker: str) -> Name:
         """Return the prefix of the packets in which a process signs the questions of its inquiries."""

@@ -5,7 +5,7 @@ from itertools import islice
 from operator import itemgetter
 
 from iceflow.store.batch import DELETE, DELETE_PREFIX, PUT, end_of_prefix
-from iceflow.store.journal import CommitJournal, Entry
+from iceflow.store.journaling.journal import CommitJournal, Entry
 
 _ENTRY_BYTES = 200  # the memory that an entry takes beside its key
 

@@ -1,0 +1,44 @@
+"""The console's side of `iceflow stop` and `iceflow snapshot`."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+
+from iceflow.cluster.console import Console
+from iceflow.cluster.coordination.requests import AdminRequest
+from iceflow.cluster.snapshots.directory import SnapshotWriter
+from iceflow.cluster.snapshots.taking import SnapshotTaker
+from iceflow.cluster.status import Statuses, Survey
+from iceflow.model.errors import IceFlowError
+from iceflow.stream.session import answer_of
+
+_LEAVING_SECONDS = 15.0  # longer than a node waits for the others
+_SILENCE_SECONDS = 0.5
+
+
+async def stop(console: Console) -> None:
+    """Stop the run, and return when its nodes no longer answer, so that they can be started again."""
+    await console.request(AdminRequest("stop", ""))
+    nodes, clock = console.trusted_nodes(), console.session.endpoint.clock
+    deadline = clock.now() + _LEAVING_SECONDS
+    while nodes and clock.now() < deadline:
+        statuses: Statuses = await answer_of(partial(Survey, console.access, nodes, seconds=_SILENCE_SECONDS))
+        nodes = [node for node, status in statuses.items() if status]
+        await asyncio.sleep(0.1 if nodes else 0)
+
+
+async def take_snapshot(console: Console, directory: Path) -> int:
+    """Write a snapshot of the run, and return its size in bytes. If that fails, nothing of it is left."""
+    writer = SnapshotWriter(directory)
+    sender = await console.request(AdminRequest("snapshot", ""))
+    assert sender.granted is not None
+    try:
+        take = partial(SnapshotTaker, console.access, sender.coordinator, sender.granted, writer.keep)
+        error: IceFlowError | None = await answer_of(take)
+        if error is not None:
+            raise error
+        writer.finish()
+    except BaseException:
+        writer.discard()
+        raise
+    return writer.size_bytes

@@ -1,0 +1,74 @@
+"""Making the plan with which a stopped run goes on with a changed graph, and entering that edition on a node."""
+
+from msgspec.structs import replace
+
+from iceflow.cluster.flowgraph.document import GraphOutline
+from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.plan.operations import Edition, KeptStep
+from iceflow.cluster.plan.plan import Owner, Plan
+from iceflow.cluster.upgrading.starting import plan_upgrade_of
+from iceflow.model.graph import InstanceId, StateTraits
+from iceflow.model.resuming.fingerprint import Fingerprint, digest_of_facts
+
+
+def next_edition(identity: NodeIdentity, plan: Plan) -> Plan:
+    """Return the plan for the coordinator's proposal. Kept steps stay where they are, on as many instances as they had.
+
+    The coordinator later rescales those for which the new flow asks for another number.
+    """
+    assert identity.proposal is not None and plan.stop is not None and plan.stop.steps is not None
+    stored, new, drop = identity.fingerprint, identity.proposal.fingerprint, identity.proposal.drop
+    names = plan_upgrade_of(identity, new, drop).kept
+    kept = {
+        name: KeptStep(old, plan.stop.steps[old], _lasting_clocks(stored.steps[old].traits, new.steps[name].traits))
+        for name, old in names.items()
+    }
+    counts = {name: plan.counts[names[name]] if name in names else step.instances for name, step in new.steps.items()}
+    renamed = {old: name for name, old in names.items()}
+    return Plan(
+        counts,
+        plan.version,
+        {
+            InstanceId(renamed[actor], number): Owner(owner.node, owner.store_id)
+            for (actor, number), owner in plan.owners.items()
+            if actor in renamed
+        },
+        pinned=tuple(renamed[actor] for actor in plan.pinned if actor in renamed),
+        drained=plan.drained,
+        configured={name: plan.configured.get(old, identity.outline.actors[old]) for name, old in names.items()},
+        edition=Edition(identity.edition + 1, digest_of_facts(new.shape()), _outline(new, counts), kept, drop),
+    )
+
+
+def enter_edition(identity: NodeIdentity, edition: Edition) -> bool:
+    """Change a node's identity for a later edition. Return False, and change nothing, if its flow has another graph."""
+    fingerprint = identity.proposal.fingerprint if identity.proposal else identity.fingerprint
+    if digest_of_facts(fingerprint.shape()) != edition.shape:
+        return False
+    renamed = {step.stored_name: name for name, step in edition.kept.items() if edition.number == identity.edition + 1}
+    identity.started = [InstanceId(renamed[actor], number) for actor, number in identity.started if actor in renamed]
+    identity.fingerprint, identity.proposal, identity.received, identity.move_keys = fingerprint, None, {}, {}
+    identity.edition, identity.first_outline = edition.number, edition.outline
+    return True
+
+
+def earlier_names(identity: NodeIdentity, edition: Edition) -> dict[InstanceId, InstanceId]:
+    """Return what each instance whose store is on this node was called in the edition before."""
+    kept = edition.kept
+    return {i: InstanceId(kept[i.actor].stored_name, i.number) for i in identity.started if i.actor in kept}
+
+
+def _lasting_clocks(old: StateTraits, new: StateTraits) -> dict[str, str]:
+    """A fused step has only a made-up name, so its clock goes on only if it is its actor's one of that kind."""
+    sides = ((old.clocks, new.clocks), (old.places, new.places))
+    return {ours[0]: theirs[0] for theirs, ours in sides if len(theirs) == len(ours) == 1}
+
+
+def _outline(flow: Fingerprint, counts: dict[str, int]) -> GraphOutline:
+    """A direct link that a rescale has turned into a partition stays one."""
+    rescaled = {name for name, step in flow.steps.items() if counts[name] != step.instances}
+    edges = [
+        replace(edge, link="partition") if edge.link == "direct" and {edge.source, edge.target} & rescaled else edge
+        for edge in flow.edges
+    ]
+    return replace(GraphOutline.of(replace(flow, edges=edges)), actors=counts)

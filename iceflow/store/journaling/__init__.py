@@ -1,0 +1,1 @@
+"""What `journaled` puts in front of its database: the journals, their index in memory, and the count of commits."""
