@@ -4,7 +4,7 @@ They share a module because each leads to the others. Each wraps a value of `ice
 The code for windows and loops is imported on first use, so that flows without them start sooner.
 """
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, Unpack, overload

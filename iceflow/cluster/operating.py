@@ -17,8 +17,12 @@ _SILENCE_SECONDS = 0.5
 
 
 async def stop(console: Console) -> None:
-    """Stop the run, and return when its nodes no longer answer, so that they can be started again."""
     await console.request(AdminRequest("stop", ""))
+
+
+async def stop_daemons(console: Console) -> None:
+    """Stop the run, and return when its nodes no longer answer, so that they can be started again."""
+    await stop(console)
     nodes, clock = console.trusted_nodes(), console.session.endpoint.clock
     deadline = clock.now() + _LEAVING_SECONDS
     while nodes and clock.now() < deadline:

@@ -36,7 +36,13 @@ ANSWER_SECONDS = 2.0  # a node that takes longer to answer counts as down
 # `iceflow status`.
 COUNTS = ("records_in", "records_out", "bytes_fetched", "bytes_served", "backlog_bytes")
 
-_SHOWN_ELSEWHERE = ("actor", "process_cpu_seconds", "problems", "losses", "at_rest")  # left out of the report's instance rows
+_SHOWN_ELSEWHERE = (
+    "actor",
+    "process_cpu_seconds",
+    "problems",
+    "losses",
+    "at_rest",
+)  # left out of the report's instance rows
 _MOST_BUCKETS = 256
 _NONCE_BYTES, _CHECKSUM_BYTES = 8, 4  # a question is a nonce, followed by a checksum of each actor that it asks about
 

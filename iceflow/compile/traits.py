@@ -30,7 +30,9 @@ def with_state_traits(program: Program) -> Program:
 def _traits(program: Program, name: str) -> StateTraits:
     actor, spec, steps = program.actors[name], program.graph.actors[name], program.fused.get(name, ())
     edges = program.graph.edges_into(name).values()
-    passes_on = isinstance(actor, Forward | FirstCopy) or (isinstance(actor, ConcurrentCalls) and len(actor.inputs) == 1)
+    passes_on = isinstance(actor, Forward | FirstCopy) or (
+        isinstance(actor, ConcurrentCalls) and len(actor.inputs) == 1
+    )
     follows_progress, is_read_by_name = not (passes_on or isinstance(actor, SinkActor)), spec.retain or spec.index
     is_keyed = isinstance(actor, Operator) and actor.state_is_keyed
     reduces_in_part = is_keyed and not spec.named and any(edge.link != "keyed_partition" for edge in edges)
@@ -42,7 +44,9 @@ def _traits(program: Program, name: str) -> StateTraits:
         is_read_by_name=bool(is_read_by_name),
         inputs={edge.input: _how_records_come(actor, edge, len(spec.loops)) for edge in edges if follows_progress},
         side_inputs=_side_inputs(actor),
-        adjustable=tuple(o for o in spec.stored_options if isinstance(actor, Operator) and o in actor.adjustable_options),
+        adjustable=tuple(
+            o for o in spec.stored_options if isinstance(actor, Operator) and o in actor.adjustable_options
+        ),
         clocks=tuple(step.to for step in steps if isinstance(step, Stamp)),
         places=tuple(step.to for step in steps if isinstance(step, Place)),
     )

@@ -60,7 +60,7 @@ def run_locally(
     restore: str | PathLike[str] | None = None,
     on_report: Callable[[dict[str, Any]], None] = lambda report: None,
 ) -> dict[str, Any]:
-    """Run the program until it ends or is stopped, and return the report. `on_report` gets the report too, even if the run fails.
+    """Run the program until it ends or is stopped, and return the report. `on_report` gets that even if the run fails.
 
     Without `state`, commits go to a temporary directory and are not flushed, which is enough to survive a killed node.
     `http` is a listening socket for the live page. A new run starts its `trace` afresh, and a resumed one appends.
@@ -134,7 +134,9 @@ def _checked_trace(program: Program, trace: object) -> Path:
     return Path(trace).absolute()
 
 
-def _launches(program: Program, run: RunState, local_run: LocalRun, trace: Path | None, snapshot: Snapshot | None) -> dict[str, Launch]:
+def _launches(
+    program: Program, run: RunState, local_run: LocalRun, trace: Path | None, snapshot: Snapshot | None
+) -> dict[str, Launch]:
     hosts, launches = spread(program.graph, run.nodes, {}), {}
     with no_forks:
         keys = {node: run.issue(node) for node in run.nodes}

@@ -17,7 +17,7 @@ _COPY_ATTEMPTS = 5  # a node that is running may change its files while they are
 
 def load_identities(run: Path, nodes: list[str], *, durable: bool) -> list[NodeIdentity]:
     """Return the identities of a run's nodes, the best informed first. A node with a bad store reports that itself."""
-    identities = []
+    identities: list[NodeIdentity] = []
     for path in (node_directory(run, node) / NODE_STORE for node in nodes):
         with suppress(StoreError):
             if path.exists():
@@ -35,7 +35,7 @@ def save_identity(run: Path, identity: NodeIdentity, *, durable: bool) -> None:
 
 
 def peek_identity(state: Path) -> NodeIdentity:
-    """Return the identity of a daemon, or the best informed one of a run. Nothing is changed, and they may be running."""
+    """Return a daemon's identity, or a run's best informed one. It changes nothing, and works while they run."""
     if not state.is_dir() or (found := read_format(state)) is None:
         raise ConfigError(f"there is no state in {state}; --state takes that of an `iceflow run` or of a daemon")
     if found != FORMAT_VERSION:

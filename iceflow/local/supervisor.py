@@ -84,7 +84,7 @@ class Supervisor:
         return self._report
 
     def supervise(self, timeout: float | None) -> None:
-        """Return when the flow is done or stopped, or raise the error that stopped a node. Either way, call `stop` afterwards."""
+        """Return when the flow is done or stopped, or raise a node's error. Either way, call `stop` afterwards."""
         deadline = None if timeout is None else time.monotonic() + timeout
         for process in self._processes.values():
             self._start(process)

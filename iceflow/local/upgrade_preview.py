@@ -22,16 +22,27 @@ def preview_upgrade(state: Path, graph: Graph, drop: Collection[str]) -> tuple[l
     refused = {refusal.step for refusal in upgrade.refusals}
     rows = [
         *(("change", change) for change in changes),
-        *(("keep", new if new == old else f"{new}, stored as {old}") for new, old in upgrade.kept.items() if old not in refused),
+        *(
+            ("keep", new if new == old else f"{new}, stored as {old}")
+            for new, old in upgrade.kept.items()
+            if old not in refused
+        ),
         *(("start", step) for step in upgrade.started),
-        *(("drop", step if stored.steps[step].traits.has_state else f"{step}, which has no state") for step in upgrade.dropped if step not in refused),
+        *(
+            ("drop", step if stored.steps[step].traits.has_state else f"{step}, which has no state")
+            for step in upgrade.dropped
+            if step not in refused
+        ),
         *(("refuse", refusal.reason) for refusal in upgrade.refusals),
     ]
     lines = [f"an upgrade of {state} would:", *(harmless(f"  {verb:<6}  {text}") for verb, text in rows)]
     if upgrade.refusals:
         return lines, ConfigError("the upgrade would be refused")
     if not upgrade.changes_graph:
-        return [*lines, "the graph stays, so no stop is needed" if changes else "the flow resumes without --upgrade"], None
+        return [
+            *lines,
+            "the graph stays, so no stop is needed" if changes else "the flow resumes without --upgrade",
+        ], None
     if stored_plan(identity).is_stopped:
         return [*lines, "the graph changes, and the run has been stopped for that"], None
     if is_in_use(state):

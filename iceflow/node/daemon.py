@@ -86,7 +86,7 @@ def tune_interpreter() -> None:
 
 
 class Daemon:
-    """The `Shell` of a real node. It runs until it or its run is stopped, it fails or, with `until_done`, the flow is done."""
+    """The `Shell` of a real node. It runs until a stop, a failure or, with `until_done`, the end of the flow."""
 
     def __init__(self, launch: Launch) -> None:
         self.node: Node | None = None

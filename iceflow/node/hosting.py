@@ -206,7 +206,7 @@ class Hosting:
         return StoreReceiver(move, partial(self._on_received, instance, duty.generation)).stop
 
     def _with_checks(self, instance: InstanceId, resources: InstanceResources) -> InstanceResources:
-        """Return resources whose `open_store` also restores, migrates and checks. It is called on the instance's worker."""
+        """Return resources whose `open_store` also restores, migrates and checks. It runs on the instance's worker."""
         has_committed_here = instance in self._identity.started
         plan, program = self._membership.plan, self._program
         is_restored = plan.is_restored(instance) and not has_committed_here and instance not in self._identity.received

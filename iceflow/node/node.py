@@ -18,18 +18,18 @@ from iceflow.cluster.membership.endings import DONE
 from iceflow.cluster.membership.hello import Hello, count_unsolicited
 from iceflow.cluster.membership.membership import Membership, Settings
 from iceflow.cluster.membership.revocations import Revocations
+from iceflow.cluster.membership.starting import prepare_identity
 from iceflow.cluster.plan.placement import check_offer, first_source, may_create_run
 from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.settings.sharing import SettingsSharing
 from iceflow.cluster.settings.values import NodeSettings
-from iceflow.cluster.status import ANSWER_SECONDS, Statuses, Survey, asked_about, encode_status, make_report
-from iceflow.cluster.membership.starting import prepare_identity
 from iceflow.cluster.snapshots.serving import SnapshotServer
+from iceflow.cluster.status import ANSWER_SECONDS, Statuses, Survey, asked_about, encode_status, make_report
 from iceflow.cluster.upgrading.editions import earlier_names
-from iceflow.model.resuming.fingerprint import Fingerprint
 from iceflow.model.errors import FlowError, IceFlowError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.model.labels import all_of, missing
+from iceflow.model.resuming.fingerprint import Fingerprint
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.content_keys import serve_keys
 from iceflow.net.fetching.documents import DocumentServer
@@ -128,7 +128,9 @@ class Node:
         founding = self._with_labels_here([first_source(graph).actor, *listed])
         check_first_source = partial(self._checks.require, founding, will_run=settings.restore is None)
         check = check_first_source if may_create_run(graph, settings.offer, settings.reserved) else None
-        self._hello = Hello(services, identity, check=check, on_entered=self._join, upgrades=settings.upgrade is not None)
+        self._hello = Hello(
+            services, identity, check=check, on_entered=self._join, upgrades=settings.upgrade is not None
+        )
         self._starting = Alarm(endpoint.clock, self._start)
         if stored is None and listed:  # a run may be under way, so it is not yet known that these will run here
             self._checks.require(listed, self._start, will_run=False)

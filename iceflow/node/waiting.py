@@ -62,7 +62,9 @@ def awaited(node: Node) -> list[str]:
 
 def _describe_stop(membership: Membership) -> str:
     if membership.plan.is_stopped and (nodes := dissenters(membership.plans)):
-        others = (f"node {name!r}" + (", which has another graph," if is_back else "") for name, is_back in nodes.items())
+        others = (
+            f"node {name!r}" + (", which has another graph," if is_back else "") for name, is_back in nodes.items()
+        )
         return f"{_list_some(others)} to be started with this graph, since the run was stopped"
     if membership.coordinator is not None and (unrested := membership.coordinator.stopper.unrested):
         return f"{_list_some(map(str, unrested))} to come to rest, since the run is being stopped"

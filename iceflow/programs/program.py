@@ -60,7 +60,12 @@ class WorkerFlow(Flow):
         raise GraphError("a worker program is already running; its steps run when it calls cache, collect or sink")
 
     def run(
-        self, workers: int = 1, state: object = None, timeout: float | None = None, trace: object = None
+        self,
+        workers: int = 1,
+        state: object = None,
+        timeout: float | None = None,
+        trace: object = None,
+        **options: object,
     ) -> NoReturn:
         """Raise `GraphError`: a worker program is already running, and its actions run its steps."""
         self.compile()

@@ -349,7 +349,9 @@ class Instance:
         if self._loaded is None or self._busy or self._halted or self._has_more or self._next_wake_up() is not None:
             return False
         _, outlet, input_gate, committer = self._loaded
-        return outlet.is_drained and not (input_gate.has_input or committer.unreleased or self._housekeeping_at is not None)
+        return outlet.is_drained and not (
+            input_gate.has_input or committer.unreleased or self._housekeeping_at is not None
+        )
 
     def _next_wake_up(self) -> WakeUp | None:
         if self._is_stopping and not self._program.actors[self.id.actor].wakes_for_input:

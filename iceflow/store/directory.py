@@ -42,7 +42,9 @@ class StateDirectory:
         try:
             with self._explaining_errors():
                 disk.make_directories(self.path, durable=durable)
-                read_format(self.path)  # before the lock file is made, so that nothing is left in a stranger's directory
+                read_format(
+                    self.path
+                )  # before the lock file is made, so that nothing is left in a stranger's directory
                 if not _has_other_uses(self.path):  # otherwise the state is private because each of its files is
                     _make_private(self.path.resolve())
                 self._take_lock()

@@ -18,7 +18,9 @@ class PinnedStore:
     appended to meanwhile is read as it was. Connectors overwrite only files whose later contents do no harm.
     """
 
-    def __init__(self, rows: Callable[[], Rows], directory: Path | None, release: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, rows: Callable[[], Rows], directory: Path | None, release: Callable[[], None] | None = None
+    ) -> None:
         self.rows = rows
         self._files: list[tuple[bytes, int, int]] = []  # the relative path, the descriptor and the size of each
         with ExitStack() as resources:

@@ -1,7 +1,7 @@
 """A simulated process, from its start to its end: the production `Node` and forwarder, joined without a socket."""
 
 import math
-from collections.abc import Mapping, Callable, Mapping
+from collections.abc import Callable, Mapping
 from random import Random
 from typing import Any, TypeVar
 

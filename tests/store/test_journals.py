@@ -14,9 +14,9 @@ import pytest
 from iceflow.model.errors import StoreError
 from iceflow.store import MemoryStore, disk, open_store
 from iceflow.store.batch import WriteBatch
+from iceflow.store.journaled import erase_old_values
 from iceflow.store.journaling.counter import CommitCounter
 from iceflow.store.journaling.journal import CommitJournal
-from iceflow.store.journaled import erase_old_values
 from iceflow.store.sqlite import Database
 from tests.migration.stored import unpack
 from tests.store.helpers import batch_of, commit, contents, disk_bytes, flip, held

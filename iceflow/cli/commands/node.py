@@ -9,7 +9,15 @@ from pathlib import Path
 
 import click
 
-from iceflow.cli.options import PATH, changing_options, http_option, key_options, public_option, running_options, target_options
+from iceflow.cli.options import (
+    PATH,
+    changing_options,
+    http_option,
+    key_options,
+    public_option,
+    running_options,
+    target_options,
+)
 from iceflow.cli.output import log_to_stderr, report_writer
 from iceflow.model.errors import ConfigError, nearest
 

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from iceflow.cli.options import PATH, changing_options, forwarder_option, http_option, public_option, running_options, target_options
+from iceflow.cli.options import (
+    PATH,
+    changing_options,
+    forwarder_option,
+    http_option,
+    public_option,
+    running_options,
+    target_options,
+)
 from iceflow.cli.output import interrupt_on_termination, log_to_stderr, report_writer
 from iceflow.model.errors import FlowError, ReaderLeft
 

@@ -9,7 +9,7 @@ from iceflow.model.resuming.fingerprint import digest_of_facts
 
 class WantedCount(NamedTuple):
     actor: str
-    count: int
+    instances: int
     configured: int  # see `Plan.configured`
 
 

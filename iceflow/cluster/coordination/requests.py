@@ -11,7 +11,7 @@ A request travels in the parameters of an Interest, and the reply is the Data pa
 The reason for a refusal may quote an actor's error, so it is encrypted for the admin.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
@@ -62,7 +62,7 @@ class _AdminReply(NodeMessage):
     granted: Count | None = None  # the version of the plan that carries out the request
     refused: str | None = None
     encrypted_reason: bytes | None = None  # takes the place of `refused` if the application encrypts
-    achieved: list[Count] = []  # see `Coordinator.achieved`
+    achieved: Sequence[Count] = ()  # see `Coordinator.achieved`
 
 
 class RequestSender:

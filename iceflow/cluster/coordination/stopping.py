@@ -33,7 +33,9 @@ _SURVEY_PAUSE_SECONDS = 0.05
 def require_all_running(view: ClusterView) -> None:
     view.require_up(view.plan.owners)
     if absent := sorted(view.plan.owners.keys() - view.instance_statuses().keys()):
-        raise NotYet(f"{absent[0]} is not running on its node, {view.plan.owners[absent[0]].node!r}; see `iceflow status`")
+        raise NotYet(
+            f"{absent[0]} is not running on its node, {view.plan.owners[absent[0]].node!r}; see `iceflow status`"
+        )
 
 
 def plan_stop(view: ClusterView) -> Plan:
@@ -47,7 +49,9 @@ def dissenters(plans: PlanTracker) -> dict[str, bool]:
     own, needed = members[me.store_id].vote, {owner.store_id: owner.node for owner in plan.owners.values()}
     needed |= {member.store_id: member.node for member in members.values() if member.node == me.coordinator}
     votes = {node: members[store].vote if store in members else None for store, node in needed.items()}
-    return {node: bool(vote and own and vote.stop == own.stop) for node, vote in votes.items() if not own or vote != own}
+    return {
+        node: bool(vote and own and vote.stop == own.stop) for node, vote in votes.items() if not own or vote != own
+    }
 
 
 class Stopper:

@@ -106,7 +106,9 @@ def facts_of_node(app: Name, node: str) -> dict[str, str]:
     return {"the application": to_uri(app), "the node's name": node}
 
 
-def require_same_flow(directory: object, ours: dict[str, str], stored: dict[str, str], remedy: str = OR_UPGRADE) -> None:
+def require_same_flow(
+    directory: object, ours: dict[str, str], stored: dict[str, str], remedy: str = OR_UPGRADE
+) -> None:
     """Raise `ConfigError` if the facts that are stored in `directory` are those of another flow."""
     if found := differences(ours, stored, "in the stored state"):
         raise ConfigError(f"{directory} belongs to another flow: {found}. {remedy}")

@@ -54,7 +54,7 @@ class ReplicaState(NodeMessage):
     settings: dict[str, StoredSetting] = msgspec.field(default_factory=dict)  # likewise
     outline: GraphOutline | None = None  # likewise
     restored_from: str | None = None  # likewise
-    shape: dict[str, str] = {}  # the part of `facts` that all nodes of one edition must agree on
+    shape: dict[str, str] = msgspec.field(default_factory=dict)  # the facts that all nodes of an edition agree on
     edition: Count = 0
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from iceflow.cluster.access import NodeServices
 from iceflow.cluster.coordination.coordinator import Coordinator
+from iceflow.cluster.coordination.counts import digest_of_limits
 from iceflow.cluster.coordination.requests import RequestServer
 from iceflow.cluster.flowgraph.document import Member, Offer, encode_inputs
 from iceflow.cluster.flowgraph.identity import NodeIdentity
@@ -17,20 +18,19 @@ from iceflow.cluster.flowgraph.replica import Replica
 from iceflow.cluster.membership.endings import Endings
 from iceflow.cluster.membership.hello import name_taken
 from iceflow.cluster.membership.readiness import FlowReadiness
-from iceflow.cluster.membership.versions import outdated_owners
-from iceflow.cluster.coordination.counts import digest_of_limits
 from iceflow.cluster.membership.resumption import Resumption
+from iceflow.cluster.membership.versions import outdated_owners
 from iceflow.cluster.plan.plan import Plan
+from iceflow.cluster.plan.tracker import PlanTracker
 from iceflow.cluster.snapshots.description import Snapshot
 from iceflow.cluster.upgrading.programs import program_in_run
 from iceflow.cluster.upgrading.starting import UpgradeRequest, stored_plan
-from iceflow.runtime.actors.program import Program
-from iceflow.cluster.plan.tracker import PlanTracker
 from iceflow.codec.messages import encode
 from iceflow.model.graph import InstanceId
 from iceflow.model.resuming.input_digests import InputDigests, disagreement
 from iceflow.net.clock import Alarm
 from iceflow.net.packets.name import Name
+from iceflow.runtime.actors.program import Program
 from iceflow.stream.discovery import ActorLocation, answer_questions
 from iceflow.stream.protocol.run_network import RunNetwork
 

@@ -48,7 +48,9 @@ class Resumption:
         me = self._identity
         if plan.edition is not None and plan.edition.number > me.edition:
             if not enter_edition(me, plan.edition):
-                return self._refuse("the run has been upgraded to another graph; start this node with that flow, and --upgrade")
+                return self._refuse(
+                    "the run has been upgraded to another graph; start this node with that flow, and --upgrade"
+                )
         elif me.proposal is not None and plan.stop is None:
             return self._refuse(f"the run goes on with its old graph, and {NEEDS_STOP}")
         self._plan = plan

@@ -9,7 +9,9 @@ from iceflow.model.resuming.fingerprint import Fingerprint
 _PLACE = "the state directory"
 
 
-def prepare_identity(identity: NodeIdentity, settings: Settings, flow: Fingerprint, now: float, *, is_new: bool) -> None:
+def prepare_identity(
+    identity: NodeIdentity, settings: Settings, flow: Fingerprint, now: float, *, is_new: bool
+) -> None:
     """Raise `ConfigError` if the node may not start. `now` is Unix time."""
     identity.require_node(settings.app, settings.name)
     if settings.enrolled:  # `iceflow run` has prepared the identities of all its nodes, before it started any

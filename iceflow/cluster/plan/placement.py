@@ -75,7 +75,9 @@ def with_further_instances(written: Graph, run: Graph, offers: Mapping[str, Offe
     extended = dict(offers)
     for instance in run.ids:
         if instance.number > written.actors[instance.actor].limits[0]:
-            listing = [node for node, offer in offers.items() if any(i.actor == instance.actor for i in offer.listed or ())]
+            listing = [
+                node for node, offer in offers.items() if any(i.actor == instance.actor for i in offer.listed or ())
+            ]
             for node in listing[(instance.number - 1) % (len(listing) or 1) :][:1]:
                 extended[node] = replace(extended[node], listed=(*(extended[node].listed or ()), instance))
     return extended

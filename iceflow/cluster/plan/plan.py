@@ -148,7 +148,7 @@ class _PlanMessage(Message, kw_only=True):
     pinned: tuple[str, ...]
     drained: dict[str, Count]
     successor: str | None = None
-    configured: dict[str, Count] = {}
+    configured: dict[str, Count] = msgspec.field(default_factory=dict)
     stop: Stop | None = None
     edition: Edition | None = None
     snapshot: SnapshotOrder | None = None

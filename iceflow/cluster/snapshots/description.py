@@ -65,8 +65,8 @@ def begin_from(snapshot: Snapshot, identity: NodeIdentity, upgrade: UpgradeReque
         if planned.refusals:
             raise refusal_of(planned)
         raise ConfigError(
-            "this upgrade changes the graph, and a snapshot holds records that are under way in the old one. Restore it "
-            "with the flow as it was, stop that with `iceflow stop APP`, and then upgrade"
+            "this upgrade changes the graph, and a snapshot holds records that are under way in the old one. Restore "
+            "it with the flow as it was, stop that with `iceflow stop APP`, and then upgrade"
         )
     prepare_start(identity, new, upgrade, now, "the snapshot")
 

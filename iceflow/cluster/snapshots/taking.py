@@ -83,7 +83,9 @@ class SnapshotTaker:
             self._misses[node] = 0 if is_served else self._misses.get(node, 0) + 1
             if self._misses[node] == _MOST_MISSES:
                 why = "does not answer" if status is None else "has been restarted, or has given the snapshot up"
-                self._finish(IceFlowError(f"no snapshot was made: node {node!r} {why}. The flow is unharmed; try again"))
+                self._finish(
+                    IceFlowError(f"no snapshot was made: node {node!r} {why}. The flow is unharmed; try again")
+                )
                 return
         self._looking.within(_LOOK_SECONDS)
 

@@ -58,7 +58,9 @@ def _with_first_watermark(program: Program, edition: Edition, actor: str, step: 
     ahead = _steps_ahead(program, edition, edges, in_event_time=True)
     watermark = min(max((kept.watermark for kept in ahead), default=BEFORE_ALL), AFTER_ALL - 1)
     if isinstance(step, Stamp):
-        step = replace(step, by_origin={n: replace(own, first_watermark=watermark) for n, own in step.by_origin.items()})
+        step = replace(
+            step, by_origin={n: replace(own, first_watermark=watermark) for n, own in step.by_origin.items()}
+        )
     return replace(step, first_watermark=watermark)
 
 

@@ -12,8 +12,8 @@ from iceflow.model.resuming.matching import swapped_steps
 from iceflow.model.resuming.upgrade import UpgradePlan, plan_upgrade
 
 NEEDS_STOP = (
-    "the graph can change only after `iceflow stop APP`, which lets the records that are under way arrive. Run the flow "
-    "as it was, stop it with that command, and then upgrade"
+    "the graph can change only after `iceflow stop APP`, which lets the records that are under way arrive. Run the "
+    "flow as it was, stop it with that command, and then upgrade"
 )
 
 

@@ -12,7 +12,7 @@ from iceflow.model.resuming.fingerprint import EdgeDescriptor, Fingerprint
 
 
 def match_steps(stored: Fingerprint, new: Fingerprint, dropped: Collection[str] = ()) -> dict[str, str]:
-    """Return the stored name of each step of `new` that continues one. The steps that are `dropped` continue in none."""
+    """Return the stored name of each step of `new` that continues one. No step continues those that are `dropped`."""
     if _skeleton(stored) == _skeleton(new) and not swapped_steps(stored, new):
         return {name: name for name in new.steps if name not in dropped}
     available = stored.steps.keys() - set(dropped)
@@ -86,7 +86,9 @@ def _signature(flow: Fingerprint, name: str, _: object = None) -> Hashable:
 def _signature_in_place(flow: Fingerprint, name: str, matched: Mapping[str, str]) -> Hashable:
     """A helper belongs to the inputs that it feeds, of steps that have been matched."""
     passed = {name} | {step for step in downstream(flow.edges, name, matched.__contains__) if step not in matched}
-    fed = {(matched[edge.target], edge.input) for edge in flow.edges if edge.source in passed and edge.target in matched}
+    fed = {
+        (matched[edge.target], edge.input) for edge in flow.edges if edge.source in passed and edge.target in matched
+    }
     return _signature(flow, name), frozenset(fed)
 
 

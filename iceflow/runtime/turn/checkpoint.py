@@ -10,10 +10,10 @@ from iceflow.model.resuming.input_digests import InputDigests
 from iceflow.model.tags import LogicalTime
 from iceflow.model.times import BEFORE_ALL
 from iceflow.runtime.actors.problems import Losses
+from iceflow.runtime.key_types import KeyType
 from iceflow.runtime.progress.loops import SavedLoop
 from iceflow.runtime.progress.watermarks import SavedWatermarks
 from iceflow.runtime.rescale.state import RescaleState
-from iceflow.runtime.key_types import KeyType
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 from iceflow.stream.producing.writer import SavedWriter

@@ -25,6 +25,7 @@ from iceflow.runtime.callbacks.caller import CallbackCaller
 from iceflow.runtime.callbacks.context import HostServices, RunningContext, WakeUp
 from iceflow.runtime.callbacks.feeder import BatchFeeder
 from iceflow.runtime.flow_control import budgets
+from iceflow.runtime.key_types import KeyTypes
 from iceflow.runtime.output.fusion import Fusion
 from iceflow.runtime.output.postponed import INPUT, PostponedWork
 from iceflow.runtime.output.router import Router
@@ -44,7 +45,6 @@ from iceflow.runtime.turn.inputs import FORMATTED, MOVED_STATE, Inputs
 from iceflow.runtime.turn.tables import TableGate
 from iceflow.runtime.turn.timing import TurnTiming
 from iceflow.runtime.turn.waking import Waking
-from iceflow.runtime.key_types import KeyTypes
 from iceflow.state.actor_state import State
 from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
@@ -309,7 +309,11 @@ class TurnRunner:
         has_more |= bool(moments) and self._deliver_notifications(full=given.full)
         # In a loop a notification may ask for the next for ever, so input waits only while their number falls.
         may_wait = self._loop is None or self._notifications.moments < moments
-        has_more = has_more or bool(postponed) or (self._firing is not None and not given.is_stopping and self._firing.on_clock())
+        has_more = (
+            has_more
+            or bool(postponed)
+            or (self._firing is not None and not given.is_stopping and self._firing.on_clock())
+        )
         if not (rescaler.is_steady or given.full):
             caller.finish_work()  # it gets no wake-ups while keys move
         if not (rescaler.is_steady or has_more or given.full):

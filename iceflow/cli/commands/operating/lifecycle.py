@@ -22,7 +22,7 @@ def stop(**access: Any) -> None:
     from iceflow.cluster import operating
     from iceflow.store.directory import is_in_use
 
-    with_console(access, operating.stop)
+    with_console(access, operating.stop_daemons if access["state"] is None else operating.stop)
     deadline = time.monotonic() + _UNLOCKING_SECONDS
     while access["state"] is not None and is_in_use(access["state"]) and time.monotonic() < deadline:
         time.sleep(0.02)
