@@ -13,7 +13,7 @@ from iceflow.model.errors import IceFlowError
 from iceflow.stream.session import answer_of
 
 _LEAVING_SECONDS = 15.0  # longer than a node waits for the others
-_SILENCE_SECONDS = 0.5
+_SILENCE_SECONDS = 0.3
 
 
 async def stop(console: Console) -> None:
@@ -25,7 +25,7 @@ async def stop_daemons(console: Console) -> None:
     await stop(console)
     nodes, clock = console.trusted_nodes(), console.session.endpoint.clock
     deadline = clock.now() + _LEAVING_SECONDS
-    while nodes and clock.now() < deadline:
+    while nodes and console.session.endpoint.connected and clock.now() < deadline:
         statuses: Statuses = await answer_of(partial(Survey, console.access, nodes, seconds=_SILENCE_SECONDS))
         nodes = [node for node, status in statuses.items() if status]
         await asyncio.sleep(0.1 if nodes else 0)

@@ -35,7 +35,9 @@ OUTCOME = {
 def test_a_plan_keeps_its_bytes():
     owners, rescale = {COUNT: Owner("b", "store-b", 2, "a", "store-a")}, Rescale(3, "count", 1, 2)
     plan = Plan({"count": 2}, 3, owners, rescale, ("count",), {"store-a": 1}, "b")
-    assert plan.encode() == msgpack.packb(PLAN)
+    assert plan.encode() == msgpack.packb(
+        PLAN | {"configured": {}} | dict.fromkeys(["stop", "edition", "snapshot", "restored"])
+    )
     assert Plan.decode(msgpack.packb(PLAN)) == plan
 
 
@@ -59,11 +61,12 @@ def test_a_plan_with_a_bad_field_is_malformed(fault):
 
 def test_an_outcome_keeps_its_bytes_and_may_lack_its_losses():
     outcome = Outcome({COUNT: 2}, failures={"id": "it broke"}, seen=["id"])
-    assert outcome.encode() == msgpack.packb(OUTCOME | {"losses": []})
+    assert outcome.encode() == msgpack.packb(OUTCOME | {"losses": [], "edition": 0, "pinned": 0})
     assert Outcome.decode(msgpack.packb(OUTCOME)) == outcome
 
 
 def test_a_member_keeps_its_bytes():
     fields = {"v": 1, "node": "a", "store": "store-a", "certificate": b"key", "starts": 2}
     offer = {"listed": [["count", 1]], "open": False, "spare": False, "wire": 2, "labels": []}
+    offer |= {"counts": b"", "vote": None}
     assert encode(Member.offering(Offer((COUNT,)), "a", "store-a", b"key", 2)) == msgpack.packb(fields | offer)

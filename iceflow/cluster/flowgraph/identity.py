@@ -24,7 +24,7 @@ OR_UPGRADE = (
 )
 
 
-class Proposal(msgspec.Struct, frozen=True):
+class ProposedGraph(msgspec.Struct, frozen=True):
     """A changed graph that a node has been told to upgrade to. It takes effect only with a plan that says so."""
 
     fingerprint: Fingerprint
@@ -60,7 +60,7 @@ class NodeIdentity(msgspec.Struct):
     edition: Count = 0  # of the graph that `fingerprint` describes; see `RunNames.edition`
     # The numbers of instances and the links that this edition began with. None means those in `fingerprint`.
     first_outline: GraphOutline | None = None
-    proposal: Proposal | None = None
+    proposal: ProposedGraph | None = None
     upgraded_at: float = 0.0  # the Unix time at which it was last started with `--upgrade`
     restored_from: str | None = None  # the id of the snapshot that the run began from
 

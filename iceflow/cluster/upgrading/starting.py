@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from iceflow.cluster.flowgraph.document import Flowgraph
-from iceflow.cluster.flowgraph.identity import OR_UPGRADE, NodeIdentity, Proposal, require_same_flow
+from iceflow.cluster.flowgraph.identity import OR_UPGRADE, NodeIdentity, ProposedGraph, require_same_flow
 from iceflow.cluster.plan.plan import Plan
 from iceflow.model.errors import ConfigError
 from iceflow.model.resuming.fingerprint import Fingerprint, differences
@@ -77,7 +77,7 @@ def prepare_start(
     upgrade = plan_upgrade_of(identity, new, drop)
     if upgrade.changes_graph:
         _check_graph_change(identity, new, plan, upgrade)
-        identity.proposal = Proposal(new, drop)
+        identity.proposal = ProposedGraph(new, drop)
     else:
         identity.first_outline, identity.fingerprint = identity.outline, new
     identity.upgraded_at = now
