@@ -13,7 +13,7 @@ from typing import Any
 from iceflow.cluster.flowgraph.document import Offer
 from iceflow.cluster.membership.membership import Settings
 from iceflow.cluster.plan.placement import spread
-from iceflow.cluster.snapshots.description import Snapshot
+from iceflow.cluster.snapshots.description import WholeSnapshot
 from iceflow.cluster.snapshots.directory import open_snapshot
 from iceflow.cluster.upgrading.starting import upgrade_request
 from iceflow.compile.overwriting import refuse_overwriting
@@ -135,7 +135,7 @@ def _checked_trace(program: Program, trace: object) -> Path:
 
 
 def _launches(
-    program: Program, run: RunState, local_run: LocalRun, trace: Path | None, snapshot: Snapshot | None
+    program: Program, run: RunState, local_run: LocalRun, trace: Path | None, snapshot: WholeSnapshot | None
 ) -> dict[str, Launch]:
     hosts, launches = spread(program.graph, run.nodes, {}), {}
     with no_forks:

@@ -11,7 +11,7 @@ from typing import Any
 
 from iceflow.cluster.flowgraph.document import Flowgraph, Outcome
 from iceflow.cluster.flowgraph.identity import AS_IT_WAS, NodeIdentity, require_same_flow
-from iceflow.cluster.snapshots.description import Snapshot, begin_from, require_begun_from
+from iceflow.cluster.snapshots.description import WholeSnapshot, begin_from, require_begun_from
 from iceflow.cluster.upgrading.starting import UpgradeRequest, plan_upgrade_of, prepare_start
 from iceflow.codec.messages import encode
 from iceflow.local.stored_nodes import load_identities, save_identity
@@ -51,7 +51,7 @@ class RunState:
         *,
         durable: bool,
         upgrade: UpgradeRequest | None = None,
-        restore: Snapshot | None = None,
+        restore: WholeSnapshot | None = None,
     ) -> None:
         self._upgrade, self._restore = upgrade, restore
         self.app = app

@@ -22,7 +22,7 @@ from iceflow.cluster.membership.resumption import Resumption
 from iceflow.cluster.membership.versions import outdated_owners
 from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.plan.tracker import PlanTracker
-from iceflow.cluster.snapshots.description import Snapshot
+from iceflow.cluster.snapshots.description import WholeSnapshot
 from iceflow.cluster.upgrading.programs import program_in_run
 from iceflow.cluster.upgrading.starting import UpgradeRequest, stored_plan
 from iceflow.codec.messages import encode
@@ -49,7 +49,7 @@ class Settings(msgspec.Struct, frozen=True):
     enrolled: bool = False
     pid: int = 0
     upgrade: UpgradeRequest | None = None
-    restore: Snapshot | None = None
+    restore: WholeSnapshot | None = None
 
 
 class Membership:

@@ -40,7 +40,7 @@ class Description(Message):
         return cls(f"{identity.run}-{plan.version}", identity.app, identity.origin, *flow)
 
 
-class Snapshot(Protocol):
+class WholeSnapshot(Protocol):
     """A snapshot that has been found whole."""
 
     @property
@@ -50,7 +50,7 @@ class Snapshot(Protocol):
         """Yield the parts of an instance's store; see `cluster.transfer`."""
 
 
-def begin_from(snapshot: Snapshot, identity: NodeIdentity, upgrade: UpgradeRequest | None, now: float) -> None:
+def begin_from(snapshot: WholeSnapshot, identity: NodeIdentity, upgrade: UpgradeRequest | None, now: float) -> None:
     """Make a new node's identity that of a run which begins from the snapshot. Refuse a flow that does not fit it."""
     taken, new = snapshot.description, identity.fingerprint
     ours, theirs = ({"the application": to_uri(app)} for app in (identity.app, taken.app))
@@ -71,7 +71,7 @@ def begin_from(snapshot: Snapshot, identity: NodeIdentity, upgrade: UpgradeReque
     prepare_start(identity, new, upgrade, now, "the snapshot")
 
 
-def require_begun_from(snapshot: Snapshot, identity: NodeIdentity, place: object) -> None:
+def require_begun_from(snapshot: WholeSnapshot, identity: NodeIdentity, place: object) -> None:
     """A restore that was interrupted goes on when its command is repeated. No other run is ever overwritten."""
     if identity.restored_from != snapshot.description.id:
         raise ConfigError(

@@ -81,7 +81,7 @@ class SnapshotWriter:
 
 
 class SnapshotDirectory:
-    """A `Snapshot`. Opening it reads all of it, and raises `ConfigError` unless it is whole."""
+    """A `WholeSnapshot`. Opening it reads all of it, and raises `ConfigError` unless it is whole."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
