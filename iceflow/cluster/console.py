@@ -229,10 +229,11 @@ class Console:
         self.require_actor(actor)
         await self.request(AdminRequest("scale", actor, instances))
 
-    async def drain(self, node: str) -> None:
-        if node not in self._all_nodes:
-            raise ConfigError(f"{to_uri(self.session.app)} has no node {node!r}; {nearest(node, self._all_nodes)}")
-        await self.request(AdminRequest("drain", node))
+    async def drain(self, node: str, to: str | None = None) -> None:
+        for name in (node, *(() if to is None else (to,))):
+            if name not in self._all_nodes:
+                raise ConfigError(f"{to_uri(self.session.app)} has no node {name!r}; {nearest(name, self._all_nodes)}")
+        await self.request(AdminRequest("drain", node, to=to))
 
     async def revoke(self, node: str, drain_seconds: float) -> None:
         """Try to drain a node, and then revoke its keys.

@@ -48,6 +48,17 @@ class ClusterView(NamedTuple):
         """Return the labels that an actor requires and a node does not have, by its status, since that is current."""
         return missing(self.graph.actors[actor].requires, (self.statuses.get(node) or {}).get("labels", ()))
 
+    def named_host(self, instance: InstanceId, node: str) -> Member:
+        """Return a node that is up and that an admin has named, if it can run the instance. Its offer has no say."""
+        if lacking := self.lacks(node, instance.actor):
+            raise Refused(
+                f"node {node!r} lacks {the_labels(lacking)}, which {instance} requires; start it with "
+                f"{label_flags(lacking)}, or name another node"
+            )
+        if why := (self.statuses[node] or {})["unable"].get(instance.actor):
+            raise Refused(f"node {node!r} could not run {instance}: {why}")
+        return self.members[node]
+
     def choose_host(self, instance: InstanceId, owners: Mapping[InstanceId, Owner], leaving: str = "") -> Member:
         """Choose among the nodes that are up, are willing, have the instance's labels, and have passed its check.
 
@@ -72,12 +83,12 @@ class ClusterView(NamedTuple):
         raise Refused(f"no other node that is up offers to host {instance}; start one with --spare")
 
 
-def _moved(instance: InstanceId, owners: Mapping[InstanceId, Owner], view: ClusterView) -> Owner:
-    """Return the next owner of an instance that is to leave its node."""
+def _moved(instance: InstanceId, owners: Mapping[InstanceId, Owner], view: ClusterView, to: str | None = None) -> Owner:
+    """Return the next owner of an instance that is to leave its node: the node `to`, or else the best one."""
     before = owners[instance]
     if why_stays := view.instance_statuses().get(instance, {}).get("rooted"):
         raise Refused(f"{instance} cannot leave node {before.node!r}: {why_stays}")
-    member = view.choose_host(instance, owners, before.node)
+    member = view.choose_host(instance, owners, before.node) if to is None else view.named_host(instance, to)
     return Owner(member.node, member.store_id, before.generation + 1, before.node, before.store_id)
 
 
@@ -167,19 +178,36 @@ def plan_move(instances: Iterable[InstanceId], view: ClusterView) -> Plan:
     return replace(view.plan, owners=owners)
 
 
-def plan_drain(node: str, view: ClusterView) -> Plan:
-    """Return the plan that moves a node's instances to other nodes, and the coordinator's role if the node has it."""
+def why_not_drain(node: str, to: str | None, members: Mapping[str, Member], plan: Plan) -> str | None:
+    """Return a reason to refuse a drain that is evident without asking any node. `members` includes drained ones."""
+    for name in (node, *(() if to is None else (to,))):
+        if name not in members:
+            return f"there is no node {name[:100]!r}; {nearest(name[:100], members)}"
+    if to == node:
+        return f"node {node!r} cannot be drained to itself; name another node"
+    if to is not None and plan.has_drained(members[to]):
+        return f"node {to!r} has been drained, and takes no instances until it has been started again"
+    return None
+
+
+def plan_drain(node: str, to: str | None, view: ClusterView) -> Plan:
+    """Return the plan that moves a node's instances to other nodes, and the coordinator's role if the node has it.
+
+    With `to`, all go to that node.
+    """
+    if to is not None and not view.statuses.get(to):
+        raise Refused(f"node {to!r} is down; start it, or name another node")
     plan, owners = view.plan, dict(view.plan.owners)
     leaving = [instance for instance, owner in plan.owners.items() if owner.node == node]
     view.require_up(leaving)
     for instance in leaving:
-        owners[instance] = _moved(instance, owners, view)
+        owners[instance] = _moved(instance, owners, view, to)
     successor = None
     if node == view.coordinator:
         hosting = {owner.node for owner in owners.values()}
         others = [other for other in view.members if other != node and view.statuses.get(other)]
         if not others:
             raise Refused(f"no other node is up to take the coordinator's role from {node!r}; start one with --spare")
-        successor = min(others, key=lambda other: (other not in hosting, other))
+        successor = to or min(others, key=lambda other: (other not in hosting, other))
     member = view.members[node]
     return replace(plan, owners=owners, drained={**plan.drained, member.store_id: member.starts}, successor=successor)

@@ -18,7 +18,6 @@ from iceflow.cluster.plan.plan import Owner, Plan
 from iceflow.cluster.plan.tracker import PlanTracker
 from iceflow.cluster.snapshots.serving import HOLD_SECONDS
 from iceflow.cluster.status import Statuses, Survey
-from iceflow.model.errors import nearest
 from iceflow.model.graph import InstanceId
 from iceflow.model.labels import label_flags, missing, the_labels
 from iceflow.monitor.figures import listed, some
@@ -140,16 +139,16 @@ class Coordinator:
         else:
             self._change([actor], partial(changes.plan_rescale, actor, count, pinned), done)
 
-    def drain(self, node: str, done: Done) -> None:
-        """Move all instances away from a node."""
+    def drain(self, node: str, done: Done, to: str | None = None) -> None:
+        """Move all instances away from a node, and if `to` is given, to that node."""
         members = self._all_members()
-        if node not in members:
-            done(f"there is no node {node[:100]!r}; {nearest(node[:100], members)}")
+        if refusal := changes.why_not_drain(node, to, members, self.plan):
+            done(refusal)
         elif self.plan.has_drained(members[node]):
             done(None)
         else:
             actors = sorted({instance.actor for instance, owner in self.plan.owners.items() if owner.node == node})
-            self._change(actors, partial(changes.plan_drain, node), done)
+            self._change(actors, partial(changes.plan_drain, node, to), done)
 
     def stop(self, done: Done) -> None:
         self._change([], plan_stop, done)

@@ -44,6 +44,7 @@ class AdminRequest(NodeMessage):
     subject: str  # an actor or a node
     instances: Count | None = None  # None hands the actor back to the autoscaler
     version: Count | None = None  # of the plan that the request applies to
+    to: str | None = None  # the node that is to take all that a drained one has
 
 
 class _RequestParameters(NodeMessage):
@@ -173,7 +174,7 @@ class RequestServer:
             if request.verb == "scale":
                 coordinator.scale(request.subject, request.instances, done, pin=True)
             elif request.verb == "drain":
-                coordinator.drain(request.subject, done)
+                coordinator.drain(request.subject, done, request.to)
             elif request.verb == "stop":
                 coordinator.stop(done)
             elif request.verb == "snapshot":

@@ -28,12 +28,13 @@ def scale(actor: str, instances: str, **access: Any) -> None:
 @click.command()
 @access_options
 @click.argument("node")
-def drain(node: str, **access: Any) -> None:
+@click.option("--to", metavar="NODE", help="Move them all to this node, or refuse if it cannot take them all.")
+def drain(node: str, to: str | None, **access: Any) -> None:
     """Move a node's instances, and the coordinator's role, to other nodes. Needs an admin key.
 
     Returns when the node can be switched off. It takes no instances until it has been started again.
     """
-    with_console(access, lambda console: console.drain(node))
+    with_console(access, lambda console: console.drain(node, to))
     click.echo(f"node {node} is drained, and can be switched off")
 
 
