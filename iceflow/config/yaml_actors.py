@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args, get_origin
 
 from iceflow.api.flow import Flow
+from iceflow.api.settings import Setting
 from iceflow.config.scope import ParameterScope, Unresolved
 from iceflow.config.user_code import blamed, load_object
 from iceflow.config.yaml_tree import entries, one_or_many
@@ -20,7 +21,7 @@ from iceflow.model.options import (
     parse_requires,
     parse_retain,
 )
-from iceflow.model.parameters.conversion import Signature, Value, literal
+from iceflow.model.parameters.conversion import Signature, Value, convert, literal
 from iceflow.model.secrets.patterns import MASK
 from iceflow.model.secrets.redaction import remember, separate
 from iceflow.model.tags import Tag
@@ -186,7 +187,10 @@ class ActorSection:
                 self._flow.actor(SinkActor(sink), **options)
 
     def _arguments(self, name: str, cls: type, fields: Mapping[str, Value]) -> dict[str, Any] | None:
-        """Return the converted arguments under `with`, or None if one of them needs a missing parameter."""
+        """Return the converted arguments under `with`, or None if one of them needs a missing parameter.
+
+        An argument of the type `Setting` becomes a live setting, and what is written is its default.
+        """
         signature = Signature(cls)
         given = entries(fields.get("with"), f"`with` of {name!r}")
         arguments = {}
@@ -194,7 +198,13 @@ class ActorSection:
             if not signature.takes(key):
                 raise fields["with"].keys[key].error(f"{cls.__name__} has no argument {key!r}; {signature.hint(key)}")
             with suppress(Unresolved):
-                arguments[key] = signature.convert(key, self._scope.resolve(value), f"`{key}` of {name!r}")
+                what, annotation = f"`{key}` of {name!r}", signature.annotation(key)
+                if Setting in (annotation, get_origin(annotation)):
+                    default = convert(self._scope.resolve(value), next(iter(get_args(annotation)), Any), what)
+                    with located(value):
+                        arguments[key] = self._flow.setting(f"{name}.{key}", default)
+                    continue
+                arguments[key] = signature.convert(key, self._scope.resolve(value), what)
                 self._note_argument(f"{name}.{key}", arguments[key], self._scope.referred_to(value))
         for key in signature.required:
             if key not in given:

@@ -160,6 +160,31 @@ def test_a_value_that_build_would_freeze_is_refused(tmp_path):
         load_target(str(tmp_path / "frozen.py"), {})
 
 
+def test_an_argument_in_a_config_is_a_setting_if_its_type_says_so(tmp_path):
+    (tmp_path / "gate.py").write_text(
+        "import iceflow as ice\n"
+        "class Gate(ice.Actor):\n"
+        "    def __init__(self, limit: ice.Setting[float]):\n"
+        "        self.limit = limit\n"
+        "    def on_recv(self, port, records, tag):\n"
+        "        self.send_by('out', [n for n in records if n > self.limit.value], tag)\n"
+    )
+
+    def load(limit):
+        (config := tmp_path / "gate.yaml").write_text(
+            "actors:\n"
+            "  read: {run: 'iceflow.io:Items', with: {iterable: [1, 2]}}\n"
+            f"  gate: {{run: 'gate.py:Gate', from: read, with: {{limit: {limit}}}}}\n"
+        )
+        return load_target(str(config), {}).program
+
+    program = load(1)
+    assert (repr(program.settings), program.actors["gate"].limit.name) == ("{'gate.limit': 1.0}", "gate.limit")
+    assert load(2).graph == program.graph
+    with pytest.raises(ice.ConfigError, match=r"gate\.yaml:3: `limit` of 'gate' must be a number"):
+        load("high")
+
+
 def test_a_worker_program_is_refused_a_setting_by_name():
     with pytest.raises(ice.FlowError, match="a worker program cannot have the live setting 'limit'"):
         ice.program(lambda flow: flow.setting("limit", 1), name="job").run()

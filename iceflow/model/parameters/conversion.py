@@ -143,20 +143,25 @@ class Signature:
     def hint(self, unknown: str) -> str:
         return nearest(unknown, self._named)
 
+    def annotation(self, name: str) -> Any:
+        """Return the type of the argument `name`, or `Any` if that is not known."""
+        parameter = self._named.get(name) or self._rest
+        if parameter is None or parameter.annotation is parameter.empty:
+            return Any
+        holder = SimpleNamespace(__annotations__={name: parameter.annotation})
+        try:
+            return typing.get_type_hints(holder, self._globals)[name]
+        except Exception:  # the annotation names something that is imported only for type checkers
+            return Any
+
     def convert(self, name: str, value: Value, what: str) -> Any:
         """Convert the value of the argument `name`. Without an annotation, the type of its default is used."""
         parameter = self._named.get(name) or self._rest
         assert parameter is not None
         if value.data is None and parameter.default is None:
             return None
-        if parameter.annotation is not parameter.empty:
-            holder = SimpleNamespace(__annotations__={name: parameter.annotation})
-            try:
-                annotation = typing.get_type_hints(holder, self._globals)[name]
-            except Exception:  # the annotation names something that is imported only for type checkers
-                annotation = Any
-            if annotation is not Any:
-                return convert(value, annotation, what)
+        if (annotation := self.annotation(name)) is not Any:
+            return convert(value, annotation, what)
         if value.flag and value.text is not None and value.default_type is None and isinstance(value.data, str):
             value = from_flag(value.flag, value.text, value.where, parameter.default)
         return convert(value, _type_like(parameter.default, value), what)
