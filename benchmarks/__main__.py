@@ -22,6 +22,7 @@ BENCHMARKS = {
     "calls": "",
     "latency": "",
     "tracing": "",
+    "settings": "",
     "video": "",
     "growth": "",
     "rescale": "",

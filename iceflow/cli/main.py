@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from iceflow.cli.commands import checking, forwarder, node, run, testbed, trace, watching
-from iceflow.cli.commands.operating import admin, lifecycle, settings
+from iceflow.cli.commands.operating import admin, lifecycle, settings, state
 from iceflow.cli.commands.provisioning import keys, site
 from iceflow.codec.columns.extra import prefer_system_allocator
 from iceflow.model.errors import ConfigError, IceFlowError
@@ -24,7 +24,7 @@ _COMMANDS = [
     *(checking.check, checking.graph),
     *(lifecycle.stop, lifecycle.snapshot),
     *(admin.scale, admin.drain, admin.revoke, settings.set_settings),
-    *(watching.status, watching.top, watching.tap, watching.fetch, trace.trace),
+    *(watching.status, watching.top, watching.tap, watching.fetch, state.get, trace.trace),
 ]
 
 

@@ -12,6 +12,7 @@ to a node. The coordinator is not on the data path, so records keep flowing whil
     snapshots/      copying all the stores of a run, and beginning a new run from the copies
     transfer/       sending one store over the network
     settings/       live settings
+    inspection/     reading one key's state, for `iceflow get`
     inquiries       signed and encrypted questions to nodes
     access          what a process needs to put questions to a run's nodes
     moving          moving an instance's store to another node

@@ -14,6 +14,8 @@ from iceflow.cluster.access import NodeServices
 from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.flowgraph.identity import IDENTITY_KEY, NodeIdentity
 from iceflow.cluster.inquiries import InquiryServer
+from iceflow.cluster.inspection.answering import KeyStateServer
+from iceflow.cluster.inspection.messages import KEY_STATE
 from iceflow.cluster.membership.endings import DONE
 from iceflow.cluster.membership.hello import Hello, count_unsolicited
 from iceflow.cluster.membership.membership import Membership, Settings
@@ -250,6 +252,7 @@ class Node:
         )
         self._index_server = IndexServer(network, settings.name, membership.plans.graph, self._indexes, self._on_failed)
         inquiries = InquiryServer(network, settings.name)
+        inquiries.handle(KEY_STATE, KeyStateServer(self._program, self._hosting.instances, endpoint.clock).on_question)
         self._sharing = SettingsSharing(self.live_settings, membership.plans, inquiries, self._on_change)
         if self._revocations is not None:
             self._revocations.catch_up(names, sorted(set(membership.nodes) - set(membership.drained)))

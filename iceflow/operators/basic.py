@@ -10,7 +10,7 @@ from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag
 from iceflow.operators.calls import blocking
 from iceflow.operators.functions import unboxed
-from iceflow.runtime.actors.actor import BatchActor
+from iceflow.runtime.actors.inspected import InspectedActor, for_each_tag
 
 _LARGEST_PORTION, _PORTION_BYTES, _GROWTH = 2**14, 4 * 2**20, 16  # see `Operator.most_results`
 
@@ -39,7 +39,7 @@ def group_by_key(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
     return groups
 
 
-class Operator(BatchActor):
+class Operator(InspectedActor):
     """The base of the actors behind steps. Its attributes tell the compiler what the step can do.
 
     Each instance gets only a shallow copy of the operator, so the instances in a process share the user's functions.
@@ -76,6 +76,11 @@ class Operator(BatchActor):
         """Call this with some results of a callback that has reached `most_results`, to fit that to their size."""
         fitting = len(results) * _PORTION_BYTES // approximate_size(results, depth=5)
         self.most_results = max(min(fitting, _GROWTH * self.most_results, _LARGEST_PORTION), 1)
+
+    def entries_by_tag(self, name: str, key: Any) -> list[tuple[Tag, Any]]:
+        """Return a key's entry in the `by_key` state of this name, for each tag that has one."""
+        tables = ((tag, self.state.by_key(name, tag=tag)) for tag in self.state.tags(name))
+        return [(tag, table.peek(key)) for tag, table in tables if key in table]
 
     def take_list(self, name: str, *, tag: Tag | None = None) -> list[Any]:
         """Drop a list from the state, and return its items."""
@@ -165,3 +170,6 @@ class KeyedReduce(Operator):
     def on_notify(self, tag: Tag) -> None:
         context = self.context
         context.send_batch("out", RecordBatch(context.state.take("values", tag), tag))
+
+    def show_key(self, key: Any) -> Any:
+        return for_each_tag(self.entries_by_tag("values", key))

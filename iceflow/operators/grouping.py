@@ -12,7 +12,7 @@ The work is done a *piece* at a time, with commits in between. On disk:
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from iceflow.model.kinds import stored_as
 from iceflow.model.limits import KEY_GROUPS
 from iceflow.model.tags import Tag, at_or_before, tag_fields, tag_words
 from iceflow.operators.basic import Operator, group_by_key
+from iceflow.runtime.actors.inspected import for_each_tag
 from iceflow.store.batch import WriteBatch
 
 _HEADER = struct.Struct(">QI")
@@ -104,6 +105,18 @@ class KeyedGather(Operator):
             due -= self._work_on_queue()
         if self._queue:
             self.context.wake_after(0)
+
+    def search_for_key(self, is_wanted: Callable[[Any], bool]) -> Any:
+        """A tag in the queue is complete, and is being sent."""
+        state, found = self.state, []
+        for tag in {*state.tags("chunks"), *state.tags("parts")}:
+            if tag_fields(tag) not in state.as_list("queue").peek_items():
+                prefixes = [_prefix(tag, path) for path in state.as_dict("parts", tag=tag)]
+                spilled = (chunk for prefix in prefixes for _, chunk in state.on_disk("parts").scan(prefix))
+                pairs = _decode(chain(spilled, state.as_list("chunks", tag=tag).peek_items()))
+                if values := [value for key, value in pairs if is_wanted(key)]:
+                    found.append((tag, values))
+        return for_each_tag(found)
 
     def _accept(self, tag: Tag) -> bool:
         """Send a complete tag if it is small, or else queue it. Return False if it cannot be queued yet.

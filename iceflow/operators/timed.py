@@ -1,5 +1,6 @@
 """What the operators that work in event time have in common: late records, and results with tags and times."""
 
+import ast
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +18,11 @@ LATE = "late"  # the output for the records that came too late
 def scope_name(tag: Tag) -> str:
     """Return a name for the tag's dimensions, by which a step that spans epochs keeps state and timers apart."""
     return repr(tag.dimensions) if tag.dimensions else ""
+
+
+def scope_called(name: str) -> Tag:
+    """Return the scope that has this `scope_name`."""
+    return Tag(0, (), ast.literal_eval(name) if name else ())
 
 
 class LatePolicy(NamedTuple):

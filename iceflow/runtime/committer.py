@@ -50,6 +50,7 @@ class Committer:
         self._on_error = on_error
         self._added = self._durable = 0  # commits
         self.is_holding = self._flushing = self._closed = False
+        self._waiting: deque[tuple[int, Callable[[], None]]] = deque()  # each with the commits that it waits for
 
     @property
     def can_flush_later(self) -> bool:
@@ -68,6 +69,11 @@ class Committer:
         """Keep durable commits back, as a snapshot needs, or release them."""
         self.is_holding = holds
         self._release_up_to(self._durable)
+
+    def when_released(self, callback: Callable[[], None]) -> None:
+        """Call back once the commits that have been added so far are released, unless it is closed before."""
+        self._waiting.append((self._added, callback))
+        self._release_up_to(0)
 
     def close(self) -> None:
         """Release nothing more. A restart publishes what the store holds."""
@@ -91,3 +97,5 @@ class Committer:
         self._durable = max(self._durable, commits)
         while self._added - len(self.unreleased) < self._durable and not (self._closed or self.is_holding):
             self._release(self.unreleased.popleft())
+        while self._waiting and self._waiting[0][0] <= self._added - len(self.unreleased) and not self._closed:
+            self._waiting.popleft()[1]()

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -19,7 +19,7 @@ from iceflow.net.fetching.content_keys import KeyMaker
 from iceflow.runtime.actors.problems import loss_rows
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.actors.worker import Worker
-from iceflow.runtime.callbacks.context import HostServices, WakeUp
+from iceflow.runtime.callbacks.context import HostServices, RunningContext, WakeUp
 from iceflow.runtime.committer import Committer, WrittenCommit
 from iceflow.runtime.demand import is_needed
 from iceflow.runtime.diagnostics.stacks import UserCall, call_in_thread
@@ -43,6 +43,9 @@ from iceflow.stream.producing.feed import Feed
 from iceflow.stream.producing.layout import PUBLIC
 from iceflow.stream.producing.outlet import Outlet
 
+T = TypeVar("T")
+
+_MOST_READERS = 8  # of its state, that wait for a turn to end; further ones are turned away
 _HOUSEKEEPING_SECONDS = 0.25  # garbage and progress positions wait this long for a commit that they can join
 _GARBAGE_ROWS = 8  # any turn deletes garbage once there is more than this
 _JOINING_SECONDS = 0.04  # between the turns of an added instance, which only stores things until it has its keys
@@ -122,6 +125,7 @@ class Instance:
         self._flights: Flights | None = None  # only in and after a source that drops
         self._busy = True  # the worker thread is loading, or taking a turn
         self._halted = False  # it has stopped or failed
+        self._readers = 0
         self._has_more = True  # see `TurnResult`
         self._milestones: tuple[object, ...] = ()  # the parts of a checkpoint that the listener was last told of
         self._was_full = False  # see `TurnInput`
@@ -234,6 +238,27 @@ class Instance:
             "latency": runner.timing.status() if runner else None,
             **({"at_rest": rest_status(checkpoint)} if self._is_stopping and self._is_at_rest() else {}),
         }
+
+    def read_committed(
+        self, read: Callable[[RunningContext, Checkpoint], T], done: Callable[[T | BaseException], None]
+    ) -> bool:
+        """Have `read` look at the actor's state between two turns. Return False if that cannot be done now.
+
+        `done` gets the result or the error once the last commit before it is released, and never after a failed turn.
+        """
+        loaded, store = self._loaded, self._store
+        if loaded is None or store is None or self._halted or self._readers >= _MOST_READERS:
+            return False
+
+        def on_read(outcome: T | BaseException) -> None:
+            self._readers -= 1
+            if not self._halted:
+                loaded.committer.when_released(partial(done, outcome))
+
+        self._readers += 1
+        runner = loaded.runner
+        self._resources.worker.submit(lambda: read(runner.written_context(store), runner.checkpoint), on_read, on_read)
+        return True
 
     def stop(self, stopped: Callable[[], None]) -> None:
         """Let the turn under way end, run `on_stop`, close the store, and then call `stopped`."""

@@ -43,7 +43,7 @@ NO_KEY: Any = _NoKey()
 _SCOPES = tuple(TableScope)
 _DRAFT_SCOPES: dict[type, TableScope] = {dict: ENTRY_PER_KEY, list: ROW_PER_KEY}
 _PLAIN_KEYS = (str, int, bytes)
-_ENGINES_PREFIX = "iceflow."  # of the engine's own state, which it never changes in place and moves by itself
+ENGINES_PREFIX = "iceflow."  # of the engine's own state, which it never changes in place and moves by itself
 
 
 class State:
@@ -157,7 +157,7 @@ class State:
         if type(name) is not str:
             raise RecordError(f"state takes a str as its name, not {name!r}")
         if name not in self._staged:
-            if not name.startswith(_ENGINES_PREFIX):
+            if not name.startswith(ENGINES_PREFIX):
                 self.first_unkeyed_name = self.first_unkeyed_name or name
             self._staged[name] = StagedRows(self._store, name)
         return self._staged[name].rows
@@ -204,7 +204,7 @@ class State:
         tables = [table for table in self.tables() if table.keys()]
         unkeyed = [table.name for table in tables if _cannot_move(table)]
         names = [self.first_unkeyed_name, *self._staged]
-        on_disk = dict.fromkeys(name for name in names if name and not name.startswith(_ENGINES_PREFIX))
+        on_disk = dict.fromkeys(name for name in names if name and not name.startswith(ENGINES_PREFIX))
         unkeyed += [name for name in on_disk if next(self.on_disk(name).scan(b""), None)]
         return unkeyed, [table.name for table in tables if table.scope is not INSTANCE]
 
@@ -262,7 +262,7 @@ class State:
         if (table := tables.get(scope)) is None:
             _check_name_and_tag(name, tag)
             if name not in self._idle_names or (table := self._idle.pop((name, tag, scope), None)) is None:
-                sharing = None if name.startswith(_ENGINES_PREFIX) else self._sharing
+                sharing = None if name.startswith(ENGINES_PREFIX) else self._sharing
                 table = StateTable(name, tag, scope, self._on_change, sharing)
             tables[scope] = table
             self._changed[table] = None  # so that the next save lets go of it, if it is still empty
@@ -333,7 +333,7 @@ class State:
 
 
 def _cannot_move(table: StateTable) -> bool:
-    return table.scope is INSTANCE and not table.name.startswith(_ENGINES_PREFIX)
+    return table.scope is INSTANCE and not table.name.startswith(ENGINES_PREFIX)
 
 
 def _scope_and_cell_key(name: str, key: Any) -> tuple[TableScope, Any]:

@@ -27,9 +27,11 @@ from iceflow.cluster.access import Outsider
 from iceflow.cluster.coordination.requests import AdminRequest, RequestSender
 from iceflow.cluster.flowgraph.document import Flowgraph, Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
+from iceflow.cluster.inspection.asking import KeyFound, KeySearch, KeyUndecided
 from iceflow.cluster.membership.membership import Settings
 from iceflow.cluster.membership.revocations import revoke
 from iceflow.cluster.plan.placement import spread
+from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.settings.changing import SettingsChange
 from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import InstanceId
@@ -37,6 +39,7 @@ from iceflow.net.security.keys import Anchor
 from iceflow.net.security.signing import Insecure
 from iceflow.net.security.trust import KeyedTrust
 from iceflow.node.node import Node
+from iceflow.runtime.actors.inspected import NO_STATE
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.callbacks.context import HostServices
 from iceflow.runtime.instance import InstanceResources
@@ -389,31 +392,54 @@ class World:
         if host.up:
             host.clock.skew = skew
 
-    def request(self, verb, subject, instances=None):
+    def request(self, verb, subject, instances=None, to=None):
         """Do as `iceflow scale` or `drain`. Return a list that gets None when it is done, or why it was refused."""
-        self.note(f"an admin asks to {verb} {subject} {instances or ''}")
+        self.note(f"an admin asks to {verb} {subject} {instances or to or ''}")
         self._connect_admin()
         outcome, stored = [], [NodeIdentity.load(host.store) for host in self.hosts.values()]
         coordinator = max(filter(None, stored), key=lambda node: (node.term, bool(node.coordinator))).coordinator
         access = Outsider(self.admin, self._admin_trust, self.names)
-        RequestSender(access, "admin", coordinator, AdminRequest(verb, subject, instances), outcome.append)
+        RequestSender(access, "admin", coordinator, AdminRequest(verb, subject, instances, to=to), outcome.append)
         return outcome
 
-    def carry_out(self, verb, subject, instances=None, limit=60.0):
+    def carry_out(self, verb, subject, instances=None, limit=60.0, to=None):
         """Send a request, and run until it is done. Return None, or why it was refused."""
-        outcome = self.request(verb, subject, instances)
+        outcome = self.request(verb, subject, instances, to)
         self.run_until(lambda: outcome, limit)
         return outcome[0]
 
     def set(self, **texts):
         """Do as `iceflow set`. Return a list that gets the `SettingsChanged`, or the error."""
         self.note(f"an admin sets {texts}")
-        outcome, certificates = (
-            [],
-            {name: host.keys.certificate if host.keys else b"" for name, host in self.hosts.items()},
-        )
-        SettingsChange(self.admin_access(), "admin", certificates, texts, outcome.append)
+        outcome = []
+        SettingsChange(self.admin_access(), "admin", self.certificates, texts, outcome.append)
         return outcome
+
+    def get(self, step, key):
+        """Do as `iceflow get`, for as long as it takes. Return a list that gets the value, `NO_STATE` or the error."""
+        outcome, text = [], json.dumps(key).encode()
+
+        def ask():
+            stored = filter(None, (NodeIdentity.load(host.store) for host in self.hosts.values()))
+            plans = [Plan.first(self.graph), *(Plan.decode(node.plan) for node in stored if node.plan)]
+            plan = max(plans, key=lambda plan: plan.version)
+            KeySearch(self.admin_access(), "admin", plan, self.certificates, step, text, done)
+
+        def done(found):
+            if isinstance(found, KeyUndecided):
+                self.clock.call_later(0.01, ask)
+            elif isinstance(found, KeyFound):
+                values = {number: json.loads(shown) for number, shown in found.shown.items()}
+                outcome.append(values if len(values) > 1 else next(iter(values.values()), NO_STATE))
+            else:
+                outcome.append(found)
+
+        ask()
+        return outcome
+
+    @property
+    def certificates(self):
+        return {name: host.keys.certificate if host.keys else b"" for name, host in self.hosts.items()}
 
     def outcome_of(self, outcome, limit=60.0):
         """Run until the list that `set` or `get` has returned is filled, and return its item."""

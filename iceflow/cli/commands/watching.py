@@ -129,20 +129,34 @@ def fetch(actor: str, key: str | None, **access: Any) -> None:
     KEY is JSON, or else a string: 17 is a number, and '"17"' is a string. If there is no such record, it exits with 1.
     """
     from iceflow.codec.plain_values import as_json_value
+
+    spelling = read_key_argument(key, access["app"], actor)
+    records = with_console(access, lambda console: console.fetch(actor, spelling))
+    if not records:
+        raise IceFlowError(f"{actor!r} keeps no record{'' if key is None else missing_key(key)}")
+    click.echo(format_record(as_json_value(records[0])))
+
+
+def read_key_argument(key: str | None, *other_arguments: str) -> bytes:
+    """Return the spelling of a KEY. Its command lets unknown options through as arguments, so this refuses those."""
     from iceflow.stream.index.keys import LATEST, read_key, spell_key
 
     value = None if key is None else read_key(os.fsencode(key))
-    for word in (access["app"], actor, key if value == key else None):
+    for word in (*other_arguments, key if value == key else None):
         if word and word.startswith("-") and word != "-":
             raise click.UsageError(f"No such option: {word}. To give a KEY like this, write it as a JSON string.")
     if (spelling := LATEST if key is None else spell_key(value)) is None:
         raise click.UsageError("KEY is nested too deeply to be a key.")
-    records = with_console(access, lambda console: console.fetch(actor, spelling))
-    if not records:
-        which = "" if key is None else f" with the key {format_record(value)}"
-        hint = "" if key is None or isinstance(value, str) else f"; for the string, write '{json.dumps(key)}'"
-        raise IceFlowError(f"{actor!r} keeps no record{which}{hint}")
-    click.echo(format_record(as_json_value(records[0])))
+    return spelling
+
+
+def missing_key(key: str) -> str:
+    """Return the end of a message that says that nothing was found for a KEY."""
+    from iceflow.stream.index.keys import read_key
+
+    value = read_key(os.fsencode(key))
+    hint = "" if isinstance(value, str) else f"; for the string, write '{json.dumps(key)}'"
+    return f" with the key {format_record(value)}{hint}"
 
 
 def format_record(record: Any) -> str:

@@ -13,7 +13,7 @@ from iceflow.cluster.access import RunAccess
 from iceflow.cluster.coordination.requests import ONLY_ADMINS
 from iceflow.cluster.inquiries import MAX_TEXT_BYTES, Inquiry
 from iceflow.cluster.settings.assignments import sign_assignment
-from iceflow.cluster.settings.messages import ASSIGN, PROPOSE, Confirmation, Handover, Judgement, Proposal
+from iceflow.cluster.settings.messages import ASSIGN, PROPOSE, Confirmation, Judgement, NewValues, Proposal
 from iceflow.codec.messages import encode
 from iceflow.model.errors import ConfigError, IceFlowError
 
@@ -72,9 +72,9 @@ class SettingsChange:
     def _assign(self, values: dict[str, tuple[str, str]], highest_version: int, attempts: int) -> None:
         access, admin = self._access, self._admin
         version = max(highest_version + 1, int(access.endpoint.clock.wall() * 1e6))
-        handover = Handover(sign_assignment(access, admin, version, values))
+        given = NewValues(sign_assignment(access, admin, version, values))
         done = partial(self._on_confirmations, values, attempts - 1)
-        self._inquiry = Inquiry(access, admin, ASSIGN, handover, self._members, done, patience=_PATIENCE_SECONDS)
+        self._inquiry = Inquiry(access, admin, ASSIGN, given, self._members, done, patience=_PATIENCE_SECONDS)
 
     def _on_confirmations(
         self, values: dict[str, tuple[str, str]], attempts: int, answers: dict[str, Confirmation]

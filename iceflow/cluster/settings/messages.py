@@ -21,14 +21,14 @@ class Judgement(NodeMessage):
     members: dict[str, bytes]  # the certificates of the nodes that should be told, by name
 
 
-class Handover(NodeMessage):
+class NewValues(NodeMessage):
     """Gives a node an assignment."""
 
     assignment: bytes
 
 
 class Confirmation(NodeMessage):
-    """A node's answer to a handover, once it has stored the assignment."""
+    """A node's answer to that, once it has stored the assignment."""
 
     shown: dict[str, Any]  # the values that it now uses, as JSON data with secrets masked
     refused: str | None = None
@@ -47,5 +47,5 @@ class HeldAssignments(NodeMessage):
 
 
 PROPOSE = Topic("propose-settings", Proposal, Judgement)
-ASSIGN = Topic("assign-settings", Handover, Confirmation)
+ASSIGN = Topic("assign-settings", NewValues, Confirmation)
 CATCH_UP = Topic("settings", CatchUp, HeldAssignments)

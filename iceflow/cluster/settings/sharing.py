@@ -12,9 +12,9 @@ from iceflow.cluster.settings.messages import (
     PROPOSE,
     CatchUp,
     Confirmation,
-    Handover,
     HeldAssignments,
     Judgement,
+    NewValues,
     Proposal,
 )
 from iceflow.cluster.settings.values import NodeSettings
@@ -45,7 +45,7 @@ class SettingsSharing:
         self._closed = False
         settings.apply()  # a node that has just joined has been given the run's values
         inquiries.handle(PROPOSE, self._on_proposal)
-        inquiries.handle(ASSIGN, self._on_handover)
+        inquiries.handle(ASSIGN, self._on_new_values)
         inquiries.handle(CATCH_UP, self._on_catch_up)
         self._others = sorted(self._members().keys() - {replica.identity.node})
         self.is_current = not (settings.defaults and self._others)
@@ -127,12 +127,12 @@ class SettingsSharing:
         except ConfigError as error:
             reply(Judgement(str(error), {}, 0, {}))
 
-    def _on_handover(self, handover: Handover, signer: Signer, reply: Callable[[Confirmation], None]) -> None:
+    def _on_new_values(self, given: NewValues, signer: Signer, reply: Callable[[Confirmation], None]) -> None:
         if not signer.admin:
             reply(Confirmation({}, refused=ONLY_ADMINS))
             return
-        values = Assignment.decode(handover.assignment).values
-        if not self._take([handover.assignment]):
+        values = Assignment.decode(given.assignment).values
+        if not self._take([given.assignment]):
             return
         settings, stored = self._settings, self._replica.identity.settings
         if settings.later_than_stored(values):

@@ -1,6 +1,6 @@
 """The actors behind `aggregate`. They get partial aggregates as columns, and send their results as columns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from iceflow.codec.batch import ColumnBatch, RecordBatch
 from iceflow.codec.columns.arrays import Numbers, from_numpy
 from iceflow.model.kinds import kind_of, stored_as
 from iceflow.model.tags import Tag
-from iceflow.model.times import SECOND
+from iceflow.model.times import AFTER_ALL, SECOND
 from iceflow.operators.basic import Operator
 from iceflow.operators.columns.chunks import ChunkStore
 from iceflow.operators.columns.grouping import END, START, Grouping, overflow
@@ -18,6 +18,7 @@ from iceflow.operators.columns.partials import LAST, ends_of, in_order_of_ends, 
 from iceflow.operators.columns.times import window_starts
 from iceflow.operators.timed import TimedOperator, scope_name
 from iceflow.operators.windows.shapes import SlidingAssigner, Window, assigner_of, has_whole_seconds
+from iceflow.runtime.actors.inspected import NO_STATE, for_each_tag, labelled
 from iceflow.runtime.rescale.own_state import MovesOwnState
 from iceflow.runtime.timers.service import Due
 
@@ -27,7 +28,7 @@ _ROWS_AT_ONCE = 2**16  # about this many partials are turned into results before
 class _Aggregator(Operator, MovesOwnState):
     """What the two actors share."""
 
-    takes_columns = supports_on_error = state_is_keyed = True
+    takes_columns = supports_on_error = state_is_keyed = keys_are_tuples = True
 
     def __init__(self, grouping: Grouping) -> None:
         self._grouping = grouping
@@ -48,6 +49,16 @@ class _Aggregator(Operator, MovesOwnState):
 
     def put_in(self, part: Any) -> None:
         self._chunks.put_in(part)
+
+    def _partials_by_scope(self, is_wanted: Callable[[Any], bool]) -> list[tuple[Tag, pa.Table]]:
+        chunks = ChunkStore(self.state, self._grouping)
+        found = ((scope, chunks.partials_of(scope, is_wanted)) for scope in sorted(chunks.scopes, key=repr))
+        return [(scope, partials) for scope, partials in found if len(partials)]
+
+    def _as_shown(self, finished: pa.Table, bounds: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Return the result rows for some `totals`, with sums that overflow as they are."""
+        table, overflows = results(self._grouping, finished, bounds)
+        return [row | overflows.get(at, {}) for at, row in enumerate(table.to_pylist())]
 
     def _send(self, finished: pa.Table, bounds: Mapping[str, Any], tag: Tag, times: Numbers | None = None) -> None:
         """Send the results for some `totals`."""
@@ -76,6 +87,10 @@ class TagAggregate(_Aggregator):
             parts = self._chunks.take_in_parts(tag, numbers)[0]
             while parts:
                 self._send(totals(self._grouping, parts.pop()), {}, tag)
+
+    def search_for_key(self, is_wanted: Callable[[Any], bool]) -> Any:
+        found = self._partials_by_scope(is_wanted)
+        return for_each_tag((tag, self._as_shown(totals(self._grouping, partials), {})[0]) for tag, partials in found)
 
 
 @stored_as("WindowAggregate")
@@ -131,6 +146,15 @@ class WindowAggregate(_Aggregator, TimedOperator):
                 self._send_windows(totals(self._grouping, closing), tag)
         self._await_first_window(scope)
 
+    def search_for_key(self, is_wanted: Callable[[Any], bool]) -> Any:
+        shown = []
+        for scope, partials in self._partials_by_scope(is_wanted):
+            while len(partials):
+                closing, partials = self._divide(partials, AFTER_ALL)
+                finished = in_order_of_ends(totals(self._grouping, closing))
+                shown += [labelled(scope, row) for row in self._as_shown(finished, self._bounds_of(finished))]
+        return shown or NO_STATE
+
     def _first_chunks(self, scope: Tag) -> tuple[list[int], int]:
         """Choose the chunks to close windows from. Return them, and a time up to which they have all windows' ends."""
         in_order = sorted(self._chunks.scopes[scope].items(), key=lambda entry: entry[1].first_end)
@@ -160,10 +184,13 @@ class WindowAggregate(_Aggregator, TimedOperator):
 
     def _send_windows(self, finished: pa.Table, tag: Tag) -> None:
         finished = in_order_of_ends(finished)
+        self._send(finished, self._bounds_of(finished), tag, ends_of(finished) - 1)
+
+    def _bounds_of(self, finished: pa.Table) -> dict[str, Any]:
+        """Return the columns with the start and the end of each row's window, in seconds."""
         ends, is_whole = ends_of(finished), has_whole_seconds(self._window)
         bounds = {START: window_starts(self._assigner, ends), END: ends}
-        seconds = {name: from_numpy(times // SECOND if is_whole else times / SECOND) for name, times in bounds.items()}
-        self._send(finished, seconds, tag, ends - 1)
+        return {name: from_numpy(times // SECOND if is_whole else times / SECOND) for name, times in bounds.items()}
 
     def _await_first_window(self, scope: Tag) -> None:
         if chunks := self._chunks.scopes.get(scope, {}).values():

@@ -4,7 +4,7 @@ Partials are stored in *chunks*, as in a log-structured merge tree. A commit wri
 when they are many and small, or when many cover the same windows, so the disk holds a few times what the groups need.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from iceflow.codec.columns.wire import decode_table, encode_table
 from iceflow.model.limits import KEY_GROUPS
 from iceflow.model.tags import Tag, tag_fields
 from iceflow.operators.columns.grouping import Grouping
-from iceflow.operators.columns.partials import concat_partials, ends_of, in_order_of_ends, merged
+from iceflow.operators.columns.partials import concat_partials, ends_of, in_order_of_ends, key_name, merged
 from iceflow.state.actor_state import State
 from iceflow.store.batch import WriteBatch
 
@@ -88,6 +88,15 @@ class ChunkStore:
             for share, part in enumerate(pieces):
                 part.append(partials.take(from_numpy(np.flatnonzero(shares == share))))
         return list(filter(len, map(concat_partials, pieces))), self._remove(scope, numbers)
+
+    def partials_of(self, scope: Tag, is_wanted: Callable[[Any], bool]) -> pa.Table:
+        """Return the partials of the key that is wanted, given as a tuple, and leave them stored."""
+        found = []
+        for partials in map(self._read, self.scopes[scope]):
+            columns = [partials[key_name(key)].to_pylist() for key in self._grouping.keys]
+            keys = zip(*columns, strict=True) if columns else [()] * len(partials)
+            found.append(partials.filter(from_numpy(np.fromiter(map(is_wanted, keys), bool, len(partials)))))
+        return concat_partials(found)
 
     def save(self) -> None:
         """Call this before each commit."""

@@ -10,6 +10,7 @@ from iceflow.model.tags import Tag
 from iceflow.model.times import BEFORE_ALL
 from iceflow.operators.joins.portions import PortionedJoin
 from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, SIDES, kind_of_join, matches
+from iceflow.runtime.actors.inspected import for_each_tag
 
 _key_of = itemgetter(0)
 
@@ -49,6 +50,14 @@ class HashJoin(PortionedJoin):
         if kept := self._still_needed(side, records[:done], tag):
             self.state.by_key(side, tag=tag).append_pairs(kept)
         self.notify_at(tag)
+
+    def show_key(self, key: Any) -> Any:
+        kept: dict[Tag, dict[str, list[Any]]] = {}
+        for side in SIDES:
+            for tag, values in self.entries_by_tag(side, key):
+                sides = kept.setdefault(tag, {name: [] for name in SIDES})
+                sides[side] = [value for value, _ in values] if self.context.timed else values
+        return for_each_tag(kept.items())
 
     def _still_needed(self, side: str, pairs: list[Any], tag: Tag) -> list[Any]:
         """Return the pairs that may yet be matched, or that are needed to find the unmatched values of either side."""

@@ -11,7 +11,8 @@ from iceflow.model.times import AFTER_ALL, to_seconds
 from iceflow.operators.joins.portions import PortionedJoin
 from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, RIGHT, SIDES, kind_of_join, unmatched
 from iceflow.operators.joins.timeline import Entry, Timeline
-from iceflow.operators.timed import Results, TimedOperator, scope_name
+from iceflow.operators.timed import Results, TimedOperator, scope_called, scope_name
+from iceflow.runtime.actors.inspected import for_each_scope
 from iceflow.runtime.timers.service import Due, Timers
 from iceflow.state.containers import StateList
 
@@ -149,6 +150,14 @@ class IntervalJoin(PortionedJoin, TimedOperator):
             times.append(at)
         for batch in results.batches():
             self.send_batch("out", batch)
+
+    def show_key(self, key: Any) -> Any:
+        kept: dict[str, dict[str, list[Any]]] = {}
+        for side in SIDES:
+            for _, time, _, value, _, scope in sorted(self.state.as_rows(side), key=itemgetter(1, 2)):
+                sides = kept.setdefault(scope, {name: [] for name in SIDES})
+                sides[side].append({"time": to_seconds(time), "value": value})
+        return for_each_scope((scope_called(scope), sides) for scope, sides in kept.items())
 
     def _send_matches(self, side: str, entries: list[Entry], partners: list[Sequence[Entry]], tag: Tag) -> None:
         """Send the matches that the new entries complete, and set or cancel the alarms."""

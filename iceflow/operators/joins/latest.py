@@ -5,6 +5,7 @@ A result has the tag and the event time of its left half.
 
 from collections.abc import Iterator, Mapping
 from operator import itemgetter
+from typing import Any
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.copying import Sharing
@@ -12,7 +13,8 @@ from iceflow.model.tags import Tag
 from iceflow.model.times import to_seconds
 from iceflow.operators.basic import Operator
 from iceflow.operators.joins.sides import LEFT, RIGHT, kind_of_join
-from iceflow.operators.timed import Results, TimedOperator, scope_name
+from iceflow.operators.timed import Results, TimedOperator, scope_called, scope_name
+from iceflow.runtime.actors.inspected import for_each_scope
 from iceflow.runtime.timers.service import Due
 
 RECORDS, TABLE = "records", "table"  # the inputs of a lookup
@@ -62,6 +64,10 @@ class AsOfJoin(TimedOperator):
         for batch in results.batches():
             self.send_batch("out", batch)
 
+    def show_key(self, key: Any) -> Any:
+        latest = self.state.by_subkey("latest").peek_items()
+        return for_each_scope((scope_called(scope), value) for (_, scope), value in latest)
+
 
 class TableLookup(Operator):
     """Keeps the last value of each key and scope of a table. The engine holds the records back until that is loaded.
@@ -91,3 +97,6 @@ class TableLookup(Operator):
         if self._how == "inner":
             results = results.where([entry is not _NO_ENTRY for entry in entries])
         self.send_batch("out", results)
+
+    def show_key(self, key: Any) -> Any:
+        return for_each_scope((scope, value) for scope, (_, value) in self.entries_by_tag(TABLE, key))

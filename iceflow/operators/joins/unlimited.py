@@ -10,6 +10,7 @@ from iceflow.model.times import LateTime
 from iceflow.operators.joins.portions import PortionedJoin
 from iceflow.operators.joins.sides import LEFT, OTHER_SIDE, OUTER_SIDES, SIDES, kind_of_join, unmatched
 from iceflow.operators.timed import Results
+from iceflow.runtime.actors.inspected import for_each_scope
 
 _Row: TypeAlias = tuple[Any, Any, int, Any]  # a key, a value, its epoch, and its event time or None
 
@@ -75,6 +76,13 @@ class UnlimitedJoin(PortionedJoin):
 
     def finish(self, tag: Tag) -> None:
         self.context.hold(None)
+
+    def show_key(self, key: Any) -> Any:
+        def values(side: str, scope: Tag) -> list[Any]:
+            return [value for _, value, _, _ in self.state.as_rows(side, tag=scope)]
+
+        scopes = {scope for side in SIDES for scope in self.state.tags(side)}
+        return for_each_scope((scope, {side: values(side, scope) for side in SIDES}) for scope in scopes)
 
     def _send_matches(self, side: str, new: list[_Row], partners: list[Sequence[_Row]], tag: Tag) -> None:
         results, is_left = Results(), side == LEFT

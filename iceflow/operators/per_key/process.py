@@ -16,6 +16,7 @@ from iceflow.operators.functions import several_records
 from iceflow.operators.per_key.ordering import InTimeOrder, PairsInOrder
 from iceflow.operators.per_key.states import DROP, UNUSED, KeyStates
 from iceflow.runtime.actors.actor import ClockName, Context
+from iceflow.runtime.actors.inspected import NO_STATE
 from iceflow.runtime.timers.service import Due, Timers
 
 K = TypeVar("K", covariant=True)
@@ -203,6 +204,9 @@ class KeyedProcess(InTimeOrder):
                     break
         for batch in results.batches():
             self.send_batch("out", batch)
+
+    def show_key(self, key: Any) -> Any:
+        return self.state.by_key("state").peek(key, NO_STATE)
 
     def _change_timers(self, ctx: RunningKeyContext, tag: Tag) -> None:
         key, timers = ctx.key, self._timers

@@ -17,6 +17,7 @@ from iceflow.operators.calls import blocking, is_one_record
 from iceflow.operators.per_key.ordering import WAITING, InEpochOrder
 from iceflow.operators.per_key.states import DROP, UNUSED, KeyStates
 from iceflow.runtime.actors.actor import EventTimeUse
+from iceflow.runtime.actors.inspected import NO_STATE
 from iceflow.runtime.timers.service import Due
 
 _key_of = itemgetter(0)
@@ -121,6 +122,9 @@ class Stateful(InEpochOrder):
         times = pairs.times and list(chain.from_iterable(map(repeat, pairs.times, map(sub, ends, [0, *ends]))))
         self.context.send_batch("out", RecordBatch(results, pairs.tag, times))
         return len(pairs.rows) - length_hint(rows)
+
+    def show_key(self, key: Any) -> Any:
+        return self.state.by_key("state").peek(key, NO_STATE)
 
     def _moments(self, pairs: RecordBatch) -> Iterator[int]:
         """Yield each pair's event time, or else what the clock says when it is asked for."""

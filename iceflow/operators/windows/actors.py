@@ -11,7 +11,8 @@ from typing import Any, Protocol, cast
 from iceflow.codec.copying import IMMUTABLE, Sharing
 from iceflow.model.kinds import kind_of, stored_as
 from iceflow.model.tags import MAX_EPOCH, LogicalTime, Tag
-from iceflow.model.times import LateTime, to_seconds
+from iceflow.model.times import AFTER_ALL, LateTime, to_seconds
+from iceflow.operators.joins.sides import SIDES
 from iceflow.operators.timed import Results, TimedOperator, scope_name
 from iceflow.operators.windows.early import EARLY, EarlyResults
 from iceflow.operators.windows.functions import NO_ACCUMULATOR, BadValue, Fold, Reduce, Reducer
@@ -23,7 +24,9 @@ from iceflow.operators.windows.open_windows.sliding import SlidingWindows
 from iceflow.operators.windows.open_windows.stragglers import Stragglers
 from iceflow.operators.windows.open_windows.values import GatheredValues
 from iceflow.operators.windows.shapes import Fixed, SessionAssigner, SlidingAssigner, Span, Window, assigner_of
+from iceflow.operators.windows.showing import MOST_SHOWN, AsRows, show_windows
 from iceflow.runtime.actors.actor import Context
+from iceflow.runtime.diagnostics.key_state import StateTooLarge
 from iceflow.runtime.rescale.own_state import MovesOwnState
 from iceflow.runtime.timers.holds import HeldEpochs
 from iceflow.runtime.timers.service import WALL_TIMER, Due
@@ -65,6 +68,7 @@ class TimeWindows(TimedOperator, MovesOwnState):
     why_too_late = "its window has closed"
     results_share_times = True
     marks_values = False  # each value arrives as `(mark, value)`
+    as_rows: AsRows | None = None
 
     def __init__(self, window: Window, early: int | None) -> None:
         """`early` is the period of early results, in microseconds."""
@@ -143,7 +147,24 @@ class TimeWindows(TimedOperator, MovesOwnState):
         assert isinstance(windows, FixedWindows)
         windows.put_in(*part[1:])
 
+    def show_key(self, key: Any) -> Any:
+        """Close all of the key's windows in this copy of its state."""
+        self._reducer, self._holds, self._scopes = self._make_reducer(), HeldEpochs(), {}
+        results = []
+        for tag in {tag for name in (ACCUMULATORS, WINDOWS, _LATEST_SESSIONS) for tag in self.state.tags(name)}:
+            scope, rows = self._scope(tag), list[Any]()
+            while scope.windows.next_end() is not None:
+                self._finish(scope, closed := scope.windows.close(AFTER_ALL))
+                rows += [(window, self._shown(value)) for window, value in closed.rows]
+                if len(rows) > MOST_SHOWN:
+                    raise StateTooLarge
+            results.append((tag, rows))
+        return show_windows(self.as_rows, results)
+
     # What the kinds of result differ in
+
+    def _shown(self, result: Any) -> Any:
+        return result
 
     def _make_reducer(self) -> Reducer:
         raise NotImplementedError
@@ -350,6 +371,11 @@ class WindowGather(TimeWindows):
             close = scope.values.close
             rows[:] = [(window, close(window[0], time + 1)) for (window, _), time in zip(rows, times, strict=True)]
         return sum(len(values) for _, values in rows)
+
+    def _shown(self, result: Any) -> Any:
+        if not self.marks_values:
+            return result
+        return {side: [value for mark, value in result if mark == number] for number, side in enumerate(SIDES)}
 
     def _running(self, scope: _Scope, key: Any, marks: list[Any]) -> Iterable[Result]:
         windows = scope.windows.running(key, marks)

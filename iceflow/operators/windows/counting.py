@@ -12,6 +12,7 @@ from iceflow.operators.timed import Results, TimedOperator, scope_name
 from iceflow.operators.windows.early import EARLY, EarlyResults
 from iceflow.operators.windows.functions import NO_ACCUMULATOR, BadValue, Fold, Reduce
 from iceflow.operators.windows.shapes import Count
+from iceflow.operators.windows.showing import AsRows, show_windows
 from iceflow.runtime.actors.actor import EventTimeUse
 from iceflow.runtime.timers.service import EVENT_TIMER, WALL_TIMER, Due, Timers
 
@@ -29,6 +30,7 @@ class CountWindows(TimedOperator):
     """
 
     timed_inputs = ()
+    as_rows: AsRows | None = None
 
     def __init__(self, window: Count, early: int | None, how: Reduce | Fold | None, *, endless: bool) -> None:
         """Without `how`, it gathers. If the input is `endless`, an open window may never fill, and holds no epoch."""
@@ -78,6 +80,11 @@ class CountWindows(TimedOperator):
                 pairs.append((key, value))
         self._add(pairs, current, results)
         self._send(results)
+
+    def show_key(self, key: Any) -> Any:
+        """The bounds are those of the values so far, as in an early result."""
+        scopes = [scope for scope, _ in self.entries_by_tag("counts", key)]
+        return show_windows(self.as_rows, [(scope, self._running_results(key, scope, [])) for scope in scopes])
 
     def _send(self, results: Results) -> None:
         for batch in results.batches():

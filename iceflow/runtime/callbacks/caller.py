@@ -34,6 +34,7 @@ class CallbackCaller:
         timed_outputs: Collection[str],
     ) -> None:
         self.batches_sent = 0
+        self.has_run_outside_turn = False  # some callback has, since the last turn
         self._prototype = prototype
         self._context = context
         self._fusion = fusion
@@ -75,6 +76,7 @@ class CallbackCaller:
         self._after_commit = _unless_inherited(actor.after_commit, Actor.after_commit)
 
     def before_commit(self) -> None:
+        self.has_run_outside_turn = False
         if self._before_commit is not None:
             self.call(None, self._before_commit)
 
@@ -196,7 +198,7 @@ class CallbackCaller:
 
     def _call_outside_turn(self, callback: Callable[[], Any]) -> None:
         """Run a callback that must not send, since no commit would hold its records."""
-        context = self._context
+        context, self.has_run_outside_turn = self._context, True
         held, output_epoch = context.held, context.output_epoch
         context.held = context.output_epoch = None
         self.call(None, callback)

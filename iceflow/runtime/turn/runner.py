@@ -6,6 +6,7 @@ So after a crash a turn has either happened as a whole, or not at all. The drive
 publishes, but may leave that out while `may_run_ahead` is true.
 """
 
+import copy
 import math
 from collections.abc import Collection
 
@@ -274,6 +275,13 @@ class TurnRunner:
         elif self._handover.state_has_moved and self._rescaler.state.has_all_keys:
             self._handover.state_has_moved = False
             self.stop()  # the next turn starts it again on the state that it has now, as after a crash
+
+    def written_context(self, store: Store) -> RunningContext:
+        """Between turns, return a copy of the actor's context whose state is that of the last commit."""
+        context = copy.copy(self._context)
+        if self._caller.has_run_outside_turn:  # and may have changed the state in memory
+            context.state = State(store, trusted=True)
+        return context
 
     def stop(self) -> None:
         self._caller.stop()

@@ -21,7 +21,7 @@ _STEP_SECONDS = 0.02  # a smaller change of a clock is not treated as a step
 _STEPS_KEPT = 8
 
 
-class _Setting(NamedTuple):
+class _ClockOffset(NamedTuple):
     """How the peer's Unix time was set during an interval of this node's monotonic clock."""
 
     ahead: float  # of that monotonic clock
@@ -44,7 +44,7 @@ class PeerClock:
         self._answers = 0
         self._ahead, self._since = 0.0, -math.inf  # the present setting
         self._confirmed_at = 0.0
-        self._earlier: deque[_Setting] = deque(maxlen=_STEPS_KEPT)  # newest first
+        self._earlier: deque[_ClockOffset] = deque(maxlen=_STEPS_KEPT)  # newest first
         self._stamps = 0
         self._due_at = -math.inf
         self._told = 0.0  # how far this node's Unix time was ahead of its monotonic clock, in the last stamp
@@ -105,6 +105,6 @@ class PeerClock:
         ahead = own_setting if least <= own_setting <= most else (least + most) / 2
         error = max(ahead - least, most - ahead)
         if abs(ahead - self._ahead) > self.error + error + _STEP_SECONDS:
-            self._earlier.appendleft(_Setting(self._ahead, self._since, now))
+            self._earlier.appendleft(_ClockOffset(self._ahead, self._since, now))
             self._since = self._confirmed_at
         self._ahead, self.error, self._confirmed_at = ahead, error, now

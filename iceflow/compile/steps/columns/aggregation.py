@@ -122,6 +122,8 @@ class GroupedPoint:
         name, sides = reduced.ports[0].actor, reduced.side_outputs or {}
         wiring.specs[name] = structs.replace(wiring.specs[name], stored_options=grouping.stored_options())
         as_results = partial(accumulators.as_results, grouping, int if has_whole_seconds(windowed.window) else float)
+        actor: Any = wiring.actors[name]
+        actor.as_rows, actor.keys_are_tuples = as_results, True
         unchecked = _fuse(reduced, "results", name, as_results, {})[0]
         check_sums, kind = partial(accumulators.check_sums, grouping), f"aggregate in {windowed.window}"
         result, overflows = _fuse(unchecked, kind, name, check_sums, options, main=True)
