@@ -29,6 +29,7 @@ SELF_CONTAINED = [
     "loops",
     "programs",
     "records",
+    "settings",
     "testing",
     "time",
     "running",

@@ -301,23 +301,15 @@ def test_only_the_owner_must_be_up_to_find_a_key_and_all_to_rule_one_out():
     assert [*map(run.world.outcome_of, outcomes)] == [1] * 8 + [NO_STATE]
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_state_is_shown_only_once_its_commit_is_durable(seed):
-    run = Inspected(
-        count,
-        seed=seed,
-        instances=1,
-        nodes={"a": ["read", "out"], "b": ["it"]},
-        flush_seconds=0.001,
-        commit_seconds=1e-6,
-    )
-    world, flush = run.world, run.world.flush_duration
-    world.flush_duration = lambda instance: 0.05 if instance.actor == "it" else flush(instance)
-    world.commit_duration, world.job_seconds = world.flush_duration, 0.003
+def test_a_state_is_shown_only_once_its_commit_is_durable(monkeypatch):
+    monkeypatch.setattr("iceflow.runtime.input_gate._TURN_RECORDS", 1)  # so that turns run ahead of the flushes
+    run = Inspected(count, instances=1, nodes={"a": ["read", "out"], "b": ["it"]}, flush_seconds=0.001)
+    world = run.world
+    world.job_seconds, world.flush_duration = 0.003, lambda instance: 0.05 * (instance.actor == "it")
     for step in range(1000):
-        world.clock.call_later(step / 1000, lambda: run.source.append(("a", None)))
+        world.clock.call_later(step / 1000, lambda: run.source.append(*[("a", None)] * 64))
     world.run(0.3)
-    for _ in range(10):
+    for _ in range(20):
         shown = run.get("a")
         assert world.hosts["b"].node.instances["it", 1].checkpoint.records_in >= shown > 0
 
