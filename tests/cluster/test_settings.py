@@ -105,8 +105,15 @@ def test_a_node_that_was_down_processes_its_backlog_with_the_new_value(keys, oth
     world = running(nodes={"a": ["read", "out"], "b": ["scale"], "c": []}, keys=keys)
     world.crash("b")
     assert world.outcome_of(world.set(factor="2")).unconfirmed == ["b"]
-    world.clock.call_later(0.5, lambda: [*map(world.crash, others_down), world.start("b")])
-    assert seen(world) == {(2, "old")}
+    world.source.append(6)
+    world.run(0.5)
+    for name in others_down:
+        world.crash(name)
+    world.start("b")
+    world.run_until(lambda: world.hosts["b"].node.instances)
+    assert in_force(world)["b"] == 2
+    world.run_until(lambda: len(world.results["out"]) == 7)
+    assert world.results["out"][-1][1] == (6, 2, "old")
 
 
 def test_a_node_that_restarts_alone_uses_what_it_has_stored():

@@ -149,7 +149,7 @@ def _show(
 
 def _by_name(parts: Iterable[tuple[StateTable, Any, Any]]) -> Any:
     """Show a key's state in a user's actor: by the name of each container, and then by tag if it has one."""
-    untagged, tagged = {}, dict[str, list[Any]]()
+    shown, tagged = dict[str, Any](), dict[str, list[Any]]()
     for table, _, part in parts:
         if table.scope is ENTRY_PER_KEY:
             (part,) = part.values()
@@ -158,8 +158,7 @@ def _by_name(parts: Iterable[tuple[StateTable, Any, Any]]) -> Any:
         if table.tag is not None:
             tagged.setdefault(table.name, []).append((table.tag, part))
         else:
-            untagged[_free_name(table.name, untagged)] = part
-    shown = dict(untagged)
+            shown[_free_name(table.name, shown)] = part
     for name, values in tagged.items():
         shown[_free_name(name, shown)] = for_each_tag(values)
     return dict(sorted(shown.items())) or NO_STATE
