@@ -91,6 +91,23 @@ def test_a_run_keeps_its_values_when_it_is_resumed(tmp_path, capsys):
         assert app.give("get", "count", '["ice", 3]') == "3\n"
 
 
+def test_a_restored_run_has_the_values_and_the_state_of_its_snapshot(tmp_path, capsys):
+    with Tunable(tmp_path, None, capsys) as app:
+        app.app, app.access = "tunable", ["--state", tmp_path / "run"]
+        command = [*ICEFLOW, "run", app.target, "-p", f"directory={tmp_path}"]
+        run = app.spawn("run", [*command, "--workers", "2", *app.access])
+        assert app.result_of("ice") == "1 1 0"
+        app.give("set", "factor=3")
+        app.give("snapshot", str(tmp_path / "snapshot"))
+        app.give("set", "factor=4")
+        app.give("stop")
+        run.exits(0)
+        app.access = ["--state", tmp_path / "restored"]
+        app.spawn("restored", [*command, "--workers", "3", "--restore", tmp_path / "snapshot", *app.access])
+        assert app.result_of("ice") == "3 3 0"
+        assert app.give("get", "count", '["ice", 3]') == "2\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
