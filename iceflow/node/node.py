@@ -175,7 +175,7 @@ class Node:
             for (actor, _), instance in self.instances.items()
         ]
         membership, problems = self.membership, self._problems.conditions()
-        if membership and membership.coordinator and (refused := membership.coordinator.why_not_rescaled):
+        if membership and membership.coordinator and (refused := membership.coordinator.counts.why_not_rescaled):
             problems.append({"kind": "not-rescaled", "step": refused[0], "message": refused[1]})
         return {
             "pid": self.settings.pid,

@@ -1,6 +1,6 @@
 """One running instance of an actor, as the event loop sees it.
 
-The event loop fetches input and serves output. Turns run on the instance's worker thread, where user code may block.
+The event loop fetches input and serves output. Turns run in a `TurnThread`, where user code may block.
 This module joins the two: it decides when to take a turn and with what, and releases each commit once it is durable.
 """
 
@@ -15,7 +15,6 @@ import msgspec
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm
-from iceflow.net.fetching.content_keys import KeyMaker
 from iceflow.runtime.actors.problems import loss_rows
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.actors.worker import Worker
@@ -35,12 +34,12 @@ from iceflow.runtime.rescale.state import Phase, RescaleCommand
 from iceflow.runtime.start_gate import Readiness, StartGate
 from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.runtime.turn.runner import TurnInput, TurnRunner
+from iceflow.runtime.turn_thread import LoadedStore, TakenTurn, TurnThread
 from iceflow.store import Store
 from iceflow.store.pinning import PinnedStore
 from iceflow.stream.envelopes.exchange import Exchange
 from iceflow.stream.index.instance_index import InstanceIndex
 from iceflow.stream.producing.feed import Feed
-from iceflow.stream.producing.layout import PUBLIC
 from iceflow.stream.producing.outlet import Outlet
 
 T = TypeVar("T")
@@ -84,14 +83,6 @@ class _RunningParts(NamedTuple):
     committer: Committer
 
 
-class _TakenTurn(msgspec.Struct):
-    """What the worker thread hands back to the event loop."""
-
-    commit: WrittenCommit | None
-    wake_up: WakeUp | None
-    has_more: bool
-
-
 class Instance:
     """Takes one turn at a time. While there is no room for output, it takes none that could make any.
 
@@ -110,16 +101,13 @@ class Instance:
         self.checkpoint = Checkpoint()  # as last released
         self.start_gate = StartGate(waits=program.graph.actors[instance.actor].starts_when_ready)
         self._written = self.checkpoint  # as last written
-        self._stored: Checkpoint | None = None  # the same, on the worker thread, which alone sees a turn after a stop
-        self._final: Checkpoint | None = None  # what the store held when it was closed
         self._program = program
         self._exchange = exchange
         self._network = network = exchange.network
         self._clock = network.clock
         self._resources = resources
         self._listener = listener
-        self._store: Store | None = None  # this and the next two are made on the worker thread
-        self._runner: TurnRunner | None = None
+        self._store: Store | None = None  # this and the next two are None until it has been loaded
         self._index: InstanceIndex | None = None
         self._loaded: _RunningParts | None = None
         self._flights: Flights | None = None  # only in and after a source that drops
@@ -141,7 +129,8 @@ class Instance:
         seconds = (budgets.buffer_seconds(program.graph, edge.source, edge.target) for edge in edges)
         self._turn_size = TurnSize(min((s for s in seconds if s < math.inf), default=budgets.DEFAULT_BUFFER_SECONDS))
         self._stopwatch = Stopwatch(self._clock)
-        self._tracer = None if resources.trace is None else Tracer(resources.trace, network.names, instance)
+        tracer = None if resources.trace is None else Tracer(resources.trace, network.names, instance)
+        self._thread = TurnThread(program, instance, network, tracer)
         self._turn_started = self._clock.now()
         self._watchdog = Watchdog(
             instance.actor,
@@ -149,7 +138,8 @@ class Instance:
             is_source=not program.graph.edges_into(instance.actor),
         )
         network.endpoint.reserve(network.names.instance(instance))
-        resources.worker.submit(self._load, self._on_loaded, self._fail)
+        load = partial(self._thread.load, resources.open_store, resources.worker, resources.host)
+        resources.worker.submit(load, self._on_loaded, self._fail)
 
     @property
     def loaded(self) -> bool:
@@ -163,7 +153,7 @@ class Instance:
     @property
     def index(self) -> InstanceIndex | None:
         """None if its actor has no index, and until it has been loaded."""
-        return None if self._loaded is None else self._index
+        return self._index
 
     @property
     def active(self) -> bool:
@@ -230,7 +220,7 @@ class Instance:
     def status(self) -> dict[str, Any]:
         runner, outlet, input_gate, _ = self._loaded or (None, None, None, None)
         conditions = [*self._watchdog.conditions(), *(runner.problems.conditions() if runner else ())]
-        checkpoint = self._final or self.checkpoint
+        checkpoint = self._thread.final or self.checkpoint
         return instance_status(self.id, checkpoint, self._stopwatch, self._watchdog, input_gate, outlet) | {
             "problems": conditions if self.active and not self.checkpoint.finished else [],
             "awaits_start_of": [str(other) for other in self.start_gate.awaited if other != self.id],
@@ -276,69 +266,12 @@ class Instance:
             self._loaded.committer.close()
             self._loaded.outlet.close()
             self._loaded.input_gate.close()
-        self._resources.worker.submit(self._unload, finish, finish)
+        self._resources.worker.submit(self._thread.unload, finish, finish)
 
-    # On the worker thread
-
-    def _load(self) -> TurnRunner:
-        resources, network = self._resources, self._network
-        self._store = store = resources.open_store()
-        keys = KeyMaker(network.trust) if network.trust.encrypts else None
-        self._runner = TurnRunner(
-            self._program, self.id, network.names, store, self._clock, resources.worker, resources.host, keys=keys
-        )
-        if (spec := self._program.graph.actors[self.id.actor]).index:
-            self._index = InstanceIndex(store, self.id, spec)
-            if self._runner.checkpoint.writer is not None:  # it has committed before
-                self._update_index(self._index, self._runner)
-                store.flush()
-        else:
-            InstanceIndex.remove(store)
-        return self._runner
-
-    def _update_index(self, index: InstanceIndex, runner: TurnRunner) -> None:
-        index.follow(runner.writer.last_numbers.get(PUBLIC, 0), runner.checkpoint.rescaling.era(self.id))
-
-    def _take_turn(self, runner: TurnRunner, given: TurnInput, *, can_flush_later: bool, has_input: bool) -> _TakenTurn:
-        """`has_input` says that more input is waiting. If there is nothing to do meanwhile, the turn flushes itself."""
-        assert self._store is not None
-        result = runner.turn(given)
-        commit, has_more = result.commit, result.has_more
-        if commit is None:
-            return _TakenTurn(None, runner.next_wake_up, has_more)
-        if self._tracer is not None and given.deliveries:
-            self._tracer.write(given.deliveries, runner.timing)
-        self._store.write(commit.writes)
-        if self._index is not None:
-            self._update_index(self._index, runner)
-        flush_later = (
-            can_flush_later and runner.may_run_ahead and (has_input or has_more or self._is_wake_up_due(runner))
-        )
-        if not flush_later:
-            self._store.flush()
-            runner.after_commit()
-        written = WrittenCommit(runner.checkpoint.snapshot(), commit.publication, given.deliveries, not flush_later)
-        self._stored = written.checkpoint
-        return _TakenTurn(written, runner.next_wake_up, has_more)
-
-    def _is_wake_up_due(self, runner: TurnRunner) -> bool:
-        return (wake_up := runner.next_wake_up) is not None and wake_up.at <= self._clock.now()
-
-    def _unload(self) -> None:
-        try:
-            if self._runner is not None:
-                self._runner.stop()
-        finally:
-            if self._store is not None:
-                self._store.close()
-        self._final = self._stored
-
-    # On the event loop
-
-    def _on_loaded(self, runner: TurnRunner) -> None:
+    def _on_loaded(self, loaded: LoadedStore) -> None:
         if self._halted:
             return
-        assert self._store is not None
+        self._store, runner, self._index = loaded
         graph, checkpoint = self._program.graph, runner.checkpoint.snapshot()
         outlet = Outlet(
             self._network,
@@ -475,7 +408,7 @@ class Instance:
             self._wake_up, self._was_full = None, False
         self._rescale_is_new, self._busy, self._turn_started = False, True, now
         self._stopwatch.turn_to("busy", now)
-        turn = partial(self._take_turn, loaded.runner, given, can_flush_later=can_flush_later, has_input=has_input)
+        turn = partial(self._thread.take_turn, given, can_flush_later=can_flush_later, has_input=has_input)
         self._resources.worker.submit(turn, partial(self._on_turn, given), self._fail)
 
     def _is_due(self, moment: float, now: float) -> bool:
@@ -484,7 +417,7 @@ class Instance:
             self._later.within(max(moment - now, _LEAST_DELAY_SECONDS))
         return moment <= now
 
-    def _on_turn(self, given: TurnInput, turn: _TakenTurn) -> None:
+    def _on_turn(self, given: TurnInput, turn: TakenTurn) -> None:
         if self._halted:
             return
         self._has_more = turn.has_more or (self._has_more and given.full)

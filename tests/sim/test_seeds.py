@@ -18,10 +18,10 @@ from iceflow.runtime.actors.actor import Actor
 from iceflow.runtime.committer import Committer
 from iceflow.runtime.flow_control.backpressure import Backpressure
 from iceflow.runtime.input_gate import InputGate
-from iceflow.runtime.instance import Instance
 from iceflow.runtime.progress import notifications
 from iceflow.runtime.progress.loops import LoopProgress
 from iceflow.runtime.turn.runner import TurnRunner
+from iceflow.runtime.turn_thread import TurnThread
 from iceflow.store.batch import WriteBatch
 from iceflow.stream.consuming.inlet import Inlet
 from iceflow.stream.producing.backlog import AcknowledgedBacklog
@@ -109,16 +109,16 @@ def test_releasing_what_was_written_after_the_flush_began_fails(monkeypatch):
 
 
 def call_after_commit_at_once(monkeypatch, kind):
-    take_turn = Instance._take_turn
+    take_turn = TurnThread.take_turn
 
-    def without_waiting(instance, runner, *given, **options):
-        turn = take_turn(instance, runner, *given, **options)
+    def without_waiting(thread, *given, **options):
+        turn = take_turn(thread, *given, **options)
         if turn.commit is not None and not turn.commit.flushed:
-            runner.after_commit()
+            thread._runner.after_commit()
         return turn
 
     monkeypatch.setattr(kind, "awaits_commits", lambda actor: False)
-    monkeypatch.setattr(Instance, "_take_turn", without_waiting)
+    monkeypatch.setattr(TurnThread, "take_turn", without_waiting)
 
 
 @pytest.mark.parametrize("kind", [SourceActor, Actor])

@@ -1,7 +1,6 @@
 """The coordinator, which alone issues plans. It grants each instance to a store, and makes one change at a time."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeAlias
@@ -9,14 +8,13 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from iceflow.cluster.coordination import changes
-from iceflow.cluster.coordination.counts import WantedCount, wanted_count
-from iceflow.cluster.coordination.stopping import Stopper, plan_stop, require_all_running
+from iceflow.cluster.coordination.counts import CountFollower
+from iceflow.cluster.coordination.pinning import Pinner
+from iceflow.cluster.coordination.stopping import Stopper, plan_stop
 from iceflow.cluster.flowgraph.document import Member
-from iceflow.cluster.plan.operations import SnapshotOrder
 from iceflow.cluster.plan.placement import JOINING_SECONDS, SPARE_SECONDS, new_grants, with_further_instances
 from iceflow.cluster.plan.plan import Owner, Plan
 from iceflow.cluster.plan.tracker import PlanTracker
-from iceflow.cluster.snapshots.serving import HOLD_SECONDS
 from iceflow.cluster.status import Statuses, Survey
 from iceflow.model.graph import InstanceId
 from iceflow.model.labels import label_flags, missing, the_labels
@@ -53,9 +51,8 @@ class Coordinator:
         self._next_move_at = network.clock.now()
         self._why_not_moved: str | None = None  # as it was last logged
         self.stopper = Stopper(plans, self._issue)
-        self._pinning_until = -math.inf
-        self._next_count_at = network.clock.now()
-        self.why_not_rescaled: tuple[str, str] | None = None  # an actor that lacks the count of an upgrade, and why
+        self._pinner = Pinner(plans, self._issue, self._reviewing)
+        self.counts = CountFollower(plans, self._issue, self._change, self._reviewing)
 
     @property
     def plan(self) -> Plan:
@@ -70,7 +67,7 @@ class Coordinator:
     def busy(self) -> bool:
         """Whether the first placement or an earlier change is still under way."""
         plan = self.plan
-        is_changing = plan.rescale or plan.stop or self._is_pinning or self._plans.unplaced or self._plans.moving
+        is_changing = plan.rescale or plan.stop or self.plan.is_pinning or self._plans.unplaced or self._plans.moving
         return bool(self._waiting or is_changing)
 
     @property
@@ -89,7 +86,7 @@ class Coordinator:
         if self.plan.rescale is not None:
             return self.plan.rescale.version - 1
         is_stopping = self.plan.stop is not None and not self.plan.is_stopped
-        return 0 if self._plans.moving or is_stopping or self._is_pinning else self.plan.version
+        return 0 if self._plans.moving or is_stopping or self.plan.is_pinning else self.plan.version
 
     @property
     def achieved(self) -> list[int]:
@@ -97,10 +94,6 @@ class Coordinator:
         stop, order = self.plan.stop, self.plan.snapshot
         versions = [stop.version] if stop and self.plan.is_stopped else []
         return versions + ([order.version] if order and order.is_pinned else [])
-
-    @property
-    def _is_pinning(self) -> bool:
-        return self.plan.snapshot is not None and not self.plan.snapshot.is_pinned
 
     def sign_plan_again(self) -> None:
         """Sign the current plan with this node's key, which may be new. A successor begins its term this way."""
@@ -114,8 +107,8 @@ class Coordinator:
         if self.plan.stop is not None:
             self.stopper.review()
             return
-        if self.plan.snapshot is not None and self._is_pinning:
-            self._follow_pinning(self.plan.snapshot)
+        if self.plan.is_pinning:
+            self._pinner.review()
             return
         self._move_misplaced()
         rescale = self.plan.rescale
@@ -124,8 +117,8 @@ class Coordinator:
         elif rescale is not None and not self._plans.unsettled:
             log.info("%s now has %s", rescale.actor, some(rescale.new, "instance"))
             self._issue(replace(self.plan, rescale=None))
-        elif (wanted := wanted_count(self._plans)) is not None:
-            self._follow_count(wanted)
+        else:
+            self.counts.review(may_begin=lambda: not self.busy)
 
     def scale(self, actor: str, count: int | None, done: Done, *, pin: bool) -> None:
         """Rescale an actor. With `pin`, the autoscaler leaves it alone until a later call passes None as the count."""
@@ -154,12 +147,7 @@ class Coordinator:
         self._change([], plan_stop, done)
 
     def snapshot(self, admin: str, done: Done) -> None:
-        def plan_snapshot(view: changes.ClusterView) -> Plan:
-            require_all_running(view)
-            self._pinning_until = self._network.clock.now() + HOLD_SECONDS
-            return replace(view.plan, snapshot=SnapshotOrder(view.plan.version + 1, admin))
-
-        self._change([], plan_snapshot, done)
+        self._change([], partial(self._pinner.plan_snapshot, admin), done)
 
     def close(self) -> None:
         self._reviewing.cancel()
@@ -193,44 +181,6 @@ class Coordinator:
 
     def _issue(self, plan: Plan) -> None:
         self._plans.issue(replace(plan, version=self.plan.version + 1))
-
-    def _follow_pinning(self, order: SnapshotOrder) -> None:
-        """Let the nodes go on once all have pinned their stores, or give the snapshot up if that takes too long."""
-        plan, flowgraph = self.plan, self._plans.replica.flowgraph
-        stores = {self._plans.replica.identity.store_id, *(owner.store_id for owner in plan.owners.values())}
-        if (seconds_left := self._pinning_until - self._network.clock.now()) <= 0:
-            self._issue(replace(plan, snapshot=None))
-        elif all(plan.outcome_of(store, flowgraph).pinned == order.version for store in stores):
-            self._issue(replace(plan, snapshot=replace(order, is_pinned=True)))
-        else:
-            self._reviewing.within(seconds_left + 0.001)
-
-    def _follow_count(self, wanted: WantedCount) -> None:
-        """Rescale an actor to the count of an upgrade, and try again now and then if that is refused."""
-        (actor, count, configured), now = wanted, self._network.clock.now()
-
-        def with_count(plan: Plan) -> Plan:
-            return replace(plan, configured={**plan.configured, actor: configured})
-
-        def done(refusal: str | None) -> None:
-            why = None if refusal is None else (actor, f"it does not have its {some(count, 'instance')} yet: {refusal}")
-            if why is None:
-                self._next_count_at = now
-            elif why != self.why_not_rescaled:
-                log.warning("%s: %s", *why)
-            self.why_not_rescaled = why
-
-        if not self.busy and now >= self._next_count_at:
-            if count == self.plan.counts[actor]:
-                self._issue(with_count(self.plan))
-                return
-            self._next_count_at = now + _MOVE_SECONDS
-            if refusal := changes.why_not_scale(self._plans.graph, self.plan, actor, count):
-                done(refusal)
-            else:
-                rescale = partial(changes.plan_rescale, actor, count, self.plan.pinned)
-                self._change([actor], lambda view: with_count(rescale(view)), done)
-        self._reviewing.within(max(self._next_count_at - now, _RETRY_SECONDS))
 
     def _move_misplaced(self) -> None:
         """Move each instance whose owner lacks its labels to a node that has them.

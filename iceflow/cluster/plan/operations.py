@@ -7,6 +7,8 @@ import msgspec
 from iceflow.cluster.flowgraph.document import GraphOutline, InstanceCount
 from iceflow.codec.messages import Count
 
+HOLD_SECONDS = 5.0  # the longest that a snapshot holds up the flow; after that it is given up
+
 
 class StepAtRest(msgspec.Struct, frozen=True):
     """How far a step had got when the run was stopped, by the furthest of its instances."""

@@ -72,6 +72,10 @@ class Plan(msgspec.Struct, frozen=True):
         return self.stop is not None and self.stop.steps is not None
 
     @property
+    def is_pinning(self) -> bool:
+        return self.snapshot is not None and not self.snapshot.is_pinned
+
+    @property
     def edition_number(self) -> int:
         return 0 if self.edition is None else self.edition.number
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 
-from iceflow.cluster.plan.operations import SnapshotOrder
+from iceflow.cluster.plan.operations import HOLD_SECONDS, SnapshotOrder
 from iceflow.cluster.plan.tracker import PlanTracker
 from iceflow.cluster.snapshots.description import DESCRIPTION, Description
 from iceflow.cluster.transfer.serving import PartServer, Recipient
@@ -18,8 +18,6 @@ from iceflow.runtime.instance import Instance
 from iceflow.store.pinning import PinnedStore
 
 log = logging.getLogger("iceflow")
-
-HOLD_SECONDS = 5.0  # the longest that a snapshot holds up the flow; after that it is given up
 
 _IDLE_SECONDS = 30.0  # the stores are let go when the admin has asked for nothing for this long
 _LOADING_SECONDS = 0.01

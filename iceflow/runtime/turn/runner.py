@@ -15,7 +15,7 @@ import msgspec
 from iceflow.codec.batch import RecordBatch
 from iceflow.model.errors import FlowError, StoreError
 from iceflow.model.graph import InstanceId
-from iceflow.model.tags import Tag
+from iceflow.model.tags import LogicalTime, Tag
 from iceflow.model.times import SPLITS
 from iceflow.net.clock import Clock
 from iceflow.net.fetching.content_keys import KeyMaker
@@ -288,14 +288,30 @@ class TurnRunner:
 
     def _run_actor(self, given: TurnInput) -> bool:
         """Run the callbacks that are due. Return whether more would be due without further input."""
-        caller, context, rescaler, key_usage = self._caller, self._context, self._rescaler, self._key_usage
-        started = self.timing.started = self._clock.now()
+        context, rescaler = self._context, self._rescaler
+        self.timing.started = self._clock.now()
         # What `on_start` sends was committed before a restart, or was sent by the siblings of an added instance.
-        caller.start(muted=context.resumed or self._was_added)
+        self._caller.start(muted=context.resumed or self._was_added)
         # While keys leave, the actor must not let go of a logical time that it holds for them.
         held_for_leaving_keys = context.held if rescaler.is_giving else None
+        self._give_input(given)
+        has_more, input_may_wait = self._give_what_is_due(given)
+        held, has_more = self._prepare_commit(given, has_more=has_more, input_may_wait=input_may_wait)
+        if held_for_leaving_keys is not None:
+            context.held = min(held_for_leaving_keys, context.held or held_for_leaving_keys)
+        self.frontiers.update_input()
+        if context.held != held:  # `before_commit` may have let go of all that kept a notification back
+            has_more |= self._notifications.peek(context.frontier) is not None
+        return has_more if rescaler.is_steady else self._advance_rescale(given, has_more=has_more)
 
-        postponed = self._postponed.queues
+    def _give_input(self, given: TurnInput) -> None:
+        """Postponed work comes first. While any is left, new input only joins it, and the actor is not woken."""
+        context, rescaler, postponed, started = (
+            self._context,
+            self._rescaler,
+            self._postponed.queues,
+            self.timing.started,
+        )
         if postponed and not given.full:
             self._changed = True
             self._feeder.go_on()
@@ -303,25 +319,36 @@ class TurnRunner:
             self._take(given.deliveries)
         if not (rescaler.is_steady or given.full or postponed):
             rescaler.replay(self._receive, deadline=started + _TURN_SECONDS)
-        if key_usage.is_needed:
-            key_usage.received(context.instances)
+        if self._key_usage.is_needed:
+            self._key_usage.received(context.instances)
         if given.wake and context.wake_ups and context.wake_ups[0].at <= started and not postponed:
             self._waking.wake_while_due(given.reads, was_full=given.was_full)
         if self._inputs.timed and INPUT not in postponed:
             self._watermarks.advance_input(self._inputs.watermark())
-        has_more = self._firing is not None and self._firing.in_event_time(full=given.full or bool(postponed))
+
+    def _give_what_is_due(self, given: TurnInput) -> tuple[bool, bool]:
+        """Give the actor its event timers, stored records, notifications and wall timers, until work is postponed.
+
+        Return whether some of those are left, and whether new input may wait for them.
+        """
+        firing, postponed = self._firing, self._postponed.queues
+        has_more = firing is not None and firing.in_event_time(full=given.full or bool(postponed))
         if self._tables is not None and not postponed:
             has_more |= self._pass_waiting_records(self._tables, full=given.full)
         self.frontiers.update_input()
         moments = self._notifications.moments
         has_more |= bool(moments) and self._deliver_notifications(full=given.full)
         # In a loop a notification may ask for the next for ever, so input waits only while their number falls.
-        may_wait = self._loop is None or self._notifications.moments < moments
-        has_more = (
-            has_more
-            or bool(postponed)
-            or (self._firing is not None and not given.is_stopping and self._firing.on_clock())
-        )
+        input_may_wait = self._loop is None or self._notifications.moments < moments
+        if has_more or postponed:
+            return True, input_may_wait
+        return firing is not None and not given.is_stopping and firing.on_clock(), input_may_wait
+
+    def _prepare_commit(
+        self, given: TurnInput, *, has_more: bool, input_may_wait: bool
+    ) -> tuple[LogicalTime | None, bool]:
+        """Run the turn's last callbacks. Return what the actor held before `before_commit`, and the new `has_more`."""
+        caller, context, rescaler, postponed = self._caller, self._context, self._rescaler, self._postponed.queues
         if not (rescaler.is_steady or given.full):
             caller.finish_work()  # it gets no wake-ups while keys move
         if not (rescaler.is_steady or has_more or given.full):
@@ -332,26 +359,23 @@ class TurnRunner:
         caller.before_commit()
         if postponed and context.stops_early:
             context.stops_early = not self._fusion.postpone_stop(Tag(*self._postponed.earliest_times()[0]))
-        self.is_behind = bool(postponed) or (has_more and may_wait and rescaler.is_steady)
+        self.is_behind = bool(postponed) or (has_more and input_may_wait and rescaler.is_steady)
         has_more |= bool(postponed)
         if self._watermarks.places:
             self._waking.advance_places(has_ended=context.stops_early or not self.frontiers.held_times())
         has_more |= self._firing is not None and self._firing.end_turn()
-        if key_usage.is_needed:
-            key_usage.review(context.instances)
+        if self._key_usage.is_needed:
+            self._key_usage.review(context.instances)
+        return held, has_more
 
-        if held_for_leaving_keys is not None:
-            context.held = min(held_for_leaving_keys, context.held or held_for_leaving_keys)
-        self.frontiers.update_input()
-        if context.held != held:  # `before_commit` may have let go of all that kept a notification back
-            has_more |= self._notifications.peek(context.frontier) is not None
-        if not rescaler.is_steady:
-            caught_up = not (has_more or given.full or self._notifications.peek(context.frontier))
-            has_more |= rescaler.advance(started, caught_up=caught_up)
-            if rescaler.state.phase == Phase.REPLAYING and self._migrate_moved_state is not None:
-                self._handover.state_has_moved |= self._migrate_moved_state(context)
-            if self._firing is not None and self._handover.state_has_moved and rescaler.state.has_all_keys:
-                context.timers.load()
+    def _advance_rescale(self, given: TurnInput, *, has_more: bool) -> bool:
+        context, rescaler = self._context, self._rescaler
+        caught_up = not (has_more or given.full or self._notifications.peek(context.frontier))
+        has_more |= rescaler.advance(self.timing.started, caught_up=caught_up)
+        if rescaler.state.phase == Phase.REPLAYING and self._migrate_moved_state is not None:
+            self._handover.state_has_moved |= self._migrate_moved_state(context)
+        if self._firing is not None and self._handover.state_has_moved and rescaler.state.has_all_keys:
+            context.timers.load()
         return has_more
 
     def _take(self, deliveries: list[Delivery]) -> None:
