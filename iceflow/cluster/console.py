@@ -50,6 +50,10 @@ _QUIET_SECONDS = 1.0  # after this long without output, a tap checks whether any
 async def connect(app: str, keys: Path | None, insecure: bool, forwarder: str | None) -> AsyncIterator["Console"]:
     chosen = choose_keys(keys, insecure, "--keys DIR, the --state of a run, or --insecure")
     with Session(app_prefix(app), chosen, forwarder) as session:
+        connected = asyncio.Event()
+        session.endpoint.on_up(connected.set)
+        with contextlib.suppress(TimeoutError):  # a question that is asked before then is lost
+            await asyncio.wait_for(connected.wait(), 0 if session.endpoint.connected else _ASK_SECONDS)
         yield await _find_run(session)
 
 
