@@ -45,7 +45,11 @@ class SinkActor(FormattedInputActor):
 
     def on_start(self) -> Awaitable[None] | None:
         self._saved = self.state.as_dict("sink")
-        self._unsaved = not self.context.resumed
+        run, stored_run = cast(RunningContext, self.context).names.run, self._saved.get("run")
+        self.input.run, self.input.restored = run, stored_run not in (None, run)
+        self._unsaved = stored_run != run
+        if self._unsaved:
+            self._saved["run"] = run
         if _STDOUT in files_of(self.sink):
             self.context.wake_after(READER_CHECK_SECONDS)
         self._closed = False

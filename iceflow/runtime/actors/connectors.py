@@ -180,6 +180,8 @@ class SinkInput(msgspec.Struct):
     endless: bool = False  # an endless source is upstream
     piped: bool = False  # a source upstream reads a pipe, which may stay open for any length of time
     ended: bool = False  # no more records can arrive
+    run: int = 0  # the id of the run
+    restored: bool = False  # the sink's position comes from a snapshot, so its output may have gone on beyond that
     commits: int = 0  # when this rises, all that the sink has written so far is committed
     schema: "pa.Schema | None" = None  # the names and types of its columns, if they are known before the run
     after_last_commit: list[Callable[[], None]] = []  # a sink adds what it will do once no restart can need its files

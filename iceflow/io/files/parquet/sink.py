@@ -94,6 +94,11 @@ class ParquetSink(Sink[Any]):
             output = WholeFile(self.path, durable=context.durable)
             on_failure.callback(output.close)
             self._spool = TableSpool(self._spool_path, self._at.size, durable=context.durable)
+            if self._input.restored and self._spool.token in self._tokens_in_old_file():
+                raise InputError(
+                    f"{self.path} has had this run's rows added since the snapshot was taken; put the file back as it "
+                    f"was then, and repeat the command"
+                )
             stored = self._at.schema
             self._schema = pa.ipc.read_schema(pa.py_buffer(stored)) if stored else self._first_schema(self._input)
             on_failure.pop_all()
@@ -172,6 +177,13 @@ class ParquetSink(Sink[Any]):
         has_rows = self._appends and os.path.isfile(self.path) and os.path.getsize(self.path)
         return ParquetReader(self.path) if has_rows else None
 
+    def _tokens_in_old_file(self) -> list[bytes]:
+        if (old := self._open_old_file()) is None:
+            return []
+        old.close()
+        tokens: list[bytes] = (old.footer.metadata or {}).get(_APPENDED_BY, b"").split()
+        return tokens
+
     def _refuse_other_columns(self, schema: pa.Schema) -> None:
         if self._columns and (extra := [name for name in schema.names if name not in self._columns]):
             raise RecordError(f"there is no column {extra[0]!r}; name them all with columns=[...]")
@@ -228,11 +240,10 @@ class ParquetSink(Sink[Any]):
 
     def _write_file(self) -> None:
         assert self._output is not None
-        schema, tokens = self._schema, []
+        schema, tokens = self._schema, self._tokens_in_old_file()
         try:
             if (old := self._open_old_file()) is not None:
                 old.close()
-                tokens = (old.footer.metadata or {}).get(_APPENDED_BY, b"").split()
                 schema = widened(old.schema, schema)  # another run may have added to it while this one was down
             if self._spool.token in tokens:
                 return

@@ -35,6 +35,7 @@ class JournalEntry(NamedTuple):
     path: bytes = b""  # set only if the sink writes through an inherited descriptor
     modified: int = 0  # the file's time before the write; a copy that has the write cannot be older
     completed: bool = False
+    run: int = 0  # a snapshot brings along the journal of another run
 
 
 class Journal:
@@ -58,7 +59,7 @@ class Journal:
         self._commits = self.input.commits  # the number of commits at the time of the last write
 
     def uncommitted(self, committed: int) -> list[JournalEntry]:
-        """Return the writes after the one that has the number `committed`, latest first."""
+        """Return this run's writes after the one that has the number `committed`, latest first."""
         writes: list[JournalEntry] = []
         if self._path is not None and self._path.exists():
             with self._path.open("rb") as file:
@@ -69,7 +70,7 @@ class Journal:
                         writes[-1] = writes[-1]._replace(completed=True)
                     else:  # garbage that a power cut has left
                         break
-        return [write for write in reversed(writes) if write.number > committed]
+        return [write for write in reversed(writes) if write.number > committed and write.run == self.input.run]
 
     def undo(self, write: JournalEntry, path: str | bytes) -> bool:
         """Remove a write's bytes from a file, but not what others appended. Return whether they were there."""
@@ -108,7 +109,7 @@ class Journal:
                 os.ftruncate(fd, 0)
                 self._size = 0
             self._commits = self.input.commits
-            note = msgpack.packb(write)
+            note = msgpack.packb(write._replace(run=self.input.run))
             write_all(fd, note)
             self._size += len(note)
             if sync and self.durable:

@@ -1,7 +1,9 @@
 """Writing exactly once to a regular file that is named by its path, even if the file is rotated meanwhile."""
 
 import contextlib
+import logging
 import os
+import shlex
 import zlib
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
@@ -11,6 +13,8 @@ from iceflow.io.files.writing.file_locks import LockedFile
 from iceflow.io.files.writing.journal import Journal, JournalEntry, write_all
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.store import disk
+
+log = logging.getLogger("iceflow")
 
 Existing: TypeAlias = Literal["replace", "append"] | None
 
@@ -27,7 +31,7 @@ class OutputPosition(NamedTuple):
     inode: int = 0
     modified: int = 0  # the file's time after that write, in nanoseconds
     sample: int = 0  # the CRC of the last bytes before `size`
-    start: int = 0  # this sink wrote all bytes from this offset to `size`
+    start: int = 0  # this sink wrote all bytes from this offset to `size`; before its first write, the file's size
     checksum: int = 0  # the CRC of those bytes
     path: bytes = b""  # set only if the sink writes through an inherited descriptor
 
@@ -75,7 +79,9 @@ class OutputFile:
         self.position = position
         for write in uncommitted:
             self._undo_write(write)
-        if position.size and found is not None and _ends_as(self.fd, position):
+        if self._journal.input.restored:
+            self._go_back_to_snapshot()
+        elif position.size and found is not None and _ends_as(self.fd, position):
             edited = found.st_size == position.size and found.st_mtime_ns != position.modified
             if edited and _checksum(self.fd, position.start, position.size) != position.checksum:
                 self._require_rotation()
@@ -83,9 +89,11 @@ class OutputFile:
                 self._cut_back()
         elif position.size:
             self._require_rotation()
-        size = os.fstat(self.fd).st_size
-        if size and not position.begun and self._existing is None and self._journal.input.endless:
-            raise refuse_to_replace(self._name)
+        if not position.begun:
+            status = os.fstat(self.fd)
+            if status.st_size and self._existing is None and self._journal.input.endless:
+                raise refuse_to_replace(self._name)
+            self.position = position._replace(inode=status.st_ino, start=status.st_size)
 
     def has_text_of_others(self) -> bool:
         """Return whether the next write would follow text that this sink did not write."""
@@ -167,6 +175,37 @@ class OutputFile:
         self.position = self.position._replace(inode=self._opened.st_ino)  # it may have been replaced with a copy
         self._last_bytes = _bytes_before(self.fd, self.position.size)
         self._at_own_end = True
+
+    def _go_back_to_snapshot(self) -> None:
+        """Take out what the old run wrote after the snapshot. Refuse if that cannot be told from the text of others."""
+        position, size = self.position, 0 if self._file is None else os.fstat(self.fd).st_size
+        may_never_end = self._journal.input.endless or self._journal.input.piped
+        if self._replaces and not position.begun:
+            os.ftruncate(self.fd, 0)
+        elif not size and (may_never_end or not position.size):
+            if position.size:
+                log.warning("%s is missing or empty, so it gets only the records after the snapshot", self._name)
+        elif not size or not self._begins_as_at_snapshot(size):
+            remedy = "put that file here" if position.size else "move it away"
+            if position.size and may_never_end:
+                remedy += ", or move this one away to begin a new file"
+            how = "is not the file that the sink had" if size else "lacks what the sink had written"
+            raise InputError(f"{self._name} {how} when the snapshot was taken; {remedy}, and repeat the command")
+        elif size > (end := position.size or position.start) and self._is_shared():
+            raise InputError(
+                f"{self._name} has grown since the snapshot was taken, and others may have appended to it too. Save "
+                f"what is theirs, cut it back with `truncate -s {end} {shlex.quote(self._path)}`, and repeat the command"
+            )
+        elif position.size:
+            self._cut_back()
+        elif not self._is_shared():
+            os.ftruncate(self.fd, 0)
+
+    def _begins_as_at_snapshot(self, size: int) -> bool:
+        at = self.position
+        if not at.size:
+            return size <= at.start or self._opened.st_ino == at.inode
+        return _ends_as(self.fd, at) and _checksum(self.fd, at.start, at.size) == at.checksum
 
     def _is_shared(self) -> bool:
         with contextlib.suppress(AttributeError, OSError):
