@@ -1,6 +1,7 @@
 """The console's side of `iceflow stop` and `iceflow snapshot`."""
 
 import asyncio
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -33,16 +34,12 @@ async def stop_daemons(console: Console) -> None:
 
 async def take_snapshot(console: Console, directory: Path) -> int:
     """Write a snapshot of the run, and return its size in bytes. If that fails, nothing of it is left."""
-    writer = SnapshotWriter(directory)
-    sender = await console.request(AdminRequest("snapshot", ""))
-    assert sender.granted is not None
-    try:
+    with closing(SnapshotWriter(directory)) as writer:
+        sender = await console.request(AdminRequest("snapshot", ""))
+        assert sender.granted is not None
         take = partial(SnapshotTaker, console.access, sender.coordinator, sender.granted, writer.keep)
         error: IceFlowError | None = await answer_of(take)
         if error is not None:
             raise error
         writer.finish()
-    except BaseException:
-        writer.discard()
-        raise
     return writer.size_bytes

@@ -14,7 +14,7 @@ from iceflow.codec.copying import detached, is_table
 from iceflow.codec.digests import RunningDigest, digest_of
 from iceflow.codec.sizes import SIMPLE, approximate_size
 from iceflow.io.positions import decode_position
-from iceflow.model.errors import ConfigError, InputError
+from iceflow.model.errors import THEN_DROP, ConfigError, InputError
 from iceflow.model.kinds import stored_as
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import Source
@@ -353,5 +353,5 @@ def _digest_of_collection(items: Any) -> str:
 def _other_items(count: int, what: str, remedy: str = "") -> InputError:
     return InputError(
         f"Items had given {count} records before this run was resumed, and now has {what}. It must give the same "
-        f"items each time; give it those again, or start with a new state directory{remedy}"
+        f"items each time; give it those again {THEN_DROP}, or start with a new state directory{remedy}"
     )

@@ -68,6 +68,8 @@ def run_locally(
     _check_arguments(workers, timeout, forwarder)
     trace = None if trace is None else _checked_trace(program, trace)
     request, snapshot = upgrade_request(upgrade, drop), open_snapshot(restore)
+    if request is not None and state is None and snapshot is None:
+        raise ConfigError("--upgrade goes on with stored state, and so needs --state or --restore")
     prefix = app_prefix(app or program.graph.name)
     with contextlib.ExitStack() as stack:
         scratch = [_temporary(stack)]
@@ -113,7 +115,7 @@ def run_locally(
         if report["done"]:
             run.note_finished(report)
         else:
-            log.warning("the run has been stopped; the same command resumes it, and --upgrade may change its graph")
+            log.warning("the run has been stopped; start it again to resume it, with --upgrade if the flow has changed")
     return report
 
 

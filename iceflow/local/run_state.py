@@ -71,6 +71,8 @@ class RunState:
             for actor in program.actors if restore is None else ():  # restored steps go on, and check when they open
                 program.check(actor)
             self._start(program.graph, workers)
+            if upgrade is not None and restore is None:
+                log.warning("%s held no run to upgrade, so a new one begins", path)
         self.nodes = self._file.nodes
         try:
             self._anchor = load_anchor(path / "anchor")
@@ -111,7 +113,7 @@ class RunState:
             require_same_flow(self.path, fingerprint.facts(), file.fingerprint.facts(), _HAS_FINISHED)
             refuse_pipes(program)
             for step, read in file.inputs:
-                check_input(program, step, read)
+                check_input(program, step, read, run_has_finished=True)
             return
         self._prepare_nodes(program, fingerprint, identities)
         file.fingerprint = fingerprint

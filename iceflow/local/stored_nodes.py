@@ -9,8 +9,8 @@ from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.upgrading.starting import stored_plan
 from iceflow.model.errors import ConfigError, StoreError
 from iceflow.store import StateDirectory, disk, open_store
-from iceflow.store.directory import FORMAT_VERSION, read_format
-from iceflow.store.layout import NODE_STORE, RunSummary, node_directory
+from iceflow.store.directory import FORMAT_VERSION, is_in_use, read_format
+from iceflow.store.layout import NODE_STORE, RUN_FILE, RunSummary, node_directory
 
 _COPY_ATTEMPTS = 5  # a node that is running may change its files while they are copied
 
@@ -50,6 +50,13 @@ def peek_identity(state: Path) -> NodeIdentity:
     if not (identities := list(filter(None, map(_identity_in_copy, directories)))):
         raise ConfigError(f"no run has begun in {state}")
     return _best_informed_first(identities)[0]
+
+
+def has_stopped(state: Path) -> bool:
+    """Whether this is the directory of an `iceflow run` that a stop has ended, and that has not gone on since."""
+    with suppress(ConfigError):
+        return (state / RUN_FILE).exists() and not is_in_use(state) and stored_plan(peek_identity(state)).is_stopped
+    return False
 
 
 def _identity_in_copy(directory: Path, attempts: int = _COPY_ATTEMPTS) -> NodeIdentity | None:

@@ -5,17 +5,19 @@ from pathlib import Path
 
 from iceflow.cluster.upgrading.starting import NEEDS_STOP, plan_upgrade_of, stored_plan
 from iceflow.local.stored_nodes import peek_identity
+from iceflow.migration import program_for_outline
 from iceflow.model.errors import ConfigError
-from iceflow.model.graph import Graph
 from iceflow.model.printable import harmless
 from iceflow.model.resuming.fingerprint import PARAMETER, Fingerprint, all_differences
 from iceflow.model.resuming.upgrade import UpgradePlan
+from iceflow.runtime.actors.program import Program
 from iceflow.store.directory import is_in_use
 
 
-def preview_upgrade(state: Path, graph: Graph, drop: Collection[str]) -> tuple[list[str], ConfigError | None]:
+def preview_upgrade(state: Path, program: Program, drop: Collection[str]) -> tuple[list[str], ConfigError | None]:
     """Return the lines to show, and the error to end with if the upgrade would be refused."""
-    identity, new = peek_identity(state), Fingerprint.of(graph)
+    identity = peek_identity(state)
+    new = Fingerprint.of(program_for_outline(identity.fingerprint.outline, program).graph)
     upgrade, stored = plan_upgrade_of(identity, new, drop), identity.fingerprint
     ours, theirs = (_comparable_facts(flow, upgrade) for flow in (new, stored))
     changes = all_differences(ours, theirs, "in the stored state")

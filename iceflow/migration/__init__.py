@@ -15,7 +15,7 @@ The code for an old format is imported only when such state is met.
 Internal: it may change in any release.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 
@@ -31,13 +31,24 @@ FORMAT_1_CHECKPOINT = b"m"  # only an instance's store of format 1 has this row
 
 def program_to_resume(state: str | PathLike[str] | None, program: Program) -> Program:
     """Return the program as an earlier release compiled it, if the run or the node in `state` has that form."""
+    if state is None or not (path := Path(state)).is_dir():
+        return program
+
+    def read_outline() -> Mapping[str, str]:
+        from iceflow.migration.format_1.directories import stored_outline
+
+        return stored_outline(path)
+
+    return program_for_outline(read_outline, program)
+
+
+def program_for_outline(read_outline: Callable[[], Mapping[str, str]], program: Program) -> Program:
+    """Do as `program_to_resume` does, for the stored flow whose `Fingerprint.outline` that function returns."""
     is_pagerank = "rank" in program.actors and program.actors["rank"].describe() == "RankPart"
     is_components = "names" in program.actors and type(program.actors.get("rows")).__name__ == "SortedRows"
-    if state is None or not (program.reduced_caches or is_pagerank or is_components) or not Path(state).is_dir():
+    if not (program.reduced_caches or is_pagerank or is_components):
         return program
-    from iceflow.migration.format_1.directories import stored_outline
-
-    stored = stored_outline(Path(state))
+    stored = read_outline()
     if is_pagerank:
         from iceflow.migration.format_1.app_graphs import pagerank_of_format_1
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from iceflow.io.files.lines import Lines
 from iceflow.io.host_flags import checking_only
-from iceflow.model.errors import ConfigError, IceFlowError
+from iceflow.model.errors import THEN_DROP, ConfigError, IceFlowError
 from iceflow.model.resuming.input_digests import InputDigest, reading_options_of
 from iceflow.operators.connectors.source import SourceActor
 from iceflow.runtime.actors.program import Program
@@ -77,14 +77,15 @@ class ActorChecks:
             self._halt(error)
 
 
-def check_input(program: Program, step: str, read: InputDigest) -> None:
+def check_input(program: Program, step: str, read: InputDigest, *, run_has_finished: bool = False) -> None:
     """Raise `ConfigError` if the input of `step` on this host differs from what was `read`. Removed files are fine."""
     actor = program.actors[step]
+    was = "as it was" if run_has_finished or read.action else f"as it was {THEN_DROP}"
     source = actor.source if isinstance(actor, SourceActor) else Lines(read.files).as_source()
     if not read.action and (options := reading_options_of(source)) != read.options:
         raise ConfigError(
             f"{step!r} has read its {read.subject} with {read.options}, and now has {options}. "
-            f"Run it as it was, or use a new state directory"
+            f"Run it {was}, or use a new state directory"
         )
     now = None
     with contextlib.suppress(ConfigError):
@@ -92,7 +93,7 @@ def check_input(program: Program, step: str, read: InputDigest) -> None:
     if now is not None and str(now) != read.digest:
         raise ConfigError(
             f"the {read.subject} of {step!r} has changed since this run read it. "
-            f"Put the input back as it was, or use a new state directory"
+            f"Put the input back {was}, or use a new state directory"
         )
 
 

@@ -42,11 +42,8 @@ class StateDirectory:
         try:
             with self._explaining_errors():
                 disk.make_directories(self.path, durable=durable)
-                read_format(
-                    self.path
-                )  # before the lock file is made, so that nothing is left in a stranger's directory
-                if not _has_other_uses(self.path):  # otherwise the state is private because each of its files is
-                    _make_private(self.path.resolve())
+                read_format(self.path)  # before the lock file is made, which a stranger's directory must not get
+                close_to_others(self.path)
                 self._take_lock()
                 if (version := read_format(self.path)) is None:
                     self._write_format(durable)
@@ -93,9 +90,9 @@ class StateDirectory:
 
     def _take_lock(self) -> None:
         self._lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
-        if not _try_lock(self._lock, fcntl.LOCK_EX):
+        if not try_lock(self._lock, fcntl.LOCK_EX):
             time.sleep(_LOCK_RETRY_SECONDS)
-        if not _try_lock(self._lock, fcntl.LOCK_EX):
+        if not try_lock(self._lock, fcntl.LOCK_EX):
             pid = os.pread(self._lock, 32, 0).strip()
             holder = f"pid {int(pid)}" if pid.isdigit() else "another process"
             raise StoreError(
@@ -132,19 +129,25 @@ def is_in_use(path: Path) -> bool:
     """Return whether some process has this state directory open, without changing anything in it."""
     try:
         with open(path / _LOCK, "rb") as lock:
-            return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+            return not try_lock(lock.fileno(), fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
     except OSError as error:
         raise disk.unusable(path, error) from None
 
 
-def _try_lock(descriptor: int, kind: int) -> bool:
+def try_lock(descriptor: int, kind: int) -> bool:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
+
+
+def close_to_others(directory: Path) -> None:
+    """Make a directory private, unless it has other uses. What it holds is then private because each file is."""
+    if not _has_other_uses(directory):
+        _make_private(directory.resolve())
 
 
 def _has_other_uses(directory: Path) -> bool:

@@ -81,7 +81,10 @@ def full(path: Path, cause: object) -> StoreError:
 
 
 def damaged(path: Path, cause: object) -> StoreError:
-    return StoreError(f"{path} is damaged: {cause}; start the run again with new state directories on every node")
+    return StoreError(
+        f"{path} is damaged: {cause}; start the run again with new state directories on every node, "
+        f"and with --restore if you have a snapshot"
+    )
 
 
 def closed(path: Path) -> StoreError:

@@ -46,6 +46,9 @@ class Meters:
         self.finish()
         self.require_exact_output()
 
+    def has_stopped(self):
+        return any(process.popen.poll() == 0 for process in self.processes.values())
+
     def finish(self):
         for process in self.processes.values():
             process.finish()
@@ -64,9 +67,9 @@ class Meters:
         wanted = len(self.expected())
         self.until(lambda: self.shell.read("out").count("\n") >= wanted and self.rows() == self.expected())
 
-    def until(self, condition):
+    def until(self, condition, *, may_end=False):
         def is_met():
-            for process in self.processes.values():
+            for process in () if may_end else self.processes.values():
                 assert process.popen.poll() is None, f"it ended with {process.popen.returncode}:\n{process.err}"
             return condition()
 

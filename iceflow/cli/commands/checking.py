@@ -15,12 +15,17 @@ if TYPE_CHECKING:
     from iceflow.model.graph import Edge, Graph
     from iceflow.runtime.actors.program import Program
 
+_workers_option = click.option(
+    "--workers", type=click.IntRange(1), metavar="N", help="How many workers a worker program has."
+)
+
 
 @click.command()
 @target_options
 @click.option("--state", metavar="DIR", type=PATH, help="Show what --upgrade would do with the state in DIR.")
 @drop_option
-def check(target: str, params: dict[str, str], state: Path | None, drop: tuple[str, ...]) -> None:
+@_workers_option
+def check(target: str, params: dict[str, str], state: Path | None, drop: tuple[str, ...], workers: int | None) -> None:
     """Check TARGET and its files, and print its graph.
 
     TARGET is a bundled app's name, a YAML file or a Python file. Nothing is run. Required parameters that are not
@@ -34,7 +39,12 @@ def check(target: str, params: dict[str, str], state: Path | None, drop: tuple[s
 
     if drop and state is None:
         raise click.UsageError("--drop is about stored state; give --state too")
-    draft = load_draft(target, params)
+    if state is not None and workers is None:
+        from iceflow.store.layout import RunSummary
+
+        run = RunSummary.load(state) if state.is_dir() else None
+        workers = None if run is None else len(run.nodes)
+    draft = load_draft(target, params, workers)
     if state is not None and (draft.program is None or draft.needed):
         raise ConfigError(f"an upgrade depends on all the parameters; add {draft.needed_flags()}")
     if draft.program is None:
@@ -51,7 +61,7 @@ def check(target: str, params: dict[str, str], state: Path | None, drop: tuple[s
     if state is not None and draft.program is not None:
         from iceflow.local.upgrade_preview import preview_upgrade
 
-        lines, refusal = preview_upgrade(state, draft.program.graph, drop)
+        lines, refusal = preview_upgrade(state, draft.program, drop)
         click.echo("\n".join(lines))
         if refusal is not None:
             raise refusal
@@ -111,7 +121,7 @@ def _edge(graph: "Graph", edge: "Edge") -> str:
 @click.command()
 @target_options
 @click.option("-o", "--output", metavar="FILE.svg", type=PATH, help="Write it here. Default: standard output.")
-@click.option("--workers", type=click.IntRange(1), metavar="N", help="How many workers a worker program has.")
+@_workers_option
 def graph(target: str, params: dict[str, str], output: Path | None, workers: int | None) -> None:
     """Draw the flowgraph of TARGET, as SVG.
 

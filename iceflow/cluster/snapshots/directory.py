@@ -5,6 +5,7 @@ digest of each of those files.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from iceflow.codec.messages import decode
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.model.graph import InstanceId
 from iceflow.store import disk
+from iceflow.store.directory import close_to_others, try_lock
 from iceflow.store.layout import file_name
 
 FORMAT_VERSION = 1
@@ -37,25 +39,34 @@ class _SnapshotManifest(_ManifestFormat):
 
 
 class SnapshotWriter:
-    """Fills a directory that is new, is empty, or holds only what an interrupted snapshot has left."""
+    """Fills a directory that is new, is empty, or holds only what an interrupted snapshot has left.
+
+    It locks the directory until it is closed. Closing it before `finish` removes all that it has made.
+    """
 
     def __init__(self, path: Path) -> None:
         self.size_bytes = 0
         self._path = path
         self._digests: dict[str, hashlib._Hash] = {}
-        with self._explaining_errors():
-            if others := [name for name in (os.listdir(path) if path.exists() else ()) if not _is_left_over(name)]:
+        self._is_finished = False
+        with self._explaining_errors(), contextlib.ExitStack() as resources:
+            self._has_made_directory = not path.exists()
+            disk.make_directories(path, durable=True)
+            lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            resources.callback(os.close, lock)
+            if not try_lock(lock, fcntl.LOCK_EX):
+                raise ConfigError(f"another snapshot is being written to {path}; give a new or empty directory")
+            if others := [name for name in os.listdir(path) if not _is_left_over(name)]:
                 what = "a snapshot" if _MANIFEST in others else repr(min(others))
                 raise ConfigError(f"{path} already holds {what}; give a new or empty directory")
+            close_to_others(path)
+            self._remove_files()
+            self._resources = resources.pop_all()
 
     def keep(self, instance: InstanceId, part: bytes) -> None:
         name, content = file_name(instance) + _SUFFIX, len(part).to_bytes(_LENGTH_BYTES) + part
-        with self._explaining_errors():
-            if not self._digests:
-                disk.make_directories(self._path, durable=True)
-                self.discard()
-            with open(self._path / name, "ab", opener=disk.private) as file:
-                file.write(content)
+        with self._explaining_errors(), open(self._path / name, "ab", opener=disk.private) as file:
+            file.write(content)
         self._digests.setdefault(name, hashlib.sha256()).update(content)
         self.size_bytes += len(content)
 
@@ -66,11 +77,19 @@ class SnapshotWriter:
                 disk.flush(self._path / name)
             content = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
             disk.replace_file(self._path / _MANIFEST, content, durable=True)
+        self._is_finished = True
 
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            for name in filter(_is_left_over, os.listdir(self._path)):
-                (self._path / name).unlink()
+    def close(self) -> None:
+        with self._resources, contextlib.suppress(OSError):
+            if not self._is_finished:
+                (self._path / _MANIFEST).unlink(missing_ok=True)
+                self._remove_files()
+                if self._has_made_directory:
+                    self._path.rmdir()
+
+    def _remove_files(self) -> None:
+        for name in filter(_is_left_over, os.listdir(self._path)):
+            (self._path / name).unlink()
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:

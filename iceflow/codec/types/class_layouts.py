@@ -138,7 +138,8 @@ class EnumLayout(ClassLayout):
         if expect(str, name) not in self._members:
             raise RecordError(
                 f"the member {name[:200]!r} of {self.name} arrived, which this process does not define; "
-                f"run the same code on every node, and start from a new state directory when a member goes"
+                f"run the same code on every node, and when a member goes, use a new state directory, or "
+                f"`iceflow stop` and --upgrade --drop for the steps that store it"
             )
         return self._members[name]
 

@@ -165,7 +165,8 @@ def find_layout(signature: str) -> ClassLayout:
         if known.name == name:
             raise RecordError(
                 f"a record was written as {signature[:200]}, but this process defines {known.signature}; "
-                f"run the same code on every node, and start from a new state directory when fields change"
+                f"run the same code on every node, and when fields change, use a new state directory, or "
+                f"`iceflow stop` and --upgrade --drop for the steps that store such records"
             )
     raise RecordError(
         f"a record of class {signature[:200]!r} arrived, which this process does not know; define the class, with its "

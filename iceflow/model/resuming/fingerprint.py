@@ -26,7 +26,7 @@ PARAMETER = "parameter "  # the subject of a fact about a parameter begins with 
 _FUSED = " | "  # separates an actor's own kind from the kinds of the steps that are fused into it
 _UNSET = (None, "None", "'auto'")  # the values of a parameter that is absent, or is left to its default meaning
 _OPTIONS_OF_CLOCKS = ("lateness of ", "unit of ")
-_DIFFERENCES_SHOWN = 5
+_DIFFERENCES_SHOWN = 2
 
 
 class StepDescriptor(msgspec.Struct, frozen=True, tag_field="version", tag=1):

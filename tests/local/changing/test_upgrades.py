@@ -1,6 +1,8 @@
 """A run goes on with its state, and with exact output, through each kind of change."""
 
 import json
+import os
+import signal
 
 import pytest
 
@@ -28,7 +30,7 @@ def test_code_parameters_options_and_counts_change_after_a_kill(shell):
     meters.weights[meters.limit] = 110
     meters.start("--upgrade")
     meters.advance()
-    meters.until(lambda: [3] * 4 == [(meters.counts() or {}).get(s) for s in ("windows", "timers", "join", "totals")])
+    meters.until(lambda: [(meters.counts() or {}).get(s) for s in ("windows", "timers", "join", "totals")] == [3] * 4)
     meters.advance()
     meters.kill()
     meters.params["instances"] = 1
@@ -42,6 +44,7 @@ def test_the_graph_changes_after_a_stop_and_state_is_dropped_only_on_request(she
     meters.start()
     meters.advance()
     meters.stop()
+    meters.command("stop").finish()  # again, as after a kill of that command
     meters.params |= {"extra": True, "totals": False}
     stored = files_of(shell.directory / "state")
     assert "--drop totals" in meters.check("state").finish(2).out
@@ -61,17 +64,14 @@ def test_a_changed_graph_needs_a_stop_and_a_changed_window_is_refused_by_name(sh
     meters = MetersInRun(shell)
     meters.start()
     meters.advance()
-    stored = {}
-
-    def is_idle():
-        before, stored["now"] = stored.get("now"), files_of(shell.directory / "state")
-        checked = meters.check("state", "-p", "extra=1").finish()
-        return files_of(shell.directory / "state") == stored["now"] and checked
-
-    assert "first stop the run" in meters.until(is_idle).out
+    os.killpg(meters.processes["run"].pid, signal.SIGSTOP)  # so that only `check` could change anything
+    assert "the graph stays" in meters.check("state", "-p", "weight=2").finish().out
+    stored = files_of(shell.directory / "state")
+    assert "first stop the run" in meters.check("state", "-p", "extra=true").finish().out
+    assert files_of(shell.directory / "state") == stored
     meters.kill()
-    assert "iceflow stop" in meters.start("-p", "extra=1", "--upgrade").refusal(2)
-    assert "step 'windows' has state for" in meters.start("-p", "window=5", "--upgrade").finish(2).err
+    assert "iceflow stop" in meters.start("-p", "extra=true", "--upgrade").refusal(2)
+    assert "step 'windows' is stored as" in meters.start("-p", "window=5", "--upgrade").finish(2).err
     meters.start()
     meters.end()
 
@@ -140,7 +140,9 @@ def test_a_script_stops_upgrades_and_restores_with_the_arguments_of_run(shell):
 
 
 def test_collect_raises_at_a_stop_and_the_same_call_resumes(shell):
-    meters, script = MetersInRun(shell), """
+    meters, script = (
+        MetersInRun(shell),
+        """
         import iceflow as ice, taps
 
         def note(n):
@@ -148,7 +150,8 @@ def test_collect_raises_at_a_stop_and_the_same_call_resumes(shell):
             return n
 
         print(sorted(ice.Flow("meters").source(taps.Tap("tap")).map(note).collect(state="state")))
-    """
+    """,
+    )
     set_tap(shell, 3)
     collecting = shell.python(script)
     collecting.until((shell.directory / "seen-2").exists)

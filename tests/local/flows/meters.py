@@ -31,6 +31,7 @@ def build(
     window: int = 10,
     totals: bool = True,
     extra: bool = False,
+    detour: bool = False,
     endless: bool = False,
 ) -> ice.Flow:
     def add(total, n):
@@ -38,7 +39,7 @@ def build(
 
     flow = ice.Flow("meters")
     numbers = flow.source((EndlessTap if endless else Tap)("tap"), name="read")
-    if extra:
+    if extra or detour:
         numbers = numbers.filter(lambda n: n >= 0).map(abs, name="pass", buffer_seconds=0.5)
     pairs = numbers.with_time(lambda n: n, lateness=0).map(lambda n: (n % KEYS, n))
     options = {"instances": instances, "buffer_seconds": buffer_seconds}

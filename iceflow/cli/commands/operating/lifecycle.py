@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from iceflow.cli.options import PATH, access_options, with_console
+from iceflow.model.errors import IceFlowError
 
 _UNLOCKING_SECONDS = 30.0  # a run's workers may still be running their exit handlers
 
@@ -20,13 +21,28 @@ def stop(**access: Any) -> None:
     is interrupted first, the sources go on by themselves.
     """
     from iceflow.cluster import operating
+
+    if access["state"] is None:
+        with_console(access, operating.stop_daemons)
+    else:
+        _stop_run(access, access["state"])
+    click.echo(f"{access['app']} has stopped")
+
+
+def _stop_run(access: dict[str, Any], state: Path) -> None:
+    """Return when the run has let go of its state. It may have stopped already, or end before it replies."""
+    from iceflow.cluster import operating
+    from iceflow.local.stored_nodes import has_stopped
     from iceflow.store.directory import is_in_use
 
-    with_console(access, operating.stop_daemons if access["state"] is None else operating.stop)
+    try:
+        with_console(access, operating.stop)
+    except IceFlowError:
+        if not has_stopped(state):
+            raise
     deadline = time.monotonic() + _UNLOCKING_SECONDS
-    while access["state"] is not None and is_in_use(access["state"]) and time.monotonic() < deadline:
+    while is_in_use(state) and time.monotonic() < deadline:
         time.sleep(0.02)
-    click.echo(f"{access['app']} has stopped")
 
 
 @click.command()

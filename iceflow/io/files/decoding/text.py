@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from iceflow.io.files.decoding.blocks import ReadBlock, Transcoder, is_wide
-from iceflow.model.errors import OR_SKIP, ConfigError, InputError, nearest
+from iceflow.model.errors import OR_SKIP, THEN_DROP, ConfigError, InputError, nearest
 from iceflow.runtime.actors.actor import Context
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ class CommittedOptions(msgspec.Struct, array_like=True):
             if was != value and not self._is_correction(option, was, value):
                 raise InputError(
                     f"this run began to read {input_name} with {option}={was!r}, so it cannot resume with "
-                    f"{option}={value!r}; put that back, or start again with an empty state directory"
+                    f"{option}={value!r}; put that back {THEN_DROP}, or start again with an empty state directory"
                 )
         self.options = dict(options)
 

@@ -12,7 +12,7 @@ import mmh3
 from iceflow.io.files.compression import MAGIC_BYTES, compression_of
 from iceflow.io.files.decoding.blocks import FileBlocks, encoding_from_bom, is_wide
 from iceflow.io.files.paths import input_name, open_input, os_errors_explained
-from iceflow.model.errors import InputError
+from iceflow.model.errors import THEN_DROP, InputError
 from iceflow.store import disk
 
 _FILE_NAME = "inputs-v1.json"
@@ -89,7 +89,7 @@ class Inventory:
 
 def changed_input(what: str) -> InputError:
     return InputError(
-        f"{what} since this run began, so the run cannot resume; put the input back as it was, "
+        f"{what} since this run began, so the run cannot resume; put the input back as it was {THEN_DROP}, "
         f"or start again with an empty state directory"
     )
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES
 from iceflow.io.files.writing.file_locks import LockedFile
 from iceflow.io.files.writing.journal import Journal, JournalEntry, write_all
-from iceflow.model.errors import ConfigError, InputError
+from iceflow.model.errors import THEN_DROP, ConfigError, InputError
 from iceflow.store import disk
 
 log = logging.getLogger("iceflow")
@@ -45,7 +45,8 @@ def refuse_to_replace(path: str) -> ConfigError:
 
 def cannot_resume(path: str, how: str) -> InputError:
     return InputError(
-        f"{path} {how}, so the run cannot resume; put it back as it was, or start again with an empty state directory"
+        f"{path} {how}, so the run cannot resume; put it back as it was {THEN_DROP}, "
+        f"or start again with an empty state directory"
     )
 
 
@@ -193,8 +194,8 @@ class OutputFile:
             raise InputError(f"{self._name} {how} when the snapshot was taken; {remedy}, and repeat the command")
         elif size > (end := position.size or position.start) and self._is_shared():
             raise InputError(
-                f"{self._name} has grown since the snapshot was taken, and others may have appended to it too. Save "
-                f"what is theirs, cut it back with `truncate -s {end} {shlex.quote(self._path)}`, and repeat the command"
+                f"{self._name} has grown since the snapshot was taken, and others may have appended to it. Save what "
+                f"is theirs, cut it back with `truncate -s {end} {shlex.quote(self._path)}`, and repeat the command"
             )
         elif position.size:
             self._cut_back()
