@@ -18,8 +18,10 @@ from iceflow.stream.protocol.names import run_started_at
 
 IDENTITY_KEY = b"node"
 AS_IT_WAS = "Run it as it was, or use a new directory"
-OR_UPGRADE = "Run it as it was, use a new directory, or keep the state with --upgrade; `iceflow check TARGET --state DIR` shows "
+OR_UPGRADE = (
+    "Run it as it was, use a new directory, or keep the state with --upgrade; `iceflow check TARGET --state DIR` shows "
     "what that would do"
+)
 
 
 class ProposedGraph(msgspec.Struct, frozen=True):

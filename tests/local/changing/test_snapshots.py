@@ -21,7 +21,7 @@ from tests.support.runs import Shell
 
 @pytest.fixture(scope="module")
 def taken(tmp_path_factory):
-    """A run that was killed some time after the snapshots `first` and `second`. The first went into an open directory."""
+    """A run that was killed after the snapshots `first` and `second`. The first went into an open directory."""
     with closing(Shell(tmp_path_factory.mktemp("taken"))) as shell:
         meters = MetersInRun(shell)
         meters.start()
