@@ -354,7 +354,7 @@ def test_a_mark_that_would_rescale_an_actor_with_a_fixed_count_is_counted_and_no
     world, source, _ = started(
         lambda pairs: pairs.keyed_gather(name="a"), epoch=1, setting={"nodes": nodes, "check": False}
     )
-    running(world, "read")._runner.writer.mark(
+    running(world, "read")._thread._runner.writer.mark(
         [LogId("a", 1)], RescaleMarker(RescaleStage.SWITCHED, Rescale(9, "a", 1, 2))
     )
     source.append((1, 1))
