@@ -26,6 +26,7 @@ BENCHMARKS = {
     "video": "",
     "growth": "",
     "rescale": "",
+    "snapshot": "",
     "autoscale": "",
     "debloat": "",
     "recovery": "--kills 3",

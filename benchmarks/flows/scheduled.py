@@ -4,6 +4,7 @@
 """
 
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,12 @@ class Scheduled(ice.io.Source[tuple[str, Event]]):
         self.keys, self.filled, self.load = keys, filled, bytes(record_bytes)
 
     def open(self, context: ice.Context, position: Any) -> None:
-        self.sent = 0
+        self.sent = position or 0
+        self.filled = max(self.filled, self.sent)  # a resumed run begins the schedule again
         self.started = time.time()
+
+    def position(self) -> int:
+        return self.sent
 
     def read(self) -> list[tuple[str, Event]]:
         now, first = time.time(), self.sent
@@ -81,15 +86,25 @@ def build(
     buffer_seconds: float = 1.0,
     record_bytes: int = 0,
     epoch: float = 1.0,
+    filtered: bool = False,
+    state_bytes: int = 0,
 ) -> ice.Flow:
     def work(count: int, event: Event) -> tuple[int, list[tuple[int, int, float]]]:
         if wait:
             time.sleep(wait)
         return count + 1, [(event[0], count + 1, event[1])] if event[1] else []
 
+    def work_with_load(state: tuple[int, bytes], event: Event) -> tuple[tuple[int, bytes], Any]:
+        """Keep random bytes beside the count, since counts alone compress to almost nothing."""
+        count, results = work(state[0], event)
+        return (count, os.urandom(state_bytes)), results
+
     flow = ice.Flow("scheduled")
     events = flow.source(Scheduled(schedule, keys, filled, record_bytes), epoch, name="read")
+    if filtered:  # it passes all, and only changes the graph
+        events = events.filter(bool, name="filter")
     instances = {"min": 1, "max": most}
-    counted = events.stateful(work, 0, name="work", instances=instances, buffer_seconds=buffer_seconds)
+    step: tuple[Any, Any] = (work_with_load, (0, b"")) if state_bytes else (work, 0)
+    counted = events.stateful(*step, name="work", instances=instances, buffer_seconds=buffer_seconds)
     counted.sink(Stamped(output), name="write")
     return flow
