@@ -18,7 +18,7 @@ from iceflow.local.workers.launcher import WorkerLauncher
 from iceflow.local.workers.process import Notice, rebuilt_error
 from iceflow.model.errors import FlowError, IceFlowError
 from iceflow.net.packets.name import to_uri
-from iceflow.node.daemon import OBSERVER_SECONDS, STOP_REPLY_SECONDS
+from iceflow.node.leaving import OBSERVER_SECONDS, STOP_REPLY_SECONDS
 from iceflow.node.live_page import ReportFile
 
 log = logging.getLogger("iceflow")

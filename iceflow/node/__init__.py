@@ -2,6 +2,7 @@
 
     node            the node itself, which uses no sockets, files or real time, so that the simulator can run it
     daemon          the real process around a node
+    leaving         when a daemon leaves a run that has ended
     forwarding      the forwarder inside a daemon with `--listen` or `--peer`
     hosting         starting, moving and erasing instances as the plan demands
     checks          running users' `check()` methods, and refusing to resume when the input has changed

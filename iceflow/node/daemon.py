@@ -27,6 +27,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.monitor.health import log_losses
 from iceflow.net.security.keys import Keys
 from iceflow.node.allocator import tune_allocator
+from iceflow.node.leaving import LINGER_SECONDS, Leaving
 from iceflow.node.live_page import serve_reports
 from iceflow.node.node import Node
 from iceflow.node.waiting import WaitingLog
@@ -44,11 +45,6 @@ from iceflow.stream.session import Session
 
 log = logging.getLogger("iceflow")
 
-OBSERVER_SECONDS = 2.0  # how long a node stays after the end, for observers to fetch its last output
-STOP_REPLY_SECONDS = 1.0  # how long it stays after `iceflow stop`, for that command to hear of its success
-_LINGER_SECONDS = 10.0  # the longest that a node stays after the end, for members that have not acknowledged it
-_FAREWELL_SECONDS = 0.3  # once all have acknowledged, it stays this long for them to fetch its own acknowledgement
-_FAREWELL_SECONDS_A_NODE = 0.05  # or this long for each member, since the coordinator must pass all of them on
 _STOP_SECONDS = 5.0  # a callback that delays a stop for longer is abandoned, and runs again at the next start
 _OPEN_FILES = 2**20  # no higher, since some programs that a step may start close every possible descriptor in turn
 
@@ -98,7 +94,6 @@ class Daemon:
         self._stop = asyncio.Event()
         self._halted = threading.Event()  # tells blocked connectors that their turn will not be committed
         self._ended = False
-        self._leaving = False  # all members have acknowledged the ending, and the stop has been scheduled
 
     async def run(self) -> None:
         """Run the node to its end, and raise the error that ended it, if there was one."""
@@ -129,6 +124,7 @@ class Daemon:
                 if identity is not None and identity.run is not None:
                     self.open_direct_faces(session, RunNames(launch.settings.app, identity.run), network)
                 launch.on_starting(identity.starts if identity else 0)
+                self._leaving = Leaving(session.endpoint.clock, self.stop)
                 node = self.node = Node(launch.program, launch.settings, session.endpoint, session.trust, store, self)
                 waiting = WaitingLog(node)
                 serving = None
@@ -180,23 +176,18 @@ class Daemon:
     def on_change(self) -> None:
         node = self.node
         assert node is not None
-        if (ending := node.ending()) is False and not node.is_stopped:
-            return
+        ending = node.ending()
         if isinstance(ending, FlowError):
             self.error = self.error or ending
-        elif not self._ended:
+        elif (ending or node.is_stopped) and not self._ended:
             log.info("the flow is done" if ending else "the run has been stopped, and can be resumed")
-        self._ended = True
-        if (self.error is not None or self._launch.until_done or node.is_stopped) and not self._leaving:
-            self._leaving = node.ending_known_to_all()
-            members = len(node.membership.nodes) if node.membership and not node.settings.enrolled else 0
-            farewell = max(OBSERVER_SECONDS if node.observed else _FAREWELL_SECONDS, _FAREWELL_SECONDS_A_NODE * members)
-            farewell = max(farewell, STOP_REPLY_SECONDS) if node.is_stopped else farewell
-            asyncio.get_running_loop().call_later(farewell if self._leaving else _LINGER_SECONDS, self.stop)
+        self._ended = ending is not False or node.is_stopped
+        is_done = ending is True and self._launch.until_done
+        self._leaving.review(node, is_over=self.error is not None or is_done or node.is_stopped)
 
     def on_error(self, error: IceFlowError, *, shared: bool) -> None:
         self.error = self.error or error
-        stay = _LINGER_SECONDS if shared and not self._launch.settings.enrolled else 0
+        stay = LINGER_SECONDS if shared and not self._launch.settings.enrolled else 0
         asyncio.get_running_loop().call_later(stay, self.stop)
 
     async def _connect(self, cleanup: contextlib.ExitStack) -> Session:

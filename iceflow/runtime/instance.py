@@ -146,6 +146,11 @@ class Instance:
         return self._loaded is not None
 
     @property
+    def has_committed(self) -> bool:
+        """Whether it has been loaded, and its store holds a commit."""
+        return self.checkpoint.writer is not None
+
+    @property
     def observed(self) -> bool:
         """Whether someone outside the flow is reading its output."""
         return self._loaded is not None and self._loaded.outlet.observed
@@ -187,6 +192,11 @@ class Instance:
         """Return its store and its files as they are now. It must be loaded, and any thread may call this."""
         assert self._store is not None
         return self._store.pin(self._resources.host.directory)
+
+    def flush(self) -> None:
+        """Make durable all that it has written. It must be loaded, and any thread may call this."""
+        assert self._store is not None
+        self._store.flush()
 
     def hold_releases(self, *, holds: bool) -> None:
         """Let nobody see a new commit until this is called again, and take no turn meanwhile."""

@@ -7,6 +7,7 @@ import time
 import traceback
 
 from tests.sim import seeds as fixed
+from tests.sim.changing import seeds as changing
 from tests.sim.flows import elastic
 
 
@@ -14,9 +15,12 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.sim", description="Run seeds of the simulator.")
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int, nargs="?", help="the first seed that is not run")
-    parser.add_argument("--elastic", action="store_true", help="flows that are rescaled and drained as they run")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--elastic", action="store_true", help="flows that are rescaled and drained as they run")
+    kinds.add_argument("--changing", action="store_true", help="flows that are stopped, upgraded and restored")
     arguments = parser.parse_args()
-    run_seed = elastic.run_seed if arguments.elastic else fixed.run_seed
+    run_seed = (elastic if arguments.elastic else changing if arguments.changing else fixed).run_seed
+    flag = " --elastic" * arguments.elastic + " --changing" * arguments.changing
     if arguments.end is None:
         run = run_seed(arguments.first)
         print(*run.story, f"{run.commits} commits, digest {run.digest:08x}", sep="\n")
@@ -31,10 +35,7 @@ def main():
         except Exception as error:
             failed += 1
             summary = traceback.format_exception_only(error)[0].splitlines()[0][:200]
-            print(
-                f"seed {seed}: {summary}\n    {fixed.replay_command(seed)}{' --elastic' * arguments.elastic}",
-                flush=True,
-            )
+            print(f"seed {seed}: {summary}\n    {fixed.replay_command(seed)}{flag}", flush=True)
     seconds = time.process_time() - started
     print(f"{len(seeds)} seeds, {failed} failed; {commits} commits, {lost} lost in power cuts; {seconds:.1f} s of CPU")
     return 1 if failed else 0

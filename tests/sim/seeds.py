@@ -44,28 +44,35 @@ class Summary(NamedTuple):
 
 
 def run_seed(seed):
-    """Whatever is raised carries the story so far, the seed, and the command that replays it."""
+    return run_with_story(_run, seed, replay_command(seed))
+
+
+def run_with_story(run, seed, command):
+    """Whatever `run(seed, story)` raises carries the story so far, the seed, and the command that replays it."""
     story = []
     gc.disable()  # a world is one large cycle, so one collection at its end is all that helps
     try:
-        return _run(seed, story)
+        return run(seed, story)
     except Exception as error:
-        error.add_note("\n".join([*story, f"Seed {seed} failed. Replay it with: {replay_command(seed)}"]))
+        error.add_note("\n".join([*story, f"Seed {seed} failed. Replay it with: {command}"]))
         raise
     finally:
         gc.collect(0)
         gc.enable()
 
 
+def draw_lowered(seed, random):
+    lowered = {limit: value for limit, value in _LOWERED.items() if random.random() < 0.15}
+    if Random(f"chunks {seed}").random() < 0.5:
+        lowered |= SMALL_CHUNKS
+    return lowered | TINY_TURNS if has_tiny_turns(seed) else lowered
+
+
 def _run(seed, story):
     random, plan, earlier = Random(f"seed {seed}"), Plan(seed), None
     setting = draw_setting(random) | {"nodes": random.choice([1, 2, 2, 2, 3, 3])}
     setting |= draw_costs(Random(f"costs {seed}"))
-    lowered = {limit: value for limit, value in _LOWERED.items() if random.random() < 0.15}
-    if Random(f"chunks {seed}").random() < 0.5:
-        lowered |= SMALL_CHUNKS
-    if has_tiny_turns(seed):
-        lowered |= TINY_TURNS
+    lowered = draw_lowered(seed, random)
     story += [f"flow: {plan.words}", f"setting: {setting}", f"lowered: {list(lowered)}"]
     with contextlib.ExitStack() as stack:
         for limit, value in lowered.items():
@@ -95,7 +102,7 @@ def _run(seed, story):
         indexes = IndexChecker(world)
         if has_labels:
             relabel_for_a_while(world, placing)
-        _compare(run_through_faults(world), expected(world))
+        compare(run_through_faults(world), expected(world))
         indexes.check_end()
         if world.traces is not None:
             _check_traces(world)
@@ -122,7 +129,7 @@ def _check_traces(world):
                 raise Violation(f"{instance.id} has received {received} records, and traced only {traced}")
 
 
-def _compare(results, expected):
+def compare(results, expected):
     for sink, wanted in expected.items():
         got = Counter(Row(tag.epoch, tag["shade"], *record) for tag, record in results[sink])
         if got != wanted or any(tag.loops for tag, _ in results[sink]):

@@ -38,6 +38,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.net.security.keys import Anchor
 from iceflow.net.security.signing import Insecure
 from iceflow.net.security.trust import KeyedTrust
+from iceflow.node.leaving import Leaving
 from iceflow.node.node import Node
 from iceflow.runtime.actors.inspected import NO_STATE
 from iceflow.runtime.actors.program import Program
@@ -109,11 +110,12 @@ class _Process:
         self.setting_values = {}
         self._stores = []
         self._exchange = None
+        self._leaving = Leaving(self._clock, lambda: host.node.stop(partial(world.leave, host.name)))
 
     def store(self, instance, erased=()):
-        """A store that was `erased` is being filled with a copy of another, so its commits are not checked as turns."""
+        """A store that was `erased` is first filled with a copy of another. Those commits are not checked as turns."""
         disk = self._host.store if instance is None else self._host.disks[instance]
-        store = OpenStore(disk, partial(self._write, instance, watched=not erased), partial(self._flush, instance))
+        store = OpenStore(disk, partial(self._write, instance, is_copy=bool(erased)), partial(self._flush, instance))
         self._stores.append(store)
         if instance is not None and self._clock.alive and self._world.watch:
             self._watch_own_envelopes()
@@ -153,6 +155,7 @@ class _Process:
 
     def on_change(self):
         self._world.changed = True
+        self._leaving.review(self._host.node, is_over=self._host.node.is_stopped)
 
     def on_error(self, error, *, shared):
         if self._clock.alive:
@@ -161,22 +164,23 @@ class _Process:
 
     def _watch_own_envelopes(self):
         """Show the checker the envelopes from the node to itself, which are in no packet."""
-        exchange, watch = self._host.node._hosting._exchange, self._world.watch
+        exchange = self._host.node._hosting._exchange
         if exchange is self._exchange:
             return
         self._exchange, open_envelope = exchange, exchange.open
 
         def open_watched(peer, envelope):
             if peer.is_local:
-                watch.envelopes.on_envelope(envelope)
+                self._world.watch.envelopes.on_envelope(envelope)
             open_envelope(peer, envelope)
 
         exchange.open = open_watched
 
-    def _write(self, instance, store, batch, *, watched):
+    def _write(self, instance, store, batch, *, is_copy):
         world, host = self._world, self._host
         if not self._clock.alive:
             return
+        watched = not is_copy or (instance in host.node.instances and host.node.instances[instance].loaded)
         if world.cpu.record and watched and PausableJob.running is not None:
             self._pause(self.cores.occupy(world.cpu.record * _records_in_turn(store, batch)))
         death = world.on_commit and world.on_commit(host, instance)
@@ -298,6 +302,7 @@ class World:
             self.anchor = Anchor.create(self.app, self.clock.wall(), random=self.random)
         self._done = False
         self.admin = self._admin_trust = None  # the endpoint that an admin's requests come from
+        self.sender = None  # of the latest request
         self._enrolled, self._reserved = enrolled, reserved or {}
         offers = self._offers(nodes)
         if after is None:
@@ -369,6 +374,9 @@ class World:
             self.changed = True
             host.process.end(power_cut=power_cut)
 
+    def leave(self, name):
+        self.crash(name, "ends with the stop")
+
     def cut_power(self, name, how="loses power"):
         """Kill a node, and take back some of the last writes to each of its stores, among those not yet flushed."""
         self.crash(name, how, power_cut=True)
@@ -399,7 +407,8 @@ class World:
         outcome, stored = [], [NodeIdentity.load(host.store) for host in self.hosts.values()]
         coordinator = max(filter(None, stored), key=lambda node: (node.term, bool(node.coordinator))).coordinator
         access = Outsider(self.admin, self._admin_trust, self.names)
-        RequestSender(access, "admin", coordinator, AdminRequest(verb, subject, instances, to=to), outcome.append)
+        request = AdminRequest(verb, subject, instances, to=to)
+        self.sender = RequestSender(access, "admin", coordinator, request, outcome.append)
         return outcome
 
     def carry_out(self, verb, subject, instances=None, limit=60.0, to=None):

@@ -65,7 +65,7 @@ class SnapshotServer:
                 self._serve(order)
         elif order.version > self._last_version:
             own = [self._instances.get(i) for i, owner in plan.owners.items() if owner.store_id == store_id]
-            if all(instance is not None and instance.loaded for instance in own):
+            if all(instance is not None and instance.has_committed for instance in own):
                 self._pin(order, list(filter(None, own)))
             else:
                 self._loading.within(_LOADING_SECONDS)
@@ -103,6 +103,8 @@ class SnapshotServer:
     def _serve(self, order: SnapshotOrder) -> None:
         assert self._worker is not None and self._order is not None
         network, node, on_error = self._network, self._plans.replica.identity.node, partial(self._on_error, self._order)
+        for held in self._held:  # a power cut could take a pinned commit back, and a sink would then write anew
+            self._worker.submit(held.flush, lambda _: None, on_error)
         self._release()
         for instance, pinned in self._pins.items():
             prefix = network.names.snapshot(node, instance, order.version)

@@ -36,14 +36,14 @@ class SessionTap:
 class EnvelopeChecker:
     """`committed_log(stream)` returns the `CommittedLog` of a `StreamId`, and `budget(stream)` its greatest credit."""
 
-    def __init__(self, committed_log, budget):
+    def __init__(self, committed_log, budget, sessions=None):
         self._committed_log, self._budget = committed_log, budget
-        self._sessions = defaultdict(SessionTap)  # by prefix
+        self.sessions = defaultdict(SessionTap) if sessions is None else sessions  # by prefix
         # The greatest that each stream's reader has ever sent. Its producer cannot know of more.
         self._acknowledged, self._credit = Counter(), Counter()
 
     def on_segment(self, session, content):
-        for envelope in self._sessions[session].take(content):
+        for envelope in self.sessions[session].take(content):
             self.on_envelope(envelope)
 
     def on_envelope(self, envelope):

@@ -25,6 +25,13 @@ class History:
         self._first = []  # and on_first
         self._frontier = None
 
+    def go_on_as(self, instance, *, keeps_frontier):
+        """Go on in the next edition."""
+        self._instance = instance
+        self.journal.clear()
+        if not keeps_frontier:
+            self._frontier = None
+
     def write(self):
         """Return the events of the commit that is being written."""
         events, self.journal[:] = list(self.journal), []
@@ -52,6 +59,7 @@ class History:
             history for instance, history in self._all.items() if instance.actor == actor and history is not self
         )
         inherited = actor in self._all.rescaled and any(request in sibling.asked for sibling in siblings)
+        inherited |= request in self._all.restored.get(actor, ())
         if request not in self.pending and not inherited:
             raise Violation(f"{self._instance} got {request} twice, or without asking")
         self.pending.discard(request)
@@ -69,6 +77,7 @@ class Histories(dict):
     def __init__(self):
         self.started = set()  # the instances that have ever run on_start
         self.rescaled = set()  # the actors whose instances have handed each other notifications
+        self.restored = {}  # by actor, the notifications that a snapshot may have brought
 
     def __missing__(self, instance):
         return self.setdefault(instance, History(instance, self))

@@ -90,6 +90,9 @@ class IndexChecker:
         if self._readers:
             self._ask()
 
+    def close(self):
+        self._readers = []
+
     def check_end(self, rising=()):
         """Each key gives its last record in one of the instances, and none only if none is kept.
 

@@ -39,6 +39,8 @@ class CommittedLog:
         self.contents, self.manifests = [], []
         self.costs = [0]  # of the first n entries together
         self.read = dict.fromkeys(readers, 0)
+        self.frontier = 0  # of the last manifest
+        self.skipped = 0  # its entries are numbered on from here
 
     def __str__(self):
         if self.log == PROGRESS:
@@ -56,9 +58,9 @@ class InvariantChecker:
     A commit counts only once it is durable. So whatever a power cut could still take back must not have been seen.
     """
 
-    def __init__(self, graph, disks, contents):
-        self.histories = Histories()
-        self.envelopes = EnvelopeChecker(self._committed_log, self._budget)
+    def __init__(self, graph, disks, contents, histories=None, sessions=None):
+        self.histories = Histories() if histories is None else histories
+        self.envelopes = EnvelopeChecker(self._committed_log, self._budget, sessions)
         self.streams = {}  # by producer and LogId
         self.indexed = defaultdict(list)  # the records that each instance with an index has sent
         self.greatest_backlog_bytes = 0
@@ -69,6 +71,7 @@ class InvariantChecker:
         self._logs = defaultdict(dict)  # each producer's streams by their prefix in its store
         self._listed = defaultdict(list)  # for a producer and an object's key: the streams and manifests that list it
         self._stopped = set()  # the instances that have stopped early, and so need no more input
+        self._continued = set()  # those whose public log began before this checker did
         self._nonces = {}  # for each secret and nonce, the object that they encrypted
         self._names = None
         self._served, self._segments = {}, {}
@@ -94,6 +97,8 @@ class InvariantChecker:
 
     def _name(self, stream):
         names, producer = self._names, stream.producer
+        if stream.log == PUBLIC and not stream.contents and producer not in self._continued:
+            stream.skipped = names.first_number
         if stream.log == PROGRESS:
             self._served[names.progress(producer)] = stream
         else:
@@ -107,6 +112,8 @@ class InvariantChecker:
     def _on_durable(self, instance, batch, events, read):
         if (checkpoint := Checkpoint.load(self._disks[instance])) is None:
             return
+        if checkpoint.edition != self._names.edition:
+            raise Violation(f"{instance} has committed in edition {checkpoint.edition}, not {self._names.edition}")
         counts = checkpoint.rescaling.counts.items()
         self._rescaled.update(actor for actor, count in counts if count != self._graph.actors[actor].instances)
         if checkpoint.rescaling.rescale is not None:
@@ -117,7 +124,7 @@ class InvariantChecker:
         for change, key, value in batch.changes:
             stream = logs.get(key[:-8])
             if stream is not None and change is WriteKind.PUT:
-                grown |= self._append(stream, int.from_bytes(key[-8:]), value)
+                grown |= self._append(stream, int.from_bytes(key[-8:]) - stream.skipped, value)
             elif stream is not None:
                 self._check_deletion(stream, int.from_bytes(key[-8:]))
             elif change is WriteKind.DELETE:
@@ -156,7 +163,7 @@ class InvariantChecker:
         last = split(name)[-1]
         prefix = name[: -len(last)].removesuffix(QUARTERS)
         if stream := self._served.get(prefix):
-            number = read_digits(last)
+            number = read_digits(last) - stream.skipped
             if stream.contents[number - 1 : number] != [data.content]:
                 raise Violation(f"seen before it was committed: {to_uri(name)}")
         elif self._is_slot(prefix) and last != CLOSED:
@@ -218,7 +225,7 @@ class InvariantChecker:
             stream.costs.append(stream.costs[-1] + ENTRY_COST)
             return False
         manifest, producer = Manifest.decode(content), stream.producer
-        before = stream.manifests[-1].frontier if stream.manifests else 0
+        before, stream.frontier = stream.frontier, manifest.frontier
         took = manifest.marker is not None and manifest.marker.stage == RescaleStage.TOOK
         took |= stream.log == PUBLIC and producer.actor in self._rescaled  # the public log has no markers
         if before is None or (manifest.frontier is not None and manifest.frontier < before and not took):
@@ -233,9 +240,7 @@ class InvariantChecker:
                 raise Violation(f"early: {entry.tag} follows the frontier {before} in {stream}")
             if entry.inline is None and self._disks[producer].get(key) is None:
                 raise Violation(f"manifest {number} of {stream} was committed without its objects")
-            self._listed[producer, key].append((stream, number))
-            name = self._names.object(producer, entry.partition, entry.number, entry.tag)
-            self._segments[name] = self._listed[producer, key]
+            name = self._list(stream, number, entry)
             if entry.key_id is not None:
                 self._check_encryption(self._disks[producer], entry, name)
         if before and any(entry.records > 1 and entry.raw_bytes < 4096 for entry in manifest.objects):
@@ -244,6 +249,13 @@ class InvariantChecker:
             delivery = stored_delivery(self._disks[producer], producer, content)
             self.indexed[producer] += [row for at in range(len(manifest.objects)) for row in delivery.batch(at).rows]
         return bool(manifest.objects)
+
+    def _list(self, stream, number, entry):
+        """Note that this entry of a log lists an object, and return the object's name."""
+        name = self._names.object(stream.producer, entry.partition, entry.number, entry.tag)
+        self._segments[name] = self._listed[stream.producer, object_key(entry.partition, entry.number, 0)]
+        self._segments[name].append((stream, number))
+        return name
 
     def _check_mixed(self, stream, delivery, frontier):
         for at, entry in enumerate(delivery.manifest.objects):

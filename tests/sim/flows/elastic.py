@@ -203,6 +203,27 @@ _COLUMN_SHAPES = {
 }
 
 
+ALL_SHAPES = SHAPES | _TIMED_SHAPES | _COLUMN_SHAPES
+
+
+def epochs_for(shape):
+    return None if shape == "windows on columns" else lambda pair: pair[1] // EPOCH
+
+
+def needs_order(shape):
+    return shape in ("ordered", "windows") or (shape in STEPS and STEPS[shape].takes_arrival_order)
+
+
+def check_results(shape, records, rows):
+    """Compare the `rows` of a sink, as (tag, record), with what the shape should make of these input records."""
+    has_exact_epochs = epochs_for(shape) is not None and not (shape in STEPS and STEPS[shape].waits_for_end)
+    shown = repr if has_exact_epochs else lambda row: repr(row[1])
+    got = Counter(shown((tag.epoch, record)) for tag, record in rows)
+    wanted = Counter(map(shown, ALL_SHAPES[shape][1](records)))
+    if got != wanted:
+        raise Violation(f"extra: {[*got - wanted][:5]}; missing: {[*wanted - got][:5]}")
+
+
 class Elastic:
     """`read` -> `a` -> `b` -> `out`. The source gives what has been `fed`, and ends only at `finish`."""
 
@@ -220,13 +241,11 @@ class Elastic:
         is_streamed=False,
         **setting,
     ):
-        build, self._expected = (SHAPES | _TIMED_SHAPES | _COLUMN_SHAPES)[shape]
-        epoch = None if shape == "windows on columns" else lambda pair: pair[1] // EPOCH
-        self._has_exact_epochs = epoch is not None and not (shape in STEPS and STEPS[shape].waits_for_end)
+        self._shape, (build, _) = shape, ALL_SHAPES[shape]
         self.records, self.sink, flow = [], Collect(), ice.Flow("elastic")
         self.source = source(self.records, batch=batch, pause=pause, endless=True)
         self._all = events(100_000)
-        read = flow.source(self.source, epoch, name="read", instances=splits)
+        read = flow.source(self.source, epochs_for(shape), name="read", instances=splits)
         results = streamed(build(streamed(read), options or {})) if is_streamed else build(read, options or {})
         results.sink(self.sink, name="out")
         self.world = World(with_indexes(flow.compile(), seed, indexed), seed, **setting)
@@ -249,11 +268,7 @@ class Elastic:
     def finish(self):
         self.source.end()
         self.world.finish()
-        shown = repr if self._has_exact_epochs else lambda row: repr(row[1])
-        got = Counter(shown((tag.epoch, record)) for tag, record in self.sink.rows)
-        wanted = Counter(map(shown, self._expected(self.records)))
-        if got != wanted:
-            raise Violation(f"extra: {[*got - wanted][:5]}; missing: {[*wanted - got][:5]}")
+        check_results(self._shape, self.records, self.sink.rows)
 
 
 def run_seed(seed):
@@ -276,8 +291,7 @@ def _run(seed):
         setting |= draw_costs(Random(f"costs {seed}"))
     options = {"instances": {"min": random.randint(1, 3), "max": 5}} if random.random() < 0.6 else {}
     options |= random.choice([{}, {}, {"buffer_bytes": 2000}, {"prefetch": False}])
-    needs_order = shape in ("ordered", "windows") or (shape in STEPS and STEPS[shape].takes_arrival_order)
-    splits = 1 if needs_order else random.randint(1, 2)
+    splits = 1 if needs_order(shape) else random.randint(1, 2)
     if splits > 1:
         options.setdefault("instances", 1)
     nodes = 3 if setting["enrolled"] else {"n1": Offer(), "n2": Offer(), "n3": Offer(spare=True)}

@@ -138,7 +138,9 @@ class Plan:
             self._stages.append((self._stage(0), random.random() < 0.15))
         self._sink = ({"pause": random.choice([0, 0, 0.002])}, self._options())
         if random.random() < 0.35:
-            self._stages.insert(random.randint(0, len(self._stages)), (self._in_event_time(self._options()), False))
+            self._stages.insert(
+                random.randint(0, len(self._stages)), (self._in_event_time(self._stage_options()), False)
+            )
         # The options of a step that deals a source's records out before a `with_time` or a `take`.
         self._dealers = [
             self._options() | {"instances": random.choice([1, 2, 3])} if random.random() < 0.15 else None
@@ -159,8 +161,11 @@ class Plan:
         sources = " and ".join(kind.__name__ for kind in self._kinds)
         self.words = " > ".join([f"{sources}{self._sources}{self._edge_options}", *stages, f"sink{self._sink}"])
 
-    def realise(self, seed):
-        """A flow with input from `seed`, and a function of the finished `World`: the rows that each sink should get."""
+    def realise(self, seed, between=lambda place, tset: tset):
+        """A flow with input from `seed`, and a function of the finished `World`: the rows that each sink should get.
+
+        `between` may add steps that pass all records on: before the first stage, at place 0, and after each stage.
+        """
         random, flow = Random(f"input {seed}"), ice.Flow("sim", dimensions={"shade": 0})
         parts, inputs, late = [], [], {}
         drawn_sources = zip(
@@ -202,9 +207,9 @@ class Plan:
             else:
                 parts.append(source.map(lambda row: row[2:]))
             inputs.append((name, drawn, edge.get("when_full")))
-        tset = parts[0].merge(*parts[1:])
+        tset = between(0, parts[0].merge(*parts[1:]))
         for number, (stage, tapped) in enumerate(self._stages):
-            tset = stage.build(tset)
+            tset = between(number + 1, stage.build(tset))
             if tapped:
                 tset.sink(Collect(), name=f"tap-{number}")
         tset.sink(Collect(**self._sink[0]), name="out", **self._sink[1])
@@ -229,6 +234,9 @@ class Plan:
         }
         return {key: value for key, value in options.items() if value is not None}
 
+    def _stage_options(self):
+        return self._options()
+
     def _stage(self, depth, *, calm=False):
         """`depth` is the number of loops around it. A `calm` stage makes no value greater."""
         self._left -= 1
@@ -241,7 +249,7 @@ class Plan:
         kinds += [self._until_empty] * (2 if depth < 2 else 0)
         if not depth:
             kinds += [self._stateful, self._stateful, self._postpone, self._cycle]
-        stage = self._random.choice(kinds)(depth, self._options())
+        stage = self._random.choice(kinds)(depth, self._stage_options())
         return stage._replace(build=lambda tset: self._after_each(stage.build(tset)))
 
     def _link(self):
