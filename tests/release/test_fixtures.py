@@ -4,12 +4,15 @@ These runs were killed at rest, with an epoch and a window open. `tests/migratio
 """
 
 import json
+import os
 import re
 import runpy
 import tarfile
 
 import pytest
 
+from iceflow.cluster.upgrading.starting import stored_plan
+from iceflow.local.stored_nodes import peek_identity
 from tests.release.make_fixtures import FIXTURES, OFFERS
 from tests.support.forwarders import ForwarderProcess
 
@@ -66,6 +69,25 @@ def test_stored_daemons_resume_with_a_stored_key_and_one_that_the_stored_anchor_
         b = ["--name", "b", "--keys", "renewed", "--state", "state-b", *OFFERS["b"]]
         for node in [shell.iceflow(*common, *a), shell.iceflow(*common, *b)]:
             node.finish()
+    check_outcome(shell, before, expected)
+
+
+@archives("run")
+def test_a_stored_run_is_resumed_and_stopped_and_then_takes_another_graph(shell, archive):
+    expected, before = unpack(archive, shell), shell.read("results.tsv")
+    job, hold = shell.read("job.py"), "threading.Event().wait()"
+    assert "resume it once as it is" in shell.iceflow("check", "job.py", "--state", "state").finish(2).err
+    shell.write("job.py", job.replace(hold, "open('held', 'w').close(); open('gate').read()"))
+    os.mkfifo(gate := shell.directory / "gate")
+    run = shell.run("job.py", "--workers", 2, "--state", "state", env={"HOLD": "1"})
+    run.until((shell.directory / "held").exists)
+    stop = shell.iceflow("stop", "fixture", "--state", "state")
+    run.until(lambda: all(stored_plan(peek_identity(node)).stop for node in shell.directory.glob("state/nodes/*")))
+    gate.write_text("")
+    stop.finish()
+    assert "has been stopped" in run.finish().err
+    shell.write("job.py", job.replace("rows.map(parse)", "rows.filter(bool).map(parse)"))
+    shell.run("job.py", "--workers", 2, "--state", "state", "--report", "report.json", "--upgrade").finish()
     check_outcome(shell, before, expected)
 
 

@@ -67,14 +67,15 @@ class SnapshotWriter:
         name, content = file_name(instance) + _SUFFIX, len(part).to_bytes(_LENGTH_BYTES) + part
         with self._explaining_errors(), open(self._path / name, "ab", opener=disk.private) as file:
             file.write(content)
+            file.flush()
+            disk.flush_data(file.fileno())  # one large flush at the end would hold up a node on the same disk
         self._digests.setdefault(name, hashlib.sha256()).update(content)
         self.size_bytes += len(content)
 
     def finish(self) -> None:
         manifest = _SnapshotManifest(FORMAT_VERSION, {name: sum_.hexdigest() for name, sum_ in self._digests.items()})
         with self._explaining_errors():
-            for name in self._digests:
-                disk.flush(self._path / name)
+            disk.flush(self._path)
             content = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
             disk.replace_file(self._path / _MANIFEST, content, durable=True)
         self._is_finished = True
