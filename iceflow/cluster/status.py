@@ -119,6 +119,8 @@ class _RestStatus(msgspec.Struct):
     epoch: Count
     watermark: int
     key_types: dict[str, str]
+    holds_records: bool
+    first_epoch: Count
 
 
 class _InstanceStatus(_OfInstance):

@@ -21,7 +21,7 @@ from iceflow.compile.passes.shedding import with_shedding_limits
 from iceflow.compile.passes.tables import with_tables
 from iceflow.compile.traits import with_state_traits
 from iceflow.model.errors import GraphError, nearest
-from iceflow.model.graph import LINKS, ActorSpec, Edge, Graph, Link
+from iceflow.model.graph import LINKS, ActorSpec, Edge, Graph, Link, StateTraits
 from iceflow.model.labels import Labels, all_of
 from iceflow.model.options import (
     StepOptions,
@@ -107,7 +107,9 @@ class Wiring:
         if self.nested and name in self.named:
             name = self.fresh_name(name)
         if name in self.specs:
-            raise GraphError(f"two steps are called {name!r}; give one another name", name)
+            is_given = self.specs[name].named
+            remedy = "give one another name" if is_given else "that is made up for the earlier one, so name that one"
+            raise GraphError(f"two steps are called {name!r}; {remedy}", name)
         if not isinstance(actor, Actor):
             what = f"the class {actor.__name__} itself" if isinstance(actor, type) else f"a {type(actor).__name__}"
             raise GraphError(f"{name!r} must be an object of an ice.Actor subclass, not {what}", name)
@@ -164,6 +166,10 @@ class Wiring:
         """Add to the labels that an actor requires, because it runs a function of another step."""
         if labels:
             self.specs[actor] = replace(self.specs[actor], requires=all_of(self.specs[actor].requires, labels))
+
+    def mark_as_helper(self, actor: str) -> None:
+        """Note that the actor is a part of a later step, so that no user can give it a name."""
+        self.specs[actor] = replace(self.specs[actor], traits=StateTraits(is_helper=True))
 
     def set_start(self, source: str, start: object) -> None:
         """Say when a source first reads: "now", or when the rest of the flow is "ready"."""

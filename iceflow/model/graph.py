@@ -29,14 +29,22 @@ class StateTraits(msgspec.Struct, frozen=True, omit_defaults=True):
 
     has_state: bool = True  # if not, it holds nothing once the flow has stopped
     follows_progress: bool = True  # its state relies on its input's epochs and watermark never going back
-    marks: tuple[str, ...] = ()  # its functions' names and its files, which tell it from other unnamed steps
-    is_helper: bool = False  # it is a part of the step after it, and cannot be given a name
+    marks: tuple[str, ...] = ()  # its functions and its files, which tell it from other unnamed steps
+    is_helper: bool = False  # it is a part of a later step, cannot be given a name, and stores only records that wait
     is_read_by_name: bool = False  # it has `retain` or `index`
     inputs: dict[str, str] = {}  # in words, how records reach each input
-    side_inputs: tuple[str, ...] = ()  # the inputs that it takes once, for all epochs
+    times: dict[str, str] = {}  # likewise, whether they come with event times, or with places
+    uses_event_time: bool = False  # if not, it only passes times on
+    origins: tuple[str, ...] = ()  # if its records come with places: the source of each origin, by its number
+    side_inputs: tuple[str, ...] = ()  # its tables, and the other inputs that it takes once for all epochs
+    needs_history: bool = False  # its input is changes that build on each other
     adjustable: tuple[str, ...] = ()  # the stored options to which an upgrade may give another value
-    clocks: tuple[str, ...] = ()  # the outputs of its `with_time` steps
-    places: tuple[str, ...] = ()  # those of its `Place` steps
+    clocks: dict[str, str] = {}  # the function of each of its `with_time` steps, by that step's output
+    places: tuple[str, ...] = ()  # the outputs of its `Place` steps
+
+    @property
+    def has_own_state(self) -> bool:
+        return self.has_state and not self.is_helper
 
 
 class ActorSpec(msgspec.Struct, frozen=True):

@@ -59,7 +59,7 @@ class Operator(InspectedActor):
     expands = True  # it may make several results of one record
     results_share_times = False  # it sends many results at each event time, so a `map_batch` can keep their times
     side_outputs: tuple[str, ...] = ()  # those of its outputs that carry the records that it sets aside
-    adjustable_options = ("ttl", "memory_bytes")  # the stored options with which it can go on at another value
+    adjustable_options: tuple[str, ...] = ("ttl", "memory_bytes")  # the stored options that an upgrade may change
     per_tag_step: str | None = None  # the name of its step, if it gives one result per tag and so depends on epochs
     # If it makes much from little, a callback stops at this many results, and leaves the rest to `take_later`.
     most_results = 256

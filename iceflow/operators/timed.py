@@ -30,6 +30,8 @@ class LatePolicy(NamedTuple):
 
     is_read: bool = False  # some step reads the `late` output
     droppable: frozenset[str] = frozenset()  # the `with_time` steps that allow their late records to be dropped
+    # All of them do. A record that has waited in a step through an upgrade may then have any name of one.
+    drops_all: bool = False
     expected: bool = False  # some `with_time` of the flow passes late records on
 
 
@@ -74,7 +76,7 @@ class TimedOperator(Operator):
             self.send_by(LATE, [record], tag)
             return
         behind = f"the time {to_seconds(time)} came when its split's watermark was {to_seconds(time.watermark)}"
-        if time.step not in self.late_policy.droppable:
+        if not (self.late_policy.drops_all or time.step in self.late_policy.droppable):
             raise RecordError(
                 f"a record is late, and {self.why_too_late}: {behind}. Give {time.step!r} a greater `lateness`, or "
                 f'read `.late` of this step\'s result, or allow with_time to discard such records with late="drop"'

@@ -236,7 +236,7 @@ class Instance:
             "awaits_start_of": [str(other) for other in self.start_gate.awaited if other != self.id],
             "losses": loss_rows(runner.problems.losses) if runner else [],
             "latency": runner.timing.status() if runner else None,
-            **({"at_rest": rest_status(checkpoint)} if self._is_stopping and self._is_at_rest() else {}),
+            **({"at_rest": self._rest_status(checkpoint)} if self._is_stopping and self._is_at_rest() else {}),
         }
 
     def read_committed(
@@ -311,6 +311,11 @@ class Instance:
         self._listener.on_readiness()
         self._busy = False
         self._schedule()
+
+    def _rest_status(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        assert self._loaded is not None
+        first_epoch = self._program.graph.actors[self.id.actor].first_epoch
+        return rest_status(checkpoint, first_epoch, holds_records=bool(self._loaded.runner.frontiers.held_times()))
 
     def _is_at_rest(self) -> bool:
         """Whether all that it has sent is acknowledged and deleted, and only input could make it do more."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from numbers import Number
 from typing import Any, NamedTuple
 
-from iceflow.codec.batch import RecordBatch
+from iceflow.codec.batch import ColumnBatch, RecordBatch
 from iceflow.model.errors import RecordError
 from iceflow.model.graph import Graph
 
@@ -38,26 +38,31 @@ class KeyTypes:
 
     def note(self, target: str, pairs: RecordBatch) -> None:
         """Look at a batch that is sent by key. Raise `RecordError` if an upgrade has changed the type of its keys."""
-        if target not in self._watched or pairs.columns is not None or (words := _type_of_key(pairs.rows[0])) is None:
+        if target not in self._watched or (words := _types_of_keys(pairs, 1)[0]) is None:
             return
         known = self.known.get(target)
         if known is not None and known.words == words and known.upgraded_at >= self._upgraded_at:
             return
         if known is not None and known.words != words:
             is_in_doubt = known.words != MIXED and known.upgraded_at < self._upgraded_at
-            if is_in_doubt and known.words not in map(_type_of_key, pairs.rows[:_COMPARED_KEYS]):
+            if is_in_doubt and known.words not in _types_of_keys(pairs, _COMPARED_KEYS):
                 raise RecordError(
                     f"the upgrade is refused: its state has keys of the type {known.words}, and it would now get keys "
-                    f"of the type {words}, which match none of those. Its state is unchanged. Put the type back; to "
-                    f"start the step afresh, then stop the run and upgrade it with --drop {target}"
+                    f"of the type {words}, which match none of those. Its state is unchanged. Put the type back, or "
+                    f"convert the keys in the last function before the step. To start the step afresh, do that first, "
+                    f"stop the run, and upgrade it with --drop {target}"
                 )
             words = MIXED
             self._watched.discard(target)
         self.known = self.known | {target: KeyType(words, self._upgraded_at)}
 
 
-def _type_of_key(pair: Any) -> str | None:
-    return _type_of(pair[0]) if isinstance(pair, tuple | list) and pair else None
+def _types_of_keys(pairs: RecordBatch, most: int) -> list[str | None]:
+    """Return the types of the first keys. Those of partial aggregates are in the first columns of a table."""
+    if not isinstance(pairs, ColumnBatch):
+        return [_type_of(pair[0]) if isinstance(pair, tuple | list) and pair else None for pair in pairs.rows[:most]]
+    columns = [pairs.columns.column(number) for number in range(pairs.key_columns or 0)]
+    return [_type_of(tuple(column[row].as_py() for column in columns)) for row in range(min(most, len(pairs)))]
 
 
 def _type_of(key: Any) -> str | None:

@@ -122,5 +122,7 @@ def _steps_at_rest(plan: Plan, rows: dict[InstanceId, dict[str, Any]]) -> dict[s
             max(row["at_rest"]["watermark"] for row in own),
             any(row["done"] for row in own),
             MIXED if len(types) > 1 else next(iter(types), None),
+            any(row["at_rest"]["holds_records"] for row in own),
+            max(row["at_rest"]["first_epoch"] for row in own),
         )
     return steps

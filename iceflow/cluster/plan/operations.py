@@ -17,6 +17,8 @@ class StepAtRest(msgspec.Struct, frozen=True):
     watermark: int  # likewise
     finished: bool
     key_type: str | None  # see `KeyTypes`
+    holds_records: bool = False  # some wait in it for an epoch, a table or their turn
+    first_epoch: Count = 0  # see `ActorSpec`
 
 
 class Stop(msgspec.Struct, frozen=True):

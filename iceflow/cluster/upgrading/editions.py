@@ -4,11 +4,13 @@ from msgspec.structs import replace
 
 from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.flowgraph.identity import NodeIdentity
-from iceflow.cluster.plan.operations import Edition, KeptStep
+from iceflow.cluster.plan.operations import Edition, KeptStep, StepAtRest
 from iceflow.cluster.plan.plan import Owner, Plan
 from iceflow.cluster.upgrading.starting import plan_upgrade_of
-from iceflow.model.graph import InstanceId, StateTraits
-from iceflow.model.resuming.fingerprint import Fingerprint, digest_of_facts
+from iceflow.model.graph import InstanceId
+from iceflow.model.resuming.fingerprint import Fingerprint, StepDescriptor, digest_of_facts
+from iceflow.model.resuming.matching import has_same_times, lasting_clocks
+from iceflow.model.times import BEFORE_ALL
 
 
 def next_edition(identity: NodeIdentity, plan: Plan) -> Plan:
@@ -19,10 +21,7 @@ def next_edition(identity: NodeIdentity, plan: Plan) -> Plan:
     assert identity.proposal is not None and plan.stop is not None and plan.stop.steps is not None
     stored, new, drop = identity.fingerprint, identity.proposal.fingerprint, identity.proposal.drop
     names = plan_upgrade_of(identity, new, drop).kept
-    kept = {
-        name: KeptStep(old, plan.stop.steps[old], _lasting_clocks(stored.steps[old].traits, new.steps[name].traits))
-        for name, old in names.items()
-    }
+    kept = {name: _kept_step(stored, new.steps[name], old, names, plan.stop.steps[old]) for name, old in names.items()}
     counts = {name: plan.counts[names[name]] if name in names else step.instances for name, step in new.steps.items()}
     renamed = {old: name for name, old in names.items()}
     return Plan(
@@ -58,10 +57,12 @@ def earlier_names(identity: NodeIdentity, edition: Edition) -> dict[InstanceId, 
     return {i: InstanceId(kept[i.actor].stored_name, i.number) for i in identity.started if i.actor in kept}
 
 
-def _lasting_clocks(old: StateTraits, new: StateTraits) -> dict[str, str]:
-    """A fused step has only a made-up name, so its clock goes on only if it is its actor's one of that kind."""
-    sides = ((old.clocks, new.clocks), (old.places, new.places))
-    return {ours[0]: theirs[0] for theirs, ours in sides if len(theirs) == len(ours) == 1}
+def _kept_step(
+    stored: Fingerprint, step: StepDescriptor, old: str, names: dict[str, str], at_rest: StepAtRest
+) -> KeptStep:
+    if not has_same_times(stored.steps[old], step, names):
+        at_rest = replace(at_rest, watermark=BEFORE_ALL)
+    return KeptStep(old, at_rest, lasting_clocks(stored.steps[old], step, names))
 
 
 def _outline(flow: Fingerprint, counts: dict[str, int]) -> GraphOutline:

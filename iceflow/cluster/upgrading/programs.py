@@ -4,7 +4,7 @@ All nodes must route by the same numbers of instances and links, whatever their 
 those that the run's edition began with, and only rescales change them.
 
 A step that an upgrade has added may feed steps that are far along. It must then not send what those take to be
-complete, so it begins at their epoch, and each new `with_time` begins at their watermark.
+complete, so it begins at their epoch, and no `with_time` begins before their watermark.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.plan.operations import Edition, StepAtRest
+from iceflow.compile.traits import origins_of
 from iceflow.model.graph import Edge
 from iceflow.model.times import AFTER_ALL, BEFORE_ALL
 from iceflow.runtime.actors.program import Fused, Place, Program, Stamp
@@ -39,7 +40,8 @@ def _with_starting_points(program: Program, edition: Edition) -> Program:
     specs = {}
     for name, spec in program.graph.actors.items():
         if name in edition.kept:
-            specs[name] = replace(spec, key_type=edition.kept[name].at_rest.key_type)
+            at_rest = edition.kept[name].at_rest
+            specs[name] = replace(spec, key_type=at_rest.key_type, first_epoch=at_rest.first_epoch)
         else:
             edges = list(program.graph.edges_from(name).values())
             epochs = [step.epoch for step in _steps_ahead(program, edition, edges, in_event_time=False)]
@@ -58,9 +60,10 @@ def _with_first_watermark(program: Program, edition: Edition, actor: str, step: 
     ahead = _steps_ahead(program, edition, edges, in_event_time=True)
     watermark = min(max((kept.watermark for kept in ahead), default=BEFORE_ALL), AFTER_ALL - 1)
     if isinstance(step, Stamp):
-        step = replace(
-            step, by_origin={n: replace(own, first_watermark=watermark) for n, own in step.by_origin.items()}
-        )
+        by_origin = {n: replace(own, first_watermark=watermark) for n, own in step.by_origin.items()}
+        ended = {name for name, kept in edition.kept.items() if kept.at_rest.finished}  # these will not say so again
+        origins = origins_of(program)
+        step = replace(step, by_origin={n: own for n, own in by_origin.items() if origins[n] not in ended} or by_origin)
     return replace(step, first_watermark=watermark)
 
 
@@ -69,8 +72,7 @@ def _steps_ahead(program: Program, edition: Edition, edges: list[Edge], *, in_ev
     graph, seen = program.graph, set[str]()
     for edge in edges:
         traits = graph.actors[edge.target].traits
-        is_beside = edge.loaded_at is not None or edge.input in traits.side_inputs
-        if is_beside or edge.target in seen or (in_event_time and not edge.timed):
+        if edge.input in traits.side_inputs or edge.target in seen or (in_event_time and not edge.timed):
             continue
         seen.add(edge.target)
         if (kept := edition.kept.get(edge.target)) and traits.follows_progress and not kept.at_rest.finished:

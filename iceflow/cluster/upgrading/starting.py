@@ -9,6 +9,7 @@ from iceflow.cluster.plan.plan import Plan
 from iceflow.model.errors import ConfigError
 from iceflow.model.resuming.fingerprint import Fingerprint, differences
 from iceflow.model.resuming.matching import swapped_steps
+from iceflow.model.resuming.objections import RunFacts
 from iceflow.model.resuming.upgrade import UpgradePlan, plan_upgrade
 
 NEEDS_STOP = (
@@ -44,12 +45,13 @@ def plan_upgrade_of(identity: NodeIdentity, new: Fingerprint, drop: Collection[s
     plan = stored_plan(identity)
     if plan.stop is not None and plan.stop.steps is not None:
         finished = {name for name, step in plan.stop.steps.items() if step.finished}
+        holding = {name for name, step in plan.stop.steps.items() if step.holds_records}
     else:
-        flowgraph = Flowgraph()
+        flowgraph, holding = Flowgraph(), set()
         if identity.flowgraph is not None:
             flowgraph.merge(identity.flowgraph)
         finished = {instance.actor for instance in plan.owners if plan.has_finished(instance, flowgraph)}
-    return plan_upgrade(identity.fingerprint, new, drop, plan.counts, finished)
+    return plan_upgrade(identity.fingerprint, new, drop, RunFacts(plan.counts, finished, holding))
 
 
 def prepare_start(

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from iceflow.cluster.plan.operations import Edition
 from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId, StateTraits
+from iceflow.model.times import BEFORE_ALL
 from iceflow.runtime.progress.watermarks import SavedWatermarks
 from iceflow.runtime.rescale.state import RescaleState
 from iceflow.runtime.turn.checkpoint import Checkpoint
@@ -39,12 +40,14 @@ def carry_store_over(store: Store, instance: InstanceId, edition: Edition, trait
     watermarks = checkpoint.watermarks
     if not (traits.follows_progress or checkpoint.finished):  # it may now be fed by steps that are behind
         checkpoint.input_epoch, checkpoint.frontier, watermarks = 0, 0, SavedWatermarks()
+    elif kept.at_rest.watermark == BEFORE_ALL:  # the times of its records may have got another meaning
+        watermarks = replace(watermarks, input=BEFORE_ALL, output=BEFORE_ALL)
     old, outputs = checkpoint.watermarks, kept.outputs.items()
     checkpoint.watermarks = replace(
         watermarks,
         clocks={output: old.clocks[stored] for output, stored in outputs if stored in old.clocks},
         origins={output: old.origins[stored] for output, stored in outputs if stored in old.origins},
-        places={output: old.places[stored] for output, stored in outputs if stored in old.places},
+        places=dict.fromkeys(traits.places, max(old.places.values(), default=0)),  # they need only rise
     )
     checkpoint.save(writes)
     store.commit(writes)

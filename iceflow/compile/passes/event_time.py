@@ -37,12 +37,12 @@ def with_event_time(program: Program) -> Program:
                 raise GraphError(_why_missing(program, name, untimed[0]), name)
             for number in edges:
                 paths.mark(number)
-        specs[name] = replace(specs[name], has_live_epochs=_has_live_epochs(program, name))
+        specs[name] = replace(specs[name], has_live_epochs=has_live_epochs(program, name))
     marked = tuple(replace(edge, timed=number in paths.edges) for number, edge in enumerate(graph.edges))
     return replace(program, graph=replace(graph, actors=specs, edges=marked), timed=paths.outputs)
 
 
-def _has_live_epochs(program: Program, name: str) -> bool:
+def has_live_epochs(program: Program, name: str) -> bool:
     """Whether the epochs of a source before this actor only say when records came. Timers must not hold those."""
     edges = (edge for edge in program.graph.edges if passes_epochs(program.actors, edge))
     before = reachable(successors((edge.target, edge.source) for edge in edges), name)

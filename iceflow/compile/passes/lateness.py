@@ -45,11 +45,12 @@ def with_late_policies(program: Program) -> Program:
         if sources or stamps[actor, stamp.to].by_origin or stamp.idle is not None:
             news_edges.update(path)
     droppable = frozenset(stamp.step for stamp in stamps.values() if stamp.drops_late)
+    drops_all = all(stamp.drops_late for stamp in stamps.values())
     late_records_expected = any(stamp.lateness is not None and not stamp.late_is_read for stamp in stamps.values())
     for name, operator in program.actors.items():
         if isinstance(operator, TimedOperator):
             actors[name] = operator = copy.copy(operator)
-            operator.late_policy = LatePolicy((name, LATE) in read, droppable, late_records_expected)
+            operator.late_policy = LatePolicy((name, LATE) in read, droppable, drops_all, late_records_expected)
     edges = tuple(replace(edge, split_news=edge in news_edges) for edge in graph.edges)
     fused = {actor: tuple(stamps.get((actor, s.to), s) for s in steps) for actor, steps in program.fused.items()}
     return replace(program, graph=replace(graph, actors=specs, edges=edges), actors=actors, fused=fused)

@@ -32,6 +32,7 @@ def reduce(point: FlowPoint, fn: Callable[[Any, Any], Any], options: StepOptions
     level = partial_results(point, fn, root)
     while point.wiring.specs[root].max_age is None and (instances := next_level_instances(level)):
         level = level.through(KeyedReduce(fn, "reduce"), "reduce-tree", tree_level(options, instances), "partition")
+        point.wiring.mark_as_helper(level.ports[0].actor)
     level.feed_by_key(root)
     return point.at(value_of(point, root, "reduce"))
 
@@ -91,5 +92,6 @@ def add_copies(point: FlowPoint, actor: Actor, kind: str, options: StepOptions) 
 def _to_all(point: FlowPoint, result: FlowPoint, kind: str, options: StepOptions) -> FlowPoint:
     """Broadcast `result`. It is published once, and all instances fetch it."""
     name = add_copies(point, Forward(), kind, options)
+    point.wiring.mark_as_helper(result.ports[0].actor)
     result.feed(name, link="broadcast")
     return point.at(Port(name, "out"), replicated=True)

@@ -234,8 +234,10 @@ class SourceActor(Actor):
 
     def _advance(self, epoch: Any) -> None:
         if not hasattr(epoch, "__index__") or not self._tag.epoch <= epoch <= MAX_EPOCH:
+            least = self.context.first_tag().epoch
             raise InputError(
-                f"`epoch` gave {epoch!r} after {self._tag.epoch}; epochs are whole numbers from 0 that never fall"
+                f"`epoch` gave {epoch!r} after {self._tag.epoch}; epochs are whole numbers from {least} that never fall"
+                + (". An upgrade has added this source ahead of steps that had reached that epoch" if least else "")
             )
         if epoch > self._tag.epoch:
             self._tag = Tag(int(epoch), (), self._tag.dimensions)

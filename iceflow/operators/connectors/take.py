@@ -55,7 +55,7 @@ class Take(Operator):
 
     def _send(self, batch: RecordBatch) -> None:
         batch = batch.slice(0, self._remaining)
-        self.send_batch("out", batch.with_tag(batch.tag.with_(epoch=0)))
+        self.send_batch("out", batch.with_tag(batch.tag.with_(epoch=self.context.first_tag().epoch)))
         self._remaining -= len(batch)
         self.state.as_dict("take")["sent"] = self._count - self._remaining
         self._stop_if_done()

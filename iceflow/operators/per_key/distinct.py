@@ -35,6 +35,7 @@ class DistinctWithin(InTimeOrder):
     """
 
     step = "distinct"
+    adjustable_options = ("within",)
 
     def __init__(self, within: int) -> None:
         self._within = within

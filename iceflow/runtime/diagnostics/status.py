@@ -74,15 +74,17 @@ class Stopwatch:
         return {"cpu_seconds": thread.read(), "process_cpu_seconds": time.process_time() if thread.exists else None}
 
 
-def rest_status(checkpoint: Checkpoint) -> dict[str, Any]:
+def rest_status(checkpoint: Checkpoint, first_epoch: int, *, holds_records: bool) -> dict[str, Any]:
     """Describe an instance that has come to rest in a stop. `entries` rises with all that it takes or sends."""
     ends = checkpoint.writer.log_ends if checkpoint.writer else {}
     positions = (*checkpoint.positions.values(), *checkpoint.progress_positions.values())
     return {
         "entries": sum(end.number for log, end in ends.items() if log != PUBLIC) + sum(p.number for p in positions),
-        "epoch": checkpoint.input_epoch,
+        "epoch": max(checkpoint.input_epoch, checkpoint.frontier or 0),  # inside a loop, only the latter rises
         "watermark": checkpoint.watermarks.input,
         "key_types": {step: known.words for step, known in checkpoint.key_types.items()},
+        "holds_records": holds_records,
+        "first_epoch": first_epoch,
     }
 
 

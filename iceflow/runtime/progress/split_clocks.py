@@ -59,7 +59,9 @@ class SplitClocks:
         if stamp.first_watermark > BEFORE_ALL:
             first = SavedSplit(stamp.first_watermark + (stamp.lateness or 0), stamp.first_watermark)
         self._current, splits = saved or SavedSplits(ONLY_SPLIT, {ONLY_SPLIT: first})
-        self._splits = {name: _SplitClock(*times) for name, times in splits.items()}
+        self._splits = {
+            name: _SplitClock(*(first if own.watermark < first.watermark else own)) for name, own in splits.items()
+        }
         self._told_seconds = 0.0  # outside the source, this sum of all `SplitNews.looked` stands in for the clock
 
     def saved(self) -> SavedSplits:
@@ -161,7 +163,7 @@ class OriginClocks:
     def __init__(self, stamp: Stamp, saved: SavedOrigins | None) -> None:
         self._current = saved.current if saved else 0
         known = saved.origins if saved else dict.fromkeys(stamp.by_origin)
-        self._origins = {origin: SplitClocks(stamp.by_origin[origin], splits) for origin, splits in known.items()}
+        self._origins = {n: SplitClocks(own, known[n]) for n, own in stamp.by_origin.items() if n in known}
 
     def saved(self) -> SavedOrigins:
         return SavedOrigins(self._current, {origin: clocks.saved() for origin, clocks in self._origins.items()})
