@@ -31,7 +31,7 @@ class ClusterView(NamedTuple):
     graph: Graph
     plan: Plan
     coordinator: str
-    members: Mapping[str, Member]  # by name, without the drained ones
+    members: Mapping[str, Member]  # see `Coordinator.members`
     statuses: Statuses
     ignores_offers: bool  # any node may be given any instance
 
@@ -190,14 +190,14 @@ def why_not_drain(node: str, to: str | None, members: Mapping[str, Member], plan
     return None
 
 
-def plan_drain(node: str, to: str | None, view: ClusterView) -> Plan:
+def plan_drain(member: Member, to: str | None, view: ClusterView) -> Plan:
     """Return the plan that moves a node's instances to other nodes, and the coordinator's role if the node has it.
 
     With `to`, all go to that node.
     """
     if to is not None and not view.statuses.get(to):
         raise Refused(f"node {to!r} is down; start it, or name another node")
-    plan, owners = view.plan, dict(view.plan.owners)
+    node, plan, owners = member.node, view.plan, dict(view.plan.owners)
     leaving = [instance for instance, owner in plan.owners.items() if owner.node == node]
     view.require_up(leaving)
     for instance in leaving:
@@ -209,5 +209,4 @@ def plan_drain(node: str, to: str | None, view: ClusterView) -> Plan:
         if not others:
             raise Refused(f"no other node is up to take the coordinator's role from {node!r}; start one with --spare")
         successor = to or min(others, key=lambda other: (other not in hosting, other))
-    member = view.members[node]
     return replace(plan, owners=owners, drained={**plan.drained, member.store_id: member.starts}, successor=successor)

@@ -11,7 +11,7 @@ from iceflow.cluster.coordination import changes
 from iceflow.cluster.coordination.counts import CountFollower
 from iceflow.cluster.coordination.pinning import Pinner
 from iceflow.cluster.coordination.stopping import Stopper, plan_stop
-from iceflow.cluster.flowgraph.document import Member
+from iceflow.cluster.flowgraph.document import Member, Outcome
 from iceflow.cluster.plan.placement import JOINING_SECONDS, SPARE_SECONDS, new_grants, with_further_instances
 from iceflow.cluster.plan.plan import Owner, Plan
 from iceflow.cluster.plan.tracker import PlanTracker
@@ -60,8 +60,13 @@ class Coordinator:
 
     @property
     def members(self) -> dict[str, Member]:
-        """The members by name, without the drained ones."""
-        return {node: member for node, member in self._all_members().items() if not self.plan.has_drained(member)}
+        """The members that may be given instances, by name. Not the drained ones, nor those that missed an upgrade."""
+        plan, outcomes = self.plan, self._plans.replica.flowgraph.outcomes
+
+        def has_graph(store_id: str) -> bool:
+            return outcomes.get(store_id, Outcome()).edition == plan.edition_number or plan.grants_to(store_id)
+
+        return {node: m for node, m in self._all_members().items() if has_graph(m.store_id) and not plan.has_drained(m)}
 
     @property
     def busy(self) -> bool:
@@ -141,7 +146,7 @@ class Coordinator:
             done(None)
         else:
             actors = sorted({instance.actor for instance, owner in self.plan.owners.items() if owner.node == node})
-            self._change(actors, partial(changes.plan_drain, node, to), done)
+            self._change(actors, partial(changes.plan_drain, members[node], to), done)
 
     def stop(self, done: Done) -> None:
         self._change([], plan_stop, done)
@@ -210,7 +215,7 @@ class Coordinator:
         return any(not missing(required, member.labels) for member in self.members.values())
 
     def _grant(self) -> None:
-        now, members = self._network.clock.now(), self._all_members()
+        now, members = self._network.clock.now(), self.members
         if len(members) != self._member_count:
             self._member_count, self._last_joined_at = len(members), now
         quiet = now - self._last_joined_at

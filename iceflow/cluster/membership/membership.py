@@ -82,7 +82,7 @@ class Membership:
         self.flowgraph = self._replica.flowgraph
         self._written_program = program
         self.program = program_in_run(program, identity, stored_plan(identity).edition)
-        self.resumption = Resumption(identity, services.halt)
+        self.resumption = Resumption(identity, services.halt, network.clock)
         self.plans = PlanTracker(self._replica, self.program.graph, self.resumption.admit, self._apply_plan)
         self._edition = self.plan.edition_number  # the one that `program` has been fitted to
         self.endings = Endings(self.plans, self.resumption, self.review_soon)
@@ -140,6 +140,7 @@ class Membership:
     def close(self) -> None:
         self._closed = True
         self._reviewing.cancel()
+        self.resumption.close()
         self.plans.close()
         self._role.close()
         self._replica.close()

@@ -79,6 +79,9 @@ class Plan(msgspec.Struct, frozen=True):
     def edition_number(self) -> int:
         return 0 if self.edition is None else self.edition.number
 
+    def grants_to(self, store_id: str) -> bool:
+        return any(owner.store_id == store_id for owner in self.owners.values())
+
     def is_restored(self, instance: InstanceId) -> bool:
         """Whether the instance's first store comes from a snapshot."""
         return self.restored is not None and instance.number <= self.restored.widths.get(instance.actor, 0)

@@ -17,7 +17,8 @@ class PlanTracker:
     """Accepts the coordinator's plans or, on the coordinator, issues them.
 
     A plan is committed before `on_plan` is called for it, and before the coordinator lets any other node see it. Just
-    before that commit, `admit` may add to it. If that returns False, the node cannot follow the plan and has halted.
+    before that commit, `admit` may add to it. If that returns False, the node takes from the plan only who signs
+    the next ones, since one of those may fit.
     """
 
     def __init__(
@@ -150,9 +151,10 @@ class PlanTracker:
 
     def _accept(self, plan: Plan) -> None:
         identity = self.replica.identity
-        if not self._admit(plan):
+        if self._admit(plan):
+            self.current, identity.plan = plan, plan.encode()
+        elif plan.successor in (None, identity.node):
             return
-        self.current, identity.plan = plan, plan.encode()
         if plan.successor is not None:
             identity.coordinator, identity.term = plan.successor, identity.term + 1
         if self.replica.commit():

@@ -96,7 +96,7 @@ def _check_graph_change(identity: NodeIdentity, new: Fingerprint, plan: Plan, up
     Any other has taken part in the stop, though it may have been killed before it heard that the stop was complete.
     """
     is_coordinator = identity.coordinator == identity.node
-    if not is_coordinator and not any(owner.store_id == identity.store_id for owner in plan.owners.values()):
+    if not is_coordinator and not plan.grants_to(identity.store_id):
         return
     if upgrade.refusals:
         raise refusal_of(upgrade)

@@ -25,9 +25,9 @@ def wait(world, condition, what, meanwhile=lambda: None):
         raise world.errors[0][1]
 
 
-def settle(world, absent=()):
-    """Keep all nodes but the `absent` ones started, until they have all heard that the run goes on."""
-    present = [host for name, host in world.hosts.items() if name not in absent]
+def settle(world):
+    """Keep the nodes started, until they have all heard that the run goes on."""
+    present = [world.hosts[name] for name in world.present]
 
     def is_settled():
         plan = world.plan
@@ -96,25 +96,25 @@ def take_snapshot(world):
     return insist(world, attempt, "snapshot")
 
 
-def resume(world, absent=()):
+def resume(world):
     """Start all nodes of a stopped run again, with its flow."""
     if world.is_enrolled:
         world.launch_run(world.program)
-    for name in () if world.is_enrolled else _in_any_order(world, absent):
+    for name in () if world.is_enrolled else _in_any_order(world):
         world.launch(name, world.program, world.hosts[name].settings.upgrade)
         _pause(world)
-    settle(world, absent)
+    settle(world)
 
 
-def upgrade_in_place(world, program, absent=()):
+def upgrade_in_place(world, program):
     """Give the run a flow with the same graph, one node at a time."""
     if world.is_enrolled:
         _launch_run(world, program, UpgradeRequest())
-    for name in () if world.is_enrolled else _in_any_order(world, absent):
+    for name in () if world.is_enrolled else _in_any_order(world):
         world.launch(name, program, UpgradeRequest())
         _pause(world)
     world.program = program
-    settle(world, absent)
+    settle(world)
 
 
 def await_counts(world):
@@ -130,13 +130,13 @@ def await_counts(world):
     wait(world, is_over, "the rescale of an upgrade")
 
 
-def upgrade_graph(world, program, drop=(), *, with_old_flow=(), absent=()):
+def upgrade_graph(world, program, drop=(), *, with_old_flow=()):
     """Give a stopped run another graph. Return False if faults have made it go on with the old one instead.
 
     The nodes `with_old_flow` come back with that at some point, before or after they are first given the new one.
     """
     old, edition, request = world.program, world.names.edition, UpgradeRequest(tuple(sorted(drop)))
-    present, world.refusals = _in_any_order(world, absent), []
+    present, world.refusals = _in_any_order(world), []
 
     def is_decided():
         return world.plan.stop is None
@@ -170,7 +170,9 @@ def upgrade_graph(world, program, drop=(), *, with_old_flow=(), absent=()):
                 world.launch(name, world.program, request)
     elif not is_upgraded or world.random.random() < 0.3:  # `iceflow run` is killed, and its command is repeated
         world.launch_run(world.program, request)
-    settle(world, absent)
+    settle(world)
+    if stranded := [instance for instance, owner in world.plan.owners.items() if owner.node in world.absent]:
+        raise Violation(f"{stranded[0]} has been given to a node that has been off since before the upgrade")
     for name in present:
         host = world.hosts[name]
         host.settings = replace(host.settings, upgrade=None)
@@ -183,9 +185,8 @@ def _launch_run(world, program, request):
     world.launch_run(program, request)
 
 
-def _in_any_order(world, absent):
-    names = [name for name in world.hosts if name not in absent]
-    return world.random.sample(names, len(names))
+def _in_any_order(world):
+    return world.random.sample(world.present, len(world.present))
 
 
 def _pause(world):

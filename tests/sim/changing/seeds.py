@@ -36,7 +36,7 @@ def _run(seed, story):
             stack.enter_context(patch(limit, value))
         story.append(f"lowered: {list(lowered)}")
         admin = _Admin(seed, random, story)
-        for _ in range(random.randint(2, 5)):
+        for _ in range(random.randint(2, 6)):
             admin.do_something()
         return admin.finish()
 
@@ -57,12 +57,20 @@ class _Admin:
 
     def do_something(self):
         choices = [self._stop, self._upgrade, self._upgrade_graph, self._upgrade_graph, self._upgrade_graph]
-        choices += [self._take_snapshot, self._go_back, self._go_back, self._abandon, self._scale, self._drain]
+        choices += [
+            self._take_snapshot,
+            self._go_back,
+            self._go_back,
+            self._abandon,
+            self._scale,
+            self._drain,
+            self._drain,
+        ]
         self._random.choice(choices + [self._switch_spare] * 3 * (_SPARE in self.world.hosts))()
 
     def finish(self):
         world = self.world
-        self._bring_spare_back()
+        self._bring_all_back()
         self._versions.feed(1)
         with self._faults():
             world.clock.run_until(world.ended, _FAULT_SECONDS)
@@ -76,7 +84,7 @@ class _Admin:
         return Summary(self._story, commits, lost, world.digest)
 
     def _begin(self, restore=None, upgrade=None):
-        random, self._absent = self._random, set()
+        random = self._random
         enrolled, count = random.random() < 0.4, random.choice([1, 2, 2, 3, 3])
         is_unlisted = not enrolled and random.random() < 0.4
         nodes = {f"n{n + 1}": Offer() for n in range(count)} if is_unlisted else count
@@ -120,7 +128,7 @@ class _Admin:
     def _stop(self):
         self._come_to_a_stop()
         with self._faults():
-            operations.resume(self.world, self._absent)
+            operations.resume(self.world)
 
     def _come_to_a_stop(self):
         world, random = self.world, self._random
@@ -129,14 +137,14 @@ class _Admin:
         if random.random() < 0.6:
             world.clock.run_until(lambda: not any(host.up for host in world.hosts.values()), 12)
         if random.random() < 0.3:  # the machines reboot, so some nodes may come back by themselves
-            world.off &= self._absent | {random.choice(list(world.hosts))}
+            world.off &= world.absent | {random.choice(list(world.hosts))}
 
     def _abandon(self):
         with self._faults():
             seconds = self._random.expovariate(1 / (0.1 + 10 * self._setting["delay"]))
             operations.abandon(self.world, self._random.choice(["stop", "snapshot"]), seconds)
         if self.world.plan.is_stopped:
-            operations.resume(self.world, self._absent)
+            operations.resume(self.world)
 
     def _upgrade(self):
         world, version = self.world, self._versions.with_other_numbers(self._version)
@@ -147,7 +155,7 @@ class _Admin:
         world.note(f"an admin upgrades to {version}")
         self._expect_rescales(program)
         with self._faults():
-            operations.upgrade_in_place(world, program, self._absent)
+            operations.upgrade_in_place(world, program)
             self._version = version
             if self._random.random() < 0.7:
                 operations.await_counts(world)
@@ -163,14 +171,14 @@ class _Admin:
                 break
             world.note(f"no upgrade to {version}: {upgrade.refusals[:1]}")
         else:
-            operations.resume(world, self._absent)
+            operations.resume(world)
             return
         renamed = {old: name for name, old in upgrade.kept.items() if name != old}
         world.note(f"an admin upgrades to {version}, drops {upgrade.dropped} and renames {renamed}")
-        stragglers = [name for name in world.hosts if name not in self._absent and random.random() < 0.2]
+        stragglers = [name for name in world.present if random.random() < 0.2]
         witnessed = self._versions.witnessed()
         with self._faults():
-            is_upgraded = operations.upgrade_graph(world, program, drop, with_old_flow=stragglers, absent=self._absent)
+            is_upgraded = operations.upgrade_graph(world, program, drop, with_old_flow=stragglers)
         if is_upgraded:
             self._versions.note_upgrade(self._version, version, witnessed)
             self._version = version
@@ -217,22 +225,22 @@ class _Admin:
             operations.ask(self.world, "scale", actor, self._random.randint(1, 4))
 
     def _drain(self):
-        node = self._random.choice([name for name in self.world.hosts if name not in self._absent])
+        world, node = self.world, self._random.choice(self.world.present)
         with self._faults():
-            operations.ask(self.world, "drain", node)
-            operations.settle(self.world, self._absent)
+            is_drained = operations.ask(world, "drain", node)
+            operations.settle(world)
+        if is_drained and not world.is_enrolled and self._random.random() < 0.6:
+            world.leave_off(node)
 
     def _switch_spare(self):
         world = self.world
         hosts = {node for owner in world.plan.owners.values() for node in (owner.node, owner.giver_node)}
-        if self._absent:
-            self._bring_spare_back()
+        if world.absent:
+            self._bring_all_back()
         elif _SPARE not in {world.coordinator.name, *hosts}:
-            world.switch_off(_SPARE)
-            self._absent.add(_SPARE)
+            world.leave_off(_SPARE)
 
-    def _bring_spare_back(self):
-        if self._absent:
-            self._absent.clear()
-            self.world.launch(_SPARE, self.world.program, UpgradeRequest())
-            operations.settle(self.world)
+    def _bring_all_back(self):
+        for name in sorted(self.world.absent):
+            self.world.launch(name, self.world.program, UpgradeRequest())
+        operations.settle(self.world)

@@ -136,10 +136,10 @@ class Versions:
     A branch that an upgrade adds must get exactly what the sink `witness` beside it gets while the branch exists.
     """
 
-    def __init__(self, flows, seed):
+    def __init__(self, flows, seed, fork=None):
         self.flows = flows
         self._random = random = Random(f"versions {seed}")
-        self._fork = random.randrange(flows.places)
+        self._fork = random.randrange(flows.places) if fork is None else fork
         self._serials = count(1)
         self._inputs, self._sources = {}, {}  # by name: all its records, and the source that all versions' copy
         self._outputs = defaultdict(dict)

@@ -16,8 +16,9 @@ from iceflow.model.errors import ConfigError
 from iceflow.model.resuming.fingerprint import Fingerprint
 from iceflow.runtime.callbacks.context import HostServices
 from iceflow.store import MemoryStore
-from tests.sim.checks.continuing import EditionChecker, RestoreChecker, asked_notifications, check_cut
+from tests.sim.checks.continuing import EditionChecker, RestoreChecker, asked_notifications, check_cut, entries_at_rest
 from tests.sim.checks.history import journalled
+from tests.sim.process import Violation
 from tests.sim.world import World
 
 
@@ -64,6 +65,7 @@ class ChangingWorld(World):
         self.plan = None  # the latest that any node has stored
         self.stops = 0  # that have been completed
         self.off = set()
+        self.absent = set()  # those of them that the admin leaves off, and lists no instances for
         self.refusals = None  # while it is a list, it gets each node that is refused, with its program and the error
         self._restore = restore
         super().__init__(flow, seed, start=False, **options)
@@ -80,6 +82,10 @@ class ChangingWorld(World):
     @property
     def is_enrolled(self):
         return self._enrolled
+
+    @property
+    def present(self):
+        return [name for name in self.hosts if name not in self.absent]
 
     @property
     def coordinator(self):
@@ -101,6 +107,10 @@ class ChangingWorld(World):
     def switch_off(self, name):
         self.crash(name, "is switched off")
         self.off.add(name)
+
+    def leave_off(self, name):
+        self.switch_off(name)
+        self.absent.add(name)
 
     def switch_on(self, name):
         self.off.discard(name)
@@ -134,10 +144,11 @@ class ChangingWorld(World):
 
     def _install(self, name, program, upgrade):
         host, actors = self.hosts[name], program.graph.actors
+        self.absent.discard(name)
         self.crash(name, f"is ended, to be started {'as it is' if upgrade is None else f'with {upgrade}'}")
         offer = host.settings.offer
         if offer.listed is not None and program is not host.program:
-            listing = [other for other, its in self.hosts.items() if its.settings.offer.listed is not None]
+            listing = [other for other in self.present if self.hosts[other].settings.offer.listed is not None]
             listed = [i for spec in actors.values() for i in spec.ids][listing.index(name) :: len(listing)]
             offer = replace(offer, listed=tuple(listed))
         host.program, host.settings = program, replace(host.settings, offer=offer, upgrade=upgrade)
@@ -152,10 +163,16 @@ class ChangingWorld(World):
             self._begin_from(self._restore)
         plan = stored_plan(identity)
         if self.plan is None or plan.version > self.plan.version:
-            self.stops += plan.is_stopped and not self.plan.is_stopped
-            self.plan = plan
-            if plan.edition_number > self.names.edition:
-                self._enter_edition(identity, plan.edition)
+            self._follow_plan(plan, identity)
+
+    def _follow_plan(self, plan, identity):
+        was_stopped, self.plan = self.plan is not None and self.plan.is_stopped, plan
+        if was_stopped and entries_at_rest(self.watch) != self._entries_at_stop:
+            raise Violation("not at rest: an instance has sent something while the run was stopped")
+        if plan.is_stopped and not was_stopped:
+            self.stops, self._entries_at_stop = self.stops + 1, entries_at_rest(self.watch)
+        if plan.edition_number > self.names.edition:
+            self._enter_edition(identity, plan.edition)
 
     def _begin_from(self, snapshot):
         self.names = replace(self.names, edition=snapshot.checker._names.edition)

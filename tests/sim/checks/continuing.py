@@ -30,7 +30,6 @@ class ContinuingChecker(InvariantChecker):
             for entry in manifest.objects:
                 self._list(stream, number, entry)
         if log == PUBLIC:
-            self._continued.add(producer)
             records = sum(manifest.records for manifest in stream.manifests)
             self.indexed[producer] = self._earlier.indexed[producer][:records]
         return stream
@@ -56,6 +55,7 @@ class EditionChecker(ContinuingChecker):
         histories.started = set(graph.ids)  # no source waits a second time
         super().__init__(graph, disks, earlier, histories, names)
         self._stopped = set(rename(earlier._stopped))
+        self._continued = {instance for instance in disks if renamed.get(instance.actor) == instance.actor}
         for producer, log in earlier.streams:
             if log == PUBLIC and renamed.get(producer.actor) == producer.actor:
                 stream = self._take_over(producer, log)
@@ -71,12 +71,11 @@ class RestoreChecker(ContinuingChecker):
         histories.rescaled = set(earlier.histories.rescaled)
         histories.started = set(stores)
         super().__init__(earlier._graph, disks, earlier, histories, names)
+        self._continued = set(earlier._continued)
         checkpoints = {instance: Checkpoint.load(store) for instance, store in stores.items()}
         for producer, checkpoint in checkpoints.items():
             for log, end in checkpoint.writer.log_ends.items():
                 self._take_over(producer, log, end.number - earlier.streams[producer, log].skipped)
-            self._continued.add(producer)
-            self._open(producer, PUBLIC, [])
             if checkpoint.stopped_early:
                 self._stopped.add(producer)
         for reader, checkpoint in checkpoints.items():
@@ -91,6 +90,16 @@ def asked_notifications(histories):
     for instance, history in histories.items():
         asked[instance.actor] |= history.asked
     return dict(asked)
+
+
+def entries_at_rest(checker):
+    """Return how many entries the instances have sent each other. Raise `Violation` if any is still on its way."""
+    streams = [stream for stream in checker.streams.values() if stream.read]
+    for stream in streams:
+        for reader, read in stream.read.items():
+            if read < len(stream.contents) and reader not in checker._stopped:
+                raise Violation(f"not at rest: the run has stopped, and {reader} lacks entry {read + 1} of {stream}")
+    return sum(len(stream.contents) for stream in streams)
 
 
 def check_cut(checker, stores):

@@ -71,7 +71,7 @@ class InvariantChecker:
         self._logs = defaultdict(dict)  # each producer's streams by their prefix in its store
         self._listed = defaultdict(list)  # for a producer and an object's key: the streams and manifests that list it
         self._stopped = set()  # the instances that have stopped early, and so need no more input
-        self._continued = set()  # those whose public log began before this checker did
+        self._continued = set()  # the instances whose public logs go on from an earlier edition
         self._nonces = {}  # for each secret and nonce, the object that they encrypted
         self._names = None
         self._served, self._segments = {}, {}

@@ -1,0 +1,67 @@
+"""Upgrading the graph of a run in which some instances have finished and others have not."""
+
+import pytest
+
+import iceflow as ice
+from iceflow.model.errors import ConfigError
+from tests.sim.changing import operations
+from tests.sim.changing.versions import same
+from tests.sim.changing.world import ChangingWorld
+from tests.sim.world import Collect, Listed
+
+
+class FirstSplitEnds(Listed):
+    def read(self):
+        records = super().read()
+        return None if records == [] and self._index == 0 else records
+
+
+def upgraded(build, is_ready):
+    """Return a world that has run `build(False)` until `is_ready(world)`, and then been upgraded to `build(True)`."""
+    world = ChangingWorld(build(False), nodes=2)
+    world.run_until(lambda: is_ready(world))
+    operations.stop(world)
+    assert operations.upgrade_graph(world, world.watched(build(True).compile()))
+    return world
+
+
+def has_finished(world, text):
+    (instance,) = world.instances(text)
+    running = (host.node.instances.get(instance) for host in world.hosts.values())
+    return any(found and found.checkpoint.finished for found in running)
+
+
+def test_a_loop_that_has_finished_does_not_keep_the_upgraded_flow_from_ending():
+    live, looped, copied = Listed([1], endless=True), Collect(), Collect()
+
+    def build(is_new):
+        flow = ice.Flow("loop")
+        numbers = flow.source(Listed(range(4)), name="numbers")
+        rounds = numbers.iterate(lambda loop, n: n.map(lambda n: n + 1, name="inside", instances=2), 3, name="rounds")
+        rounds.sink(looped, name="looped")
+        records = flow.source(live, name="live")
+        (records.map(same, name="added") if is_new else records).sink(copied, name="copied")
+        return flow
+
+    world = upgraded(build, lambda world: has_finished(world, "looped/1"))
+    live.append(2)
+    live.end()
+    world.finish()
+    assert (sorted(looped.records), copied.records) == ([3, 4, 5, 6], [1, 2])
+
+
+@pytest.mark.parametrize("change", [ice.TSet.partition, lambda records: records.map(same, name="added", instances=3)])
+def test_no_record_goes_to_the_one_instance_of_a_step_that_has_finished(change):
+    source, sink = FirstSplitEnds([0, 1], endless=True, batch=1), Collect()
+
+    def build(is_new):
+        flow = ice.Flow("half")
+        records = flow.source(source, name="read", instances=2)
+        (change(records) if is_new else records).sink(sink, name="out", instances=2)
+        return flow
+
+    world = upgraded(build, lambda world: has_finished(world, "out/1") and len(sink.records) == 2)
+    source.append(*range(2, 40))
+    source.end()
+    world.finish()
+    assert sorted(sink.records) == [0, *range(1, 40, 2)]
