@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from iceflow.model.resuming.fingerprint import Fingerprint, is_adjustable
 from iceflow.model.resuming.matching import has_same_times
-from iceflow.model.resuming.paths import downstream, inputs_of, sources_among, upstream
+from iceflow.model.resuming.paths import downstream, inputs_of, mixed_sources, sources_among, upstream
 
 PUT_BACK = "put that back"
 
@@ -79,6 +79,15 @@ class Change(NamedTuple):
     def _against_producers(self, name: str) -> Objection | None:
         """Find records that the step would get from now on, and that do not fit how far it has got."""
         old_name, traits = self.kept[name], self.new.steps[name].traits
+        if old_name in self.run.finished and self.run.counts[old_name] > 1:  # its instances may end one by one
+            mixed = {self.kept.get(source) for source in mixed_sources(self.new, name)} & upstream(
+                self.stored, old_name
+            )
+            if newly := sorted(filter(None, mixed.difference(mixed_sources(self.stored, old_name)))):
+                return Objection(
+                    f"has an instance that has finished, which would lose the records dealt to it from {newly[0]!r}",
+                    "link them directly as before, with the same number of instances all the way",
+                )
         for port in inputs_of(self.new, name):
             is_new_input = port not in inputs_of(self.stored, old_name)
             before = upstream(self.stored, old_name, None if is_new_input else port)

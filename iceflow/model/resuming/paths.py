@@ -25,6 +25,13 @@ def sources_among(flow: Fingerprint, steps: Iterable[str]) -> list[str]:
     return sorted(set(steps) - {edge.target for edge in flow.edges})
 
 
+def mixed_sources(flow: Fingerprint, step: str) -> list[str]:
+    """Return the sources whose records can pass from one instance's number to another on their way to `step`."""
+    on_the_way = {step, *upstream(flow, step)}
+    mixing = {edge.source for edge in flow.edges if edge.target in on_the_way and edge.link != "direct"}
+    return sources_among(flow, mixing.union(*(upstream(flow, name) for name in mixing)))
+
+
 def served_inputs(flow: Fingerprint, step: str) -> set[tuple[str, str]]:
     """Return the next steps after this one that have state of their own, each with the input that it reaches."""
     served = {name for name, other in flow.steps.items() if other.traits.has_own_state}

@@ -3,6 +3,7 @@
 import pytest
 
 import iceflow as ice
+from iceflow.cluster.upgrading.starting import UpgradeRequest
 from iceflow.model.errors import ConfigError
 from tests.sim.changing import operations
 from tests.sim.changing.versions import same
@@ -21,7 +22,9 @@ def upgraded(build, is_ready):
     world = ChangingWorld(build(False), nodes=2)
     world.run_until(lambda: is_ready(world))
     operations.stop(world)
-    assert operations.upgrade_graph(world, world.watched(build(True).compile()))
+    world.launch_run(world.watched(build(True).compile()), UpgradeRequest())
+    operations.settle(world)
+    assert world.plan.edition_number == 1
     return world
 
 
@@ -50,8 +53,8 @@ def test_a_loop_that_has_finished_does_not_keep_the_upgraded_flow_from_ending():
     assert (sorted(looped.records), copied.records) == ([3, 4, 5, 6], [1, 2])
 
 
-@pytest.mark.parametrize("change", [ice.TSet.partition, lambda records: records.map(same, name="added", instances=3)])
-def test_no_record_goes_to_the_one_instance_of_a_step_that_has_finished(change):
+def half_finished(change):
+    """Return the source and the sink, and `build` for a flow in which the first of two instances of each ends."""
     source, sink = FirstSplitEnds([0, 1], endless=True, batch=1), Collect()
 
     def build(is_new):
@@ -60,7 +63,21 @@ def test_no_record_goes_to_the_one_instance_of_a_step_that_has_finished(change):
         (change(records) if is_new else records).sink(sink, name="out", instances=2)
         return flow
 
-    world = upgraded(build, lambda world: has_finished(world, "out/1") and len(sink.records) == 2)
+    return source, sink, build
+
+
+@pytest.mark.parametrize("change", [ice.TSet.partition, lambda records: records.map(same, name="added", instances=3)])
+def test_an_upgrade_that_would_deal_records_to_a_finished_instance_is_refused(change):
+    *_, build = half_finished(change)
+    with pytest.raises(
+        ConfigError, match="'out' has an instance that has finished, which would lose the records dealt"
+    ):
+        upgraded(build, lambda world: has_finished(world, "out/1"))
+
+
+def test_a_step_can_be_added_before_a_finished_instance_if_the_links_stay_direct():
+    source, sink, build = half_finished(lambda records: records.map(same, name="added", instances=2))
+    world = upgraded(build, lambda world: has_finished(world, "out/1"))
     source.append(*range(2, 40))
     source.end()
     world.finish()
