@@ -16,9 +16,10 @@ def meters(shell, uri):
 def test_daemons_are_upgraded_one_at_a_time_and_then_all_after_a_stop(meters):
     meters.start()
     meters.advance()
-    meters.params |= {"instances": 3, "buffer_seconds": 0.5}
-    for node in "ba":
-        meters.let_in(1000)
+    meters.params |= {"instances": 3, "buffer_seconds": 0.5, "weight": 10}
+    meters.weights[meters.limit] = 10
+    for node, under_way in (("b", 0), ("a", 1000)):  # `b` has the totals
+        meters.let_in(under_way)
         meters.processes[node].kill_all()
         meters.start_node(node, "--upgrade")
         meters.advance()

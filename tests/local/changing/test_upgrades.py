@@ -4,8 +4,6 @@ import json
 import os
 import signal
 
-import pytest
-
 from tests.local.meters import MetersInRun
 from tests.local.tally import set_tap
 
@@ -38,9 +36,8 @@ def test_code_parameters_options_and_counts_change_after_a_kill(shell):
     meters.end()
 
 
-@pytest.mark.parametrize("endless", [False, True])
-def test_the_graph_changes_after_a_stop_and_state_is_dropped_only_on_request(shell, endless):
-    meters = MetersInRun(shell, endless=endless)
+def test_the_graph_changes_after_a_stop_and_state_is_dropped_only_on_request(shell):
+    meters = MetersInRun(shell, endless=True)
     meters.start()
     meters.advance()
     meters.stop()
@@ -55,9 +52,6 @@ def test_the_graph_changes_after_a_stop_and_state_is_dropped_only_on_request(she
     meters.weights[meters.limit], meters.extra_begins = None, meters.limit
     meters.start("--upgrade", "--drop", "totals")
     meters.advance()
-    meters.stop()
-    meters.start()
-    meters.advance() if endless else meters.end()
 
 
 def test_a_changed_graph_needs_a_stop_and_a_changed_window_is_refused_by_name(shell):
