@@ -2,14 +2,11 @@
 
 from collections import defaultdict
 
-from msgspec.structs import replace
-
 import iceflow as ice
 from iceflow.cluster.flowgraph.document import Offer
-from iceflow.cluster.flowgraph.identity import NodeIdentity
-from iceflow.cluster.upgrading.starting import UpgradeRequest, plan_upgrade_of, prepare_start
-from iceflow.model.resuming.fingerprint import Fingerprint
-from tests.sim.world import Collect, Listed, World
+from iceflow.cluster.upgrading.starting import UpgradeRequest
+from tests.sim.changing.world import ChangingWorld
+from tests.sim.world import Collect, Listed
 
 
 class Ends:
@@ -33,9 +30,9 @@ class Ends:
 
 
 class Run(Ends):
-    def __init__(self, build, seed=0):
+    def __init__(self, build, seed=0, *, enrolled=True):
         super().__init__()
-        self.world = World(self.compile(build), seed, nodes={"n1": Offer(), "n2": Offer()}, check=False)
+        self.world = ChangingWorld(self.compile(build), seed, nodes={"n1": Offer(), "n2": Offer()}, enrolled=enrolled)
         self._await_instances()
 
     def feed(self, records=(), label="in", seconds=0.5):
@@ -48,26 +45,16 @@ class Run(Ends):
         assert self.world.carry_out("stop", "") is None
         self.world.run_until(lambda: all(host.node.is_stopped for host in self.world.hosts.values()))
 
-    def plan(self, build, drop=()):
-        identity = NodeIdentity.load(self.world.hosts["n1"].store)
-        return plan_upgrade_of(identity, Fingerprint.of(self.compile(build).graph), drop)
-
     def upgrade(self, build, drop=(), nodes=("n1", "n2")):
-        """Raise `ConfigError`, and leave the nodes alone, if the upgrade is refused."""
-        program, request, world = self.compile(build), UpgradeRequest(tuple(drop)), self.world
-        hosts = [world.hosts[name] for name in nodes]
-        identities = [NodeIdentity.load(host.store) for host in hosts]
-        for identity in identities:
-            prepare_start(identity, Fingerprint.of(program.graph), request, world.clock.wall(), "the run")
+        """Raise `ConfigError` if the upgrade is refused. Single nodes are upgraded as daemons are."""
+        program, request, world = self.world.watched(self.compile(build)), UpgradeRequest(tuple(drop)), self.world
         world.errors.clear()
-        for host, identity in zip(hosts, identities, strict=True):
-            world.crash(host.name)
-            identity.commit(host.store)
-            host.program, host.settings = program, replace(host.settings, upgrade=request)
-        for name in nodes:
-            world.start(name)
         if len(nodes) == len(world.hosts):
+            world.launch_run(program, request)
             self._await_instances()
+        else:
+            for name in nodes:
+                world.launch(name, program, request)
         self.feed()
 
     def change(self, build, drop=()):

@@ -413,7 +413,7 @@ def test_a_policy_changes_one_node_at_a_time_with_records_under_way(of_source, o
 
         return build
 
-    run, second = Run(version(not is_added)), {"n1": "n2", "n2": "n1"}[first]
+    run, second = Run(version(not is_added), enrolled=False), {"n1": "n2", "n2": "n1"}[first]
     run.feed(range(20))
     run.world.crash(second)
     run.feed(range(20, 40))
