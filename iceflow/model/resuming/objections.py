@@ -10,6 +10,7 @@ from iceflow.model.resuming.matching import has_same_times
 from iceflow.model.resuming.paths import downstream, inputs_of, mixed_sources, sources_among, upstream
 
 PUT_BACK = "put that back"
+STOP_LATER = "run the flow as it was, and stop it again when its sources are quiet and their epochs are complete"
 
 
 class RunFacts(NamedTuple):
@@ -60,7 +61,7 @@ class Change(NamedTuple):
         elif old_name in self.run.holding and not has_same_times(old, step, self.kept):
             return Objection(
                 "has records waiting in it, and later ones would come with other event times or from other sources",
-                "run the flow as it was and stop it again when its sources are quiet",
+                STOP_LATER,
             )
         if name != old_name and old.traits.is_read_by_name:
             return Objection(f"keeps output under its name, which would now be {name!r}", f'give it name="{old_name}"')

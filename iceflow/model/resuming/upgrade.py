@@ -9,7 +9,7 @@ from typing import NamedTuple
 from iceflow.model.errors import nearest
 from iceflow.model.resuming.fingerprint import Fingerprint
 from iceflow.model.resuming.matching import match_steps
-from iceflow.model.resuming.objections import Change, RunFacts
+from iceflow.model.resuming.objections import STOP_LATER, Change, RunFacts
 from iceflow.model.resuming.paths import served_inputs
 
 
@@ -97,7 +97,7 @@ def _to_unclaimed_state(change: Change, drop: Collection[str]) -> Iterator[Refus
         if step.traits.is_helper:
             if served := sorted(name for name, _ in served_inputs(stored, old) if name in kept.values()):
                 cause = f"has records waiting in it for {served[0]!r}, and the new flow has no such part"
-                yield Refusal(old, f"{what} {cause}; put back the steps and instances around it, {_or_drop(old)}")
+                yield Refusal(old, f"{what} {cause}; {STOP_LATER}, {_or_drop(old)}")
         elif step.named:
             remedy = "give that name back to the step that is to keep the state"
             yield Refusal(old, f"{what} has state, and no new step has its name; {remedy}, {_or_drop(old)}")

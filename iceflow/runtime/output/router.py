@@ -175,9 +175,9 @@ class Router:
             elif edge.link == "keyed_partition":  # one instance takes every key, but refuses what several would
                 try:
                     batch.check_keys()
-                    self.key_types.note(edge.target, batch)
                 except RecordError as error:
                     raise StepError(edge.target, error) from None
+            self.key_types.note(edge, batch)
         first_edge = output.whole[0].number if output.whole else 0
         is_listed = self._list_publicly and output.public_number is not None
         encode: Encoder = RecordBatch.encode
@@ -202,10 +202,10 @@ class Router:
         try:
             by_place = edges[0].edge.deals == "by place"
             parts = split_by_place(batch, shares) if by_place else batch.split_by_key(group_owners(shares), shares)
-            for outgoing in () if by_place else edges:
-                self.key_types.note(outgoing.edge.target, batch)
         except RecordError as error:
             raise StepError(edges[0].edge.target, error) from None
+        for outgoing in edges:
+            self.key_types.note(outgoing.edge, batch)
         for share, part in enumerate(parts):
             if part:
                 partition = _partition_name(output.name, share, shares)

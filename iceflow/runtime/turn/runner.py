@@ -149,7 +149,7 @@ class TurnRunner:
 
         object_bytes = budgets.object_bytes(graph, instance)
         self.writer = Writer(names, instance, saved.writer, object_bytes, keys, cheap_bytes=cheap_bytes)
-        key_types = KeyTypes(graph, spec.name, saved.key_types, program.upgraded_at)
+        key_types = KeyTypes(program, spec.name, saved.key_types)
         self._router = Router(graph, instance, self.writer, self._loop, saved.records_out, program.actors, key_types)
         self._fusion = Fusion(steps, timed_outputs, self._watermarks, self._router, context, postponed)
         self._caller = CallbackCaller(prototype, context, self._fusion, self._watermarks, timed_outputs)

@@ -442,6 +442,12 @@ def test_a_changed_length_of_distinct_applies_to_later_records():
 
 KEYED = {
     "rows": lambda keys: keys.map(lambda key: (key, 1)).keyed_reduce(operator.add, name="step").map(lambda p: p[1]),
+    "through a named filter": lambda keys: (
+        keys.map(lambda key: (key, 1))
+        .filter(bool, name="on")
+        .keyed_reduce(operator.add, name="step")
+        .map(lambda p: p[1])
+    ),
     "columns": lambda keys: (
         keys.map(lambda key: {"k": key}).group_by("k").aggregate(n=ice.agg.count(), name="step").map(lambda r: r["n"])
     ),

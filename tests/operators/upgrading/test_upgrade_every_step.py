@@ -117,9 +117,9 @@ ADDED = {
 }
 
 
-def version(step, options, added=lambda tset, label: tset):
+def version(step, options, epoch, added=lambda tset, label: tset):
     def build(ends):
-        numbers = added(ends.source(epoch=lambda t: t // 5), "first")
+        numbers = added(ends.source(epoch=epoch), "first")
         if step in IN_EVENT_TIME:
             numbers = numbers.with_time(lambda t: t, lateness=2)
         pairs = numbers.map(lambda t: (t % 3, t))
@@ -130,14 +130,14 @@ def version(step, options, added=lambda tset, label: tset):
     return build
 
 
-def results_of(versions):
+def rows_of(versions):
     run = Run(versions[0])
     for number, (build, part) in enumerate(zip(versions, PARTS, strict=True)):
         if build is not versions[max(number - 1, 0)]:
             run.change(build)
         run.feed(part)
     run.finish()
-    return sorted(run.sinks["out"].rows, key=repr)
+    return run.sinks["out"].rows
 
 
 CASES = [(step, added, named) for step in STEPS for added in ADDED for named in (False, True)]
@@ -148,7 +148,9 @@ if not os.environ.get("ICEFLOW_TEST_SEEDS"):
 @pytest.mark.parametrize(("step", "added", "named"), CASES)
 def test_steps_come_and_go_around_a_step_that_keeps_its_state(step, added, named):
     options = ({"name": "step"} if named else {}) | ({"instances": 1} if step in NOT_RESCALABLE else {})
-    old, new = version(step, options), version(step, options, ADDED[added])
-    expected = results_of([old, old, old])
-    assert expected
-    assert results_of([old, new, old]) == expected
+    epoch = None if named and step in IN_EVENT_TIME else lambda t: t // 5  # the former's epochs follow the clock
+    old, new = version(step, options, epoch), version(step, options, epoch, ADDED[added])
+    expected, found = (
+        sorted(repr(row if epoch else row[1]) for row in rows_of(versions)) for versions in ([old] * 3, [old, new, old])
+    )
+    assert expected and found == expected
