@@ -26,7 +26,7 @@ class Objection(NamedTuple):
     remedy: str = PUT_BACK
 
 
-class Change(NamedTuple):
+class FlowChange(NamedTuple):
     """Two flows, and the stored name of each step of the new one that is `kept`."""
 
     stored: Fingerprint

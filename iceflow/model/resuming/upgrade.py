@@ -9,7 +9,7 @@ from typing import NamedTuple
 from iceflow.model.errors import nearest
 from iceflow.model.resuming.fingerprint import Fingerprint
 from iceflow.model.resuming.matching import match_steps
-from iceflow.model.resuming.objections import STOP_LATER, Change, RunFacts
+from iceflow.model.resuming.objections import STOP_LATER, FlowChange, RunFacts
 from iceflow.model.resuming.paths import served_inputs
 
 
@@ -29,7 +29,7 @@ class UpgradePlan(NamedTuple):
 def plan_upgrade(stored: Fingerprint, new: Fingerprint, drop: Collection[str], run: RunFacts) -> UpgradePlan:
     stored, new = stored.as_stored(), new.as_stored()
     kept = match_steps(stored, new, drop)
-    change = Change(stored, new, run, kept)
+    change = FlowChange(stored, new, run, kept)
     if not drop and _keeps_graph(change):
         return UpgradePlan(kept, [], [], [], changes_graph=False)
     for name in new.steps:  # each after the steps that feed it
@@ -40,7 +40,7 @@ def plan_upgrade(stored: Fingerprint, new: Fingerprint, drop: Collection[str], r
     return UpgradePlan(kept, started, dropped, refusals, changes_graph=True)
 
 
-def _keeps_graph(change: Change) -> bool:
+def _keeps_graph(change: FlowChange) -> bool:
     """Whether each node can change by itself, since all that is under way between the steps keeps its meaning."""
     stored, new, run, kept = change
     if any(kept.get(name) != name for name in new.steps) or stored.shape() != new.shape():
@@ -60,12 +60,12 @@ def _keeps_graph(change: Change) -> bool:
     )
 
 
-def _is_empty(change: Change, old: str) -> bool:
+def _is_empty(change: FlowChange, old: str) -> bool:
     traits = change.stored.steps[old].traits
     return not traits.has_own_state and not (traits.has_state and old in change.run.holding)
 
 
-def _had_better_restart(change: Change, name: str) -> bool:
+def _had_better_restart(change: FlowChange, name: str) -> bool:
     """An empty step is kept, with its counts and its clocks, only where nothing stands in the way.
 
     One that only passes records on is also started again if it has finished, since later steps may need it.
@@ -75,7 +75,7 @@ def _had_better_restart(change: Change, name: str) -> bool:
     return _is_empty(change, old) and (has_ended_in_vain or change.against_kept(name) is not None)
 
 
-def _to_the_whole(change: Change, drop: Collection[str]) -> Iterator[Refusal]:
+def _to_the_whole(change: FlowChange, drop: Collection[str]) -> Iterator[Refusal]:
     stored, new = change.stored, change.new
     for name in (name for name in drop if name not in stored.steps):
         hint = nearest(name, stored.steps)
@@ -88,7 +88,7 @@ def _to_the_whole(change: Change, drop: Collection[str]) -> Iterator[Refusal]:
         )
 
 
-def _to_unclaimed_state(change: Change, drop: Collection[str]) -> Iterator[Refusal]:
+def _to_unclaimed_state(change: FlowChange, drop: Collection[str]) -> Iterator[Refusal]:
     stored, new, _, kept = change
     for old, step in stored.steps.items():
         if old in kept.values() or old in drop or _is_empty(change, old):
@@ -108,7 +108,7 @@ def _to_unclaimed_state(change: Change, drop: Collection[str]) -> Iterator[Refus
             yield Refusal(old, f"{what} has state but no name, and {doubt}; {remedy}, {_or_drop(old)}")
 
 
-def _to_steps(change: Change) -> Iterator[Refusal]:
+def _to_steps(change: FlowChange) -> Iterator[Refusal]:
     for name, step in change.new.steps.items():
         if (old := change.kept.get(name)) is not None:
             if objection := change.against_kept(name):
