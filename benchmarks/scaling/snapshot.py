@@ -22,7 +22,7 @@ from benchmarks.scaling.scheduled_run import OUTPUT, STATE
 
 SNAPSHOT = WORK / "snapshot"
 _AFTER_SECONDS = 0.5
-_SETTLING_SECONDS = 2.0
+_SETTLING_SECONDS = 8.0  # until the store has moved the last of the filling from its journals into its database
 
 
 @contextlib.contextmanager
