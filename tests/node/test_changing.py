@@ -2,6 +2,7 @@
 
 import pytest
 
+from iceflow.net.security.keys import load_anchor
 from tests.local.changing.kills import KILLS, Kills
 from tests.local.meters import MetersInRun, MetersOnDaemons
 from tests.node.security.recording import Recording
@@ -53,16 +54,17 @@ def test_a_snapshot_goes_from_a_run_to_daemons_and_back_past_a_warm_cache(shell,
 
 
 def test_only_an_admin_gets_a_snapshot_and_the_link_shows_none_of_it(shell, uri, meters):
-    meters.nodes = "a"
-    meters.start()
-    meters.advance()
+    run = MetersInRun(shell, meters.app)
+    run.start("--forwarder", uri)
+    run.advance()
+    meters.anchor = load_anchor(shell.directory / "state" / "anchor")
     for verb in (["snapshot", meters.app, "snapshot"], ["stop", meters.app]):
         asking = shell.iceflow(*verb, "--keys", meters.keys("viewer"), "--forwarder", uri)
         assert "only an admin key" in asking.refusal(1)
     assert not (shell.directory / "snapshot").exists()
     with Recording(uri) as link:
         shell.iceflow(
-            "snapshot", meters.app, "snapshot", "--keys", meters.keys("ops"), "--forwarder", link.uri
+            "snapshot", meters.app, "snapshot", "--keys", meters.keys("keeper", admin=True), "--forwarder", link.uri
         ).finish()
     stored = b"".join(file.read_bytes() for file in (shell.directory / "snapshot").iterdir())
     texts = ["buffer_seconds", "records_in", "position"]

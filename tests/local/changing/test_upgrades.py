@@ -17,22 +17,25 @@ def files_of(directory):
 
 
 def test_code_parameters_options_and_counts_change_after_a_kill(shell):
+    def upgrade_to(count):
+        meters.params["instances"] = count
+        run = meters.start("--upgrade", "--verbose")
+        meters.advance()
+        meters.until(lambda: run.err.count(f"now has {count} instance") == 4)
+        meters.advance()
+
     meters = MetersInRun(shell)
     meters.start()
     meters.advance()
     meters.kill()
-    meters.params |= {"weight": 10, "buffer_seconds": 0.5, "instances": 3}
+    meters.params |= {"weight": 10, "buffer_seconds": 0.5}
     shell.write("meters.py", shell.read("meters.py").replace("BONUS = 0", "BONUS = 100"))
     refusal = meters.start().refusal(2)
     assert "--upgrade" in refusal and "iceflow check" in refusal
     meters.weights[meters.limit] = 110
-    meters.start("--upgrade")
-    meters.advance()
-    meters.until(lambda: [(meters.counts() or {}).get(s) for s in ("windows", "timers", "join", "totals")] == [3] * 4)
-    meters.advance()
+    upgrade_to(3)
     meters.kill()
-    meters.params["instances"] = 1
-    meters.start("--upgrade")
+    upgrade_to(1)
     meters.end()
 
 
