@@ -131,8 +131,8 @@ class _Process:
     def new_worker(self, name):
         world = self._world
         pausable = bool(world.cpu.record or world.commit_seconds)
-        cpu_delay = partial(self.cores.occupy, world.cpu.turn)
-        return SimWorker(self._clock, world.duration, cpu_delay, pausable, self._host.settings, self.setting_values)
+        cpu_delay, duration = partial(self.cores.occupy, world.cpu.turn), partial(world.duration, name)
+        return SimWorker(self._clock, duration, cpu_delay, pausable, self._host.settings, self.setting_values)
 
     def carry_over(self, edition, kept):
         host = self._host
@@ -543,7 +543,7 @@ class World:
     def note(self, text):
         self.story.append(f"{self.clock.now():8.4f} {text}")
 
-    def duration(self):
+    def duration(self, worker=None):
         return self.random.expovariate(1 / self.job_seconds)
 
     def commit_duration(self, instance):

@@ -41,7 +41,6 @@ def stop(run, killer):
 
 def upgrade_in_place(run, killer):
     killer.arm(run.world)
-    run.world.watch.histories.rescaled.update("ab")
     operations.upgrade_in_place(run.world, run.program(FIRST._replace(number=1, instances=3)))
     operations.await_counts(run.world)
     assert (run.world.plan.counts["a"], run.world.plan.counts["b"]) == (3, 3)

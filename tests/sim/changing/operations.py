@@ -108,6 +108,7 @@ def resume(world):
 
 def upgrade_in_place(world, program):
     """Give the run a flow with the same graph, one node at a time."""
+    world.expect_rescales(program)
     if world.is_enrolled:
         _launch_run(world, program, UpgradeRequest())
     for name in () if world.is_enrolled else _in_any_order(world):

@@ -1,6 +1,7 @@
 """Seeds in which an admin stops, upgrades, snapshots and restores a random flow, under load and through faults."""
 
 import contextlib
+from functools import partial
 from random import Random
 from unittest.mock import patch
 
@@ -66,6 +67,7 @@ class _Admin:
             self._drain,
             self._drain,
         ]
+        choices += [self._start_run_again] if self.world.is_enrolled else [self._join]
         self._random.choice(choices + [self._switch_spare] * 3 * (_SPARE in self.world.hosts))()
 
     def finish(self):
@@ -111,15 +113,26 @@ class _Admin:
 
     @contextlib.contextmanager
     def _faults(self):
-        """Keep records coming, and in most cases cause faults, while the block runs or for a few seconds."""
-        world, random = self.world, self._random
-        seconds = random.choice([0.03, 0.1, 0.4]) + 8 * self._setting["delay"]
-        timers = [
-            world.clock.call_later(seconds * random.random(), lambda: self._versions.feed(0.015)) for _ in range(8)
-        ]
+        """Keep records coming while the block runs. In most cases cause faults too, and in some make the nodes slow."""
+        world, random, timers, job_seconds = self.world, self._random, [], self.world.job_seconds
+
+        def feed_within(seconds, times):
+            feed = partial(self._versions.feed, 0.015)
+            timers.extend(world.clock.call_later(seconds * random.random(), feed) for _ in range(times))
+
+        def on_plan(plan):
+            if plan.is_pinning or (plan.stop and not plan.is_stopped):
+                self._versions.feed(0.03)
+                feed_within(0.05, 2)
+
+        world.on_plan = on_plan
+        feed_within(random.choice([0.03, 0.1, 0.4]) + 8 * self._setting["delay"], 6)
+        if random.random() < 0.4:
+            world.job_seconds, world.lag_seconds = random.choice([job_seconds, 0.02]), random.choice([0.05, 0.3])
         faults = Faults(world) if random.random() < 0.8 else None
         timers += [world.clock.call_later(_FAULT_SECONDS, faults.heal)] if faults else []
         yield
+        world.on_plan, world.job_seconds, world.lag_seconds = None, job_seconds, 0.0
         for timer in timers:
             timer.cancel()
         if faults:
@@ -153,7 +166,6 @@ class _Admin:
             self._upgrade_graph()
             return
         world.note(f"an admin upgrades to {version}")
-        self._expect_rescales(program)
         with self._faults():
             operations.upgrade_in_place(world, program)
             self._version = version
@@ -167,7 +179,8 @@ class _Admin:
             version, drop = self._versions.with_other_steps(self._version)
             program = world.watched(self._versions.compile(version))
             drop += self._tally_to_drop(version)
-            if (upgrade := self._plan_upgrade(program, drop)).changes_graph and not upgrade.refusals:
+            upgrade = self._plan_upgrade(program, drop)
+            if upgrade.changes_graph and not upgrade.refusals and self._keeps_late_records(upgrade):
                 break
             world.note(f"no upgrade to {version}: {upgrade.refusals[:1]}")
         else:
@@ -182,7 +195,12 @@ class _Admin:
         if is_upgraded:
             self._versions.note_upgrade(self._version, version, witnessed)
             self._version = version
-            self._expect_rescales(program)
+
+    def _keeps_late_records(self, upgrade):
+        """A `with_time` that starts anew passes some records that the reference takes to be late."""
+        actors = self.world.graph.actors
+        has_late_output = any(name.startswith("late-in-") for name in actors)
+        return not (has_late_output and any(actors[name].traits.clocks for name in upgrade.dropped))
 
     def _tally_to_drop(self, version):
         if any(addition.kind == "tally" for addition in version.additions):
@@ -191,12 +209,6 @@ class _Admin:
 
     def _plan_upgrade(self, program, drop):
         return plan_upgrade_of(NodeIdentity.load(self.world.coordinator.store), Fingerprint.of(program.graph), drop)
-
-    def _expect_rescales(self, program):
-        """The limits of such actors' streams change, so room is not checked next to them."""
-        actors = self.world.graph.actors
-        changed = {name for name, spec in program.graph.actors.items() if spec.limits != actors[name].limits}
-        self.world.watch.histories.rescaled.update(changed)
 
     def _take_snapshot(self):
         with self._faults():
@@ -231,6 +243,18 @@ class _Admin:
             operations.settle(world)
         if is_drained and not world.is_enrolled and self._random.random() < 0.6:
             world.leave_off(node)
+
+    def _start_run_again(self):
+        with self._faults():
+            operations.resume(self.world)
+
+    def _join(self):
+        world = self.world
+        name = f"late-{len(world.hosts)}"
+        world.add(name, self._random.choice([Offer(spare=True), Offer(())]))
+        with self._faults():
+            world.launch(name, world.program)
+            operations.settle(world)
 
     def _switch_spare(self):
         world = self.world

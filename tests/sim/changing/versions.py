@@ -145,6 +145,7 @@ class Versions:
         self._outputs = defaultdict(dict)
         self._witnessed = {}  # by branch, what the witness had got when that was added
         self._indexed = {name for name in ("a", "b", "wide", "stage-1", "source-1") if random.random() < 0.1}
+        self._waiting = {name for name in ("read", "source-1", "source-2") if random.random() < 0.15}
 
     def compile(self, version):
         def between(place, tset):
@@ -160,7 +161,7 @@ class Versions:
                 actor.sink.by_instance = self._outputs[name]
             elif hasattr(actor, "source") and program.graph.actors[name].named:
                 self._join_to_input(name, actor.source)
-        specs = {name: replace(spec, index=name in self._indexed) for name, spec in program.graph.actors.items()}
+        specs = {name: self._with_options(spec) for name, spec in program.graph.actors.items()}
         graph = replace(program.graph, actors=specs, params={"version": repr(version.number)})
         return with_state_traits(replace(program, graph=graph))
 
@@ -214,6 +215,9 @@ class Versions:
             got, wanted = self._got(f"out-of-{name}"), witnessed - self._witnessed.get(name, Counter())
             if got != wanted:
                 raise Violation(f"wrong result after {name!r}: it lacks {wanted - got}, and has {got - wanted} extra")
+
+    def _with_options(self, spec):
+        return replace(spec, index=spec.name in self._indexed, starts_when_ready=spec.name in self._waiting)
 
     def _got(self, sink):
         return Counter(repr(row) for rows in self._outputs[sink].values() for row in rows)

@@ -67,6 +67,8 @@ class ChangingWorld(World):
         self.off = set()
         self.absent = set()  # those of them that the admin leaves off, and lists no instances for
         self.refusals = None  # while it is a list, it gets each node that is refused, with its program and the error
+        self.lag_seconds = 0.0  # the mean of `lag`
+        self.on_plan = None  # is called with each new plan
         self._restore = restore
         super().__init__(flow, seed, start=False, **options)
         for host in self.hosts.values():
@@ -96,9 +98,21 @@ class ChangingWorld(World):
         """Return a program as `launch` takes it."""
         return journalled(program, self.watch.histories)
 
+    def expect_rescales(self, program):
+        """Room is not checked next to the actors to which this program gives other numbers of instances."""
+        actors = self.graph.actors
+        changed = {name for name, spec in program.graph.actors.items() if spec.limits != actors[name].limits}
+        self.watch.histories.rescaled.update(changed)
+
     def start(self, name):
-        if name not in self.off:
+        host = self.hosts[name]
+        if name not in self.off and not host.up:
             super().start(name)
+            if host.up:
+                host.node._on_status_question = partial(self._lagging, host.clock, name, host.node._on_status_question)
+
+    def duration(self, worker=None):
+        return super().duration() + (self.lag() if worker == "snapshot" else 0)
 
     def leave(self, name):
         super().leave(name)
@@ -142,6 +156,16 @@ class ChangingWorld(World):
         else:
             super().failed(host, error)
 
+    def lag(self, node=None):
+        """Draw how long a node leaves a status question waiting, or a pin. A test may replace this method."""
+        return self.lag_seconds and self.random.choice([0, self.random.expovariate(0.5 / self.lag_seconds)])
+
+    def _lagging(self, clock, node, answer, *question):
+        if lag := self.lag(node):
+            clock.call_later(lag, partial(answer, *question))
+        else:
+            answer(*question)
+
     def _install(self, name, program, upgrade):
         host, actors = self.hosts[name], program.graph.actors
         self.absent.discard(name)
@@ -173,6 +197,8 @@ class ChangingWorld(World):
             self.stops, self._entries_at_stop = self.stops + 1, entries_at_rest(self.watch)
         if plan.edition_number > self.names.edition:
             self._enter_edition(identity, plan.edition)
+        if self.on_plan is not None:
+            self.on_plan(plan)
 
     def _begin_from(self, snapshot):
         self.names = replace(self.names, edition=snapshot.checker._names.edition)
@@ -188,3 +214,5 @@ class ChangingWorld(World):
         self.graph = program_in_run(self.program, identity, edition).graph
         self.names = replace(self.names, edition=edition.number)
         self.watch = EditionChecker(self.graph, self.disks, self.watch, self.names, edition)
+        specs = self.program.graph.actors.values()
+        self.watch.histories.rescaled.update(s.name for s in specs if s.instances != edition.outline.actors[s.name])

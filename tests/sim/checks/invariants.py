@@ -40,6 +40,7 @@ class CommittedLog:
         self.costs = [0]  # of the first n entries together
         self.read = dict.fromkeys(readers, 0)
         self.frontier = 0  # of the last manifest
+        self.prefix = None  # of its entries' names, once the run has its id
         self.skipped = 0  # its entries are numbered on from here
 
     def __str__(self):
@@ -66,7 +67,7 @@ class InvariantChecker:
         self.greatest_backlog_bytes = 0
         self._graph = graph
         self._disks = disks
-        self._contents = contents  # of every name that was ever answered
+        self._contents = contents  # of every name that was ever committed or answered
         self._limits = {producer: budgets.stream_limits(graph, producer) for producer in graph.ids}
         self._logs = defaultdict(dict)  # each producer's streams by their prefix in its store
         self._listed = defaultdict(list)  # for a producer and an object's key: the streams and manifests that list it
@@ -99,10 +100,9 @@ class InvariantChecker:
         names, producer = self._names, stream.producer
         if stream.log == PUBLIC and not stream.contents and producer not in self._continued:
             stream.skipped = names.first_number
-        if stream.log == PROGRESS:
-            self._served[names.progress(producer)] = stream
-        else:
-            self._served[names.manifests(producer, next(iter(stream.read), None))] = stream
+        reader = next(iter(stream.read), None)
+        stream.prefix = names.progress(producer) if stream.log == PROGRESS else names.manifests(producer, reader)
+        self._served[stream.prefix] = stream
 
     def on_write(self, instance, batch):
         """Return the function that checks this commit once it is durable. Room is judged by what has been read now."""
@@ -158,8 +158,7 @@ class InvariantChecker:
         if keyword("again") in name:
             data = Data(data.content)
             name = data.name
-        if self._contents.setdefault(name, data.content) != data.content:
-            raise Violation(f"two contents: {to_uri(name)}")
+        self._bind(name, data.content)
         last = split(name)[-1]
         prefix = name[: -len(last)].removesuffix(QUARTERS)
         if stream := self._served.get(prefix):
@@ -221,6 +220,7 @@ class InvariantChecker:
         if number != len(stream.contents) + 1:
             raise Violation(f"two contents, or a gap: entry {number} follows {len(stream.contents)} in {stream}")
         stream.contents.append(content)
+        self._bind(stream.prefix + digits(stream.skipped + number), content)
         if stream.log == PROGRESS:
             stream.costs.append(stream.costs[-1] + ENTRY_COST)
             return False
@@ -241,6 +241,7 @@ class InvariantChecker:
             if entry.inline is None and self._disks[producer].get(key) is None:
                 raise Violation(f"manifest {number} of {stream} was committed without its objects")
             name = self._list(stream, number, entry)
+            self._bind(name, entry.digest)  # no packet has this name, only its segments do
             if entry.key_id is not None:
                 self._check_encryption(self._disks[producer], entry, name)
         if before and any(entry.records > 1 and entry.raw_bytes < 4096 for entry in manifest.objects):
@@ -249,6 +250,11 @@ class InvariantChecker:
             delivery = stored_delivery(self._disks[producer], producer, content)
             self.indexed[producer] += [row for at in range(len(manifest.objects)) for row in delivery.batch(at).rows]
         return bool(manifest.objects)
+
+    def _bind(self, name, content):
+        """A name gets its content with its commit, even if nobody ever asks for it."""
+        if self._contents.setdefault(name, content) != content:
+            raise Violation(f"two contents: {to_uri(name)}")
 
     def _list(self, stream, number, entry):
         """Note that this entry of a log lists an object, and return the object's name."""
