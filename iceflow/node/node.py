@@ -306,6 +306,8 @@ class Node:
             log.info("this node has been drained, and can be switched off")
         ending = self.ending()
         self._hello.run_is_done = ending is True
+        if membership.endings.current is None and self._has_final_counts and not self.settings.enrolled:
+            self._has_final_counts, self._survey = False, None  # they were those of a stop, and the run goes on
         # The other nodes stay until this one acknowledges the ending, so it first collects their final counts.
         if self._has_final_counts:
             membership.endings.acknowledge()

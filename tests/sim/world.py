@@ -131,7 +131,7 @@ class _Process:
     def new_worker(self, name):
         world = self._world
         pausable = bool(world.cpu.record or world.commit_seconds)
-        cpu_delay, duration = partial(self.cores.occupy, world.cpu.turn), partial(world.duration, name)
+        cpu_delay, duration = partial(self.cores.occupy, world.cpu.turn), partial(world.duration, self._host.name, name)
         return SimWorker(self._clock, duration, cpu_delay, pausable, self._host.settings, self.setting_values)
 
     def carry_over(self, edition, kept):
@@ -543,7 +543,7 @@ class World:
     def note(self, text):
         self.story.append(f"{self.clock.now():8.4f} {text}")
 
-    def duration(self, worker=None):
+    def duration(self, node=None, worker=None):
         return self.random.expovariate(1 / self.job_seconds)
 
     def commit_duration(self, instance):

@@ -362,7 +362,8 @@ class TurnRunner:
         self.is_behind = bool(postponed) or (has_more and input_may_wait and rescaler.is_steady)
         has_more |= bool(postponed)
         if self._watermarks.places:
-            self._waking.advance_places(has_ended=context.stops_early or not self.frontiers.held_times())
+            has_ended = context.stops_early or not self.frontiers.held_times()
+            self._waking.advance_places(has_ended=has_ended, is_stopping=given.is_stopping)
         has_more |= self._firing is not None and self._firing.end_turn()
         if self._key_usage.is_needed:
             self._key_usage.review(context.instances)

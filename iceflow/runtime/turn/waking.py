@@ -62,10 +62,13 @@ class Waking:
             if not (has_sent or self._context.full):
                 self._fusion.found_nothing(self._open_tag())
 
-    def advance_places(self, *, has_ended: bool) -> None:
-        """Tell each `Reorder` that time has passed at this origin, or that it has ended."""
+    def advance_places(self, *, has_ended: bool, is_stopping: bool) -> None:
+        """Tell each `Reorder` that time has passed at this origin, or that it has ended.
+
+        Time stands still in a stop. Otherwise the turn that deletes one such message could send the next, for ever.
+        """
         context = self._context
-        for counter in self._watermarks.places.values():
+        for counter in () if is_stopping else self._watermarks.places.values():
             counter.follow_clock(self._clock.now(), self._clock.wall() - context.started_at)
         if has_ended:
             self._fusion.announce(SplitNews(ended=True), self._open_tag())

@@ -71,6 +71,8 @@ def test_a_node_that_hears_of_a_stop_and_then_finds_the_others_coming_back_stays
     world.run(15)
     assert spare.up and world.plan.stop is None
     run.finish()
+    world.run(1)
+    assert spare.node.report()["actors"]["read"]["records_out"] == 60
 
 
 def test_a_node_that_has_missed_an_upgrade_can_be_drained():

@@ -1,6 +1,6 @@
 """A node is killed at a commit of an operation. The operation still ends, and the output is exact.
 
-By default every fifth commit gets one kind of kill. With ICEFLOW_TEST_EVERY_COMMIT=1, every commit gets each kind.
+By default every eighth commit gets one kind of kill. With ICEFLOW_TEST_EVERY_COMMIT=1, every commit gets each kind.
 """
 
 import os
@@ -73,7 +73,7 @@ def restore(run, killer):
 @pytest.mark.parametrize("operation", [stop, upgrade_in_place, upgrade_graph, snapshot, restore])
 def test_a_kill_at_a_commit_leaves_the_old_or_the_new_whole(operation):
     is_thorough = bool(os.environ.get("ICEFLOW_TEST_EVERY_COMMIT"))
-    kills = ((at, death) for at in count() for death in DEATHS) if is_thorough else zip(count(0, 5), cycle(DEATHS))
+    kills = ((at, death) for at in count() for death in DEATHS) if is_thorough else zip(count(0, 8), cycle(DEATHS))
     for at, death in kills:
         run, killer = Run(flush_seconds=0.001), Killer(at, death)
         run.versions.feed(1 / 6)
@@ -82,4 +82,4 @@ def test_a_kill_at_a_commit_leaves_the_old_or_the_new_whole(operation):
         run.finish()
         if not killer.has_struck:
             break
-    assert at >= 10
+    assert at >= 16

@@ -136,3 +136,19 @@ def test_a_node_without_the_snapshot_refuses_an_instance_that_has_yet_to_be_rest
     host.settings = settings
     run.world.switch_on("n2")
     run.finish()
+
+
+def snapshot_of_a_consumer_that_is_pinned_late():
+    flow = ice.Flow("torn")
+    flow.source(Listed(range(100), batch=1, pause=0.01), name="read").sink(Collect(), name="out")
+    world = ChangingWorld(flow, nodes={"n1": ["read"], "n2": ["out"]})
+    world.run(0.1)
+    world.lag = lambda node: 0.1 if node == "n2" else 0
+    return operations.take_snapshot(world)
+
+
+def test_no_node_releases_a_commit_until_all_have_pinned_their_stores(monkeypatch):
+    assert snapshot_of_a_consumer_that_is_pinned_late().outcome == [None]
+    breaks.pin_without_holding_releases(monkeypatch)
+    with pytest.raises(Violation, match="torn snapshot"):
+        snapshot_of_a_consumer_that_is_pinned_late()

@@ -186,11 +186,12 @@ class Versions:
         return changed._replace(additions=tuple(additions)), drop
 
     def feed(self, share):
-        """Let each source have this share of its records more. One that then has all may end."""
+        """Let the first source have this share of its records more. Others get theirs sooner, and then finish."""
         for name, source in self._sources.items():
-            fed, records = len(source.records), self._inputs[name]
-            source.records += records[fed : fed + int(share * len(records) + self._random.random())]
-            if len(source.records) == len(records) and (share == 1 or name != next(iter(self._sources))):
+            fed, records, is_first = len(source.records), self._inputs[name], name == next(iter(self._sources))
+            more = int(share * (1 if is_first else 4) * len(records) + self._random.random())
+            source.records += records[fed : fed + more]
+            if len(source.records) == len(records) and (share == 1 or not is_first):
                 source.end()
 
     def rewind(self, snapshot):

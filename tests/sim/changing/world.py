@@ -111,8 +111,8 @@ class ChangingWorld(World):
             if host.up:
                 host.node._on_status_question = partial(self._lagging, host.clock, name, host.node._on_status_question)
 
-    def duration(self, worker=None):
-        return super().duration() + (self.lag() if worker == "snapshot" else 0)
+    def duration(self, node=None, worker=None):
+        return super().duration() + (self.lag(node) if worker == "snapshot" else 0)
 
     def leave(self, name):
         super().leave(name)
@@ -156,7 +156,7 @@ class ChangingWorld(World):
         else:
             super().failed(host, error)
 
-    def lag(self, node=None):
+    def lag(self, node):
         """Draw how long a node leaves a status question waiting, or a pin. A test may replace this method."""
         return self.lag_seconds and self.random.choice([0, self.random.expovariate(0.5 / self.lag_seconds)])
 
