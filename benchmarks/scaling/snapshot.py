@@ -17,7 +17,18 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.harness import HERE, WORK, clear, disk_mb, iceflow_run, last_line, measure, print_table, running
+from benchmarks.harness import (
+    HERE,
+    WORK,
+    Command,
+    clear,
+    disk_mb,
+    iceflow_run,
+    last_line,
+    measure,
+    print_table,
+    running,
+)
 from benchmarks.scaling.scheduled_run import OUTPUT, STATE
 
 SNAPSHOT = WORK / "snapshot"
@@ -45,7 +56,7 @@ def started(options: argparse.Namespace, *flags: str | Path, filtered: bool = Fa
 
 
 def timed(verb: str, *arguments: Path) -> float:
-    command = [sys.executable, "-m", "iceflow", verb, "scheduled", *arguments, "--state", STATE]
+    command: Command = [sys.executable, "-m", "iceflow", verb, "scheduled", *arguments, "--state", STATE]
     return measure(command, stdout=subprocess.DEVNULL).seconds
 
 
