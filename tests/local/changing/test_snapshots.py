@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 import stat
 from contextlib import closing
@@ -123,6 +124,36 @@ def test_packed_and_parquet_files_and_a_pipe_are_exact_after_a_restore(shell):
     assert pyarrow.parquet.read_table(shell.directory / "out.parquet").to_pylist() == rows
     assert list(map(json.loads, gzip.decompress((shell.directory / "out.jsonl.gz").read_bytes()).splitlines())) == rows
     assert shell.read("out.csv").split() == ["n", "1", "2", "3"] and json.loads(shell.read("late.jsonl")) == rows[2]
+
+
+def test_an_endless_flow_empties_a_file_that_it_had_not_begun_and_asks_before_it_cuts_a_shared_one(shell):
+    shell.write(
+        "job.py",
+        """
+        import iceflow as ice
+
+        def build():
+            flow = ice.Flow("job")
+            lines = flow.source(ice.io.Lines("in", follow=True))
+            lines.sink(ice.io.Lines("shared", existing="append"))
+            lines.filter(lambda line: line != "a").sink(ice.io.Lines("late"))
+            return flow
+        """,
+    )
+    shell.write("in", "a\n")
+    run = shell.run("job.py", "--state", "state")
+    run.until(lambda: shell.read("shared") == "a\n")
+    shell.iceflow("snapshot", "job", "snapshot", "--state", "state").finish()
+    with (shell.directory / "in").open("a") as file:
+        file.write("b\n")
+    run.until(lambda: (shell.read("shared"), shell.read("late")) == ("a\nb\n", "b\n"))
+    run.kill_all()
+    restore = ["job.py", "--state", "new", "--restore", "snapshot"]
+    assert "`truncate -s 2 " in shell.run(*restore).refusal(1)
+    os.truncate(shell.directory / "shared", 2)
+    with (shell.directory / "in").open("a") as file:
+        file.write("c\n")
+    shell.run(*restore).until(lambda: (shell.read("shared"), shell.read("late")) == ("a\nb\nc\n", "b\nc\n"))
 
 
 def test_a_worker_program_is_stopped_resumed_and_restored(shell):
