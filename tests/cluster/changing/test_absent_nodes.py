@@ -72,7 +72,7 @@ def test_a_node_that_hears_of_a_stop_and_then_finds_the_others_coming_back_stays
     assert spare.up and world.plan.stop is None
     run.finish()
     world.run(1)
-    assert spare.node.report()["actors"]["read"]["records_out"] == 60
+    assert [row["records_out"] for row in spare.node.report()["actors"]["read"]["instances"]] == [60]
 
 
 def test_a_node_that_has_missed_an_upgrade_can_be_drained():
