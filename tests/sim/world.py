@@ -115,7 +115,9 @@ class _Process:
     def store(self, instance, erased=()):
         """A store that was `erased` is first filled with a copy of another. Those commits are not checked as turns."""
         disk = self._host.store if instance is None else self._host.disks[instance]
-        store = OpenStore(disk, partial(self._write, instance, is_copy=bool(erased)), partial(self._flush, instance))
+        running = erased and self._host.node.instances.get(instance)
+        write = partial(self._write, instance, is_watched=lambda: not erased or (running and running.loaded))
+        store = OpenStore(disk, write, partial(self._flush, instance))
         self._stores.append(store)
         if instance is not None and self._clock.alive and self._world.watch:
             self._watch_own_envelopes()
@@ -176,11 +178,11 @@ class _Process:
 
         exchange.open = open_watched
 
-    def _write(self, instance, store, batch, *, is_copy):
+    def _write(self, instance, store, batch, *, is_watched):
         world, host = self._world, self._host
         if not self._clock.alive:
             return
-        watched = not is_copy or (instance in host.node.instances and host.node.instances[instance].loaded)
+        watched = is_watched()
         if world.cpu.record and watched and PausableJob.running is not None:
             self._pause(self.cores.occupy(world.cpu.record * _records_in_turn(store, batch)))
         death = world.on_commit and world.on_commit(host, instance)
