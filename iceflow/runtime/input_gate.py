@@ -218,6 +218,7 @@ class InputGate:
 
     def _leave_if_stopped(self, checkpoint: Checkpoint) -> None:
         if checkpoint.stopped_early:
+            self._stuck_logs.close()  # the others now delete entries that it has not read
             for grantor in (*self._grantors.values(), *self._progress_grantors.values()):
                 grantor.leave()
 

@@ -138,6 +138,12 @@ class Frontiers:
                     progress[log] = StreamProgress(frontier)
         return progress
 
+    def end_again(self) -> dict[LogId, StreamProgress]:
+        """Have a finished instance say so in a later edition, in which its streams and its loop have begun anew."""
+        if self._loop is not None:
+            self._loop.claim(None, [])
+        return dict.fromkeys(self._router.consumers, StreamProgress(None))
+
     def tell_again(self) -> None:
         """Make the next `advance_output` return every consumer's progress, even if it is no news."""
         self._told = ()

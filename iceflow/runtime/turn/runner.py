@@ -257,8 +257,8 @@ class TurnRunner:
             progress = self.frontiers.advance_output(list_publicly=given.list_publicly)
             has_moved = checkpoint.watermarks is not watermarks or checkpoint.held != self._context.held
             self._changed |= has_moved or checkpoint.frontier is None
-        elif finished and checkpoint.edition and rescaler.is_active and rescaler.state.has_all_keys:
-            progress = dict.fromkeys(self._router.consumers, StreamProgress(None))  # its streams have begun anew
+        if checkpoint.finished and checkpoint.edition and rescaler.is_active and rescaler.state.has_all_keys:
+            progress |= self.frontiers.end_again()
         if command is not None:
             rescaler.follow_plan(command.rescale, progress, was_running=running, finished=checkpoint.finished)
         rescale_has_moved = rescaler.state != checkpoint.rescaling

@@ -34,23 +34,43 @@ def has_finished(world, text):
     return any(found and found.checkpoint.finished for found in running)
 
 
-def test_a_loop_that_has_finished_does_not_keep_the_upgraded_flow_from_ending():
-    live, looped, copied = Listed([1], endless=True), Collect(), Collect()
+def with_a_finished_loop():
+    """Return a live source, a sink, and an upgraded world. In its loop, a step without state has begun anew."""
+    live, sink = Listed([10], endless=True), Collect()
+
+    def count_down(loop, numbers):
+        passed = numbers.distinct(name="once").map(same, name="inside", instances=2)
+        return passed.filter(bool).map(lambda n: n - 1), passed
 
     def build(is_new):
         flow = ice.Flow("loop")
-        numbers = flow.source(Listed(range(4)), name="numbers")
-        rounds = numbers.iterate(lambda loop, n: n.map(lambda n: n + 1, name="inside", instances=2), 3, name="rounds")
-        rounds.sink(looped, name="looped")
-        records = flow.source(live, name="live")
-        (records.map(same, name="added") if is_new else records).sink(copied, name="copied")
+        looped = flow.source(Listed([2]), name="numbers").iterate(count_down, name="rounds")
+        records = flow.source(live, lambda n: n // 10, name="live")
+        merged = looped.merge(records.map(same, name="added") if is_new else records)
+        merged.reduce(max, name="greatest").sink(sink, name="out")
         return flow
 
-    world = upgraded(build, lambda world: has_finished(world, "looped/1"))
-    live.append(2)
+    return live, sink, upgraded(build, lambda world: sink.records and has_finished(world, "once/1"))
+
+
+def test_a_loop_that_has_finished_holds_no_epoch_of_the_upgraded_flow_open():
+    live, sink, world = with_a_finished_loop()
+    live.append(20)
+    world.run_until(lambda: sink.records == [2, 10])
     live.end()
     world.finish()
-    assert (sorted(looped.records), copied.records) == ([3, 4, 5, 6], [1, 2])
+    assert sink.records == [2, 10, 20]
+
+
+def test_a_member_of_a_finished_loop_does_not_miss_the_progress_that_it_has_no_use_for():
+    live, sink, world = with_a_finished_loop()
+    for name in world.hosts:
+        world.run(1)
+        world.restart(name)
+    world.run(20)
+    live.end()
+    world.finish()
+    assert sink.records == [2, 10]
 
 
 def half_finished(change):
