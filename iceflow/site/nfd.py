@@ -1,5 +1,7 @@
 """The faces and routes of a host's NFD, and the unit that sets them again whenever NFD starts."""
 
+from itertools import combinations
+
 from iceflow.net.packets.name import Name, to_uri
 from iceflow.net.transport.address import NFD_MTU
 from iceflow.site.description import SiteHost
@@ -42,14 +44,18 @@ def routes_unit(app: Name, host: SiteHost) -> tuple[str, str]:
 def nfdc_batch(app: Name, network: SiteNetwork, host: str) -> str:
     """Return the commands for `nfdc --batch`.
 
-    A node is routed over every neighbour from which a path leads to it, at the cost of that path's length. NFD tries
-    the cheapest first, and another when an Interest is repeated, so a ring or a mesh outlasts a broken link.
+    A node is routed over every neighbour from which a path leads to it, at the cost of that path's length. Where that
+    leaves a choice, the strategy ASF makes it by measuring. Best-route would go on sending into a link that is down.
     """
-    names = AppNames(app)
-    lines = [f"{HEADER}.", f"strategy set prefix {to_uri(names.sync)} strategy /localhost/nfd/strategy/multicast"]
-    for neighbour, face in network.neighbours(host, "udp").items():
+    names, faces = AppNames(app), network.neighbours(host, "udp")
+    behind = {neighbour: network.hops_from(neighbour, avoiding=host) for neighbour in faces}
+    has_choice = any(not one.keys().isdisjoint(other) for one, other in combinations(behind.values(), 2))
+    lines = [f"{HEADER}."]
+    for prefix, strategy in ((app, "asf" if has_choice else "best-route"), (names.sync, "multicast")):
+        lines.append(f"strategy set prefix {to_uri(prefix)} strategy /localhost/nfd/strategy/{strategy}")
+    for neighbour, face in faces.items():
         lines.append(f"face create remote {face} persistency permanent mtu {NFD_MTU}")
         lines.append(f"route add prefix {to_uri(names.sync)} nexthop {face} cost 1")
-        for node, hops in sorted(network.hops_from(neighbour, avoiding=host).items()):
+        for node, hops in sorted(behind[neighbour].items()):
             lines.append(f"route add prefix {to_uri(names.node(node))} nexthop {face} cost {hops + 1}")
     return "".join(f"{line}\n" for line in lines)

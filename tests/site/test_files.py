@@ -207,6 +207,8 @@ def test_nfd_routes_each_node_over_every_neighbour_that_leads_there():
         *("sync 3 1", "node/c 3 1", "node/d 3 2"),
         *("sync 4 1", "node/d 4 1", "node/c 4 2"),
     }
+    with_asf = [host for host in "abcd" if "strategy/asf" in Path(f"out/hosts/{host}/routes.nfdc").read_text()]
+    assert with_asf == ["b", "c", "d"]
     assert options_of("b")["listen"] == options_of("b")["peers"] == ()
 
 

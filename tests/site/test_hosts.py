@@ -20,6 +20,7 @@ from tests.support.daemons import ICEFLOW, Squares, hosts
 from tests.support.runs import ROOT, counts_in, wait_until
 
 pytestmark = pytest.mark.skipif(bool(why := namespaces.obstacle()), reason=f"no network namespaces: {why}")
+needs_nfd = pytest.mark.skipif(bool(nfd.missing()), reason=nfd.missing() or "")
 
 SETTINGS = f"user: root\nprogram: {json.dumps(sysconfig.get_path('scripts') + '/iceflow-node')}\n"
 # Each link is a network of its own, and no host routes IP. So only NDN can join a and c.
@@ -154,8 +155,8 @@ def test_a_running_site_renews_its_keys_gains_a_host_and_retires_another(shell, 
     assert hosts(wait_until(status))["square/1"] == "d"
 
 
-def start_nfd(host):
-    unit = host.unit("nfd-routes-word-count")
+def start_nfd(host, app="word-count"):
+    unit = host.unit(f"nfd-routes-{app}")
     variables = dict(assignment.split("=") for assignment in unit.settings["Environment"].split())
     config = nfd.CONFIG.format(level="WARN", cache_packets=1000, socket=host.nfd_socket, port=6363, mtu=8800)
     (host.root / "nfd.conf").write_text(config)
@@ -176,7 +177,7 @@ def start_embedded_forwarder(host):
     "start_forwarder",
     [
         start_embedded_forwarder,
-        pytest.param(start_nfd, marks=pytest.mark.skipif(bool(nfd.missing()), reason=nfd.missing() or "")),
+        pytest.param(start_nfd, marks=needs_nfd),
     ],
 )
 def test_the_routes_for_nfd_join_three_hosts_in_a_line(shell, network, start_forwarder):
@@ -185,3 +186,27 @@ def test_the_routes_for_nfd_join_three_hosts_in_a_line(shell, network, start_for
         host.install()
         start_forwarder(host)
     count_words(*network[:3])
+
+
+@needs_nfd
+def test_a_ring_of_nfds_outlasts_a_broken_link(shell, network):
+    a, b, c, _ = network
+    a.ip(f"link add across type veth peer name across netns /proc/{os.getpid()}/fd/{c.namespace}")
+    for end, host in enumerate((a, c), 1):
+        host.ip(f"address add 10.0.9.{end}/24 dev across")
+        host.ip("link set across up")
+    flow = Squares(shell.directory / "flow", None)
+    shutil.copy(ROOT / "tests/node/squares.py", "squares.py")
+    site = f"target: squares.py\nparams: {{directory: {json.dumps(str(flow.directory))}}}\nforwarder: nfd\n"
+    site += "hosts: {a: {actors: [square]}, b: {actors: []}, c: {actors: [read, write]}}\n"
+    write_site(shell, site + LINKS + "  - {a: 10.0.9.1, c: 10.0.9.2}\n")
+    for host in (a, b, c):
+        host.install()
+        start_nfd(host, "squares")
+        host.start_unit("iceflow-squares")
+    flow.allow(100_000)
+    flow.writes(100_000)
+    a.ip("link set across down")
+    flow.allow(200_000)
+    flow.writes(200_000)
+    c.start(*ICEFLOW, "status", "/squares", "--keys", "out/admin/keys").finish()
