@@ -91,6 +91,7 @@ class LoopProgress:
         self._touched: set[int] = set()  # the places for which both have to be worked out again
         self._paths: dict[int, list[_Path]] = {}  # from a place to this actor's input
         self._frontier: list[LogicalTime] = []
+        self._has_left = False
         self._claimed: tuple[object, ...] | None = None  # the last arguments of `claim`
         # Every member starts with a claim on its input at the earliest time, which all the others assume.
         counts = [((self._inputs[spec.name], (0, (0,) * len(spec.loops))), spec.instances) for spec in members]
@@ -141,6 +142,11 @@ class LoopProgress:
             self._change(pointstamp, -1)
         self._claims = claims
 
+    def leave(self) -> None:
+        """Give up all claims. No change is kept back any more, since this member may hear no more of the others."""
+        self._has_left = True
+        self.claim(None, [])
+
     def frontier(self) -> list[LogicalTime]:
         """Return the earliest logical times at which a record could still reach this actor, by rising epoch.
 
@@ -163,7 +169,7 @@ class LoopProgress:
                 taken_at = time
             elif place != self._input + 1 or change < 0:  # anything but a new claim on its output
                 return True
-        if taken_at is None:
+        if taken_at is None or self._has_left:
             return bool(self._unpublished)
         self.frontier()
         for place, arrivals in enumerate(self._arrivals):

@@ -141,7 +141,7 @@ class Frontiers:
     def end_again(self) -> dict[LogId, StreamProgress]:
         """Have a finished instance say so in a later edition, in which its streams and its loop have begun anew."""
         if self._loop is not None:
-            self._loop.claim(None, [])
+            self._loop.leave()
         return dict.fromkeys(self._router.consumers, StreamProgress(None))
 
     def tell_again(self) -> None:
