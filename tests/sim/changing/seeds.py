@@ -180,7 +180,7 @@ class _Admin:
             program = world.watched(self._versions.compile(version))
             drop += self._tally_to_drop(version)
             upgrade = self._plan_upgrade(program, drop)
-            if upgrade.changes_graph and not upgrade.refusals and self._keeps_late_records(upgrade):
+            if upgrade.changes_graph and not upgrade.refusals and self._keeps_late_records(program, upgrade):
                 break
             world.note(f"no upgrade to {version}: {upgrade.refusals[:1]}")
         else:
@@ -196,11 +196,12 @@ class _Admin:
             self._versions.note_upgrade(self._version, version, witnessed)
             self._version = version
 
-    def _keeps_late_records(self, upgrade):
+    def _keeps_late_records(self, program, upgrade):
         """A `with_time` that starts anew passes some records that the reference takes to be late."""
         actors = self.world.graph.actors
+        going_on = {old for name, old in upgrade.kept.items() if program.graph.actors[name].traits.clocks}
         has_late_output = any(name.startswith("late-in-") for name in actors)
-        return not (has_late_output and any(actors[name].traits.clocks for name in upgrade.dropped))
+        return not has_late_output or all(name in going_on for name, spec in actors.items() if spec.traits.clocks)
 
     def _tally_to_drop(self, version):
         if any(addition.kind == "tally" for addition in version.additions):

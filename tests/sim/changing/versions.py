@@ -19,7 +19,7 @@ from tests.sim.flows.sources import SOURCES
 from tests.sim.flows.turns import has_tiny_turns, streamed
 from tests.sim.process import Violation
 from tests.sim.seeds import compare
-from tests.sim.world import Collect
+from tests.sim.world import Collect, Listed
 
 
 def same(record):
@@ -73,19 +73,24 @@ class _NamedPlan(Plan):
 
 
 class RandomFlows:
-    """The flows of the plain seeds."""
+    """The flows of the plain seeds. In some, all the stages finish early, and only the source `idle` goes on."""
 
     kinds = ("fused", "unnamed", "named", "tally", "hold")
     widest = 3
 
     def __init__(self, seed):
         self._seed, self._plan = seed, _NamedPlan(seed)
-        self.words, self.places = self._plan.words, len(self._plan._stages) + 1
+        self.last_source = Random(f"idle {seed}").choice(["source-1", "source-1", "idle"])
+        self.words, self.places = f"{self._plan.words}; {self.last_source} ends last", len(self._plan._stages) + 1
 
     def build(self, between, instances):
         def widened(place, tset):
             tset = between(place, tset)
-            return tset.map(same, name="wide", instances=instances or 1) if place == self.places - 1 else tset
+            if place < self.places - 1:
+                return tset
+            if self.last_source == "idle":
+                tset = tset.merge(tset.flow.source(Listed(), name="idle"))
+            return tset.map(same, name="wide", instances=instances or 1)
 
         flow, self._expected = self._plan.realise(self._seed, widened)
         return flow
@@ -102,7 +107,7 @@ class KeyedFlows:
     """The flows of the elastic seeds, which have more records. Nothing that is added may change their order."""
 
     kinds = ("fused", "unnamed", "named")
-    places, widest = 2, 1
+    places, widest, last_source = 2, 1, "read"
 
     def __init__(self, seed, shape=None, records=240):
         random = Random(f"keyed flow {seed}")
@@ -186,12 +191,12 @@ class Versions:
         return changed._replace(additions=tuple(additions)), drop
 
     def feed(self, share):
-        """Let the first source have this share of its records more. Others get theirs sooner, and then finish."""
+        """Let the source that ends last have this share of its records more. Others get theirs sooner, and then finish."""
         for name, source in self._sources.items():
-            fed, records, is_first = len(source.records), self._inputs[name], name == next(iter(self._sources))
-            more = int(share * (1 if is_first else 4) * len(records) + self._random.random())
+            fed, records, is_last = len(source.records), self._inputs[name], name == self.flows.last_source
+            more = int(share * (1 if is_last else 4) * len(records) + self._random.random())
             source.records += records[fed : fed + more]
-            if len(source.records) == len(records) and (share == 1 or not is_first):
+            if len(source.records) == len(records) and (share == 1 or not is_last):
                 source.end()
 
     def rewind(self, snapshot):
