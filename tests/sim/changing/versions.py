@@ -191,7 +191,7 @@ class Versions:
         return changed._replace(additions=tuple(additions)), drop
 
     def feed(self, share):
-        """Let the source that ends last have this share of its records more. Others get theirs sooner, and then finish."""
+        """Let the source that ends last have this share of its records more. The others get more, and finish."""
         for name, source in self._sources.items():
             fed, records, is_last = len(source.records), self._inputs[name], name == self.flows.last_source
             more = int(share * (1 if is_last else 4) * len(records) + self._random.random())
