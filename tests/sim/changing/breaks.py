@@ -1,4 +1,4 @@
-"""Ways to break the protocols that change a flow, each of which some seed must notice. They take a `MonkeyPatch`."""
+"""Ways to break the protocols that change a flow, each of which a test must notice. They take a `MonkeyPatch`."""
 
 from random import Random
 from unittest.mock import ANY

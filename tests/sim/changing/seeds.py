@@ -128,11 +128,12 @@ class _Admin:
         world.on_plan = on_plan
         feed_within(random.choice([0.03, 0.1, 0.4]) + 8 * self._setting["delay"], 6)
         if random.random() < 0.4:
-            world.job_seconds, world.lag_seconds = random.choice([job_seconds, 0.02]), random.choice([0.05, 0.3])
+            world.job_seconds = random.choice([job_seconds, 0.02, 0.05, 0.05])
+            world.lag_seconds = {random.choice(world.present): random.choice([0.1, 0.3, 0.6])}
         faults = Faults(world) if random.random() < 0.8 else None
         timers += [world.clock.call_later(_FAULT_SECONDS, faults.heal)] if faults else []
         yield
-        world.on_plan, world.job_seconds, world.lag_seconds = None, job_seconds, 0.0
+        world.on_plan, world.job_seconds, world.lag_seconds = None, job_seconds, {}
         for timer in timers:
             timer.cancel()
         if faults:

@@ -67,7 +67,7 @@ class ChangingWorld(World):
         self.off = set()
         self.absent = set()  # those of them that the admin leaves off, and lists no instances for
         self.refusals = None  # while it is a list, it gets each node that is refused, with its program and the error
-        self.lag_seconds = 0.0  # the mean of `lag`
+        self.lag_seconds = {}  # by node, the mean of `lag`
         self.on_plan = None  # is called with each new plan
         self._restore = restore
         super().__init__(flow, seed, start=False, **options)
@@ -158,7 +158,7 @@ class ChangingWorld(World):
 
     def lag(self, node):
         """Draw how long a node leaves a status question waiting, or a pin. A test may replace this method."""
-        return self.lag_seconds and self.random.choice([0, self.random.expovariate(0.5 / self.lag_seconds)])
+        return self.lag_seconds[node] * 2 * self.random.random() if node in self.lag_seconds else 0
 
     def _lagging(self, clock, node, answer, *question):
         if lag := self.lag(node):
