@@ -130,6 +130,7 @@ class _Admin:
         if random.random() < 0.4:
             world.job_seconds = random.choice([job_seconds, 0.02, 0.05, 0.05])
             world.lag_seconds = {random.choice(world.present): random.choice([0.1, 0.3, 0.6])}
+            timers.append(world.clock.call_later(3 * _FAULT_SECONDS, world.lag_seconds.clear))
         faults = Faults(world) if random.random() < 0.8 else None
         timers += [world.clock.call_later(_FAULT_SECONDS, faults.heal)] if faults else []
         yield
