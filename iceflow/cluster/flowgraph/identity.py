@@ -61,6 +61,7 @@ class NodeIdentity(msgspec.Struct):
     # The numbers of instances and the links that this edition began with. None means those in `fingerprint`.
     first_outline: GraphOutline | None = None
     proposal: ProposedGraph | None = None
+    dropped: tuple[str, ...] = ()  # the `--drop` of this edition, until the node is started without it
     upgraded_at: float = 0.0  # the Unix time at which it was last started with `--upgrade`
     restored_from: str | None = None  # the id of the snapshot that the run began from
 

@@ -47,7 +47,7 @@ def enter_edition(identity: NodeIdentity, edition: Edition) -> bool:
     renamed = {step.stored_name: name for name, step in edition.kept.items() if edition.number == identity.edition + 1}
     identity.started = [InstanceId(renamed[actor], number) for actor, number in identity.started if actor in renamed]
     identity.fingerprint, identity.proposal, identity.received, identity.move_keys = fingerprint, None, {}, {}
-    identity.edition, identity.first_outline = edition.number, edition.outline
+    identity.edition, identity.first_outline, identity.dropped = edition.number, edition.outline, edition.dropped
     return True
 
 

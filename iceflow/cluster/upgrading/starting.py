@@ -1,5 +1,6 @@
 """Deciding whether a node may start with its flow, given the identity that it has stored."""
 
+import logging
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -12,9 +13,14 @@ from iceflow.model.resuming.matching import swapped_steps
 from iceflow.model.resuming.objections import RunFacts
 from iceflow.model.resuming.upgrade import UpgradePlan, plan_upgrade
 
+log = logging.getLogger("iceflow")
+
 NEEDS_STOP = (
     "the graph can change only after `iceflow stop APP`, which lets the records that are under way arrive. Run the "
     "flow as it was, stop it with that command, and then upgrade"
+)
+DROPPED_BEFORE = (
+    "--drop is ignored, since the last upgrade has carried it out. To drop again, first start once without it"
 )
 
 
@@ -54,6 +60,11 @@ def plan_upgrade_of(identity: NodeIdentity, new: Fingerprint, drop: Collection[s
     return plan_upgrade(identity.fingerprint, new, drop, RunFacts(plan.counts, finished, holding))
 
 
+def is_repeated(identity: NodeIdentity, new: Fingerprint, drop: Collection[str]) -> bool:
+    """Whether `--drop` is left over from the last upgrade, as when its command is given again to resume the run."""
+    return bool(drop) and set(drop) == set(identity.dropped) and new.shape() == identity.fingerprint.shape()
+
+
 def prepare_start(
     identity: NodeIdentity, new: Fingerprint, request: UpgradeRequest | None, now: float, place: object
 ) -> None:
@@ -62,6 +73,8 @@ def prepare_start(
     `now` is Unix time, and `place` says in a refusal where the state is. The caller commits the identity.
     """
     proposal, identity.proposal = identity.proposal, None
+    if request is None or request.drop != identity.dropped:
+        identity.dropped = ()
     if request is None and proposal and _is_same(new, proposal.fingerprint) and not _is_same(new, identity.fingerprint):
         request = UpgradeRequest(proposal.drop)  # a kill has interrupted this very upgrade
     if request is None:
@@ -74,8 +87,9 @@ def prepare_start(
         identity.fingerprint = new
         return
     plan, drop = stored_plan(identity), request.drop
-    if not plan.is_stopped and plan.edition is not None and drop == plan.edition.dropped:
-        drop = ()  # the command of the last upgrade is being repeated
+    if is_repeated(identity, new, drop):
+        log.warning("%s", DROPPED_BEFORE)
+        drop = ()
     upgrade = plan_upgrade_of(identity, new, drop)
     if upgrade.changes_graph:
         _check_graph_change(identity, new, plan, upgrade)

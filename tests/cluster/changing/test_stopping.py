@@ -149,3 +149,24 @@ def test_a_stop_ends_on_slow_links_although_the_places_of_several_origins_follow
     world = ChangingWorld(flow, nodes={"n1": ["read"], "n2": others}, forwarders=2, delay=0.1)
     world.run(2)
     assert world.carry_out("stop", "", limit=10) is None
+
+
+def test_a_drop_that_is_left_over_from_the_last_upgrade_drops_nothing_again(caplog):
+    source, flow = Listed(endless=True), ice.Flow("counts")
+    counts = flow.source(source, name="read").stateful(lambda count, _: (count + 1, [count + 1]), 0, name="count")
+    counts.sink(Collect(), name="out")
+    world, drop = ChangingWorld(flow, nodes=2, enrolled=False), UpgradeRequest(("count",))
+
+    def count_after_a_stop_and_a_start_with(upgrade):
+        operations.stop(world)
+        for name in world.hosts:
+            world.launch(name, world.program, upgrade)
+        before = len(world.results["out"])
+        source.append(("key", None))
+        world.run_until(lambda: len(world.results["out"]) > before)
+        return world.results["out"][-1][1][1]
+
+    operations.settle(world)
+    counted = [count_after_a_stop_and_a_start_with(upgrade) for upgrade in (None, None, drop, drop, drop, None, drop)]
+    assert counted == [1, 2, 1, 2, 3, 4, 1]
+    assert "--drop is ignored" in caplog.text
