@@ -34,7 +34,7 @@ class Row(NamedTuple):
     large: Measured
     tenfold: Measured
     plain: Measured  # at that size
-    baseline: Measured | None  # of an earlier IceFlow, at the large size
+    baseline: list[Measured]  # of an earlier IceFlow, at both sizes, if it was asked for
 
     @property
     def ratio(self) -> float:
@@ -53,10 +53,9 @@ class Row(NamedTuple):
         ]
 
     def speed_up(self) -> str:
-        """Compare the whole processes' times at the large size."""
-        if (old := self.baseline) is None:
-            return ""
-        return f"{old.seconds / self.large.seconds:.1f}x ({old.cpu_seconds / self.large.cpu_seconds:.1f}x)"
+        """Compare the whole processes' times, at the large size and at ten times that."""
+        pairs = zip(self.baseline, (self.large, self.tenfold), strict=False)
+        return ", ".join(f"{old.seconds / new.seconds:.1f}x" for old, new in pairs)
 
 
 class Contest:
@@ -113,9 +112,11 @@ def run(group: str, job: Job, keys: str, options: argparse.Namespace) -> Row:
     small_runs = {interface: small.through(interface) for interface in (interfaces if keys == "even" else [chosen])}
     contest = Contest(group, job, size, seed, keys)
     large = contest.through(chosen)
-    baseline = contest.on_baseline(options.baseline) if options.baseline and job.app and not job.is_new else None
+    has_baseline = options.baseline and job.app and not job.is_new
+    baseline = [contest.on_baseline(options.baseline)] if has_baseline else []
     tenfold = Contest(group, job, 10 * size, seed, keys)
     ours, plain = tenfold.through(chosen), tenfold.plain
+    baseline += [tenfold.on_baseline(options.baseline)] if has_baseline else []
     cpu_seconds = ours.cpu_seconds - small_runs[chosen].cpu_seconds, plain.cpu_seconds - small.plain.cpu_seconds
     small_seconds = max(run.seconds for run in small_runs.values())
     return Row(job, keys, 10 * size, small_seconds, *cpu_seconds, large, ours, plain, baseline)
@@ -141,7 +142,7 @@ def main() -> None:
                 print(*rows[-1].cells(), rows[-1].speed_up(), sep=" | ", file=sys.stderr, flush=True)
     titles = ["Job", "Size", "Time", "CPU against plain Python", "Time against a tenth", "Memory (plain)", "Small job"]
     rows.sort(key=lambda row: -row.ratio)
-    table = [[*titles, "Speed-up at a tenth (CPU)"], *([*row.cells(), row.speed_up()] for row in rows)]
+    table = [[*titles, "Speed-up at a tenth, and at the size"], *([*row.cells(), row.speed_up()] for row in rows)]
     print_table(table if options.baseline else [cells[:-1] for cells in table])
 
 
