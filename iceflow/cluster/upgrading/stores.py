@@ -17,6 +17,7 @@ from iceflow.store import Store
 from iceflow.store.batch import WriteBatch
 from iceflow.stream.producing.layout import LOGS, PUBLIC, STREAM_PREFIXES
 from iceflow.stream.producing.writer import LogEnd
+from iceflow.stream.protocol.names import first_number_of
 
 
 def carry_store_over(store: Store, instance: InstanceId, edition: Edition, traits: StateTraits) -> None:
@@ -30,7 +31,7 @@ def carry_store_over(store: Store, instance: InstanceId, edition: Edition, trait
     if kept.stored_name == instance.actor:  # readers outside the run go on where they were
         checkpoint.writer = replace(writer, log_ends={PUBLIC: writer.log_ends.get(PUBLIC, LogEnd())})
     else:  # another step may have published under this name
-        checkpoint.writer = replace(writer, partitions={}, log_ends={})
+        checkpoint.writer = replace(writer, partitions={}, log_ends={PUBLIC: LogEnd(first_number_of(edition.number))})
         for prefix in STREAM_PREFIXES:
             writes.delete_prefix(prefix)
     checkpoint.edition, checkpoint.key_types = edition.number, {}

@@ -40,6 +40,11 @@ def run_started_at(run: int) -> float:
     return (run >> _RANDOM_RUN_BITS) / 1000
 
 
+def first_number_of(edition: int) -> int:
+    """What this edition numbers comes after this, and all that earlier ones numbered comes before it."""
+    return edition << _NUMBER_BITS
+
+
 class AppNames(msgspec.Struct, frozen=True):
     """The names that do not depend on the run."""
 
@@ -103,8 +108,7 @@ class RunNames(AppNames, frozen=True):
 
     @property
     def first_number(self) -> int:
-        """What this edition numbers comes after this, and all that earlier ones numbered comes before it."""
-        return self.edition << _NUMBER_BITS
+        return first_number_of(self.edition)
 
     def object(self, producer: InstanceId, partition: int, number: int, tag: list[bytes]) -> Name:
         return self.data(producer) + digits(partition) + digits(number) + self.object_suffix(tag)

@@ -3,8 +3,16 @@
 import pytest
 
 import iceflow as ice
+from iceflow.cluster.flowgraph.document import GraphOutline
+from iceflow.cluster.plan.operations import Edition, KeptStep, StepAtRest
 from iceflow.cluster.upgrading.starting import UpgradeRequest
+from iceflow.cluster.upgrading.stores import carry_store_over
 from iceflow.model.errors import ConfigError
+from iceflow.model.graph import InstanceId, StateTraits
+from iceflow.runtime.turn.checkpoint import Checkpoint
+from iceflow.store import MemoryStore, WriteBatch
+from iceflow.stream.producing.layout import PUBLIC
+from iceflow.stream.producing.writer import LogEnd, SavedWriter
 from tests.sim.changing import operations
 from tests.sim.changing.versions import same
 from tests.sim.changing.world import ChangingWorld
@@ -102,3 +110,14 @@ def test_a_step_can_be_added_before_a_finished_instance_if_the_links_stay_direct
     source.end()
     world.finish()
     assert sorted(sink.records) == [0, *range(1, 40, 2)]
+
+
+def test_a_renamed_step_numbers_on_from_its_edition_even_if_it_commits_nothing_in_that():
+    store, writes = MemoryStore(), WriteBatch()
+    Checkpoint(frontier=None, writer=SavedWriter({"out": (1, 7)}, {PUBLIC: LogEnd(7)})).save(writes)
+    store.commit(writes)
+    for number, stored_name in [(1, "map-2"), (2, "map-4")]:
+        kept = {"map-4": KeptStep(stored_name, StepAtRest(0, 0, True, None), {})}
+        edition = Edition(number, b"", GraphOutline({"map-4": 1}, []), kept, ())
+        carry_store_over(store, InstanceId("map-4", 1), edition, StateTraits())
+        assert Checkpoint.load(store).writer == SavedWriter({}, {PUBLIC: LogEnd(2**40)})
