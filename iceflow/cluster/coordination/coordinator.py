@@ -72,7 +72,7 @@ class Coordinator:
     def busy(self) -> bool:
         """Whether the first placement or an earlier change is still under way."""
         plan = self.plan
-        is_changing = plan.rescale or plan.stop or self.plan.is_pinning or self._plans.unplaced or self._plans.moving
+        is_changing = plan.rescale or plan.stop or plan.is_pinning or self._plans.unplaced or self._plans.moving
         return bool(self._waiting or is_changing)
 
     @property

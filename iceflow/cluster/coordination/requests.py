@@ -21,6 +21,7 @@ from iceflow.cluster.coordination.coordinator import Coordinator, Done
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.codec.messages import Count, NodeMessage, decode, encode
 from iceflow.net.clock import Alarm
+from iceflow.net.drops import put_bounded
 from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import Name, generic
 from iceflow.net.packets.packet import Data, with_parameters
@@ -167,9 +168,7 @@ class RequestServer:
         elif coordinator is None or coordinator.busy or request.version != coordinator.plan.version:
             interest.reply(self._sign(interest.name))
         else:
-            self._replies[interest.name] = interest
-            if len(self._replies) > _KEPT_REPLIES:
-                del self._replies[next(iter(self._replies))]
+            put_bounded(self._replies, interest.name, interest, _KEPT_REPLIES)
             done = partial(self._on_decided, interest.name, coordinator, certificate)
             if request.verb == "scale":
                 coordinator.scale(request.subject, request.instances, done, pin=True)

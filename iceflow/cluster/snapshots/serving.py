@@ -118,10 +118,9 @@ class SnapshotServer:
 
     def _give_up_if_idle(self) -> None:
         now = self._network.clock.now()
-        if left := [
-            server.asked_at + _IDLE_SECONDS - now for server in self._servers if now < server.asked_at + _IDLE_SECONDS
-        ]:
-            self._giving_up.within(max(left))
+        seconds_left = max((server.asked_at + _IDLE_SECONDS - now for server in self._servers), default=0.0)
+        if seconds_left > 0:
+            self._giving_up.within(seconds_left)
         else:
             self.close()
 
