@@ -19,7 +19,7 @@ from iceflow.runtime.actors.problems import loss_rows
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.actors.worker import Worker
 from iceflow.runtime.callbacks.context import HostServices, RunningContext, WakeUp
-from iceflow.runtime.committer import Committer, WrittenCommit
+from iceflow.runtime.committer import Committer, Copies, WrittenCommit
 from iceflow.runtime.demand import is_needed
 from iceflow.runtime.diagnostics.stacks import UserCall, call_in_thread
 from iceflow.runtime.diagnostics.status import Doing, Stopwatch, instance_status, rest_status
@@ -62,6 +62,7 @@ class InstanceResources(msgspec.Struct, frozen=True):
     find_call: Callable[[], UserCall | None] | None = None  # for a simulated worker, which has no thread to look at
     new_flusher: Callable[[], Worker] | None = None  # see `Committer`
     trace: TraceFile | None = None
+    copies: Copies | None = None
 
 
 class InstanceListener(Protocol):
@@ -70,6 +71,9 @@ class InstanceListener(Protocol):
 
     def on_readiness(self) -> None:
         """Called when the instance has loaded its store, and after its first turn, which runs `on_start`."""
+
+    def on_records(self) -> None:
+        """Called when it has released a commit that took some input."""
 
     def on_failed(self, instance: InstanceId, error: BaseException) -> None: ...
 
@@ -110,6 +114,7 @@ class Instance:
         self._store: Store | None = None  # this and the next two are None until it has been loaded
         self._index: InstanceIndex | None = None
         self._loaded: _RunningParts | None = None
+        self._uncopied: LoadedStore | None = None  # it is not served until the backups have all its commits
         self._flights: Flights | None = None  # only in and after a source that drops
         self._busy = True  # the worker thread is loading, or taking a turn
         self._halted = False  # it has stopped or failed
@@ -130,7 +135,7 @@ class Instance:
         self._turn_size = TurnSize(min((s for s in seconds if s < math.inf), default=budgets.DEFAULT_BUFFER_SECONDS))
         self._stopwatch = Stopwatch(self._clock)
         tracer = None if resources.trace is None else Tracer(resources.trace, network.names, instance)
-        self._thread = TurnThread(program, instance, network, tracer)
+        self._thread = TurnThread(program, instance, network, tracer, resources.copies)
         self._turn_started = self._clock.now()
         self._watchdog = Watchdog(
             instance.actor,
@@ -139,7 +144,7 @@ class Instance:
         )
         network.endpoint.reserve(network.names.instance(instance))
         load = partial(self._thread.load, resources.open_store, resources.worker, resources.host)
-        resources.worker.submit(load, self._on_loaded, self._fail)
+        resources.worker.submit(load, self._on_opened, self._fail)
 
     @property
     def loaded(self) -> bool:
@@ -169,6 +174,19 @@ class Instance:
         """Where its store and its files are, if they are on a disk."""
         return self._resources.host.directory and self._resources.host.directory.parent
 
+    @property
+    def outlet(self) -> Outlet | None:
+        return self._loaded and self._loaded.outlet
+
+    @property
+    def has_work_under_way(self) -> bool:
+        """Whether it has been sent any record, or has made any, that its released commits do not fully account for."""
+        if self._loaded is None or self._busy or self._has_more:
+            return True
+        runner, _, input_gate, committer = self._loaded
+        holds_input = any(inlet.held_bytes for inlet in input_gate.inlets.values())
+        return holds_input or bool(committer.unreleased or runner.frontiers.held_times())
+
     def follow_rescale(self, command: RescaleCommand) -> None:
         """Take part in a rescale of its own actor, or of a producer or consumer."""
         if command != self._rescale:
@@ -193,10 +211,11 @@ class Instance:
         assert self._store is not None
         return self._store.pin(self._resources.host.directory)
 
-    def flush(self) -> None:
-        """Make durable all that it has written. It must be loaded, and any thread may call this."""
-        assert self._store is not None
-        self._store.flush()
+    def when_released(self, callback: Callable[[], None]) -> None:
+        """Call back once all that it has written is released, unless it stops or fails first. It must be loaded."""
+        assert self._loaded is not None
+        wait = partial(self._loaded.committer.when_released, callback)
+        self._resources.worker.submit(lambda: None, lambda _: wait(), self._fail)
 
     def hold_releases(self, *, holds: bool) -> None:
         """Let nobody see a new commit until this is called again, and take no turn meanwhile."""
@@ -223,7 +242,8 @@ class Instance:
     def look_for_problems(self) -> None:
         """Let the watchdog look for a turn or a stream that is stuck. The node calls this every few seconds."""
         now = self._clock.now()
-        self._watchdog.look_at_turn(self._turn_started if self._busy and not self._halted else None, now)
+        is_working = self._busy and not self._halted and self._uncopied is None
+        self._watchdog.look_at_turn(self._turn_started if is_working else None, now)
         if self._loaded is not None and not self._halted:
             self._watchdog.look_at_streams(self._loaded.input_gate, self._loaded.outlet.backlogs, now)
 
@@ -278,10 +298,24 @@ class Instance:
             self._loaded.input_gate.close()
         self._resources.worker.submit(self._thread.unload, finish, finish)
 
-    def _on_loaded(self, loaded: LoadedStore) -> None:
+    def _on_opened(self, loaded: LoadedStore) -> None:
         if self._halted:
             return
-        self._store, runner, self._index = loaded
+        if (copies := self._resources.copies) is None:
+            self._on_loaded(loaded)
+        else:
+            self._uncopied = loaded
+            copies.start(partial(self._on_safe, copies))
+
+    def _on_safe(self, copies: Copies) -> None:
+        if self._loaded is not None:
+            self._loaded.committer.release_due()
+        elif (loaded := self._uncopied) is not None and loaded.number <= copies.safe and not self._halted:
+            self._uncopied = None
+            self._on_loaded(loaded)
+
+    def _on_loaded(self, loaded: LoadedStore) -> None:
+        self._store, runner, self._index, _ = loaded
         graph, checkpoint = self._program.graph, runner.checkpoint.snapshot()
         outlet = Outlet(
             self._network,
@@ -300,7 +334,8 @@ class Instance:
         if self._index is not None:
             self._index.log = outlet.public
         input_gate = InputGate(self._exchange, graph, self.id, checkpoint, self._schedule_soon, self._fail)
-        committer = Committer(self._store, self._resources.new_flusher, self._release, self._fail)
+        new_flusher, copies = self._resources.new_flusher, self._resources.copies
+        committer = Committer(self._store, new_flusher, self._release, self._fail, copies, self._call_after_commit)
         self._loaded, self._written = _RunningParts(runner, outlet, input_gate, committer), checkpoint
         self._connect_consumers(checkpoint, outlet)
         if checkpoint.writer is not None:  # it has committed before
@@ -355,7 +390,8 @@ class Instance:
         if self._busy or self._halted or self._loaded is None or self.start_gate.awaited:
             return
         runner, outlet, input_gate, committer = self._loaded
-        if committer.is_holding:
+        if not committer.allows_turn:
+            self._stopwatch.turn_to("blocked", self._clock.now())
             return
         now, rescaling, observed = self._clock.now(), self.checkpoint.rescaling, outlet.observed
         full = bool(outlet.crowded) and self._backpressure.is_full(now)
@@ -417,13 +453,15 @@ class Instance:
         return not is_needed(graph, self.id.actor, outlet.open_streams, outlet.left, observed=outlet.observed)
 
     def _start_turn(self, loaded: _RunningParts, given: TurnInput, now: float) -> None:
-        can_flush_later = loaded.committer.can_flush_later
-        has_input = can_flush_later and loaded.input_gate.has_input
+        can_run_ahead, has_flusher = loaded.committer.can_run_ahead, loaded.committer.has_flusher
+        has_input = has_flusher and loaded.input_gate.has_input
         if given.wake:
             self._wake_up, self._was_full = None, False
         self._rescale_is_new, self._busy, self._turn_started = False, True, now
         self._stopwatch.turn_to("busy", now)
-        turn = partial(self._thread.take_turn, given, can_flush_later=can_flush_later, has_input=has_input)
+        turn = partial(
+            self._thread.take_turn, given, can_run_ahead=can_run_ahead, has_flusher=has_flusher, has_input=has_input
+        )
         self._resources.worker.submit(turn, partial(self._on_turn, given), self._fail)
 
     def _is_due(self, moment: float, now: float) -> bool:
@@ -468,6 +506,14 @@ class Instance:
         if given.garbage or not outlet.garbage:
             self._housekeeping_at = None
 
+    def _call_after_commit(self, done: Callable[[], None]) -> None:
+        def on_told(wake_up: WakeUp | None) -> None:
+            self._wake_up = wake_up or self._wake_up
+            done()
+            self._schedule()
+
+        self._resources.worker.submit(self._thread.after_commit, on_told, self._fail)
+
     def _release(self, commit: WrittenCommit) -> None:
         """Let others see a commit that is durable: publish its output, and acknowledge its input."""
         assert self._loaded is not None
@@ -479,6 +525,8 @@ class Instance:
         outlet.publish(commit.publication)
         input_gate.committed(checkpoint, commit.deliveries, self._turn_size)
         self._exchange.flush()
+        if commit.deliveries:
+            self._listener.on_records()
 
     def _note_commit(self, checkpoint: Checkpoint, outlet: Outlet) -> None:
         self.checkpoint = checkpoint

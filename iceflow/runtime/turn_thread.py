@@ -10,7 +10,7 @@ from iceflow.net.fetching.content_keys import KeyMaker
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.actors.worker import Worker
 from iceflow.runtime.callbacks.context import HostServices, WakeUp
-from iceflow.runtime.committer import WrittenCommit
+from iceflow.runtime.committer import Copies, WrittenCommit
 from iceflow.runtime.diagnostics.trace import Tracer
 from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.runtime.turn.runner import TurnInput, TurnRunner
@@ -32,12 +32,16 @@ class LoadedStore(NamedTuple):
     store: Store
     runner: TurnRunner
     key_index: InstanceIndex | None  # if its actor has the option `index`
+    number: int  # see `Copies.last_written`
 
 
 class TurnThread:
-    """Call `load`, `take_turn` and `unload` only on the instance's worker."""
+    """Call its methods only on the instance's worker."""
 
-    def __init__(self, program: Program, instance: InstanceId, network: RunNetwork, tracer: Tracer | None) -> None:
+    def __init__(
+        self, program: Program, instance: InstanceId, network: RunNetwork, tracer: Tracer | None, copies: Copies | None
+    ) -> None:
+        self._last_written = copies.last_written if copies else int
         self.final: Checkpoint | None = None  # what the store held when it was closed
         self._program, self._id, self._network, self._tracer = program, instance, network, tracer
         self._store: Store | None = None
@@ -58,9 +62,11 @@ class TurnThread:
                 store.flush()
         else:
             InstanceIndex.remove(store)
-        return LoadedStore(store, runner, self._index)
+        if number := self._last_written():
+            store.flush()
+        return LoadedStore(store, runner, self._index, number)
 
-    def take_turn(self, given: TurnInput, *, can_flush_later: bool, has_input: bool) -> TakenTurn:
+    def take_turn(self, given: TurnInput, *, can_run_ahead: bool, has_flusher: bool, has_input: bool) -> TakenTurn:
         """`has_input` says that more input is waiting. If there is nothing to do meanwhile, the turn flushes itself."""
         store, runner = self._store, self._runner
         assert store is not None and runner is not None
@@ -73,15 +79,23 @@ class TurnThread:
         store.write(commit.writes)
         if self._index is not None:
             self._update_index(self._index, runner)
-        flush_later = (
-            can_flush_later and runner.may_run_ahead and (has_input or has_more or self._is_wake_up_due(runner))
-        )
+        runs_ahead, number = can_run_ahead and runner.may_run_ahead, self._last_written()
+        flush_later = runs_ahead and has_flusher and (has_input or has_more or self._is_wake_up_due(runner))
         if not flush_later:
             store.flush()
-            runner.after_commit()
+            if not number:
+                runner.after_commit()
         written = WrittenCommit(runner.checkpoint.snapshot(), commit.publication, given.deliveries, not flush_later)
+        if number:
+            written.number, written.owes_after_commit = number, not runs_ahead
         self._written = written.checkpoint
         return TakenTurn(written, runner.next_wake_up, has_more)
+
+    def after_commit(self) -> WakeUp | None:
+        """Tell the actor of a commit that has had to wait for backups."""
+        assert self._runner is not None
+        self._runner.after_commit()
+        return self._runner.next_wake_up
 
     def unload(self) -> None:
         try:

@@ -42,6 +42,7 @@ class SnapshotServer:
         self._last_version = plans.current.version  # an earlier process may have pinned for an order up to this one
         self._order: SnapshotOrder | None = None  # the one that it is working on
         self._held: list[Instance] = []
+        self._is_releasing = False  # all nodes have pinned their stores for that order
         self._worker: Worker | None = None
         self._opened = ExitStack()  # is used on the worker
         self._pins: dict[InstanceId, PinnedStore] = {}
@@ -51,7 +52,7 @@ class SnapshotServer:
 
     @property
     def served_version(self) -> int:
-        return self._order.version if self._order and self._servers else 0
+        return self._order.version if self._order and self._is_releasing else 0
 
     def follow_plan(self) -> None:
         plan, store_id = self._plans.current, self._plans.replica.identity.store_id
@@ -61,8 +62,8 @@ class SnapshotServer:
         if order is None:
             return
         if order.is_pinned:
-            if self._pins and not self._servers:
-                self._serve(order)
+            if self._pins and not self._is_releasing:
+                self._serve_when_released(order)
         elif order.version > self._last_version:
             own = [self._instances.get(i) for i, owner in plan.owners.items() if owner.store_id == store_id]
             if all(instance is not None and instance.has_committed for instance in own):
@@ -79,7 +80,7 @@ class SnapshotServer:
             server.close()
         if (worker := self._worker) is not None:
             worker.submit(self._opened.close, lambda _: worker.close(), lambda _: worker.close())
-        self._order, self._worker, self._pins, self._servers = None, None, {}, []
+        self._order, self._worker, self._pins, self._servers, self._is_releasing = None, None, {}, [], False
 
     def _pin(self, order: SnapshotOrder, instances: list[Instance]) -> None:
         self._order, self._last_version, self._held = order, order.version, instances
@@ -100,16 +101,30 @@ class SnapshotServer:
 
         self._worker.submit(pin_all, on_pinned, partial(self._on_error, order))
 
+    def _serve_when_released(self, order: SnapshotOrder) -> None:
+        """A power cut or a takeover could take back a pinned commit that is unreleased, and a sink would write anew."""
+        working_on, unreleased = self._order, {instance.id for instance in self._held}
+
+        def on_released(instance: InstanceId | None) -> None:
+            unreleased.discard(instance or DESCRIPTION)
+            if not unreleased and self._order is working_on and not self._servers:
+                self._serve(order)
+
+        self._is_releasing = True
+        self._giving_up.cancel()
+        self._giving_up.within(_IDLE_SECONDS)
+        for held in self._held:
+            held.when_released(partial(on_released, held.id))
+        self._release()
+        on_released(None)
+
     def _serve(self, order: SnapshotOrder) -> None:
         assert self._worker is not None and self._order is not None
         network, node, on_error = self._network, self._plans.replica.identity.node, partial(self._on_error, self._order)
-        for held in self._held:  # a power cut could take a pinned commit back, and a sink would then write anew
-            self._worker.submit(held.flush, lambda _: None, on_error)
-        self._release()
         for instance, pinned in self._pins.items():
             prefix = network.names.snapshot(node, instance, order.version)
             admin = Recipient(order.admin, network.trust.entropy(SECRET_BYTES))
-            self._servers.append(PartServer(network, prefix, admin, partial(_itself, pinned), self._worker, on_error))
+            self._servers.append(PartServer(network, prefix, admin, pinned, self._worker, on_error))
 
     def _release(self) -> None:
         held, self._held = self._held, []
@@ -129,7 +144,3 @@ class SnapshotServer:
         if self._order is order:
             log.warning("this node gives up a snapshot: %s", error)
             self.close()
-
-
-def _itself(pinned: PinnedStore) -> PinnedStore:
-    return pinned

@@ -25,18 +25,26 @@ _MAX_WAITING_REQUESTS = 512  # beyond this the oldest is forgotten, and its send
 
 class Recipient(NamedTuple):
     node: str
-    secret: bytes  # the key of the transfer, which must be the same whenever its prefix is served
+    secret: bytes  # the key of the transfer
+
+
+def serve_piece(request: Request, name: Name, content: bytes) -> None:
+    """Answer an Interest for a piece of the `content` that has this name."""
+    piece, size = read_piece(request.name[len(name) :]), segment_bytes(name)
+    if piece.first < (segments := -(-len(content) // size)):
+        part = memoryview(content)[piece.first * size : piece.end * size]
+        request.reply(make_piece(request.name, part, piece, segments))
 
 
 class PartServer:
-    """Answers for the parts of the store that `pinned()` gives. That is called, and the store read, on `worker`."""
+    """Answers for the parts of a `pinned` store, which is read on `worker`."""
 
     def __init__(
         self,
         network: RunNetwork,
         prefix: Name,
         recipient: Recipient,
-        pinned: Callable[[], PinnedStore],
+        pinned: PinnedStore,
         worker: Worker,
         on_error: Callable[[BaseException], None],
     ) -> None:
@@ -67,20 +75,17 @@ class PartServer:
                 self._worker.submit(partial(self._make, number), partial(self._on_made, number), self._on_error)
             self._waiting = [*self._waiting[1 - _MAX_WAITING_REQUESTS :], request]
             return
-        size = segment_bytes(self._prefix + first)
-        segments = -(-len(part) // size)
-        if not rest:
+        if rest:
+            serve_piece(request, self._prefix + first, part)
+        else:
+            segments = -(-len(part) // segment_bytes(request.name))
             header = PartHeader(segments, sha256(part).digest(), encrypted=bool(self._secret))
             request.reply(self._network.trust.sign(request.name, encode(header)))
-            return
-        piece = read_piece(b"".join(rest))
-        if piece.first < segments:
-            request.reply(make_piece(request.name, part[piece.first * size : piece.end * size], piece, segments))
 
     def _make(self, number: int) -> bytes | None:
         """Return the part of this number, or None if there is no such part."""
         if self._remaining is None or number <= self._last_read:
-            self._remaining = enumerate(parts_of(self._pinned()), 1)
+            self._remaining = enumerate(parts_of(self._pinned), 1)
         for read, part in self._remaining:
             self._last_read = read
             if read == number:

@@ -28,6 +28,7 @@ def carry_store_over(store: Store, instance: InstanceId, edition: Edition, trait
     has_backlog = any(not key.startswith(PUBLIC.prefix) for key, _ in store.scan(LOGS))
     if kept is None or writer is None or has_backlog or checkpoint.edition != edition.number - 1:
         raise StoreError(f"the store of {instance} is not as it was when the run stopped; put the current one back")
+    writer = replace(writer, first_number=0)
     if kept.stored_name == instance.actor:  # readers outside the run go on where they were
         checkpoint.writer = replace(writer, log_ends={PUBLIC: writer.log_ends.get(PUBLIC, LogEnd())})
     else:  # another step may have published under this name

@@ -25,9 +25,10 @@ class Position(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """How far an instance has read one log: a producer's manifests, or the progress updates of a loop's member."""
 
     number: int = 0  # of the last entry that was consumed
-    chain: bytes = b""  # that entry's hash, which the next entry must repeat
+    chain: bytes = b""  # that entry's hash, which the next entry must repeat; a rebuilt instance does not know it
     frontier: int | None = 0  # the earliest epoch that may still come; None when the stream has ended
     watermark: int = BEFORE_ALL
+    records: int = 0  # in all the manifests so far
 
 
 _START = Position()

@@ -146,9 +146,10 @@ class Inputs:
     def _advance(self, delivery: Delivery, input_watermark: int) -> None:
         checkpoint, producer, manifest = self._checkpoint, delivery.producer, delivery.manifest
         before = checkpoint.position(producer)
-        if manifest.previous != before.chain:
+        if manifest.previous != before.chain and (before.chain or not before.number):
             raise diverged(f"manifest {delivery.number} of {producer}", self._id)
-        position = Position(delivery.number, delivery.chain, manifest.frontier, manifest.watermark)
+        records = before.records + delivery.records
+        position = Position(delivery.number, delivery.chain, manifest.frontier, manifest.watermark, records)
         checkpoint.positions[producer] = position
         if position.frontier != before.frontier:
             self._frontier_is_for = None

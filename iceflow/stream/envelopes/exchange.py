@@ -28,11 +28,15 @@ AttachObjects: TypeAlias = Callable[[float], int]
 
 
 class StreamEnd(ABC):
-    """This node's end of one stream. `peer` is the node that hosts the `remote` instance, once that is known."""
+    """This node's end of one stream. `peer` is the node that hosts the `remote` instance, once that is known.
 
-    def __init__(self, stream: StreamId, remote: InstanceId) -> None:
+    If the other end is on a fixed `node`, as between an owner and its backup, this end does not follow any move.
+    """
+
+    def __init__(self, stream: StreamId, remote: InstanceId, node: str | None = None) -> None:
         self.stream = stream
         self.remote = remote
+        self.node = node
         self.peer: Peer | None = None
         self.item_bytes = _ITEM_BYTES + len(stream.producer.actor) + len(stream.reader.actor)
 
@@ -74,6 +78,8 @@ class Peer:
         self.clock = PeerClock(exchange.network.clock, exchange.process, node)
         self.sender = ChannelSender(exchange.network.clock, self._collect_bytes)
         self.receiver: ChannelReceiver | None = None  # open while there are `ends`
+        self.note = b""  # the latest that it has sent; see `Exchange.post_note`
+        self.is_note_due = bool(exchange.note)
         self._exchange = exchange
         self._producers_due: dict[ProducerEnd, None] = {}
         self._readers_due: dict[ReaderEnd, None] = {}
@@ -120,7 +126,8 @@ class Peer:
         for attach_objects in attachments:
             size += attach_objects(spare - size)
         stamp = self.clock.take_stamp(rides=size > 0)
-        return Envelope(entries, grants, stamp) if size or stamp else None
+        note, self.is_note_due = self._exchange.note if self.is_note_due else None, False
+        return Envelope(entries, grants, stamp, note) if size or stamp or note else None
 
 
 class Exchange:
@@ -134,6 +141,7 @@ class Exchange:
         self.network = network
         self.process = float(network.clock.wall())  # see `ClockStamp`
         self.peers_due: dict[Peer, None] = {}
+        self.note = b""
         self._node = node
         self._peers: dict[str, Peer] = {}
         self._producers: dict[StreamId, ProducerEnd] = {}
@@ -154,18 +162,30 @@ class Exchange:
             self._producers[end.stream] = end
         elif isinstance(end, ReaderEnd):
             self._readers[end.stream] = end
-        self._by_remote[end.remote][end] = None
-        self._bind(end, self.network.hosts.get(end.remote))
+        if end.node is None:
+            self._by_remote[end.remote][end] = None
+        self._bind(end, end.node or self.network.hosts.get(end.remote))
 
     def detach(self, end: StreamEnd) -> None:
         (self._producers if isinstance(end, ProducerEnd) else self._readers).pop(end.stream, None)
-        self._by_remote[end.remote].pop(end, None)
+        self._by_remote.get(end.remote, {}).pop(end, None)
         self._bind(end, None)
 
     def send_grant_lazily(self, end: ReaderEnd) -> None:
         if not self._lazy_readers:
             self._lazy.within(_LAZY_SECONDS)
         self._lazy_readers[end] = None
+
+    def post_note(self, note: bytes) -> None:
+        """Leave a note with every other node that this one has streams with, in place of the one before."""
+        self.note = note
+        for peer in self._peers.values():
+            if peer.ends and not peer.is_local:
+                peer.is_note_due, self.peers_due[peer] = True, None
+        self.flush_soon()
+
+    def note_of(self, node: str) -> bytes:
+        return self._peers[node].note if node in self._peers else b""
 
     def flush_soon(self) -> None:
         self._soon.within(0)
@@ -206,6 +226,7 @@ class Exchange:
         if envelope.clock is not None and peer.clock.hear(envelope.clock):
             peer.clock.stamp_next()
             self.peers_due[peer] = None
+        peer.note = envelope.note or peer.note
         for grant in envelope.grants:
             put_bounded(peer.grants, grant.stream, grant, _MOST_GRANTS)
             if (producer := self._producers.get(grant.stream)) is not None and producer.peer is peer:
@@ -264,6 +285,7 @@ class Exchange:
     def _on_session(self, node: str) -> ChannelSender:
         peer = self._peer(node)
         peer.clock.stamp_next()
+        peer.is_note_due = bool(self.note)
         for end in peer.ends:
             end.send_again()
         return peer.sender

@@ -68,3 +68,4 @@ class Envelope(NodeMessage, omit_defaults=True):
     entries: list[LogEntry] = msgspec.field(default_factory=list, name="window")
     grants: list[Grant] = msgspec.field(default_factory=list, name="report")
     clock: ClockStamp | None = None
+    note: bytes | None = None  # see `Exchange.post_note`

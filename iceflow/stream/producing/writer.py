@@ -52,6 +52,7 @@ class LogEnd(msgspec.Struct, array_like=True, frozen=True, gc=False):
     number: int = 0
     chain: bytes = b""  # its hash, which the next entry repeats
     progress: StreamProgress = StreamProgress()
+    records: int = 0  # in all its manifests so far
 
 
 _EMPTY = LogEnd()
@@ -64,6 +65,7 @@ class SavedWriter(msgspec.Struct, array_like=True, frozen=True):
     log_ends: dict[LogId, LogEnd]
     sent: int = 0  # the records on the public outputs
     sent_at: int = 0  # when the last of them was committed; see `Manifest.committed`
+    first_number: int = 0  # if not 0, a lost store may have used the numbers up to this one
 
 
 class Writer:
@@ -96,6 +98,7 @@ class Writer:
         self._last_key: ContentKey | None = None
         self._partitions = dict(saved.partitions) if saved else {}
         self._ends = dict(saved.log_ends) if saved else {}
+        self._first_number = saved.first_number if saved else 0
         if names.first_number:
             self._ends.setdefault(PUBLIC, LogEnd(names.first_number))
         self._sent, self._sent_at = (saved.sent, saved.sent_at) if saved else (0, 0)
@@ -108,7 +111,7 @@ class Writer:
         self._committed = self._since_source = 0  # of the commit that is being sealed
 
     def saved(self) -> SavedWriter:
-        return SavedWriter(self._partitions.copy(), self._ends.copy(), self._sent, self._sent_at)
+        return SavedWriter(self._partitions.copy(), self._ends.copy(), self._sent, self._sent_at, self._first_number)
 
     @property
     def last_numbers(self) -> dict[LogId, int]:
@@ -116,7 +119,8 @@ class Writer:
 
     def open(self, partition: str) -> tuple[int, int]:
         """Give a partition its number if it has none. Return that number, and the number of its last object."""
-        return self._partitions.setdefault(partition, (len(self._partitions) + 1, self._names.first_number))
+        first_number = self._first_number or self._names.first_number
+        return self._partitions.setdefault(partition, (len(self._partitions) + 1, first_number))
 
     def put(
         self,
@@ -287,6 +291,7 @@ class Writer:
         self._append(log, manifest.encode(), manifest, progress)
 
     def _append(self, log: LogId, content: bytes, manifest: Manifest | None, progress: StreamProgress) -> None:
-        number = self._ends.get(log, _EMPTY).number + 1
-        self._ends[log] = LogEnd(number, chain_hash(content), progress)
+        before = self._ends.get(log, _EMPTY)
+        number, records = before.number + 1, before.records + (manifest.records if manifest else 0)
+        self._ends[log] = LogEnd(number, chain_hash(content), progress, records)
         self._next.entries.append((log, number, content, manifest))

@@ -17,7 +17,7 @@ from iceflow.net.security.signing import MAX_APP_BYTES
 _RANDOM_RUN_BITS = 21
 _NUMBER_BITS = 40
 
-LogKind: TypeAlias = Literal["window", "progress"]  # a log of manifests, or of progress updates
+LogKind: TypeAlias = Literal["window", "progress", "commits"]  # of manifests, progress updates, or a store's commits
 MANIFEST_LOG: LogKind = "window"  # the word for it in names on the wire; it has nothing to do with time windows
 
 
@@ -160,12 +160,17 @@ class RunNames(AppNames, frozen=True):
         """Return the prefix under which a node searches the indexes of the instances that it hosts."""
         return self.node(node) + generic("lookup") + version(self.run)
 
-    def plan(self, coordinator: str, term: int, number: int) -> Name:
-        return self.node(coordinator) + generic("plan") + version(self.run) + digits(term) + digits(number)
+    def seal(self, node: str, entry: str, plan_version: int) -> Name:
+        """Return the name under which a node signs a plan or a ballot, for the flowgraph's entry with this key."""
+        return self.node(node) + generic("plan") + version(self.run) + generic(entry) + digits(plan_version)
 
-    def state(self, giver: str, instance: InstanceId, generation: int) -> Name:
-        """Return the prefix under which the node `giver` serves the store of an instance that moves away."""
-        return self._store(giver, instance) + digits(self.first_number + generation)
+    def alive(self, node: str, store: str) -> Name:
+        """Return the prefix under which a node answers that it is up, with this state directory."""
+        return self.node(node) + generic("alive") + version(self.run) + generic(store)
+
+    def backup(self, owner: str, instance: InstanceId, generation: int, token: str) -> Name:
+        """Return a prefix under which the node `owner` serves an instance's commits, store or files to backups."""
+        return self._store(owner, instance) + generic(f"{generation}-{token}")
 
     def snapshot(self, node: str, instance: InstanceId, plan_version: int) -> Name:
         """Return the prefix under which a node serves an instance's store for the snapshot that this plan began."""
