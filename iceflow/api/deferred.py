@@ -107,7 +107,7 @@ class DeferredBuilder(GraphBuilder):
 
     def cache(self, point: FlowPoint, cached: Cached) -> FlowPoint:
         """Add an actor that only forwards. Once a run has spooled its output, a `Replay` takes its place."""
-        ports = point.through(Forward(), "cache", {"instances": point.instances}).ports
+        ports = point.through(Forward(), "cache", {"instances": point.instances, "replicas": cached.replicas}).ports
         self._empty_caches.append(ports[0].actor)
         return FlowPoint(self, ports, replicated=point.replicated, cached=cached)
 

@@ -184,6 +184,7 @@ class TSet(Generic[T]):
     - `index`: whether other programs can find its latest retained record, and that of each key, by name.
     - `max_age`: input that was committed longer ago than this is dropped, and counted.
     - `requires`: the labels, such as `["gpu"]`, that a node must have in order to run it.
+    - `replicas`: how many nodes hold each instance's state, counting the one that runs it. The default is the run's.
 
     A stateless step with no option but `on_error` is fused: it runs inside the actor before it, like a chained
     operator in Flink. Any other step is an actor of its own.

@@ -97,6 +97,7 @@ class Cached(msgspec.Struct):
 
     as_: Callable[[list[Any]], Any]  # turns the list of all its records into the argument of a user's function
     requires: Labels = ()  # what `as_` needs of the nodes of the steps that take the side input
+    replicas: int | None = None  # of the actors that hold its records
     as_one_record: "FlowPoint | None" = None  # has that list as its only record
     on_every_worker: "FlowPoint | None" = None  # in a worker program: has all the records on each worker
 

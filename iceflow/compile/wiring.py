@@ -31,6 +31,7 @@ from iceflow.model.options import (
     parse_buffer_seconds,
     parse_instances,
     parse_max_age,
+    parse_replicas,
     parse_requires,
     parse_retain,
 )
@@ -133,6 +134,12 @@ class Wiring:
             kind, results = without_secrets("", actor.describe()), outputs
         if options.get("index") and not results:
             raise GraphError(f"{name!r} has no output to find by name; give `index` to the step that feeds it", name)
+        if self.nested and options.get("replicas") is not None:
+            raise GraphError(
+                f"{name!r} cannot have its own `replicas` in a worker program, since its state is part of its "
+                f"worker's; give the option to @ice.program",
+                name,
+            )
         self.specs[name] = ActorSpec(
             name,
             kind,
@@ -150,6 +157,7 @@ class Wiring:
             max_age=parse_max_age(name, options.get("max_age")),
             index=bool(options.get("index")),
             requires=parse_requires(name, options.get("requires")),
+            replicas=parse_replicas(name, options.get("replicas")),
             on_error=on_error,
             fixed="it is part of a worker program" if self.nested else None,
             follows=follows if given is None else None,
@@ -166,6 +174,11 @@ class Wiring:
         """Add to the labels that an actor requires, because it runs a function of another step."""
         if labels:
             self.specs[actor] = replace(self.specs[actor], requires=all_of(self.specs[actor].requires, labels))
+
+    def inherit_replicas(self, actor: str, replicas: int | None) -> None:
+        """Give an actor the `replicas` of a step that it is a part of, unless it has its own."""
+        if self.specs[actor].replicas is None:
+            self.specs[actor] = replace(self.specs[actor], replicas=replicas)
 
     def mark_as_helper(self, actor: str) -> None:
         """Note that the actor is a part of a later step, so that no user can give it a name."""

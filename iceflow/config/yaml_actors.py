@@ -18,6 +18,7 @@ from iceflow.model.options import (
     parse_buffer_seconds,
     parse_instances,
     parse_max_age,
+    parse_replicas,
     parse_requires,
     parse_retain,
 )
@@ -42,6 +43,7 @@ _OPTIONS: dict[str, tuple[Any, Any]] = {  # for each option of a step, its type 
     "index": (bool | None, None),
     "max_age": (float | str | None, parse_max_age),
     "requires": (list[str] | None, parse_requires),
+    "replicas": (int | None, parse_replicas),
 }
 _SOURCE_KEYS = ("epoch", "when_full", "start")
 ACTOR_KEYS = ("run", "with", "from", "name", *_OPTIONS, *_SOURCE_KEYS)

@@ -65,6 +65,7 @@ class ActorSpec(msgspec.Struct, frozen=True):
     max_age: float | None = None  # input that was committed more than this many seconds ago is dropped
     index: bool = False  # what it retains can be found by name
     requires: tuple[str, ...] = ()  # it runs only on nodes that have all these labels
+    replicas: int | None = None  # how many nodes hold each instance's state, counting its own; None if not given
     starts_when_ready: bool = False  # a source that is first opened when all other instances have run `on_start`
     commits_each_read: bool = False  # it is a source whose records must not wait for its next read, which may block
     has_input_at_hand: bool = False  # it is a source that ends and reads no pipe, so its reads wait for no new input

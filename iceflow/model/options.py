@@ -8,8 +8,8 @@ from typing import Literal, TypeAlias, TypedDict, get_args
 
 import msgspec
 
-from iceflow.model.errors import GraphError, nearest
-from iceflow.model.limits import MAX_INSTANCES
+from iceflow.model.errors import ConfigError, GraphError, nearest
+from iceflow.model.limits import MAX_INSTANCES, MAX_REPLICAS
 
 MAX_NAME_BYTES = 100
 RESERVED_NAMES = ("node", "sync", "conf", "KEY")
@@ -36,6 +36,7 @@ class StepOptions(TypedDict, total=False):
     index: bool | None
     max_age: float | str | timedelta | None
     requires: Sequence[str] | None
+    replicas: int | None
 
 
 class CallOptions(StepOptions, total=False):
@@ -96,6 +97,16 @@ def least_instances(kind: str, options: StepOptions) -> StepOptions:
     return {**options, "instances": parse_instances(options.get("name") or kind, given)[0]}
 
 
+def holder_options(kind: str, options: StepOptions) -> StepOptions:
+    """Return the options of a further actor of the step with `options`, which holds a part of that step's state."""
+    return {"replicas": parse_replicas(options.get("name") or kind, options.get("replicas"))}
+
+
+def helper_options(kind: str, options: StepOptions) -> StepOptions:
+    """Return the options of such an actor if it also runs the step's function."""
+    return holder_options(kind, options) | {"requires": options.get("requires")}
+
+
 def parse_retain(step: str, value: object) -> Retain | None:
     if value is None or value is False:
         return None
@@ -148,6 +159,22 @@ def parse_requires(step: str, value: object) -> tuple[str, ...]:
         return tuple(sorted({check_label(label) for label in value}))
     except GraphError as error:
         raise GraphError(f"`requires` of {step!r}: {error}", step) from None
+
+
+def parse_replicas(step: str, value: object) -> int | None:
+    try:
+        return None if value is None else check_replicas(value, f"`replicas` of {step!r}")
+    except ConfigError as error:
+        raise GraphError(str(error), step) from None
+
+
+def check_replicas(value: object, what: str = "`replicas`") -> int:
+    if type(value) is not int or not 1 <= value <= MAX_REPLICAS:
+        raise ConfigError(
+            f"{what} must be a whole number from 1 to {MAX_REPLICAS}, which counts all copies of the state, "
+            f"not {value!r}"
+        )
+    return value
 
 
 def check_label(label: object) -> str:

@@ -13,7 +13,7 @@ from iceflow.api.runner import run_program
 from iceflow.codec.digests import SCALARS, digest_of
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import ActorSpec, Edge, Graph, Link
-from iceflow.model.options import StepOptions, parse_instances, parse_requires
+from iceflow.model.options import StepOptions, parse_instances, parse_replicas, parse_requires
 from iceflow.model.secrets.patterns import is_secret
 from iceflow.model.secrets.redaction import without_secrets
 from iceflow.model.tags import Value
@@ -94,6 +94,7 @@ class WorkerProgram:
         name: str | None,
         dimensions: Mapping[str, Value] | None,
         requires: Sequence[str] | None = None,
+        replicas: int | None = None,
     ) -> None:
         if not callable(main) or is_async(main):
             raise GraphError("@ice.program marks a plain `def main(flow, ...)`; its steps may be `async def`")
@@ -101,6 +102,7 @@ class WorkerProgram:
         described = Flow(name or getattr(main, "__name__", "program"), dimensions)
         self.name, self._dimensions = described.name, described.dimensions
         self._requires = parse_requires(self.name, requires)
+        self._replicas = parse_replicas(self.name, replicas)
 
     def compile(self, workers: int, params: Mapping[str, Any] | None = None, name: str | None = None) -> Program:
         """Return the graph to deploy: one actor, `worker`, whose instances all reach each other. This is not public."""
@@ -130,7 +132,10 @@ class WorkerProgram:
             if type(value) not in SCALARS
         }
         graph = Graph(
-            name, {"worker": replace(spec, stored_options=digests, requires=self._requires)}, edges, params=facts
+            name,
+            {"worker": replace(spec, stored_options=digests, requires=self._requires, replicas=self._replicas)},
+            edges,
+            params=facts,
         )
         if too_wide := why_too_wide(graph):
             raise GraphError(too_wide[1])
@@ -150,7 +155,11 @@ class WorkerProgram:
 def program(main: Callable[..., object], /) -> WorkerProgram: ...
 @overload
 def program(
-    *, name: str | None = None, dimensions: Mapping[str, Value] | None = None, requires: Sequence[str] | None = None
+    *,
+    name: str | None = None,
+    dimensions: Mapping[str, Value] | None = None,
+    requires: Sequence[str] | None = None,
+    replicas: int | None = None,
 ) -> Callable[[Callable[..., object]], WorkerProgram]: ...
 def program(
     main: Callable[..., object] | None = None,
@@ -159,6 +168,7 @@ def program(
     name: str | None = None,
     dimensions: Mapping[str, Value] | None = None,
     requires: Sequence[str] | None = None,
+    replicas: int | None = None,
 ) -> Any:
     """Mark `main(flow, **params)` as a worker program: every worker runs it, as in MPI, and there is no driver.
 
@@ -166,7 +176,8 @@ def program(
     actions `main` calls may depend only on its parameters and on what earlier actions returned.
 
     `name` is the program's NDN prefix, by default the function's name. `dimensions` is as in `Flow`. Daemons host its
-    workers only if they have the labels that it `requires`.
+    workers only if they have the labels that it `requires`. `replicas` is how many nodes hold each worker's state,
+    which includes that of all its steps.
     """
-    mark = functools.partial(WorkerProgram, name=name, dimensions=dimensions, requires=requires)
+    mark = functools.partial(WorkerProgram, name=name, dimensions=dimensions, requires=requires, replicas=replicas)
     return mark if main is None else mark(main)

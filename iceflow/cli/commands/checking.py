@@ -93,6 +93,7 @@ def _summary(graph: "Graph") -> list[str]:
         notes = (
             f"from {edges}" if edges else "starts when all is ready" if actor.starts_when_ready else "",
             f"requires {', '.join(actor.requires)}" if actor.requires else "",
+            some(actor.replicas, "replica") if actor.replicas else "",
         )
         rows.append((actor.name, f"x{actor.instances}{span}", actor.kind, "; ".join(filter(None, notes))))
     table = [f"  {line}" for line in aligned(rows)]

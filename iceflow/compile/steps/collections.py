@@ -13,7 +13,7 @@ from iceflow.compile.points import FlowPoint
 from iceflow.compile.steps import actors, keyed, loops, stateless
 from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
-from iceflow.model.options import StepOptions
+from iceflow.model.options import StepOptions, helper_options
 from iceflow.operators.collections import changes
 from iceflow.operators.collections.join import CollectionJoin
 from iceflow.operators.collections.reduce import AlreadySummed, CollectionReduce, Logic, Tallied, Tally, TallyInLoop
@@ -100,7 +100,7 @@ class CollectionPoint(msgspec.Struct, frozen=True):
             loop.ended = True
             return empty, variable.point
 
-        head: StepOptions = {"instances": 1, "requires": options.get("requires")}
+        head = helper_options("iterate", options) | {"instances": 1}
         return loops.iterate(map_batch(start, lambda batch: []), add_body, None, head)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from iceflow.codec.batch import RecordBatch
 from iceflow.compile.points import FlowPoint
 from iceflow.compile.wiring import Port
-from iceflow.model.options import StepOptions, least_instances
+from iceflow.model.options import StepOptions, helper_options, holder_options, least_instances
 from iceflow.operators.basic import Forward, GlobalGather, KeyedReduce
 from iceflow.operators.calls import check_function, is_async, then
 from iceflow.operators.functions import BatchStep, fold, fold_awaiting, under_one_key, values_only
@@ -38,7 +38,7 @@ def reduce(point: FlowPoint, fn: Callable[[Any, Any], Any], options: StepOptions
 
 
 def all_reduce(point: FlowPoint, fn: Callable[[Any, Any], Any], options: StepOptions) -> FlowPoint:
-    return _to_all(point, reduce(point, fn, {"requires": options.get("requires")}), "all_reduce", options)
+    return _to_all(point, reduce(point, fn, helper_options("all_reduce", options)), "all_reduce", options)
 
 
 def gather(point: FlowPoint, options: StepOptions) -> FlowPoint:
@@ -48,7 +48,7 @@ def gather(point: FlowPoint, options: StepOptions) -> FlowPoint:
 
 
 def all_gather(point: FlowPoint, options: StepOptions) -> FlowPoint:
-    return _to_all(point, gather(point, {}), "all_gather", options)
+    return _to_all(point, gather(point, holder_options("all_gather", options)), "all_gather", options)
 
 
 def partial_results(
@@ -74,7 +74,7 @@ def next_level_instances(level: FlowPoint) -> int:
 
 def tree_level(options: StepOptions, instances: int) -> StepOptions:
     """Return the options of a level of a reduction's tree, which runs the function of the step with `options`."""
-    return {"instances": instances, "requires": options.get("requires")}
+    return helper_options("reduce", options) | {"instances": instances}
 
 
 def value_of(point: FlowPoint, reducer: str, kind: str) -> Port:

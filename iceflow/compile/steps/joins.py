@@ -51,7 +51,8 @@ def lookup(records: FlowPoint, table: FlowPoint, how: str, options: StepOptions)
     check_how("lookup", how, ("left", "inner"))
     records.check_compatible("lookup", table)
     _refuse_in_loop(records, "lookup")
-    return _add(TableLookup(how), "lookup", {RECORDS: records, TABLE: in_source_order(table)}, options)
+    table = in_source_order(table, "lookup", options)
+    return _add(TableLookup(how), "lookup", {RECORDS: records, TABLE: table}, options)
 
 
 def _join_by_tag(left: FlowPoint, right: FlowPoint, how: str, options: StepOptions) -> FlowPoint:

@@ -23,7 +23,8 @@ def iterate(
 ) -> FlowPoint:
     """Build a loop. `body(head)` adds its steps, and returns the point to feed back and optionally one to give out.
 
-    `options` apply to the head, except that every step of the body requires the labels that the head does.
+    `options` apply to the head, except that every step of the body requires the labels that the head does, and has
+    the head's `replicas` unless it has its own.
     """
     if rounds is not None and (type(rounds) is not int or rounds < 0):
         raise GraphError(f"`rounds` of iterate is a whole number from 0, or None, not {rounds!r}")
@@ -37,9 +38,10 @@ def iterate(
         again, *out = body(head)
     finally:
         builder.open_loops = around
-    if labels := start.wiring.specs[name].requires:
-        for member in [spec.name for spec in start.wiring.specs.values() if spec.loops[: len(inside)] == inside]:
-            start.wiring.require(member, labels)
+    head_spec = start.wiring.specs[name]
+    for member in [spec.name for spec in start.wiring.specs.values() if spec.loops[: len(inside)] == inside]:
+        start.wiring.require(member, head_spec.requires)
+        start.wiring.inherit_replicas(member, head_spec.replicas)
     for part in (again, *out):
         head.check_compatible(f"the result of {name!r}", part)
     if rounds is not None and start.wiring.has_feedback_in(inside):

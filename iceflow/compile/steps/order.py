@@ -7,7 +7,7 @@ from iceflow.compile.points import FlowPoint
 from iceflow.compile.steps.stateless import add_transform, one_copy, whole_number
 from iceflow.compile.wiring import Port
 from iceflow.model.errors import GraphError
-from iceflow.model.options import StepOptions, check_options, parse_instances
+from iceflow.model.options import StepOptions, check_options, helper_options, holder_options, parse_instances
 from iceflow.operators.basic import Forward
 from iceflow.operators.connectors.reordering import Reorder
 from iceflow.operators.connectors.spooling import sources_among
@@ -34,7 +34,7 @@ def add_stamp(point: FlowPoint, make: Callable[..., Stamp], options: StepOptions
     is_one_to_one = len(ports) == 1 and (is_paired or spec.max_instances == most == 1)
     if not judged or (is_one_to_one and upstream.can_judge(stamp, spec.name, fused=False)):
         return add_transform(point, "with_time", make, options)
-    ordered = point.at(_reordered(point.at(*ports), options))
+    ordered = point.at(_reordered(point.at(*ports), helper_options("with_time", options)))
     if most == 1 or (given is None and point.link != "broadcast"):
         return add_transform(ordered, "with_time", make, options)
     # One instance must judge the records, and the step's own instances only get them afterwards.
@@ -50,7 +50,7 @@ def take(point: FlowPoint, n: object, options: StepOptions) -> FlowPoint:
         raise GraphError(f"take needs a number of records, at least 0, not {n!r}")
     if point.loops:
         raise GraphError("take cannot be called in a loop, since it counts across rounds; take from the loop's result")
-    given, point = point, one_copy(point) if point.replicated else in_source_order(point)
+    given, point = point, one_copy(point) if point.replicated else in_source_order(point, "take", options)
     # Epochs give the records of one source an order. Those of several need not advance together.
     by_epoch = len(sources_among(point.wiring.origins(point.ports))) == 1
     actor = Take(count, by_epoch=by_epoch)
@@ -61,9 +61,14 @@ def take(point: FlowPoint, n: object, options: StepOptions) -> FlowPoint:
     return point.output_of(name).with_schema_of(given)
 
 
-def in_source_order(point: FlowPoint) -> FlowPoint:
-    """Return the records in the order in which their source read them, or else as they are."""
-    return point.at(_reordered(point.at(*point.ports))) if _can_be_reordered(point) else point
+def in_source_order(point: FlowPoint, kind: str, options: StepOptions) -> FlowPoint:
+    """Return the records in the order in which their source read them, or else as they are.
+
+    `kind` and `options` are those of the step that needs the order. The records that wait count as its state.
+    """
+    if not _can_be_reordered(point):
+        return point
+    return point.at(_reordered(point.at(*point.ports), holder_options(kind, options)))
 
 
 def _can_be_reordered(point: FlowPoint) -> bool:
@@ -86,6 +91,6 @@ def _upstream_of(point: FlowPoint) -> Upstream:
 
 
 def _reordered(point: FlowPoint, options: StepOptions | None = None) -> Port:
-    name = point.add(Reorder(), "reorder", {"requires": (options or {}).get("requires")}, single=True)
+    name = point.add(Reorder(), "reorder", options or {}, single=True)
     point.feed(name)
     return Port(name, "out")

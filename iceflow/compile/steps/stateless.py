@@ -169,7 +169,8 @@ def cache(point: FlowPoint, as_: Callable[[list[Any]], Any], options: StepOption
     if not _are_unset("cache", options):
         unchanged = partial(Transform, apply=lambda batch: batch, batch=None, per_record=True, takes_columns=True)
         kept = add_transform(point, "cache", unchanged, least_instances("cache", options))
-    cached = Cached(as_, () if as_ is list else parse_requires("cache", options.get("requires")))
+    labels = () if as_ is list else parse_requires("cache", options.get("requires"))
+    cached = Cached(as_, labels, options.get("replicas"))
     return point.builder.cache(kept, cached).with_schema_of(point)
 
 
@@ -212,7 +213,7 @@ def _feed_side_input(side: FlowPoint, actor: str, port: str) -> None:
     side.builder.loops_used_as_input.update(side.head_of)
     if (cached := side.cached) is not None:
         if cached.as_one_record is None:
-            whole = side.add(WholeInput(), "whole", {}, single=True)
+            whole = side.add(WholeInput(), "whole", {"replicas": cached.replicas}, single=True)
             one_copy(side).feed(whole)
             cached.as_one_record = side.output_of(whole)
         cached.as_one_record.feed(actor, port, "broadcast")

@@ -178,6 +178,11 @@ class Program(msgspec.Struct, frozen=True):
         }
         return replace(self, graph=replace(self.graph, actors=specs))
 
+    def with_replicas(self, n: int) -> "Program":
+        """Return the same program with `n` copies of the state of each actor that has no `replicas` of its own."""
+        specs = {name: replace(spec, replicas=spec.replicas or n) for name, spec in self.graph.actors.items()}
+        return replace(self, graph=replace(self.graph, actors=specs))
+
     def check(self, actor: str) -> None:
         """Raise `ConfigError` if the actor says that it cannot run on this host."""
         try:
