@@ -18,6 +18,7 @@ from iceflow.compile.steps import actors, collectives, joins, keyed, per_key, st
 from iceflow.compile.steps.columns import stateless as columns
 from iceflow.model.errors import GraphError
 from iceflow.model.graph import Link
+from iceflow.model.limits import DEFAULT_FAILOVER_SECONDS
 from iceflow.model.options import CallOptions, StepOptions
 from iceflow.model.tags import Value
 from iceflow.operators.calls import check_function
@@ -148,6 +149,8 @@ class Flow:
         upgrade: bool = False,
         drop: Sequence[str] = (),
         restore: str | PathLike[str] | None = None,
+        replicas: int = 1,
+        failover: float | str | timedelta = DEFAULT_FAILOVER_SECONDS,
     ) -> dict[str, Any]:
         """Run the flow to its end on `workers` processes of this machine, and return the run's report.
 
@@ -158,9 +161,13 @@ class Flow:
         With `upgrade`, the run in `state` goes on with this flow although it has changed, and discards the state of the
         steps in `drop`. `restore` is a snapshot's directory, from which a new run begins. After `iceflow stop`, the
         call returns a report that is not `done`.
+
+        `replicas` is how many workers hold each instance's state, for the steps that have no such option of their own.
+        Backups take over from a worker that has been silent for the time `failover`, unless that is "off".
         """
         options = {"trace": trace, "upgrade": upgrade, "drop": drop, "restore": restore}
-        return self._deferred.run(self._deferred.needed(), workers, state, timeout, **options)
+        backups = {"replicas": replicas, "failover": failover}
+        return self._deferred.run(self._deferred.needed(), workers, state, timeout, **options, **backups)
 
 
 class TSet(Generic[T]):

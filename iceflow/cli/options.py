@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from iceflow.model.limits import DEFAULT_FAILOVER_SECONDS, MAX_REPLICAS
 from iceflow.model.secrets.redaction import without_secrets
 
 if TYPE_CHECKING:
@@ -43,6 +44,12 @@ def _read_param_file(context: click.Context, option: click.Parameter, path: Path
         from iceflow.config.param_file import read_param_file
 
         context.meta[_FROM_FILE] = read_param_file(path)
+
+
+def _parse_failover(context: click.Context, option: click.Parameter, text: str | None) -> float:
+    from iceflow.config.failover import parse_failover
+
+    return DEFAULT_FAILOVER_SECONDS if text is None else parse_failover(text)
 
 
 def forwarder_option(default: str) -> Callable[[F], F]:
@@ -83,6 +90,22 @@ changing_options = combined(
     click.option("--upgrade", is_flag=True, help="Go on with the stored state, although the flow has changed."),
     drop_option,
     click.option("--restore", metavar="DIR", type=PATH, help="Begin from this snapshot, with a new state directory."),
+)
+backup_options = combined(
+    click.option(
+        "--replicas",
+        type=click.IntRange(1, MAX_REPLICAS),
+        default=1,
+        metavar="N",
+        help="How many nodes hold each instance's state, counting the one that runs it. Default: 1.",
+    ),
+    click.option(
+        "--failover",
+        metavar="SECONDS",
+        callback=_parse_failover,
+        help="Let backups take over from a node that has been silent this long, as in 5 or 500ms; or off. "
+        f"Default: {DEFAULT_FAILOVER_SECONDS:g}.",
+    ),
 )
 public_option = click.option(
     "--public", is_flag=True, help="Do not encrypt results, so that any NDN client can read them."

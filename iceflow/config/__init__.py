@@ -7,4 +7,5 @@ becomes a `ConfigError` that begins with the user's file and line.
 - `yaml_tree` parses YAML, `yaml_config` reads a config's top level, and `yaml_actors` its `actors`.
 - `scope` expands `${name}`. `iceflow.model.parameters` converts values to the types that the code asks for.
 - `param_file` reads and writes the file of `--param-file`.
+- `failover` reads the value of `--failover`, and writes the flags that pass it on to a daemon.
 """

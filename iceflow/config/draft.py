@@ -29,6 +29,7 @@ class Draft(msgspec.Struct, frozen=True):
     nodes: Mapping[str, tuple[InstanceId, ...]] = {}  # the lists in the config's `nodes:`
     labels: Mapping[str, Labels] = {}  # the labels there, by node
     alternative: str | None = None  # a parameter that may be given in place of the needed one
+    named_nodes: tuple[str, ...] = ()  # all the names in `nodes:`, in their written order
 
     def needed_flags(self) -> str:
         flags = " ".join(f"-p {name}=..." for name in self.needed)

@@ -22,6 +22,7 @@ class Target(msgspec.Struct, frozen=True):
     app: str
     nodes: Mapping[str, tuple[InstanceId, ...]]
     labels: Mapping[str, Labels] = {}
+    named_nodes: tuple[str, ...] = ()  # in their written order, including those that have only labels
 
 
 def load_target(target: str, params: Mapping[str, str], workers: int | None = None) -> Target:
@@ -35,7 +36,7 @@ def load_target(target: str, params: Mapping[str, str], workers: int | None = No
         what = f"the parameter {names[0]!r} is" if len(names) == 1 else f"the parameters {', '.join(names)} are"
         raise ConfigError(f"{draft.needed[names[0]]}: {what} missing; add {draft.needed_flags()}")
     assert draft.program is not None
-    return Target(draft.program, draft.app, draft.nodes, draft.labels)
+    return Target(draft.program, draft.app, draft.nodes, draft.labels, draft.named_nodes)
 
 
 def load_draft(target: str, params: Mapping[str, str], workers: int | None = None) -> Draft:

@@ -73,7 +73,7 @@ class _ConfigLoader:
                     for node, keys in nodes.items()
                     if "actors" in keys or "labels" not in keys  # a node that has only labels takes any instance
                 }
-                return Draft(program.graph.name, scope.needed, program, placed, labels)
+                return Draft(program.graph.name, scope.needed, program, placed, labels, named_nodes=tuple(nodes))
         except Unresolved:
             pass
         return Draft(app or self._path.stem, scope.needed)

@@ -5,6 +5,7 @@ import logging
 import socket
 import tempfile
 from collections.abc import Callable, Collection
+from datetime import timedelta
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -17,6 +18,7 @@ from iceflow.cluster.snapshots.description import WholeSnapshot
 from iceflow.cluster.snapshots.directory import open_snapshot
 from iceflow.cluster.upgrading.starting import upgrade_request
 from iceflow.compile.overwriting import refuse_overwriting
+from iceflow.config.failover import parse_failover
 from iceflow.forwarder import serve
 from iceflow.forwarder.pipelines import Limits
 from iceflow.local.progress_line import ProgressLine
@@ -26,6 +28,8 @@ from iceflow.local.workers.children import ChildWork, no_forks
 from iceflow.local.workers.launcher import WorkerLauncher
 from iceflow.local.workers.sockets import listen
 from iceflow.model.errors import ConfigError, StoreError
+from iceflow.model.limits import DEFAULT_FAILOVER_SECONDS
+from iceflow.model.options import check_replicas
 from iceflow.monitor.health import log_losses
 from iceflow.net.transport.address import parse_uri
 from iceflow.node.daemon import Launch
@@ -58,6 +62,8 @@ def run_locally(
     upgrade: bool = False,
     drop: Collection[str] = (),
     restore: str | PathLike[str] | None = None,
+    replicas: int = 1,
+    failover: float | str | timedelta = DEFAULT_FAILOVER_SECONDS,
     on_report: Callable[[dict[str, Any]], None] = lambda report: None,
 ) -> dict[str, Any]:
     """Run the program until it ends or is stopped, and return the report. `on_report` gets that even if the run fails.
@@ -66,6 +72,7 @@ def run_locally(
     `http` is a listening socket for the live page. A new run starts its `trace` afresh, and a resumed one appends.
     """
     _check_arguments(workers, timeout, forwarder)
+    program, failover_seconds = program.with_replicas(check_replicas(replicas)), parse_failover(failover)
     trace = None if trace is None else _checked_trace(program, trace)
     request, snapshot = upgrade_request(upgrade, drop), open_snapshot(restore)
     if request is not None and state is None and snapshot is None:
@@ -100,7 +107,7 @@ def run_locally(
         local_run = LocalRun(scratch[0], forwarder, embedded=embedded is not None)
         with no_forks:
             stack.enter_context(announce(local_run, run.issue("listener")))
-        launches = _launches(program, run, local_run, trace, snapshot)
+        launches = _launches(program, run, local_run, trace, snapshot, failover_seconds)
         launcher = stack.enter_context(WorkerLauncher(program, launches, scratch, listeners))
         progress = stack.enter_context(contextlib.closing(ProgressLine())) if show_progress else None
         page = ReportFile(http, scratch[0] / "report.json") if http is not None else None
@@ -137,7 +144,12 @@ def _checked_trace(program: Program, trace: object) -> Path:
 
 
 def _launches(
-    program: Program, run: RunState, local_run: LocalRun, trace: Path | None, snapshot: WholeSnapshot | None
+    program: Program,
+    run: RunState,
+    local_run: LocalRun,
+    trace: Path | None,
+    snapshot: WholeSnapshot | None,
+    failover_seconds: float,
 ) -> dict[str, Launch]:
     hosts, launches = spread(program.graph, run.nodes, {}), {}
     with no_forks:
@@ -146,7 +158,7 @@ def _launches(
         offer = Offer(tuple(instance for instance, host in hosts.items() if host == node))
         launches[node] = Launch(
             program,
-            Settings(run.app, node, offer, hosts, enrolled=True, restore=snapshot),
+            Settings(run.app, node, offer, hosts, enrolled=True, restore=snapshot, failover_seconds=failover_seconds),
             node_directory(run.path, node),
             keys[node],
             local_run.forwarder,

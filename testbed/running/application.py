@@ -13,9 +13,11 @@ from typing import IO, Any
 from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.status import assumed_plan, make_report
 from iceflow.compile.overwriting import refuse_overwriting
+from iceflow.config.failover import backup_flags, parse_failover
 from iceflow.config.target import load_target
 from iceflow.model.errors import ConfigError, FlowError, nearest
-from iceflow.model.options import seconds_in
+from iceflow.model.limits import DEFAULT_FAILOVER_SECONDS
+from iceflow.model.options import check_replicas, seconds_in
 from iceflow.net.packets.name import to_uri
 from iceflow.runtime.diagnostics.trace import TraceFile, check_trace_file
 from iceflow.stream.protocol.names import app_prefix
@@ -44,7 +46,8 @@ class Application:
     After `duration`, the run ends well even if the flow is not done. With `sample`, the counts of the links and the
     forwarders are written at that interval to `sample_file`, which by default is samples.csv in the network's `out` or
     else in the working directory. `trace` is a file for the nodes' traces, which make the report's latencies exact.
-    Those leave out what the sources send for `warm_up` from their first record.
+    Those leave out what the sources send for `warm_up` from their first record. `replicas` and `failover` are
+    given to every node.
     """
 
     def __init__(
@@ -62,6 +65,8 @@ class Application:
         sample_file: str | PathLike[str] | None = None,
         trace: str | PathLike[str] | None = None,
         warm_up: float | str | timedelta | None = None,
+        replicas: int = 1,
+        failover: float | str | timedelta = DEFAULT_FAILOVER_SECONDS,
     ) -> None:
         self.topology = topology if isinstance(topology, Topology) else Topology.load(topology)
         faults = list(faults) if isinstance(faults, Iterable) and not isinstance(faults, str) else [faults]
@@ -89,6 +94,7 @@ class Application:
         self._schedule = FaultSchedule(parsed, self._act)
         self._arguments = [f"--app={self.app}", *(f"--param={key}={text}" for key, text in texts.items())]
         self._arguments += [] if self._trace is None else [f"--trace={self._trace.absolute()}"]
+        self._arguments += backup_flags(check_replicas(replicas), parse_failover(failover))
         self._arguments += [*([f"--workers={workers}"] if workers else []), "--until-done", "--", os.fspath(target)]
         self._group: NodeGroup | None = None
         self._sampler: Sampler | None = None

@@ -11,6 +11,7 @@ import click
 
 from iceflow.cli.options import (
     PATH,
+    backup_options,
     changing_options,
     http_option,
     key_options,
@@ -57,6 +58,7 @@ _REMINDER_SECONDS = 60.0  # how often the log says that the node is waiting for 
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="How many workers a worker program has in all.")
 @click.option("--until-done", is_flag=True, help="Exit when the whole flow is done.")
 @changing_options
+@backup_options
 @running_options
 @public_option
 @http_option
@@ -78,6 +80,8 @@ def node(
     upgrade: bool,
     drop: tuple[str, ...],
     restore: Path | None,
+    replicas: int,
+    failover: float,
     app: str | None,
     public: bool,
     report: Path | None,
@@ -128,7 +132,7 @@ def node(
     write_report = report_writer(report)
     listener = None if http is None else click.get_current_context().with_resource(listen_at(http))
     loaded = load_target(target, params, workers)
-    program = program_to_resume(state, loaded.program)
+    program = program_to_resume(state, loaded.program).with_replicas(replicas)
     refuse_overwriting(program.actors, report, trace)
     if trace is not None:
         check_trace_file(trace)
@@ -142,7 +146,17 @@ def node(
     reserved = {instance: host for host, instances in reversed([*loaded.nodes.items()]) for instance in instances}
     offer = Offer(listed, spare, all_of(labels, loaded.labels.get(name, ())))
     prefix, request, snapshot = app_prefix(app or loaded.app), upgrade_request(upgrade, drop), open_snapshot(restore)
-    settings = Settings(prefix, name, offer, reserved, pid=os.getpid(), upgrade=request, restore=snapshot)
+    settings = Settings(
+        prefix,
+        name,
+        offer,
+        reserved,
+        pid=os.getpid(),
+        upgrade=request,
+        restore=snapshot,
+        failover_seconds=failover,
+        named_nodes=loaded.named_nodes,
+    )
     generators = [*randomness.global_generators(), *live_objects(randomness.is_generator_type)]
     launch = Launch(
         program.made_public() if public else program,

@@ -9,6 +9,7 @@ import click
 
 from iceflow.cli.options import (
     PATH,
+    backup_options,
     changing_options,
     forwarder_option,
     http_option,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 @click.option("--state", metavar="DIR", type=PATH, help="Keep the run here; running it again resumes.")
 @forwarder_option("an embedded one on a private socket")
 @changing_options
+@backup_options
 @running_options
 @public_option
 @http_option
@@ -42,6 +44,8 @@ def run(
     upgrade: bool,
     drop: tuple[str, ...],
     restore: Path | None,
+    replicas: int,
+    failover: float,
     app: str | None,
     public: bool,
     report: Path | None,
@@ -80,6 +84,8 @@ def run(
             upgrade=upgrade,
             drop=drop,
             restore=restore,
+            replicas=replicas,
+            failover=failover,
             on_report=report_writer(report),
         )
     except ReaderLeft:

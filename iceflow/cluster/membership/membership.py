@@ -27,6 +27,7 @@ from iceflow.cluster.upgrading.programs import program_in_run
 from iceflow.cluster.upgrading.starting import UpgradeRequest, stored_plan
 from iceflow.codec.messages import encode
 from iceflow.model.graph import InstanceId
+from iceflow.model.limits import DEFAULT_FAILOVER_SECONDS
 from iceflow.model.resuming.input_digests import InputDigests, disagreement
 from iceflow.net.clock import Alarm
 from iceflow.net.packets.name import Name
@@ -50,6 +51,8 @@ class Settings(msgspec.Struct, frozen=True):
     pid: int = 0
     upgrade: UpgradeRequest | None = None
     restore: WholeSnapshot | None = None
+    failover_seconds: float = DEFAULT_FAILOVER_SECONDS  # infinite if nothing is to be taken over automatically
+    named_nodes: tuple[str, ...] = ()  # all the names in the config's `nodes:`, in their written order
 
 
 class Membership:

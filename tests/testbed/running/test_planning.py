@@ -1,5 +1,7 @@
 """Placement and faults, before and without a network."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from iceflow import ConfigError
@@ -176,3 +178,12 @@ def test_a_fault_may_wait_for_the_bytes_on_a_hosts_links():
     schedule.advance(2.0, {"a:b": 1000, "b:c": 500})
     schedule.advance(3.0, {})
     assert not schedule.watches_traffic and done == [("b", True), ("b", False)]
+
+
+def test_every_node_is_given_the_replicas_and_the_failover_time(tmp_path):
+    app = Application("pair", "word-count", {"input": "in.txt"}, replicas=2, failover="500ms")
+    network = Mock(topology=app.topology, apps=[app.app], **{"home.return_value": tmp_path})
+    network.traffic.return_value = {}
+    app.start(network)
+    commands = [call.args[1] for call in network.start.call_args_list]
+    assert len(commands) == 2 and all({"--replicas=2", "--failover=0.5"} <= set(command) for command in commands)

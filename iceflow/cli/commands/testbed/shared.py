@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from iceflow.cli.options import combined
+from iceflow.cli.options import backup_options, combined
 from iceflow.model.errors import ConfigError, IceFlowError
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ application_options = combined(
     ),
     click.option("--warm-up", metavar="TIME", help="Leave the sources' first records out of the latencies, as in 1s."),
     click.option("--workers", type=click.IntRange(1), metavar="N", help="How many workers a worker program has."),
+    backup_options,
 )
 network_options = combined(
     click.option("--backend", type=BACKENDS, help="Default: the first that can run."),
