@@ -1,18 +1,19 @@
 """Reads a site's YAML file. What needs the flow itself is checked later, in `flow`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import click
 import msgspec
 
+from iceflow.config.failover import parse_failover
 from iceflow.config.param_file import parameter_texts
 from iceflow.config.yaml_actors import located
 from iceflow.config.yaml_tree import entries, one_or_many, read_yaml
 from iceflow.model.labels import Labels, all_of
-from iceflow.model.options import check_label
+from iceflow.model.options import check_label, check_replicas
 from iceflow.model.parameters.conversion import Value, convert
 from iceflow.net.security.keys import DAY, NODE_VALID_FOR, check_node
 from iceflow.net.transport.address import DEFAULT_PORT
@@ -21,7 +22,8 @@ from iceflow.site.node_options import NodeOptions, read_options
 
 ADMIN = "admin"  # the name that the admin key is issued to
 _SETTINGS = ("port", "user", "program", "options")  # a host's own value overrides the site's
-SITE_KEYS = ("target", "params", "app", "workers", "files", "hosts", "links", "forwarder", "key_days", *_SETTINGS)
+_OF_THE_RUN = ("target", "params", "app", "workers", "replicas", "failover")  # these are the same on all hosts
+SITE_KEYS = (*_OF_THE_RUN, "files", "hosts", "links", "forwarder", "key_days", *_SETTINGS)
 HOST_KEYS = ("address", "listen", "labels", "actors", "spare", *_SETTINGS)
 
 _NEEDED = "a site has a `target`, such as word-count or job.py, and `hosts`"
@@ -52,6 +54,8 @@ class Site(msgspec.Struct, frozen=True):
     params: Mapping[str, str]
     app: str | None
     workers: int | None
+    replicas: int | None
+    failover_seconds: float | None
     hosts: Mapping[str, SiteHost]
     network: SiteNetwork
     key_seconds: float
@@ -83,6 +87,8 @@ def read_site(path: Path, node_command: click.Command) -> Site:
         params,
         _get(top, "app", str, None),
         _positive(top, "workers", int, None),
+        _checked(top, "replicas", int, check_replicas),
+        _checked(top, "failover", str, parse_failover),
         hosts,
         read_network(addresses, top.get("links"), uses_nfd=uses_nfd),
         _positive(top, "key_days", float, NODE_VALID_FOR / DAY) * DAY,
@@ -139,6 +145,14 @@ def _given(mapping: Value, what: str, allowed: tuple[str, ...]) -> dict[str, Val
 
 def _get(fields: Mapping[str, Value], key: str, annotation: Any, default: Any) -> Any:
     return convert(fields[key], annotation, f"`{key}`") if key in fields else default
+
+
+def _checked(fields: Mapping[str, Value], key: str, annotation: type, check: Callable[[Any], Any]) -> Any:
+    """Return what `check` makes of an entry, or None if it is left out."""
+    if (value := _get(fields, key, annotation, None)) is None:
+        return None
+    with located(fields[key]):
+        return check(value)
 
 
 def _positive(fields: Mapping[str, Value], key: str, annotation: type, default: float | None) -> Any:

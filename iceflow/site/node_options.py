@@ -15,7 +15,7 @@ from iceflow.net.transport.address import parse_uri
 NodeOptions: TypeAlias = Mapping[str, list[str]]  # by an option's name without dashes, the arguments that it stands for
 
 _NOT_AN_OPTION = {
-    **dict.fromkeys(["app", "workers"], "give it at the top of the file"),
+    **dict.fromkeys(["app", "workers", "replicas", "failover"], "give it at the top of the file"),
     **dict.fromkeys(["actors", "spare"], "give it directly under a host"),
     **dict.fromkeys(["param", "param-file"], "use `params`"),
     **dict.fromkeys(["name", "keys", "insecure"], "each node has its host's name, and a key for that name"),

@@ -3,6 +3,7 @@
 import hashlib
 import re
 
+from iceflow.config.failover import backup_flags
 from iceflow.net.packets.name import Name, to_uri
 from iceflow.site.description import Site, SiteHost
 from iceflow.site.flow import SiteFlow
@@ -102,6 +103,7 @@ def _command(site: Site, flow: SiteFlow, host: SiteHost) -> list[str]:
         arguments.append("--spare")
     if site.workers is not None:
         arguments.append(f"--workers={site.workers}")
+    arguments += backup_flags(site.replicas, site.failover_seconds)
     if not site.network.uses_nfd:
         places.append(f"--listen=unix://%t/{directory}/node.sock")
         arguments += [f"--listen={address}" for address in site.network.listeners(host.name)]

@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import math
 import os
 import re
 import shutil
@@ -170,6 +171,20 @@ def test_the_manual_shows_a_site_that_works_and_every_key():
 def test_an_out_that_is_a_file_is_refused():
     save({"out": "mine"})
     assert refusal(LINE).startswith("cannot use out: ")
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("", (1, 10)),
+        ("replicas: 2\nfailover: 500ms", (2, 0.5)),
+        ("failover: 30", (1, 30)),
+        ("replicas: 3\nfailover: off", (3, math.inf)),
+    ],
+)
+def test_every_host_gets_the_sites_replicas_and_failover(keys, expected):
+    write(LINE + keys)
+    assert {(options["replicas"], options["failover"]) for options in map(options_of, "abc")} == {expected}
 
 
 def test_who_listens_and_who_connects():
