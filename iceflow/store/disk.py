@@ -4,15 +4,18 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import resource
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from iceflow.model.errors import StoreError
 
 # With fewer descriptors free than this, assume that SQLite failed to open a file because none was left. It has closed
 # its own again since.
 _SPARE_FILES = 32
+_MOUNT_TABLE = Path("/proc/self/mountinfo")
 _NETWORK_TYPES = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "ceph", "lustre", "beegfs", "gpfs", "davfs"}
 _NETWORK_TYPES |= {f"fuse.{name}" for name in ("sshfs", "glusterfs", "ceph-fuse", "rclone", "s3fs", "gcsfuse")}
 
@@ -124,21 +127,47 @@ def _is_out_of_files(cause: object) -> bool:
         return error.errno == errno.EMFILE
 
 
-def refuse_network_file_system(path: Path, mount_table: Path = Path("/proc/self/mountinfo")) -> None:
-    """Raise `StoreError` if `path`, which need not exist yet, is on a network file system. This only works on Linux.
+class NetworkMount(NamedTuple):
+    """One mount of a network file system."""
+
+    kind: str
+    export: str  # the server and the directory there, such as `files:/srv/data`
+    point: str  # where this host has mounted it
+
+    def remote_path(self, path: Path) -> str:
+        """Return a name for `path`, which is under the mount point, that is the same wherever the export is mounted."""
+        return os.path.normpath(f"{self.export}/{os.path.relpath(path, self.point)}")
+
+
+def network_mount_of(path: Path, mount_table: Path | None = None) -> NetworkMount | None:
+    """Return the network file system that `path` is on, if any. The path need not exist. This only works on Linux."""
+    try:
+        device = os.stat(next(place for place in (path, *path.absolute().parents) if place.exists())).st_dev
+        lines = (mount_table or _MOUNT_TABLE).read_text(errors="replace").splitlines()
+    except OSError:
+        return None
+    mounts = []
+    for line in lines:
+        place, _, kind = ([_unescaped(field) for field in part.split()] for part in line.partition(" - "))
+        if kind and kind[0] in _NETWORK_TYPES and place[2] == f"{os.major(device)}:{os.minor(device)}":
+            mounts.append(NetworkMount(kind[0], "".join(kind[1:2]).rstrip("/") + place[3], place[4]))
+    real = Path(os.path.realpath(path))  # one file system may be mounted in several places
+    return max(mounts, key=lambda mount: (real.is_relative_to(mount.point), len(mount.point)), default=None)
+
+
+def _unescaped(field: str) -> str:
+    """The mount table has an octal escape for each space, tab, line end and backslash in a name."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def refuse_network_file_system(path: Path, mount_table: Path | None = None) -> None:
+    """Raise `StoreError` if `path`, which need not exist yet, is on a network file system.
 
     SQLite's write-ahead log needs shared memory and locks that such file systems do not reliably give, so a store on
     one can be damaged without any error.
     """
-    try:
-        device = os.stat(next(place for place in (path, *path.absolute().parents) if place.exists())).st_dev
-        mounts = mount_table.read_text(errors="replace").splitlines()
-    except OSError:
-        return
-    for mount in mounts:
-        place, _, kind = (part.split() for part in mount.partition(" - "))
-        if kind and kind[0] in _NETWORK_TYPES and place[2] == f"{os.major(device)}:{os.minor(device)}":
-            raise StoreError(
-                f"{path} is on a network file system ({kind[0]}), where SQLite's write-ahead log is not safe; "
-                f"keep the state on a local disk"
-            )
+    if (mount := network_mount_of(path, mount_table)) is not None:
+        raise StoreError(
+            f"{path} is on a network file system ({mount.kind}), where SQLite's write-ahead log is not safe; "
+            f"keep the state on a local disk"
+        )

@@ -39,6 +39,9 @@ class SinkActor(FormattedInputActor):
     def why_fixed(self) -> str | None:
         return None if self.sink.splits else "it is a sink with one writer"
 
+    def why_no_takeover(self) -> str | None:
+        return self.sink.why_no_takeover()
+
     def check(self) -> None:
         with providing(self.input):
             self.sink.check()

@@ -68,6 +68,9 @@ class SourceActor(Actor):
     def why_rooted(self) -> str | None:
         return "it reads its node's standard input" if any(type(f) is int for f in files_of(self.source)) else None
 
+    def why_no_takeover(self) -> str | None:
+        return self.why_rooted() or self.source.why_no_takeover()
+
     def check(self) -> None:
         self.source.check()
 

@@ -32,7 +32,11 @@ class Context(Protocol):
     tag: Tag | None  # of the running callback, if it has one
     resumed: bool  # the instance has run before, and continues from its last commit
     durable: bool  # commits are flushed to disk, so files that they rely on must be flushed too
-    directory: Path | None  # for the instance's own files, and not yet created; None in a simulation
+    scratch_directory: Path | None  # the same path as `directory`, for files that the instance can go on without
+    generation: int  # rises with each move or takeover of the instance, so a sink can shut out an earlier owner
+    has_backups: bool  # another node may take the instance over
+    taken_over: bool  # this is the first turn after a takeover: the files are gone, and the old owner may still run
+    loss_accepted: bool  # an admin has forced that takeover with --accept-loss, so go on with whatever there is
     forwarder: str | None  # the URI of the NDN forwarder, if the node was given one
     has_signing_keys: bool  # false if the node runs with --insecure
     local_run: LocalRun | None  # the `iceflow run` or `flow.run` that its node is part of
@@ -45,6 +49,14 @@ class Context(Protocol):
     on_error: str  # the step's policy for bad records
     input_digests: InputDigests  # of the bounded inputs that it has read; assign a new mapping to change it
     rejected: int  # how many bad records it has had since it started
+
+    @property
+    def directory(self) -> Path | None:
+        """A path for the instance's own files, which is not yet created. It is None in a simulation.
+
+        The files move with the instance, but a takeover loses them. So an instance that has ever asked for this path
+        goes on after a takeover only if an admin accepts the loss.
+        """
 
     @property
     def timers(self) -> Timers:
@@ -226,6 +238,14 @@ class Actor:
 
     def why_rooted(self) -> str | None:
         """Return a reason to refuse moving an instance to another node, or None."""
+
+    def why_no_takeover(self) -> str | None:
+        """Return why an instance could not go on exactly without its host and its own files, or None.
+
+        Any node may ask, and before `on_start`, so the answer must depend only on the actor's options. With a reason,
+        an instance is taken over only if an admin accepts the loss.
+        """
+        return self.why_rooted()
 
     def stored_options(self) -> Mapping[str, object]:
         """Return the options that give its stored state its meaning. A run refuses to resume with other values."""

@@ -92,6 +92,9 @@ class Source(Generic[T]):
         """Return the options that give its positions their meaning. A run refuses to resume with other values."""
         return {}
 
+    def why_no_takeover(self) -> str | None:
+        """Return why it could not go on exactly on another node if its own were lost. See `Actor.why_no_takeover`."""
+
     def input_digest(self) -> str | None:
         """Return a digest of the whole of a bounded input as this host sees it, or None if that is not known.
 
@@ -144,6 +147,9 @@ class Sink(Generic[T]):
 
     def flush(self) -> Any:
         """Make all that was written safe, and return a value that says how far the output has got."""
+
+    def why_no_takeover(self) -> str | None:
+        """Return why it could not go on exactly on another node if its own were lost. See `Actor.why_no_takeover`."""
 
     def stored_options(self) -> Mapping[str, object]:
         """Return the options that give its positions their meaning. A run refuses to resume with other values."""

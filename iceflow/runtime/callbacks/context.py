@@ -47,6 +47,10 @@ class HostServices(NamedTuple):
     labels: tuple[str, ...] | None = None  # the node's; None stands for all. This is not part of `Context`
     # Nor is this. It converts the state that a rescale has brought, if it has an earlier format, and says if it did.
     migrate_moved_state: "Callable[[RunningContext], bool] | None" = None
+    generation: int = 1
+    taken_over: bool = False
+    loss_accepted: bool = False
+    has_backups: bool = False
 
 
 class WakeUp(msgspec.Struct, frozen=True, order=True):
@@ -79,7 +83,10 @@ class RunningContext:
         self.instances = graph.actors[self.name].instances
         self.state = state
         self.resumed = False
-        self.durable, self.directory, self.forwarder, self.has_signing_keys, self.local_run, self.labels, _ = host
+        self.durable, self.scratch_directory, self.forwarder = host.durable, host.directory, host.forwarder
+        self.has_signing_keys, self.local_run, self.labels = host.has_signing_keys, host.local_run, host.labels
+        self.generation, self.has_backups = host.generation, host.has_backups
+        self.taken_over, self.loss_accepted = host.taken_over, host.taken_over and host.loss_accepted
         self.started_at = names.origin
         self.now, self.wall, self.wait_for = clock.now, clock.wall, worker.wait_for
         self.full = False
@@ -93,6 +100,7 @@ class RunningContext:
         self.tag: Tag | None = None
         # The rest is not part of `Context`.
         self.names, self.clock, self.worker = names, clock, worker
+        self.needs_files = False  # its code has asked for `directory`, in this start or an earlier one
         self.has_timers = False  # see `timers`
         self.muted = False  # ignore what is sent or requested, since it was committed before a restart
         self.stops_early = False
@@ -115,6 +123,11 @@ class RunningContext:
         self._first = first_tag(graph.dimensions, len(graph.actors[self.name].loops))
         self._first = self._first.with_(epoch=graph.actors[self.name].first_epoch)
         self._checked = self._first  # the last tag that was found to be complete and valid
+
+    @property
+    def directory(self) -> Path | None:
+        self.needs_files |= self.scratch_directory is not None
+        return self.scratch_directory
 
     @cached_property
     def timers(self) -> Timers:
