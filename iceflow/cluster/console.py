@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from iceflow.cluster.access import Outsider
-from iceflow.cluster.coordination.requests import ONLY_ADMINS, AdminRequest, RequestSender
+from iceflow.cluster.admin.asking import ONLY_ADMINS, AdminRequest, RequestSender
 from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline
 from iceflow.cluster.flowgraph.replica import fetch_state
 from iceflow.cluster.membership.hello import NO_RANK, HelloAnswer

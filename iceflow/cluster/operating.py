@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from iceflow.cluster.console import Console
-from iceflow.cluster.coordination.requests import AdminRequest
+from iceflow.cluster.admin.asking import AdminRequest
 from iceflow.cluster.snapshots.directory import SnapshotWriter
 from iceflow.cluster.snapshots.taking import SnapshotTaker
 from iceflow.cluster.status import Statuses, Survey

@@ -176,16 +176,18 @@ class Instance:
 
     @property
     def outlet(self) -> Outlet | None:
-        return self._loaded and self._loaded.outlet
+        return None if self._loaded is None else self._loaded.outlet
 
     @property
     def has_work_under_way(self) -> bool:
-        """Whether it has been sent any record, or has made any, that its released commits do not fully account for."""
+        """Whether its released commits leave anything to do for the input that they have taken."""
         if self._loaded is None or self._busy or self._has_more:
             return True
-        runner, _, input_gate, committer = self._loaded
-        holds_input = any(inlet.held_bytes for inlet in input_gate.inlets.values())
-        return holds_input or bool(committer.unreleased or runner.frontiers.held_times())
+        return bool(self._loaded.committer.unreleased or self._loaded.runner.frontiers.held_times())
+
+    def holds_input_of(self, producer: InstanceId) -> bool:
+        inlet = self._loaded and self._loaded.input_gate.inlets.get(producer)
+        return bool(inlet and inlet.held_bytes)
 
     def follow_rescale(self, command: RescaleCommand) -> None:
         """Take part in a rescale of its own actor, or of a producer or consumer."""

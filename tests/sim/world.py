@@ -24,7 +24,7 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from iceflow.cluster.access import Outsider
-from iceflow.cluster.coordination.requests import AdminRequest, RequestSender
+from iceflow.cluster.admin.asking import AdminRequest, RequestSender
 from iceflow.cluster.flowgraph.document import Flowgraph, Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.inspection.asking import KeyFound, KeySearch, KeyUndecided

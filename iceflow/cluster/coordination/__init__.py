@@ -1,1 +1,1 @@
-"""What only the coordinator does: it places instances, and serves requests to rescale an actor or drain a node."""
+"""What only the coordinator does: it places instances and their backups, and serves an admin's requests."""

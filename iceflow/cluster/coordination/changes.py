@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from iceflow.cluster.flowgraph.document import Member
-from iceflow.cluster.plan.plan import Owner, Plan
+from iceflow.cluster.plan.owners import Owner
+from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.status import Statuses
 from iceflow.model.errors import nearest
 from iceflow.model.graph import Graph, InstanceId
@@ -30,7 +31,6 @@ class ClusterView(NamedTuple):
 
     graph: Graph
     plan: Plan
-    coordinator: str
     members: Mapping[str, Member]  # see `Coordinator.members`
     statuses: Statuses
     ignores_offers: bool  # any node may be given any instance
@@ -38,6 +38,15 @@ class ClusterView(NamedTuple):
     def instance_statuses(self) -> dict[InstanceId, dict[str, Any]]:
         rows = (row for status in self.statuses.values() if status for row in status["instances"])
         return {InstanceId(row["actor"], row["instance"]): row for row in rows}
+
+    def require_majority(self) -> None:
+        voters = self.plan.voters
+        if voters and not self.plan.is_majority(store for store, node in voters.items() if self.statuses.get(node)):
+            down = ", ".join(repr(node) for node in voters.values() if not self.statuses.get(node))
+            raise Refused(
+                f"a change needs a majority of the nodes that vote, and {down} did not answer; start them, or give one "
+                f"up with `iceflow replace`"
+            )
 
     def require_up(self, instances: Iterable[InstanceId]) -> None:
         for instance in instances:
@@ -65,11 +74,12 @@ class ClusterView(NamedTuple):
         The node with the fewest instances of that actor wins. Ties go to a spare, and then to the least loaded node.
         """
         actor, active = instance.actor, set(self.plan.ids)
-        placed = {i: owner.node for i, owner in owners.items() if i in active or i not in self.plan.owners}
+        names = {member.store_id: node for node, member in self.members.items()}
+        placed = {i: names.get(o.heir, o.node) for i, o in owners.items() if i in active or i not in self.plan.owners}
         load, siblings = Counter(placed.values()), Counter(node for i, node in placed.items() if i.actor == actor)
         others = {node: status for node, status in self.statuses.items() if status and node != leaving}
         up = {node: status for node, status in others.items() if not self.lacks(node, actor)}
-        willing = [node for node in up if self.ignores_offers or siblings[node] or _offers(self.members[node], actor)]
+        willing = [node for node in up if self.ignores_offers or siblings[node] or self.members[node].offers(actor)]
         unable = {node: why for node in willing if (why := up[node]["unable"].get(actor))}
         if able := [self.members[node] for node in willing if node not in unable]:
             return min(able, key=lambda m: (siblings[m.node], not m.spare, load[m.node], m.node))
@@ -84,16 +94,12 @@ class ClusterView(NamedTuple):
 
 
 def _moved(instance: InstanceId, owners: Mapping[InstanceId, Owner], view: ClusterView, to: str | None = None) -> Owner:
-    """Return the next owner of an instance that is to leave its node: the node `to`, or else the best one."""
+    """Name the heir of an instance that is to leave its node: the node `to`, or else the best one."""
     before = owners[instance]
     if why_stays := view.instance_statuses().get(instance, {}).get("rooted"):
         raise Refused(f"{instance} cannot leave node {before.node!r}: {why_stays}")
     member = view.choose_host(instance, owners, before.node) if to is None else view.named_host(instance, to)
-    return Owner(member.node, member.store_id, before.generation + 1, before.node, before.store_id)
-
-
-def _offers(member: Member, actor: str) -> bool:
-    return member.open or any(listed == actor for listed, _ in member.listed)
+    return replace(before, heir=member.store_id)
 
 
 def why_not_scale(graph: Graph, plan: Plan, actor: str, count: int | None) -> str | None:
@@ -146,7 +152,7 @@ def plan_rescale(actor: str, count: int, pinned: tuple[str, ...], view: ClusterV
         if instance not in owners:
             member = view.choose_host(instance, owners)
             owners[instance] = Owner(member.node, member.store_id)
-        elif instance not in active and view.lacks(owners[instance].node, actor):
+        elif instance not in active and view.lacks(owners[instance].node, actor) and not owners[instance].heir:
             owners[instance] = _moved(instance, owners, view)
     return replace(plan, rescale=rescale, counts={**plan.counts, actor: count}, owners=owners, pinned=pinned)
 
@@ -169,7 +175,7 @@ def plan_move(instances: Iterable[InstanceId], view: ClusterView) -> Plan:
     for instance in instances:
         try:
             view.require_up([instance])
-            if view.lacks(owners[instance].node, instance.actor):
+            if view.lacks(owners[instance].node, instance.actor) and not owners[instance].heir:
                 owners[instance] = _moved(instance, owners, view)
         except Refused as reason:
             refusal = reason
@@ -191,9 +197,9 @@ def why_not_drain(node: str, to: str | None, members: Mapping[str, Member], plan
 
 
 def plan_drain(member: Member, to: str | None, view: ClusterView) -> Plan:
-    """Return the plan that moves a node's instances to other nodes, and the coordinator's role if the node has it.
+    """Return the plan that moves a node's instances and backups to other nodes, and its role as the coordinator.
 
-    With `to`, all go to that node.
+    With `to`, the instances and that role go to that node.
     """
     if to is not None and not view.statuses.get(to):
         raise Refused(f"node {to!r} is down; start it, or name another node")
@@ -202,11 +208,15 @@ def plan_drain(member: Member, to: str | None, view: ClusterView) -> Plan:
     view.require_up(leaving)
     for instance in leaving:
         owners[instance] = _moved(instance, owners, view, to)
-    successor = None
-    if node == view.coordinator:
-        hosting = {owner.node for owner in owners.values()}
-        others = [other for other in view.members if other != node and view.statuses.get(other)]
+    for instance, owner in owners.items():
+        backups = (replace(backup, is_leaving=True) if backup.node == node else backup for backup in owner.backups)
+        owners[instance] = replace(owner, backups=tuple(backups))
+    coordinator = plan.coordinator
+    if node == coordinator:
+        hosting = {owner.heir or owner.store_id for owner in owners.values()}
+        others = [other for other in view.members.values() if other.node != node and view.statuses.get(other.node)]
         if not others:
             raise Refused(f"no other node is up to take the coordinator's role from {node!r}; start one with --spare")
-        successor = to or min(others, key=lambda other: (other not in hosting, other))
-    return replace(plan, owners=owners, drained={**plan.drained, member.store_id: member.starts}, successor=successor)
+        coordinator = to or min(others, key=lambda other: (other.store_id not in hosting, other.node)).node
+    drained = {**plan.drained, member.store_id: member.starts}
+    return replace(plan, owners=owners, drained=drained, coordinator=coordinator)

@@ -1,20 +1,22 @@
-"""The coordinator, which alone issues plans. It grants each instance to a store, and makes one change at a time."""
+"""The coordinator, which proposes plans. It grants instances, keeps their copies, and makes one change at a time."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import TypeAlias
 
 from msgspec.structs import replace
 
 from iceflow.cluster.coordination import changes
+from iceflow.cluster.coordination.copies import Fleet, with_copies, with_voters
 from iceflow.cluster.coordination.counts import CountFollower
+from iceflow.cluster.coordination.granting import Founding, Granter
 from iceflow.cluster.coordination.pinning import Pinner
 from iceflow.cluster.coordination.stopping import Stopper, plan_stop
 from iceflow.cluster.flowgraph.document import Member, Outcome
-from iceflow.cluster.plan.placement import JOINING_SECONDS, SPARE_SECONDS, new_grants, with_further_instances
-from iceflow.cluster.plan.plan import Owner, Plan
+from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.plan.tracker import PlanTracker
+from iceflow.cluster.plan.voting import Voting
 from iceflow.cluster.status import Statuses, Survey
 from iceflow.model.graph import InstanceId
 from iceflow.model.labels import label_flags, missing, the_labels
@@ -23,65 +25,77 @@ from iceflow.net.clock import Alarm
 
 log = logging.getLogger("iceflow")
 
-Done: TypeAlias = Callable[[str | None], None]  # is called with the reason for a refusal, or None once a plan is issued
+Done: TypeAlias = Callable[[str | None], None]  # is called with the reason for a refusal, or None once a plan is chosen
 
-# Every node fetches every plan, so plans that leave instances unplaced are this far apart for each pair of members.
-_GRANT_SECONDS, _LONGEST_GRANT_SECONDS = 0.002, 1.0
+OUTVOTED = "another plan was chosen first; try again"
+
 _SURVEY_SECONDS = 4.0  # a node that has not given its status by then counts as down
 _PATIENCE_SECONDS = 4.0  # how long a change is retried that is not possible just yet
 _RETRY_SECONDS = 0.05
 _MOVE_SECONDS = 5.0  # between attempts to move the instances whose owners lack their labels
 
 
-class Coordinator:
-    """With `ignores_offers`, as under `iceflow run`, a rescale or a drain may give any instance to any node.
+def usable_members(plans: PlanTracker) -> dict[str, Member]:
+    """Return the members that may be given instances, by name. Not the drained ones, nor those that missed an upgrade."""
+    plan, outcomes = plans.current, plans.replica.flowgraph.outcomes
 
-    `scale`, `drain`, `stop` and `snapshot` may be called only while the coordinator is not `busy`.
+    def has_graph(store_id: str) -> bool:
+        return outcomes.get(store_id, Outcome()).edition == plan.edition_number or plan.grants_to(store_id)
+
+    return {node: m for node, m in members_by_name(plans).items() if has_graph(m.store_id) and not plan.has_drained(m)}
+
+
+def members_by_name(plans: PlanTracker) -> dict[str, Member]:
+    """Return the members, this node first. If two stores claim one name, it belongs to the one that has an instance."""
+    me = plans.replica.identity
+    stores = {node: store for owner in plans.current.owners.values() for store, node in owner.stores.items()}
+    stores[me.node] = me.store_id
+    members = sorted(plans.members, key=lambda m: (m.node != me.node, m.node, m.store_id))
+    return {m.node: m for m in members if stores.setdefault(m.node, m.store_id) == m.store_id}
+
+
+class Coordinator:
+    """`scale`, `drain`, `stop` and `snapshot` may be called only while the coordinator is not `busy`.
+
+    `unresponsive` has the stores whose nodes are known not to answer, and is a live view.
     """
 
-    def __init__(self, plans: PlanTracker, reserved: Mapping[InstanceId, str], *, ignores_offers: bool) -> None:
-        self._plans = plans
+    def __init__(self, plans: PlanTracker, voting: Voting, founding: Founding, unresponsive: Collection[str]) -> None:
+        self.plans, self.voting = plans, voting
         self._network = network = plans.replica.network
-        self._reserved = reserved
-        self._ignores_offers = ignores_offers
-        self._member_count, self._last_joined_at = 0, network.clock.now()
-        self._next_grant_at = network.clock.now()
+        self._ignores_offers = founding.is_enrolled
+        self._unresponsive = unresponsive
         self._reviewing = Alarm(network.clock, self.review)
         self._waiting: Survey | Alarm | None = None  # a change waits for the nodes' statuses, or to ask for them again
         self._next_move_at = network.clock.now()
         self._why_not_moved: str | None = None  # as it was last logged
-        self.stopper = Stopper(plans, self._issue)
-        self._pinner = Pinner(plans, self._issue, self._reviewing)
-        self.counts = CountFollower(plans, self._issue, self._change, self._reviewing)
+        self._granter = Granter(plans, founding, self._reviewing)
+        self.stopper = Stopper(plans, self.issue)
+        self._pinner = Pinner(plans, self.issue, self._reviewing)
+        self.counts = CountFollower(plans, self.issue, self._change, self._reviewing)
 
     @property
     def plan(self) -> Plan:
-        return self._plans.current
+        return self.plans.current
 
     @property
     def members(self) -> dict[str, Member]:
-        """The members that may be given instances, by name. Not the drained ones, nor those that missed an upgrade."""
-        plan, outcomes = self.plan, self._plans.replica.flowgraph.outcomes
-
-        def has_graph(store_id: str) -> bool:
-            return outcomes.get(store_id, Outcome()).edition == plan.edition_number or plan.grants_to(store_id)
-
-        return {node: m for node, m in self._all_members().items() if has_graph(m.store_id) and not plan.has_drained(m)}
+        return usable_members(self.plans)
 
     @property
     def busy(self) -> bool:
         """Whether the first placement or an earlier change is still under way."""
         plan = self.plan
-        is_changing = plan.rescale or plan.stop or plan.is_pinning or self._plans.unplaced or self._plans.moving
-        return bool(self._waiting or is_changing)
+        is_changing = plan.rescale or plan.stop or plan.is_pinning or self.plans.unplaced or self.plans.moving
+        return bool(self._waiting or is_changing or self.voting.is_proposing)
 
     @property
     def why_blocked(self) -> str | None:
         """Say so if it is `busy` until some node starts, which an admin's request should not wait for."""
         if self.plan.is_stopped:
             return "the run has been stopped, and goes on when all its nodes have been started again"
-        for instance in self._plans.unplaced:
-            if (labels := self._plans.graph.actors[instance.actor].requires) and not self._could_run(instance):
+        for instance in self.plans.unplaced:
+            if (labels := self.plans.graph.actors[instance.actor].requires) and not self._could_run(instance):
                 return f"{instance} awaits a node with {the_labels(labels)}; first start one with {label_flags(labels)}"
         return None
 
@@ -91,7 +105,7 @@ class Coordinator:
         if self.plan.rescale is not None:
             return self.plan.rescale.version - 1
         is_stopping = self.plan.stop is not None and not self.plan.is_stopped
-        return 0 if self._plans.moving or is_stopping or self.plan.is_pinning else self.plan.version
+        return 0 if self.plans.moving or is_stopping or self.plan.is_pinning else self.plan.version
 
     @property
     def achieved(self) -> list[int]:
@@ -100,46 +114,53 @@ class Coordinator:
         versions = [stop.version] if stop and self.plan.is_stopped else []
         return versions + ([order.version] if order and order.is_pinned else [])
 
-    def sign_plan_again(self) -> None:
-        """Sign the current plan with this node's key, which may be new. A successor begins its term this way."""
-        if self.plan.successor is not None:
-            self._issue(replace(self.plan, successor=None))
-        elif self.plan.version:
-            self._plans.issue(self.plan)
+    def issue(self, plan: Plan, done: Done = lambda refusal: None) -> None:
+        """Propose the next plan, with its backups and voters brought up to date. One proposal is made at a time."""
+        if self.voting.is_proposing:
+            done(OUTVOTED)
+        else:
+            self.voting.propose(self._completed(plan), lambda has_won: done(None if has_won else OUTVOTED))
+
+    def view(self, statuses: Statuses) -> changes.ClusterView:
+        members = self.members
+        statuses = {node: status for node, status in statuses.items() if node in members}
+        return changes.ClusterView(self.plans.graph, self.plan, members, statuses, self._ignores_offers)
 
     def review(self) -> None:
         """Take the next step of the change that is under way, or begin one that the offers or an upgrade call for."""
-        if self.plan.stop is not None:
+        plan = self.plan
+        if self.voting.is_proposing:
+            return
+        if self.plans.unplaced and (grants := self._granter.next_grants(self.members)):
+            self.issue(replace(plan, owners={**plan.owners, **grants}))
+        elif plan.version and self._completed(plan) != plan:
+            self.issue(plan)
+        elif plan.stop is not None:
             self.stopper.review()
-            return
-        if self.plan.is_pinning:
+        elif plan.is_pinning:
             self._pinner.review()
-            return
-        self._move_misplaced()
-        rescale = self.plan.rescale
-        if self._plans.unplaced:
-            self._grant()
-        elif rescale is not None and not self._plans.unsettled:
-            log.info("%s now has %s", rescale.actor, some(rescale.new, "instance"))
-            self._issue(replace(self.plan, rescale=None))
+        elif plan.rescale is not None and not self.plans.unsettled:
+            log.info("%s now has %s", plan.rescale.actor, some(plan.rescale.new, "instance"))
+            self.issue(replace(plan, rescale=None))
         else:
+            self._move_misplaced()
             self.counts.review(may_begin=lambda: not self.busy)
 
     def scale(self, actor: str, count: int | None, done: Done, *, pin: bool) -> None:
         """Rescale an actor. With `pin`, the autoscaler leaves it alone until a later call passes None as the count."""
         pinned = tuple(sorted({*self.plan.pinned, actor} if pin and count else set(self.plan.pinned) - {actor}))
-        if refusal := changes.why_not_scale(self._plans.graph, self.plan, actor, count):
+        if refusal := changes.why_not_scale(self.plans.graph, self.plan, actor, count):
             done(refusal)
-        elif count is None or count == self.plan.counts[actor]:
-            if pinned != self.plan.pinned:
-                self._issue(replace(self.plan, pinned=pinned))
-            done(None)
-        else:
+        elif count is not None and count != self.plan.counts[actor]:
             self._change([actor], partial(changes.plan_rescale, actor, count, pinned), done)
+        elif pinned != self.plan.pinned:
+            self.issue(replace(self.plan, pinned=pinned), done)
+        else:
+            done(None)
 
     def drain(self, node: str, done: Done, to: str | None = None) -> None:
         """Move all instances away from a node, and if `to` is given, to that node."""
-        members = self._all_members()
+        members = members_by_name(self.plans)
         if refusal := changes.why_not_drain(node, to, members, self.plan):
             done(refusal)
         elif self.plan.has_drained(members[node]):
@@ -162,38 +183,51 @@ class Coordinator:
 
     def _change(self, actors: list[str], make_plan: Callable[[changes.ClusterView], Plan], done: Done) -> None:
         """Ask all nodes for their status and whether they could run `actors`. Then issue the plan, or refuse."""
-        network, members, graph = self._network, self.members, self._plans.graph
-        node, deadline = self._plans.replica.identity.node, network.clock.now() + _PATIENCE_SECONDS
+        network = self._network
+        deadline = network.clock.now() + _PATIENCE_SECONDS
 
         def ask() -> None:
-            self._waiting = Survey(network, list(members), on_statuses, _SURVEY_SECONDS, actors)
+            self._waiting = Survey(network, list(self.members), on_statuses, _SURVEY_SECONDS, actors)
+
+        def ask_soon() -> None:
+            self._waiting = Alarm(network.clock, ask)
+            self._waiting.within(_RETRY_SECONDS)
 
         def on_statuses(statuses: Statuses) -> None:
             self._waiting = None
+            if self.voting.is_proposing:
+                ask_soon()
+                return
             try:
-                plan = make_plan(changes.ClusterView(graph, self.plan, node, members, statuses, self._ignores_offers))
+                plan = make_plan(view := self.view(statuses))
+                view.require_majority()
             except changes.Refused as refusal:
                 if isinstance(refusal, changes.NotYet) and network.clock.now() < deadline:
-                    self._waiting = Alarm(network.clock, ask)
-                    self._waiting.within(_RETRY_SECONDS)
+                    ask_soon()
                 else:
                     done(str(refusal))
             else:
-                self._issue(plan)
-                done(None)
+                self.issue(plan, done)
 
         ask()
 
-    def _issue(self, plan: Plan) -> None:
-        self._plans.issue(replace(plan, version=self.plan.version + 1))
+    def _completed(self, plan: Plan) -> Plan:
+        """While the run is stopped its nodes come and go, and they may have other flows. So nothing follows those."""
+        before, replica = self.plan, self.plans.replica
+        plan = replace(plan, coordinator=plan.coordinator or replica.identity.node)
+        if plan.edition_number != before.edition_number or (before.is_stopped and plan.voters):
+            return plan
+        fleet = Fleet(self.plans.graph, replica.flowgraph, self.members, self._unresponsive)
+        born = [instance for instance in plan.owners if instance not in before.owners and not plan.is_restored(instance)]
+        return with_voters(plan if plan.is_stopped else with_copies(plan, fleet, born=born), fleet)
 
     def _move_misplaced(self) -> None:
         """Move each instance whose owner lacks its labels to a node that has them.
 
         This does not wait for an earlier change to end, since that may be waiting for those very instances.
         """
-        flowgraph, now = self._plans.replica.flowgraph, self._network.clock.now()
-        instances = [i for i in self._plans.misplaced if self.plan.has_arrived(i, flowgraph) and self._could_run(i)]
+        now, owners = self._network.clock.now(), self.plan.owners
+        instances = [i for i in self.plans.misplaced if not owners[i].heir and self._could_run(i)]
         if not instances:
             return
 
@@ -211,33 +245,5 @@ class Coordinator:
 
     def _could_run(self, instance: InstanceId) -> bool:
         """Whether any member has the labels that the instance requires."""
-        required = self._plans.graph.actors[instance.actor].requires
+        required = self.plans.graph.actors[instance.actor].requires
         return any(not missing(required, member.labels) for member in self.members.values())
-
-    def _grant(self) -> None:
-        now, members = self._network.clock.now(), self.members
-        if len(members) != self._member_count:
-            self._member_count, self._last_joined_at = len(members), now
-        quiet = now - self._last_joined_at
-        if waits := [seconds - quiet for seconds in (JOINING_SECONDS, SPARE_SECONDS) if quiet < seconds]:
-            self._reviewing.within(waits[0] + 0.001)
-        graph = self._plans.placeable
-        offers = with_further_instances(self._plans.graph, graph, {node: m.offer for node, m in members.items()})
-        granted = {instance: owner.node for instance, owner in self.plan.owners.items()}
-        grants = new_grants(graph, offers, granted, self._reserved, quiet_seconds=quiet)
-        if 0 < len(grants) < len(self._plans.unplaced) and now < self._next_grant_at:
-            self._reviewing.within(self._next_grant_at - now + 0.001)
-        elif grants:
-            self._next_grant_at = now + min(_GRANT_SECONDS * len(members) ** 2, _LONGEST_GRANT_SECONDS)
-            owners = {instance: Owner(node, members[node].store_id) for instance, node in grants.items()}
-            self._issue(replace(self.plan, owners={**self.plan.owners, **owners}))
-
-    def _all_members(self) -> dict[str, Member]:
-        """Return the members by name, the coordinator first.
-
-        If two stores claim one name, the name belongs to the store that has been granted an instance.
-        """
-        me = self._plans.replica.identity
-        stores = {owner.node: owner.store_id for owner in self.plan.owners.values()} | {me.node: me.store_id}
-        members = sorted(self._plans.replica.members, key=lambda m: (m.node != me.node, m.node, m.store_id))
-        return {m.node: m for m in members if stores.setdefault(m.node, m.store_id) == m.store_id}

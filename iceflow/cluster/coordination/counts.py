@@ -33,7 +33,7 @@ def digest_of_limits(graph: Graph) -> bytes:
 
 
 class CountFollower:
-    """`issue` signs the next plan, and `reviewing` leads to another call of `review`."""
+    """`issue` proposes the next plan, and `reviewing` leads to another call of `review`."""
 
     def __init__(self, plans: PlanTracker, issue: Callable[[Plan], None], change: PlanChange, reviewing: Alarm) -> None:
         self.why_not_rescaled: tuple[str, str] | None = None  # an actor, and the last refusal

@@ -14,7 +14,7 @@ from iceflow.net.clock import Alarm
 
 
 class Pinner:
-    """`issue` signs the next plan, and `reviewing` leads to another call of `review`."""
+    """`issue` proposes the next plan, and `reviewing` leads to another call of `review`."""
 
     def __init__(self, plans: PlanTracker, issue: Callable[[Plan], None], reviewing: Alarm) -> None:
         self._plans, self._issue, self._reviewing = plans, issue, reviewing

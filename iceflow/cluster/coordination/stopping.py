@@ -47,7 +47,8 @@ def dissenters(plans: PlanTracker) -> dict[str, bool]:
     """Return the nodes that a stopped run waits for, each with whether it is back, but with another graph than this."""
     plan, me, members = plans.current, plans.replica.identity, plans.replica.flowgraph.members
     own, needed = members[me.store_id].vote, {owner.store_id: owner.node for owner in plan.owners.values()}
-    needed |= {member.store_id: member.node for member in members.values() if member.node == me.coordinator}
+    needed |= {b.store_id: b.node for owner in plan.owners.values() for b in owner.backups if b.is_current}
+    needed |= {member.store_id: member.node for member in plans.members if member.node == me.coordinator}
     votes = {node: members[store].vote if store in members else None for store, node in needed.items()}
     return {
         node: bool(vote and own and vote.stop == own.stop) for node, vote in votes.items() if not own or vote != own
@@ -55,7 +56,7 @@ def dissenters(plans: PlanTracker) -> dict[str, bool]:
 
 
 class Stopper:
-    """Carries out the stop that is in the plan. `issue` signs the next plan."""
+    """Carries out the stop that is in the plan. `issue` proposes the next plan."""
 
     def __init__(self, plans: PlanTracker, issue: Callable[[Plan], None]) -> None:
         self.unrested: list[InstanceId] = []  # in the last survey
@@ -97,7 +98,8 @@ class Stopper:
 
     def _on_statuses(self, statuses: Statuses) -> None:
         plan, self._survey = self._plans.current, None
-        assert plan.stop is not None
+        if plan.stop is None or plan.is_stopped:  # a proposal has won meanwhile
+            return
         answers = [status for status in statuses.values() if status and status.get("plan_version") == plan.version]
         rows = {InstanceId(row["actor"], row["instance"]): row for status in answers for row in status["instances"]}
         self.unrested = [instance for instance in plan.owners if not rows.get(instance, {}).get("at_rest")]

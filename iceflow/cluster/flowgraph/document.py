@@ -2,11 +2,12 @@
 
 It is a CRDT, so replicas that have seen the same updates agree, in whatever order they saw them. It is one flat pycrdt
 map from text to encoded messages, and each key has a single writer. pycrdt can lose updates that arrive out of order,
-so a writer's changes must be merged in order. No entry acts as a lock: only a signed plan lets a node run an instance.
+so a writer's changes must be merged in order. No entry acts as a lock: only a chosen plan lets a node run an instance.
 
     key               writer                  value
     run               the first coordinator   `GraphOutline`
-    plan/<term>       each coordinator        its latest signed plan
+    decided/<store>   each voter              the latest plan that it has seen chosen, signed
+    ballot/<store>    each voter              its signed `Ballot`; see `plan.voting`
     member/<store>    each node               `Member`
     outcome/<store>   each node               `Outcome`
     inputs/<store>    each node               digests of the bounded inputs that its instances have read
@@ -42,7 +43,7 @@ LossRows: TypeAlias = list[tuple[str, str, Count, str]]  # each is a `LossRow`
 _InstanceRow: TypeAlias = tuple[str, Count]  # an `InstanceId`
 
 MAX_STORE_CHARACTERS = 64
-_BY_INSTANCE = ("finished", "settled", "received", "losses")  # the fields of `Outcome` that are sent as lists of pairs
+_BY_INSTANCE = ("finished", "settled", "received", "copied", "losses")  # the fields of `Outcome` that are sent as lists of pairs
 
 
 def read_node(name: str) -> str:
@@ -107,11 +108,18 @@ class Member(Message):
     labels: Labels = ()  # likewise
     counts: bytes = b""  # a digest of the numbers of instances that its flow asks for
     vote: Vote | None = None
+    replicas: dict[str, Count] = msgspec.field(default_factory=dict)  # that its flow asks for, where that is not 1
+    host: str = ""  # equal for the nodes of one machine
+    views: dict[str, str] | None = None  # by actor, which outside data it would use, once it knows; see `io.views`
+    returned: Count = 0  # its entry in `Plan.replaced`, once it has heard of that
 
     @classmethod
     def offering(cls, offer: Offer, node: str, store: str, certificate: bytes, starts: int) -> Self:
         listed, is_open = offer.listed or (), offer.listed is None
         return cls(node, store, certificate, starts, listed, is_open, offer.spare, WIRE_FORMAT, offer.labels)
+
+    def offers(self, actor: str) -> bool:
+        return self.open or any(listed == actor for listed, _ in self.listed)
 
     @property
     def offer(self) -> Offer:
@@ -124,7 +132,9 @@ class Outcome:
 
     finished: dict[InstanceId, int] = field(default_factory=dict)  # with the instance count of its actor at that time
     settled: dict[InstanceId, int] = field(default_factory=dict)  # the version of the last rescale that it completed
-    received: dict[InstanceId, int] = field(default_factory=dict)  # the generation in which it moved to this node
+    received: dict[InstanceId, int] = field(default_factory=dict)  # the last `Owner.handover` to this node
+    copied: dict[InstanceId, int] = field(default_factory=dict)  # the `since` of the last backup that became current
+    unheard: list[str] = field(default_factory=list)  # the stores of backups that this node has lost touch with
     failures: dict[str, str] = field(default_factory=dict)  # the messages of this node's failures, by a random id
     dismissed: list[str] = field(default_factory=list)  # the ids of failures after which this node was restarted
     seen: list[str] = field(default_factory=list)  # the ids of the endings that this node has acknowledged
@@ -152,6 +162,8 @@ class _OutcomeMessage(Message):
     failures: dict[str, str]
     dismissed: list[str]
     seen: list[str]
+    copied: list[tuple[_InstanceRow, Count]] = msgspec.field(default_factory=list)
+    unheard: list[str] = msgspec.field(default_factory=list)
     losses: list[tuple[_InstanceRow, LossRows]] = msgspec.field(default_factory=list)
     edition: Count = 0
     pinned: Count = 0
@@ -190,8 +202,9 @@ class Flowgraph:
         self.outcomes: dict[str, Outcome] = {}
         self.inputs: dict[str, dict[InstanceId, InputDigests]] = {}
         self.readiness: dict[str, ReadinessEntry] = {}
-        self.plans: dict[str, bytes] = {}  # signed plans by term, not yet verified
-        self.settings: dict[str, bytes] = {}  # by store, likewise
+        self.plans: dict[str, bytes] = {}  # by store, signed and not yet verified, like the next two
+        self.ballots: dict[str, bytes] = {}
+        self.settings: dict[str, bytes] = {}
         self._on_malformed = on_malformed
         self._doc: Doc[Any] = Doc(client_id=client_id)
         self._map: Map[bytes] = self._doc.get("flowgraph", type=Map)
@@ -317,10 +330,8 @@ class Flowgraph:
             }
         elif kind == "readiness":
             self.readiness[rest] = decode(value, ReadinessEntry)
-        elif kind == "settings":
-            self.settings[rest] = value
-        elif kind == "plan":
-            self.plans[rest] = value
+        elif (signed := {"decided": self.plans, "ballot": self.ballots, "settings": self.settings}.get(kind)) is not None:
+            signed[rest] = value
 
 
 def _checked(vector: bytes) -> bytes:

@@ -2,7 +2,8 @@
 
 A node multicasts a *notice* when it has published a change. The coordinator *follows* every node, which means that it
 fetches their changes at once, and passes them on in its own. The others follow only the coordinator. So the work grows
-with the number of nodes, and not with the number of pairs.
+with the number of nodes, and not with the number of pairs. A voter that asks to be the next coordinator *leads* in the
+same way, but passes nothing on.
 
 Nothing depends on the coordinator but speed, because notices also compare whole replicas, in the manner of Trickle
 (RFC 6206). A node sends one when it has not heard of a replica equal to its own for a while. A node that stays behind a
@@ -48,6 +49,7 @@ class Notice(msgspec.Struct, array_like=True):
     digest: bytes
     is_new: bool = False  # the node has just connected, so it has missed earlier notices
     nonce: bytes = b""  # keeps forwarders from holding a notice back as a repeat
+    leads: bool = False  # it follows all nodes, and they are to follow it
 
 
 class _Fetch(NamedTuple):
@@ -65,6 +67,9 @@ class GossipingReplica(Protocol):
 
     @property
     def pause(self) -> float: ...
+
+    @property
+    def leads(self) -> bool: ...
 
     def notice(self) -> Notice | None: ...
 
@@ -136,7 +141,7 @@ class Gossip:
         if (notice.size, notice.digest) == replica.flowgraph.version:
             self._keep_quiet()
             return
-        if me.coordinator in (me.node, notice.node):
+        if replica.leads or notice.leads:
             if notice.is_new:
                 self._greeting.within(replica.pause)
             put_bounded(self._followed, notice.store_id, notice, _MOST_FOLLOWED)

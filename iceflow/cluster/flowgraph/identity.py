@@ -46,16 +46,20 @@ class NodeIdentity(msgspec.Struct):
     # When the run first began, in Unix seconds. Timed epochs count from it, and MQTT client ids derive from it. It is
     # stored apart from the id, so that state can be given a new id without changing either of those.
     origin: float | None = None
-    coordinator: str | None = None
-    term: Count = 1  # of that coordinator
+    coordinator: str | None = None  # by the latest plan or, before the first, the node that began the run
     starts: Count = 0  # how often this node has joined the run
     published: Count = 0  # the number of this node's last change to the flowgraph
     heard: dict[str, Count] = {}  # by store, the last change of each other node that `flowgraph` holds
     flowgraph: bytes | None = None  # this node's copy of the CRDT
-    plan: bytes | None = None  # the latest plan whose signature was verified
-    received: dict[InstanceId, Count] = {}  # for each instance that has moved here, the generation of its move
-    started: list[InstanceId] = []  # the instances on this node whose stores hold a commit
-    move_keys: dict[str, tuple[Count, bytes]] = {}  # by instance: the generation and key of its last move from here
+    plan: bytes | None = None  # the latest plan that it has accepted
+    ballot: bytes | None = None  # its latest `Ballot`
+    warrant: bytes | None = None  # the `Warrant` by which it has last decided without a majority
+    is_spare: bool = False  # it has been replaced once, and so no longer has the offer that it is started with
+    started: list[InstanceId] = []  # the instances that it owns, and whose stores hold a commit
+    copies: list[InstanceId] = []  # the other instances of which it may have a store
+    received: dict[InstanceId, Count] = {}  # see `Outcome`, for the next too
+    copied: dict[InstanceId, Count] = {}
+    taken_over: dict[InstanceId, Count] = {}  # the last generation that began here without files, and has had a turn
     settings: dict[str, StoredSetting] = {}  # the latest value that has been set for each live setting
     edition: Count = 0  # of the graph that `fingerprint` describes; see `RunNames.edition`
     # The numbers of instances and the links that this edition began with. None means those in `fingerprint`.

@@ -54,6 +54,7 @@ class ReplicaState(NodeMessage):
     settings: dict[str, StoredSetting] = msgspec.field(default_factory=dict)  # likewise
     outline: GraphOutline | None = None  # likewise
     restored_from: str | None = None  # likewise
+    plan: bytes | None = None  # likewise, and for commands. Only a state that is asked for whole has it
     shape: dict[str, str] = msgspec.field(default_factory=dict)  # the facts that all nodes of an edition agree on
     edition: Count = 0
 
@@ -85,6 +86,7 @@ class Replica:
         self.flowgraph = Flowgraph(endpoint.random.getrandbits(52), self.count_malformed)
         self.network = network
         self.identity = identity
+        self.is_campaigning = False  # it has proposed a plan, and needs the other voters' ballots
         self._services = services
         self._on_news = on_news
         self.follow_fingerprint()
@@ -108,6 +110,10 @@ class Replica:
     @property
     def members(self) -> list[Member]:
         return self.flowgraph.trusted_members(self.network.trust)
+
+    @property
+    def leads(self) -> bool:
+        return self.is_campaigning or self.identity.coordinator == self.identity.node
 
     @property
     def pause(self) -> float:
@@ -153,7 +159,8 @@ class Replica:
         me = self.identity
         if self.flowgraph.has_change:
             return None
-        return Notice(me.node, me.store_id, me.starts, self._first_change, me.published, *self.flowgraph.version)
+        log = (self._first_change, me.published)
+        return Notice(me.node, me.store_id, me.starts, *log, *self.flowgraph.version, leads=self.leads)
 
     def fetch_change(self, notice: Notice, done: Callable[[], None]) -> DocumentFetcher:
         """Start to fetch the next change of the node that sent `notice`, and call `done` once it has come."""
@@ -230,7 +237,7 @@ class Replica:
     def _encode_state(self, vector: bytes) -> bytes:
         me = self.identity
         changes = me.heard | {me.store_id: me.published}
-        for_joining = (me.origin, me.settings, me.outline, me.restored_from)
+        for_joining = (me.origin, me.settings, me.outline, me.restored_from, None if vector else me.plan)
         flowgraph = self.flowgraph.encode(vector)
         return encode(ReplicaState(me.fingerprint.facts(), flowgraph, changes, *for_joining, self._shape, me.edition))
 

@@ -53,7 +53,7 @@ class Endings:
         """Forget what it has said of the instances of an earlier edition."""
         if (edition := self._replica.identity.edition) != self._own.edition:
             self._own = Outcome(failures=self._own.failures, dismissed=self._own.dismissed, edition=edition)
-        self.note_received()
+        self.note_copies()
 
     @property
     def current(self) -> Ending | None:
@@ -69,7 +69,7 @@ class Endings:
     def known_to_all(self) -> bool:
         """Whether the run has ended, and every member that is not drained has acknowledged that."""
         ending, outcomes = self.current, self._replica.flowgraph.outcomes
-        stores = (member.store_id for member in self._replica.members if not self._plans.current.has_drained(member))
+        stores = (member.store_id for member in self._plans.members if not self._plans.current.has_drained(member))
         return ending is not None and all(store in outcomes and ending.id in outcomes[store].seen for store in stores)
 
     def note_finished(self, instance: InstanceId, instance_count: int) -> None:
@@ -87,10 +87,16 @@ class Endings:
         self._own.settled[instance] = version
         self._write()
 
-    def note_received(self) -> None:
-        """Publish which instances have moved to this node."""
-        self._own.received = dict(self._replica.identity.received)
+    def note_copies(self) -> None:
+        """Publish which instances have been handed over to this node, and which of its backups have become current."""
+        identity = self._replica.identity
+        self._own.received, self._own.copied = dict(identity.received), dict(identity.copied)
         self._write()
+
+    def note_unheard(self, stores: list[str]) -> None:
+        if stores != self._own.unheard:
+            self._own.unheard = stores
+            self._write()
 
     def note_pinned(self, version: int) -> None:
         """Publish that this node has pinned its stores for the snapshot of this version."""

@@ -1,12 +1,13 @@
 """The hello protocol, by which a new node finds and joins the application's run, or creates one if there is none.
 
 A node multicasts the question `(run, node, store)`. `run` is the asker's run, or None. `(node, store)` is the asker's
-rank if it may create a run, and otherwise `NO_RANK`. Every member of a different run answers. A node without a run
+rank if it may create a run, and otherwise has no `node`. Every member of a different run answers. A node without a run
 answers only if it may create one and has a lower rank than the asker. So when several such nodes start together, only
 the one with the lowest rank hears silence, and it creates the run.
 
 Silence proves nothing, so a partition can still lead to two runs. Their names differ, so neither ever takes the other's
-data. Members keep asking, and both runs stop when they meet.
+data. Members keep asking, and both runs stop when they meet. Where the config names its nodes, that cannot happen: a run
+is created only while most of those are heard to be without one. Such a node gives its name in place of `store`.
 
 A node of another wire format gets an answer to every question. It cannot read that answer, but it hears no silence
 either, so it neither joins this run nor creates one beside it. Its own answers have the same effect on this node.
@@ -14,7 +15,7 @@ either, so it neither joins this run nor creates one beside it. Its own answers 
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import msgspec
@@ -24,6 +25,7 @@ from iceflow.cluster.flowgraph.document import Flowgraph
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.flowgraph.replica import ReplicaState, fetch_state
 from iceflow.cluster.membership.versions import OtherFormats
+from iceflow.cluster.plan.plan import Plan
 from iceflow.codec.messages import WIRE_FORMAT, Count, NodeMessage
 from iceflow.model.errors import ConfigError, FlowError, Malformed, StoreError
 from iceflow.model.resuming.fingerprint import differences
@@ -45,6 +47,7 @@ _WATCH_SECONDS = 3.0  # between the questions of a run's members, of which one a
 _SILENT_QUESTIONS = 6  # a node creates a run when this many questions in a row have gone unanswered
 _RIVAL_QUESTIONS = 34  # it asks this many more once it has heard a node of lower rank, which may merely be busy
 _PATIENCE_SECONDS = 3.0  # the wait for the flowgraph of a member that has answered; after that, it may have gone
+_CONSENT_SECONDS = 2.5  # a node that has asked within this time counts as being without a run
 _LONGEST_PATIENCE = 12.0  # the wait doubles with each attempt, since the network may merely be full
 
 
@@ -53,7 +56,6 @@ class HelloAnswer(Answer, NodeMessage, kw_only=True, tag=WIRE_FORMAT):
 
     run: Count | None = None
     coordinator: str | None = msgspec.field(default=None, name="founder")
-    term: Count
     store_id: str = msgspec.field(name="store")
     starts: Count
     done: bool
@@ -66,8 +68,8 @@ class HelloAnswer(Answer, NodeMessage, kw_only=True, tag=WIRE_FORMAT):
 def name_taken(node: str) -> StoreError:
     return StoreError(
         f"this run already has a node {node!r}, with another state directory. If this is that node, it has returned "
-        f"with an empty store, and cannot go on without what it had committed: put its directory back, or stop all "
-        f"nodes and start afresh with new directories. If it is not, give it another --name"
+        f"with an empty store, and cannot go on without what it had committed: put its directory back, or give it up "
+        f"with `iceflow replace` and then start this node again. If it is not, give it another --name"
     )
 
 
@@ -78,7 +80,7 @@ class Hello:
 
     Before it creates a run, it calls `check(passed)`, which calls `passed` later if this host can run the first source,
     and otherwise halts the node. `check` is None for a node that may not create a run. A node that `upgrades` joins a
-    run with other parameters and options than its own.
+    run with other parameters and options than its own. `named_nodes` are those of the config, if this is one of them.
     """
 
     def __init__(
@@ -89,7 +91,9 @@ class Hello:
         check: Callable[[Callable[[], None]], None] | None,
         on_entered: Callable[[], None],
         upgrades: bool = False,
+        named_nodes: Collection[str] = (),
     ) -> None:
+        self.awaits_replacement = False  # the run has backups, and still counts on an earlier store of this node
         self.run_is_done = False  # a run that is done conflicts with no other
         self._services = services
         self._endpoint = endpoint = services.endpoint
@@ -98,6 +102,7 @@ class Hello:
         self._rank = (identity.node, identity.store_id) if check else NO_RANK
         self._check = check
         self._upgrades = upgrades
+        self._heard_at = dict.fromkeys(named_nodes, -math.inf)  # when each was last heard to be without a run
         self._on_entered = on_entered
         self._fetcher: DocumentFetcher | None = None
         self._busy_until = -math.inf  # until then, a fetch or the check is under way
@@ -131,7 +136,21 @@ class Hello:
 
     @property
     def _may_create_now(self) -> bool:
-        return self._identity.run is None and self._rank != NO_RANK and self._unanswered >= _SILENT_QUESTIONS
+        is_silent = self._unanswered >= _SILENT_QUESTIONS
+        return self._identity.run is None and self._rank != NO_RANK and is_silent and not self.awaited_nodes
+
+    @property
+    def awaited_nodes(self) -> list[str]:
+        """The named nodes that have not been heard, for as long as those that have are too few to create a run."""
+        lately = self._endpoint.clock.now() - _CONSENT_SECONDS
+        unheard = [node for node, at in self._heard_at.items() if at < lately and node != self._identity.node]
+        return unheard if 2 * len(unheard) >= len(self._heard_at) else []
+
+    @property
+    def _subject(self) -> tuple[str, str]:
+        if self.awaits_replacement:
+            return NO_RANK
+        return ("", self._identity.node) if self._rank == NO_RANK and self._heard_at else self._rank
 
     def _start_asking(self) -> None:
         self._asking = True
@@ -146,7 +165,7 @@ class Hello:
             self._services.registrar.register(self._names.sync, self._on_confirmed)
         if self._endpoint.clock.now() >= self._quiet_until:
             self._unanswered += 1
-            self._questions.ask(self._identity.run, *self._rank)
+            self._questions.ask(self._identity.run, *self._subject)
         searching = _WAIT_SECONDS if self._rank == NO_RANK else _SEARCH_SECONDS
         self._alarm.within(searching if self._identity.run is None else _WATCH_SECONDS)
 
@@ -183,7 +202,7 @@ class Hello:
         elif answer.run != me.run and not answer.done and not self.run_is_done:
             message = (
                 f"two runs of this application have met: node {me.node!r} is in the one that {me.coordinator!r} "
-                f"founded, and node {answer.node!r} in another that {answer.coordinator!r} founded. Their results "
+                f"coordinates, and node {answer.node!r} in another, under {answer.coordinator!r}. Their results "
                 f"cannot be joined. Keep one, and give the other's nodes new state directories"
             )
             self._services.halt(FlowError(message), shared=True)
@@ -199,14 +218,22 @@ class Hello:
         assert answer.run is not None and answer.coordinator is not None
         identity, flowgraph = self._identity, Flowgraph()
         flowgraph.merge(state.flowgraph)
+        plan = Plan({}) if state.plan is None else Plan.decode(state.plan)
+        all_members = flowgraph.members.values()
+        members = (member.node for member in all_members if member.store_id not in plan.replaced)
+        is_taken = identity.node in (answer.coordinator, *members)
         if refusal := self._why_not_join(answer.node, state):
             self._services.halt(ConfigError(refusal))
-        elif identity.node in (answer.coordinator, *(member.node for member in flowgraph.members.values())):
+        elif is_taken and plan.replicas:
+            self.awaits_replacement, self._patience = True, _PATIENCE_SECONDS
+            self._busy_until = self._quiet_until = self._endpoint.clock.now() + _SEARCH_SECONDS
+        elif is_taken:
             self._services.halt(name_taken(identity.node))
         else:
-            log.info("joining the run that node %r founded", answer.coordinator)
-            identity.enter_run(answer.run, answer.coordinator, state.origin)
-            identity.term, identity.flowgraph, identity.heard = answer.term, state.flowgraph, state.changes
+            log.info("joining the run that node %r coordinates", answer.coordinator)
+            identity.enter_run(answer.run, plan.coordinator or answer.coordinator, state.origin)
+            identity.flowgraph, identity.heard, identity.plan = state.flowgraph, state.changes, state.plan
+            identity.is_spare, self.awaits_replacement = any(m.node == identity.node for m in all_members), False
             identity.settings = state.settings
             identity.first_outline, identity.restored_from = state.outline, state.restored_from
             identity.edition = state.edition
@@ -233,6 +260,8 @@ class Hello:
                 if self._asking and self._rank == NO_RANK:
                     self._alarm.within(0)
                 return None
+            if (node or store) in self._heard_at:
+                self._heard_at[node or store] = self._endpoint.clock.now()
             if node and (node, store) < self._rank:
                 self._unanswered = -_RIVAL_QUESTIONS
             if not NO_RANK < self._rank < (node, store):
@@ -255,7 +284,6 @@ class Hello:
             self._services.trust.certificate,
             run=me.run,
             coordinator=me.coordinator,
-            term=me.term,
             store_id=me.store_id,
             starts=me.starts,
             done=self.run_is_done,

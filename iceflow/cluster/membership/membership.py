@@ -11,7 +11,10 @@ from msgspec.structs import replace
 from iceflow.cluster.access import NodeServices
 from iceflow.cluster.coordination.coordinator import Coordinator
 from iceflow.cluster.coordination.counts import digest_of_limits
-from iceflow.cluster.coordination.requests import RequestServer
+from iceflow.cluster.coordination.granting import Founding
+from iceflow.cluster.failover.liveness import Liveness
+from iceflow.cluster.failover.succession import Succession
+from iceflow.cluster.failover.watch import FailoverWatch
 from iceflow.cluster.flowgraph.document import Member, Offer, encode_inputs
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.flowgraph.replica import Replica
@@ -22,10 +25,12 @@ from iceflow.cluster.membership.resumption import Resumption
 from iceflow.cluster.membership.versions import outdated_owners
 from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.plan.tracker import PlanTracker
+from iceflow.cluster.plan.voting import Voting
 from iceflow.cluster.snapshots.description import WholeSnapshot
 from iceflow.cluster.upgrading.programs import program_in_run
 from iceflow.cluster.upgrading.starting import UpgradeRequest, stored_plan
 from iceflow.codec.messages import encode
+from iceflow.model.errors import StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.model.limits import DEFAULT_FAILOVER_SECONDS
 from iceflow.model.resuming.input_digests import InputDigests, disagreement
@@ -52,7 +57,8 @@ class Settings(msgspec.Struct, frozen=True):
     upgrade: UpgradeRequest | None = None
     restore: WholeSnapshot | None = None
     failover_seconds: float = DEFAULT_FAILOVER_SECONDS  # infinite if nothing is to be taken over automatically
-    named_nodes: tuple[str, ...] = ()  # all the names in the config's `nodes:`, in their written order
+    named_nodes: tuple[str, ...] = ()  # the names in the config's `nodes:`, if this node takes its part from there
+    host: str = ""  # see `Member.host`
 
 
 class Membership:
@@ -73,7 +79,9 @@ class Membership:
         self.network = network
         self.identity = identity
         self.coordinator: Coordinator | None = None
-        self._role = ExitStack()  # closes the coordinator and its autoscaler
+        self.failover: FailoverWatch | None = None  # while it is the coordinator
+        self._role = ExitStack()  # closes those two, and the autoscaler
+        self._views: dict[str, str] | None = None
         self.settings = settings
         self._on_change = on_change
         self._halt = services.halt
@@ -90,6 +98,9 @@ class Membership:
         self._edition = self.plan.edition_number  # the one that `program` has been fitted to
         self.endings = Endings(self.plans, self.resumption, self.review_soon)
         self.readiness = FlowReadiness(self.plans)
+        self.liveness = Liveness(self.plans, settings.failover_seconds, self.review_soon)
+        self.voting = Voting(self.plans, self.liveness.misses_coordinator)
+        self.succession = Succession(self.plans, self.voting, self.liveness)
 
     @property
     def plan(self) -> Plan:
@@ -97,8 +108,8 @@ class Membership:
 
     @property
     def nodes(self) -> list[str]:
-        """The names of the members whose keys are not revoked."""
-        return sorted({member.node for member in self._replica.members})
+        """The names of the members whose keys are not revoked, and that have not been replaced."""
+        return sorted({member.node for member in self.plans.members})
 
     @property
     def drained(self) -> list[str]:
@@ -115,24 +126,28 @@ class Membership:
     def start(self) -> None:
         identity, network = self.identity, self.network
         self.announce_key()
-        if identity.coordinator == identity.node and identity.term == 1:
+        if self.plans.is_coordinator and self.flowgraph.outline is None:
             self._replica.write("run", encode(identity.outline))
         answer_questions(network.endpoint, network.trust, network.names.find, (str,), self._locate)
-        RequestServer(network, identity, lambda: self.coordinator)
         self._apply_plan()
         self._review()
         if not self._closed:
             self._replica.publish()
 
     def announce_key(self) -> None:
-        """Publish this node's entry with its current certificate, and sign its plans again with that key.
+        """Publish this node's entry with its current certificate, and sign its plan and ballot again with that key.
 
-        Other nodes must still be able to verify those plans when the node's previous key has expired.
+        Other nodes must still be able to verify those when the node's previous key has been revoked.
         """
         self._write_member()
-        self.plans.sign_handover_again()
-        if self.coordinator is not None:
-            self.coordinator.sign_plan_again()
+        self.plans.sign_again()
+        self.voting.sign_again()
+
+    def note_views(self, views: dict[str, str]) -> None:
+        """Publish which outside data this node would use for each actor that uses any."""
+        self._views = views
+        self._write_member()
+        self.review_soon()
 
     def note_inputs(self, instance: InstanceId, digests: InputDigests) -> None:
         """Publish the digests of the inputs that one of this node's instances has read."""
@@ -144,14 +159,19 @@ class Membership:
         self._closed = True
         self._reviewing.cancel()
         self.resumption.close()
-        self.plans.close()
-        self._role.close()
+        for part in (self.plans, self.voting, self.liveness, self.succession, self._role):
+            part.close()
         self._replica.close()
 
     def _write_member(self) -> None:
         me = self.identity
-        member = Member.offering(self.settings.offer, me.node, me.store_id, self.network.trust.certificate, me.starts)
+        offer = replace(self.settings.offer, listed=None, spare=True) if me.is_spare else self.settings.offer
+        member = Member.offering(offer, me.node, me.store_id, self.network.trust.certificate, me.starts)
         member.counts, member.vote = digest_of_limits(self.program.graph), self.resumption.vote
+        specs = self.program.graph.actors.values()
+        member.replicas = {spec.name: spec.replicas for spec in specs if spec.replicas and spec.replicas > 1}
+        member.host, member.views = self.settings.host, self._views
+        member.returned = self.plan.replaced.get(me.store_id, 0)
         self._replica.write(f"member/{me.store_id}", encode(member))
 
     def _follow_edition(self) -> None:
@@ -164,19 +184,28 @@ class Membership:
         self._replica.follow_fingerprint()
         self._replica.write(f"inputs/{me.store_id}", encode_inputs({}))
         self.endings.follow_edition()
-        self._role.close()  # the next review takes it up again
-        self.coordinator = None
+        self._write_member()
+        self._leave_role()  # the next review takes it up again
 
     def _take_role(self) -> None:
-        settings = self.settings
-        self.coordinator = coordinator = Coordinator(self.plans, settings.reserved, ignores_offers=settings.enrolled)
+        settings, plans = self.settings, self.plans
+        founding = Founding(settings.reserved, settings.named_nodes, is_enrolled=settings.enrolled)
+        self.coordinator = coordinator = Coordinator(plans, self.voting, founding, self.liveness.unresponsive)
+        self.failover = FailoverWatch(coordinator, self.liveness, self.program, self._has_ended)
         self._role.callback(coordinator.close)
+        self._role.callback(self.failover.close)
         if self.plans.graph.elastic:
             from iceflow.cluster.scaling.autoscaler import Autoscaler  # most runs start sooner without it
 
-            scaler = Autoscaler(self.network, self.plans.graph, coordinator, lambda: self.endings.current is not None)
+            scaler = Autoscaler(self.network, self.plans.graph, coordinator, self._has_ended)
             self._role.callback(scaler.close)
-        coordinator.sign_plan_again()
+
+    def _leave_role(self) -> None:
+        self._role.close()
+        self.coordinator = self.failover = None
+
+    def _has_ended(self) -> bool:
+        return self.endings.current is not None
 
     def _review(self) -> None:
         """Act on the flowgraph as it is now."""
@@ -191,14 +220,38 @@ class Membership:
         if self.resumption.vote != self.flowgraph.members[self.identity.store_id].vote:
             self._write_member()
         self._compare_inputs()
-        if self.coordinator is None and self.identity.coordinator == self.identity.node:
-            self._take_role()
-        if self.coordinator is not None:
-            self.coordinator.review()
-        else:
-            self.plans.verify()
+        self.plans.learn()
+        for step in (self.liveness.review, self.voting.review, self._review_role):
+            if not self._closed:
+                step()
         if not self._closed:
             self._on_change()
+
+    def _review_role(self) -> None:
+        self.endings.note_unheard(self.liveness.lost_backups())
+        if not self.plans.is_coordinator:
+            self._leave_role()
+            self.succession.review(has_ended=self._has_ended())
+            return
+        if self.coordinator is None:
+            self._take_role()
+        if self.failover is not None:
+            self.failover.review()
+        if self.coordinator is not None:
+            self.coordinator.review()
+
+    def _follow_replacement(self) -> bool:
+        """If the plan has given this node up, become a spare. Return False if another node has taken its name."""
+        me, replaced = self.identity, self.plan.replaced
+        if me.store_id in replaced and any(member.node == me.node for member in self.plans.members):
+            self._halt(StoreError(f"this state directory has been replaced by another of node {me.node!r}; delete it"))
+            return False
+        if self.flowgraph.members[me.store_id].returned != replaced.get(me.store_id, 0):
+            if me.store_id in replaced:
+                log.warning("this node was replaced while it was away, so it drops its old state, and is now a spare")
+                me.is_spare = True
+            self._write_member()
+        return True
 
     def _compare_inputs(self) -> None:
         """Fail the run if instances that divide one input between them have seen different contents."""
@@ -213,10 +266,11 @@ class Membership:
         if self.plan.edition_number != self._edition:
             self._follow_edition()
         self.resumption.review(self.flowgraph)
-        if self.coordinator is not None and me.coordinator != me.node:
+        if self.coordinator is not None and not self.plans.is_coordinator:
             log.info("node %r is the coordinator from now on", me.coordinator)
-            self._role.close()
-            self.coordinator = None
+            self._leave_role()
+        if not self._follow_replacement():
+            return
         for instance, owner in self.plan.owners.items():
             if owner.node == me.node and owner.store_id != me.store_id:
                 self._halt(name_taken(owner.node))
@@ -225,9 +279,8 @@ class Membership:
             if newly_elsewhere and not self.settings.enrolled and instance in (self.settings.offer.listed or ()):
                 log.warning("%s is granted to node %r, so it does not run here", instance, owner.node)
             network.place(instance, owner.node)
-        network.former_hosts = sorted(
-            {m.node for m in self.flowgraph.members.values() if m.store_id in self.plan.drained}
-        )
+        drained = {member.node for member in self.flowgraph.members.values() if member.store_id in self.plan.drained}
+        network.former_hosts = sorted(drained | {takeover.node for takeover in self.plan.takeovers})
         self._on_change()  # at once, so that new instances here reserve their names before anyone asks for them
         self.review_soon()
 

@@ -1,18 +1,18 @@
 """Revoking a member's key: how an admin makes a revocation, and how a node stores those that it learns of."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from hashlib import sha256
 
 from iceflow.cluster.access import NodeServices
 from iceflow.cluster.flowgraph.document import Flowgraph
-from iceflow.cluster.plan.plan import SignedPlan
+from iceflow.cluster.plan.seals import SealedEntry
 from iceflow.cluster.settings.assignments import packets_in_force
 from iceflow.codec.messages import decode, decode_row
 from iceflow.model.errors import IceFlowError, Malformed
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.certificate import issued_at
 from iceflow.net.security.revocation import make_statement, revoked_key_error
-from iceflow.net.security.signing import Signer
 from iceflow.net.security.trust import KeyedTrust
 from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.revocation_news import RevocationExchange, answer_exchanges
@@ -79,7 +79,7 @@ def revoke(trust: KeyedTrust, node: str, now: float, flowgraph: Flowgraph) -> No
     """Add a revocation of all keys issued to `node` so far to an admin's own list.
 
     Members that are down may not have seen what the node has legitimately signed, so that must stay valid. The
-    revocation therefore upholds the node's plans and settings, and the revocations that it made are signed again.
+    revocation therefore upholds the node's plans, ballots and settings, and the revocations that it made are signed again.
     """
     keys, known = trust.keys, trust.revoked.by_node
     earlier = known.get(node)
@@ -95,15 +95,12 @@ def revoke(trust: KeyedTrust, node: str, now: float, flowgraph: Flowgraph) -> No
 
 
 def _seals_by(trust: KeyedTrust, node: str, flowgraph: Flowgraph) -> list[bytes]:
-    """Return the signed packets of the plans that `node` has issued."""
+    """Return the signed packets of the plans and ballots that `node` has published."""
     seals = []
-    for signed in flowgraph.plans.values():
-        signers: list[Signer | None] = []
-        try:
-            seal = decode(signed, SignedPlan).seal
-            trust.verify_now(Data(seal), signers.append)
-        except Malformed:
-            continue
-        if any(signer is not None and signer.node == node for signer in signers):
-            seals.append(seal)
+    for signed in (*flowgraph.plans.values(), *flowgraph.ballots.values()):
+        with suppress(Malformed):
+            entry = decode(signed, SealedEntry)
+            signer = trust.verify_kept(Data(entry.seal), entry.certificate) if entry.node == node else None
+            if signer is not None and signer.node == node:
+                seals.append(entry.seal)
     return seals

@@ -1,57 +1,40 @@
-"""The plan: the coordinator's signed statement of how many instances each actor has, and which store owns each.
+"""The plan: how many instances each actor has, which stores own and back up each, and who decides the next plan.
 
-A node runs an instance only if the plan grants the instance to that node's store. Coordinators follow each other in
-numbered terms. A coordinator ends its term by naming a successor in its last plan, so only one node at a time may sign
-the next plan.
+A node runs an instance only if the plan grants the instance to that node's store. Each version of the plan is chosen by
+the voters of the version before; see `voting`.
 """
 
-from collections.abc import Callable, Mapping
-from hashlib import sha256
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Mapping
+from typing import Self
 
-import msgspec
-from msgspec.structs import replace
-
-from iceflow.cluster.access import RunAccess
 from iceflow.cluster.flowgraph.document import Flowgraph, InstanceCount, Member, Outcome, read_node
 from iceflow.cluster.plan.operations import Edition, Restored, SnapshotOrder, Stop
+from iceflow.cluster.plan.owners import Owner, Takeover
 from iceflow.codec.messages import Count, Message, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.limits import MAX_INSTANCES
-from iceflow.net.packets.packet import Data
-from iceflow.net.security.signing import Trust
 from iceflow.runtime.actors.problems import LossRow
-from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.protocol.rescaling import Rescale
 
 
-class Owner(NamedTuple):
-    """The node and store that an instance is granted to.
+class Plan(Message):
+    """One version of the plan, which is never changed in place. Version 0 grants nothing. The names are stored."""
 
-    Each move of the instance starts a new generation. The new owner may run the instance only when it has received the
-    whole store from the previous owner, the giver.
-    """
-
-    node: str
-    store_id: str  # see `NodeIdentity.store_id`
-    generation: int = 1
-    giver_node: str = ""
-    giver_store_id: str = ""
-
-
-class Plan(msgspec.Struct, frozen=True):
-    """One version of the plan. Version 0 is unsigned, and grants nothing."""
-
-    counts: Mapping[str, int]  # each actor's number of instances, once `rescale` is over
-    version: int = 0
+    counts: Mapping[str, InstanceCount]  # each actor's number of instances, once `rescale` is over
+    version: Count = 0
     owners: Mapping[InstanceId, Owner] = {}  # includes instances that a rescale has retired
+    coordinator: str = ""  # the voter that proposes plans for as long as the others hear it
+    # The nodes that choose the next plan, by store. A run's first plan has none, and is left to the node that began it.
+    voters: Mapping[str, str] = {}
+    replicas: Mapping[str, Count] = {}  # the number of copies, for each actor that is to have more than one
     rescale: Rescale | None = None  # the rescale that is under way
     pinned: tuple[str, ...] = ()  # the actors whose count an admin has set, which the autoscaler leaves alone
-    drained: Mapping[str, int] = {}  # by store: `Member.starts` when the node was drained
-    successor: str | None = None  # the next coordinator
+    drained: Mapping[str, Count] = {}  # by store: `Member.starts` when the node was drained
+    replaced: Mapping[str, Count] = {}  # by the store of each lost node: the version of the plan that gave it up
+    takeovers: tuple[Takeover, ...] = ()  # the latest few
     # For each actor that an upgrade has given another number of instances: that number, or 0 for a range.
-    configured: Mapping[str, int] = {}
+    configured: Mapping[str, Count] = {}
     stop: Stop | None = None
     edition: Edition | None = None
     snapshot: SnapshotOrder | None = None
@@ -80,7 +63,11 @@ class Plan(msgspec.Struct, frozen=True):
         return 0 if self.edition is None else self.edition.number
 
     def grants_to(self, store_id: str) -> bool:
-        return any(owner.store_id == store_id for owner in self.owners.values())
+        """Whether the store owns or backs up any instance."""
+        return any(store_id in owner.stores for owner in self.owners.values())
+
+    def is_majority(self, stores: Iterable[str]) -> bool:
+        return 2 * len(self.voters.keys() & stores) > len(self.voters)
 
     def is_restored(self, instance: InstanceId) -> bool:
         """Whether the instance's first store comes from a snapshot."""
@@ -101,12 +88,13 @@ class Plan(msgspec.Struct, frozen=True):
 
     def drained_nodes(self, flowgraph: Flowgraph) -> list[str]:
         """Return the nodes that are no longer needed, or will not be once their instances have moved."""
-        return sorted({member.node for member in flowgraph.members.values() if self.has_drained(member)})
+        members = (member for store, member in flowgraph.members.items() if store not in self.replaced)
+        return sorted({member.node for member in members if self.has_drained(member)})
 
-    def has_arrived(self, instance: InstanceId, flowgraph: Flowgraph) -> bool:
-        """Return whether the instance's owner has its store, which is always so unless the instance is moving."""
+    def has_been_received(self, instance: InstanceId, flowgraph: Flowgraph) -> bool:
+        """Return whether the heir of an instance that is being handed over has all its commits and files."""
         owner = self.owners[instance]
-        return self.outcome_of(owner.store_id, flowgraph).received.get(instance, 1) >= owner.generation
+        return 0 < owner.handover == self.outcome_of(owner.heir, flowgraph).received.get(instance)
 
     def unfinished(self, flowgraph: Flowgraph) -> list[InstanceId]:
         """Return the instances that have not finished, according to their owners.
@@ -117,7 +105,7 @@ class Plan(msgspec.Struct, frozen=True):
         finished = {
             instance: outcome.finished[instance]
             for instance, owner in self.owners.items()
-            for store in (owner.giver_store_id, owner.store_id)
+            for store in (owner.former_store, owner.store_id)
             if store and instance in (outcome := self.outcome_of(store, flowgraph)).finished
         }
         counts = {actor: min(finished.get(InstanceId(actor, 1), n), MAX_INSTANCES) for actor, n in self.counts.items()}
@@ -132,60 +120,14 @@ class Plan(msgspec.Struct, frozen=True):
         }
 
     def encode(self) -> bytes:
-        fields: dict[str, Any] = msgspec.structs.asdict(self) | {"owners": list(self.owners.items())}
-        return encode(_PlanMessage(**fields))
+        return encode(self)
 
     @classmethod
     def decode(cls, content: bytes) -> Self:
-        message = decode(content, _PlanMessage)
-        owners = {InstanceId(*instance): Owner(*owner) for instance, owner in message.owners}
-        givers = [owner.giver_node for owner in owners.values() if owner.generation > 1]
-        for node in (*(owner.node for owner in owners.values()), *givers, *filter(None, [message.successor])):
+        plan = decode(content, cls)
+        stores = {store: node for owner in plan.owners.values() for store, node in owner.stores.items()}
+        for node in (*stores.values(), *plan.voters.values(), *filter(None, [plan.coordinator])):
             read_node(node)
-        return replace(cls(**msgspec.structs.asdict(message)), owners=owners)
-
-
-class _PlanMessage(Message, kw_only=True):
-    """A `Plan` as it is stored and signed."""
-
-    counts: dict[str, InstanceCount]
-    version: Count
-    owners: list[tuple[tuple[str, InstanceCount], tuple[str, str, Count, str, str]]]  # `InstanceId` and `Owner`
-    rescale: Rescale | None = msgspec.field(default=None, name="change")
-    pinned: tuple[str, ...]
-    drained: dict[str, Count]
-    successor: str | None = None
-    configured: dict[str, Count] = msgspec.field(default_factory=dict)
-    stop: Stop | None = None
-    edition: Edition | None = None
-    snapshot: SnapshotOrder | None = None
-    restored: Restored | None = None
-
-
-class SignedPlan(Message):
-    """A plan with its signature. A plan may be larger than a packet, so the signed packet holds only its digest."""
-
-    plan: bytes
-    seal: bytes  # a Data packet whose name gives the coordinator, the run, the term and the plan's version
-
-
-def sign_plan(trust: Trust, names: RunNames, coordinator: str, term: int, plan: Plan) -> bytes:
-    content, name = plan.encode(), names.plan(coordinator, term, plan.version)
-    return encode(SignedPlan(content, trust.sign(name, sha256(content).digest())))
-
-
-def verify_plan(
-    access: RunAccess, coordinator: str, term: int, signed: bytes, done: Callable[[Plan | None], None]
-) -> None:
-    """Call `done` with the plan if `coordinator` signed it for that term, and otherwise with None."""
-    try:
-        message = decode(signed, SignedPlan)
-        plan, seal = Plan.decode(message.plan), Data(message.seal)
-        name = access.names.plan(coordinator, term, plan.version)
-        if seal.name != name or seal.content != sha256(message.plan).digest():
-            raise Malformed("a plan under the seal of another plan, run or coordinator")
-    except Malformed as error:
-        access.endpoint.drops.count("malformed", access.names.plan(coordinator, term, 0), str(error))
-        done(None)
-    else:  # the trust schema lets only the coordinator's key sign that name
-        access.trust.verify(seal, lambda signer: done(None if signer is None else plan))
+        if not all(1 <= instance.number <= MAX_INSTANCES for instance in plan.owners):
+            raise Malformed("a plan for an instance that cannot exist")
+        return plan

@@ -1,24 +1,28 @@
 """A node's view of the plan: the latest version that it has accepted, and how far that has been carried out."""
 
 from collections.abc import Callable, Collection
-from functools import partial
 
-from iceflow.cluster.flowgraph.document import Outcome
+from iceflow.cluster.flowgraph.document import Member, Outcome
 from iceflow.cluster.flowgraph.replica import Replica
-from iceflow.cluster.plan.plan import Plan, sign_plan, verify_plan
+from iceflow.cluster.plan.plan import Plan
+from iceflow.cluster.plan.seals import SealReader, Unsealed, Warrant, seal
+from iceflow.codec.messages import decode, encode
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.labels import Labels, missing
 from iceflow.net.clock import Alarm
 
-_RETRY_SECONDS = 1.0  # before a plan that could not be verified is tried again
+_RETRY_SECONDS = 2.0  # before a plan that could not be verified is tried again
 
 
 class PlanTracker:
-    """Accepts the coordinator's plans or, on the coordinator, issues them.
+    """Accepts the plans that have been chosen. Each is published by the voter that saw its proposal win.
 
-    A plan is committed before `on_plan` is called for it, and before the coordinator lets any other node see it. Just
-    before that commit, `admit` may add to it. If that returns False, the node takes from the plan only who signs
-    the next ones, since one of those may fit.
+    A node believes the voters of the latest plan that it knows. So one that has been away follows the plans from voter
+    to voter, since each leaves its last one in the flowgraph.
+
+    A plan is committed before `on_plan` is called for it, and before this node lets any other see it. Just before that
+    commit, `admit` may add to it. If that returns False, the node takes from the plan only whom to believe, since a
+    later plan may fit.
     """
 
     def __init__(
@@ -27,10 +31,25 @@ class PlanTracker:
         self.replica = replica
         self.graph = graph
         self.current = Plan.decode(replica.identity.plan) if replica.identity.plan else Plan.first(graph)
+        self._latest = self.current  # also if it has not been admitted
         self._admit, self._on_plan = admit, on_plan
-        self._examined: bytes | None = None  # the signed plan that is being verified, or was verified last
-        self._retry = Alarm(replica.network.clock, self._verify_again)
-        self._closed = False
+        self._seals = SealReader(replica.network, Plan)
+        self._retry = Alarm(replica.network.clock, self._learn_again)
+
+    @property
+    def is_coordinator(self) -> bool:
+        me, plan = self.replica.identity, self.current
+        return me.coordinator == me.node and plan is self._latest and (not plan.voters or me.store_id in plan.voters)
+
+    @property
+    def is_voter(self) -> bool:
+        plan = self.current
+        return plan is self._latest and self.replica.identity.store_id in plan.voters
+
+    @property
+    def members(self) -> list[Member]:
+        """The members whose keys are not revoked, and that have not been replaced."""
+        return [member for member in self.replica.members if member.store_id not in self.current.replaced]
 
     @property
     def placeable(self) -> Graph:
@@ -57,8 +76,8 @@ class PlanTracker:
 
     @property
     def moving(self) -> list[InstanceId]:
-        """The instances whose stores have not yet arrived at their new owners."""
-        return [i for i in self.current.owners if not self.current.has_arrived(i, self.replica.flowgraph)]
+        """The instances of which a copy has yet to leave a node."""
+        return [instance for instance, owner in self.current.owners.items() if owner.is_moving]
 
     @property
     def participants(self) -> list[InstanceId]:
@@ -84,56 +103,56 @@ class PlanTracker:
         has_work = lacking and instance in plan.ids and not plan.has_finished(instance, self.replica.flowgraph)
         return lacking if has_work else ()
 
-    def verify(self) -> None:
-        """Accept the plan in the flowgraph, if it is newer than the current one and the coordinator has signed it."""
-        network, identity = self.replica.network, self.replica.identity
-        coordinator, term = identity.coordinator or "", identity.term
-        signed = self.replica.flowgraph.plans.get(str(term))
-        if signed is not None and signed != self._examined and coordinator != identity.node:
-            self._examined = signed
-            verify_plan(network, coordinator, term, signed, partial(self._on_verified, term))
-
-    def issue(self, plan: Plan) -> None:
-        """Sign a plan and make it the current one. Only the coordinator may call this."""
-        self._sign(self.replica.identity.term, plan)
-        if plan != self.current:
+    def learn(self) -> None:
+        """Accept the newest plan in the flowgraph that a chain of voters vouches for."""
+        entries = self.replica.flowgraph.plans.items()
+        read = {store: self._seals.read(f"decided/{store}", entry) for store, entry in entries}
+        if None in read.values():
+            self._retry.within(_RETRY_SECONDS)
+        plan = self._latest
+        while newer := [e.value for store, e in read.items() if e and self._is_believed(plan, store, e)]:
+            plan = max(newer, key=lambda one: one.version)
+        if plan is self._latest:
+            return
+        if fault := self._fault_of(plan):
+            self.replica.count_malformed(fault)
+        else:
             self._accept(plan)
 
-    def sign_handover_again(self) -> None:
-        """If this node signed the current plan to name its successor, sign that plan again with the node's present key.
+    def decide(self, plan: Plan, warrant: Warrant | None = None) -> None:
+        """Publish a plan that the voters have chosen, or that an admin's `warrant` covers, and make it current."""
+        if warrant is not None:
+            self.replica.identity.warrant = encode(warrant)
+        self._publish(plan)
+        self._accept(plan)
 
-        Some nodes may not have verified the handover yet, and the earlier key may have expired or been revoked.
+    def sign_again(self) -> None:
+        """Publish the latest plan with this node's present key, if others may have to hear of it from this node.
+
+        A plan that has no voters comes from an earlier release or from a snapshot, and any node vouches for that.
         """
-        identity, plan = self.replica.identity, self.current
-        term = identity.term - 1
-        # A plan's seal is the signed Data packet that holds its digest, and the seal's name says who signed it. The
-        # encoded `SignedPlan` contains that name's bytes as they are, so a search finds it without decoding.
-        own_seal_name = self.replica.network.names.plan(identity.node, term, plan.version)
-        if plan.successor is not None and own_seal_name in self.replica.flowgraph.plans.get(str(term), b""):
-            self._sign(term, plan)
+        me, plan = self.replica.identity, self._latest
+        if plan.version and (self.is_coordinator or not plan.voters or me.store_id in self.replica.flowgraph.plans):
+            self._publish(plan)
 
     def close(self) -> None:
-        self._closed = True
         self._retry.cancel()
 
-    def _sign(self, term: int, plan: Plan) -> None:
-        network, node = self.replica.network, self.replica.identity.node
-        self.replica.write(f"plan/{term}", sign_plan(network.trust, network.names, node, term, plan))
+    def _publish(self, plan: Plan) -> None:
+        me = self.replica.identity
+        key, warrant = f"decided/{me.store_id}", None if me.warrant is None else decode(me.warrant, Warrant)
+        self.replica.write(key, seal(self.replica.network, me.node, key, plan, warrant))
 
-    def _verify_again(self) -> None:
-        self._examined = None
-        self.verify()
+    def _learn_again(self) -> None:
+        self._seals.forget_refusals()
+        self.learn()
 
-    def _on_verified(self, term: int, plan: Plan | None) -> None:
-        if self._closed or term != self.replica.identity.term:
-            return
-        if plan is None:
-            self._retry.within(_RETRY_SECONDS)
-        elif plan.version > self.current.version:
-            if fault := self._fault_of(plan):
-                self.replica.count_malformed(fault)
-            else:
-                self._accept(plan)
+    def _is_believed(self, known: Plan, store: str, entry: Unsealed[Plan]) -> bool:
+        if entry.value.version <= known.version:
+            return False
+        if known.voters:
+            return known.voters.get(store) == entry.node or entry.is_warranted
+        return known.version > 0 or entry.node == self.replica.identity.coordinator or entry.is_warranted
 
     def _fault_of(self, plan: Plan) -> str | None:
         """Say why a plan does not fit this node's graph, if it does not."""
@@ -150,12 +169,9 @@ class PlanTracker:
         return None
 
     def _accept(self, plan: Plan) -> None:
-        identity = self.replica.identity
+        identity, self._latest = self.replica.identity, plan
         if self._admit(plan):
             self.current, identity.plan = plan, plan.encode()
-        elif plan.successor in (None, identity.node):
-            return
-        if plan.successor is not None:
-            identity.coordinator, identity.term = plan.successor, identity.term + 1
-        if self.replica.commit():
-            self._on_plan()
+            identity.coordinator = plan.coordinator or identity.coordinator
+            if self.replica.commit():
+                self._on_plan()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from iceflow.cluster.coordination.requests import ONLY_ADMINS
+from iceflow.cluster.admin.asking import ONLY_ADMINS
 from iceflow.cluster.inquiries import Inquiry, InquiryServer
 from iceflow.cluster.plan.tracker import PlanTracker
 from iceflow.cluster.settings.assignments import Assignment, decode_entry, encode_entry
@@ -74,7 +74,7 @@ class SettingsSharing:
             self._catching_up.cancel()
 
     def _members(self) -> dict[str, bytes]:
-        return {m.node: m.certificate for m in self._replica.members if not self._plans.current.has_drained(m)}
+        return {m.node: m.certificate for m in self._plans.members if not self._plans.current.has_drained(m)}
 
     def _take(self, assignments: Iterable[bytes]) -> bool:
         """Store and use the values that are later than this node's, if an admin signed them. False: it has halted."""

@@ -57,7 +57,8 @@ def begin_from(snapshot: WholeSnapshot, identity: NodeIdentity, upgrade: Upgrade
     require_same_flow("the snapshot", ours, theirs, "Give --app as it was")
     plan = Plan.decode(taken.plan)
     restored = Restored(taken.id, Counter(instance.actor for instance in plan.owners))
-    plan = replace(plan, owners={}, drained={}, successor=None, snapshot=None, restored=restored)
+    plan = replace(plan, owners={}, coordinator="", voters={}, replicas={}, drained={}, replaced={}, takeovers=())
+    plan = replace(plan, snapshot=None, restored=restored)
     identity.fingerprint, identity.first_outline, identity.plan = taken.fingerprint, taken.outline, plan.encode()
     identity.origin, identity.edition, identity.restored_from = taken.origin, plan.edition_number, taken.id
     seed_settings(identity, taken.settings)

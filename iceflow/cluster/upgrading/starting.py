@@ -114,7 +114,7 @@ def _check_graph_change(identity: NodeIdentity, new: Fingerprint, plan: Plan, up
         return
     if upgrade.refusals:
         raise refusal_of(upgrade)
-    if plan.stop is None or (is_coordinator and not plan.is_stopped):
+    if plan.stop is None or (is_coordinator and len(plan.voters) <= 1 and not plan.is_stopped):
         found = differences(new.shape(), identity.fingerprint.shape(), "in the stored state")
         raise ConfigError(f"this upgrade changes the graph{f' ({found})' if found else ''}; {NEEDS_STOP}")
 

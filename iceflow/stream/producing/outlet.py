@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from iceflow.model.errors import StoreError
@@ -17,7 +17,7 @@ from iceflow.stream.producing.log import AcknowledgedLog, LogOwner, ProducerLog,
 from iceflow.stream.producing.object_server import ObjectServer
 from iceflow.stream.producing.writer import Publication
 from iceflow.stream.protocol.head import OBSERVING, Head, LogRange, StartingPoint, time_asked_for
-from iceflow.stream.protocol.manifest import FIRST_RECORDS
+from iceflow.stream.protocol.manifest import FIRST_RECORDS, Manifest
 from iceflow.stream.protocol.run_network import RunNetwork
 
 _WORTH_SHARING_BYTES = 1024  # a smaller object costs little more to copy to each reader than to ask for by name
@@ -119,6 +119,12 @@ class Outlet:
     def is_drained(self) -> bool:
         """Whether it holds nothing for any instance, not even rows that are yet to be deleted."""
         return not self.garbage and not any(len(log.backlog) for log in self._logs.values() if log is not self.public)
+
+    def unacknowledged(self, consumer: InstanceId) -> Iterator[tuple[int, Manifest]]:
+        """Yield the manifests in one stream's backlog, with their numbers."""
+        log = self._streams[LogId.of(consumer)]
+        for number in range(log.backlog.first, log.last + 1):
+            yield number, Manifest.decode(log.content(number) or b"")
 
     def take_garbage(self) -> list[bytes]:
         """Return the store keys that the next commit should delete."""

@@ -45,6 +45,11 @@ def first_number_of(edition: int) -> int:
     return edition << _NUMBER_BITS
 
 
+def first_number_after_loss(plan_version: int) -> int:
+    """Return where an instance that this plan rebuilds numbers on from. No edition and no earlier plan gets so far."""
+    return (2**22 + plan_version % 2**22) << _NUMBER_BITS
+
+
 class AppNames(msgspec.Struct, frozen=True):
     """The names that do not depend on the run."""
 
