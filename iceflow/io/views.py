@@ -51,7 +51,8 @@ def _facts_of(actor: Actor) -> list[str]:
     paths = [file for file in files if isinstance(file, str)]
     if len(paths) < len(files):
         return ["descriptor", host_id()]
-    if not actor.source.endless and (content := actor.source.input_digest()) is not None:
+    # A source without files is not asked for its digest, since that may use up a generator.
+    if paths and not actor.source.endless and (content := actor.source.input_digest()) is not None:
         return ["content", str(content)]
     return [_storage_of(path) for path in paths]
 

@@ -8,6 +8,7 @@ from iceflow.model.secrets.redaction import redact
 
 # Ends the message about a bad record, after a comma. It is cut off if the step skips or diverts such records already.
 OR_SKIP = 'or give the step on_error="skip" to leave out such records'
+ACCEPT_LOSS = "force the takeover with --accept-loss"
 THEN_DROP = "(after `iceflow stop`, --upgrade --drop STEP can then change that)"  # follows "put it back"
 
 

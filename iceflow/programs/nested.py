@@ -73,7 +73,8 @@ class NestedFlow:
             if self._host_of(instance) == host.instance:
                 store = NestedStore(rows.view(number.to_bytes(4)), empty=not resumed)
                 may_keep_files = not isinstance(program.actors[instance.actor], Operator)
-                directory = host.directory / f"{label}.{number}" if host.directory and may_keep_files else None
+                parent = host.scratch_directory  # each nested instance knows for itself whether it needs its files
+                directory = parent / f"{label}.{number}" if parent and may_keep_files else None
                 self._instances[instance] = NestedInstance(program, instance, store, directory, host)
         self._unfinished = [instance for instance in self._instances.values() if not instance.finished]
         self._uncommitted: dict[NestedInstance, None] = {}  # those that took a turn since the host last committed
@@ -82,6 +83,12 @@ class NestedFlow:
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    def open(self) -> None:
+        """Start the instances that a takeover may hold up, so that they raise now and not in some later turn."""
+        for instance in self._unfinished:
+            if instance.can_start_early:
+                instance.runner.start()
 
     def deliver(self, batch: LogBatch) -> None:
         """Hand the entries that are for this host to their consumers. They may come in any order."""

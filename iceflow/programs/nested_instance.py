@@ -11,6 +11,8 @@ from iceflow.model.graph import ActorSpec, InstanceId
 from iceflow.model.labels import label_flags, missing, the_labels
 from iceflow.model.resuming.fingerprint import differences
 from iceflow.operators.basic import GlobalGather, KeyedReduce, Operator
+from iceflow.operators.connectors.sink import SinkActor
+from iceflow.operators.connectors.source import SourceActor
 from iceflow.programs.nested_store import NestedStore
 from iceflow.runtime.actors.program import Program
 from iceflow.runtime.callbacks.context import HostServices, RunningContext
@@ -47,13 +49,26 @@ class NestedInstance:
         self._graph = program.graph
         _check_labels(program.graph.actors[instance.actor], host)
         migrate_instance_store(store, program, instance, directory)
-        services = HostServices(host.durable, directory, host.forwarder, host.has_signing_keys, host.local_run)
+        services = HostServices(
+            host.durable,
+            directory,
+            host.forwarder,
+            host.has_signing_keys,
+            host.local_run,
+            generation=host.generation,
+            taken_over=host.taken_over,
+            loss_accepted=host.loss_accepted,
+            has_backups=host.has_backups,
+        )
         self.runner = TurnRunner(program, instance, host.names, store, host.clock, host.worker, services)
         checkpoint, stored = self.runner.checkpoint, store.get(_WAITING_KEY)
         _check_options(store, program.graph.actors[instance.actor])
         if checkpoint.writer is None:  # it has never committed
             program.check(instance.actor)
         self.finished = checkpoint.finished
+        # Its `on_start` needs no turn if it sends nothing, or if what it sends is ignored.
+        is_connector = isinstance(program.actors[instance.actor], SourceActor | SinkActor)
+        self.can_start_early = is_connector or checkpoint.writer is not None
         self._has_work = True
         self._wakes = False  # its next turn calls `on_wake`
         self._is_unneeded = False

@@ -125,6 +125,8 @@ class ProgramWorker(Operator):
             key += 1
         self.context.hold(self.context.first_tag())
         self.context.wake_after(0)
+        if self.context.taken_over and not self._saved.get("ended"):
+            self._open_action()
 
     @property
     def began_in_format(self) -> int | None:
@@ -186,9 +188,6 @@ class ProgramWorker(Operator):
                     self.context.wake_after(0)
                     break
                 action = self._begin()
-                kept = [message for message in self._inbox.peek_items() if not self._take(action, message)]
-                if len(kept) < len(self._inbox):
-                    self._inbox[:] = kept
             messages = [message for message in messages if not self._take(action, message)]
             if not self._advance(action):
                 break
@@ -222,7 +221,20 @@ class ProgramWorker(Operator):
             label, rows, resumed = f"action-{self._number}", self.state.on_disk("action"), self._number == begun
             self._nested = NestedFlow(action.program, label, self.context, rows, self._send, resumed=resumed)
         self._action = action
+        kept = [message for message in self._inbox.peek_items() if not self._take(action, message)]
+        if len(kept) < len(self._inbox):
+            self._inbox[:] = kept
         return action
+
+    def _open_action(self) -> None:
+        """Open the connectors of the first unfinished action, since a takeover can wait only in its first turn."""
+        try:
+            self._begin()
+            if self._nested is not None:
+                self._nested.open()
+        except BaseException:
+            self.on_stop()
+            raise
 
     def _advance(self, action: Action) -> bool:
         """Do as much of the action as is possible now, and return whether it has finished."""

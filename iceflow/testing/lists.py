@@ -8,7 +8,7 @@ import asyncio
 import copy
 import math
 import os
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -21,8 +21,23 @@ from iceflow.model.kinds import stored_as
 from iceflow.model.tags import Tag
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import Sink, Source
+from iceflow.runtime.callbacks.context import RunningContext
 
 T = TypeVar("T")
+
+
+class _Owners:
+    """Knows which copy of a connector has opened each instance last, and so may still change what the copies share."""
+
+    def __init__(self) -> None:
+        self._generations: dict[tuple[int, int], int] = {}  # the highest so far, by run and instance
+
+    def claim(self, context: Context) -> Callable[[], bool]:
+        """Return a function that says whether no higher generation than that of `context` has made a claim."""
+        key = (context.names.run if isinstance(context, RunningContext) else 0, context.instance)
+        generations, generation = self._generations, context.generation
+        generations[key] = max(generation, generations.get(key, generation))
+        return lambda: generations[key] == generation
 
 
 class _ListFeed(msgspec.Struct):
@@ -57,6 +72,7 @@ class ListSource(Source[T]):
         self.endless = endless
         self._batch, self._pause = batch, check_seconds("`pause`", pause)
         self._feed = _ListFeed(endless)
+        self._owners = _Owners()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
@@ -85,6 +101,7 @@ class ListSource(Source[T]):
     def open(self, context: Context, position: Any) -> None:
         self._index, self._instances = context.instance - 1, context.instances
         self._read: int = position or 0
+        self._is_owner = self._owners.claim(context)
 
     def read(self) -> list[T] | Awaitable[list[T]] | None:
         start = self._index + self._read * self._instances
@@ -105,7 +122,8 @@ class ListSource(Source[T]):
         return self._read
 
     def acknowledge(self) -> None:
-        self._feed.acknowledged[self._index] = self._read
+        if self._is_owner():
+            self._feed.acknowledged[self._index] = self._read
 
     def _as_table(self, rows: list[Any]) -> Any:
         import pyarrow as pa
@@ -121,13 +139,14 @@ class ListSource(Source[T]):
 class ListSink(Sink[T]):
     """Collects each record exactly once. At a restart it truncates its list to the last commit, as a file sink does.
 
-    It takes `pause` seconds for each record.
+    It takes `pause` seconds for each record. After a takeover it ignores what the old owner goes on writing.
     """
 
     def __init__(self, *, pause: float = 0.0) -> None:
         self.by_instance: dict[int, list[tuple[Tag, T]]] = {}
         self._pause = check_seconds("`pause`", pause)
         self._pid = os.getpid()
+        self._owners = _Owners()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
@@ -147,10 +166,13 @@ class ListSink(Sink[T]):
                 "a ListSink cannot be filled from a worker process; use ice.testing.Simulation(flow), or tset.collect()"
             )
         self._rows = self.by_instance.setdefault(context.instance, [])
-        del self._rows[position or 0 :]
+        self._is_owner = self._owners.claim(context)
+        if self._is_owner():
+            del self._rows[position or 0 :]
 
     def write(self, records: list[T], tag: Tag) -> Awaitable[None] | None:
-        self._rows += [(tag, record) for record in records]
+        if self._is_owner():
+            self._rows += [(tag, record) for record in records]
         return asyncio.sleep(self._pause * len(records)) if self._pause else None
 
     def flush(self) -> int:

@@ -28,6 +28,16 @@ class FakeContext:
     counters: Counter = field(default_factory=Counter)
     bad: list = field(default_factory=list)  # each rejected record, with its message
     problems: dict = field(default_factory=dict)
+    name: str = "step"
+    generation: int = 1
+    has_backups: bool = False
+    taken_over: bool = False
+    loss_accepted: bool = False
+    input_digests: dict = field(default_factory=dict)
+
+    @property
+    def scratch_directory(self):
+        return self.directory
 
     def report_problem(self, kind, message):
         self.problems[kind] = message

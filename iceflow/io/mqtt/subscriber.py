@@ -142,7 +142,7 @@ class MqttSubscriber(BrokerConnection):
         self._unacknowledged: dict[int, _PendingAck] = {}  # what earlier connections left pending, by packet id
         self._packets = self._received = 0
         # Shared with the instance's thread:
-        self._backlog = MessageBacklog(context.directory)
+        self._backlog = MessageBacklog(context.scratch_directory)
         self._probe = _BacklogProbe()
         self._taken = self._committed = 0
         self._lost_sessions = self._dropped = 0

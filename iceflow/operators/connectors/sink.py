@@ -53,6 +53,7 @@ class SinkActor(FormattedInputActor):
         self._unsaved = stored_run != run
         if self._unsaved:
             self._saved["run"] = run
+        self._unsaved |= self.context.loss_accepted  # `open` may give up its position, which no restart would do
         if _STDOUT in files_of(self.sink):
             self.context.wake_after(READER_CHECK_SECONDS)
         self._closed = False

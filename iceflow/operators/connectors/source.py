@@ -81,7 +81,9 @@ class SourceActor(Actor):
         self._tag = first.with_(epoch=self._saved.get("epoch", max(self.backlog_epoch or 0, first.epoch)))
         self._has_caught_up = False
         self._opened_at = self.context.now()
-        self._unsaved = self._unacknowledged = self._input_noted = False
+        self._unacknowledged = self._input_noted = False
+        # If a loss was accepted, `open` may give up its position, which no restart would do.
+        self._unsaved = self.context.loss_accepted and "position" in self._saved
         self._splits = SplitAnnouncer(self._saved) if self.announces_splits else None
         self._unsent = Unsent(self.context, self._saved, self._splits)
         has_no_position = type(self.source).position is Source.position

@@ -32,6 +32,9 @@ class ResultSpool(FormattedSink[Any]):
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
+    def why_no_takeover(self) -> str:
+        return "it keeps the records for `collect` or `cache` in a file that its old owner could still write to"
+
     def open(self, context: Context, position: Any) -> None:
         disk.make_directories(self._directory, durable=context.durable)
         self._durable = context.durable

@@ -70,6 +70,9 @@ class Checkpoint(msgspec.Struct):
     first_stray_name: str | None = None  # under a key that none of its records had
     why_fixed: str | None = None  # why its use of state rules out a rescale
 
+    # Takeovers
+    needs_files: bool = False  # its code has asked for `Context.directory`
+
     @property
     def finished(self) -> bool:
         return self.frontier is None

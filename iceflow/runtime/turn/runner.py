@@ -25,6 +25,7 @@ from iceflow.runtime.actors.worker import Worker
 from iceflow.runtime.callbacks.caller import CallbackCaller
 from iceflow.runtime.callbacks.context import HostServices, RunningContext, WakeUp
 from iceflow.runtime.callbacks.feeder import BatchFeeder
+from iceflow.runtime.callbacks.takeover import require_exact_takeover
 from iceflow.runtime.flow_control import budgets
 from iceflow.runtime.key_types import KeyTypes
 from iceflow.runtime.output.fusion import Fusion
@@ -123,6 +124,7 @@ class TurnRunner:
         self.is_behind = bool(postponed.queues)
         self.fixed_seconds = 0.0  # of the last turn, what is known not to depend on the amount of its input
         self._id = instance
+        self._prototype = prototype
         self._clock = clock
         self._migrate_moved_state = host.migrate_moved_state
         self._changed = stored is None  # something has happened that no commit holds yet
@@ -144,7 +146,7 @@ class TurnRunner:
         if stored is not None:
             context.resume(saved.held, saved.counters, saved.losses, saved.input_digests)
         context.frontier = self._loop.frontier() if self._loop else [(saved.input_epoch, ())]
-        context.stops_early = saved.stopped_early
+        context.stops_early, context.needs_files = saved.stopped_early, saved.needs_files
         self.problems = context.problems
 
         object_bytes = budgets.object_bytes(graph, instance)
@@ -283,6 +285,14 @@ class TurnRunner:
             context.state = State(store, trusted=True)
         return context
 
+    def start(self) -> None:
+        """Start the actor, unless it is running. The first turn does so too."""
+        context = self._context
+        if context.taken_over:
+            require_exact_takeover(self._prototype, context)
+        # What `on_start` sends was committed before a restart, or was sent by the siblings of an added instance.
+        self._caller.start(muted=context.resumed or self._was_added)
+
     def stop(self) -> None:
         self._caller.stop()
 
@@ -290,13 +300,14 @@ class TurnRunner:
         """Run the callbacks that are due. Return whether more would be due without further input."""
         context, rescaler = self._context, self._rescaler
         self.timing.started = self._clock.now()
-        # What `on_start` sends was committed before a restart, or was sent by the siblings of an added instance.
-        self._caller.start(muted=context.resumed or self._was_added)
+        self.start()
         # While keys leave, the actor must not let go of a logical time that it holds for them.
         held_for_leaving_keys = context.held if rescaler.is_giving else None
         self._give_input(given)
         has_more, input_may_wait = self._give_what_is_due(given)
         held, has_more = self._prepare_commit(given, has_more=has_more, input_may_wait=input_may_wait)
+        context.taken_over = context.loss_accepted = False
+        self._changed |= context.needs_files != self.checkpoint.needs_files
         if held_for_leaving_keys is not None:
             context.held = min(held_for_leaving_keys, context.held or held_for_leaving_keys)
         self.frontiers.update_input()
@@ -491,7 +502,7 @@ class TurnRunner:
         checkpoint.losses, checkpoint.key_types = self.problems.losses, self._router.key_types.known
         checkpoint.writer = self.writer.saved()
         checkpoint.loop = self._loop.saved() if self._loop else None
-        checkpoint.rescaling = self._rescaler.state
+        checkpoint.rescaling, checkpoint.needs_files = self._rescaler.state, context.needs_files
         names = (self._state.first_unkeyed_name, self._state.first_keyed_name, self._key_usage.stray)
         if names != self._state_names:
             checkpoint.first_unkeyed_name, checkpoint.first_keyed_name, checkpoint.first_stray_name = names

@@ -43,7 +43,7 @@ class Context:
     durable: bool = False
     counters: Counter = field(default_factory=Counter)
     resumed: bool = False
-    directory: Path | None = None
+    scratch_directory: Path | None = None
     rejected: list = field(default_factory=list)
     problems: dict = field(default_factory=dict)
 

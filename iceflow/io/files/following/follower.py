@@ -18,7 +18,7 @@ from iceflow.io.files.following.scan import DirectoryScan, oldest_first, without
 from iceflow.io.files.following.tail import OpenReader, Tail, file_id_of
 from iceflow.io.files.paths import as_glob, matches, os_errors_explained, similar_name_hint
 from iceflow.io.positions import decode_position, encode_position
-from iceflow.model.errors import InputError
+from iceflow.model.errors import ACCEPT_LOSS, InputError
 from iceflow.runtime.actors.actor import Context
 from iceflow.runtime.actors.connectors import SplitReport
 from iceflow.store import disk
@@ -54,7 +54,11 @@ class Follower(Generic[T]):
         self._splits: set[str] = set()
         self._superseded: set[str] = set()
         self._is_stalled = False
-        self._first_scan_file = context.directory / _FIRST_SCAN if context.directory and position is None else None
+        self._has_news = False  # a scan has found out something that no read has yet reported in `position_moved`
+        self._is_taking_over = context.taken_over
+        directory = context.scratch_directory
+        self._first_scan_file = directory / _FIRST_SCAN if directory and position is None else None
+        self._commits_first_scan = context.has_backups and position is None
         if self._first_scan_file is not None and self._first_scan_file.exists():
             position = unpack(self._first_scan_file.read_bytes())
             self._first_scan_file = None
@@ -64,9 +68,12 @@ class Follower(Generic[T]):
         self._first = position is None
         if self._first and context.instance == 1 and not matches(path, awaited=True):
             log.warning("waiting for %s, which is not there yet%s", path, similar_name_hint(path))
+        if self._is_taking_over and position and (context.instance == 1 or self._is_glob):
+            self._find_files_again()
+        self._is_taking_over = False
 
     def read(self) -> Any:
-        self._runs, self.position_moved = [], False
+        self._runs, self.position_moved, self._has_news = [], self._has_news, False
         if self._context.instance > 1 and not self._is_glob:
             return None
         began = self._context.now()
@@ -116,6 +123,16 @@ class Follower(Generic[T]):
     def _tails(self) -> list[Tail[T]]:
         return [tail for family in self._families.values() for tail in family.tails]
 
+    def _find_files_again(self) -> None:
+        """Scan at once, so that a takeover waits for a file that is missing here, whatever `on_error` says."""
+        try:
+            with os_errors_explained(f"follow {self._path}"):
+                self._scan()
+        except BaseException:
+            self.close()
+            raise
+        self._has_news = True
+
     def _take(self, tail: Tail[T], batches: list[list[T]]) -> int:
         """Add the tail's next records to `batches`, and return about how many bytes they took."""
         was_caught_up = tail.is_caught_up
@@ -145,6 +162,8 @@ class Follower(Generic[T]):
         self._matched, self._first = scan.matched, False
         self._update_splits()
         self._report_held_lines(now)
+        if self._commits_first_scan and self._families:  # a takeover would not have the file that is written below
+            self.position_moved, self._commits_first_scan = True, False
         if self._first_scan_file is not None and self._families:
             # No position is committed before the first record, but files may be rotated before that. So the result of
             # the first scan is saved in a file.
@@ -189,6 +208,11 @@ class Follower(Generic[T]):
         self._is_stalled = tail is not None
 
     def _reject(self, path: str, fault: str) -> None:
+        if self._is_taking_over:
+            if not self._context.loss_accepted:
+                raise InputError(f"{path}: {fault}{', or' if ';' in fault else ';'} {ACCEPT_LOSS}")
+            self._context.report_problem("dropped", f"{path}: {fault.partition(';')[0]}")
+            return
         remedy = 'give the step on_error="skip" to count that and go on, or start again with an empty state directory'
         if self._context.on_error == "fail":
             fault += f"{',' if ';' in fault else ';'} {remedy}"

@@ -22,6 +22,7 @@ from iceflow.io.files.parquet.tables import table_of_records
 from iceflow.io.files.paths import os_errors_explained
 from iceflow.io.files.writing.column_sink import first_row
 from iceflow.io.files.writing.destination import unwritable
+from iceflow.io.files.writing.file_locks import blaming_old_owner
 from iceflow.io.files.writing.output_file import Existing
 from iceflow.io.files.writing.whole_file import WholeFile, check_whole_file
 from iceflow.io.host_flags import is_stopping, will_run
@@ -67,6 +68,9 @@ class ParquetSink(Sink[Any]):
     def stored_options(self) -> Mapping[str, object]:
         return {"columns": self._columns, "append": self._appends}
 
+    def why_no_takeover(self) -> str:
+        return f"the rows for {self.path} wait on its node's disk until the input ends"
+
     def check(self) -> None:
         sink_input = current_sink_input() or SinkInput()
         self._refuse_endless(sink_input)
@@ -91,8 +95,12 @@ class ParquetSink(Sink[Any]):
         if self._at.written:
             return
         with os_errors_explained(f"write {self.path}"), ExitStack() as on_failure:
-            output = WholeFile(self.path, durable=context.durable)
+            with blaming_old_owner(self.path, taken_over=context.taken_over):
+                output = WholeFile(self.path, durable=context.durable)
             on_failure.callback(output.close)
+            if context.loss_accepted and self._at.size:
+                context.report_problem("dropped", f"{self.path} lacks the rows that had come before a takeover")
+                self._at = self._at._replace(size=0)
             self._spool = TableSpool(self._spool_path, self._at.size, durable=context.durable)
             if self._input.restored and self._spool.token in self._tokens_in_old_file():
                 raise InputError(

@@ -76,14 +76,14 @@ class ParquetSource(Source[dict[str, Any]]):
             paths = self._paths()
         except ConfigError as error:
             raise InputError(str(error)) from None
-        self._directory = context.directory
-        inventory = self._inventory = Inventory(self.path, paths, context.directory)
+        self._directory = context.scratch_directory
+        inventory = self._inventory = Inventory(self.path, paths, self._directory)
         if position is None:
             inventory.save()
             self._at = ParquetPosition(inventory.digest)
         else:
             self._at = decode_position(position, ParquetPosition)
-            inventory.require(self._at.digest)
+            inventory.resume(self._at.digest, context)
         self._schema, group_sizes = self._survey(map(self._open_file, paths))
         self._shares = _shares_of(group_sizes, context.instance, context.instances)
 

@@ -13,6 +13,7 @@ from iceflow.io.files.compression import MAGIC_BYTES, compression_of
 from iceflow.io.files.decoding.blocks import FileBlocks, encoding_from_bom, is_wide
 from iceflow.io.files.paths import input_name, open_input, os_errors_explained
 from iceflow.model.errors import THEN_DROP, InputError
+from iceflow.runtime.actors.actor import Context
 from iceflow.store import disk
 
 _FILE_NAME = "inputs-v1.json"
@@ -59,6 +60,14 @@ class Inventory:
         """Raise, and name the difference, unless the files still have this digest."""
         if digest != self.digest:
             raise changed_input(self._difference())
+
+    def resume(self, digest: bytes, context: Context) -> None:
+        """Do as `require` does, but let an instance that has changed its node find the same contents at other paths."""
+        has_moved = context.generation > 1
+        if not (has_moved and self.content_digest() in [read.digest for read in context.input_digests.values()]):
+            self.require(digest)
+        if context.taken_over:
+            self.save()
 
     def open(self, path: str) -> int:
         """Open one of the files. Raise if a different file has taken its name, as happens when logs are rotated."""

@@ -105,6 +105,10 @@ class FileSource(Source[T]):
     def stored_options(self) -> Mapping[str, object]:
         return {"follow": self.endless}
 
+    def why_no_takeover(self) -> str | None:
+        """A named pipe looks like any other path here, so it is only the use of its spool that holds a takeover up."""
+        return None if descriptor(self.path, 0) is None else "it reads a stream that only its node has"
+
     def reading_options(self) -> Mapping[str, object]:
         """Return the options that decide how bytes become records. `CommittedOptions` checks them on a resume."""
         return {"encoding": self.charset.encoding, "errors": self.charset.errors}
@@ -223,12 +227,12 @@ class FileSource(Source[T]):
         return self.endless and descriptor(path, 0) is None and (os.path.isfile(path) or not os.path.exists(path))
 
     def _open_files(self, paths: list[str], *, is_new: bool) -> None:
-        inventory = self._inventory = Inventory(self.path, paths, self._context.directory)
+        inventory = self._inventory = Inventory(self.path, paths, self._context.scratch_directory)
         if is_new:
             inventory.save()
             self._at.digest = inventory.digest
         else:
-            inventory.require(self._at.digest)
+            inventory.resume(self._at.digest, self._context)
         self._shared = self.splits and self._context.instances > 1 and descriptor(self.path, 0) is None
         instance, instances = (self._context.instance, self._context.instances) if self._shared else (1, 1)
         self._ranges = ranges_of(inventory.entries, instance, instances, self.charset.encoding)
@@ -236,10 +240,14 @@ class FileSource(Source[T]):
     def _open_stream(self) -> None:
         from iceflow.io.files.reading.spool import PipeInput, Spool
 
-        name, context, offset = input_name(self.path), self._context, self._at.line.raw_offset
+        name, context = input_name(self.path), self._context
         if self._at.digest:
             raise changed_input(f"{name} has turned from a file into a stream")
-        fd = self._stream_descriptor()
+        if context.loss_accepted:
+            context.report_problem("dropped", f"a takeover has lost the spool of {name}, so it is read as a new stream")
+            self._at.line = self._committing = LinePosition()
+            self._at.format_state = None
+        fd, offset = self._stream_descriptor(), self._at.line.raw_offset
         try:
             if context.directory is None:
                 self._stream = PipeInput(name, fd)

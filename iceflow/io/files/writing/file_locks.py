@@ -16,6 +16,10 @@ _open_files: "weakref.WeakSet[LockedFile]" = weakref.WeakSet()
 _thread_lock = threading.Lock()
 
 
+class FileInUse(ConfigError):
+    """Another sink holds the lock of a file."""
+
+
 class LockedFile:
     """An open file that no other sink, in any process, can have open at the same time."""
 
@@ -28,7 +32,7 @@ class LockedFile:
         while not self._lock():
             if time.monotonic() > deadline:
                 self.close()
-                raise ConfigError(f"another run is writing {name or path}; stop that run, or write to another file")
+                raise FileInUse(f"another run is writing {name or path}; stop that run, or write to another file")
             time.sleep(0.02)
 
     def _lock(self) -> bool:
@@ -39,6 +43,20 @@ class LockedFile:
         except OSError:  # the file system has no locks
             pass
         return True
+
+
+@contextlib.contextmanager
+def blaming_old_owner(name: str, *, taken_over: bool) -> Iterator[None]:
+    """Explain a lock that is met right after a takeover. It is most likely that of a node which is only frozen."""
+    try:
+        yield
+    except FileInUse:
+        if not taken_over:
+            raise
+        raise ConfigError(
+            f"{name} is still locked, probably by the node that wrote it before the takeover; "
+            f"the sink goes on when that node has stopped, so end its process if it hangs"
+        ) from None
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from iceflow.io.files.decoding.blocks import BLOCK_BYTES
 from iceflow.io.files.writing.file_locks import LockedFile
 from iceflow.io.files.writing.journal import Journal, JournalEntry, write_all
-from iceflow.model.errors import THEN_DROP, ConfigError, InputError
+from iceflow.model.errors import ACCEPT_LOSS, THEN_DROP, ConfigError, InputError
 from iceflow.store import disk
 
 log = logging.getLogger("iceflow")
@@ -78,6 +78,8 @@ class OutputFile:
         """Undo the writes after `position`. Raise if the file has changed in a way that rotation does not explain."""
         found = None if self._file is None else os.fstat(self.fd)
         self.position = position
+        if self._journal.taken_over and not self._journal.input.restored:
+            self._require_old_owners_file()
         for write in uncommitted:
             self._undo_write(write)
         if self._journal.input.restored:
@@ -176,6 +178,27 @@ class OutputFile:
         self.position = self.position._replace(inode=self._opened.st_ino)  # it may have been replaced with a copy
         self._last_bytes = _bytes_before(self.fd, self.position.size)
         self._at_own_end = True
+
+    def _require_old_owners_file(self) -> None:
+        """Raise unless the file is here, and the writes that its old owner never committed can be taken out of it."""
+        position, path, is_whole = self.position, shlex.quote(self._path), self._journal.is_whole
+        if self._file is None:
+            if position.size:
+                if_rotated = f"or run `touch {path}` if it was rotated, " if is_whole else ""
+                raise InputError(f"{self._name} is missing after a takeover; put it back, {if_rotated}or {ACCEPT_LOSS}")
+        elif is_whole or (self._replaces and not position.begun):
+            return
+        elif position.size and not _ends_as(self.fd, position):
+            raise InputError(
+                f"{self._name} is not the file that was written before the takeover; put that back, or {ACCEPT_LOSS}"
+            )
+        elif os.fstat(self.fd).st_size > (end := position.size or position.start) and (
+            self._is_shared() or not position.size
+        ):
+            raise InputError(
+                f"{self._name} has grown since the last commit before the takeover, and others may have appended to "
+                f"it; save what is theirs and cut it back with `truncate -s {end} {path}`, or {ACCEPT_LOSS}"
+            )
 
     def _go_back_to_snapshot(self) -> None:
         """Take out what the old run wrote after the snapshot. Refuse if that cannot be told from the text of others."""

@@ -12,7 +12,8 @@ from iceflow.io.files.decoding.text import Charset
 from iceflow.io.files.paths import descriptor, os_errors_explained
 from iceflow.io.files.writing.destination import CONVERT_IT, require_no_writer, require_writable, unwritable
 from iceflow.io.files.writing.existing_text import ending_of, text_of
-from iceflow.io.files.writing.journal import Journal
+from iceflow.io.files.writing.file_locks import blaming_old_owner
+from iceflow.io.files.writing.journal import Journal, JournalEntry, journal_of_file
 from iceflow.io.files.writing.output_file import Existing, OutputFile, OutputPosition, refuse_to_replace
 from iceflow.io.files.writing.output_stream import OutputStream
 from iceflow.io.host_flags import will_run
@@ -118,13 +119,23 @@ class FileSink(FormattedSink[T]):
         sink_input = current_sink_input()
         self._context = context
         self._ends_at_close = sink_input is None  # without the engine, only `close` can say that the input has ended
-        self._journal = Journal(context, sink_input, self.path)
-        with os_errors_explained(f"write {self._name}"), ExitStack() as on_failure:
-            output = self._output = self._open_output()
+        with (
+            os_errors_explained(f"write {self._name}"),
+            blaming_old_owner(self._name, taken_over=context.taken_over),
+            ExitStack() as on_failure,
+        ):
+            if is_file := self._names_regular_file():
+                self._journal = journal_of_file(context, sink_input, self.path, is_new=position is None)
+            else:
+                self._journal = Journal(context, sink_input, self.path)
+            on_failure.callback(self._journal.close)
+            self._journal.require_owner()
+            output = OutputFile(self.path, self.existing, self._journal) if is_file else self._open_stream()
+            self._output = output
             on_failure.callback(output.close)
             # A user's sink that wraps this one may not store its position. No write is then known to be uncommitted.
             is_lost = position is None and sink_input is not None and context.resumed
-            output.resume(committed, [] if is_lost else self._journal.uncommitted(committed.writes))
+            self._resume(committed, [] if is_lost else self._journal.uncommitted(committed.writes))
             self._journal.truncate()
             if output.has_text_of_others():
                 self._check_existing_text()
@@ -163,8 +174,8 @@ class FileSink(FormattedSink[T]):
         if self._is_open:
             self._is_open = False
             with os_errors_explained(f"write {self._name}"), ExitStack() as stack:
-                stack.callback(self._output.close)
                 stack.callback(self._journal.close)
+                stack.callback(self._output.close)
                 is_file = isinstance(self._output, OutputFile)
                 if self._waiting or (self._ends_at_close and is_file and not self._output.position.begun):
                     self._write_out()
@@ -179,10 +190,21 @@ class FileSink(FormattedSink[T]):
         elif os.path.getsize(self.path) and self.existing is None and sink_input.endless:
             raise refuse_to_replace(self.path)
 
-    def _open_output(self) -> OutputFile | OutputStream:
+    def _names_regular_file(self) -> bool:
+        return descriptor(self.path, 1) is None and (os.path.isfile(self.path) or not os.path.exists(self.path))
+
+    def _resume(self, committed: OutputPosition, uncommitted: list[JournalEntry]) -> None:
+        try:
+            self._output.resume(committed, uncommitted)
+        except (InputError, ConfigError) as error:
+            if not self._context.loss_accepted:
+                raise
+            self._output.position = OutputPosition(committed.writes, begun=True)  # it adds to whatever is there
+            cause = str(error).partition("; ")[0].removesuffix(", so the run cannot resume")
+            self._context.report_problem("dropped", f"a forced takeover may have lost or repeated lines: {cause}")
+
+    def _open_stream(self) -> OutputStream:
         inherited = descriptor(self.path, 1)
-        if inherited is None and (os.path.isfile(self.path) or not os.path.exists(self.path)):
-            return OutputFile(self.path, self.existing, self._journal)
         fd = os.open(self.path, os.O_WRONLY) if inherited is None else os.dup(inherited)
         return OutputStream(fd, self._name, self._journal)
 
@@ -196,6 +218,7 @@ class FileSink(FormattedSink[T]):
     def _write_out(self) -> None:
         pieces, self._waiting, self._waiting_bytes = self._waiting, [], 0
         with os_errors_explained(f"write {self._name}"):
+            self._journal.require_owner()
             if self._output.start_write():
                 pieces.insert(0, self.encode_text(self._preamble()))
             data = b"".join(pieces)
