@@ -200,7 +200,7 @@ def test_a_brokers_small_in_flight_limit_does_not_limit_a_commit(tmp_path):
 
 @pytest.mark.parametrize("qos", [0, 1])
 def test_a_default_broker_loses_nothing_of_a_burst_that_the_flow_takes_only_afterwards(tmp_path, qos):
-    sent, context = [f"{n:0300}" for n in range(20_000)], Context(directory=tmp_path / "instance")
+    sent, context = [f"{n:0300}" for n in range(20_000)], Context(scratch_directory=tmp_path / "instance")
     with Mosquitto.with_defaults(tmp_path) as broker, subscribed(broker, context=context) as source:
         with writing(Mqtt(broker.url, "in/a", qos=qos)) as sink:
             sink.write(sent, TAG)

@@ -16,10 +16,6 @@ _open_files: "weakref.WeakSet[LockedFile]" = weakref.WeakSet()
 _thread_lock = threading.Lock()
 
 
-class FileInUse(ConfigError):
-    """Another sink holds the lock of a file."""
-
-
 class LockedFile:
     """An open file that no other sink, in any process, can have open at the same time."""
 
@@ -32,7 +28,8 @@ class LockedFile:
         while not self._lock():
             if time.monotonic() > deadline:
                 self.close()
-                raise FileInUse(f"another run is writing {name or path}; stop that run, or write to another file")
+                message = f"another run is writing {name or path}; stop that run, or write to another file"
+                raise ConfigError(message) from BlockingIOError()
             time.sleep(0.02)
 
     def _lock(self) -> bool:
@@ -50,8 +47,8 @@ def blaming_old_owner(name: str, *, taken_over: bool) -> Iterator[None]:
     """Explain a lock that is met right after a takeover. It is most likely that of a node which is only frozen."""
     try:
         yield
-    except FileInUse:
-        if not taken_over:
+    except ConfigError as error:
+        if not (taken_over and isinstance(error.__cause__, BlockingIOError)):
             raise
         raise ConfigError(
             f"{name} is still locked, probably by the node that wrote it before the takeover; "
