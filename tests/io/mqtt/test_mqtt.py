@@ -43,7 +43,7 @@ class Context:
     durable: bool = False
     counters: Counter = field(default_factory=Counter)
     resumed: bool = False
-    directory: Path | None = None
+    scratch_directory: Path | None = None
     rejected: list = field(default_factory=list)
     problems: dict = field(default_factory=dict)
 
@@ -200,7 +200,7 @@ def test_a_brokers_small_in_flight_limit_does_not_limit_a_commit(tmp_path):
 
 @pytest.mark.parametrize("qos", [0, 1])
 def test_a_default_broker_loses_nothing_of_a_burst_that_the_flow_takes_only_afterwards(tmp_path, qos):
-    sent, context = [f"{n:0300}" for n in range(20_000)], Context(directory=tmp_path / "instance")
+    sent, context = [f"{n:0300}" for n in range(20_000)], Context(scratch_directory=tmp_path / "instance")
     with Mosquitto.with_defaults(tmp_path) as broker, subscribed(broker, context=context) as source:
         with writing(Mqtt(broker.url, "in/a", qos=qos)) as sink:
             sink.write(sent, TAG)

@@ -28,7 +28,8 @@ class LockedFile:
         while not self._lock():
             if time.monotonic() > deadline:
                 self.close()
-                raise ConfigError(f"another run is writing {name or path}; stop that run, or write to another file")
+                message = f"another run is writing {name or path}; stop that run, or write to another file"
+                raise ConfigError(message) from BlockingIOError()
             time.sleep(0.02)
 
     def _lock(self) -> bool:
@@ -39,6 +40,20 @@ class LockedFile:
         except OSError:  # the file system has no locks
             pass
         return True
+
+
+@contextlib.contextmanager
+def blaming_old_owner(name: str, *, taken_over: bool) -> Iterator[None]:
+    """Explain a lock that is met right after a takeover. It is most likely that of a node which is only frozen."""
+    try:
+        yield
+    except ConfigError as error:
+        if not (taken_over and isinstance(error.__cause__, BlockingIOError)):
+            raise
+        raise ConfigError(
+            f"{name} is still locked, probably by the node that wrote it before the takeover; "
+            f"the sink goes on when that node has stopped, so end its process if it hangs"
+        ) from None
 
 
 @contextlib.contextmanager
