@@ -7,7 +7,7 @@ import iceflow as ice
 from iceflow.io.files.decoding.text import Charset
 from iceflow.io.files.writing.output_file import Existing
 from iceflow.io.notation import Notation
-from iceflow.migration.format_1.sensor_rows import parse_stored_rows
+from iceflow.migration.format_1.apps.sensor_rows import parse_stored_rows
 
 from .readers.sensors.csv_files import ReadingsSource
 from .readers.sensors.readings import ReadingParser

@@ -23,7 +23,7 @@ _COMMANDS = [
     *(run.run, node.node, forwarder.forwarder, keys.keys, site.site, testbed.testbed),
     *(checking.check, checking.graph),
     *(lifecycle.stop, lifecycle.snapshot),
-    *(admin.scale, admin.drain, admin.revoke, settings.set_settings),
+    *(admin.scale, admin.drain, admin.replace, admin.revoke, settings.set_settings),
     *(watching.status, watching.top, watching.tap, watching.fetch, state.get, trace.trace),
 ]
 

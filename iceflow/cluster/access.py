@@ -14,6 +14,8 @@ from iceflow.store.batch import WriteBatch
 from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.protocol.run_network import RunNetwork
 
+ONLY_ADMINS = "only an admin key may do that; issue one with `iceflow keys issue --admin`"
+
 
 class Halt(Protocol):
     """Stops the node for an error. An error is `shared` if other nodes should hear of it."""

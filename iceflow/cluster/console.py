@@ -1,4 +1,4 @@
-"""The client behind `iceflow status`, `top`, `tap`, `fetch`, `scale`, `drain` and `revoke`, on any host with a key.
+"""The client behind `iceflow status`, `top`, `tap`, `fetch`, `scale`, `drain`, `replace` and `revoke`.
 
 A console is not a member of the run. It asks the hello question, and fetches the flowgraph of whichever node answers.
 """
@@ -11,14 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from iceflow.cluster.access import Outsider
-from iceflow.cluster.admin.asking import ONLY_ADMINS, AdminRequest, RequestSender
+from msgspec.structs import replace
+
+from iceflow.cluster.access import ONLY_ADMINS, Outsider
+from iceflow.cluster.admin.asking import AdminRequest, RequestSender
 from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline
-from iceflow.cluster.flowgraph.replica import fetch_state
+from iceflow.cluster.flowgraph.replica import ReplicaState, fetch_state
 from iceflow.cluster.membership.hello import NO_RANK, HelloAnswer
 from iceflow.cluster.membership.revocations import revoke
 from iceflow.cluster.membership.versions import describe_other_format
-from iceflow.cluster.plan.plan import Plan, verify_plan
+from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.status import Statuses, Survey, make_report
 from iceflow.codec.plain_values import unpack_without_classes
 from iceflow.model.errors import ConfigError, IceFlowError, nearest
@@ -102,40 +104,47 @@ async def _open(session: Session, answer: HelloAnswer) -> "Console | None":
     assert answer.run is not None
     access, flowgraph = Outsider(session.endpoint, session.trust, RunNames(session.app, answer.run)), Flowgraph()
 
-    def fetch(done: Callable[[bool], None]) -> Cancellable:
-        source = (answer.node, answer.store_id, answer.starts)
-        return fetch_state(access, *source, lambda state: done(flowgraph.merge(state.flowgraph)))
+    def fetch(done: Callable[[Plan | None], None]) -> Cancellable:
+        def on_state(state: ReplicaState) -> None:
+            flowgraph.merge(state.flowgraph)
+            done(None if state.plan is None else Plan.decode(state.plan))
 
-    await answer_of(fetch)
-    return None if flowgraph.outline is None else Console(session, access, flowgraph, flowgraph.outline, answer)
+        return fetch_state(access, answer.node, answer.store_id, answer.starts, on_state)
+
+    plan: Plan | None = await answer_of(fetch)
+    if (outline := flowgraph.outline) is None:
+        return None
+    plan = plan or Plan(outline.actors)
+    return Console(session, access, flowgraph, outline, replace(plan, coordinator=answer.coordinator or ""))
 
 
 class Console:
     """Commands on a run, based on one node's flowgraph as it was when the console was opened."""
 
     def __init__(
-        self, session: Session, access: Outsider, flowgraph: Flowgraph, outline: GraphOutline, answer: HelloAnswer
+        self, session: Session, access: Outsider, flowgraph: Flowgraph, outline: GraphOutline, plan: Plan
     ) -> None:
         self.session = session
         self.access = access
         self.flowgraph = flowgraph
         self.outline = outline
-        self._coordinator, self._term = answer.coordinator or "", answer.term
+        self.plan = plan
         self._all_nodes = {member.node for member in flowgraph.members.values()}
         for member in flowgraph.members.values():
             session.trust.learn(member.certificate)
-        if (edition := self.plan().edition) is not None:
+        if (edition := self.plan.edition) is not None:
             self.outline = edition.outline
 
     async def report(self) -> dict[str, Any]:
         """Ask all nodes for their status, and return the run's report."""
-        session, flowgraph, plan = self.session, self.flowgraph, self.plan()
-        nodes = sorted({*self.trusted_nodes(), *(owner.node for owner in plan.owners.values())})
+        session, flowgraph, plan = self.session, self.flowgraph, self.plan
+        hosts = (node for owner in plan.owners.values() for node in owner.stores.values())
+        nodes = sorted({*self.trusted_nodes(), *hosts})
         statuses: Statuses = await answer_of(partial(Survey, self.access, nodes))
         report = make_report(
             to_uri(session.app), self.outline, plan, statuses, flowgraph, plan.drained_nodes(flowgraph)
         )
-        return report | {"founder": self._coordinator, "failures": list(flowgraph.failures().values())}
+        return report | {"founder": self.plan.coordinator, "failures": list(flowgraph.failures().values())}
 
     async def reopened(self) -> "Console":
         """Return a console with the current flowgraph, or this console if no node answers."""
@@ -195,9 +204,7 @@ class Console:
         console, clock = self, self.session.endpoint.clock
         deadline = clock.now() + _FETCH_SECONDS
         while True:
-            hosts = {
-                instance: owner.node for instance, owner in console.plan().owners.items() if instance.actor == actor
-            }
+            hosts = {instance: owner.node for instance, owner in console.plan.owners.items() if instance.actor == actor}
             outcome: asyncio.Future[Findings] = asyncio.get_running_loop().create_future()
             lookup = Lookup(console.access, actor, spelling, {*hosts.values()}, {}, outcome.set_result)
             try:
@@ -226,7 +233,7 @@ class Console:
         return [] if found is None else [unpack_without_classes(found.encoded)]
 
     def has_finished(self, actor: str) -> bool:
-        return all(instance.actor != actor for instance in self.plan().unfinished(self.flowgraph))
+        return all(instance.actor != actor for instance in self.plan.unfinished(self.flowgraph))
 
     async def scale(self, actor: str, instances: int | None) -> None:
         """Rescale an actor or, with None, hand it back to the autoscaler."""
@@ -234,10 +241,17 @@ class Console:
         await self.request(AdminRequest("scale", actor, instances))
 
     async def drain(self, node: str, to: str | None = None) -> None:
-        for name in (node, *(() if to is None else (to,))):
+        self._require_nodes([node, *filter(None, [to])])
+        await self.request(AdminRequest("drain", node, to=to))
+
+    async def replace(self, nodes: Sequence[str], *, accepts_loss: bool) -> None:
+        self._require_nodes(nodes)
+        await self.request(AdminRequest("replace", nodes[0], others=nodes[1:], accepts_loss=accepts_loss))
+
+    def _require_nodes(self, nodes: Sequence[str]) -> None:
+        for name in nodes:
             if name not in self._all_nodes:
                 raise ConfigError(f"{to_uri(self.session.app)} has no node {name!r}; {nearest(name, self._all_nodes)}")
-        await self.request(AdminRequest("drain", node, to=to))
 
     async def revoke(self, node: str, drain_seconds: float) -> None:
         """Try to drain a node, and then revoke its keys.
@@ -289,35 +303,40 @@ class Console:
             return await self.reopened()
         for _ in range(_QUESTIONS):  # the node that answers may not know yet that the drain is over
             latest = await self.reopened()
-            if latest.plan().version and not latest.duties_of(node):
+            if latest.plan.version and not latest.duties_of(node):
                 break
             await asyncio.sleep(_ASK_SECONDS)
         return latest
 
     def duties_of(self, node: str) -> list[str]:
-        """Name what the flow needs a node for: the instances that it hosts or is still sending, and its role."""
-        plan = self.plan()
+        """Name what the flow needs a node for: the instances that it hosts or backs up, and its role."""
+        plan = self.plan
         duties = [
-            str(instance)
+            str(instance) if owner.node == node else f"its copy of {instance}"
             for instance, owner in sorted(plan.owners.items())
-            if owner.node == node or (owner.giver_node == node and not plan.has_arrived(instance, self.flowgraph))
+            if node in owner.stores.values()
         ]
-        return [*duties, "the coordinator's role"] if node == self._coordinator else duties
+        return [*duties, "the coordinator's role"] if node == self.plan.coordinator else duties
 
     def trusted_nodes(self) -> list[str]:
-        return sorted({member.node for member in self.flowgraph.trusted_members(self.session.trust)})
+        members = self.flowgraph.trusted_members(self.session.trust)
+        return sorted({member.node for member in members if member.store_id not in self.plan.replaced})
 
     async def request(self, request: AdminRequest) -> RequestSender:
         """Return when the request has been carried out. That may take any time, as long as the coordinator replies."""
         session, clock = self.session, self.session.endpoint.clock
         outcome: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         warned_at = clock.now()
-        sender = RequestSender(self.access, session.node, self._coordinator, request, outcome.set_result)
+        coordinator, nodes = self.plan.coordinator, self.trusted_nodes()
+        sender = RequestSender(self.access, session.node, coordinator, request, outcome.set_result, nodes)
         try:
             while not (await asyncio.wait([outcome], timeout=1.0))[0]:
                 if clock.now() - sender.replied_at > _REPLY_SECONDS:
                     fate = "the change goes on when it is back" if sender.is_binding else "see `iceflow status`"
-                    raise IceFlowError(f"the coordinator, node {sender.coordinator!r}, does not answer; {fate}")
+                    raise IceFlowError(
+                        f"the coordinator, node {sender.coordinator!r}, does not answer, and no majority has chosen "
+                        f"another; {fate}. If it is lost, give it up with `iceflow replace`"
+                    )
                 if clock.now() - warned_at > _REPLY_SECONDS:
                     warned_at, busy = clock.now(), "the coordinator is busy with an earlier change"
                     why = "the change is under way" if sender.granted else busy
@@ -327,13 +346,6 @@ class Console:
         if (refused := outcome.result()) is not None:
             raise IceFlowError(f"refused: {refused}")
         return sender
-
-    def plan(self) -> Plan:
-        """Return the verified plan, or else an empty one. The certificates are at hand, so nothing is awaited."""
-        verified: list[Plan | None] = []
-        if signed := self.flowgraph.plans.get(str(self._term)):
-            verify_plan(self.access, self._coordinator, self._term, signed, verified.append)
-        return next(filter(None, verified), Plan(self.outline.actors))
 
     def require_actor(self, actor: str) -> None:
         if actor not in (actors := self.outline.actors):

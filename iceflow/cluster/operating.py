@@ -5,8 +5,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from iceflow.cluster.console import Console
 from iceflow.cluster.admin.asking import AdminRequest
+from iceflow.cluster.console import Console
 from iceflow.cluster.snapshots.directory import SnapshotWriter
 from iceflow.cluster.snapshots.taking import SnapshotTaker
 from iceflow.cluster.status import Statuses, Survey

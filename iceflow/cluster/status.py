@@ -17,7 +17,8 @@ from msgspec.structs import replace
 
 from iceflow.cluster.access import RunAccess
 from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline, LossRows
-from iceflow.cluster.plan.plan import Owner, Plan
+from iceflow.cluster.plan.owners import Owner
+from iceflow.cluster.plan.plan import Plan
 from iceflow.codec.messages import WIRE_FORMAT, Count, NodeMessage, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import Graph, InstanceId
@@ -123,6 +124,15 @@ class _RestStatus(msgspec.Struct):
     first_epoch: Count
 
 
+class _BackupStatus(msgspec.Struct):
+    """How far a backup is behind its owner."""
+
+    node: str
+    lag_commits: Count
+    lag_bytes: Count
+    lag_seconds: float
+
+
 class _InstanceStatus(_OfInstance):
     """An instance that the node hosts."""
 
@@ -139,6 +149,7 @@ class _InstanceStatus(_OfInstance):
     process_cpu_seconds: float | None
     inputs: list[_InputStatus]
     outputs: list[_OutputStatus]
+    backups: tuple[_BackupStatus, ...] = ()
     latency: _LatencyStatus | None = None
     fixed: str | None = None  # why it cannot be rescaled
     at_rest: _RestStatus | None = None  # only while the run is being stopped
@@ -168,6 +179,7 @@ class _NodeStatus(NodeMessage):
     requires: dict[str, Labels] = msgspec.field(default_factory=dict)
     plan_version: Count = 0
     awaits_next_plan: bool = False  # see `Resumption`
+    obstacles: dict[str, str] = msgspec.field(default_factory=dict)  # see `Hosting`
     snapshot: Count = 0  # the `SnapshotOrder.version` that it serves
     problems: tuple[_ProblemStatus, ...] = ()
     losses: LossRows = msgspec.field(default_factory=list)
@@ -254,6 +266,13 @@ def _lost(row: Mapping[str, Any]) -> dict[str, Any]:
     return {"lost": lost} if lost else {}
 
 
+def _backups(owner: Owner | None, reported: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Return an instance's backups by the plan, with the lags that its owner has reported."""
+    lags, unknown = {row["node"]: row for row in reported}, dict.fromkeys(_BackupStatus.__struct_fields__)
+    backups = owner.backups if owner else ()
+    return [{**lags.get(b.node, unknown), "node": b.node, "current": b.is_current} for b in backups]
+
+
 def _latest_settings(statuses: Iterable[Mapping[str, Any] | None]) -> dict[str, Any]:
     found = [item for status in statuses if status for item in status.get("settings", {}).items()]
     latest = {name: setting["value"] for name, setting in sorted(found, key=lambda item: item[1]["version"])}
@@ -290,10 +309,12 @@ def make_report(
     actors: dict[str, Any] = {name: {"instances": [], "retired": []} for name in outline.actors | dict(plan.counts)}
     for name, actor in actors.items():
         actor["requires"] = list(all_of(*(status.get("requires", {}).get(name, ()) for status in answers.values())))
+        actor["replicas"] = plan.replicas.get(name, 1)
     for instance in {**active, **dict(sorted(plan.owners.items()))}:
         node = plan.owners[instance].node if instance in plan.owners else None
         row: dict[str, Any] = {"instance": instance.number, "node": node, **dict.fromkeys(COUNTS, 0)}
         row |= {"done": instance in finished, "counters": {}} | reported.get((node or "", *instance), {})
+        row["backups"] = _backups(plan.owners.get(instance), row.get("backups", ()))
         is_idle = instance in active and not row["done"] and (node or "", *instance) not in reported
         lacking = missing(actors[instance.actor]["requires"], labels.get(node or "", ()))
         if lacking and is_idle and (node is None or node in answers):
@@ -314,6 +335,7 @@ def make_report(
     done = all(row["done"] for actor in actors.values() for row in actor["instances"])
     rescale = plan.rescale and {"actor": plan.rescale.actor, "from": plan.rescale.old, "to": plan.rescale.new}
     report = {"app": app, "done": done, "nodes": nodes, "actors": actors, "edges": outline.edges, "rescaling": rescale}
+    report |= {"voters": sorted(plan.voters.values()), "takeovers": msgspec.to_builtins(list(plan.takeovers))}
     report["latency"] = latencies_of(rows_of(report, retired=True)).as_json()
     report["settings"] = _latest_settings(statuses.values())
     unplaced = [] if self_placing else unplaced_steps(report)

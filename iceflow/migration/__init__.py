@@ -50,11 +50,11 @@ def program_for_outline(read_outline: Callable[[], Mapping[str, str]], program: 
         return program
     stored = read_outline()
     if is_pagerank:
-        from iceflow.migration.format_1.app_graphs import pagerank_of_format_1
+        from iceflow.migration.format_1.apps.graphs import pagerank_of_format_1
 
         return pagerank_of_format_1(program) if "actor links" in stored else program
     if is_components:
-        from iceflow.migration.format_1.app_graphs import components_of_format_1
+        from iceflow.migration.format_1.apps.graphs import components_of_format_1
 
         return components_of_format_1(program) if "actor least" in stored and "actor names" not in stored else program
     from iceflow.migration.format_1.reduced_caches import program_as_stored

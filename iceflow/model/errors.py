@@ -70,6 +70,10 @@ class StoreError(IceFlowError):
     """A state directory cannot be used: full, damaged, locked or too new."""
 
 
+class OutdatedStore(StoreError):
+    """Another instance has seen commits that a store lacks."""
+
+
 class Malformed(ValueError):
     """Bytes from the network do not parse. This is routine: the receiver counts them and carries on."""
 

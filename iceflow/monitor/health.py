@@ -21,7 +21,11 @@ log = logging.getLogger("iceflow")
 Problem: TypeAlias = dict[str, Any]
 
 # Connectors and actors may report other kinds.
-KINDS = (*LOSSES, "disconnected", "stalled", "disk-low", "key-expiring", "other-version", "not-rescaled")
+KINDS = (
+    *LOSSES,
+    *("disconnected", "stalled", "under-replicated", "state-lost"),
+    *("disk-low", "key-expiring", "other-version", "not-rescaled"),
+)
 
 
 def problems_of(
@@ -36,6 +40,8 @@ def problems_of(
         *_silent_nodes(report),
         *_reported_conditions(statuses),
         *_unfetched_output(report),
+        *_missing_copies(report),
+        *_accepted_losses(report),
         *_losses(report, statuses, final_losses),
     ]
     return list({tuple(problem.values()): problem for problem in found}.values())
@@ -115,6 +121,30 @@ def _silent_nodes(report: Report) -> Iterator[Problem]:
         hosted.setdefault(node, []).append(instance)
     for node, instances in hosted.items():
         yield _problem("disconnected", None, node, f"it does not answer, and the flow waits for {listed(instances)}")
+
+
+def _missing_copies(report: Report) -> Iterator[Problem]:
+    """A backup counts if it is current, and its node is up. Nodes leave once the flow is done, which does no harm."""
+    for step, actor in report["actors"].items():
+        wanted, short = actor.get("replicas", 1), {}
+        for row in actor["instances"] if wanted > 1 else ():
+            nodes = [backup["node"] for backup in row["backups"] if backup["current"]]
+            up = [node for node in nodes if report["done"] or report["nodes"].get(node, {}).get("alive", True)]
+            if row["node"] is not None and 1 + len(up) < wanted:
+                short[InstanceId(step, row["instance"])] = (1 + len(up), len(row["backups"]) > len(nodes), up != nodes)
+        if short:
+            copies, is_being_made, is_down = min(short.values())
+            cause = "no other node that is up can keep one; start one with --spare"
+            cause = "another is being made" if is_being_made else "the node of a backup is down" if is_down else cause
+            message = f"there are only {copies} of {wanted} copies of {listed(list(short))}: {cause}"
+            yield _problem("under-replicated", step, None, message)
+
+
+def _accepted_losses(report: Report) -> Iterator[Problem]:
+    for takeover in report.get("takeovers", ()):
+        for instance, loss in takeover["losses"].items():
+            message = f"{instance} went on with a loss that an admin accepted: {loss}"
+            yield _problem("state-lost", instance.rpartition("/")[0], takeover["node"], message)
 
 
 def _reported_conditions(statuses: Mapping[str, Row | None]) -> Iterator[Problem]:

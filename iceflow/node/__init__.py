@@ -4,7 +4,7 @@
     daemon          the real process around a node
     leaving         when a daemon leaves a run that has ended
     forwarding      the forwarder inside a daemon with `--listen` or `--peer`
-    hosting         starting, moving and erasing instances as the plan demands
+    hosting/        running, backing up and erasing instances as the plan demands
     checks          running users' `check()` methods, and refusing to resume when the input has changed
     host_problems   warnings about the forwarder, the disk and the key
     waiting         logging what a node is waiting for

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from iceflow.io.files.lines import Lines
 from iceflow.io.host_flags import checking_only
+from iceflow.io.views import view_of
 from iceflow.model.errors import THEN_DROP, ConfigError, IceFlowError
 from iceflow.model.resuming.input_digests import InputDigest, reading_options_of
 from iceflow.operators.connectors.source import SourceActor
@@ -52,6 +53,10 @@ class ActorChecks:
     def explain(self, actors: Sequence[str], done: Callable[[dict[str, str]], None]) -> None:
         """Call `done` with the reason for each of `actors` that fails its check."""
         self._submit(lambda: {actor: why for actor in actors if (why := self._why_unable(actor))}, done)
+
+    def find_views(self, done: Callable[[dict[str, str]], None], actors: Sequence[str]) -> None:
+        """Call `done` with this host's view of each of `actors` that uses outside data."""
+        self._submit(lambda: {name: view for name in actors if (view := view_of(self._program.actors[name]))}, done)
 
     def close(self) -> None:
         self._closed = True

@@ -94,6 +94,7 @@ class Daemon:
         self._stop = asyncio.Event()
         self._halted = threading.Event()  # tells blocked connectors that their turn will not be committed
         self._ended = False
+        self._open_faces: Callable[[RunNames], None] | None = None  # until the node has a run
 
     async def run(self) -> None:
         """Run the node to its end, and raise the error that ended it, if there was one."""
@@ -121,8 +122,8 @@ class Daemon:
             store = open_store(launch.state / NODE_STORE, durable=launch.durable)
             with contextlib.closing(store):
                 identity = NodeIdentity.load(store)
-                if identity is not None and identity.run is not None:
-                    self.open_direct_faces(session, RunNames(launch.settings.app, identity.run), network)
+                self._open_faces = lambda names: self.open_direct_faces(session, names, network)
+                self.note_run(identity.run if identity else None)
                 launch.on_starting(identity.starts if identity else 0)
                 self._leaving = Leaving(session.endpoint.clock, self.stop)
                 node = self.node = Node(launch.program, launch.settings, session.endpoint, session.trust, store, self)
@@ -147,6 +148,11 @@ class Daemon:
                         log_losses(self.report)
         if self.error is not None:
             raise self.error
+
+    def note_run(self, run: int | None) -> None:
+        if run is not None and (open_faces := self._open_faces) is not None:
+            self._open_faces = None
+            open_faces(RunNames(self._launch.settings.app, run))
 
     def open_direct_faces(self, session: Session, names: RunNames, cleanup: contextlib.ExitStack) -> None:
         """Join this node to those of its run that it can reach without a forwarder. A plain daemon knows of none."""

@@ -4,6 +4,7 @@ This module uses no sockets, files or real time. A `Shell` supplies those, so th
 """
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from iceflow.cluster.access import NodeServices
+from iceflow.cluster.admin.answering import RequestServer
+from iceflow.cluster.failover.evidence import EVIDENCE
 from iceflow.cluster.flowgraph.document import GraphOutline
 from iceflow.cluster.flowgraph.identity import IDENTITY_KEY, NodeIdentity
 from iceflow.cluster.inquiries import InquiryServer
@@ -42,7 +45,7 @@ from iceflow.net.transport.endpoint import Endpoint, Request
 from iceflow.net.transport.registrar import Registrar
 from iceflow.node.checks import ActorChecks
 from iceflow.node.host_problems import HostProblems
-from iceflow.node.hosting import Hosting
+from iceflow.node.hosting.host import Hosting
 from iceflow.operators.connectors.source import SourceActor
 from iceflow.runtime.actors.failure import explain
 from iceflow.runtime.actors.problems import loss_rows
@@ -59,6 +62,7 @@ log = logging.getLogger("iceflow")
 
 _LAST_SURVEY_SECONDS = 6.0  # longer than usual, since the final counts cannot be asked for again
 _FIRST_LOOK_SECONDS, _LOOK_SECONDS = 0.5, 2.0  # when the node looks for problems
+_VIEW_SECONDS = 10.0  # the least time between two looks at the outside data, which may have to be read in full
 _MAX_CHECKING = 8  # status questions that wait for checks; further ones are ignored, and their senders retry
 
 
@@ -106,13 +110,16 @@ class Node:
         self._index_server: IndexServer | None = None
         self._sharing: SettingsSharing | None = None
         self._snapshots: SnapshotServer | None = None
+        self._requests: RequestServer | None = None
+        self._views_due_at = -math.inf
         self._stored_edition = 0  # the one that the instances' stores are known to have been carried into
         self._survey: Survey | None = None
         self._has_final_counts = settings.enrolled
         self._logged_drained = self._stopped = False
         self._checking: dict[Name, Request] = {}  # the latest Interest of each status question that waits for checks
         stored = NodeIdentity.load(store)
-        if stored is None and settings.enrolled:
+        has_backups = any((spec.replicas or 1) > 1 for spec in graph.actors.values())
+        if stored is None and settings.enrolled and not has_backups:
             raise StoreError(
                 f"node {settings.name!r} has returned with an empty store, and the run cannot go on without what it "
                 f"had committed; put its directory back, or start afresh with a new state directory"
@@ -129,12 +136,19 @@ class Node:
         listed = [instance.actor for instance in settings.offer.listed or ()]
         founding = self._with_labels_here([first_source(graph).actor, *listed])
         check_first_source = partial(self._checks.require, founding, will_run=settings.restore is None)
-        check = check_first_source if may_create_run(graph, settings.offer, settings.reserved) else None
-        self._hello = Hello(
-            services, identity, check=check, on_entered=self._join, upgrades=settings.upgrade is not None
+        may_create = may_create_run(graph, settings.offer, settings.reserved) and not settings.enrolled
+        self.hello = Hello(
+            services,
+            identity,
+            check=check_first_source if may_create else None,
+            on_entered=self._join,
+            upgrades=settings.upgrade is not None,
+            named_nodes=settings.named_nodes,
         )
         self._starting = Alarm(endpoint.clock, self._start)
-        if stored is None and listed:  # a run may be under way, so it is not yet known that these will run here
+        if (
+            stored is None and listed and not settings.enrolled
+        ):  # a run may be under way, so it is not yet known that these will run here
             self._checks.require(listed, self._start, will_run=False)
         else:
             self._starting.within(0)
@@ -147,6 +161,10 @@ class Node:
     def instances(self) -> Mapping[InstanceId, Instance]:
         """The instances on this node, including those that a rescale has retired."""
         return self._hosting.instances if self._hosting else {}
+
+    @property
+    def awaited_backups(self) -> Mapping[InstanceId, list[str]]:
+        return self._hosting.awaited_backups() if self._hosting else {}
 
     @property
     def observed(self) -> bool:
@@ -172,12 +190,19 @@ class Node:
         instances = [
             {"actor": actor, "rooted": None if instance.checkpoint.finished else actors[actor].why_rooted()}
             | instance.status()
+            | {"backups": self._hosting.backup_lags(instance.id) if self._hosting else []}
             for (actor, _), instance in self.instances.items()
         ]
         membership, problems = self.membership, self._problems.conditions()
         if membership and membership.coordinator and (refused := membership.coordinator.counts.why_not_rescaled):
             problems.append({"kind": "not-rescaled", "step": refused[0], "message": refused[1]})
+        obstacles = self._hosting.obstacles if self._hosting else {}
+        for instance, why in obstacles.items():
+            problems.append(_stalled(instance, f"{instance} has been taken over, but cannot go on yet: {why}"))
+        for instance, why in membership.failover.obstacles.items() if membership and membership.failover else ():
+            problems.append(_stalled(instance, f"{instance} is not taken over, since {why}; see `iceflow replace`"))
         return {
+            "obstacles": {str(instance): why for instance, why in obstacles.items()},
             "pid": self.settings.pid,
             "clock": float(self.endpoint.clock.now()),
             "instances": instances,
@@ -224,7 +249,7 @@ class Node:
             self._hosting.stop(stopped)
 
     def _start(self) -> None:
-        self._hello.start(asking=not self.settings.enrolled)
+        self.hello.start(asking=not self.settings.enrolled or self._identity.run is None)
         if self._identity.run is not None:
             self._join()
 
@@ -246,13 +271,16 @@ class Node:
         membership = self.membership = Membership(
             self._services, network, self._program, settings, identity, self._on_change
         )
-        self._hosting = Hosting(membership, self._shell.resources, self._commit, self._on_failed)
+        self._hosting = Hosting(membership, self._shell, self._commit, self._on_failed)
+        witness = self._hosting.witness
+        self._requests = RequestServer(membership, witness)
         self._snapshots = SnapshotServer(
             membership.plans, self._hosting.instances, self._shell.new_worker, membership.endings.note_pinned
         )
         self._index_server = IndexServer(network, settings.name, membership.plans.graph, self._indexes, self._on_failed)
         inquiries = InquiryServer(network, settings.name)
         inquiries.handle(KEY_STATE, KeyStateServer(self._program, self._hosting.instances, endpoint.clock).on_question)
+        inquiries.handle(EVIDENCE, lambda question, signer, reply: reply(witness.evidence(question)))
         self._sharing = SettingsSharing(self.live_settings, membership.plans, inquiries, self._on_change)
         if self._revocations is not None:
             self._revocations.catch_up(names, sorted(set(membership.nodes) - set(membership.drained)))
@@ -277,7 +305,16 @@ class Node:
             statuses.answer(request, lambda: encode_status(self.status()))
         elif len(self._checking) < _MAX_CHECKING:
             self._checking[name] = request
+            self._look_at_outside_data()
             self._checks.explain(unchecked, on_checked)
+
+    def _look_at_outside_data(self) -> None:
+        """In a run with backups, publish this host's views. The nodes of an `iceflow run` all have the same."""
+        membership, now = self.membership, self.endpoint.clock.now()
+        if membership is not None and membership.plan.replicas and now >= self._views_due_at:
+            self._views_due_at = now + _VIEW_SECONDS
+            actors = [] if self.settings.enrolled else self._with_labels_here(list(self.graph.actors))
+            self._checks.find_views(membership.note_views, actors)
 
     def _with_labels_here(self, actors: list[str]) -> list[str]:
         """Leave out the actors whose labels this node lacks. Not even their `check` may run on it."""
@@ -294,6 +331,8 @@ class Node:
                 self._halt(error)
                 return
             self._stored_edition = edition.number
+        if self._views_due_at == -math.inf:
+            self._look_at_outside_data()
         self._sharing.review()
         if not membership.outdated and self._sharing.is_current:
             self._hosting.follow_plan()
@@ -305,7 +344,7 @@ class Node:
             self._logged_drained = True
             log.info("this node has been drained, and can be switched off")
         ending = self.ending()
-        self._hello.run_is_done = ending is True
+        self.hello.run_is_done = ending is True
         if membership.endings.current is None and self._has_final_counts and not self.settings.enrolled:
             self._has_final_counts, self._survey = False, None  # they were those of a stop, and the run goes on
         # The other nodes stay until this one acknowledges the ending, so it first collects their final counts.
@@ -338,7 +377,7 @@ class Node:
     def _look_for_problems(self) -> None:
         self._looking.within(_LOOK_SECONDS)
         self._problems.look_at_forwarder(self.endpoint.clock.now(), connected=self.endpoint.has_forwarder)
-        self._problems.look_at_versions(self.membership.outdated if self.membership else [], self._hello.other_formats)
+        self._problems.look_at_versions(self.membership.outdated if self.membership else [], self.hello.other_formats)
         self._look_at_keys()
         if directory := next((instance.directory for instance in self.instances.values()), None):
             self._problems.look_at_disk(directory)
@@ -367,7 +406,11 @@ class Node:
         if self._survey is not None:
             self._survey.cancel()
         network = self.membership and self.membership.network
-        before_a_run = (self._checks, self._hello, self._services.registrar, self._revocations)
-        in_a_run = (self._sharing, self._index_server, self._snapshots, self._hosting, self.membership, network)
-        for part in filter(None, (*before_a_run, *in_a_run, self.endpoint)):
+        before_a_run = (self._checks, self.hello, self._services.registrar, self._revocations)
+        servers = (self._sharing, self._requests, self._index_server, self._snapshots)
+        for part in filter(None, (*before_a_run, *servers, self._hosting, self.membership, network, self.endpoint)):
             part.close()
+
+
+def _stalled(instance: InstanceId, message: str) -> dict[str, str | None]:
+    return {"kind": "stalled", "step": instance.actor, "message": message}

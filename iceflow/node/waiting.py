@@ -50,8 +50,12 @@ def awaited(node: Node) -> list[str]:
         others = {i: why for i, why in instance.awaited().items() if hosts.get(i) and i not in node.instances}
         if others:
             waits.append(f"{_list_some(f'{where(i)} {why}' for i, why in others.items())} (for {instance.id})")
+    for copied, nodes in node.awaited_backups.items():
+        waits.append(f"the backup of {copied} on {_list_some(f'node {name!r}' for name in nodes)}")
     if moving := plans.moving:
-        waits.append(f"{_list_some(map(where, moving))} to arrive there")
+        waits.append(f"the move of {_list_some(map(where, moving))}, or of a backup")
+    if membership.voting.is_proposing:
+        waits.append(f"a majority of {_list_some(f'node {name!r}' for name in plans.current.voters.values())} to vote")
     if membership.plan.rescale is not None and (unsettled := plans.unsettled):
         waits.append(f"{_list_some(map(where, unsettled))} in the rescaling of {membership.plan.rescale.actor!r}")
     idle = all(instance.checkpoint.finished or not instance.active for instance in node.instances.values())
@@ -93,6 +97,14 @@ def _describe_grant(node: Node, labels: Labels, instances: list[str]) -> str:
 
 
 def _describe_search(node: Node) -> str:
+    if node.hello.awaits_replacement:
+        return (
+            f"the replacement of the node {node.settings.name!r} that the run has, with another state directory; a "
+            f"majority does that by itself, and otherwise `iceflow replace` does"
+        )
+    if may_create_run(node.graph, node.settings.offer, node.settings.reserved) and node.hello.awaited_nodes:
+        unheard = _list_some(f"node {name!r}" for name in node.hello.awaited_nodes)
+        return f"a run to join, or most of the config's nodes to found one with; it does not hear {unheard}"
     if may_create_run(node.graph, node.settings.offer, node.settings.reserved):
         return "a run to join; if none answers, this node founds one"
     source = first_source(node.graph)

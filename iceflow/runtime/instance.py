@@ -69,7 +69,7 @@ class InstanceListener(Protocol):
     def on_committed(self, instance: InstanceId, checkpoint: Checkpoint) -> None:
         """Called, before publishing, for the first commit and for any that finishes, rescales or reads a new input."""
 
-    def on_readiness(self) -> None:
+    def on_readiness(self, instance: InstanceId) -> None:
         """Called when the instance has loaded its store, and after its first turn, which runs `on_start`."""
 
     def on_records(self) -> None:
@@ -149,6 +149,10 @@ class Instance:
     @property
     def loaded(self) -> bool:
         return self._loaded is not None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._halted
 
     @property
     def has_committed(self) -> bool:
@@ -345,7 +349,7 @@ class Instance:
         if Flights.are_needed(graph, self.id.actor):
             self._flights = Flights(self._clock, graph, self.id, input_gate, outlet)
         self.start_gate.on_loaded(has_read=bool(checkpoint.records_out) or checkpoint.finished)
-        self._listener.on_readiness()
+        self._listener.on_readiness(self.id)
         self._busy = False
         self._schedule()
 
@@ -484,7 +488,7 @@ class Instance:
         if not self.start_gate.has_started:
             self.start_gate.on_started()
             self._stopwatch.turn_to("starved", self._clock.now())  # it may now be held back
-            self._listener.on_readiness()
+            self._listener.on_readiness(self.id)
         self._busy = False
         if self._is_joining and not self._has_more:
             self._schedule_soon()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
-from iceflow.model.errors import StoreError
+from iceflow.model.errors import OutdatedStore, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.net.clock import Alarm
 from iceflow.net.fetching.packets import PacketFetcher
@@ -66,7 +66,7 @@ class StuckLogs:
         if head.run == self._network.names.run and first > reader.position + 1:
             entry = "manifest" if log == MANIFEST_LOG else "progress entry"
             self._on_error(
-                StoreError(
+                OutdatedStore(
                     f"the store of {self._id} ends at {entry} {reader.position} of {producer}, but it has acknowledged "
                     f"{entry} {first - 1}: it is an older copy. Put the current one back, or start afresh"
                 )

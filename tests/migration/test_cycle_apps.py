@@ -1,7 +1,7 @@
 """The bundled apps with cycles resume the state and the backlogs that 0.1.0 left when it was killed."""
 
 from iceflow.config.target import load_target
-from iceflow.migration.format_1.cycle_apps import convert_cycle_app
+from iceflow.migration.format_1.apps.cycles import convert_cycle_app
 from iceflow.model.tags import Tag
 from iceflow.state.actor_state import State
 from iceflow.state.disk_list import DiskList

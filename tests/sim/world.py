@@ -33,6 +33,7 @@ from iceflow.cluster.membership.revocations import revoke
 from iceflow.cluster.plan.placement import spread
 from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.settings.changing import SettingsChange
+from iceflow.cluster.upgrading.starting import stored_plan
 from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import InstanceId
 from iceflow.net.security.keys import Anchor
@@ -402,20 +403,25 @@ class World:
         if host.up:
             host.clock.skew = skew
 
-    def request(self, verb, subject, instances=None, to=None):
+    @property
+    def coordinator(self):
+        """The machine that the latest plan names."""
+        stored = filter(None, (NodeIdentity.load(host.store) for host in self.hosts.values()))
+        return self.hosts[max(stored, key=lambda node: (stored_plan(node).version, bool(node.coordinator))).coordinator]
+
+    def request(self, verb, subject, instances=None, to=None, **options):
         """Do as `iceflow scale` or `drain`. Return a list that gets None when it is done, or why it was refused."""
         self.note(f"an admin asks to {verb} {subject} {instances or to or ''}")
         self._connect_admin()
-        outcome, stored = [], [NodeIdentity.load(host.store) for host in self.hosts.values()]
-        coordinator = max(filter(None, stored), key=lambda node: (node.term, bool(node.coordinator))).coordinator
+        outcome = []
         access = Outsider(self.admin, self._admin_trust, self.names)
-        request = AdminRequest(verb, subject, instances, to=to)
-        self.sender = RequestSender(access, "admin", coordinator, request, outcome.append)
+        request = AdminRequest(verb, subject, instances, to=to, **options)
+        self.sender = RequestSender(access, "admin", self.coordinator.name, request, outcome.append, list(self.hosts))
         return outcome
 
-    def carry_out(self, verb, subject, instances=None, limit=60.0, to=None):
+    def carry_out(self, verb, subject, instances=None, limit=60.0, to=None, **options):
         """Send a request, and run until it is done. Return None, or why it was refused."""
-        outcome = self.request(verb, subject, instances, to)
+        outcome = self.request(verb, subject, instances, to, **options)
         self.run_until(lambda: outcome, limit)
         return outcome[0]
 

@@ -104,6 +104,7 @@ def node(
     from iceflow.compile.overwriting import refuse_overwriting
     from iceflow.config.draft import parse_actor_list
     from iceflow.config.target import load_target
+    from iceflow.io.views import host_id
     from iceflow.local.script import exiting
     from iceflow.local.script.heap import live_objects
     from iceflow.local.script.random_generators import NodeGenerators
@@ -155,7 +156,8 @@ def node(
         upgrade=request,
         restore=snapshot,
         failover_seconds=failover,
-        named_nodes=loaded.named_nodes,
+        named_nodes=loaded.named_nodes if name in loaded.named_nodes and actors is None else (),
+        host=host_id(),
     )
     generators = [*randomness.global_generators(), *live_objects(randomness.is_generator_type)]
     launch = Launch(

@@ -13,4 +13,5 @@ The reason for a refusal may quote an actor's error, so it is encrypted for the 
 
     asking      the messages, and the admin's side
     answering   a node's side
+    replacing   carrying out `iceflow replace`
 """

@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from iceflow.cluster.admin.asking import ONLY_ADMINS, AdminReply, AdminRequest, RequestParameters
+from iceflow.cluster.access import ONLY_ADMINS
+from iceflow.cluster.admin.asking import AdminReply, AdminRequest, RequestParameters
+from iceflow.cluster.admin.replacing import Replacement, ReplaceOrder
 from iceflow.cluster.coordination.coordinator import OUTVOTED, Coordinator, Done
 from iceflow.cluster.failover.evidence import Witness
-from iceflow.cluster.failover.replacing import Replacement, ReplaceOrder
 from iceflow.cluster.membership.membership import Membership
 from iceflow.cluster.plan.seals import Warrant
 from iceflow.codec.messages import decode, encode
@@ -65,17 +66,23 @@ class RequestServer:
 
     def _decides(self, request: AdminRequest) -> bool:
         membership = self._membership
-        is_last_resort = membership.succession.contact == membership.identity.node and not membership.liveness.has_majority
+        is_last_resort = (
+            membership.succession.contact == membership.identity.node and not membership.liveness.has_majority
+        )
         return membership.coordinator is not None or (request.verb == "replace" and is_last_resort)
 
     def _replace(self, request: AdminRequest, signed: Warrant, interest: Request, done: Done) -> None:
         """A replacement does not wait for an earlier change to end, since that may be waiting for the lost node."""
-        if request.decider != self._membership.identity.node or (self._replacement and not self._replacement.is_over):
+        order = ReplaceOrder([request.subject, *request.others], request.accepts_loss, signed)
+        earlier = self._replacement if self._replacement and self._replacement.done else None
+        if request.decider != self._membership.identity.node or (earlier and earlier.order[:2] != order[:2]):
             interest.reply(self._sign(interest.name, request))
-        else:
-            put_bounded(self._replies, interest.name, interest, _KEPT_REPLIES)
-            order = ReplaceOrder([request.subject, *request.others], request.accepts_loss, signed)
+            return
+        put_bounded(self._replies, interest.name, interest, _KEPT_REPLIES)
+        if earlier is None:
             self._replacement = Replacement(self._membership, self._witness, order, done)
+        else:  # the admin has asked again, and no longer waits for the first reply
+            earlier.done = done
 
     def _coordinate(
         self, coordinator: Coordinator, request: AdminRequest, signer: Signer, interest: Request, done: Done

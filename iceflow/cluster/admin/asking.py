@@ -14,8 +14,6 @@ from iceflow.net.packets.name import generic
 from iceflow.net.packets.packet import Data, with_parameters
 from iceflow.net.security.signing import Signer
 
-ONLY_ADMINS = "only an admin key may do that; issue one with `iceflow keys issue --admin`"
-
 _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 6.0  # with no reply by then, the admin asks under a new name, in case a cache holds a bad reply
 _OTHERS_SECONDS = 0.5  # between questions to the other nodes, while the coordinator is silent
@@ -106,7 +104,9 @@ class RequestSender:
 
     def _send(self, node: str, request: AdminRequest) -> None:
         endpoint, trust, names = self._access.endpoint, self._access.trust, self._access.names
-        signed = trust.sign(self._prefix + generic(endpoint.random.randbytes(8)), encode(replace(request, decider=node)))
+        signed = trust.sign(
+            self._prefix + generic(endpoint.random.randbytes(8)), encode(replace(request, decider=node))
+        )
         name, trailer = with_parameters(names.admin_reply(node), encode(RequestParameters(signed, trust.certificate)))
         on_reply = partial(self._on_reply, node)
         self._fetchers[node] = PacketFetcher(

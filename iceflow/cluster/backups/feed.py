@@ -140,4 +140,3 @@ def _attach(entry: LogEntry, payload: bytes, room: float) -> int:
         return 0
     entry.payloads = [payload]
     return len(payload)
-

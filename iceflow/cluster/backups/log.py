@@ -105,10 +105,12 @@ class CommitLog:
 
     def follow(self, owner: Owner, copied: int) -> None:
         """Take up a plan in which the instance has the same generation."""
+        if owner is self._owner and self._feeds:
+            return
         self._owner = owner
         before = {feed.stream: feed for feed in self._feeds}
         streams = {stream_to(backup, self._id, owner.generation): backup for backup in owner.backups}
-        self._feeds = [before.pop(stream, None) or self._new_feed(backup) for stream, backup in streams.items()]
+        self._feeds = [before.pop(s) if s in before else self._new_feed(backup) for s, backup in streams.items()]
         for feed in before.values():
             feed.close()
         for feed, backup in zip(self._feeds, owner.backups, strict=True):
@@ -129,7 +131,7 @@ class CommitLog:
                 self.review()
 
     def confirm(self, done: Callable[[], None]) -> None:
-        """Call `done` once the backups have shown that they still follow this owner, and so that none has taken over."""
+        """Call `done` once the backups have shown that they still follow this owner, so none has taken over."""
         self._on_confirmed = done
         for feed in self._feeds:
             if feed.required:

@@ -6,7 +6,7 @@ values of the recorded keys make up the *tail*, which brings any current backup 
 """
 
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from typing import NamedTuple
 
 from iceflow.codec.messages import decode, decode_row, encode
 from iceflow.store import Store
@@ -14,7 +14,10 @@ from iceflow.store.batch import DELETE_PREFIX, WriteBatch, WriteKind
 
 _RECORDS = b"R"
 
-_Record: TypeAlias = tuple[list[bytes], list[bytes]]  # the prefixes that a commit deleted, and the keys that it changed
+
+class _CommitRecord(NamedTuple):
+    prefixes: list[bytes]  # that the commit deleted
+    keys: list[bytes]  # that it put or deleted
 
 
 def last_recorded(store: Store) -> int:
@@ -63,7 +66,7 @@ class RecordingStore:
         prefixes = [key for kind, key, _ in batch.changes if kind is DELETE_PREFIX]
         keys = [key for kind, key, _ in batch.changes if kind is not DELETE_PREFIX]
         number, safe = self.last + 1, self.safe
-        batch.put(_key_of(number), encode((prefixes, keys)))
+        batch.put(_key_of(number), encode(_CommitRecord(prefixes, keys)))
         for old in range(self.forgotten + 1, safe + 1):
             batch.delete(_key_of(old))
         self._store.write(batch)
@@ -72,7 +75,7 @@ class RecordingStore:
 
     def tail(self) -> WriteBatch:
         """Return the changes that turn a copy at any commit from `forgotten` on into a copy at `last`."""
-        records = [decode_row(row, _Record) for _, row in self.scan(_RECORDS)]
+        records = [decode_row(row, _CommitRecord) for _, row in self.scan(_RECORDS)]
         tail = WriteBatch()
         for prefix in _distinct([[_RECORDS], *(prefixes for prefixes, _ in records)]):
             tail.delete_prefix(prefix)

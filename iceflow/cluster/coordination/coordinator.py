@@ -36,7 +36,7 @@ _MOVE_SECONDS = 5.0  # between attempts to move the instances whose owners lack 
 
 
 def usable_members(plans: PlanTracker) -> dict[str, Member]:
-    """Return the members that may be given instances, by name. Not the drained ones, nor those that missed an upgrade."""
+    """Return, by name, the members that may be given instances: none that is drained or has missed an upgrade."""
     plan, outcomes = plans.current, plans.replica.flowgraph.outcomes
 
     def has_graph(store_id: str) -> bool:
@@ -218,7 +218,9 @@ class Coordinator:
         if plan.edition_number != before.edition_number or (before.is_stopped and plan.voters):
             return plan
         fleet = Fleet(self.plans.graph, replica.flowgraph, self.members, self._unresponsive)
-        born = [instance for instance in plan.owners if instance not in before.owners and not plan.is_restored(instance)]
+        born = [
+            instance for instance in plan.owners if instance not in before.owners and not plan.is_restored(instance)
+        ]
         return with_voters(plan if plan.is_stopped else with_copies(plan, fleet, born=born), fleet)
 
     def _move_misplaced(self) -> None:

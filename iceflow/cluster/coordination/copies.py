@@ -40,7 +40,9 @@ def with_copies(plan: Plan, fleet: Fleet, *, born: Iterable[InstanceId] = ()) ->
     return replace(plan, owners={instance: placer.advanced(instance, owner) for instance, owner in owners.items()})
 
 
-def promoted(owner: Owner, backup: Backup, others: Iterable[Backup], origin: Literal["", "takeover", "forced"]) -> Owner:
+def promoted(
+    owner: Owner, backup: Backup, others: Iterable[Backup], origin: Literal["", "takeover", "forced"]
+) -> Owner:
     """Return the owner of the next generation. None of the `others` may have a commit that `backup` lacks."""
     kept, generation = tuple(other for other in others if other.is_current), owner.generation + 1
     return Owner(backup.node, backup.store_id, generation, kept, "", 0, owner.store_id, origin, owner.rebuild)
@@ -61,9 +63,9 @@ def with_voters(plan: Plan, fleet: Fleet) -> Plan:
         is_there = store in plan.voters or store not in fleet.unresponsive
         return is_needed and is_there and not plan.has_drained(member) and store not in plan.replaced
 
-    def rank(member: Member) -> tuple[bool, bool, bool, str]:
-        store = member.store_id
-        return member.node != plan.coordinator, store not in plan.voters, store not in holders, member.node
+    def rank(member: Member) -> tuple[bool, bool, bool, bool, str]:
+        store, is_silent = member.store_id, member.store_id in fleet.unresponsive
+        return member.node != plan.coordinator, is_silent, store not in plan.voters, store not in holders, member.node
 
     able = sorted((m for m in fleet.members.values() if m.node == plan.coordinator or may_vote(m)), key=rank)
     count = min(len(able), max(_LEAST_VOTERS, 2 * max(plan.replicas.values(), default=1) - 1))
@@ -126,7 +128,9 @@ class _BackupPlacer:
         members, actor = self._fleet.flowgraph.members, instance.actor
         member, owning = members[store], members[owner.store_id]
         has_labels = not missing(self._fleet.graph.actors[actor].requires, member.labels)
-        may_see_data = member.views is None or owning.views is None or member.views.get(actor) == owning.views.get(actor)
+        may_see_data = (
+            member.views is None or owning.views is None or member.views.get(actor) == owning.views.get(actor)
+        )
         return has_labels, may_see_data, member.host != owning.host
 
     def _best_free_node(self, instance: InstanceId, owner: Owner) -> Member | None:

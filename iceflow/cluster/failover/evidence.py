@@ -108,7 +108,9 @@ class Witness:
     def _look(self) -> None:
         plan, graph, notes = self._plans.current, self._plans.graph, {}
         unprotected = [i for i in self._instances.values() if not plan.owners[i.id].backups]
-        stateless = [i for i in unprotected if i.checkpoint.finished or not i.active or keeps_no_state(graph, i.id.actor)]
+        stateless = [
+            i for i in unprotected if i.checkpoint.finished or not i.active or keeps_no_state(graph, i.id.actor)
+        ]
         before, self._records = self._records, sum(instance.checkpoint.records_in for instance in stateless)
         if self._records != before:
             self._looking.within(_IDLE_SECONDS)
@@ -147,5 +149,7 @@ def _produced(outlet: Outlet, consumer: InstanceId, end: LogEnd) -> ProducedStre
     for number, manifest in outlet.unacknowledged(consumer):
         records += manifest.records
         for entry in manifest.objects:
-            epoch_ends[parse_tag(entry.tag).epoch] = Position(number, b"", manifest.frontier, manifest.watermark, records)
+            epoch_ends[parse_tag(entry.tag).epoch] = Position(
+                number, b"", manifest.frontier, manifest.watermark, records
+            )
     return ProducedStream(acknowledged, epoch_ends, bool(backlog.left))

@@ -93,7 +93,9 @@ class Liveness:
             self._heard[store] = (heard_at, questions + 1)
             if store not in members or not self._network.trust.is_revoked(members[store].certificate):
                 name, on_answer = names.alive(node, store) + generic(endpoint.random.randbytes(8)), self._on_answer
-                endpoint.express(name, partial(on_answer, store), lambda _: None, lifetime=_LIFETIME, hint=names.hint(node))
+                endpoint.express(
+                    name, partial(on_answer, store), lambda _: None, lifetime=_LIFETIME, hint=names.hint(node)
+                )
 
     def _on_answer(self, store: str, answer: Data) -> None:
         if store in self._heard:

@@ -46,9 +46,11 @@ class Rebuilder:
     def _grant(self, instance: InstanceId, rebuild: Rebuild) -> None:
         before = self._plan.owners[instance]
         member = self._outage.view.choose_host(instance, {**self._plan.owners, **self.owners})
-        if loss := self._loss_of(instance, rebuild) or self._outage.why_inexact(instance, member.node):
+        if loss := self._loss_of(instance, rebuild):
             self.losses[instance] = loss
-        owner = Owner(member.node, member.store_id, before.generation + 1, former_store=before.store_id, rebuild=rebuild)
+        owner = Owner(
+            member.node, member.store_id, before.generation + 1, former_store=before.store_id, rebuild=rebuild
+        )
         self.owners[instance] = replace(owner, origin="forced" if loss else "takeover")
 
     def _require_possible(self, instance: InstanceId) -> None:
@@ -113,7 +115,11 @@ class Rebuilder:
         return positions
 
     def _loss_of(self, instance: InstanceId, rebuild: Rebuild) -> str | None:
-        spec, actor, note = self._graph.actors[instance.actor], self._outage.program.actors[instance.actor], self._notes[instance]
+        spec, actor, note = (
+            self._graph.actors[instance.actor],
+            self._outage.program.actors[instance.actor],
+            self._notes[instance],
+        )
         if spec.retain or spec.index:
             return "the output that it had retained, and any state and output of its own"
         readers = self._graph.resized(rebuild.counts)
@@ -121,20 +127,23 @@ class Rebuilder:
         if rebuild.is_finished and all(rebuild.consumers[consumer].frontier is None for consumer in consumers):
             return None
         taken, sent = self._counted_by_neighbours(instance)
-        streams = (self._neighbours[consumer].consumed[instance] for consumer in consumers if consumer in self._neighbours)
+        streams = (
+            self._neighbours[consumer].consumed[instance] for consumer in consumers if consumer in self._neighbours
+        )
         has_same_counts = (taken, sent) == (note.taken, note.sent) and not any(stream.is_pending for stream in streams)
         if rebuild.is_finished:
             return None if has_same_counts and note.generation else "its last output, which had not all arrived"
         if isinstance(actor, SourceActor):
-            is_untouched = has_same_counts and not (actor.source.endless or actor.awaits_commits())
-            return None if is_untouched else "its position, so it would begin again as in a new run, and its unsent output"
+            return "its position, so it would begin again as in a new run, and its unsent output"
         if isinstance(actor, SinkActor):
             return "its position, so it would begin its output again as in a new run, with the records from now on"
         if has_same_counts and (note.generation or spec.built_in):
             return None
         if keeps_no_state(self._graph, instance.actor):
             records = some(max(sum(taken.values()) - sum(note.taken.values()), 0), "record")
-            return f"the output that it had under way, or that may be repeated; it had taken {records} since it was idle"
+            return (
+                f"the output that it had under way, or that may be repeated; it had taken {records} since it was idle"
+            )
         return f"its state, made from {some(sum(taken.values()), 'record')}, and the output that it had under way"
 
     def _counted_by_neighbours(self, instance: InstanceId) -> tuple[dict[InstanceId, int], dict[InstanceId, int]]:

@@ -56,7 +56,9 @@ class Outage(NamedTuple):
             return why
         old = self.flowgraph.members[self.view.plan.owners[instance].store_id]
         new = self.view.members[node]
-        if (new.views or {}).get(instance.actor) != (old.views or {}).get(instance.actor):
+        if new.views is None:
+            return f"node {node!r} has yet to look at its files"
+        if new.views.get(instance.actor) != (old.views or {}).get(instance.actor):
             return f"node {node!r} does not see the same files as node {old.node!r}"
         return None
 
@@ -97,20 +99,23 @@ def without_backups(plan: Plan, instance: InstanceId, stores: Collection[str]) -
 
 
 def with_new_owners(
-    plan: Plan, owners: Mapping[InstanceId, Owner], now: float, *, losses: Mapping[InstanceId, str] | None = None
+    outage: Outage, owners: Mapping[InstanceId, Owner], now: float, *, losses: Mapping[InstanceId, str] | None = None
 ) -> Plan:
     """Enter a takeover in the plan. It is an admin's if it has `losses`, even none. `now` is Unix time."""
+    plan, flowgraph = outage.view.plan, outage.flowgraph
     if not owners:
         return plan
     by_node: defaultdict[str, dict[InstanceId, str]] = defaultdict(dict)
     for instance, owner in owners.items():
-        by_node[plan.owners[instance].node][instance] = owner.node
+        by_node[flowgraph.members[owner.former_store].node][instance] = owner.node
     takeovers = list(plan.takeovers)
     for node, moved in by_node.items():
         lost = {str(instance): why for instance, why in (losses or {}).items() if instance in moved}
         takeovers.append(Takeover(node, now, losses is None, {str(i): to for i, to in moved.items()}, lost))
     snapshot = None if plan.is_pinning else plan.snapshot  # a store that has been pinned may be one of the lost
-    return replace(plan, owners={**plan.owners, **owners}, takeovers=(*takeovers[-_KEPT_TAKEOVERS:],), snapshot=snapshot)
+    return replace(
+        plan, owners={**plan.owners, **owners}, takeovers=(*takeovers[-_KEPT_TAKEOVERS:],), snapshot=snapshot
+    )
 
 
 def with_replaced(plan: Plan, lost: Collection[str]) -> Plan:

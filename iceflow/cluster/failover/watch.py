@@ -81,7 +81,7 @@ class FailoverWatch:
         self.obstacles = obstacles
         if owners:
             log.warning("backups take over %s, whose nodes are lost", listed(list(owners)))
-        self._issue(with_new_owners(coordinator.plan, owners, self._clock.wall()))
+        self._issue(with_new_owners(outage, owners, self._clock.wall()))
 
     def _issue(self, plan: Plan) -> None:
         """Propose `plan` without the lost backups and nodes, and with those that are back, if that changes anything."""

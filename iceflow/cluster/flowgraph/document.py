@@ -43,7 +43,13 @@ LossRows: TypeAlias = list[tuple[str, str, Count, str]]  # each is a `LossRow`
 _InstanceRow: TypeAlias = tuple[str, Count]  # an `InstanceId`
 
 MAX_STORE_CHARACTERS = 64
-_BY_INSTANCE = ("finished", "settled", "received", "copied", "losses")  # the fields of `Outcome` that are sent as lists of pairs
+_BY_INSTANCE = (
+    "finished",
+    "settled",
+    "received",
+    "copied",
+    "losses",
+)  # the fields of `Outcome` that are sent as lists of pairs
 
 
 def read_node(name: str) -> str:
@@ -330,7 +336,9 @@ class Flowgraph:
             }
         elif kind == "readiness":
             self.readiness[rest] = decode(value, ReadinessEntry)
-        elif (signed := {"decided": self.plans, "ballot": self.ballots, "settings": self.settings}.get(kind)) is not None:
+        elif (
+            signed := {"decided": self.plans, "ballot": self.ballots, "settings": self.settings}.get(kind)
+        ) is not None:
             signed[rest] = value
 
 

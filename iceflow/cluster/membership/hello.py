@@ -6,8 +6,8 @@ answers only if it may create one and has a lower rank than the asker. So when s
 the one with the lowest rank hears silence, and it creates the run.
 
 Silence proves nothing, so a partition can still lead to two runs. Their names differ, so neither ever takes the other's
-data. Members keep asking, and both runs stop when they meet. Where the config names its nodes, that cannot happen: a run
-is created only while most of those are heard to be without one. Such a node gives its name in place of `store`.
+data. Members keep asking, and both runs stop when they meet. Where the config names its nodes, a run is created only
+while most of those are heard to be without one, which rules that out. Such a node gives its name in place of `store`.
 
 A node of another wire format gets an answer to every question. It cannot read that answer, but it hears no silence
 either, so it neither joins this run nor creates one beside it. Its own answers have the same effect on this node.

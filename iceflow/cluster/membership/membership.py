@@ -233,7 +233,8 @@ class Membership:
             self._leave_role()
             self.succession.review(has_ended=self._has_ended())
             return
-        if self.coordinator is None:
+        stores = (store for owner in self.plan.owners.values() for store in (*owner.stores, owner.heir) if store)
+        if self.coordinator is None and all(store in self.flowgraph.members for store in stores):
             self._take_role()
         if self.failover is not None:
             self.failover.review()

@@ -79,7 +79,7 @@ def revoke(trust: KeyedTrust, node: str, now: float, flowgraph: Flowgraph) -> No
     """Add a revocation of all keys issued to `node` so far to an admin's own list.
 
     Members that are down may not have seen what the node has legitimately signed, so that must stay valid. The
-    revocation therefore upholds the node's plans, ballots and settings, and the revocations that it made are signed again.
+    revocation therefore upholds its plans, ballots and settings, and the revocations that it made are signed again.
     """
     keys, known = trust.keys, trust.revoked.by_node
     earlier = known.get(node)

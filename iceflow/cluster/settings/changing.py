@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from iceflow.cluster.access import RunAccess
-from iceflow.cluster.admin.asking import ONLY_ADMINS
+from iceflow.cluster.access import ONLY_ADMINS, RunAccess
 from iceflow.cluster.inquiries import MAX_TEXT_BYTES, Inquiry
 from iceflow.cluster.settings.assignments import sign_assignment
 from iceflow.cluster.settings.messages import ASSIGN, PROPOSE, Confirmation, Judgement, NewValues, Proposal

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from iceflow.cluster.admin.asking import ONLY_ADMINS
+from iceflow.cluster.access import ONLY_ADMINS
 from iceflow.cluster.inquiries import Inquiry, InquiryServer
 from iceflow.cluster.plan.tracker import PlanTracker
 from iceflow.cluster.settings.assignments import Assignment, decode_entry, encode_entry

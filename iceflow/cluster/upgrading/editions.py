@@ -51,7 +51,9 @@ def enter_edition(identity: NodeIdentity, edition: Edition) -> bool:
     renamed = {step.stored_name: name for name, step in edition.kept.items() if edition.number == identity.edition + 1}
     stored = (*identity.started, *identity.copies, *identity.taken_over)
     new = {old: InstanceId(renamed[old.actor], old.number) for old in stored if old.actor in renamed}
-    identity.started, identity.copies = ([new[i] for i in ids if i in new] for ids in (identity.started, identity.copies))
+    identity.started, identity.copies = (
+        [new[i] for i in ids if i in new] for ids in (identity.started, identity.copies)
+    )
     identity.taken_over = {new[old]: generation for old, generation in identity.taken_over.items() if old in new}
     identity.fingerprint, identity.proposal, identity.received, identity.copied = fingerprint, None, {}, {}
     identity.edition, identity.first_outline, identity.dropped = edition.number, edition.outline, edition.dropped

@@ -154,7 +154,8 @@ class WorkerProcess(Daemon):
             cleanup.callback(DirectFaces(session.endpoint, session.face, listener, paths, no_forks).close)
 
     def on_change(self) -> None:
-        assert self.node is not None
+        assert self.node is not None and self.node.membership is not None
+        self.note_run(self.node.membership.identity.run)  # a worker whose store was lost has joined anew
         instances = self.node.instances.values()
         finished = sum(instance.checkpoint.finished for instance in instances)
         if finished != self._finished and all(one.checkpoint.finished or not one.active for one in instances):

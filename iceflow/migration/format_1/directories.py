@@ -21,6 +21,7 @@ from iceflow.io.files.paths import find_inputs
 from iceflow.io.files.reading.inventory import Inventory
 from iceflow.io.files.reading.source import FileSource
 from iceflow.migration.format_1.instances import losses_in_counters
+from iceflow.migration.format_1.plans import convert_plan
 from iceflow.model.errors import ConfigError, InputError
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.resuming.fingerprint import PARAMETER, Fingerprint
@@ -138,6 +139,7 @@ def _identity(old: dict[str, Any], fingerprint: Fingerprint) -> NodeIdentity:
     identity = msgspec.convert(old | {"fingerprint": fingerprint, "received": dict(old["received"])}, NodeIdentity)
     if old["run"] is not None:
         identity.enter_run(old["run"], old["founder"])
+    convert_plan(identity)
     if identity.flowgraph is not None and any(MASK in value for value in fingerprint.facts().values()):
         identity.flowgraph = _without_failure_texts(identity.flowgraph)
     return identity

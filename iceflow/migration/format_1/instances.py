@@ -11,8 +11,8 @@ from typing import Any
 import msgpack
 import msgspec
 
+from iceflow.migration.format_1.apps.cycles import convert_cycle_app
 from iceflow.migration.format_1.collections import COLLECTION_ACTORS, convert_collection
-from iceflow.migration.format_1.cycle_apps import convert_cycle_app
 from iceflow.migration.format_1.positions import convert_position
 from iceflow.migration.format_1.windows import convert_windows
 from iceflow.migration.format_1.worker_programs import convert_worker

@@ -5,7 +5,7 @@ from itertools import repeat
 
 from iceflow.codec.batch import RecordBatch
 from iceflow.codec.mixed import unmix
-from iceflow.model.errors import StoreError
+from iceflow.model.errors import OutdatedStore, StoreError
 from iceflow.model.graph import Edge, Graph, InstanceId
 from iceflow.model.tags import MAX_EPOCH, Tag
 from iceflow.model.times import AFTER_ALL, SPLITS, holds_split_news
@@ -25,7 +25,7 @@ FORMATTED = "iceflow.formatted"  # the same, for a batch whose one row is the by
 
 
 def diverged(entry: str, instance: InstanceId) -> StoreError:
-    return StoreError(
+    return OutdatedStore(
         f"{entry} does not continue what {instance} read before: one of their stores was replaced by an older or "
         f"an empty one. Put the current one back, or start afresh"
     )

@@ -11,7 +11,7 @@ from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from iceflow.model.errors import StoreError
+from iceflow.model.errors import OutdatedStore, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.model.options import Retain
 from iceflow.net.clock import Alarm
@@ -220,4 +220,4 @@ class AcknowledgedLog(ProducerLog[AcknowledgedBacklog]):
             f"{reader} was sent a {entry} {number} of {producer} that the store of {producer} does not know: that "
             f"store is an older copy. Put the current one back, or start afresh"
         )
-        self._owner.on_error(StoreError(message))
+        self._owner.on_error(OutdatedStore(message))

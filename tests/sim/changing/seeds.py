@@ -261,7 +261,7 @@ class _Admin:
 
     def _switch_spare(self):
         world = self.world
-        hosts = {node for owner in world.plan.owners.values() for node in (owner.node, owner.giver_node)}
+        hosts = {node for owner in world.plan.owners.values() for node in owner.stores.values()}
         if world.absent:
             self._bring_all_back()
         elif _SPARE not in {world.coordinator.name, *hosts}:

@@ -89,11 +89,6 @@ class ChangingWorld(World):
     def present(self):
         return [name for name in self.hosts if name not in self.absent]
 
-    @property
-    def coordinator(self):
-        identities = filter(None, (NodeIdentity.load(host.store) for host in self.hosts.values()))
-        return self.hosts[max(identities, key=lambda node: (node.term, bool(node.coordinator))).coordinator]
-
     def watched(self, program):
         """Return a program as `launch` takes it."""
         return journalled(program, self.watch.histories)

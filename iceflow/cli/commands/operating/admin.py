@@ -1,4 +1,4 @@
-"""`iceflow scale`, `drain` and `revoke`: the commands that change a running application, and need an admin key."""
+"""`iceflow scale`, `drain`, `replace` and `revoke`: commands that change a running application, with an admin key."""
 
 from typing import Any
 
@@ -30,12 +30,27 @@ def scale(actor: str, instances: str, **access: Any) -> None:
 @click.argument("node")
 @click.option("--to", metavar="NODE", help="Move them all to this node, or refuse if it cannot take them all.")
 def drain(node: str, to: str | None, **access: Any) -> None:
-    """Move a node's instances, and the coordinator's role, to other nodes. Needs an admin key.
+    """Move a node's instances and backups, and the coordinator's role, to other nodes. Needs an admin key.
 
     Returns when the node can be switched off. It takes no instances until it has been started again.
     """
     with_console(access, lambda console: console.drain(node, to))
     click.echo(f"node {node} is drained, and can be switched off")
+
+
+@click.command()
+@access_options
+@click.argument("nodes", metavar="NODE...", nargs=-1, required=True)
+@click.option("--accept-loss", is_flag=True, help="Go on even where state or records are lost with those nodes.")
+def replace(nodes: tuple[str, ...], accept_loss: bool, **access: Any) -> None:
+    """Give up a node that is lost, so that other nodes take over its instances. Needs an admin key.
+
+    Backups take over, and an instance without one is rebuilt. If that would lose anything, the command says what, and
+    refuses. It needs no majority, so make sure that the node is off, and not merely cut off.
+    """
+    with_console(access, lambda console: console.replace(nodes, accepts_loss=accept_loss))
+    for node in nodes:
+        click.echo(f"node {node} is replaced; if it comes back, it is a spare")
 
 
 @click.command()

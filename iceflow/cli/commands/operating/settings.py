@@ -40,7 +40,7 @@ async def change_settings(console: "Console", texts: Mapping[str, str]) -> "Sett
     from iceflow.cluster.settings.changing import SettingsChange
     from iceflow.stream.session import answer_of
 
-    session, plan = console.session, console.plan()
+    session, plan = console.session, console.plan
     members = {
         m.node: m.certificate for m in console.flowgraph.trusted_members(session.trust) if not plan.has_drained(m)
     }

@@ -49,7 +49,7 @@ async def find_state(console: "Console", step: str, key: bytes) -> dict[int, str
     started = all_answered_at = now()
     while True:
         members = {member.node: member.certificate for member in console.flowgraph.members.values()}
-        search = partial(KeySearch, console.access, session.node, console.plan(), members, step, key)
+        search = partial(KeySearch, console.access, session.node, console.plan, members, step, key)
         outcome: KeyOutcome = await answer_of(search)
         session.check_key()
         if isinstance(outcome, IceFlowError):

@@ -31,7 +31,7 @@ from iceflow.net.clock import Alarm
 
 log = logging.getLogger("iceflow")
 
-_PATIENCE_SECONDS = 15.0  # for neighbours that are starting
+_PATIENCE_SECONDS = 10.0  # for neighbours that are starting
 _RETRY_SECONDS = 0.2
 _FORCED_STEP = 1000  # a forced plan's version jumps over any that the lost voters have chosen and kept to themselves
 
@@ -49,41 +49,39 @@ class Replacement:
     """
 
     def __init__(self, membership: Membership, witness: Witness, order: ReplaceOrder, done: Done) -> None:
-        self._membership, self._plans, self._witness, self._order = membership, membership.plans, witness, order
-        self._done: Done | None = done
+        self.order = order
+        self.done: Done | None = done  # None once it is over
+        self._membership, self._plans, self._witness = membership, membership.plans, witness
         self._network = membership.network
         self._deadline = self._network.clock.now() + _PATIENCE_SECONDS
-        self._lost = {m.store_id for m in membership.flowgraph.members.values() if m.node in order.nodes}
-        self._lost -= membership.plan.replaced.keys()
+        self._stores = {m.store_id for m in membership.flowgraph.members.values() if m.node in order.nodes}
+        self._lost = self._stores - membership.plan.replaced.keys()
         self._asking: Survey | Inquiry[EvidenceQuestion, Evidence] | None = None
-        self._has_surveyed = False
+        self._has_surveyed = self._has_issued = False
         self._later = Alarm(self._network.clock, self._survey)
         self._later.within(0)
 
-    @property
-    def is_over(self) -> bool:
-        return self._done is None
-
     def cancel(self) -> None:
-        self._done = None
+        self.done = None
         self._later.cancel()
         if self._asking is not None:
             self._asking.cancel()
 
     def _finish(self, refusal: str | None) -> None:
-        if (done := self._done) is not None:
+        if (done := self.done) is not None:
             self.cancel()
             done(refusal)
 
     def _survey(self) -> None:
         plan, known = self._plans.current, {member.node for member in self._membership.flowgraph.members.values()}
-        if unknown := [node for node in self._order.nodes if node not in known]:
+        if unknown := [node for node in self.order.nodes if node not in known]:
             self._finish(f"there is no node {unknown[0][:100]!r}; {nearest(unknown[0][:100], known)}")
-        elif self._lost <= plan.replaced.keys():
+        elif self._has_issued and self._lost <= plan.replaced.keys():
             self._finish(None)
         else:
             actors = sorted({instance.actor for instance, owner in plan.owners.items() if owner.store_id in self._lost})
-            nodes = [n for n in members_by_name(self._plans) if not (self._has_surveyed and n in self._order.nodes)]
+            members = members_by_name(self._plans).values()
+            nodes = [member.node for member in members if not (self._has_surveyed and member.store_id in self._lost)]
             self._asking = Survey(self._network, nodes, self._on_statuses, actors=actors)
 
     def _on_statuses(self, statuses: Statuses) -> None:
@@ -91,10 +89,11 @@ class Replacement:
             evidence = [*answers.values(), self._witness.evidence(question)]
             self._attempt(statuses, lambda outage: self._next_plan(outage, evidence))
 
-        self._has_surveyed, me, question = True, self._membership.identity.node, EvidenceQuestion(self._order.nodes)
-        if up := [node for node in self._order.nodes if statuses.get(node)]:
+        self._has_surveyed, me, question = True, self._membership.identity.node, EvidenceQuestion(self.order.nodes)
+        if (up := [node for node in self.order.nodes if statuses.get(node)]) and not self._held_up(statuses):
             self._finish(f"node {up[0]!r} is up; to move its work elsewhere, use `iceflow drain`")
             return
+        self._lost -= {m.store_id for m in self._plans.members if m.node in up}
         others = {node: b"" for node, status in statuses.items() if status and node != me}
         self._asking = Inquiry(self._network, me, EVIDENCE, question, others, on_evidence, patience=ANSWER_SECONDS)
 
@@ -116,15 +115,16 @@ class Replacement:
             else:
                 self._finish(str(refusal))
             return
+        self._has_issued = True
         if has_majority and membership.coordinator is not None:
             membership.coordinator.issue(self._with_voters(next_plan), lambda _: self._go_on())
         else:
-            log.warning("deciding without a majority, since an admin says that %s is lost", ", ".join(self._order.nodes))
-            self._plans.decide(undecided or self._forced(next_plan), self._order.warrant)
+            log.warning("deciding without a majority, since an admin says that %s is lost", ", ".join(self.order.nodes))
+            self._plans.decide(undecided or self._forced(next_plan), self.order.warrant)
             self._go_on()
 
     def _go_on(self) -> None:
-        if not self.is_over:
+        if self.done is not None:
             self._later.within(0)
 
     def _with_voters(self, plan: Plan) -> Plan:
@@ -146,17 +146,30 @@ class Replacement:
         if not owners and outage.orphans and not self._has_lost_backups(plan):
             rebuilder = Rebuilder(outage, evidence)
             owners, losses = rebuilder.owners, rebuilder.losses
-        if losses and not self._order.accepts_loss:
+        for instance, why in self._held_up(outage.view.statuses).items():
+            owners[instance], losses[instance] = replace(plan.owners[instance], origin="forced"), why
+        if losses and not self.order.accepts_loss:
             listed = "".join(f"\n  {instance}: {loss}" for instance, loss in sorted(losses.items()))
             raise Refused(f"these instances cannot go on exactly, so add --accept-loss to go on all the same:{listed}")
-        plan = with_new_owners(plan, owners, self._network.clock.wall(), losses=losses)
+        plan = with_new_owners(outage, owners, self._network.clock.wall(), losses=losses)
         for instance in plan.owners:
             plan = without_backups(plan, instance, self._lost)
         return with_replaced(plan, self._lost)
 
+    def _held_up(self, statuses: Statuses) -> dict[InstanceId, str]:
+        """Return the instances that were taken over from these nodes before, and have found that they lack data."""
+        owners, found = self._plans.current.owners.items(), {}
+        for instance, owner in owners:
+            why = (statuses.get(owner.node) or {}).get("obstacles", {}).get(str(instance))
+            if why and owner.origin == "takeover" and owner.former_store in self._stores:
+                found[instance] = why
+        return found
+
     def _has_lost_backups(self, plan: Plan) -> bool:
         """Whether an instance that is up waits for a lost backup, and so cannot say how far it has got."""
-        backups = (backup for owner in plan.owners.values() if owner.store_id not in self._lost for backup in owner.backups)
+        backups = (
+            backup for owner in plan.owners.values() if owner.store_id not in self._lost for backup in owner.backups
+        )
         return any(backup.store_id in self._lost for backup in backups)
 
     def _inexact_takeovers(
@@ -173,12 +186,14 @@ class Replacement:
             elif outage.living_backups(instance):
                 raise Refused(f"{instance} has a backup, but {obstacle}")
             elif down := [backup.node for backup in backups if backup.is_current and backup.store_id not in self._lost]:
-                raise Refused(f"the backup of {instance} is on node {down[0]!r}; start it, or replace both nodes at once")
+                raise Refused(
+                    f"the backup of {instance} is on node {down[0]!r}; start it, or replace both nodes at once"
+                )
         return owners, losses
 
     def _going_on(self, plan: Plan) -> Plan:
         """Let a stopped run go on with its graph, so that the neighbours of what is lost are running."""
-        awaited = dissenters(self._plans).keys() - set(self._order.nodes)
+        awaited = dissenters(self._plans).keys() - set(self.order.nodes)
         if awaited or self._membership.identity.proposal is not None:
             raise Refused("the run has been stopped; first start all its other nodes again, with the flow as it was")
         return replace(plan, stop=None)

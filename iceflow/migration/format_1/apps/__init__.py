@@ -1,0 +1,1 @@
+"""Converting the state of the bundled apps whose steps have changed since format 1."""
