@@ -8,6 +8,7 @@ import traceback
 
 from tests.sim import seeds as fixed
 from tests.sim.changing import seeds as changing
+from tests.sim.failover import seeds as failover
 from tests.sim.flows import elastic
 
 
@@ -18,9 +19,11 @@ def main():
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--elastic", action="store_true", help="flows that are rescaled and drained as they run")
     kinds.add_argument("--changing", action="store_true", help="flows that are stopped, upgraded and restored")
+    kinds.add_argument("--failover", action="store_true", help="the same, with backups, while hosts are lost")
     arguments = parser.parse_args()
-    run_seed = (elastic if arguments.elastic else changing if arguments.changing else fixed).run_seed
-    flag = " --elastic" * arguments.elastic + " --changing" * arguments.changing
+    modules = {"elastic": elastic, "changing": changing, "failover": failover}
+    kind = next((kind for kind in modules if getattr(arguments, kind)), None)
+    run_seed, flag = (fixed.run_seed, "") if kind is None else (modules[kind].run_seed, f" --{kind}")
     if arguments.end is None:
         run = run_seed(arguments.first)
         print(*run.story, f"{run.commits} commits, digest {run.digest:08x}", sep="\n")

@@ -57,6 +57,7 @@ class Link:
         self.bytes, self.overflowed = Counter(), 0
         self._busy_until = Counter()  # for each sender, when its last queued frame will have left
         self.hook = self.tap = None
+        self.filters = []  # functions of a frame and its sender, each of which may say to drop it
         self._clock, self._random = net.clock, net.random
         self.heal()
 
@@ -72,8 +73,8 @@ class Link:
         self.is_cut = True
 
     def heal(self):
-        """End the cut, loss, duplication and jitter. The delay, the bandwidth and the hook stay."""
-        self.is_cut = False
+        """End the cut, the filters, loss, duplication and jitter. The delay, the bandwidth and the hook stay."""
+        self.is_cut, self.filters = False, []
         self.loss = self.duplication = self.jitter = 0.0
 
     def carry(self, sender, deliver, frame):
@@ -82,6 +83,8 @@ class Link:
         if self.tap is not None:
             self.tap(frame, sender)
         if self.hook is not None and (frame := self.hook(frame, sender)) is None:
+            return
+        if self.filters and any(drops(frame, sender) for drops in self.filters):
             return
         random = self._random.random
         if self.is_cut or (leaves_in := self._enqueue(sender, len(frame))) is None:

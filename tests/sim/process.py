@@ -14,6 +14,7 @@ from iceflow.runtime.actors import settings as live_settings
 from iceflow.store import MemoryStore
 from iceflow.store.batch import DELETE_PREFIX, PUT, WriteBatch
 from iceflow.store.pinning import PinnedStore
+from iceflow.testing.clock import ProcessClock
 from iceflow.testing.worker import VirtualWorker
 
 
@@ -51,6 +52,31 @@ class Cores:
         delay = self.occupy(self._cost.packet, not_before=self._event_loop_free_at)
         self._event_loop_free_at = self._clock.now() + delay
         self._clock.call_later(delay, handle)
+
+
+class FreezableClock(ProcessClock):
+    """The clock of a process that can be frozen, as by SIGSTOP. What is due meanwhile happens when it is thawed."""
+
+    def __init__(self, clock, skew=0.0):
+        super().__init__(clock, skew)
+        self.held = None  # a list, while it is frozen
+
+    def call_soon(self, callback):
+        return self.call_later(0, callback)
+
+    def call_later(self, delay, callback):
+        timer = super().call_later(
+            delay, lambda: callback() if self.held is None else self.held.append((timer, callback))
+        )
+        return timer
+
+    def freeze(self):
+        self.held = self.held or []
+
+    def thaw(self):
+        held, self.held = self.held or [], None
+        for timer, callback in held:
+            self.call_soon(lambda timer=timer, callback=callback: timer.callback and callback())
 
 
 class PausableJob:

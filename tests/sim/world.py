@@ -36,6 +36,7 @@ from iceflow.cluster.settings.changing import SettingsChange
 from iceflow.cluster.upgrading.starting import stored_plan
 from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import InstanceId
+from iceflow.model.limits import DEFAULT_FAILOVER_SECONDS
 from iceflow.net.security.keys import Anchor
 from iceflow.net.security.signing import Insecure
 from iceflow.net.security.trust import KeyedTrust
@@ -53,11 +54,22 @@ from iceflow.testing import ListSink, VirtualClock
 from iceflow.testing import ListSource as Listed
 from iceflow.testing.clock import ProcessClock
 from iceflow.testing.worker import Killed
+from tests.sim.checks.copies import CopyChecker
 from tests.sim.checks.history import journalled
 from tests.sim.checks.invariants import InvariantChecker
 from tests.sim.faults import Faults
 from tests.sim.network import KINDS, QUEUE_BYTES, Network
-from tests.sim.process import Cores, CpuCost, Flusher, OpenStore, PausableJob, SimWorker, Violation, release_file_locks
+from tests.sim.process import (
+    Cores,
+    CpuCost,
+    Flusher,
+    FreezableClock,
+    OpenStore,
+    PausableJob,
+    SimWorker,
+    Violation,
+    release_file_locks,
+)
 
 __all__ = ["Collect", "CpuCost", "Listed", "Violation", "World", "simulate"]
 
@@ -87,6 +99,10 @@ class Machine:
         self.error = None  # what ended the latest process
 
     @property
+    def store_id(self):
+        return self.node and self.node._identity.store_id
+
+    @property
     def up(self):
         return self.clock is not None and self.clock.alive
 
@@ -113,12 +129,21 @@ class _Process:
         self._exchange = None
         self._leaving = Leaving(self._clock, lambda: host.node.stop(partial(world.leave, host.name)))
 
-    def store(self, instance, erased=()):
-        """A store that was `erased` is first filled with a copy of another. Those commits are not checked as turns."""
+    def store(self, instance, erased=(), generation=None):
+        """Only an owner has a `generation`, and only its commits are checked as turns.
+
+        Not even those are if its store was `erased`, and is being filled with a copy of another.
+        """
         disk = self._host.store if instance is None else self._host.disks[instance]
         running = erased and self._host.node.instances.get(instance)
-        write = partial(self._write, instance, is_watched=lambda: not erased or (running and running.loaded))
+
+        def is_watched():
+            return instance is None or (generation is not None and (not erased or (running and running.loaded)))
+
+        write = partial(self._write, instance, generation, is_watched=is_watched)
         store = OpenStore(disk, write, partial(self._flush, instance))
+        if generation is not None and self._clock.alive:
+            self._watch_copies(instance, generation)
         self._stores.append(store)
         if instance is not None and self._clock.alive and self._world.watch:
             self._watch_own_envelopes()
@@ -150,9 +175,11 @@ class _Process:
             if self._clock.alive:
                 erased.append(self._host.disks.pop(instance, None))
 
+        me, owner = self._host.node.membership.identity, self._host.node.membership.plan.owners[instance]
+        generation = (edition, owner.generation) if owner.store_id == me.store_id else None
         facts = HostServices(has_signing_keys=self._host.keys is not None)
         new_flusher = None if self._world.flush_seconds is None else partial(Flusher, self._clock, self._world.duration)
-        store, traces = partial(self.store, instance, erased), self._world.traces
+        store, traces = partial(self.store, instance, erased, generation), self._world.traces
         trace = None if traces is None else _MemoryTrace(self._host, traces)
         return InstanceResources(store, worker, facts, erase, new_flusher=new_flusher, trace=trace)
 
@@ -179,7 +206,20 @@ class _Process:
 
         exchange.open = open_watched
 
-    def _write(self, instance, store, batch, *, is_watched):
+    def _watch_copies(self, instance, generation):
+        """Show the checker which commits the owner takes to be safe, before it acts on that."""
+        world, task = self._world, self._host.node._hosting._tasks.get(instance)
+        world.copies.on_open(instance, generation)
+        if world.watch:
+            world.watch.histories[instance].journals.pop(self._host.name, None)
+        if task is not None and (log := task.commits) is not None and "start" not in vars(log):
+
+            def start(on_safe, start=log.start, **options):
+                start(lambda: (world.copies.on_safe(instance, log.safe), on_safe()), **options)
+
+            log.start = start
+
+    def _write(self, instance, generation, store, batch, *, is_watched):
         world, host = self._world, self._host
         if not self._clock.alive:
             return
@@ -188,7 +228,7 @@ class _Process:
             self._pause(self.cores.occupy(world.cpu.record * _records_in_turn(store, batch)))
         death = world.on_commit and world.on_commit(host, instance)
         if death != "before":
-            store.add(batch, world.written(instance, store.disk, batch) if watched else lambda: None)
+            store.add(batch, world.written(host, instance, generation, store.disk, batch) if watched else lambda: None)
         if death:
             commit = f"a commit of {instance or 'its own'}"
             if death == "power cut":
@@ -240,6 +280,7 @@ class World:
     enrolled    as by `iceflow run`; if false, the nodes start or join the run by hello, as daemons do
     keys        whether packets are signed with issued keys
     reserved    the config's `nodes:`, from instance to node
+    failover    each node's `--failover`
     after       an earlier World of the same application, whose network, caches and anchor this one takes over
     start       false leaves every node down until `start(name)`
     check       false turns the invariants off, for a test that breaks them on purpose by swapping stores
@@ -275,6 +316,7 @@ class World:
         cpu=None,
         commit_seconds=0.0,
         flush_seconds=None,
+        failover=DEFAULT_FAILOVER_SECONDS,
         after=None,
         start=True,
         check=True,
@@ -287,6 +329,9 @@ class World:
         self.net = after.net if after else Network(self.clock, Random(f"network {seed}"))
         self.names = None  # the `RunNames`, once there is a run
         self.hosts = {}
+        self.machines = []  # also those that others have taken the place of
+        self.copies = CopyChecker(self.machines)
+        self.failover_seconds = failover
         self.errors = []  # (node, error), of every process that has ended by itself
         self.story = []  # the log of the run, which a failure prints
         self.digest = 0  # a checksum of the time and the size of every packet sent
@@ -324,8 +369,10 @@ class World:
         if name in self.hosts:
             self.crash(name)
         settings = Settings(self.app, name, offer or Offer(), self._reserved, enrolled=enrolled)
+        settings = replace(settings, failover_seconds=self.failover_seconds, host=name)
         keys = self.anchor and self.anchor.issue(name, now=self.clock.wall())
         self.hosts[name] = Machine(settings, program or self.program, self.net.forwarders[forwarder], keys)
+        self.machines.append(self.hosts[name])
         self.route(AppNames(self.app).node(name), forwarder)
         return self.hosts[name]
 
@@ -347,7 +394,7 @@ class World:
         if host.up:
             return
         self.note(f"{name} starts")
-        host.error, host.clock = None, ProcessClock(self.clock, host.skew)
+        host.error, host.clock = None, FreezableClock(self.clock, host.skew)
         host.endpoint = endpoint = self.net.endpoint(host.forwarder, clock=host.clock)
         host.trust = KeyedTrust(host.keys, endpoint) if host.keys else Insecure(endpoint.drops)
         if host.keys:
@@ -383,6 +430,32 @@ class World:
     def cut_power(self, name, how="loses power"):
         """Kill a node, and take back some of the last writes to each of its stores, among those not yet flushed."""
         self.crash(name, how, power_cut=True)
+
+    def destroy(self, name):
+        """Lose a machine with its disks. A new one with its name, keys and options is there, and down until started."""
+        old = self.hosts[name]
+        self.crash(name, "is destroyed")
+        host = self.hosts[name] = Machine(old.settings, old.program, old.forwarder, old.keys)
+        host.edition = old.edition
+        self.machines.append(host)
+        return old
+
+    def freeze(self, name, seconds=None):
+        """Stop a node's process until `thaw`, or for this long. Packets for it wait."""
+        host = self.hosts[name]
+        if host.up and host.clock.held is None:
+            self.note(f"{name} is frozen")
+            host.clock.freeze()
+            face = self.net.face(host.endpoint)
+            face.on_cpu = face.on_cpu or host.clock.call_soon
+            if seconds is not None:
+                self.clock.call_later(seconds, partial(self.thaw, name))
+
+    def thaw(self, name):
+        host = self.hosts[name]
+        if host.up and host.clock.held is not None:
+            self.note(f"{name} is thawed")
+            host.clock.thaw()
 
     def restart(self, name, down=0.0):
         self.crash(name)
@@ -566,10 +639,15 @@ class World:
         host.error = host.error or error
         self.errors.append((host.name, error))
 
-    def written(self, instance, disk, batch):
+    def written(self, host, instance, generation, disk, batch):
         """Note a commit's write, and return the function to call when it is durable."""
-        check = self.watch.on_write(instance, batch) if self.watch and instance is not None else None
-        return partial(self._committed, instance, disk, check)
+        if instance is None:
+            return partial(self._committed, None, disk)
+        is_turn = self.watch and any(not key.startswith(b"R") for _, key, _ in batch.changes)
+        is_turn = is_turn and not self.copies.is_outdated(instance, generation)
+        check = self.watch.on_write(instance, batch, host.name) if is_turn else None
+        count = partial(self._committed, instance, check=check)
+        return partial(self.copies.on_durable, instance, generation, disk, batch, count)
 
     def _committed(self, instance, disk, check=None):
         self.commits += 1

@@ -33,6 +33,7 @@ log = logging.getLogger("iceflow")
 
 _PATIENCE_SECONDS = 10.0  # for neighbours that are starting
 _RETRY_SECONDS = 0.2
+_AS_IT_WAS = "the run has been stopped; first start all its other nodes again, with the flow as it was"
 _FORCED_STEP = 1000  # a forced plan's version jumps over any that the lost voters have chosen and kept to themselves
 
 
@@ -76,6 +77,8 @@ class Replacement:
         plan, known = self._plans.current, {member.node for member in self._membership.flowgraph.members.values()}
         if unknown := [node for node in self.order.nodes if node not in known]:
             self._finish(f"there is no node {unknown[0][:100]!r}; {nearest(unknown[0][:100], known)}")
+        elif self._membership.identity.proposal is not None:
+            self._finish(_AS_IT_WAS)
         elif self._has_issued and self._lost <= plan.replaced.keys():
             self._finish(None)
         else:
@@ -193,7 +196,6 @@ class Replacement:
 
     def _going_on(self, plan: Plan) -> Plan:
         """Let a stopped run go on with its graph, so that the neighbours of what is lost are running."""
-        awaited = dissenters(self._plans).keys() - set(self.order.nodes)
-        if awaited or self._membership.identity.proposal is not None:
-            raise Refused("the run has been stopped; first start all its other nodes again, with the flow as it was")
+        if dissenters(self._plans).keys() - set(self.order.nodes):
+            raise Refused(_AS_IT_WAS)
         return replace(plan, stop=None)

@@ -215,7 +215,8 @@ class Coordinator:
         """While the run is stopped its nodes come and go, and they may have other flows. So nothing follows those."""
         before, replica = self.plan, self.plans.replica
         plan = replace(plan, coordinator=plan.coordinator or replica.identity.node)
-        if plan.edition_number != before.edition_number or (before.is_stopped and plan.voters):
+        has_other_graph = plan.edition_number != before.edition_number or replica.identity.proposal is not None
+        if (has_other_graph or before.is_stopped) and plan.voters:
             return plan
         fleet = Fleet(self.plans.graph, replica.flowgraph, self.members, self._unresponsive)
         born = [

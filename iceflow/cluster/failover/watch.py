@@ -57,7 +57,8 @@ class FailoverWatch:
     def _may_act(self) -> bool:
         """Nodes that leave a run which has ended are not lost. And a node that hears no majority may itself be."""
         plan = self._coordinator.plan
-        return bool(plan.replicas) and not (plan.is_stopped or self._has_ended()) and self._liveness.has_majority
+        is_over = plan.is_stopped or self._replica.identity.proposal is not None or self._has_ended()
+        return bool(plan.replicas) and not is_over and self._liveness.has_majority
 
     def _is_time_to_try(self) -> bool:
         situation, now = (self._coordinator.plan.version, set(self._liveness.lost)), self._clock.now()

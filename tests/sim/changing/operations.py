@@ -27,18 +27,17 @@ def wait(world, condition, what, meanwhile=lambda: None):
 
 def settle(world):
     """Keep the nodes started, until they have all heard that the run goes on."""
-    present = [world.hosts[name] for name in world.present]
 
     def is_settled():
-        plan = world.plan
+        plan, present = world.plan, [world.hosts[name] for name in world.present]
         if plan is None or plan.stop is not None or not all(host.up and host.node.membership for host in present):
             return False
         members = [host.node.membership for host in present]
         return all(member.plan.version == plan.version and not member.plans.unplaced for member in members)
 
     def start_all():
-        for host in present:
-            world.switch_on(host.name)
+        for name in world.present:
+            world.switch_on(name)
 
     start_all()
     wait(world, is_settled, "the start of the nodes", start_all)

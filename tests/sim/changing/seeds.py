@@ -36,13 +36,13 @@ def _run(seed, story):
         for limit, value in lowered.items():
             stack.enter_context(patch(limit, value))
         story.append(f"lowered: {list(lowered)}")
-        admin = _Admin(seed, random, story)
+        admin = Admin(seed, random, story)
         for _ in range(random.randint(2, 6)):
             admin.do_something()
         return admin.finish()
 
 
-class _Admin:
+class Admin:
     """Draws one operation after another. A restore replaces its `world`."""
 
     def __init__(self, seed, random, story):
@@ -85,14 +85,22 @@ class _Admin:
         commits, lost = sum(w.commits for w in self._worlds), sum(w.lost_commits for w in self._worlds)
         return Summary(self._story, commits, lost, world.digest)
 
+    def _compile(self, version):
+        return self._versions.compile(version)
+
+    def _draw_deployment(self):
+        enrolled, count = self._random.random() < 0.4, self._random.choice([1, 2, 2, 3, 3])
+        is_unlisted = not enrolled and self._random.random() < 0.4
+        return {"enrolled": enrolled, "nodes": {f"n{n + 1}": Offer() for n in range(count)} if is_unlisted else count}
+
+    def _prepare(self, world):
+        """Is called before any node of a new run starts."""
+
     def _begin(self, restore=None, upgrade=None):
-        random = self._random
-        enrolled, count = random.random() < 0.4, random.choice([1, 2, 2, 3, 3])
-        is_unlisted = not enrolled and random.random() < 0.4
-        nodes = {f"n{n + 1}": Offer() for n in range(count)} if is_unlisted else count
-        setting = self._setting | {"enrolled": enrolled, "nodes": nodes}
+        random, setting = self._random, self._setting | self._draw_deployment()
+        enrolled, is_unlisted = setting["enrolled"], type(setting["nodes"]) is dict
         self._story.append(f"setting: {setting}")
-        program, earlier = self._versions.compile(self._version), self._worlds[-1] if self._worlds else None
+        program, earlier = self._compile(self._version), self._worlds[-1] if self._worlds else None
         seed = f"{self._seed} {len(self._worlds)}"
         self.world = world = ChangingWorld(
             program, seed, restore=restore, upgrade=upgrade, after=earlier, start=False, **setting
@@ -103,6 +111,7 @@ class _Admin:
             spare = world.add(_SPARE, Offer(spare=True), len(world.net.forwarders) - 1)
             spare.settings = replace(spare.settings, restore=restore, upgrade=upgrade)
         self._indexes = IndexChecker(world)
+        self._prepare(world)
         for name in world.hosts:
             world.start(name)
         if is_unlisted:  # any of them may start a run, so a partition now would rightly end in an error
@@ -125,7 +134,7 @@ class _Admin:
                 self._versions.feed(0.03)
                 feed_within(0.05, 2)
 
-        world.on_plan = on_plan
+        world.plan_watchers.append(on_plan)
         feed_within(random.choice([0.03, 0.1, 0.4]) + 8 * self._setting["delay"], 6)
         if random.random() < 0.4:
             world.job_seconds = random.choice([job_seconds, 0.02, 0.05, 0.05])
@@ -134,7 +143,8 @@ class _Admin:
         faults = Faults(world) if random.random() < 0.8 else None
         timers += [world.clock.call_later(_FAULT_SECONDS, faults.heal)] if faults else []
         yield
-        world.on_plan, world.job_seconds, world.lag_seconds = None, job_seconds, {}
+        world.plan_watchers.remove(on_plan)
+        world.job_seconds, world.lag_seconds = job_seconds, {}
         for timer in timers:
             timer.cancel()
         if faults:
@@ -163,7 +173,7 @@ class _Admin:
 
     def _upgrade(self):
         world, version = self.world, self._versions.with_other_numbers(self._version)
-        program = world.watched(self._versions.compile(version))
+        program = world.watched(self._compile(version))
         if self._plan_upgrade(program, ()).changes_graph:
             self._upgrade_graph()
             return
@@ -179,7 +189,7 @@ class _Admin:
         self._come_to_a_stop()
         for _ in range(6 if world.plan.is_stopped else 0):
             version, drop = self._versions.with_other_steps(self._version)
-            program = world.watched(self._versions.compile(version))
+            program = world.watched(self._compile(version))
             drop += self._tally_to_drop(version)
             upgrade = self._plan_upgrade(program, drop)
             if upgrade.changes_graph and not upgrade.refusals and self._keeps_late_records(program, upgrade):
@@ -264,7 +274,7 @@ class _Admin:
         hosts = {node for owner in world.plan.owners.values() for node in owner.stores.values()}
         if world.absent:
             self._bring_all_back()
-        elif _SPARE not in {world.coordinator.name, *hosts}:
+        elif _SPARE not in {world.coordinator.name, *hosts, *world.plan.voters.values()}:
             world.leave_off(_SPARE)
 
     def _bring_all_back(self):

@@ -68,7 +68,7 @@ class ChangingWorld(World):
         self.absent = set()  # those of them that the admin leaves off, and lists no instances for
         self.refusals = None  # while it is a list, it gets each node that is refused, with its program and the error
         self.lag_seconds = {}  # by node, the mean of `lag`
-        self.on_plan = None  # is called with each new plan
+        self.plan_watchers = []  # are called with each new plan
         self._restore = restore
         super().__init__(flow, seed, start=False, **options)
         for host in self.hosts.values():
@@ -135,7 +135,7 @@ class ChangingWorld(World):
         for name in self.hosts:
             self._install(name, program, upgrade)
             self.off.add(name)
-        identities = {host: NodeIdentity.load(host.store) for host in self.hosts.values()}
+        identities = {host: found for host in self.hosts.values() if (found := NodeIdentity.load(host.store))}
         for identity in identities.values():
             prepare_start(identity, Fingerprint.of(program.graph), upgrade, self.clock.wall(), "the run")
         for host, identity in list(identities.items())[:prepared]:
@@ -192,8 +192,8 @@ class ChangingWorld(World):
             self.stops, self._entries_at_stop = self.stops + 1, entries_at_rest(self.watch)
         if plan.edition_number > self.names.edition:
             self._enter_edition(identity, plan.edition)
-        if self.on_plan is not None:
-            self.on_plan(plan)
+        for watcher in self.plan_watchers:
+            watcher(plan)
 
     def _begin_from(self, snapshot):
         self.names = replace(self.names, edition=snapshot.checker._names.edition)

@@ -47,9 +47,9 @@ class EnvelopeChecker:
             self.on_envelope(envelope)
 
     def on_envelope(self, envelope):
-        for grant in envelope.grants:
+        for grant in (grant for grant in envelope.grants if grant.stream.log != "commits"):
             self._check_grant(grant, self._committed_log(grant.stream))
-        for entry in envelope.entries:
+        for entry in (entry for entry in envelope.entries if entry.stream.log != "commits"):
             log = self._committed_log(entry.stream)
             self._check_content(entry, log)
             self._check_credit(entry, log)

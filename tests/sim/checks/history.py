@@ -1,6 +1,7 @@
 """The invariants about time, judged on the callbacks that were committed."""
 
 import copy
+from collections import defaultdict
 from functools import cache
 
 from msgspec.structs import replace
@@ -8,17 +9,24 @@ from msgspec.structs import replace
 from iceflow.model.graph import InstanceId
 from iceflow.model.tags import at_or_before
 from iceflow.runtime.actors.actor import Actor
-from tests.sim.process import Violation, check_labels
+from tests.sim.process import SimWorker, Violation, check_labels
+
+
+class Journal:
+    """The callbacks of one start of an actor that no commit holds yet, and how many of its commits do not count yet."""
+
+    def __init__(self):
+        self.events = []
+        self.unflushed = 0
 
 
 class History:
-    """One instance's callbacks. They wait in `journal` for their commit, and are judged once that is durable."""
+    """One instance's callbacks. They wait in a journal for their commit, and are judged once that counts."""
 
     def __init__(self, instance, all_of_them):
         self.asked = set()  # all that was ever requested
         self._all = all_of_them
-        self.journal = []
-        self.unflushed = 0  # commits, since the actor started
+        self.journals = defaultdict(Journal)  # by node, since an old owner may run on beside the new one
         self.pending = set()  # (callback, tag)
         self._instance = instance
         self._complete = []  # the latest times that on_notify has been called for
@@ -28,20 +36,26 @@ class History:
     def go_on_as(self, instance, *, keeps_frontier):
         """Go on in the next edition."""
         self._instance = instance
-        self.journal.clear()
+        self.journals.clear()
         if not keeps_frontier:
             self._frontier = None
 
-    def write(self):
-        """Return the events of the commit that is being written."""
-        events, self.journal[:] = list(self.journal), []
-        self.unflushed += 1
-        return events
+    @property
+    def unflushed(self):
+        return sum(journal.unflushed for journal in self.journals.values())
 
-    def commit(self, events):
-        self.unflushed -= 1
-        for event, value in events:
-            getattr(self, f"_{event}")(value)
+    def write(self, node):
+        """Take the events of the commit that is being written, and return the function that judges them."""
+        journal = self.journals[node]
+        events, journal.events[:] = list(journal.events), []
+        journal.unflushed += 1
+
+        def commit():
+            journal.unflushed -= 1
+            for event, value in events:
+                getattr(self, f"_{event}")(value)
+
+        return commit
 
     def _received(self, time):
         early = [t for t in self._complete if at_or_before(time, t)]
@@ -95,9 +109,9 @@ class _Journalled:
         check_labels(self._spec_.requires, f"{context.name}/{context.instance}")
         self._check_start_("was opened", [spec for spec in self._specs_() if not spec.starts_when_ready])
         self._histories_().started.add(InstanceId(context.name, context.instance))
-        self._history_ = self._histories_()[InstanceId(context.name, context.instance)]
-        self._history_.unflushed, self._journal_ = 0, self._history_.journal
-        self._journal_.clear()
+        history = self._histories_()[InstanceId(context.name, context.instance)]
+        self._own_ = history.journals[SimWorker.running_on and SimWorker.running_on.name] = Journal()
+        self._journal_ = self._own_.events
         self._running_ = None
         context.notify_at = self._requesting_(context.notify_at, "on_notify")
         context.notify_when_first = self._requesting_(context.notify_when_first, "on_first")
@@ -155,7 +169,7 @@ class _JournalledWithCommits(_Journalled):
     """Only for an actor that has `after_commit`, since having it keeps an actor from running ahead."""
 
     def after_commit(self):
-        if self._history_.unflushed:
+        if self._own_.unflushed:
             raise Violation(f"told too soon: {self.context.name} got after_commit while a commit was not durable")
         return super().after_commit()
 

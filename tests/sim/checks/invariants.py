@@ -26,7 +26,7 @@ from tests.sim.checks.history import Histories
 from tests.sim.process import Violation
 
 # Answers to these describe the moment. Their names are random, so only a repeated Interest gets a second one.
-_WORDS = ["head", "status", "lookup", "verdict", "content-key", "revocations"]
+_WORDS = ["head", "status", "lookup", "verdict", "content-key", "revocations", "alive"]
 _QUESTIONS = (*map(generic, _WORDS), OPEN, CLAIM, b"state-")
 _ENVELOPE = generic("envelope")
 
@@ -56,7 +56,7 @@ class CommittedLog:
 class InvariantChecker:
     """Sees every commit, packet and envelope of the nodes, and raises `Violation` if one breaks an invariant.
 
-    A commit counts only once it is durable. So whatever a power cut could still take back must not have been seen.
+    A commit counts only once it is durable on all copies. So whatever a power cut could still take back must not have been seen.
     """
 
     def __init__(self, graph, disks, contents, histories=None, sessions=None):
@@ -104,12 +104,12 @@ class InvariantChecker:
         stream.prefix = names.progress(producer) if stream.log == PROGRESS else names.manifests(producer, reader)
         self._served[stream.prefix] = stream
 
-    def on_write(self, instance, batch):
+    def on_write(self, instance, batch, node):
         """Return the function that checks this commit once it is durable. Room is judged by what has been read now."""
         read = {stream: min(stream.read.values(), default=0) for stream in self._logs[instance].values()}
-        return partial(self._on_durable, instance, batch, self.histories[instance].write(), read)
+        return partial(self._on_durable, instance, batch, self.histories[instance].write(node), read)
 
-    def _on_durable(self, instance, batch, events, read):
+    def _on_durable(self, instance, batch, judge_events, read):
         if (checkpoint := Checkpoint.load(self._disks[instance])) is None:
             return
         if checkpoint.edition != self._names.edition:
@@ -136,7 +136,7 @@ class InvariantChecker:
             self._consume(self.streams[producer, LogId.of(instance)], instance, position.number, position.chain)
         for member, position in checkpoint.progress_positions.items():
             self._consume(self.streams[member, PROGRESS], instance, position.number, position.chain)
-        self.histories[instance].commit(events)
+        judge_events()
         if checkpoint.stopped_early:
             self._stopped.add(instance)
             self.histories.started.add(instance)  # nobody waits for one that stops before it has started
