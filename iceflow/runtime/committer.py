@@ -8,6 +8,7 @@ covers all that they have written by then. Backups are sent what has been flushe
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Protocol
 
 import msgspec
@@ -32,8 +33,8 @@ class Copies(Protocol):
     def start(self, on_safe: Callable[[], None]) -> None:
         """Begin to copy, and call `on_safe` whenever `safe` has risen."""
 
-    def review(self) -> None:
-        """More commits may have been flushed."""
+    def on_flushed(self, number: int) -> None:
+        """The commits up to this one are durable here, and may be sent."""
 
 
 class WrittenCommit(msgspec.Struct):
@@ -147,6 +148,7 @@ class Committer:
 
     def _on_durable(self, commits: int) -> None:
         self._durable = max(self._durable, commits)
-        if self._copies is not None and any(commit.number for commit in self.unreleased):
-            self._copies.review()
+        durable = islice(self.unreleased, len(self.unreleased) - (self._added - self._durable))
+        if self._copies is not None and (number := max((commit.number for commit in durable), default=0)):
+            self._copies.on_flushed(number)
         self.release_due()

@@ -4,6 +4,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Literal, Protocol
 
+from msgspec.structs import replace
+
 from iceflow.cluster.backups.messages import BackupEntry, SealedCommits
 from iceflow.cluster.plan.owners import Backup
 from iceflow.codec.messages import encode
@@ -130,9 +132,9 @@ class BackupFeed(ProducerEnd):
         return entry, partial(_attach, entry, commits.payload)
 
     def _entry(self, number: int, content: BackupEntry) -> LogEntry:
-        assert self.peer is not None
+        assert self.peer is not None and self._grant is not None
         self.peer.send_entries(self)  # more may be due
-        return LogEntry(self.stream, number, number, encode(content))
+        return LogEntry(self.stream, number, number, encode(replace(content, attempt=self._grant.attempt)))
 
 
 def _attach(entry: LogEntry, payload: bytes, room: float) -> int:

@@ -100,6 +100,8 @@ class BackupFollower(ReaderEnd):
 
     def on_entry(self, entry: LogEntry) -> None:
         content = decode(entry.content, BackupEntry)
+        if content.attempt != self._attempt:
+            return
         if content.kind == "commits":
             self._on_commits(_AnnouncedCommits(entry.number, content, b"".join(entry.payloads)))
         elif content.kind == "probe":

@@ -50,6 +50,7 @@ class CommitLog:
 
     def __init__(self, host: LogHost, instance: InstanceId, owner: Owner, copied: int) -> None:
         self.safe = -1  # the last commit that is durable here and on all backups that are awaited
+        self._flushed = -1  # the last that is durable here
         self._host, self._id, self._owner = host, instance, owner
         self._network = network = host.exchange.network
         self._token = self._new_token()
@@ -99,8 +100,13 @@ class CommitLog:
     # On the event loop
 
     def start(self, on_safe: Callable[[], None], *, is_giving: bool = False) -> None:
-        """Begin to send, once the store is open. One that `is_giving` takes no turns, and so can be handed over."""
+        """Begin to send, once the store is flushed. One that `is_giving` takes no turns, and so can be handed over."""
+        assert self._store is not None
         self._on_safe, self._is_giving = on_safe, is_giving
+        self.on_flushed(self._store.last)
+
+    def on_flushed(self, number: int) -> None:
+        self._flushed = max(self._flushed, number)
         self.review()
 
     def follow(self, owner: Owner, copied: int) -> None:
@@ -153,8 +159,7 @@ class CommitLog:
 
     def awaited(self) -> list[str]:
         """Return the nodes of the backups that hold up a release."""
-        last = self._store.flushed if self._store is not None and self._on_safe is not None else -1
-        return [feed.backup.node for feed in self._feeds if self._is_awaited(feed) and _held_by(feed) < last]
+        return [feed.backup.node for feed in self._feeds if self._is_awaited(feed) and _held_by(feed) < self._flushed]
 
     def status(self) -> list[dict[str, Any]]:
         """Return how far each backup is behind."""
@@ -190,7 +195,7 @@ class CommitLog:
         return sum(len(commits.payload) for commits in kept)
 
     def _advance(self, store: RecordingStore, on_safe: Callable[[], None]) -> None:
-        limit = safe = store.flushed
+        limit = safe = self._flushed
         while self._written:
             self._kept.append(self._written.popleft())
         for feed in self._feeds:
@@ -239,7 +244,7 @@ class CommitLog:
             prefix = self._prefix_of(offer.entry.token)
             offer.served.callback(worker.submit, pinned.close, lambda _: worker.close(), lambda _: worker.close())
             offer.served.callback(PartServer(network, prefix, recipient, pinned, worker, self._host.on_error).close)
-        self.review()
+        self.on_flushed(offer.number)
 
     def _stop_recording(self) -> None:
         if self._store is not None:

@@ -28,6 +28,7 @@ class BackupEntry(NodeMessage, omit_defaults=True):
     digest: bytes = b""
     key_id: bytes | None = None
     handover: Count = 0
+    attempt: Count = 0  # of the grant that it answers; a backup that has restarted may have missed the entry before
 
 
 class SealedCommits(NamedTuple):

@@ -38,10 +38,11 @@ class RecordingStore:
     """A `Store` that gives each commit and its number to `on_written`, for as long as it `is_recording`."""
 
     def __init__(self, store: Store, on_written: Callable[[int, WriteBatch], None]) -> None:
-        self.get, self.scan, self.pin, self.close = store.get, store.scan, store.pin, store.close
+        self.get, self.scan, self.pin = store.get, store.scan, store.pin
+        self.flush, self.close = store.flush, store.close
         self.is_recording = False
         numbers = [_number_of(key) for key, _ in store.scan(_RECORDS)]
-        self.last = self.flushed = max(numbers, default=0)
+        self.last = max(numbers, default=0)
         self.forgotten = min(numbers, default=1) - 1  # the last commit whose record has been deleted
         self.safe = 0  # all backups have the commits up to this one; any thread may raise it
         self._store, self._on_written = store, on_written
@@ -55,11 +56,6 @@ class RecordingStore:
             self.record(batch)
         else:
             self._store.write(batch)
-
-    def flush(self) -> None:
-        last = self.last
-        self._store.flush()
-        self.flushed = max(self.flushed, last)
 
     def record(self, batch: WriteBatch) -> None:
         """Write a batch as the next commit, even if it is empty."""

@@ -48,7 +48,7 @@ class FlowReadiness:
             InstanceId(*instance): Readiness(readiness)
             for store, entry in flowgraph.readiness.items()
             for instance, readiness in entry.instances
-            if (owner := plan.owners.get(InstanceId(*instance))) and owner.store_id == store
+            if (owner := plan.owners.get(InstanceId(*instance))) and owner.store_id == store and not owner.heir
         }
         unstarted = (instance for instance in plan.ids if said.get(instance) != Readiness.STARTED)
         return {i: said.get(i, Readiness.ABSENT) for i in unstarted if not plan.has_finished(i, flowgraph)}

@@ -40,8 +40,12 @@ class Resumption:
         return self._plan.version == self._inherited_version and self._identity.proposal is None
 
     @property
+    def may_back_up(self) -> bool:
+        return not (self._identity.proposal or self._plan.is_stopped)
+
+    @property
     def may_host(self) -> bool:
-        return not (self._identity.proposal or self._plan.is_stopped or self.awaits_next_plan)
+        return self.may_back_up and not self.awaits_next_plan
 
     @property
     def ends(self) -> bool:

@@ -186,11 +186,13 @@ class Hosting:
 
     def _update_task(self, instance: InstanceId, skips: dict[InstanceId, int]) -> None:
         membership, me = self._membership, self._identity
-        if self._closed or instance in self._stopping or not membership.resumption.may_host:
+        if self._closed or instance in self._stopping or not membership.resumption.may_back_up:
             return
         lacks_labels = bool(membership.plans.lacks(instance, membership.settings.offer.labels))
         duty, task = duty_of(me, membership.plan, instance, skips, lacks_labels=lacks_labels), self._tasks.get(instance)
         owner = membership.plan.owners[instance]
+        if owner.store_id == me.store_id and not membership.resumption.may_host:
+            return
         if duty is None or duty.kind != "run":
             self.obstacles.pop(instance, None)
         if task is not None and task.duty != duty:

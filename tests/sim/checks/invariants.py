@@ -56,7 +56,7 @@ class CommittedLog:
 class InvariantChecker:
     """Sees every commit, packet and envelope of the nodes, and raises `Violation` if one breaks an invariant.
 
-    A commit counts only once it is durable on all copies. So whatever a power cut could still take back must not have been seen.
+    A commit counts only once it is durable on all copies. Whatever could still be taken back must not have been seen.
     """
 
     def __init__(self, graph, disks, contents, histories=None, sessions=None):
