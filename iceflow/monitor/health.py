@@ -6,13 +6,14 @@ The others, such as a node that does not answer, show only when the statuses of 
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from iceflow.model.graph import InstanceId
 from iceflow.model.labels import label_flags, the_labels
 from iceflow.model.printable import harmless
 from iceflow.monitor.figures import listed, some
-from iceflow.monitor.report_rows import Report, Row, peer_of, rows_of, state_of
+from iceflow.monitor.report_rows import Report, Row, copies_of, is_alive, peer_of, rows_of, silent_backups, state_of
 from iceflow.runtime.actors.problems import LOSSES, LossRow, loss_message
 from iceflow.runtime.diagnostics.watchdog import STALLED_SECONDS
 
@@ -86,6 +87,12 @@ def awaited_instances(report: Report) -> dict[InstanceId, str]:
     }
 
 
+def awaited_backups(report: Report) -> dict[InstanceId, str]:
+    """Return the running instances that can release nothing because a backup's node is down, each with that node."""
+    running = ((instance, row) for instance, row in rows_of(report).items() if state_of(report, row) == "running")
+    return {instance: silent[0] for instance, row in running if (silent := silent_backups(report, row))}
+
+
 def describe(problem: Row) -> str:
     """Return a problem's message, with its step and node in front."""
     step, node = problem["step"] and f"step {problem['step']!r}", problem["node"] and f"node {problem['node']}"
@@ -100,7 +107,7 @@ def problem_line(problem: Row) -> str:
 def log_losses(report: Report) -> None:
     """Log every loss again at the end of a run, when the warning about its first record has long scrolled away."""
     for problem in report["problems"]:
-        if problem["kind"] in LOSSES:
+        if problem["kind"] in (*LOSSES, "state-lost"):
             log.warning("records are missing from the results: %s", describe(problem))
 
 
@@ -124,20 +131,26 @@ def _silent_nodes(report: Report) -> Iterator[Problem]:
 
 
 def _missing_copies(report: Report) -> Iterator[Problem]:
-    """A backup counts if it is current, and its node is up. Nodes leave once the flow is done, which does no harm."""
+    """An instance whose own node is down is left out, since that is a problem of its own."""
     for step, actor in report["actors"].items():
-        wanted, short = actor.get("replicas", 1), {}
-        for row in actor["instances"] if wanted > 1 else ():
-            nodes = [backup["node"] for backup in row["backups"] if backup["current"]]
-            up = [node for node in nodes if report["done"] or report["nodes"].get(node, {}).get("alive", True)]
-            if row["node"] is not None and 1 + len(up) < wanted:
-                short[InstanceId(step, row["instance"])] = (1 + len(up), len(row["backups"]) > len(nodes), up != nodes)
+        wanted = actor.get("replicas", 1)
+        rows = (row for row in actor["instances"] if state_of(report, row) not in ("down", "unplaced"))
+        short = [row for row in rows if copies_of(report, row) < wanted] if wanted > 1 else []
         if short:
-            copies, is_being_made, is_down = min(short.values())
-            cause = "no other node that is up can keep one; start one with --spare"
-            cause = "another is being made" if is_being_made else "the node of a backup is down" if is_down else cause
-            message = f"there are only {copies} of {wanted} copies of {listed(list(short))}: {cause}"
+            worst = min(short, key=partial(copies_of, report))
+            instances = listed([InstanceId(step, row["instance"]) for row in short])
+            message = f"only {copies_of(report, worst)} of {wanted} copies of {instances}: {_why_few(report, worst)}"
             yield _problem("under-replicated", step, None, message)
+
+
+def _why_few(report: Report, row: Row) -> str:
+    if not all(backup["current"] for backup in row["backups"]):
+        return "another is being made"
+    if silent := silent_backups(report, row):
+        return f"node {silent[0]} has one, and does not answer"
+    if not report["done"] and not is_alive(report, row["node"]):
+        return f"node {row['node']} has one, and does not answer"
+    return "no other node that is up can keep one; start one with --spare"
 
 
 def _accepted_losses(report: Report) -> Iterator[Problem]:

@@ -28,6 +28,27 @@ def is_alive(report: Report, node: str | None) -> bool:
     return bool(report["nodes"].get(node, {}).get("alive"))
 
 
+def wants_backups(report: Report) -> bool:
+    return any(actor.get("replicas", 1) > 1 for actor in report["actors"].values())
+
+
+def silent_backups(report: Report, row: Row) -> list[str]:
+    """Return the nodes that have a current backup of an instance, and that were asked and did not answer."""
+    nodes = (backup["node"] for backup in row.get("backups", ()) if backup["current"])
+    return [node for node in nodes if _is_silent(report, node)]
+
+
+def copies_of(report: Report, row: Row) -> int:
+    """Return how many nodes that are up have all that an instance has released, counting its own."""
+    holders = [row["node"], *(backup["node"] for backup in row.get("backups", ()) if backup["current"])]
+    return sum(node is not None and not _is_silent(report, node) for node in holders)
+
+
+def _is_silent(report: Report, node: str) -> bool:
+    """Nodes leave once the flow is done, which does no harm."""
+    return not (report["done"] or report["nodes"].get(node, {}).get("alive", True))
+
+
 def state_of(report: Report, row: Row) -> State:
     if row["done"]:
         return "done"

@@ -1,14 +1,18 @@
-"""The tables of instances, edges and nodes that both `iceflow top` and the live page show."""
+"""The tables that both `iceflow top` and the live page show, and the parts of them that `iceflow status` shows too."""
 
 import math
+from datetime import UTC, datetime
 from typing import NamedTuple
 
+from iceflow.model.graph import InstanceId
 from iceflow.monitor.analysis.history import Snapshot
 from iceflow.monitor.analysis.rates import EdgeRates, InstanceRates, Rates, StreamRates
-from iceflow.monitor.figures import short_number, short_size, short_time
-from iceflow.monitor.report_rows import Report, Row
+from iceflow.monitor.figures import listed, short_number, short_size, short_time
+from iceflow.monitor.report_rows import Report, Row, copies_of, rows_of, silent_backups, wants_backups
 
 NOTHING = "-"
+
+_LATEST_TIME = 2.0**37  # beyond this, the year may have more than four digits
 
 
 class TableColumn(NamedTuple):
@@ -20,7 +24,7 @@ class TableColumn(NamedTuple):
 
 
 class TableRow(NamedTuple):
-    """The formatted cells of one instance, edge or node."""
+    """The formatted cells of one instance, edge, node or takeover."""
 
     cells: dict[TableColumn, str]
     blamed: bool  # the diagnosis names this row as the cause
@@ -31,10 +35,14 @@ def tables_of(snapshot: Snapshot) -> dict[str, list[TableRow]]:
     rates, diagnosis = snapshot.rates, snapshot.diagnosis
     streams = [stream for edge in rates.edges for stream in edge.streams]
     down = diagnosis.nodes if diagnosis.cause == "down" else ()
+    copies = copy_cells(snapshot.report)
     tables = {
-        "Instances": [TableRow(_instance(i, streams), is_blamed(snapshot, i)) for i in rates.instances.values()],
+        "Instances": [
+            TableRow(_instance(i, streams) | copies[i.id], is_blamed(snapshot, i)) for i in rates.instances.values()
+        ],
         "Edges": [TableRow(_edge(edge, rates), diagnosis.edge == (edge.source, edge.target)) for edge in rates.edges],
         "Nodes": [TableRow(_node(snapshot, name), name in down) for name in snapshot.report["nodes"]],
+        "Takeovers": [TableRow(cells, blamed=False) for cells in takeover_cells(snapshot.report)],
     }
     return {title: rows for title, rows in tables.items() if rows}
 
@@ -75,6 +83,55 @@ def has_labels(report: Report) -> bool:
 
 def labels_of(node: Row) -> str:
     return ", ".join(node.get("labels", ())) or NOTHING
+
+
+def vote_cells(report: Report, node: str) -> dict[TableColumn, str]:
+    """Return whether a node is a voter, in a run with backups."""
+    votes = "yes" if node in report.get("voters", ()) else "no"
+    return {TableColumn("votes", numeric=False, drop_order=2): votes} if wants_backups(report) else {}
+
+
+def copy_cells(report: Report) -> dict[InstanceId, dict[TableColumn, str]]:
+    """Return what is shown of each instance's copies. That is nothing, unless some actor is to have backups."""
+    is_shown = wants_backups(report)
+    return {
+        instance: _copies(report, row, report["actors"][instance.actor].get("replicas", 1)) if is_shown else {}
+        for instance, row in rows_of(report).items()
+    }
+
+
+def takeover_cells(report: Report) -> list[dict[TableColumn, str]]:
+    """Return a row for each node that has taken instances over from another, the latest first."""
+    return [
+        _takeover(takeover, node)
+        for takeover in reversed(report.get("takeovers", ()))
+        for node in sorted(set(takeover["instances"].values()))
+    ]
+
+
+def _copies(report: Report, row: Row, wanted: int) -> dict[TableColumn, str]:
+    backups, silent = row.get("backups", ()), silent_backups(report, row)
+    nodes = (b["node"] + (" (down)" if b["node"] in silent else "" if b["current"] else " (copying)") for b in backups)
+    lags = [backup["lag_seconds"] for backup in backups if backup["current"] and backup["lag_seconds"] is not None]
+    lag = NOTHING if not lags else short_time(max(lags)) if max(lags) else "0"
+    return {
+        TableColumn("copies", drop_order=1): f"{copies_of(report, row)}/{wanted}",
+        TableColumn("lag", drop_order=2): lag,
+        TableColumn("backups", numeric=False, drop_order=4): ", ".join(nodes) or NOTHING,
+    }
+
+
+def _takeover(takeover: Row, node: str) -> dict[TableColumn, str]:
+    instances, at = [instance for instance, to in takeover["instances"].items() if to == node], takeover["at"]
+    when = f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC" if 0 <= at < _LATEST_TIME else NOTHING
+    loss = ", with a loss" if takeover["losses"].keys() & instances else ""
+    return {
+        TableColumn("taken over", numeric=False): listed(instances),
+        TableColumn("from", numeric=False): takeover["node"],
+        TableColumn("to", numeric=False): node,
+        TableColumn("at", numeric=False): when,
+        TableColumn("by", numeric=False, drop_order=1): "failover" if takeover["is_automatic"] else f"replace{loss}",
+    }
 
 
 def _instance(instance: InstanceRates, streams: list[StreamRates]) -> dict[TableColumn, str]:
@@ -125,6 +182,7 @@ def _node(snapshot: Snapshot, name: str) -> dict[TableColumn, str]:
     return {
         TableColumn("node", numeric=False): name,
         TableColumn("state", numeric=False): node_state(snapshot, name),
+        **vote_cells(snapshot.report, name),
         **(labels if has_labels(snapshot.report) else {}),
         TableColumn("pid", drop_order=2): str(node["pid"] or NOTHING),
         TableColumn("cpu"): _share(rates.node_cpu.get(name)),

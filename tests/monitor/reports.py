@@ -17,9 +17,10 @@ class Scene:
         actors = dict.fromkeys(edge[end] for edge in self.edges for end in ("source", "target"))
         self.instances = {(actor, n): {} for actor in actors for n in range(1, instances.get(actor, 1) + 1)}
         self.streams, self.problems = {}, []
+        self.replicas, self.voters, self.takeovers = {}, [], []
 
     def set(self, who, **figures):
-        """Of "work" or "work/2": node, busy, blocked, cpu, rate, frontier, done."""
+        """Of "work" or "work/2": node, busy, blocked, cpu, rate, frontier, done, backups."""
         for instance in self._named(who):
             self.instances[instance] |= figures
         return self
@@ -48,8 +49,11 @@ class Scene:
         for instance in self.instances:
             alive = nodes.get(self._host(instance), {}).get("alive")
             actors.setdefault(instance[0], {"instances": []})["instances"].append(self._row(instance, now, alive))
+        for name, actor in actors.items():
+            actor["replicas"] = self.replicas.get(name, 1)
         done = all(figures.get("done") for figures in self.instances.values())
         facts = {"app": self.app, "done": done, "founder": "a", "failures": self.failures}
+        facts |= {"voters": self.voters, "takeovers": self.takeovers}
         return facts | {"nodes": nodes, "actors": actors, "edges": self.edges, "problems": self.problems}
 
     def _named(self, who):
@@ -63,6 +67,7 @@ class Scene:
         own |= self.instances[instance]
         row = {"instance": instance[1], "node": self._host(instance), "done": own["done"], "counters": {}}
         row |= dict.fromkeys(("records_in", "records_out", "bytes_fetched", "bytes_served", "backlog_bytes"), 0)
+        row["backups"] = own.get("backups", [])
         if not alive:
             return row
         sources = {edge["source"] for edge in self.edges if edge["target"] == instance[0]}
@@ -100,6 +105,21 @@ class Scene:
             "limit_bytes": LIMIT,
             "full": stream["backlog"] >= LIMIT,
         }
+
+
+def backup(node, lag=0.0, *, current=True):
+    return {
+        "node": node,
+        "current": current,
+        "lag_commits": 3 if lag else 0,
+        "lag_bytes": 9000 * lag,
+        "lag_seconds": lag,
+    }
+
+
+def takeover(node, instances, losses=None, at=1e9):
+    """It is an admin's if it has `losses`, even none."""
+    return {"node": node, "at": at, "is_automatic": losses is None, "instances": instances, "losses": losses or {}}
 
 
 def slow_chain(work="work", **options):

@@ -15,6 +15,7 @@ from iceflow.model.printable import harmless, harmless_message
 if TYPE_CHECKING:
     from iceflow.cluster.console import Console
     from iceflow.monitor.analysis.history import Snapshot
+    from iceflow.monitor.report_rows import Report
 
 
 @click.command()
@@ -29,28 +30,39 @@ def status(as_json: bool, **access: Any) -> None:
 
 
 def _status_text(snapshot: "Snapshot") -> str:
-    from iceflow.cluster.status import COUNTS
     from iceflow.monitor.health import problem_line
-    from iceflow.monitor.report_rows import is_alive, rows_of, state_of
-    from iceflow.monitor.tables import dropped_packets, has_labels, labels_of
     from iceflow.monitor.text import aligned
 
     report = snapshot.report
-    shows_labels = has_labels(report)
-    nodes = [["node", "alive", *["labels"] * shows_labels, "pid", "dropped packets"]]
-    for name, node in report["nodes"].items():
-        alive = ("yes" if node["alive"] else "no") + (", drained" if node.get("drained") else "")
-        nodes.append([name, alive, *[labels_of(node)] * shows_labels, str(node["pid"] or "-"), dropped_packets(node)])
-    instances = [["instance", "node", "state", *(count.replace("_", " ") for count in COUNTS)]]
-    for instance, row in rows_of(report).items():
-        counts = (f"{row[count]:,}" if is_alive(report, row["node"]) else "-" for count in COUNTS)
-        instances.append([str(instance), row["node"] or "-", state_of(report, row), *counts])
     heading = [f"{report['app']}: {snapshot.state}, coordinated by {report['founder']}", snapshot.diagnosis.sentence]
     problems = "\n".join(map(problem_line, snapshot.problems))
-    tables = ("\n".join(aligned([[*map(harmless, row)] for row in rows])) for rows in (nodes, instances))
+    grids = ([list(rows[0]), *(row.values() for row in rows)] for rows in _status_tables(report) if rows)
+    tables = ("\n".join(aligned([[*map(harmless, row)] for row in grid])) for grid in grids)
     settings = "\n".join(f"{harmless(name)} = {format_record(value)}" for name, value in report["settings"].items())
     failures = map(harmless_message, report["failures"])
     return "\n\n".join(filter(None, ["\n".join(map(harmless, heading)), problems, *tables, settings, *failures]))
+
+
+def _status_tables(report: "Report") -> list[list[dict[str, str]]]:
+    """Return the rows of the nodes, the instances and the takeovers. Each row has its cells by their headings."""
+    from iceflow.cluster.status import COUNTS
+    from iceflow.monitor import tables
+    from iceflow.monitor.report_rows import is_alive, rows_of, state_of
+
+    def titled(cells: dict[tables.TableColumn, str]) -> dict[str, str]:
+        return {column.title: text for column, text in cells.items()}
+
+    nodes, instances, copies = [], [], tables.copy_cells(report)
+    for name, node in report["nodes"].items():
+        alive = ("yes" if node["alive"] else "no") + (", drained" if node.get("drained") else "")
+        labels = {"labels": tables.labels_of(node)} if tables.has_labels(report) else {}
+        process = {"pid": str(node["pid"] or "-"), "dropped packets": tables.dropped_packets(node)}
+        nodes.append({"node": name, "alive": alive} | titled(tables.vote_cells(report, name)) | labels | process)
+    for instance, row in rows_of(report).items():
+        place = {"instance": str(instance), "node": row["node"] or "-", "state": state_of(report, row)}
+        counts = {c.replace("_", " "): f"{row[c]:,}" if is_alive(report, row["node"]) else "-" for c in COUNTS}
+        instances.append(place | counts | titled(copies[instance]))
+    return [nodes, instances, [*map(titled, tables.takeover_cells(report))]]
 
 
 @click.command()

@@ -24,7 +24,7 @@ from iceflow.model.labels import the_labels
 from iceflow.model.tags import MAX_EPOCH
 from iceflow.monitor.analysis.rates import InstanceRates, Rates, StreamRates
 from iceflow.monitor.figures import listed, short_number, short_time, some
-from iceflow.monitor.health import awaited_instances, describe
+from iceflow.monitor.health import awaited_backups, awaited_instances, describe
 from iceflow.monitor.report_rows import Report, rows_of
 
 Cause: TypeAlias = Literal[
@@ -100,7 +100,8 @@ def _limit(rates: Rates) -> Diagnosis:
 
 def _missing(report: Report, rates: Rates) -> Diagnosis | None:
     """Blame a node that is down, or an instance that no node hosts, if there is one."""
-    hosts = awaited_instances(report)
+    owners = awaited_instances(report)
+    hosts = owners or awaited_backups(report)
     lost = list(hosts)
     if lost and not any(node["alive"] for node in report["nodes"].values()):
         sentence = "No node answers: the application has ended, or is out of reach."
@@ -108,7 +109,9 @@ def _missing(report: Report, rates: Rates) -> Diagnosis | None:
     if lost:
         nodes = tuple(dict.fromkeys(hosts.values()))
         who = f"Node {nodes[0]} is" if len(nodes) == 1 else f"Nodes {listed(nodes)} are"
-        sentence = f"{who} down or out of reach, so the flow waits for {listed(lost)}."
+        sentence = (
+            f"{who} down or out of reach, so the flow waits for {'' if owners else 'a backup of '}{listed(lost)}."
+        )
         return Diagnosis("down", sentence, *lost[0], nodes)
     unplaced = [i.id for i in rates.instances.values() if i.state == "unplaced"]
     by_labels: dict[tuple[str, ...], list[object]] = {}

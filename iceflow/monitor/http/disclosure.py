@@ -35,9 +35,9 @@ def names_this_host(host_header: str, more_names: Collection[str]) -> bool:
 
 
 def without_details(report: Report) -> Report:
-    """Return the report without the values of settings, and with only the places left of failures and problems.
+    """Return the report without the values of settings, and without the texts of failures, problems and losses.
 
-    Their texts may quote records, keys, paths and source code.
+    Those may quote records, keys, paths and source code.
     """
     places = (_FAILED_STEP.match(failure) for failure in report.get("failures", ()))
     return {
@@ -45,4 +45,5 @@ def without_details(report: Report) -> Report:
         "failures": [f"{place[0]}: {WITHHELD}" if place else WITHHELD for place in places],
         "settings": dict.fromkeys(report.get("settings", ()), WITHHELD),
         "problems": [{**problem, "message": WITHHELD} for problem in report.get("problems", ())],
+        "takeovers": [{**one, "losses": dict.fromkeys(one["losses"], WITHHELD)} for one in report.get("takeovers", ())],
     }

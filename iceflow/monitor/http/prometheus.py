@@ -13,7 +13,7 @@ from iceflow.monitor.analysis.diagnosis import Cause
 from iceflow.monitor.analysis.history import Snapshot
 from iceflow.monitor.analysis.latencies import latencies_of
 from iceflow.monitor.health import KINDS, Problem
-from iceflow.monitor.report_rows import Row, is_alive, peer_of, rows_of, state_of
+from iceflow.monitor.report_rows import Report, Row, copies_of, is_alive, peer_of, rows_of, state_of, wants_backups
 from iceflow.runtime.latency import LatencyHistogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -49,6 +49,14 @@ _OUTPUT = {
     "backlog_records": ("stream_backlog_records", "The records in a stream's backlog."),
     "full": ("stream_full", "Whether a stream's backlog holds its producer back."),
 }
+_BACKUP = {
+    "current": ("backup_current", "Whether a backup has all that was released, and so could take over."),
+    "lag_commits": ("backup_lag_commits", "How many of an instance's commits a backup has yet to acknowledge."),
+    "lag_bytes": ("backup_lag_bytes", "The size of the commits that a backup has yet to acknowledge."),
+    "lag_seconds": ("backup_lag_seconds", "The age of the oldest commit that a backup has yet to acknowledge."),
+}
+_COPIES = "How many nodes that are up have all that an instance has released."
+_TAKEOVER = "The Unix time at which instances were last taken over from a node."
 _DROPS = "Packets that a node has dropped since its process started."
 _SECONDS = "Time that an instance has spent busy, blocked and starved since it last started."
 _EDGE_LATENCY = "Each record's time from its producer's commit to its consumer's, since the consumer last started."
@@ -85,6 +93,10 @@ class _SnapshotCollector(Collector):
                 self._add("instance_up", "Whether an instance runs.", state_of(report, row) == "running", **labels)
                 if is_alive(report, row["node"]):
                     self._instance(row, labels)
+        if wants_backups(report):
+            self._copies(report)
+        for node, at in {takeover["node"]: takeover["at"] for takeover in report.get("takeovers", ())}.items():
+            self._add("last_takeover_timestamp_seconds", _TAKEOVER, at, node=node)
         for instance, row in rows_of(report).items():  # not summed, since a restart of one would look like one of all
             latencies = latencies_of({instance: row})
             for (source, target), histogram in latencies.edges.items():
@@ -103,6 +115,17 @@ class _SnapshotCollector(Collector):
             self._add("problems", "How many problems of a kind the report lists.", count, kind=kind)
         for kind, step, node in dict.fromkeys((p["kind"], p["step"] or "", p["node"] or "") for p in problems):
             self._add("problem", "1 for each problem that the report lists.", 1, kind=kind, step=step, node=node)
+
+    def _copies(self, report: Report) -> None:
+        for name in report["nodes"]:
+            self._add("node_voter", "Whether the node votes on the plan.", name in report.get("voters", ()), node=name)
+        for name, actor in report["actors"].items():
+            self._add("replicas", "How many copies each instance is to have.", actor.get("replicas", 1), actor=name)
+        for instance, row in rows_of(report).items():
+            labels = {"actor": instance.actor, "number": instance.number, "node": row["node"] or ""}
+            self._add("copies", _COPIES, copies_of(report, row), **labels)
+            for backup in row.get("backups", ()):
+                self._fields(_BACKUP, backup, **labels, backup=backup["node"])
 
     def _instance(self, row: Row, labels: Mapping[str, Any]) -> None:
         self._fields(_INSTANCE, row, **labels)

@@ -10,7 +10,7 @@ import pytest
 from iceflow.monitor.http import server
 from iceflow.monitor.http.address import listen_at
 from iceflow.monitor.http.disclosure import WITHHELD, names_this_host
-from tests.monitor.reports import slow_chain
+from tests.monitor.reports import slow_chain, takeover
 from tests.monitor.serving import get, serving
 
 ROUTES = ("/", "/report.json", "/health", "/metrics")
@@ -46,6 +46,7 @@ def test_texts_that_may_quote_records_are_shown_only_on_loopback(monkeypatch, on
     scene = slow_chain()
     scene.failures = [f"{PLACE}: KeyError: 'patient-7'\nTraceback", "cannot read /data/patient-7"]
     problems = [{"kind": "skipped", "step": "work", "node": "b", "message": "cannot parse 'patient-7'"}]
+    scene.takeovers = [takeover("c", {"work/1": "b"}, {"work/1": "/data/patient-7 is missing"})]
     report = scene.report
     scene.report = lambda now: report(now) | {"problems": problems}
     with serving(scene) as port:

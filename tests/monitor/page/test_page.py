@@ -3,7 +3,7 @@
 import pytest
 
 from iceflow.monitor.analysis import history
-from tests.monitor.reports import Scene, slow_chain
+from tests.monitor.reports import Scene, backup, slow_chain, takeover
 from tests.monitor.serving import get, serving
 from tests.support.runs import wait_until
 
@@ -77,3 +77,15 @@ def test_problems_are_listed_and_turn_the_verdict_red(browser):
         scene.problems = [{"kind": "skipped", "step": "parse", "node": "a", "message": MARKUP}]
         shows(browser, ".verdict.bad .badge", "Problem")
         assert texts(browser, "#problems li > *") == ["skipped", f"step 'parse' on node a: {MARKUP}"]
+
+
+def test_a_takeover_appears_and_the_names_of_nodes_stay_text(browser):
+    scene = Scene("read>parse").node(MARKUP).set("parse", backups=[backup(MARKUP, 0.02)])
+    scene.replicas = {"parse": 2}
+    with serving(scene) as port:
+        browser.get(f"http://127.0.0.1:{port}/")
+        assert texts(browser, "#instances td")[-3:] == ["2/2", "20 ms", MARKUP] and not texts(browser, "#takeovers")
+        scene.takeovers = [takeover("a", {"parse/1": MARKUP})]
+        shows(browser, "#takeovers td", MARKUP)
+        assert texts(browser, "#takeovers td") == ["parse/1", "a", MARKUP, "2001-09-09 01:46:40 UTC", "failover"]
+        assert not texts(browser, "td *")
