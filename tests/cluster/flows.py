@@ -2,6 +2,9 @@
 
 import iceflow as ice
 from iceflow.cluster.flowgraph.document import Offer
+from iceflow.cluster.plan.plan import Plan
+from iceflow.cluster.plan.seals import SealedEntry
+from iceflow.codec.messages import decode
 from tests.sim.world import Collect, Listed, World
 
 PAIR = {"a": ["read", "out"], "b": ["double"]}
@@ -30,3 +33,8 @@ def hosted(world):
 
 def listing(world, *actors):
     return Offer(tuple(instance for actor in actors for instance in world.instances(actor)))
+
+
+def latest_plan(flowgraph):
+    plans = (Plan.decode(decode(entry, SealedEntry).content) for entry in flowgraph.plans.values())
+    return max(plans, key=lambda plan: plan.version)

@@ -10,11 +10,14 @@ from pycrdt import Doc, Map
 
 from iceflow.cluster.flowgraph.document import Flowgraph, GraphOutline, Member, Offer, Outcome
 from iceflow.cluster.flowgraph.identity import NodeIdentity
-from iceflow.cluster.plan.plan import Owner, sign_plan
+from iceflow.cluster.plan.owners import Owner
+from iceflow.cluster.plan.seals import seal
+from iceflow.cluster.plan.voting import Ballot, Round
 from iceflow.codec.messages import encode
 from iceflow.model.errors import Malformed
 from iceflow.model.graph import InstanceId
-from tests.cluster.flows import DOUBLED, daemons, finish, hosted, listing
+from tests.cluster.flows import DOUBLED, daemons, doubling, finish, hosted, listing
+from tests.sim.world import Listed
 
 
 def member(name):
@@ -109,7 +112,7 @@ def faulty_member(forge, **others):
 
 
 def test_a_signed_flowgraph_full_of_nonsense_wedges_no_replica_even_across_a_restart():
-    nonsense = dict.fromkeys(["run", "member/0", "outcome/0", "plan/1", "plan/2"], b"\xc1")
+    nonsense = dict.fromkeys(["run", "member/0", "outcome/0", "decided/0", "ballot/0"], b"\xc1")
     world = faulty_member(lambda world, store: nonsense)
     assert world.hosts["a"].endpoint.drops.counts["malformed"] >= 1
     world.restart("a")
@@ -118,18 +121,42 @@ def test_a_signed_flowgraph_full_of_nonsense_wedges_no_replica_even_across_a_res
     assert finish(world) == DOUBLED
 
 
-def test_a_grant_that_the_coordinator_did_not_sign_places_nothing():
+@pytest.mark.parametrize("signed_as", ["a", "x"])
+@pytest.mark.parametrize("filed_under", ["a", "x"])
+def test_a_grant_that_no_voter_has_signed_places_nothing(signed_as, filed_under):
     def forge(world, store):
-        plan = world.hosts["x"].node.membership.plan
+        membership, key = world.hosts["x"].node.membership, f"decided/{world.hosts[filed_under].store_id}"
+        plan = membership.plan
+        assert list(plan.voters.values()) == ["a"]
         plan = replace(plan, version=99, owners={**plan.owners, InstanceId("double", 1): Owner("x", store)})
         world.crash("a")  # which would write its own plan again at once
-        return {"plan/1": sign_plan(world.hosts["x"].trust, world.names, "a", 1, plan)}
+        return {key: seal(membership.network, signed_as, key, plan)}
 
     world = faulty_member(forge, c=[])
     assert world.hosts["c"].node.membership.network.hosts.get(InstanceId("double", 1)) is None
-    assert world.hosts["c"].endpoint.drops.counts["not allowed by the schema"] >= 1
+    assert (world.hosts["c"].endpoint.drops.counts["not allowed by the schema"] >= 1) == (signed_as == "a")
     world.start("a")
     world.add("b", listing(world, "double"))
     world.start("b")
     assert finish(world) == DOUBLED
     assert hosted(world)["b"] == ["double/1", "double/2"]
+
+
+@pytest.mark.parametrize("signed_as", ["b", "x"])
+def test_a_ballot_that_its_voter_has_not_signed_gets_no_plan_accepted(signed_as):
+    world = daemons(
+        {"a": ["read"], "b": ["double"], "c": ["out"], "x": []}, keys=True, flow=doubling(Listed(endless=True))
+    )
+    world.run(5)
+    x, store = world.hosts["x"].node.membership, world.hosts["b"].store_id
+    before, key, round_of_b = x.plan, f"ballot/{store}", Round(5, store)
+    assert sorted(before.voters.values()) == ["a", "b", "c"]
+    world.crash("b")
+    forged = replace(before, version=before.version + 1, coordinator="x")
+    ballot = Ballot(forged.version, round_of_b, round_of_b, forged.encode())
+    x.plans.replica.write(key, seal(x.network, signed_as, key, ballot))
+    world.run(2)
+    for name in "ac":
+        membership = world.hosts[name].node.membership
+        assert membership.flowgraph.ballots[store] == x.flowgraph.ballots[store]
+        assert membership.voting.undecided_plan() is None and membership.plan == before

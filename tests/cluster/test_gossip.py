@@ -126,14 +126,14 @@ def test_a_large_write_crosses_a_path_so_slow_that_its_fetch_takes_half_a_minute
         world.crash("a")
     for link in world.net.links:
         link.set(delay=0.5)
-    world.hosts["b"].node.membership.plans.replica.write("plan/9", bytes(200_000))
+    world.hosts["b"].node.membership.plans.replica.write("decided/9", bytes(200_000))
     world.run_until(lambda: "9" in world.hosts["n0"].node.membership.flowgraph.plans, limit=150)
 
 
 def test_a_write_that_was_stored_and_never_published_spreads_after_a_restart():
     world = idle(1)
     replica = world.hosts["b"].node.membership.plans.replica
-    replica.write("plan/9", b"stored")
+    replica.write("decided/9", b"stored")
     replica.commit()
     world.restart("b")
     world.run(0.1)

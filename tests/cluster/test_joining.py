@@ -9,11 +9,9 @@ import pytest
 from iceflow.cluster.flowgraph.document import Flowgraph, Offer
 from iceflow.cluster.flowgraph.identity import NodeIdentity
 from iceflow.cluster.flowgraph.replica import fetch_state
-from iceflow.cluster.plan.plan import Plan, SignedPlan
-from iceflow.codec.messages import decode
 from iceflow.model.graph import InstanceId
 from iceflow.net.packets.name import generic
-from tests.cluster.flows import DOUBLED, PAIR, daemons, doubling, finish, hosted, listing
+from tests.cluster.flows import DOUBLED, PAIR, daemons, doubling, finish, hosted, latest_plan, listing
 from tests.sim.network import parse
 from tests.sim.world import Listed
 
@@ -267,7 +265,7 @@ def test_a_node_serves_the_first_complete_plan_as_soon_as_it_has_accepted_it():
     identity, seen = b.membership.identity, Flowgraph()
     fetch_state(a.membership.network, "b", identity.store_id, 1, lambda state: seen.merge(state.flowgraph))
     world.run_until(lambda: seen.members)
-    assert Plan.decode(decode(seen.plans["1"], SignedPlan).plan) == a.membership.plan
+    assert latest_plan(seen) == a.membership.plan
 
 
 def test_a_node_that_joins_takes_the_origin_of_the_run_from_a_member():

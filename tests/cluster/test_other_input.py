@@ -5,11 +5,9 @@ import pytest
 import iceflow as ice
 from iceflow.cluster.flowgraph.document import Flowgraph, Offer
 from iceflow.cluster.flowgraph.replica import fetch_state
-from iceflow.cluster.plan.plan import Plan, SignedPlan
-from iceflow.codec.messages import decode
 from iceflow.model.errors import ConfigError
 from iceflow.model.graph import InstanceId
-from tests.cluster.flows import daemons, finish, listing
+from tests.cluster.flows import daemons, finish, latest_plan, listing
 from tests.sim.world import Collect, Listed
 
 
@@ -68,5 +66,6 @@ def test_every_node_serves_a_drain_a_moment_after_it_is_over():
         fetch_state(membership.network, name, membership.identity.store_id, 1, states.append)
         world.run(0.001)
         seen.merge(states[0].flowgraph)
-        plan = Plan.decode(decode(seen.plans["1"], SignedPlan).plan)
-        assert plan.drained_nodes(seen) == ["second"] and plan.has_arrived(InstanceId("a", 1), seen)
+        plan = latest_plan(seen)
+        owner = plan.owners[InstanceId("a", 1)]
+        assert plan.drained_nodes(seen) == ["second"] and not owner.is_moving and owner.node != "second"

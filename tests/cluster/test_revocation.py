@@ -1,17 +1,23 @@
 """Revoking and renewing the keys of whole nodes, in simulation."""
 
+from collections import defaultdict
+from functools import partial
+
 import pytest
 
+from iceflow.cluster.backups import log
 from iceflow.cluster.flowgraph.document import Flowgraph, Offer
 from iceflow.cluster.membership.revocations import revoke
+from iceflow.cluster.transfer import serving
 from iceflow.codec.messages import encode
 from iceflow.net.fetching.content_keys import CONTENT_KEY
 from iceflow.net.fetching.documents import DocumentFetcher
 from iceflow.net.packets.name import digits, generic
-from iceflow.net.security.cipher import derive, encrypt_repeatably
+from iceflow.net.security.cipher import derive, encrypt, encrypt_repeatably
 from iceflow.net.security.keys import DAY
 from iceflow.net.security.trust import KeyedTrust
 from iceflow.net.transport.registrar import Registrar
+from iceflow.stream.protocol.names import RunNames
 from iceflow.stream.revocation_news import RevocationNews
 from tests.cluster.flows import DOUBLED, daemons, doubling, finish
 from tests.sim.world import Listed
@@ -225,13 +231,19 @@ def test_a_node_that_joins_afterwards_hands_out_no_key_although_its_first_questi
 
 
 def test_a_copy_of_a_revoked_nodes_state_does_not_open_what_the_node_gives_away_after_its_return(monkeypatch):
-    used = set()
+    used, prefixes, backup = defaultdict(set), set(), RunNames.backup
 
-    def encrypt(secret, part, name):
-        used.add(secret)
-        return encrypt_repeatably(secret, part, name)
+    def noting_secret(function, secret, *arguments):
+        used[function].add(secret)
+        return function(secret, *arguments)
 
-    monkeypatch.setattr("iceflow.cluster.transfer.serving.encrypt_repeatably", encrypt)
+    def noting_prefix(names, *arguments):
+        prefixes.add(prefix := backup(names, *arguments))
+        return prefix
+
+    monkeypatch.setattr(serving, "encrypt_repeatably", partial(noting_secret, encrypt_repeatably))
+    monkeypatch.setattr(log, "encrypt", partial(noting_secret, encrypt))
+    monkeypatch.setattr(RunNames, "backup", noting_prefix)
     world = running()
     world.crash("b")
     stolen = world.hosts["b"].store.get(b"node")
@@ -241,8 +253,8 @@ def test_a_copy_of_a_revoked_nodes_state_does_not_open_what_the_node_gives_away_
     world.start("b")
     world.run_until(lambda: "b" in world.hosts["a"].node.membership.nodes)
     assert world.carry_out("drain", "b") is None
-    prefixes = [world.names.state("b", instance, 2) for instance in world.instances("double")]
     guesses = {stolen[at : at + 32] for at in range(len(stolen))}
-    assert used
-    assert used.isdisjoint(guesses | {derive(guess, prefix) for guess in guesses for prefix in prefixes})
+    guesses |= {derive(guess, prefix) for guess in guesses for prefix in prefixes}
+    assert used.keys() == {encrypt, encrypt_repeatably}  # of the commits, and of the stores
+    assert all(secrets.isdisjoint(guesses) for secrets in used.values())
     assert finish(world) == DOUBLED

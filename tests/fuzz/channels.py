@@ -164,5 +164,7 @@ def envelopes_samples():
     grants = [
         Grant(STREAM, 2**62, 5, bytes(8), 2**24, 1500.5, 1.0),
         Grant(STREAM._replace(log="progress"), 1, 0, b"", 0),
+        Grant(StreamId(STREAM.producer, InstanceId("store-b.2", 1), "commits"), 1, 7, b"a token", 2**25),
     ]
-    return [encode(Envelope(entries, [])), encode(Envelope([], grants)), encode(Envelope(entries[:1], grants[:1]))]
+    noted = Envelope(entries[:1], grants[:1], note=b"a note")
+    return [encode(Envelope(entries, [])), encode(Envelope([], grants)), encode(noted)]

@@ -42,6 +42,7 @@ from iceflow.sync.table import SyncTable
 from tests.codec.test_everyday_types import VALUES
 from tests.codec.test_frames import every_pandas_dtype, every_polars_dtype
 from tests.fuzz.channels import channels, channels_samples, envelopes, envelopes_samples
+from tests.fuzz.cluster import backups, backups_samples, plans, plans_samples, replacing, replacing_samples
 from tests.fuzz.columns import columns, columns_samples
 from tests.fuzz.index import index, index_samples
 
@@ -259,6 +260,9 @@ TARGETS = {
     "manifests": Target(manifests, manifests_samples()),
     "channels": Target(channels, channels_samples()),
     "envelopes": Target(envelopes, envelopes_samples()),
+    "plans": Target(plans, plans_samples()),
+    "backups": Target(backups, backups_samples()),
+    "replacing": Target(replacing, replacing_samples()),
     "index": Target(index, index_samples()),
     "sync": Target(sync, sync_samples()),
     "records": Target(records, records_samples()),

@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 import iceflow as ice
-from iceflow.cluster.plan.plan import Owner
 from iceflow.codec.keys.groups import group_owners, key_group
 from iceflow.model.graph import InstanceId
 from iceflow.net.security.signing import Insecure
@@ -330,8 +329,8 @@ BAD_PLANS = {
     },
     "a change against the counts": lambda plan: {"rescale": Rescale(9, "a", 1, 1), "counts": {**plan.counts, "a": 2}},
     "an instance 0": lambda plan: {"owners": {**plan.owners, InstanceId("a", 0): plan.owners[InstanceId("out", 1)]}},
-    "a move from nowhere": lambda plan: {
-        "owners": {**plan.owners, InstanceId("out", 1): Owner(*plan.owners[InstanceId("out", 1)][:2], 2)}
+    "a handover to nobody": lambda plan: {
+        "owners": {**plan.owners, InstanceId("out", 1): replace(plan.owners[InstanceId("out", 1)], handover=9)}
     },
 }
 
@@ -342,7 +341,7 @@ def test_a_signed_plan_that_makes_no_sense_is_counted_and_not_followed(fault, mo
     world, source, sink = started(lambda n: n.map(int, name="a"), range(20), setting={"nodes": nodes})
     plans, other = world.hosts["first"].node.membership.plans, world.hosts["second"]
     monkeypatch.setattr(plans, "_accept", lambda plan: None)
-    plans.issue(replace(plans.current, version=9, **BAD_PLANS[fault](plans.current)))
+    plans.decide(replace(plans.current, version=9, **BAD_PLANS[fault](plans.current)))
     world.run(1)
     assert other.node.membership.plan == plans.current and other.endpoint.drops.counts["malformed"]
     finish(world, source)

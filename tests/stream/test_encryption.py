@@ -7,9 +7,12 @@ import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 import iceflow as ice
+from iceflow.cluster.backups import log
+from iceflow.cluster.transfer import serving
 from iceflow.model.graph import InstanceId
 from iceflow.net.fetching.claims import CLAIM
-from iceflow.net.fetching.content_keys import CONTENT_KEY, KeyFetcher
+from iceflow.net.fetching.content_keys import CONTENT_KEY, KeyFetcher, serve_keys
+from iceflow.net.packets.name import generic
 from iceflow.net.packets.packet import make_data
 from iceflow.net.security import cipher
 from iceflow.net.security.keys import Anchor
@@ -70,20 +73,52 @@ def test_public_opens_no_step_that_was_not_chosen(everything):
     assert [word for word in WORDS if word in link or word[::-1] not in link] == []
 
 
-def test_state_that_moves_stays_hidden_even_if_all_results_are_public():
+def counting_in_public(replicas=None):
+    """A flow whose results are all public, and whose state holds `WORDS`."""
+
     def count(state, number):
         return state or WORDS[number % 20], [number]
 
     flow = ice.Flow("moving")
     pairs = flow.source(Listed([(n % 20, n) for n in range(3000)], pause=0.02), name="read")
-    pairs.stateful(count, name="count", instances={"min": 1, "max": 2}).sink(Collect(), name="write")
+    pairs.stateful(count, name="count", instances={"min": 1, "max": 2}, replicas=replicas).sink(Collect(), name="write")
     nodes = {"a": ["read", "write"], "b": ["count"], "c": []}
-    world = World(flow.compile().made_public(), nodes=nodes, forwarders=2, keys=True)
+    return World(flow.compile().made_public(), nodes=nodes, forwarders=2, keys=True)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_state_that_moves_or_is_backed_up_stays_hidden_even_if_all_results_are_public(replicas):
+    world = counting_in_public(replicas)
     link = recording(world)
     world.run_until(lambda: len(world.results["write"]) > 100)
     assert world.carry_out("scale", "count", 2) is None and world.carry_out("drain", "b") is None
     assert sorted(number for _, number in written(world)) == list(range(3000))
     assert world.host_of("count/1").name != "b" and not any(word in link for word in WORDS)
+
+
+@pytest.mark.parametrize("module", [log, serving], ids=["commits", "store"])
+def test_only_the_planned_backup_is_handed_the_keys_of_an_instances_commits_and_of_its_store(module, monkeypatch):
+    def serve_and_note(endpoint, trust, prefix, secret_of, **options):
+        def note_and_look_up(key_id):
+            asked.append(prefix + CONTENT_KEY + generic(key_id))
+            return secret_of(key_id)
+
+        serve_keys(endpoint, trust, prefix, note_and_look_up, **options)
+        return lambda: None  # so that it can still be asked when the copy is complete
+
+    def is_answered(node):
+        answers, question = [], generic(world.hosts[node].keys.certificate) + generic(world.random.randbytes(8))
+        endpoint.express(asked[0] + question, answers.append, lambda _: None, hint=world.names.hint("b"))
+        world.run(0.5)
+        return bool(answers)
+
+    asked = []
+    monkeypatch.setattr(module, "serve_keys", serve_and_note)
+    world = counting_in_public()
+    endpoint = world.net.endpoint(world.net.forwarders[0])
+    world.run_until(lambda: len(world.results["write"]) > 100)
+    assert world.carry_out("drain", "b", to="c") is None
+    assert {node: is_answered(node) for node in "ac"} == {"a": False, "c": True}
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -75,7 +75,7 @@ def snapshot_during_a_slow_flush():
     flow.source(source, name="read").map(same, name="pass").sink(sink, name="out")
     world = ChangingWorld(flow, nodes=1, commit_seconds=0.001)
     world.run(0.5)
-    flushes = iter([1000.0])
+    flushes = iter([10.0])
     world.commit_duration = lambda instance: next(flushes, 0.0) if instance == ("pass", 1) else 0.0
     source.append(1)
     world.run(0.5)
@@ -84,7 +84,7 @@ def snapshot_during_a_slow_flush():
 
 def test_a_snapshot_holds_no_commit_that_a_power_cut_could_take_back(monkeypatch):
     assert snapshot_during_a_slow_flush().outcome == [None]
-    breaks.serve_a_snapshot_without_flushing(monkeypatch)
+    breaks.serve_a_snapshot_before_its_commits_are_released(monkeypatch)
     with pytest.raises(Violation, match="which is not durable"):
         snapshot_during_a_slow_flush()
 

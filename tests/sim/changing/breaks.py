@@ -15,8 +15,8 @@ def pin_without_holding_releases(patch):
     patch.setattr(Instance, "hold_releases", lambda instance, holds: None)
 
 
-def serve_a_snapshot_without_flushing(patch):
-    patch.setattr(Instance, "flush", lambda instance: None)
+def serve_a_snapshot_before_its_commits_are_released(patch):
+    patch.setattr(Instance, "when_released", lambda instance, callback: callback())
 
 
 def stop_after_one_survey(patch):
