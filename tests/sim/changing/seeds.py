@@ -47,7 +47,7 @@ class Admin:
 
     def __init__(self, seed, random, story):
         self._seed, self._random, self._story = seed, random, story
-        flows = RandomFlows(seed) if random.random() < 0.6 else KeyedFlows(seed)
+        flows = self._draw_flows()
         self._versions, self._version = Versions(flows, seed), Version()
         self._setting = draw_setting(random) | {"keys": random.random() < 0.2}
         self._setting |= draw_costs(Random(f"costs {seed}")) if seed % 2 else {}
@@ -76,6 +76,10 @@ class Admin:
         self._versions.feed(1)
         with self._faults():
             world.clock.run_until(world.ended, _FAULT_SECONDS)
+        return self._check_end()
+
+    def _check_end(self):
+        world = self.world
         operations.settle(world)
         world.finish()
         self._versions.flows.check(world)
@@ -84,6 +88,9 @@ class Admin:
         world.note("done")
         commits, lost = sum(w.commits for w in self._worlds), sum(w.lost_commits for w in self._worlds)
         return Summary(self._story, commits, lost, world.digest)
+
+    def _draw_flows(self):
+        return RandomFlows(self._seed) if self._random.random() < 0.6 else KeyedFlows(self._seed)
 
     def _compile(self, version):
         return self._versions.compile(version)
@@ -116,9 +123,12 @@ class Admin:
             world.start(name)
         if is_unlisted:  # any of them may start a run, so a partition now would rightly end in an error
             world.run_until(lambda: world.errors or all(host.node.membership for host in world.hosts.values()))
+        self._settle_first()
+
+    def _settle_first(self):
         with self._faults():
-            operations.settle(world)
-            world.run(random.choice([0, 0, 0.3]))
+            operations.settle(self.world)
+            self.world.run(self._random.choice([0, 0, 0.3]))
 
     @contextlib.contextmanager
     def _faults(self):

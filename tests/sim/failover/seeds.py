@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from iceflow.cluster.flowgraph.document import Offer
 from tests.sim.changing import operations
 from tests.sim.changing.seeds import Admin
+from tests.sim.changing.versions import KeyedFlows
 from tests.sim.failover.losses import Losses
 from tests.sim.seeds import draw_lowered, replay_command, run_with_story
 
+_BRIEF_SEEDS = 8  # of so many seeds, all but one spend their time on the losses alone
 _LOWERED = {
     "iceflow.cluster.transfer.parts._PART_BYTES": 400,
     "iceflow.cluster.backups.feed._RIDING_BYTES": 0,
@@ -32,8 +34,10 @@ def _run(seed, story):
         for limit, value in lowered.items():
             stack.enter_context(patch(limit, value))
         story.append(f"lowered: {list(lowered)}")
+        if seed % _BRIEF_SEEDS:
+            return _BriefAdmin(seed, random, story).finish()
         admin = _UnluckyAdmin(seed, random, story)
-        for _ in range(random.choice([0, 0, 0, 1, 1, 2])):
+        for _ in range(random.choice([0, 1, 1, 1, 2, 3])):
             admin.do_something()
         return admin.finish()
 
@@ -102,3 +106,24 @@ class _UnluckyAdmin(Admin):
         super()._join()
         host = self.world.hosts[list(self.world.hosts)[-1]]
         host.settings = replace(host.settings, named_nodes=self._named)
+
+
+class _BriefAdmin(_UnluckyAdmin):
+    """Runs few records through three or four nodes, with a single round of losses once they are under way."""
+
+    def finish(self):
+        with self._faults():
+            self.world.run(self._seconds * self._random.choice([0.5, 1.2]))
+            self._versions.feed(1)
+            self.world.clock.run_until(self.world.ended, 3 * self._seconds)
+        return self._check_end()
+
+    def _draw_flows(self):
+        return KeyedFlows(self._seed, records=32)
+
+    def _draw_deployment(self):
+        nodes = self._random.choice([3, 3, 3, 4])
+        return super()._draw_deployment() | {"enrolled": True, "nodes": nodes, "keys": False, "forwarders": 1}
+
+    def _settle_first(self):
+        operations.settle(self.world)
