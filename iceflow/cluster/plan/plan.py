@@ -130,4 +130,6 @@ class Plan(Message):
             read_node(node)
         if not all(1 <= instance.number <= MAX_INSTANCES for instance in plan.owners):
             raise Malformed("a plan for an instance that cannot exist")
+        if any(owner.handover and not owner.heir for owner in plan.owners.values()):
+            raise Malformed("a plan that hands an instance over to nobody")
         return plan

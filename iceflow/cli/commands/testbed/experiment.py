@@ -11,7 +11,7 @@ from iceflow.cli.output import interrupt_on_termination, log_to_stderr, report_w
 
 log = logging.getLogger("iceflow")
 
-EXPERIMENTS = ("word-count", "goodput", "sharing", "latency", "sync-traffic", "partition", "scale-out")
+EXPERIMENTS = ("word-count", "goodput", "sharing", "latency", "sync-traffic", "partition", "scale-out", "failover")
 
 
 @click.command()
@@ -23,7 +23,7 @@ EXPERIMENTS = ("word-count", "goodput", "sharing", "latency", "sync-traffic", "p
 def experiment(name: str, out: Path | None, backend: str | None, embedded: bool, quick: bool) -> None:
     """Measure one of IceFlow's claims, and write NAME.json and NAME.svg.
 
-    NAME is word-count, goodput, sharing, latency, sync-traffic, partition or scale-out.
+    NAME is word-count, goodput, sharing, latency, sync-traffic, partition, scale-out or failover.
     """
     from iceflow.testbed import experiments
     from iceflow.testbed.experiments.lab import Lab
