@@ -86,9 +86,9 @@ def test_a_reduction_combines_locally_goes_up_a_tree_and_publishes_its_result_on
     published = Counter()
     written = world.written
 
-    def count_objects(instance, disk, batch):
+    def count_objects(host, instance, generation, disk, batch):
         published[instance] += sum(key[:1] == b"o" and bool(value) for _, key, value in batch.changes)
-        return written(instance, disk, batch)
+        return written(host, instance, generation, disk, batch)
 
     world.written = count_objects
     assert [int(total[1]) for _, total in world.finish()["out"]] == [sum(range(2000))] * 20

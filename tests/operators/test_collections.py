@@ -324,9 +324,9 @@ class Live:
         self.world = world = World(flow, nodes=2, check=False)
         written = world.written
 
-        def count(instance, disk, batch):
+        def count(host, instance, generation, disk, batch):
             self.written += batch.size_bytes
-            return written(instance, disk, batch)
+            return written(host, instance, generation, disk, batch)
 
         world.written = count
 

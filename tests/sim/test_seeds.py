@@ -94,7 +94,7 @@ def test_releasing_before_the_flush_fails(monkeypatch):
 
     def release_at_once(committer, commit):
         add(committer, commit)
-        committer._release_up_to(committer._added)
+        committer._on_durable(committer._added)
 
     monkeypatch.setattr(Committer, "add", release_at_once)
     assert first_failure("seen before it was committed") and first_failure("acknowledged before it was committed")

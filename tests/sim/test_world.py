@@ -62,9 +62,9 @@ def test_slow_commits_of_different_instances_become_durable_in_another_order_tha
     world = World(copying(Replayable(range(400), batch=4), instances=2), nodes=1, **{option: 0.01})
     written, durable, note_write = [], [], world.written
 
-    def note_both(instance, disk, batch):
+    def note_both(host, instance, generation, disk, batch):
         written.append(str(instance))
-        on_durable = note_write(instance, disk, batch)
+        on_durable = note_write(host, instance, generation, disk, batch)
         return lambda: durable.append(str(instance)) or on_durable()
 
     world.written = note_both
