@@ -215,7 +215,7 @@ class _Process:
         if task is not None and (log := task.commits) is not None and "start" not in vars(log):
 
             def start(on_safe, start=log.start, **options):
-                start(lambda: (world.copies.on_safe(instance, log.safe), on_safe()), **options)
+                start(lambda: (self._clock.alive and world.copies.on_safe(instance, log.safe), on_safe()), **options)
 
             log.start = start
 

@@ -39,6 +39,7 @@ def rebuild_store(store: Store, network: RunNetwork, graph: Graph, instance: Ins
     Checkpoint(
         positions=rebuild.positions,
         input_epoch=rebuild.epoch,
+        held=None if rebuild.is_finished or graph.edges_into(instance.actor) else (rebuild.epoch, ()),
         frontier=None if rebuild.is_finished else rebuild.epoch,
         stopped_early=rebuild.is_finished,
         writer=writer.saved(),

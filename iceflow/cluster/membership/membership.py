@@ -99,7 +99,7 @@ class Membership:
         self.endings = Endings(self.plans, self.resumption, self.review_soon)
         self.readiness = FlowReadiness(self.plans)
         self.liveness = Liveness(self.plans, settings.failover_seconds, self.review_soon)
-        self.voting = Voting(self.plans, self.liveness.misses_coordinator)
+        self.voting = Voting(self.plans, self.liveness)
         self.succession = Succession(self.plans, self.voting, self.liveness)
 
     @property

@@ -8,14 +8,14 @@ The messages are entries of the flowgraph. Each voter has one, its *ballot*, whi
 1. A proposer promises itself a higher round than any that it has seen. The other voters promise that round too.
 2. With a majority of promises it accepts a plan in its round: the one that was accepted in the highest round so far, or
    else its own. The other voters accept it too.
-3. When a majority has, the proposer publishes the plan as decided.
+3. When a majority has, the proposer publishes the plan as decided. If it is silent, any voter that saw this does so.
 
 Round 0 is the coordinator's, and needs no promises. A voter promises another's round only if it cannot hear the
 coordinator either, so a node that is cut off disturbs nobody.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 from msgspec.structs import replace
 
@@ -57,12 +57,21 @@ class _Wish(NamedTuple):
     done: Callable[[bool], None]
 
 
-class Voting:
-    """This node as a voter and as a proposer. `misses_coordinator` says whether it would follow another proposer."""
+class Hearing(Protocol):
+    """Whom a node hears."""
 
-    def __init__(self, plans: PlanTracker, misses_coordinator: Callable[[], bool]) -> None:
+    unresponsive: set[str]  # stores
+
+    def misses_coordinator(self) -> bool:
+        """Whether it would follow another proposer."""
+
+
+class Voting:
+    """This node as a voter and as a proposer."""
+
+    def __init__(self, plans: PlanTracker, hearing: Hearing) -> None:
         self._plans, self._replica, self._me = plans, plans.replica, plans.replica.identity
-        self._misses_coordinator = misses_coordinator
+        self._hearing = hearing
         self._clock = plans.replica.network.clock
         self._seals = SealReader(plans.replica.network, Ballot)
         self._stored = Ballot(0) if self._me.ballot is None else Ballot.decode(self._me.ballot)
@@ -118,7 +127,8 @@ class Voting:
         if (own := ballots[me]) != before:
             self._cast(own)
         accepting = [store for store, ballot in ballots.items() if ballot.accepted == own.accepted]
-        if own.accepted is not None and own.accepted.store_id == me and plan.is_majority(accepting):
+        is_its_turn = own.accepted is not None and own.accepted.store_id in (me, *self._hearing.unresponsive)
+        if is_its_turn and plan.is_majority(accepting):
             self._plans.decide(Plan.decode(own.plan))
             self.withdraw()
 
@@ -142,7 +152,7 @@ class Voting:
                 own = replace(ballot, promised=ballot.accepted)
         for store, ballot in ballots.items():
             is_higher = ballot.promised.store_id == store and ballot.promised > own.promised
-            if is_higher and (plan.voters.get(store) == plan.coordinator or self._misses_coordinator()):
+            if is_higher and (plan.voters.get(store) == plan.coordinator or self._hearing.misses_coordinator()):
                 own = replace(own, promised=ballot.promised)
         return own
 
