@@ -15,13 +15,13 @@ from iceflow.cluster.access import RunAccess
 from iceflow.codec.messages import NodeMessage, decode, encode
 from iceflow.model.errors import Malformed
 from iceflow.net.clock import Alarm
-from iceflow.net.drops import put_bounded
 from iceflow.net.fetching.documents import SEGMENT_BYTES, DocumentFetcher, SignedSegments, encrypted_document
 from iceflow.net.fetching.packets import PacketFetcher
 from iceflow.net.packets.name import SEGMENT, Name, generic, read_number, split
 from iceflow.net.packets.packet import Data, with_parameters
 from iceflow.net.security.signing import Signer
 from iceflow.net.transport.endpoint import Request
+from iceflow.net.transport.late_replies import LateReplies
 from iceflow.stream.index.shelf import Shelf, padded
 from iceflow.stream.protocol.run_network import RunNetwork
 
@@ -31,7 +31,6 @@ A = TypeVar("A")
 MAX_TEXT_BYTES = 3000  # of what a user wrote, in one question; with signatures and certificates, that fills a packet
 
 _ID_BYTES = 8
-_KEPT_RECEIPTS = 256  # for retransmitted Interests; when there are more, the oldest is forgotten
 _STRAGGLER_SECONDS = 0.4  # the wait for the other nodes, once one has given an answer that is enough
 
 Handler: TypeAlias = Callable[[Q, Signer, Callable[[A], None]], None]  # calls its last argument once, at any time
@@ -150,7 +149,7 @@ class InquiryServer:
         self._network = network
         self._answers = network.names.answers(node)
         self._topics: dict[str, tuple[Topic[Any, Any], Handler[Any, Any]]] = {}
-        self._receipts: dict[Name, Request | bytes] = {}  # the signed receipt or, until it is ready, the last Interest
+        self._receipts = LateReplies()
         self._shelf = Shelf()
         network.endpoint.serve(network.names.inquiries(node), self._on_interest)
         network.endpoint.serve(self._answers, self._on_fetch)
@@ -159,12 +158,8 @@ class InquiryServer:
         self._topics[topic.name] = (topic, handler)
 
     def _on_interest(self, interest: Request) -> None:
-        receipt, trust = self._receipts.get(interest.name), self._network.trust
-        if isinstance(receipt, bytes):
-            interest.reply(receipt)
-        elif receipt is not None:
-            self._receipts[interest.name] = interest
-        else:
+        trust = self._network.trust
+        if not self._receipts.take_if_repeated(interest):
             parameters = decode(interest.parameters or b"", _InquiryParameters)
             plain = trust.decrypt(parameters.question) if parameters.is_encrypted else parameters.question
             signed = decode(plain, _SignedQuestion)
@@ -173,10 +168,7 @@ class InquiryServer:
             trust.verify(packet, partial(self._on_verified, interest, packet))
 
     def _on_verified(self, interest: Request, packet: Data, signer: Signer | None) -> None:
-        if signer is None:
-            return
-        if interest.name in self._receipts:  # the Interest was repeated while its signature was being verified
-            self._on_interest(interest)
+        if signer is None or self._receipts.take_if_repeated(interest):  # as it may be while it is being verified
             return
         if signer.node is not None and not packet.name.startswith(self._network.names.question(signer.node)):
             raise Malformed("not a question for this run")
@@ -185,19 +177,18 @@ class InquiryServer:
             raise Malformed(f"a question on the unknown topic {topic_name[:40]!r}")
         topic, handler = self._topics[topic_name]
         decoded = decode(question, topic.question)
-        put_bounded(self._receipts, interest.name, interest, _KEPT_RECEIPTS)
+        self._receipts.hold(interest)
         handler(decoded, signer, partial(self._reply, interest.name))
 
     def _reply(self, name: Name, answer: object) -> None:
-        network, interest = self._network, self._receipts.get(name)
-        if network.endpoint.closed or not isinstance(interest, Request):
+        network = self._network
+        if network.endpoint.closed:
             return
         answer_id = generic(network.endpoint.random.randbytes(_ID_BYTES))
         content = encode(padded(_PaddedAnswer(encode(answer))))
         document = encrypted_document(network.trust, network.document_keys, content)
         self._shelf.keep(SignedSegments(self._answers + answer_id, document, SEGMENT_BYTES))
-        self._receipts[name] = receipt = network.trust.sign(name + answer_id, b"")
-        interest.reply(receipt)
+        self._receipts.reply(name, network.trust.sign(name + answer_id, b""))
 
     def _on_fetch(self, request: Request) -> None:
         last = split(request.name)[-1]

@@ -10,13 +10,12 @@ from iceflow.cluster.failover.evidence import Witness
 from iceflow.cluster.membership.membership import Membership
 from iceflow.cluster.plan.seals import Warrant
 from iceflow.codec.messages import decode, encode
-from iceflow.net.drops import put_bounded
 from iceflow.net.packets.name import Name
 from iceflow.net.packets.packet import Data
 from iceflow.net.security.signing import Signer
 from iceflow.net.transport.endpoint import Request
+from iceflow.net.transport.late_replies import LateReplies
 
-_KEPT_REPLIES = 32  # for retransmitted Interests; when there are more, the oldest is forgotten
 _MAX_REASON_CHARACTERS = 1500
 
 
@@ -25,7 +24,7 @@ class RequestServer:
 
     def __init__(self, membership: Membership, witness: Witness) -> None:
         self._membership, self._witness, self._network = membership, witness, membership.network
-        self._replies: dict[Name, Request | bytes] = {}  # the signed reply or, until it is ready, the latest Interest
+        self._replies = LateReplies()
         self._replacement: Replacement | None = None
         self._network.endpoint.serve(self._network.names.admin_reply(membership.identity.node), self._on_interest)
 
@@ -34,17 +33,12 @@ class RequestServer:
             self._replacement.cancel()
 
     def _on_interest(self, interest: Request) -> None:
-        reply, trust = self._replies.get(interest.name), self._network.trust
-        if isinstance(reply, bytes):
-            interest.reply(reply)
-        elif reply is not None:
-            self._replies[interest.name] = interest
-        else:
+        if not self._replies.take_if_repeated(interest):
             parameters = decode(interest.parameters or b"", RequestParameters)
             data, signed = Data(parameters.request), Warrant(parameters.request, parameters.certificate)
             request = decode(data.content, AdminRequest)
-            trust.learn(parameters.certificate)
-            trust.verify(data, partial(self._on_verified, interest, data.name, request, signed))
+            self._network.trust.learn(parameters.certificate)
+            self._network.trust.verify(data, partial(self._on_verified, interest, data.name, request, signed))
 
     def _on_verified(
         self, interest: Request, name: Name, request: AdminRequest, signed: Warrant, signer: Signer | None
@@ -78,7 +72,7 @@ class RequestServer:
         if request.decider != self._membership.identity.node or (earlier and earlier.order[:2] != order[:2]):
             interest.reply(self._sign(interest.name, request))
             return
-        put_bounded(self._replies, interest.name, interest, _KEPT_REPLIES)
+        self._replies.hold(interest)
         if earlier is None:
             self._replacement = Replacement(self._membership, self._witness, order, done)
         else:  # the admin has asked again, and no longer waits for the first reply
@@ -95,7 +89,7 @@ class RequestServer:
         if coordinator.busy or request.version != coordinator.plan.version:
             interest.reply(self._sign(interest.name, request))
             return
-        put_bounded(self._replies, interest.name, interest, _KEPT_REPLIES)
+        self._replies.hold(interest)
         if request.verb == "scale":
             coordinator.scale(request.subject, request.instances, done, pin=True)
         elif request.verb == "drain":
@@ -109,10 +103,7 @@ class RequestServer:
 
     def _answer(self, asked: Request, request: AdminRequest, certificate: bytes, refused: str | None) -> None:
         def reply(granted: int | None = None, refused: str | None = None, encrypted: bytes | None = None) -> None:
-            signed = self._sign(asked.name, request, granted, refused, encrypted)
-            interest, self._replies[asked.name] = self._replies.get(asked.name), signed
-            if isinstance(interest, Request):
-                interest.reply(signed)
+            self._replies.reply(asked.name, self._sign(asked.name, request, granted, refused, encrypted))
 
         if refused is None:
             reply(granted=self._membership.plan.version)
