@@ -144,7 +144,8 @@ class Console:
         report = make_report(
             to_uri(session.app), self.outline, plan, statuses, flowgraph, plan.drained_nodes(flowgraph)
         )
-        return report | {"founder": self.plan.coordinator, "failures": list(flowgraph.failures().values())}
+        failures = list(flowgraph.failures(self.plan.replaced).values())
+        return report | {"founder": self.plan.coordinator, "failures": failures}
 
     async def reopened(self) -> "Console":
         """Return a console with the current flowgraph, or this console if no node answers."""

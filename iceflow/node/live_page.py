@@ -43,7 +43,7 @@ def _report(node: Node, statuses: Statuses, failure: Exception | None) -> dict[s
         return node.report() | {"founder": None, "failures": failures}
     nodes = sorted({node.settings.name, *membership.nodes, *statuses})
     report = node.report({name: statuses.get(name) for name in nodes})
-    failures = list(dict.fromkeys([*membership.flowgraph.failures().values(), *failures]))
+    failures = list(dict.fromkeys([*membership.flowgraph.failures(membership.plan.replaced).values(), *failures]))
     return report | {"founder": membership.identity.coordinator, "failures": failures}
 
 

@@ -146,9 +146,8 @@ class Node:
             named_nodes=settings.named_nodes,
         )
         self._starting = Alarm(endpoint.clock, self._start)
-        if (
-            stored is None and listed and not settings.enrolled
-        ):  # a run may be under way, so it is not yet known that these will run here
+        if stored is None and listed and not settings.enrolled:
+            # A run may be under way, so it is not yet known that these will run here.
             self._checks.require(listed, self._start, will_run=False)
         else:
             self._starting.within(0)

@@ -27,6 +27,7 @@ from iceflow.cluster.plan.seals import Warrant
 from iceflow.cluster.status import ANSWER_SECONDS, Statuses, Survey
 from iceflow.model.errors import nearest
 from iceflow.model.graph import InstanceId
+from iceflow.monitor.figures import listed
 from iceflow.net.clock import Alarm
 
 log = logging.getLogger("iceflow")
@@ -122,7 +123,7 @@ class Replacement:
         if has_majority and membership.coordinator is not None:
             membership.coordinator.issue(self._with_voters(next_plan), lambda _: self._go_on())
         else:
-            log.warning("deciding without a majority, since an admin says that %s is lost", ", ".join(self.order.nodes))
+            log.warning("deciding without a majority, since an admin has given up %s", listed(self.order.nodes))
             self._plans.decide(undecided or self._forced(next_plan), self.order.warrant)
             self._go_on()
 
@@ -152,8 +153,8 @@ class Replacement:
         for instance, why in self._held_up(outage.view.statuses).items():
             owners[instance], losses[instance] = replace(plan.owners[instance], origin="forced"), why
         if losses and not self.order.accepts_loss:
-            listed = "".join(f"\n  {instance}: {loss}" for instance, loss in sorted(losses.items()))
-            raise Refused(f"these instances cannot go on exactly, so add --accept-loss to go on all the same:{listed}")
+            lines = "".join(f"\n  {instance}: {loss}" for instance, loss in sorted(losses.items()))
+            raise Refused(f"these instances cannot go on exactly, so add --accept-loss to go on all the same:{lines}")
         plan = with_new_owners(outage, owners, self._network.clock.wall(), losses=losses)
         for instance in plan.owners:
             plan = without_backups(plan, instance, self._lost)

@@ -136,7 +136,7 @@ class Rebuilder:
         if isinstance(actor, SourceActor):
             return "its position, so it would begin again as in a new run, and its unsent output"
         if isinstance(actor, SinkActor):
-            return "its position, so it would begin its output again as in a new run, with the records from now on"
+            return "its position, so its output may lack or repeat records"
         if has_same_counts and (note.generation or spec.built_in):
             return None
         if keeps_no_state(self._graph, instance.actor):

@@ -15,7 +15,7 @@ from iceflow.model.graph import InstanceId
 from iceflow.model.labels import the_labels
 from iceflow.runtime.actors.program import Program
 
-_KEPT_TAKEOVERS = 16
+_KEPT_TAKEOVERS = 16  # and all that have lost something
 
 
 class Outage(NamedTuple):
@@ -113,9 +113,8 @@ def with_new_owners(
         lost = {str(instance): why for instance, why in (losses or {}).items() if instance in moved}
         takeovers.append(Takeover(node, now, losses is None, {str(i): to for i, to in moved.items()}, lost))
     snapshot = None if plan.is_pinning else plan.snapshot  # a store that has been pinned may be one of the lost
-    return replace(
-        plan, owners={**plan.owners, **owners}, takeovers=(*takeovers[-_KEPT_TAKEOVERS:],), snapshot=snapshot
-    )
+    kept = (*(old for old in takeovers[:-_KEPT_TAKEOVERS] if old.losses), *takeovers[-_KEPT_TAKEOVERS:])
+    return replace(plan, owners={**plan.owners, **owners}, takeovers=kept, snapshot=snapshot)
 
 
 def with_replaced(plan: Plan, lost: Collection[str]) -> Plan:

@@ -81,7 +81,8 @@ class FailoverWatch:
                 log.warning("%s cannot be taken over: %s", instance, why)
         self.obstacles = obstacles
         if owners:
-            log.warning("backups take over %s, whose nodes are lost", listed(list(owners)))
+            silent = sorted({coordinator.plan.owners[instance].node for instance in owners})
+            log.warning("backups take over %s, after the loss of %s", listed(list(owners)), listed(silent))
         self._issue(with_new_owners(outage, owners, self._clock.wall()))
 
     def _issue(self, plan: Plan) -> None:

@@ -18,7 +18,7 @@ so a writer's changes must be merged in order. No entry acts as a lock: only a c
 one that has the same name but none of the state.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -43,13 +43,8 @@ LossRows: TypeAlias = list[tuple[str, str, Count, str]]  # each is a `LossRow`
 _InstanceRow: TypeAlias = tuple[str, Count]  # an `InstanceId`
 
 MAX_STORE_CHARACTERS = 64
-_BY_INSTANCE = (
-    "finished",
-    "settled",
-    "received",
-    "copied",
-    "losses",
-)  # the fields of `Outcome` that are sent as lists of pairs
+# The fields of `Outcome` that are sent as lists of pairs.
+_BY_INSTANCE = ("finished", "settled", "received", "copied", "losses")
 
 
 def read_node(name: str) -> str:
@@ -292,10 +287,14 @@ class Flowgraph:
         """Return the members whose keys have not been revoked."""
         return [member for member in self.members.values() if not trust.is_revoked(member.certificate)]
 
-    def failures(self) -> dict[str, str]:
-        """Return the messages, by id, of the failures that no node has dismissed by restarting."""
+    def failures(self, replaced: Collection[str] = ()) -> dict[str, str]:
+        """Return the messages, by id, of the failures that no node has dismissed by restarting.
+
+        Those of `replaced` stores do not count, since such a node may fail on what its successor has done.
+        """
         dismissed = {failure for outcome in self.outcomes.values() for failure in outcome.dismissed}
-        found = (item for _, outcome in sorted(self.outcomes.items()) for item in outcome.failures.items())
+        outcomes = (outcome for store, outcome in sorted(self.outcomes.items()) if store not in replaced)
+        found = (item for outcome in outcomes for item in outcome.failures.items())
         return {failure: message for failure, message in found if failure not in dismissed}
 
     @contextmanager
@@ -336,10 +335,8 @@ class Flowgraph:
             }
         elif kind == "readiness":
             self.readiness[rest] = decode(value, ReadinessEntry)
-        elif (
-            signed := {"decided": self.plans, "ballot": self.ballots, "settings": self.settings}.get(kind)
-        ) is not None:
-            signed[rest] = value
+        elif kind in (signed := {"decided": self.plans, "ballot": self.ballots, "settings": self.settings}):
+            signed[kind][rest] = value
 
 
 def _checked(vector: bytes) -> bytes:

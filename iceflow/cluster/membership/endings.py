@@ -58,9 +58,9 @@ class Endings:
     @property
     def current(self) -> Ending | None:
         """How the run has ended, or None while it is running."""
-        for failure in self._replica.flowgraph.failures().items():
-            return Ending(*failure)
         plan = self._plans.current
+        for failure in self._replica.flowgraph.failures(plan.replaced).items():
+            return Ending(*failure)
         if not plan.unfinished(self._replica.flowgraph):
             return DONE
         return Ending(f"stop {plan.stop.version}") if plan.stop and self._resumption.ends else None
@@ -106,6 +106,10 @@ class Endings:
     def note_failure(self, message: str) -> None:
         failure_id = self._replica.network.endpoint.random.randbytes(8).hex()
         self._own.failures[failure_id] = message[:_MAX_MESSAGE_CHARACTERS]
+        self._write()
+
+    def withdraw_failures(self) -> None:
+        self._own.failures = {}
         self._write()
 
     def acknowledge(self) -> None:

@@ -251,6 +251,7 @@ class Membership:
             if me.store_id in replaced:
                 log.warning("this node was replaced while it was away, so it drops its old state, and is now a spare")
                 me.is_spare = True
+                self.endings.withdraw_failures()
             self._write_member()
         return True
 

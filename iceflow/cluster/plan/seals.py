@@ -13,7 +13,11 @@ from iceflow.net.packets.packet import Data
 
 
 class Warrant(msgspec.Struct, frozen=True):
-    """An admin's request to replace a node, which lets the node that it was put to decide without a majority."""
+    """An admin's request to replace a node, which lets the node that it was put to decide without a majority.
+
+    It holds for the rest of the run. That node's later plans take the place of the forced one in the flowgraph, and a
+    node that has been away has to believe them.
+    """
 
     request: bytes  # the signed packet
     certificate: bytes  # the admin's

@@ -102,6 +102,21 @@ def test_a_lost_source_and_sink_need_accept_loss_and_begin_again():
     assert len(run.finish()) == 40
 
 
+def test_the_failure_of_a_node_that_has_been_replaced_does_not_end_the_run():
+    run = with_one_copy()
+    run.pass_through()
+    run.world.run(1)
+    run.cut_off("n2")
+    assert run.replace("n2") is None
+    old = run.world.hosts["n2"]
+    old.node.membership.endings.note_failure("its output is locked")
+    run.world.net.heal()
+    run.world.run(10)
+    assert old.node.membership.identity.is_spare
+    run.pass_through()
+    assert [host.node.ending() for host in run.world.hosts.values()] == [False] * 4
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_a_busy_instance_without_state_is_rebuilt_unasked_only_if_nothing_is_lost(seed):
     random = Random(seed)

@@ -217,7 +217,7 @@ class SharedJournal(Journal):
 
 
 def journal_of_file(context: Context, sink_input: SinkInput | None, name: str, *, is_new: bool) -> Journal:
-    """Return the journal for the regular file `name`. It is shared if the run has backups, or had them before.
+    """Return the journal for the regular file `name`. It is shared once the sink has had backups or a takeover.
 
     A directory in which no file can be created leaves the sink with a journal that a takeover loses.
     """
@@ -227,7 +227,7 @@ def journal_of_file(context: Context, sink_input: SinkInput | None, name: str, *
     place = context.scratch_directory.name if context.scratch_directory else ""
     sink = zlib.crc32(os.fsencode(f"{os.path.basename(name)}/{context.name}/{context.instance}/{place}"))
     path = Path(os.path.realpath(name)).with_name(f".iceflow-writes-{sink_input.run:x}-{sink:08x}")
-    if context.has_backups:
+    if context.has_backups or context.taken_over:
         with suppress(PermissionError):
             disk.create_file(path)
     if os.path.exists(path):

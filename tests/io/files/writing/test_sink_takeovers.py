@@ -129,6 +129,17 @@ def test_an_old_owner_that_opens_after_the_end_leaves_the_result_alone():
     assert OUT.read_text() == "a\nb\nc\n"
 
 
+def test_an_old_owner_without_backups_is_shut_out_too():
+    lines = Lines(OUT)
+    position = die_before_a_commit(lines, has_backups=False)
+    rebuilt = Owner(lines, None, 2, has_backups=False, loss_accepted=True)
+    rebuilt.write("c")
+    rebuilt.sink.close()
+    with pytest.raises(InputError, match="another node has taken over"):
+        Owner(lines, position, has_backups=False)
+    assert OUT.read_text() == "a\nb\nc\n"
+
+
 def test_a_missing_file_is_a_rotation_only_once_the_user_says_so():
     position = die_before_a_commit(lines := Lines(OUT))
     OUT.rename("data/out.1")
