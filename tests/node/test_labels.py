@@ -50,7 +50,7 @@ def app(tmp_path, uri):
 def test_a_step_awaits_its_label_and_the_source_awaits_the_step_which_moves_when_the_label_is_gone(app, tmp_path):
     (tmp_path / "loading").touch()
     app.allow(100)
-    a = app.node("a", "--until-done", "--http", "127.0.0.1:0")
+    a = app.node("a", "--actors", "read,write", "--until-done", "--http", "127.0.0.1:0")
     refused = app.node("c", "--actors", "square")
     a.says("awaiting a node with the label 'gpu' to be granted square/1")
     assert "square/1, which requires the label 'gpu'" in refused.exits(2).log

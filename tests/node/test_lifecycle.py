@@ -1,8 +1,10 @@
 """Daemons on one forwarder: starting, stopping, failing and coming back."""
 
 import os
+import re
 import shutil
 import signal
+from itertools import permutations
 
 import pytest
 
@@ -119,8 +121,7 @@ def test_two_runs_that_meet_both_stop_and_name_the_nodes(app):
     a = app.node("a", "--actors", "read")
     for node in (a, b):
         message = node.exits(1).log.partition("two runs of this application have met")[2]
-        assert "'a' founded" in message
-        assert "'b' founded" in message
+        assert re.search(r"the one that '(.)' coordinates, .* under '(.)'", message).groups() in permutations("ab")
 
 
 def test_a_node_with_another_graph_or_other_parameters_is_refused_and_told_what_differs(app):
