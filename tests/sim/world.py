@@ -435,7 +435,7 @@ class World:
         """Lose a machine with its disks. A new one with its name, keys and options is there, and down until started."""
         old = self.hosts[name]
         self.crash(name, "is destroyed")
-        host = self.hosts[name] = Machine(old.settings, old.program, old.forwarder, old.keys)
+        host = self.hosts[name] = Machine(replace(old.settings, restore=None), old.program, old.forwarder, old.keys)
         host.edition = old.edition
         self.machines.append(host)
         return old

@@ -66,7 +66,8 @@ class IndexReader:
     def answer(self, content):
         """Return None if the content is encrypted under a key that has gone with its process."""
         if content[0] == 0xC1:
-            networks = [host.node.membership.network for host in self.world.hosts.values() if host.node.membership]
+            nodes = filter(None, (host.node for host in self.world.hosts.values()))
+        networks = [node.membership.network for node in nodes if node.membership]
             secrets = [secret for network in networks if (secret := network.document_keys.secret_of(content[1:9]))]
             if not secrets:
                 return None

@@ -55,6 +55,14 @@ class _UnluckyAdmin(Admin):
             self.world.run(self._seconds * self._random.choice([0.5, 1.5, 3]))
         return super().finish()
 
+    def _check_end(self):
+        """The last rows are deleted only after many seconds, and asking who is up meanwhile would take much time."""
+        operations.settle(self.world)
+        operations.wait(self.world, self.world.ended, "the run")
+        for host in self.world.hosts.values():
+            host.node.membership.liveness._period = 1.0
+        return super()._check_end()
+
     def _compile(self, version):
         return super()._compile(version).with_replicas(self._replicas)
 
@@ -109,13 +117,20 @@ class _UnluckyAdmin(Admin):
 
 
 class _BriefAdmin(_UnluckyAdmin):
-    """Runs few records through three or four nodes, with a single round of losses once they are under way."""
+    """Runs few records through three or four nodes, with one round of losses, and sometimes a rescale or a drain."""
 
     def finish(self):
+        world, random = self.world, self._random
         with self._faults():
-            self.world.run(self._seconds * self._random.choice([0.5, 1.2]))
+            world.run(random.choice([0, 0.1]) * random.random())
+            if (change := random.random()) < 0.2:
+                operations.ask(world, "scale", random.choice(["a", "b"]), random.randint(1, 3))
+            elif change < 0.3:
+                operations.ask(world, "drain", random.choice(world.present))
+            else:
+                world.run(self._seconds * random.choice([0.5, 1.2]))
             self._versions.feed(1)
-            self.world.clock.run_until(self.world.ended, 3 * self._seconds)
+            world.clock.run_until(world.ended, 3 * self._seconds)
         return self._check_end()
 
     def _draw_flows(self):
