@@ -67,7 +67,7 @@ class IndexReader:
         """Return None if the content is encrypted under a key that has gone with its process."""
         if content[0] == 0xC1:
             nodes = filter(None, (host.node for host in self.world.hosts.values()))
-        networks = [node.membership.network for node in nodes if node.membership]
+            networks = [node.membership.network for node in nodes if node.membership]
             secrets = [secret for network in networks if (secret := network.document_keys.secret_of(content[1:9]))]
             if not secrets:
                 return None
