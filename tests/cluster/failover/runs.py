@@ -21,10 +21,10 @@ def add(total, number):
 class Run:
     """Doubles numbers, which needs no state, and keeps their running totals by key."""
 
-    def __init__(self, nodes=APART, *, replicas=2, spares=(), seed=0, failover=FAILOVER, **options):
+    def __init__(self, nodes=APART, *, replicas=2, spares=(), seed=0, failover=FAILOVER, requires=(), **options):
         self.source, flow = Replayable(endless=True, batch=4, pause=0.002), ice.Flow("losing")
         doubled = flow.source(self.source, name="read").map(lambda n: (n % KEYS, 2 * n), name="double", instances=1)
-        doubled.stateful(add, name="total").sink(Collect(), name="out")
+        doubled.stateful(add, name="total", requires=list(requires)).sink(Collect(), name="out")
         nodes = {**nodes, **{name: Offer(spare=True) for name in spares}}
         program = flow.compile().with_replicas(replicas)
         self.world = ChangingWorld(program, seed, nodes=nodes, enrolled=False, failover=failover, **options)

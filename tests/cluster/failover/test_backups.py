@@ -2,6 +2,9 @@
 
 import math
 
+from msgspec.structs import replace
+
+from iceflow.cluster.flowgraph.document import Offer
 from iceflow.model.graph import InstanceId
 from tests.cluster.failover.runs import APART, Run
 
@@ -10,6 +13,30 @@ def test_each_instance_has_its_copies_on_different_nodes():
     run = Run(replicas=3)
     run.await_copies(3)
     assert {frozenset(run.copies(actor)) for actor in run.world.graph.actors} == {frozenset(APART)}
+
+
+def test_a_backup_goes_only_to_a_node_with_the_labels_of_its_instance():
+    with_gpu = Offer((InstanceId("total", 1),), labels=("gpu",))
+    run = Run({**APART, "n3": with_gpu}, requires=["gpu"])
+    run.world.run(5)
+    assert run.copies("total") == ["n3"]
+    run.world.add("n4", Offer(spare=True, labels=("gpu",)))
+    run.world.start("n4")
+    run.await_copies(2)
+    assert run.copies("total") == ["n3", "n4"]
+
+
+def test_a_backup_leaves_the_host_of_its_owner_once_there_is_another():
+    run = Run({"n1": ["read", "double", "total", "out"]}, spares=["n2", "n3"], start=False)
+    world = run.world
+    world.hosts["n2"].settings = replace(world.hosts["n2"].settings, host="n1")
+    world.start("n1")
+    world.start("n2")
+    world.run(5)
+    assert run.copies("total") == ["n1", "n2"]
+    world.start("n3")
+    world.run(5)
+    assert run.copies("total") == ["n1", "n3"]
 
 
 def test_a_backup_has_the_same_rows_as_its_owner():
