@@ -138,7 +138,8 @@ class Losses:
             self._request = None
         if self._request or not self.unreplaced or world.ended():
             return
-        is_automatic = world.failover_seconds < math.inf and not plan.is_stopped
+        is_missed = self.unreplaced.keys().isdisjoint(plan.drained)  # a drained node may be off
+        is_automatic = world.failover_seconds < math.inf and not plan.is_stopped and is_missed
         has_ended = any(host.up and host.node.ending() for host in world.hosts.values())
         if has_ended or not (is_automatic and plan.is_majority(plan.voters.keys() - self.unreplaced.keys())):
             (first, *others), sender = self.unreplaced.values(), world.sender
