@@ -24,6 +24,7 @@ from tests.migration.stored import (
     checkpoints,
     count,
     login,
+    nodes_with,
     records_sent_in_action,
     rescale_phases,
     rows_of,
@@ -90,6 +91,16 @@ def rescaling(old):
     old.hold_totals(run)
     old.iceflow("scale", "/rescaling", "totals", 3, "--state", "state")
     old.wait_until(lambda: rescale_phases(old.directory, "totals")[2:] == [3])  # the new instance is taking keys
+    old.shell.close()
+
+
+def draining(old):
+    """The first instance of `totals` is blocked, and so cannot be handed over. The others of its node can."""
+    run = old.run("rescaling", HOLD="1", PAUSE_AT="70")
+    old.hold_totals(run)
+    (node,) = nodes_with(old.directory, "totals")
+    old.iceflow("drain", "/rescaling", node, "--state", "state")
+    old.wait_until(lambda: all(node not in nodes_with(old.directory, actor) for actor in ("read", "write")))
     old.shell.close()
 
 
@@ -214,7 +225,8 @@ def main(python, *names):
     uri = f"tcp://127.0.0.1:{free_port()}"  # a run stores it, and a socket's path would be this machine's
     with_windows = (windows, windows_program, moving_windows)
     reducing, apps = (reducing_program, reducing_script), (pagerank, closure, reach, merge_sort, components)
-    for make in (under_way, rescaling, program, *with_windows, *reducing, *apps, collections, failed, finished):
+    changing = (under_way, rescaling, draining)
+    for make in (*changing, program, *with_windows, *reducing, *apps, collections, failed, finished):
         if names and make.__name__ not in names:
             continue
         with (

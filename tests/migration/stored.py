@@ -57,6 +57,13 @@ def rescale_phases(directory, actor):
     return [checkpoint["shape"][3] for checkpoint in checkpoints(directory, actor)]
 
 
+def nodes_with(directory, actor, number=1):
+    """Return the names of the nodes that have a store of an instance of an actor."""
+    return sorted(
+        store.parents[2].name for store in directory.glob(f"state/nodes/*/instances/{actor}.*.{number}/store.db")
+    )
+
+
 def records_sent_in_action(directory):
     """Return how many records each unfinished step of a worker program's current action has sent."""
     stores = directory.glob("state/nodes/*/instances/worker.*/store.db")

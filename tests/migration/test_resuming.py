@@ -14,6 +14,7 @@ from tests.migration.stored import (
     RANKING,
     checkpoints,
     count,
+    nodes_with,
     records_sent_in_action,
     rescale_phases,
     unpack,
@@ -49,6 +50,14 @@ def test_a_rescale_under_way_is_completed(shell, tmp_path):
 
     report = resume(shell, jobs["expected_rescaling"]())
     assert len(report["actors"]["totals"]["instances"]) == 3
+
+
+def test_a_drain_under_way_is_completed(shell, tmp_path):
+    jobs = unpack("draining", tmp_path)
+    assert "worker-1" in nodes_with(tmp_path, "totals") and nodes_with(tmp_path, "read") == ["worker-2"]
+
+    report = resume(shell, jobs["expected_rescaling"]())
+    assert len({row["node"] for actor in report["actors"].values() for row in actor["instances"]}) == 1
 
 
 def test_a_worker_program_resumes_in_the_middle_of_an_action(shell, tmp_path):
