@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection
 from functools import partial
+from operator import attrgetter
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -29,6 +30,7 @@ Done: TypeAlias = Callable[[str | None], None]  # is called with the reason for 
 
 OUTVOTED = "another plan was chosen first; try again"
 
+_CHANGES = attrgetter("counts", "rescale", "drained", "stop", "snapshot")  # what a change sets in a plan
 _SURVEY_SECONDS = 4.0  # a node that has not given its status by then counts as down
 _PATIENCE_SECONDS = 4.0  # how long a change is retried that is not possible just yet
 _RETRY_SECONDS = 0.05
@@ -182,8 +184,11 @@ class Coordinator:
             self._waiting.cancel()
 
     def _change(self, actors: list[str], make_plan: Callable[[changes.ClusterView], Plan], done: Done) -> None:
-        """Ask all nodes for their status and whether they could run `actors`. Then issue the plan, or refuse."""
-        network = self._network
+        """Ask all nodes for their status and whether they could run `actors`. Then issue the plan, or refuse.
+
+        Another change may be chosen meanwhile, such as one that was proposed before a restart. This one then yields.
+        """
+        network, before = self._network, _CHANGES(self.plan)
         deadline = network.clock.now() + _PATIENCE_SECONDS
 
         def ask() -> None:
@@ -195,6 +200,9 @@ class Coordinator:
 
         def on_statuses(statuses: Statuses) -> None:
             self._waiting = None
+            if _CHANGES(self.plan) != before:
+                done(OUTVOTED)
+                return
             if self.voting.is_proposing:
                 ask_soon()
                 return
