@@ -57,8 +57,7 @@ def test_the_configs_nodes_place_instances_and_actors_overrides_them(app):
             nodes:
               a: {{actors: [read]}}
               b: {{actors: [square/2]}}
-              c: {{actors: [square/1]}}
-              d: {{actors: [write]}}
+              c: {{actors: [square/1, write]}}
         """)
     )
     a = app.node("a", "--until-done", target=config)
