@@ -200,7 +200,7 @@ class _Process:
         self._exchange, open_envelope = exchange, exchange.open
 
         def open_watched(peer, envelope):
-            if peer.is_local:
+            if peer.is_local and self._clock.alive:
                 self._world.watch.envelopes.on_envelope(envelope)
             open_envelope(peer, envelope)
 

@@ -150,7 +150,7 @@ class Hello:
     def _subject(self) -> tuple[str, str]:
         if self.awaits_replacement:
             return NO_RANK
-        return ("", self._identity.node) if self._rank == NO_RANK and self._heard_at else self._rank
+        return ("", self._identity.node) if self._rank == NO_RANK else self._rank
 
     def _start_asking(self) -> None:
         self._asking = True

@@ -256,7 +256,7 @@ class Hosting:
         on_copied, new_worker = partial(self._on_copied, instance), self._supplier.new_worker
         host = LogHost(self._exchange, worker, new_worker, resources.host.directory, on_copied, on_error)
         commits = CommitLog(host, instance, owner, self._identity.copied.get(instance, 0))
-        opener = StoreOpener(self._membership, instance, resources, commits, duty.skips)
+        opener = StoreOpener(self._membership, instance, resources, commits, duty)
         start = self._run if duty.kind == "run" else self._keep
         return _Task(duty, start(instance, replace(resources, open_store=opener.open), commits), commits)
 

@@ -1,6 +1,5 @@
 """What happens to a store when its owner opens it: it is restored or rebuilt if need be, converted, and checked."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 
 from iceflow.cluster.backups.log import CommitLog
@@ -12,6 +11,7 @@ from iceflow.migration import migrate_instance_store
 from iceflow.model.errors import ConfigError, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.node.checks import check_input
+from iceflow.node.hosting.duties import Duty
 from iceflow.runtime.instance import InstanceResources
 from iceflow.runtime.turn.checkpoint import Checkpoint
 from iceflow.store import Store
@@ -26,9 +26,10 @@ class StoreOpener:
         instance: InstanceId,
         resources: InstanceResources,
         log: CommitLog,
-        skips: Mapping[InstanceId, int],
+        duty: Duty,
     ) -> None:
-        self._id, self._resources, self._log, self._skips = instance, resources, log, skips
+        self._id, self._resources, self._log, self._skips = instance, resources, log, duty.skips
+        self._will_run = duty.kind == "run"  # a node that only keeps the store may lack what the checks need
         self._plan, self._program, self._network = membership.plan, membership.program, membership.network
         self._settings, self._owner = membership.settings, membership.plan.owners[instance]
         self._has_committed_here = instance in membership.identity.started
@@ -38,7 +39,8 @@ class StoreOpener:
         instance, plan, program = self._id, self._plan, self._program
         is_restored = self._is_first and plan.is_restored(instance)
         is_checked = self._settings.enrolled and not is_restored  # `iceflow run` has checked all actors and inputs
-        if self._is_first and not (is_restored or is_checked):
+        needs_checks = self._will_run and not is_checked
+        if self._is_first and needs_checks and not is_restored:
             program.check(instance.actor)
         with ExitStack() as on_failure:
             store = self._log.open(self._restored(on_failure) if is_restored else self._own(on_failure))
@@ -49,7 +51,7 @@ class StoreOpener:
             checkpoint = Checkpoint.load(store)
             if self._has_committed_here and checkpoint is None:
                 raise _emptied(instance)
-            if checkpoint is not None and (self._has_committed_here or is_restored) and not is_checked:
+            if checkpoint is not None and (self._has_committed_here or is_restored) and needs_checks:
                 self._check_inputs(checkpoint)
             on_failure.pop_all()
         return store

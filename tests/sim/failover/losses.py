@@ -111,7 +111,9 @@ class Losses:
         plan, lost = world.plan, {*self.unreplaced, store}
         if plan is None or store in plan.replaced or not (host.node and host.node.membership) or plan.is_stopped:
             return False
-        identities = filter(None, (NodeIdentity.load(machine.store) for machine in world.hosts.values()))
+        identities = [*filter(None, (NodeIdentity.load(machine.store) for machine in world.hosts.values()))]
+        if any(identity.edition != plan.edition_number for identity in identities):
+            return False  # such a node would refuse the new machine's flow
         ballots = [Ballot.decode(identity.ballot) for identity in identities if identity.ballot]
         plans = [plan, *(Plan.decode(b.plan) for b in ballots if b.accepted and b.version > plan.version)]
         members = [
