@@ -11,7 +11,7 @@ from pathlib import Path
 
 from iceflow.cluster.console import connect
 from iceflow.model.errors import IceFlowError
-from tests.support.daemons import Deployment, hosts, until
+from tests.support.daemons import Deployment, until
 
 FLOW = Path(__file__).with_name("draws.py")
 KILLS = int(os.environ.get("ICEFLOW_TEST_KILLS", "3"))
@@ -125,8 +125,8 @@ class Fleet(Deployment):
     def protected(self):
         return self.shows(lambda report: is_protected(report, self.up))
 
-    def taken_over(self):
-        return self.shows(lambda report: set(hosts(report).values()) <= set(self.up))
+    def replaced(self, name):
+        return self.shows(lambda report: name not in report["nodes"])
 
     def finish(self):
         self.outputs.end(self.shows(bool))

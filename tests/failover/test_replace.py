@@ -13,7 +13,7 @@ def test_of_two_nodes_the_one_that_is_left_goes_on_exactly_when_an_admin_says_so
         fleet.lose("a")
         assert "node a is replaced" in fleet.replace("a").exits(0).out
         fleet.outputs.grow()
-        report = fleet.taken_over()
+        report = fleet.replaced("a")
         assert [(one["node"], one["is_automatic"], one["losses"]) for one in report["takeovers"]] == [("a", False, {})]
         assert {problem["kind"] for problem in report["problems"]} == {"under-replicated"}
         fleet.finish_exactly()
@@ -29,7 +29,7 @@ def test_with_one_copy_state_is_given_up_only_with_accept_loss(tmp_path, uri):
         assert hosts(fleet.shows(bool))["add/2"] == "b"
 
         fleet.replace("b", "--accept-loss").exits(0)
-        report = fleet.taken_over()
+        report = fleet.replaced("b")
         assert [(problem["kind"], problem["step"]) for problem in report["problems"]] == [("state-lost", "add")]
         fleet.finish()
     written, drawn = fleet.outputs.rows("out"), fleet.outputs.rows("drawn")
@@ -51,5 +51,5 @@ def test_with_one_copy_an_idle_step_without_state_is_rebuilt_exactly(tmp_path, u
         fleet.lose("b")
         fleet.replace("b").exits(0)
         pause.unlink()
-        assert fleet.taken_over()["problems"] == []
+        assert fleet.replaced("b")["problems"] == []
         fleet.finish_exactly()
