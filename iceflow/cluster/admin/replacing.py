@@ -104,8 +104,7 @@ class Replacement:
     def _attempt(self, statuses: Statuses, make_plan: Callable[[Outage], Plan]) -> None:
         membership, plan, members = self._membership, self._plans.current, usable_members(self._plans)
         has_majority = plan.is_majority(store for store, node in plan.voters.items() if statuses.get(node))
-        usable = {node: status for node, status in statuses.items() if node in members}
-        view = ClusterView(self._plans.graph, plan, members, usable, membership.settings.enrolled)
+        view = ClusterView(self._plans.graph, plan, members, statuses, membership.settings.enrolled)
         try:
             if any(status and status["plan_version"] != plan.version for status in statuses.values()):
                 raise NotYet("the nodes that are up do not have the same plan yet; try again")
@@ -186,7 +185,7 @@ class Replacement:
             able = [b for b in outage.living_backups(instance) if not outage.why_unable(instance, b.node)]
             if able:
                 owners[instance] = take_over(outage, instance, able[0], is_forced=True)
-                losses[instance] = outage.why_inexact(instance, able[0].node) or obstacle
+                losses[instance] = outage.why_inexact(instance, able[0]) or obstacle
             elif outage.living_backups(instance):
                 raise Refused(f"{instance} has a backup, but {obstacle}")
             elif down := [backup.node for backup in backups if backup.is_current and backup.store_id not in self._lost]:

@@ -77,7 +77,7 @@ class ClusterView(NamedTuple):
         names = {member.store_id: node for node, member in self.members.items()}
         placed = {i: names.get(o.heir, o.node) for i, o in owners.items() if i in active or i not in self.plan.owners}
         load, siblings = Counter(placed.values()), Counter(node for i, node in placed.items() if i.actor == actor)
-        others = {node: status for node, status in self.statuses.items() if status and node != leaving}
+        others = {node: status for node in self.members if node != leaving and (status := self.statuses.get(node))}
         up = {node: status for node, status in others.items() if not self.lacks(node, actor)}
         willing = [node for node in up if self.ignores_offers or siblings[node] or self.members[node].offers(actor)]
         unable = {node: why for node in willing if (why := up[node]["unable"].get(actor))}
@@ -205,7 +205,7 @@ def plan_drain(member: Member, to: str | None, view: ClusterView) -> Plan:
         raise Refused(f"node {to!r} is down; start it, or name another node")
     node, plan, owners = member.node, view.plan, dict(view.plan.owners)
     leaving = [instance for instance, owner in plan.owners.items() if owner.node == node]
-    view.require_up(leaving)
+    view.require_up(instance for instance, owner in plan.owners.items() if member.store_id in owner.stores)
     for instance in leaving:
         owners[instance] = _moved(instance, owners, view, to)
     for instance, owner in owners.items():

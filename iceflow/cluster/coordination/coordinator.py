@@ -124,9 +124,7 @@ class Coordinator:
             self.voting.propose(self._completed(plan), lambda has_won: done(None if has_won else OUTVOTED))
 
     def view(self, statuses: Statuses) -> changes.ClusterView:
-        members = self.members
-        statuses = {node: status for node, status in statuses.items() if node in members}
-        return changes.ClusterView(self.plans.graph, self.plan, members, statuses, self._ignores_offers)
+        return changes.ClusterView(self.plans.graph, self.plan, self.members, statuses, self._ignores_offers)
 
     def review(self) -> None:
         """Take the next step of the change that is under way, or begin one that the offers or an upgrade call for."""

@@ -89,7 +89,7 @@ class _BackupPlacer:
             if plan.outcome_of(owner.store_id, flowgraph).copied.get(instance) != last.since:
                 return replace(owner, backups=owner.backups[:-1]) if last.is_leaving else owner
             owner = replace(owner, backups=(*owner.backups[:-1], replace(last, is_current=True)))
-        if owner.handover:
+        if owner.handover or owner.store_id in self._fleet.unresponsive:  # then any backup may be the last copy
             return owner
         if (topped_up := self.topped_up(instance, owner)) is not None:
             return topped_up

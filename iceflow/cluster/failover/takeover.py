@@ -48,14 +48,14 @@ class Outage(NamedTuple):
         why = (self.view.statuses[node] or {})["unable"].get(instance.actor)
         return f"node {node!r} could not run it: {why}" if why else None
 
-    def why_inexact(self, instance: InstanceId, node: str) -> str | None:
+    def why_inexact(self, instance: InstanceId, backup: Backup) -> str | None:
         """Say why a node that has all of an instance's commits might still not go on exactly."""
         if not self.has_work(instance):
             return None
         if why := self.program.actors[instance.actor].why_no_takeover():
             return why
         old = self.flowgraph.members[self.view.plan.owners[instance].store_id]
-        new = self.view.members[node]
+        new, node = self.flowgraph.members[backup.store_id], backup.node
         if new.views is None:
             return f"node {node!r} has yet to look at its files"
         if new.views.get(instance.actor) != (old.views or {}).get(instance.actor):
@@ -77,7 +77,7 @@ def exact_takeovers(outage: Outage) -> tuple[dict[InstanceId, Owner], dict[Insta
     for instance in outage.orphans:
         obstacles[instance] = "it has no backup that is current and up"
         for backup in outage.living_backups(instance):
-            if why := outage.why_unable(instance, backup.node) or outage.why_inexact(instance, backup.node):
+            if why := outage.why_unable(instance, backup.node) or outage.why_inexact(instance, backup):
                 obstacles[instance] = why
             else:
                 owners[instance] = take_over(outage, instance, backup)
@@ -114,7 +114,9 @@ def with_new_owners(
         takeovers.append(Takeover(node, now, losses is None, {str(i): to for i, to in moved.items()}, lost))
     snapshot = None if plan.is_pinning else plan.snapshot  # a store that has been pinned may be one of the lost
     kept = (*(old for old in takeovers[:-_KEPT_TAKEOVERS] if old.losses), *takeovers[-_KEPT_TAKEOVERS:])
-    return replace(plan, owners={**plan.owners, **owners}, takeovers=kept, snapshot=snapshot)
+    heirs = {owner.store_id for owner in owners.values()}  # if one is being drained, that is called off
+    drained = {store: starts for store, starts in plan.drained.items() if store not in heirs}
+    return replace(plan, owners={**plan.owners, **owners}, takeovers=kept, snapshot=snapshot, drained=drained)
 
 
 def with_replaced(plan: Plan, lost: Collection[str]) -> Plan:

@@ -233,13 +233,17 @@ class Membership:
             self._leave_role()
             self.succession.review(has_ended=self._has_ended())
             return
-        stores = (store for owner in self.plan.owners.values() for store in (*owner.stores, owner.heir) if store)
-        if self.coordinator is None and all(store in self.flowgraph.members for store in stores):
+        if self.coordinator is None and self._knows_all_holders():
             self._take_role()
         if self.failover is not None:
             self.failover.review()
         if self.coordinator is not None:
             self.coordinator.review()
+
+    def _knows_all_holders(self) -> bool:
+        """A plan can arrive before the entries of the members that it names."""
+        stores = (store for owner in self.plan.owners.values() for store in (*owner.stores, owner.heir) if store)
+        return all(store in self.flowgraph.members for store in stores)
 
     def _follow_replacement(self) -> bool:
         """If the plan has given this node up, become a spare. Return False if another node has taken its name."""
@@ -270,6 +274,7 @@ class Membership:
         self.resumption.review(self.flowgraph)
         if self.coordinator is not None and not self.plans.is_coordinator:
             log.info("node %r is the coordinator from now on", me.coordinator)
+        if not (self.plans.is_coordinator and self._knows_all_holders()):
             self._leave_role()
         if not self._follow_replacement():
             return

@@ -20,6 +20,26 @@ def test_a_backup_takes_over_from_a_destroyed_node_within_the_failover_time_and_
     assert [(takeover.node, takeover.is_automatic) for takeover in run.world.plan.takeovers] == [(node, True)]
 
 
+def test_a_backup_on_a_node_that_is_being_drained_takes_over_too():
+    run = Run(spares=["n4"])
+    run.await_copies(2)
+    run.pass_through()
+    owner, backup = run.copies("total")
+    run.world.request("drain", backup)
+    run.world.run_until(lambda: run.world.plan.drained)
+    run.lose(owner)
+    run.pass_through()
+
+
+def test_a_drain_does_not_take_away_the_backup_of_an_instance_whose_node_is_down():
+    run = Run(failover=math.inf)
+    run.await_copies(2)
+    owner, backup = run.copies("total")
+    run.lose(owner)
+    assert run.world.carry_out("drain", backup).startswith(f"node {owner!r} is down")
+    assert run.copies("total") == [owner, backup]
+
+
 def test_a_node_that_restarts_in_time_keeps_its_instances():
     run = Run()
     run.world.restart("n3", FAILOVER / 2)
