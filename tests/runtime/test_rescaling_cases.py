@@ -274,7 +274,7 @@ def test_state_of_many_parts_with_values_changed_in_place_is_drained_there_and_b
     assert sorted(sink.records) == sorted(sums)
 
 
-def test_a_node_that_was_down_through_two_successions_takes_up_the_latest_plan():
+def test_a_node_that_was_down_through_two_changes_of_coordinator_takes_up_the_latest_plan():
     nodes = {"first": ["read"], "second": ["a"], "third": ["b"], "zeta": ["out"]}
     world, source, sink = started(lambda n: n.map(int, name="a").map(int, name="b"), setting={"nodes": nodes})
     world.crash("zeta")

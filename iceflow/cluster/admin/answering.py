@@ -53,7 +53,7 @@ class RequestServer:
             self._replace(request, signed, interest, answer)
         elif coordinator is None or request.verb == "replace":
             if coordinator is None:
-                membership.succession.note_wanted()
+                membership.candidacy.note_wanted()
             interest.reply(self._sign(interest.name, request))
         else:
             self._coordinate(coordinator, request, signer, interest, answer)
@@ -61,7 +61,7 @@ class RequestServer:
     def _decides(self, request: AdminRequest) -> bool:
         membership = self._membership
         is_last_resort = (
-            membership.succession.contact == membership.identity.node and not membership.liveness.has_majority
+            membership.candidacy.contact == membership.identity.node and not membership.liveness.has_majority
         )
         return membership.coordinator is not None or (request.verb == "replace" and is_last_resort)
 
@@ -124,7 +124,7 @@ class RequestServer:
         encrypted: bytes | None = None,
     ) -> bytes:
         membership, plan = self._membership, self._membership.plan
-        reply = AdminReply(membership.succession.contact, granted=granted, refused=refused, encrypted_reason=encrypted)
+        reply = AdminReply(membership.candidacy.contact, granted=granted, refused=refused, encrypted_reason=encrypted)
         if granted is not None or self._decides(request):
             reply.version = plan.version
         if (coordinator := membership.coordinator) is not None:

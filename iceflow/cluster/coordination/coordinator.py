@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from iceflow.cluster.coordination import changes
 from iceflow.cluster.coordination.copies import Fleet, with_copies, with_voters
 from iceflow.cluster.coordination.counts import CountFollower
-from iceflow.cluster.coordination.granting import Founding, Granter
+from iceflow.cluster.coordination.granting import Deployment, Granter
 from iceflow.cluster.coordination.pinning import Pinner
 from iceflow.cluster.coordination.stopping import Stopper, plan_stop
 from iceflow.cluster.flowgraph.document import Member, Outcome
@@ -62,16 +62,18 @@ class Coordinator:
     `unresponsive` has the stores whose nodes are known not to answer, and is a live view.
     """
 
-    def __init__(self, plans: PlanTracker, voting: Voting, founding: Founding, unresponsive: Collection[str]) -> None:
+    def __init__(
+        self, plans: PlanTracker, voting: Voting, deployment: Deployment, unresponsive: Collection[str]
+    ) -> None:
         self.plans, self.voting = plans, voting
         self._network = network = plans.replica.network
-        self._ignores_offers = founding.is_enrolled
+        self._ignores_offers = deployment.is_enrolled
         self._unresponsive = unresponsive
         self._reviewing = Alarm(network.clock, self.review)
         self._waiting: Survey | Alarm | None = None  # a change waits for the nodes' statuses, or to ask for them again
         self._next_move_at = network.clock.now()
         self._why_not_moved: str | None = None  # as it was last logged
-        self._granter = Granter(plans, founding, self._reviewing)
+        self._granter = Granter(plans, deployment, self._reviewing)
         self.stopper = Stopper(plans, self.issue)
         self._pinner = Pinner(plans, self.issue, self._reviewing)
         self.counts = CountFollower(plans, self.issue, self._change, self._reviewing)

@@ -14,7 +14,7 @@ from iceflow.net.clock import Alarm
 _GRANT_SECONDS, _LONGEST_GRANT_SECONDS = 0.002, 1.0
 
 
-class Founding(NamedTuple):
+class Deployment(NamedTuple):
     """What the coordinator has been told about the nodes of its run. See `Settings`."""
 
     reserved: Mapping[InstanceId, str]
@@ -25,8 +25,8 @@ class Founding(NamedTuple):
 class Granter:
     """`reviewing` leads to another call of `next_grants`."""
 
-    def __init__(self, plans: PlanTracker, founding: Founding, reviewing: Alarm) -> None:
-        self._plans, self._founding, self._reviewing = plans, founding, reviewing
+    def __init__(self, plans: PlanTracker, deployment: Deployment, reviewing: Alarm) -> None:
+        self._plans, self._deployment, self._reviewing = plans, deployment, reviewing
         self._clock = plans.replica.network.clock
         self._member_count = 0
         self._last_joined_at = self._next_grant_at = self._clock.now()
@@ -44,7 +44,7 @@ class Granter:
         graph = plans.placeable
         offers = with_further_instances(plans.graph, graph, {node: member.offer for node, member in members.items()})
         granted = {instance: owner.node for instance, owner in plans.current.owners.items()}
-        grants = new_grants(graph, offers, granted, self._founding.reserved, quiet_seconds=quiet)
+        grants = new_grants(graph, offers, granted, self._deployment.reserved, quiet_seconds=quiet)
         if 0 < len(grants) < len(plans.unplaced) and now < self._next_grant_at:
             self._reviewing.within(self._next_grant_at - now + 0.001)
             return {}
@@ -54,7 +54,7 @@ class Granter:
 
     def _may_begin(self, members: Mapping[str, Member], quiet_seconds: float) -> bool:
         """Of two runs, only one can have most of the named nodes. A run with backups also waits a while for those."""
-        named, reserved = set(self._founding.named_nodes), self._founding.reserved
+        named, reserved = set(self._deployment.named_nodes), self._deployment.reserved
         if named and 2 * len(named & members.keys()) <= len(named):
             return False
         copies = max((count for member in members.values() for count in member.replicas.values()), default=1)

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from iceflow.cluster.access import NodeServices
 from iceflow.cluster.coordination.coordinator import Coordinator
 from iceflow.cluster.coordination.counts import digest_of_limits
-from iceflow.cluster.coordination.granting import Founding
+from iceflow.cluster.coordination.granting import Deployment
+from iceflow.cluster.failover.candidacy import Candidacy
 from iceflow.cluster.failover.liveness import Liveness
-from iceflow.cluster.failover.succession import Succession
 from iceflow.cluster.failover.watch import FailoverWatch
 from iceflow.cluster.flowgraph.document import Member, Offer, encode_inputs
 from iceflow.cluster.flowgraph.identity import NodeIdentity
@@ -100,7 +100,7 @@ class Membership:
         self.readiness = FlowReadiness(self.plans)
         self.liveness = Liveness(self.plans, settings.failover_seconds, self.review_soon)
         self.voting = Voting(self.plans, self.liveness)
-        self.succession = Succession(self.plans, self.voting, self.liveness)
+        self.candidacy = Candidacy(self.plans, self.voting, self.liveness)
 
     @property
     def plan(self) -> Plan:
@@ -159,7 +159,7 @@ class Membership:
         self._closed = True
         self._reviewing.cancel()
         self.resumption.close()
-        for part in (self.plans, self.voting, self.liveness, self.succession, self._role):
+        for part in (self.plans, self.voting, self.liveness, self.candidacy, self._role):
             part.close()
         self._replica.close()
 
@@ -189,8 +189,8 @@ class Membership:
 
     def _take_role(self) -> None:
         settings, plans = self.settings, self.plans
-        founding = Founding(settings.reserved, settings.named_nodes, is_enrolled=settings.enrolled)
-        self.coordinator = coordinator = Coordinator(plans, self.voting, founding, self.liveness.unresponsive)
+        deployment = Deployment(settings.reserved, settings.named_nodes, is_enrolled=settings.enrolled)
+        self.coordinator = coordinator = Coordinator(plans, self.voting, deployment, self.liveness.unresponsive)
         self.failover = FailoverWatch(coordinator, self.liveness, self.program, self._has_ended)
         self._role.callback(coordinator.close)
         self._role.callback(self.failover.close)
@@ -231,7 +231,7 @@ class Membership:
         self.endings.note_unheard(self.liveness.lost_backups())
         if not self.plans.is_coordinator:
             self._leave_role()
-            self.succession.review(has_ended=self._has_ended())
+            self.candidacy.review(has_ended=self._has_ended())
             return
         if self.coordinator is None and self._knows_all_holders():
             self._take_role()

@@ -16,7 +16,7 @@ _WANTED_SECONDS = 8.0  # after an admin's request
 _TURN_SECONDS = 0.5  # each voter leaves this much time to the one before it
 
 
-class Succession:
+class Candidacy:
     """Stands when the coordinator is lost or, if an admin is waiting, as soon as that is unresponsive."""
 
     def __init__(self, plans: PlanTracker, voting: Voting, liveness: Liveness) -> None:
