@@ -37,7 +37,7 @@ log = logging.getLogger("iceflow")
 _Stop: TypeAlias = Callable[[Callable[[], None]], None]  # stops a task, and then calls its argument
 
 _RETRY_SECONDS = 1.0  # before an instance that has been taken over tries again to reach its data
-_NEWS_SECONDS = 3.0  # a store may seem outdated because its node has been replaced, and has yet to hear of that
+_NEWS_SECONDS = 3.0  # an instance may fail because its node has been replaced, and has yet to hear of that
 
 
 class InstanceSupplier(Protocol):
@@ -152,10 +152,17 @@ class Hosting:
             self._halt(instance, error)
         elif self._is_taken_over(instance) and not isinstance(error, StoreError):
             self._wait_for_data(instance, str(explain(error, instance, self._identity.node)[0]))
-        elif isinstance(error, OutdatedStore) and len(self._membership.nodes) > 1:
+        elif self._may_have_been_replaced(instance, error):
             self._membership.network.clock.call_later(_NEWS_SECONDS, partial(task.commits.confirm, halt))
         else:
             task.commits.confirm(halt)
+
+    def _may_have_been_replaced(self, instance: InstanceId, error: BaseException) -> bool:
+        """Whether an error could come from a successor's work, as when a sink that resumes finds its file locked."""
+        running, membership = self.instances.get(instance), self._membership
+        is_resuming = running is not None and instance in self._identity.started and not running.start_gate.has_started
+        is_suspect = isinstance(error, OutdatedStore) or (is_resuming and not membership.settings.enrolled)
+        return is_suspect and len(membership.nodes) > 1
 
     def _is_taken_over(self, instance: InstanceId) -> bool:
         """Whether an instance has come here without its files, and has yet to get through its first turn."""
