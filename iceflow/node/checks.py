@@ -34,7 +34,7 @@ class ActorChecks:
         self._program = program
         self._new_worker = new_worker
         self._halt = halt
-        self._worker: Worker | None = None
+        self._workers: dict[str, Worker] = {}
         self._closed = False
 
     def require(self, actors: Sequence[str], passed: Callable[[], None], *, will_run: bool) -> None:
@@ -55,13 +55,20 @@ class ActorChecks:
         self._submit(lambda: {actor: why for actor in actors if (why := self._why_unable(actor))}, done)
 
     def find_views(self, done: Callable[[dict[str, str]], None], actors: Sequence[str]) -> None:
-        """Call `done` with this host's view of each of `actors` that uses outside data."""
-        self._submit(lambda: {name: view for name in actors if (view := view_of(self._program.actors[name]))}, done)
+        """Call `done` with this host's view of each of `actors` that uses outside data.
+
+        This may read large files, so it has a thread of its own. A takeover waits for `explain`, and only briefly.
+        """
+
+        def find() -> dict[str, str]:
+            return {name: view for name in actors if (view := view_of(self._program.actors[name]))}
+
+        self._submit(find, done, "views")
 
     def close(self) -> None:
         self._closed = True
-        if self._worker is not None:
-            self._worker.close()
+        for worker in self._workers.values():
+            worker.close()
 
     def _why_unable(self, actor: str) -> str | None:
         try:
@@ -71,9 +78,10 @@ class ActorChecks:
             return str(error)[:_MAX_REASON_CHARACTERS] or type(error).__name__
         return None
 
-    def _submit(self, job: Callable[[], T], done: Callable[[T], None]) -> None:
-        self._worker = self._worker or self._new_worker("check")
-        self._worker.submit(job, lambda result: None if self._closed else done(result), self._on_failed)
+    def _submit(self, job: Callable[[], T], done: Callable[[T], None], thread: str = "check") -> None:
+        if thread not in self._workers:
+            self._workers[thread] = self._new_worker(thread)
+        self._workers[thread].submit(job, lambda result: None if self._closed else done(result), self._on_failed)
 
     def _on_failed(self, error: BaseException) -> None:
         if not isinstance(error, IceFlowError):

@@ -309,11 +309,16 @@ class Node:
 
     def _look_at_outside_data(self) -> None:
         """In a run with backups, publish this host's views. The nodes of an `iceflow run` all have the same."""
-        membership, now = self.membership, self.endpoint.clock.now()
-        if membership is not None and membership.plan.replicas and now >= self._views_due_at:
-            self._views_due_at = now + _VIEW_SECONDS
+
+        def on_found(membership: Membership, views: dict[str, str]) -> None:
+            self._views_due_at = clock.now() + _VIEW_SECONDS
+            membership.note_views(views)
+
+        membership, clock = self.membership, self.endpoint.clock
+        if membership is not None and membership.plan.replicas and clock.now() >= self._views_due_at:
+            self._views_due_at = math.inf
             actors = [] if self.settings.enrolled else self._with_labels_here(list(self.graph.actors))
-            self._checks.find_views(membership.note_views, actors)
+            self._checks.find_views(partial(on_found, membership), actors)
 
     def _with_labels_here(self, actors: list[str]) -> list[str]:
         """Leave out the actors whose labels this node lacks. Not even their `check` may run on it."""

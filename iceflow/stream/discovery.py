@@ -59,7 +59,7 @@ class ActorLocation(Answer):
     run: Count
     hosts: list[str]  # the node of each instance
     outputs: list[str]  # the names of the actor's public outputs; a sink has none
-    former_hosts: list[str] = msgspec.field(default_factory=list)  # the nodes that have ever been drained
+    former_hosts: list[str] = msgspec.field(default_factory=list)  # see `RunNetwork.former_hosts`
 
 
 A = TypeVar("A", bound=Answer)

@@ -93,7 +93,7 @@ def test_a_ballot_keeps_its_bytes_and_holds_a_plan_if_it_has_accepted_one():
 
 def test_an_outcome_keeps_its_bytes_and_may_lack_its_losses():
     outcome = Outcome({COUNT: 2}, failures={"id": "it broke"}, seen=["id"])
-    later = {"copied": [], "unheard": [], "losses": [], "edition": 0, "pinned": 0}
+    later = {"copied": [], "taken_over": [], "unheard": [], "losses": [], "edition": 0, "pinned": 0}
     assert outcome.encode() == msgpack.packb(OUTCOME | later)
     assert Outcome.decode(msgpack.packb(OUTCOME)) == outcome
 

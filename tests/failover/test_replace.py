@@ -25,7 +25,7 @@ def test_with_one_copy_state_is_given_up_only_with_accept_loss(tmp_path, uri):
         fleet.shows(lambda report: all(row["records_out"] > 1000 for row in report["actors"]["add"]["instances"]))
         fleet.lose("b")
         refusal = fleet.replace("b").exits(1).log
-        assert "--accept-loss" in refusal and "add/2: its state, made from" in refusal
+        assert "--accept-loss" in refusal and "add/2: its state, made from at least" in refusal
         assert hosts(fleet.shows(bool))["add/2"] == "b"
 
         fleet.replace("b", "--accept-loss").exits(0)

@@ -13,7 +13,7 @@ from iceflow.cluster.plan.owners import Backup, Owner
 from iceflow.cluster.transfer.fetching import PartFetcher
 from iceflow.cluster.transfer.parts import store_part
 from iceflow.codec.messages import decode
-from iceflow.model.errors import StoreError
+from iceflow.model.errors import Malformed, StoreError
 from iceflow.model.graph import InstanceId
 from iceflow.net.fetching.content_keys import KeyFetcher
 from iceflow.net.fetching.packets import PacketFetcher
@@ -228,7 +228,12 @@ class BackupFollower(ReaderEnd):
 
     def _write(self, ready: list[tuple[bytes, bytes | None]]) -> None:
         for payload, secret in ready:
-            self._opened.write(decode_changes(payload if secret is None else decrypt(secret, payload)))
+            try:
+                changes = decode_changes(payload if secret is None else decrypt(secret, payload))
+            except Malformed as error:
+                what = f"a commit of {self.remote} from node {self._owner_node!r}"
+                raise StoreError(f"{what} cannot be read, so this node cannot be its backup: {error}") from None
+            self._opened.write(changes)
         self._opened.flush()
 
 

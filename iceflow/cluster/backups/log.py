@@ -57,6 +57,7 @@ class CommitLog:
         self._keys = KeyMaker(network.trust) if network.trust.encrypts else None
         self._store: RecordingStore | None = None
         self._written: deque[SealedCommits] = deque()  # the worker adds to this
+        self._sealed_bytes = 0
         self._kept: list[SealedCommits] = []
         self._feeds: list[BackupFeed] = []  # in the order of the plan
         self._on_safe: Callable[[], None] | None = None  # from `start` until `close`
@@ -86,8 +87,9 @@ class CommitLog:
         if self._keys is not None:
             key = self._keys.use()
             payload, key_id = encrypt(key.secret, payload, self._keys.entropy), key.id
-        now = self._network.clock.now()
-        self._written.append(SealedCommits(after, number, payload, sha256(payload).digest(), key_id, now))
+        now, digest = self._network.clock.now(), sha256(payload).digest()
+        self._written.append(SealedCommits(after, number, payload, digest, key_id, now, self._sealed_bytes))
+        self._sealed_bytes += len(payload)
 
     def _pin(self, store: RecordingStore, kind: str) -> tuple[int, PinnedStore]:
         if kind == "files":
@@ -191,8 +193,8 @@ class CommitLog:
         return commits, BackupEntry("commits", self._token, commits.after, segments, commits.digest, commits.key_id)
 
     def bytes_between(self, after: int, number: int) -> int:
-        kept = self._kept[self._index_after(after) : self._index_after(number)]
-        return sum(len(commits.payload) for commits in kept)
+        kept, first, last = self._kept, self._index_after(after), self._index_after(number) - 1
+        return kept[last].bytes_before + len(kept[last].payload) - kept[first].bytes_before if first <= last else 0
 
     def _advance(self, store: RecordingStore, on_safe: Callable[[], None]) -> None:
         limit = safe = self._flushed

@@ -40,6 +40,7 @@ class SealedCommits(NamedTuple):
     digest: bytes
     key_id: bytes | None
     written_at: float
+    bytes_before: int  # of all earlier payloads of this log
 
 
 def stream_to(backup: Backup, instance: InstanceId, generation: int) -> StreamId:

@@ -84,7 +84,11 @@ class _BackupPlacer:
     def advanced(self, instance: InstanceId, owner: Owner) -> Owner:
         plan, flowgraph = self._plan, self._fleet.flowgraph
         if (heir := owner.backup_on(owner.heir)) is not None and plan.has_been_received(instance, flowgraph):
-            return promoted(owner, heir, (other for other in owner.backups if other is not heir), "")
+            moved = promoted(owner, heir, (other for other in owner.backups if other is not heir), "")
+            if owner.origin and plan.outcome_of(owner.store_id, flowgraph).taken_over.get(instance) != owner.generation:
+                # It has not got through a turn since its takeover, and a move does not bring its files back.
+                return replace(moved, origin=owner.origin, former_store=owner.former_store)
+            return moved
         if owner.backups and not (last := owner.backups[-1]).is_current:
             if plan.outcome_of(owner.store_id, flowgraph).copied.get(instance) != last.since:
                 return replace(owner, backups=owner.backups[:-1]) if last.is_leaving else owner

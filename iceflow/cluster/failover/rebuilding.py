@@ -32,7 +32,7 @@ class Rebuilder:
         self._rebuilds: dict[InstanceId, Rebuild] = {}
         self._number = first_number_after_loss(self._plan.version + 1)
         for answer in evidence:
-            self._neighbours |= answer.neighbours
+            self._neighbours |= {i: n for i, n in answer.neighbours.items() if self._notes.keys() <= n.consumed.keys()}
             for instance, note in answer.notes.items():
                 if instance in self._notes and note.generation == self._plan.owners[instance].generation:
                     self._notes[instance] = max(self._notes[instance], note, key=lambda one: one.records_in)
@@ -137,14 +137,17 @@ class Rebuilder:
             return "its position, so it would begin again as in a new run, and its unsent output"
         if isinstance(actor, SinkActor):
             return "its position, so its output may lack or repeat records"
-        if has_same_counts and (note.generation or spec.built_in):
+        is_stateless = keeps_no_state(self._graph, instance.actor)
+        if has_same_counts and (note.generation or (spec.built_in and is_stateless)):
             return None
-        if keeps_no_state(self._graph, instance.actor):
+        if is_stateless:
             records = some(max(sum(taken.values()) - sum(note.taken.values()), 0), "record")
             return (
                 f"the output that it had under way, or that may be repeated; it had taken {records} since it was idle"
             )
-        return f"its state, made from {some(sum(taken.values()), 'record')}, and the output that it had under way"
+        # The counts of a stream begin again with an upgrade or a rebuild, while the state stays.
+        size = f", made from at least {some(sum(taken.values()), 'record')}," if taken else ""
+        return f"its state{size} and the output that it had under way"
 
     def _counted_by_neighbours(self, instance: InstanceId) -> tuple[dict[InstanceId, int], dict[InstanceId, int]]:
         """Return what the others say that it had taken and sent. The note stands for one that is lost too."""

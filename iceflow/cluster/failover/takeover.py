@@ -56,6 +56,8 @@ class Outage(NamedTuple):
             return why
         old = self.flowgraph.members[self.view.plan.owners[instance].store_id]
         new, node = self.flowgraph.members[backup.store_id], backup.node
+        if old.views is not None and instance.actor not in old.views:  # any host will do
+            return None
         if new.views is None:
             return f"node {node!r} has yet to look at its files"
         if new.views.get(instance.actor) != (old.views or {}).get(instance.actor):

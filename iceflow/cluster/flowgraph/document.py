@@ -31,7 +31,7 @@ from iceflow.codec.messages import WIRE_FORMAT, Count, Message, decode, encode
 from iceflow.model.errors import ConfigError, Malformed
 from iceflow.model.graph import Graph, InstanceId
 from iceflow.model.labels import Labels
-from iceflow.model.limits import MAX_INSTANCES
+from iceflow.model.limits import MAX_INSTANCES, MAX_REPLICAS
 from iceflow.model.resuming.fingerprint import Fingerprint
 from iceflow.model.resuming.input_digests import InputDigest, InputDigests
 from iceflow.net.security.keys import check_node
@@ -39,12 +39,13 @@ from iceflow.net.security.signing import Trust
 from iceflow.runtime.actors.problems import LossRow
 
 InstanceCount: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=MAX_INSTANCES)]
+CopyCount: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=MAX_REPLICAS)]
 LossRows: TypeAlias = list[tuple[str, str, Count, str]]  # each is a `LossRow`
 _InstanceRow: TypeAlias = tuple[str, Count]  # an `InstanceId`
 
 MAX_STORE_CHARACTERS = 64
 # The fields of `Outcome` that are sent as lists of pairs.
-_BY_INSTANCE = ("finished", "settled", "received", "copied", "losses")
+_BY_INSTANCE = ("finished", "settled", "received", "copied", "taken_over", "losses")
 
 
 def read_node(name: str) -> str:
@@ -109,7 +110,7 @@ class Member(Message):
     labels: Labels = ()  # likewise
     counts: bytes = b""  # a digest of the numbers of instances that its flow asks for
     vote: Vote | None = None
-    replicas: dict[str, Count] = msgspec.field(default_factory=dict)  # that its flow asks for, where that is not 1
+    replicas: dict[str, CopyCount] = msgspec.field(default_factory=dict)  # that its flow asks for, where that is not 1
     host: str = ""  # equal for the nodes of one machine
     views: dict[str, str] | None = None  # by actor, which outside data it would use, once it knows; see `io.views`
     returned: Count = 0  # its entry in `Plan.replaced`, once it has heard of that
@@ -135,6 +136,7 @@ class Outcome:
     settled: dict[InstanceId, int] = field(default_factory=dict)  # the version of the last rescale that it completed
     received: dict[InstanceId, int] = field(default_factory=dict)  # the last `Owner.handover` to this node
     copied: dict[InstanceId, int] = field(default_factory=dict)  # the `since` of the last backup that became current
+    taken_over: dict[InstanceId, int] = field(default_factory=dict)  # see `NodeIdentity.taken_over`
     unheard: list[str] = field(default_factory=list)  # the stores of backups that this node has lost touch with
     failures: dict[str, str] = field(default_factory=dict)  # the messages of this node's failures, by a random id
     dismissed: list[str] = field(default_factory=list)  # the ids of failures after which this node was restarted
@@ -164,6 +166,7 @@ class _OutcomeMessage(Message):
     dismissed: list[str]
     seen: list[str]
     copied: list[tuple[_InstanceRow, Count]] = msgspec.field(default_factory=list)
+    taken_over: list[tuple[_InstanceRow, Count]] = msgspec.field(default_factory=list)
     unheard: list[str] = msgspec.field(default_factory=list)
     losses: list[tuple[_InstanceRow, LossRows]] = msgspec.field(default_factory=list)
     edition: Count = 0

@@ -88,9 +88,10 @@ class Endings:
         self._write()
 
     def note_copies(self) -> None:
-        """Publish which instances have been handed over to this node, and which of its backups have become current."""
+        """Publish which instances have been handed over or taken over here, and which backups have become current."""
         identity = self._replica.identity
         self._own.received, self._own.copied = dict(identity.received), dict(identity.copied)
+        self._own.taken_over = dict(identity.taken_over)
         self._write()
 
     def note_unheard(self, stores: list[str]) -> None:

@@ -224,7 +224,7 @@ class Hello:
         is_taken = identity.node in (answer.coordinator, *members)
         if refusal := self._why_not_join(answer.node, state):
             self._services.halt(ConfigError(refusal))
-        elif is_taken and plan.replicas:
+        elif is_taken and any(member.replicas for member in all_members):
             self.awaits_replacement, self._patience = True, _PATIENCE_SECONDS
             self._busy_until = self._quiet_until = self._endpoint.clock.now() + _SEARCH_SECONDS
         elif is_taken:

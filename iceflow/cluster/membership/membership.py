@@ -286,8 +286,9 @@ class Membership:
             if newly_elsewhere and not self.settings.enrolled and instance in (self.settings.offer.listed or ()):
                 log.warning("%s is granted to node %r, so it does not run here", instance, owner.node)
             network.place(instance, owner.node)
-        drained = {member.node for member in self.flowgraph.members.values() if member.store_id in self.plan.drained}
-        network.former_hosts = sorted(drained | {takeover.node for takeover in self.plan.takeovers})
+        left = {*self.plan.drained, *self.plan.replaced, *(owner.former_store for owner in self.plan.owners.values())}
+        former = {member.node for member in self.flowgraph.members.values() if member.store_id in left}
+        network.former_hosts = sorted(former | {takeover.node for takeover in self.plan.takeovers})
         self._on_change()  # at once, so that new instances here reserve their names before anyone asks for them
         self.review_soon()
 

@@ -7,7 +7,7 @@ the voters of the version before; see `voting`.
 from collections.abc import Iterable, Mapping
 from typing import Self
 
-from iceflow.cluster.flowgraph.document import Flowgraph, InstanceCount, Member, Outcome, read_node
+from iceflow.cluster.flowgraph.document import CopyCount, Flowgraph, InstanceCount, Member, Outcome, read_node
 from iceflow.cluster.plan.operations import Edition, Restored, SnapshotOrder, Stop
 from iceflow.cluster.plan.owners import Owner, Takeover
 from iceflow.codec.messages import Count, Message, decode, encode
@@ -27,7 +27,7 @@ class Plan(Message):
     coordinator: str = ""  # the voter that proposes plans for as long as the others hear it
     # The nodes that choose the next plan, by store. A run's first plan has none, and is left to the node that began it.
     voters: Mapping[str, str] = {}
-    replicas: Mapping[str, Count] = {}  # the number of copies, for each actor that is to have more than one
+    replicas: Mapping[str, CopyCount] = {}  # the number of copies, for each actor that is to have more than one
     rescale: Rescale | None = None  # the rescale that is under way
     pinned: tuple[str, ...] = ()  # the actors whose count an admin has set, which the autoscaler leaves alone
     drained: Mapping[str, Count] = {}  # by store: `Member.starts` when the node was drained
@@ -132,4 +132,6 @@ class Plan(Message):
             raise Malformed("a plan for an instance that cannot exist")
         if any(owner.handover and not owner.heir for owner in plan.owners.values()):
             raise Malformed("a plan that hands an instance over to nobody")
+        if any(len(owner.stores) <= len(owner.backups) for owner in plan.owners.values()):
+            raise Malformed("a plan with two copies of an instance in one store")
         return plan

@@ -136,7 +136,7 @@ class Hosting:
         if self._is_taken_over(instance) and self.instances[instance].start_gate.has_started:
             self._identity.taken_over[instance] = self._tasks[instance].duty.generation
             self.obstacles.pop(instance, None)
-            self._commit()
+            self._publish_copies()
         if self._membership.readiness.is_awaited:
             self._membership.review_soon()
 

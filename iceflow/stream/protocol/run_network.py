@@ -38,7 +38,7 @@ class RunNetwork:
         self.document_keys = KeyMaker(trust)  # encrypt the documents that this node serves; never stored
         self.hosts: dict[InstanceId, str | None] = {}  # None: the host is unknown, and any key holder may sign
         self.nodes: set[str | None] = set()  # all that have ever been hosts
-        self.former_hosts: list[str] = []  # the nodes that have ever been drained; caches may hold their packets
+        self.former_hosts: list[str] = []  # the nodes that were drained or taken over; caches may hold their packets
         self.placement_watchers: list[Callable[[InstanceId, str | None], None]] = []
         self._hints: dict[InstanceId, Name | None] = {}
         self._waiting: dict[InstanceId, list[Callable[[], None]]] = {}

@@ -80,7 +80,7 @@ def test_lost_state_is_named_and_is_given_up_only_with_accept_loss():
     run.world.run(1)
     run.lose("n3")
     refusal = run.replace("n3")
-    assert "--accept-loss" in refusal and "total/1: its state, made from 40 records" in refusal
+    assert "--accept-loss" in refusal and "total/1: its state, made from at least 40 records" in refusal
     assert run.owner("total").node == "n3"
     assert run.replace("n3", accept_loss=True) is None
     assert list(run.world.plan.takeovers[-1].losses) == ["total/1"]
@@ -88,6 +88,12 @@ def test_lost_state_is_named_and_is_given_up_only_with_accept_loss():
     run.feed(1)
     run.leave_out_the_lost()
     assert run.finish() == sorted([*before, (0, 80)])
+
+
+def test_state_counts_as_lost_even_where_its_neighbours_have_counted_no_record():
+    run = with_one_copy()
+    run.lose("n3")
+    assert "total/1: its state and the output that it had under way" in run.replace("n3")
 
 
 def test_a_lost_source_and_sink_need_accept_loss_and_begin_again():

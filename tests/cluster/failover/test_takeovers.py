@@ -5,7 +5,9 @@ import math
 import pytest
 from msgspec.structs import replace
 
+from iceflow.runtime.turn.runner import TurnRunner
 from tests.cluster.failover.runs import APART, FAILOVER, Run
+from tests.sim.process import SimWorker
 
 
 @pytest.mark.parametrize("keys", [False, True])
@@ -38,6 +40,43 @@ def test_a_drain_does_not_take_away_the_backup_of_an_instance_whose_node_is_down
     run.lose(owner)
     assert run.world.carry_out("drain", backup).startswith(f"node {owner!r} is down")
     assert run.copies("total") == [owner, backup]
+
+
+def test_a_drain_does_not_let_an_instance_go_on_without_the_files_that_a_takeover_has_lost(monkeypatch):
+    start = TurnRunner.start
+
+    def start_with_files(runner):
+        start(runner)
+        runner._context.needs_files = runner._id.actor == "total"
+
+    monkeypatch.setattr(TurnRunner, "start", start_with_files)
+    run = Run(spares=["n4", "n5"])
+    run.await_copies(2)
+    run.pass_through(40)
+    run.lose("n3")
+    run.feed()
+    run.world.run(8)
+    assert run.world.carry_out("drain", run.owner("total").node) is None
+    run.world.run(5)
+    assert len(run.output) == 40
+    assert run.replace("n3", accept_loss=True) is None
+    run.pass_through()
+
+
+def test_a_takeover_does_not_wait_for_a_node_that_is_reading_large_inputs(monkeypatch):
+    run = Run()
+    run.await_copies(2)
+    run.world.run(11)
+    submit = SimWorker.submit
+
+    def never_find_views(worker, job, *callbacks):
+        worker.is_stuck = getattr(worker, "is_stuck", False) or "find_views" in getattr(job, "__qualname__", "")
+        if not worker.is_stuck:
+            submit(worker, job, *callbacks)
+
+    monkeypatch.setattr(SimWorker, "submit", never_find_views)
+    run.lose("n3")
+    run.pass_through(limit=FAILOVER + 2)
 
 
 def test_a_node_that_restarts_in_time_keeps_its_instances():

@@ -119,7 +119,7 @@ class Losses:
         members = [
             machine.node.membership for machine in world.hosts.values() if machine.node and machine.node.membership
         ]
-        if not all(store in member.flowgraph.members for member in members):
+        if not all(store in member.flowgraph.members and member.plan.version for member in members):
             return False  # it has only just joined, so nobody might ever miss it
         doubted = {other for member in members for other in member.liveness.unresponsive}
         doubted |= {other for m in members for outcome in m.flowgraph.outcomes.values() for other in outcome.unheard}
