@@ -30,6 +30,8 @@ BENCHMARKS = {
     "autoscale": "",
     "debloat": "",
     "recovery": "--kills 3",
+    "failover": "",
+    "replicas": "",
     "loop_rounds": "--rounds 500",
     "k_means": "--runs 1",
     "fusion": "--runs 7",

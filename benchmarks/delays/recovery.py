@@ -23,6 +23,13 @@ def await_output_after(moment: float) -> float:
     return time.time() - moment
 
 
+def check_output(keys: int) -> None:
+    with OUTPUT.open() as file:
+        for n, line in enumerate(file):
+            if line.endswith("\n") and line.split("\t")[:2] != [f"key-{n % keys}", str(n // keys + 2)]:
+                sys.exit(f"line {n + 1} of the output is wrong: {line}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keys", type=int, default=1_000_000)
@@ -37,10 +44,7 @@ def main() -> None:
             report = status("running-totals", STATE)
             os.kill(report["nodes"][report["actors"]["totals"]["instances"][0]["node"]]["pid"], signal.SIGKILL)
             pauses.append(await_output_after(time.time()))
-    with OUTPUT.open() as file:
-        for n, line in enumerate(file):
-            if line.endswith("\n") and line.split("\t")[:2] != [f"key-{n % options.keys}", str(n // options.keys + 2)]:
-                sys.exit(f"line {n + 1} of the output is wrong: {line}")
+    check_output(options.keys)
     median = statistics.median(pauses)
     print(f"{options.keys:,} keys: output resumed after {median:.2f} s (median), {max(pauses):.2f} s at most")
 

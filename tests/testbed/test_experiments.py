@@ -43,6 +43,13 @@ def test_every_record_crosses_a_partition_that_heals(tmp_path):
     assert row["cut_at"] < row["healed_at"]
 
 
+def test_a_backup_gives_results_while_the_host_of_the_state_is_cut_off(tmp_path):
+    (row,) = quick("failover", "local", tmp_path)["rows"]
+    assert row["records"] == sum(row["arrivals"]) == 400
+    logs = "".join(path.read_text() for path in (tmp_path / "failover/logs").rglob("node.log"))
+    assert "backups take over work/1" in logs
+
+
 def test_goodput_is_measured_beside_tcp_and_never_exceeds_the_link(tmp_path):
     result = quick("goodput", "netns", tmp_path)
     rates = result["rows"][0]["goodput_mbits"]

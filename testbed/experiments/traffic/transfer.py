@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from iceflow.model.errors import FlowError
+from iceflow.model.limits import DEFAULT_FAILOVER_SECONDS
 from iceflow.testbed.experiments.lab import APP
 from iceflow.testbed.experiments.traffic.workload import Receipt, Workload
 from iceflow.testbed.network import Network
@@ -49,11 +50,21 @@ class Transfer:
         self._consumers: dict[str, Process] = {}
         self._others: list[Process] = []
 
-    def by_iceflow(self, hosts: list[str], *, work_on: str | None = None, **params: object) -> None:
+    def by_iceflow(
+        self,
+        hosts: list[str],
+        *,
+        work_on: str | None = None,
+        replicas: int = 1,
+        failover: float = DEFAULT_FAILOVER_SECONDS,
+        **params: object,
+    ) -> None:
         """Start a flow with a consumer on each of `hosts`. `params` go to the flow's `build`."""
         self._params = {"load": json.dumps(self._load), "gate": self._gate, "consumers": ",".join(hosts), **params}
         place = {"source": self._source} | {host: host for host in hosts} | ({"work": work_on} if work_on else {})
-        self._application = Application(self._network.topology, _FLOW, self._params, place=place, app=APP)
+        self._application = Application(
+            self._network.topology, _FLOW, self._params, place=place, app=APP, replicas=replicas, failover=failover
+        )
         self._application.start(self._network)
         self._consumers |= {host: self._application.nodes[host] for host in hosts}
 
