@@ -60,7 +60,7 @@ class CommitLog:
         self._sealed_bytes = 0
         self._kept: list[SealedCommits] = []
         self._feeds: list[BackupFeed] = []  # in the order of the plan
-        self._on_safe: Callable[[], None] | None = None  # from `start` until `close`
+        self._on_safe: Callable[[], None] | None = None  # from `start` until `close` or an error
         self._on_confirmed: Callable[[], None] | None = None
         self._needs_tail = bool(owner.backups)
         self._is_giving = False
@@ -202,6 +202,7 @@ class CommitLog:
             self._kept.append(self._written.popleft())
         for feed in self._feeds:
             if _held_by(feed) > store.last:
+                self._on_safe = None
                 self._host.on_error(_older_copy(self._id, feed.backup))
                 return
             self._make_offer(store, feed)

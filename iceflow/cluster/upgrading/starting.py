@@ -116,7 +116,10 @@ def _check_graph_change(identity: NodeIdentity, new: Fingerprint, plan: Plan, up
         raise refusal_of(upgrade)
     if plan.stop is None or (is_coordinator and len(plan.voters) <= 1 and not plan.is_stopped):
         found = differences(new.shape(), identity.fingerprint.shape(), "in the stored state")
-        raise ConfigError(f"this upgrade changes the graph{f' ({found})' if found else ''}; {NEEDS_STOP}")
+        if_replaced = (
+            ". If this node was replaced before that stop, delete its state directory" if plan.replicas else ""
+        )
+        raise ConfigError(f"this upgrade changes the graph{f' ({found})' if found else ''}; {NEEDS_STOP}{if_replaced}")
 
 
 def _is_same(one: Fingerprint, other: Fingerprint) -> bool:

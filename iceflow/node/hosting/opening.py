@@ -33,7 +33,8 @@ class StoreOpener:
         self._plan, self._program, self._network = membership.plan, membership.program, membership.network
         self._settings, self._owner = membership.settings, membership.plan.owners[instance]
         self._has_committed_here = instance in membership.identity.started
-        self._is_first = self._owner.generation == 1 and not self._has_committed_here
+        has_been_copied = instance in membership.identity.copied  # so it must not be restored a second time
+        self._is_first = self._owner.generation == 1 and not (self._has_committed_here or has_been_copied)
 
     def open(self) -> Store:
         instance, plan, program = self._id, self._plan, self._program

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from iceflow.cluster.flowgraph.document import Offer
 from iceflow.model.graph import InstanceId
 from tests.cluster.failover.runs import APART, Run
+from tests.sim.process import copy_of
 
 
 def test_each_instance_has_its_copies_on_different_nodes():
@@ -63,6 +64,19 @@ def test_nothing_is_released_while_a_backup_is_away():
     assert run.output == []
     run.world.thaw("n2")
     run.pass_through()
+
+
+def test_an_owner_whose_store_is_an_older_copy_says_so():
+    run, total = Run(failover=math.inf, check=False), InstanceId("total", 1)
+    run.await_copies(2)
+    run.pass_through()
+    older = copy_of(run.world.hosts["n3"].disks[total])
+    run.pass_through()
+    run.world.crash("n3")
+    run.world.hosts["n3"].disks[total] = older
+    run.world.start("n3")
+    run.world.run_until(lambda: run.world.errors)
+    assert "has commits that the store here lacks: this store is an older copy" in str(run.world.hosts["n3"].error)
 
 
 def test_a_lost_backup_is_made_anew_on_another_node():

@@ -197,7 +197,7 @@ class Admin:
     def _upgrade_graph(self):
         world, random = self.world, self._random
         self._come_to_a_stop()
-        for _ in range(6 if world.plan.is_stopped else 0):
+        for _ in range(6 if self._may_upgrade_graph() else 0):
             version, drop = self._versions.with_other_steps(self._version)
             program = world.watched(self._compile(version))
             drop += self._tally_to_drop(version)
@@ -217,6 +217,9 @@ class Admin:
         if is_upgraded:
             self._versions.note_upgrade(self._version, version, witnessed)
             self._version = version
+
+    def _may_upgrade_graph(self):
+        return self.world.plan.is_stopped
 
     def _keeps_late_records(self, program, upgrade):
         """A `with_time` that starts anew passes some records that the reference takes to be late."""

@@ -15,6 +15,7 @@ from tests.sim.failover.losses import Losses
 from tests.sim.seeds import draw_lowered, replay_command, run_with_story
 
 _BRIEF_SEEDS = 8  # of so many seeds, all but one spend their time on the losses alone
+_PATIENCE_SECONDS = 400.0  # with buffers of one byte, each record waits for several backups in turn
 _LOWERED = {
     "iceflow.cluster.transfer.parts._PART_BYTES": 400,
     "iceflow.cluster.backups.feed._RIDING_BYTES": 0,
@@ -58,8 +59,8 @@ class _UnluckyAdmin(Admin):
     def _check_end(self):
         """The last rows are deleted only after many seconds, and asking who is up meanwhile would take much time."""
         operations.settle(self.world)
-        operations.wait(self.world, self.world.ended, "the run")
-        for host in self.world.hosts.values():
+        self.world.run_until(self.world.ended, _PATIENCE_SECONDS)
+        for host in () if self.world.errors else self.world.hosts.values():
             host.node.membership.liveness._period = 1.0
         return super()._check_end()
 
@@ -97,6 +98,11 @@ class _UnluckyAdmin(Admin):
         super()._upgrade_graph()
         self.world.plan_watchers.remove(watcher)
         self._losses.may_destroy = True
+
+    def _may_upgrade_graph(self):
+        """A node that was replaced before it heard of the stop would be refused, until its state is deleted."""
+        hosts, plan = self.world.hosts.values(), self.world.plan
+        return super()._may_upgrade_graph() and not any(host.store_id in plan.replaced for host in hosts)
 
     def _allow_losses_after_edition(self, plan):
         self._losses.may_destroy = plan.edition_number > self._edition
