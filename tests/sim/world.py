@@ -33,7 +33,7 @@ from iceflow.cluster.membership.revocations import revoke
 from iceflow.cluster.plan.placement import spread
 from iceflow.cluster.plan.plan import Plan
 from iceflow.cluster.settings.changing import SettingsChange
-from iceflow.cluster.upgrading.starting import stored_plan
+from iceflow.cluster.upgrading.starting import UpgradeRequest, stored_plan
 from iceflow.model.errors import IceFlowError
 from iceflow.model.graph import InstanceId
 from iceflow.model.limits import DEFAULT_FAILOVER_SECONDS
@@ -435,7 +435,9 @@ class World:
         """Lose a machine with its disks. A new one with its name, keys and options is there, and down until started."""
         old = self.hosts[name]
         self.crash(name, "is destroyed")
-        host = self.hosts[name] = Machine(replace(old.settings, restore=None), old.program, old.forwarder, old.keys)
+        host = self.hosts[name] = Machine(
+            replace(old.settings, restore=None, upgrade=UpgradeRequest()), old.program, old.forwarder, old.keys
+        )
         host.edition = old.edition
         self.machines.append(host)
         return old

@@ -74,6 +74,7 @@ class Hosting:
         self._supplier, self._commit, self._halt = supplier, commit, halt
         self._tasks: dict[InstanceId, _Task] = {}
         self._stopping: set[InstanceId] = set()
+        self._reserved: set[InstanceId] = set()  # the instances that have been, or are being, handed over to here
         self._retrying = Alarm(membership.network.clock, self._retry)
         self._closed = False
         self._on_stopped: Callable[[], None] | None = None
@@ -198,6 +199,7 @@ class Hosting:
         lacks_labels = bool(membership.plans.lacks(instance, membership.settings.offer.labels))
         duty, task = duty_of(me, membership.plan, instance, skips, lacks_labels=lacks_labels), self._tasks.get(instance)
         owner = membership.plan.owners[instance]
+        self._reserve_names(instance, owner)
         if owner.store_id == me.store_id and not membership.resumption.may_host:
             return
         if duty is None or duty.kind != "run":
@@ -209,6 +211,17 @@ class Hosting:
             task.commits.give_up_on(membership.liveness.unresponsive)
         elif task is None and duty is not None and self._note_duty(instance, duty):
             self._tasks[instance] = self._start_task(instance, owner, duty)
+
+    def _reserve_names(self, instance: InstanceId, owner: Owner) -> None:
+        """Keep this node's own Interests for an instance here during its handover, but not if that is called off."""
+        network, me = self._membership.network, self._identity.store_id
+        is_arriving = owner.heir == me and owner.handover > 0
+        if is_arriving and instance not in self._reserved:
+            self._reserved.add(instance)
+            network.endpoint.reserve(network.names.instance(instance))
+        elif instance in self._reserved and not is_arriving and owner.store_id != me:
+            self._reserved.remove(instance)
+            network.endpoint.unserve(network.names.instance(instance))
 
     def _note_duty(self, instance: InstanceId, duty: Duty) -> bool:
         """Note that a store will be here, so that it is not left behind. Return whether the node is still running."""
@@ -256,8 +269,6 @@ class Hosting:
             return _Task(duty, partial(_stop_worker, worker, ExitStack()))
         if (backup := owner.backup_on(self._identity.store_id)) is not None:
             log.info("keeping a copy of %s, which is on node %r", instance, owner.node)
-            if owner.heir == backup.store_id:
-                self._membership.network.endpoint.reserve(self._membership.network.names.instance(instance))
             listener = FollowerListener(partial(self._on_received, instance), on_error)
             return _Task(duty, BackupFollower(self._exchange, instance, owner, backup, resources, listener).stop)
         on_copied, new_worker = partial(self._on_copied, instance), self._supplier.new_worker

@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from iceflow.model.graph import InstanceId
 from tests.cluster.failover.runs import Run
 
 TWO = {"n1": ["read", "double"], "n2": ["total", "out"]}
@@ -59,6 +60,20 @@ def test_it_does_not_rebuild_what_has_a_backup_on_a_node_that_is_merely_down():
     run.world.run(1)
     assert run.replace(owner) is None
     run.pass_through()
+
+
+def test_a_node_still_fetches_from_an_instance_whose_move_to_it_was_called_off():
+    run = Run(spares=["n4"], failover=math.inf)
+    run.await_copies(2)
+    world, total = run.world, InstanceId("total", 1)
+    heir = next(node for node in ("n1", "n2", "n4") if node not in run.copies("total"))
+    world.request("drain", "n3", to=heir)
+    world.run_until(lambda: world.hosts[heir].node.membership.plan.owners[total].handover)
+    world.sender.cancel()
+    run.lose("n3")
+    assert run.replace("n3") is None
+    assert run.owner("total").node != heir
+    assert world.names.instance(total) not in world.hosts[heir].endpoint._handlers.entries
 
 
 def test_an_idle_instance_without_state_is_rebuilt_exactly():
