@@ -53,7 +53,7 @@ async def await_copies(forwarder: str, nodes: set[str]) -> dict[str, Any]:
 
 
 def lose(layout: dict[str, str], keys: int, failover: float) -> tuple[float, float]:
-    """Return the seconds from the loss until output resumes, and until there are two copies again."""
+    """Return the seconds from the loss until output resumes, and until two copies are then seen again."""
     clear(STATE, OUTPUT)
     STATE.mkdir()
     anchor = Anchor.create(from_uri(APP))
@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--losses", type=int, default=5, help="of each kind")
     options = parser.parse_args()
     compile_checkout()
-    table = [["Lost with the node", "Output resumes after", "Two copies again after"]]
+    table = [["Lost with the node", "Output resumes after", "Two copies again within"]]
     for name, layout in LAYOUTS.items():
         times = [lose(layout, options.keys, options.failover) for _ in range(options.losses)]
         columns = zip(*times, strict=True)

@@ -96,7 +96,6 @@ class Fleet(Deployment):
         def thaw():
             process.popen.send_signal(signal.SIGCONT)
             self.up[name] = process
-            return process
 
         return thaw
 

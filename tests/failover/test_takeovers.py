@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from tests.failover.fleet import FAILOVER_SECONDS, KILLS, NOW_A_SPARE, SEED, THREE_NODES
-from tests.support.daemons import hosts
+from tests.support.daemons import hosts, until
 
 SINKS = {"write/1", "witness/1"}
 
@@ -42,11 +42,13 @@ def test_random_losses_of_nodes_with_their_state_leave_every_output_exactly_once
 @pytest.mark.timeout(180 + 30 * KILLS)
 def test_owners_that_are_frozen_until_they_have_been_replaced_leave_every_output_exactly_once(fleet):
     for victim, instances in victims(fleet, KILLS):
-        thaw = fleet.freeze(victim)
+        process, thaw = fleet.up[victim], fleet.freeze(victim)
         fleet.replaced(victim)
         if not instances & SINKS:  # a frozen node keeps its locks on the files that it writes
             fleet.outputs.grow()
-        thaw().says(NOW_A_SPARE)
+        said = len(process.log)
+        thaw()
+        until(lambda: NOW_A_SPARE in process.log[said:], lambda: process.log)  # noqa: B023
         fleet.outputs.grow()
     fleet.finish_exactly()
 

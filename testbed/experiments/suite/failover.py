@@ -7,7 +7,7 @@ from typing import Any
 
 from iceflow.cluster.console import connect
 from iceflow.testbed.experiments.lab import APP, Lab, Row
-from iceflow.testbed.experiments.traffic.series import arrivals
+from iceflow.testbed.experiments.traffic.series import arrivals, latency_ms
 from iceflow.testbed.experiments.traffic.transfer import Transfer
 from iceflow.testbed.experiments.traffic.workload import Workload
 from iceflow.testbed.network import Network
@@ -20,7 +20,7 @@ STEP_SECONDS = 0.1
 
 _HOSTS = ("source", "state", "reader")
 _CASES = ((2, "state"), (2, "source"), (1, "state"))  # the copies, and the host that is cut off
-_UP_TO_DATE_SECONDS = 0.25
+_UP_TO_DATE_SECONDS = 0.5
 
 
 def measure(lab: Lab) -> dict[str, Any]:
@@ -53,6 +53,7 @@ def _once(lab: Lab, replicas: int, lost: str) -> Row:
         "healed_at": round(healed - transfer.began, 2),
         "resumed_after_seconds": round(resumed - cut, 2),
         "caught_up_after_seconds": round(max([resumed, *behind]) - cut, 2),
+        "latency_before_ms": latency_ms(receipt for receipt in receipts if receipt.arrived < cut),
         "arrivals": arrivals(receipts, transfer.began, STEP_SECONDS),
     }
 
