@@ -71,7 +71,8 @@ def with_voters(plan: Plan, fleet: Fleet) -> Plan:
     count = min(len(able), max(_LEAST_VOTERS, 2 * max(plan.replicas.values(), default=1) - 1))
     if count % 2 == 0 and not (count == 2 and plan.replicas):
         count -= 1
-    return replace(plan, voters={member.store_id: member.node for member in able[:count]})
+    coordinator = able[0].node if able else plan.coordinator  # a drained node may have had to decide for an admin
+    return replace(plan, coordinator=coordinator, voters={member.store_id: member.node for member in able[:count]})
 
 
 class _BackupPlacer:

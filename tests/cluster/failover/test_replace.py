@@ -5,7 +5,10 @@ from collections import Counter
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
+from iceflow.cluster.coordination.coordinator import usable_members
+from iceflow.cluster.coordination.copies import Fleet, with_voters
 from iceflow.model.graph import InstanceId
 from tests.cluster.failover.runs import Run
 
@@ -74,6 +77,15 @@ def test_a_node_still_fetches_from_an_instance_whose_move_to_it_was_called_off()
     assert run.replace("n3") is None
     assert run.owner("total").node != heir
     assert world.names.instance(total) not in world.hosts[heir].endpoint._handlers.entries
+
+
+def test_a_drained_node_that_has_had_to_decide_does_not_stay_the_coordinator():
+    run = Run(replicas=3)
+    assert run.world.carry_out("drain", "n2") is None
+    plans = run.world.coordinator.node.membership.plans
+    fleet = Fleet(plans.graph, plans.replica.flowgraph, usable_members(plans), ())
+    plan = with_voters(replace(plans.current, coordinator="n2"), fleet)
+    assert plan.coordinator in plan.voters.values() and "n2" not in plan.voters.values()
 
 
 def test_an_idle_instance_without_state_is_rebuilt_exactly():
