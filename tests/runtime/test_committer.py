@@ -62,17 +62,15 @@ def test_a_source_with_acknowledge_and_an_actor_with_after_commit_wait_for_each_
 
 
 def test_a_flush_that_fails_beside_later_turns_fails_the_node_and_releases_nothing(monkeypatch):
-    run, flush = SlowDisk(Replayable, Pass(), READ, monkeypatch), OpenStore.flush
-    run.world.run_until(lambda: run.sink.rows)
-
-    def fail(store):
-        if store.disk is run.world.disks[READ]:
+    def fail_after_the_first_output(store):
+        if run.sink.rows and store.disk is run.world.disks[READ]:
             failed_on.append(Flusher.running)
             raise StoreError("the disk is broken")
         flush(store)
 
-    failed_on = []
-    monkeypatch.setattr(OpenStore, "flush", fail)
+    failed_on, flush = [], OpenStore.flush
+    run = SlowDisk(Replayable, Pass(), READ, monkeypatch)
+    monkeypatch.setattr(OpenStore, "flush", fail_after_the_first_output)  # before any instance opens its store
     with pytest.raises(StoreError, match="the disk is broken"):
         run.world.finish()
     assert any(failed_on) and len(run.sink.rows) <= Checkpoint.load(run.world.disks[READ]).records_out < len(RECORDS)

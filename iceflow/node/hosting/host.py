@@ -162,7 +162,8 @@ class Hosting:
         """Whether an error could come from a successor's work, as when a sink that resumes finds its file locked."""
         running, membership = self.instances.get(instance), self._membership
         is_resuming = running is not None and instance in self._identity.started and not running.start_gate.has_started
-        is_suspect = isinstance(error, OutdatedStore) or (is_resuming and not membership.settings.enrolled)
+        is_sink = not membership.program.graph.edges_from(instance.actor)
+        is_suspect = isinstance(error, OutdatedStore) or (is_resuming and is_sink and not membership.settings.enrolled)
         return is_suspect and len(membership.nodes) > 1
 
     def _is_taken_over(self, instance: InstanceId) -> bool:

@@ -80,7 +80,7 @@ def test_a_node_still_fetches_from_an_instance_whose_move_to_it_was_called_off()
 
 
 def test_a_drained_node_that_has_had_to_decide_does_not_stay_the_coordinator():
-    run = Run(replicas=3)
+    run = Run(spares=["n4"])
     assert run.world.carry_out("drain", "n2") is None
     plans = run.world.coordinator.node.membership.plans
     fleet = Fleet(plans.graph, plans.replica.flowgraph, usable_members(plans), ())
